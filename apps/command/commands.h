@@ -1,0 +1,15 @@
+/* The subcommands of `tillite`. Each gets its own name as argv[0] and returns the exit status. */
+#ifndef TILLITE_COMMANDS_H
+#define TILLITE_COMMANDS_H
+
+enum { EXIT_USAGE = 2 };
+
+int command_run(int argc, char **argv);
+int command_checkpoint(int argc, char **argv);
+int command_perf(int argc, char **argv);
+int command_doctor(int argc, char **argv);
+int command_top(int argc, char **argv);
+int command_capture(int argc, char **argv);
+int command_setup(int argc, char **argv);
+
+#endif

@@ -1,0 +1,31 @@
+project('tillite', 'c', 'cpp',
+  version: '0.1.0',
+  license: 'Apache-2.0',
+  meson_version: '>=1.0.0',
+  default_options: ['c_std=c11', 'cpp_std=c++14', 'buildtype=release', 'warning_level=2', 'werror=true'],
+)
+
+cc = meson.get_compiler('c')
+pkgconfig = import('pkgconfig')
+
+add_project_arguments(
+  '-D_GNU_SOURCE', '-DTILLITE_VERSION="@0@"'.format(meson.project_version()),
+  '-fno-plt', '-fno-math-errno', '-Wshadow', '-Wstrict-prototypes', '-Wmissing-prototypes', '-Wvla',
+  cc.get_supported_arguments('-Wno-format-truncation', '-Wno-missing-field-initializers'),
+  language: 'c',
+)
+
+threads = dependency('threads')
+libm = cc.find_library('m')
+# Programs find the libraries under any prefix, with no ldconfig.
+program_rpath = '$ORIGIN/..' / get_option('libdir')
+
+subdir('stack')
+subdir('ps')
+subdir('sim')
+subdir('apps')
+subdir('pmd-config')
+subdir('docs')
+if get_option('tests')
+  subdir('tests')
+endif

@@ -1,0 +1,55 @@
+/* Checkpoints on disk: a folder each, with safetensors files from every shard and a manifest that makes it whole. */
+#ifndef PS_CHECKPOINT_H
+#define PS_CHECKPOINT_H
+
+#include "store/store.h"
+
+/* A shard's side */
+
+struct ps_snapshot;
+
+/*
+ * On the lcore, in microseconds: freeze @stores as they are now. From then on they copy what they are about to
+ * change, and ps_store_work() copies the rest. A store is in one snapshot at a time.
+ */
+int ps_snapshot_cut(struct ps_store *const *stores, size_t count, struct ps_snapshot **snapshot);
+/*
+ * On another thread, while the lcore calls ps_store_work(): write the shard's files of checkpoint @number in @dir.
+ * @receipt gets text for ps_checkpoint_commit(), to free().
+ */
+int ps_snapshot_write(struct ps_snapshot *snapshot, const char *dir, uint64_t number, uint32_t shard, char **receipt);
+/* Any thread: make ps_snapshot_write() return soon, with -ECANCELED. */
+void ps_snapshot_cancel(struct ps_snapshot *snapshot);
+/* On the lcore, once ps_snapshot_write() has returned. */
+void ps_snapshot_free(struct ps_snapshot *snapshot);
+
+/* Off the lcore, on a new store: load its part of checkpoint @number. Returns 1, or 0 if that has no such table. */
+int ps_checkpoint_restore(const char *dir, uint64_t number, struct ps_store *store);
+
+/* The scheduler's side */
+
+struct ps_position {
+	void *data;
+	size_t bytes;
+};
+
+struct ps_checkpoint_summary {
+	uint64_t number; /* From 1. */
+	uint64_t step;
+	uint32_t worker_count;
+	struct ps_position *positions; /* By rank. */
+	uint32_t table_count;
+	struct ps_table_spec *tables; /* Filled by ps_checkpoint_newest() only. */
+};
+
+/* Make the folder for the next checkpoint, clearing away unfinished ones. */
+int ps_checkpoint_prepare(const char *dir, uint64_t *number);
+/* Make it whole, atomically and durably, then remove all but the newest @keep. */
+int ps_checkpoint_commit(const char *dir, const struct ps_checkpoint_summary *summary, char *const *receipts,
+			 uint32_t shard_count, unsigned keep);
+void ps_checkpoint_discard(const char *dir, uint64_t number);
+/* Describe the newest whole checkpoint. Returns 1, or 0 if there is none. */
+int ps_checkpoint_newest(const char *dir, struct ps_checkpoint_summary *summary);
+void ps_checkpoint_summary_free(struct ps_checkpoint_summary *summary);
+
+#endif

@@ -1,0 +1,103 @@
+/*
+ * A process's membership of a job: one TCP connection to the scheduler, served by a control thread.
+ * The process that the settings make the scheduler's host runs it too. Nothing here needs DPDK.
+ * Any thread may call; every wait has a deadline and ends when the job fails.
+ */
+#ifndef PS_MEMBER_H
+#define PS_MEMBER_H
+
+#include "protocol/table_spec.h"
+#include <tillite/engine.h>
+#include <tillite/ps_control.h>
+
+#define PS_TOKEN_SIZE 16
+
+struct ps_member;
+
+/* Fixed once the process has joined. */
+struct ps_membership {
+	int worker_rank; /* Or -1. */
+	int server_rank; /* Or -1. */
+	uint32_t worker_count;
+	uint32_t worker_capacity; /* Ranks stay below it; above worker_count only in an elastic job. */
+	uint32_t server_count;
+	uint32_t shard_count; /* The lcores of all servers in rank order or, with no server, one per worker. */
+	uint32_t first_shard; /* This process hosts own_shards from here. */
+	uint32_t own_shards;
+	uint32_t busy_threads_on_host; /* Workers and server lcores of the job on this machine. */
+	bool one_host;
+	bool elastic;
+	bool replacement;
+	uint8_t token[PS_TOKEN_SIZE]; /* Guards the data connections. */
+	uint64_t restored_number;     /* The checkpoint that the job resumes, or 0. */
+	uint64_t restored_step;
+	const void *restored_position;
+	size_t restored_position_bytes;
+};
+
+/* A process that hosts shards. */
+struct ps_host {
+	char card[TIL_CARD_MAX];
+	char name[96]; /* For errors, as "server 1 (pid 4242 on node7)". */
+	uint32_t first_shard;
+	uint32_t shard_count;
+};
+
+enum ps_presence { PS_WORKER_JOINED, PS_WORKER_LEFT, PS_WORKER_DIED };
+
+/* These run on the control thread and return promptly, except where said. None runs before ps_member_start(). */
+struct ps_member_events {
+	void *context;
+	/* The job is over: @why names the node and the cause. */
+	void (*failed)(void *context, const char *why);
+	/* On hosts. A joining worker's connections come only after this has returned. */
+	void (*presence)(void *context, uint32_t rank, enum ps_presence presence);
+	/* On hosts, on a thread that may take long: create the table on each own shard. Returns 1 if restored. */
+	int (*create_table)(void *context, uint32_t id, const struct ps_table_spec *spec);
+
+	/* A checkpoint, in order. On workers: hold at the earliest step that this worker can stop at, and return it. */
+	uint64_t (*checkpoint_hold)(void *context);
+	/* On workers: go on to @step, then call ps_member_checkpoint_reached(). TIL_NEVER: call it now, wherever. */
+	void (*checkpoint_advance)(void *context, uint64_t step);
+	/* On hosts, on a thread that may take long: cut every own shard, and return once they are cut. */
+	int (*checkpoint_cut)(void *context);
+	/* On workers, after the cut or when the checkpoint is given up: carry on. */
+	void (*checkpoint_release)(void *context);
+	/* On hosts, on that thread, after each cut that succeeded: write, with a receipt to free() per own shard. */
+	int (*checkpoint_write)(void *context, uint64_t number, char **receipts);
+};
+
+/* Meet the other nodes and learn the ranks. It fills in @settings what the launcher's variables imply. */
+int ps_member_join(struct til_settings *settings, const struct til_ps_options *options, struct ps_member **member);
+const struct ps_membership *ps_member_info(const struct ps_member *member);
+/* Publish this process's @card ("" if it hosts no shard), start the events, and wait for every host's card. */
+int ps_member_start(struct ps_member *member, const char *card, const struct ps_member_events *events);
+const struct ps_host *ps_member_hosts(const struct ps_member *member, uint32_t *count);
+
+/* Tell the job that this worker has finished. Its shards, if any, still serve. */
+int ps_member_leave(struct ps_member *member);
+/* Wait until every worker has left and any checkpoint is written. -EAGAIN after @wait_ns. */
+int ps_member_await_end(struct ps_member *member, uint64_t wait_ns);
+/* No event runs after this. */
+void ps_member_close(struct ps_member *member);
+/* In a forked child: close the descriptors and touch nothing else. */
+void ps_member_forget(struct ps_member *member);
+
+/* Fail the job. Never blocks, and an earlier cause wins: the failed event brings the one that counts. */
+void ps_member_fail(struct ps_member *member, const char *why);
+/* 0, or -ECONNABORTED with the cause. */
+int ps_member_status(struct ps_member *member);
+bool ps_member_is_present(struct ps_member *member, enum til_ps_role role, int rank);
+
+/* Agree on a table and wait until every host has it. Ids count from 0. Returns 1 if it was restored. */
+int ps_member_open_table(struct ps_member *member, const struct ps_table_spec *spec, uint32_t *id);
+int ps_member_barrier(struct ps_member *member, unsigned roles, unsigned calls, uint64_t timeout_ns);
+void ps_member_on_mail(struct ps_member *member, til_ps_mail_fn *handler, void *context);
+int ps_member_mail(struct ps_member *member, enum til_ps_role role, int rank, const void *data, size_t bytes);
+
+int ps_member_checkpoint_begin(struct ps_member *member);
+int ps_member_checkpoint_wait(struct ps_member *member);
+/* Never blocks. */
+void ps_member_checkpoint_reached(struct ps_member *member, uint64_t step, const void *position, size_t bytes);
+
+#endif

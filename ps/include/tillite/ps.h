@@ -1,0 +1,226 @@
+/**
+ * @file The parameter server: join a job, make tables, push and pull.
+ *
+ * Errors: a call returns a negative errno, and til_last_error() gives the cause and the cure. Any call may return
+ *   -EINVAL        a bad argument; nothing was sent.
+ *   -ETIMEDOUT     its deadline passed; the error says what it waited for.
+ *   -ECONNABORTED  the job has failed; the error names the node and the cause. Only til_ps_close() is left.
+ *   -ECHILD        the handle came from the parent of this forked process.
+ * Threading: every call but til_ps_close() may come from any thread.
+ * Memory: any memory may be pushed or pulled into. It must stay valid, and a source unchanged, until the request ends.
+ *
+ * ps_collective.h, ps_call.h and ps_checkpoint.h build on this header.
+ */
+#ifndef TILLITE_PS_H
+#define TILLITE_PS_H
+
+#include <tillite/metrics.h>
+#include <tillite/settings.h>
+
+/** The longest name of a table or tensor, with its terminator. */
+#define TIL_PS_NAME_MAX 128
+
+TIL_BEGIN_DECLS
+
+/** This process's place in a job. */
+struct til_ps;
+struct til_ps_table;
+struct til_ps_request;
+
+/* The job */
+
+/** A process may hold several roles; a set of them also names a barrier's members. */
+enum til_ps_role { TIL_PS_SCHEDULER = 1, TIL_PS_SERVER = 2, TIL_PS_WORKER = 4 };
+
+struct til_ps_options {
+	size_t size;			     /**< sizeof(struct til_ps_options). */
+	const struct til_settings *settings; /**< Copied. NULL reads the environment and the INI file. */
+	unsigned roles;			     /**< Default: TIL_PS_WORKER. */
+	/** Polled while joining and in blocking calls: true ends the wait with -EINTR. For Ctrl-C. */
+	bool (*interrupted)(void *context);
+	void *interrupted_context;
+};
+
+/** Join the job that the settings or the launcher describe, and wait for its other nodes. @p options may be NULL. */
+TIL_API int til_ps_open(const struct til_ps_options *options, struct til_ps **ps);
+/**
+ * Finish this process's requests, leave the job and free the handle and its tables. A worker that hosts a shard
+ * serves until the others have left. @return 0, or the job's failure.
+ */
+TIL_API int til_ps_close(struct til_ps *ps);
+/** Fail the whole job, with @p reason in every node's error. Requests end at once. til_ps_close() must follow. */
+TIL_API void til_ps_abort(struct til_ps *ps, const char *reason);
+/** A server's or scheduler's main call: wait until every worker has left. @retval -EAGAIN @p wait_ns passed first. */
+TIL_API int til_ps_serve(struct til_ps *ps, uint64_t wait_ns);
+
+/** The rank as a worker or, in a process that is none, as a server. */
+TIL_API int til_ps_rank(const struct til_ps *ps);
+/** The rank as a server, or -1. */
+TIL_API int til_ps_server_rank(const struct til_ps *ps);
+TIL_API int til_ps_worker_count(const struct til_ps *ps);
+TIL_API int til_ps_server_count(const struct til_ps *ps);
+/** Wait until every worker has called it. */
+TIL_API int til_ps_barrier(struct til_ps *ps);
+/** The times of this worker's finished requests, in nanoseconds. */
+TIL_API const struct til_histogram *til_ps_latency(const struct til_ps *ps);
+
+/* Tables */
+
+/** What callers hold and the wire carries. The 16-bit floats have float32 state on the server. */
+enum til_ps_type { TIL_PS_FLOAT32, TIL_PS_FLOAT64, TIL_PS_FLOAT16, TIL_PS_BFLOAT16, TIL_PS_INT32, TIL_PS_INT64 };
+
+enum til_ps_consistency {
+	TIL_PS_SYNC,  /**< Applied once per round, to the sum of all workers' pushes. A push ends when its round has. */
+	TIL_PS_ASYNC, /**< Applied on arrival. */
+	TIL_PS_STALE, /**< Applied on arrival; a pull waits for workers more than `staleness` pushes behind. */
+};
+
+/** What a push does with g: one worker's values or, in a sync table, the round's sum. */
+enum til_ps_rule {
+	TIL_PS_SUM,    /**< value += g */
+	TIL_PS_ASSIGN, /**< value = g */
+	TIL_PS_MEAN,   /**< value = g / the workers in the round */
+	TIL_PS_SGD,
+	TIL_PS_ADAGRAD,
+	TIL_PS_ROWWISE_ADAGRAD,
+	TIL_PS_ADAM, /**< On a sparse table, as torch.optim.SparseAdam. */
+	TIL_PS_ADAMW,
+	TIL_PS_FTRL,
+};
+
+/** The formulas and names are torch.optim's. Start from til_ps_optimizer_defaults(). */
+struct til_ps_optimizer {
+	enum til_ps_rule rule;
+	bool nesterov;
+	double learning_rate; /**< FTRL's alpha. */
+	double momentum;
+	double dampening;
+	double weight_decay;
+	double learning_rate_decay;
+	double initial_accumulator;
+	double beta1; /**< FTRL's beta too. */
+	double beta2;
+	double epsilon;
+	double l1;
+	double l2;
+	double reserved[4];
+};
+
+TIL_API struct til_ps_optimizer til_ps_optimizer_defaults(enum til_ps_rule rule, double learning_rate);
+
+/** A value before its first push depends only on these, the seed and its place: not on the cluster's shape. */
+enum til_ps_initializer {
+	TIL_PS_CONSTANT, /**< initial_mean */
+	TIL_PS_UNIFORM,	 /**< initial_mean, give or take initial_scale */
+	TIL_PS_NORMAL,	 /**< initial_scale is the standard deviation */
+};
+
+enum til_ps_table_flags {
+	TIL_PS_AVERAGE = 1 << 0,	      /**< Divide a round's sum by its workers before the optimizer. */
+	TIL_PS_DETERMINISTIC = 1 << 1,	      /**< Sum a round in rank order, at the price of buffering it. */
+	TIL_PS_CHECK_FINITE = 1 << 2,	      /**< Refuse a push that holds a NaN or an infinity, with -EDOM. */
+	TIL_PS_EVICT = 1 << 3,		      /**< At the memory limit drop rows long unused, instead of -ENOSPC. */
+	TIL_PS_CONTINUE_WITHOUT_LEAVERS = 1 << 4, /**< Rounds go on without a worker that has closed its handle. */
+};
+
+struct til_ps_table_options {
+	size_t size;	     /**< sizeof(struct til_ps_table_options). */
+	const char *name;
+	uint64_t length;     /**< Elements of a dense table; 0 for a sparse one. */
+	uint32_t row_length; /**< Elements per row. A dense table needs it only for row-wise Adagrad. */
+	enum til_ps_type type;
+	enum til_ps_consistency consistency;
+	uint32_t staleness;
+	uint32_t flags;
+	enum til_ps_initializer initializer;
+	double initial_mean;
+	double initial_scale;
+	uint64_t seed;
+	uint64_t memory_limit; /**< Bytes of a sparse table over all servers; 0 for none. */
+	struct til_ps_optimizer optimizer;
+};
+
+/**
+ * Make the table, or open it if another worker or a checkpoint has. The handle lasts until til_ps_close().
+ * @retval -EEXIST It exists with other options; the error names both workers and the difference.
+ */
+TIL_API int til_ps_table_open(struct til_ps *ps, const struct til_ps_table_options *options,
+			      struct til_ps_table **table);
+/** Whether its values came from a checkpoint. */
+TIL_API bool til_ps_table_restored(const struct til_ps_table *table);
+/** For this worker's later pushes and, from then on, everyone's. */
+TIL_API int til_ps_set_learning_rate(struct til_ps_table *table, double learning_rate);
+
+/* Blocking requests. A dense one covers the whole table. */
+
+TIL_API int til_ps_push(struct til_ps_table *table, const void *values);
+TIL_API int til_ps_pull(struct til_ps_table *table, void *result);
+/** Push, then pull, in one exchange. @p result may be @p values. */
+TIL_API int til_ps_push_pull(struct til_ps_table *table, const void *values, void *result);
+/** Overwrite the values, outside any round and past the optimizer: to load initial weights, before a barrier. */
+TIL_API int til_ps_set(struct til_ps_table *table, const void *values);
+
+/** Ids may be in any order. The rows of a repeated id are summed first. */
+TIL_API int til_ps_push_rows(struct til_ps_table *table, const uint64_t *ids, size_t count, const void *rows);
+TIL_API int til_ps_pull_rows(struct til_ps_table *table, const uint64_t *ids, size_t count, void *rows);
+
+/* Asynchronous requests */
+
+/**
+ * Runs once, on a thread that is waiting in the library or on the library's own, with no lock held. It may start
+ * requests. Where @p status is negative, til_last_error() says why.
+ */
+typedef void til_ps_done_fn(void *context, int status);
+
+/** How to run a request. All zeros, or NULL, is the default. */
+struct til_ps_how {
+	size_t size;	     /**< sizeof(struct til_ps_how). */
+	int priority;	     /**< Above 0 is urgent, and overtakes the rest. Order holds within each of the two. */
+	uint64_t timeout_ns; /**< Default: the `timeout` setting. */
+	til_ps_done_fn *done;
+	void *context;
+};
+
+enum til_ps_operation { TIL_PS_PUSH = 1, TIL_PS_PULL = 2, TIL_PS_PUSH_PULL = 3, TIL_PS_SET = 4 };
+
+/**
+ * Start an operation on a dense table. If it returns 0, the request ends exactly once.
+ * @param request Gets a handle to pass to til_ps_wait(). NULL if nobody will wait.
+ */
+TIL_API int til_ps_start(struct til_ps_table *table, enum til_ps_operation operation, const void *values, void *result,
+			 const struct til_ps_how *how, struct til_ps_request **request);
+/** The same on a sparse table. */
+TIL_API int til_ps_start_rows(struct til_ps_table *table, enum til_ps_operation operation, const uint64_t *ids,
+			      size_t count, const void *rows, void *result, const struct til_ps_how *how,
+			      struct til_ps_request **request);
+/**
+ * Drive the loop until the request has ended and its callback has run, then free it. @return Its status.
+ * After -EINTR the request is still running and the handle still good.
+ */
+TIL_API int til_ps_wait(struct til_ps_request *request);
+/** As til_ps_wait(), but -EAGAIN after @p wait_ns, with the handle still good. 0 makes one pass of the loop. */
+TIL_API int til_ps_wait_for(struct til_ps_request *request, uint64_t wait_ns);
+/**
+ * Drive the loop, running callbacks, until @p ready returns true. It is called often and with no lock held; only a
+ * callback, or a thread that then calls til_ps_wake(), should change its answer. @retval -EAGAIN @p wait_ns passed.
+ */
+TIL_API int til_ps_wait_until(struct til_ps *ps, bool (*ready)(void *context), void *context, uint64_t wait_ns);
+TIL_API void til_ps_wake(struct til_ps *ps);
+
+/* Registered memory */
+
+enum til_ps_memory_flags {
+	TIL_PS_DEVICE_MEMORY = 1 << 0, /**< The CPU must not touch it: dense requests on the `verbs` transport only. */
+};
+
+/**
+ * Let the NIC move a buffer without a copy. Optional, except for device memory.
+ * @param dmabuf_fd The dma-buf that @p address maps, from its start, or -1.
+ */
+TIL_API int til_ps_register(struct til_ps *ps, void *address, size_t bytes, unsigned flags, int dmabuf_fd);
+/** No running request may use the buffer. */
+TIL_API int til_ps_unregister(struct til_ps *ps, void *address);
+
+TIL_END_DECLS
+
+#endif

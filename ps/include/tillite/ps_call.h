@@ -1,0 +1,73 @@
+/**
+ * @file Custom logic: a worker calls a numbered service on a server, and a handler there answers.
+ *
+ * A message is a few parts of any size. Calls from one worker to one server arrive in order within a priority.
+ * Calls that come before their service has a handler wait for it.
+ */
+#ifndef TILLITE_PS_CALL_H
+#define TILLITE_PS_CALL_H
+
+#include <tillite/ps.h>
+
+#define TIL_PS_MAX_PARTS 4
+#define TIL_PS_MAX_SERVICES 256
+
+TIL_BEGIN_DECLS
+
+struct til_ps_part {
+	void *data;
+	size_t bytes;
+};
+
+/** Parts that are not used are empty. Those that the library allocates are aligned to 16 bytes. */
+struct til_ps_message {
+	struct til_ps_part parts[TIL_PS_MAX_PARTS];
+};
+
+/* The worker's side */
+
+/**
+ * Start a call, as til_ps_start() starts a request. Both structs of parts are read during the call.
+ *
+ * @param reply NULL drops the answer. Otherwise it must last until the request ends. A part given with room enough
+ *              takes the answer's part; any other is replaced by memory to free(). Each `bytes` becomes the answer's.
+ *              If the request fails there is nothing to free.
+ */
+TIL_API int til_ps_call(struct til_ps *ps, int server, unsigned service, const struct til_ps_message *message,
+			struct til_ps_message *reply, const struct til_ps_how *how, struct til_ps_request **request);
+
+/* The server's side */
+
+/** A call that has arrived. Read-only, but for the bytes of its parts. */
+struct til_ps_incoming {
+	int worker;
+	int priority; /**< 1 if urgent, else 0. */
+	struct til_ps_message message;
+};
+
+typedef void til_ps_handler_fn(void *context, struct til_ps_incoming *call);
+
+enum til_ps_handler_kind {
+	TIL_PS_IN_LOOP,	  /**< Runs to completion in the poll loop. It must not block. */
+	TIL_PS_ON_THREAD, /**< Runs on the server's one handler thread, a call at a time. It may block. */
+};
+
+/** Set a service's handler, once. It owes each call one til_ps_reply() or til_ps_refuse(), now or later. */
+TIL_API int til_ps_handle(struct til_ps *ps, unsigned service, enum til_ps_handler_kind kind,
+			  til_ps_handler_fn *handler, void *context);
+/**
+ * Answer, from any thread, and give up @p call. @p reply may be NULL, and may point into the call's own message.
+ * @param sent Runs once the reply's memory is no longer needed, perhaps at once, and must not call the library but
+ *             for til_ps_incoming_release(). With NULL the reply is copied.
+ */
+TIL_API int til_ps_reply(struct til_ps_incoming *call, const struct til_ps_message *reply, void (*sent)(void *context),
+			 void *context);
+/** Fail the call with -EREMOTEIO and @p reason, and give it up. */
+TIL_API int til_ps_refuse(struct til_ps_incoming *call, const char *reason);
+/** Keep the message's bytes past the answer, until a matching release, which may come after til_ps_close(). */
+TIL_API void til_ps_incoming_retain(struct til_ps_incoming *call);
+TIL_API void til_ps_incoming_release(struct til_ps_incoming *call);
+
+TIL_END_DECLS
+
+#endif

@@ -1,0 +1,33 @@
+/**
+ * @file Checkpoints of every table and its optimizer state, written to `checkpoint-dir` while serving continues.
+ *
+ * A job started with that setting restores the newest whole checkpoint there.
+ */
+#ifndef TILLITE_PS_CHECKPOINT_H
+#define TILLITE_PS_CHECKPOINT_H
+
+#include <tillite/ps.h>
+
+#define TIL_PS_POSITION_MAX 4096
+
+TIL_BEGIN_DECLS
+
+/**
+ * Mark the end of a training step, with this worker's place in its data. Checkpoints of a job with sync tables are
+ * cut where all workers have made the same number of steps, so this call then waits for the cut. Otherwise it costs
+ * a copy. In a program that never calls it, each push to a sync table counts as a step.
+ */
+TIL_API int til_ps_step(struct til_ps *ps, const void *position, size_t bytes);
+/** What this rank gave til_ps_step() last before the restored checkpoint. @return Its size; 0 if there is none. */
+TIL_API size_t til_ps_restored_position(const struct til_ps *ps, const void **position);
+
+/** Ask for a checkpoint at the next step that all workers can stop at, and return at once. Any node may. */
+TIL_API int til_ps_checkpoint_begin(struct til_ps *ps);
+/** Wait until the checkpoint that this node asked for is whole on disk. On an error the previous one stands. */
+TIL_API int til_ps_checkpoint_wait(struct til_ps *ps);
+/** Called by every worker between two steps: cut a checkpoint there and wait until it is whole. */
+TIL_API int til_ps_checkpoint(struct til_ps *ps);
+
+TIL_END_DECLS
+
+#endif

@@ -1,0 +1,32 @@
+/** @file The control plane, for layers such as ps/ps.h: barriers of any roles, and mail between any two nodes. */
+#ifndef TILLITE_PS_CONTROL_H
+#define TILLITE_PS_CONTROL_H
+
+#include <tillite/ps.h>
+
+TIL_BEGIN_DECLS
+
+/**
+ * Wait until @p calls callers, in all processes together, have named the same @p roles. 0 stands for one caller
+ * per node and role. Servers keep serving meanwhile. @p timeout_ns 0 is the `timeout` setting.
+ */
+TIL_API int til_ps_barrier_of(struct til_ps *ps, unsigned roles, unsigned calls, uint64_t timeout_ns);
+
+/** Runs on the control thread and must not block. @p data is lent. */
+typedef void til_ps_mail_fn(void *context, const void *data, size_t bytes);
+
+/** Mail that came earlier is delivered now, in order. */
+TIL_API void til_ps_on_mail(struct til_ps *ps, til_ps_mail_fn *handler, void *context);
+/** Send a copy of @p data through the scheduler to one node, perhaps this one. Mail keeps its order with barriers. */
+TIL_API int til_ps_mail(struct til_ps *ps, enum til_ps_role role, int rank, const void *data, size_t bytes);
+
+/** 0, or the job's failure as any call would return it. */
+TIL_API int til_ps_status(struct til_ps *ps);
+/** Whether that node is in the job now. */
+TIL_API bool til_ps_is_present(struct til_ps *ps, enum til_ps_role role, int rank);
+/** Whether this process took the rank of one that died. */
+TIL_API bool til_ps_is_replacement(const struct til_ps *ps);
+
+TIL_END_DECLS
+
+#endif

@@ -1,0 +1,65 @@
+/*
+ * One shard's part of one table: values, optimizer state and snapshots. It knows nothing of workers or the network.
+ * Once created it belongs to one lcore. No call of the lcore's blocks, and each takes time in proportion to its
+ * count, so the caller slices long jobs. Ids, gradients and results may be unaligned.
+ */
+#ifndef PS_STORE_H
+#define PS_STORE_H
+
+#include "protocol/placement.h"
+#include "protocol/table_spec.h"
+
+struct ps_store;
+
+struct ps_store_place {
+	uint32_t shard;
+	uint32_t shard_count;
+	struct ps_range range; /* Of a dense table; may be empty. Whole rows, if the table has rows. */
+	int numa_node;	       /* Or -1. */
+};
+
+/* One optimizer step's scalars, worked out once for all its pieces. */
+struct ps_update {
+	uint64_t step;
+	double scalars[8];
+};
+
+/* Slow: it touches and initializes the memory, so call it off the lcore. Fails with -ENOMEM. */
+int ps_store_create(const struct ps_table_spec *spec, const struct ps_store_place *place, struct ps_store **store);
+void ps_store_destroy(struct ps_store *store);
+
+/* Count one more step. @workers is how many pushes its gradient sums, for TIL_PS_MEAN and TIL_PS_AVERAGE. */
+void ps_store_begin_update(struct ps_store *store, uint32_t workers, struct ps_update *update);
+void ps_store_set_learning_rate(struct ps_store *store, double learning_rate);
+
+/* Dense. @at counts elements from the start of the shard's range. Row-wise Adagrad is given whole rows. */
+
+/* The gradient is @pushed, in the table's type, plus @wide_sum, in its state type. Either may be NULL. */
+void ps_dense_update(struct ps_store *store, const struct ps_update *update, uint64_t at, size_t count,
+		     const void *pushed, const void *wide_sum);
+void ps_dense_set(struct ps_store *store, uint64_t at, size_t count, const void *values);
+/* The live values, in the state type. The address never changes. */
+const void *ps_dense_values(const struct ps_store *store);
+
+/* Sparse. Rows are made on first use; -ENOSPC at the memory limit or -ENOMEM leaves the earlier ids done. */
+
+int ps_sparse_pull(struct ps_store *store, const void *ids, size_t count, void *rows);
+/* The ids are distinct. @wide says that the gradients are in the state type instead of the table's. */
+int ps_sparse_update(struct ps_store *store, const struct ps_update *update, const void *ids, size_t count,
+		     const void *gradients, bool wide);
+int ps_sparse_set(struct ps_store *store, const void *ids, size_t count, const void *rows);
+
+/* Do a few microseconds of growth or snapshot copying. Returns whether more is waiting. */
+bool ps_store_work(struct ps_store *store);
+
+struct ps_store_usage {
+	uint64_t rows;
+	uint64_t bytes;
+	uint64_t evictions;
+	uint64_t steps;
+};
+
+/* Any thread. */
+struct ps_store_usage ps_store_usage(const struct ps_store *store);
+
+#endif

@@ -1,0 +1,89 @@
+/*
+ * The narrow verbs interface: reliable, ordered SENDs and RDMA WRITEs on a connection, and nothing else.
+ * A worker uses no more, so it runs on tillite's stack, on libibverbs, or against a shard in its own process.
+ * One thread at a time uses a transport and its channels. Events come only from within poll.
+ */
+#ifndef PS_CHANNEL_H
+#define PS_CHANNEL_H
+
+#include <tillite/verbs.h>
+
+/* A SEND of at most this many bytes, head and body together, is copied during the call. */
+#define PS_INLINE_MAX 256u
+#define PS_HEAD_MAX 128u
+/* The largest SEND, head and body together, and the largest WRITE. */
+#define PS_SEND_MAX 8192u
+#define PS_WRITE_MAX 65536u
+
+struct ps_channel;
+struct ps_transport;
+
+/* A buffer that the peer may WRITE into. */
+struct ps_window {
+	uint64_t address;
+	uint32_t rkey;
+	void *handle;
+};
+
+struct ps_channel_events {
+	/* @accept_data is the connection manager's private data. */
+	void (*connected)(void *context, const void *accept_data, size_t bytes);
+	/* Each SEND, whole or in pieces. Only data, length and the FIRST and LAST flags are set. */
+	til_sink_fn *received;
+	/* The operation with this cookie is acknowledged, and so are all before it. */
+	void (*sent)(void *context, void *cookie);
+	/* The last event. No memory is touched after it, and no more is reported as sent. */
+	void (*closed)(void *context, const char *why);
+};
+
+/* Both return 0, or -EAGAIN when the caller must poll and try again. A NULL cookie asks for no event. */
+struct ps_channel_ops {
+	/* @head is always copied. Unless the whole is inline, @body must last until sent and @cookie is not NULL. */
+	int (*send)(struct ps_channel *channel, const void *head, uint32_t head_bytes, const void *body,
+		    uint32_t body_bytes, void *cookie);
+	/* @cookie is not NULL. */
+	int (*write)(struct ps_channel *channel, const void *data, uint32_t bytes, uint64_t address, uint32_t rkey,
+		     void *cookie);
+	/* Let this channel's peer write to @data. */
+	int (*open_window)(struct ps_channel *channel, void *data, uint64_t bytes, struct ps_window *window);
+	/* With @filled, the buffer holds what the peer wrote on return. Also allowed once the channel has closed. */
+	void (*close_window)(struct ps_channel *channel, struct ps_window *window, bool filled);
+	/* Stop at once, with no event; also allowed from inside one. */
+	void (*stop)(struct ps_channel *channel);
+	/* Stop and free, with no window open. Not from inside an event. */
+	void (*destroy)(struct ps_channel *channel);
+};
+
+struct ps_channel {
+	const struct ps_channel_ops *ops;
+};
+
+struct ps_connect {
+	struct til_address peer;
+	uint16_t service;
+	uint16_t peer_lcore;
+	bool urgent;
+	const void *request_data; /* Private data. A rejection's is text, which becomes part of the closed event. */
+	uint32_t request_bytes;
+	uint64_t timeout_ns;
+	const struct ps_channel_events *events;
+	void *context;
+};
+
+struct ps_transport_ops {
+	int (*connect)(struct ps_transport *transport, const struct ps_connect *how, struct ps_channel **channel);
+	/* Deliver events. Returns how many. */
+	unsigned (*poll)(struct ps_transport *transport);
+	/* As til_ps_register() and til_ps_unregister(). */
+	int (*register_memory)(struct ps_transport *transport, void *address, size_t bytes, unsigned flags,
+			       int dmabuf_fd);
+	int (*unregister_memory)(struct ps_transport *transport, void *address);
+	/* After its channels. */
+	void (*destroy)(struct ps_transport *transport);
+};
+
+struct ps_transport {
+	const struct ps_transport_ops *ops;
+};
+
+#endif

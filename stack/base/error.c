@@ -1,0 +1,44 @@
+#include <errno.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+#include <tillite/base.h>
+
+static _Thread_local char last_error[TIL_ERROR_MAX];
+
+const char *til_last_error(void)
+{
+	return last_error;
+}
+
+int til_fail(int code, const char *format, ...)
+{
+	char sentence[TIL_ERROR_MAX];
+	va_list arguments;
+
+	va_start(arguments, format);
+	vsnprintf(sentence, sizeof(sentence), format, arguments);
+	va_end(arguments);
+	memcpy(last_error, sentence, strlen(sentence) + 1);
+	return code;
+}
+
+int til_options_copy(void *known, size_t known_size, const void *given, const char *struct_name)
+{
+	enum { LARGEST_OPTIONS = 4096 };
+	size_t size;
+
+	memset(known, 0, known_size);
+	if (!given)
+		return 0;
+	memcpy(&size, given, sizeof(size));
+	if (size < sizeof(size) || size > LARGEST_OPTIONS)
+		return til_fail(-EINVAL, "struct %s has size %zu; set its .size to sizeof(struct %s)", struct_name, size,
+				struct_name);
+	for (size_t at = known_size; at < size; at++)
+		if (((const char *)given)[at])
+			return til_fail(-EINVAL, "struct %s sets a member that tillite %s lacks; upgrade the library",
+					struct_name, til_version());
+	memcpy(known, given, size < known_size ? size : known_size);
+	return 0;
+}

@@ -1,0 +1,1 @@
+stack_sources += files('clock.c', 'error.c', 'histogram.c', 'log.c', 'version.c')

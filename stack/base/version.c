@@ -1,0 +1,6 @@
+#include <tillite/base.h>
+
+const char *til_version(void)
+{
+	return TILLITE_VERSION;
+}

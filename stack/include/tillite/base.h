@@ -1,0 +1,60 @@
+/** @file What every part of tillite shares: symbol export, error sentences, the log and the clock. */
+#ifndef TILLITE_BASE_H
+#define TILLITE_BASE_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+#define TIL_BEGIN_DECLS extern "C" {
+#define TIL_END_DECLS }
+#else
+#define TIL_BEGIN_DECLS
+#define TIL_END_DECLS
+#endif
+
+#define TIL_API __attribute__((visibility("default")))
+#define TIL_PRINTF(format_at, first_at) __attribute__((format(printf, format_at, first_at)))
+
+/** The longest error sentence, with its terminator. */
+#define TIL_ERROR_MAX 512
+/** A time that never comes. */
+#define TIL_NEVER UINT64_MAX
+
+TIL_BEGIN_DECLS
+
+/** The release, as "MAJOR.MINOR.PATCH". */
+TIL_API const char *til_version(void);
+
+/**
+ * Why this thread's latest call failed: the cause and, where there is one, the cure.
+ * Calls fail with a negative errno. The text lasts until the thread's next failure.
+ */
+TIL_API const char *til_last_error(void);
+
+/** Set this thread's error sentence and return @p code, a negative errno. An argument may be til_last_error(). */
+TIL_API int til_fail(int code, const char *format, ...) TIL_PRINTF(2, 3) __attribute__((cold));
+
+enum til_log_level { TIL_LOG_ERROR, TIL_LOG_WARNING, TIL_LOG_INFO, TIL_LOG_DEBUG };
+
+/** Write one line to standard error, unless @p level is finer than the configured one. */
+TIL_API void til_log(enum til_log_level level, const char *format, ...) TIL_PRINTF(2, 3) __attribute__((cold));
+TIL_API void til_log_set_level(enum til_log_level level);
+/** Name this process in its log lines, as "worker 3". */
+TIL_API void til_log_set_name(const char *name);
+
+/** The monotonic clock, in nanoseconds. */
+TIL_API uint64_t til_clock_ns(void);
+
+/**
+ * Copy a caller's options, whose first member is their own size, into the library's struct of @p known_size bytes.
+ * Members that the caller's header lacked become zero; NULL gives all zeros.
+ *
+ * @retval -EINVAL The size is unset, or a member that this release does not know is set.
+ */
+TIL_API int til_options_copy(void *known, size_t known_size, const void *given, const char *struct_name);
+
+TIL_END_DECLS
+
+#endif

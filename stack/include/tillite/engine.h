@@ -1,0 +1,84 @@
+/**
+ * @file The engine: DPDK ports, lcores and the idle policy, driving one stack per lcore.
+ *
+ * The caller owns the threads. An lcore is a loop's state, and one thread at a time may drive it:
+ *
+ *     struct til_idle idle = {0};
+ *     while (running) {
+ *             unsigned work = til_lcore_receive(lcore) + my_work() + til_lcore_transmit(lcore);
+ *             til_lcore_idle(lcore, &idle, work, TIL_NEVER);
+ *     }
+ */
+#ifndef TILLITE_ENGINE_H
+#define TILLITE_ENGINE_H
+
+#include <tillite/address.h>
+#include <tillite/settings.h>
+
+/** The longest card, with its terminator. */
+#define TIL_CARD_MAX 256
+
+TIL_BEGIN_DECLS
+
+struct til_engine;
+struct til_lcore;
+struct til_stack;
+
+struct til_engine_options {
+	size_t size;			     /**< sizeof(struct til_engine_options). */
+	const struct til_settings *settings; /**< Copied. NULL reads the environment. */
+	const char *name;		     /**< For captures and `tillite top`, as "worker-3". */
+	unsigned lcores;		     /**< Default 1. */
+	unsigned busy_threads_on_host;	     /**< Of the whole job, to choose the idle policy. 0 if unknown. */
+};
+
+/** Start DPDK if this process has not, and open the profile's ports. Several engines may be open at once. */
+TIL_API int til_engine_open(const struct til_engine_options *options, struct til_engine **engine);
+/** No thread may be driving an lcore. Destroys the stacks. Returns in bounded time whatever the peers do. */
+TIL_API void til_engine_close(struct til_engine *engine);
+TIL_API struct til_lcore *til_engine_lcore(struct til_engine *engine, unsigned index);
+TIL_API const struct til_address *til_engine_address(const struct til_engine *engine);
+
+/**
+ * One line of text that tells another engine how to reach this one. It starts with the endpoint's address, which
+ * a space ends; an address alone is the card of a foreign peer.
+ */
+TIL_API const char *til_engine_card(const struct til_engine *engine);
+/**
+ * Make the endpoint on @p card reachable, and give its address for til_cm_connect(). On the same host this makes a
+ * `local` link, unless there is one; both ends may ask at once. Any thread; it needs no lcore to be driven meanwhile.
+ */
+TIL_API int til_engine_reach(struct til_engine *engine, const char *card, uint64_t timeout_ns,
+			     struct til_address *address);
+
+TIL_API struct til_stack *til_lcore_stack(struct til_lcore *lcore);
+/** Pin the calling thread to the lcore's core, if it has one of its own. */
+TIL_API int til_lcore_pin(struct til_lcore *lcore);
+/** The NUMA node for the lcore's memory, or -1. */
+TIL_API int til_lcore_numa_node(const struct til_lcore *lcore);
+/** Whether the idle policy only ever spins. */
+TIL_API bool til_lcore_is_dedicated(const struct til_lcore *lcore);
+
+/** Read the clock, receive a burst from each port, run the protocol and the timers. @return How many frames came. */
+TIL_API unsigned til_lcore_receive(struct til_lcore *lcore);
+/** Transmit a burst on each port that has frames waiting. @return How many frames left. */
+TIL_API unsigned til_lcore_transmit(struct til_lcore *lcore);
+/** When the latest til_lcore_receive() began, in nanoseconds. */
+TIL_API uint64_t til_lcore_now(const struct til_lcore *lcore);
+
+/** One thread's progress through the idle policy. Start it at zero. */
+struct til_idle {
+	uint64_t state[4];
+};
+
+/**
+ * Call after each pass with the work that it did. With none, it spins, then yields, then sleeps until a frame, a
+ * timer, til_lcore_wake() or @p until_ns. Safe while another thread drives the lcore, so call it with no lock held.
+ */
+TIL_API void til_lcore_idle(struct til_lcore *lcore, struct til_idle *idle, unsigned work, uint64_t until_ns);
+/** End the lcore's current or next sleep. Any thread; no system call unless a thread is asleep. */
+TIL_API void til_lcore_wake(struct til_lcore *lcore);
+
+TIL_END_DECLS
+
+#endif

@@ -1,0 +1,42 @@
+/**
+ * @file Settings: one table behind flags, TILLITE_* variables, the INI file, --help and the reference page.
+ *
+ * The setting "checkpoint-dir" is the flag --checkpoint-dir, the variable TILLITE_CHECKPOINT_DIR and an INI key.
+ * They win in that order, over the default.
+ */
+#ifndef TILLITE_SETTINGS_H
+#define TILLITE_SETTINGS_H
+
+#include <stdio.h>
+#include <tillite/base.h>
+
+TIL_BEGIN_DECLS
+
+struct til_settings;
+
+/**
+ * Read the environment and the INI file, and take the settings' flags out of @p argv, leaving the rest in order.
+ * Scanning stops at "--". A library passes NULL for both.
+ *
+ * @retval -EINVAL A setting is unknown or out of range; the error gives its place and the nearest valid name.
+ */
+TIL_API int til_settings_load(int *argc, char **argv, struct til_settings **settings);
+TIL_API int til_settings_copy(const struct til_settings *from, struct til_settings **settings);
+TIL_API void til_settings_free(struct til_settings *settings);
+
+/** Check and set a value, as a flag would. */
+TIL_API int til_settings_set(struct til_settings *settings, const char *name, const char *value);
+/** Whether anything but the default gave the value. */
+TIL_API bool til_settings_given(const struct til_settings *settings, const char *name);
+/** The value as text; a choice in its listed spelling; "" if there is none. */
+TIL_API const char *til_settings_text(const struct til_settings *settings, const char *name);
+/** An integer; a size in bytes; a duration in nanoseconds; a switch as 0 or 1; a choice's index. */
+TIL_API int64_t til_settings_number(const struct til_settings *settings, const char *name);
+/** Put every given value into the environment, for child processes. */
+TIL_API int til_settings_export(const struct til_settings *settings);
+/** Describe the flags, for --help. */
+TIL_API void til_settings_print_help(FILE *out);
+
+TIL_END_DECLS
+
+#endif

@@ -1,0 +1,85 @@
+/**
+ * @file The protocol, free of I/O: frames and the time go in, frames come out.
+ *
+ * This is the side that a driver sees, the engine or a simulator. A stack is one lcore's share of an endpoint.
+ * It reads no clock, makes no system call and allocates nothing per packet.
+ */
+#ifndef TILLITE_STACK_H
+#define TILLITE_STACK_H
+
+#include <tillite/address.h>
+
+#define TIL_MAX_LINKS 64
+#define TIL_MAX_LCORES 64
+/** The largest frame: a 4096-byte payload over IPv6 with a VLAN tag. */
+#define TIL_MAX_FRAME 4198
+/** In til_frame.owner: every other lcore needs a copy, as of a neighbour's answer. */
+#define TIL_OWNER_ALL 0xffff
+
+TIL_BEGIN_DECLS
+
+struct til_stack;
+
+/** Zero means the default for every member after the address. */
+struct til_stack_options {
+	size_t size; /**< sizeof(struct til_stack_options). */
+	struct til_address address;
+	uint64_t seed; /**< For queue-pair numbers, first PSNs and keys. The engine draws it from the kernel. */
+	uint16_t lcore;
+	uint16_t lcore_count;
+	uint8_t dscp;
+	bool no_ecn;
+	bool plain_rc;		  /**< Offer no extension to tillite peers: go-back-N only. */
+	uint64_t peer_timeout_ns; /**< How long a tillite peer may stay silent before its connection fails. */
+};
+
+/** What the driver moves frames over: a port's queue, or a simulated cable. */
+struct til_link_options {
+	size_t size; /**< sizeof(struct til_link_options). */
+	uint8_t mac[6];
+	uint16_t vlan; /**< 0 for untagged. */
+	uint32_t mtu;  /**< The largest IP packet. */
+	/** A shared link serves every peer that has no link of its own; several of them back each other up. */
+	uint8_t prefix_length;
+	uint8_t gateway[16]; /**< All zeros for none. */
+	/** A point-to-point link joins two tillite ends, loses nothing while it is up and needs no neighbour. */
+	bool point_to_point;
+	struct til_address peer;
+	uint8_t peer_mac[6];
+	uint64_t bits_per_second; /**< 0 if unknown. */
+};
+
+struct til_frame {
+	uint8_t *data;
+	uint16_t length;
+	uint16_t owner; /**< Set by til_stack_receive() on the frames that it names as strays. */
+};
+
+TIL_API int til_stack_create(const struct til_stack_options *options, struct til_stack **stack);
+/** Also frees every object still on the stack. */
+TIL_API void til_stack_destroy(struct til_stack *stack);
+
+/** Add link number @p link, below TIL_MAX_LINKS, or bring it back. */
+TIL_API int til_stack_link_up(struct til_stack *stack, unsigned link, const struct til_link_options *options);
+/** Its connections move to another link that reaches their peer. Those of a point-to-point link fail with @p why. */
+TIL_API void til_stack_link_down(struct til_stack *stack, unsigned link, const char *why);
+
+/**
+ * Process up to 64 frames from @p link, running sinks and handlers. The frames are only read, and not kept.
+ * @return A mask of the strays: frames that the driver must hand to the lcore in their @ref til_frame.owner.
+ */
+TIL_API uint64_t til_stack_receive(struct til_stack *stack, unsigned link, struct til_frame *frames, unsigned n,
+				   uint64_t now_ns);
+/** Fire the timers that are due. One comparison when none is. */
+TIL_API void til_stack_advance(struct til_stack *stack, uint64_t now_ns);
+/** No timer is due before this time. TIL_NEVER if none is set. */
+TIL_API uint64_t til_stack_next_deadline(const struct til_stack *stack);
+/** A mask of the links that have frames to send. */
+TIL_API uint64_t til_stack_links_ready(const struct til_stack *stack);
+/** Build up to @p n frames for @p link in the caller's buffers, each of TIL_MAX_FRAME bytes. @return How many. */
+TIL_API unsigned til_stack_transmit(struct til_stack *stack, unsigned link, struct til_frame *frames, unsigned n,
+				    uint64_t now_ns);
+
+TIL_END_DECLS
+
+#endif

@@ -1,0 +1,50 @@
+stack_public_include = include_directories('include')
+stack_private_include = include_directories('.')
+
+# The protocol and its helpers, which need no DPDK.
+stack_sources = []
+stack_dependencies = [threads, libm]
+# What drives it on real ports.
+engine_sources = []
+engine_dependencies = []
+
+foreach part : ['base', 'wire', 'core', 'rc', 'net', 'cm', 'settings', 'engine', 'inspect']
+  subdir(part)
+endforeach
+
+stack_archive = static_library('stack', stack_sources,
+  include_directories: [stack_public_include, stack_private_include],
+  dependencies: stack_dependencies,
+  gnu_symbol_visibility: 'hidden',
+)
+engine_archive = static_library('engine', engine_sources,
+  include_directories: [stack_public_include, stack_private_include],
+  dependencies: stack_dependencies + engine_dependencies,
+  gnu_symbol_visibility: 'hidden',
+)
+libtillite = shared_library('tillite',
+  link_whole: [stack_archive, engine_archive],
+  dependencies: stack_dependencies + engine_dependencies,
+  link_args: ['-Wl,-Bsymbolic-functions', '-Wl,-z,nodelete'],
+  version: meson.project_version(),
+  install: true,
+)
+
+tillite_dep = declare_dependency(link_with: libtillite, include_directories: stack_public_include)
+# With the private headers and hidden symbols, for tests and the simulator.
+stack_internal_dep = declare_dependency(
+  link_with: stack_archive,
+  include_directories: [stack_public_include, stack_private_include],
+  dependencies: stack_dependencies,
+)
+engine_internal_dep = declare_dependency(
+  link_with: engine_archive,
+  dependencies: [stack_internal_dep] + engine_dependencies,
+)
+
+install_subdir('include/tillite', install_dir: get_option('includedir'))
+pkgconfig.generate(
+  name: 'tillite',
+  description: 'A userspace RoCEv2 stack on DPDK',
+  libraries: ['-L${libdir}', '-Wl,-rpath,${libdir}', '-ltillite'],
+)

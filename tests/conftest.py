@@ -1,0 +1,27 @@
+"""What every pytest suite shares: the build under test, on PATH, and an environment free of job settings."""
+import os
+import pathlib
+
+import pytest
+
+ROOT = pathlib.Path(__file__).resolve().parent.parent
+BUILD = pathlib.Path(os.environ.get("TEST_BUILD_DIR", ROOT / "build")).resolve()
+
+
+@pytest.fixture(scope="session")
+def root():
+    return ROOT
+
+
+@pytest.fixture(scope="session")
+def build():
+    return BUILD
+
+
+@pytest.fixture(scope="session", autouse=True)
+def programs_on_path():
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith(("TILLITE_", "DMLC_"))]:
+            patch.delenv(name)
+        patch.setenv("PATH", str(BUILD / "apps"), prepend=os.pathsep)
+        yield

@@ -1,0 +1,3 @@
+foreach part : ['rc', 'cm', 'ps']
+  subdir(part)
+endforeach

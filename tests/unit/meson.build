@@ -1,0 +1,6 @@
+foreach part : [
+  'base', 'wire', 'rc', 'net', 'cm', 'settings', 'engine', 'inspect',
+  'store', 'checkpoint', 'cluster', 'ps', 'train',
+]
+  subdir(part)
+endforeach
