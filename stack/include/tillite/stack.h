@@ -11,6 +11,9 @@
 
 #define TIL_MAX_LINKS 64
 #define TIL_MAX_LCORES 64
+/** The low bits of a queue-pair number name its lcore. So do those of the UDP source port of a tillite peer's frames.
+ */
+#define TIL_LCORE_BITS 6
 /** The largest frame: a 4096-byte payload over IPv6 with a VLAN tag. */
 #define TIL_MAX_FRAME 4198
 /** In til_frame.owner: every other lcore needs a copy, as of a neighbour's answer. */
@@ -29,7 +32,7 @@ struct til_stack_options {
 	uint16_t lcore_count;
 	uint8_t dscp;
 	bool no_ecn;
-	bool plain_rc;		  /**< Offer no extension to tillite peers: go-back-N only. */
+	bool plain_rc;            /**< Offer no extension to tillite peers: go-back-N only. */
 	uint64_t peer_timeout_ns; /**< How long a tillite peer may stay silent before its connection fails. */
 };
 
@@ -52,7 +55,8 @@ struct til_link_options {
 struct til_frame {
 	uint8_t *data;
 	uint16_t length;
-	uint16_t owner; /**< Set by til_stack_receive() on the frames that it names as strays. */
+	uint16_t owner; /**< Of a stray, its lcore. Of a frame to send, the lcore that it is for if the peer is tillite.
+	                 */
 };
 
 TIL_API int til_stack_create(const struct til_stack_options *options, struct til_stack **stack);
@@ -69,7 +73,7 @@ TIL_API void til_stack_link_down(struct til_stack *stack, unsigned link, const c
  * @return A mask of the strays: frames that the driver must hand to the lcore in their @ref til_frame.owner.
  */
 TIL_API uint64_t til_stack_receive(struct til_stack *stack, unsigned link, struct til_frame *frames, unsigned n,
-				   uint64_t now_ns);
+                                   uint64_t now_ns);
 /** Fire the timers that are due. One comparison when none is. */
 TIL_API void til_stack_advance(struct til_stack *stack, uint64_t now_ns);
 /** No timer is due before this time. TIL_NEVER if none is set. */
@@ -78,7 +82,7 @@ TIL_API uint64_t til_stack_next_deadline(const struct til_stack *stack);
 TIL_API uint64_t til_stack_links_ready(const struct til_stack *stack);
 /** Build up to @p n frames for @p link in the caller's buffers, each of TIL_MAX_FRAME bytes. @return How many. */
 TIL_API unsigned til_stack_transmit(struct til_stack *stack, unsigned link, struct til_frame *frames, unsigned n,
-				    uint64_t now_ns);
+                                    uint64_t now_ns);
 
 TIL_END_DECLS
 

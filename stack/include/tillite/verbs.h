@@ -72,7 +72,7 @@ TIL_API int til_pd_destroy(struct til_pd *pd);
 TIL_API int til_mr_register(struct til_pd *pd, void *address, uint64_t length, unsigned access, struct til_mr **mr);
 /** A region at remote addresses [0, @p length) whose RDMA WRITEs go to @p sink. */
 TIL_API int til_mr_register_sink(struct til_pd *pd, uint64_t length, til_sink_fn *sink, void *context,
-				 struct til_mr **mr);
+                                 struct til_mr **mr);
 /** From now on no packet touches the memory, not even one of a message that has begun. */
 TIL_API void til_mr_deregister(struct til_mr *mr);
 
@@ -104,7 +104,10 @@ enum til_wc_opcode {
 	TIL_WC_RECV_RDMA_WITH_IMM,
 };
 
-enum til_wc_flags { TIL_WC_GRH = 1 << 0, TIL_WC_WITH_IMM = 1 << 1 };
+enum til_wc_flags {
+	TIL_WC_GRH = 1 << 0,
+	TIL_WC_WITH_IMM = 1 << 1
+};
 
 struct til_wc {
 	uint64_t wr_id;
@@ -178,10 +181,60 @@ struct til_recv_wr {
 	uint32_t sge_count;
 };
 
+/* Asynchronous events */
+
+enum til_event_type {
+	TIL_EVENT_COMM_EST,            /**< The first packet arrived from the peer. */
+	TIL_EVENT_QP_FATAL,            /**< It failed for any reason but the next two and the caller's own wish. */
+	TIL_EVENT_QP_REQ_ERR,          /**< It failed on the peer's invalid request. */
+	TIL_EVENT_QP_ACCESS_ERR,       /**< It failed on the peer's key, range or rights. */
+	TIL_EVENT_CQ_ERR,              /**< It failed because its completion queue overran. */
+	TIL_EVENT_QP_LAST_WQE_REACHED, /**< It is in error, and takes no more from its shared receive queue. */
+	TIL_EVENT_SRQ_LIMIT_REACHED,
+};
+
+/** Lent for the duration of the handler. */
+struct til_event {
+	enum til_event_type type;
+	struct til_qp *qp;
+	struct til_srq *srq;
+	const char *diagnosis; /**< As til_qp_diagnosis(). */
+};
+
+/** Runs when the stack next fires its timers, never inside another call, so it may destroy the object. */
+typedef void til_event_fn(void *context, const struct til_event *event);
+
+/* Shared receive queues */
+
+struct til_srq_options {
+	size_t size; /**< sizeof(struct til_srq_options). */
+	uint32_t depth;
+	uint32_t max_sge;
+	til_event_fn *event_handler;
+	void *context;
+};
+
+TIL_API int til_srq_create(struct til_pd *pd, const struct til_srq_options *options, struct til_srq **srq);
+/** @retval -EBUSY A queue pair still uses it. */
+TIL_API int til_srq_destroy(struct til_srq *srq);
+/** Returns as til_qp_post_send() does. */
+TIL_API int til_srq_post_recv(struct til_srq *srq, const struct til_recv_wr *wrs, uint16_t n);
+/** Raise TIL_EVENT_SRQ_LIMIT_REACHED, once, when a message leaves fewer than @p limit receives. */
+TIL_API void til_srq_arm(struct til_srq *srq, uint32_t limit);
+
 /* Queue pairs */
 
-enum til_qp_type { TIL_QP_RC, TIL_QP_UD };
-enum til_qp_state { TIL_QP_RESET, TIL_QP_INIT, TIL_QP_RTR, TIL_QP_RTS, TIL_QP_ERROR };
+enum til_qp_type {
+	TIL_QP_RC,
+	TIL_QP_UD
+};
+enum til_qp_state {
+	TIL_QP_RESET,
+	TIL_QP_INIT,
+	TIL_QP_RTR,
+	TIL_QP_RTS,
+	TIL_QP_ERROR
+};
 
 /** Zero means the default for every member after the queues. */
 struct til_qp_options {
@@ -198,13 +251,56 @@ struct til_qp_options {
 	uint32_t max_inline;
 	uint32_t qkey;
 	bool signal_all;
-	bool urgent; /**< Its packets leave before those of other queue pairs. */
+	bool urgent;                 /**< Its packets leave before those of other queue pairs. */
+	til_event_fn *event_handler; /**< Called with @ref context. */
 };
 
-/** A new queue pair is in TIL_QP_INIT. The connection manager (cm.h) takes it from there. */
+/** What two tillite ends may agree on beyond plain RC; docs/rocev2.md specifies them. */
+enum til_extension {
+	/** Timeouts that follow the round trip, probes, lazy ACKs, a window, and failure by elapsed silence. */
+	TIL_EXTENSION_ADAPTIVE = 1 << 0,
+	TIL_EXTENSION_SELECTIVE_REPEAT = 1 << 1, /**< Only together with TIL_EXTENSION_ADAPTIVE. */
+};
+
+/** The most READs and atomics that a queue pair keeps open, in each direction. */
+#define TIL_MAX_RD_ATOMIC 16
+
+/** An RC connection's parameters, named and coded as in struct ibv_qp_attr. Zero is not a default here. */
+struct til_qp_attributes {
+	size_t size; /**< sizeof(struct til_qp_attributes). */
+
+	/* Read on entering TIL_QP_RTR. */
+	struct til_address peer;
+	uint32_t dest_qp_num;
+	uint32_t rq_psn;
+	uint32_t path_mtu;   /**< In bytes; 0 for the largest that the link carries. */
+	uint32_t extensions; /**< Both ends must give the same. */
+	uint32_t access;     /**< The TIL_ACCESS_REMOTE_ operations that the peer may ask for. */
+	uint8_t max_dest_rd_atomic;
+	uint8_t min_rnr_timer;
+
+	/* Read on entering TIL_QP_RTS. */
+	uint8_t max_rd_atomic;
+	uint8_t timeout; /**< 4.096 us times 2 to this power; 0 waits for ever. Unused with TIL_EXTENSION_ADAPTIVE. */
+	uint8_t retry_cnt;
+	uint8_t rnr_retry; /**< 7 is unlimited. */
+	uint32_t sq_psn;
+};
+
+/** A new RC queue pair is in TIL_QP_INIT, for the connection manager (cm.h) or til_qp_modify(); a UD one in RTS. */
 TIL_API int til_qp_create(struct til_pd *pd, const struct til_qp_options *options, struct til_qp **qp);
 /** Stops at once: no memory is touched afterwards, and its completions leave their queues. */
 TIL_API void til_qp_destroy(struct til_qp *qp);
+/**
+ * Move to @p state: from RESET to INIT, from INIT to RTR or straight to RTS, from RTR to RTS, or from anywhere to
+ * ERROR (which flushes) or RESET (which forgets requests, completions and the connection). Not from its own sink.
+ *
+ * @param attributes NULL unless an RC queue pair goes to RTR or RTS.
+ * @retval -EINVAL      No such transition, or an attribute is out of range. The queue pair is unchanged.
+ * @retval -ENETUNREACH No link reaches the peer.
+ * @retval -EMSGSIZE    The path MTU does not fit the link.
+ */
+TIL_API int til_qp_modify(struct til_qp *qp, enum til_qp_state state, const struct til_qp_attributes *attributes);
 TIL_API uint32_t til_qp_num(const struct til_qp *qp);
 TIL_API void *til_qp_context(const struct til_qp *qp);
 TIL_API enum til_qp_state til_qp_state(const struct til_qp *qp);

@@ -1,0 +1,85 @@
+/* The stack object, and what it offers to the network layer and the connection manager. */
+#ifndef TIL_CORE_CORE_H
+#define TIL_CORE_CORE_H
+
+#include "core/counter_list.h"
+#include "core/random.h"
+#include "core/table.h"
+#include "core/timer.h"
+#include "wire/headers.h"
+#include <pthread.h>
+#include <sys/queue.h>
+#include <tillite/stack.h>
+#include <tillite/verbs.h>
+
+#define til_likely(condition) __builtin_expect(!!(condition), 1)
+#define til_unlikely(condition) __builtin_expect(!!(condition), 0)
+#define TIL_COLD __attribute__((cold, noinline))
+#define TIL_INLINE static inline __attribute__((always_inline))
+
+/* Records of any size, first in, first out. Zeros are an empty queue. */
+struct til_frame_queue {
+	uint8_t *bytes;
+	uint32_t head, tail, capacity;
+};
+
+/* Queue pairs that wait for a turn to transmit. */
+struct til_qp_queue {
+	struct til_qp *first, *last;
+};
+
+struct til_link {
+	bool up;
+	uint8_t index;
+	struct til_qp_queue urgent, bulk;
+	struct til_frame_queue control;
+	struct til_link_counters counters;
+	struct til_link_options options;
+};
+
+struct til_stack {
+	uint64_t now_ns; /* The latest time that the driver gave. */
+	uint64_t links_ready;
+	uint64_t links_up;
+	struct til_timers timers;
+	struct til_table qps;
+	struct til_table regions;
+	bool ipv4;
+	struct til_stack_options options; /* With the defaults filled in. */
+	uint64_t random_state;
+	struct til_net *net;
+	struct til_cm *cm;
+	struct til_link *links[TIL_MAX_LINKS]; /* NULL until first up. */
+	struct til_stack_counters counters;
+
+	struct til_frame_queue unrouted_mads;
+	struct til_qp_counters retired; /* Of queue pairs that are gone. */
+	pthread_mutex_t report_lock;    /* Keeps @qps and @links still for a reader of counters. */
+};
+
+/* Copy a whole frame into the link's queue, which leaves before any data. Returns 0, -ENETDOWN or -ENOBUFS. */
+int til_stack_send_frame(struct til_stack *stack, unsigned link, const void *frame, size_t length);
+
+/*
+ * Send a management datagram to @peer's QP1, from the UDP source port that picks @peer_lcore. It waits a second or
+ * so for its neighbour if it must. @attempt picks among several links, so count it up with each retry.
+ * Returns 0, -ENETUNREACH when no link reaches the peer, or -ENOBUFS.
+ */
+int til_stack_send_mad(struct til_stack *stack, const struct til_address *peer, unsigned peer_lcore, unsigned attempt,
+                       const uint8_t mad[TIL_MAD_SIZE]);
+
+/* The largest path MTU that every link to @peer carries; 0 if none reaches it or carries even the smallest. */
+uint32_t til_stack_path_mtu(struct til_stack *stack, const struct til_address *peer);
+
+/* The TIL_EXTENSION_ bits to offer to a peer. A connection uses those that both ends offer. */
+uint32_t til_stack_extensions(const struct til_stack *stack);
+
+/* A next hop's MAC was learnt or has changed: send what waited for it, and refresh the connections. */
+void til_stack_neighbours_changed(struct til_stack *stack);
+
+struct til_stack *til_qp_stack(const struct til_qp *qp);
+bool til_qp_has_srq(const struct til_qp *qp);
+/* A second handler for the connection manager, called as, and before, the user's. NULL removes it. */
+void til_qp_observe(struct til_qp *qp, til_event_fn *observer, void *context);
+
+#endif
