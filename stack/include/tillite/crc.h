@@ -1,0 +1,35 @@
+/**
+ * @file CRC-32 and RoCEv2's ICRC, with the fastest kernels that the processor has. Any thread.
+ *
+ * A state is the raw register: start with all ones and invert the result to get Ethernet's and zlib's CRC.
+ */
+#ifndef TILLITE_CRC_H
+#define TILLITE_CRC_H
+
+#include <tillite/base.h>
+
+TIL_BEGIN_DECLS
+
+TIL_API uint32_t til_crc32(uint32_t state, const void *data, size_t length);
+/** Copy and sum in one pass. The sum is of the bytes stored, even if @p from changes meanwhile. No overlap. */
+TIL_API uint32_t til_crc32_copy(uint32_t state, void *to, const void *from, size_t length);
+
+/**
+ * The ICRC of the @p length bytes from an IP header through the pad, to be stored low byte first.
+ * The IP header (IPv4 without options, or IPv6), the UDP header and the BTH must be whole.
+ */
+TIL_API uint32_t til_icrc(const uint8_t *ip, size_t length);
+/**
+ * Finish a packet whose first @p written bytes, from the IP header through at least the BTH, are in place: append
+ * @p payload, zeros up to a multiple of four bytes, and the ICRC. @p payload may be NULL if it is empty.
+ *
+ * @return The length of the IP packet.
+ */
+TIL_API size_t til_icrc_seal(uint8_t *ip, size_t written, const void *payload, size_t payload_length);
+
+/** Which kernels run here, as "avx512-vpclmulqdq". */
+TIL_API const char *til_crc_kernel_name(void);
+
+TIL_END_DECLS
+
+#endif
