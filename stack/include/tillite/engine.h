@@ -32,7 +32,17 @@ struct til_engine_options {
 	unsigned busy_threads_on_host;	     /**< Of the whole job, to choose the idle policy. 0 if unknown. */
 };
 
-/** Start DPDK if this process has not, and open the profile's ports. Several engines may be open at once. */
+/**
+ * Start DPDK if this process has not, and open the profile's ports. Several engines may be open at once.
+ *
+ * @retval -ENODEV        No such interface, or it is not what the profile drives.
+ * @retval -ENETDOWN      No interface has a carrier.
+ * @retval -EADDRNOTAVAIL Neither the settings nor the interface give an address.
+ * @retval -EADDRINUSE    Another host has the address, or another process the UDP port.
+ * @retval -EPERM         A capability is missing.
+ * @retval -ENOMEM        Hugepages or a memory limit fall short.
+ * @retval -EBUSY         The NIC's own RoCE engine takes the UDP port.
+ */
 TIL_API int til_engine_open(const struct til_engine_options *options, struct til_engine **engine);
 /** No thread may be driving an lcore. Destroys the stacks. Returns in bounded time whatever the peers do. */
 TIL_API void til_engine_close(struct til_engine *engine);
@@ -47,16 +57,25 @@ TIL_API const char *til_engine_card(const struct til_engine *engine);
 /**
  * Make the endpoint on @p card reachable, and give its address for til_cm_connect(). On the same host this makes a
  * `local` link, unless there is one; both ends may ask at once. Any thread; it needs no lcore to be driven meanwhile.
+ * A stack learns of the link in its lcore's next til_lcore_receive(), so call that before til_cm_connect().
+ *
+ * @retval -ECONNREFUSED The endpoint was on this host and is gone.
+ * @retval -ENETUNREACH  No route leads there.
+ * @retval -EXDEV        The route leaves by another interface than this engine's.
+ * @retval -EADDRINUSE   An endpoint on another host has this one's address.
  */
 TIL_API int til_engine_reach(struct til_engine *engine, const char *card, uint64_t timeout_ns,
 			     struct til_address *address);
 
 TIL_API struct til_stack *til_lcore_stack(struct til_lcore *lcore);
-/** Pin the calling thread to the lcore's core, if it has one of its own. */
+/**
+ * Give the lcore a core of its own, from `cores` or else a free isolated one near the NIC, and pin the calling thread
+ * to it. Does nothing if there is none. For a thread that only drives the lcore: by default it then never sleeps.
+ */
 TIL_API int til_lcore_pin(struct til_lcore *lcore);
 /** The NUMA node for the lcore's memory, or -1. */
 TIL_API int til_lcore_numa_node(const struct til_lcore *lcore);
-/** Whether the idle policy only ever spins. */
+/** Whether the idle policy only ever spins. til_lcore_pin() may change that. */
 TIL_API bool til_lcore_is_dedicated(const struct til_lcore *lcore);
 
 /** Read the clock, receive a burst from each port, run the protocol and the timers. @return How many frames came. */
@@ -74,6 +93,7 @@ struct til_idle {
 /**
  * Call after each pass with the work that it did. With none, it spins, then yields, then sleeps until a frame, a
  * timer, til_lcore_wake() or @p until_ns. Safe while another thread drives the lcore, so call it with no lock held.
+ * It sleeps only after announcing so in one call and finding no work in the pass before the next.
  */
 TIL_API void til_lcore_idle(struct til_lcore *lcore, struct til_idle *idle, unsigned work, uint64_t until_ns);
 /** End the lcore's current or next sleep. Any thread; no system call unless a thread is asleep. */
