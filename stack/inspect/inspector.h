@@ -21,6 +21,8 @@ void inspector_close(struct inspector *inspector);
 /* In a forked child: close the descriptors and do nothing else. */
 void inspector_forget(struct inspector *inspector);
 struct tap *inspector_tap(struct inspector *inspector, unsigned lcore);
+/* Report the lcore's counters. The stack must outlive the inspector. */
+void inspector_watch_stack(struct inspector *inspector, unsigned lcore, struct til_stack *stack);
 
 /* What til_engine_add_metrics() and til_engine_remove_metrics() do. */
 int inspector_add_source(struct inspector *inspector, til_metrics_source_fn *source, void *context);

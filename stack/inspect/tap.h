@@ -6,7 +6,10 @@
 #include <string.h>
 #include <tillite/stack.h>
 
-enum { TAP_RECENT_FRAMES = 64, TAP_HEADER_BYTES = 80 };
+enum {
+	TAP_RECENT_FRAMES = 64,
+	TAP_HEADER_BYTES = 80
+};
 
 struct inspector;
 
@@ -18,14 +21,15 @@ struct recent_frame {
 
 struct tap {
 	_Alignas(64) atomic_uint watchers; /* A bit for each capture that wants whole frames. */
+	atomic_bool copying;               /* The lcore may be inside a capture's ring. */
 	unsigned lcore;
 	uint64_t seen;
+	uint64_t seen_at_failure;
 	struct inspector *inspector;
 	_Alignas(64) struct recent_frame recent[TAP_RECENT_FRAMES];
 };
 
-void tap_copy_frames(struct tap *tap, const struct til_frame *frames, unsigned n, uint64_t now_ns)
-	__attribute__((cold));
+void tap_copy_frames(struct tap *tap, const struct til_frame *frames, unsigned n) __attribute__((cold));
 
 /*
  * Show a burst that came from a port or is about to go to one. Only the thread that drives the lcore may call it.
@@ -44,7 +48,7 @@ static inline void tap_frames(struct tap *tap, const struct til_frame *frames, u
 	}
 	tap->seen = seen;
 	if (__builtin_expect(atomic_load_explicit(&tap->watchers, memory_order_relaxed) != 0, 0))
-		tap_copy_frames(tap, frames, n, now_ns);
+		tap_copy_frames(tap, frames, n);
 }
 
 /* A connection of this lcore failed: have the recent headers written as a pcap. Never blocks. */

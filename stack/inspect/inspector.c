@@ -1,0 +1,295 @@
+#include "inspect/figures.h"
+#include "inspect/state.h"
+
+#include <errno.h>
+#include <signal.h>
+#include <stdio_ext.h>
+#include <stdlib.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#define LETTERS_AND_DIGITS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789"
+
+/* Append @p text with '_' for every character not in @p allowed. */
+static void append_plain(char *to, size_t room, const char *text, const char *allowed)
+{
+	size_t at = strlen(to);
+
+	for (; *text && at + 1 < room; text++)
+		to[at++] = (char)(strchr(allowed, *text) ? *text : '_');
+	to[at] = '\0';
+}
+
+static void *inspect(void *context)
+{
+	struct inspector *inspector = context;
+
+	while (!atomic_load(&inspector->stopping)) {
+		clients_serve(inspector);
+		write_failure_files(inspector);
+	}
+	return NULL;
+}
+
+static int start_thread(struct inspector *inspector)
+{
+	sigset_t all, callers;
+
+	sigfillset(&all);
+	pthread_sigmask(SIG_SETMASK, &all, &callers);
+	int error = pthread_create(&inspector->thread, NULL, inspect, inspector);
+
+	pthread_sigmask(SIG_SETMASK, &callers, NULL);
+	if (error)
+		return til_fail(-error, "cannot start the inspection thread: %s", strerror(error));
+	pthread_setname_np(inspector->thread, "til-inspect");
+	inspector->started = true;
+	return 0;
+}
+
+static int open_sockets(struct inspector *inspector, const struct til_settings *settings)
+{
+	const char *http = til_settings_text(settings, "metrics-listen");
+
+	inspector->wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+	if (inspector->wake_fd < 0)
+		return til_fail(-errno, "cannot make an eventfd: %s", strerror(errno));
+	inspector->attach_fd = listen_for_attach(&inspector->self);
+	if (inspector->attach_fd < 0)
+		return inspector->attach_fd;
+	if (*http)
+		inspector->http_fd = listen_for_http(http, til_settings_place(settings, "metrics-listen"));
+	return *http && inspector->http_fd < 0 ? inspector->http_fd : 0;
+}
+
+static int open_files(struct inspector *inspector, const struct til_settings *settings)
+{
+	const char *failures = til_settings_text(settings, "failure-dir"), *temporary = getenv("TMPDIR");
+	const char *folder = til_settings_text(settings, "pcap");
+	char stem[96];
+
+	if (!*failures)
+		failures = temporary && *temporary ? temporary : "/tmp";
+	if (strcmp(failures, "none") != 0)
+		snprintf(inspector->failure_folder, sizeof(inspector->failure_folder), "%s", failures);
+	if (!*folder)
+		return 0;
+	snprintf(stem, sizeof(stem), "%s-%d", inspector->self.name, inspector->self.pid);
+	int error = pcap_file_create(&inspector->pcap, folder, stem, UINT16_MAX);
+
+	if (error)
+		return til_fail(error, "%s: %s", til_settings_place(settings, "pcap"), til_last_error());
+	for (unsigned lcore = 0; lcore < inspector->lcores; lcore++)
+		inspector->taps[lcore].watchers = WATCHER_PCAP_SETTING;
+	return 0;
+}
+
+static struct inspector *allocate(const struct inspector_options *options)
+{
+	unsigned lcores = options->lcores ? options->lcores : 1;
+	struct inspector *inspector = calloc(1, sizeof(*inspector));
+	struct tap *taps = aligned_alloc(_Alignof(struct tap), lcores * sizeof(*taps));
+	const char *name = options->name && *options->name ? options->name : program_invocation_short_name;
+
+	if (!inspector || !taps) {
+		free(inspector);
+		free(taps);
+		return NULL;
+	}
+	for (unsigned lcore = 0; lcore < lcores; lcore++)
+		taps[lcore] = (struct tap){.lcore = lcore, .inspector = inspector};
+	for (int i = 0; i < MOST_CLIENTS; i++)
+		inspector->clients[i].fd = inspector->clients[i].capture = -1;
+	inspector->lcores = lcores;
+	inspector->taps = taps;
+	inspector->wake_fd = inspector->attach_fd = inspector->http_fd = -1;
+	inspector->self = (struct til_process){.pid = getpid(), .uid = geteuid()};
+	append_plain(inspector->self.name, sizeof(inspector->self.name), *name ? name : "tillite",
+	             LETTERS_AND_DIGITS "-.");
+	if (options->address)
+		til_address_format(options->address, inspector->address);
+	pthread_mutex_init(&inspector->sources_lock, NULL);
+	pthread_mutex_init(&inspector->pcap_lock, NULL);
+	return inspector;
+}
+
+int inspector_open(const struct inspector_options *options, struct inspector **inspector)
+{
+	struct inspector *opened = allocate(options);
+
+	if (!opened)
+		return til_fail(-ENOMEM, "no memory for the inspector");
+	int error = open_sockets(opened, options->settings);
+
+	if (!error)
+		error = open_files(opened, options->settings);
+	if (!error)
+		error = start_thread(opened);
+	if (error)
+		inspector_close(opened);
+	*inspector = error ? NULL : opened;
+	return error;
+}
+
+static void close_sockets(struct inspector *inspector)
+{
+	int *fds[] = {&inspector->wake_fd, &inspector->attach_fd, &inspector->http_fd};
+
+	for (size_t i = 0; i < sizeof(fds) / sizeof(fds[0]); i++) {
+		if (*fds[i] >= 0)
+			close(*fds[i]);
+		*fds[i] = -1;
+	}
+}
+
+void inspector_close(struct inspector *inspector)
+{
+	if (!inspector)
+		return;
+	if (inspector->started) {
+		atomic_store(&inspector->stopping, true);
+		eventfd_write(inspector->wake_fd, 1);
+		pthread_join(inspector->thread, NULL);
+	}
+	write_failure_files(inspector);
+	for (int i = 0; i < MOST_CLIENTS; i++)
+		if (inspector->clients[i].fd >= 0)
+			client_drop(inspector, &inspector->clients[i]);
+	close_sockets(inspector);
+	pcap_file_close(&inspector->pcap);
+	while (inspector->sources)
+		inspector_remove_source(inspector, inspector->sources->report, inspector->sources->context);
+	pthread_mutex_destroy(&inspector->sources_lock);
+	pthread_mutex_destroy(&inspector->pcap_lock);
+	free(inspector->taps);
+	free(inspector);
+}
+
+void inspector_forget(struct inspector *inspector)
+{
+	if (!inspector)
+		return;
+	close_sockets(inspector);
+	for (int i = 0; i < MOST_CLIENTS; i++) {
+		if (inspector->clients[i].fd >= 0)
+			close(inspector->clients[i].fd);
+		inspector->clients[i].fd = -1;
+	}
+	if (inspector->pcap.dumper) {
+		/* Or the child's exit() would write the parent's unflushed frames again. */
+		FILE *stream = pcap_dump_file(inspector->pcap.dumper);
+
+		__fpurge(stream);
+		close(fileno(stream));
+		inspector->pcap.dumper = NULL;
+	}
+}
+
+struct tap *inspector_tap(struct inspector *inspector, unsigned lcore)
+{
+	return &inspector->taps[lcore];
+}
+
+void inspector_watch_stack(struct inspector *inspector, unsigned lcore, struct til_stack *stack)
+{
+	pthread_mutex_lock(&inspector->sources_lock);
+	inspector->stacks[lcore] = stack;
+	pthread_mutex_unlock(&inspector->sources_lock);
+}
+
+int inspector_add_source(struct inspector *inspector, til_metrics_source_fn *source, void *context)
+{
+	struct source *added = malloc(sizeof(*added)), **last = &inspector->sources;
+
+	if (!added)
+		return til_fail(-ENOMEM, "no memory for a source of metrics");
+	*added = (struct source){source, context, NULL};
+	pthread_mutex_lock(&inspector->sources_lock);
+	while (*last)
+		last = &(*last)->next;
+	*last = added;
+	pthread_mutex_unlock(&inspector->sources_lock);
+	return 0;
+}
+
+void inspector_remove_source(struct inspector *inspector, til_metrics_source_fn *source, void *context)
+{
+	struct source **link = &inspector->sources;
+
+	pthread_mutex_lock(&inspector->sources_lock);
+	while (*link && ((*link)->report != source || (*link)->context != context))
+		link = &(*link)->next;
+	struct source *removed = *link;
+
+	if (removed)
+		*link = removed->next;
+	pthread_mutex_unlock(&inspector->sources_lock);
+	free(removed);
+}
+
+int inspector_gather(struct inspector *inspector, char **text, size_t *length)
+{
+	const char *identity[] = {"name",    inspector->self.name, "address", inspector->address,
+	                          "version", til_version(),        NULL};
+	struct til_metrics metrics = {open_memstream(text, length)};
+
+	if (!metrics.out)
+		return til_fail(-ENOMEM, "no memory for the figures");
+	til_metrics_gauge(&metrics, "process_info", identity, 1);
+	pthread_mutex_lock(&inspector->sources_lock);
+	for (unsigned lcore = 0; lcore < inspector->lcores; lcore++)
+		if (inspector->stacks[lcore])
+			report_stack(&metrics, inspector->stacks[lcore], lcore);
+	for (const struct source *source = inspector->sources; source; source = source->next)
+		source->report(source->context, &metrics);
+	pthread_mutex_unlock(&inspector->sources_lock);
+	bool failed = ferror(metrics.out);
+
+	if (fclose(metrics.out) == 0 && !failed)
+		return 0;
+	free(*text);
+	*text = NULL;
+	return til_fail(-ENOMEM, "no memory for the figures");
+}
+
+static void visit_figure(const struct til_figure *figure, inspector_figure_fn *visit, void *context)
+{
+	static const struct {
+		const char *name;
+		double share;
+	} quantiles[] = {{"p50_ns", 0.5}, {"p99_ns", 0.99}, {"p999_ns", 0.999}};
+	char key[256], longer[sizeof(key) + 16];
+
+	snprintf(key, sizeof(key), "%s", figure->name);
+	for (const char *const *label = figure->labels; *label; label++) {
+		append_plain(key, sizeof(key), "/", "/");
+		append_plain(key, sizeof(key), *label, LETTERS_AND_DIGITS);
+	}
+	if (figure->kind == TIL_FIGURE_COUNTER) {
+		visit(context, key, figure->count);
+	} else if (figure->kind == TIL_FIGURE_GAUGE) {
+		/* Telemetry has whole numbers only, in which a time in seconds would always read 0. */
+		if (figure->value >= 0 && figure->value < 0x1p64 && !strstr(figure->name, "_seconds"))
+			visit(context, key, (uint64_t)figure->value);
+	} else {
+		for (size_t i = 0; i < sizeof(quantiles) / sizeof(quantiles[0]); i++) {
+			snprintf(longer, sizeof(longer), "%s/%s", key, quantiles[i].name);
+			visit(context, longer, til_histogram_quantile(figure->histogram, quantiles[i].share));
+		}
+	}
+}
+
+int inspector_each_figure(struct inspector *inspector, inspector_figure_fn *visit, void *context)
+{
+	struct til_figures *figures = NULL;
+	size_t length;
+	char *text;
+	int error = inspector_gather(inspector, &text, &length);
+
+	if (!error)
+		error = figures_parse(text, length, &figures);
+	for (size_t i = 0; til_figures_at(figures, i); i++)
+		visit_figure(til_figures_at(figures, i), visit, context);
+	til_figures_free(figures);
+	return error;
+}
