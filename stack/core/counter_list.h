@@ -63,9 +63,23 @@
 	X(drop_qp_state, "Dropped: the queue pair is not ready, or has failed") \
 	X(drop_wrong_peer, "Dropped: not from the connection's peer") \
 	X(drop_control_queue_full, "Not sent: too many control frames were waiting") \
+	X(neighbour_requests, "ARP requests and neighbour solicitations sent") \
+	X(address_conflicts, "Frames in which another machine claimed this address") \
+	X(echo_replies, "Echo requests answered") \
+	X(icmp_errors, "ICMP errors received about this endpoint's packets") \
+	X(drop_bad_neighbour_message, "Dropped: a malformed ARP or neighbour discovery message") \
+	X(drop_bad_icmp, "Dropped: an ICMP message that is too short, too long or fails its checksum") \
 	X(drop_other_protocol, "Dropped: a protocol or UDP port that is not served")
 
 #define TIL_STACK_COUNTERS(X) \
+	X(cm_established, "Connections established") \
+	X(cm_retries, "Connection messages sent again for want of an answer") \
+	X(cm_duplicates, "Connection messages received again") \
+	X(cm_rejects_sent, "Connections refused") \
+	X(cm_stale_connections, "Connections ended because the peer used their queue pair anew") \
+	X(drop_cm_unsupported, "Dropped: a management datagram of another class, version or kind") \
+	X(drop_cm_unexpected, "Dropped: a connection message for no connection, or at the wrong time") \
+	X(drop_cm_backlog, "Dropped: a connection request while too many were unfinished") \
 	X(drop_no_neighbour, "Not sent: a datagram whose next hop is unknown")
 /* clang-format on */
 

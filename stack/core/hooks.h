@@ -22,6 +22,13 @@ uint64_t til_net_links_to(struct til_stack *stack, const struct til_address *pee
 bool til_net_resolve(struct til_stack *stack, unsigned link, const struct til_address *peer, uint8_t mac[6]);
 /* A connection over @link hears nothing: check that the next hop is still where it was (not too often). */
 void til_net_suspect(struct til_stack *stack, unsigned link, const struct til_address *peer);
+/*
+ * After calls to til_net_suspect(), say in a clause what is wrong with the path of a connection with @path_mtu (0 for
+ * small packets only): no route, no neighbour, an address in use twice, an ICMP error, or large frames dropped.
+ * Returns false, with an empty text, if nothing is known to be.
+ */
+bool til_net_explain(struct til_stack *stack, const struct til_address *peer, uint32_t path_mtu, char *text,
+                     size_t size);
 
 /* Set stack->cm. Returns 0 or a til_fail() code. */
 int til_cm_create(struct til_stack *stack);

@@ -2,6 +2,9 @@
  * @file The connection manager: standard CM messages over QP1, as Linux's rdma_cm speaks them.
  *
  * A service is a 16-bit port in rdma_cm's TCP port space. Threading is as in verbs.h.
+ *
+ * A connection ends with one of REJECTED, UNREACHABLE and DISCONNECTED, which leaves its queue pair flushed and in
+ * TIL_QP_ERROR. Every id, whatever became of it, is the caller's until til_cm_destroy().
  */
 #ifndef TILLITE_CM_H
 #define TILLITE_CM_H
@@ -22,7 +25,20 @@ enum til_cm_event_type {
 	TIL_CM_ESTABLISHED,
 	TIL_CM_REJECTED,
 	TIL_CM_UNREACHABLE,
-	TIL_CM_DISCONNECTED,
+	TIL_CM_DISCONNECTED, /**< By either end, or because the queue pair failed. */
+};
+
+/** The reasons that tillite gives, with InfiniBand's numbers. A peer may give others. */
+enum til_cm_reject_reason {
+	TIL_CM_REJECT_NO_RESOURCES = 3,
+	TIL_CM_REJECT_TIMEOUT = 4,
+	TIL_CM_REJECT_UNKNOWN_ID = 6,
+	TIL_CM_REJECT_NO_LISTENER = 8,
+	TIL_CM_REJECT_TRANSPORT = 9,
+	TIL_CM_REJECT_STALE = 10,
+	TIL_CM_REJECT_ADDRESS = 12,
+	TIL_CM_REJECT_PATH_MTU = 26,
+	TIL_CM_REJECT_BY_PROGRAM = 28,
 };
 
 /** Lent for the duration of the handler. */
@@ -34,6 +50,7 @@ struct til_cm_event {
 	uint32_t private_length;
 	uint16_t reject_reason;
 	const char *diagnosis; /**< A sentence, for the last three types. */
+	bool orderly;          /**< TIL_CM_DISCONNECTED: one end asked for it, and nothing failed. */
 };
 
 /** Runs inside the stack's poll. It may call anything here and in verbs.h, til_cm_destroy() on its own id too. */
@@ -44,22 +61,34 @@ struct til_cm_options {
 	size_t size; /**< sizeof(struct til_cm_options). */
 	const void *private_data;
 	uint32_t private_length;
-	uint32_t path_mtu;   /**< Default: the largest that both ends' links carry. */
-	uint16_t peer_lcore; /**< Which of a tillite peer's lcores listens; it picks the UDP source port. */
-	uint64_t timeout_ns; /**< How long to try before TIL_CM_UNREACHABLE. */
+	uint32_t path_mtu;           /**< Default: the largest that both ends' links carry. */
+	uint16_t peer_lcore;         /**< Which of a tillite peer's lcores listens; it picks the UDP source port. */
+	uint64_t timeout_ns;         /**< How long to try before TIL_CM_UNREACHABLE. Default: 10 s. */
+	uint8_t responder_resources; /**< READs and atomics served at once. Default: TIL_MAX_RD_ATOMIC. */
+	uint8_t initiator_depth;     /**< READs and atomics issued at once, if the peer serves as many. Likewise. */
+	uint8_t ack_timeout;         /**< For plain RC, as til_qp_attributes.timeout. Default: 16, which is 268 ms. */
+	uint8_t transmissions;       /**< For plain RC, of one packet: 1 to 8, the default. The requester's counts. */
+	uint8_t rnr_transmissions;   /**< Of a message that finds no receive here: 1 to 7. Default: no limit. */
 };
 
 /**
  * On an endpoint with several lcores, a service belongs to lcore `service % lcore_count`.
+ * @retval -EINVAL     The service is 0, which answers path checks (path.h), or belongs to another lcore.
  * @retval -EADDRINUSE The service has a listener.
  */
 TIL_API int til_cm_listen(struct til_stack *stack, uint16_t service, til_cm_handler_fn *handler, void *context,
-			  struct til_cm_id **id);
-/** Start connecting @p qp, which is in TIL_QP_INIT. The outcome comes to @p handler. */
+                          struct til_cm_id **id);
+/**
+ * Start connecting @p qp, which is in TIL_QP_INIT. The outcome comes to @p handler. @p options may be NULL.
+ * @retval -EMSGSIZE The path MTU asked for does not fit the link.
+ */
 TIL_API int til_cm_connect(struct til_qp *qp, const struct til_address *peer, uint16_t service,
-			   const struct til_cm_options *options, til_cm_handler_fn *handler, void *context,
-			   struct til_cm_id **id);
-/** @p qp is ready to send and receive on return. */
+                           const struct til_cm_options *options, til_cm_handler_fn *handler, void *context,
+                           struct til_cm_id **id);
+/**
+ * @p qp is ready to send and receive on return. Its first message may come just before TIL_CM_ESTABLISHED does.
+ * After a failure the request is still to be rejected or destroyed.
+ */
 TIL_API int til_cm_accept(struct til_cm_id *id, struct til_qp *qp, const struct til_cm_options *options);
 TIL_API int til_cm_reject(struct til_cm_id *id, const void *private_data, uint32_t private_length);
 TIL_API void til_cm_set_handler(struct til_cm_id *id, til_cm_handler_fn *handler, void *context);

@@ -50,6 +50,8 @@ struct til_link_options {
 	struct til_address peer;
 	uint8_t peer_mac[6];
 	uint64_t bits_per_second; /**< 0 if unknown. */
+	bool kernel_answers;      /**< The kernel has the address too: leave ARP requests and echoes to it. */
+	bool driver_resolves;     /**< No ARP or ICMP crosses the link: next hops come as in neighbour.h. */
 };
 
 struct til_frame {
