@@ -10,17 +10,17 @@ struct ps_snapshot;
 
 /*
  * On the lcore, in microseconds: freeze @stores as they are now. From then on they copy what they are about to
- * change, and ps_store_work() copies the rest. A store is in one snapshot at a time.
+ * change, unless the writer has it already. A store is in one snapshot at a time.
  */
 int ps_snapshot_cut(struct ps_store *const *stores, size_t count, struct ps_snapshot **snapshot);
 /*
- * On another thread, while the lcore calls ps_store_work(): write the shard's files of checkpoint @number in @dir.
+ * On another thread, whatever the lcore is doing: write the shard's files of checkpoint @number in @dir.
  * @receipt gets text for ps_checkpoint_commit(), to free().
  */
 int ps_snapshot_write(struct ps_snapshot *snapshot, const char *dir, uint64_t number, uint32_t shard, char **receipt);
 /* Any thread: make ps_snapshot_write() return soon, with -ECANCELED. */
 void ps_snapshot_cancel(struct ps_snapshot *snapshot);
-/* On the lcore, once ps_snapshot_write() has returned. */
+/* On the lcore, once ps_snapshot_write() has returned or if it is never called. The stores must still exist. */
 void ps_snapshot_free(struct ps_snapshot *snapshot);
 
 /* Off the lcore, on a new store: load its part of checkpoint @number. Returns 1, or 0 if that has no such table. */

@@ -4,6 +4,9 @@
 
 #include <tillite/ps.h>
 
+#define PS_ROW_LENGTH_MAX (1u << 20)
+#define PS_LENGTH_MAX (UINT64_C(1) << 48)
+
 /* Holds no pointer: options.name is NULL. */
 struct ps_table_spec {
 	char name[TIL_PS_NAME_MAX];
@@ -34,8 +37,44 @@ const char *ps_type_name(enum til_ps_type type);
 int ps_spec_from_options(const struct til_ps_table_options *options, struct ps_table_spec *spec);
 /* The same checks, for a spec that came from the network or a file. */
 int ps_spec_check(const struct ps_table_spec *spec);
+/* Fails with -EINVAL on a rate that the table's rule cannot use. */
+int ps_spec_check_learning_rate(const struct ps_table_spec *spec, double learning_rate);
 /* Fails with -EEXIST and the first difference, naming each side's owner, as "worker 0". */
 int ps_spec_compare(const struct ps_table_spec *first, const char *first_owner, const struct ps_table_spec *second,
-		    const char *second_owner);
+                    const char *second_owner);
+/* The same, but only for what shapes the stored state: a resumed job may change its limit, rates or consistency. */
+int ps_spec_compare_stored(const struct ps_table_spec *first, const char *first_owner,
+                           const struct ps_table_spec *second, const char *second_owner);
+
+/* The options one by one, for messages and manifests. */
+
+#define PS_FIELD_TEXT_MAX 32
+
+enum ps_field_kind {
+	PS_FIELD_CHOICE,
+	PS_FIELD_BOOL,
+	PS_FIELD_U32,
+	PS_FIELD_U64,
+	PS_FIELD_REAL
+};
+
+struct ps_spec_field {
+	const char *name;
+	size_t offset; /* In struct til_ps_table_options. */
+	enum ps_field_kind kind;
+	const char *const *choices; /* Ended by NULL. */
+};
+
+/* Ended by one without a name. */
+extern const struct ps_spec_field ps_spec_fields[];
+
+/* Text that ps_spec_field_parse() turns back into the same bits, in any locale. */
+void ps_spec_field_format(const struct ps_table_spec *spec, const struct ps_spec_field *field,
+                          char text[PS_FIELD_TEXT_MAX]);
+bool ps_spec_field_parse(struct ps_table_spec *spec, const struct ps_spec_field *field, const char *text);
+const char *ps_rule_name(enum til_ps_rule rule);
+
+void ps_format_real(double value, char text[PS_FIELD_TEXT_MAX]);
+bool ps_parse_real(const char *text, double *value);
 
 #endif

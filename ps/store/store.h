@@ -1,7 +1,8 @@
 /*
  * One shard's part of one table: values, optimizer state and snapshots. It knows nothing of workers or the network.
  * Once created it belongs to one lcore. No call of the lcore's blocks, and each takes time in proportion to its
- * count, so the caller slices long jobs. Ids, gradients and results may be unaligned.
+ * count, so the caller slices long jobs. Growth and snapshots need no other help from it.
+ * Ids, gradients and results may be unaligned.
  */
 #ifndef PS_STORE_H
 #define PS_STORE_H
@@ -15,13 +16,18 @@ struct ps_store_place {
 	uint32_t shard;
 	uint32_t shard_count;
 	struct ps_range range; /* Of a dense table; may be empty. Whole rows, if the table has rows. */
-	int numa_node;	       /* Or -1. */
+	int numa_node;         /* Or -1. */
 };
+
+#define PS_SCALAR_COUNT 10
 
 /* One optimizer step's scalars, worked out once for all its pieces. */
 struct ps_update {
 	uint64_t step;
-	double scalars[8];
+	union {
+		float float32[PS_SCALAR_COUNT];
+		double float64[PS_SCALAR_COUNT];
+	};
 };
 
 /* Slow: it touches and initializes the memory, so call it off the lcore. Fails with -ENOMEM. */
@@ -34,9 +40,9 @@ void ps_store_set_learning_rate(struct ps_store *store, double learning_rate);
 
 /* Dense. @at counts elements from the start of the shard's range. Row-wise Adagrad is given whole rows. */
 
-/* The gradient is @pushed, in the table's type, plus @wide_sum, in its state type. Either may be NULL. */
+/* The gradient is @pushed, in the table's type, plus @wide_sum, in its state type. One may be NULL. */
 void ps_dense_update(struct ps_store *store, const struct ps_update *update, uint64_t at, size_t count,
-		     const void *pushed, const void *wide_sum);
+                     const void *pushed, const void *wide_sum);
 void ps_dense_set(struct ps_store *store, uint64_t at, size_t count, const void *values);
 /* The live values, in the state type. The address never changes. */
 const void *ps_dense_values(const struct ps_store *store);
@@ -46,11 +52,8 @@ const void *ps_dense_values(const struct ps_store *store);
 int ps_sparse_pull(struct ps_store *store, const void *ids, size_t count, void *rows);
 /* The ids are distinct. @wide says that the gradients are in the state type instead of the table's. */
 int ps_sparse_update(struct ps_store *store, const struct ps_update *update, const void *ids, size_t count,
-		     const void *gradients, bool wide);
+                     const void *gradients, bool wide);
 int ps_sparse_set(struct ps_store *store, const void *ids, size_t count, const void *rows);
-
-/* Do a few microseconds of growth or snapshot copying. Returns whether more is waiting. */
-bool ps_store_work(struct ps_store *store);
 
 struct ps_store_usage {
 	uint64_t rows;

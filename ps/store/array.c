@@ -1,0 +1,123 @@
+#include "array.h"
+
+#include <unistd.h>
+
+enum {
+	AHEAD_LEAST_BYTES = 32 << 10,
+	AHEAD_MOST_BYTES = 8 << 20,
+};
+
+static uint64_t smaller(uint64_t left, uint64_t right)
+{
+	return left < right ? left : right;
+}
+
+static uint64_t larger(uint64_t left, uint64_t right)
+{
+	return left > right ? left : right;
+}
+
+static int chunk_of(const struct ps_array *array, uint64_t index)
+{
+	return 31 ^ __builtin_clz((uint32_t)index | array->first_mask);
+}
+
+static uint64_t chunk_end(int chunk)
+{
+	return UINT64_C(2) << chunk;
+}
+
+static size_t chunk_bytes(const struct ps_array *array, int chunk)
+{
+	return (chunk_end(chunk) - array->chunks[chunk].begin) * array->stride;
+}
+
+/* The owner and the memory thread may race here. The first chunk has small pages, so that small tables stay small. */
+static bool map_chunk(struct ps_array *array, int chunk)
+{
+	if (array->chunks[chunk].base)
+		return true;
+
+	unsigned flags = PS_MEMORY_SPARSE | (array->chunks[chunk].begin ? PS_MEMORY_HUGE : 0);
+	char *base = ps_memory_map(chunk_bytes(array, chunk), array->numa_node, flags), *none = NULL;
+
+	if (base && !atomic_compare_exchange_strong(&array->chunks[chunk].base, &none, base))
+		ps_memory_unmap(base, chunk_bytes(array, chunk));
+	return base;
+}
+
+static void touch_ahead(struct ps_chore *chore)
+{
+	struct ps_array *array = (struct ps_array *)chore;
+
+	for (uint64_t wanted; array->touched < (wanted = array->wanted);) {
+		int chunk = chunk_of(array, array->touched);
+		uint64_t end = smaller(wanted, chunk_end(chunk));
+
+		if (!map_chunk(array, chunk))
+			break;
+		ps_memory_touch(ps_array_at(array, (uint32_t)array->touched), (end - array->touched) * array->stride);
+		array->touched = end;
+	}
+	array->chore_posted = false;
+}
+
+/* How many elements to have ready beyond @count: as many again while that is little, and later a sixteenth. */
+static uint64_t margin(const struct ps_array *array, uint64_t count)
+{
+	uint64_t used = count * array->stride;
+	uint64_t bytes = larger(smaller(used, PS_HUGEPAGE_BYTES), smaller(used / 16, AHEAD_MOST_BYTES));
+
+	return larger(bytes, AHEAD_LEAST_BYTES) / array->stride + 1;
+}
+
+bool ps_array_extend(struct ps_array *array, uint64_t count)
+{
+	if (count > UINT32_MAX)
+		return false;
+
+	int last = chunk_of(array, count - 1);
+	uint64_t ahead = margin(array, count);
+
+	for (int chunk = chunk_of(array, array->usable); chunk <= last; chunk++)
+		if (!map_chunk(array, chunk))
+			return false;
+	array->usable = smaller(smaller(count + ahead / 4, chunk_end(last)), UINT32_MAX);
+	array->wanted = smaller(count + ahead, array->expected);
+	if (count < array->expected && !atomic_exchange(&array->chore_posted, true))
+		ps_chore_post(&array->chore);
+	return true;
+}
+
+bool ps_array_init(struct ps_array *array, size_t stride, uint64_t expected, int numa_node)
+{
+	int first = 0;
+
+	while (chunk_end(first) * stride < PS_HUGEPAGE_BYTES)
+		first++;
+	*array = (struct ps_array){
+	        .chore.run = touch_ahead,
+	        .stride = stride,
+	        .first_mask = (uint32_t)(chunk_end(first) - 1),
+	        .numa_node = numa_node,
+	        .expected = smaller(expected, UINT32_MAX),
+	};
+	for (int chunk = first + 1; chunk < PS_ARRAY_CHUNKS; chunk++)
+		array->chunks[chunk].begin = UINT32_C(1) << chunk;
+	if (!map_chunk(array, first))
+		return false;
+	array->wanted = smaller(margin(array, 0), array->expected);
+	array->usable = array->wanted / 2;
+	touch_ahead(&array->chore);
+	ps_chores_start();
+	return true;
+}
+
+void ps_array_free(struct ps_array *array)
+{
+	array->wanted = 0;
+	while (array->chore_posted && ps_chores_running())
+		usleep(100);
+	for (int chunk = 0; chunk < PS_ARRAY_CHUNKS; chunk++)
+		ps_memory_unmap(array->chunks[chunk].base, chunk_bytes(array, chunk));
+}

@@ -1,0 +1,48 @@
+/*
+ * An array of up to 2^32 elements that grows without moving. Each chunk is as long as all before it, and is only
+ * address space until the memory thread touches it, a little ahead of the owner's need.
+ */
+#ifndef PS_ARRAY_H
+#define PS_ARRAY_H
+
+#include "memory.h"
+
+#include <stdint.h>
+
+#define PS_ARRAY_CHUNKS 32
+
+struct ps_array {
+	struct ps_chore chore;
+	size_t stride;
+	uint32_t first_mask; /* The first chunk's last index. */
+	int numa_node;
+	uint64_t usable;   /* Up to this count, ps_array_reserve() has nothing to do. */
+	uint64_t expected; /* Memory past this count is not touched in advance. */
+	_Atomic uint64_t wanted;
+	uint64_t touched; /* The memory thread's. */
+	atomic_bool chore_posted;
+	struct ps_array_chunk {
+		char *_Atomic base;
+		uint32_t begin;
+	} chunks[PS_ARRAY_CHUNKS]; /* By the highest bit of the index. */
+};
+
+/* Off the lcore. Elements start as zeros. Returns false if memory is short; the array must be freed even so. */
+bool ps_array_init(struct ps_array *array, size_t stride, uint64_t expected, int numa_node);
+void ps_array_free(struct ps_array *array);
+bool ps_array_extend(struct ps_array *array, uint64_t count);
+
+/* Make the first @count elements usable. Returns false if memory is short. */
+static inline bool ps_array_reserve(struct ps_array *array, uint64_t count)
+{
+	return count <= array->usable || ps_array_extend(array, count);
+}
+
+static inline void *ps_array_at(const struct ps_array *array, uint32_t index)
+{
+	const struct ps_array_chunk *chunk = &array->chunks[31 ^ __builtin_clz(index | array->first_mask)];
+
+	return atomic_load_explicit(&chunk->base, memory_order_relaxed) + (index - chunk->begin) * array->stride;
+}
+
+#endif

@@ -1,0 +1,41 @@
+/* Vector types of VECTOR_BYTES, for functions compiled with TARGET. The file that includes this defines both. */
+#ifndef PS_VECTOR_H
+#define PS_VECTOR_H
+
+#include "kernels.h"
+
+#include <string.h>
+
+/* GCC fuses nothing in ISO C mode. */
+#ifdef __clang__
+#pragma STDC FP_CONTRACT OFF
+#endif
+
+#define KERNEL static TARGET
+#define INLINE static inline __attribute__((always_inline)) TARGET
+
+typedef float vf32 __attribute__((vector_size(VECTOR_BYTES)));
+typedef double vf64 __attribute__((vector_size(VECTOR_BYTES)));
+typedef int32_t vi32 __attribute__((vector_size(VECTOR_BYTES)));
+typedef int64_t vi64 __attribute__((vector_size(VECTOR_BYTES)));
+typedef uint32_t vu32 __attribute__((vector_size(VECTOR_BYTES)));
+typedef uint64_t vu64 __attribute__((vector_size(VECTOR_BYTES)));
+
+/* Run @step on each whole vector of @total bytes, where @size is a constant, and then on what is left. */
+#define EACH_VECTOR(at, size, total, step)                                                                             \
+	do {                                                                                                           \
+		size_t at = 0;                                                                                         \
+		for (; (at) + VECTOR_BYTES <= (total); (at) += VECTOR_BYTES) {                                         \
+			const size_t size = VECTOR_BYTES;                                                              \
+			step;                                                                                          \
+		}                                                                                                      \
+		if ((at) < (total)) {                                                                                  \
+			const size_t size = (total) % VECTOR_BYTES;                                                    \
+			step;                                                                                          \
+		}                                                                                                      \
+	} while (0)
+
+/* Lanes of @yes where the comparison @mask holds, and of @no elsewhere. */
+#define SELECT(mask, yes, no) ((__typeof__(yes))(((vu32)(mask) & (vu32)(yes)) | (~(vu32)(mask) & (vu32)(no))))
+
+#endif

@@ -1,0 +1,156 @@
+#include "memory.h"
+
+#include <errno.h>
+#include <limits.h>
+#include <linux/mempolicy.h>
+#include <pthread.h>
+#include <semaphore.h>
+#include <signal.h>
+#include <stdint.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#ifndef MADV_POPULATE_WRITE
+#define MADV_POPULATE_WRITE 23
+#endif
+
+static size_t page_bytes(void)
+{
+	return (size_t)sysconf(_SC_PAGESIZE);
+}
+
+static size_t round_up(size_t bytes, size_t unit)
+{
+	return (bytes + unit - 1) / unit * unit;
+}
+
+/* Best effort: containers often forbid it. */
+static void prefer_node(void *memory, size_t bytes, int node)
+{
+	enum {
+		WORD_BITS = sizeof(unsigned long) * CHAR_BIT,
+		NODES_MAX = 1024
+	};
+	unsigned long nodes[NODES_MAX / WORD_BITS] = {0};
+
+	if (node < 0 || node >= NODES_MAX)
+		return;
+	nodes[node / WORD_BITS] = 1ul << node % WORD_BITS;
+	syscall(SYS_mbind, memory, bytes, MPOL_PREFERRED, nodes, NODES_MAX + 1ul, 0);
+}
+
+void *ps_memory_map(size_t bytes, int numa_node, unsigned flags)
+{
+	bool huge = flags & PS_MEMORY_HUGE && bytes >= PS_HUGEPAGE_BYTES;
+	size_t length = round_up(bytes, page_bytes()), slack = huge ? PS_HUGEPAGE_BYTES : 0;
+	char *mapping = mmap(NULL, length + slack, PROT_READ | PROT_WRITE,
+	                     MAP_PRIVATE | MAP_ANONYMOUS | (flags & PS_MEMORY_SPARSE ? MAP_NORESERVE : 0), -1, 0);
+
+	if (mapping == MAP_FAILED)
+		return NULL;
+	if (huge) {
+		size_t lead = -(uintptr_t)mapping % PS_HUGEPAGE_BYTES;
+
+		if (lead)
+			munmap(mapping, lead);
+		mapping += lead;
+		munmap(mapping + length, slack - lead);
+	}
+	if (bytes >= PS_HUGEPAGE_BYTES)
+		madvise(mapping, length, huge ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
+	prefer_node(mapping, length, numa_node);
+	return mapping;
+}
+
+void ps_memory_unmap(void *memory, size_t bytes)
+{
+	if (memory)
+		munmap(memory, bytes);
+}
+
+void ps_memory_touch(void *memory, size_t bytes)
+{
+	size_t page = page_bytes();
+	char *at = (char *)memory - (uintptr_t)memory % page, *end = (char *)memory + bytes;
+
+	/* In pieces, since the call holds a lock that the lcore's own mmap() would wait for. */
+	while (at < end) {
+		size_t piece = (size_t)(end - at) < PS_HUGEPAGE_BYTES ? (size_t)(end - at) : PS_HUGEPAGE_BYTES;
+
+		if (madvise(at, piece, MADV_POPULATE_WRITE) && errno == EINVAL) /* Before Linux 5.14. */
+			for (size_t offset = 0; offset < piece; offset += page)
+				atomic_fetch_or((volatile atomic_char *)(at + offset), 0);
+		at += piece;
+	}
+}
+
+void ps_memory_forget(void *memory, size_t bytes)
+{
+	size_t page = page_bytes(), lead = -(uintptr_t)memory % page;
+
+	if (bytes >= lead + page)
+		madvise((char *)memory + lead, (bytes - lead) / page * page, MADV_DONTNEED);
+}
+
+static struct {
+	atomic_bool claimed;
+	atomic_bool running;
+	sem_t wake;
+	struct ps_chore *_Atomic waiting;
+} chores;
+
+static void *run_chores(void *unused)
+{
+	pthread_setname_np(pthread_self(), "til-memory");
+	for (;;) {
+		sem_wait(&chores.wake);
+		for (struct ps_chore *chore = atomic_exchange(&chores.waiting, NULL), *next; chore; chore = next) {
+			next = chore->next;
+			chore->run(chore);
+		}
+	}
+	return unused;
+}
+
+static void forget_chores(void)
+{
+	chores.waiting = NULL;
+	chores.running = false;
+	chores.claimed = false;
+}
+
+void ps_chores_start(void)
+{
+	sigset_t all, previous;
+	pthread_t thread;
+
+	if (atomic_exchange(&chores.claimed, true))
+		return;
+	sem_init(&chores.wake, 0, 0);
+	pthread_atfork(NULL, NULL, forget_chores);
+	sigfillset(&all);
+	pthread_sigmask(SIG_SETMASK, &all, &previous);
+	if (pthread_create(&thread, NULL, run_chores, NULL) == 0) {
+		pthread_detach(thread);
+		chores.running = true;
+	}
+	pthread_sigmask(SIG_SETMASK, &previous, NULL);
+}
+
+bool ps_chores_running(void)
+{
+	return chores.running;
+}
+
+void ps_chore_post(struct ps_chore *chore)
+{
+	if (!chores.running) {
+		chore->run(chore);
+		return;
+	}
+	chore->next = chores.waiting;
+	while (!atomic_compare_exchange_weak(&chores.waiting, &chore->next, chore))
+		;
+	sem_post(&chores.wake);
+}

@@ -1,0 +1,197 @@
+#include "optimizer.h"
+
+#include <math.h>
+#include <string.h>
+
+#ifdef __clang__
+#pragma STDC FP_CONTRACT OFF
+#endif
+
+enum ps_formula ps_formula_of(const struct ps_table_spec *spec)
+{
+	static const enum ps_formula formulas[] = {
+	        [TIL_PS_SUM] = PS_FORMULA_ADD,         [TIL_PS_ASSIGN] = PS_FORMULA_ASSIGN,
+	        [TIL_PS_MEAN] = PS_FORMULA_ASSIGN,     [TIL_PS_SGD] = PS_FORMULA_SGD,
+	        [TIL_PS_ADAGRAD] = PS_FORMULA_ADAGRAD, [TIL_PS_ROWWISE_ADAGRAD] = PS_FORMULA_ROWWISE,
+	        [TIL_PS_ADAM] = PS_FORMULA_ADAM,       [TIL_PS_ADAMW] = PS_FORMULA_ADAM,
+	        [TIL_PS_FTRL] = PS_FORMULA_FTRL,
+	};
+	const struct til_ps_optimizer *optimizer = &spec->options.optimizer;
+
+	return optimizer->rule == TIL_PS_SGD && optimizer->momentum != 0 ? PS_FORMULA_MOMENTUM
+	                                                                 : formulas[optimizer->rule];
+}
+
+static void add_column(struct ps_layout *layout, const struct ps_table_spec *spec, const char *name, uint32_t length,
+                       double initial)
+{
+	size_t bytes = length * ps_type_size(ps_state_type(spec->options.type));
+
+	layout->columns[layout->column_count++] = (struct ps_column){name, length, bytes, initial};
+	layout->item_bytes += bytes;
+}
+
+struct ps_layout ps_layout_of(const struct ps_table_spec *spec)
+{
+	enum ps_formula formula = ps_formula_of(spec);
+	uint32_t length = ps_spec_is_sparse(spec) || formula == PS_FORMULA_ROWWISE ? spec->options.row_length : 1;
+	double accumulator = spec->options.optimizer.initial_accumulator;
+	struct ps_layout layout = {.item_length = length};
+
+	add_column(&layout, spec, "values", length, 0);
+	switch (formula) {
+	case PS_FORMULA_MOMENTUM:
+		add_column(&layout, spec, "momentum_buffer", length, 0);
+		break;
+	case PS_FORMULA_ADAGRAD:
+		add_column(&layout, spec, "sum", length, accumulator);
+		break;
+	case PS_FORMULA_ROWWISE:
+		add_column(&layout, spec, "sum", 1, accumulator);
+		break;
+	case PS_FORMULA_ADAM:
+		add_column(&layout, spec, "exp_avg", length, 0);
+		add_column(&layout, spec, "exp_avg_sq", length, 0);
+		break;
+	case PS_FORMULA_FTRL:
+		add_column(&layout, spec, "z", length, 0);
+		add_column(&layout, spec, "n", length, accumulator);
+		break;
+	default:
+		break;
+	}
+	return layout;
+}
+
+bool ps_scalars_follow_step(const struct ps_table_spec *spec)
+{
+	const struct til_ps_optimizer *optimizer = &spec->options.optimizer;
+
+	return ps_formula_of(spec) == PS_FORMULA_ADAM || optimizer->dampening != 0 ||
+	       optimizer->learning_rate_decay != 0;
+}
+
+/* By squaring, as pow() may round differently on another machine. */
+static double power(double base, uint64_t exponent)
+{
+	double result = 1;
+
+	for (; exponent && base > 0x1p-64; exponent /= 2, base *= base)
+		if (exponent & 1)
+			result *= base;
+	return exponent ? 0 : result;
+}
+
+static void adam_scalars(const struct ps_table_spec *spec, uint64_t step, double *k)
+{
+	const struct til_ps_optimizer *optimizer = &spec->options.optimizer;
+	double second_correction = sqrt(1 - power(optimizer->beta2, step));
+
+	k[PS_FIRST_KEEP] = optimizer->beta1;
+	k[PS_FIRST_GAIN] = 1 - optimizer->beta1;
+	k[PS_SECOND_KEEP] = optimizer->beta2;
+	k[PS_SECOND_GAIN] = 1 - optimizer->beta2;
+	k[PS_SHRINK] = 1;
+	if (optimizer->rule == TIL_PS_ADAMW) {
+		k[PS_SHRINK] -= k[PS_RATE] * optimizer->weight_decay;
+		k[PS_WEIGHT_DECAY] = 0;
+	}
+	k[PS_RATE] /= 1 - power(optimizer->beta1, step);
+	k[PS_ROOT_SCALE] = 1 / second_correction;
+	/* SparseAdam adds epsilon before the correction. */
+	if (optimizer->rule == TIL_PS_ADAM && ps_spec_is_sparse(spec))
+		k[PS_EPSILON] /= second_correction;
+}
+
+void ps_scalars_compute(const struct ps_table_spec *spec, double learning_rate, uint32_t workers,
+                        struct ps_update *update)
+{
+	const struct til_ps_optimizer *optimizer = &spec->options.optimizer;
+	bool averages = optimizer->rule == TIL_PS_MEAN || spec->options.flags & TIL_PS_AVERAGE;
+	double divisor = averages && workers ? workers : 1;
+	double k[PS_SCALAR_COUNT] = {
+	        [PS_GRADIENT_SCALE] = 1 / divisor,
+	        [PS_RATE] = learning_rate,
+	        [PS_WEIGHT_DECAY] = optimizer->weight_decay,
+	        [PS_EPSILON] = optimizer->epsilon,
+	};
+
+	switch (ps_formula_of(spec)) {
+	case PS_FORMULA_ADD:
+	case PS_FORMULA_ASSIGN:
+		k[PS_DIVISOR] = divisor;
+		break;
+	case PS_FORMULA_MOMENTUM:
+		k[PS_FIRST_KEEP] = optimizer->momentum;
+		k[PS_FIRST_GAIN] = update->step == 1 ? 1 : 1 - optimizer->dampening;
+		k[PS_NESTEROV] = optimizer->nesterov;
+		break;
+	case PS_FORMULA_ADAGRAD:
+	case PS_FORMULA_ROWWISE:
+		k[PS_RATE] /= 1 + (double)(update->step - 1) * optimizer->learning_rate_decay;
+		break;
+	case PS_FORMULA_ADAM:
+		adam_scalars(spec, update->step, k);
+		break;
+	case PS_FORMULA_FTRL:
+		k[PS_RATE] = 1 / learning_rate;
+		k[PS_FTRL_BETA] = optimizer->beta1;
+		k[PS_FTRL_L1] = optimizer->l1;
+		k[PS_FTRL_L2] = optimizer->l2;
+		break;
+	default:
+		break;
+	}
+	if (spec->options.type == TIL_PS_FLOAT64)
+		memcpy(update->float64, k, sizeof(k));
+	else
+		for (int i = 0; i < PS_SCALAR_COUNT; i++)
+			update->float32[i] = (float)k[i];
+}
+
+void ps_fill(void *wide, size_t count, enum til_ps_type type, double value)
+{
+	if (value == 0) {
+		memset(wide, 0, count * ps_type_size(ps_state_type(type)));
+		return;
+	}
+	for (size_t i = 0; i < count; i++) {
+		if (type == TIL_PS_FLOAT64)
+			((double *)wide)[i] = value;
+		else if (type == TIL_PS_INT32)
+			((int32_t *)wide)[i] = (int32_t)value;
+		else if (type == TIL_PS_INT64)
+			((int64_t *)wide)[i] = (int64_t)value;
+		else
+			((float *)wide)[i] = (float)value;
+	}
+}
+
+void ps_initialize(const struct ps_table_spec *spec, void *wide, uint64_t id, uint32_t first, size_t count)
+{
+	enum {
+		BLOCK = 256
+	};
+	const struct til_ps_table_options *options = &spec->options;
+	double mean = options->initial_mean, scale = options->initial_scale;
+
+	if (options->initializer == TIL_PS_CONSTANT) {
+		ps_fill(wide, count, options->type, mean);
+		return;
+	}
+
+	uint64_t key = ps_hash_id(id + ps_hash_id(options->seed ^ UINT64_C(0x9e3779b97f4a7c15)));
+
+	for (size_t at = 0; at < count; at += BLOCK) {
+		size_t block = count - at < BLOCK ? count - at : BLOCK;
+		float draws[BLOCK];
+
+		ps_kernels->draw(draws, key, first + (uint32_t)at, block, options->initializer == TIL_PS_NORMAL);
+		if (options->type == TIL_PS_FLOAT64)
+			for (size_t i = 0; i < block; i++)
+				((double *)wide)[at + i] = mean + scale * draws[i];
+		else
+			for (size_t i = 0; i < block; i++)
+				((float *)wide)[at + i] = (float)mean + (float)scale * draws[i];
+	}
+}

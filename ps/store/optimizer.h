@@ -1,0 +1,37 @@
+/* What a table's rule needs: a formula, state beside the values, scalars for each step, and values to start from. */
+#ifndef PS_OPTIMIZER_H
+#define PS_OPTIMIZER_H
+
+#include "kernels/kernels.h"
+
+#define PS_COLUMNS_MAX 3
+
+/*
+ * A table is a list of items, each with a column of values and up to two of state, all in the state type. An item
+ * is a row of a sparse table or of a dense one with row-wise state; otherwise it is an element.
+ */
+struct ps_layout {
+	uint32_t item_length; /* Elements of value. */
+	uint32_t column_count;
+	size_t item_bytes; /* Over all columns. */
+	struct ps_column {
+		const char *name; /* As checkpoints store it. */
+		uint32_t length;  /* Elements per item. */
+		size_t bytes;
+		double initial; /* Of state. */
+	} columns[PS_COLUMNS_MAX];
+};
+
+enum ps_formula ps_formula_of(const struct ps_table_spec *spec);
+struct ps_layout ps_layout_of(const struct ps_table_spec *spec);
+
+/* Whether the scalars differ from one step to the next, given the same rate and workers. */
+bool ps_scalars_follow_step(const struct ps_table_spec *spec);
+void ps_scalars_compute(const struct ps_table_spec *spec, double learning_rate, uint32_t workers,
+                        struct ps_update *update);
+
+void ps_fill(void *wide, size_t count, enum til_ps_type type, double value);
+/* The initial values at places @first to @first + @count of row @id. */
+void ps_initialize(const struct ps_table_spec *spec, void *wide, uint64_t id, uint32_t first, size_t count);
+
+#endif

@@ -1,0 +1,362 @@
+/*
+ * A shard's rows of a sparse table. Ids are looked up a batch at a time and in stages, each of which starts the
+ * memory reads that the next one needs, so that their cache misses overlap.
+ */
+#include "internal.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum {
+	BATCH = 128,
+	PREFETCH_MOST_BYTES = 256, /* Of a row. The CPU follows a longer one by itself. */
+	HAND_MOST_WORDS = 1024,    /* What one eviction may search for an unused row. */
+	EVICT_LOOKAHEAD = 8,
+};
+
+#define ROWS_MAX (UINT32_MAX - PS_WORD_BITS)
+
+struct batch {
+	size_t count;
+	uint32_t numbers[BATCH];
+	char *rows[BATCH];
+};
+
+int ps_sparse_init(struct ps_store *store)
+{
+	uint64_t limit = store->spec.options.memory_limit;
+	uint64_t row_cost = store->layout.item_bytes + sizeof(uint64_t) + PS_INDEX_BYTES_PER_ID + 1;
+	uint64_t capacity = limit ? ps_smaller(limit / store->place.shard_count / row_cost, ROWS_MAX) : ROWS_MAX;
+	uint64_t words = capacity / PS_WORD_BITS + 1;
+	int node = store->place.numa_node;
+
+	if (!capacity)
+		return til_fail(-EINVAL,
+		                "table \"%s\": a memory_limit of %" PRIu64
+		                " bytes holds no row; raise it to at least %" PRIu64,
+		                store->spec.name, limit, row_cost * store->place.shard_count);
+
+	struct ps_sparse *sparse = store->sparse = calloc(1, sizeof(*sparse));
+	bool evicts = store->spec.options.flags & TIL_PS_EVICT;
+
+	if (!sparse || !ps_index_init(&sparse->index, capacity, node) ||
+	    !ps_array_init(&sparse->rows, store->layout.item_bytes, capacity, node) ||
+	    !ps_array_init(&sparse->ids, sizeof(uint64_t), capacity, node) ||
+	    !ps_array_init(&sparse->marks, sizeof(uint64_t), words, node) ||
+	    (evicts && !ps_array_init(&sparse->used, sizeof(uint64_t), words, node)))
+		return til_fail(-ENOMEM, "no memory for table \"%s\"; add memory or raise `ulimit -v`",
+		                store->spec.name);
+	sparse->capacity = (uint32_t)capacity;
+	sparse->evicts = evicts;
+	return 0;
+}
+
+void ps_sparse_free(struct ps_store *store)
+{
+	struct ps_sparse *sparse = store->sparse;
+
+	if (!sparse)
+		return;
+	ps_index_free(&sparse->index);
+	ps_array_free(&sparse->rows);
+	ps_array_free(&sparse->ids);
+	ps_array_free(&sparse->marks);
+	ps_array_free(&sparse->used);
+	free(sparse);
+}
+
+static uint64_t id_at(const char *ids, size_t index)
+{
+	uint64_t id;
+
+	memcpy(&id, ids + index * sizeof(id), sizeof(id));
+	return id;
+}
+
+static uint64_t *id_of_row(const struct ps_sparse *sparse, uint32_t row)
+{
+	return ps_array_at(&sparse->ids, row);
+}
+
+static uint64_t *used_word(const struct ps_sparse *sparse, uint32_t row)
+{
+	return ps_array_at(&sparse->used, row / PS_WORD_BITS);
+}
+
+/* The clock algorithm: pass the rows used since the hand's last visit, and stop at the first that was not. */
+static uint32_t advance_hand(struct ps_sparse *sparse)
+{
+	for (int words = 1;; words++) {
+		uint32_t offset = sparse->hand % PS_WORD_BITS, start = sparse->hand - offset;
+		uint64_t *used = used_word(sparse, start), ahead = UINT64_MAX << offset;
+		uint64_t unused = words < HAND_MOST_WORDS ? ~*used & ahead : ahead;
+		uint32_t row = start + (unused ? (uint32_t)__builtin_ctzll(unused) : PS_WORD_BITS);
+
+		*used &= ~(ahead & (unused ^ (unused - 1)));
+		sparse->hand = row + !!unused < sparse->row_count ? row + !!unused : 0;
+		if (unused && row < sparse->row_count)
+			return row;
+	}
+}
+
+static bool batch_holds(const struct batch *batch, uint32_t row)
+{
+	uint32_t found = 0;
+
+	for (size_t i = 0; i < batch->count; i++)
+		found |= batch->numbers[i] == row;
+	return found;
+}
+
+/* A batch is no longer than the capacity, so some row is outside it. */
+static uint32_t evict_row(struct ps_store *store, const struct batch *batch)
+{
+	struct ps_sparse *sparse = store->sparse;
+	uint32_t row;
+
+	do
+		row = advance_hand(sparse);
+	while (batch_holds(batch, row));
+	if (row + EVICT_LOOKAHEAD < sparse->row_count)
+		__builtin_prefetch(ps_index_bucket(&sparse->index, *id_of_row(sparse, row + EVICT_LOOKAHEAD)));
+	if (store->frozen)
+		ps_frozen_keep_row(store->frozen, row);
+	ps_index_remove(&sparse->index, *id_of_row(sparse, row));
+	ps_publish(&store->evictions, ps_peek(&store->evictions) + 1);
+	return row;
+}
+
+static bool reserve_row(struct ps_sparse *sparse)
+{
+	uint64_t count = sparse->row_count + UINT64_C(1), words = sparse->row_count / PS_WORD_BITS + 1;
+
+	return ps_array_reserve(&sparse->rows, count) && ps_array_reserve(&sparse->ids, count) &&
+	       ps_array_reserve(&sparse->marks, words) && (!sparse->evicts || ps_array_reserve(&sparse->used, words));
+}
+
+static uint32_t append_row(struct ps_store *store)
+{
+	struct ps_sparse *sparse = store->sparse;
+	uint32_t row = sparse->row_count++;
+
+	if (row % PS_WORD_BITS == 0)
+		ps_publish(ps_array_at(&sparse->marks, row / PS_WORD_BITS), store->turned);
+	return row;
+}
+
+__attribute__((cold)) static int refuse_row(const struct ps_store *store, bool at_limit)
+{
+	const char *name = store->spec.name;
+	uint32_t rows = store->sparse->row_count, shard = store->place.shard;
+
+	if (!at_limit)
+		return til_fail(
+		        -ENOMEM,
+		        "table \"%s\" cannot grow past %" PRIu32 " rows on shard %" PRIu32
+		        ", as the system refuses memory; add servers or memory, or set a memory_limit with eviction",
+		        name, rows, shard);
+	if (rows == ROWS_MAX)
+		return til_fail(-ENOSPC,
+		                "table \"%s\" has the most rows that a shard holds, %" PRIu32 "; add lcores or servers",
+		                name, rows);
+	return til_fail(-ENOSPC,
+	                "table \"%s\" has reached its memory limit of %" PRIu64 " bytes, with %" PRIu32
+	                " rows on shard %" PRIu32 "; raise memory_limit or turn on eviction",
+	                name, store->spec.options.memory_limit, rows, shard);
+}
+
+static int make_row(struct ps_store *store, uint64_t id, const struct batch *batch, uint32_t *number)
+{
+	struct ps_sparse *sparse = store->sparse;
+	const struct ps_layout *layout = &store->layout;
+	bool full = sparse->row_count >= sparse->capacity;
+
+	if (full && !sparse->evicts)
+		return refuse_row(store, true);
+	if (!ps_index_reserve(&sparse->index) || (!full && !reserve_row(sparse)))
+		return refuse_row(store, false);
+	*number = full ? evict_row(store, batch) : append_row(store);
+	*id_of_row(sparse, *number) = id;
+	ps_index_insert(&sparse->index, id, *number);
+
+	char *column = ps_array_at(&sparse->rows, *number);
+
+	ps_initialize(&store->spec, column, id, 0, layout->item_length);
+	for (uint32_t i = 1; i < layout->column_count; i++) {
+		column += layout->columns[i - 1].bytes;
+		ps_fill(column, layout->columns[i].length, store->spec.options.type, layout->columns[i].initial);
+	}
+	ps_publish(&store->rows, sparse->row_count);
+	ps_publish(&store->bytes,
+	           sparse->row_count * (layout->item_bytes + sizeof(id)) + ps_index_bytes(&sparse->index));
+	return 0;
+}
+
+static inline void prefetch_row(const char *row, size_t bytes)
+{
+	for (size_t at = 0; at < bytes - 1; at += 64)
+		__builtin_prefetch(row + at);
+	__builtin_prefetch(row + bytes - 1);
+}
+
+/* Look in each id's first bucket. Returns how many were not there, and lists their places in @missed. */
+static size_t probe(const struct ps_sparse *sparse, const char *ids, size_t wanted_bytes, struct batch *restrict batch,
+                    uint8_t *restrict missed)
+{
+	const struct ps_bucket *buckets[BATCH];
+	size_t count = batch->count, miss_count = 0;
+
+	for (size_t i = 0; i < count; i++) {
+		buckets[i] = ps_index_bucket(&sparse->index, id_at(ids, i));
+		__builtin_prefetch(buckets[i]);
+	}
+	for (size_t i = 0; i < count; i++) {
+		uint32_t row = batch->numbers[i] = ps_bucket_find(buckets[i], id_at(ids, i));
+
+		if (row == PS_NO_ROW) {
+			__builtin_prefetch(ps_array_at(&sparse->index.overflow, buckets[i]->next));
+			missed[miss_count++] = (uint8_t)i;
+			continue;
+		}
+		batch->rows[i] = ps_array_at(&sparse->rows, row);
+		prefetch_row(batch->rows[i], wanted_bytes);
+	}
+	return miss_count;
+}
+
+/*
+ * Find or make the rows of the first few of @count ids, and start reading @wanted_bytes of each. On an error, the
+ * batch holds the ids before the one that failed.
+ */
+static int resolve(struct ps_store *store, const char *ids, size_t count, size_t wanted_bytes, struct batch *batch)
+{
+	struct ps_sparse *sparse = store->sparse;
+	uint8_t missed[BATCH];
+
+	batch->count = ps_smaller(ps_smaller(count, BATCH), sparse->capacity);
+	wanted_bytes = ps_smaller(wanted_bytes, PREFETCH_MOST_BYTES);
+
+	size_t miss_count = probe(sparse, ids, wanted_bytes, batch, missed);
+
+	for (size_t m = 0; m < miss_count; m++) {
+		size_t i = missed[m];
+		uint32_t row = ps_index_find(&sparse->index, id_at(ids, i));
+		int status = row == PS_NO_ROW ? make_row(store, id_at(ids, i), batch, &row) : 0;
+
+		if (status) {
+			batch->count = i;
+			return status;
+		}
+		batch->numbers[i] = row;
+		batch->rows[i] = ps_array_at(&sparse->rows, row);
+		prefetch_row(batch->rows[i], wanted_bytes);
+	}
+	for (size_t i = 0; sparse->evicts && i < batch->count; i++)
+		*used_word(sparse, batch->numbers[i]) |= UINT64_C(1) << batch->numbers[i] % PS_WORD_BITS;
+	return 0;
+}
+
+static int resolve_to_change(struct ps_store *store, const char *ids, size_t count, struct batch *batch)
+{
+	int status = resolve(store, ids, count, store->layout.item_bytes, batch);
+
+	for (size_t i = 0; store->frozen && i < batch->count; i++)
+		ps_frozen_keep_row(store->frozen, batch->numbers[i]);
+	return status;
+}
+
+int ps_sparse_pull(struct ps_store *store, const void *ids, size_t count, void *rows)
+{
+	size_t length = store->layout.item_length, bytes = store->layout.columns[0].bytes;
+	struct batch batch;
+	int status = 0;
+
+	for (size_t done = 0; done < count && !status; done += batch.count) {
+		status = resolve(store, (const char *)ids + done * sizeof(uint64_t), count - done, bytes, &batch);
+		if (store->is_wide)
+			store->kernels->gather((char *)rows + done * bytes, batch.rows, batch.count, bytes);
+		else
+			for (size_t i = 0; i < batch.count; i++)
+				store->pushed_kernels->narrow((char *)rows + (done + i) * bytes / 2, batch.rows[i],
+				                              length);
+	}
+	return status;
+}
+
+int ps_sparse_update(struct ps_store *store, const struct ps_update *update, const void *ids, size_t count,
+                     const void *gradients, bool wide)
+{
+	ps_rows_fn *apply = store->kernels->of[ps_state_type(store->spec.options.type)]->rows[store->formula];
+	size_t bytes = store->layout.columns[0].bytes;
+	struct batch batch;
+	int status = 0;
+
+	wide |= store->is_wide;
+	for (size_t done = 0; done < count && !status; done += batch.count) {
+		size_t most = wide ? count - done : ps_smaller(count - done, store->scratch_items);
+
+		status = resolve_to_change(store, (const char *)ids + done * sizeof(uint64_t), most, &batch);
+		if (!wide)
+			store->pushed_kernels->widen(store->scratch, (const char *)gradients + done * bytes / 2,
+			                             batch.count * store->layout.item_length);
+		apply(update, batch.rows, batch.count, wide ? (const char *)gradients + done * bytes : store->scratch,
+		      bytes);
+	}
+	return status;
+}
+
+int ps_sparse_set(struct ps_store *store, const void *ids, size_t count, const void *rows)
+{
+	size_t length = store->layout.item_length, bytes = length * ps_type_size(store->spec.options.type);
+	struct batch batch;
+	int status = 0;
+
+	for (size_t done = 0; done < count && !status; done += batch.count) {
+		status = resolve_to_change(store, (const char *)ids + done * sizeof(uint64_t), count - done, &batch);
+		for (size_t i = 0; i < batch.count; i++)
+			store->pushed_kernels->widen(batch.rows[i], (const char *)rows + (done + i) * bytes, length);
+	}
+	return status;
+}
+
+static int load_rows(struct ps_store *store, const struct ps_block *block, const uint64_t *ids, const size_t *places,
+                     size_t count)
+{
+	struct batch batch;
+	int status = resolve(store, (const char *)ids, count, store->layout.item_bytes, &batch);
+
+	for (size_t i = 0; i < batch.count; i++) {
+		char *to = batch.rows[i];
+
+		for (uint32_t column = 0; column < store->layout.column_count; column++) {
+			size_t bytes = store->layout.columns[column].bytes;
+
+			to = mempcpy(to, block->columns[column] + places[i] * bytes, bytes);
+		}
+	}
+	return status;
+}
+
+/* Rows spread differently over another cluster shape, so a shard takes all of its own even past its memory limit. */
+int ps_sparse_load(struct ps_store *store, const struct ps_block *block)
+{
+	uint32_t capacity = store->sparse->capacity;
+	int status = 0;
+
+	store->sparse->capacity = ROWS_MAX;
+	for (size_t at = 0; at < block->count && !status;) {
+		uint64_t ids[BATCH];
+		size_t places[BATCH], count = 0;
+
+		for (; at < block->count && count < BATCH; at++) {
+			ids[count] = block->ids[at];
+			places[count] = at;
+			count += ps_shard_of_id(ids[count], store->place.shard_count) == store->place.shard;
+		}
+		status = load_rows(store, block, ids, places, count);
+	}
+	store->sparse->capacity = capacity;
+	return status;
+}
