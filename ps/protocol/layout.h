@@ -1,0 +1,80 @@
+/* How tables and collectives are cut up. Workers and shards must work these out alike. */
+#ifndef PS_LAYOUT_H
+#define PS_LAYOUT_H
+
+#include "protocol/message.h"
+#include "protocol/placement.h"
+#include "protocol/table_spec.h"
+
+#define PS_CHUNK_BYTES 65536u
+#define PS_MAX_ROW_BYTES 65536u
+/* The most ids that a shard handles in one slice of its loop. */
+#define PS_SLICE_IDS 256u
+
+static inline bool ps_updates_whole_rows(const struct til_ps_table_options *table)
+{
+	return table->optimizer.rule == TIL_PS_ROWWISE_ADAGRAD;
+}
+
+static inline size_t ps_row_bytes(const struct til_ps_table_options *table)
+{
+	return table->row_length * ps_type_size(table->type);
+}
+
+/* Elements per chunk of a dense table. */
+static inline uint64_t ps_chunk_length(const struct til_ps_table_options *table)
+{
+	uint64_t length = PS_CHUNK_BYTES / ps_type_size(table->type);
+
+	return ps_updates_whole_rows(table) ? length - length % table->row_length : length;
+}
+
+static inline struct ps_range ps_table_range(const struct til_ps_table_options *table, uint32_t id, uint32_t shard,
+					     uint32_t shard_count)
+{
+	return ps_dense_range(table->length, ps_chunk_length(table), id, shard, shard_count);
+}
+
+/* Pushed rows travel in batches of this many ids and then their rows, which a shard applies as each arrives. */
+static inline uint32_t ps_batch_rows(size_t row_bytes)
+{
+	size_t rows = 16384 / (sizeof(uint64_t) + row_bytes);
+
+	return rows < 1 ? 1 : rows > PS_SLICE_IDS ? PS_SLICE_IDS : (uint32_t)rows;
+}
+
+static inline size_t ps_collective_element_size(const struct ps_collective_extension *collective)
+{
+	return collective->kind == PS_ALLREDUCE ? ps_type_size((enum til_ps_type)collective->type) : 1;
+}
+
+static inline struct ps_range ps_collective_range(const struct ps_collective_extension *collective, uint32_t number,
+						  uint32_t shard, uint32_t shard_count)
+{
+	uint64_t chunk = PS_CHUNK_BYTES / ps_collective_element_size(collective);
+
+	return ps_dense_range(collective->length, chunk, number, shard, shard_count);
+}
+
+/* The part of @share that worker @rank supplies. */
+static inline struct ps_range ps_collective_supply(const struct ps_collective_extension *collective,
+						   struct ps_range share, uint32_t rank, uint32_t worker_count)
+{
+	struct ps_range none = {share.begin, share.begin};
+
+	if (collective->kind == PS_ALLGATHER) {
+		uint64_t each = collective->length / worker_count;
+		uint64_t begin = rank * each > share.begin ? rank * each : share.begin;
+		uint64_t end = rank * each + each < share.end ? rank * each + each : share.end;
+
+		return begin < end ? (struct ps_range){begin, end} : none;
+	}
+	return collective->kind == PS_BROADCAST && rank != collective->root ? none : share;
+}
+
+static inline uint64_t ps_min(uint64_t a, uint64_t b)
+{
+	return a < b ? a : b;
+}
+
+#endif

@@ -1,0 +1,106 @@
+/*
+ * The messages between a worker and a shard. Every field is little-endian, and so is every value.
+ *
+ * Each SEND starts with a head, then the extensions that its flags and operation call for, in the order window,
+ * collective, parts. A request's body follows in the same SEND or, with PS_FLAG_STREAMED, in RDMA WRITEs to the
+ * connection's sink, whose addresses count from the start of the body. Requests on a connection never interleave.
+ * An answer is one PS_OP_REPLY, after WRITEs into the request's window if it named one. A reply's body that
+ * outgrows its SEND goes on in PS_OP_MORE messages.
+ */
+#ifndef PS_MESSAGE_H
+#define PS_MESSAGE_H
+
+#include <stdint.h>
+#include <tillite/ps_call.h>
+
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "messages are laid out as a little-endian CPU holds them");
+
+#define PS_MAGIC 0xb5
+#define PS_PROTOCOL_VERSION 1
+#define PS_TOKEN_BYTES 16
+#define PS_MAX_IDS (UINT32_C(1) << 28)
+
+enum ps_op {
+	PS_OP_DENSE = 1,      /* target: the table. Body: the shard's share of the values. */
+	PS_OP_ROWS = 2,	      /* target: the table; count: ids. Body: ids to pull, or batches of ids and their rows. */
+	PS_OP_RATE = 3,	      /* target: the table; count: the learning rate's bits, as a double. */
+	PS_OP_COLLECTIVE = 4, /* target: its number in the job. Body: this worker's values within the shard's share. */
+	PS_OP_CALL = 5,	      /* target: the service. Body: the parts, joined. */
+	PS_OP_PUT = 6,	      /* A named tensor. target: its receiver. Parts: the name, the bytes. */
+	PS_OP_TAKE = 7,	      /* target: its sender; count: nanoseconds to wait. Parts: the name. */
+	PS_OP_REPLY = 0x80,   /* With a status, the body is a sentence. */
+	PS_OP_MORE = 0x81,    /* count: the offset in the reply's body. */
+	PS_OP_WAITING = 0x82, /* Not the answer. Body: a sentence on what the request waits for. */
+};
+
+enum ps_flags {
+	PS_FLAG_PUSH = TIL_PS_PUSH,
+	PS_FLAG_PULL = TIL_PS_PULL,
+	PS_FLAG_SET = TIL_PS_SET,
+	PS_FLAG_STREAMED = 1 << 3,
+	PS_FLAG_WINDOW = 1 << 4,
+	PS_FLAG_PARTS = 1 << 5,
+};
+
+#define PS_FLAG_OPERATION (PS_FLAG_PUSH | PS_FLAG_PULL | PS_FLAG_SET)
+
+struct ps_head {
+	uint8_t magic;
+	uint8_t op;
+	uint8_t flags;
+	uint8_t status;	  /* In a reply: 0, or a Linux errno. ECONNABORTED fails the job. */
+	uint32_t request; /* The worker's number for it, which answers repeat. */
+	uint32_t target;
+	uint32_t round; /* The worker's earlier pushes to the table. */
+	uint64_t bytes; /* Of the whole body. */
+	uint64_t count;
+};
+
+struct ps_window_extension {
+	uint64_t address;
+	uint32_t rkey;
+	uint32_t unused;
+};
+
+enum ps_collective_kind { PS_ALLREDUCE, PS_BROADCAST, PS_ALLGATHER };
+
+struct ps_collective_extension {
+	uint64_t length; /* Of the whole result: elements of an allreduce, else bytes. */
+	uint8_t kind;
+	uint8_t type;
+	uint8_t reduction;
+	uint8_t unused;
+	uint32_t root;
+};
+
+struct ps_parts_extension {
+	uint64_t bytes[TIL_PS_MAX_PARTS];
+};
+
+/* The connection manager's private data in a request. A rejection's is a sentence. */
+struct ps_hello {
+	uint8_t magic;
+	uint8_t version;
+	uint8_t urgent;
+	uint8_t unused;
+	uint32_t rank;
+	uint8_t token[PS_TOKEN_BYTES];
+};
+
+/* The same in an acceptance. */
+struct ps_welcome {
+	uint8_t magic;
+	uint8_t version;
+	uint16_t credits; /* How many may be unacknowledged; outbox.h says what each message costs. */
+	uint32_t sink_rkey;
+};
+
+/* The service of a process's shard number @index, which the connection manager gives to lcore `service % count`. */
+static inline uint16_t ps_service(uint32_t index, uint32_t count)
+{
+	enum { FIRST_SERVICE = 20000 };
+
+	return (uint16_t)((FIRST_SERVICE + count - 1) / count * count + index);
+}
+
+#endif
