@@ -4,6 +4,7 @@
 #include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -48,6 +49,8 @@ int pcap_file_create(struct pcap_file *file, const char *folder, const char *ste
 
 	if (fd < 0)
 		return til_fail(-errno, "cannot create a capture in %s: %s", folder, strerror(errno));
+	/* Tells `tillite run`, which trims the files of killed processes, that this one is in use. */
+	flock(fd, LOCK_SH);
 	pcap_t *format = pcap_open_dead_with_tstamp_precision(DLT_EN10MB, snap_length, PCAP_TSTAMP_PRECISION_NANO);
 	FILE *stream = NULL;
 

@@ -1,0 +1,137 @@
+#include "inspect/targets.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <getopt.h>
+#include <sched.h>
+#include <stdlib.h>
+#include <string.h>
+#include <tillite/settings.h>
+#include <time.h>
+#include <unistd.h>
+
+volatile sig_atomic_t interrupted;
+
+static void note_interruption(int signal_number)
+{
+	interrupted = signal_number;
+}
+
+void catch_interruptions(void)
+{
+	struct sigaction action = {.sa_handler = note_interruption};
+
+	sigaction(SIGINT, &action, NULL);
+	sigaction(SIGTERM, &action, NULL);
+	sigaction(SIGHUP, &action, NULL);
+	signal(SIGPIPE, SIG_IGN);
+}
+
+void sleep_ns(uint64_t nanoseconds)
+{
+	nanosleep(&(struct timespec){(time_t)(nanoseconds / 1000000000), (long)(nanoseconds % 1000000000)}, NULL);
+}
+
+static long pid_in(const char *text)
+{
+	char *end;
+	long pid = strtol(text, &end, 10);
+
+	return *end ? 0 : pid;
+}
+
+static bool is_named(const struct til_process *process, const char *wanted)
+{
+	size_t length = strlen(wanted);
+
+	/* "server" names "server-0" and "server-1". */
+	return pid_in(wanted) == process->pid ||
+	       (!strncmp(process->name, wanted, length) && (!process->name[length] || process->name[length] == '-'));
+}
+
+/* A process shows only in its own network namespace. Root can follow it there; for others this does nothing. */
+static void follow_into_namespace(long pid)
+{
+	char path[64];
+
+	snprintf(path, sizeof(path), "/proc/%ld/ns/net", pid);
+	int fd = open(path, O_RDONLY | O_CLOEXEC);
+
+	if (fd >= 0) {
+		setns(fd, CLONE_NEWNET);
+		close(fd);
+	}
+}
+
+static const char *first_unmatched(char *const *wanted, int wanted_count, const struct til_process *all, int count)
+{
+	for (int w = 0; w < wanted_count; w++) {
+		bool found = false;
+
+		for (int i = 0; i < count; i++)
+			found |= is_named(&all[i], wanted[w]);
+		if (!found)
+			return wanted[w];
+	}
+	return NULL;
+}
+
+int find_targets(char *const *wanted, int wanted_count, struct til_process **targets)
+{
+	struct til_process *all;
+	int kept = 0;
+
+	if (wanted_count && pid_in(wanted[0]))
+		follow_into_namespace(pid_in(wanted[0]));
+	int count = til_process_list(&all);
+
+	if (count < 0)
+		return count;
+	const char *unmatched = first_unmatched(wanted, wanted_count, all, count);
+
+	for (int i = 0; i < count; i++) {
+		bool keep = !wanted_count && (geteuid() == 0 || all[i].uid == geteuid());
+
+		for (int w = 0; w < wanted_count; w++)
+			keep |= is_named(&all[i], wanted[w]);
+		if (keep)
+			all[kept++] = all[i];
+	}
+	if (kept && !unmatched) {
+		*targets = all;
+		return kept;
+	}
+	free(all);
+	if (unmatched)
+		return til_fail(-ESRCH, "no tillite process has the pid or name \"%s\"; `tillite top` lists them",
+		                unmatched);
+	if (count)
+		return til_fail(-EACCES, "the tillite processes here belong to other users; run this as their owner");
+	return til_fail(-ESRCH, "no tillite process is running in this network namespace");
+}
+
+int parse_positive(const char *flag, enum option_kind kind, const char *text, int64_t *value)
+{
+	int error = 0;
+	char *end;
+
+	if (kind == OPTION_COUNT) {
+		*value = strtoll(text, &end, 10);
+		if (end == text || *end)
+			error = til_fail(-EINVAL, "\"%s\" is not a whole number", text);
+	} else {
+		error = kind == OPTION_SIZE ? til_parse_size(text, value) : til_parse_duration(text, value);
+	}
+	if (error)
+		return til_fail(error, "%s: %s", flag, til_last_error());
+	return *value > 0 ? 0 : til_fail(-EINVAL, "%s must be above 0, not %s", flag, text);
+}
+
+int refuse_option(int found, char **argv)
+{
+	if (found == ':')
+		return til_fail(-EINVAL, "%s needs a value", argv[optind - 1]);
+	if (optopt > 0 && optopt < 128)
+		return til_fail(-EINVAL, "there is no option -%c; --help lists them", optopt);
+	return til_fail(-EINVAL, "there is no option %s; --help lists them", argv[optind - 1]);
+}

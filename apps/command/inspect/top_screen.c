@@ -1,0 +1,119 @@
+#include "inspect/top.h"
+
+#include <stdio.h>
+
+static double number(const json_t *object, const char *key)
+{
+	return json_number_value(json_object_get(object, key));
+}
+
+static const char *text(const json_t *object, const char *key)
+{
+	return json_string_value(json_object_get(object, key));
+}
+
+/* Three digits and a unit, in a column of @p width. @p units ends with NULL. */
+static void put_scaled(int width, double value, double step, const char *const *units)
+{
+	char shown[32];
+
+	for (; value >= 999.5 && units[1]; units++)
+		value /= step;
+	int decimals = value >= 99.95 || value == (double)(int)value ? 0 : value >= 9.995 ? 1 : 2;
+
+	snprintf(shown, sizeof(shown), "%.*f%s", decimals, value, *units);
+	printf(" %*s", width, shown);
+}
+
+static void put_amount(int width, double value)
+{
+	put_scaled(width, value, 1000, (const char *[]){"", "k", "M", "G", "T", NULL});
+}
+
+static void put_latency(const json_t *latency, const char *key)
+{
+	if (json_is_object(latency))
+		put_scaled(7, number(latency, key), 1000, (const char *[]){"ns", "us", "ms", "s", NULL});
+	else
+		printf(" %7s", "-");
+}
+
+static void show_process(const json_t *report)
+{
+	const json_t *latency = json_object_get(report, "latency_ns");
+
+	printf("%8.0f %-12s", number(report, "pid"), text(report, "name"));
+	if (text(report, "error")) {
+		printf(" %s\n", text(report, "error"));
+		return;
+	}
+	put_amount(7, number(report, "requests_per_second"));
+	put_latency(latency, "p50");
+	put_latency(latency, "p99");
+	put_latency(latency, "p99.9");
+	put_amount(8, 8 * number(report, "rx_bytes_per_second"));
+	put_amount(8, 8 * number(report, "tx_bytes_per_second"));
+	put_amount(8, number(report, "rx_frames_per_second") + number(report, "tx_frames_per_second"));
+	put_amount(8, number(report, "retransmissions_per_second"));
+	put_amount(7, number(report, "drops_per_second"));
+	printf("  %s\n", text(report, "address"));
+}
+
+static void show_tables(const json_t *report, bool *headed)
+{
+	const json_t *tables = json_object_get(report, "tables");
+
+	for (size_t i = 0; i < json_array_size(tables); i++) {
+		const json_t *table = json_array_get(tables, i);
+
+		if (!*headed)
+			printf("\n%8s %-12s %9s %7s %7s %7s %7s  %s\n", "PID", "NAME", "SIZE", "ROWS", "STEPS",
+			       "STEPS/s", "EVICTED", "TABLE");
+		*headed = true;
+		printf("%8.0f %-12s", number(report, "pid"), text(report, "name"));
+		put_scaled(9, number(table, "bytes"), 1024, (const char *[]){"B", "KiB", "MiB", "GiB", "TiB", NULL});
+		put_amount(7, number(table, "rows"));
+		put_amount(7, number(table, "steps"));
+		put_amount(7, number(table, "steps_per_second"));
+		put_amount(7, number(table, "evictions"));
+		printf("  %s\n", text(table, "name"));
+	}
+}
+
+static void show_slowest(const json_t *report, bool *headed)
+{
+	const json_t *slowest = json_object_get(report, "slowest_worker");
+
+	if (!json_is_object(slowest))
+		return;
+	printf("%sslowest worker at %s: worker %.0f, last in %.0f%% of rounds\n", *headed ? "" : "\n",
+	       text(report, "name"), number(slowest, "rank"), 100 * number(slowest, "share"));
+	*headed = true;
+}
+
+static void show_counters(const json_t *report)
+{
+	json_t *counters = json_object_get(report, "counters"), *value;
+	const char *name;
+
+	printf("\n%s (pid %.0f), since it started:\n", text(report, "name"), number(report, "pid"));
+	json_object_foreach (counters, name, value)
+		printf("  %-44s %" JSON_INTEGER_FORMAT "\n", name, json_integer_value(value));
+}
+
+void top_show(const json_t *reports, bool with_counters)
+{
+	size_t count = json_array_size(reports);
+	bool tables_headed = false, slowest_headed = false;
+
+	printf("%8s %-12s %7s %7s %7s %7s %8s %8s %8s %8s %7s  %s\n", "PID", "NAME", "REQ/s", "p50", "p99", "p99.9",
+	       "RX bit/s", "TX bit/s", "FRAMES/s", "RESENT/s", "DROPS/s", "ADDRESS");
+	for (size_t i = 0; i < count; i++)
+		show_process(json_array_get(reports, i));
+	for (size_t i = 0; i < count; i++)
+		show_tables(json_array_get(reports, i), &tables_headed);
+	for (size_t i = 0; i < count; i++)
+		show_slowest(json_array_get(reports, i), &slowest_headed);
+	for (size_t i = 0; with_counters && i < count; i++)
+		show_counters(json_array_get(reports, i));
+}
