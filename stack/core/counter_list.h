@@ -79,6 +79,7 @@
 	X(cm_stale_connections, "Connections ended because the peer used their queue pair anew") \
 	X(drop_cm_unsupported, "Dropped: a management datagram of another class, version or kind") \
 	X(drop_cm_unexpected, "Dropped: a connection message for no connection, or at the wrong time") \
+	X(drop_cm_no_route, "Dropped: a connection request from an address with no route back") \
 	X(drop_cm_backlog, "Dropped: a connection request while too many were unfinished") \
 	X(drop_no_neighbour, "Not sent: a datagram whose next hop is unknown")
 /* clang-format on */

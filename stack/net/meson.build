@@ -1,4 +1,6 @@
-stack_sources += files('address.c')
+stack_sources += files(
+  'address.c', 'discovery.c', 'echo.c', 'explain.c', 'frame.c', 'neighbour.c', 'net.c', 'route.c',
+)
 
 stack_sources += files('../wire/crc.c')
 if host_machine.cpu_family() == 'x86_64'

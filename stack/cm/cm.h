@@ -1,0 +1,181 @@
+/*
+ * The connection manager's state.
+ *
+ * An id outlives til_cm_destroy() for as long as its peer may need an answer, and only its own timer frees it. So a
+ * handler may destroy any id without pulling it from under the code that called the handler.
+ */
+#ifndef TIL_CM_CM_H
+#define TIL_CM_CM_H
+
+#include "cm/mad.h"
+#include "net/explain.h"
+
+#define CM_MIN(a, b) ((a) < (b) ? (a) : (b))
+
+enum {
+	CM_BUCKETS = 1024,
+	CM_MAX_UNSETTLED = 16384,
+	CM_PATH_SERVICE = 0,
+	CM_RETRIES_FOREVER = 7,
+};
+
+enum cm_state {
+	CM_LISTENING,
+	CM_REQ_SENT,
+	CM_REQ_RECEIVED,
+	CM_REP_SENT,
+	CM_ESTABLISHED,
+	CM_SUPERSEDED, /* The peer has reused its queue pair. The timer will say so. */
+	CM_DREQ_SENT,
+	CM_CLOSED,
+};
+
+/* Time is counted in waits that have run out, so a stack that was not polled for a while does not give up unasked. */
+struct cm_retry {
+	uint64_t wait_ns;
+	uint64_t waited_ns;
+	uint64_t limit_ns;
+	unsigned transmissions;
+};
+
+struct til_cm_id {
+	struct til_stack *stack;
+	enum cm_state state;
+	til_cm_handler_fn *handler; /* NULL once no event is to follow. */
+	void *context;
+	struct til_qp *qp; /* NULL before it is accepted and after it has ended. */
+
+	bool active;
+	bool released;
+	bool indexed;
+	bool tillite_peer;
+	bool mtu_fixed;
+	bool limit_fixed;
+	bool heard_mra;
+	uint16_t service;
+	uint16_t peer_lcore;
+	uint32_t local_id;
+	uint32_t remote_id;
+	uint64_t remote_guid;
+	uint64_t transaction;
+	struct til_qp_attributes attributes;
+
+	struct til_timer timer;
+	struct cm_retry retry;
+	struct cm_mad sent; /* The latest message that may have to go again. */
+
+	LIST_ENTRY(til_cm_id) among_all;
+	LIST_ENTRY(til_cm_id) by_remote_id; /* Or among the listeners. */
+	LIST_ENTRY(til_cm_id) by_remote_qp;
+};
+
+LIST_HEAD(cm_id_list, til_cm_id);
+
+struct til_cm {
+	struct til_table by_local_id;
+	struct cm_id_list all;
+	struct cm_id_list listeners;
+	struct cm_id_list by_remote_id[CM_BUCKETS];
+	struct cm_id_list by_remote_qp[CM_BUCKETS];
+	unsigned id_count;
+	unsigned established_count;
+	unsigned stateless_replies;
+	uint64_t guid;
+	bool warned_of_mtu;
+	struct path_service *path_service;
+};
+
+/* A message that has arrived, and where to answer it. */
+struct cm_arrival {
+	struct til_stack *stack;
+	struct til_address source;
+	const struct cm_mad *mad;
+	uint32_t sender_id;
+};
+
+/* id.c */
+
+/* NULL, after til_fail(), without memory. */
+struct til_cm_id *cm_new_id(struct til_stack *stack, enum cm_state state, til_cm_handler_fn *handler, void *context);
+void cm_free_id(struct til_cm_id *id);
+void cm_set_state(struct til_cm_id *id, enum cm_state state);
+/* Once the peer's id and queue pair are known. Ends any older connection to that queue pair. */
+void cm_index(struct til_cm_id *id);
+void cm_unindex(struct til_cm_id *id);
+struct til_cm_id *cm_find_local(const struct cm_arrival *arrival);
+struct til_cm_id *cm_find_remote(const struct cm_arrival *arrival);
+/* Fills in the id and the peer. */
+void cm_notify(struct til_cm_id *id, struct til_cm_event event);
+void cm_establish(struct til_cm_id *id, const void *private_data, uint32_t private_length);
+
+/* options.c */
+
+/* Copy, check and fill in the defaults, but for the path MTU and the two timeouts. */
+int cm_read_options(struct til_cm_options *options, const struct til_cm_options *given, uint32_t private_max);
+int cm_check_qp(struct til_qp *qp);
+/* What the options and the stack alone decide. */
+void cm_apply_options(struct til_cm_id *id, const struct til_cm_options *options);
+void cm_note_mtus(struct til_cm_id *id, uint32_t own_mtu, uint32_t peer_mtu);
+
+/* send.c */
+
+struct cm_mad cm_message(const struct til_cm_id *id, enum cm_attribute attribute);
+struct cm_mad cm_reply_to(const struct cm_arrival *arrival, enum cm_attribute attribute);
+void cm_write_tag(const struct til_stack *stack, struct cm_tag_key *key, struct cm_tag_context *context,
+                  uint32_t extensions, uint8_t mtu);
+void cm_write_rejection(struct cm_mad *mad, enum cm_subject subject, enum til_cm_reject_reason reason,
+                        uint32_t acceptable_mtu);
+void cm_send(struct til_cm_id *id, const struct cm_mad *mad);
+void cm_send_reply(const struct cm_arrival *arrival, const struct cm_mad *mad);
+/* Start the timer by which id->sent goes again. */
+void cm_start_retries(struct til_cm_id *id, uint64_t first_wait_ns, uint64_t limit_ns);
+/* From the timer: wait again, for longer. Returns false, with no timer set, once the limit is reached. */
+bool cm_wait_again(struct til_cm_id *id);
+/* From the timer: send id->sent again, and look into the path if this goes on. */
+void cm_resend(struct til_cm_id *id);
+
+/* active.c and passive.c */
+
+void cm_on_request_timer(struct til_cm_id *id);
+void cm_receive_rep(const struct cm_arrival *arrival, struct til_cm_id *id);
+/* Returns whether the request goes on in another form. */
+bool cm_adapt_to_rejection(struct til_cm_id *id, const struct cm_rej *rej);
+int cm_receive_req(struct cm_arrival *arrival);
+/* As til_cm_listen(), with no check of the service. */
+int cm_listen(struct til_stack *stack, uint16_t service, til_cm_handler_fn *handler, void *context,
+              struct til_cm_id **id);
+void cm_on_reply_timer(struct til_cm_id *id);
+
+/* close.c */
+
+void cm_on_timer(struct til_timer *timer);
+void cm_observe_qp(void *context, const struct til_event *event);
+/* End a connection that is not established: tell the peer with a REJ, and the handler with @type. */
+void cm_abandon(struct til_cm_id *id, enum til_cm_reject_reason reason, enum til_cm_event_type type, const char *format,
+                ...) TIL_PRINTF(4, 5);
+void cm_close(struct til_cm_id *id, const char *why);
+/* Keep a closed id for as long as repeated messages may come. */
+void cm_linger(struct til_cm_id *id);
+void cm_supersede(struct til_cm_id *id);
+void cm_receive_rej(const struct cm_arrival *arrival, struct til_cm_id *id);
+void cm_receive_dreq(const struct cm_arrival *arrival, struct til_cm_id *id);
+void cm_finish_disconnecting(struct til_cm_id *id);
+
+/* path_service.c */
+
+enum {
+	PATH_TRANSFER_BYTES = 64 * 1024
+};
+
+/* In the private data of its REP: where to READ the pattern. */
+struct path_offer {
+	uint64_t address;
+	uint32_t rkey;
+} TIL_WIRE;
+
+void path_fill_pattern(uint8_t bytes[PATH_TRANSFER_BYTES]);
+int path_service_start(struct til_stack *stack);
+/* Frees only its own memory: the stack is about to free the rest. */
+void path_service_free(struct til_stack *stack);
+
+#endif

@@ -1,0 +1,83 @@
+/* A caller's options, checked and turned into a queue pair's attributes. */
+#include "cm/cm.h"
+
+#include <errno.h>
+
+#define DEFAULT_LIMIT_NS (10 * NET_S)
+
+enum {
+	DEFAULT_ACK_TIMEOUT = 16,
+	MAX_ACK_TIMEOUT = 31,
+	MAX_TRANSMISSIONS = 8,
+	RNR_TIMER_640_US = 12,
+};
+
+static int check_range(const char *name, unsigned value, unsigned most)
+{
+	return value <= most ? 0 : til_fail(-EINVAL, "til_cm_options.%s is %u; the most is %u", name, value, most);
+}
+
+int cm_read_options(struct til_cm_options *options, const struct til_cm_options *given, uint32_t private_max)
+{
+	int error = til_options_copy(options, sizeof(*options), given, "til_cm_options");
+
+	if (error)
+		return error;
+	if (check_range("private_length", options->private_length, private_max) ||
+	    check_range("peer_lcore", options->peer_lcore, TIL_MAX_LCORES - 1) ||
+	    check_range("responder_resources", options->responder_resources, TIL_MAX_RD_ATOMIC) ||
+	    check_range("initiator_depth", options->initiator_depth, TIL_MAX_RD_ATOMIC) ||
+	    check_range("ack_timeout", options->ack_timeout, MAX_ACK_TIMEOUT) ||
+	    check_range("transmissions", options->transmissions, MAX_TRANSMISSIONS) ||
+	    check_range("rnr_transmissions", options->rnr_transmissions, CM_RETRIES_FOREVER))
+		return -EINVAL;
+	if (options->private_length && !options->private_data)
+		return til_fail(-EINVAL, "til_cm_options.private_length is set but private_data is NULL");
+	if (cm_mtu_of_code(cm_code_of_mtu(options->path_mtu)) != options->path_mtu)
+		return til_fail(-EINVAL, "path MTU %u is not one of 256, 512, 1024, 2048 and 4096", options->path_mtu);
+	if (!options->responder_resources)
+		options->responder_resources = TIL_MAX_RD_ATOMIC;
+	if (!options->initiator_depth)
+		options->initiator_depth = TIL_MAX_RD_ATOMIC;
+	if (!options->transmissions)
+		options->transmissions = MAX_TRANSMISSIONS;
+	if (!options->rnr_transmissions)
+		options->rnr_transmissions = CM_RETRIES_FOREVER + 1;
+	return 0;
+}
+
+int cm_check_qp(struct til_qp *qp)
+{
+	if (til_qp_state(qp) != TIL_QP_INIT)
+		return til_fail(-EINVAL,
+		                "queue pair %#x is not an RC one in TIL_QP_INIT; use a new one, or reset it with "
+		                "til_qp_modify()",
+		                til_qp_num(qp));
+	return 0;
+}
+
+void cm_apply_options(struct til_cm_id *id, const struct til_cm_options *options)
+{
+	struct til_qp_attributes *attributes = &id->attributes;
+
+	id->limit_fixed = options->timeout_ns != 0;
+	id->retry.limit_ns = options->timeout_ns ? options->timeout_ns : DEFAULT_LIMIT_NS;
+	attributes->rq_psn = til_random(&id->stack->random_state) & TIL_24_BITS;
+	attributes->access = TIL_ACCESS_REMOTE_WRITE | TIL_ACCESS_REMOTE_READ | TIL_ACCESS_REMOTE_ATOMIC;
+	attributes->min_rnr_timer = RNR_TIMER_640_US;
+	/* A tillite requester's timeout was chosen; rdma_cm's is a default of two seconds. */
+	if (options->ack_timeout)
+		attributes->timeout = options->ack_timeout;
+	else if (!attributes->timeout || (!id->tillite_peer && attributes->timeout > DEFAULT_ACK_TIMEOUT))
+		attributes->timeout = DEFAULT_ACK_TIMEOUT;
+}
+
+void cm_note_mtus(struct til_cm_id *id, uint32_t own_mtu, uint32_t peer_mtu)
+{
+	if (own_mtu == peer_mtu || id->service == CM_PATH_SERVICE || id->stack->cm->warned_of_mtu)
+		return;
+	id->stack->cm->warned_of_mtu = true;
+	til_log(TIL_LOG_WARNING,
+	        "MTU mismatch: %s takes a path MTU of %u and this end %u; using the smaller, which is slower",
+	        net_address_text(&id->attributes.peer).text, peer_mtu, own_mtu);
+}

@@ -1,0 +1,101 @@
+/* From a datagram on QP1 to the id that it concerns. */
+#include "cm/cm.h"
+
+#define CM_TIME_UNIT_NS UINT64_C(4096)
+#define LONGEST_MRA_NS (120 * NET_S)
+
+/* The messages that may be answered without an id say where to. */
+static void read_udp_port(struct cm_arrival *arrival, const struct cm_tag_key *key,
+                          const struct cm_tag_context *context)
+{
+	if (cm_is_tagged(key) && context->udp_port)
+		arrival->source.udp_port = be16toh(context->udp_port);
+}
+
+static void receive_mra(const struct cm_mra *mra, struct til_cm_id *id)
+{
+	uint64_t asked_ns = CM_MIN(CM_TIME_UNIT_NS << (mra->service_timeout5 >> 3), LONGEST_MRA_NS);
+
+	if (!id->heard_mra && !id->limit_fixed)
+		id->retry.limit_ns += asked_ns;
+	id->heard_mra = true;
+}
+
+/* rdma_cm looks up UD queue pairs this way. Saying no spares it a long wait. */
+static void refuse_lookup(const struct cm_arrival *arrival)
+{
+	struct cm_mad reply = cm_reply_to(arrival, CM_SIDR_REP);
+
+	reply.sender_id = arrival->mad->sender_id;
+	reply.receiver_id = htobe32((uint32_t)CM_SIDR_UNSUPPORTED << 24);
+	cm_send_reply(arrival, &reply);
+}
+
+/* A requester that gives up before any answer cannot name the id, nor therefore the lcore. */
+static int receive_withdrawal(const struct cm_arrival *arrival)
+{
+	struct til_cm_id *id = cm_find_remote(arrival);
+
+	if (id) {
+		cm_receive_rej(arrival, id);
+		return TIL_CONSUMED;
+	}
+	if (arrival->stack->options.lcore_count > 1)
+		return TIL_OWNER_ALL;
+	arrival->stack->counters.drop_cm_unexpected++;
+	return TIL_CONSUMED;
+}
+
+static void deliver(struct cm_arrival *arrival, enum cm_attribute attribute)
+{
+	const struct cm_mad *mad = arrival->mad;
+	struct til_cm_id *id = cm_find_local(arrival);
+
+	if (attribute == CM_REP) {
+		read_udp_port(arrival, &mad->rep.tag_key, &mad->rep.tag_context);
+		cm_receive_rep(arrival, id);
+	} else if (attribute == CM_DREQ) {
+		read_udp_port(arrival, &mad->dreq.tag_key, &mad->dreq.tag_context);
+		cm_receive_dreq(arrival, id);
+	} else if (id && attribute == CM_REJ) {
+		cm_receive_rej(arrival, id);
+	} else if (id && attribute == CM_MRA && (id->state == CM_REQ_SENT || id->state == CM_REP_SENT)) {
+		receive_mra(&mad->mra, id);
+	} else if (id && attribute == CM_RTU && id->state == CM_REP_SENT) {
+		cm_establish(id, NULL, 0);
+	} else if (id && attribute == CM_DREP && id->state == CM_DREQ_SENT) {
+		cm_finish_disconnecting(id);
+	} else if (id) {
+		arrival->stack->counters.cm_duplicates++;
+	} else {
+		arrival->stack->counters.drop_cm_unexpected++;
+	}
+}
+
+int til_cm_receive(struct til_stack *stack, unsigned link, const struct til_address *source,
+                   const uint8_t bytes[TIL_MAD_SIZE])
+{
+	/* A copy, since the peer of a local link can still write to the frame. */
+	const struct cm_mad mad = *(const struct cm_mad *)bytes;
+	struct cm_arrival arrival = {stack, *source, &mad, be32toh(mad.sender_id)};
+	unsigned attribute = be16toh(mad.attribute), owner = be32toh(mad.receiver_id) % TIL_MAX_LCORES;
+
+	(void)link;
+	if (mad.base_version != MAD_BASE_VERSION || mad.management_class != MAD_CLASS_CM ||
+	    mad.class_version != MAD_CLASS_VERSION || mad.method != MAD_METHOD_SEND || attribute < CM_REQ ||
+	    attribute > CM_SIDR_REQ) {
+		stack->counters.drop_cm_unsupported++;
+	} else if (attribute == CM_REQ) {
+		read_udp_port(&arrival, &mad.req.tag_key, &mad.req.tag_context);
+		return cm_receive_req(&arrival);
+	} else if (attribute == CM_SIDR_REQ) {
+		refuse_lookup(&arrival);
+	} else if (attribute == CM_REJ && !mad.receiver_id) {
+		return receive_withdrawal(&arrival);
+	} else if (owner != stack->options.lcore && owner < stack->options.lcore_count) {
+		return (int)owner;
+	} else {
+		deliver(&arrival, attribute);
+	}
+	return TIL_CONSUMED;
+}
