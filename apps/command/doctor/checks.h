@@ -1,0 +1,17 @@
+#ifndef TILLITE_COMMAND_CHECKS_H
+#define TILLITE_COMMAND_CHECKS_H
+
+#include "doctor/findings.h"
+#include "doctor/machine.h"
+
+#include <tillite/engine.h>
+
+/* Everything that can be told without opening a port. */
+void check_host(struct machine *machine, struct findings *findings);
+/* Open the ports as a job would. NULL after a failure, which is reported. */
+struct til_engine *check_port(const struct til_settings *settings, struct findings *findings);
+void check_path(struct til_engine *engine, const struct til_address *peer, struct findings *findings);
+/* Answer other doctors until a signal comes. */
+void answer_peers(struct til_engine *engine);
+
+#endif

@@ -1,0 +1,31 @@
+/* What the doctor has found, printed as it goes or kept for --json. */
+#ifndef TILLITE_COMMAND_FINDINGS_H
+#define TILLITE_COMMAND_FINDINGS_H
+
+#include <jansson.h>
+#include <stdbool.h>
+
+/* A warning costs speed on a production profile; a failure stops a job. The others leave the exit status alone. */
+enum verdict {
+	VERDICT_OK,
+	VERDICT_SKIPPED,
+	VERDICT_NOTE,
+	VERDICT_WARNING,
+	VERDICT_FAILED
+};
+
+struct findings {
+	bool as_json;
+	json_t *checks;
+	enum verdict worst;
+	char first_failure[32];
+};
+
+/* @p cure may be NULL. */
+void report(struct findings *findings, const char *check, enum verdict verdict, const char *detail, const char *cure);
+/* Report a failure from one of the library's sentences, whose cure follows the cause after "; ". */
+void report_failure(struct findings *findings, const char *check, const char *sentence);
+/* Print the conclusion. @return The exit status. */
+int conclude(struct findings *findings);
+
+#endif

@@ -1,0 +1,245 @@
+#include "doctor/machine.h"
+
+#include <arpa/inet.h>
+#include <errno.h>
+#include <stdarg.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+enum {
+	SCRATCH_COUNT = 32,
+	SCRATCH_BYTES = 8192
+};
+
+static char *scratch(void)
+{
+	static char buffers[SCRATCH_COUNT][SCRATCH_BYTES];
+	static unsigned next;
+
+	return buffers[next++ % SCRATCH_COUNT];
+}
+
+const char *text_of(const char *format, ...)
+{
+	char text[SCRATCH_BYTES];
+	va_list arguments;
+
+	va_start(arguments, format);
+	vsnprintf(text, sizeof(text), format, arguments);
+	va_end(arguments);
+	return memcpy(scratch(), text, strlen(text) + 1);
+}
+
+const char *read_text(const char *path)
+{
+	FILE *file = fopen(path, "re");
+
+	if (!file)
+		return NULL;
+	char *text = scratch();
+	size_t length = fread(text, 1, SCRATCH_BYTES - 1, file);
+	bool failed = ferror(file);
+
+	fclose(file);
+	text[length - (length && text[length - 1] == '\n')] = '\0';
+	return failed ? NULL : text;
+}
+
+long long read_number(const char *path)
+{
+	const char *text = read_text(path);
+
+	return text && *text ? strtoll(text, NULL, 10) : -1;
+}
+
+const char *shell_word(const char *word)
+{
+	static const char plain[] = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-+=.,:/@";
+	char quoted[SCRATCH_BYTES - 2] = "";
+	size_t used = 0;
+
+	if (*word && !word[strspn(word, plain)])
+		return word;
+	for (; *word && used + 5 < sizeof(quoted); word++)
+		used += (size_t)snprintf(quoted + used, sizeof(quoted) - used, *word == '\'' ? "'\\'%c" : "%c", *word);
+	return text_of("'%s'", quoted);
+}
+
+const char *ip_text(const struct til_address *address)
+{
+	if (til_address_is_ipv4(address))
+		return inet_ntop(AF_INET, address->ip + 12, scratch(), SCRATCH_BYTES);
+	return inet_ntop(AF_INET6, address->ip, scratch(), SCRATCH_BYTES);
+}
+
+cpu_set_t parse_cpus(const char *list)
+{
+	cpu_set_t cpus;
+
+	CPU_ZERO(&cpus);
+	for (char *end; list && *list >= '0' && *list <= '9'; list = end + (*end == ',')) {
+		unsigned long first = strtoul(list, &end, 10);
+		unsigned long last = *end == '-' ? strtoul(end + 1, &end, 10) : first;
+
+		for (unsigned long cpu = first; cpu <= last && cpu < CPU_SETSIZE; cpu++)
+			CPU_SET(cpu, &cpus);
+	}
+	return cpus;
+}
+
+const char *cpu_list(const cpu_set_t *cpus)
+{
+	char list[CPU_LIST_MAX] = "";
+	size_t used = 0;
+
+	for (int first = 0, last; first < CPU_SETSIZE; first = last + 1) {
+		last = first;
+		if (!CPU_ISSET(first, cpus))
+			continue;
+		while (last + 1 < CPU_SETSIZE && CPU_ISSET(last + 1, cpus))
+			last++;
+		used += (size_t)snprintf(list + used, sizeof(list) - used, "%s%d", used ? "," : "", first);
+		if (last > first)
+			used += (size_t)snprintf(list + used, sizeof(list) - used, "-%d", last);
+	}
+	return text_of("%s", list);
+}
+
+cpu_set_t machine_cpus(const struct machine *machine, const char *name)
+{
+	return parse_cpus(read_text(text_of("%s/devices/system/%s", machine->sysfs, name)));
+}
+
+cpu_set_t cpus_without(const cpu_set_t *cpus, const cpu_set_t *removed)
+{
+	cpu_set_t rest;
+
+	CPU_AND(&rest, cpus, removed);
+	CPU_XOR(&rest, &rest, cpus);
+	return rest;
+}
+
+bool cpus_overlap(const cpu_set_t *a, const cpu_set_t *b)
+{
+	cpu_set_t both;
+
+	CPU_AND(&both, a, b);
+	return CPU_COUNT(&both) > 0;
+}
+
+bool device_is_mlx5(const struct til_device *device)
+{
+	return !strcmp(device->driver, "mlx5_core");
+}
+
+void machine_init(struct machine *machine, const struct til_settings *settings)
+{
+	*machine = (struct machine){
+	        .settings = settings, .sysfs = til_settings_text(settings, "sysfs-root"), .nic_node = -1};
+	if (!realpath(machine->sysfs, machine->root))
+		snprintf(machine->root, sizeof(machine->root), "%s", machine->sysfs);
+	char *last = strrchr(machine->root, '/');
+
+	if (last && !strcmp(last, "/sys"))
+		*last = '\0';
+}
+
+static void add_device(struct machine *machine, const struct til_device *device)
+{
+	if (machine->device_count < MOST_DEVICES)
+		machine->devices[machine->device_count++] = *device;
+	if (machine->nic_node < 0)
+		machine->nic_node = device->numa_node;
+}
+
+int machine_find_interfaces(struct machine *machine)
+{
+	char names[TIL_MAX_PORTS * TIL_INTERFACE_NAME_MAX + 1], *rest = NULL;
+
+	machine->interface_count = machine->device_count = 0;
+	snprintf(names, sizeof(names), "%s", til_settings_text(machine->settings, "interface"));
+	for (char *name = strtok_r(names, ",", &rest); name; name = strtok_r(NULL, ",", &rest)) {
+		if (machine->interface_count == TIL_MAX_PORTS)
+			return til_fail(-EINVAL, "an engine takes %d interfaces at most", TIL_MAX_PORTS);
+		struct til_interface *interface = &machine->interfaces[machine->interface_count];
+
+		interface->size = sizeof(*interface);
+		int error = til_host_interface(machine->settings, name, interface);
+
+		if (error)
+			return error;
+		machine->interface_count++;
+		for (unsigned i = 0; i < interface->device_count; i++)
+			add_device(machine, &interface->devices[i]);
+	}
+	return 0;
+}
+
+int machine_add_pci_device(struct machine *machine, const char *pci_address)
+{
+	struct til_device device = {0};
+
+	/* lspci leaves the domain out. */
+	snprintf(device.pci_address, sizeof(device.pci_address), "%s%s",
+	         strchr(pci_address, ':') == strrchr(pci_address, ':') ? "0000:" : "", pci_address);
+	for (char *letter = device.pci_address; *letter; letter++)
+		if (*letter >= 'A' && *letter <= 'F')
+			*letter += 'a' - 'A';
+	const char *folder = text_of("%s/bus/pci/devices/%s", machine->sysfs, device.pci_address);
+	const char *class = read_text(text_of("%s/class", folder));
+
+	if (pci_address[strspn(pci_address, "0123456789abcdefABCDEF:.")] || !class)
+		return til_fail(-ENODEV, "there is no PCI device %s; `lspci -D` lists them", pci_address);
+	if (strncmp(class, "0x02", 4) != 0)
+		return til_fail(-ENODEV, "PCI device %s is not a network card; `lspci -D` lists them", pci_address);
+	device.numa_node = (int)read_number(text_of("%s/numa_node", folder));
+	add_device(machine, &device);
+	return 0;
+}
+
+/* A busy sibling would take half of the core. */
+static cpu_set_t with_siblings(const struct machine *machine, const cpu_set_t *cpus)
+{
+	cpu_set_t whole = *cpus;
+
+	for (int cpu = 0; cpu < CPU_SETSIZE; cpu++) {
+		if (!CPU_ISSET(cpu, cpus))
+			continue;
+		cpu_set_t siblings = machine_cpus(machine, text_of("cpu/cpu%d/topology/thread_siblings_list", cpu));
+
+		if (!CPU_ISSET(0, &siblings))
+			CPU_OR(&whole, &whole, &siblings);
+	}
+	return whole;
+}
+
+static cpu_set_t default_cores(const struct machine *machine, const cpu_set_t *online)
+{
+	cpu_set_t near = machine_cpus(machine, text_of("node/node%d/cpulist", machine->nic_node));
+	cpu_set_t chosen = machine_cpus(machine, "cpu/isolated");
+	int64_t lcores = til_settings_number(machine->settings, "lcores");
+
+	if (!CPU_COUNT(&near))
+		near = *online;
+	CPU_AND(&chosen, &chosen, &near);
+	for (int cpu = CPU_SETSIZE - 1; cpu > 0 && CPU_COUNT(&chosen) < lcores; cpu--)
+		if (CPU_ISSET(cpu, &near))
+			CPU_SET(cpu, &chosen);
+	return chosen;
+}
+
+int machine_choose_cores(struct machine *machine)
+{
+	cpu_set_t online = machine_cpus(machine, "cpu/online");
+	cpu_set_t cores = parse_cpus(til_settings_text(machine->settings, "cores"));
+	cpu_set_t missing = cpus_without(&cores, &online);
+
+	if (CPU_COUNT(&online) && CPU_COUNT(&missing))
+		return til_fail(-EINVAL, "%s names CPU %s, but this host has %s",
+		                til_settings_place(machine->settings, "cores"), cpu_list(&missing), cpu_list(&online));
+	if (!CPU_COUNT(&cores))
+		cores = default_cores(machine, &online);
+	machine->cores = with_siblings(machine, &cores);
+	return 0;
+}

@@ -1,0 +1,40 @@
+/* What a host lacks, a topic at a time. `tillite setup` makes the changes, and `tillite doctor` reports them. */
+#ifndef TILLITE_COMMAND_PLAN_H
+#define TILLITE_COMMAND_PLAN_H
+
+#include "doctor/actions.h"
+
+struct wishes {
+	int64_t hugepage_bytes; /* On each node in use. */
+	const char *user;       /* Who may lock memory, besides the group tillite; NULL for nobody. */
+	const char *bind;       /* PCI addresses to hand to DPDK, or NULL. */
+	const char *driver;
+	bool keep_roce;
+};
+
+struct plan {
+	const struct machine *machine;
+	const struct wishes *wishes;
+	/* Each an object: "key", which names what it changes; "why"; and the actions to "do" and "undo" it. */
+	json_t *changes;
+	char note[TIL_ERROR_MAX]; /* What is left for a person to do or know. */
+};
+
+/* Takes over both arrays of actions. */
+void plan_change(struct plan *plan, const char *key, const char *why, json_t *forward, json_t *back);
+/* Set a kernel file, if it exists and differs. */
+void plan_value(struct plan *plan, const char *path, const char *value, const char *why);
+/* Create a file, if it differs. @p then and @p then_back, which may be NULL, make it count. */
+void plan_file(struct plan *plan, const char *path, const char *text, const char *why, json_t *then, json_t *then_back);
+void plan_note(struct plan *plan, const char *note);
+
+#define ACTIONS(...) actions_of((json_t *[]){__VA_ARGS__, NULL})
+json_t *actions_of(json_t *const *actions);
+
+typedef int planner_fn(struct plan *plan);
+
+planner_fn plan_roce, plan_binding, plan_priorities, plan_irqs;
+planner_fn plan_isolation, plan_governor;
+planner_fn plan_hugepages, plan_memlock, plan_boot;
+
+#endif

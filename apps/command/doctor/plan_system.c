@@ -1,0 +1,130 @@
+/* Memory, limits, and doing it all again at each boot. */
+#include "doctor/plan.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define BOOT_UNIT "tillite-setup.service"
+
+enum {
+	MOST_NODES = 64,
+	SMALL_PAGE_BYTES = 2 << 20,
+	LARGE_PAGE_BYTES = 1 << 30
+};
+
+/* Only ever adds, as others may be using what is there. @return Whether @p folder has hugepages at all. */
+static bool plan_pages_in(struct plan *plan, const char *folder, const char *where)
+{
+	const char *path = text_of("%s/hugepages/hugepages-2048kB/nr_hugepages", folder);
+	long long small = read_number(machine_path(plan->machine, path));
+	long long large = read_number(
+	        machine_path(plan->machine, text_of("%s/hugepages/hugepages-1048576kB/nr_hugepages", folder)));
+	long long needed = plan->wishes->hugepage_bytes - (large > 0 ? large * LARGE_PAGE_BYTES : 0);
+	long long pages = (needed + SMALL_PAGE_BYTES - 1) / SMALL_PAGE_BYTES;
+
+	if (small >= 0 && pages > small)
+		plan_value(plan, path, text_of("%lld", pages),
+		           text_of("reserve %lld MiB of hugepages%s", 2 * pages, where));
+	return small >= 0;
+}
+
+int plan_hugepages(struct plan *plan)
+{
+	const struct machine *machine = plan->machine;
+	bool planned = false;
+
+	for (int node = 0; node < MOST_NODES; node++) {
+		cpu_set_t cpus = machine_cpus(machine, text_of("node/node%d/cpulist", node));
+		bool used = cpus_overlap(&cpus, &machine->cores);
+
+		for (unsigned i = 0; i < machine->device_count; i++)
+			used |= machine->devices[i].numa_node == node;
+		if (used)
+			planned |= plan_pages_in(plan, text_of("/sys/devices/system/node/node%d", node),
+			                         text_of(" on NUMA node %d", node));
+	}
+	if (!planned && !plan_pages_in(plan, "/sys/kernel/mm", ""))
+		plan_note(plan, "this kernel offers no 2 MiB hugepages; reserve another size on its command line");
+	return 0;
+}
+
+int plan_memlock(struct plan *plan)
+{
+	const char *user = plan->wishes->user;
+
+	plan_file(plan, "/etc/security/limits.d/tillite.conf",
+	          text_of("# Written by `tillite setup`.\n@tillite - memlock unlimited%s",
+	                  user ? text_of("\n%s - memlock unlimited", user) : ""),
+	          text_of("let %s%sthe group tillite lock memory, from the next login", user ? user : "",
+	                  user ? " and " : ""),
+	          NULL, NULL);
+	return 0;
+}
+
+/* A word of ExecStart, in which systemd would otherwise expand $ and %. */
+static const char *unit_word(const char *word)
+{
+	char quoted[2 * CPU_LIST_MAX] = "";
+	size_t used = 0;
+
+	if (shell_word(word) == word)
+		return word;
+	for (; *word && used + 5 < sizeof(quoted); word++) {
+		if (strchr("$%", *word))
+			quoted[used++] = *word;
+		used += (size_t)snprintf(quoted + used, sizeof(quoted) - used,
+		                         *word < ' ' || strchr("\"\\", *word) ? "\\x%02x" : "%c", (unsigned char)*word);
+	}
+	return text_of("\"%s\"", quoted);
+}
+
+static const char *with_flag(const char *command, const char *flag, const char *value)
+{
+	return value && *value ? text_of("%s --%s %s", command, flag, unit_word(value)) : command;
+}
+
+static const char *boot_command(const struct plan *plan, const char *program)
+{
+	static const char *const repeated[] = {"interface", "udp-port", "dscp", "ecn"};
+	const struct til_settings *settings = plan->machine->settings;
+	const struct wishes *wishes = plan->wishes;
+	const char *command =
+	        text_of("%s setup --apply --hugepages %" PRId64 "M%s", unit_word(program),
+	                (wishes->hugepage_bytes + (1 << 20) - 1) >> 20, wishes->keep_roce ? " --keep-roce" : "");
+
+	for (size_t i = 0; i < sizeof(repeated) / sizeof(repeated[0]); i++)
+		if (til_settings_given(settings, repeated[i]))
+			command = text_of("%s --%s=%s", command, repeated[i],
+			                  unit_word(til_settings_text(settings, repeated[i])));
+	command = with_flag(command, "cores", cpu_list(&plan->machine->cores));
+	command = with_flag(command, "user", wishes->user);
+	command = with_flag(command, "bind", wishes->bind);
+	return with_flag(command, "driver", wishes->bind ? wishes->driver : NULL);
+}
+
+int plan_boot(struct plan *plan)
+{
+	const char *wanted_by = "/etc/systemd/system/multi-user.target.wants/" BOOT_UNIT;
+	char program[PATH_MAX];
+
+	if (!find_tool(plan->machine, "systemctl")) {
+		plan_note(plan, "there is no systemd, so run this command again after each boot");
+		return 0;
+	}
+	if (!realpath("/proc/self/exe", program))
+		return til_fail(-errno, "cannot find this program in /proc/self/exe: %s", strerror(errno));
+	plan_file(plan, "/etc/systemd/system/" BOOT_UNIT,
+	          text_of("# Written by `tillite setup`.\n[Unit]\nDescription=Prepare this host for tillite\n"
+	                  "Wants=network-online.target\nAfter=network-online.target\nBefore=tillite-server.service\n\n"
+	                  "[Service]\nType=oneshot\nRemainAfterExit=yes\nExecStart=%s\n\n"
+	                  "[Install]\nWantedBy=multi-user.target",
+	                  boot_command(plan, program)),
+	          "keep these changes for the next boot", NULL, NULL);
+	if (!read_text(machine_path(plan->machine, wanted_by)))
+		plan_change(plan, wanted_by, "make them at each boot",
+		            ACTIONS(ACTION("run", "systemctl", "enable", BOOT_UNIT)),
+		            ACTIONS(ACTION("remove", wanted_by)));
+	return 0;
+}
