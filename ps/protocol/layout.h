@@ -10,6 +10,7 @@
 #define PS_MAX_ROW_BYTES 65536u
 /* The most ids that a shard handles in one slice of its loop. */
 #define PS_SLICE_IDS 256u
+#define PS_BATCH_BYTES 16384u
 
 static inline bool ps_updates_whole_rows(const struct til_ps_table_options *table)
 {
@@ -30,17 +31,19 @@ static inline uint64_t ps_chunk_length(const struct til_ps_table_options *table)
 }
 
 static inline struct ps_range ps_table_range(const struct til_ps_table_options *table, uint32_t id, uint32_t shard,
-					     uint32_t shard_count)
+                                             uint32_t shard_count)
 {
 	return ps_dense_range(table->length, ps_chunk_length(table), id, shard, shard_count);
 }
 
-/* Pushed rows travel in batches of this many ids and then their rows, which a shard applies as each arrives. */
+/* Pushed rows travel in batches of this many ids, a power of two, and then their rows. */
 static inline uint32_t ps_batch_rows(size_t row_bytes)
 {
-	size_t rows = 16384 / (sizeof(uint64_t) + row_bytes);
+	uint32_t rows = PS_SLICE_IDS;
 
-	return rows < 1 ? 1 : rows > PS_SLICE_IDS ? PS_SLICE_IDS : (uint32_t)rows;
+	while (rows > 1 && rows * row_bytes > PS_BATCH_BYTES)
+		rows /= 2;
+	return rows;
 }
 
 static inline size_t ps_collective_element_size(const struct ps_collective_extension *collective)
@@ -49,7 +52,7 @@ static inline size_t ps_collective_element_size(const struct ps_collective_exten
 }
 
 static inline struct ps_range ps_collective_range(const struct ps_collective_extension *collective, uint32_t number,
-						  uint32_t shard, uint32_t shard_count)
+                                                  uint32_t shard, uint32_t shard_count)
 {
 	uint64_t chunk = PS_CHUNK_BYTES / ps_collective_element_size(collective);
 
@@ -58,7 +61,7 @@ static inline struct ps_range ps_collective_range(const struct ps_collective_ext
 
 /* The part of @share that worker @rank supplies. */
 static inline struct ps_range ps_collective_supply(const struct ps_collective_extension *collective,
-						   struct ps_range share, uint32_t rank, uint32_t worker_count)
+                                                   struct ps_range share, uint32_t rank, uint32_t worker_count)
 {
 	struct ps_range none = {share.begin, share.begin};
 

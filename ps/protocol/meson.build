@@ -1,0 +1,1 @@
+ps_sources += files('id_index.c')

@@ -19,15 +19,16 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "messages are laid out
 #define PS_PROTOCOL_VERSION 1
 #define PS_TOKEN_BYTES 16
 #define PS_MAX_IDS (UINT32_C(1) << 28)
+#define PS_MAX_MESSAGE_BYTES (UINT64_C(1) << 40)
 
 enum ps_op {
 	PS_OP_DENSE = 1,      /* target: the table. Body: the shard's share of the values. */
-	PS_OP_ROWS = 2,	      /* target: the table; count: ids. Body: ids to pull, or batches of ids and their rows. */
-	PS_OP_RATE = 3,	      /* target: the table; count: the learning rate's bits, as a double. */
+	PS_OP_ROWS = 2,       /* target: the table; count: ids. Body: ids to pull, or batches of ids and their rows. */
+	PS_OP_RATE = 3,       /* target: the table; count: the learning rate's bits, as a double. */
 	PS_OP_COLLECTIVE = 4, /* target: its number in the job. Body: this worker's values within the shard's share. */
-	PS_OP_CALL = 5,	      /* target: the service. Body: the parts, joined. */
-	PS_OP_PUT = 6,	      /* A named tensor. target: its receiver. Parts: the name, the bytes. */
-	PS_OP_TAKE = 7,	      /* target: its sender; count: nanoseconds to wait. Parts: the name. */
+	PS_OP_CALL = 5,       /* target: the service. Body: the parts, joined. */
+	PS_OP_PUT = 6,        /* A named tensor. target: its receiver. Parts: the name, the bytes. */
+	PS_OP_TAKE = 7,       /* target: its sender; count: nanoseconds to wait. Parts: the name. */
 	PS_OP_REPLY = 0x80,   /* With a status, the body is a sentence. */
 	PS_OP_MORE = 0x81,    /* count: the offset in the reply's body. */
 	PS_OP_WAITING = 0x82, /* Not the answer. Body: a sentence on what the request waits for. */
@@ -48,7 +49,7 @@ struct ps_head {
 	uint8_t magic;
 	uint8_t op;
 	uint8_t flags;
-	uint8_t status;	  /* In a reply: 0, or a Linux errno. ECONNABORTED fails the job. */
+	uint8_t status;   /* In a reply: 0, or a Linux errno. ECONNABORTED fails the job. */
 	uint32_t request; /* The worker's number for it, which answers repeat. */
 	uint32_t target;
 	uint32_t round; /* The worker's earlier pushes to the table. */
@@ -62,7 +63,11 @@ struct ps_window_extension {
 	uint32_t unused;
 };
 
-enum ps_collective_kind { PS_ALLREDUCE, PS_BROADCAST, PS_ALLGATHER };
+enum ps_collective_kind {
+	PS_ALLREDUCE,
+	PS_BROADCAST,
+	PS_ALLGATHER
+};
 
 struct ps_collective_extension {
 	uint64_t length; /* Of the whole result: elements of an allreduce, else bytes. */
@@ -98,7 +103,9 @@ struct ps_welcome {
 /* The service of a process's shard number @index, which the connection manager gives to lcore `service % count`. */
 static inline uint16_t ps_service(uint32_t index, uint32_t count)
 {
-	enum { FIRST_SERVICE = 20000 };
+	enum {
+		FIRST_SERVICE = 20000
+	};
 
 	return (uint16_t)((FIRST_SERVICE + count - 1) / count * count + index);
 }

@@ -31,7 +31,7 @@ static inline uint32_t ps_shard_of_id(uint64_t id, uint32_t shard_count)
  * units lies on few shards, starting from shard @rotation, so that small tensors spread too.
  */
 static inline struct ps_range ps_dense_range(uint64_t length, uint64_t unit, uint32_t rotation, uint32_t shard,
-					     uint32_t shard_count)
+                                             uint32_t shard_count)
 {
 	uint64_t units = (length + unit - 1) / unit;
 	uint64_t place = (shard + shard_count - rotation % shard_count) % shard_count;

@@ -1,0 +1,4 @@
+ps_sources += files(
+  'call.c', 'collective.c', 'connection.c', 'dense.c', 'exchange.c', 'mailbox.c', 'round.c', 'rows.c', 'shard.c',
+  'table.c',
+)

@@ -40,10 +40,10 @@ struct ps_channel_events {
 struct ps_channel_ops {
 	/* @head is always copied. Unless the whole is inline, @body must last until sent and @cookie is not NULL. */
 	int (*send)(struct ps_channel *channel, const void *head, uint32_t head_bytes, const void *body,
-		    uint32_t body_bytes, void *cookie);
+	            uint32_t body_bytes, void *cookie);
 	/* @cookie is not NULL. */
 	int (*write)(struct ps_channel *channel, const void *data, uint32_t bytes, uint64_t address, uint32_t rkey,
-		     void *cookie);
+	             void *cookie);
 	/* Let this channel's peer write to @data. */
 	int (*open_window)(struct ps_channel *channel, void *data, uint64_t bytes, struct ps_window *window);
 	/* With @filled, the buffer holds what the peer wrote on return. Also allowed once the channel has closed. */
@@ -76,7 +76,7 @@ struct ps_transport_ops {
 	unsigned (*poll)(struct ps_transport *transport);
 	/* As til_ps_register() and til_ps_unregister(). */
 	int (*register_memory)(struct ps_transport *transport, void *address, size_t bytes, unsigned flags,
-			       int dmabuf_fd);
+	                       int dmabuf_fd);
 	int (*unregister_memory)(struct ps_transport *transport, void *address);
 	/* After its channels. */
 	void (*destroy)(struct ps_transport *transport);

@@ -1,0 +1,3 @@
+ps_sources += files(
+  'call.c', 'collective.c', 'dense.c', 'leg.c', 'reply.c', 'request.c', 'route.c', 'rows.c', 'steps.c', 'worker.c',
+)

@@ -1,0 +1,183 @@
+#include "server/state.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+enum {
+	PART_ALIGNMENT = 16
+};
+
+static size_t aligned(size_t bytes)
+{
+	return (bytes + PART_ALIGNMENT - 1) / PART_ALIGNMENT * PART_ALIGNMENT;
+}
+
+void ps_call_release(struct ps_call *call)
+{
+	if (atomic_load_explicit(&call->references, memory_order_acquire) == 1 ||
+	    atomic_fetch_sub_explicit(&call->references, 1, memory_order_acq_rel) == 1)
+		free(call);
+}
+
+static void take_parts(struct ps_exchange *exchange, const uint8_t *data, size_t bytes)
+{
+	ps_scatter(((struct ps_call *)exchange->work)->incoming.message.parts, exchange->received, data, bytes);
+}
+
+static void hand_over(struct ps_exchange *exchange)
+{
+	struct ps_shard *shard = exchange->connection->shard;
+	struct ps_call *call = exchange->work;
+
+	exchange->taken = NULL;
+	atomic_store_explicit(&call->host, shard->options.context, memory_order_relaxed);
+	LIST_INSERT_HEAD(&shard->calls, call, unanswered);
+	if (exchange->head.op != PS_OP_CALL)
+		ps_mailbox_take_call(shard, call);
+	else if (shard->options.called && call->service < TIL_PS_MAX_SERVICES)
+		shard->options.called(shard->options.context, call);
+	else
+		ps_call_fail(call, -ENOENT, "the server has no such service");
+}
+
+void ps_call_begin(struct ps_exchange *exchange, const struct ps_parts_extension *parts)
+{
+	uint64_t limit = ps_options_of(exchange)->message_max, total = 0;
+	size_t room = aligned(sizeof(struct ps_call));
+	struct ps_call *call;
+	bool fits = true;
+
+	for (int part = 0; part < TIL_PS_MAX_PARTS; part++) {
+		fits &= parts->bytes[part] <= limit;
+		total += parts->bytes[part];
+	}
+	if (total != exchange->head.bytes) {
+		ps_exchange_fail(exchange, -EPROTO, "a call's parts do not add up to its size");
+		return;
+	}
+	call = fits && total <= limit ? malloc(room + total + (size_t)TIL_PS_MAX_PARTS * PART_ALIGNMENT) : NULL;
+	if (!call) {
+		ps_exchange_fail(exchange, -ENOMEM, "the server has no memory for a message of %" PRIu64 " bytes",
+		                 total);
+		return;
+	}
+	call->incoming.worker = (int)exchange->connection->rank;
+	call->incoming.priority = exchange->connection->urgent;
+	for (int part = 0; part < TIL_PS_MAX_PARTS; part++) {
+		call->incoming.message.parts[part] = (struct til_ps_part){(uint8_t *)call + room, parts->bytes[part]};
+		room += aligned(parts->bytes[part]);
+	}
+	call->service = exchange->head.target;
+	atomic_init(&call->references, 1);
+	call->exchange = exchange;
+	exchange->work = call;
+	exchange->take = take_parts;
+	exchange->taken = hand_over;
+}
+
+void ps_call_orphan(struct ps_exchange *exchange)
+{
+	struct ps_call *call = exchange->work;
+
+	call->exchange = NULL;
+	if (exchange->taken == hand_over)
+		ps_call_release(call);
+}
+
+void ps_calls_detach(struct ps_shard *shard)
+{
+	struct ps_call *call;
+
+	LIST_FOREACH (call, &shard->calls, unanswered)
+		call->host = NULL;
+}
+
+/* Returns the exchange to answer on, if its worker is still there. */
+static struct ps_exchange *mark_answered(struct ps_call *call)
+{
+	struct ps_exchange *exchange = call->exchange;
+
+	LIST_REMOVE(call, unanswered);
+	atomic_store_explicit(&call->host, NULL, memory_order_relaxed);
+	call->exchange = NULL;
+	if (exchange)
+		exchange->work = NULL;
+	return exchange;
+}
+
+void ps_call_fail(struct ps_call *call, int error, const char *reason)
+{
+	struct ps_exchange *exchange = mark_answered(call);
+
+	if (exchange)
+		ps_exchange_fail(exchange, error, "%s", reason);
+	ps_call_release(call);
+}
+
+void ps_call_refuse(struct ps_call *call, const char *reason)
+{
+	ps_call_fail(call, -EREMOTEIO, reason);
+}
+
+static int copy_sources(struct ps_exchange *exchange)
+{
+	uint8_t *to;
+
+	if (ps_buffer_reserve(&exchange->owned, exchange->reply_bytes))
+		return -ENOMEM;
+	to = exchange->owned.data;
+	for (int part = 0; part < TIL_PS_MAX_PARTS; part++) {
+		struct til_ps_part *source = &exchange->sources[part];
+
+		if (source->bytes) {
+			source->data = memcpy(to, source->data, source->bytes);
+			to += source->bytes;
+		}
+	}
+	return 0;
+}
+
+/* What a lent reply holds on to: its memory may be the call's own. */
+struct loan {
+	struct ps_call *call;
+	void (*sent)(void *context);
+	void *context;
+};
+
+static void end_loan(void *context)
+{
+	struct loan *loan = context;
+
+	loan->sent(loan->context);
+	ps_call_release(loan->call);
+}
+
+int ps_call_answer(struct ps_call *call, const struct til_ps_message *reply, void (*sent)(void *context), void *context)
+{
+	struct ps_exchange *exchange = mark_answered(call);
+	struct loan loan = {call, sent, context};
+	int status = 0;
+
+	if (exchange) {
+		exchange->in_parts = true;
+		for (int part = 0; part < TIL_PS_MAX_PARTS; part++) {
+			exchange->sources[part] = reply ? reply->parts[part] : (struct til_ps_part){0};
+			exchange->reply_bytes += exchange->sources[part].bytes;
+		}
+		status = sent ? ps_buffer_reserve(&exchange->owned, sizeof(loan)) : copy_sources(exchange);
+	}
+	if (exchange && !status && sent) {
+		exchange->release = end_loan;
+		exchange->release_context = memcpy(exchange->owned.data, &loan, sizeof(loan));
+		ps_exchange_finish(exchange);
+		return 0;
+	}
+	if (status)
+		ps_exchange_fail(exchange, status, "the server has no memory for its answer");
+	else if (exchange)
+		ps_exchange_finish(exchange);
+	if (sent)
+		sent(context);
+	ps_call_release(call);
+	return status;
+}

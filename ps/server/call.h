@@ -1,0 +1,26 @@
+/* A call or named tensor that has arrived. It is counted, so its bytes can outlive its answer and its shard. */
+#ifndef PS_CALL_H
+#define PS_CALL_H
+
+#include <stdatomic.h>
+#include <sys/queue.h>
+#include <tillite/ps_call.h>
+
+struct ps_call {
+	struct til_ps_incoming incoming; /* First, so that each pointer converts to the other. */
+	uint32_t service;
+	atomic_uint references;
+	void *_Atomic host;           /* The shard's context while the call is unanswered and the shard exists. */
+	struct ps_exchange *exchange; /* NULL once answered, or if its worker has gone. */
+	LIST_ENTRY(ps_call) unanswered;
+	STAILQ_ENTRY(ps_call) queued; /* For the host. */
+};
+
+/* Both give up the host's reference. They mean what til_ps_reply() and til_ps_refuse() do. */
+int ps_call_answer(struct ps_call *call, const struct til_ps_message *reply, void (*sent)(void *context),
+                   void *context);
+void ps_call_refuse(struct ps_call *call, const char *reason);
+/* Any thread. */
+void ps_call_release(struct ps_call *call);
+
+#endif

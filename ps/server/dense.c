@@ -1,0 +1,183 @@
+/* Requests on dense tables. Pushed values are applied straight from the receive buffer. */
+#include "server/table.h"
+
+#include "store/reduce.h"
+#include <inttypes.h>
+
+static long gather_narrowed(struct ps_exchange *exchange, uint8_t *block)
+{
+	const struct ps_table *table = exchange->table;
+	size_t bytes = ps_min(exchange->ready - exchange->sent, PS_CHUNK_BYTES);
+
+	ps_narrow(block, (const float *)ps_dense_values(table->store) + (exchange->sent >> table->shift),
+	          bytes >> table->shift, table->options.type);
+	return (long)bytes;
+}
+
+static void prepare_reply(struct ps_exchange *exchange)
+{
+	const struct ps_table *table = exchange->table;
+
+	exchange->reply_bytes = table->bytes;
+	if (ps_state_type(table->options.type) == table->options.type)
+		exchange->sources[0] = (struct til_ps_part){(void *)ps_dense_values(table->store), table->bytes};
+	else
+		exchange->gather = gather_narrowed;
+}
+
+static void take_set(struct ps_exchange *exchange, const uint8_t *data, size_t bytes)
+{
+	const struct ps_table *table = exchange->table;
+
+	ps_dense_set(table->store, exchange->received >> table->shift, bytes >> table->shift, data);
+}
+
+static void apply(struct ps_exchange *exchange, uint64_t offset, const uint8_t *data, size_t bytes)
+{
+	const struct ps_table *table = exchange->table;
+
+	ps_dense_update(table->store, &exchange->update, offset >> table->shift, bytes >> table->shift, data, NULL);
+}
+
+static void take_push(struct ps_exchange *exchange, const uint8_t *data, size_t bytes)
+{
+	apply(exchange, exchange->received, data, bytes);
+}
+
+/* The reply follows the push chunk by chunk, while each is still in the cache. */
+static void take_push_and_answer(struct ps_exchange *exchange, const uint8_t *data, size_t bytes)
+{
+	uint64_t applied = (exchange->received + bytes) / PS_CHUNK_BYTES * PS_CHUNK_BYTES;
+
+	apply(exchange, exchange->received, data, bytes);
+	if (applied > exchange->ready)
+		ps_exchange_offer(exchange, applied);
+}
+
+static void take_rows(struct ps_exchange *exchange, const uint8_t *data, size_t bytes)
+{
+	ps_connection_assemble(exchange, data, bytes, exchange->table->row_bytes, apply);
+}
+
+static void pushed(struct ps_exchange *exchange)
+{
+	ps_table_count_push(exchange->table, exchange->connection->rank);
+	if (exchange->head.flags & PS_FLAG_PULL)
+		ps_table_answer_pull(exchange);
+	else
+		ps_exchange_finish(exchange);
+}
+
+static void begin_push(struct ps_exchange *exchange)
+{
+	const struct ps_table *table = exchange->table;
+	bool answers_early = exchange->head.flags & PS_FLAG_WINDOW && table->options.consistency == TIL_PS_ASYNC;
+
+	ps_store_begin_update(table->store, 1, &exchange->update);
+	exchange->take = ps_updates_whole_rows(&table->options) ? take_rows
+	                 : answers_early                        ? take_push_and_answer
+	                                                        : take_push;
+	exchange->taken = pushed;
+}
+
+static void finish_elements(void *context, uint64_t at, size_t count, const void *last, void *wide_sum)
+{
+	struct ps_table *table = context;
+
+	ps_table_begin_round_update(table);
+	ps_dense_update(table->store, &table->update, at, count, last, wide_sum);
+}
+
+static void offer_closed_chunks(struct ps_table *table)
+{
+	uint64_t closed = ps_round_closed(&table->round) << table->shift;
+	struct ps_exchange *exchange;
+
+	if (closed == table->offered || closed == table->bytes)
+		return;
+	table->offered = closed;
+	TAILQ_FOREACH (exchange, &table->pushes, parked)
+		ps_exchange_offer(exchange, closed);
+}
+
+static bool end_round_if_closed(struct ps_table *table)
+{
+	if (table->round.finished != table->round.options.length)
+		return false;
+	ps_round_restart(&table->round);
+	table->offered = 0;
+	ps_table_end_round(table);
+	return true;
+}
+
+static void take_share(struct ps_exchange *exchange, const uint8_t *data, size_t bytes)
+{
+	struct ps_table *table = exchange->table;
+
+	ps_round_add(&table->round, exchange->connection->rank, exchange->received >> table->shift,
+	             bytes >> table->shift, data);
+	offer_closed_chunks(table);
+}
+
+static void share_taken(struct ps_exchange *exchange)
+{
+	struct ps_table *table = exchange->table;
+	uint32_t rank = exchange->connection->rank;
+
+	if (end_round_if_closed(table))
+		ps_shard_note_last(table->shard, rank);
+}
+
+void ps_dense_excuse(struct ps_table *table, uint32_t rank)
+{
+	ps_round_excuse(&table->round, rank);
+	if (!end_round_if_closed(table))
+		offer_closed_chunks(table);
+}
+
+int ps_dense_init_round(struct ps_table *table, uint32_t workers)
+{
+	struct ps_round_options options = {
+	        .length = table->bytes >> table->shift,
+	        .chunk_length = ps_chunk_length(&table->options),
+	        .type = table->options.type,
+	        .reduction = TIL_PS_REDUCE_SUM,
+	        .workers = workers,
+	        .in_rank_order = table->options.flags & TIL_PS_DETERMINISTIC,
+	        .whole_chunks = ps_updates_whole_rows(&table->options),
+	        .context = table,
+	        .finish = finish_elements,
+	};
+
+	return ps_round_init(&table->round, &options, true);
+}
+
+void ps_dense_begin(struct ps_exchange *exchange)
+{
+	struct ps_table *table = ps_table_of(exchange, false);
+	unsigned operation = exchange->head.flags & PS_FLAG_OPERATION;
+
+	if (!table)
+		return;
+	if (!operation || operation > TIL_PS_SET || !table->bytes ||
+	    exchange->head.bytes != (operation == TIL_PS_PULL ? 0 : table->bytes)) {
+		ps_exchange_fail(exchange, -EPROTO,
+		                 "operation %u with %" PRIu64 " bytes does not fit the %" PRIu64
+		                 " of table \"%s\" here",
+		                 operation, exchange->head.bytes, table->bytes, table->name);
+		return;
+	}
+	if (operation & TIL_PS_PULL)
+		prepare_reply(exchange);
+	if (operation == TIL_PS_PULL) {
+		exchange->taken = ps_table_answer_pull;
+	} else if (operation == TIL_PS_SET) {
+		exchange->take = take_set;
+		exchange->taken = ps_exchange_finish;
+	} else if (table->options.consistency != TIL_PS_SYNC) {
+		begin_push(exchange);
+	} else if (ps_table_join_round(exchange)) {
+		exchange->take = take_share;
+		exchange->taken = share_taken;
+	}
+}

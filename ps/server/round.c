@@ -1,0 +1,153 @@
+#include "server/round.h"
+
+#include "protocol/layout.h"
+#include "store/reduce.h"
+#include <string.h>
+
+static size_t wide_size(const struct ps_round *round)
+{
+	return ps_type_size(ps_state_type(round->options.type));
+}
+
+static void *sum_at(const struct ps_round *round, uint64_t at)
+{
+	return (uint8_t *)round->sum.data + at * wide_size(round);
+}
+
+static uint8_t *copy_at(const struct ps_round *round, uint32_t rank, uint64_t at)
+{
+	return (uint8_t *)round->copies.data + (rank * round->options.length + at) * ps_type_size(round->options.type);
+}
+
+static int reserve(struct ps_buffer *buffer, size_t bytes, bool touch)
+{
+	int status = ps_buffer_reserve(buffer, bytes);
+
+	if (!status && touch && bytes)
+		memset(buffer->data, 0, bytes);
+	return status;
+}
+
+int ps_round_init(struct ps_round *round, const struct ps_round_options *options, bool touch)
+{
+	uint64_t chunks = options->length / options->chunk_length + 1;
+	int status;
+
+	round->options = *options;
+	/* Two values have one sum in either order. */
+	round->options.in_rank_order &= options->workers > 2;
+	round->expected = options->workers;
+	status = reserve(&round->arrivals, chunks * sizeof(uint32_t), true);
+	if (!status && (options->workers > 1 || options->whole_chunks))
+		status = reserve(&round->sum, options->length * wide_size(round), touch);
+	if (!status && round->options.in_rank_order) {
+		status = reserve(&round->copies, options->workers * options->length * ps_type_size(options->type),
+		                 touch);
+		if (!status)
+			status = ps_buffer_reserve(&round->present, options->workers);
+		if (!status)
+			memset(round->present.data, true, options->workers);
+	}
+	ps_round_restart(round);
+	return status;
+}
+
+void ps_round_free(struct ps_round *round)
+{
+	ps_buffer_free(&round->sum);
+	ps_buffer_free(&round->arrivals);
+	ps_buffer_free(&round->copies);
+	ps_buffer_free(&round->present);
+}
+
+void ps_round_restart(struct ps_round *round)
+{
+	round->filled = round->finished = round->open_chunk = 0;
+	round->open_end = ps_min(round->options.chunk_length, round->options.length);
+}
+
+static void accumulate(struct ps_round *round, uint64_t at, size_t count, const uint8_t *values)
+{
+	const struct ps_round_options *options = &round->options;
+	size_t added = round->filled > at ? ps_min(count, round->filled - at) : 0;
+
+	if (added)
+		ps_reduce(sum_at(round, at), values, added, options->type, options->reduction);
+	if (added < count) {
+		ps_widen(sum_at(round, at + added), values + added * ps_type_size(options->type), count - added,
+		         options->type);
+		round->filled = at + count;
+	}
+}
+
+static void finish_sum_to(struct ps_round *round, uint64_t end)
+{
+	uint64_t at = round->finished;
+
+	if (at == end)
+		return;
+	for (uint32_t rank = 0; round->options.in_rank_order && rank < round->options.workers; rank++)
+		if (((const bool *)round->present.data)[rank])
+			accumulate(round, at, end - at, copy_at(round, rank, at));
+	round->options.finish(round->options.context, at, end - at, NULL, sum_at(round, at));
+	round->finished = end;
+}
+
+static void close_full_chunks(struct ps_round *round)
+{
+	uint32_t *arrivals = round->arrivals.data;
+
+	while (round->expected && arrivals[round->open_chunk] == round->expected) {
+		finish_sum_to(round, round->open_end);
+		arrivals[round->open_chunk++] = 0;
+		round->open_end = ps_min(round->open_end + round->options.chunk_length, round->options.length);
+		if (round->finished == round->options.length)
+			break;
+	}
+}
+
+static void add_within_chunk(struct ps_round *round, uint32_t rank, uint64_t chunk, uint64_t at, size_t count,
+                             const uint8_t *values)
+{
+	const struct ps_round_options *options = &round->options;
+	bool is_last = ((const uint32_t *)round->arrivals.data)[chunk] + 1 == round->expected;
+
+	if (options->in_rank_order) {
+		memcpy(copy_at(round, rank, at), values, count * ps_type_size(options->type));
+	} else if (is_last && !options->whole_chunks) {
+		finish_sum_to(round, at);
+		options->finish(options->context, at, count, values, round->expected > 1 ? sum_at(round, at) : NULL);
+		round->finished = at + count;
+	} else {
+		accumulate(round, at, count, values);
+	}
+}
+
+void ps_round_add(struct ps_round *round, uint32_t rank, uint64_t at, size_t count, const void *values)
+{
+	const struct ps_round_options *options = &round->options;
+	const uint8_t *next = values;
+
+	while (count) {
+		uint64_t chunk = at < round->open_end ? round->open_chunk : at / options->chunk_length;
+		uint64_t end = ps_min((chunk + 1) * options->chunk_length, options->length);
+		size_t taken = ps_min(count, end - at);
+
+		add_within_chunk(round, rank, chunk, at, taken, next);
+		at += taken;
+		count -= taken;
+		next += taken * ps_type_size(options->type);
+		if (at == end) {
+			((uint32_t *)round->arrivals.data)[chunk]++;
+			close_full_chunks(round);
+		}
+	}
+}
+
+void ps_round_excuse(struct ps_round *round, uint32_t rank)
+{
+	round->expected--;
+	if (round->options.in_rank_order)
+		((bool *)round->present.data)[rank] = false;
+	close_full_chunks(round);
+}

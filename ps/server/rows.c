@@ -1,0 +1,253 @@
+/* Requests on sparse tables. Pushes are applied a batch at a time as they arrive, and pulls a slice at a time. */
+#include "server/table.h"
+
+#include "store/reduce.h"
+#include <inttypes.h>
+#include <string.h>
+
+static size_t entry_bytes(const struct ps_table *table)
+{
+	return sizeof(uint64_t) + table->row_bytes;
+}
+
+static size_t batch_bytes(const struct ps_table *table)
+{
+	return ps_batch_rows(table->row_bytes) * entry_bytes(table);
+}
+
+static size_t wide_row_bytes(const struct ps_table *table)
+{
+	return table->options.row_length * ps_type_size(ps_state_type(table->options.type));
+}
+
+static long gather_rows(struct ps_exchange *exchange, uint8_t *block)
+{
+	struct ps_table *table = exchange->table;
+	uint64_t first = exchange->sent / table->row_bytes;
+	size_t count = ps_min(exchange->head.count - first, ps_batch_rows(table->row_bytes));
+	int status = ps_sparse_pull(table->store, (const uint64_t *)exchange->owned.data + first, count, block);
+
+	return status ? status : (long)(count * table->row_bytes);
+}
+
+static void take_ids(struct ps_exchange *exchange, const uint8_t *data, size_t bytes)
+{
+	if (ps_buffer_reserve(&exchange->owned, exchange->received + bytes))
+		ps_exchange_fail(exchange, -ENOMEM, "the server is %s", til_last_error());
+	else
+		memcpy((uint8_t *)exchange->owned.data + exchange->received, data, bytes);
+}
+
+static void pushed(struct ps_exchange *exchange)
+{
+	/* A refused push counts too, as its worker counts it, or the two clocks would drift apart. */
+	if (exchange->head.flags & PS_FLAG_PUSH)
+		ps_table_count_push(exchange->table, exchange->connection->rank);
+	ps_exchange_finish(exchange);
+}
+
+static void apply_batch(struct ps_exchange *exchange, uint64_t offset, const uint8_t *batch, size_t bytes)
+{
+	struct ps_table *table = exchange->table;
+	size_t count = bytes / entry_bytes(table);
+	const uint8_t *rows = batch + count * sizeof(uint64_t);
+	int status = exchange->head.flags & PS_FLAG_SET
+	                     ? ps_sparse_set(table->store, batch, count, rows)
+	                     : ps_sparse_update(table->store, &exchange->update, batch, count, rows, false);
+
+	(void)offset;
+	if (status) {
+		ps_exchange_fail(exchange, status, "%s", til_last_error());
+		exchange->taken = pushed;
+	}
+}
+
+static void take_batches(struct ps_exchange *exchange, const uint8_t *data, size_t bytes)
+{
+	ps_connection_assemble(exchange, data, bytes, batch_bytes(exchange->table), apply_batch);
+}
+
+static int add_batch(struct ps_table *table, const uint8_t *batch, size_t bytes)
+{
+	struct ps_row_round *round = &table->rows;
+	const struct til_ps_table_options *options = &table->options;
+	size_t count = bytes / entry_bytes(table), wide_bytes = wide_row_bytes(table);
+	int status = ps_id_index_reserve(&round->index, count);
+
+	if (!status)
+		status = ps_buffer_reserve(&round->sums, (round->index.count + count) * wide_bytes);
+	for (size_t i = 0; !status && i < count; i++) {
+		const uint8_t *row = batch + count * sizeof(uint64_t) + i * table->row_bytes;
+		uint32_t known = round->index.count, number;
+		uint8_t *sum;
+		uint64_t id;
+
+		memcpy(&id, batch + i * sizeof(id), sizeof(id));
+		number = ps_id_index_add(&round->index, id);
+		sum = (uint8_t *)round->sums.data + number * wide_bytes;
+		if (number == known)
+			ps_widen(sum, row, options->row_length, options->type);
+		else
+			ps_reduce(sum, row, options->row_length, options->type, TIL_PS_REDUCE_SUM);
+	}
+	return status;
+}
+
+/* Part of a sum is lost, so the round can never be right. */
+static void fail_share(struct ps_exchange *exchange)
+{
+	ps_exchange_fail(exchange, -ECONNABORTED, "a round of table \"%s\" failed on the server: %s",
+	                 exchange->table->name, til_last_error());
+}
+
+static void add_arriving_batch(struct ps_exchange *exchange, uint64_t offset, const uint8_t *batch, size_t bytes)
+{
+	(void)offset;
+	if (add_batch(exchange->table, batch, bytes))
+		fail_share(exchange);
+}
+
+static void take_share(struct ps_exchange *exchange, const uint8_t *data, size_t bytes)
+{
+	struct ps_table *table = exchange->table;
+	struct ps_row_copy *copy = table->rows.copies ? &table->rows.copies[exchange->connection->rank] : NULL;
+
+	if (!copy) {
+		ps_connection_assemble(exchange, data, bytes, batch_bytes(table), add_arriving_batch);
+	} else if (ps_buffer_reserve(&copy->batches, copy->bytes + bytes)) {
+		fail_share(exchange);
+	} else {
+		memcpy((uint8_t *)copy->batches.data + copy->bytes, data, bytes);
+		copy->bytes += bytes;
+	}
+}
+
+void ps_rows_check_round(struct ps_table *table)
+{
+	if (table->rows.closing || !table->rows.arrived || table->rows.arrived != table->members)
+		return;
+	table->rows.closing = true;
+	TAILQ_INSERT_TAIL(&table->shard->closing, table, closing_link);
+}
+
+static void share_taken(struct ps_exchange *exchange)
+{
+	struct ps_table *table = exchange->table;
+
+	if (++table->rows.arrived == table->members)
+		ps_shard_note_last(table->shard, exchange->connection->rank);
+	ps_rows_check_round(table);
+}
+
+/* Sum one more batch of the buffered pushes, in rank order. Returns 1 if there was one. */
+static int sum_next_copy(struct ps_table *table)
+{
+	struct ps_row_round *round = &table->rows;
+
+	for (; round->copies && round->summed_ranks < table->shard->options.worker_count; round->summed_ranks++) {
+		struct ps_row_copy *copy = &round->copies[round->summed_ranks];
+		size_t bytes = ps_min(copy->bytes - round->summed_bytes, batch_bytes(table));
+
+		if (bytes) {
+			int status = add_batch(table, (const uint8_t *)copy->batches.data + round->summed_bytes, bytes);
+
+			round->summed_bytes += bytes;
+			return status ? status : 1;
+		}
+		round->summed_bytes = 0;
+	}
+	return 0;
+}
+
+/* Apply one more slice of the sums. Returns 1 if some are left. */
+static int apply_next_sums(struct ps_table *table)
+{
+	struct ps_row_round *round = &table->rows;
+	uint32_t first = round->applied;
+	uint32_t count = (uint32_t)ps_min(round->index.count - first, ps_batch_rows(table->row_bytes));
+	int status = 0;
+
+	ps_table_begin_round_update(table);
+	if (count)
+		status = ps_sparse_update(table->store, &table->update, (const uint64_t *)round->index.ids.data + first,
+		                          count, (const uint8_t *)round->sums.data + first * wide_row_bytes(table),
+		                          true);
+	round->applied += count;
+	return status ? status : round->applied < round->index.count;
+}
+
+bool ps_rows_close_round(struct ps_table *table)
+{
+	struct ps_row_round *round = &table->rows;
+	int status;
+
+	if (table->missing >= 0)
+		return false;
+	status = sum_next_copy(table);
+	if (!status)
+		status = apply_next_sums(table);
+	if (status > 0)
+		return true;
+	if (status)
+		ps_exchange_fail_all(&table->pushes, status, til_last_error());
+	for (uint32_t rank = 0; round->copies && rank < table->shard->options.worker_count; rank++)
+		round->copies[rank].bytes = 0;
+	ps_id_index_clear(&round->index);
+	*round = (struct ps_row_round){round->index, round->sums, round->copies};
+	ps_table_end_round(table);
+	return false;
+}
+
+int ps_rows_init_round(struct ps_table *table, uint32_t workers)
+{
+	/* Two values have one sum in either order. */
+	if (!(table->options.flags & TIL_PS_DETERMINISTIC) || workers <= 2)
+		return 0;
+	table->rows.copies = calloc(workers, sizeof(*table->rows.copies));
+	return table->rows.copies ? 0 : til_fail(-ENOMEM, "out of memory for table \"%s\"", table->name);
+}
+
+void ps_rows_free_round(struct ps_table *table)
+{
+	for (uint32_t rank = 0; table->rows.copies && rank < table->shard->options.worker_count; rank++)
+		ps_buffer_free(&table->rows.copies[rank].batches);
+	free(table->rows.copies);
+	ps_buffer_free(&table->rows.sums);
+	ps_id_index_free(&table->rows.index);
+}
+
+static bool is_well_formed(const struct ps_table *table, const struct ps_head *head)
+{
+	unsigned operation = head->flags & PS_FLAG_OPERATION;
+
+	if (operation != TIL_PS_PUSH && operation != TIL_PS_PULL && operation != TIL_PS_SET)
+		return false;
+	return head->count <= PS_MAX_IDS &&
+	       head->bytes == head->count * (operation == TIL_PS_PULL ? sizeof(uint64_t) : entry_bytes(table));
+}
+
+void ps_rows_begin(struct ps_exchange *exchange)
+{
+	struct ps_table *table = ps_table_of(exchange, true);
+	const struct ps_head *head = &exchange->head;
+
+	if (!table)
+		return;
+	if (!is_well_formed(table, head)) {
+		ps_exchange_fail(exchange, -EPROTO, "%" PRIu64 " ids in %" PRIu64 " bytes do not fit table \"%s\"",
+		                 head->count, head->bytes, table->name);
+	} else if (head->flags & PS_FLAG_PULL) {
+		exchange->reply_bytes = head->count * table->row_bytes;
+		exchange->gather = gather_rows;
+		exchange->take = take_ids;
+		exchange->taken = ps_table_answer_pull;
+	} else if (head->flags & PS_FLAG_SET || table->options.consistency != TIL_PS_SYNC) {
+		if (head->flags & PS_FLAG_PUSH)
+			ps_store_begin_update(table->store, 1, &exchange->update);
+		exchange->take = take_batches;
+		exchange->taken = pushed;
+	} else if (ps_table_join_round(exchange)) {
+		exchange->take = take_share;
+		exchange->taken = share_taken;
+	}
+}

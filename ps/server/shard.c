@@ -1,0 +1,218 @@
+#include "server/table.h"
+
+#include <stdio.h>
+
+int ps_shard_create(const struct ps_shard_options *options, struct ps_shard **created)
+{
+	struct ps_shard *shard = calloc(1, sizeof(*shard));
+
+	if (!shard)
+		return til_fail(-ENOMEM, "out of memory for a shard");
+	shard->options = *options;
+	shard->next_review_ns = TIL_NEVER;
+	shard->missing_founder = -1;
+	TAILQ_INIT(&shard->scheduled);
+	TAILQ_INIT(&shard->closed);
+	TAILQ_INIT(&shard->closing);
+	shard->tables = calloc(PS_MAX_TABLES, sizeof(struct ps_table *));
+	shard->peers = calloc(options->worker_capacity, sizeof(*shard->peers));
+	if (!shard->tables || !shard->peers) {
+		ps_shard_destroy(shard);
+		return til_fail(-ENOMEM, "out of memory for a shard");
+	}
+	for (uint32_t rank = 0; rank < options->worker_count; rank++)
+		shard->peers[rank].standing = shard->peers[rank].founder = PS_PRESENT;
+	*created = shard;
+	return 0;
+}
+
+static void close_connections(struct ps_peer *peer)
+{
+	for (int urgent = 0; urgent < 2; urgent++)
+		if (peer->connections[urgent])
+			ps_connection_close(peer->connections[urgent]);
+}
+
+static void destroy_closed_connections(struct ps_shard *shard)
+{
+	for (struct ps_connection *connection = TAILQ_FIRST(&shard->closed), *next; connection; connection = next) {
+		next = TAILQ_NEXT(connection, link);
+		ps_connection_destroy(connection);
+	}
+}
+
+static void for_each_table(struct ps_shard *shard, void (*visit)(struct ps_table *table))
+{
+	for (uint32_t id = 0; id < shard->table_limit; id++)
+		if (shard->tables[id])
+			visit(shard->tables[id]);
+}
+
+void ps_shard_destroy(struct ps_shard *shard)
+{
+	for (uint32_t rank = 0; shard->peers && rank < shard->options.worker_capacity; rank++)
+		close_connections(&shard->peers[rank]);
+	destroy_closed_connections(shard);
+	ps_collectives_destroy(shard);
+	ps_mailbox_destroy(shard);
+	ps_calls_detach(shard);
+	ps_exchange_free_spares(shard);
+	for_each_table(shard, ps_table_destroy);
+	free((void *)shard->tables);
+	free(shard->peers);
+	free(shard);
+}
+
+void ps_shard_add_table(struct ps_shard *shard, struct ps_table *table)
+{
+	bool sync = table->options.consistency == TIL_PS_SYNC;
+
+	for (uint32_t rank = 0; rank < shard->options.worker_capacity; rank++)
+		if (sync ? rank < shard->options.worker_count : shard->peers[rank].standing == PS_PRESENT)
+			ps_table_gain_worker(table, rank);
+	for (uint32_t rank = 0; sync && rank < shard->options.worker_count; rank++)
+		if (shard->peers[rank].founder != PS_PRESENT)
+			ps_table_lose_worker(table, rank);
+	shard->tables[table->id] = table;
+	if (table->id >= shard->table_limit)
+		shard->table_limit = table->id + 1;
+}
+
+uint32_t ps_shard_table_limit(const struct ps_shard *shard)
+{
+	return shard->table_limit;
+}
+
+struct ps_table *ps_shard_table(const struct ps_shard *shard, uint32_t id)
+{
+	return id < PS_MAX_TABLES ? shard->tables[id] : NULL;
+}
+
+void ps_shard_worker_joined(struct ps_shard *shard, uint32_t rank)
+{
+	if (rank >= shard->options.worker_capacity)
+		return;
+	shard->peers[rank].standing = PS_PRESENT;
+	for (uint32_t id = 0; id < shard->table_limit; id++)
+		if (shard->tables[id] && shard->tables[id]->options.consistency == TIL_PS_STALE)
+			ps_table_gain_worker(shard->tables[id], rank);
+}
+
+void ps_shard_worker_gone(struct ps_shard *shard, uint32_t rank, bool died)
+{
+	struct ps_peer *peer = rank < shard->options.worker_capacity ? &shard->peers[rank] : NULL;
+
+	if (!peer || peer->standing != PS_PRESENT)
+		return;
+	peer->standing = died ? PS_DIED : PS_LEFT;
+	close_connections(peer);
+	if (peer->founder == PS_PRESENT) {
+		peer->founder = peer->standing;
+		if (shard->missing_founder < 0)
+			shard->missing_founder = (int)rank;
+		ps_collectives_lose_worker(shard, rank);
+	}
+	for (uint32_t id = 0; id < shard->table_limit; id++)
+		if (shard->tables[id])
+			ps_table_lose_worker(shard->tables[id], rank);
+	ps_shard_review_by(shard, 0);
+}
+
+const char *ps_shard_how_gone(const struct ps_shard *shard, uint32_t rank)
+{
+	return shard->peers[rank].founder == PS_DIED ? "has died" : "has left the job";
+}
+
+void ps_shard_note_last(struct ps_shard *shard, uint32_t rank)
+{
+	_Atomic uint64_t *count = &shard->peers[rank].times_last;
+
+	atomic_store_explicit(count, atomic_load_explicit(count, memory_order_relaxed) + 1, memory_order_relaxed);
+}
+
+uint64_t ps_shard_times_last(const struct ps_shard *shard, uint32_t rank)
+{
+	return atomic_load_explicit(&shard->peers[rank].times_last, memory_order_relaxed);
+}
+
+const char *ps_shard_name_ranks(const struct ps_shard *shard, bool (*is_late)(const void *context, uint32_t rank),
+                                const void *context, char text[PS_RANKS_TEXT_MAX])
+{
+	enum {
+		MOST_NAMED = 12
+	};
+	char list[PS_RANKS_TEXT_MAX] = "";
+	unsigned count = 0;
+	int length = 0;
+
+	for (uint32_t rank = 0; rank < shard->options.worker_capacity; rank++)
+		if (is_late(context, rank) && count++ < MOST_NAMED)
+			length += snprintf(list + length, sizeof(list) - (size_t)length, "%s%u", length ? ", " : "",
+			                   rank);
+	if (!count)
+		return "values that are still on their way";
+	if (count > MOST_NAMED)
+		snprintf(text, PS_RANKS_TEXT_MAX, "workers %s and %u more", list, count - MOST_NAMED);
+	else
+		snprintf(text, PS_RANKS_TEXT_MAX, "worker%s %s", count > 1 ? "s" : "", list);
+	return text;
+}
+
+static void review(struct ps_shard *shard)
+{
+	shard->next_review_ns = TIL_NEVER;
+	for_each_table(shard, ps_table_review);
+	ps_collectives_review(shard);
+	ps_mailbox_review(shard);
+}
+
+static unsigned close_some_rows(struct ps_shard *shard)
+{
+	struct ps_table *table = TAILQ_FIRST(&shard->closing);
+
+	TAILQ_REMOVE(&shard->closing, table, closing_link);
+	if (ps_rows_close_round(table))
+		TAILQ_INSERT_TAIL(&shard->closing, table, closing_link);
+	return 1;
+}
+
+static unsigned pump_connections(struct ps_shard *shard)
+{
+	TAILQ_HEAD(, ps_connection) due = TAILQ_HEAD_INITIALIZER(due);
+	struct ps_connection *connection;
+	unsigned work = 0;
+
+	TAILQ_CONCAT(&due, &shard->scheduled, link);
+	while ((connection = TAILQ_FIRST(&due))) {
+		TAILQ_REMOVE(&due, connection, link);
+		connection->scheduled = false;
+		work += ps_connection_pump(connection);
+	}
+	return work;
+}
+
+unsigned ps_shard_work(struct ps_shard *shard, uint64_t now_ns)
+{
+	unsigned work = 0;
+
+	shard->now_ns = now_ns;
+	if (now_ns >= shard->next_review_ns)
+		review(shard);
+	if (!TAILQ_EMPTY(&shard->closing))
+		work += close_some_rows(shard);
+	if (!TAILQ_EMPTY(&shard->scheduled))
+		work += pump_connections(shard);
+	if (!TAILQ_EMPTY(&shard->closed))
+		destroy_closed_connections(shard);
+	return work;
+}
+
+bool ps_shard_is_busy(const struct ps_shard *shard)
+{
+	return !TAILQ_EMPTY(&shard->scheduled) || !TAILQ_EMPTY(&shard->closing);
+}
+
+uint64_t ps_shard_next_deadline(const struct ps_shard *shard)
+{
+	return shard->next_review_ns;
+}

@@ -1,0 +1,63 @@
+/*
+ * A shard: one lcore's part of every table, its workers' connections, and the rounds, collectives and calls on them.
+ * It reads no clock and starts no thread, so a server, a worker or the simulator can host it. One thread at a time.
+ */
+#ifndef PS_SHARD_H
+#define PS_SHARD_H
+
+#include "protocol/message.h"
+#include "store/store.h"
+#include "transport/acceptor.h"
+
+#define PS_MAX_TABLES 65536u
+
+struct ps_shard;
+struct ps_table;
+struct ps_call;
+
+struct ps_shard_options {
+	uint32_t index;
+	uint32_t count;
+	uint32_t worker_count;
+	uint32_t worker_capacity;
+	uint32_t credits; /* For each connection. */
+	int numa_node;
+	uint8_t token[PS_TOKEN_BYTES];
+	uint64_t slow_ns;     /* A wait this long says whom it waits for. */
+	uint64_t message_max; /* The largest call, tensor or share of a collective. */
+	void *context;
+	/* A connection failed with requests open, so its worker may never hear of it. */
+	void (*broken)(void *context, uint32_t rank, const char *why);
+	/* A call has arrived whole. The host owes it ps_call_answer() or ps_call_refuse(). */
+	void (*called)(void *context, struct ps_call *call);
+};
+
+int ps_shard_create(const struct ps_shard_options *options, struct ps_shard **shard);
+/* Also destroys its channels and tables. */
+void ps_shard_destroy(struct ps_shard *shard);
+struct ps_acceptor ps_shard_acceptor(struct ps_shard *shard);
+
+/* Send what is ready and do a slice of each long job. Returns how much it did; call it after every receive. */
+unsigned ps_shard_work(struct ps_shard *shard, uint64_t now_ns);
+/* Whether anything is still to be sent or worked on, whatever arrives. */
+bool ps_shard_is_busy(const struct ps_shard *shard);
+uint64_t ps_shard_next_deadline(const struct ps_shard *shard);
+
+void ps_shard_worker_joined(struct ps_shard *shard, uint32_t rank);
+void ps_shard_worker_gone(struct ps_shard *shard, uint32_t rank, bool died);
+
+/* Slow, and safe on any thread: it only reads the shard's options. */
+int ps_table_create(const struct ps_shard *shard, uint32_t id, const struct ps_table_spec *spec,
+                    struct ps_table **table);
+void ps_table_destroy(struct ps_table *table);
+struct ps_store *ps_table_store(const struct ps_table *table);
+const char *ps_table_name(const struct ps_table *table);
+/* The shard owns @table from here. */
+void ps_shard_add_table(struct ps_shard *shard, struct ps_table *table);
+/* Safe on any thread, as are the two that follow. Ids lie below the limit. */
+uint32_t ps_shard_table_limit(const struct ps_shard *shard);
+struct ps_table *ps_shard_table(const struct ps_shard *shard, uint32_t id);
+/* In how many rounds that worker came last. */
+uint64_t ps_shard_times_last(const struct ps_shard *shard, uint32_t rank);
+
+#endif

@@ -1,0 +1,204 @@
+/* What the parts of a shard share. */
+#ifndef PS_SERVER_STATE_H
+#define PS_SERVER_STATE_H
+
+#include "protocol/buffer.h"
+#include "protocol/layout.h"
+#include "protocol/parts.h"
+#include "server/call.h"
+#include "server/shard.h"
+#include "transport/outbox.h"
+
+enum {
+	PS_RANKS_TEXT_MAX = 160
+};
+
+struct ps_exchange;
+TAILQ_HEAD(ps_exchange_list, ps_exchange);
+
+/* Takes the next piece of a request's body, at exchange->received. */
+typedef void ps_body_fn(struct ps_exchange *exchange, const uint8_t *data, size_t bytes);
+/* Puts the reply's next bytes, from exchange->sent, in @block. Returns how many, or a negative errno. */
+typedef long ps_gather_fn(struct ps_exchange *exchange, uint8_t *block);
+
+/* Reply bytes that do not lie ready in a table, held until they are acknowledged. */
+struct ps_block {
+	struct ps_block *next;
+	uint32_t bytes;
+	uint32_t sent;
+	uint32_t until; /* Free once the exchange has this many acknowledgements. */
+	_Alignas(64) uint8_t data[PS_CHUNK_BYTES];
+};
+
+/* One request and its answer. */
+struct ps_exchange {
+	struct ps_head head;
+	struct ps_connection *connection;
+	struct ps_table *table;
+	uint64_t received;
+	ps_body_fn *take; /* NULL discards the body. */
+	void (*taken)(struct ps_exchange *exchange);
+	void *work; /* Its collective or call. */
+
+	/* The answer is reply_bytes long, from the sources in turn or else gathered, and may be sent up to ready. */
+	uint64_t reply_bytes;
+	uint64_t ready;
+	uint64_t sent;
+	ps_gather_fn *gather;
+	struct ps_block *blocks; /* Oldest first. */
+	struct ps_block *newest_block;
+	void (*release)(void *context); /* Runs when the sources are no longer needed. */
+	void *release_context;
+	uint32_t lent;
+	uint32_t acknowledged;
+	uint8_t status;
+	bool complete; /* Nothing is left to wait for but the sending. */
+	bool in_parts;
+	bool announced; /* The reply's head has gone, and its body is following. */
+	bool answered;
+	bool queued;
+	struct ps_exchange_list *parked_in;
+
+	/* The rest is set by those who use it, not cleared for each request. */
+	struct til_ps_part sources[TIL_PS_MAX_PARTS];
+	struct ps_window_extension window;
+	struct ps_update update;
+	uint64_t since_ns;
+	uint64_t offset;        /* Where its body goes in a collective's share. */
+	struct ps_buffer owned; /* Ids, a copied reply or an error's sentence. */
+	TAILQ_ENTRY(ps_exchange) outgoing;
+	TAILQ_ENTRY(ps_exchange) parked;
+	LIST_ENTRY(ps_exchange) sibling;
+};
+
+struct ps_connection {
+	struct ps_shard *shard;
+	struct ps_exchange *arriving; /* The request whose body is still coming. */
+	struct ps_outbox outbox;
+	struct ps_exchange_list outgoing;
+	LIST_HEAD(, ps_exchange) exchanges;
+	uint32_t rank;
+	bool urgent;
+	bool scheduled;
+	bool closed;
+	struct ps_buffer carry; /* A record that has only partly arrived. */
+	size_t carried;
+	TAILQ_ENTRY(ps_connection) link;
+};
+
+enum ps_standing {
+	PS_ABSENT,
+	PS_PRESENT,
+	PS_LEFT,
+	PS_DIED
+};
+
+struct ps_peer {
+	struct ps_connection *connections[2]; /* Bulk, urgent. */
+	enum ps_standing standing;
+	enum ps_standing founder; /* That of the rank's first holder: only those take part in rounds. */
+	_Atomic uint64_t times_last;
+};
+
+struct ps_shard {
+	struct ps_shard_options options;
+	struct ps_table *_Atomic *tables;
+	_Atomic uint32_t table_limit;
+	struct ps_peer *peers;
+	int missing_founder; /* The first that has gone, or -1. */
+	uint64_t now_ns;
+	uint64_t next_review_ns;
+	TAILQ_HEAD(, ps_connection) scheduled; /* Those with something to send. */
+	TAILQ_HEAD(, ps_connection) closed;
+	TAILQ_HEAD(, ps_table) closing; /* Sparse tables that are applying a round. */
+	LIST_HEAD(, ps_exchange) spare_exchanges;
+	struct ps_block *spare_blocks;
+	LIST_HEAD(, ps_call) calls;
+	struct ps_collectives *collectives;
+	struct ps_mailbox *mailbox;
+};
+
+static inline const struct ps_shard_options *ps_options_of(const struct ps_exchange *exchange)
+{
+	return &exchange->connection->shard->options;
+}
+
+/* Have parked requests looked over no later than @when_ns. */
+static inline void ps_shard_review_by(struct ps_shard *shard, uint64_t when_ns)
+{
+	if (when_ns < shard->next_review_ns)
+		shard->next_review_ns = when_ns;
+}
+
+/* shard.c */
+
+void ps_shard_note_last(struct ps_shard *shard, uint32_t rank);
+const char *ps_shard_how_gone(const struct ps_shard *shard, uint32_t rank);
+/* Write "worker 3" or "workers 1, 2 and 40 more", of the ranks that @is_late picks. */
+const char *ps_shard_name_ranks(const struct ps_shard *shard, bool (*is_late)(const void *context, uint32_t rank),
+                                const void *context, char text[PS_RANKS_TEXT_MAX]);
+
+/* connection.c */
+
+/* Stop the connection and drop its requests; the next ps_shard_work() frees it. */
+void ps_connection_close(struct ps_connection *connection);
+void ps_connection_destroy(struct ps_connection *connection);
+/*
+ * Cut a body into records of @record_bytes, the last of which may be short, whatever pieces it arrives in.
+ * @each gets one record at a time, and its offset in the body.
+ */
+void ps_connection_assemble(struct ps_exchange *exchange, const uint8_t *data, size_t bytes, size_t record_bytes,
+                            void (*each)(struct ps_exchange *exchange, uint64_t offset, const uint8_t *data,
+                                         size_t bytes));
+
+/* exchange.c */
+
+struct ps_exchange *ps_exchange_create(struct ps_connection *connection);
+/* Free it with no answer. Only when its connection has stopped. */
+void ps_exchange_drop(struct ps_exchange *exchange);
+void ps_exchange_free_spares(struct ps_shard *shard);
+/* The first @ready bytes of the reply may go. */
+void ps_exchange_offer(struct ps_exchange *exchange, uint64_t ready);
+/* The whole reply may go, once the request's body is in. The exchange may be gone on return. */
+void ps_exchange_finish(struct ps_exchange *exchange);
+/* The same, with an error in place of what is left of the reply. The rest of the body is discarded. */
+void ps_exchange_fail(struct ps_exchange *exchange, int error, const char *format, ...) TIL_PRINTF(3, 4);
+void ps_exchange_park(struct ps_exchange *exchange, struct ps_exchange_list *list);
+void ps_exchange_unpark(struct ps_exchange *exchange);
+void ps_exchange_fail_all(struct ps_exchange_list *list, int error, const char *sentence);
+/* Tell each worker in @list that has waited long what it waits for. */
+void ps_exchange_tell_slow(struct ps_shard *shard, struct ps_exchange_list *list, const char *sentence);
+void ps_exchange_acknowledged(void *owner);
+/* Send for the connection's exchanges. Returns how many messages went. */
+unsigned ps_connection_pump(struct ps_connection *connection);
+void ps_connection_schedule(struct ps_connection *connection);
+
+/* One function for each operation's head. It sets take and taken, or fails the exchange. */
+
+void ps_dense_begin(struct ps_exchange *exchange);
+void ps_rows_begin(struct ps_exchange *exchange);
+void ps_rate_begin(struct ps_exchange *exchange);
+void ps_collective_begin(struct ps_exchange *exchange, const struct ps_collective_extension *shape);
+void ps_call_begin(struct ps_exchange *exchange, const struct ps_parts_extension *parts);
+
+/* collective.c */
+
+void ps_collectives_review(struct ps_shard *shard);
+void ps_collectives_lose_worker(struct ps_shard *shard, uint32_t rank);
+void ps_collectives_destroy(struct ps_shard *shard);
+
+/* mailbox.c: it takes calls, as a host does. */
+
+void ps_mailbox_take_call(struct ps_shard *shard, struct ps_call *call);
+void ps_mailbox_review(struct ps_shard *shard);
+void ps_mailbox_destroy(struct ps_shard *shard);
+
+/* call.c */
+
+/* As ps_call_refuse(), with an errno of the caller's choice. */
+void ps_call_fail(struct ps_call *call, int error, const char *reason);
+/* The exchange of an unanswered call is going. */
+void ps_call_orphan(struct ps_exchange *exchange);
+void ps_calls_detach(struct ps_shard *shard);
+
+#endif

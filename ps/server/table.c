@@ -1,0 +1,282 @@
+#include "server/table.h"
+
+#include <stdio.h>
+#include <string.h>
+
+static bool is_sync(const struct ps_table *table)
+{
+	return table->options.consistency == TIL_PS_SYNC;
+}
+
+static bool is_sparse(const struct ps_table *table)
+{
+	return !table->options.length;
+}
+
+int ps_table_create(const struct ps_shard *shard, uint32_t id, const struct ps_table_spec *spec,
+                    struct ps_table **created)
+{
+	const struct ps_shard_options *options = &shard->options;
+	struct ps_store_place place = {options->index, options->count, .numa_node = options->numa_node};
+	struct ps_table *table;
+	int status;
+
+	if (id >= PS_MAX_TABLES)
+		return til_fail(-E2BIG, "a job holds at most %u tables", PS_MAX_TABLES);
+	table = calloc(1, sizeof(*table));
+	if (!table || !(table->clocks = calloc(options->worker_capacity, sizeof(*table->clocks)))) {
+		free(table);
+		return til_fail(-ENOMEM, "out of memory for table \"%s\"", spec->name);
+	}
+	table->options = spec->options;
+	table->shard = (struct ps_shard *)shard;
+	table->id = id;
+	table->shift = (unsigned)__builtin_ctzl(ps_type_size(spec->options.type));
+	table->row_bytes = ps_row_bytes(&spec->options);
+	table->missing = -1;
+	memcpy(table->name, spec->name, sizeof(table->name));
+	TAILQ_INIT(&table->pushes);
+	TAILQ_INIT(&table->pulls);
+	if (!is_sparse(table))
+		place.range = ps_table_range(&spec->options, id, options->index, options->count);
+	table->bytes = (place.range.end - place.range.begin) << table->shift;
+
+	status = ps_store_create(spec, &place, &table->store);
+	if (!status && is_sync(table))
+		status = (is_sparse(table) ? ps_rows_init_round : ps_dense_init_round)(table, options->worker_count);
+	if (status)
+		ps_table_destroy(table);
+	else
+		*created = table;
+	return status;
+}
+
+void ps_table_destroy(struct ps_table *table)
+{
+	if (table->store)
+		ps_store_destroy(table->store);
+	ps_round_free(&table->round);
+	ps_rows_free_round(table);
+	free(table->clocks);
+	free(table);
+}
+
+struct ps_store *ps_table_store(const struct ps_table *table)
+{
+	return table->store;
+}
+
+const char *ps_table_name(const struct ps_table *table)
+{
+	return table->name;
+}
+
+static struct ps_table *find_table(struct ps_exchange *exchange)
+{
+	exchange->table = ps_shard_table(exchange->connection->shard, exchange->head.target);
+	if (!exchange->table)
+		ps_exchange_fail(exchange, -ENOENT, "the server has no table %u", exchange->head.target);
+	return exchange->table;
+}
+
+struct ps_table *ps_table_of(struct ps_exchange *exchange, bool sparse)
+{
+	struct ps_table *table = find_table(exchange);
+
+	if (table && is_sparse(table) != sparse) {
+		ps_exchange_fail(exchange, -EINVAL, "table \"%s\" is %s", table->name, sparse ? "dense" : "sparse");
+		return NULL;
+	}
+	return table;
+}
+
+static void set_rate(struct ps_exchange *exchange)
+{
+	struct ps_table_spec spec = {.options = exchange->table->options};
+	double rate;
+
+	memcpy(&rate, &exchange->head.count, sizeof(rate));
+	memcpy(spec.name, exchange->table->name, sizeof(spec.name));
+	if (ps_spec_check_learning_rate(&spec, rate)) {
+		ps_exchange_fail(exchange, -EINVAL, "%s", til_last_error());
+		return;
+	}
+	ps_store_set_learning_rate(exchange->table->store, rate);
+	ps_exchange_finish(exchange);
+}
+
+void ps_rate_begin(struct ps_exchange *exchange)
+{
+	if (find_table(exchange))
+		exchange->taken = set_rate;
+}
+
+static const char *describe_missing(const struct ps_table *table, char sentence[TIL_ERROR_MAX])
+{
+	uint32_t rank = (uint32_t)table->missing;
+	bool left = table->shard->peers[rank].founder == PS_LEFT;
+
+	snprintf(sentence, TIL_ERROR_MAX, "round %u of table \"%s\" cannot close: worker %u %s%s", table->slowest + 1,
+	         table->name, rank, ps_shard_how_gone(table->shard, rank),
+	         left ? "; give every worker the same number of steps, or set TIL_PS_CONTINUE_WITHOUT_LEAVERS" : "");
+	return sentence;
+}
+
+bool ps_table_join_round(struct ps_exchange *exchange)
+{
+	struct ps_table *table = exchange->table;
+	uint32_t rank = exchange->connection->rank;
+	struct ps_clock *clock = &table->clocks[rank];
+	char sentence[TIL_ERROR_MAX];
+
+	if (table->missing >= 0) {
+		ps_exchange_fail(exchange, -EPIPE, "%s", describe_missing(table, sentence));
+	} else if (!clock->counts) {
+		ps_exchange_fail(exchange, -EPERM,
+		                 "worker %u joined a running job, so it cannot push to sync table \"%s\"", rank,
+		                 table->name);
+	} else if (clock->pushes != table->slowest || exchange->head.round != table->slowest) {
+		ps_exchange_fail(exchange, -ECONNABORTED,
+		                 "worker %u pushed round %u of table \"%s\" out of turn, in round %u", rank,
+		                 exchange->head.round + 1, table->name, table->slowest + 1);
+	} else {
+		clock->pushes++;
+		ps_exchange_park(exchange, &table->pushes);
+		return true;
+	}
+	return false;
+}
+
+void ps_table_begin_round_update(struct ps_table *table)
+{
+	if (!table->updating)
+		ps_store_begin_update(table->store, table->members, &table->update);
+	table->updating = true;
+}
+
+/* How many pushes the slowest worker still lacks for this pull; 0 or less if none. */
+static int32_t pushes_lacking(const struct ps_table *table, const struct ps_exchange *pull)
+{
+	uint32_t own = table->clocks[pull->connection->rank].start + pull->head.round +
+	               (pull->head.flags & PS_FLAG_PUSH ? 1 : 0);
+	int64_t lacking = (int64_t)(int32_t)(own - table->slowest) - (is_sync(table) ? 0 : table->options.staleness);
+
+	return lacking > 0 ? (int32_t)lacking : 0;
+}
+
+static void release_pulls(struct ps_table *table)
+{
+	for (struct ps_exchange *pull = TAILQ_FIRST(&table->pulls), *next; pull; pull = next) {
+		next = TAILQ_NEXT(pull, parked);
+		if (!pushes_lacking(table, pull))
+			ps_exchange_finish(pull);
+	}
+}
+
+void ps_table_answer_pull(struct ps_exchange *exchange)
+{
+	struct ps_table *table = exchange->table;
+	char sentence[TIL_ERROR_MAX];
+
+	if (table->options.consistency == TIL_PS_ASYNC || !pushes_lacking(table, exchange))
+		ps_exchange_finish(exchange);
+	else if (table->missing >= 0)
+		ps_exchange_fail(exchange, -EPIPE, "%s", describe_missing(table, sentence));
+	else
+		ps_exchange_park(exchange, &table->pulls);
+}
+
+void ps_table_end_round(struct ps_table *table)
+{
+	table->slowest++;
+	table->updating = false;
+	while (!TAILQ_EMPTY(&table->pushes))
+		ps_exchange_finish(TAILQ_FIRST(&table->pushes));
+	release_pulls(table);
+}
+
+static void find_slowest(struct ps_table *table)
+{
+	uint32_t least = UINT32_MAX;
+
+	table->at_slowest = 0;
+	for (uint32_t rank = 0; rank < table->shard->options.worker_capacity; rank++) {
+		uint32_t lead = table->clocks[rank].pushes - table->slowest;
+
+		if (!table->clocks[rank].counts || lead > least)
+			continue;
+		table->at_slowest = lead < least ? 1 : table->at_slowest + 1;
+		least = lead;
+	}
+	if (table->at_slowest)
+		table->slowest += least;
+	release_pulls(table);
+}
+
+void ps_table_count_push(struct ps_table *table, uint32_t rank)
+{
+	struct ps_clock *clock = &table->clocks[rank];
+
+	if (table->options.consistency != TIL_PS_STALE || clock->pushes++ != table->slowest || --table->at_slowest)
+		return;
+	ps_shard_note_last(table->shard, rank);
+	find_slowest(table);
+}
+
+void ps_table_gain_worker(struct ps_table *table, uint32_t rank)
+{
+	if (table->clocks[rank].counts || table->options.consistency == TIL_PS_ASYNC)
+		return;
+	table->clocks[rank] = (struct ps_clock){table->slowest, table->slowest, true};
+	table->members++;
+	table->at_slowest++;
+}
+
+static void lose_round_member(struct ps_table *table, uint32_t rank)
+{
+	bool excused = table->options.flags & TIL_PS_CONTINUE_WITHOUT_LEAVERS &&
+	               table->shard->peers[rank].founder == PS_LEFT && table->clocks[rank].pushes == table->slowest;
+	char sentence[TIL_ERROR_MAX];
+
+	if (table->missing >= 0)
+		return;
+	if (!excused) {
+		table->missing = (int)rank;
+		ps_exchange_fail_all(&table->pushes, -EPIPE, describe_missing(table, sentence));
+		ps_exchange_fail_all(&table->pulls, -EPIPE, sentence);
+	} else if (is_sparse(table)) {
+		ps_rows_check_round(table);
+	} else if (table->bytes) {
+		ps_dense_excuse(table, rank);
+	}
+}
+
+void ps_table_lose_worker(struct ps_table *table, uint32_t rank)
+{
+	if (!table->clocks[rank].counts)
+		return;
+	table->clocks[rank].counts = false;
+	table->members--;
+	if (is_sync(table))
+		lose_round_member(table, rank);
+	else
+		find_slowest(table);
+}
+
+static bool is_slowest(const void *context, uint32_t rank)
+{
+	const struct ps_table *table = context;
+
+	return table->clocks[rank].counts && table->clocks[rank].pushes == table->slowest;
+}
+
+void ps_table_review(struct ps_table *table)
+{
+	char ranks[PS_RANKS_TEXT_MAX], sentence[TIL_ERROR_MAX];
+
+	if (TAILQ_EMPTY(&table->pushes) && TAILQ_EMPTY(&table->pulls))
+		return;
+	snprintf(sentence, sizeof(sentence), "%s %u of table \"%.64s\" waits for %s", is_sync(table) ? "round" : "step",
+	         table->slowest + 1, table->name, ps_shard_name_ranks(table->shard, is_slowest, table, ranks));
+	ps_exchange_tell_slow(table->shard, is_sync(table) ? &table->pushes : &table->pulls, sentence);
+}

@@ -1,0 +1,83 @@
+/* A table on a shard: its store, and the rounds and clocks that give it its consistency. */
+#ifndef PS_SERVER_TABLE_H
+#define PS_SERVER_TABLE_H
+
+#include "protocol/id_index.h"
+#include "server/round.h"
+#include "server/state.h"
+
+/* A worker's place in a sync or bounded-staleness table. */
+struct ps_clock {
+	uint32_t pushes; /* Sync: those begun. Bounded staleness: those applied, counted from start. */
+	uint32_t start;  /* The slowest worker's count when this one joined. */
+	bool counts;
+};
+
+/* One round of a sparse sync table. */
+struct ps_row_round {
+	struct ps_id_index index;
+	struct ps_buffer sums;
+	struct ps_row_copy {
+		struct ps_buffer batches;
+		uint64_t bytes;
+	} * copies; /* By rank, in a deterministic table. */
+	uint32_t arrived;
+	uint32_t summed_ranks;
+	uint64_t summed_bytes;
+	uint32_t applied;
+	bool closing;
+};
+
+struct ps_table {
+	struct til_ps_table_options options;
+	struct ps_store *store;
+	struct ps_shard *shard;
+	uint64_t bytes; /* Of a dense table's share, on the wire. */
+	unsigned shift; /* log2 of an element's size. */
+	size_t row_bytes;
+	uint32_t slowest; /* Sync: the open round. Bounded staleness: the least of the clocks. */
+	uint32_t members; /* The workers whose clocks count. */
+	uint32_t at_slowest;
+	int missing; /* The worker without which no round can close, or -1. */
+	struct ps_clock *clocks;
+	struct ps_exchange_list pushes; /* Of the open round. */
+	struct ps_exchange_list pulls;  /* Those that wait for slower workers. */
+	struct ps_update update;
+	bool updating;
+	uint64_t offered;
+	struct ps_round round;
+	struct ps_row_round rows;
+	TAILQ_ENTRY(ps_table) closing_link;
+	uint32_t id;
+	char name[TIL_PS_NAME_MAX];
+};
+
+/* table.c */
+
+/* The exchange's table if it is of that kind; otherwise NULL, and the exchange has failed. */
+struct ps_table *ps_table_of(struct ps_exchange *exchange, bool sparse);
+/* Enter a push in the open round. If it may not join, the exchange has failed. */
+bool ps_table_join_round(struct ps_exchange *exchange);
+/* Answer the round's pushes and the pulls that waited for it, and open the next. */
+void ps_table_end_round(struct ps_table *table);
+void ps_table_begin_round_update(struct ps_table *table);
+/* A push that is part of no round has been applied. */
+void ps_table_count_push(struct ps_table *table, uint32_t rank);
+/* Answer a pull as soon as the table's consistency allows. */
+void ps_table_answer_pull(struct ps_exchange *exchange);
+void ps_table_review(struct ps_table *table);
+void ps_table_gain_worker(struct ps_table *table, uint32_t rank);
+void ps_table_lose_worker(struct ps_table *table, uint32_t rank);
+
+/* dense.c and rows.c */
+
+int ps_dense_init_round(struct ps_table *table, uint32_t workers);
+void ps_dense_excuse(struct ps_table *table, uint32_t rank);
+int ps_rows_init_round(struct ps_table *table, uint32_t workers);
+void ps_rows_free_round(struct ps_table *table);
+/* Start closing the round if every member's push is in. */
+void ps_rows_check_round(struct ps_table *table);
+/* A slice of closing. Returns whether more is waiting. */
+bool ps_rows_close_round(struct ps_table *table);
+
+#endif

@@ -1,0 +1,24 @@
+/* The passive side of a channel, which a shard implements. */
+#ifndef PS_ACCEPTOR_H
+#define PS_ACCEPTOR_H
+
+#include "transport/channel.h"
+
+struct ps_admission {
+	const struct ps_channel_events *events; /* connected is not used. */
+	til_sink_fn *written;                   /* Takes the peer's WRITEs, with their address. */
+	void *context;
+	uint8_t accept_data[16];
+};
+
+/* Both fail with a sentence, which the peer is told. */
+struct ps_acceptor {
+	void *context;
+	/* Returns whether the connection is urgent. */
+	int (*examine)(void *context, const void *request_data, size_t bytes);
+	/* The acceptor owns @channel once this succeeds. */
+	int (*admit)(void *context, const void *request_data, struct ps_channel *channel, uint32_t sink_rkey,
+	             struct ps_admission *admission);
+};
+
+#endif

@@ -1,0 +1,51 @@
+#include "transport/outbox.h"
+
+#include <stdlib.h>
+
+static uint32_t clamp_credits(uint32_t credits)
+{
+	return credits < PS_MIN_CREDITS ? PS_MIN_CREDITS : credits > PS_MAX_CREDITS ? PS_MAX_CREDITS : credits;
+}
+
+uint32_t ps_credit_share(uint32_t ring_slots, uint32_t senders)
+{
+	return clamp_credits(ring_slots / (senders ? senders : 1));
+}
+
+int ps_outbox_init(struct ps_outbox *outbox, struct ps_channel *channel, uint32_t credits)
+{
+	uint32_t capacity = PS_MIN_CREDITS;
+
+	credits = clamp_credits(credits);
+	while (capacity < credits)
+		capacity *= 2;
+	*outbox = (struct ps_outbox){
+	        .channel = channel,
+	        .entries = calloc(capacity, sizeof(*outbox->entries)),
+	        .mask = capacity - 1,
+	        .credits = credits,
+	        /* Two in flight keep the link busy while one is acknowledged. */
+	        .write_max =
+	                credits / 2 * PS_CREDIT_BYTES < PS_WRITE_MAX ? credits / 2 * PS_CREDIT_BYTES : PS_WRITE_MAX,
+	};
+	return outbox->entries ? 0 : til_fail(-ENOMEM, "out of memory for a connection");
+}
+
+void ps_outbox_free(struct ps_outbox *outbox)
+{
+	free(outbox->entries);
+	*outbox = (struct ps_outbox){0};
+}
+
+void ps_outbox_settle(struct ps_outbox *outbox, const void *cookie, void (*release)(void *owner))
+{
+	while (outbox->oldest != outbox->next) {
+		struct ps_outbox_entry *entry = &outbox->entries[outbox->oldest++ & outbox->mask];
+
+		outbox->spent -= entry->credits;
+		if (entry->owner)
+			release(entry->owner);
+		if (entry == cookie)
+			break;
+	}
+}

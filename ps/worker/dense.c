@@ -1,0 +1,120 @@
+/* Requests on dense tables, and the checks that all table requests share. */
+#include "worker/state.h"
+
+#include "store/reduce.h"
+#include <string.h>
+
+int ps_check_operation(const struct til_ps_table *table, bool sparse, enum til_ps_operation operation)
+{
+	if (ps_spec_is_sparse(&table->spec) != sparse)
+		return til_fail(-EINVAL, "table \"%s\" is %s", table->spec.name,
+		                sparse ? "dense: use the calls without _rows"
+		                       : "sparse: use the calls that end in _rows");
+	if (operation < TIL_PS_PUSH || operation > TIL_PS_SET)
+		return til_fail(-EINVAL, "%d is no enum til_ps_operation", (int)operation);
+	return 0;
+}
+
+int ps_check_finite(const struct til_ps_table *table, const void *values, size_t count)
+{
+	size_t at;
+
+	if (!(table->spec.options.flags & TIL_PS_CHECK_FINITE))
+		return 0;
+	if (ps_worker_is_device_memory(table->worker, values, 1))
+		return til_fail(-EINVAL, "table \"%s\" has TIL_PS_CHECK_FINITE, which cannot read device memory",
+		                table->spec.name);
+	at = ps_find_non_finite(values, count, table->spec.options.type);
+	return at == count ? 0
+	                   : til_fail(-EDOM, "element %zu of a push to table \"%s\" is not finite; nothing was sent",
+	                              at, table->spec.name);
+}
+
+static uint32_t next_shard(const struct ps_worker *worker, uint32_t shard)
+{
+	return shard + 1 == worker->options.shard_count ? 0 : shard + 1;
+}
+
+static int issue_dense(struct til_ps_request *request)
+{
+	struct til_ps_table *table = request->table;
+	const struct ps_worker *worker = request->worker;
+	size_t size = ps_type_size(table->spec.options.type);
+	uint32_t shard = table->first_shard;
+
+	for (uint32_t i = 0; i < table->shard_span; i++, shard = next_shard(worker, shard)) {
+		struct ps_range range =
+		        i ? ps_table_range(&table->spec.options, table->id, shard, worker->options.shard_count)
+		          : table->first_range;
+		uint64_t offset = range.begin * size, bytes = (range.end - range.begin) * size;
+		struct ps_leg *leg = ps_leg_create(request, shard, PS_OP_DENSE, table->id);
+
+		if (!leg)
+			return -ENOMEM;
+		leg->head.flags = (uint8_t)request->operation;
+		leg->head.round = table->pushes;
+		if (request->changes_table) {
+			leg->head.bytes = bytes;
+			leg->body[0] = (struct til_ps_part){(uint8_t *)request->values + offset, bytes};
+		}
+		if (request->operation & TIL_PS_PULL)
+			ps_leg_expect(leg, (uint8_t *)request->result + offset, bytes);
+		ps_route_launch(leg);
+	}
+	table->pushes += request->operation & TIL_PS_PUSH;
+	return 0;
+}
+
+static bool overlap_in_part(const void *a, const void *b, uint64_t bytes)
+{
+	return a != b && (uintptr_t)a < (uintptr_t)b + bytes && (uintptr_t)b < (uintptr_t)a + bytes;
+}
+
+int ps_prepare_dense(struct til_ps_request *request, struct til_ps_table *table, enum til_ps_operation operation,
+                     const void *values, void *result)
+{
+	static const struct ps_request_kind kind = {"a request", issue_dense};
+	uint64_t bytes = table->spec.options.length * ps_type_size(table->spec.options.type);
+	int status = ps_check_operation(table, false, operation);
+
+	if (status)
+		return status;
+	if ((operation != TIL_PS_PULL && !values) || (operation & TIL_PS_PULL && !result))
+		return til_fail(-EINVAL, "a request on table \"%s\" has a NULL buffer", table->spec.name);
+	if (operation == TIL_PS_PUSH_PULL && overlap_in_part(values, result, bytes))
+		return til_fail(-EINVAL, "a push-pull on table \"%s\" needs buffers that are the same or apart",
+		                table->spec.name);
+	request->kind = &kind;
+	request->table = table;
+	request->operation = operation;
+	request->changes_table = operation != TIL_PS_PULL;
+	request->values = values;
+	request->result = result;
+	request->pushed_bytes = request->changes_table ? bytes : 0;
+	request->pulled_bytes = operation & TIL_PS_PULL ? bytes : 0;
+	return operation & TIL_PS_PUSH ? ps_check_finite(table, values, table->spec.options.length) : 0;
+}
+
+static int issue_rate(struct til_ps_request *request)
+{
+	for (uint32_t shard = 0; shard < request->worker->options.shard_count; shard++) {
+		struct ps_leg *leg = ps_leg_create(request, shard, PS_OP_RATE, request->table->id);
+
+		if (!leg)
+			return -ENOMEM;
+		memcpy(&leg->head.count, &request->learning_rate, sizeof(leg->head.count));
+		ps_route_launch(leg);
+	}
+	return 0;
+}
+
+int ps_prepare_rate(struct til_ps_request *request, struct til_ps_table *table, double learning_rate)
+{
+	static const struct ps_request_kind kind = {"a change of learning rate", issue_rate};
+
+	request->kind = &kind;
+	request->table = table;
+	request->changes_table = true;
+	request->learning_rate = learning_rate;
+	return ps_spec_check_learning_rate(&table->spec, learning_rate);
+}

@@ -1,0 +1,382 @@
+/* The life of a request: its turn on its table, its deadline, and its end. */
+#include "worker/state.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+
+/* Above this, staging memory is freed rather than kept for the next request. */
+#define KEPT_BUFFER_BYTES (16u << 20)
+/* How long after its own deadline a shard is given to end a request. */
+#define SHARD_GRACE_NS UINT64_C(5000000000)
+
+struct til_ps_request *ps_request_create(struct ps_worker *worker)
+{
+	struct til_ps_request *request = TAILQ_FIRST(&worker->spare_requests);
+
+	if (request) {
+		TAILQ_REMOVE(&worker->spare_requests, request, link);
+		memset(&request->kind, 0,
+		       offsetof(struct til_ps_request, values) - offsetof(struct til_ps_request, kind));
+		return request;
+	}
+	request = calloc(1, sizeof(*request));
+	if (!request) {
+		til_fail(-ENOMEM, "out of memory for a request");
+		return NULL;
+	}
+	request->worker = worker;
+	request->host = worker->options.context;
+	LIST_INSERT_HEAD(&worker->every_request, request, every);
+	return request;
+}
+
+static void free_buffers(struct til_ps_request *request)
+{
+	ps_buffer_free(&request->staged);
+	ps_buffer_free(&request->sorted);
+	ps_buffer_free(&request->counts);
+	ps_buffer_free(&request->scratch);
+	ps_id_index_free(&request->index);
+}
+
+void ps_request_discard(struct til_ps_request *request)
+{
+	if (request->sentence) {
+		free(request->sentence);
+		request->sentence = NULL;
+	}
+	if (request->staged.capacity + request->sorted.capacity > KEPT_BUFFER_BYTES)
+		free_buffers(request);
+	TAILQ_INSERT_HEAD(&request->worker->spare_requests, request, link);
+}
+
+void ps_requests_destroy(struct ps_worker *worker)
+{
+	for (struct til_ps_request *request = LIST_FIRST(&worker->every_request), *next; request; request = next) {
+		next = LIST_NEXT(request, every);
+		free_buffers(request);
+		free(request->sentence);
+		free(request);
+	}
+}
+
+static void set_sentence(struct til_ps_request *request, const char *sentence)
+{
+	free(request->sentence);
+	request->sentence = strdup(sentence);
+}
+
+void ps_request_note_error(struct til_ps_request *request, int error, const char *format, ...)
+{
+	char sentence[TIL_ERROR_MAX];
+	va_list arguments;
+
+	if (request->status)
+		return;
+	va_start(arguments, format);
+	vsnprintf(sentence, sizeof(sentence), format, arguments);
+	va_end(arguments);
+	request->status = error;
+	set_sentence(request, sentence);
+}
+
+/* Every shard of the request may say the same, so only news is logged. */
+void ps_request_note_waiting(struct til_ps_request *request, const char *sentence)
+{
+	if (request->status || (request->sentence && !strcmp(request->sentence, sentence)))
+		return;
+	til_log(TIL_LOG_WARNING, "%s", sentence);
+	set_sentence(request, sentence);
+}
+
+static bool takes_turns(const struct til_ps_request *request)
+{
+	return request->table && request->table->spec.options.consistency == TIL_PS_SYNC;
+}
+
+static bool is_its_turn(const struct til_ps_request *request)
+{
+	return !request->table->changing && !(request->changes_table && request->table->pulling);
+}
+
+static void issue(struct til_ps_request *request)
+{
+	request->stage = PS_ISSUED;
+	if (takes_turns(request) && request->changes_table)
+		request->table->changing = true;
+	else if (takes_turns(request))
+		request->table->pulling++;
+	if (request->table && request->table->stuck)
+		ps_request_note_error(request, -EPIPE,
+		                      "an earlier push to table \"%s\" was given up, so its rounds "
+		                      "are out of step; close the job",
+		                      request->table->spec.name);
+	else if (request->kind->issue(request))
+		ps_worker_break(request->worker, "worker %u failed: %s", request->worker->options.rank,
+		                til_last_error());
+	if (LIST_EMPTY(&request->legs) && !request->worker->broken)
+		ps_request_end(request);
+}
+
+void ps_request_admit(struct til_ps_request *request)
+{
+	request->worker->steps.changes_running += request->changes_table;
+	if (takes_turns(request) && !(TAILQ_EMPTY(&request->table->waiting) && is_its_turn(request))) {
+		request->stage = PS_BEHIND_TABLE;
+		TAILQ_INSERT_TAIL(&request->table->waiting, request, waiting_link);
+	} else {
+		issue(request);
+	}
+}
+
+static void issue_next_in_turn(struct til_ps_table *table)
+{
+	struct til_ps_request *next;
+
+	while (!table->worker->failed && (next = TAILQ_FIRST(&table->waiting)) && is_its_turn(next)) {
+		TAILQ_REMOVE(&table->waiting, next, waiting_link);
+		issue(next);
+	}
+}
+
+int ps_request_submit(struct til_ps_request *request, const struct til_ps_how *how, bool held)
+{
+	struct ps_worker *worker = request->worker;
+
+	if (worker->failed) {
+		ps_request_discard(request);
+		return til_fail(-ECONNABORTED, "%s", worker->failure);
+	}
+	request->held = held;
+	request->urgent = how->priority > 0;
+	request->timeout_ns = ps_min(how->timeout_ns ? how->timeout_ns : worker->options.timeout_ns, INT64_MAX / 2);
+	request->done = how->done;
+	request->context = how->context;
+	request->streams = request->pushed_bytes + request->pulled_bytes > PS_CHUNK_BYTES;
+	worker->streaming_count += request->streams;
+	worker->running_count++;
+	TAILQ_INSERT_TAIL(&worker->running, request, link);
+	if (!request->table || !ps_steps_hold(request))
+		ps_request_admit(request);
+	return 0;
+}
+
+static void move_to_ending(struct til_ps_request *request)
+{
+	request->stage = PS_ENDING;
+	TAILQ_REMOVE(&request->worker->running, request, link);
+	TAILQ_INSERT_TAIL(&request->worker->ending, request, link);
+}
+
+void ps_request_end(struct til_ps_request *request)
+{
+	if (takes_turns(request) && request->changes_table)
+		request->table->changing = false;
+	else if (takes_turns(request))
+		request->table->pulling--;
+	request->worker->steps.changes_running -= request->changes_table;
+	move_to_ending(request);
+}
+
+void ps_request_withdraw(struct til_ps_request *request)
+{
+	if (request->stage == PS_ISSUED) {
+		ps_request_end(request);
+		return;
+	}
+	if (request->stage == PS_BEHIND_TABLE) {
+		TAILQ_REMOVE(&request->table->waiting, request, waiting_link);
+		request->worker->steps.changes_running -= request->changes_table;
+	} else {
+		TAILQ_REMOVE(&request->worker->steps.held, request, waiting_link);
+	}
+	move_to_ending(request);
+}
+
+/* Whether the leg can be forgotten, with its shard and the caller's memory none the worse. */
+static bool may_be_given_up(const struct ps_leg *leg)
+{
+	if (!leg->head_sent)
+		return !leg->request->changes_table && leg->head.op != PS_OP_COLLECTIVE;
+	return !leg->queued && !leg->unacknowledged && !leg->window_open;
+}
+
+static void give_up(struct til_ps_request *request, int error, const char *why)
+{
+	struct ps_leg *leg;
+
+	if (request->status)
+		return;
+	ps_request_note_error(request, error, "%s", why);
+	LIST_FOREACH (leg, &request->legs, sibling) {
+		if (!may_be_given_up(leg)) {
+			ps_worker_break(request->worker, "worker %u gave up: %s", request->worker->options.rank, why);
+			return;
+		}
+	}
+	if (takes_turns(request) && request->stage == PS_ISSUED && request->operation & TIL_PS_PUSH)
+		request->table->stuck = true;
+	while ((leg = LIST_FIRST(&request->legs))) {
+		LIST_REMOVE(leg, sibling);
+		leg->request = NULL;
+		if (!leg->head_sent)
+			ps_leg_free(leg);
+	}
+	ps_request_withdraw(request);
+}
+
+void ps_request_cancel(struct til_ps_request *request, int error, const char *why)
+{
+	if (request->stage <= PS_ISSUED)
+		give_up(request, error, why);
+}
+
+static const char *describe_wait(const struct til_ps_request *request, char text[TIL_ERROR_MAX])
+{
+	if (request->sentence)
+		return request->sentence;
+	if (request->stage == PS_HELD_FOR_STEP)
+		return "it waits for a checkpoint to be cut";
+	if (LIST_EMPTY(&request->legs))
+		return "it waits for an earlier request on the table";
+	snprintf(text, TIL_ERROR_MAX, "%s has not answered%s", LIST_FIRST(&request->legs)->route->shard->name,
+	         takes_turns(request) || LIST_FIRST(&request->legs)->head.op == PS_OP_COLLECTIVE
+	                 ? ", or waits for other workers"
+	                 : "");
+	return text;
+}
+
+static void time_out(struct til_ps_request *request)
+{
+	char wait[TIL_ERROR_MAX], why[TIL_ERROR_MAX], table[TIL_PS_NAME_MAX + 16] = "";
+
+	if (request->table)
+		snprintf(table, sizeof(table), " on table \"%s\"", request->table->spec.name);
+	snprintf(why, sizeof(why), "%s%s timed out after %g s: %s; the `timeout` setting allows more",
+	         request->kind->name, table, (double)request->timeout_ns / 1e9, describe_wait(request, wait));
+	/* One shard's error does not excuse another from answering in time. */
+	if (request->status && !request->worker->broken)
+		ps_worker_break(request->worker, "worker %u gave up: %s", request->worker->options.rank, why);
+	give_up(request, -ETIMEDOUT, why);
+}
+
+static uint64_t deadline_of(const struct til_ps_request *request)
+{
+	return request->started_ns + request->timeout_ns + (request->kind->shard_keeps_deadline ? SHARD_GRACE_NS : 0);
+}
+
+static void watch_deadlines(struct ps_worker *worker, uint64_t now_ns)
+{
+	worker->next_deadline_ns = TIL_NEVER;
+	for (struct til_ps_request *request = TAILQ_FIRST(&worker->running), *next; request; request = next) {
+		next = TAILQ_NEXT(request, link);
+		if (deadline_of(request) <= now_ns)
+			time_out(request);
+		else
+			worker->next_deadline_ns = ps_min(worker->next_deadline_ns, deadline_of(request));
+	}
+}
+
+/* Starting a request reads no clock: it is stamped on the next pass, after it has been sent. */
+static void stamp_new_requests(struct ps_worker *worker, uint64_t now_ns)
+{
+	struct til_ps_request *request;
+
+	TAILQ_FOREACH_REVERSE(request, &worker->running, ps_request_list, link)
+	{
+		if (request->started_ns)
+			break;
+		request->started_ns = now_ns;
+		worker->next_deadline_ns = ps_min(worker->next_deadline_ns, deadline_of(request));
+	}
+}
+
+void ps_request_retire(struct til_ps_request *request)
+{
+	struct ps_worker *worker = request->worker;
+
+	worker->running_count--;
+	if (request->held) {
+		atomic_store_explicit(&request->ended, true, memory_order_release);
+		return;
+	}
+	if (request->status && !request->done && !worker->unheard_status) {
+		worker->unheard_status = request->status;
+		snprintf(worker->unheard_sentence, sizeof(worker->unheard_sentence), "%s",
+		         request->sentence ? request->sentence : "");
+		til_log(TIL_LOG_WARNING, "a request that nobody waits for failed: %s", worker->unheard_sentence);
+	}
+	ps_request_discard(request);
+}
+
+static void conclude(struct til_ps_request *request, uint64_t now_ns)
+{
+	struct ps_worker *worker = request->worker;
+
+	TAILQ_REMOVE(&worker->ending, request, link);
+	worker->streaming_count -= request->streams;
+	if (request->kind->end)
+		request->kind->end(request);
+	if (!request->status) {
+		til_histogram_record(&worker->figures.latency, request->started_ns ? now_ns - request->started_ns : 0);
+		worker->figures.pushed_bytes += request->pushed_bytes;
+		worker->figures.pulled_bytes += request->pulled_bytes;
+	}
+	if (takes_turns(request))
+		issue_next_in_turn(request->table);
+	if (request->done) {
+		request->stage = PS_CALLING_BACK;
+		TAILQ_INSERT_TAIL(&worker->callbacks, request, link);
+	} else {
+		ps_request_retire(request);
+	}
+}
+
+unsigned ps_requests_work(struct ps_worker *worker, uint64_t now_ns)
+{
+	unsigned ended = 0;
+
+	stamp_new_requests(worker, now_ns);
+	if (now_ns >= worker->next_deadline_ns)
+		watch_deadlines(worker, now_ns);
+	for (; !TAILQ_EMPTY(&worker->ending); ended++)
+		conclude(TAILQ_FIRST(&worker->ending), now_ns);
+	if (worker->steps.to_report)
+		ps_steps_report(worker);
+	return ended;
+}
+
+bool ps_request_has_ended(const struct til_ps_request *request)
+{
+	return atomic_load_explicit(&request->ended, memory_order_acquire);
+}
+
+static int status_with_sentence(const struct til_ps_request *request)
+{
+	if (!request->status)
+		return 0;
+	return til_fail(request->status, "%s", request->sentence ? request->sentence : strerror(-request->status));
+}
+
+int ps_request_collect(struct til_ps_request *request)
+{
+	int status = status_with_sentence(request);
+
+	ps_request_discard(request);
+	return status;
+}
+
+struct til_ps_request *ps_worker_next_callback(struct ps_worker *worker)
+{
+	struct til_ps_request *request = TAILQ_FIRST(&worker->callbacks);
+
+	if (request)
+		TAILQ_REMOVE(&worker->callbacks, request, link);
+	return request;
+}
+
+void ps_request_run_callback(struct til_ps_request *request)
+{
+	request->done(request->context, status_with_sentence(request));
+}

@@ -1,0 +1,302 @@
+/* Requests on sparse tables: ids are sorted by shard, and the rows of repeated ones summed before they are pushed. */
+#include "worker/state.h"
+
+#include "store/reduce.h"
+#include <string.h>
+
+struct shard_count {
+	uint32_t pushed;
+	uint32_t pulled;
+	uint32_t placed;
+	uint64_t start; /* While staging, of its part of the buffer. */
+};
+
+static uint64_t id_at(const uint64_t *ids, size_t i)
+{
+	uint64_t id;
+
+	memcpy(&id, (const uint8_t *)ids + i * sizeof(id), sizeof(id));
+	return id;
+}
+
+/* Rows are mostly short, and a call of memcpy() would cost more than the copy. */
+static inline void copy_row(uint8_t *to, const uint8_t *from, size_t bytes)
+{
+	enum {
+		LINE = 64
+	};
+
+	if (bytes % LINE || bytes > (size_t)4 * LINE)
+		memcpy(to, from, bytes);
+	else
+		for (size_t at = 0; at < bytes; at += LINE)
+			memcpy(to + at, from + at, LINE);
+}
+
+/* Put each distinct id in its shard's batches, and note in @rows_at where its row goes. */
+static void place_ids(struct til_ps_request *request, uint8_t **rows_at)
+{
+	size_t row_bytes = ps_row_bytes(&request->table->spec.options), entry = sizeof(uint64_t) + row_bytes;
+	uint32_t shards = request->worker->options.shard_count, batch = ps_batch_rows(row_bytes);
+	struct shard_count *counts = request->counts.data;
+	const uint64_t *ids = request->index.ids.data;
+	uint64_t start = 0;
+
+	for (uint32_t number = 0; shards > 1 && number < request->index.count; number++)
+		counts[ps_shard_of_id(ids[number], shards)].pushed++;
+	if (shards == 1)
+		counts[0].pushed = request->index.count;
+	for (uint32_t shard = 0; shard < shards; start += counts[shard++].pushed * entry)
+		counts[shard].start = start;
+	for (uint32_t number = 0; number < request->index.count; number++) {
+		struct shard_count *shard = &counts[shards > 1 ? ps_shard_of_id(ids[number], shards) : 0];
+		uint32_t within = shard->placed & (batch - 1), before = shard->placed++ - within;
+		uint8_t *batch_at = (uint8_t *)request->staged.data + shard->start + before * entry;
+
+		memcpy(batch_at + within * sizeof(uint64_t), &ids[number], sizeof(uint64_t));
+		rows_at[number] =
+		        batch_at + ps_min(batch, shard->pushed - before) * sizeof(uint64_t) + within * row_bytes;
+	}
+}
+
+static void place_rows(const struct til_ps_request *request, const uint32_t *numbers, uint8_t *const *rows_at)
+{
+	const struct til_ps_table_options *table = &request->table->spec.options;
+	size_t row_bytes = ps_row_bytes(table);
+	const uint8_t *row = request->values;
+	uint32_t seen = 0;
+
+	for (size_t i = 0; i < request->rows.count; i++, row += row_bytes) {
+		if (numbers[i] == seen || request->operation == TIL_PS_SET)
+			copy_row(rows_at[numbers[i]], row, row_bytes);
+		else
+			ps_reduce(rows_at[numbers[i]], row, table->row_length, table->type, TIL_PS_REDUCE_SUM);
+		seen += numbers[i] == seen;
+	}
+}
+
+/* 16-bit rows are summed as float32 and rounded once. */
+static void place_narrow_rows(const struct til_ps_request *request, const uint32_t *numbers, uint8_t *const *rows_at,
+                              float *sums)
+{
+	const struct til_ps_table_options *table = &request->table->spec.options;
+	const uint8_t *row = request->values;
+	size_t length = table->row_length;
+
+	memset(sums, 0, request->index.count * length * sizeof(float));
+	for (size_t i = 0; i < request->rows.count; i++, row += ps_row_bytes(table))
+		ps_reduce(sums + numbers[i] * length, row, length, table->type, TIL_PS_REDUCE_SUM);
+	for (uint32_t number = 0; number < request->index.count; number++)
+		ps_narrow(rows_at[number], sums + number * length, length, table->type);
+}
+
+static int stage_push(struct til_ps_request *request)
+{
+	const struct til_ps_table_options *table = &request->table->spec.options;
+	bool widens = ps_state_type(table->type) != table->type && request->operation != TIL_PS_SET;
+	size_t count = request->rows.count, row_bytes = ps_row_bytes(table);
+	uint8_t **rows_at;
+	uint32_t *numbers;
+
+	ps_id_index_clear(&request->index);
+	if (ps_id_index_reserve(&request->index, count) ||
+	    ps_buffer_reserve(&request->scratch,
+	                      count * (sizeof(*rows_at) + sizeof(*numbers) + (widens ? 2 * row_bytes : 0))))
+		return -ENOMEM;
+	rows_at = request->scratch.data;
+	numbers = (uint32_t *)(rows_at + count);
+	for (size_t i = 0; i < count; i++)
+		numbers[i] = ps_id_index_add(&request->index, id_at(request->rows.ids, i));
+	request->pushed_bytes = request->index.count * (sizeof(uint64_t) + row_bytes);
+	if (ps_buffer_reserve(&request->staged, request->pushed_bytes))
+		return -ENOMEM;
+	place_ids(request, rows_at);
+	if (widens && request->index.count < count)
+		place_narrow_rows(request, numbers, rows_at, (float *)(numbers + count));
+	else
+		place_rows(request, numbers, rows_at);
+	return 0;
+}
+
+static int stage_pull(struct til_ps_request *request)
+{
+	uint32_t shards = request->worker->options.shard_count;
+	struct shard_count *counts = request->counts.data;
+	size_t count = request->rows.count;
+	uint64_t *ids, start = 0;
+	uint32_t *places;
+
+	request->pulled_bytes = count * ps_row_bytes(&request->table->spec.options);
+	if (shards == 1) {
+		counts[0].pulled = (uint32_t)count;
+		return 0;
+	}
+	if (ps_buffer_reserve(&request->sorted, count * (sizeof(*ids) + sizeof(*places))))
+		return -ENOMEM;
+	ids = request->sorted.data;
+	places = (uint32_t *)(ids + count);
+	for (size_t i = 0; i < count; i++)
+		counts[ps_shard_of_id(id_at(request->rows.ids, i), shards)].pulled++;
+	for (uint32_t shard = 0; shard < shards; start += counts[shard++].pulled)
+		counts[shard].start = start;
+	for (size_t i = 0; i < count; i++) {
+		uint64_t id = id_at(request->rows.ids, i), at = counts[ps_shard_of_id(id, shards)].start++;
+
+		ids[at] = id;
+		places[at] = (uint32_t)i;
+	}
+	return 0;
+}
+
+static void deliver_rows(struct ps_leg *leg, const uint8_t *data, size_t bytes)
+{
+	size_t row_bytes = ps_row_bytes(&leg->request->table->spec.options), within;
+	const uint32_t *place;
+	uint8_t *result = leg->result;
+
+	if (!leg->places) {
+		memcpy(result + leg->received, data, bytes);
+		return;
+	}
+	place = leg->places + leg->received / row_bytes;
+	for (within = leg->received % row_bytes; bytes; within = 0) {
+		size_t taken = ps_min(bytes, row_bytes - within);
+
+		copy_row(result + *place++ * row_bytes + within, data, taken);
+		data += taken;
+		bytes -= taken;
+	}
+}
+
+/* Rounds, clocks and an optimizer's step count need to hear of a push even on shards that hold none of its ids. */
+static bool every_shard_counts(const struct til_ps_table_options *table)
+{
+	const struct til_ps_optimizer *optimizer = &table->optimizer;
+
+	return table->consistency != TIL_PS_ASYNC || optimizer->rule == TIL_PS_ADAM ||
+	       optimizer->rule == TIL_PS_ADAMW || optimizer->learning_rate_decay != 0 || optimizer->dampening != 0;
+}
+
+static struct ps_leg *create_leg(struct til_ps_request *request, uint32_t shard, unsigned operation, uint32_t count,
+                                 struct til_ps_part body)
+{
+	struct ps_leg *leg = ps_leg_create(request, shard, PS_OP_ROWS, request->table->id);
+
+	if (leg) {
+		leg->head.flags = (uint8_t)operation;
+		leg->head.round = request->table->pushes;
+		leg->head.count = count;
+		leg->head.bytes = body.bytes;
+		leg->body[0] = body;
+	}
+	return leg;
+}
+
+static int issue_pushes(struct til_ps_request *request)
+{
+	const struct til_ps_table_options *table = &request->table->spec.options;
+	const struct shard_count *counts = request->counts.data;
+	unsigned operation = request->operation & ~(unsigned)TIL_PS_PULL;
+	bool to_all = operation == TIL_PS_PUSH && every_shard_counts(table);
+	uint64_t at = 0;
+
+	for (uint32_t shard = 0; shard < request->worker->options.shard_count; shard++) {
+		struct til_ps_part body = {NULL, counts[shard].pushed * (sizeof(uint64_t) + ps_row_bytes(table))};
+		struct ps_leg *leg;
+
+		if (body.bytes)
+			body.data = (uint8_t *)request->staged.data + at;
+		else if (!to_all)
+			continue;
+		leg = create_leg(request, shard, operation, counts[shard].pushed, body);
+		if (!leg)
+			return -ENOMEM;
+		ps_route_launch(leg);
+		at += body.bytes;
+	}
+	request->table->pushes += operation == TIL_PS_PUSH;
+	return 0;
+}
+
+static int issue_pulls(struct til_ps_request *request)
+{
+	uint32_t shards = request->worker->options.shard_count;
+	const struct shard_count *counts = request->counts.data;
+	const uint64_t *ids = shards > 1 ? request->sorted.data : request->rows.ids;
+	uint64_t at = 0;
+
+	for (uint32_t shard = 0; shard < shards; at += counts[shard++].pulled) {
+		uint32_t count = counts[shard].pulled;
+		struct ps_leg *leg;
+
+		if (!count)
+			continue;
+		leg = create_leg(request, shard, TIL_PS_PULL, count,
+		                 (struct til_ps_part){(void *)(ids + at), count * sizeof(uint64_t)});
+		if (!leg)
+			return -ENOMEM;
+		leg->result = request->result;
+		leg->result_bytes = count * ps_row_bytes(&request->table->spec.options);
+		leg->places = shards > 1 ? (const uint32_t *)(ids + request->rows.count) + at : NULL;
+		ps_route_launch(leg);
+	}
+	return 0;
+}
+
+/* In a push-pull the pull follows the push on each connection, and the shard holds it for as long as it must. */
+static int issue_rows(struct til_ps_request *request)
+{
+	int status = request->changes_table ? issue_pushes(request) : 0;
+
+	return !status && request->operation & TIL_PS_PULL ? issue_pulls(request) : status;
+}
+
+static int check_rows(const struct til_ps_request *request)
+{
+	const struct til_ps_table *table = request->table;
+	size_t count = request->rows.count;
+
+	if (count > PS_MAX_IDS)
+		return til_fail(-EINVAL, "%zu ids are more than the %u that one request holds; split it", count,
+		                PS_MAX_IDS);
+	if (count && (!request->rows.ids || (request->changes_table && !request->values) ||
+	              (request->operation & TIL_PS_PULL && !request->result)))
+		return til_fail(-EINVAL, "a request on table \"%s\" has a NULL buffer", table->spec.name);
+	if (ps_worker_is_device_memory(table->worker, request->values, 1) ||
+	    ps_worker_is_device_memory(table->worker, request->result, 1))
+		return til_fail(-EINVAL,
+		                "rows of table \"%s\" are sorted by the CPU, so they cannot be in device memory",
+		                table->spec.name);
+	if (count && request->operation & TIL_PS_PUSH)
+		return ps_check_finite(table, request->values, count * table->spec.options.row_length);
+	return 0;
+}
+
+int ps_prepare_rows(struct til_ps_request *request, struct til_ps_table *table, enum til_ps_operation operation,
+                    const uint64_t *ids, size_t count, const void *rows, void *result)
+{
+	static const struct ps_request_kind kind = {"a request", issue_rows, .deliver = deliver_rows};
+	size_t counts_bytes = request->worker->options.shard_count * sizeof(struct shard_count);
+	int status = ps_check_operation(table, true, operation);
+
+	request->kind = &kind;
+	request->table = table;
+	request->operation = operation;
+	request->changes_table = operation != TIL_PS_PULL;
+	request->rows.ids = ids;
+	request->rows.count = count;
+	request->values = rows;
+	request->result = result;
+	if (!status)
+		status = check_rows(request);
+	if (!status)
+		status = ps_buffer_reserve(&request->counts, counts_bytes);
+	if (status)
+		return status;
+	memset(request->counts.data, 0, counts_bytes);
+	if (count && request->changes_table)
+		status = stage_push(request);
+	if (!status && count && operation & TIL_PS_PULL)
+		status = stage_pull(request);
+	return status;
+}

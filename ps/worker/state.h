@@ -1,0 +1,252 @@
+/* What the parts of a worker share. */
+#ifndef PS_WORKER_STATE_H
+#define PS_WORKER_STATE_H
+
+#include "protocol/id_index.h"
+#include "protocol/layout.h"
+#include "protocol/parts.h"
+#include "transport/outbox.h"
+#include "worker/worker.h"
+#include <stdatomic.h>
+#include <sys/queue.h>
+
+struct ps_leg;
+TAILQ_HEAD(ps_request_list, til_ps_request);
+
+struct til_ps_table {
+	struct ps_worker *worker;
+	void *host; /* The worker's context. */
+	struct ps_table_spec spec;
+	uint32_t id;
+	uint32_t pushes;
+	uint32_t first_shard; /* A dense table lies on this many shards from here, round the end. */
+	uint32_t shard_span;
+	struct ps_range first_range;
+	bool restored;
+	bool stuck; /* A push was given up, so the rounds are out of step. */
+	/* A sync table runs one change or any number of pulls at a time, so that a pull sees exactly one round. */
+	bool changing;
+	uint32_t pulling;
+	struct ps_request_list waiting;
+	LIST_ENTRY(til_ps_table) link;
+};
+
+struct ps_request_kind {
+	const char *name;
+	/* Make the legs. A failure breaks the worker, as some may have gone. */
+	int (*issue)(struct til_ps_request *request);
+	/* Both optional. begin_reply() sees a successful reply's head, and fails the leg with an error. */
+	int (*begin_reply)(struct ps_leg *leg, const struct ps_head *head, const struct ps_parts_extension *parts);
+	void (*end)(struct til_ps_request *request);
+	/* Takes a reply's bytes, at leg->received. NULL copies them to leg->result. */
+	void (*deliver)(struct ps_leg *leg, const uint8_t *data, size_t bytes);
+	bool shard_keeps_deadline;
+};
+
+enum ps_request_stage {
+	PS_NEW,
+	PS_HELD_FOR_STEP,
+	PS_BEHIND_TABLE,
+	PS_ISSUED,
+	PS_ENDING,
+	PS_CALLING_BACK
+};
+
+struct til_ps_request {
+	void *host; /* The worker's context. */
+	struct ps_worker *worker;
+	const struct ps_request_kind *kind;
+	struct til_ps_table *table;
+	unsigned operation;
+	enum ps_request_stage stage;
+	atomic_bool ended;
+	bool changes_table;
+	bool urgent;
+	bool held;
+	bool streams;
+	int status;
+	char *sentence; /* The error or, before one, what a shard said it waits for. */
+	til_ps_done_fn *done;
+	void *context;
+	uint64_t step;
+	uint64_t timeout_ns;
+	uint64_t started_ns; /* 0 until the next ps_worker_work(). */
+	uint64_t pushed_bytes;
+	uint64_t pulled_bytes;
+	LIST_HEAD(, ps_leg) legs;
+
+	/* The rest is set by those who use it, not cleared for each request. */
+	const void *values;
+	void *result;
+	union {
+		double learning_rate;
+		struct ps_collective_extension collective;
+		struct {
+			const uint64_t *ids;
+			size_t count;
+		} rows;
+		struct {
+			uint8_t op;
+			uint32_t shard;
+			uint32_t target;
+			struct til_ps_message message;
+			struct til_ps_message answer;
+			struct til_ps_message *reply;
+			unsigned allocated; /* A bit for each part of the answer. */
+			size_t *taken_bytes;
+			char name[TIL_PS_NAME_MAX];
+		} call;
+	};
+	struct ps_buffer staged; /* Pushed batches, by shard. */
+	struct ps_buffer sorted; /* Pulled ids and their places, by shard. */
+	struct ps_buffer counts; /* For each shard, the ids pushed and pulled. */
+	struct ps_buffer scratch;
+	struct ps_id_index index;
+	TAILQ_ENTRY(til_ps_request) link; /* In the worker's list for its stage. */
+	TAILQ_ENTRY(til_ps_request) waiting_link;
+	LIST_ENTRY(til_ps_request) every;
+};
+
+/* One request's exchange with one shard. */
+struct ps_leg {
+	uint32_t id; /* Its place in the worker's table, under a count of its uses. */
+	struct ps_route *route;
+	struct til_ps_request *request; /* NULL once given up: its answer is dropped. */
+	uint32_t head_bytes;
+	uint32_t unacknowledged;
+	uint64_t body_sent;
+	uint64_t result_bytes;
+	uint64_t reply_bytes;
+	uint64_t received;
+	uint8_t status;
+	bool head_sent;
+	bool queued;
+	bool windowed;
+	bool window_open;
+	bool replying;
+	bool answered;
+
+	/* The rest is set by those who use it, not cleared for each leg. */
+	union {
+		struct ps_head head;
+		uint8_t head_and_extensions[PS_HEAD_MAX];
+	};
+	struct til_ps_part body[TIL_PS_MAX_PARTS]; /* They add up to head.bytes. */
+	void *result;
+	const uint32_t *places; /* Of pulled rows in the result. */
+	struct ps_window window;
+	TAILQ_ENTRY(ps_leg) outgoing;
+	LIST_ENTRY(ps_leg) sibling;
+};
+
+/* A connection to a shard. */
+struct ps_route {
+	struct ps_worker *worker;
+	const struct ps_shard_address *shard;
+	struct ps_channel *channel;
+	struct ps_outbox outbox;
+	TAILQ_HEAD(, ps_leg) outgoing;
+	struct ps_leg *arriving; /* The leg whose reply is in mid-message. */
+	uint32_t sink_rkey;
+	uint32_t legs;
+	bool connected;
+	bool scheduled;
+	char *closed_why;
+	TAILQ_ENTRY(ps_route) link;
+};
+
+struct ps_worker {
+	struct ps_worker_options options;
+	struct ps_shard_address *shards;
+	struct ps_route *routes; /* Two for each shard: bulk, urgent. */
+	uint32_t connecting;
+	uint32_t running_count;
+	uint32_t streaming_count;
+	uint32_t collectives;
+	uint64_t next_deadline_ns;
+	TAILQ_HEAD(, ps_route) scheduled;
+	struct ps_request_list running; /* In the order of their submission. */
+	struct ps_request_list ending;
+	struct ps_request_list callbacks;
+	struct ps_request_list spare_requests;
+	LIST_HEAD(, til_ps_request) every_request;
+	LIST_HEAD(, ps_leg) spare_legs;
+	struct ps_buffer legs; /* struct ps_leg *, by place. */
+	uint32_t leg_count;
+	LIST_HEAD(, til_ps_table) tables;
+	struct ps_buffer device_memory; /* struct til_ps_part */
+	size_t device_count;
+	struct {
+		uint64_t count;
+		uint64_t hold_at; /* Or TIL_NEVER. */
+		uint32_t changes_running;
+		bool by_hand;
+		bool begun; /* A table has been changed since the last step. */
+		bool to_report;
+		struct ps_request_list held;
+	} steps;
+	bool broken;
+	bool failed;
+	int unheard_status;
+	char failure[TIL_ERROR_MAX];
+	char unheard_sentence[TIL_ERROR_MAX];
+	struct ps_worker_figures figures;
+};
+
+/* worker.c */
+
+void ps_worker_break(struct ps_worker *worker, const char *format, ...) TIL_PRINTF(2, 3);
+bool ps_worker_is_device_memory(const struct ps_worker *worker, const void *address, size_t bytes);
+
+/* request.c */
+
+/* Keep the first error. */
+void ps_request_note_error(struct til_ps_request *request, int error, const char *format, ...) TIL_PRINTF(3, 4);
+void ps_request_note_waiting(struct til_ps_request *request, const char *sentence);
+/* Its legs have all gone. */
+void ps_request_end(struct til_ps_request *request);
+/* Take it out of any queue in which it waits, and end it. It has no legs. */
+void ps_request_withdraw(struct til_ps_request *request);
+/* It is past any hold for a checkpoint. */
+void ps_request_admit(struct til_ps_request *request);
+unsigned ps_requests_work(struct ps_worker *worker, uint64_t now_ns);
+void ps_requests_destroy(struct ps_worker *worker);
+
+/* steps.c */
+
+/* Returns whether the request must wait for a checkpoint's cut. */
+bool ps_steps_hold(struct til_ps_request *request);
+void ps_steps_report(struct ps_worker *worker);
+
+/* leg.c */
+
+/* With its head started. Fill in the rest, then launch it. */
+struct ps_leg *ps_leg_create(struct til_ps_request *request, uint32_t shard, enum ps_op op, uint32_t target);
+/* Where the answer goes. A large one, or one to device memory, is written there by the shard. */
+void ps_leg_expect(struct ps_leg *leg, void *result, uint64_t bytes);
+void ps_leg_extend(struct ps_leg *leg, const void *extension, size_t bytes);
+struct ps_leg *ps_leg_find(const struct ps_route *route, uint32_t id);
+void ps_leg_close_window(struct ps_leg *leg, bool filled);
+/* Free it if it is answered and acknowledged; the request ends with its last leg. */
+void ps_leg_settle(struct ps_leg *leg);
+/* Free it whatever its state. Its channel has stopped, or it has sent nothing. */
+void ps_leg_free(struct ps_leg *leg);
+void ps_legs_free_all(struct ps_worker *worker);
+void ps_legs_destroy(struct ps_worker *worker);
+
+/* route.c */
+
+int ps_route_connect(struct ps_route *route, bool urgent, uint64_t timeout_ns);
+void ps_route_launch(struct ps_leg *leg);
+unsigned ps_route_pump(struct ps_route *route);
+
+/* reply.c */
+
+void ps_route_receive(void *context, const struct til_payload *payload);
+
+/* dense.c */
+
+int ps_check_operation(const struct til_ps_table *table, bool sparse, enum til_ps_operation operation);
+int ps_check_finite(const struct til_ps_table *table, const void *values, size_t count);
+
+#endif

@@ -1,0 +1,233 @@
+#include "worker/state.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+
+static struct ps_route *routes_end(const struct ps_worker *worker)
+{
+	return worker->routes + (size_t)2 * worker->options.shard_count;
+}
+
+int ps_worker_create(const struct ps_worker_options *options, const struct ps_shard_address *shards,
+                     struct ps_worker **created)
+{
+	struct ps_worker *worker = calloc(1, sizeof(*worker));
+	struct ps_shard_address *addresses = calloc(options->shard_count, sizeof(*addresses));
+	struct ps_route *routes = calloc((size_t)2 * options->shard_count, sizeof(*routes));
+
+	if (!worker || !addresses || !routes) {
+		free(worker);
+		free(addresses);
+		free(routes);
+		return til_fail(-ENOMEM, "out of memory for a worker");
+	}
+	worker->options = *options;
+	worker->shards = memcpy(addresses, shards, options->shard_count * sizeof(*shards));
+	worker->routes = routes;
+	worker->next_deadline_ns = TIL_NEVER;
+	worker->steps.count = options->first_step;
+	worker->steps.hold_at = TIL_NEVER;
+	TAILQ_INIT(&worker->scheduled);
+	TAILQ_INIT(&worker->running);
+	TAILQ_INIT(&worker->ending);
+	TAILQ_INIT(&worker->callbacks);
+	TAILQ_INIT(&worker->spare_requests);
+	TAILQ_INIT(&worker->steps.held);
+	for (struct ps_route *route = routes; route < routes_end(worker); route++) {
+		route->worker = worker;
+		route->shard = &addresses[(route - routes) / 2];
+		TAILQ_INIT(&route->outgoing);
+	}
+	*created = worker;
+	return 0;
+}
+
+void ps_worker_destroy(struct ps_worker *worker)
+{
+	for (struct ps_route *route = worker->routes; route < routes_end(worker); route++) {
+		if (route->channel)
+			route->channel->ops->destroy(route->channel);
+		ps_outbox_free(&route->outbox);
+		free(route->closed_why);
+	}
+	for (struct til_ps_table *table = LIST_FIRST(&worker->tables), *next; table; table = next) {
+		next = LIST_NEXT(table, link);
+		free(table);
+	}
+	ps_legs_destroy(worker);
+	ps_requests_destroy(worker);
+	ps_buffer_free(&worker->device_memory);
+	free(worker->routes);
+	free(worker->shards);
+	free(worker);
+}
+
+int ps_worker_connect(struct ps_worker *worker, bool urgent, uint64_t timeout_ns)
+{
+	int status = 0;
+
+	for (struct ps_route *route = worker->routes + urgent; !status && route < routes_end(worker); route += 2)
+		status = ps_route_connect(route, urgent, timeout_ns);
+	return status;
+}
+
+bool ps_worker_is_connected(const struct ps_worker *worker)
+{
+	return !worker->connecting;
+}
+
+void ps_worker_break(struct ps_worker *worker, const char *format, ...)
+{
+	char why[TIL_ERROR_MAX];
+	va_list arguments;
+
+	if (worker->broken || worker->failed)
+		return;
+	va_start(arguments, format);
+	vsnprintf(why, sizeof(why), format, arguments);
+	va_end(arguments);
+	worker->broken = true;
+	worker->options.broken(worker->options.context, why);
+}
+
+void ps_worker_fail(struct ps_worker *worker, const char *why)
+{
+	if (worker->failed)
+		return;
+	worker->failed = true;
+	worker->next_deadline_ns = 0;
+	snprintf(worker->failure, sizeof(worker->failure), "%s", why);
+	for (struct ps_route *route = worker->routes; route < routes_end(worker); route++)
+		if (route->channel)
+			route->channel->ops->stop(route->channel);
+}
+
+/* Apart from ps_worker_fail(), which may be called from the midst of a leg's event. */
+static void end_everything(struct ps_worker *worker)
+{
+	struct til_ps_request *request;
+
+	TAILQ_FOREACH (request, &worker->running, link)
+		ps_request_note_error(request, -ECONNABORTED, "%s", worker->failure);
+	ps_legs_free_all(worker);
+	while ((request = TAILQ_FIRST(&worker->running)))
+		ps_request_withdraw(request);
+	TAILQ_INIT(&worker->scheduled);
+}
+
+static unsigned pump_routes(struct ps_worker *worker)
+{
+	TAILQ_HEAD(, ps_route) due = TAILQ_HEAD_INITIALIZER(due);
+	struct ps_route *route;
+	unsigned work = 0;
+
+	TAILQ_CONCAT(&due, &worker->scheduled, link);
+	while ((route = TAILQ_FIRST(&due))) {
+		TAILQ_REMOVE(&due, route, link);
+		route->scheduled = false;
+		work += ps_route_pump(route);
+	}
+	return work;
+}
+
+unsigned ps_worker_work(struct ps_worker *worker, uint64_t now_ns)
+{
+	unsigned work = 0;
+
+	if (worker->failed && !TAILQ_EMPTY(&worker->running))
+		end_everything(worker);
+	if (!TAILQ_EMPTY(&worker->scheduled))
+		work += pump_routes(worker);
+	return work + ps_requests_work(worker, now_ns);
+}
+
+uint64_t ps_worker_next_deadline(const struct ps_worker *worker)
+{
+	return worker->next_deadline_ns;
+}
+
+uint32_t ps_worker_running(const struct ps_worker *worker)
+{
+	return worker->running_count;
+}
+
+bool ps_worker_is_streaming(const struct ps_worker *worker)
+{
+	return worker->streaming_count;
+}
+
+const struct ps_worker_figures *ps_worker_figures(const struct ps_worker *worker)
+{
+	return &worker->figures;
+}
+
+int ps_worker_unheard_error(const struct ps_worker *worker)
+{
+	return worker->unheard_status ? til_fail(worker->unheard_status, "a request that nobody waited for failed: %s",
+	                                         worker->unheard_sentence)
+	                              : 0;
+}
+
+int ps_worker_table(struct ps_worker *worker, uint32_t id, const struct ps_table_spec *spec, bool restored,
+                    struct til_ps_table **opened)
+{
+	uint32_t shards = worker->options.shard_count;
+	struct til_ps_table *table;
+
+	LIST_FOREACH (table, &worker->tables, link) {
+		if (table->id == id) {
+			*opened = table;
+			return 0;
+		}
+	}
+	table = calloc(1, sizeof(*table));
+	if (!table)
+		return til_fail(-ENOMEM, "out of memory for table \"%s\"", spec->name);
+	table->worker = worker;
+	table->host = worker->options.context;
+	table->spec = *spec;
+	table->id = id;
+	table->restored = restored;
+	TAILQ_INIT(&table->waiting);
+	table->first_shard = id % shards;
+	table->shard_span = shards;
+	if (!ps_spec_is_sparse(spec)) {
+		table->shard_span =
+		        (uint32_t)ps_min((spec->options.length - 1) / ps_chunk_length(&spec->options) + 1, shards);
+		table->first_range = ps_table_range(&spec->options, id, table->first_shard, shards);
+	}
+	LIST_INSERT_HEAD(&worker->tables, table, link);
+	*opened = table;
+	return 0;
+}
+
+int ps_worker_add_device_memory(struct ps_worker *worker, void *address, size_t bytes)
+{
+	int status = ps_buffer_reserve(&worker->device_memory, (worker->device_count + 1) * sizeof(struct til_ps_part));
+
+	if (!status)
+		((struct til_ps_part *)worker->device_memory.data)[worker->device_count++] =
+		        (struct til_ps_part){address, bytes};
+	return status;
+}
+
+void ps_worker_remove_device_memory(struct ps_worker *worker, void *address)
+{
+	struct til_ps_part *buffers = worker->device_memory.data;
+
+	for (size_t i = 0; i < worker->device_count; i++)
+		if (buffers[i].data == address)
+			buffers[i] = buffers[--worker->device_count];
+}
+
+bool ps_worker_is_device_memory(const struct ps_worker *worker, const void *address, size_t bytes)
+{
+	const struct til_ps_part *buffers = worker->device_memory.data;
+
+	for (size_t i = 0; i < worker->device_count; i++)
+		if ((uintptr_t)address < (uintptr_t)buffers[i].data + buffers[i].bytes &&
+		    (uintptr_t)buffers[i].data < (uintptr_t)address + bytes)
+			return true;
+	return false;
+}
