@@ -25,11 +25,11 @@ struct til_lcore;
 struct til_stack;
 
 struct til_engine_options {
-	size_t size;			     /**< sizeof(struct til_engine_options). */
+	size_t size;                         /**< sizeof(struct til_engine_options). */
 	const struct til_settings *settings; /**< Copied. NULL reads the environment. */
-	const char *name;		     /**< For captures and `tillite top`, as "worker-3". */
-	unsigned lcores;		     /**< Default 1. */
-	unsigned busy_threads_on_host;	     /**< Of the whole job, to choose the idle policy. 0 if unknown. */
+	const char *name;                    /**< For captures and `tillite top`, as "worker-3". */
+	unsigned lcores;                     /**< Default 1. */
+	unsigned busy_threads_on_host;       /**< Of the whole job, to choose the idle policy. 0 if unknown. */
 };
 
 /**
@@ -65,7 +65,7 @@ TIL_API const char *til_engine_card(const struct til_engine *engine);
  * @retval -EADDRINUSE   An endpoint on another host has this one's address.
  */
 TIL_API int til_engine_reach(struct til_engine *engine, const char *card, uint64_t timeout_ns,
-			     struct til_address *address);
+                             struct til_address *address);
 
 TIL_API struct til_stack *til_lcore_stack(struct til_lcore *lcore);
 /**
@@ -96,6 +96,11 @@ struct til_idle {
  * It sleeps only after announcing so in one call and finding no work in the pass before the next.
  */
 TIL_API void til_lcore_idle(struct til_lcore *lcore, struct til_idle *idle, unsigned work, uint64_t until_ns);
+/**
+ * Call after a pass without work, to skip the spinning and yielding whatever the policy. Like til_lcore_idle(), it
+ * returns once at first for a last pass. On a port that cannot wake a thread it sleeps a millisecond at most.
+ */
+TIL_API void til_lcore_sleep(struct til_lcore *lcore, uint64_t until_ns);
 /** End the lcore's current or next sleep. Any thread; no system call unless a thread is asleep. */
 TIL_API void til_lcore_wake(struct til_lcore *lcore);
 

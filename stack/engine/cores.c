@@ -1,0 +1,100 @@
+/* Cores of an lcore's own. */
+#include "engine/guest.h"
+#include "engine/state.h"
+
+#include <errno.h>
+#include <sched.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+
+static int pin_to(unsigned core)
+{
+	cpu_set_t set;
+
+	CPU_ZERO(&set);
+	CPU_SET(core, &set);
+	return sched_setaffinity(0, sizeof(set), &set) ? -errno : 0;
+}
+
+/* The name of an abstract socket is a claim that ends with its process. @return The socket, or -1. */
+static int claim(unsigned core)
+{
+	struct sockaddr_un name = {.sun_family = AF_UNIX};
+	int length = snprintf(name.sun_path + 1, sizeof(name.sun_path) - 1, "tillite/core/%u", core);
+	int fd = guest_socket(AF_UNIX, SOCK_DGRAM, 0);
+
+	if (fd >= 0 &&
+	    bind(fd, (struct sockaddr *)&name, (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + length)))
+		guest_close(&fd);
+	return fd;
+}
+
+/* The first of @p cores that no other lcore on the host has. */
+static void take_free_core(struct til_lcore *lcore, const uint16_t *cores, int count, int *refused)
+{
+	for (int i = 0; i < count && lcore->core < 0; i++) {
+		/* Starting from its own place keeps the lcores in the list's order. */
+		unsigned core = cores[(lcore->index + i) % count];
+
+		if ((lcore->core_claim = claim(core)) < 0)
+			continue;
+		if (pin_to(core) == 0) {
+			lcore->core = (int)core;
+		} else {
+			*refused = (int)core;
+			guest_close(&lcore->core_claim);
+		}
+	}
+}
+
+int til_lcore_pin(struct til_lcore *lcore)
+{
+	const struct til_engine *engine = lcore->engine;
+	bool given = *til_settings_text(engine->settings, "cores");
+	uint16_t cores[TIL_MAX_CPUS];
+	int refused = -1;
+
+	if (lcore->core >= 0)
+		return pin_to((unsigned)lcore->core)
+		               ? til_fail(-errno, "cannot pin to core %d: %s", lcore->core, strerror(errno))
+		               : 0;
+
+	int count = til_host_cores(engine->settings, engine->site.numa_node, cores);
+
+	if (count <= 0)
+		return count;
+	take_free_core(lcore, cores, count, &refused);
+	if (lcore->core < 0 && given && refused >= 0)
+		return til_fail(-EINVAL,
+		                "%s names core %d, which is offline or outside this process's cpuset; choose another",
+		                til_settings_place(engine->settings, "cores"), refused);
+	if (lcore->core < 0) {
+		til_log(TIL_LOG_WARNING, "no %s core is free for lcore %u, which will share the others",
+		        given ? "listed" : "isolated", lcore->index);
+		return 0;
+	}
+
+	int node = til_host_core_node(engine->settings, (unsigned)lcore->core);
+
+	if (node >= 0 && engine->site.numa_node >= 0 && node != engine->site.numa_node)
+		til_log(TIL_LOG_WARNING,
+		        "core %d is on the wrong NUMA node: it is on node %d and %s on node %d; isolate cores there, "
+		        "or set `cores`",
+		        lcore->core, node, engine->wires[0].name, engine->site.numa_node);
+	if (!strcmp(til_settings_text(engine->settings, "idle"), "auto"))
+		lcore->policy = IDLE_SPIN;
+	til_log(TIL_LOG_INFO, "lcore %u is on core %d", lcore->index, lcore->core);
+	return 0;
+}
+
+int til_lcore_numa_node(const struct til_lcore *lcore)
+{
+	const struct til_engine *engine = lcore->engine;
+	uint16_t cores[TIL_MAX_CPUS];
+
+	if (lcore->core >= 0)
+		return til_host_core_node(engine->settings, (unsigned)lcore->core);
+	if (til_host_cores(engine->settings, engine->site.numa_node, cores) > lcore->index)
+		return til_host_core_node(engine->settings, cores[lcore->index]);
+	return engine->site.numa_node;
+}

@@ -1,0 +1,238 @@
+#include "engine/eal.h"
+#include "engine/eal_log.h"
+#include "engine/guest.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <libgen.h>
+#include <limits.h>
+#include <rte_eal.h>
+#include <rte_errno.h>
+#include <sched.h>
+#include <stdarg.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <tillite/host.h>
+#include <unistd.h>
+
+enum {
+	MAX_ARGUMENTS = 128,
+	MIB = 1 << 20,
+	BASE_HEAP = 32 * MIB,
+	DRIVERS_ADDRESS_SPACE = 160 * MIB
+};
+
+/* DPDK keeps pointers into its arguments. */
+struct command_line {
+	char *words[MAX_ARGUMENTS + 1];
+	int count;
+	char text[8192];
+	size_t used;
+	bool overflowed;
+};
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static struct command_line line;
+static pid_t started_in;
+static enum eal_mode started_as;
+static int failure;
+static char failure_text[TIL_ERROR_MAX];
+
+void eal_lock(void)
+{
+	pthread_mutex_lock(&lock);
+	eal_log_forget();
+}
+
+void eal_unlock(void)
+{
+	pthread_mutex_unlock(&lock);
+}
+
+static TIL_PRINTF(1, 2) void add(const char *format, ...)
+{
+	size_t room = sizeof(line.text) - line.used;
+	va_list arguments;
+
+	va_start(arguments, format);
+
+	int length = vsnprintf(line.text + line.used, room, format, arguments);
+
+	va_end(arguments);
+	if ((size_t)length >= room || line.count == MAX_ARGUMENTS) {
+		line.overflowed = true;
+		return;
+	}
+	line.words[line.count++] = line.text + line.used;
+	line.used += (size_t)length + 1;
+}
+
+static void add_words(const char *text)
+{
+	static const char blanks[] = " \t\r\n";
+
+	for (text += strspn(text, blanks); *text; text += strspn(text, blanks)) {
+		int length = (int)strcspn(text, blanks);
+
+		add("%.*s", length, text);
+		text += length;
+	}
+}
+
+static bool has(const char *option)
+{
+	for (int i = 1; i < line.count; i++)
+		if (!strncmp(line.words[i], option, strlen(option)))
+			return true;
+	return false;
+}
+
+static int first_allowed_cpu(void)
+{
+	cpu_set_t allowed;
+
+	if (sched_getaffinity(0, sizeof(allowed), &allowed) == 0)
+		for (int cpu = 0; cpu < CPU_SETSIZE; cpu++)
+			if (CPU_ISSET(cpu, &allowed))
+				return cpu;
+	return 0;
+}
+
+static void add_memory(const struct eal_needs *needs, uint64_t mebibytes)
+{
+	char nodes[2 * RTE_MAX_NUMA_NODES + 1] = "";
+
+	if (has("-m") || has("--socket-mem"))
+		return;
+	if (has("--no-huge") || needs->numa_node < 0 || needs->numa_node >= RTE_MAX_NUMA_NODES) {
+		add("-m%" PRIu64, mebibytes);
+		return;
+	}
+	for (int node = 0; node < needs->numa_node; node++)
+		memcpy(nodes + 2 * node, "0,", 2);
+	add("--socket-mem=%s%" PRIu64, nodes, mebibytes);
+}
+
+/* The user's words come first, and each default yields to them. */
+static void build_command_line(const struct til_settings *settings, const struct eal_needs *needs, uint64_t heap)
+{
+	line = (struct command_line){0};
+	add("tillite");
+	add_words(til_settings_text(settings, "eal-args"));
+	if (needs->mode == EAL_VIRTUAL)
+		add_words("--no-huge --no-pci");
+	if (needs->mode == EAL_NIC)
+		add_words("--iova-mode=va -a 0000:00:00.0"); /* An allow list that names no NIC, so that none is probed.
+		                                              */
+	if (!has("--file-prefix") && !has("--proc-type")) {
+		add("--file-prefix=tillite");
+		if (!has("--in-memory") && !has("--no-shconf"))
+			add(has("--no-huge") || has("--legacy-mem") ? "--no-shconf" : "--in-memory");
+	}
+	if (!has("-l") && !has("-c") && !has("--lcores"))
+		add("--lcores=0@%d", first_allowed_cpu());
+	if (!has("--telemetry") && !til_settings_number(settings, "telemetry"))
+		add("--no-telemetry");
+	add_memory(needs, (heap + MIB - 1) / MIB);
+}
+
+static int check_hugepages(const struct til_settings *settings, const struct eal_needs *needs, uint64_t heap)
+{
+	uint64_t available = til_host_free_hugepages(settings, needs->numa_node);
+	char place[32] = "";
+
+	if (has("--no-huge") || available >= heap)
+		return 0;
+	if (needs->numa_node >= 0)
+		snprintf(place, sizeof(place), " on NUMA node %d", needs->numa_node);
+	return til_fail(-ENOMEM,
+	                "%s hugepages: DPDK needs %" PRIu64 " MiB%s and %" PRIu64
+	                " MiB are free; reserve them with `tillite setup --apply`, or lower the setting `memory`",
+	                available ? "too few" : "no", heap / MIB, place, available / MIB);
+}
+
+/* DPDK aborts, or names no cause, when it meets one of these limits. */
+static int check_limits(uint64_t heap)
+{
+	uint64_t need = heap + DRIVERS_ADDRESS_SPACE;
+	struct rlimit limit;
+
+	if (has("--no-huge") && getrlimit(RLIMIT_FSIZE, &limit) == 0 && limit.rlim_cur < heap)
+		return til_fail(-ENOMEM,
+		                "DPDK's memory is a file of %" PRIu64 " MiB, but files are limited to %" PRIu64
+		                " MiB; raise ulimit -f, or lower the setting `memory`",
+		                heap / MIB, (uint64_t)limit.rlim_cur / MIB);
+	if (getrlimit(RLIMIT_AS, &limit) || limit.rlim_cur == RLIM_INFINITY)
+		return 0;
+
+	void *trial = mmap(NULL, need, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+
+	if (trial != MAP_FAILED)
+		return munmap(trial, need);
+	return til_fail(-ENOMEM,
+	                "DPDK needs %" PRIu64 " MiB more address space than this process has, but the limit is %" PRIu64
+	                " MiB in all; raise ulimit -v, or lower the setting `memory`",
+	                need / MIB, (uint64_t)limit.rlim_cur / MIB);
+}
+
+/* On a thread of its own, which DPDK pins and whose blocked signals DPDK's threads inherit. */
+static void *initialise(void *result)
+{
+	*(int *)result = rte_eal_init(line.count, line.words) < 0 ? -(rte_errno ? rte_errno : EINVAL) : 0;
+	return NULL;
+}
+
+/* DPDK makes the folder even when it has nothing to put there. */
+static void remove_empty_runtime_folder(void)
+{
+	char path[PATH_MAX];
+
+	snprintf(path, sizeof(path), "%s", rte_eal_get_runtime_dir());
+	if (has("--no-telemetry") && has("--file-prefix=tillite") && rmdir(path) == 0)
+		rmdir(dirname(path));
+}
+
+static int check_started(const struct eal_needs *needs)
+{
+	if (started_in != getpid())
+		return til_fail(-ECHILD, "DPDK cannot run in a process forked after it started; "
+		                         "fork before opening tillite, or start the child with exec");
+	if (failure)
+		return til_fail(failure, "%s", failure_text);
+	if (needs->mode != EAL_VIRTUAL && needs->mode != started_as)
+		return til_fail(-EALREADY, "this process started DPDK for another profile, and DPDK starts only once; "
+		                           "give all its engines the same profile");
+	return 0;
+}
+
+int eal_start(const struct til_settings *settings, const struct eal_needs *needs)
+{
+	uint64_t heap = til_settings_given(settings, "memory") ? (uint64_t)til_settings_number(settings, "memory")
+	                                                       : BASE_HEAP + needs->buffer_bytes;
+	pthread_t thread;
+	int status;
+
+	if (started_in)
+		return check_started(needs);
+	build_command_line(settings, needs, heap);
+	if (line.overflowed)
+		return til_fail(-E2BIG, "the setting `eal-args` is too long: DPDK gets at most %d words and %zu bytes",
+		                MAX_ARGUMENTS, sizeof(line.text));
+	if ((status = check_hugepages(settings, needs, heap)) || (status = check_limits(heap)))
+		return status;
+	eal_log_divert();
+	if ((status = guest_thread(&thread, "tillite-eal", initialise, &failure)))
+		return status;
+	pthread_join(thread, NULL);
+	started_in = getpid();
+	started_as = needs->mode;
+	remove_empty_runtime_folder();
+	if (failure)
+		snprintf(failure_text, sizeof(failure_text),
+		         "DPDK did not start: %s; check the settings `eal-args` and `memory`, and ulimit -v and -l",
+		         eal_reason(failure));
+	eal_log_forget();
+	return check_started(needs);
+}

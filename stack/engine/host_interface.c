@@ -1,0 +1,334 @@
+/* Interfaces. The kernel is asked directly wherever it can be, as /sys may show another network namespace. */
+#include "engine/host_interface.h"
+#include "engine/guest.h"
+#include "engine/ip.h"
+#include "engine/netlink.h"
+#include "engine/sysfs.h"
+
+#include <errno.h>
+#include <ifaddrs.h>
+#include <limits.h>
+#include <linux/ethtool.h>
+#include <linux/if_vlan.h>
+#include <linux/sockios.h>
+#include <net/if.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/ioctl.h>
+
+struct netdev {
+	unsigned index;
+	uint8_t mac[6];
+	uint32_t mtu;
+	bool is_loopback;
+	bool in_sysfs;
+};
+
+static bool ask_kernel(unsigned long request, void *argument)
+{
+	int fd = guest_socket(AF_INET, SOCK_DGRAM, 0);
+	bool answered = ioctl(fd, request, argument) == 0;
+
+	guest_close(&fd);
+	return answered;
+}
+
+static bool ask_about(const char *name, unsigned long request, struct ifreq *answer)
+{
+	snprintf(answer->ifr_name, sizeof(answer->ifr_name), "%s", name);
+	return ask_kernel(request, answer);
+}
+
+static bool is_staged(const char *sysfs)
+{
+	return strcmp(sysfs, "/sys") != 0;
+}
+
+static bool read_mac(const char *sysfs, const char *name, uint8_t mac[6])
+{
+	char text[SYSFS_TEXT_MAX];
+
+	return sysfs_text(sysfs, text, "class/net/%s/address", name) &&
+	       sscanf(text, "%hhx:%hhx:%hhx:%hhx:%hhx:%hhx", mac, mac + 1, mac + 2, mac + 3, mac + 4, mac + 5) == 6;
+}
+
+static bool read_netdev(const char *sysfs, const char *name, struct netdev *netdev)
+{
+	struct ifreq answer = {0};
+	char folder[TIL_INTERFACE_NAME_MAX];
+	uint8_t shown[6];
+
+	*netdev = (struct netdev){0};
+	if (!*name || strlen(name) >= TIL_INTERFACE_NAME_MAX || strchr(name, '/'))
+		return false;
+	if (!(netdev->index = if_nametoindex(name))) {
+		sysfs_target(sysfs, folder, sizeof(folder), "class/net/%s", name);
+		read_mac(sysfs, name, netdev->mac);
+		netdev->mtu = (uint32_t)sysfs_number(sysfs, 1500, "class/net/%s/mtu", name);
+		return netdev->in_sysfs = is_staged(sysfs) && *folder;
+	}
+	if (ask_about(name, SIOCGIFHWADDR, &answer))
+		memcpy(netdev->mac, answer.ifr_hwaddr.sa_data, sizeof(netdev->mac));
+	if (ask_about(name, SIOCGIFMTU, &answer))
+		netdev->mtu = (uint32_t)answer.ifr_mtu;
+	netdev->is_loopback = ask_about(name, SIOCGIFFLAGS, &answer) && answer.ifr_flags & IFF_LOOPBACK;
+	netdev->in_sysfs = is_staged(sysfs) || (read_mac(sysfs, name, shown) && !memcmp(shown, netdev->mac, 6));
+	return true;
+}
+
+static bool has_carrier(const char *sysfs, const char *name)
+{
+	struct ethtool_value link = {.cmd = ETHTOOL_GLINK};
+	struct ifreq flags = {0}, ethtool = {.ifr_data = (char *)&link};
+	char state[SYSFS_TEXT_MAX];
+
+	if (!ask_about(name, SIOCGIFFLAGS, &flags))
+		return is_staged(sysfs) && sysfs_text(sysfs, state, "class/net/%s/operstate", name) &&
+		       !strcmp(state, "up");
+	/* IFF_RUNNING follows the carrier up to a second late. */
+	return ask_about(name, SIOCETHTOOL, &ethtool) ? link.data : flags.ifr_flags & IFF_RUNNING;
+}
+
+bool host_device_is_usable(const char *sysfs, const char *name)
+{
+	char state[SYSFS_TEXT_MAX];
+
+	sysfs_text(sysfs, state, "class/net/%s/bonding_slave/state", name);
+	return strcmp(state, "backup") != 0 && has_carrier(sysfs, name);
+}
+
+/* With RoCE off, the RDMA device remains, but its table of GIDs is empty. */
+static bool has_roce_engine(const char *sysfs, const char *name)
+{
+	long long vendor_switch = sysfs_number(sysfs, -1, "class/net/%s/device/roce_enable", name);
+	char type[SYSFS_TEXT_MAX];
+	bool found = false;
+	glob_t gids;
+
+	if (vendor_switch >= 0)
+		return vendor_switch;
+	sysfs_glob(sysfs, &gids, "class/net/%s/device/infiniband/*/ports/*/gid_attrs/types/0", name);
+	for (size_t i = 0; i < gids.gl_pathc; i++)
+		found |= sysfs_text(sysfs, type, "%s", gids.gl_pathv[i]);
+	globfree(&gids);
+	return found;
+}
+
+static void read_hardware(const char *sysfs, struct til_device *device)
+{
+	const char *name = device->name;
+	long long megabits = sysfs_number(sysfs, 0, "class/net/%s/speed", name);
+	unsigned part;
+
+	sysfs_target(sysfs, device->driver, sizeof(device->driver), "class/net/%s/device/driver", name);
+	sysfs_target(sysfs, device->pci_address, sizeof(device->pci_address), "class/net/%s/device", name);
+	if (sscanf(device->pci_address, "%x:%x:%x.%x", &part, &part, &part, &part) != 4)
+		device->pci_address[0] = '\0';
+	device->numa_node = (int)sysfs_number(sysfs, -1, "class/net/%s/device/numa_node", name);
+	device->roce_enabled = has_roce_engine(sysfs, name);
+	/* A virtual device's speed is made up. */
+	device->bits_per_second = megabits > 0 && *device->pci_address ? (uint64_t)megabits * 1000000 : 0;
+}
+
+static int add_device(const char *sysfs, const char *name, struct til_interface *interface)
+{
+	struct netdev netdev;
+
+	if (interface->device_count == TIL_MAX_PORTS)
+		return til_fail(-E2BIG, "bond %s has more than the %d members that tillite can drive", interface->name,
+		                TIL_MAX_PORTS);
+	if (!read_netdev(sysfs, name, &netdev))
+		return til_fail(-ENODEV, "%s, which %s stands on, is not in this network namespace", name,
+		                interface->name);
+
+	struct til_device *device = &interface->devices[interface->device_count++];
+
+	*device = (struct til_device){.numa_node = -1, .index = netdev.index, .up = host_device_is_usable(sysfs, name)};
+	snprintf(device->name, sizeof(device->name), "%s", name);
+	memcpy(device->mac, netdev.mac, sizeof(device->mac));
+	if (netdev.in_sysfs)
+		read_hardware(sysfs, device);
+	return 0;
+}
+
+/* Set the interface's tag, and @p lower to the device under it. A staged sysfs has the tag only in the name. */
+static void read_vlan(const char *sysfs, struct til_interface *interface, char lower[TIL_INTERFACE_NAME_MAX])
+{
+	struct vlan_ioctl_args tag = {.cmd = GET_VLAN_VID_CMD}, device = {.cmd = GET_VLAN_REALDEV_NAME_CMD};
+	const char *dot = strrchr(interface->name, '.');
+	glob_t below;
+
+	snprintf(tag.device1, sizeof(tag.device1), "%s", interface->name);
+	snprintf(device.device1, sizeof(device.device1), "%s", interface->name);
+	sysfs_glob(sysfs, &below, "class/net/%s/lower_*", interface->name);
+	/* The request would load the VLAN module, so only a stacked device is asked. In a container, where the device
+	 * below is out of sight, the VLAN interface itself carries the frames. */
+	if (below.gl_pathc == 1 && ask_kernel(SIOCGIFVLAN, &tag) && ask_kernel(SIOCGIFVLAN, &device)) {
+		interface->vlan = (uint16_t)tag.u.VID;
+		snprintf(lower, TIL_INTERFACE_NAME_MAX, "%s", device.u.device2);
+	} else if (below.gl_pathc == 1 && is_staged(sysfs) && dot) {
+		interface->vlan = (uint16_t)strtoul(dot + 1, NULL, 10);
+		snprintf(lower, TIL_INTERFACE_NAME_MAX, "%s", strrchr(below.gl_pathv[0], '/') + 1 + strlen("lower_"));
+	}
+	globfree(&below);
+}
+
+static int read_devices(const char *sysfs, struct til_interface *interface, bool in_sysfs)
+{
+	char name[TIL_INTERFACE_NAME_MAX], members[SYSFS_TEXT_MAX], *rest;
+	int status = 0;
+
+	memcpy(name, interface->name, sizeof(name));
+	if (in_sysfs)
+		read_vlan(sysfs, interface, name);
+	interface->is_bond = in_sysfs && sysfs_text(sysfs, members, "class/net/%s/bonding/slaves", name);
+	if (!interface->is_bond)
+		return add_device(sysfs, name, interface);
+	for (char *member = strtok_r(members, " ", &rest); member && !status; member = strtok_r(NULL, " ", &rest))
+		status = add_device(sysfs, member, interface);
+	if (!status && !interface->device_count)
+		return til_fail(-ENODEV, "bond %s has no members", name);
+	return status;
+}
+
+/* @return The prefix length, or -1 if the entry is no address that another host could use. */
+static int read_ip(const struct ifaddrs *entry, uint8_t ip[16])
+{
+	const union socket_address *address = (void *)entry->ifa_addr, *mask = (void *)entry->ifa_netmask;
+	int bits = 0;
+
+	if (address && mask && address->any.sa_family == AF_INET) {
+		ip_set(ip, AF_INET, &address->v4.sin_addr);
+		return __builtin_popcount(mask->v4.sin_addr.s_addr);
+	}
+	if (!address || !mask || address->any.sa_family != AF_INET6 || IN6_IS_ADDR_LINKLOCAL(&address->v6.sin6_addr))
+		return -1;
+	ip_set(ip, AF_INET6, &address->v6.sin6_addr);
+	for (int i = 0; i < 16; i++)
+		bits += __builtin_popcount(mask->v6.sin6_addr.s6_addr[i]);
+	return bits;
+}
+
+static struct ifaddrs *all_addresses(void)
+{
+	struct ifaddrs *all;
+
+	return getifaddrs(&all) ? NULL : all;
+}
+
+/* @return The prefix length, or -1. */
+static int first_address(const struct ifaddrs *all, const char *name, uint8_t first[16])
+{
+	int found = -1, prefix;
+	uint8_t ip[16];
+
+	for (const struct ifaddrs *entry = all; entry; entry = entry->ifa_next) {
+		if (strcmp(entry->ifa_name, name) || (prefix = read_ip(entry, ip)) < 0)
+			continue;
+		if (found < 0 || (ip_family(ip) == AF_INET && ip_family(first) != AF_INET)) {
+			memcpy(first, ip, sizeof(ip));
+			found = prefix;
+		}
+	}
+	return found;
+}
+
+int host_prefix_of(const char *name, const uint8_t wanted[16])
+{
+	struct ifaddrs *all = all_addresses();
+	int found = -1, prefix;
+	uint8_t ip[16];
+
+	for (const struct ifaddrs *entry = all; entry; entry = entry->ifa_next)
+		if ((!name || !strcmp(entry->ifa_name, name)) && (prefix = read_ip(entry, ip)) >= 0 &&
+		    !memcmp(ip, wanted, 16))
+			found = prefix;
+	freeifaddrs(all);
+	return found;
+}
+
+void host_list_interfaces(char *text, size_t size)
+{
+	struct ifaddrs *all = all_addresses();
+	char ip_text[TIL_ADDRESS_TEXT_MAX];
+	size_t used = 0;
+	uint8_t ip[16];
+
+	*text = '\0';
+	for (const struct ifaddrs *entry = all; entry && used < size; entry = entry->ifa_next) {
+		if (!entry->ifa_addr || entry->ifa_addr->sa_family != AF_PACKET)
+			continue;
+
+		int prefix = first_address(all, entry->ifa_name, ip);
+
+		used += (size_t)snprintf(text + used, size - used, "%s%s", used ? ", " : "", entry->ifa_name);
+		if (prefix >= 0 && used < size)
+			used += (size_t)snprintf(text + used, size - used, " (%s/%d)", ip_format(ip, ip_text), prefix);
+	}
+	freeifaddrs(all);
+}
+
+static void read_address(struct til_interface *interface)
+{
+	struct ifaddrs *all = all_addresses();
+	int prefix = first_address(all, interface->name, interface->address.ip);
+
+	freeifaddrs(all);
+	if (prefix < 0)
+		return;
+	interface->has_address = true;
+	interface->prefix_length = (uint8_t)prefix;
+	interface->address.udp_port = TIL_ROCE_UDP_PORT;
+	netlink_gateway(interface->index, ip_family(interface->address.ip), interface->gateway);
+}
+
+int til_host_interface(const struct til_settings *settings, const char *name, struct til_interface *out)
+{
+	const char *sysfs = sysfs_root(settings), *list = settings ? til_settings_text(settings, "interface") : "";
+	struct til_interface interface = {.size = out->size};
+	char first[NAME_MAX], others[256];
+	struct netdev netdev;
+
+	if (out->size < sizeof(out->size))
+		return til_fail(-EINVAL, "struct til_interface has size %zu; set it to sizeof(struct til_interface)",
+		                out->size);
+	snprintf(first, sizeof(first), "%.*s", (int)strcspn(list, ","), list);
+	name = name ? name : first;
+	if (!read_netdev(sysfs, name, &netdev)) {
+		host_list_interfaces(others, sizeof(others));
+		if (!*name)
+			return til_fail(-ENODEV, "no interface is named; set `interface` to one of %s", others);
+		return til_fail(-ENODEV, "wrong interface: there is no %s here; set `interface` to one of %s", name,
+		                others);
+	}
+	snprintf(interface.name, sizeof(interface.name), "%s", name);
+	memcpy(interface.mac, netdev.mac, sizeof(interface.mac));
+	interface.index = netdev.index;
+	interface.mtu = netdev.mtu;
+	interface.is_loopback = netdev.is_loopback;
+	interface.up = has_carrier(sysfs, name);
+	read_address(&interface);
+
+	int status = read_devices(sysfs, &interface, netdev.in_sysfs);
+
+	memcpy(out, &interface, out->size < sizeof(interface) ? out->size : sizeof(interface));
+	return status;
+}
+
+const char *til_host_profile(const struct til_settings *settings)
+{
+	static const char *const named[] = {"local", "kernel", "mlx5", "custom"};
+	struct til_interface interface = {.size = sizeof(interface)};
+
+	for (size_t i = 0; settings && i < sizeof(named) / sizeof(*named); i++)
+		if (!strcmp(til_settings_text(settings, "profile"), named[i]))
+			return named[i];
+	if (!settings || !*til_settings_text(settings, "interface"))
+		return "local";
+	if (til_host_interface(settings, NULL, &interface))
+		return "kernel";
+	if (interface.is_loopback)
+		return "local";
+	return !strncmp(interface.devices[0].driver, "mlx5", 4) && *interface.devices[0].pci_address ? "mlx5"
+	                                                                                             : "kernel";
+}

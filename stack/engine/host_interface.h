@@ -1,0 +1,14 @@
+/* What the engine asks about interfaces beyond tillite/host.h. */
+#ifndef TILLITE_ENGINE_HOST_INTERFACE_H
+#define TILLITE_ENGINE_HOST_INTERFACE_H
+
+#include <tillite/host.h>
+
+/* Whether frames can leave by device @p name now: it has a carrier, and is not the standby of a bond. */
+bool host_device_is_usable(const char *sysfs, const char *name);
+/* The prefix length with which interface @p name, or for NULL any, has @p ip. @return -1 if it does not have it. */
+int host_prefix_of(const char *name, const uint8_t ip[16]);
+/* Write "eth0 (192.0.2.1/24), eth1". */
+void host_list_interfaces(char *text, size_t size);
+
+#endif

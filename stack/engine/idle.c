@@ -1,0 +1,160 @@
+/* What a thread does when its lcore has no work. It touches only the lcore's atomic members. */
+#include "engine/state.h"
+
+#include <rte_pause.h>
+#include <sched.h>
+#include <unistd.h>
+
+enum {
+	/* Far longer than a store stays in a sender's buffer: see doorbell.h. */
+	ARMING_NS = 3000,
+	SHORTEST_NAP_NS = 20000,
+	LONGEST_NAP_NS = 1000000,
+	LONGEST_SLEEP_NS = 100000000,
+	ROUNDS_BEFORE_MOVING = 8,
+	BETWEEN_MOVES_NS = 10000000,
+};
+
+/* The members of til_idle.state. */
+enum {
+	IDLE_SINCE,
+	LATEST_NOW,
+	TICKET,
+	BESIDE_PEER
+};
+
+static const struct {
+	uint64_t spin_ns;
+	uint64_t awake_ns;
+} patience[] = {
+        [IDLE_ROOMY] = {100000, 1000000},
+        [IDLE_CROWDED] = {2000, 100000},
+};
+
+enum idle_policy idle_choose_policy(const struct til_settings *settings, unsigned busy_threads)
+{
+	cpu_set_t allowed;
+
+	if (!strcmp(til_settings_text(settings, "idle"), "spin"))
+		return IDLE_SPIN;
+
+	long cores = sched_getaffinity(0, sizeof(allowed), &allowed) ? 1 : CPU_COUNT(&allowed);
+
+	/* A process that is held to one core was placed there, and the job's others are likely elsewhere. */
+	if (cores == 1)
+		cores = sysconf(_SC_NPROCESSORS_ONLN);
+	return busy_threads > cores ? IDLE_CROWDED : IDLE_ROOMY;
+}
+
+bool til_lcore_is_dedicated(const struct til_lcore *lcore)
+{
+	return lcore->policy == IDLE_SPIN;
+}
+
+void til_lcore_wake(struct til_lcore *lcore)
+{
+	atomic_thread_fence(memory_order_seq_cst);
+	doorbell_ring(lcore->bell);
+}
+
+/* Sleep if the doorbell has been armed, and silent, for a whole pass. Otherwise arm it, and return for that pass. */
+static void sleep_or_arm(struct til_lcore *lcore, uint64_t *ticket, uint64_t until_ns, uint64_t idle_ns)
+{
+	if (!*ticket || doorbell_rang_since(lcore->bell, (uint32_t)*ticket)) {
+		*ticket = doorbell_arm(lcore->bell);
+		for (uint64_t armed = til_clock_ns(); til_clock_ns() - armed < ARMING_NS;)
+			rte_pause();
+		return;
+	}
+
+	uint64_t now = til_clock_ns(), longest = LONGEST_SLEEP_NS;
+
+	if (!lcore->engine->frames_wake)
+		longest = RTE_MIN(RTE_MAX(idle_ns / 8, (uint64_t)SHORTEST_NAP_NS), (uint64_t)LONGEST_NAP_NS);
+	until_ns = RTE_MIN(RTE_MIN(until_ns, now + longest), atomic_load(&lcore->wake_at));
+	if (until_ns <= now)
+		return;
+	if (!lcore->orphaned)
+		control_wake_on_frames(lcore);
+	lcore->sleeps++;
+	doorbell_sleep(lcore->bell, (uint32_t)*ticket, until_ns);
+}
+
+void til_lcore_sleep(struct til_lcore *lcore, uint64_t until_ns)
+{
+	static _Thread_local const struct til_lcore *ticket_owner;
+	static _Thread_local uint64_t ticket;
+
+	if (ticket_owner != lcore)
+		ticket = 0;
+	ticket_owner = lcore;
+	sleep_or_arm(lcore, &ticket, until_ns, LONGEST_SLEEP_NS);
+}
+
+/* The scheduler often wakes a thread on its waker's core, and never parts two threads that keep yielding. */
+static void move_to_another_core(struct til_lcore *lcore, int cpu, uint64_t now)
+{
+	cpu_set_t allowed, others;
+
+	if (now < lcore->may_move_at)
+		return;
+	lcore->may_move_at = now + BETWEEN_MOVES_NS;
+	if (sched_getaffinity(0, sizeof(allowed), &allowed) || CPU_COUNT(&allowed) < 2)
+		return;
+	others = allowed;
+	CPU_CLR(cpu, &others);
+	lcore->bell->cpu = -1;
+	if (sched_setaffinity(0, sizeof(others), &others) == 0)
+		sched_setaffinity(0, sizeof(allowed), &allowed);
+}
+
+/* Publish this thread's core. @return Whether the peer that it waits for needs that very core to answer. */
+static bool is_beside_peer(struct til_lcore *lcore, uint64_t now)
+{
+	int cpu = sched_getcpu();
+	bool beside = cpu >= 0 && cpu == atomic_load_explicit(&lcore->local.peer_cpu, memory_order_relaxed);
+	unsigned rounds = beside ? atomic_load_explicit(&lcore->rounds_beside_peer, memory_order_relaxed) + 1 : 0;
+
+	if (cpu != atomic_load_explicit(&lcore->bell->cpu, memory_order_relaxed))
+		atomic_store_explicit(&lcore->bell->cpu, cpu, memory_order_relaxed);
+	atomic_store_explicit(&lcore->rounds_beside_peer, rounds % ROUNDS_BEFORE_MOVING, memory_order_relaxed);
+	if (rounds == ROUNDS_BEFORE_MOVING && lcore->policy == IDLE_ROOMY)
+		move_to_another_core(lcore, cpu, now);
+	return beside;
+}
+
+static void wait_politely(struct til_lcore *lcore, uint64_t *state, enum idle_policy policy, uint64_t until_ns)
+{
+	uint64_t now = atomic_load_explicit(&lcore->now, memory_order_relaxed);
+	bool clock_is_fresh = now != state[LATEST_NOW];
+
+	state[LATEST_NOW] = now;
+	if (!clock_is_fresh)
+		now = til_clock_ns();
+	if (!state[IDLE_SINCE]) {
+		state[IDLE_SINCE] = now;
+		state[TICKET] = 0;
+		state[BESIDE_PEER] = is_beside_peer(lcore, now);
+	}
+
+	uint64_t idle_ns = now - RTE_MIN(now, state[IDLE_SINCE]);
+
+	if (idle_ns < patience[policy].spin_ns && !state[BESIDE_PEER])
+		return;
+	if (idle_ns < patience[policy].awake_ns) {
+		lcore->yields++;
+		sched_yield();
+		return;
+	}
+	sleep_or_arm(lcore, &state[TICKET], until_ns, idle_ns);
+}
+
+void til_lcore_idle(struct til_lcore *lcore, struct til_idle *idle, unsigned work, uint64_t until_ns)
+{
+	enum idle_policy policy = atomic_load_explicit(&lcore->policy, memory_order_relaxed);
+
+	if (work)
+		idle->state[IDLE_SINCE] = 0;
+	else if (policy != IDLE_SPIN)
+		wait_politely(lcore, idle->state, policy, until_ns);
+}

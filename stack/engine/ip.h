@@ -1,0 +1,24 @@
+/* Between tillite's 16-byte addresses and the kernel's. */
+#ifndef TILLITE_ENGINE_IP_H
+#define TILLITE_ENGINE_IP_H
+
+#include <netinet/in.h>
+#include <tillite/address.h>
+
+union socket_address {
+	struct sockaddr any;
+	struct sockaddr_in v4;
+	struct sockaddr_in6 v6;
+};
+
+int ip_family(const uint8_t ip[16]);
+/* The 4 or 16 bytes that the kernel knows, and how many they are. */
+const uint8_t *ip_bytes(const uint8_t ip[16]);
+size_t ip_size(const uint8_t ip[16]);
+void ip_set(uint8_t ip[16], int family, const void *bytes);
+bool ip_is_set(const uint8_t ip[16]);
+bool ip_in_subnet(const uint8_t ip[16], const uint8_t member[16], unsigned prefix_length);
+const char *ip_format(const uint8_t ip[16], char text[TIL_ADDRESS_TEXT_MAX]);
+socklen_t ip_socket_address(const uint8_t ip[16], uint16_t port, union socket_address *address);
+
+#endif

@@ -1,0 +1,110 @@
+/* The `kernel` profile: DPDK's af_packet driver, on any Ethernet interface. */
+#include "engine/guest.h"
+#include "engine/wire.h"
+
+#include <errno.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/socket.h>
+
+enum {
+	MOST_RING_FRAMES = 1024,
+	FEWEST_RING_FRAMES = 64
+};
+
+static size_t locked_bytes(const struct wire_setup *setup, unsigned frames)
+{
+	size_t ports = 0;
+
+	for (unsigned i = 0; i < setup->site->interface_count; i++)
+		ports += setup->site->interfaces[i].device_count;
+	return ports * setup->lcores * 2 * frames * PACKET_FRAME_BYTES;
+}
+
+static bool can_lock(size_t bytes)
+{
+	void *trial = mmap(NULL, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_LOCKED, -1, 0);
+
+	return trial != MAP_FAILED && munmap(trial, bytes) == 0;
+}
+
+/* The driver locks its rings in memory, so they shrink to fit the limit. */
+static int size_rings(struct wire *wire, const struct wire_setup *setup)
+{
+	struct rlimit limit = {0};
+
+	for (wire->ring_frames = MOST_RING_FRAMES; wire->ring_frames >= FEWEST_RING_FRAMES; wire->ring_frames /= 2)
+		if (can_lock(locked_bytes(setup, wire->ring_frames)))
+			return 0;
+	getrlimit(RLIMIT_MEMLOCK, &limit);
+	return til_fail(-ENOMEM,
+	                "the kernel profile must lock %zu KiB of memory, but the limit is %zu KiB; "
+	                "raise it with ulimit -l, LimitMEMLOCK= or --ulimit memlock=",
+	                locked_bytes(setup, FEWEST_RING_FRAMES) >> 10, (size_t)limit.rlim_cur >> 10);
+}
+
+static int check(struct wire *wire, const struct wire_setup *setup)
+{
+	int trial = guest_socket(AF_PACKET, SOCK_RAW, 0);
+
+	if (trial < 0 && errno == EPERM)
+		return til_fail(
+		        -EPERM,
+		        "missing capability: the kernel profile needs CAP_NET_RAW to use %s; run as root, grant it "
+		        "(AmbientCapabilities=, --cap-add NET_RAW, setcap cap_net_raw+ep), or on one host set "
+		        "`profile` to local",
+		        wire->name);
+	if (trial < 0)
+		return til_fail(-errno, "cannot open a packet socket for %s: %s", wire->name, strerror(errno));
+	guest_close(&trial);
+	wire->uses_kernel_neighbours = wire->interface->is_bond && setup->site->kernel_has_address;
+	return size_rings(wire, setup);
+}
+
+/* The driver puts all of a process's sockets on one interface into one group, which would share the frames out. */
+static bool is_open_already(const struct wire *wire)
+{
+	struct rte_eth_dev_info info;
+	uint16_t port;
+
+	RTE_ETH_FOREACH_DEV (port)
+		if (rte_eth_dev_info_get(port, &info) == 0 && info.if_index == wire->device->index)
+			return true;
+	return false;
+}
+
+static int add(struct wire *wire, const struct wire_setup *setup)
+{
+	char arguments[160];
+
+	if (is_open_already(wire))
+		return til_fail(
+		        -EALREADY,
+		        "this process already uses interface %s; each endpoint on it needs a process of its own",
+		        wire->name);
+	snprintf(arguments, sizeof(arguments), "iface=%s,qpairs=%u,blocksz=%d,framesz=%d,framecnt=%u,qdisc_bypass=0",
+	         wire->name, setup->lcores, PACKET_BLOCK_BYTES, PACKET_FRAME_BYTES, wire->ring_frames);
+
+	int status = eal_add_port("net_af_packet", arguments, &wire->port);
+
+	wire->has_port = !status;
+	return status;
+}
+
+static int started(struct wire *wire, const struct wire_setup *setup)
+{
+	struct packet_socket sockets[TIL_MAX_LCORES];
+	unsigned found = packet_socket_find(wire->device->index, wire->ring_frames, sockets, setup->lcores);
+	int status = 0;
+
+	for (unsigned lcore = 0; lcore < found; lcore++)
+		wire->queues[lcore].socket = sockets[lcore];
+	if (found < setup->lcores)
+		return til_fail(-EIO, "cannot find the packet sockets of %s in /proc/self/fd; is /proc mounted?",
+		                wire->name);
+	for (unsigned lcore = 0; lcore < found && !status; lcore++)
+		status = packet_socket_filter(&sockets[lcore], setup->site, wire->device);
+	return status;
+}
+
+const struct wire_driver kernel_driver = {.mode = EAL_VIRTUAL, .check = check, .add = add, .started = started};

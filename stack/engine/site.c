@@ -1,0 +1,206 @@
+#include "engine/site.h"
+#include "engine/greeting.h"
+#include "engine/guest.h"
+#include "engine/host_interface.h"
+#include "engine/ip.h"
+#include "engine/netlink.h"
+#include "engine/sysfs.h"
+
+#include <arpa/inet.h>
+#include <errno.h>
+#include <linux/filter.h>
+#include <stdlib.h>
+#include <sys/random.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+enum {
+	ADDRESS_TRIES = 1024,
+	DEFAULT_IPV4_PREFIX = 24,
+	DEFAULT_IPV6_PREFIX = 64
+};
+
+static enum profile find_profile(const struct til_settings *settings)
+{
+	const char *name = til_host_profile(settings);
+
+	if (!strcmp(name, "local"))
+		return PROFILE_LOCAL;
+	if (!strcmp(name, "custom"))
+		return PROFILE_CUSTOM;
+	return strcmp(name, "mlx5") ? PROFILE_KERNEL : PROFILE_MLX5;
+}
+
+static uint64_t identify_host(void)
+{
+	char boot[SYSFS_TEXT_MAX], text[SYSFS_TEXT_MAX + 64];
+	struct stat network = {0};
+	uint64_t hash = 0xcbf29ce484222325;
+
+	sysfs_text("/proc", boot, "sys/kernel/random/boot_id");
+	stat("/proc/thread-self/ns/net", &network);
+	snprintf(text, sizeof(text), "%s %lu %u", boot, (unsigned long)network.st_ino, geteuid());
+	for (const char *at = text; *at; at++)
+		hash = (hash ^ (uint8_t)*at) * 0x100000001b3;
+	return hash;
+}
+
+static int find_interfaces(struct site *site, const struct til_settings *settings)
+{
+	char names[TIL_ERROR_MAX], *rest;
+	unsigned devices = 0;
+
+	snprintf(names, sizeof(names), "%s", til_settings_text(settings, "interface"));
+	for (char *name = strtok_r(names, ",", &rest); name || !devices; name = strtok_r(NULL, ",", &rest)) {
+		struct til_interface interface = {.size = sizeof(interface)};
+		int status = til_host_interface(settings, name, &interface);
+
+		if (status)
+			return status;
+		devices += interface.device_count;
+		if (devices > TIL_MAX_PORTS)
+			return til_fail(-E2BIG, "the setting `interface` comes to more than %d ports", TIL_MAX_PORTS);
+		site->interfaces[site->interface_count++] = interface;
+	}
+	site->numa_node = site->interfaces[0].devices[0].numa_node;
+	return 0;
+}
+
+/* The settings have checked the text. @return The prefix length, or -1 if there is none. */
+static int read_ip(const char *cidr, uint8_t ip[16])
+{
+	const char *slash = strchr(cidr, '/');
+	int family = strchr(cidr, ':') ? AF_INET6 : AF_INET;
+	char text[TIL_ADDRESS_TEXT_MAX];
+	uint8_t bytes[16] = {0};
+
+	snprintf(text, sizeof(text), "%.*s", (int)strcspn(cidr, "/"), cidr);
+	inet_pton(family, text, bytes);
+	ip_set(ip, family, bytes);
+	return slash ? (int)strtol(slash + 1, NULL, 10) : -1;
+}
+
+static void take_given_address(struct site *site, const char *cidr)
+{
+	const struct til_interface *first = &site->interfaces[0];
+	uint8_t *ip = site->address.ip;
+	int prefix = read_ip(cidr, ip);
+
+	if (prefix < 0)
+		prefix = host_prefix_of(NULL, ip);
+	if (prefix < 0 && first->has_address && ip_in_subnet(ip, first->address.ip, first->prefix_length))
+		prefix = first->prefix_length;
+	if (prefix < 0)
+		prefix = ip_family(ip) == AF_INET ? DEFAULT_IPV4_PREFIX : DEFAULT_IPV6_PREFIX;
+	site->prefix_length = (uint8_t)prefix;
+}
+
+static int choose_address(struct site *site, const struct til_settings *settings)
+{
+	const struct til_interface *first = &site->interfaces[0];
+	char others[256];
+
+	if (*til_settings_text(settings, "address")) {
+		take_given_address(site, til_settings_text(settings, "address"));
+	} else if (first->has_address) {
+		site->address = first->address;
+		site->prefix_length = first->prefix_length;
+	} else if (site->interface_count) {
+		host_list_interfaces(others, sizeof(others));
+		return til_fail(
+		        -EADDRNOTAVAIL,
+		        "interface %s has no address; set `address`, as 192.0.2.2/24, or if it is the wrong interface, "
+		        "set `interface` to another of %s",
+		        first->name, others);
+	} else if (site->profile == PROFILE_CUSTOM) {
+		return til_fail(-EADDRNOTAVAIL, "the custom profile needs the setting `address`, as 192.0.2.2/24");
+	}
+	if (*til_settings_text(settings, "gateway"))
+		read_ip(til_settings_text(settings, "gateway"), site->gateway);
+	else if (first->index)
+		netlink_gateway(first->index, ip_family(site->address.ip), site->gateway);
+	site->kernel_has_address = site->interface_count && host_prefix_of(NULL, site->address.ip) >= 0;
+	return 0;
+}
+
+/* The kernel sees the endpoint's packets too, and would answer them with ICMP errors if the port had no socket. */
+static int hold_port(struct site *site)
+{
+	struct sock_filter drop = BPF_STMT(BPF_RET | BPF_K, 0);
+	struct sock_fprog drop_all = {1, &drop};
+	union socket_address address;
+	socklen_t length = ip_socket_address(site->address.ip, site->address.udp_port, &address);
+
+	if ((site->port_socket = guest_socket(address.any.sa_family, SOCK_DGRAM, 0)) < 0)
+		return -errno;
+	setsockopt(site->port_socket, IPPROTO_IP, IP_FREEBIND, &(int){1}, sizeof(int));
+	setsockopt(site->port_socket, SOL_SOCKET, SO_ATTACH_FILTER, &drop_all, sizeof(drop_all));
+	return bind(site->port_socket, &address.any, length) ? -errno : 0;
+}
+
+static int try_address(struct site *site)
+{
+	int status = site->interface_count ? hold_port(site) : 0;
+
+	if (!status && (site->listener = greeting_listen(&site->address)) >= 0)
+		return 0;
+	guest_close(&site->port_socket);
+	return status ? status : site->listener;
+}
+
+/* From 198.18.0.0/15, which is set aside for benchmarks and routed nowhere. */
+static void make_up_address(struct site *site)
+{
+	uint32_t random = (uint32_t)til_clock_ns();
+
+	if (getrandom(&random, sizeof(random), GRND_NONBLOCK) < 0)
+		random *= 0x9e3779b1;
+	ip_set(site->address.ip, AF_INET,
+	       (uint8_t[]){198, 18 + (random >> 31), (uint8_t)(random >> 16), 1 + random % 254});
+}
+
+static int reserve_address(struct site *site, const struct til_settings *settings)
+{
+	uint16_t given_port = (uint16_t)til_settings_number(settings, "udp-port");
+	bool made_up = !ip_is_set(site->address.ip);
+	char text[TIL_ADDRESS_TEXT_MAX];
+	int status = -EADDRINUSE;
+
+	for (unsigned try = 0; try < (given_port && !made_up ? 1 : ADDRESS_TRIES) && status == -EADDRINUSE; try++) {
+		site->address.udp_port = given_port ? given_port : (uint16_t)(TIL_ROCE_UDP_PORT + (made_up ? 0 : try));
+		if (made_up)
+			make_up_address(site);
+		status = try_address(site);
+	}
+	til_address_format(&site->address, text);
+	if (status == -EADDRINUSE)
+		return til_fail(status,
+		                "UDP port %s is taken, by another endpoint or by Soft-RoCE; "
+		                "leave `udp-port` unset to get a free one",
+		                text);
+	return status ? til_fail(status, "cannot reserve %s: %s", text, strerror(-status)) : 0;
+}
+
+int site_open(struct site *site, const struct til_settings *settings)
+{
+	int status = 0;
+
+	*site = (struct site){
+	        .profile = find_profile(settings),
+	        .port_socket = -1,
+	        .listener = -1,
+	        .host = identify_host(),
+	        .numa_node = -1,
+	};
+	if (site->profile == PROFILE_KERNEL || site->profile == PROFILE_MLX5)
+		status = find_interfaces(site, settings);
+	if (status || (status = choose_address(site, settings)))
+		return status;
+	return reserve_address(site, settings);
+}
+
+void site_close(struct site *site)
+{
+	guest_close(&site->port_socket);
+	guest_close(&site->listener);
+}
