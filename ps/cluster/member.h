@@ -43,7 +43,11 @@ struct ps_host {
 	uint32_t shard_count;
 };
 
-enum ps_presence { PS_WORKER_JOINED, PS_WORKER_LEFT, PS_WORKER_DIED };
+enum ps_presence {
+	PS_WORKER_JOINED,
+	PS_WORKER_LEFT,
+	PS_WORKER_DIED
+};
 
 /* These run on the control thread and return promptly, except where said. None runs before ps_member_start(). */
 struct ps_member_events {

@@ -39,6 +39,8 @@ struct til_ps_options {
 	/** Polled while joining and in blocking calls: true ends the wait with -EINTR. For Ctrl-C. */
 	bool (*interrupted)(void *context);
 	void *interrupted_context;
+	/** Polled while joining, with the same context: how many of the job's `workers` this process stands for. */
+	unsigned (*worker_seats)(void *context);
 };
 
 /** Join the job that the settings or the launcher describe, and wait for its other nodes. @p options may be NULL. */

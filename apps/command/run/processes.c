@@ -1,0 +1,207 @@
+/* Starting a job's processes, and making sure that none outlives it. */
+#include "run/run.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <sched.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+enum { EXIT_NOT_STARTED = 127, KILL_PATIENCE_MS = 10000 };
+
+static const char *role_name(enum til_ps_role role)
+{
+	return role == TIL_PS_WORKER ? "worker" : role == TIL_PS_SERVER ? "server" : "scheduler";
+}
+
+const char *process_name(const struct process *process, char text[64])
+{
+	if (process->role == TIL_PS_SCHEDULER)
+		snprintf(text, 64, "the scheduler (pid %d)", process->pid);
+	else
+		snprintf(text, 64, "%s %d (pid %d)", role_name(process->role), process->rank, process->pid);
+	return text;
+}
+
+const char *process_describe_end(const struct process *process, char text[128])
+{
+	int status = process->wait_status;
+	char name[64];
+
+	process_name(process, name);
+	if (!WIFSIGNALED(status))
+		snprintf(text, 128, "%s exited with status %d", name, WEXITSTATUS(status));
+	else if (sigabbrev_np(WTERMSIG(status)))
+		snprintf(text, 128, "%s was killed by SIG%s", name, sigabbrev_np(WTERMSIG(status)));
+	else
+		snprintf(text, 128, "%s was killed by signal %d", name, WTERMSIG(status));
+	return text;
+}
+
+static int expand_cores(const char *list, long cores[CPU_SETSIZE])
+{
+	int count = 0;
+
+	for (char *end; *list; list = end + (*end == ',')) {
+		long first = strtol(list, &end, 10), last = *end == '-' ? strtol(end + 1, &end, 10) : first;
+
+		while (first <= last && count < CPU_SETSIZE)
+			cores[count++] = first++;
+	}
+	return count;
+}
+
+/* `cores` is for the whole job: the servers' lcores take the first, then each worker one. The rest go unpinned. */
+static void export_share_of_cores(const struct job *job, const struct process *process)
+{
+	int lcores = (int)til_settings_number(job->settings, "lcores");
+	int first = process->role == TIL_PS_SERVER ? process->rank * lcores : job->servers * lcores + process->rank;
+	int wanted = process->role == TIL_PS_SERVER ? lcores : 1;
+	long cores[CPU_SETSIZE];
+	char share[512] = "";
+
+	unsetenv("TILLITE_CORES");
+	if (process->role == TIL_PS_SCHEDULER || first + wanted > expand_cores(til_settings_text(job->settings, "cores"), cores))
+		return;
+	for (int i = 0; i < wanted; i++)
+		snprintf(share + strlen(share), sizeof(share) - strlen(share), i ? ",%ld" : "%ld", cores[first + i]);
+	setenv("TILLITE_CORES", share, true);
+}
+
+static void export_identity(const struct job *job, const struct process *process)
+{
+	char rank[16];
+
+	snprintf(rank, sizeof(rank), "%d", process->rank);
+	setenv("TILLITE_RANK", rank, true);
+	if (job->ps_lite) {
+		setenv("DMLC_ROLE", role_name(process->role), true);
+		setenv("DMLC_RANK", rank, true);
+	} else {
+		setenv("RANK", rank, true);
+		setenv("LOCAL_RANK", rank, true);
+	}
+	export_share_of_cores(job, process);
+}
+
+/* The one installed beside this program, which is of the same release. */
+static void exec_server(void)
+{
+	char name[] = "tillite-server", path[PATH_MAX];
+	ssize_t length = readlink("/proc/self/exe", path, sizeof(path) - sizeof(name));
+	char *slash = length > 0 ? memrchr(path, '/', (size_t)length) : NULL;
+
+	if (slash) {
+		memcpy(slash + 1, name, sizeof(name));
+		execv(path, (char *[]){name, NULL});
+	}
+	execvp(name, (char *[]){name, NULL});
+}
+
+static bool runs_command(const struct job *job, const struct process *process)
+{
+	return job->ps_lite || process->role == TIL_PS_WORKER;
+}
+
+/* It stays in the terminal's process group, so Ctrl-Z and a debugger in worker 0 work. Returns only on failure. */
+static void become(const struct job *job, const struct process *process, pid_t parent)
+{
+	sigset_t none;
+
+	prctl(PR_SET_PDEATHSIG, SIGKILL);
+	if (getppid() != parent)
+		return;
+	if (process->role != TIL_PS_WORKER || process->rank) {
+		close(STDIN_FILENO);
+		if (open("/dev/null", O_RDONLY) < 0)
+			return;
+	}
+	export_identity(job, process);
+	signal(SIGINT, SIG_DFL);
+	signal(SIGPIPE, SIG_DFL);
+	sigemptyset(&none);
+	sigprocmask(SIG_SETMASK, &none, NULL);
+	if (runs_command(job, process))
+		execvp(job->command[0], job->command);
+	else
+		exec_server();
+}
+
+int process_start(const struct job *job, struct process *process)
+{
+	pid_t parent = getpid();
+	int report[2], error = 0;
+
+	if (pipe2(report, O_CLOEXEC))
+		return til_fail(-errno, "cannot make a pipe: %s", strerror(errno));
+	process->pid = fork();
+	if (!process->pid) {
+		become(job, process, parent);
+		error = errno;
+		_exit(write(report[1], &error, sizeof(error)) < 0 ? EXIT_FAILURE : EXIT_NOT_STARTED);
+	}
+	if (process->pid < 0)
+		error = errno;
+	close(report[1]);
+	if (!error && read(report[0], &error, sizeof(error)) <= 0)
+		error = 0;
+	close(report[0]);
+	process->running = !error;
+	process->signalled = false;
+	if (error)
+		return til_fail(-error, "cannot start %s: %s", runs_command(job, process) ? job->command[0] : "tillite-server",
+				strerror(error));
+	return 0;
+}
+
+static pid_t parent_of(pid_t pid)
+{
+	char path[32], line[512];
+
+	snprintf(path, sizeof(path), "/proc/%d/stat", pid);
+	FILE *file = fopen(path, "re");
+
+	if (!file)
+		return 0;
+	line[fread(line, 1, sizeof(line) - 1, file)] = '\0';
+	fclose(file);
+	/* "PID (NAME) STATE PARENT ...", where the name may hold anything. */
+	const char *name_end = strrchr(line, ')');
+
+	return name_end && strlen(name_end) > 4 ? (pid_t)strtol(name_end + 4, NULL, 10) : 0;
+}
+
+/* A child's number cannot go to another process until it has been reaped, so this never hits a stranger. */
+static void kill_children(void)
+{
+	DIR *all = opendir("/proc");
+
+	for (const struct dirent *entry; all && (entry = readdir(all));) {
+		pid_t pid = (pid_t)strtol(entry->d_name, NULL, 10);
+
+		if (pid > 0 && parent_of(pid) == getpid())
+			kill(pid, SIGKILL);
+	}
+	if (all)
+		closedir(all);
+}
+
+/* As the subreaper, this process inherits each generation when the one above has died. */
+void kill_descendants(void)
+{
+	for (int waited_ms = 0; waited_ms < KILL_PATIENCE_MS; waited_ms += 2) {
+		pid_t reaped;
+
+		while ((reaped = waitpid(-1, NULL, WNOHANG)) > 0)
+			continue;
+		if (reaped < 0)
+			return;
+		kill_children();
+		usleep(2000);
+	}
+	til_log(TIL_LOG_WARNING, "some of the job's processes are stuck in the kernel, and will end when it lets them");
+}

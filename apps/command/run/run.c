@@ -1,0 +1,148 @@
+#include "run/run.h"
+
+#include "commands.h"
+#include "inspect/trim.h"
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/prctl.h>
+
+enum { MOST_PROCESSES = 4096, MOST_RESTARTS = 1000000 };
+
+static void print_help(void)
+{
+	puts("usage: tillite run [OPTION...] -- COMMAND [ARGUMENT...]\n\n"
+	     "Run a whole job on this machine: COMMAND as each worker, beside tillite-server. If a part fails\n"
+	     "the rest are ended, and no process is left behind. Every setting is passed on to all of them.\n\n"
+	     "  -w, --workers N   how many workers to start (default 1)\n"
+	     "  -s, --servers N   how many servers to start (default 1); with 0, each worker hosts a shard\n"
+	     "  --ps-lite         start COMMAND as the scheduler, servers and workers, under DMLC_* variables\n"
+	     "  --restarts N      after a failure, start the job again from its last checkpoint, up to N times;\n"
+	     "                    with --elastic, a lost worker alone is started again\n"
+	     "  -h, --help        show this help\n");
+	til_settings_print_help(stdout);
+}
+
+static int read_count(const char *flag, const char *text, int least, int most, int *count)
+{
+	char *end = NULL;
+	long value = text ? strtol(text, &end, 10) : 0;
+
+	if (!text || end == text || *end || value < least || value > most)
+		return til_fail(-EINVAL, "%s needs a whole number from %d to %d, not \"%s\"", flag, least, most,
+				text ? text : "");
+	*count = (int)value;
+	return 0;
+}
+
+/* The value of -w2, -w 2, --restarts=2 or --restarts 2. */
+static const char *take_value(char ***argument, const char *flag)
+{
+	const char *rest = **argument + strlen(flag);
+
+	if (*rest)
+		return rest + (*rest == '=');
+	return (*argument)[1] && strcmp((*argument)[1], "--") != 0 ? *++*argument : NULL;
+}
+
+static int read_flag(char ***argument, struct job *job)
+{
+	const char *flag = **argument;
+
+	if (!strncmp(flag, "-w", 2))
+		return read_count("-w", take_value(argument, "-w"), 1, MOST_PROCESSES, &job->workers);
+	if (!strncmp(flag, "-s", 2))
+		return read_count("-s", take_value(argument, "-s"), 0, MOST_PROCESSES, &job->servers);
+	if (!strcmp(flag, "--restarts") || !strncmp(flag, "--restarts=", 11))
+		return read_count("--restarts", take_value(argument, "--restarts"), 0, MOST_RESTARTS, &job->restarts);
+	if (!strcmp(flag, "--ps-lite")) {
+		job->ps_lite = true;
+		return 0;
+	}
+	if (*flag != '-')
+		return til_fail(-EINVAL, "put -- before the command, as in: tillite run -w 2 -s 1 -- %s", flag);
+	return til_settings_unknown_flag(flag, (const char *[]){"ps-lite", "restarts", "help", NULL});
+}
+
+static int count_or_one(const struct til_settings *settings, const char *name)
+{
+	return til_settings_given(settings, name) ? (int)til_settings_number(settings, name) : 1;
+}
+
+static int read_job(int argc, char **argv, struct job *job)
+{
+	int status = til_settings_load(&argc, argv, &job->settings);
+	char **argument = argv + 1;
+
+	if (status)
+		return status;
+	argv[argc] = NULL;
+	job->workers = count_or_one(job->settings, "workers");
+	job->servers = count_or_one(job->settings, "servers");
+	for (; *argument && strcmp(*argument, "--") != 0; argument++)
+		if ((status = read_flag(&argument, job)))
+			return status;
+	if (!*argument || !argument[1])
+		return til_fail(-EINVAL, "there is no command to run; try: tillite run -w 2 -s 1 -- COMMAND");
+	job->command = argument + 1;
+	if (job->workers > MOST_PROCESSES || job->servers > MOST_PROCESSES)
+		return til_fail(-EINVAL, "one machine takes at most %d workers and as many servers", MOST_PROCESSES);
+	if (til_settings_number(job->settings, "elastic") && !job->servers)
+		return til_fail(-EINVAL, "--elastic needs servers: without them a worker's shard would die with it");
+	return 0;
+}
+
+/* They are then waited for, never delivered, so that no moment exists at which one skips the cleaning up. */
+static void block_signals(sigset_t *signals)
+{
+	struct sigaction hangup;
+
+	sigemptyset(signals);
+	sigaddset(signals, SIGCHLD);
+	sigaddset(signals, SIGINT);
+	sigaddset(signals, SIGQUIT);
+	sigaddset(signals, SIGTERM);
+	if (!sigaction(SIGHUP, NULL, &hangup) && hangup.sa_handler != SIG_IGN)
+		sigaddset(signals, SIGHUP);
+	sigprocmask(SIG_BLOCK, signals, NULL);
+	signal(SIGCHLD, SIG_DFL);
+	signal(SIGPIPE, SIG_IGN);
+}
+
+static int run_job(struct job *job)
+{
+	int exit_status = EXIT_FAILURE;
+	struct site site;
+	sigset_t signals;
+
+	block_signals(&signals);
+	prctl(PR_SET_CHILD_SUBREAPER, 1);
+	if (site_open(job, &site))
+		til_log(TIL_LOG_ERROR, "%s", til_last_error());
+	else
+		exit_status = supervise(job, &site, &signals);
+	site_close(&site);
+	if (til_settings_given(job->settings, "pcap"))
+		trim_pcap_folder(til_settings_text(job->settings, "pcap"));
+	return exit_status;
+}
+
+int command_run(int argc, char **argv)
+{
+	int exit_status = EXIT_USAGE;
+	struct job job = {0};
+
+	for (int i = 1; i < argc && strcmp(argv[i], "--") != 0; i++) {
+		if (!strcmp(argv[i], "--help") || !strcmp(argv[i], "-h")) {
+			print_help();
+			return EXIT_SUCCESS;
+		}
+	}
+	til_log_set_name("run");
+	if (read_job(argc, argv, &job))
+		til_log(TIL_LOG_ERROR, "%s", til_last_error());
+	else
+		exit_status = run_job(&job);
+	til_settings_free(job.settings);
+	return exit_status;
+}

@@ -1,0 +1,178 @@
+/* What a job's processes share: a private folder, the scheduler's port, a token and the environment. */
+#include "run/run.h"
+
+#include <errno.h>
+#include <ftw.h>
+#include <netinet/in.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/random.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+/* The path of a socket inside has to fit in 108 bytes. */
+enum { LONGEST_PARENT = 40, OPEN_FOLDERS = 8 };
+
+static const char *choose_parent(const struct til_settings *settings)
+{
+	static const char *const variables[] = {"XDG_RUNTIME_DIR", "TMPDIR"};
+
+	if (til_settings_given(settings, "runtime-dir")) {
+		mkdir(til_settings_text(settings, "runtime-dir"), 0700);
+		return til_settings_text(settings, "runtime-dir");
+	}
+	for (size_t i = 0; i < 2; i++) {
+		const char *folder = getenv(variables[i]);
+
+		if (folder && *folder == '/' && strlen(folder) <= LONGEST_PARENT && !access(folder, W_OK | X_OK))
+			return folder;
+	}
+	return "/tmp";
+}
+
+static void mark_path(const struct site *site, const char *mark, char path[PATH_MAX])
+{
+	snprintf(path, PATH_MAX, "%s/marks/%s", site->folder, mark);
+}
+
+static int make_folder(struct job *job, struct site *site)
+{
+	const char *parent = choose_parent(job->settings);
+	char path[PATH_MAX];
+
+	snprintf(path, sizeof(path), "%s/tillite-XXXXXX", parent);
+	if (!mkdtemp(path) || !realpath(path, site->folder))
+		return til_fail(-errno, "cannot make a folder in %s: %s; choose another place with --runtime-dir", parent,
+				strerror(errno));
+	site_clear(site);
+	return til_settings_set(job->settings, "runtime-dir", site->folder);
+}
+
+static int hold_port(int *holder, char port[8])
+{
+	struct sockaddr_in address = {.sin_family = AF_INET, .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
+	socklen_t size = sizeof(address);
+	int on = 1;
+
+	/* Shared only after binding: asked for earlier, the kernel might give a port that another job holds. */
+	*holder = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
+	if (*holder < 0 || bind(*holder, (struct sockaddr *)&address, size) ||
+	    setsockopt(*holder, SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on)) ||
+	    getsockname(*holder, (struct sockaddr *)&address, &size))
+		return til_fail(-errno, "cannot get a port on 127.0.0.1: %s; is the loopback interface up?", strerror(errno));
+	snprintf(port, 8, "%u", ntohs(address.sin_port));
+	return 0;
+}
+
+static int set_unless_given(struct til_settings *settings, const char *name, const char *value)
+{
+	return til_settings_given(settings, name) ? 0 : til_settings_set(settings, name, value);
+}
+
+static int choose_settings(struct job *job, const struct site *site)
+{
+	unsigned long long secret[2];
+	char token[40], scheduler[32], workers[16], servers[16];
+	int status;
+
+	if (getrandom(secret, sizeof(secret), 0) != sizeof(secret))
+		return til_fail(-errno, "cannot get random numbers: %s", strerror(errno));
+	snprintf(token, sizeof(token), "%016llx%016llx", secret[0], secret[1]);
+	snprintf(scheduler, sizeof(scheduler), "127.0.0.1:%s", site->scheduler_port);
+	snprintf(workers, sizeof(workers), "%d", job->workers);
+	snprintf(servers, sizeof(servers), "%d", job->servers);
+	if ((status = set_unless_given(job->settings, "token", token)) ||
+	    (status = set_unless_given(job->settings, "scheduler", scheduler)) ||
+	    (status = til_settings_set(job->settings, "scheduler-process", job->ps_lite ? "on" : "off")) ||
+	    (status = til_settings_set(job->settings, "workers", workers)))
+		return status;
+	return til_settings_set(job->settings, "servers", servers);
+}
+
+static void export_for_ps_lite(const struct til_settings *settings)
+{
+	const char *address = til_settings_text(settings, "scheduler"), *colon = strrchr(address, ':');
+	int bracket = *address == '[';
+	char host[256];
+
+	snprintf(host, sizeof(host), "%.*s", (int)(colon - address) - 2 * bracket, address + bracket);
+	setenv("DMLC_PS_ROOT_URI", host, true);
+	setenv("DMLC_PS_ROOT_PORT", colon + 1, true);
+	setenv("DMLC_NUM_WORKER", til_settings_text(settings, "workers"), true);
+	setenv("DMLC_NUM_SERVER", til_settings_text(settings, "servers"), true);
+}
+
+/* So that a PyTorch script can make its process group, as under torchrun. */
+static void export_for_torch(const struct til_settings *settings, const struct site *site)
+{
+	unsetenv("DMLC_ROLE");
+	setenv("MASTER_ADDR", "127.0.0.1", true);
+	setenv("MASTER_PORT", site->torch_port, true);
+	setenv("WORLD_SIZE", til_settings_text(settings, "workers"), true);
+	setenv("LOCAL_WORLD_SIZE", til_settings_text(settings, "workers"), true);
+}
+
+int site_open(struct job *job, struct site *site)
+{
+	int status;
+
+	*site = (struct site){.port_holders = {-1, -1}};
+	if ((status = make_folder(job, site)) || (status = hold_port(&site->port_holders[0], site->scheduler_port)) ||
+	    (status = hold_port(&site->port_holders[1], site->torch_port)) || (status = choose_settings(job, site)) ||
+	    (status = til_settings_export(job->settings)))
+		return status;
+	if (job->ps_lite)
+		export_for_ps_lite(job->settings);
+	else
+		export_for_torch(job->settings, site);
+	return 0;
+}
+
+static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *place)
+{
+	(void)status, (void)kind;
+	if (place->level)
+		remove(path);
+	return 0;
+}
+
+static void empty_folder(const struct site *site)
+{
+	nftw(site->folder, remove_entry, OPEN_FOLDERS, FTW_DEPTH | FTW_PHYS | FTW_MOUNT);
+}
+
+void site_clear(const struct site *site)
+{
+	char path[PATH_MAX];
+
+	empty_folder(site);
+	mark_path(site, "", path);
+	mkdir(path, 0700);
+}
+
+void site_close(struct site *site)
+{
+	for (int i = 0; i < 2; i++)
+		if (site->port_holders[i] >= 0)
+			close(site->port_holders[i]);
+	if (*site->folder) {
+		empty_folder(site);
+		rmdir(site->folder);
+	}
+}
+
+bool site_has_mark(const struct site *site, const char *mark)
+{
+	char path[PATH_MAX];
+
+	mark_path(site, mark, path);
+	return !access(path, F_OK);
+}
+
+void site_clear_mark(const struct site *site, const char *mark)
+{
+	char path[PATH_MAX];
+
+	mark_path(site, mark, path);
+	unlink(path);
+}

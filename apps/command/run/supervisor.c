@@ -1,0 +1,307 @@
+/* Watching a job: when one part fails or a signal comes, end the rest; start it again if asked to. */
+#include "run/run.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/wait.h>
+
+#define SECOND_NS UINT64_C(1000000000)
+/* First the processes get time to report the failure themselves, then SIGTERM, then as long again, then SIGKILL. */
+#define GRACE_NS (2 * SECOND_NS)
+#define SIGTERM_PATIENCE_NS (30 * SECOND_NS)
+#define MARK_POLL_NS (SECOND_NS / 10)
+
+enum { EXIT_BY_SIGNAL = 128, EXIT_NOT_RUNNABLE = 126, EXIT_NOT_FOUND = 127 };
+
+struct supervisor {
+	const struct job *job;
+	const struct site *site;
+	const sigset_t *signals;
+	struct process *processes;
+	int count;
+	int restarts;
+	int stop_signal;
+	int start_error;
+
+	/* Of one attempt. */
+	int running;
+	const struct process *culprit;
+	const struct process *finished_first;
+	uint64_t terminate_at_ns;
+	uint64_t kill_at_ns;
+};
+
+static void signal_process(struct process *process, int number)
+{
+	if (!process->running)
+		return;
+	process->signalled = true;
+	kill(process->pid, number);
+}
+
+static void signal_all(struct supervisor *supervisor, int number)
+{
+	for (int i = 0; i < supervisor->count; i++)
+		signal_process(&supervisor->processes[i], number);
+}
+
+static void end_after(struct supervisor *supervisor, uint64_t wait_ns)
+{
+	uint64_t at_ns = til_clock_ns() + wait_ns;
+
+	if (at_ns + GRACE_NS >= supervisor->kill_at_ns)
+		return;
+	supervisor->terminate_at_ns = at_ns;
+	supervisor->kill_at_ns = at_ns + GRACE_NS;
+}
+
+static void start(struct supervisor *supervisor, struct process *process)
+{
+	int status = process_start(supervisor->job, process);
+
+	if (!status) {
+		supervisor->running++;
+		return;
+	}
+	til_log(TIL_LOG_ERROR, "%s", til_last_error());
+	supervisor->start_error = status;
+	end_after(supervisor, 0);
+}
+
+static int count_running(const struct supervisor *supervisor, enum til_ps_role role)
+{
+	int count = 0;
+
+	for (int i = 0; i < supervisor->count; i++)
+		count += supervisor->processes[i].running && supervisor->processes[i].role == role;
+	return count;
+}
+
+static const char *worker_mark(const struct process *process, char mark[32])
+{
+	snprintf(mark, 32, "worker-%d", process->rank);
+	return mark;
+}
+
+static bool job_can_spare(const struct supervisor *supervisor, const struct process *process)
+{
+	return process->role == TIL_PS_WORKER && til_settings_number(supervisor->job->settings, "elastic") &&
+	       supervisor->kill_at_ns == TIL_NEVER && site_has_mark(supervisor->site, "formed") &&
+	       count_running(supervisor, TIL_PS_SERVER) == supervisor->job->servers;
+}
+
+static void carry_on_without(struct supervisor *supervisor, struct process *process)
+{
+	bool again = supervisor->restarts < supervisor->job->restarts && count_running(supervisor, TIL_PS_WORKER);
+	char text[128];
+
+	til_log(TIL_LOG_WARNING, "%s%s", process_describe_end(process, text), again ? "; starting it again" : "");
+	if (!again)
+		return;
+	supervisor->restarts++;
+	site_clear_mark(supervisor->site, worker_mark(process, text));
+	process->replacement = true;
+	start(supervisor, process);
+}
+
+/* Survivors exit with an error of their own, and may be reaped first. */
+static void blame(struct supervisor *supervisor, const struct process *process)
+{
+	if (!supervisor->culprit || (WIFSIGNALED(process->wait_status) && !WIFSIGNALED(supervisor->culprit->wait_status)))
+		supervisor->culprit = process;
+}
+
+static void on_end(struct supervisor *supervisor, struct process *process)
+{
+	bool by_request = process->signalled && WIFSIGNALED(process->wait_status);
+
+	process->running = false;
+	supervisor->running--;
+	if (supervisor->stop_signal) {
+		end_after(supervisor, GRACE_NS);
+	} else if (!process->wait_status || by_request) {
+		if (!supervisor->finished_first)
+			supervisor->finished_first = process;
+	} else if (job_can_spare(supervisor, process)) {
+		carry_on_without(supervisor, process);
+	} else {
+		blame(supervisor, process);
+		/* Until some worker has started to join, none has anything to report. */
+		end_after(supervisor, site_has_mark(supervisor->site, "joining") || count_running(supervisor, TIL_PS_WORKER)
+					      ? GRACE_NS
+					      : 0);
+	}
+}
+
+static void reap(struct supervisor *supervisor)
+{
+	int wait_status;
+
+	for (pid_t pid; (pid = waitpid(-1, &wait_status, WNOHANG)) > 0;) {
+		for (int i = 0; i < supervisor->count; i++) {
+			struct process *process = &supervisor->processes[i];
+
+			if (process->running && process->pid == pid) {
+				process->wait_status = wait_status;
+				on_end(supervisor, process);
+			}
+		}
+	}
+}
+
+/* Server 0 saves a checkpoint, for which it needs the workers, and then stops the job. */
+static void on_sigterm(struct supervisor *supervisor)
+{
+	const struct job *job = supervisor->job;
+	uint64_t saving_ns = (uint64_t)til_settings_number(job->settings, "checkpoint-timeout");
+
+	if (job->servers && !job->ps_lite && site_has_mark(supervisor->site, "formed") && supervisor->processes[0].running) {
+		signal_process(&supervisor->processes[0], SIGTERM);
+		return;
+	}
+	signal_all(supervisor, SIGTERM);
+	end_after(supervisor, til_settings_given(job->settings, "checkpoint-dir") ? saving_ns : SIGTERM_PATIENCE_NS);
+}
+
+static void on_signal(struct supervisor *supervisor, const siginfo_t *info)
+{
+	bool first = !supervisor->stop_signal;
+
+	if (first)
+		supervisor->stop_signal = info->si_signo;
+	if (info->si_signo == SIGTERM) {
+		if (first)
+			on_sigterm(supervisor);
+		return;
+	}
+	/* A terminal has signalled the whole process group. */
+	if (info->si_code != SI_KERNEL || info->si_signo == SIGHUP)
+		signal_all(supervisor, info->si_signo);
+	end_after(supervisor, first ? GRACE_NS / 2 : 0);
+}
+
+/* A process that ends well while the job has not formed leaves the others waiting for it. Returns when to look again. */
+static uint64_t check_for_absentee(struct supervisor *supervisor)
+{
+	if (!supervisor->finished_first || supervisor->kill_at_ns != TIL_NEVER || site_has_mark(supervisor->site, "formed"))
+		return TIL_NEVER;
+	if (site_has_mark(supervisor->site, "joining")) {
+		supervisor->culprit = supervisor->finished_first;
+		end_after(supervisor, 0);
+	} else if (!supervisor->job->ps_lite && !count_running(supervisor, TIL_PS_WORKER)) {
+		end_after(supervisor, 0);
+	}
+	return til_clock_ns() + MARK_POLL_NS;
+}
+
+static void dismiss_late_replacements(struct supervisor *supervisor)
+{
+	char mark[32];
+
+	if (!supervisor->restarts || count_running(supervisor, TIL_PS_SERVER))
+		return;
+	for (int i = 0; i < supervisor->count; i++) {
+		struct process *process = &supervisor->processes[i];
+
+		if (process->replacement && !site_has_mark(supervisor->site, worker_mark(process, mark)))
+			signal_process(process, SIGKILL);
+	}
+}
+
+static void await_signal(struct supervisor *supervisor, uint64_t until_ns)
+{
+	uint64_t now_ns = til_clock_ns(), wait_ns = until_ns > now_ns ? until_ns - now_ns : 0;
+	struct timespec timeout = {.tv_sec = (time_t)(wait_ns / SECOND_NS), .tv_nsec = (long)(wait_ns % SECOND_NS)};
+	siginfo_t info;
+
+	if (sigtimedwait(supervisor->signals, &info, until_ns == TIL_NEVER ? NULL : &timeout) > 0 && info.si_signo != SIGCHLD)
+		on_signal(supervisor, &info);
+}
+
+static void watch(struct supervisor *supervisor)
+{
+	while (supervisor->running && til_clock_ns() < supervisor->kill_at_ns) {
+		uint64_t until_ns = check_for_absentee(supervisor);
+
+		dismiss_late_replacements(supervisor);
+		if (til_clock_ns() >= supervisor->terminate_at_ns) {
+			signal_all(supervisor, SIGTERM);
+			supervisor->terminate_at_ns = TIL_NEVER;
+		}
+		if (supervisor->kill_at_ns < until_ns)
+			until_ns = supervisor->kill_at_ns;
+		await_signal(supervisor, supervisor->terminate_at_ns < until_ns ? supervisor->terminate_at_ns : until_ns);
+		reap(supervisor);
+	}
+	kill_descendants();
+	await_signal(supervisor, 0);
+}
+
+static void run_attempt(struct supervisor *supervisor)
+{
+	const struct job *job = supervisor->job;
+	struct process *process = supervisor->processes;
+
+	if (job->ps_lite)
+		*process++ = (struct process){.role = TIL_PS_SCHEDULER};
+	for (int rank = 0; rank < job->servers; rank++)
+		*process++ = (struct process){.role = TIL_PS_SERVER, .rank = rank};
+	for (int rank = 0; rank < job->workers; rank++)
+		*process++ = (struct process){.role = TIL_PS_WORKER, .rank = rank};
+	supervisor->running = 0;
+	supervisor->culprit = supervisor->finished_first = NULL;
+	supervisor->terminate_at_ns = supervisor->kill_at_ns = TIL_NEVER;
+	site_clear(supervisor->site);
+	for (int i = 0; i < supervisor->count && !supervisor->start_error; i++)
+		start(supervisor, &supervisor->processes[i]);
+	watch(supervisor);
+}
+
+static void report_culprit(const struct supervisor *supervisor, bool again)
+{
+	const char *detail = supervisor->culprit->wait_status ? "" : " without joining the job";
+	char text[128];
+
+	process_describe_end(supervisor->culprit, text);
+	if (again)
+		til_log(TIL_LOG_WARNING, "%s%s; restarting the job (%d of %d)", text, detail, supervisor->restarts,
+			supervisor->job->restarts);
+	else
+		til_log(TIL_LOG_ERROR, "%s%s", text, detail);
+}
+
+static int run_attempts(struct supervisor *supervisor)
+{
+	for (;;) {
+		run_attempt(supervisor);
+		if (supervisor->stop_signal)
+			return EXIT_BY_SIGNAL + supervisor->stop_signal;
+		if (supervisor->start_error)
+			return supervisor->start_error == -ENOENT ? EXIT_NOT_FOUND : EXIT_NOT_RUNNABLE;
+		if (!supervisor->culprit)
+			return EXIT_SUCCESS;
+		int status = supervisor->culprit->wait_status;
+		bool again = supervisor->restarts++ < supervisor->job->restarts;
+
+		report_culprit(supervisor, again);
+		if (!again)
+			return WIFSIGNALED(status) ? EXIT_BY_SIGNAL + WTERMSIG(status) : status ? WEXITSTATUS(status) : EXIT_FAILURE;
+	}
+}
+
+int supervise(const struct job *job, const struct site *site, const sigset_t *signals)
+{
+	struct supervisor supervisor = {
+		.job = job, .site = site, .signals = signals, .count = job->ps_lite + job->servers + job->workers};
+
+	supervisor.processes = calloc((size_t)supervisor.count, sizeof(*supervisor.processes));
+	if (!supervisor.processes) {
+		til_log(TIL_LOG_ERROR, "out of memory");
+		return EXIT_FAILURE;
+	}
+	int exit_status = run_attempts(&supervisor);
+
+	free(supervisor.processes);
+	return exit_status;
+}

@@ -1,0 +1,288 @@
+/* Who may join, and when everyone has. */
+#include "cluster/scheduler_parts.h"
+
+#include "protocol/placement.h"
+#include <errno.h>
+#include <string.h>
+
+#define ALL_ROLES (TIL_PS_SCHEDULER | TIL_PS_SERVER | TIL_PS_WORKER)
+
+static bool is_well_formed(const struct ps_hello *hello)
+{
+	return hello->roles && !(hello->roles & ~ALL_ROLES) && hello->lcores && hello->lcores <= PS_VIRTUAL_SHARDS &&
+	       (hello->workers == PS_ANY_RANK || (hello->workers && hello->workers <= PS_MAX_WORKERS)) &&
+	       (hello->servers == PS_ANY_RANK || hello->servers <= PS_MAX_SERVERS) &&
+	       (!*hello->checkpoints.dir || *hello->checkpoints.dir == '/');
+}
+
+/* In constant time. Both are padded with zeros. */
+static bool same_token(const struct ps_scheduler_config *config, const struct ps_hello *hello)
+{
+	unsigned difference = 0;
+
+	for (size_t at = 0; at < sizeof(hello->token); at++)
+		difference |= (unsigned char)(config->token[at] ^ hello->token[at]);
+	return !difference;
+}
+
+static uint32_t count_seats(const struct ps_scheduler *scheduler, unsigned role)
+{
+	const struct ps_peer *peer;
+	uint32_t seats = 0;
+
+	PS_FOREACH_NODE(peer, scheduler)
+	if (peer->roles & role)
+		seats += role == TIL_PS_WORKER ? peer->seats : 1;
+	return seats;
+}
+
+static int check_room(const struct ps_scheduler *scheduler, const struct ps_hello *hello, unsigned role, uint32_t count)
+{
+	const char *noun = role == TIL_PS_WORKER ? "worker" : "server";
+	const struct ps_peer *peer;
+
+	if (!(hello->roles & role))
+		return 0;
+	if (!count)
+		return til_fail(-EINVAL, "the job has no servers; give every process the same `servers` setting");
+	if (hello->rank != PS_ANY_RANK && hello->rank >= count)
+		return til_fail(-EINVAL, "rank %u is out of range: the job has %u %s%s", hello->rank, count, noun,
+		                count == 1 ? "" : "s");
+	PS_FOREACH_NODE(peer, scheduler)
+	if (peer->roles & role && hello->rank != PS_ANY_RANK && peer->asked_rank == hello->rank)
+		return til_fail(-EEXIST, "its rank is taken by %s; give each process its own `rank`", peer->name);
+	if (count_seats(scheduler, role) >= count)
+		return til_fail(-EBUSY, "the job already has its %u %s%s; raise `%ss` on every process", count, noun,
+		                count == 1 ? "" : "s", noun);
+	return 0;
+}
+
+static int check_shape(const struct ps_scheduler *scheduler, const struct ps_hello *hello)
+{
+	const struct ps_scheduler_config *config = &scheduler->config;
+	bool newcomer = scheduler->phase != PS_JOB_GATHERING;
+
+	if (!newcomer && hello->workers != PS_ANY_RANK && config->workers != PS_ANY_RANK &&
+	    hello->workers != config->workers)
+		return til_fail(-EINVAL,
+		                "it expects %u workers and the job has %u; give every process the same `workers`",
+		                hello->workers, config->workers);
+	if (hello->servers != PS_ANY_RANK && hello->servers != config->servers)
+		return til_fail(-EINVAL,
+		                "it expects %u servers and the job has %u; give every process the same `servers`",
+		                hello->servers, config->servers);
+	/* Without a token anyone who can connect could choose where the servers write. */
+	if (*hello->checkpoints.dir && !*config->checkpoints.dir && (newcomer || !*config->token))
+		return til_fail(-EINVAL, "it has a `checkpoint-dir` and the scheduler has none; set it on %s too",
+		                scheduler->home_name);
+	return 0;
+}
+
+static int admit_founder(struct ps_scheduler *scheduler, const struct ps_hello *hello)
+{
+	struct ps_scheduler_config *config = &scheduler->config;
+	uint32_t workers = config->workers != PS_ANY_RANK ? config->workers : hello->workers;
+
+	if (workers == PS_ANY_RANK && hello->roles & TIL_PS_WORKER)
+		workers = 1;
+	int status = check_room(scheduler, hello, TIL_PS_WORKER, workers);
+
+	if (!status)
+		status = check_room(scheduler, hello, TIL_PS_SERVER, config->servers);
+	if (status)
+		return status;
+	config->workers = workers;
+	if (!*config->checkpoints.dir && *hello->checkpoints.dir)
+		config->checkpoints = hello->checkpoints;
+	return 0;
+}
+
+static bool is_free(const struct ps_seat *seat)
+{
+	return seat->state != PS_SEAT_TAKEN && !seat->peer && !seat->hosts_to_see;
+}
+
+/* Returns the rank: the one asked for, else a dead worker's, else the lowest free one. */
+static int admit_newcomer(const struct ps_scheduler *scheduler, const struct ps_hello *hello)
+{
+	const struct ps_seat *seats = scheduler->workers;
+	uint32_t capacity = scheduler->worker_capacity;
+
+	if (hello->rank != PS_ANY_RANK && hello->rank >= capacity)
+		return til_fail(-EINVAL, "rank %u is not below the job's %u; raise `max-workers`", hello->rank,
+		                capacity);
+	/* The holder may be dead and not yet missed. */
+	if (hello->rank != PS_ANY_RANK)
+		return is_free(&seats[hello->rank])
+		               ? (int)hello->rank
+		               : til_fail(-EAGAIN, "its rank is held by %s", seats[hello->rank].name);
+	for (uint32_t rank = 0; rank < capacity; rank++)
+		if (seats[rank].state == PS_SEAT_DIED)
+			return is_free(&seats[rank]) ? (int)rank : til_fail(-EAGAIN, "rank %u is being vacated", rank);
+	for (uint32_t rank = 0; rank < capacity; rank++)
+		if (is_free(&seats[rank]))
+			return (int)rank;
+	return til_fail(-EBUSY, "all %u ranks of the job are taken; raise `max-workers`", capacity);
+}
+
+/* Returns a newcomer's rank, or 0. */
+static int admit(struct ps_scheduler *scheduler, const struct ps_peer *peer, const struct ps_hello *hello)
+{
+	bool open_to_it = scheduler->config.elastic && hello->roles == TIL_PS_WORKER;
+
+	if (!same_token(&scheduler->config, hello))
+		return til_fail(-EACCES, "its job token is wrong; give every process the same `token` (TILLITE_TOKEN)");
+	if (hello->roles & TIL_PS_SCHEDULER && peer != scheduler->home)
+		return til_fail(-EEXIST, "the job already has a scheduler");
+	/* It may have come for the next job at this address. */
+	if (scheduler->phase >= PS_JOB_ENDED || (scheduler->workers_left && !open_to_it))
+		return til_fail(-EAGAIN, "an earlier job there has not finished");
+	if (scheduler->phase != PS_JOB_GATHERING && !open_to_it)
+		return til_fail(-EBUSY, "the job has started with all its nodes; use another `scheduler` address for "
+		                        "another job, or set `elastic` to let workers join");
+	int status = check_shape(scheduler, hello);
+
+	if (status)
+		return status;
+	if (scheduler->phase == PS_JOB_GATHERING)
+		return admit_founder(scheduler, hello);
+	if (scheduler->phase != PS_JOB_RUNNING)
+		return til_fail(-EAGAIN, "the job is still starting");
+	return admit_newcomer(scheduler, hello);
+}
+
+static void record(struct ps_scheduler *scheduler, struct ps_peer *peer, const struct ps_hello *hello)
+{
+	memcpy(peer->hostname, hello->hostname, sizeof(peer->hostname));
+	memcpy(peer->machine, hello->machine, sizeof(peer->machine));
+	peer->admitted = true;
+	peer->silent_beats = 0;
+	peer->network = hello->network;
+	peer->pid = hello->pid;
+	peer->roles = hello->roles;
+	peer->lcores = hello->lcores;
+	peer->asked_rank = hello->rank;
+	peer->seats = 1;
+	peer->patience_ns = hello->patience_ns;
+	peer->join_deadline_ns = ps_after(scheduler->now_ns, hello->patience_ns);
+	ps_roster_name(peer);
+	if (peer == scheduler->home)
+		memcpy(scheduler->home_name, peer->name, sizeof(peer->name));
+	if (*peer->address && !*scheduler->address)
+		memcpy(scheduler->address, peer->address, sizeof(peer->address));
+}
+
+static void close_if_complete(struct ps_scheduler *scheduler)
+{
+	uint32_t seats = count_seats(scheduler, TIL_PS_WORKER);
+
+	if (seats > scheduler->config.workers)
+		ps_scheduler_fail(scheduler, -EINVAL, "%u workers have started and the job has %u; raise `workers`",
+		                  seats, scheduler->config.workers);
+	else if (seats == scheduler->config.workers &&
+	         count_seats(scheduler, TIL_PS_SERVER) == scheduler->config.servers)
+		ps_roster_close(scheduler);
+}
+
+static bool refuse(struct ps_peer *peer, int status)
+{
+	ps_message_put_text(&peer->out, (struct ps_message){.type = PS_REFUSED, .status = status}, til_last_error());
+	peer->dismissed = true;
+	return true;
+}
+
+bool ps_admission_hello(struct ps_scheduler *scheduler, struct ps_peer *peer, const struct ps_message *message)
+{
+	struct ps_codec codec = ps_codec_reading(message);
+	struct ps_hello hello = {0};
+
+	if (message->id != PS_CONTROL_MAGIC)
+		return false;
+	if (message->number != PS_CONTROL_VERSION)
+		return refuse(peer,
+		              til_fail(-EPROTONOSUPPORT,
+		                       "it speaks control protocol version %llu and the scheduler, of tillite %s, "
+		                       "version %u; install the same release on every node",
+		                       (unsigned long long)message->number, til_version(), PS_CONTROL_VERSION));
+	if (!ps_code_hello(&codec, &hello) || !is_well_formed(&hello))
+		return false;
+	if (peer != scheduler->home && !*scheduler->home_name)
+		return refuse(peer, til_fail(-EAGAIN, "the scheduler is still starting"));
+	int rank = admit(scheduler, peer, &hello);
+
+	if (rank < 0) {
+		if (rank != -EAGAIN && peer != scheduler->home)
+			til_log(TIL_LOG_WARNING, "refused pid %u on %s: %s", hello.pid, hello.hostname,
+			        til_last_error());
+		return refuse(peer, rank);
+	}
+	record(scheduler, peer, &hello);
+	ps_message_put_text(
+	        &peer->out,
+	        (struct ps_message){.type = PS_ACCEPTED,
+	                            .number = scheduler->config.heartbeat_timeout_ns / PS_BEATS_PER_TIMEOUT},
+	        scheduler->home_name);
+	if (scheduler->phase == PS_JOB_GATHERING)
+		close_if_complete(scheduler);
+	else
+		ps_roster_seat_newcomer(scheduler, peer, (uint32_t)rank);
+	return true;
+}
+
+bool ps_admission_seats(struct ps_scheduler *scheduler, struct ps_peer *peer, const struct ps_message *message)
+{
+	if (!message->number || message->number > PS_MAX_WORKERS || !(peer->roles & TIL_PS_WORKER))
+		return false;
+	if (scheduler->phase == PS_JOB_GATHERING) {
+		peer->seats = (uint32_t)message->number;
+		close_if_complete(scheduler);
+	}
+	return true;
+}
+
+/* By rank if all that came have asked for theirs; otherwise only their number is known. */
+static void list_missing(const struct ps_scheduler *scheduler, unsigned role, uint32_t count, struct ps_rank_list *list)
+{
+	const char *noun = role == TIL_PS_WORKER ? "worker" : "server";
+	uint32_t come = count_seats(scheduler, role), ranked = 0;
+	size_t used = strlen(list->text);
+	bool missing[PS_MAX_WORKERS];
+	const struct ps_peer *peer;
+
+	memset(missing, true, sizeof(missing));
+	PS_FOREACH_NODE(peer, scheduler)
+	{
+		if (peer->roles & role && peer->asked_rank != PS_ANY_RANK) {
+			missing[peer->asked_rank] = false;
+			ranked++;
+		}
+	}
+	if (count == PS_ANY_RANK)
+		snprintf(list->text, sizeof(list->text), "the workers");
+	else if (ranked == come)
+		ps_rank_list_add(list, noun, missing, count);
+	else if (come < count)
+		snprintf(list->text + used, sizeof(list->text) - used, "%s%u of the %u %ss", used ? " and " : "",
+		         count - come, count, noun);
+}
+
+uint64_t ps_admission_tick(struct ps_scheduler *scheduler)
+{
+	const struct ps_peer *peer, *least_patient = NULL;
+	struct ps_rank_list missing = {""};
+
+	PS_FOREACH_NODE(peer, scheduler)
+	if (!least_patient || peer->join_deadline_ns < least_patient->join_deadline_ns)
+		least_patient = peer;
+	if (!least_patient)
+		return TIL_NEVER;
+	if (scheduler->now_ns < least_patient->join_deadline_ns)
+		return least_patient->join_deadline_ns;
+	list_missing(scheduler, TIL_PS_WORKER, scheduler->config.workers, &missing);
+	list_missing(scheduler, TIL_PS_SERVER, scheduler->config.servers, &missing);
+	ps_scheduler_fail(scheduler, -ETIMEDOUT,
+	                  "%s did not join within %.3g s; start every node with the same `scheduler`, or raise "
+	                  "`join-timeout`",
+	                  missing.text, ps_seconds(least_patient->patience_ns));
+	return TIL_NEVER;
+}

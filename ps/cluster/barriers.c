@@ -1,0 +1,199 @@
+/* Barriers: one for each set of roles. */
+#include "cluster/scheduler_parts.h"
+
+#include <errno.h>
+#include <stdlib.h>
+
+/* One call from each node for each of its roles in the set. */
+static uint32_t natural_calls(const struct ps_scheduler *scheduler, unsigned roles)
+{
+	uint32_t calls = 0;
+
+	if (roles & TIL_PS_WORKER)
+		calls += scheduler->config.elastic ? scheduler->workers_present : scheduler->worker_count;
+	if (roles & TIL_PS_SERVER)
+		calls += scheduler->config.servers;
+	if (roles & TIL_PS_SCHEDULER)
+		calls += scheduler->home && scheduler->home->roles & TIL_PS_SCHEDULER;
+	return calls;
+}
+
+static uint32_t needed_calls(const struct ps_scheduler *scheduler, unsigned roles)
+{
+	return scheduler->barriers[roles].calls ? scheduler->barriers[roles].calls : natural_calls(scheduler, roles);
+}
+
+static void finish(struct ps_barrier *barrier, int status, const char *why)
+{
+	ps_waiters_answer_all(&barrier->waiters, status, why);
+	barrier->arrived = 0;
+}
+
+/* Whether a node that the barrier needs will never call. */
+static bool is_hopeless(const struct ps_scheduler *scheduler, unsigned roles, char why[TIL_ERROR_MAX])
+{
+	if (needed_calls(scheduler, roles) < natural_calls(scheduler, roles))
+		return false;
+	if (roles & TIL_PS_WORKER && scheduler->workers_left && !scheduler->config.elastic)
+		for (uint32_t rank = 0; rank < scheduler->worker_count; rank++)
+			if (scheduler->workers[rank].state == PS_SEAT_LEFT)
+				return snprintf(why, TIL_ERROR_MAX, "the barrier can never finish: %s has left the job",
+				                scheduler->workers[rank].name);
+	if (roles & TIL_PS_SERVER && scheduler->phase == PS_JOB_ENDED)
+		for (uint32_t rank = 0; rank < scheduler->config.servers; rank++)
+			if (!scheduler->servers[rank])
+				return snprintf(why, TIL_ERROR_MAX,
+				                "the barrier can never finish: server %u has left the job", rank);
+	return false;
+}
+
+static void review(struct ps_scheduler *scheduler, unsigned roles)
+{
+	struct ps_barrier *barrier = &scheduler->barriers[roles];
+	char why[TIL_ERROR_MAX];
+
+	if (!barrier->arrived)
+		return;
+	if (barrier->arrived >= needed_calls(scheduler, roles))
+		finish(barrier, 0, "");
+	else if (is_hopeless(scheduler, roles, why))
+		finish(barrier, -EPIPE, why);
+}
+
+void ps_barriers_review(struct ps_scheduler *scheduler)
+{
+	for (unsigned roles = 1; roles < 8; roles++)
+		review(scheduler, roles);
+}
+
+/* Servers may sit in a last barrier for the whole job, so only a waiting worker makes a barrier of workers slow. */
+static void note_arrival(struct ps_scheduler *scheduler, unsigned roles, const struct ps_peer *peer)
+{
+	struct ps_barrier *barrier = &scheduler->barriers[roles];
+
+	barrier->arrived++;
+	if (barrier->warn_at_ns == TIL_NEVER && scheduler->config.slow_warning_ns &&
+	    (peer->roles & TIL_PS_WORKER || !(roles & TIL_PS_WORKER)))
+		barrier->warn_at_ns = ps_after(scheduler->now_ns, scheduler->config.slow_warning_ns);
+}
+
+bool ps_barriers_enter(struct ps_scheduler *scheduler, struct ps_peer *peer, const struct ps_message *message)
+{
+	char why[TIL_ERROR_MAX];
+
+	if (!message->role || message->role >= 8)
+		return false;
+	struct ps_barrier *barrier = &scheduler->barriers[message->role];
+
+	if (!(peer->roles & message->role)) {
+		ps_peer_reply(peer, message->id, -EINVAL, 0, "this process has none of the barrier's roles");
+		return true;
+	}
+	if (!barrier->arrived) {
+		barrier->calls = message->rank;
+		barrier->warn_at_ns = TIL_NEVER;
+	}
+	if (needed_calls(scheduler, message->role) !=
+	    (message->rank ? message->rank : natural_calls(scheduler, message->role))) {
+		snprintf(why, sizeof(why), "%s waits in this barrier for %u calls, and %s for another number",
+		         TAILQ_FIRST(&barrier->waiters)->peer->name, needed_calls(scheduler, message->role),
+		         peer->name);
+		ps_peer_reply(peer, message->id, -EINVAL, 0, why);
+	} else if (ps_waiters_add(scheduler, &barrier->waiters, peer, message->id, message->number)) {
+		note_arrival(scheduler, message->role, peer);
+		review(scheduler, message->role);
+	}
+	return true;
+}
+
+bool ps_barriers_withdraw(struct ps_scheduler *scheduler, struct ps_peer *peer, const struct ps_message *message)
+{
+	struct ps_waiter *waiter;
+
+	for (unsigned roles = 1; roles < 8; roles++) {
+		struct ps_barrier *barrier = &scheduler->barriers[roles];
+
+		TAILQ_FOREACH (waiter, &barrier->waiters, link) {
+			if (waiter->peer == peer && waiter->request == message->id) {
+				ps_waiters_answer(&barrier->waiters, waiter, -EINTR, 0, "interrupted");
+				barrier->arrived--;
+				return true;
+			}
+		}
+	}
+	return true;
+}
+
+static bool is_absent(const struct ps_peer *peer, const void *roles)
+{
+	return peer->roles & *(const unsigned *)roles && !peer->in_barrier;
+}
+
+static struct ps_rank_list list_absent(struct ps_scheduler *scheduler, unsigned roles)
+{
+	struct ps_barrier *barrier = &scheduler->barriers[roles];
+	struct ps_waiter *waiter;
+	struct ps_peer *peer;
+
+	PS_FOREACH_NODE(peer, scheduler)
+	peer->in_barrier = false;
+	TAILQ_FOREACH (waiter, &barrier->waiters, link)
+		waiter->peer->in_barrier = true;
+	struct ps_rank_list list = ps_list_nodes(scheduler, is_absent, &roles);
+
+	if (!*list.text)
+		snprintf(list.text, sizeof(list.text), "%u more of its %u calls",
+		         needed_calls(scheduler, roles) - barrier->arrived, needed_calls(scheduler, roles));
+	return list;
+}
+
+/* In the log of the worker that has waited longest, and ever more rarely. */
+static void warn(struct ps_scheduler *scheduler, unsigned roles)
+{
+	struct ps_barrier *barrier = &scheduler->barriers[roles];
+	struct ps_waiter *first = TAILQ_FIRST(&barrier->waiters);
+	char text[TIL_ERROR_MAX];
+
+	while (!(first->peer->roles & TIL_PS_WORKER) && TAILQ_NEXT(first, link))
+		first = TAILQ_NEXT(first, link);
+	uint64_t waited_ns = scheduler->now_ns - first->since_ns;
+
+	snprintf(text, sizeof(text), "a barrier has waited %.3g s for %s", ps_seconds(waited_ns),
+		 list_absent(scheduler, roles).text);
+	ps_message_put_text(&first->peer->out, (struct ps_message){.type = PS_NOTICE}, text);
+	barrier->warn_at_ns = ps_after(scheduler->now_ns, waited_ns + scheduler->config.slow_warning_ns);
+}
+
+/* One caller's timeout ends it for all: the others would otherwise go on to blame that caller. */
+static void time_out(struct ps_scheduler *scheduler, unsigned roles, const struct ps_waiter *waiter)
+{
+	char why[TIL_ERROR_MAX];
+
+	snprintf(why, sizeof(why), "the barrier waited %.3g s for %s; raise `timeout` if that is normal",
+	         ps_seconds(waiter->deadline_ns - waiter->since_ns), list_absent(scheduler, roles).text);
+	finish(&scheduler->barriers[roles], -ETIMEDOUT, why);
+}
+
+uint64_t ps_barriers_tick(struct ps_scheduler *scheduler)
+{
+	uint64_t next_ns = TIL_NEVER;
+
+	for (unsigned roles = 1; roles < 8; roles++) {
+		struct ps_barrier *barrier = &scheduler->barriers[roles];
+		struct ps_waiter *waiter, *least_patient = TAILQ_FIRST(&barrier->waiters);
+
+		if (!least_patient)
+			continue;
+		TAILQ_FOREACH (waiter, &barrier->waiters, link)
+			if (waiter->deadline_ns < least_patient->deadline_ns)
+				least_patient = waiter;
+		if (scheduler->now_ns >= least_patient->deadline_ns) {
+			time_out(scheduler, roles, least_patient);
+			continue;
+		}
+		if (scheduler->now_ns >= barrier->warn_at_ns)
+			warn(scheduler, roles);
+		next_ns = ps_earlier(next_ns, ps_earlier(least_patient->deadline_ns, barrier->warn_at_ns));
+	}
+	return next_ns;
+}

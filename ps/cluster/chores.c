@@ -1,0 +1,86 @@
+/* A host's slow work, in the order that the scheduler gave it: making tables and writing checkpoints. */
+#include "cluster/member_parts.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+
+static void report(struct ps_member *member, enum ps_message_type type, uint64_t number, int status)
+{
+	const char *why = status < 0 ? til_last_error() : "";
+
+	ps_control_send(member,
+	                &(struct ps_message){
+	                        .type = type, .number = number, .status = status, .body = why, .bytes = strlen(why)});
+}
+
+static void make_table(struct ps_member *member, const struct ps_message *order)
+{
+	struct ps_codec codec = ps_codec_reading(order);
+	struct ps_table_spec spec;
+	int status = ps_code_spec(&codec, &spec) && order->number < PS_MAX_TABLES
+	                     ? ps_spec_check(&spec)
+	                     : til_fail(-EPROTO, "the scheduler's order is malformed");
+
+	if (!status)
+		status = member->events.create_table(member->events.context, (uint32_t)order->number, &spec);
+	report(member, PS_TABLE_MADE, order->number, status);
+}
+
+static int write_shards(struct ps_member *member, uint64_t number, char **receipts)
+{
+	int status = member->events.checkpoint_write(member->events.context, number, receipts);
+	struct ps_buffer body = {0};
+
+	for (uint32_t shard = 0; shard < member->welcome.membership.own_shards; shard++) {
+		if (status >= 0)
+			ps_buffer_append(&body, receipts[shard], strlen(receipts[shard]) + 1);
+		free(receipts[shard]);
+	}
+	if (body.broken)
+		status = til_fail(-ENOMEM, "no memory for the receipts");
+	if (status >= 0)
+		ps_control_send(member, &(struct ps_message){.type = PS_WRITTEN, .body = body.data, .bytes = body.end});
+	ps_buffer_free(&body);
+	return status;
+}
+
+static void save(struct ps_member *member, uint64_t number)
+{
+	char **receipts = calloc(member->welcome.membership.own_shards, sizeof(*receipts));
+	int status = receipts ? member->events.checkpoint_cut(member->events.context) : -ENOMEM;
+
+	if (!receipts)
+		til_fail(status, "no memory for the receipts");
+	report(member, PS_CUT_DONE, number, status);
+	if (status >= 0)
+		status = write_shards(member, number, receipts);
+	if (status < 0)
+		report(member, PS_WRITTEN, number, status);
+	free(receipts);
+}
+
+void *ps_chores_run(void *context)
+{
+	struct ps_member *member = context;
+	uint8_t body[PS_MAX_GREETING];
+	struct ps_message order;
+
+	pthread_mutex_lock(&member->lock);
+	while (!member->closing && !member->failure) {
+		if (ps_message_peek(&member->chores, sizeof(body), &order) <= 0) {
+			pthread_cond_wait(&member->chores_changed, &member->lock);
+			continue;
+		}
+		order.body = memcpy(body, order.body, order.bytes);
+		ps_buffer_consume(&member->chores, PS_HEADER_BYTES + order.bytes);
+		pthread_mutex_unlock(&member->lock);
+		if (order.type == PS_MAKE_TABLE)
+			make_table(member, &order);
+		else
+			save(member, order.number);
+		pthread_mutex_lock(&member->lock);
+	}
+	pthread_mutex_unlock(&member->lock);
+	return NULL;
+}

@@ -1,0 +1,380 @@
+/* A member's connection: heartbeats, and what the scheduler's messages mean here. */
+#include "cluster/member_parts.h"
+
+#include "protocol/placement.h"
+#include <errno.h>
+#include <poll.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum {
+	READ_BYTES = 1 << 16
+};
+
+void ps_control_send_locked(struct ps_member *member, const struct ps_message *message)
+{
+	if (member->disconnected)
+		return;
+	ps_message_put(&member->out, message);
+	if (!ps_socket_flush(member->fd, &member->out) || ps_buffer_size(&member->out) || member->out.broken)
+		ps_event_signal(member->wake_fd);
+}
+
+void ps_control_send(struct ps_member *member, const struct ps_message *message)
+{
+	pthread_mutex_lock(&member->lock);
+	ps_control_send_locked(member, message);
+	pthread_mutex_unlock(&member->lock);
+}
+
+/* With @verdict false, a cause that this process had already given is kept. */
+static void conclude(struct ps_member *member, int status, const char *why, bool verdict)
+{
+	pthread_mutex_lock(&member->lock);
+	bool announce = !member->failure_is_final && member->started && !member->closing;
+
+	if (!member->failure_is_final && (verdict || !member->failure)) {
+		snprintf(member->why, sizeof(member->why), "%s", why);
+		member->failure = status < 0 ? status : -ECONNABORTED;
+	}
+	member->failure_is_final = true;
+	pthread_cond_broadcast(&member->changed);
+	pthread_mutex_unlock(&member->lock);
+	if (announce)
+		member->events.failed(member->events.context, member->why);
+}
+
+/* @how completes a sentence that starts with the name of the scheduler's process. */
+static void disconnect(struct ps_member *member, const char *how)
+{
+	const char *name = member->welcome.scheduler_name;
+	char why[TIL_ERROR_MAX];
+
+	pthread_mutex_lock(&member->lock);
+	bool expected = member->ended || member->closing;
+
+	member->disconnected = true;
+	pthread_cond_broadcast(&member->changed);
+	pthread_mutex_unlock(&member->lock);
+	shutdown(member->fd, SHUT_WR);
+	if (expected)
+		return;
+	if (!member->accepted) {
+		conclude(member, -EAGAIN, "what listens there does not answer as a tillite scheduler", false);
+		return;
+	}
+	snprintf(why, sizeof(why), "%s%s %s", name,
+	         strncmp(name, "the scheduler", 13) ? ", which hosts the scheduler," : "", how);
+	conclude(member, -ECONNABORTED, why, member->silent_beats <= PS_BEATS_PER_TIMEOUT);
+}
+
+static bool on_welcome(struct ps_member *member, const struct ps_message *message)
+{
+	struct ps_codec codec = ps_codec_reading(message);
+	struct ps_membership *info = &member->welcome.membership;
+
+	if (member->welcomed || !ps_code_welcome(&codec, &member->welcome) || info->worker_capacity > PS_MAX_WORKERS ||
+	    info->worker_count > info->worker_capacity || info->server_count > PS_MAX_SERVERS ||
+	    info->worker_rank < -1 || info->worker_rank >= (int)info->worker_capacity || info->server_rank < -1 ||
+	    info->server_rank >= (int)info->server_count || !info->shard_count ||
+	    info->shard_count > PS_VIRTUAL_SHARDS || (uint64_t)info->first_shard + info->own_shards > info->shard_count)
+		return false;
+	info->restored_position = member->welcome.position;
+	memset(member->workers_present, true, info->worker_count);
+	memset(member->servers_present, true, info->server_count);
+	member->welcomed = true;
+	return true;
+}
+
+static bool on_hosts(struct ps_member *member, const struct ps_message *message)
+{
+	const struct ps_membership *info = &member->welcome.membership;
+	struct ps_codec codec = ps_codec_reading(message);
+	uint64_t shards = 0;
+
+	if (member->hosts || message->rank != (info->server_count ? info->server_count : info->worker_count))
+		return false;
+	struct ps_host *hosts = calloc(message->rank + 1, sizeof(*hosts));
+	bool good = hosts;
+
+	for (uint32_t index = 0; good && index < message->rank; index++) {
+		good = ps_code_host(&codec, &hosts[index]) && hosts[index].first_shard == shards;
+		shards += hosts[index].shard_count;
+	}
+	if (!good || shards != info->shard_count) {
+		free(hosts);
+		return false;
+	}
+	pthread_mutex_lock(&member->lock);
+	member->hosts = hosts;
+	member->host_count = message->rank;
+	pthread_cond_broadcast(&member->changed);
+	pthread_mutex_unlock(&member->lock);
+	return true;
+}
+
+static void on_reply(struct ps_member *member, const struct ps_message *message)
+{
+	struct ps_request *request;
+
+	pthread_mutex_lock(&member->lock);
+	LIST_FOREACH (request, &member->requests, link) {
+		if (request->id != message->id)
+			continue;
+		request->answered = true;
+		request->status = message->status;
+		request->number = message->number;
+		ps_message_text(message, request->why, sizeof(request->why));
+	}
+	pthread_cond_broadcast(&member->changed);
+	pthread_mutex_unlock(&member->lock);
+}
+
+static void on_end(struct ps_member *member)
+{
+	pthread_mutex_lock(&member->lock);
+	member->ended = true;
+	pthread_cond_broadcast(&member->changed);
+	pthread_mutex_unlock(&member->lock);
+}
+
+static bool on_presence(struct ps_member *member, const struct ps_message *message)
+{
+	const struct ps_membership *info = &member->welcome.membership;
+	bool is_worker = message->role == TIL_PS_WORKER;
+
+	if (message->rank >= (is_worker ? info->worker_capacity : info->server_count) ||
+	    message->number > PS_WORKER_DIED)
+		return false;
+	pthread_mutex_lock(&member->lock);
+	(is_worker ? member->workers_present : member->servers_present)[message->rank] =
+	        message->number == PS_WORKER_JOINED;
+	pthread_mutex_unlock(&member->lock);
+	if (is_worker && info->own_shards)
+		member->events.presence(member->events.context, message->rank, (enum ps_presence)message->number);
+	if (message->id)
+		ps_control_send(member, &(struct ps_message){.type = PS_PRESENCE_SEEN, .rank = message->rank});
+	return true;
+}
+
+static bool on_mail(struct ps_member *member, const struct ps_message *message)
+{
+	pthread_mutex_lock(&member->mail_lock);
+	if (member->mail_handler)
+		member->mail_handler(member->mail_context, message->body, message->bytes);
+	else
+		ps_message_put(&member->early_mail, message);
+	bool lost = member->early_mail.broken;
+
+	pthread_mutex_unlock(&member->mail_lock);
+	if (lost)
+		ps_member_fail(member, "no memory for mail that has no handler yet");
+	return true;
+}
+
+static bool on_chore(struct ps_member *member, const struct ps_message *message)
+{
+	pthread_mutex_lock(&member->lock);
+	ps_message_put(&member->chores, message);
+	bool lost = member->chores.broken;
+
+	pthread_cond_signal(&member->chores_changed);
+	pthread_mutex_unlock(&member->lock);
+	if (lost)
+		ps_member_fail(member, "no memory for the scheduler's orders");
+	return true;
+}
+
+static bool on_checkpoint_order(struct ps_member *member, const struct ps_message *message)
+{
+	const struct ps_member_events *events = &member->events;
+
+	if (message->type == PS_HOLD)
+		ps_control_send(member, &(struct ps_message){.type = PS_HELD,
+		                                             .id = message->id,
+		                                             .number = events->checkpoint_hold(events->context)});
+	else if (message->type == PS_ADVANCE)
+		events->checkpoint_advance(events->context, message->number);
+	else
+		events->checkpoint_release(events->context);
+	return true;
+}
+
+/* The messages that run events. */
+static bool act_in_job(struct ps_member *member, const struct ps_message *message)
+{
+	const struct ps_membership *info = &member->welcome.membership;
+
+	pthread_mutex_lock(&member->lock);
+	bool started = member->started, over = member->closing || member->failure_is_final;
+
+	pthread_mutex_unlock(&member->lock);
+	if (!started || over)
+		return over;
+	switch (message->type) {
+	case PS_HOSTS:
+		return on_hosts(member, message);
+	case PS_PRESENCE:
+		return on_presence(member, message);
+	case PS_MAKE_TABLE:
+	case PS_CUT:
+		return info->own_shards && message->bytes <= PS_MAX_GREETING && on_chore(member, message);
+	case PS_HOLD:
+	case PS_ADVANCE:
+	case PS_RELEASE:
+		return info->worker_rank >= 0 && on_checkpoint_order(member, message);
+	default:
+		return false;
+	}
+}
+
+static bool act_on_greeting(struct ps_member *member, const struct ps_message *message)
+{
+	char text[TIL_ERROR_MAX];
+
+	if (message->type == PS_REFUSED) {
+		conclude(member, message->status, ps_message_text(message, text, sizeof(text)), true);
+		return true;
+	}
+	if (message->type != PS_ACCEPTED || message->number < PS_MILLISECOND || message->number > TIL_NEVER / 16)
+		return false;
+	ps_message_text(message, member->welcome.scheduler_name, PS_NAME_SIZE);
+	member->beat_ns = message->number;
+	member->next_beat_ns = til_clock_ns() + member->beat_ns;
+	member->accepted = true;
+	return true;
+}
+
+static bool act(struct ps_member *member, const struct ps_message *message)
+{
+	char text[TIL_ERROR_MAX];
+
+	if (!member->accepted)
+		return act_on_greeting(member, message);
+	switch (message->type) {
+	case PS_HEARTBEAT:
+		return true;
+	case PS_WELCOME:
+		return on_welcome(member, message);
+	case PS_REPLY:
+		on_reply(member, message);
+		return true;
+	case PS_NOTICE:
+		til_log(TIL_LOG_WARNING, "%s", ps_message_text(message, text, sizeof(text)));
+		return true;
+	case PS_FAILED:
+		conclude(member, message->status == -EAGAIN ? 0 : message->status,
+		         ps_message_text(message, text, sizeof(text)), true);
+		return true;
+	case PS_EXITING:
+		member->scheduler_exiting = true;
+		member->scheduler_exit_status = message->status;
+		return true;
+	case PS_END:
+		on_end(member);
+		return true;
+	case PS_MAIL:
+		return on_mail(member, message);
+	default:
+		return act_in_job(member, message);
+	}
+}
+
+static void on_hang_up(struct ps_member *member)
+{
+	char how[96] = "died: it was killed or it crashed";
+
+	if (member->scheduler_exiting)
+		snprintf(how, sizeof(how), "exited with status %d without calling til_ps_close()",
+		         member->scheduler_exit_status);
+	disconnect(member, how);
+}
+
+static void receive(struct ps_member *member)
+{
+	char data[READ_BYTES];
+	ssize_t bytes = recv(member->fd, data, sizeof(data), MSG_DONTWAIT);
+	struct ps_message message;
+	int whole;
+
+	if (bytes <= 0) {
+		if (!bytes || errno == ECONNRESET || errno == EPIPE)
+			on_hang_up(member);
+		else if (errno != EAGAIN && errno != EINTR)
+			disconnect(member, "has become unreachable");
+		return;
+	}
+	member->silent_beats = 0;
+	ps_buffer_append(&member->in, data, (size_t)bytes);
+	while ((whole = ps_message_peek(&member->in, member->accepted ? PS_MAX_MAIL : PS_MAX_GREETING, &message))) {
+		if (whole < 0 || !act(member, &message)) {
+			disconnect(member, "sent a malformed message");
+			return;
+		}
+		ps_buffer_consume(&member->in, PS_HEADER_BYTES + message.bytes);
+	}
+}
+
+static void beat(struct ps_member *member)
+{
+	char how[160];
+
+	member->next_beat_ns = til_clock_ns() + member->beat_ns;
+	if (++member->silent_beats <= PS_BEATS_PER_TIMEOUT) {
+		ps_control_send(member, &(struct ps_message){.type = PS_HEARTBEAT});
+		return;
+	}
+	snprintf(how, sizeof(how),
+	         "has been silent for %.3g s (heartbeat-timeout): it is stopped, or its host is down or unreachable",
+	         (double)member->beat_ns * PS_BEATS_PER_TIMEOUT / 1e9);
+	disconnect(member, how);
+}
+
+void ps_control_pump(struct ps_member *member, uint64_t deadline_ns)
+{
+	struct pollfd waits[] = {{.fd = member->fd, .events = POLLIN}, {.fd = member->wake_fd, .events = POLLIN}};
+
+	pthread_mutex_lock(&member->lock);
+	/* A broken connection is left for receive() to find, after the scheduler's last words. */
+	if (!ps_socket_flush(member->fd, &member->out))
+		ps_buffer_consume(&member->out, ps_buffer_size(&member->out));
+	if (ps_buffer_size(&member->out))
+		waits[0].events |= POLLOUT;
+	uint64_t verdict_ns = member->failure && !member->failure_is_final ? member->verdict_deadline_ns : TIL_NEVER;
+	bool out_of_memory = member->out.broken || member->in.broken;
+
+	pthread_mutex_unlock(&member->lock);
+	if (out_of_memory) {
+		conclude(member, -ENOMEM, "no memory for the job's mail", false);
+		disconnect(member, "is out of reach");
+		return;
+	}
+	if (verdict_ns < deadline_ns)
+		deadline_ns = verdict_ns;
+	if (member->accepted && member->next_beat_ns < deadline_ns)
+		deadline_ns = member->next_beat_ns;
+	poll(waits, 2, ps_milliseconds_until(deadline_ns));
+	if (waits[1].revents)
+		ps_event_clear(member->wake_fd);
+	if (waits[0].revents & ~POLLOUT)
+		receive(member);
+	if (til_clock_ns() >= verdict_ns)
+		conclude(member, 0, "", false);
+	if (member->accepted && !member->disconnected && til_clock_ns() >= member->next_beat_ns)
+		beat(member);
+}
+
+void *ps_control_run(void *context)
+{
+	struct ps_member *member = context;
+
+	for (;;) {
+		pthread_mutex_lock(&member->lock);
+		bool done = member->closing || member->disconnected;
+
+		pthread_mutex_unlock(&member->lock);
+		if (done)
+			return NULL;
+		ps_control_pump(member, TIL_NEVER);
+	}
+}

@@ -1,0 +1,227 @@
+/* Finding the scheduler, or becoming it, and waiting for the others. Processes may start in any order. */
+#include "cluster/member_parts.h"
+
+#include <errno.h>
+#include <poll.h>
+#include <string.h>
+#include <unistd.h>
+
+#define POLL_NS (10 * PS_MILLISECOND)
+#define CONNECT_NS (3000 * PS_MILLISECOND)
+#define LONGEST_PAUSE_NS (250 * PS_MILLISECOND)
+
+struct attempt {
+	struct ps_member *member;
+	uint64_t began_ns;
+	uint64_t deadline_ns;
+};
+
+static int check_interrupt(const struct ps_member *member)
+{
+	if (member->options.interrupted && member->options.interrupted(member->options.interrupted_context))
+		return til_fail(-EINTR, "interrupted while joining the job");
+	return 0;
+}
+
+/* Debian maps a machine's own name to 127.0.1.1, while the other hosts know it by a real address. */
+static bool is_own_name_in_disguise(const char *host, const struct addrinfo *address)
+{
+	const struct sockaddr_in *ipv4 = (const struct sockaddr_in *)address->ai_addr;
+
+	return address->ai_family == AF_INET && ntohl(ipv4->sin_addr.s_addr) == 0x7f000101 &&
+	       strcmp(host, "127.0.1.1") != 0;
+}
+
+static int listen_on(const char *host, const char *port)
+{
+	struct addrinfo *addresses;
+	int fd = ps_resolve(host, port, &addresses);
+
+	if (fd)
+		return fd;
+	if (is_own_name_in_disguise(host, addresses))
+		((struct sockaddr_in *)addresses->ai_addr)->sin_addr.s_addr = htonl(INADDR_ANY);
+	fd = -EADDRNOTAVAIL;
+	for (const struct addrinfo *address = addresses; address && (fd == -EADDRNOTAVAIL || fd == -EAFNOSUPPORT);
+	     address = address->ai_next)
+		fd = ps_socket_listen(address);
+	freeaddrinfo(addresses);
+	return fd;
+}
+
+static int explain_listen_failure(const struct ps_plan *plan, int error)
+{
+	const char *cure = "";
+
+	if (error == -EAGAIN)
+		return til_fail(-EAGAIN, "%s", til_last_error());
+	if (error == -EADDRINUSE)
+		cure = "; another job may be using it, so choose another port in `scheduler`";
+	else if (error == -EADDRNOTAVAIL)
+		cure = "; give `scheduler` an address of this host, or set `scheduler-listen` if it is reached through "
+		       "NAT";
+	return til_fail(error, "this process hosts the scheduler and cannot listen on %s: %s%s", plan->address,
+	                strerror(-error), cure);
+}
+
+/* 1 if this process now hosts the scheduler, 0 if another should. */
+static int try_to_host(struct ps_member *member)
+{
+	struct ps_plan *plan = &member->plan;
+	int listener = -1;
+
+	/* Any host can listen on a wildcard, so that says nothing about being the one. */
+	if (plan->hosting == PS_NEVER_HOSTS || (plan->hosting == PS_MAY_HOST && *plan->listen_host && plan->hello.rank))
+		return 0;
+	if (plan->hosting != PS_ALONE) {
+		listener = listen_on(*plan->listen_host ? plan->listen_host : plan->host, plan->port);
+		if (listener < 0)
+			return plan->hosting == PS_MUST_HOST ? explain_listen_failure(plan, listener) : 0;
+	}
+	int status = ps_service_start(&plan->config, listener, &member->fd, &member->service);
+
+	return status ? status : 1;
+}
+
+static int await_connection(const struct attempt *attempt, int fd)
+{
+	uint64_t deadline_ns = til_clock_ns() + CONNECT_NS;
+	struct pollfd wait = {.fd = fd, .events = POLLOUT};
+
+	while (poll(&wait, 1, POLL_NS / PS_MILLISECOND) <= 0) {
+		if (check_interrupt(attempt->member))
+			return -EINTR;
+		if (til_clock_ns() >= deadline_ns || til_clock_ns() >= attempt->deadline_ns)
+			return -ETIMEDOUT;
+	}
+	return ps_socket_finish_connect(fd);
+}
+
+static int connect_to_scheduler(const struct attempt *attempt)
+{
+	struct ps_member *member = attempt->member;
+	struct addrinfo *addresses;
+	int status = ps_resolve(member->plan.host, member->plan.port, &addresses);
+
+	if (status)
+		return status;
+	for (const struct addrinfo *address = addresses; address; address = address->ai_next) {
+		int fd = ps_socket_begin_connect(address);
+
+		status = fd < 0 ? fd : await_connection(attempt, fd);
+		if (!status)
+			member->fd = fd;
+		else if (fd >= 0)
+			close(fd);
+		if (!status || status == -EINTR)
+			break;
+	}
+	freeaddrinfo(addresses);
+	return !status || status == -EINTR ? status : til_fail(-EAGAIN, "%s", strerror(-status));
+}
+
+static void say_hello(struct ps_member *member)
+{
+	struct ps_buffer body = {0};
+
+	ps_code_hello(&(struct ps_codec){.out = &body}, &member->plan.hello);
+	ps_message_put_body(&member->out,
+	                    (struct ps_message){.type = PS_HELLO, .id = PS_CONTROL_MAGIC, .number = PS_CONTROL_VERSION},
+	                    &body);
+}
+
+static void report_seats(struct ps_member *member, unsigned *reported)
+{
+	if (!member->accepted || !member->options.worker_seats || !(member->plan.hello.roles & TIL_PS_WORKER))
+		return;
+	unsigned seats = member->options.worker_seats(member->options.interrupted_context);
+
+	if (seats > *reported)
+		ps_control_send(member, &(struct ps_message){.type = PS_SEATS, .number = *reported = seats});
+}
+
+/* Once accepted, the scheduler keeps the deadline, for it can name who is missing. */
+static int await_welcome(const struct attempt *attempt)
+{
+	struct ps_member *member = attempt->member;
+	bool polled = member->options.interrupted || member->options.worker_seats;
+	unsigned seats = 1;
+
+	say_hello(member);
+	while (!member->welcomed && !member->failure) {
+		uint64_t until_ns = member->accepted ? TIL_NEVER : attempt->deadline_ns + 1000 * PS_MILLISECOND;
+
+		if (til_clock_ns() >= until_ns)
+			return til_fail(-EAGAIN, "what listens there does not answer");
+		if (check_interrupt(member))
+			return -EINTR;
+		ps_control_pump(member, polled ? til_clock_ns() + POLL_NS : until_ns);
+		if (!member->welcomed)
+			report_seats(member, &seats);
+	}
+	if (!member->failure)
+		return 0;
+	if (member->accepted || member->failure == -EAGAIN)
+		return til_fail(member->failure, "%s", member->why);
+	return til_fail(member->failure, "the scheduler at %s refused this process: %s", member->plan.address,
+	                member->why);
+}
+
+static void hang_up(struct ps_member *member)
+{
+	if (member->fd >= 0)
+		close(member->fd);
+	member->fd = -1;
+	ps_buffer_free(&member->in);
+	ps_buffer_free(&member->out);
+	member->failure = 0;
+	member->failure_is_final = member->disconnected = false;
+}
+
+/* -EAGAIN if it is worth another. */
+static int try_once(const struct attempt *attempt)
+{
+	struct ps_member *member = attempt->member;
+	int status = try_to_host(member);
+
+	if (!status)
+		status = connect_to_scheduler(attempt);
+	return status < 0 ? status : await_welcome(attempt);
+}
+
+/* A sixteenth of the wait so far: a scheduler that is a moment late costs next to nothing. */
+static void pause_before_retry(const struct attempt *attempt)
+{
+	uint64_t pause_ns = (til_clock_ns() - attempt->began_ns) / 16;
+
+	poll(NULL, 0, 1 + (int)((pause_ns < LONGEST_PAUSE_NS ? pause_ns : LONGEST_PAUSE_NS) / PS_MILLISECOND));
+}
+
+int ps_joining_meet(struct ps_member *member)
+{
+	const struct ps_plan *plan = &member->plan;
+	struct attempt attempt = {.member = member, .began_ns = til_clock_ns()};
+	uint64_t warn_ns = attempt.began_ns + plan->config.slow_warning_ns;
+	int status;
+
+	attempt.deadline_ns = attempt.began_ns + plan->hello.patience_ns;
+	while ((status = try_once(&attempt)) == -EAGAIN && !member->service) {
+		hang_up(member);
+		if (til_clock_ns() >= attempt.deadline_ns)
+			return til_fail(
+			        -ETIMEDOUT,
+			        "could not join the scheduler at %s within %.3g s (join-timeout): %s; check that %s "
+			        "has started, and that the address is right",
+			        plan->address, (double)plan->hello.patience_ns / 1e9, til_last_error(),
+			        plan->expected_host);
+		if (til_clock_ns() >= warn_ns) {
+			til_log(TIL_LOG_WARNING, "still waiting for %s at %s: %s", plan->expected_host, plan->address,
+			        til_last_error());
+			warn_ns = TIL_NEVER;
+		}
+		if (check_interrupt(member))
+			return -EINTR;
+		pause_before_retry(&attempt);
+	}
+	return status;
+}

@@ -1,0 +1,233 @@
+/* A member's life: joining, starting and closing. */
+#include "cluster/member_parts.h"
+
+#include <errno.h>
+#include <poll.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/eventfd.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#define FAREWELL_NS (1000 * PS_MILLISECOND)
+
+static pthread_mutex_t open_members_lock = PTHREAD_MUTEX_INITIALIZER;
+static LIST_HEAD(, ps_member) open_members;
+
+/* So that the others can tell an exit from a crash. */
+static void announce_exit(int status, void *unused)
+{
+	struct ps_member *member;
+
+	(void)unused;
+	/* A forked child may have inherited the lock taken. */
+	if (pthread_mutex_trylock(&open_members_lock))
+		return;
+	LIST_FOREACH (member, &open_members, open_link)
+		if (member->plan.hello.pid == (uint32_t)getpid())
+			ps_member_announce_exit(member, status & 0xff);
+	pthread_mutex_unlock(&open_members_lock);
+}
+
+static void register_exit_handler(void)
+{
+	on_exit(announce_exit, NULL);
+}
+
+static void set_open(struct ps_member *member, bool open)
+{
+	static pthread_once_t once = PTHREAD_ONCE_INIT;
+
+	pthread_once(&once, register_exit_handler);
+	pthread_mutex_lock(&open_members_lock);
+	if (open)
+		LIST_INSERT_HEAD(&open_members, member, open_link);
+	else
+		LIST_REMOVE(member, open_link);
+	pthread_mutex_unlock(&open_members_lock);
+}
+
+struct ps_member *ps_member_new(const struct til_ps_options *options)
+{
+	struct ps_member *member = calloc(1, sizeof(*member));
+	pthread_mutexattr_t recursive;
+
+	if (!member)
+		return NULL;
+	member->fd = -1;
+	member->wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+	if (member->wake_fd < 0) {
+		free(member);
+		return NULL;
+	}
+	if (options)
+		member->options = *options;
+	pthread_mutex_init(&member->lock, NULL);
+	pthread_cond_init(&member->changed, NULL);
+	pthread_cond_init(&member->chores_changed, NULL);
+	pthread_mutexattr_init(&recursive);
+	pthread_mutexattr_settype(&recursive, PTHREAD_MUTEX_RECURSIVE);
+	pthread_mutex_init(&member->mail_lock, &recursive);
+	pthread_mutexattr_destroy(&recursive);
+	LIST_INSERT_HEAD(&member->requests, &member->checkpoint, link);
+	return member;
+}
+
+static int adopt_job_settings(struct ps_member *member, struct til_settings *settings)
+{
+	const struct ps_welcome *welcome = &member->welcome;
+	char own_address[PS_ADDRESS_SIZE];
+
+	/* A host may have the shared folder mounted elsewhere, and say so. */
+	const char *dir =
+	        *member->plan.hello.checkpoints.dir ? member->plan.hello.checkpoints.dir : welcome->checkpoint_dir;
+	int status = *dir ? til_settings_set(settings, "checkpoint-dir", dir) : 0;
+
+	if (status || member->plan.hello.roles == TIL_PS_SCHEDULER)
+		return status;
+	ps_socket_address(member->fd, own_address);
+	return ps_plan_choose_port(settings, welcome, own_address);
+}
+
+/* For `tillite run`, which must know whether a process that has exited is still waited for. */
+static void leave_mark(const struct til_settings *settings, const char *mark, int number)
+{
+	const char *dir = til_settings_text(settings, "runtime-dir");
+	char path[PS_PATH_SIZE];
+
+	/* It fails harmlessly under any other launcher, which makes no such folder. */
+	if (*dir && snprintf(path, sizeof(path), number < 0 ? "%s/marks/%s" : "%s/marks/%s-%d", dir, mark, number) < PS_PATH_SIZE)
+		mknod(path, S_IFREG | 0600, 0);
+}
+
+static int enter(struct ps_member *member, struct til_settings *settings)
+{
+	int status =
+	        ps_plan_make(settings, member->options.roles ? member->options.roles : TIL_PS_WORKER, &member->plan);
+
+	if (status)
+		return status;
+	if (member->plan.hello.roles != TIL_PS_SERVER)
+		leave_mark(settings, "joining", -1);
+	if ((status = ps_joining_meet(member)))
+		return status;
+	leave_mark(settings, "formed", -1);
+	leave_mark(settings, "worker", member->welcome.membership.worker_rank);
+	if ((status = adopt_job_settings(member, settings)) ||
+	    (status = ps_thread_start(&member->control_thread, "til-control", ps_control_run, member))) {
+		ps_member_fail(member, til_last_error());
+		return status;
+	}
+	member->has_control_thread = true;
+	set_open(member, true);
+	return 0;
+}
+
+int ps_member_join(struct til_settings *settings, const struct til_ps_options *options, struct ps_member **result)
+{
+	struct ps_member *member = ps_member_new(options);
+
+	if (!member)
+		return til_fail(-errno, "cannot join the job: %s", strerror(errno));
+	int status = enter(member, settings);
+
+	if (status)
+		ps_member_close(member);
+	else
+		*result = member;
+	return status;
+}
+
+const struct ps_membership *ps_member_info(const struct ps_member *member)
+{
+	return &member->welcome.membership;
+}
+
+static bool knows_hosts(const struct ps_member *member, const void *unused)
+{
+	(void)unused;
+	return member->hosts;
+}
+
+int ps_member_start(struct ps_member *member, const char *card, const struct ps_member_events *events)
+{
+	const struct ps_membership *info = ps_member_info(member);
+
+	member->events = *events;
+	if (info->own_shards) {
+		int status = ps_thread_start(&member->chore_thread, "til-chores", ps_chores_run, member);
+
+		if (status)
+			return status;
+		member->has_chore_thread = true;
+		for (uint32_t rank = 0; rank < info->worker_count; rank++)
+			events->presence(events->context, rank, PS_WORKER_JOINED);
+	}
+	pthread_mutex_lock(&member->lock);
+	member->started = true;
+	ps_control_send_locked(member, &(struct ps_message){.type = PS_START, .body = card, .bytes = strlen(card)});
+	int status = ps_member_wait(member, knows_hosts, NULL, TIL_NEVER);
+
+	pthread_mutex_unlock(&member->lock);
+	return status;
+}
+
+const struct ps_host *ps_member_hosts(const struct ps_member *member, uint32_t *count)
+{
+	*count = member->host_count;
+	return member->hosts;
+}
+
+/* Mail may still be queued, so it waits for as long as bytes keep moving. */
+static void say_goodbye(struct ps_member *member)
+{
+	struct pollfd wait = {.fd = member->fd, .events = POLLOUT};
+
+	ps_control_send(member, &(struct ps_message){.type = PS_GOODBYE});
+	while (!member->disconnected && ps_socket_flush(member->fd, &member->out) && ps_buffer_size(&member->out) &&
+	       !member->out.broken && poll(&wait, 1, FAREWELL_NS / PS_MILLISECOND) > 0)
+		continue;
+	ps_socket_close(member->fd);
+}
+
+void ps_member_close(struct ps_member *member)
+{
+	pthread_mutex_lock(&member->lock);
+	member->closing = true;
+	pthread_cond_signal(&member->chores_changed);
+	pthread_mutex_unlock(&member->lock);
+	if (member->has_control_thread) {
+		set_open(member, false);
+		ps_event_signal(member->wake_fd);
+		pthread_join(member->control_thread, NULL);
+	}
+	if (member->has_chore_thread)
+		pthread_join(member->chore_thread, NULL);
+	if (member->fd >= 0)
+		say_goodbye(member);
+	if (member->service)
+		ps_service_finish(member->service);
+	close(member->wake_fd);
+	ps_buffer_free(&member->in);
+	ps_buffer_free(&member->out);
+	ps_buffer_free(&member->chores);
+	ps_buffer_free(&member->early_mail);
+	pthread_mutex_destroy(&member->lock);
+	pthread_mutex_destroy(&member->mail_lock);
+	pthread_cond_destroy(&member->changed);
+	pthread_cond_destroy(&member->chores_changed);
+	free(member->hosts);
+	free(member);
+}
+
+void ps_member_forget(struct ps_member *member)
+{
+	/* A grandchild comes here again, when the numbers may mean other files. */
+	if (member->fd < 0)
+		return;
+	close(member->fd);
+	close(member->wake_fd);
+	member->fd = -1;
+	if (member->service)
+		ps_service_forget(member->service);
+}

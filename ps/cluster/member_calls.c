@@ -1,0 +1,285 @@
+/* What a member's callers ask of the job. The scheduler keeps the deadlines, and heartbeats keep the scheduler's. */
+#include "cluster/member_parts.h"
+
+#include <errno.h>
+#include <string.h>
+
+#define INTERRUPT_POLL_NS (50 * PS_MILLISECOND)
+#define VERDICT_NS (1000 * PS_MILLISECOND)
+#define EXIT_NOTICE_NS (500 * PS_MILLISECOND)
+
+static uint64_t deadline_after(uint64_t wait_ns)
+{
+	uint64_t now_ns = til_clock_ns();
+
+	return wait_ns > TIL_NEVER - now_ns ? TIL_NEVER : now_ns + wait_ns;
+}
+
+static void sleep_until(struct ps_member *member, uint64_t until_ns)
+{
+	struct timespec until = {.tv_sec = (time_t)(until_ns / 1000000000), .tv_nsec = (long)(until_ns % 1000000000)};
+
+	if (until_ns == TIL_NEVER)
+		pthread_cond_wait(&member->changed, &member->lock);
+	else
+		pthread_cond_clockwait(&member->changed, &member->lock, CLOCK_MONOTONIC, &until);
+}
+
+static bool is_interrupted(struct ps_member *member)
+{
+	pthread_mutex_unlock(&member->lock);
+	bool interrupted = member->options.interrupted(member->options.interrupted_context);
+
+	pthread_mutex_lock(&member->lock);
+	return interrupted;
+}
+
+int ps_member_wait(struct ps_member *member, bool (*ready)(const struct ps_member *member, const void *context),
+                   const void *context, uint64_t deadline_ns)
+{
+	uint64_t poll_ns = member->options.interrupted ? deadline_after(INTERRUPT_POLL_NS) : TIL_NEVER;
+
+	while (!ready(member, context)) {
+		if (member->failure_is_final || (member->failure && member->disconnected))
+			return til_fail(-ECONNABORTED, "%s", member->why);
+		if (member->disconnected && member->ended)
+			return til_fail(-EPIPE, "the job has ended");
+		if (til_clock_ns() >= poll_ns) {
+			if (is_interrupted(member))
+				return til_fail(-EINTR, "interrupted");
+			poll_ns = deadline_after(INTERRUPT_POLL_NS);
+		} else if (til_clock_ns() >= deadline_ns) {
+			return til_fail(-EAGAIN, "the job is still running");
+		} else {
+			sleep_until(member, poll_ns < deadline_ns ? poll_ns : deadline_ns);
+		}
+	}
+	return 0;
+}
+
+static bool is_answered(const struct ps_member *member, const void *request)
+{
+	(void)member;
+	return ((const struct ps_request *)request)->answered;
+}
+
+static void send_request(struct ps_member *member, struct ps_request *request, struct ps_message message)
+{
+	if (!++member->last_request)
+		member->last_request++;
+	request->id = message.id = member->last_request;
+	request->answered = false;
+	ps_control_send_locked(member, &message);
+}
+
+static int await_answer(struct ps_member *member, const struct ps_request *request)
+{
+	int status = ps_member_wait(member, is_answered, request, TIL_NEVER);
+
+	if (status)
+		return status;
+	return request->status < 0 ? til_fail(request->status, "%s", request->why) : request->status;
+}
+
+static int ask(struct ps_member *member, struct ps_message message, uint64_t *number)
+{
+	struct ps_request request = {0};
+
+	pthread_mutex_lock(&member->lock);
+	LIST_INSERT_HEAD(&member->requests, &request, link);
+	send_request(member, &request, message);
+	int status = await_answer(member, &request);
+
+	if (!request.answered && message.type == PS_BARRIER)
+		ps_control_send_locked(member, &(struct ps_message){.type = PS_WITHDRAW, .id = request.id});
+	LIST_REMOVE(&request, link);
+	pthread_mutex_unlock(&member->lock);
+	if (number)
+		*number = request.number;
+	return status;
+}
+
+/* It polls no callback: the application may be half gone. */
+void ps_member_announce_exit(struct ps_member *member, int status)
+{
+	uint64_t deadline_ns = deadline_after(EXIT_NOTICE_NS);
+	struct timespec until = {.tv_sec = (time_t)(deadline_ns / 1000000000),
+	                         .tv_nsec = (long)(deadline_ns % 1000000000)};
+	struct ps_request request = {0};
+
+	/* exit() may come from a signal handler, on a thread that holds the lock. */
+	if (pthread_mutex_clocklock(&member->lock, CLOCK_MONOTONIC, &until))
+		return;
+	LIST_INSERT_HEAD(&member->requests, &request, link);
+	send_request(member, &request, (struct ps_message){.type = PS_EXITING, .status = status});
+	while (member->service && !request.answered && !member->failure && til_clock_ns() < deadline_ns)
+		sleep_until(member, deadline_ns);
+	LIST_REMOVE(&request, link);
+	pthread_mutex_unlock(&member->lock);
+}
+
+int ps_member_leave(struct ps_member *member)
+{
+	pthread_mutex_lock(&member->lock);
+	bool first = member->welcome.membership.worker_rank >= 0 && !member->left;
+
+	member->left = true;
+	pthread_mutex_unlock(&member->lock);
+	return first ? ask(member, (struct ps_message){.type = PS_LEAVE}, NULL) : ps_member_status(member);
+}
+
+static bool has_ended(const struct ps_member *member, const void *unused)
+{
+	(void)unused;
+	return member->ended;
+}
+
+int ps_member_await_end(struct ps_member *member, uint64_t wait_ns)
+{
+	pthread_mutex_lock(&member->lock);
+	int status = ps_member_wait(member, has_ended, NULL, deadline_after(wait_ns));
+
+	pthread_mutex_unlock(&member->lock);
+	return status;
+}
+
+void ps_member_fail(struct ps_member *member, const char *why)
+{
+	pthread_mutex_lock(&member->lock);
+	if (!member->failure) {
+		snprintf(member->why, sizeof(member->why), "%s", why);
+		member->failure = -ECONNABORTED;
+		member->verdict_deadline_ns = deadline_after(VERDICT_NS);
+		ps_control_send_locked(
+		        member,
+		        &(struct ps_message){.type = PS_FAIL, .body = member->why, .bytes = strlen(member->why)});
+		ps_event_signal(member->wake_fd);
+	}
+	pthread_mutex_unlock(&member->lock);
+}
+
+int ps_member_status(struct ps_member *member)
+{
+	if (!member->failure)
+		return 0;
+	pthread_mutex_lock(&member->lock);
+	int status = til_fail(-ECONNABORTED, "%s", member->why);
+
+	pthread_mutex_unlock(&member->lock);
+	return status;
+}
+
+static bool is_node(const struct ps_member *member, enum til_ps_role role, int rank)
+{
+	const struct ps_membership *info = &member->welcome.membership;
+	uint32_t count = role == TIL_PS_WORKER   ? info->worker_capacity
+	                 : role == TIL_PS_SERVER ? info->server_count
+	                                         : role == TIL_PS_SCHEDULER;
+
+	return rank >= 0 && (uint32_t)rank < count;
+}
+
+bool ps_member_is_present(struct ps_member *member, enum til_ps_role role, int rank)
+{
+	if (!is_node(member, role, rank))
+		return false;
+	pthread_mutex_lock(&member->lock);
+	bool present = role == TIL_PS_WORKER   ? member->workers_present[rank]
+	               : role == TIL_PS_SERVER ? member->servers_present[rank]
+	                                       : !member->disconnected;
+
+	pthread_mutex_unlock(&member->lock);
+	return present;
+}
+
+int ps_member_open_table(struct ps_member *member, const struct ps_table_spec *spec, uint32_t *id)
+{
+	struct ps_table_spec copy = *spec;
+	struct ps_buffer body = {0};
+	uint64_t number = 0;
+
+	ps_code_spec(&(struct ps_codec){.out = &body}, &copy);
+	int status = body.broken ? til_fail(-ENOMEM, "no memory to open table \"%s\"", spec->name)
+	                         : ask(member,
+	                               (struct ps_message){.type = PS_OPEN_TABLE, .body = body.data, .bytes = body.end},
+	                               &number);
+
+	ps_buffer_free(&body);
+	if (status >= 0 && number >= PS_MAX_TABLES)
+		return til_fail(-EPROTO, "the scheduler gave table \"%s\" an impossible id", spec->name);
+	*id = (uint32_t)number;
+	return status;
+}
+
+int ps_member_barrier(struct ps_member *member, unsigned roles, unsigned calls, uint64_t timeout_ns)
+{
+	if (!roles || roles > (TIL_PS_SCHEDULER | TIL_PS_SERVER | TIL_PS_WORKER))
+		return til_fail(-EINVAL, "%#x is not a set of roles", roles);
+	return ask(member,
+	           (struct ps_message){.type = PS_BARRIER,
+	                               .role = roles,
+	                               .rank = calls,
+	                               .number = timeout_ns ? timeout_ns : member->plan.config.timeout_ns},
+	           NULL);
+}
+
+void ps_member_on_mail(struct ps_member *member, til_ps_mail_fn *handler, void *context)
+{
+	struct ps_message message;
+
+	pthread_mutex_lock(&member->mail_lock);
+	struct ps_buffer early = member->early_mail;
+
+	member->mail_handler = handler;
+	member->mail_context = context;
+	member->early_mail = (struct ps_buffer){0};
+	/* The handler may replace itself meanwhile. */
+	while (ps_message_peek(&early, PS_MAX_MAIL, &message) > 0) {
+		if (member->mail_handler)
+			member->mail_handler(member->mail_context, message.body, message.bytes);
+		else
+			ps_message_put(&member->early_mail, &message);
+		ps_buffer_consume(&early, PS_HEADER_BYTES + message.bytes);
+	}
+	pthread_mutex_unlock(&member->mail_lock);
+	ps_buffer_free(&early);
+}
+
+int ps_member_mail(struct ps_member *member, enum til_ps_role role, int rank, const void *data, size_t bytes)
+{
+	if (!is_node(member, role, rank))
+		return til_fail(-EINVAL, "the job has no node of role %d and rank %d", role, rank);
+	if (bytes > PS_MAX_MAIL)
+		return til_fail(-EMSGSIZE, "mail of %zu bytes is over the limit of 1 GiB; use a call or a table",
+		                bytes);
+	ps_control_send(member,
+	                &(struct ps_message){
+	                        .type = PS_MAIL, .role = role, .rank = (uint32_t)rank, .body = data, .bytes = bytes});
+	return ps_member_status(member);
+}
+
+int ps_member_checkpoint_begin(struct ps_member *member)
+{
+	if (!*member->welcome.checkpoint_dir)
+		return til_fail(-EINVAL, "the job has no place for checkpoints; set `checkpoint-dir`");
+	pthread_mutex_lock(&member->lock);
+	send_request(member, &member->checkpoint, (struct ps_message){.type = PS_CHECKPOINT});
+	pthread_mutex_unlock(&member->lock);
+	return ps_member_status(member);
+}
+
+int ps_member_checkpoint_wait(struct ps_member *member)
+{
+	pthread_mutex_lock(&member->lock);
+	int status = member->checkpoint.id ? await_answer(member, &member->checkpoint)
+	                                   : til_fail(-EINVAL, "this process has not asked for a checkpoint");
+
+	pthread_mutex_unlock(&member->lock);
+	return status;
+}
+
+void ps_member_checkpoint_reached(struct ps_member *member, uint64_t step, const void *position, size_t bytes)
+{
+	ps_control_send(member,
+	                &(struct ps_message){.type = PS_REACHED, .number = step, .body = position, .bytes = bytes});
+}

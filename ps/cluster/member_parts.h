@@ -1,0 +1,99 @@
+/* A member's state, and what its parts (joining, the control thread, chores, the calls) offer each other. */
+#ifndef PS_MEMBER_PARTS_H
+#define PS_MEMBER_PARTS_H
+
+#include "cluster/plan.h"
+#include "cluster/service.h"
+#include "cluster/system.h"
+#include <stdatomic.h>
+#include <sys/queue.h>
+
+#define PS_MILLISECOND UINT64_C(1000000)
+
+struct ps_request {
+	LIST_ENTRY(ps_request) link;
+	uint32_t id;
+	bool answered;
+	int status;
+	uint64_t number;
+	char why[TIL_ERROR_MAX];
+};
+
+struct ps_member {
+	/* Fixed before the control thread starts. */
+	struct ps_plan plan;
+	struct til_ps_options options;
+	struct ps_welcome welcome;
+	struct ps_service *service; /* If the scheduler lives here. */
+	int fd;
+	int wake_fd;
+	uint64_t beat_ns;
+	pthread_t control_thread;
+	bool has_control_thread;
+	LIST_ENTRY(ps_member) open_link;
+
+	/* The connection's driver alone uses these: the joining thread, then the control thread. */
+	struct ps_buffer in;
+	uint64_t next_beat_ns;
+	unsigned silent_beats;
+	bool accepted;
+	bool welcomed;
+	bool scheduler_exiting;
+	int scheduler_exit_status;
+
+	pthread_mutex_t lock; /* For all that follows. No event runs with it held. */
+	pthread_cond_t changed;
+	struct ps_buffer out;
+	struct ps_member_events events;
+	bool started;
+	bool left;
+	bool ended;
+	bool disconnected;
+	bool closing;
+	atomic_int failure;    /* 0, or a negative errno. */
+	bool failure_is_final; /* Until then it is only this process's own view. */
+	uint64_t verdict_deadline_ns;
+	char why[TIL_ERROR_MAX];
+	struct ps_host *hosts;
+	uint32_t host_count;
+	bool workers_present[PS_MAX_WORKERS];
+	bool servers_present[PS_MAX_SERVERS];
+	LIST_HEAD(, ps_request) requests;
+	uint32_t last_request;
+	struct ps_request checkpoint;
+
+	struct ps_buffer chores; /* Messages that may take long. */
+	pthread_cond_t chores_changed;
+	pthread_t chore_thread;
+	bool has_chore_thread;
+
+	pthread_mutex_t mail_lock; /* Recursive; held while the handler runs. Never taken under `lock`. */
+	til_ps_mail_fn *mail_handler;
+	void *mail_context;
+	struct ps_buffer early_mail;
+};
+
+/* member.c: one with no connection yet. */
+struct ps_member *ps_member_new(const struct til_ps_options *options);
+
+/* control.c */
+/* Queue a message and send what the kernel takes. */
+void ps_control_send(struct ps_member *member, const struct ps_message *message);
+void ps_control_send_locked(struct ps_member *member, const struct ps_message *message);
+/* Wait for the connection until @deadline_ns at most, and act on what has come. */
+void ps_control_pump(struct ps_member *member, uint64_t deadline_ns);
+void *ps_control_run(void *context);
+
+/* joining.c: until WELCOME. */
+int ps_joining_meet(struct ps_member *member);
+
+/* chores.c */
+void *ps_chores_run(void *context);
+
+/* member_calls.c. With `lock` held, until @ready: 0, the job's failure, -EINTR, or -EAGAIN at @deadline_ns. */
+int ps_member_wait(struct ps_member *member, bool (*ready)(const struct ps_member *member, const void *context),
+                   const void *context, uint64_t deadline_ns);
+/* Warn the scheduler that the process is exiting, and give it a moment to pass that on. */
+void ps_member_announce_exit(struct ps_member *member, int status);
+
+#endif

@@ -1,0 +1,157 @@
+/* The control protocol: what nodes and the scheduler say to each other over TCP. All numbers are little-endian. */
+#ifndef PS_MESSAGE_H
+#define PS_MESSAGE_H
+
+#include "cluster/member.h"
+#include <tillite/ps_checkpoint.h>
+
+/* The header, HELLO's first two fields and REFUSED never change, so that any two releases can refuse by name. */
+#define PS_CONTROL_MAGIC 0x434c4954u /* "TILC" */
+#define PS_CONTROL_VERSION 1u
+#define PS_HEADER_BYTES 32u
+
+#define PS_MAX_GREETING 8192u
+#define PS_MAX_MAIL (1u << 30)
+#define PS_MAX_WORKERS 8192u
+#define PS_MAX_SERVERS 4096u
+#define PS_MAX_TABLES 65536u
+#define PS_NAME_SIZE 96
+#define PS_PATH_SIZE 4096
+#define PS_ADDRESS_SIZE 48
+#define PS_ANY_RANK UINT32_MAX
+/* Silence is counted in beats, not in time, so that a listener that was itself stalled accuses nobody. */
+#define PS_BEATS_PER_TIMEOUT 5u
+
+/* Each comment lists the fields in use. A request has an id, and gets one REPLY with the same. */
+enum ps_message_type {
+	/* From a node. */
+	PS_HELLO = 1,     /* id: the magic; number: the version; body: ps_hello */
+	PS_REFUSED,       /* To a node. status (-EAGAIN: try again); body: why */
+	PS_HEARTBEAT,     /* Both ways. */
+	PS_SEATS,         /* number: how many workers the process stands for */
+	PS_START,         /* body: the card */
+	PS_LEAVE,         /* A request. */
+	PS_GOODBYE,       /* The connection is about to close, on purpose. */
+	PS_EXITING,       /* A request. status: the exit status. Passed on if the scheduler goes with the process. */
+	PS_FAIL,          /* body: why */
+	PS_BARRIER,       /* A request. role: the set; rank: the calls; number: the timeout */
+	PS_WITHDRAW,      /* id: a barrier that is no longer waited for */
+	PS_MAIL,          /* Both ways. role, rank: the addressee; body */
+	PS_OPEN_TABLE,    /* A request. body: the spec. The reply's number is the table's id. */
+	PS_TABLE_MADE,    /* number: the table; status; body: why */
+	PS_PRESENCE_SEEN, /* rank */
+	PS_CHECKPOINT,    /* A request. */
+	PS_HELD,          /* id: the attempt; number: the step */
+	PS_REACHED,       /* number: the step; body: the position */
+	PS_CUT_DONE,      /* status; body: why */
+	PS_WRITTEN,       /* status; body: a receipt per shard, each with its terminator, or why */
+
+	/* From the scheduler. */
+	PS_ACCEPTED,   /* number: the time between heartbeats; body: the name of the scheduler's process */
+	PS_WELCOME,    /* body: ps_welcome */
+	PS_HOSTS,      /* rank: their number; body: a ps_host each */
+	PS_REPLY,      /* id; status; number; body: why */
+	PS_NOTICE,     /* body: a warning for the log */
+	PS_FAILED,     /* status; body: why */
+	PS_END,        /* Every worker has left. */
+	PS_PRESENCE,   /* role; rank; number: a ps_presence; id: 1 if it wants PRESENCE_SEEN */
+	PS_MAKE_TABLE, /* number: the table; body: the spec */
+	PS_HOLD,       /* id: the attempt */
+	PS_ADVANCE,    /* number: the step */
+	PS_CUT,        /* number: the checkpoint */
+	PS_RELEASE,
+	PS_MESSAGE_TYPES
+};
+
+struct ps_message {
+	uint32_t type;
+	uint32_t id;
+	int32_t status;
+	uint32_t role;
+	uint32_t rank;
+	uint64_t number;
+	const void *body;
+	size_t bytes;
+};
+
+/* A queue of bytes. Once memory has run out it stays `broken`, and its connection is given up. */
+struct ps_buffer {
+	uint8_t *data;
+	size_t begin;
+	size_t end;
+	size_t capacity;
+	bool broken;
+};
+
+static inline size_t ps_buffer_size(const struct ps_buffer *buffer)
+{
+	return buffer->end - buffer->begin;
+}
+
+void ps_buffer_append(struct ps_buffer *buffer, const void *data, size_t bytes);
+/* Ends the life of any message that was peeked at. */
+void ps_buffer_consume(struct ps_buffer *buffer, size_t bytes);
+void ps_buffer_free(struct ps_buffer *buffer);
+
+void ps_message_put(struct ps_buffer *out, const struct ps_message *message);
+void ps_message_put_text(struct ps_buffer *out, struct ps_message message, const char *text);
+/* With @body, which it frees. */
+void ps_message_put_body(struct ps_buffer *out, struct ps_message message, struct ps_buffer *body);
+/* The first message of @in: 1 if it is whole, 0 if not yet, -EPROTO if it cannot be one. */
+int ps_message_peek(const struct ps_buffer *in, size_t max_body, struct ps_message *message);
+/* The body as one printable line, cut to @size. */
+const char *ps_message_text(const struct ps_message *message, char *text, size_t size);
+
+/* Bodies */
+
+struct ps_checkpoint_policy {
+	char dir[PS_PATH_SIZE]; /* Absolute, or "" for no checkpoints. */
+	uint64_t every_ns;      /* 0 for no timer. */
+	uint64_t timeout_ns;
+	uint32_t keep;
+};
+
+struct ps_hello {
+	char token[256];
+	char hostname[48];
+	char machine[48]; /* The kernel's boot id. */
+	uint64_t network; /* The network namespace. */
+	uint32_t pid;
+	uint32_t roles;
+	uint32_t rank;    /* Or PS_ANY_RANK. */
+	uint32_t workers; /* The job's shape as this process was told it, or PS_ANY_RANK. */
+	uint32_t servers;
+	uint32_t lcores;
+	uint64_t patience_ns;
+	struct ps_checkpoint_policy checkpoints;
+};
+
+struct ps_welcome {
+	struct ps_membership membership; /* But for restored_position. */
+	char scheduler_name[PS_NAME_SIZE];
+	char scheduler_address[PS_ADDRESS_SIZE]; /* Where a node on another host reached it, or "". */
+	char checkpoint_dir[PS_PATH_SIZE];
+	bool one_machine; /* Though perhaps in several network namespaces. */
+	uint8_t position[TIL_PS_POSITION_MAX];
+};
+
+/* One function describes a body for both directions: it appends to @out or, if that is NULL, reads. */
+struct ps_codec {
+	struct ps_buffer *out;
+	const uint8_t *next;
+	size_t left;
+	bool bad;
+};
+
+static inline struct ps_codec ps_codec_reading(const struct ps_message *message)
+{
+	return (struct ps_codec){.next = message->body, .left = message->bytes};
+}
+
+/* Each returns whether all is well so far. */
+bool ps_code_hello(struct ps_codec *codec, struct ps_hello *hello);
+bool ps_code_welcome(struct ps_codec *codec, struct ps_welcome *welcome);
+bool ps_code_host(struct ps_codec *codec, struct ps_host *host);
+bool ps_code_spec(struct ps_codec *codec, struct ps_table_spec *spec);
+
+#endif

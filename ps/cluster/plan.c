@@ -1,0 +1,206 @@
+#include "cluster/plan.h"
+
+#include "cluster/launcher.h"
+#include "cluster/system.h"
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/random.h>
+#include <sys/stat.h>
+#include <sys/utsname.h>
+#include <unistd.h>
+
+static uint32_t count_or_any(const struct til_settings *settings, const char *name)
+{
+	return til_settings_given(settings, name) ? (uint32_t)til_settings_number(settings, name) : PS_ANY_RANK;
+}
+
+static uint64_t duration(const struct til_settings *settings, const char *name)
+{
+	return (uint64_t)til_settings_number(settings, name);
+}
+
+static void describe_process(struct ps_hello *hello)
+{
+	FILE *boot_id = fopen("/proc/sys/kernel/random/boot_id", "re");
+	struct utsname system = {0};
+	struct stat network;
+
+	uname(&system);
+	snprintf(hello->hostname, sizeof(hello->hostname), "%s", system.nodename);
+	if (!boot_id || !fgets(hello->machine, sizeof(hello->machine), boot_id))
+		memcpy(hello->machine, hello->hostname, sizeof(hello->machine));
+	if (boot_id)
+		fclose(boot_id);
+	if (!stat("/proc/self/ns/net", &network))
+		hello->network = network.st_ino;
+	hello->pid = (uint32_t)getpid();
+}
+
+static int read_policy(const struct til_settings *settings, struct ps_checkpoint_policy *policy)
+{
+	const char *dir = til_settings_text(settings, "checkpoint-dir");
+	char here[PS_PATH_SIZE] = "";
+
+	policy->every_ns = duration(settings, "checkpoint-every");
+	policy->timeout_ns = duration(settings, "checkpoint-timeout");
+	policy->keep = (uint32_t)til_settings_number(settings, "checkpoint-keep");
+	if (!*dir)
+		return policy->every_ns ? til_fail(-EINVAL, "`checkpoint-every` needs a `checkpoint-dir`") : 0;
+	if (*dir != '/' && !getcwd(here, sizeof(here)))
+		return til_fail(-errno, "cannot find the current folder, for `checkpoint-dir`: %s", strerror(errno));
+	if (snprintf(policy->dir, PS_PATH_SIZE, "%s%s%s", here, *here ? "/" : "", dir) >= PS_PATH_SIZE)
+		return til_fail(-ENAMETOOLONG, "`checkpoint-dir` is too long a path");
+	return 0;
+}
+
+static int make_hello(const struct til_settings *settings, unsigned roles, struct ps_hello *hello)
+{
+	const char *token = til_settings_text(settings, "token");
+
+	if (!roles || roles > (TIL_PS_SCHEDULER | TIL_PS_SERVER | TIL_PS_WORKER))
+		return til_fail(-EINVAL, "%#x is not a set of roles", roles);
+	if (strlen(token) >= sizeof(hello->token))
+		return til_fail(-EINVAL, "`token` is longer than %zu bytes", sizeof(hello->token) - 1);
+	if (til_settings_number(settings, "workers") > PS_MAX_WORKERS ||
+	    til_settings_number(settings, "servers") > PS_MAX_SERVERS)
+		return til_fail(-EINVAL, "a job has at most %u workers and %u servers", PS_MAX_WORKERS, PS_MAX_SERVERS);
+	snprintf(hello->token, sizeof(hello->token), "%s", token);
+	describe_process(hello);
+	hello->roles = roles;
+	hello->rank = roles == TIL_PS_SCHEDULER ? PS_ANY_RANK : count_or_any(settings, "rank");
+	hello->workers = count_or_any(settings, "workers");
+	hello->servers = count_or_any(settings, "servers");
+	hello->lcores = (uint32_t)til_settings_number(settings, "lcores");
+	hello->patience_ns = duration(settings, "join-timeout");
+	if (roles & TIL_PS_SERVER && !hello->servers)
+		return til_fail(-EINVAL, "this process is a server and %s says that the job has none",
+		                til_settings_place(settings, "servers"));
+	return read_policy(settings, &hello->checkpoints);
+}
+
+static int make_config(const struct til_settings *settings, const struct ps_hello *hello,
+                       struct ps_scheduler_config *config)
+{
+	memcpy(config->token, hello->token, sizeof(config->token));
+	config->workers = hello->workers;
+	config->servers = hello->servers != PS_ANY_RANK ? hello->servers : !!(hello->roles & TIL_PS_SERVER);
+	config->max_workers = (uint32_t)til_settings_number(settings, "max-workers");
+	config->elastic = til_settings_number(settings, "elastic");
+	config->timeout_ns = duration(settings, "timeout");
+	config->join_timeout_ns = hello->patience_ns;
+	config->heartbeat_timeout_ns = duration(settings, "heartbeat-timeout");
+	config->slow_warning_ns = duration(settings, "slow-warning");
+	config->checkpoints = hello->checkpoints;
+	if (getrandom(config->data_token, PS_TOKEN_SIZE, 0) != PS_TOKEN_SIZE)
+		return til_fail(-errno, "cannot get random numbers: %s", strerror(errno));
+	return 0;
+}
+
+static enum ps_hosting choose_hosting(const struct til_settings *settings, const struct ps_plan *plan)
+{
+	const struct ps_hello *hello = &plan->hello;
+	bool has_address = til_settings_given(settings, "scheduler");
+	bool is_server = hello->roles & TIL_PS_SERVER;
+
+	if (hello->roles & TIL_PS_SCHEDULER)
+		return PS_MUST_HOST;
+	if (til_settings_number(settings, "scheduler-process") || (hello->rank && hello->rank != PS_ANY_RANK))
+		return PS_NEVER_HOSTS;
+	if (is_server)
+		return !hello->rank || plan->config.servers == 1 ? PS_MUST_HOST : PS_MAY_HOST;
+	if (plan->config.servers || (plan->config.elastic && hello->servers == PS_ANY_RANK))
+		return PS_NEVER_HOSTS;
+	if (!has_address && (hello->workers == PS_ANY_RANK || hello->workers == 1))
+		return PS_ALONE;
+	/* A worker that is told only where to go is joining somebody else's job. */
+	if (hello->workers == PS_ANY_RANK && hello->servers == PS_ANY_RANK)
+		return PS_NEVER_HOSTS;
+	return !hello->rank && !hello->servers ? PS_MUST_HOST : PS_MAY_HOST;
+}
+
+static int read_address(const struct til_settings *settings, struct ps_plan *plan)
+{
+	const char *address = til_settings_given(settings, "scheduler") ? til_settings_text(settings, "scheduler")
+	                                                                : PS_DEFAULT_SCHEDULER;
+	const char *colon = strrchr(address, ':');
+	int bracket = *address == '[';
+
+	if (!colon || colon == address || !strtol(colon + 1, NULL, 10) || strlen(address) >= sizeof(plan->host))
+		return til_fail(-EINVAL,
+		                "the scheduler's address \"%.300s\" needs a host and a port above 0, as node0:7400",
+		                address);
+	snprintf(plan->address, sizeof(plan->address), "%s", address);
+	snprintf(plan->host, sizeof(plan->host), "%.*s", (int)(colon - address) - 2 * bracket, address + bracket);
+	snprintf(plan->port, sizeof(plan->port), "%ld", strtol(colon + 1, NULL, 10));
+	snprintf(plan->listen_host, sizeof(plan->listen_host), "%s", til_settings_text(settings, "scheduler-listen"));
+	return 0;
+}
+
+int ps_plan_make(struct til_settings *settings, unsigned roles, struct ps_plan *plan)
+{
+	int status;
+
+	*plan = (struct ps_plan){0};
+	if ((status = ps_launcher_apply(settings, roles)) || (status = make_hello(settings, roles, &plan->hello)) ||
+	    (status = make_config(settings, &plan->hello, &plan->config)) || (status = read_address(settings, plan)))
+		return status;
+	if (plan->config.elastic && !plan->hello.servers)
+		return til_fail(-EINVAL,
+		                "an elastic job needs servers: without them a worker's shard would die with it");
+	plan->hosting = choose_hosting(settings, plan);
+	if (til_settings_number(settings, "scheduler-process"))
+		plan->expected_host = "the scheduler process";
+	else
+		plan->expected_host = plan->config.servers  ? "server 0"
+		                      : plan->hello.servers ? "server 0 (or worker 0)"
+		                                            : "worker 0";
+	return 0;
+}
+
+static bool names_a_port(const struct til_settings *settings)
+{
+	return til_settings_given(settings, "address") ||
+	       (til_settings_given(settings, "interface") &&
+	        strcmp(til_settings_place(settings, "interface"), "DMLC_INTERFACE") != 0);
+}
+
+static int choose_interface(struct til_settings *settings, const char *own_address)
+{
+	const char *node_host = getenv("DMLC_NODE_HOST");
+	char name[IF_NAMESIZE];
+
+	if (node_host && *node_host) {
+		if (!ps_interface_with(node_host, name))
+			return til_fail(-EADDRNOTAVAIL,
+			                "no interface of this host has the address of DMLC_NODE_HOST, %s", node_host);
+		til_log(TIL_LOG_INFO, "using %s, which has the address of DMLC_NODE_HOST, %s", name, node_host);
+	} else if (til_settings_given(settings, "interface")) {
+		return 0;
+	} else if (ps_interface_with(own_address, name)) {
+		til_log(TIL_LOG_INFO,
+		        "the job spans hosts: using %s (%s), which carries its control traffic; "
+		        "`interface` chooses another",
+		        name, own_address);
+	} else {
+		return til_fail(-ENODEV, "the job spans hosts, and it is not clear which interface reaches the others; "
+		                         "set `interface` (TILLITE_INTERFACE)");
+	}
+	return til_settings_set(settings, "interface", name);
+}
+
+int ps_plan_choose_port(struct til_settings *settings, const struct ps_welcome *welcome, const char *own_address)
+{
+	const char *profile = til_settings_text(settings, "profile");
+	bool is_auto = !strcmp(profile, "auto"), is_local = !strcmp(profile, "local");
+
+	if (is_local && !welcome->one_machine)
+		return til_fail(-EINVAL, "the job spans machines, which the `local` profile (%s) cannot",
+		                til_settings_place(settings, "profile"));
+	if (is_local || !strcmp(profile, "custom") || !strcmp(til_settings_text(settings, "transport"), "verbs") ||
+	    names_a_port(settings))
+		return 0;
+	if (welcome->membership.one_host)
+		return is_auto ? til_settings_set(settings, "profile", "local") : 0;
+	return choose_interface(settings, *own_address ? own_address : welcome->scheduler_address);
+}

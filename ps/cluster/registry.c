@@ -1,0 +1,220 @@
+/* Tables: the workers agree on each by name, and every host makes it, in the order of their ids. */
+#include "cluster/scheduler_parts.h"
+
+#include <errno.h>
+#include <search.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* A table starts with its name, so a name is a key. */
+static int compare_names(const void *a, const void *b)
+{
+	return strcmp(a, b);
+}
+
+static void free_table(void *table)
+{
+	free(((struct ps_registered_table *)table)->why);
+	free(table);
+}
+
+void ps_registry_free(struct ps_registry *registry)
+{
+	for (uint32_t id = 0; id < registry->count; id++)
+		if (registry->tables[id]->withdrawn)
+			free_table(registry->tables[id]);
+	tdestroy(registry->by_name, free_table);
+	free(registry->tables);
+}
+
+static struct ps_registered_table *find(const struct ps_registry *registry, const char *name)
+{
+	struct ps_registered_table **found = tfind(name, &registry->by_name, compare_names);
+
+	return found ? *found : NULL;
+}
+
+static int add(struct ps_registry *registry, const struct ps_table_spec *spec, const char *owner,
+	       struct ps_registered_table **result)
+{
+	if (registry->names == PS_MAX_TABLES)
+		return til_fail(-ENOSPC, "a job has at most %u tables; put several tensors in one", PS_MAX_TABLES);
+	if (!registry->tables)
+		registry->tables = malloc(PS_MAX_TABLES * sizeof(struct ps_registered_table *));
+	struct ps_registered_table *table = registry->tables ? calloc(1, sizeof(*table)) : NULL;
+
+	if (table)
+		table->spec = *spec;
+	if (!table || !tsearch(table, &registry->by_name, compare_names)) {
+		free(table);
+		til_fail(-ENOMEM, "the scheduler ran out of memory");
+		return -ENOMEM;
+	}
+	snprintf(table->owner, sizeof(table->owner), "%s", owner);
+	registry->names++;
+	*result = table;
+	return 0;
+}
+
+static void order_from_hosts(struct ps_scheduler *scheduler, struct ps_registered_table *table)
+{
+	struct ps_registry *registry = &scheduler->registry;
+	struct ps_peer *peer;
+
+	table->ordered = true;
+	table->id = registry->count++;
+	registry->tables[table->id] = table;
+	registry->restoring += table->restored;
+	PS_FOREACH_NODE (peer, scheduler) {
+		struct ps_buffer body = {0};
+
+		if (!peer->own_shards)
+			continue;
+		ps_code_spec(&(struct ps_codec){.out = &body}, &table->spec);
+		ps_message_put_body(&peer->out, (struct ps_message){.type = PS_MAKE_TABLE, .number = table->id}, &body);
+		table->hosts_to_answer++;
+	}
+}
+
+/* They are loaded when first opened, so that a worker can change what is not stored, such as a memory limit. */
+void ps_registry_note_restored(struct ps_scheduler *scheduler)
+{
+	for (uint32_t index = 0; index < scheduler->restored.table_count; index++) {
+		const struct ps_table_spec *spec = &scheduler->restored.tables[index];
+		struct ps_registered_table *table = find(&scheduler->registry, spec->name);
+
+		if (!table && add(&scheduler->registry, spec, "the checkpoint", &table)) {
+			ps_scheduler_fail(scheduler, -ECONNABORTED, "cannot resume: %s", til_last_error());
+			return;
+		}
+		table->restored = true;
+	}
+}
+
+void ps_registry_load_unopened(struct ps_scheduler *scheduler)
+{
+	for (uint32_t index = 0; index < scheduler->restored.table_count; index++) {
+		struct ps_registered_table *table = find(&scheduler->registry, scheduler->restored.tables[index].name);
+
+		if (!table->ordered)
+			order_from_hosts(scheduler, table);
+	}
+}
+
+static int agree(struct ps_scheduler *scheduler, const struct ps_peer *peer, const struct ps_table_spec *spec,
+		 struct ps_registered_table **result)
+{
+	struct ps_registered_table *table = *result = find(&scheduler->registry, spec->name);
+	char owner[PS_NAME_SIZE];
+
+	snprintf(owner, sizeof(owner), "%s %d", peer->worker_rank >= 0 ? "worker" : "server",
+		 peer->worker_rank >= 0 ? peer->worker_rank : peer->server_rank);
+	if (table && table->ordered)
+		return ps_spec_compare(&table->spec, table->owner, spec, owner);
+	int status = table ? ps_spec_compare_stored(&table->spec, table->owner, spec, owner)
+			   : add(&scheduler->registry, spec, owner, result);
+
+	if (status || !*result)
+		return status;
+	(*result)->spec = *spec;
+	memcpy((*result)->owner, owner, sizeof(owner));
+	order_from_hosts(scheduler, *result);
+	return 0;
+}
+
+bool ps_registry_open(struct ps_scheduler *scheduler, struct ps_peer *peer, const struct ps_message *message)
+{
+	struct ps_codec codec = ps_codec_reading(message);
+	struct ps_registered_table *table = NULL;
+	struct ps_table_spec spec;
+
+	if (!ps_code_spec(&codec, &spec))
+		return false;
+	int status = scheduler->phase == PS_JOB_RUNNING ? ps_spec_check(&spec) : til_fail(-EPIPE, "the job has ended");
+
+	if (status || (status = agree(scheduler, peer, &spec, &table)) || !table) {
+		ps_peer_reply(peer, message->id, status, 0, til_last_error());
+		return true;
+	}
+	scheduler->registry.has_sync |= spec.options.consistency == TIL_PS_SYNC;
+	if (!table->hosts_to_answer) {
+		ps_peer_reply(peer, message->id, table->restored, table->id, "");
+		return true;
+	}
+	struct ps_waiter *waiter =
+		ps_waiters_add(scheduler, &scheduler->registry.waiters, peer, message->id, scheduler->config.timeout_ns);
+
+	if (waiter)
+		waiter->table = table->id;
+	return true;
+}
+
+static void conclude(struct ps_scheduler *scheduler, struct ps_registered_table *table)
+{
+	struct ps_registry *registry = &scheduler->registry;
+	const char *why = table->why ? table->why : "";
+
+	/* A table that only some hosts have could be neither used nor saved. */
+	if (table->refusals && (table->restored || table->refusals < scheduler->host_count)) {
+		ps_scheduler_fail(scheduler, -ECONNABORTED, "%s", why);
+		return;
+	}
+	table->withdrawn = table->refusals;
+	if (table->withdrawn)
+		tdelete(table, &registry->by_name, compare_names);
+	registry->restoring -= table->restored;
+	for (struct ps_waiter *waiter = TAILQ_FIRST(&registry->waiters), *next; waiter; waiter = next) {
+		next = TAILQ_NEXT(waiter, link);
+		if (waiter->table == table->id)
+			ps_waiters_answer(&registry->waiters, waiter, table->refusals ? table->status : table->restored,
+			                  table->id, why);
+	}
+}
+
+bool ps_registry_made(struct ps_scheduler *scheduler, struct ps_peer *peer, const struct ps_message *message)
+{
+	char cause[TIL_ERROR_MAX];
+
+	if (!peer->own_shards || message->number != peer->tables_made || message->number >= scheduler->registry.count)
+		return false;
+	struct ps_registered_table *table = scheduler->registry.tables[peer->tables_made++];
+
+	if (message->status < 0 && !table->refusals++) {
+		table->status = message->status;
+		if (asprintf(&table->why, "%s cannot %s table \"%s\": %s", peer->name,
+		             table->restored ? "restore" : "make", table->spec.name,
+		             ps_message_text(message, cause, sizeof(cause))) < 0)
+			table->why = NULL;
+	}
+	if (!--table->hosts_to_answer)
+		conclude(scheduler, table);
+	return true;
+}
+
+static bool lacks_table(const struct ps_peer *peer, const void *id)
+{
+	return peer->own_shards && peer->tables_made <= *(const uint32_t *)id;
+}
+
+uint64_t ps_registry_tick(struct ps_scheduler *scheduler)
+{
+	struct ps_registry *registry = &scheduler->registry;
+	/* Hosts make tables on the thread that reads and writes checkpoints. */
+	uint64_t grace_ns = registry->restoring || scheduler->cut.writers ? PS_DISK_PATIENCE_NS : 0;
+	char why[TIL_ERROR_MAX];
+
+	for (struct ps_waiter *waiter = TAILQ_FIRST(&registry->waiters), *next; waiter; waiter = next) {
+		next = TAILQ_NEXT(waiter, link);
+		if (grace_ns)
+			waiter->deadline_ns = ps_earlier(ps_after(scheduler->now_ns, scheduler->config.timeout_ns),
+			                                 ps_after(waiter->since_ns, grace_ns));
+		if (scheduler->now_ns < waiter->deadline_ns)
+			continue;
+		snprintf(why, sizeof(why), "waited %.3g s for %s to make table \"%s\"; raise `timeout` for a large one",
+		         ps_seconds(scheduler->now_ns - waiter->since_ns),
+		         ps_list_nodes(scheduler, lacks_table, &waiter->table).text,
+		         registry->tables[waiter->table]->spec.name);
+		ps_waiters_answer(&registry->waiters, waiter, -ETIMEDOUT, 0, why);
+	}
+	return TAILQ_EMPTY(&registry->waiters) ? TIL_NEVER : TAILQ_FIRST(&registry->waiters)->deadline_ns;
+}

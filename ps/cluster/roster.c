@@ -1,0 +1,321 @@
+/* From a complete roster to a running job: ranks, shards, the checkpoint to resume, and the hosts' cards. */
+#include "cluster/scheduler_parts.h"
+
+#include "protocol/placement.h"
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum {
+	LEAST_ELASTIC_CAPACITY = 64
+};
+
+void ps_roster_name(struct ps_peer *peer)
+{
+	const char *noun = peer->roles & TIL_PS_SERVER ? "server" : "worker";
+	int rank = peer->server_rank >= 0 ? peer->server_rank : peer->worker_rank;
+	char role[40];
+
+	if (rank < 0)
+		rank = (int)peer->asked_rank;
+	if (peer->roles == TIL_PS_SCHEDULER)
+		snprintf(role, sizeof(role), "the scheduler");
+	else if (peer->server_rank >= 0 && peer->worker_rank >= 0)
+		snprintf(role, sizeof(role), "worker %d and server %d", peer->worker_rank, peer->server_rank);
+	else if (rank < 0)
+		snprintf(role, sizeof(role), "a %s", noun);
+	else
+		snprintf(role, sizeof(role), "%s %d", noun, rank);
+	snprintf(peer->name, sizeof(peer->name), "%s (pid %u on %s)", role, peer->pid, peer->hostname);
+}
+
+bool ps_position_set(struct ps_position *position, const void *data, size_t bytes)
+{
+	void *copy = bytes ? malloc(bytes) : NULL;
+
+	if (bytes && !copy)
+		return false;
+	if (bytes)
+		memcpy(copy, data, bytes);
+	free(position->data);
+	*position = (struct ps_position){copy, bytes};
+	return true;
+}
+
+/* Those who asked get their rank, and the rest follow in order of arrival, the scheduler's process first. */
+static int assign_ranks(struct ps_scheduler *scheduler, unsigned role, uint32_t count)
+{
+	bool taken[PS_MAX_WORKERS] = {0};
+	struct ps_peer *peer;
+	uint32_t next = 0;
+
+	PS_FOREACH_NODE(peer, scheduler)
+	{
+		if (!(peer->roles & role) || peer->asked_rank == PS_ANY_RANK)
+			continue;
+		if (peer->asked_rank >= count)
+			return til_fail(-EINVAL, "%s is out of range: the job's workers are %u processes", peer->name,
+			                count);
+		taken[peer->asked_rank] = true;
+	}
+	PS_FOREACH_NODE(peer, scheduler)
+	{
+		uint32_t rank = peer->asked_rank;
+
+		if (!(peer->roles & role))
+			continue;
+		while (rank == PS_ANY_RANK || (peer->asked_rank == PS_ANY_RANK && taken[rank]))
+			rank = next++;
+		if (role == TIL_PS_SERVER) {
+			peer->server_rank = (int)rank;
+			scheduler->servers[rank] = peer;
+		} else {
+			peer->worker_rank = (int)rank;
+			scheduler->workers[rank] = (struct ps_seat){.state = PS_SEAT_TAKEN, .peer = peer};
+		}
+	}
+	return 0;
+}
+
+static struct ps_peer *host_at(const struct ps_scheduler *scheduler, uint32_t index)
+{
+	return scheduler->config.servers ? scheduler->servers[index] : scheduler->workers[index].peer;
+}
+
+static int assign_shards(struct ps_scheduler *scheduler)
+{
+	uint32_t shards = 0;
+
+	scheduler->host_count = scheduler->config.servers ? scheduler->config.servers : scheduler->worker_count;
+	for (uint32_t index = 0; index < scheduler->host_count; index++) {
+		struct ps_peer *host = host_at(scheduler, index);
+
+		host->first_shard = shards;
+		host->own_shards = scheduler->config.servers ? host->lcores : 1;
+		shards += host->own_shards;
+	}
+	if (shards > PS_VIRTUAL_SHARDS)
+		return til_fail(-EINVAL,
+		                "the job would have %u shards and the limit is %u; use fewer servers or `lcores`",
+		                shards, PS_VIRTUAL_SHARDS);
+	scheduler->shard_count = shards;
+	return 0;
+}
+
+static uint32_t capacity_for(const struct ps_scheduler_config *config, uint32_t workers)
+{
+	uint32_t capacity = config->max_workers;
+
+	if (!config->elastic)
+		return workers;
+	if (!capacity)
+		capacity = 2 * workers > LEAST_ELASTIC_CAPACITY ? 2 * workers : LEAST_ELASTIC_CAPACITY;
+	return capacity < workers ? workers : capacity > PS_MAX_WORKERS ? PS_MAX_WORKERS : capacity;
+}
+
+static void rename_node(struct ps_scheduler *scheduler, struct ps_peer *peer)
+{
+	ps_roster_name(peer);
+	if (peer->worker_rank >= 0)
+		memcpy(scheduler->workers[peer->worker_rank].name, peer->name, sizeof(peer->name));
+	if (peer == scheduler->home)
+		memcpy(scheduler->home_name, peer->name, sizeof(peer->name));
+}
+
+static int seat_everyone(struct ps_scheduler *scheduler)
+{
+	struct ps_peer *peer;
+
+	PS_FOREACH_NODE(peer, scheduler)
+	{
+		scheduler->worker_count += !!(peer->roles & TIL_PS_WORKER);
+		scheduler->unstarted++;
+	}
+	scheduler->workers_present = scheduler->worker_count;
+	scheduler->worker_capacity = capacity_for(&scheduler->config, scheduler->worker_count);
+	scheduler->workers = calloc(scheduler->worker_capacity + 1, sizeof(*scheduler->workers));
+	scheduler->servers = calloc(scheduler->config.servers + 1, sizeof(struct ps_peer *));
+	if (!scheduler->workers || !scheduler->servers)
+		return til_fail(-ENOMEM, "the scheduler ran out of memory");
+	int status = assign_ranks(scheduler, TIL_PS_WORKER, scheduler->worker_count);
+
+	if (!status)
+		status = assign_ranks(scheduler, TIL_PS_SERVER, scheduler->config.servers);
+	if (status)
+		return status;
+	PS_FOREACH_NODE(peer, scheduler)
+	rename_node(scheduler, peer);
+	return assign_shards(scheduler);
+}
+
+static void survey_hosts(const struct ps_scheduler *scheduler, const struct ps_peer *peer, struct ps_welcome *welcome)
+{
+	const struct ps_peer *other;
+
+	welcome->one_machine = welcome->membership.one_host = true;
+	PS_FOREACH_NODE(other, scheduler)
+	{
+		bool same_machine = !strcmp(other->machine, peer->machine);
+
+		/* A scheduler of its own moves no data, so it may be anywhere. */
+		if (other->roles == TIL_PS_SCHEDULER)
+			continue;
+		welcome->one_machine &= same_machine;
+		welcome->membership.one_host &= same_machine && other->network == peer->network;
+		if (same_machine)
+			welcome->membership.busy_threads_on_host +=
+			        !!(other->roles & TIL_PS_WORKER) + (other->roles & TIL_PS_SERVER ? other->lcores : 0);
+	}
+}
+
+static void welcome_node(struct ps_scheduler *scheduler, struct ps_peer *peer, bool replacement)
+{
+	struct ps_buffer body = {0};
+	struct ps_welcome welcome = {.membership = {.worker_rank = peer->worker_rank,
+	                                            .server_rank = peer->server_rank,
+	                                            .worker_count = scheduler->worker_count,
+	                                            .worker_capacity = scheduler->worker_capacity,
+	                                            .server_count = scheduler->config.servers,
+	                                            .shard_count = scheduler->shard_count,
+	                                            .first_shard = peer->first_shard,
+	                                            .own_shards = peer->own_shards,
+	                                            .elastic = scheduler->config.elastic,
+	                                            .replacement = replacement,
+	                                            .restored_number = scheduler->restored.number,
+	                                            .restored_step = scheduler->restored.step}};
+
+	survey_hosts(scheduler, peer, &welcome);
+	memcpy(welcome.membership.token, scheduler->config.data_token, PS_TOKEN_SIZE);
+	memcpy(welcome.scheduler_name, scheduler->home_name, PS_NAME_SIZE);
+	memcpy(welcome.scheduler_address, scheduler->address, PS_ADDRESS_SIZE);
+	memcpy(welcome.checkpoint_dir, scheduler->config.checkpoints.dir, PS_PATH_SIZE);
+	if (peer->worker_rank >= 0) {
+		const struct ps_position *position = &scheduler->workers[peer->worker_rank].position;
+
+		welcome.membership.restored_position_bytes = position->bytes;
+		if (position->bytes)
+			memcpy(welcome.position, position->data, position->bytes);
+	}
+	ps_code_welcome(&(struct ps_codec){.out = &body}, &welcome);
+	ps_message_put_body(&peer->out, (struct ps_message){.type = PS_WELCOME}, &body);
+}
+
+static void welcome_everyone(struct ps_scheduler *scheduler)
+{
+	struct ps_peer *peer;
+
+	scheduler->phase = PS_JOB_STARTING;
+	scheduler->start_deadline_ns = ps_after(scheduler->now_ns, scheduler->config.join_timeout_ns);
+	PS_FOREACH_NODE(peer, scheduler)
+	welcome_node(scheduler, peer, false);
+}
+
+void ps_roster_close(struct ps_scheduler *scheduler)
+{
+	int status = seat_everyone(scheduler);
+
+	if (status) {
+		ps_scheduler_fail(scheduler, status, "%s", til_last_error());
+	} else if (*scheduler->config.checkpoints.dir) {
+		scheduler->phase = PS_JOB_RESTORING;
+		scheduler->start_deadline_ns = ps_after(scheduler->now_ns, scheduler->config.join_timeout_ns);
+		scheduler->disk.task = PS_DISK_FIND_NEWEST;
+		scheduler->disk_wanted = true;
+	} else {
+		welcome_everyone(scheduler);
+	}
+}
+
+void ps_roster_restored(struct ps_scheduler *scheduler)
+{
+	const struct ps_checkpoint_summary *restored = &scheduler->restored;
+
+	if (scheduler->disk.status < 0) {
+		ps_scheduler_fail(scheduler, scheduler->disk.status, "cannot resume: %s", scheduler->disk.why);
+		return;
+	}
+	for (uint32_t rank = 0; rank < restored->worker_count && rank < scheduler->worker_capacity; rank++) {
+		const struct ps_position *position = &restored->positions[rank];
+
+		scheduler->workers[rank].step = restored->step;
+		if (position->bytes > TIL_PS_POSITION_MAX ||
+		    !ps_position_set(&scheduler->workers[rank].position, position->data, position->bytes)) {
+			ps_scheduler_fail(scheduler, -ENOMEM, "cannot resume: no room for worker %u's position", rank);
+			return;
+		}
+	}
+	if (restored->number)
+		til_log(TIL_LOG_INFO, "resuming from checkpoint %llu, at step %llu, in %s",
+		        (unsigned long long)restored->number, (unsigned long long)restored->step,
+		        scheduler->config.checkpoints.dir);
+	welcome_everyone(scheduler);
+}
+
+void ps_roster_seat_newcomer(struct ps_scheduler *scheduler, struct ps_peer *peer, uint32_t rank)
+{
+	scheduler->workers[rank].peer = peer;
+	peer->worker_rank = (int)rank;
+	rename_node(scheduler, peer);
+	welcome_node(scheduler, peer, scheduler->workers[rank].state == PS_SEAT_DIED);
+}
+
+void ps_roster_send_hosts(struct ps_scheduler *scheduler, struct ps_peer *peer)
+{
+	struct ps_buffer body = {0};
+
+	for (uint32_t index = 0; index < scheduler->host_count; index++) {
+		const struct ps_peer *owner = host_at(scheduler, index);
+		struct ps_host host = {.first_shard = owner->first_shard, .shard_count = owner->own_shards};
+
+		memcpy(host.card, owner->card, sizeof(host.card));
+		memcpy(host.name, owner->name, sizeof(host.name));
+		ps_code_host(&(struct ps_codec){.out = &body}, &host);
+	}
+	ps_message_put_body(&peer->out, (struct ps_message){.type = PS_HOSTS, .rank = scheduler->host_count}, &body);
+	peer->has_hosts = true;
+}
+
+static void run(struct ps_scheduler *scheduler)
+{
+	struct ps_peer *peer;
+
+	scheduler->phase = PS_JOB_RUNNING;
+	scheduler->cut.timer_ns = ps_after(scheduler->now_ns, scheduler->config.checkpoints.every_ns);
+	PS_FOREACH_NODE(peer, scheduler)
+	ps_roster_send_hosts(scheduler, peer);
+	ps_registry_note_restored(scheduler);
+}
+
+bool ps_roster_start(struct ps_scheduler *scheduler, struct ps_peer *peer, const struct ps_message *message)
+{
+	if (scheduler->phase < PS_JOB_STARTING || peer->started || message->bytes >= sizeof(peer->card))
+		return false;
+	ps_message_text(message, peer->card, sizeof(peer->card));
+	peer->started = true;
+	if (scheduler->phase != PS_JOB_STARTING)
+		ps_presence_newcomer_started(scheduler, peer);
+	else if (!--scheduler->unstarted)
+		run(scheduler);
+	return true;
+}
+
+static bool is_unstarted(const struct ps_peer *peer, const void *context)
+{
+	(void)context;
+	return !peer->started;
+}
+
+uint64_t ps_roster_tick(struct ps_scheduler *scheduler)
+{
+	double seconds = ps_seconds(scheduler->config.join_timeout_ns);
+
+	if (scheduler->now_ns < scheduler->start_deadline_ns)
+		return scheduler->start_deadline_ns;
+	if (scheduler->phase == PS_JOB_RESTORING)
+		ps_scheduler_fail(scheduler, -ETIMEDOUT, "could not read %.300s within %.3g s (join-timeout)",
+		                  scheduler->config.checkpoints.dir, seconds);
+	else
+		ps_scheduler_fail(scheduler, -ETIMEDOUT, "%s joined but opened no port within %.3g s (join-timeout)",
+		                  ps_list_nodes(scheduler, is_unstarted, NULL).text, seconds);
+	return TIL_NEVER;
+}

@@ -1,0 +1,324 @@
+/* Connections, heartbeats, mail and failure; everything else is passed to a part. */
+#include "cluster/scheduler_parts.h"
+
+#include <errno.h>
+#include <stdarg.h>
+#include <stdlib.h>
+#include <string.h>
+
+static uint64_t beat_ns(const struct ps_scheduler *scheduler)
+{
+	return scheduler->config.heartbeat_timeout_ns / PS_BEATS_PER_TIMEOUT;
+}
+
+struct ps_scheduler *ps_scheduler_new(const struct ps_scheduler_config *config, uint64_t now_ns)
+{
+	struct ps_scheduler *scheduler = calloc(1, sizeof(*scheduler));
+
+	if (!scheduler)
+		return NULL;
+	scheduler->config = *config;
+	scheduler->now_ns = now_ns;
+	scheduler->next_beat_ns = ps_after(now_ns, beat_ns(scheduler));
+	scheduler->disk.policy = &scheduler->config.checkpoints;
+	TAILQ_INIT(&scheduler->peers);
+	for (int roles = 0; roles < 8; roles++)
+		TAILQ_INIT(&scheduler->barriers[roles].waiters);
+	TAILQ_INIT(&scheduler->registry.waiters);
+	TAILQ_INIT(&scheduler->cut.waiters);
+	TAILQ_INIT(&scheduler->cut.next_waiters);
+	return scheduler;
+}
+
+static void free_peer(struct ps_peer *peer)
+{
+	ps_buffer_free(&peer->in);
+	ps_buffer_free(&peer->out);
+	free(peer);
+}
+
+static void drop_all_waiters(struct ps_scheduler *scheduler)
+{
+	for (int roles = 0; roles < 8; roles++)
+		ps_waiters_drop(&scheduler->barriers[roles].waiters, NULL);
+	ps_waiters_drop(&scheduler->registry.waiters, NULL);
+	ps_waiters_drop(&scheduler->cut.waiters, NULL);
+	ps_waiters_drop(&scheduler->cut.next_waiters, NULL);
+}
+
+void ps_scheduler_free(struct ps_scheduler *scheduler)
+{
+	drop_all_waiters(scheduler);
+	for (struct ps_peer *peer = TAILQ_FIRST(&scheduler->peers), *next; peer; peer = next) {
+		next = TAILQ_NEXT(peer, link);
+		free_peer(peer);
+	}
+	ps_registry_free(&scheduler->registry);
+	ps_cuts_free(scheduler);
+	ps_checkpoint_summary_free(&scheduler->restored);
+	for (uint32_t rank = 0; scheduler->workers && rank < scheduler->worker_capacity; rank++)
+		free(scheduler->workers[rank].position.data);
+	free(scheduler->workers);
+	free(scheduler->servers);
+	free(scheduler);
+}
+
+struct ps_peer *ps_scheduler_accept(struct ps_scheduler *scheduler, const char *address)
+{
+	struct ps_peer *peer = calloc(1, sizeof(*peer));
+
+	if (!peer)
+		return NULL;
+	snprintf(peer->address, sizeof(peer->address), "%s", address);
+	peer->worker_rank = peer->server_rank = -1;
+	TAILQ_INSERT_TAIL(&scheduler->peers, peer, link);
+	if (!scheduler->has_had_home)
+		scheduler->home = peer;
+	scheduler->has_had_home = true;
+	return peer;
+}
+
+struct ps_buffer *ps_peer_output(struct ps_peer *peer)
+{
+	return &peer->out;
+}
+
+bool ps_peer_is_dismissed(const struct ps_peer *peer)
+{
+	return peer->dismissed;
+}
+
+void ps_peer_reply(struct ps_peer *peer, uint32_t request, int status, uint64_t number, const char *why)
+{
+	ps_message_put_text(&peer->out,
+	                    (struct ps_message){.type = PS_REPLY, .id = request, .status = status, .number = number},
+	                    why);
+}
+
+void ps_scheduler_broadcast(struct ps_scheduler *scheduler, const struct ps_message *message)
+{
+	struct ps_peer *peer;
+
+	PS_FOREACH_NODE(peer, scheduler)
+	ps_message_put(&peer->out, message);
+}
+
+void ps_scheduler_fail(struct ps_scheduler *scheduler, int status, const char *format, ...)
+{
+	char why[TIL_ERROR_MAX];
+	va_list arguments;
+
+	if (scheduler->phase == PS_JOB_FAILED)
+		return;
+	va_start(arguments, format);
+	vsnprintf(why, sizeof(why), format, arguments);
+	va_end(arguments);
+	scheduler->phase = PS_JOB_FAILED;
+	ps_scheduler_broadcast(
+	        scheduler,
+	        &(struct ps_message){.type = PS_FAILED, .status = status, .body = why, .bytes = strlen(why)});
+}
+
+/* Should the node still be listening, it learns why. */
+static void dismiss(struct ps_scheduler *scheduler, struct ps_peer *peer, const char *how)
+{
+	char why[TIL_ERROR_MAX];
+
+	peer->dismissed = true;
+	if (!peer->admitted)
+		return;
+	snprintf(why, sizeof(why), "%s %s", peer->name, how);
+	ps_message_put_text(&peer->out, (struct ps_message){.type = PS_FAILED, .status = -ECONNABORTED}, why);
+	ps_presence_gone(scheduler, peer, how);
+}
+
+void ps_scheduler_lose(struct ps_scheduler *scheduler, struct ps_peer *peer, uint64_t now_ns)
+{
+	char how[96] = "died: it was killed or it crashed";
+
+	scheduler->now_ns = now_ns;
+	if (peer->said_goodbye)
+		snprintf(how, sizeof(how), "was closed before the job had ended");
+	else if (peer->exiting)
+		snprintf(how, sizeof(how), "exited with status %d without calling til_ps_close()", peer->exit_status);
+	if (peer->admitted)
+		ps_presence_gone(scheduler, peer, how);
+	if (scheduler->home == peer)
+		scheduler->home = NULL;
+	TAILQ_REMOVE(&scheduler->peers, peer, link);
+	free_peer(peer);
+}
+
+static bool on_heartbeat(struct ps_scheduler *scheduler, struct ps_peer *peer, const struct ps_message *message)
+{
+	(void)scheduler, (void)peer;
+	return !message->bytes;
+}
+
+static bool on_goodbye(struct ps_scheduler *scheduler, struct ps_peer *peer, const struct ps_message *message)
+{
+	(void)scheduler, (void)message;
+	peer->said_goodbye = true;
+	return true;
+}
+
+/* Only a warning: a later exit handler may yet close properly. */
+static bool on_exiting(struct ps_scheduler *scheduler, struct ps_peer *peer, const struct ps_message *message)
+{
+	peer->exiting = true;
+	peer->exit_status = message->status;
+	if (peer == scheduler->home)
+		ps_scheduler_broadcast(scheduler, &(struct ps_message){.type = PS_EXITING, .status = message->status});
+	ps_peer_reply(peer, message->id, 0, 0, "");
+	return true;
+}
+
+static bool on_fail(struct ps_scheduler *scheduler, struct ps_peer *peer, const struct ps_message *message)
+{
+	char why[TIL_ERROR_MAX];
+
+	ps_scheduler_fail(scheduler, -ECONNABORTED, "%s ended the job: %s", peer->name,
+	                  ps_message_text(message, why, sizeof(why)));
+	return true;
+}
+
+static bool on_mail(struct ps_scheduler *scheduler, struct ps_peer *peer, const struct ps_message *message)
+{
+	struct ps_peer *to;
+
+	(void)peer;
+	if (message->role == TIL_PS_WORKER && message->rank < scheduler->worker_capacity)
+		to = scheduler->workers[message->rank].peer;
+	else if (message->role == TIL_PS_SERVER && message->rank < scheduler->config.servers)
+		to = scheduler->servers[message->rank];
+	else if (message->role == TIL_PS_SCHEDULER && message->rank == 0)
+		to = scheduler->home;
+	else
+		return false;
+	if (to)
+		ps_message_put(&to->out, message);
+	return true;
+}
+
+static const struct route {
+	ps_handler_fn *handler;
+	bool needs_start; /* Only from a node that has been told the hosts. */
+} routes[PS_MESSAGE_TYPES] = {
+        [PS_HEARTBEAT] = {on_heartbeat},
+        [PS_SEATS] = {ps_admission_seats},
+        [PS_START] = {ps_roster_start},
+        [PS_GOODBYE] = {on_goodbye},
+        [PS_EXITING] = {on_exiting},
+        [PS_FAIL] = {on_fail},
+        [PS_LEAVE] = {ps_presence_leave, true},
+        [PS_BARRIER] = {ps_barriers_enter, true},
+        [PS_WITHDRAW] = {ps_barriers_withdraw, true},
+        [PS_MAIL] = {on_mail, true},
+        [PS_OPEN_TABLE] = {ps_registry_open, true},
+        [PS_TABLE_MADE] = {ps_registry_made, true},
+        [PS_PRESENCE_SEEN] = {ps_presence_seen, true},
+        [PS_CHECKPOINT] = {ps_cuts_request, true},
+        [PS_HELD] = {ps_cuts_held, true},
+        [PS_REACHED] = {ps_cuts_reached, true},
+        [PS_CUT_DONE] = {ps_cuts_cut_done, true},
+        [PS_WRITTEN] = {ps_cuts_written, true},
+};
+
+static bool dispatch(struct ps_scheduler *scheduler, struct ps_peer *peer, const struct ps_message *message)
+{
+	const struct route *route = &routes[message->type];
+
+	if (!peer->admitted)
+		return message->type == PS_HELLO && ps_admission_hello(scheduler, peer, message);
+	if (scheduler->phase == PS_JOB_FAILED)
+		return true;
+	return route->handler && (peer->has_hosts || !route->needs_start) && route->handler(scheduler, peer, message);
+}
+
+void ps_scheduler_receive(struct ps_scheduler *scheduler, struct ps_peer *peer, const void *data, size_t bytes,
+                          uint64_t now_ns)
+{
+	struct ps_message message;
+
+	scheduler->now_ns = now_ns;
+	if (peer->dismissed)
+		return;
+	/* A stranger cannot hold its connection by trickling. */
+	if (peer->admitted)
+		peer->silent_beats = 0;
+	ps_buffer_append(&peer->in, data, bytes);
+	while (!peer->dismissed) {
+		int whole = ps_message_peek(&peer->in, peer->admitted ? PS_MAX_MAIL : PS_MAX_GREETING, &message);
+
+		if (!whole)
+			return;
+		if (whole < 0 || !dispatch(scheduler, peer, &message))
+			dismiss(scheduler, peer, "sent the scheduler a malformed message");
+		else
+			ps_buffer_consume(&peer->in, PS_HEADER_BYTES + message.bytes);
+	}
+}
+
+static void beat(struct ps_scheduler *scheduler)
+{
+	struct ps_peer *peer;
+	char how[160];
+
+	snprintf(how, sizeof(how),
+	         "has been silent for %.3g s (heartbeat-timeout): it is stopped, or its host is down or unreachable",
+	         ps_seconds(scheduler->config.heartbeat_timeout_ns));
+	TAILQ_FOREACH (peer, &scheduler->peers, link) {
+		if (peer->dismissed)
+			continue;
+		if (++peer->silent_beats > PS_BEATS_PER_TIMEOUT)
+			dismiss(scheduler, peer, how);
+		else if (peer->admitted)
+			ps_message_put(&peer->out, &(struct ps_message){.type = PS_HEARTBEAT});
+	}
+	scheduler->next_beat_ns = ps_after(scheduler->now_ns, beat_ns(scheduler));
+}
+
+uint64_t ps_scheduler_tick(struct ps_scheduler *scheduler, uint64_t now_ns)
+{
+	uint64_t next_ns = TIL_NEVER;
+	struct ps_peer *peer;
+
+	scheduler->now_ns = now_ns;
+	if (now_ns >= scheduler->next_beat_ns)
+		beat(scheduler);
+	if (scheduler->phase == PS_JOB_GATHERING)
+		next_ns = ps_admission_tick(scheduler);
+	if (scheduler->phase == PS_JOB_RESTORING || scheduler->phase == PS_JOB_STARTING)
+		next_ns = ps_roster_tick(scheduler);
+	if (scheduler->phase == PS_JOB_RUNNING) {
+		next_ns = ps_cuts_tick(scheduler);
+		ps_presence_check_end(scheduler);
+	}
+	if (scheduler->phase == PS_JOB_RUNNING || scheduler->phase == PS_JOB_ENDED)
+		next_ns = ps_earlier(next_ns, ps_earlier(ps_barriers_tick(scheduler), ps_registry_tick(scheduler)));
+	TAILQ_FOREACH (peer, &scheduler->peers, link)
+		if ((peer->in.broken || peer->out.broken) && !peer->dismissed)
+			dismiss(scheduler, peer, "has more mail under way than the scheduler has memory for");
+	return ps_earlier(next_ns, scheduler->next_beat_ns);
+}
+
+struct ps_disk_job *ps_scheduler_take_disk_job(struct ps_scheduler *scheduler)
+{
+	if (!scheduler->disk_wanted)
+		return NULL;
+	scheduler->disk_wanted = false;
+	return &scheduler->disk;
+}
+
+void ps_scheduler_disk_done(struct ps_scheduler *scheduler, uint64_t now_ns)
+{
+	scheduler->now_ns = now_ns;
+	if (scheduler->disk.task == PS_DISK_FIND_NEWEST) {
+		scheduler->restored = scheduler->disk.summary;
+		scheduler->disk.summary = (struct ps_checkpoint_summary){0};
+		if (scheduler->phase == PS_JOB_RESTORING)
+			ps_roster_restored(scheduler);
+	} else if (scheduler->phase == PS_JOB_RUNNING) {
+		ps_cuts_disk_done(scheduler);
+	}
+}

@@ -1,0 +1,66 @@
+/* The scheduler's logic. It does no I/O: bytes and the time go in; bytes, disk jobs and the next deadline come out. */
+#ifndef PS_SCHEDULER_H
+#define PS_SCHEDULER_H
+
+#include "checkpoint/checkpoint.h"
+#include "cluster/message.h"
+
+struct ps_scheduler;
+/* One connection, and the node behind it once it has said hello. */
+struct ps_peer;
+
+struct ps_scheduler_config {
+	char token[256];
+	uint8_t data_token[PS_TOKEN_SIZE];
+	uint32_t workers; /* PS_ANY_RANK: as the first worker says. */
+	uint32_t servers;
+	uint32_t max_workers; /* Of an elastic job; 0 for the default. */
+	bool elastic;
+	uint64_t timeout_ns;
+	uint64_t join_timeout_ns;
+	uint64_t heartbeat_timeout_ns;
+	uint64_t slow_warning_ns; /* 0 for none. */
+	struct ps_checkpoint_policy checkpoints;
+};
+
+enum ps_disk_task {
+	PS_DISK_FIND_NEWEST,
+	PS_DISK_PREPARE,
+	PS_DISK_COMMIT,
+	PS_DISK_DISCARD
+};
+
+/* A call of checkpoint.h to make. The scheduler leaves it alone until ps_scheduler_disk_done(). */
+struct ps_disk_job {
+	enum ps_disk_task task;
+	const struct ps_checkpoint_policy *policy;
+	struct ps_checkpoint_summary summary; /* Out for FIND_NEWEST; its number alone for PREPARE and DISCARD. */
+	char **receipts;
+	uint32_t shard_count;
+	int status;
+	char why[TIL_ERROR_MAX];
+};
+
+struct ps_scheduler *ps_scheduler_new(const struct ps_scheduler_config *config, uint64_t now_ns);
+/* No disk job may be running. */
+void ps_scheduler_free(struct ps_scheduler *scheduler);
+
+/* @address is the scheduler's own on this connection, "" on loopback. The first peer is the scheduler's own process. */
+struct ps_peer *ps_scheduler_accept(struct ps_scheduler *scheduler, const char *address);
+void ps_scheduler_receive(struct ps_scheduler *scheduler, struct ps_peer *peer, const void *data, size_t bytes,
+                          uint64_t now_ns);
+/* The connection has closed, for whatever reason. It frees @peer. */
+void ps_scheduler_lose(struct ps_scheduler *scheduler, struct ps_peer *peer, uint64_t now_ns);
+/* Call after every batch of the others, and at the time that it returns. */
+uint64_t ps_scheduler_tick(struct ps_scheduler *scheduler, uint64_t now_ns);
+
+/* What is to be sent. Consume it as it goes. */
+struct ps_buffer *ps_peer_output(struct ps_peer *peer);
+/* Whether to close the connection, after one more try at sending its output. */
+bool ps_peer_is_dismissed(const struct ps_peer *peer);
+
+/* The next disk job, or NULL. There is one at a time. */
+struct ps_disk_job *ps_scheduler_take_disk_job(struct ps_scheduler *scheduler);
+void ps_scheduler_disk_done(struct ps_scheduler *scheduler, uint64_t now_ns);
+
+#endif

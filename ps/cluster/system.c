@@ -1,0 +1,216 @@
+#include "cluster/system.h"
+
+#include <errno.h>
+#include <ifaddrs.h>
+#include <limits.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <signal.h>
+#include <string.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+int ps_resolve(const char *host, const char *port, struct addrinfo **addresses)
+{
+	struct addrinfo hints = {.ai_socktype = SOCK_STREAM, .ai_flags = AI_NUMERICSERV | AI_PASSIVE};
+	int error = getaddrinfo(*host ? host : NULL, port, &hints, addresses);
+
+	return error ? til_fail(-EAGAIN, "%s", gai_strerror(error)) : 0;
+}
+
+bool ps_is_loopback(const struct sockaddr *address)
+{
+	if (address->sa_family == AF_INET)
+		return ntohl(((const struct sockaddr_in *)address)->sin_addr.s_addr) >> 24 == IN_LOOPBACKNET;
+	return address->sa_family != AF_INET6 ||
+	       IN6_IS_ADDR_LOOPBACK(&((const struct sockaddr_in6 *)address)->sin6_addr);
+}
+
+static void set_option(int fd, int level, int name, int value)
+{
+	setsockopt(fd, level, name, &value, sizeof(value));
+}
+
+static int open_socket(const struct addrinfo *address)
+{
+	int fd = socket(address->ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+
+	if (fd < 0)
+		return -errno;
+	set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
+	/* On clients too: one that happens to get the scheduler's port must not keep the scheduler from it. */
+	set_option(fd, SOL_SOCKET, SO_REUSEADDR, 1);
+	return fd;
+}
+
+static int close_with_errno(int fd)
+{
+	int error = errno;
+
+	close(fd);
+	return -error;
+}
+
+int ps_socket_listen(const struct addrinfo *address)
+{
+	int fd = open_socket(address);
+
+	if (fd < 0)
+		return fd;
+	if (address->ai_family == AF_INET6)
+		set_option(fd, IPPROTO_IPV6, IPV6_V6ONLY, 0);
+	return bind(fd, address->ai_addr, address->ai_addrlen) || listen(fd, SOMAXCONN) ? close_with_errno(fd) : fd;
+}
+
+int ps_socket_accept(int listener)
+{
+	int fd = accept4(listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
+
+	return fd < 0 ? -errno : fd;
+}
+
+int ps_socket_begin_connect(const struct addrinfo *address)
+{
+	int fd = open_socket(address);
+
+	if (fd < 0)
+		return fd;
+	return connect(fd, address->ai_addr, address->ai_addrlen) && errno != EINPROGRESS ? close_with_errno(fd) : fd;
+}
+
+int ps_socket_finish_connect(int fd)
+{
+	struct sockaddr_storage own = {0}, other = {0};
+	socklen_t size = sizeof(int), own_size = sizeof(own), other_size = sizeof(other);
+	int error = 0;
+
+	if (getsockopt(fd, SOL_SOCKET, SO_ERROR, &error, &size) || error)
+		return error ? -error : -errno;
+	if (getsockname(fd, (struct sockaddr *)&own, &own_size) ||
+	    getpeername(fd, (struct sockaddr *)&other, &other_size))
+		return -errno;
+	/* Tried often enough, a local port on which nobody listens connects to itself. */
+	return memcmp(&own, &other, sizeof(own)) ? 0 : -ECONNREFUSED;
+}
+
+static void format_address(const struct sockaddr *address, char text[PS_ADDRESS_SIZE])
+{
+	static const char mapped[] = "::ffff:";
+	socklen_t size = address->sa_family == AF_INET ? sizeof(struct sockaddr_in) : sizeof(struct sockaddr_in6);
+
+	if (ps_is_loopback(address) || getnameinfo(address, size, text, PS_ADDRESS_SIZE, NULL, 0, NI_NUMERICHOST))
+		*text = '\0';
+	if (!strncmp(text, mapped, strlen(mapped)) && strchr(text, '.'))
+		memmove(text, text + strlen(mapped), strlen(text) - strlen(mapped) + 1);
+	if (!strncmp(text, "127.", 4))
+		*text = '\0';
+}
+
+void ps_socket_address(int fd, char text[PS_ADDRESS_SIZE])
+{
+	struct sockaddr_storage own = {0};
+	socklen_t size = sizeof(own);
+
+	getsockname(fd, (struct sockaddr *)&own, &size);
+	format_address((struct sockaddr *)&own, text);
+}
+
+bool ps_socket_flush(int fd, struct ps_buffer *out)
+{
+	while (ps_buffer_size(out) && !out->broken) {
+		ssize_t sent = send(fd, out->data + out->begin, ps_buffer_size(out), MSG_NOSIGNAL | MSG_DONTWAIT);
+
+		if (sent < 0)
+			return errno == EAGAIN || errno == EINTR;
+		ps_buffer_consume(out, (size_t)sent);
+	}
+	return true;
+}
+
+void ps_socket_close(int fd)
+{
+	char unread[4096];
+
+	/* This also ends the connection where a forked child still holds the descriptor. */
+	shutdown(fd, SHUT_WR);
+	for (int reads = 0; reads < 64 && recv(fd, unread, sizeof(unread), MSG_DONTWAIT) > 0; reads++)
+		continue;
+	close(fd);
+}
+
+static bool find_interface(const struct ifaddrs *interfaces, const char *wanted, char name[IF_NAMESIZE])
+{
+	char text[PS_ADDRESS_SIZE];
+
+	for (const struct ifaddrs *interface = interfaces; interface; interface = interface->ifa_next) {
+		if (!interface->ifa_addr)
+			continue;
+		format_address(interface->ifa_addr, text);
+		if (*text && !strcmp(text, wanted)) {
+			/* An alias, as eth0:1, is no interface. */
+			snprintf(name, IF_NAMESIZE, "%.*s", (int)strcspn(interface->ifa_name, ":"),
+			         interface->ifa_name);
+			return true;
+		}
+	}
+	return false;
+}
+
+bool ps_interface_with(const char *host, char name[IF_NAMESIZE])
+{
+	struct addrinfo *addresses;
+	struct ifaddrs *interfaces;
+	char wanted[PS_ADDRESS_SIZE];
+	bool found = false;
+
+	if (!*host || ps_resolve(host, "0", &addresses))
+		return false;
+	if (!getifaddrs(&interfaces)) {
+		for (const struct addrinfo *address = addresses; address && !found; address = address->ai_next) {
+			format_address(address->ai_addr, wanted);
+			found = find_interface(interfaces, wanted, name);
+		}
+		freeifaddrs(interfaces);
+	}
+	freeaddrinfo(addresses);
+	return found;
+}
+
+int ps_thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *argument)
+{
+	sigset_t all, previous;
+
+	sigfillset(&all);
+	pthread_sigmask(SIG_SETMASK, &all, &previous);
+	int error = pthread_create(thread, NULL, run, argument);
+
+	pthread_sigmask(SIG_SETMASK, &previous, NULL);
+	if (error)
+		return til_fail(-error, "cannot start a thread: %s; raise the limit on processes or memory",
+		                strerror(error));
+	pthread_setname_np(*thread, name);
+	return 0;
+}
+
+int ps_milliseconds_until(uint64_t deadline_ns)
+{
+	uint64_t now_ns = til_clock_ns();
+
+	if (deadline_ns <= now_ns)
+		return 0;
+	uint64_t milliseconds = (deadline_ns - now_ns) / 1000000 + 1;
+
+	return milliseconds > INT_MAX ? INT_MAX : (int)milliseconds;
+}
+
+void ps_event_signal(int fd)
+{
+	eventfd_write(fd, 1);
+}
+
+void ps_event_clear(int fd)
+{
+	eventfd_t count;
+
+	eventfd_read(fd, &count);
+}
