@@ -7,7 +7,10 @@
 #include <tillite/ps_checkpoint.h>
 #include <tillite/ps_control.h>
 
-enum { EXIT_USAGE = 2, EXIT_INTERRUPTED = 128 + SIGINT };
+enum {
+	EXIT_USAGE = 2,
+	EXIT_INTERRUPTED = 128 + SIGINT
+};
 
 static const char stopped_reason[] = "it was stopped by SIGTERM";
 
@@ -104,10 +107,10 @@ static int run(const struct til_settings *settings)
 	struct sigaction action = {.sa_handler = on_signal, .sa_flags = SA_RESTART};
 	struct server server = {0};
 	struct til_ps_options options = {.size = sizeof(options),
-					 .settings = settings,
-					 .roles = TIL_PS_SERVER,
-					 .interrupted = tend,
-					 .interrupted_context = &server};
+	                                 .settings = settings,
+	                                 .roles = TIL_PS_SERVER,
+	                                 .interrupted = tend,
+	                                 .interrupted_context = &server};
 	uint64_t watchdog_us;
 	struct til_ps *ps;
 

@@ -30,9 +30,9 @@ static uint32_t count_seats(const struct ps_scheduler *scheduler, unsigned role)
 	const struct ps_peer *peer;
 	uint32_t seats = 0;
 
-	PS_FOREACH_NODE(peer, scheduler)
-	if (peer->roles & role)
-		seats += role == TIL_PS_WORKER ? peer->seats : 1;
+	PS_FOREACH_NODE (peer, scheduler)
+		if (peer->roles & role)
+			seats += role == TIL_PS_WORKER ? peer->seats : 1;
 	return seats;
 }
 
@@ -48,9 +48,10 @@ static int check_room(const struct ps_scheduler *scheduler, const struct ps_hell
 	if (hello->rank != PS_ANY_RANK && hello->rank >= count)
 		return til_fail(-EINVAL, "rank %u is out of range: the job has %u %s%s", hello->rank, count, noun,
 		                count == 1 ? "" : "s");
-	PS_FOREACH_NODE(peer, scheduler)
-	if (peer->roles & role && hello->rank != PS_ANY_RANK && peer->asked_rank == hello->rank)
-		return til_fail(-EEXIST, "its rank is taken by %s; give each process its own `rank`", peer->name);
+	PS_FOREACH_NODE (peer, scheduler)
+		if (peer->roles & role && hello->rank != PS_ANY_RANK && peer->asked_rank == hello->rank)
+			return til_fail(-EEXIST, "its rank is taken by %s; give each process its own `rank`",
+			                peer->name);
 	if (count_seats(scheduler, role) >= count)
 		return til_fail(-EBUSY, "the job already has its %u %s%s; raise `%ss` on every process", count, noun,
 		                count == 1 ? "" : "s", noun);
@@ -250,8 +251,7 @@ static void list_missing(const struct ps_scheduler *scheduler, unsigned role, ui
 	const struct ps_peer *peer;
 
 	memset(missing, true, sizeof(missing));
-	PS_FOREACH_NODE(peer, scheduler)
-	{
+	PS_FOREACH_NODE (peer, scheduler) {
 		if (peer->roles & role && peer->asked_rank != PS_ANY_RANK) {
 			missing[peer->asked_rank] = false;
 			ranked++;
@@ -271,9 +271,9 @@ uint64_t ps_admission_tick(struct ps_scheduler *scheduler)
 	const struct ps_peer *peer, *least_patient = NULL;
 	struct ps_rank_list missing = {""};
 
-	PS_FOREACH_NODE(peer, scheduler)
-	if (!least_patient || peer->join_deadline_ns < least_patient->join_deadline_ns)
-		least_patient = peer;
+	PS_FOREACH_NODE (peer, scheduler)
+		if (!least_patient || peer->join_deadline_ns < least_patient->join_deadline_ns)
+			least_patient = peer;
 	if (!least_patient)
 		return TIL_NEVER;
 	if (scheduler->now_ns < least_patient->join_deadline_ns)

@@ -135,8 +135,8 @@ static struct ps_rank_list list_absent(struct ps_scheduler *scheduler, unsigned 
 	struct ps_waiter *waiter;
 	struct ps_peer *peer;
 
-	PS_FOREACH_NODE(peer, scheduler)
-	peer->in_barrier = false;
+	PS_FOREACH_NODE (peer, scheduler)
+		peer->in_barrier = false;
 	TAILQ_FOREACH (waiter, &barrier->waiters, link)
 		waiter->peer->in_barrier = true;
 	struct ps_rank_list list = ps_list_nodes(scheduler, is_absent, &roles);
@@ -159,7 +159,7 @@ static void warn(struct ps_scheduler *scheduler, unsigned roles)
 	uint64_t waited_ns = scheduler->now_ns - first->since_ns;
 
 	snprintf(text, sizeof(text), "a barrier has waited %.3g s for %s", ps_seconds(waited_ns),
-		 list_absent(scheduler, roles).text);
+	         list_absent(scheduler, roles).text);
 	ps_message_put_text(&first->peer->out, (struct ps_message){.type = PS_NOTICE}, text);
 	barrier->warn_at_ns = ps_after(scheduler->now_ns, waited_ns + scheduler->config.slow_warning_ns);
 }

@@ -61,8 +61,7 @@ static void release_workers(struct ps_scheduler *scheduler)
 {
 	struct ps_peer *peer;
 
-	PS_FOREACH_NODE(peer, scheduler)
-	{
+	PS_FOREACH_NODE (peer, scheduler) {
 		if (peer->holding)
 			ps_message_put(&peer->out, &(struct ps_message){.type = PS_RELEASE});
 		peer->holding = peer->owes_checkpoint = false;
@@ -106,8 +105,7 @@ static void hold_workers(struct ps_scheduler *scheduler)
 	struct ps_peer *peer;
 
 	scheduler->cut.phase = PS_CUT_HOLDING;
-	PS_FOREACH_NODE(peer, scheduler)
-	{
+	PS_FOREACH_NODE (peer, scheduler) {
 		peer->holding = peer->roles & TIL_PS_WORKER && peer->has_hosts;
 		if (peer->holding)
 			owe(scheduler, peer, &(struct ps_message){.type = PS_HOLD, .id = scheduler->cut.attempt});
@@ -121,9 +119,9 @@ static void advance_workers(struct ps_scheduler *scheduler)
 	scheduler->cut.phase = PS_CUT_ADVANCING;
 	if (!scheduler->registry.has_sync)
 		scheduler->cut.step = TIL_NEVER;
-	PS_FOREACH_NODE(peer, scheduler)
-	if (peer->holding && peer->roles & TIL_PS_WORKER)
-		owe(scheduler, peer, &(struct ps_message){.type = PS_ADVANCE, .number = scheduler->cut.step});
+	PS_FOREACH_NODE (peer, scheduler)
+		if (peer->holding && peer->roles & TIL_PS_WORKER)
+			owe(scheduler, peer, &(struct ps_message){.type = PS_ADVANCE, .number = scheduler->cut.step});
 }
 
 /* The positions are copied now: a worker may report a later one while the files are written. */
@@ -161,8 +159,7 @@ static void cut_hosts(struct ps_scheduler *scheduler)
 		return;
 	}
 	scheduler->cut.phase = PS_CUT_CUTTING;
-	PS_FOREACH_NODE(peer, scheduler)
-	{
+	PS_FOREACH_NODE (peer, scheduler) {
 		if (!peer->own_shards)
 			continue;
 		owe(scheduler, peer, &(struct ps_message){.type = PS_CUT, .number = scheduler->disk.summary.number});

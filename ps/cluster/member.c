@@ -96,7 +96,8 @@ static void leave_mark(const struct til_settings *settings, const char *mark, in
 	char path[PS_PATH_SIZE];
 
 	/* It fails harmlessly under any other launcher, which makes no such folder. */
-	if (*dir && snprintf(path, sizeof(path), number < 0 ? "%s/marks/%s" : "%s/marks/%s-%d", dir, mark, number) < PS_PATH_SIZE)
+	if (*dir && snprintf(path, sizeof(path), number < 0 ? "%s/marks/%s" : "%s/marks/%s-%d", dir, mark, number) <
+	                    PS_PATH_SIZE)
 		mknod(path, S_IFREG | 0600, 0);
 }
 

@@ -39,8 +39,7 @@ static void change_seat(struct ps_scheduler *scheduler, uint32_t rank, enum ps_s
 	else
 		scheduler->workers_present--;
 	scheduler->workers_left += state == PS_SEAT_LEFT;
-	PS_FOREACH_NODE(peer, scheduler)
-	{
+	PS_FOREACH_NODE (peer, scheduler) {
 		bool is_host = peer->own_shards;
 
 		if (peer->started)
@@ -135,8 +134,8 @@ void ps_presence_gone(struct ps_scheduler *scheduler, struct ps_peer *peer, cons
 	if (scheduler->phase == PS_JOB_RUNNING && peer->roles & TIL_PS_WORKER && peer->started)
 		bury_worker(scheduler, peer, how);
 	if (scheduler->phase == PS_JOB_ENDED && peer->server_rank >= 0)
-		PS_FOREACH_NODE(other, scheduler)
-	tell_presence(other, TIL_PS_SERVER, (uint32_t)peer->server_rank, PS_WORKER_LEFT, false);
+		PS_FOREACH_NODE (other, scheduler)
+			tell_presence(other, TIL_PS_SERVER, (uint32_t)peer->server_rank, PS_WORKER_LEFT, false);
 	if (scheduler->phase == PS_JOB_RUNNING || scheduler->phase == PS_JOB_ENDED)
 		ps_barriers_review(scheduler);
 }

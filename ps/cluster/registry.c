@@ -35,7 +35,7 @@ static struct ps_registered_table *find(const struct ps_registry *registry, cons
 }
 
 static int add(struct ps_registry *registry, const struct ps_table_spec *spec, const char *owner,
-	       struct ps_registered_table **result)
+               struct ps_registered_table **result)
 {
 	if (registry->names == PS_MAX_TABLES)
 		return til_fail(-ENOSPC, "a job has at most %u tables; put several tensors in one", PS_MAX_TABLES);
@@ -102,17 +102,17 @@ void ps_registry_load_unopened(struct ps_scheduler *scheduler)
 }
 
 static int agree(struct ps_scheduler *scheduler, const struct ps_peer *peer, const struct ps_table_spec *spec,
-		 struct ps_registered_table **result)
+                 struct ps_registered_table **result)
 {
 	struct ps_registered_table *table = *result = find(&scheduler->registry, spec->name);
 	char owner[PS_NAME_SIZE];
 
 	snprintf(owner, sizeof(owner), "%s %d", peer->worker_rank >= 0 ? "worker" : "server",
-		 peer->worker_rank >= 0 ? peer->worker_rank : peer->server_rank);
+	         peer->worker_rank >= 0 ? peer->worker_rank : peer->server_rank);
 	if (table && table->ordered)
 		return ps_spec_compare(&table->spec, table->owner, spec, owner);
 	int status = table ? ps_spec_compare_stored(&table->spec, table->owner, spec, owner)
-			   : add(&scheduler->registry, spec, owner, result);
+	                   : add(&scheduler->registry, spec, owner, result);
 
 	if (status || !*result)
 		return status;
@@ -141,8 +141,8 @@ bool ps_registry_open(struct ps_scheduler *scheduler, struct ps_peer *peer, cons
 		ps_peer_reply(peer, message->id, table->restored, table->id, "");
 		return true;
 	}
-	struct ps_waiter *waiter =
-		ps_waiters_add(scheduler, &scheduler->registry.waiters, peer, message->id, scheduler->config.timeout_ns);
+	struct ps_waiter *waiter = ps_waiters_add(scheduler, &scheduler->registry.waiters, peer, message->id,
+	                                          scheduler->config.timeout_ns);
 
 	if (waiter)
 		waiter->table = table->id;

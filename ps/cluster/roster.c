@@ -49,8 +49,7 @@ static int assign_ranks(struct ps_scheduler *scheduler, unsigned role, uint32_t 
 	struct ps_peer *peer;
 	uint32_t next = 0;
 
-	PS_FOREACH_NODE(peer, scheduler)
-	{
+	PS_FOREACH_NODE (peer, scheduler) {
 		if (!(peer->roles & role) || peer->asked_rank == PS_ANY_RANK)
 			continue;
 		if (peer->asked_rank >= count)
@@ -58,8 +57,7 @@ static int assign_ranks(struct ps_scheduler *scheduler, unsigned role, uint32_t 
 			                count);
 		taken[peer->asked_rank] = true;
 	}
-	PS_FOREACH_NODE(peer, scheduler)
-	{
+	PS_FOREACH_NODE (peer, scheduler) {
 		uint32_t rank = peer->asked_rank;
 
 		if (!(peer->roles & role))
@@ -126,8 +124,7 @@ static int seat_everyone(struct ps_scheduler *scheduler)
 {
 	struct ps_peer *peer;
 
-	PS_FOREACH_NODE(peer, scheduler)
-	{
+	PS_FOREACH_NODE (peer, scheduler) {
 		scheduler->worker_count += !!(peer->roles & TIL_PS_WORKER);
 		scheduler->unstarted++;
 	}
@@ -143,8 +140,8 @@ static int seat_everyone(struct ps_scheduler *scheduler)
 		status = assign_ranks(scheduler, TIL_PS_SERVER, scheduler->config.servers);
 	if (status)
 		return status;
-	PS_FOREACH_NODE(peer, scheduler)
-	rename_node(scheduler, peer);
+	PS_FOREACH_NODE (peer, scheduler)
+		rename_node(scheduler, peer);
 	return assign_shards(scheduler);
 }
 
@@ -153,8 +150,7 @@ static void survey_hosts(const struct ps_scheduler *scheduler, const struct ps_p
 	const struct ps_peer *other;
 
 	welcome->one_machine = welcome->membership.one_host = true;
-	PS_FOREACH_NODE(other, scheduler)
-	{
+	PS_FOREACH_NODE (other, scheduler) {
 		bool same_machine = !strcmp(other->machine, peer->machine);
 
 		/* A scheduler of its own moves no data, so it may be anywhere. */
@@ -206,8 +202,8 @@ static void welcome_everyone(struct ps_scheduler *scheduler)
 
 	scheduler->phase = PS_JOB_STARTING;
 	scheduler->start_deadline_ns = ps_after(scheduler->now_ns, scheduler->config.join_timeout_ns);
-	PS_FOREACH_NODE(peer, scheduler)
-	welcome_node(scheduler, peer, false);
+	PS_FOREACH_NODE (peer, scheduler)
+		welcome_node(scheduler, peer, false);
 }
 
 void ps_roster_close(struct ps_scheduler *scheduler)
@@ -281,8 +277,8 @@ static void run(struct ps_scheduler *scheduler)
 
 	scheduler->phase = PS_JOB_RUNNING;
 	scheduler->cut.timer_ns = ps_after(scheduler->now_ns, scheduler->config.checkpoints.every_ns);
-	PS_FOREACH_NODE(peer, scheduler)
-	ps_roster_send_hosts(scheduler, peer);
+	PS_FOREACH_NODE (peer, scheduler)
+		ps_roster_send_hosts(scheduler, peer);
 	ps_registry_note_restored(scheduler);
 }
 

@@ -99,8 +99,8 @@ void ps_scheduler_broadcast(struct ps_scheduler *scheduler, const struct ps_mess
 {
 	struct ps_peer *peer;
 
-	PS_FOREACH_NODE(peer, scheduler)
-	ps_message_put(&peer->out, message);
+	PS_FOREACH_NODE (peer, scheduler)
+		ps_message_put(&peer->out, message);
 }
 
 void ps_scheduler_fail(struct ps_scheduler *scheduler, int status, const char *format, ...)

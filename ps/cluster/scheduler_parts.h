@@ -96,7 +96,7 @@ struct ps_registered_table {
 	uint32_t hosts_to_answer;
 	uint32_t refusals;
 	bool restored;
-	bool ordered; /* From the hosts. It has no id before. */
+	bool ordered;   /* From the hosts. It has no id before. */
 	bool withdrawn; /* No host could make it, so its name is free again. */
 	int status;
 	char *why;
@@ -106,7 +106,7 @@ struct ps_registry {
 	struct ps_registered_table **tables; /* By id. */
 	uint32_t count;
 	uint32_t names; /* Ever added. */
-	void *by_name; /* A tsearch() tree. */
+	void *by_name;  /* A tsearch() tree. */
 	struct ps_waiters waiters;
 	uint32_t restoring;
 	bool has_sync;

@@ -106,8 +106,7 @@ struct ps_rank_list ps_list_nodes(struct ps_scheduler *scheduler,
 	struct ps_rank_list list = {""};
 	struct ps_peer *peer;
 
-	PS_FOREACH_NODE(peer, scheduler)
-	{
+	PS_FOREACH_NODE (peer, scheduler) {
 		if (!listed(peer, context))
 			continue;
 		if (peer->worker_rank >= 0)

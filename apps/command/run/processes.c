@@ -11,7 +11,10 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { EXIT_NOT_STARTED = 127, KILL_PATIENCE_MS = 10000 };
+enum {
+	EXIT_NOT_STARTED = 127,
+	KILL_PATIENCE_MS = 10000
+};
 
 static const char *role_name(enum til_ps_role role)
 {
@@ -65,7 +68,8 @@ static void export_share_of_cores(const struct job *job, const struct process *p
 	char share[512] = "";
 
 	unsetenv("TILLITE_CORES");
-	if (process->role == TIL_PS_SCHEDULER || first + wanted > expand_cores(til_settings_text(job->settings, "cores"), cores))
+	if (process->role == TIL_PS_SCHEDULER ||
+	    first + wanted > expand_cores(til_settings_text(job->settings, "cores"), cores))
 		return;
 	for (int i = 0; i < wanted; i++)
 		snprintf(share + strlen(share), sizeof(share) - strlen(share), i ? ",%ld" : "%ld", cores[first + i]);
@@ -153,8 +157,8 @@ int process_start(const struct job *job, struct process *process)
 	process->running = !error;
 	process->signalled = false;
 	if (error)
-		return til_fail(-error, "cannot start %s: %s", runs_command(job, process) ? job->command[0] : "tillite-server",
-				strerror(error));
+		return til_fail(-error, "cannot start %s: %s",
+		                runs_command(job, process) ? job->command[0] : "tillite-server", strerror(error));
 	return 0;
 }
 

@@ -7,7 +7,10 @@
 #include <string.h>
 #include <sys/prctl.h>
 
-enum { MOST_PROCESSES = 4096, MOST_RESTARTS = 1000000 };
+enum {
+	MOST_PROCESSES = 4096,
+	MOST_RESTARTS = 1000000
+};
 
 static void print_help(void)
 {
@@ -30,7 +33,7 @@ static int read_count(const char *flag, const char *text, int least, int most, i
 
 	if (!text || end == text || *end || value < least || value > most)
 		return til_fail(-EINVAL, "%s needs a whole number from %d to %d, not \"%s\"", flag, least, most,
-				text ? text : "");
+		                text ? text : "");
 	*count = (int)value;
 	return 0;
 }

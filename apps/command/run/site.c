@@ -11,7 +11,10 @@
 #include <unistd.h>
 
 /* The path of a socket inside has to fit in 108 bytes. */
-enum { LONGEST_PARENT = 40, OPEN_FOLDERS = 8 };
+enum {
+	LONGEST_PARENT = 40,
+	OPEN_FOLDERS = 8
+};
 
 static const char *choose_parent(const struct til_settings *settings)
 {
@@ -42,8 +45,8 @@ static int make_folder(struct job *job, struct site *site)
 
 	snprintf(path, sizeof(path), "%s/tillite-XXXXXX", parent);
 	if (!mkdtemp(path) || !realpath(path, site->folder))
-		return til_fail(-errno, "cannot make a folder in %s: %s; choose another place with --runtime-dir", parent,
-				strerror(errno));
+		return til_fail(-errno, "cannot make a folder in %s: %s; choose another place with --runtime-dir",
+		                parent, strerror(errno));
 	site_clear(site);
 	return til_settings_set(job->settings, "runtime-dir", site->folder);
 }
@@ -59,7 +62,8 @@ static int hold_port(int *holder, char port[8])
 	if (*holder < 0 || bind(*holder, (struct sockaddr *)&address, size) ||
 	    setsockopt(*holder, SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on)) ||
 	    getsockname(*holder, (struct sockaddr *)&address, &size))
-		return til_fail(-errno, "cannot get a port on 127.0.0.1: %s; is the loopback interface up?", strerror(errno));
+		return til_fail(-errno, "cannot get a port on 127.0.0.1: %s; is the loopback interface up?",
+		                strerror(errno));
 	snprintf(port, 8, "%u", ntohs(address.sin_port));
 	return 0;
 }

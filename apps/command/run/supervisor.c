@@ -12,7 +12,11 @@
 #define SIGTERM_PATIENCE_NS (30 * SECOND_NS)
 #define MARK_POLL_NS (SECOND_NS / 10)
 
-enum { EXIT_BY_SIGNAL = 128, EXIT_NOT_RUNNABLE = 126, EXIT_NOT_FOUND = 127 };
+enum {
+	EXIT_BY_SIGNAL = 128,
+	EXIT_NOT_RUNNABLE = 126,
+	EXIT_NOT_FOUND = 127
+};
 
 struct supervisor {
 	const struct job *job;
@@ -108,7 +112,8 @@ static void carry_on_without(struct supervisor *supervisor, struct process *proc
 /* Survivors exit with an error of their own, and may be reaped first. */
 static void blame(struct supervisor *supervisor, const struct process *process)
 {
-	if (!supervisor->culprit || (WIFSIGNALED(process->wait_status) && !WIFSIGNALED(supervisor->culprit->wait_status)))
+	if (!supervisor->culprit ||
+	    (WIFSIGNALED(process->wait_status) && !WIFSIGNALED(supervisor->culprit->wait_status)))
 		supervisor->culprit = process;
 }
 
@@ -128,9 +133,10 @@ static void on_end(struct supervisor *supervisor, struct process *process)
 	} else {
 		blame(supervisor, process);
 		/* Until some worker has started to join, none has anything to report. */
-		end_after(supervisor, site_has_mark(supervisor->site, "joining") || count_running(supervisor, TIL_PS_WORKER)
-					      ? GRACE_NS
-					      : 0);
+		end_after(supervisor,
+		          site_has_mark(supervisor->site, "joining") || count_running(supervisor, TIL_PS_WORKER)
+		                  ? GRACE_NS
+		                  : 0);
 	}
 }
 
@@ -156,7 +162,8 @@ static void on_sigterm(struct supervisor *supervisor)
 	const struct job *job = supervisor->job;
 	uint64_t saving_ns = (uint64_t)til_settings_number(job->settings, "checkpoint-timeout");
 
-	if (job->servers && !job->ps_lite && site_has_mark(supervisor->site, "formed") && supervisor->processes[0].running) {
+	if (job->servers && !job->ps_lite && site_has_mark(supervisor->site, "formed") &&
+	    supervisor->processes[0].running) {
 		signal_process(&supervisor->processes[0], SIGTERM);
 		return;
 	}
@@ -181,10 +188,12 @@ static void on_signal(struct supervisor *supervisor, const siginfo_t *info)
 	end_after(supervisor, first ? GRACE_NS / 2 : 0);
 }
 
-/* A process that ends well while the job has not formed leaves the others waiting for it. Returns when to look again. */
+/* A process that ends well while the job has not formed leaves the others waiting for it. Returns when to look again.
+ */
 static uint64_t check_for_absentee(struct supervisor *supervisor)
 {
-	if (!supervisor->finished_first || supervisor->kill_at_ns != TIL_NEVER || site_has_mark(supervisor->site, "formed"))
+	if (!supervisor->finished_first || supervisor->kill_at_ns != TIL_NEVER ||
+	    site_has_mark(supervisor->site, "formed"))
 		return TIL_NEVER;
 	if (site_has_mark(supervisor->site, "joining")) {
 		supervisor->culprit = supervisor->finished_first;
@@ -215,7 +224,8 @@ static void await_signal(struct supervisor *supervisor, uint64_t until_ns)
 	struct timespec timeout = {.tv_sec = (time_t)(wait_ns / SECOND_NS), .tv_nsec = (long)(wait_ns % SECOND_NS)};
 	siginfo_t info;
 
-	if (sigtimedwait(supervisor->signals, &info, until_ns == TIL_NEVER ? NULL : &timeout) > 0 && info.si_signo != SIGCHLD)
+	if (sigtimedwait(supervisor->signals, &info, until_ns == TIL_NEVER ? NULL : &timeout) > 0 &&
+	    info.si_signo != SIGCHLD)
 		on_signal(supervisor, &info);
 }
 
@@ -231,7 +241,8 @@ static void watch(struct supervisor *supervisor)
 		}
 		if (supervisor->kill_at_ns < until_ns)
 			until_ns = supervisor->kill_at_ns;
-		await_signal(supervisor, supervisor->terminate_at_ns < until_ns ? supervisor->terminate_at_ns : until_ns);
+		await_signal(supervisor,
+		             supervisor->terminate_at_ns < until_ns ? supervisor->terminate_at_ns : until_ns);
 		reap(supervisor);
 	}
 	kill_descendants();
@@ -266,7 +277,7 @@ static void report_culprit(const struct supervisor *supervisor, bool again)
 	process_describe_end(supervisor->culprit, text);
 	if (again)
 		til_log(TIL_LOG_WARNING, "%s%s; restarting the job (%d of %d)", text, detail, supervisor->restarts,
-			supervisor->job->restarts);
+		        supervisor->job->restarts);
 	else
 		til_log(TIL_LOG_ERROR, "%s%s", text, detail);
 }
@@ -286,14 +297,16 @@ static int run_attempts(struct supervisor *supervisor)
 
 		report_culprit(supervisor, again);
 		if (!again)
-			return WIFSIGNALED(status) ? EXIT_BY_SIGNAL + WTERMSIG(status) : status ? WEXITSTATUS(status) : EXIT_FAILURE;
+			return WIFSIGNALED(status) ? EXIT_BY_SIGNAL + WTERMSIG(status)
+			       : status            ? WEXITSTATUS(status)
+			                           : EXIT_FAILURE;
 	}
 }
 
 int supervise(const struct job *job, const struct site *site, const sigset_t *signals)
 {
 	struct supervisor supervisor = {
-		.job = job, .site = site, .signals = signals, .count = job->ps_lite + job->servers + job->workers};
+	        .job = job, .site = site, .signals = signals, .count = job->ps_lite + job->servers + job->workers};
 
 	supervisor.processes = calloc((size_t)supervisor.count, sizeof(*supervisor.processes));
 	if (!supervisor.processes) {
