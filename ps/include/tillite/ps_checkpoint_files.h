@@ -1,0 +1,86 @@
+/**
+ * @file Reading checkpoints from disk, outside any job.
+ *
+ * Errors: -ENOENT there is no such checkpoint; -EBADMSG a file is damaged, and til_last_error() names it; -ENOTSUP a
+ * later release wrote it. An open checkpoint may be read by several threads at once.
+ * The structs here belong to the checkpoint, last until it is closed, and may gain members at their ends.
+ */
+#ifndef TILLITE_PS_CHECKPOINT_FILES_H
+#define TILLITE_PS_CHECKPOINT_FILES_H
+
+#include <tillite/ps.h>
+
+TIL_BEGIN_DECLS
+
+/** One checkpoint. */
+struct til_ps_saved;
+
+struct til_ps_saved_info {
+	const char *folder;
+	uint64_t number;
+	uint64_t step;
+	int64_t time; /**< When it was finished, in seconds since 1970. */
+	uint64_t bytes;
+	uint32_t worker_count;
+	uint32_t shard_count;
+	uint32_t table_count;
+};
+
+struct til_ps_saved_table {
+	const struct til_ps_table_options *options; /**< As it was opened, with its name. */
+	uint64_t steps;                             /**< Of its optimizer. */
+	double learning_rate;                       /**< The latest. */
+	uint32_t tensor_count;
+};
+
+/**
+ * A table's first tensor is "values". Its optimizer's state follows, under torch.optim's names. A sparse table's
+ * last is "ids", as int64; its rows come in no particular order, but in the same one in each tensor.
+ */
+struct til_ps_saved_tensor {
+	const char *name;
+	enum til_ps_type type; /**< float32 for a table of 16-bit floats. */
+	uint32_t dimension_count;
+	uint64_t shape[2];
+	uint64_t bytes;
+};
+
+/** The numbers of the finished checkpoints in @p dir, oldest first, in an array to free(). */
+TIL_API int til_ps_saved_list(const char *dir, uint64_t **numbers, size_t *count);
+/**
+ * Read and check a checkpoint's manifest.
+ * @param path   A job's `checkpoint-dir`, or the folder of one checkpoint.
+ * @param number Which checkpoint of a `checkpoint-dir`; 0 for the newest.
+ */
+TIL_API int til_ps_saved_open(const char *path, uint64_t number, struct til_ps_saved **saved);
+TIL_API void til_ps_saved_close(struct til_ps_saved *saved);
+
+TIL_API const struct til_ps_saved_info *til_ps_saved_info(const struct til_ps_saved *saved);
+/** Tables are in the order of their names. NULL past the last. */
+TIL_API const struct til_ps_saved_table *til_ps_saved_table(const struct til_ps_saved *saved, uint32_t table);
+TIL_API const struct til_ps_saved_tensor *til_ps_saved_tensor(const struct til_ps_saved *saved, uint32_t table,
+                                                              uint32_t tensor);
+/** What worker @p rank last gave til_ps_step(). @return Its size; 0 if there is none. */
+TIL_API size_t til_ps_saved_position(const struct til_ps_saved *saved, uint32_t rank, const void **position);
+
+/** Join one tensor from every shard's file into @p to, checking its checksums. @p bytes must be the tensor's. */
+TIL_API int til_ps_saved_read(const struct til_ps_saved *saved, uint32_t table, uint32_t tensor, void *to,
+                              size_t bytes);
+/** Check every byte of every file. */
+TIL_API int til_ps_saved_verify(const struct til_ps_saved *saved);
+
+enum til_ps_export_flags {
+	TIL_PS_EXPORT_OPTIMIZER = 1 << 0, /**< Include the optimizers' state. */
+};
+
+/**
+ * Write the tables to one safetensors file, which appears whole or not at all. A dense table's values take its name;
+ * every other tensor is called TABLE/TENSOR.
+ * @param tables The names of those to write, ended by NULL. NULL for all.
+ */
+TIL_API int til_ps_saved_export(const struct til_ps_saved *saved, const char *file, const char *const *tables,
+                                unsigned flags);
+
+TIL_END_DECLS
+
+#endif
