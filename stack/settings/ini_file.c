@@ -16,24 +16,25 @@ struct reading {
 	const char *path;
 	const char *rest; /* The text not yet given to inih. */
 	int line;
+	bool commented; /* The line ended in a comment. */
 	int error;
 	int *line_of; /* For each setting, where it was last set. */
 	ini_entry_fn *entry;
 	void *context;
 };
 
-static const char *skip_blanks(const char *text)
+/* Byte-order marks, also where files were joined, and the no-break spaces of text copied from a web page. */
+static void blank_invisible_characters(char *text)
 {
-	for (;;) {
-		if (*text == ' ' || *text == '\t')
-			text++;
-		else if (!strncmp(text, "\xc2\xa0", 2)) /* A no-break space, as web pages indent with. */
-			text += 2;
-		else if (!strncmp(text, "\xef\xbb\xbf", 3)) /* A byte-order mark, also where files were joined. */
-			text += 3;
-		else
-			return text;
+	char *to = text;
+
+	for (const char *from = text; *from; to++) {
+		int invisible = !strncmp(from, "\xc2\xa0", 2) ? 2 : !strncmp(from, "\xef\xbb\xbf", 3) ? 3 : 0;
+
+		*to = (char)(invisible ? ' ' : *from);
+		from += invisible ? invisible : 1;
 	}
+	*to = '\0';
 }
 
 /* The length without a comment that starts after a blank, outside quotes. */
@@ -60,11 +61,12 @@ static char *next_line(char *line, int room, void *context)
 
 	if (!*reading->rest || reading->error)
 		return NULL;
-	const char *start = skip_blanks(reading->rest);
+	const char *start = reading->rest + strspn(reading->rest, " \t");
 	const char *end = start + strcspn(start, "\r\n");
 	size_t length = length_before_comment(start, end - start < SETTING_VALUE_MAX ? end - start : SETTING_VALUE_MAX);
 
 	reading->line++;
+	reading->commented = start + length + strspn(start + length, " \t") < end;
 	reading->rest = end + (!strncmp(end, "\r\n", 2) ? 2 : *end != '\0');
 	if (length + 2 > (size_t)room) {
 		reading->error = til_fail(-EINVAL,
@@ -106,6 +108,12 @@ static int take_entry(struct reading *reading, const char *section, const char *
 	if (*line && !setting->accumulates)
 		return til_fail(-EINVAL, "%s: %s was already set on line %d; keep one", place, setting->name, *line);
 	*line = reading->line;
+	if (!length && reading->commented)
+		return til_fail(-EINVAL,
+		                "%s: a comment stands where the value should; quote the value, or remove the line",
+		                place);
+	if (!strncmp(value, "\xe2\x80\x9c", 3) || !strncmp(value, "\xe2\x80\x98", 3))
+		return til_fail(-EINVAL, "%s: the value has curly quotes; use straight ones", place);
 	if (opens_quote && !strchr(value + 1, value[0]))
 		return til_fail(-EINVAL, "%s: the quote is not closed, or holds \" ;\", which starts a comment", place);
 	if (opens_quote && value[length - 1] == value[0])
@@ -138,6 +146,7 @@ static int read_text(const char *path, char *text)
 	if (memchr(text, '\0', length))
 		return til_fail(-EINVAL, "%s is UTF-16 or not text; save it as UTF-8", path);
 	text[length] = '\0';
+	blank_invisible_characters(text);
 	return 0;
 }
 

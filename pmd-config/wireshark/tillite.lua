@@ -1,0 +1,144 @@
+-- Wireshark dissector for tillite's parameter-server messages, which ps/protocol/message.h lays out.
+-- Use it with `tshark -X lua_script:tillite.lua`, or copy it to ~/.local/lib/wireshark/plugins/.
+
+local tillite = Proto("tillite", "tillite parameter server")
+
+local MAGIC, HEAD_BYTES = 0xb5, 32
+local DENSE, ROWS, RATE, COLLECTIVE, CALL, PUT, TAKE, REPLY, MORE, WAITING = 1, 2, 3, 4, 5, 6, 7, 0x80, 0x81, 0x82
+local PUSH, PULL, SET, STREAMED, WINDOW, PARTS = 1, 2, 4, 8, 16, 32
+
+local operations = {
+    [DENSE] = "dense", [ROWS] = "rows", [RATE] = "rate", [COLLECTIVE] = "collective", [CALL] = "call",
+    [PUT] = "put", [TAKE] = "take", [REPLY] = "reply", [MORE] = "more", [WAITING] = "waiting",
+}
+local targets = {
+    [DENSE] = "table", [ROWS] = "table", [RATE] = "table", [COLLECTIVE] = "number", [CALL] = "service",
+    [PUT] = "to", [TAKE] = "from",
+}
+local collectives = { [0] = "allreduce", "broadcast", "allgather" }
+-- The opcodes that begin a SEND: first, only, and only with immediate data.
+local starts_send = { [0x00] = true, [0x04] = true, [0x05] = true }
+
+local fields = {
+    op = ProtoField.uint8("tillite.op", "Operation", base.DEC, operations),
+    flags = ProtoField.uint8("tillite.flags", "Flags", base.HEX),
+    push = ProtoField.bool("tillite.push", "Push", 8, nil, PUSH),
+    pull = ProtoField.bool("tillite.pull", "Pull", 8, nil, PULL),
+    set = ProtoField.bool("tillite.set", "Set", 8, nil, SET),
+    streamed = ProtoField.bool("tillite.streamed", "Body follows in RDMA WRITEs", 8, nil, STREAMED),
+    has_window = ProtoField.bool("tillite.has_window", "Names a window", 8, nil, WINDOW),
+    has_parts = ProtoField.bool("tillite.has_parts", "Has parts", 8, nil, PARTS),
+    status = ProtoField.uint8("tillite.status", "Status (errno)"),
+    request = ProtoField.uint32("tillite.request", "Request"),
+    target = ProtoField.uint32("tillite.target", "Target"),
+    round = ProtoField.uint32("tillite.round", "Round"),
+    bytes = ProtoField.uint64("tillite.bytes", "Bytes of body"),
+    count = ProtoField.uint64("tillite.count", "Count"),
+    rate = ProtoField.double("tillite.rate", "Learning rate"),
+    address = ProtoField.uint64("tillite.window.address", "Window address", base.HEX),
+    rkey = ProtoField.uint32("tillite.window.rkey", "Window key", base.HEX),
+    length = ProtoField.uint64("tillite.collective.length", "Length of the result"),
+    kind = ProtoField.uint8("tillite.collective.kind", "Collective", base.DEC, collectives),
+    type = ProtoField.uint8("tillite.collective.type", "Element type"),
+    reduction = ProtoField.uint8("tillite.collective.reduction", "Reduction"),
+    root = ProtoField.uint32("tillite.collective.root", "Root"),
+    part = ProtoField.uint64("tillite.part", "Bytes of part"),
+    sentence = ProtoField.string("tillite.sentence", "Sentence"),
+    body = ProtoField.bytes("tillite.body", "Body"),
+}
+tillite.fields = fields
+
+local opcode = Field.new("infiniband.bth.opcode")
+
+local function has(flags, flag)
+    return math.floor(flags / flag) % 2 == 1
+end
+
+local function add_head(tree, buffer, op)
+    tree:add(fields.op, buffer(1, 1))
+    local flags = tree:add(fields.flags, buffer(2, 1))
+    for _, name in ipairs({ "push", "pull", "set", "streamed", "has_window", "has_parts" }) do
+        flags:add(fields[name], buffer(2, 1))
+    end
+    tree:add(fields.status, buffer(3, 1))
+    tree:add_le(fields.request, buffer(4, 4))
+    tree:add_le(fields.target, buffer(8, 4))
+    tree:add_le(fields.round, buffer(12, 4))
+    tree:add_le(fields.bytes, buffer(16, 8))
+    tree:add_le(op == RATE and fields.rate or fields.count, buffer(24, 8))
+end
+
+-- Returns where the body starts. A short snap length may have cut the extensions off.
+local function add_extensions(tree, buffer, op, flags)
+    local at = HEAD_BYTES
+    local function extension(size, layout)
+        if at + size <= buffer:len() then
+            for _, member in ipairs(layout) do
+                tree:add_le(fields[member[1]], buffer(at + member[2], member[3]))
+            end
+        end
+        at = at + size
+    end
+    if has(flags, WINDOW) then
+        extension(16, { { "address", 0, 8 }, { "rkey", 8, 4 } })
+    end
+    if op == COLLECTIVE then
+        extension(16, { { "length", 0, 8 }, { "kind", 8, 1 }, { "type", 9, 1 }, { "reduction", 10, 1 }, { "root", 12, 4 } })
+    end
+    if has(flags, PARTS) then
+        extension(32, { { "part", 0, 8 }, { "part", 8, 8 }, { "part", 16, 8 }, { "part", 24, 8 } })
+    end
+    return at
+end
+
+local function summary(buffer, op, flags)
+    local words = { operations[op] }
+    local function say(format, value)
+        words[#words + 1] = format:format(value)
+    end
+    if op == DENSE or op == ROWS then
+        local verb = has(flags, SET) and "set" or has(flags, PUSH) and "push" or nil
+        say("%s", verb and has(flags, PULL) and verb .. "-pull" or verb or "pull")
+    end
+    say("#%.0f", buffer(4, 4):le_uint())
+    if targets[op] then
+        say(targets[op] .. " %.0f", buffer(8, 4):le_uint())
+    end
+    if op == DENSE or op == ROWS then
+        say("round %.0f", buffer(12, 4):le_uint())
+    end
+    if op == ROWS then
+        say("%s ids", tostring(buffer(24, 8):le_uint64()))
+    end
+    say("%s bytes", tostring(buffer(16, 8):le_uint64()))
+    if buffer(3, 1):uint() ~= 0 then
+        say("failed with errno %d", buffer(3, 1):uint())
+    end
+    return table.concat(words, " ")
+end
+
+local function dissect(buffer, pinfo, root)
+    local bth = opcode()
+    if not bth or not starts_send[bth.value] or buffer:len() < HEAD_BYTES or buffer(0, 1):uint() ~= MAGIC then
+        return false
+    end
+    local op, flags = buffer(1, 1):uint(), buffer(2, 1):uint()
+    if not operations[op] then
+        return false
+    end
+    local text = summary(buffer, op, flags)
+    local tree = root:add(tillite, buffer(), "tillite: " .. text)
+    add_head(tree, buffer, op)
+    local at = add_extensions(tree, buffer, op, flags)
+    local length = math.min(buffer:len() - at, buffer(16, 8):le_uint64():tonumber())
+    if length > 0 and not has(flags, STREAMED) then
+        local in_words = op == WAITING or buffer(3, 1):uint() ~= 0
+        tree:add(in_words and fields.sentence or fields.body, buffer(at, length))
+    end
+    pinfo.cols.protocol = "tillite"
+    pinfo.cols.info = text
+    pinfo.cols.info:fence()
+    return true
+end
+
+tillite:register_heuristic("infiniband.payload", dissect)
