@@ -9,8 +9,7 @@ static struct ps_route *routes_end(const struct ps_worker *worker)
 	return worker->routes + (size_t)2 * worker->options.shard_count;
 }
 
-int ps_worker_create(const struct ps_worker_options *options, const struct ps_shard_address *shards,
-                     struct ps_worker **created)
+int ps_worker_create(const struct ps_worker_options *options, struct ps_worker **created)
 {
 	struct ps_worker *worker = calloc(1, sizeof(*worker));
 	struct ps_shard_address *addresses = calloc(options->shard_count, sizeof(*addresses));
@@ -23,7 +22,7 @@ int ps_worker_create(const struct ps_worker_options *options, const struct ps_sh
 		return til_fail(-ENOMEM, "out of memory for a worker");
 	}
 	worker->options = *options;
-	worker->shards = memcpy(addresses, shards, options->shard_count * sizeof(*shards));
+	worker->shards = addresses;
 	worker->routes = routes;
 	worker->next_deadline_ns = TIL_NEVER;
 	worker->steps.count = options->first_step;
@@ -61,6 +60,11 @@ void ps_worker_destroy(struct ps_worker *worker)
 	free(worker->routes);
 	free(worker->shards);
 	free(worker);
+}
+
+void ps_worker_set_shards(struct ps_worker *worker, const struct ps_shard_address *shards)
+{
+	memcpy(worker->shards, shards, worker->options.shard_count * sizeof(*shards));
 }
 
 int ps_worker_connect(struct ps_worker *worker, bool urgent, uint64_t timeout_ns)
@@ -200,6 +204,21 @@ int ps_worker_table(struct ps_worker *worker, uint32_t id, const struct ps_table
 	LIST_INSERT_HEAD(&worker->tables, table, link);
 	*opened = table;
 	return 0;
+}
+
+bool til_ps_table_restored(const struct til_ps_table *table)
+{
+	return table->restored;
+}
+
+void *ps_table_host(const struct til_ps_table *table)
+{
+	return table->host;
+}
+
+void *ps_request_host(const struct til_ps_request *request)
+{
+	return request->host;
 }
 
 int ps_worker_add_device_memory(struct ps_worker *worker, void *address, size_t bytes)

@@ -42,10 +42,11 @@ struct ps_worker_figures {
 	struct til_histogram latency;
 };
 
-int ps_worker_create(const struct ps_worker_options *options, const struct ps_shard_address *shards,
-                     struct ps_worker **worker);
+int ps_worker_create(const struct ps_worker_options *options, struct ps_worker **worker);
 /* Also destroys its channels, tables and requests. Call ps_worker_fail() first if any is running. */
 void ps_worker_destroy(struct ps_worker *worker);
+/* One for each shard, before connecting. */
+void ps_worker_set_shards(struct ps_worker *worker, const struct ps_shard_address *shards);
 /* Start the connections of one priority to every shard. */
 int ps_worker_connect(struct ps_worker *worker, bool urgent, uint64_t timeout_ns);
 bool ps_worker_is_connected(const struct ps_worker *worker);
@@ -66,6 +67,9 @@ int ps_worker_unheard_error(const struct ps_worker *worker);
 /* Gives the same table for the same id. */
 int ps_worker_table(struct ps_worker *worker, uint32_t id, const struct ps_table_spec *spec, bool restored,
                     struct til_ps_table **table);
+/* The context of the worker's options. */
+void *ps_table_host(const struct til_ps_table *table);
+void *ps_request_host(const struct til_ps_request *request);
 /* Memory that only the NIC may touch. */
 int ps_worker_add_device_memory(struct ps_worker *worker, void *address, size_t bytes);
 void ps_worker_remove_device_memory(struct ps_worker *worker, void *address);
@@ -82,7 +86,7 @@ void ps_request_discard(struct til_ps_request *request);
 bool ps_request_has_ended(const struct til_ps_request *request);
 /* Free an ended request and return its status, with its sentence. */
 int ps_request_collect(struct til_ps_request *request);
-/* Let go of a held request. If it still uses the caller's memory, the worker breaks with @why. */
+/* End it early. If it still uses the caller's memory, the worker breaks with @why. */
 void ps_request_cancel(struct til_ps_request *request, int error, const char *why);
 
 /* The next request whose callback is due. Run it, with no lock held, and then retire it. */

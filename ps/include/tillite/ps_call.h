@@ -55,6 +55,8 @@ enum til_ps_handler_kind {
 /** Set a service's handler, once. It owes each call one til_ps_reply() or til_ps_refuse(), now or later. */
 TIL_API int til_ps_handle(struct til_ps *ps, unsigned service, enum til_ps_handler_kind kind,
 			  til_ps_handler_fn *handler, void *context);
+/** How many more calls of @p service have arrived and wait for the handler thread. */
+TIL_API size_t til_ps_calls_waiting(struct til_ps *ps, unsigned service);
 /**
  * Answer, from any thread, and give up @p call. @p reply may be NULL, and may point into the call's own message.
  * @param sent Runs once the reply's memory is no longer needed, perhaps at once, and must not call the library but

@@ -1,0 +1,289 @@
+/* Building a node's ports, loops, shards and worker, and taking them down again. */
+#include "node/node.h"
+
+#include "transport/direct_transport.h"
+#include "transport/outbox.h"
+#include "transport/stack_transport.h"
+#include "verbs/verbs_transport.h"
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* What one lcore's receive ring is taken to hold, on a port that its workers share. */
+#define SHARED_RING_SLOTS 2048u
+
+_Static_assert(PS_TOKEN_SIZE == PS_TOKEN_BYTES, "the job's token goes whole into each hello");
+
+static uint64_t duration(const struct til_ps *ps, const char *name)
+{
+	return (uint64_t)til_settings_number(ps->settings, name);
+}
+
+static bool is_worker(const struct til_ps *ps)
+{
+	return ps->info->worker_rank >= 0;
+}
+
+static bool uses_verbs(const struct til_ps *ps)
+{
+	return is_worker(ps) && !strcmp(til_settings_text(ps->settings, "transport"), "verbs");
+}
+
+static int open_engine(struct til_ps *ps)
+{
+	char name[32];
+	struct til_engine_options options = {
+	        .size = sizeof(options),
+	        .settings = ps->settings,
+	        .name = name,
+	        .lcores = ps->loop_count,
+	        .busy_threads_on_host = ps->info->busy_threads_on_host,
+	};
+	int status;
+
+	snprintf(name, sizeof(name), "%s-%d", is_worker(ps) ? "worker" : "server", til_ps_rank(ps));
+	status = til_engine_open(&options, &ps->engine);
+	if (status)
+		ps->engine = NULL;
+	return status;
+}
+
+static void on_broken_connection(void *context, uint32_t rank, const char *why)
+{
+	struct til_ps *ps = ((struct ps_loop *)context)->host;
+	char sentence[TIL_ERROR_MAX];
+
+	snprintf(sentence, sizeof(sentence), "%s %d lost its connection to worker %u: %s",
+	         ps->info->server_rank >= 0 ? "server" : "worker",
+	         ps->info->server_rank >= 0 ? ps->info->server_rank : ps->info->worker_rank, rank, why);
+	if (ps->info->elastic)
+		til_log(TIL_LOG_DEBUG, "%s", sentence);
+	else
+		ps_member_fail(ps->member, sentence);
+}
+
+static int add_shard(struct til_ps *ps, uint32_t index)
+{
+	const struct ps_membership *info = ps->info;
+	struct ps_loop *loop = &ps->loops[index];
+	struct ps_shard_options options = {
+	        .index = info->first_shard + index,
+	        .count = info->shard_count,
+	        .worker_count = info->worker_count,
+	        .worker_capacity = info->worker_capacity,
+	        /* On one host each worker has a link, and so a ring, of its own. */
+	        .credits = ps_credit_share(SHARED_RING_SLOTS, info->one_host ? 1 : info->worker_count),
+	        .numa_node = til_lcore_numa_node(loop->lcore),
+	        .slow_ns = duration(ps, "slow-warning"),
+	        .message_max = PS_MAX_MESSAGE_BYTES,
+	        .context = loop,
+	        .broken = on_broken_connection,
+	        .called = index == 0 && info->server_rank >= 0 ? ps_node_take_call : NULL,
+	};
+	struct ps_acceptor acceptor;
+	int status;
+
+	memcpy(options.token, info->token, sizeof(options.token));
+	status = ps_shard_create(&options, &loop->shard);
+	if (status)
+		return status;
+	acceptor = ps_shard_acceptor(loop->shard);
+	status = ps_stack_transport_listen(loop->network, ps_service(index, info->own_shards), &acceptor);
+	if (!status && index == 0 && is_worker(ps))
+		status = ps_direct_transport_create(&acceptor, &loop->direct);
+	return status;
+}
+
+static int build_loop(struct til_ps *ps, uint32_t index)
+{
+	const struct ps_membership *info = ps->info;
+	struct ps_loop *loop = &ps->loops[index];
+	uint32_t peers = (info->own_shards ? info->worker_capacity : 0) + (is_worker(ps) ? info->shard_count : 0);
+	int status;
+
+	loop->host = ps;
+	if (!ps->engine)
+		return ps_verbs_transport_create(ps->settings, &loop->network);
+	loop->lcore = til_engine_lcore(ps->engine, index);
+	status = ps_stack_transport_create(til_lcore_stack(loop->lcore), 2 * peers, PS_MAX_CREDITS, &loop->network);
+	return !status && info->own_shards ? add_shard(ps, index) : status;
+}
+
+static int build_loops(struct til_ps *ps)
+{
+	uint32_t count = ps->info->own_shards ? ps->info->own_shards : 1;
+	int status = 0;
+
+	if (uses_verbs(ps) && ps->info->own_shards)
+		return til_fail(-EINVAL, "a worker on the verbs transport cannot host a shard; give the job a server");
+	ps->loops = calloc(count, sizeof(*ps->loops));
+	ps->snapshots = calloc(count, sizeof(struct ps_snapshot *));
+	if (!ps->loops || !ps->snapshots)
+		return til_fail(-ENOMEM, "out of memory");
+	ps->loop_count = count;
+	if (!uses_verbs(ps))
+		status = open_engine(ps);
+	for (uint32_t index = 0; !status && index < count; index++)
+		status = build_loop(ps, index);
+	return status;
+}
+
+static int reach(struct til_ps *ps, const struct ps_host *host, struct til_address *address)
+{
+	char text[TIL_CARD_MAX];
+	int status;
+
+	snprintf(text, sizeof(text), "%.*s", (int)strcspn(host->card, " "), host->card);
+	status = ps->engine ? til_engine_reach(ps->engine, host->card, duration(ps, "join-timeout"), address)
+	                    : til_address_parse(text, address);
+	return status ? til_fail(status, "cannot reach %s: %s", host->name, til_last_error()) : 0;
+}
+
+static int address_shards(struct til_ps *ps, const struct ps_host *host, struct ps_shard_address *shards)
+{
+	bool is_own = ps->info->own_shards && host->first_shard == ps->info->first_shard;
+	struct til_address peer = {0};
+	int status = is_own && host->shard_count == 1 ? 0 : reach(ps, host, &peer);
+
+	for (uint32_t index = 0; index < host->shard_count; index++)
+		shards[host->first_shard + index] = (struct ps_shard_address){
+		        .transport = is_own && index == 0 ? ps->loops->direct : ps->loops->network,
+		        .peer = peer,
+		        .service = ps_service(index, host->shard_count),
+		        .lcore = (uint16_t)index,
+		        .name = host->name,
+		};
+	return status;
+}
+
+static void on_broken_worker(void *context, const char *why)
+{
+	ps_member_fail(((struct til_ps *)context)->member, why);
+}
+
+static int create_worker(struct til_ps *ps)
+{
+	const struct ps_membership *info = ps->info;
+	struct ps_loop *loop = ps->loops;
+	struct ps_worker_options options = {
+	        .rank = (uint32_t)info->worker_rank,
+	        .worker_count = info->worker_count,
+	        .worker_capacity = info->worker_capacity,
+	        .shard_count = info->shard_count,
+	        .timeout_ns = duration(ps, "timeout"),
+	        .first_step = info->restored_step,
+	        .context = ps,
+	        .broken = on_broken_worker,
+	        .reached = ps_node_reached_step,
+	};
+	int status;
+
+	memcpy(options.token, info->token, sizeof(options.token));
+	status = ps_worker_create(&options, &loop->worker);
+	if (status)
+		return status;
+	ps->position_bytes = info->restored_position_bytes <= TIL_PS_POSITION_MAX ? info->restored_position_bytes : 0;
+	if (ps->position_bytes) {
+		memcpy(ps->position, info->restored_position, ps->position_bytes);
+		ps_worker_count_steps_by_hand(loop->worker);
+	}
+	return 0;
+}
+
+static int find_shards(struct til_ps *ps)
+{
+	uint32_t host_count;
+	const struct ps_host *hosts = ps_member_hosts(ps->member, &host_count);
+	struct ps_shard_address *shards = calloc(ps->info->shard_count, sizeof(*shards));
+	int status = 0;
+
+	ps->first_shards = calloc(host_count, sizeof(*ps->first_shards));
+	if (!shards || !ps->first_shards) {
+		free(shards);
+		return til_fail(-ENOMEM, "out of memory");
+	}
+	for (uint32_t host = 0; !status && host < host_count; host++) {
+		ps->first_shards[host] = hosts[host].first_shard;
+		status = address_shards(ps, &hosts[host], shards);
+	}
+	if (!status)
+		ps_worker_set_shards(ps->loops->worker, shards);
+	free(shards);
+	return status;
+}
+
+static bool is_connected(void *worker)
+{
+	return ps_worker_is_connected(worker);
+}
+
+static int connect_worker(struct til_ps *ps)
+{
+	struct ps_loop *loop = ps->loops;
+	int status = find_shards(ps);
+
+	if (status)
+		return status;
+	ps_loop_lock(loop);
+	if (loop->lcore)
+		til_lcore_receive(loop->lcore);
+	for (int urgent = 0; !status && urgent < 2; urgent++)
+		status = ps_worker_connect(loop->worker, urgent, duration(ps, "heartbeat-timeout"));
+	ps_loop_flush(loop);
+	ps_loop_unlock(loop);
+	return status ? status : ps_node_await(ps, is_connected, loop->worker, "the connections to the servers");
+}
+
+int ps_node_assemble(struct til_ps *ps)
+{
+	struct ps_member_events events = ps_node_events(ps);
+	int status = is_worker(ps) || ps->info->own_shards ? build_loops(ps) : 0;
+
+	if (!status && is_worker(ps))
+		status = create_worker(ps);
+	for (uint32_t index = 0; !status && index < ps->loop_count; index++)
+		status = ps_loop_start(&ps->loops[index]);
+	if (!status && ps->engine) {
+		status = til_engine_add_metrics(ps->engine, ps_node_report, ps);
+		ps->shows_metrics = !status;
+	}
+	if (!status)
+		status = ps_member_start(ps->member, ps->info->own_shards ? til_engine_card(ps->engine) : "", &events);
+	return !status && is_worker(ps) ? connect_worker(ps) : status;
+}
+
+static void dismantle_loop(struct ps_loop *loop)
+{
+	if (loop->worker)
+		ps_worker_destroy(loop->worker);
+	if (loop->shard)
+		ps_shard_destroy(loop->shard);
+	if (loop->direct)
+		loop->direct->ops->destroy(loop->direct);
+	if (loop->network)
+		loop->network->ops->destroy(loop->network);
+	/* The peers are told, rather than left to time out. */
+	if (loop->lcore)
+		til_lcore_transmit(loop->lcore);
+}
+
+void ps_node_dismantle(struct til_ps *ps)
+{
+	ps->closing = true;
+	ps_node_stop_handlers(ps);
+	for (uint32_t index = 0; index < ps->loop_count; index++)
+		ps_loop_stop(&ps->loops[index]);
+	if (ps->shows_metrics)
+		til_engine_remove_metrics(ps->engine, ps_node_report, ps);
+	ps_node_cancel_snapshots(ps);
+	ps_member_close(ps->member);
+	ps_node_free_snapshots(ps);
+	ps_node_drop_calls(ps);
+	for (uint32_t index = 0; index < ps->loop_count; index++)
+		dismantle_loop(&ps->loops[index]);
+	if (ps->engine)
+		til_engine_close(ps->engine);
+	free(ps->loops);
+	free(ps->snapshots);
+	free(ps->first_shards);
+}

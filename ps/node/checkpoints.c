@@ -1,0 +1,192 @@
+/* A node's part in a checkpoint: its worker comes to rest, and its shards are cut and written. */
+#include "node/node.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+static bool may_step(void *worker)
+{
+	return ps_worker_may_step(worker);
+}
+
+int til_ps_step(struct til_ps *ps, const void *position, size_t bytes)
+{
+	int status = ps_node_check(ps, TIL_PS_WORKER);
+	bool stepped = false;
+
+	if (!status && (bytes > TIL_PS_POSITION_MAX || (bytes && !position)))
+		return til_fail(-EINVAL, "a position is NULL, or longer than %d bytes", TIL_PS_POSITION_MAX);
+	while (!status && !stepped) {
+		struct ps_loop *loop = ps->loops;
+
+		ps_loop_lock(loop);
+		stepped = ps_worker_may_step(loop->worker);
+		if (stepped) {
+			ps_worker_step(loop->worker);
+			ps->position_bytes = bytes;
+			if (bytes)
+				memcpy(ps->position, position, bytes);
+			if (!ps_worker_may_step(loop->worker))
+				ps_loop_leave_to_thread(loop);
+		}
+		ps_loop_unlock(loop);
+		if (!stepped)
+			status = ps_node_await(ps, may_step, loop->worker, "a checkpoint to be cut");
+	}
+	return status;
+}
+
+size_t til_ps_restored_position(const struct til_ps *ps, const void **position)
+{
+	if (position)
+		*position = ps->info->restored_position;
+	return ps->info->restored_position_bytes;
+}
+
+int til_ps_checkpoint_begin(struct til_ps *ps)
+{
+	int status = ps_node_check(ps, 0);
+
+	return status ? status : ps_member_checkpoint_begin(ps->member);
+}
+
+int til_ps_checkpoint_wait(struct til_ps *ps)
+{
+	int status = ps_node_check(ps, 0);
+
+	return status ? status : ps_member_checkpoint_wait(ps->member);
+}
+
+int til_ps_checkpoint(struct til_ps *ps)
+{
+	int status = til_ps_barrier(ps);
+
+	if (!status)
+		status = til_ps_checkpoint_begin(ps);
+	return status ? status : til_ps_checkpoint_wait(ps);
+}
+
+void ps_node_reached_step(void *context, uint64_t step)
+{
+	struct til_ps *ps = context;
+
+	ps_member_checkpoint_reached(ps->member, step, ps->position, ps->position_bytes);
+}
+
+static uint64_t on_hold(void *context)
+{
+	struct ps_loop *loop = ((struct til_ps *)context)->loops;
+	uint64_t step;
+
+	ps_loop_lock(loop);
+	step = ps_worker_hold(loop->worker);
+	ps_loop_unlock(loop);
+	return step;
+}
+
+static void on_advance(void *context, uint64_t step)
+{
+	struct ps_loop *loop = ((struct til_ps *)context)->loops;
+
+	ps_loop_lock(loop);
+	if (step == TIL_NEVER) {
+		ps_worker_release(loop->worker);
+		ps_node_reached_step(context, ps_worker_steps(loop->worker));
+	} else {
+		ps_worker_advance_to(loop->worker, step);
+	}
+	ps_loop_leave_to_thread(loop);
+	ps_loop_unlock(loop);
+}
+
+static void on_release(void *context)
+{
+	struct ps_loop *loop = ((struct til_ps *)context)->loops;
+
+	ps_loop_lock(loop);
+	ps_worker_release(loop->worker);
+	ps_loop_leave_to_thread(loop);
+	ps_loop_unlock(loop);
+}
+
+static int cut_shard(struct ps_loop *loop, struct ps_snapshot **snapshot)
+{
+	uint32_t limit = ps_shard_table_limit(loop->shard);
+	struct ps_store **stores = calloc(limit + 1, sizeof(struct ps_store *));
+	size_t count = 0;
+	int status;
+
+	if (!stores)
+		return til_fail(-ENOMEM, "out of memory for a checkpoint");
+	for (uint32_t id = 0; id < limit; id++)
+		if (ps_shard_table(loop->shard, id))
+			stores[count++] = ps_table_store(ps_shard_table(loop->shard, id));
+	ps_loop_lock(loop);
+	status = ps_snapshot_cut(stores, count, snapshot);
+	ps_loop_unlock(loop);
+	free(stores);
+	return status;
+}
+
+static int on_cut(void *context)
+{
+	struct til_ps *ps = context;
+	int status = 0;
+
+	for (uint32_t index = 0; !status && index < ps->info->own_shards; index++) {
+		struct ps_snapshot *snapshot = NULL;
+
+		status = cut_shard(&ps->loops[index], &snapshot);
+		pthread_mutex_lock(&ps->snapshots_lock);
+		ps->snapshots[index] = status ? NULL : snapshot;
+		pthread_mutex_unlock(&ps->snapshots_lock);
+	}
+	if (status)
+		ps_node_free_snapshots(ps);
+	return status;
+}
+
+static int on_write(void *context, uint64_t number, char **receipts)
+{
+	struct til_ps *ps = context;
+	const char *dir = til_settings_text(ps->settings, "checkpoint-dir");
+	int status = 0;
+
+	for (uint32_t index = 0; !status && index < ps->info->own_shards; index++)
+		status = ps_snapshot_write(ps->snapshots[index], dir, number, ps->info->first_shard + index,
+		                           &receipts[index]);
+	ps_node_free_snapshots(ps);
+	return status;
+}
+
+void ps_node_cancel_snapshots(struct til_ps *ps)
+{
+	pthread_mutex_lock(&ps->snapshots_lock);
+	for (uint32_t index = 0; index < ps->loop_count; index++)
+		if (ps->snapshots[index])
+			ps_snapshot_cancel(ps->snapshots[index]);
+	pthread_mutex_unlock(&ps->snapshots_lock);
+}
+
+void ps_node_free_snapshots(struct til_ps *ps)
+{
+	pthread_mutex_lock(&ps->snapshots_lock);
+	for (uint32_t index = 0; index < ps->loop_count; index++) {
+		if (!ps->snapshots[index])
+			continue;
+		ps_loop_lock(&ps->loops[index]);
+		ps_snapshot_free(ps->snapshots[index]);
+		ps_loop_unlock(&ps->loops[index]);
+		ps->snapshots[index] = NULL;
+	}
+	pthread_mutex_unlock(&ps->snapshots_lock);
+}
+
+void ps_node_add_checkpoint_events(struct ps_member_events *events)
+{
+	events->checkpoint_hold = on_hold;
+	events->checkpoint_advance = on_advance;
+	events->checkpoint_cut = on_cut;
+	events->checkpoint_release = on_release;
+	events->checkpoint_write = on_write;
+}

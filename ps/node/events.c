@@ -1,0 +1,74 @@
+/* What a node does when the scheduler tells it something. */
+#include "node/node.h"
+
+#include <tillite/stack.h>
+
+static void on_failure(void *context, const char *why)
+{
+	struct til_ps *ps = context;
+
+	ps_node_cancel_snapshots(ps);
+	if (!ps->loops)
+		return;
+	ps_loop_lock(ps->loops);
+	ps->failed = true;
+	if (ps->loops->worker)
+		ps_worker_fail(ps->loops->worker, why);
+	ps_loop_notify(ps->loops);
+	ps_loop_unlock(ps->loops);
+}
+
+static void on_presence(void *context, uint32_t rank, enum ps_presence presence)
+{
+	struct til_ps *ps = context;
+
+	for (struct ps_loop *loop = ps->loops; loop < ps->loops + ps->info->own_shards; loop++) {
+		ps_loop_lock(loop);
+		if (presence == PS_WORKER_JOINED)
+			ps_shard_worker_joined(loop->shard, rank);
+		else
+			ps_shard_worker_gone(loop->shard, rank, presence == PS_WORKER_DIED);
+		ps_loop_notify(loop);
+		ps_loop_unlock(loop);
+	}
+}
+
+/* Returns whether the checkpoint held the table. */
+static int build_table(struct til_ps *ps, const struct ps_shard *shard, uint32_t id, const struct ps_table_spec *spec,
+                       struct ps_table **table)
+{
+	int status = ps_table_create(shard, id, spec, table);
+
+	if (status || !ps->info->restored_number)
+		return status;
+	return ps_checkpoint_restore(til_settings_text(ps->settings, "checkpoint-dir"), ps->info->restored_number,
+	                             ps_table_store(*table));
+}
+
+static int on_create_table(void *context, uint32_t id, const struct ps_table_spec *spec)
+{
+	struct til_ps *ps = context;
+	struct ps_table *tables[TIL_MAX_LCORES] = {0};
+	int status = 0;
+
+	for (uint32_t index = 0; status >= 0 && index < ps->info->own_shards; index++)
+		status = build_table(ps, ps->loops[index].shard, id, spec, &tables[index]);
+	for (uint32_t index = 0; index < ps->info->own_shards && tables[index]; index++) {
+		if (status < 0) {
+			ps_table_destroy(tables[index]);
+			continue;
+		}
+		ps_loop_lock(&ps->loops[index]);
+		ps_shard_add_table(ps->loops[index].shard, tables[index]);
+		ps_loop_unlock(&ps->loops[index]);
+	}
+	return status;
+}
+
+struct ps_member_events ps_node_events(struct til_ps *ps)
+{
+	struct ps_member_events events = {ps, on_failure, on_presence, on_create_table};
+
+	ps_node_add_checkpoint_events(&events);
+	return events;
+}

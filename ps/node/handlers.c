@@ -1,0 +1,202 @@
+/* Custom logic: calls from the worker, and the two kinds of handler on the server. */
+#include "node/node.h"
+
+int til_ps_call(struct til_ps *ps, int server, unsigned service, const struct til_ps_message *message,
+                struct til_ps_message *reply, const struct til_ps_how *how, struct til_ps_request **handle)
+{
+	struct til_ps_request *request;
+	int status = ps_node_begin(ps, &request);
+
+	if (status)
+		return status;
+	if (server < 0 || server >= til_ps_server_count(ps))
+		status = til_fail(-EINVAL, "there is no server %d: the job has %d", server, til_ps_server_count(ps));
+	else
+		status = ps_prepare_call(request, ps->first_shards[server], service, message, reply);
+	return ps_node_launch(request, status, how, handle);
+}
+
+static struct ps_call *pop(struct ps_call_queue *queue)
+{
+	struct ps_call *call = STAILQ_FIRST(queue);
+
+	if (call)
+		STAILQ_REMOVE_HEAD(queue, queued);
+	return call;
+}
+
+static void count_waiting(struct ps_service *service, size_t change)
+{
+	atomic_store_explicit(&service->waiting, atomic_load_explicit(&service->waiting, memory_order_relaxed) + change,
+	                      memory_order_relaxed);
+}
+
+void ps_node_take_call(void *context, struct ps_call *call)
+{
+	struct ps_loop *loop = context;
+	struct til_ps *ps = loop->host;
+	struct ps_service *service = &ps->services[call->service];
+
+	if (!service->handler) {
+		STAILQ_INSERT_TAIL(&service->early, call, queued);
+	} else if (service->kind == TIL_PS_IN_LOOP) {
+		ps_handling_loop = loop;
+		service->handler(service->context, &call->incoming);
+		ps_handling_loop = NULL;
+	} else {
+		count_waiting(service, 1);
+		STAILQ_INSERT_TAIL(&ps->calls, call, queued);
+		ps_loop_notify_waiters(loop);
+	}
+}
+
+static bool has_call_or_must_stop(void *context)
+{
+	const struct til_ps *ps = context;
+
+	return !STAILQ_EMPTY(&ps->calls) || atomic_load_explicit(&ps->closing, memory_order_relaxed);
+}
+
+/* Like a worker's own thread, it drives the loop while it waits, so a call reaches it with no hand-off. */
+static void *run_handlers(void *context)
+{
+	struct til_ps *ps = context;
+	struct ps_wait wait = {has_call_or_must_stop, ps, .wait_ns = TIL_NEVER};
+
+	ps_loop_lock(ps->loops);
+	while (!ps_loop_wait(ps->loops, &wait) && !atomic_load_explicit(&ps->closing, memory_order_relaxed)) {
+		struct ps_call *call = pop(&ps->calls);
+		struct ps_service *service = &ps->services[call->service];
+
+		count_waiting(service, (size_t)-1);
+		ps_loop_unlock(ps->loops);
+		service->handler(service->context, &call->incoming);
+		ps_loop_lock(ps->loops);
+	}
+	ps_loop_unlock(ps->loops);
+	return NULL;
+}
+
+static int install(struct til_ps *ps, struct ps_service *service, enum til_ps_handler_kind kind,
+                   til_ps_handler_fn *handler, void *context)
+{
+	struct ps_call *call;
+
+	if (service->handler)
+		return til_fail(-EEXIST, "service %d already has a handler", (int)(service - ps->services));
+	if (kind == TIL_PS_ON_THREAD && !ps->has_handler_thread) {
+		int status = ps_thread_start(&ps->handler_thread, "til-handler", run_handlers, ps);
+
+		if (status)
+			return status;
+		ps->has_handler_thread = true;
+	}
+	service->handler = handler;
+	service->context = context;
+	service->kind = kind;
+	while ((call = pop(&service->early)))
+		ps_node_take_call(ps->loops, call);
+	ps_loop_notify(ps->loops);
+	return 0;
+}
+
+int til_ps_handle(struct til_ps *ps, unsigned service, enum til_ps_handler_kind kind, til_ps_handler_fn *handler,
+                  void *context)
+{
+	int status = ps_node_check(ps, TIL_PS_SERVER);
+
+	if (status)
+		return status;
+	if (service >= TIL_PS_MAX_SERVICES || !handler || (unsigned)kind > TIL_PS_ON_THREAD)
+		return til_fail(-EINVAL, "til_ps_handle() needs a service below %d, a known kind and a handler",
+		                TIL_PS_MAX_SERVICES);
+	ps_loop_lock(ps->loops);
+	status = install(ps, &ps->services[service], kind, handler, context);
+	ps_loop_unlock(ps->loops);
+	return status;
+}
+
+size_t til_ps_calls_waiting(struct til_ps *ps, unsigned service)
+{
+	if (!ps || service >= TIL_PS_MAX_SERVICES)
+		return 0;
+	return atomic_load_explicit(&ps->services[service].waiting, memory_order_relaxed);
+}
+
+void ps_node_stop_handlers(struct til_ps *ps)
+{
+	if (!ps->has_handler_thread)
+		return;
+	til_ps_wake(ps);
+	pthread_join(ps->handler_thread, NULL);
+}
+
+void ps_node_drop_calls(struct til_ps *ps)
+{
+	struct ps_call *call;
+
+	for (int service = 0; service < TIL_PS_MAX_SERVICES; service++)
+		STAILQ_CONCAT(&ps->calls, &ps->services[service].early);
+	while ((call = pop(&ps->calls)))
+		ps_call_refuse(call, "the server has closed");
+}
+
+struct answer {
+	const struct til_ps_message *reply;
+	void (*sent)(void *context);
+	void *context;
+	const char *refusal;
+};
+
+static int give(struct til_ps_incoming *incoming, const struct answer *answer)
+{
+	struct ps_call *call = (struct ps_call *)incoming;
+	struct ps_loop *loop = call ? atomic_load_explicit(&call->host, memory_order_relaxed) : NULL;
+	bool takes_lock = loop != ps_handling_loop;
+	int status = 0;
+
+	if (!call)
+		return til_fail(-EINVAL, "the call to answer is NULL");
+	if (!loop || ((struct til_ps *)loop->host)->forked) {
+		if (answer->sent)
+			answer->sent(answer->context);
+		ps_call_release(call);
+		return til_fail(-ENOTCONN, "the call cannot be answered: its server has closed");
+	}
+	if (takes_lock)
+		ps_loop_lock(loop);
+	if (answer->refusal)
+		ps_call_refuse(call, answer->refusal);
+	else
+		status = ps_call_answer(call, answer->reply, answer->sent, answer->context);
+	if (takes_lock) {
+		ps_loop_hand_off(loop);
+		ps_loop_unlock(loop);
+	}
+	return status;
+}
+
+int til_ps_reply(struct til_ps_incoming *call, const struct til_ps_message *reply, void (*sent)(void *context),
+                 void *context)
+{
+	struct answer answer = {reply, sent, context};
+
+	return give(call, &answer);
+}
+
+int til_ps_refuse(struct til_ps_incoming *call, const char *reason)
+{
+	struct answer answer = {.refusal = reason ? reason : "the handler refused the call"};
+
+	return give(call, &answer);
+}
+
+void til_ps_incoming_retain(struct til_ps_incoming *call)
+{
+	atomic_fetch_add_explicit(&((struct ps_call *)call)->references, 1, memory_order_relaxed);
+}
+
+void til_ps_incoming_release(struct til_ps_incoming *call)
+{
+	ps_call_release((struct ps_call *)call);
+}

@@ -1,0 +1,277 @@
+/* Joining and leaving a job. */
+#include "node/node.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+_Thread_local struct ps_loop *ps_handling_loop;
+
+static pthread_mutex_t nodes_lock = PTHREAD_MUTEX_INITIALIZER;
+static LIST_HEAD(, til_ps) nodes;
+
+static void lock_nodes(void)
+{
+	pthread_mutex_lock(&nodes_lock);
+}
+
+static void unlock_nodes(void)
+{
+	pthread_mutex_unlock(&nodes_lock);
+}
+
+/* A child that kept the scheduler's socket open would hide its parent's death. */
+static void disown_nodes(void)
+{
+	struct til_ps *ps;
+
+	LIST_FOREACH (ps, &nodes, link) {
+		ps->forked = true;
+		ps_member_forget(ps->member);
+	}
+	LIST_INIT(&nodes);
+	unlock_nodes();
+}
+
+static void watch_forks(void)
+{
+	pthread_atfork(lock_nodes, unlock_nodes, disown_nodes);
+}
+
+int ps_node_refuse(const struct til_ps *ps, unsigned role)
+{
+	if (!ps)
+		return til_fail(-EINVAL, "the handle is NULL");
+	if (ps->forked)
+		return til_fail(-ECHILD, "this handle belongs to the process that forked this one; use it there");
+	if (ps_handling_loop)
+		return til_fail(-EDEADLK, "a TIL_PS_IN_LOOP handler may only answer calls; use TIL_PS_ON_THREAD");
+	return til_fail(-EINVAL, "this process is not a %s", role == TIL_PS_WORKER ? "worker" : "server");
+}
+
+struct awaited {
+	struct til_ps *ps;
+	bool (*ready)(void *context);
+	void *context;
+};
+
+static bool is_ready_or_failed(void *context)
+{
+	const struct awaited *awaited = context;
+
+	return awaited->ready(awaited->context) || awaited->ps->failed;
+}
+
+int ps_node_await(struct til_ps *ps, bool (*ready)(void *context), void *context, const char *what)
+{
+	struct awaited awaited = {ps, ready, context};
+	struct ps_wait wait = {
+	        .ready = is_ready_or_failed,
+	        .context = &awaited,
+	        .wait_ns = (uint64_t)til_settings_number(ps->settings, "timeout"),
+	        .interruptible = &ps->options,
+	};
+	int status;
+
+	ps_loop_lock(ps->loops);
+	status = ps_loop_wait(ps->loops, &wait);
+	ps_loop_unlock(ps->loops);
+	if (status == -EAGAIN)
+		return til_fail(-ETIMEDOUT, "timed out after %g s, waiting for %s; the `timeout` setting allows more",
+		                (double)wait.wait_ns / 1e9, what);
+	return status ? status : ps_member_status(ps->member);
+}
+
+static void destroy(struct til_ps *ps)
+{
+	if (ps->member) {
+		lock_nodes();
+		LIST_REMOVE(ps, link);
+		unlock_nodes();
+		ps_node_dismantle(ps);
+	}
+	pthread_mutex_destroy(&ps->snapshots_lock);
+	til_settings_free(ps->settings);
+	free(ps);
+}
+
+static void name_process(const struct til_ps *ps)
+{
+	char name[32] = "scheduler";
+
+	if (ps->options.roles != TIL_PS_SCHEDULER)
+		snprintf(name, sizeof(name), "%s %d", ps->info->worker_rank >= 0 ? "worker" : "server",
+		         til_ps_rank(ps));
+	til_log_set_name(name);
+}
+
+/* Fail the job for this thread's error, which stays the caller's. */
+static void fail_job(struct til_ps *ps, int status)
+{
+	char cause[TIL_ERROR_MAX];
+
+	snprintf(cause, sizeof(cause), "%s", til_last_error());
+	if (status != -ECONNABORTED)
+		til_ps_abort(ps, cause);
+	til_fail(status, "%s", cause);
+}
+
+static int join(struct til_ps *ps)
+{
+	static pthread_once_t once = PTHREAD_ONCE_INIT;
+	int status = til_settings_copy(ps->options.settings, &ps->settings);
+
+	if (status)
+		return status;
+	ps->options.settings = ps->settings;
+	status = ps_member_join(ps->settings, &ps->options, &ps->member);
+	if (status) {
+		ps->member = NULL;
+		return status;
+	}
+	ps->info = ps_member_info(ps->member);
+	pthread_once(&once, watch_forks);
+	lock_nodes();
+	LIST_INSERT_HEAD(&nodes, ps, link);
+	unlock_nodes();
+	name_process(ps);
+	status = ps_node_assemble(ps);
+	if (status)
+		fail_job(ps, status);
+	return status;
+}
+
+int til_ps_open(const struct til_ps_options *options, struct til_ps **opened)
+{
+	const unsigned all_roles = TIL_PS_SCHEDULER | TIL_PS_SERVER | TIL_PS_WORKER;
+	char cause[TIL_ERROR_MAX];
+	struct til_ps *ps;
+	int status;
+
+	if (!opened)
+		return til_fail(-EINVAL, "til_ps_open() needs somewhere to put the handle");
+	*opened = NULL;
+	ps = calloc(1, sizeof(*ps));
+	if (!ps)
+		return til_fail(-ENOMEM, "out of memory");
+	pthread_mutex_init(&ps->snapshots_lock, NULL);
+	STAILQ_INIT(&ps->calls);
+	for (int service = 0; service < TIL_PS_MAX_SERVICES; service++)
+		STAILQ_INIT(&ps->services[service].early);
+	status = til_options_copy(&ps->options, sizeof(ps->options), options, "til_ps_options");
+	if (!status && ps->options.roles & ~all_roles)
+		status = til_fail(-EINVAL, "%u is no set of enum til_ps_role", ps->options.roles);
+	ps->options.size = sizeof(ps->options);
+	if (!ps->options.roles)
+		ps->options.roles = TIL_PS_WORKER;
+	if (!status)
+		status = join(ps);
+	if (!status) {
+		*opened = ps;
+		return 0;
+	}
+	snprintf(cause, sizeof(cause), "%s", til_last_error());
+	destroy(ps);
+	return til_fail(status, "%s", cause);
+}
+
+static bool has_no_requests(void *worker)
+{
+	return !ps_worker_running(worker);
+}
+
+static int leave(struct til_ps *ps)
+{
+	struct ps_loop *loop = ps->loops;
+	int status = ps_node_await(ps, has_no_requests, loop->worker, "the last requests to end before closing");
+
+	if (status)
+		return status;
+	ps_loop_lock(loop);
+	ps_node_reached_step(ps, ps_worker_steps(loop->worker));
+	ps_loop_unlock(loop);
+	status = ps_member_leave(ps->member);
+	if (!status && ps->info->own_shards)
+		status = ps_member_await_end(ps->member, TIL_NEVER);
+	return status;
+}
+
+/* Even in a failed job every request ends, and its callback runs, before the handle goes. */
+static void end_requests(struct til_ps *ps)
+{
+	struct ps_loop *loop = ps->loops;
+	struct ps_wait wait = {.ready = has_no_requests, .context = loop->worker, .wait_ns = TIL_NEVER};
+
+	ps_loop_lock(loop);
+	ps_worker_fail(loop->worker, "the handle is being closed");
+	ps_loop_wait(loop, &wait);
+	ps_loop_unlock(loop);
+}
+
+int til_ps_close(struct til_ps *ps)
+{
+	char cause[TIL_ERROR_MAX];
+	bool is_worker;
+	int status;
+
+	if (!ps || ps->forked)
+		return 0;
+	status = ps_node_check(ps, 0);
+	if (status)
+		return status;
+	is_worker = ps->options.roles & TIL_PS_WORKER;
+	status = is_worker ? leave(ps) : ps_member_status(ps->member);
+	if (status)
+		fail_job(ps, status);
+	else if (is_worker)
+		status = ps_worker_unheard_error(ps->loops->worker);
+	snprintf(cause, sizeof(cause), "%s", til_last_error());
+	if (is_worker)
+		end_requests(ps);
+	destroy(ps);
+	return status ? til_fail(status, "%s", cause) : 0;
+}
+
+void til_ps_abort(struct til_ps *ps, const char *reason)
+{
+	char why[TIL_ERROR_MAX];
+
+	if (!ps || ps->forked)
+		return;
+	if (!reason)
+		reason = "it gave no reason";
+	if (ps->options.roles == TIL_PS_SCHEDULER)
+		snprintf(why, sizeof(why), "the scheduler stopped the job: %s", reason);
+	else
+		snprintf(why, sizeof(why), "%s %d stopped the job: %s",
+		         ps->info->worker_rank >= 0 ? "worker" : "server", til_ps_rank(ps), reason);
+	ps_member_fail(ps->member, why);
+}
+
+int til_ps_serve(struct til_ps *ps, uint64_t wait_ns)
+{
+	int status = ps_node_check(ps, 0);
+
+	return status ? status : ps_member_await_end(ps->member, wait_ns);
+}
+
+int til_ps_rank(const struct til_ps *ps)
+{
+	if (ps->info->worker_rank >= 0)
+		return ps->info->worker_rank;
+	return ps->info->server_rank >= 0 ? ps->info->server_rank : 0;
+}
+
+int til_ps_server_rank(const struct til_ps *ps)
+{
+	return ps->info->server_rank;
+}
+
+int til_ps_worker_count(const struct til_ps *ps)
+{
+	return (int)ps->info->worker_count;
+}
+
+int til_ps_server_count(const struct til_ps *ps)
+{
+	return (int)ps->info->server_count;
+}

@@ -1,0 +1,433 @@
+#include "node/loop.h"
+
+#include "protocol/layout.h"
+#include "verbs/verbs_transport.h"
+#include <errno.h>
+#include <limits.h>
+#include <linux/futex.h>
+#include <sched.h>
+#include <signal.h>
+#include <string.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#define US UINT64_C(1000)
+#define MS UINT64_C(1000000)
+
+/* Each look of the standing-by thread may preempt the application, so it looks ever more rarely at a busy one. */
+#define SHORTEST_NAP_NS (100 * US)
+#define HURRIED_NAP_NS (1 * MS)
+#define LONGEST_NAP_NS (8 * MS)
+#define INTERRUPT_CHECK_NS (50 * MS)
+#define THREAD_SPIN_NS (20 * US)
+#define VERBS_SPIN_NS (100 * US)
+/* After a wait this long, a hosted shard probably has more to send. */
+#define LONG_WAIT_NS (30 * US)
+
+enum {
+	SPINS_BEFORE_YIELDING = 200,
+	YIELDS_BEFORE_SLEEPING = 100,
+	DEEP_PIPELINE = 8,
+	LARGEST_BATCH = 16
+};
+
+static void futex_wait(atomic_uint *word, unsigned seen, uint64_t timeout_ns)
+{
+	struct timespec timeout = {(time_t)(timeout_ns / 1000000000), (long)(timeout_ns % 1000000000)};
+
+	syscall(SYS_futex, word, FUTEX_WAIT_PRIVATE, seen, &timeout, NULL, 0);
+}
+
+static void futex_signal(atomic_uint *word)
+{
+	atomic_fetch_add(word, 1);
+	syscall(SYS_futex, word, FUTEX_WAKE_PRIVATE, INT_MAX, NULL, NULL, 0);
+}
+
+static void back_off(unsigned attempt)
+{
+	if (attempt > SPINS_BEFORE_YIELDING + YIELDS_BEFORE_SLEEPING)
+		usleep(50);
+	else if (attempt > SPINS_BEFORE_YIELDING)
+		sched_yield();
+#if defined(__x86_64__)
+	else
+		__builtin_ia32_pause();
+#endif
+}
+
+void ps_loop_lock_contended(struct ps_loop *loop)
+{
+	unsigned attempt = 0;
+
+	atomic_fetch_add(&loop->contenders, 1);
+	do {
+		while (atomic_load_explicit(&loop->locked, memory_order_relaxed))
+			back_off(attempt++);
+	} while (atomic_exchange_explicit(&loop->locked, true, memory_order_acquire));
+	atomic_fetch_sub(&loop->contenders, 1);
+}
+
+/* A driver would otherwise take the lock straight back, and starve everyone else. */
+static inline void lock_after_others(struct ps_loop *loop)
+{
+	for (unsigned attempt = 0;
+	     atomic_load_explicit(&loop->contenders, memory_order_relaxed) && attempt < SPINS_BEFORE_YIELDING + 4;
+	     attempt++)
+		back_off(attempt);
+	ps_loop_lock(loop);
+}
+
+static inline bool is_driven(const struct ps_loop *loop)
+{
+	return atomic_load_explicit(&loop->driving, memory_order_relaxed);
+}
+
+static inline void wake_followers(struct ps_loop *loop)
+{
+	if (loop->followers)
+		futex_signal(&loop->progress);
+}
+
+static void wake_sleepers(struct ps_loop *loop)
+{
+	if (loop->lcore)
+		til_lcore_wake(loop->lcore);
+	else
+		ps_verbs_transport_wake(loop->network);
+}
+
+void ps_loop_notify(struct ps_loop *loop)
+{
+	if (is_driven(loop) || loop->thread_driving)
+		wake_sleepers(loop);
+	wake_followers(loop);
+}
+
+void ps_loop_notify_waiters(struct ps_loop *loop)
+{
+	if (is_driven(loop))
+		wake_sleepers(loop);
+	wake_followers(loop);
+}
+
+static inline unsigned transmit(struct ps_loop *loop)
+{
+	loop->unflushed = 0;
+	return loop->lcore ? til_lcore_transmit(loop->lcore) : 0;
+}
+
+static inline unsigned pass(struct ps_loop *loop)
+{
+	unsigned work = loop->lcore ? til_lcore_receive(loop->lcore) : 0, ended = 0;
+
+	loop->now_ns = loop->lcore ? til_lcore_now(loop->lcore) : til_clock_ns();
+	work += loop->network->ops->poll(loop->network);
+	if (loop->direct)
+		work += loop->direct->ops->poll(loop->direct);
+	if (loop->shard)
+		work += ps_shard_work(loop->shard, loop->now_ns);
+	if (loop->worker)
+		ended = ps_worker_work(loop->worker, loop->now_ns);
+	work += transmit(loop);
+	if (ended)
+		ps_loop_notify_waiters(loop);
+	return work + ended;
+}
+
+/* A callback that waits runs the later ones itself. */
+static inline unsigned run_callbacks(struct ps_loop *loop)
+{
+	static _Thread_local char this_thread;
+	struct til_ps_request *request;
+	const void *outer = loop->calling_back;
+	unsigned count = 0;
+
+	if (!loop->worker || (outer && outer != &this_thread))
+		return 0;
+	for (; (request = ps_worker_next_callback(loop->worker)); count++) {
+		loop->calling_back = &this_thread;
+		ps_loop_unlock(loop);
+		ps_request_run_callback(request);
+		ps_loop_lock(loop);
+		loop->calling_back = outer;
+		ps_request_retire(request);
+		ps_loop_notify_waiters(loop);
+	}
+	return count;
+}
+
+static uint64_t next_deadline(const struct ps_loop *loop)
+{
+	return ps_min(loop->worker ? ps_worker_next_deadline(loop->worker) : TIL_NEVER,
+	              loop->shard ? ps_shard_next_deadline(loop->shard) : TIL_NEVER);
+}
+
+static void idle_on_verbs(struct ps_loop *loop, struct til_idle *idle, unsigned work, uint64_t until_ns)
+{
+	uint64_t now = til_clock_ns(), *last_work_ns = &idle->state[0];
+
+	if (work || !*last_work_ns)
+		*last_work_ns = now;
+	else if (now - *last_work_ns > VERBS_SPIN_NS && until_ns > now)
+		ps_verbs_transport_sleep(loop->network, ps_min(until_ns - now, INTERRUPT_CHECK_NS));
+}
+
+static inline void rest(struct ps_loop *loop, struct til_idle *idle, unsigned work, uint64_t until_ns)
+{
+	if (loop->lcore)
+		til_lcore_idle(loop->lcore, idle, work, until_ns);
+	else
+		idle_on_verbs(loop, idle, work, until_ns);
+}
+
+static void hurry(struct ps_loop *loop)
+{
+	if (loop->standing_by && !atomic_load_explicit(&loop->hurried, memory_order_relaxed)) {
+		loop->hurried = true;
+		futex_signal(&loop->nudges);
+	}
+}
+
+void ps_loop_leave_to_thread(struct ps_loop *loop)
+{
+	transmit(loop);
+	ps_loop_notify(loop);
+	if (!is_driven(loop))
+		hurry(loop);
+}
+
+void ps_loop_flush(struct ps_loop *loop)
+{
+	transmit(loop);
+	if (is_driven(loop))
+		wake_sleepers(loop);
+}
+
+void ps_loop_hand_off(struct ps_loop *loop)
+{
+	bool streaming = loop->worker && ps_worker_is_streaming(loop->worker);
+	bool pipelined = loop->worker && ps_worker_running(loop->worker) >= DEEP_PIPELINE;
+
+	/* A caller with many small requests in flight is about to start more or to wait, so they leave in bursts. */
+	if (!streaming && pipelined && loop->standing_by && !is_driven(loop) && ++loop->unflushed < LARGEST_BATCH)
+		return;
+	if (loop->shard)
+		ps_shard_work(loop->shard, loop->now_ns);
+	transmit(loop);
+	if (is_driven(loop) || !loop->standing_by)
+		wake_sleepers(loop);
+	else if (streaming)
+		hurry(loop);
+}
+
+static inline bool is_ready_locked(const struct ps_wait *wait)
+{
+	return !wait->ready_takes_no_lock && wait->ready(wait->context);
+}
+
+static inline bool is_ready_unlocked(const struct ps_wait *wait)
+{
+	return wait->ready_takes_no_lock && wait->ready(wait->context);
+}
+
+static bool follow(struct ps_loop *loop, const struct ps_wait *wait, uint64_t nap_ns)
+{
+	unsigned seen = loop->progress;
+	bool ready;
+
+	loop->followers++;
+	ps_loop_unlock(loop);
+	ready = is_ready_unlocked(wait);
+	if (!ready)
+		futex_wait(&loop->progress, seen, nap_ns);
+	ps_loop_lock(loop);
+	loop->followers--;
+	return ready;
+}
+
+static inline bool rest_between_passes(struct ps_loop *loop, const struct ps_wait *wait, struct til_idle *idle,
+                                       unsigned work, uint64_t until_ns)
+{
+	bool ready;
+
+	until_ns = ps_min(until_ns, next_deadline(loop));
+	atomic_store_explicit(&loop->driving, true, memory_order_relaxed);
+	ps_loop_unlock(loop);
+	ready = is_ready_unlocked(wait);
+	if (!ready)
+		rest(loop, idle, work, until_ns);
+	lock_after_others(loop);
+	atomic_store_explicit(&loop->driving, false, memory_order_relaxed);
+	return ready;
+}
+
+static bool is_interrupted(struct ps_loop *loop, const struct til_ps_options *options)
+{
+	bool interrupted;
+
+	if (!options || !options->interrupted)
+		return false;
+	wake_followers(loop);
+	ps_loop_unlock(loop);
+	interrupted = options->interrupted(options->interrupted_context);
+	ps_loop_lock(loop);
+	return interrupted;
+}
+
+static inline unsigned visit(struct ps_loop *loop)
+{
+	loop->standing_by = true;
+	atomic_store_explicit(&loop->visits, atomic_load_explicit(&loop->visits, memory_order_relaxed) + 1,
+	                      memory_order_relaxed);
+	return pass(loop);
+}
+
+int ps_loop_wait(struct ps_loop *loop, const struct ps_wait *wait)
+{
+	uint64_t began_ns = 0, end_ns = 0, check_ns = 0;
+	struct til_idle idle = {0};
+	int status = 0;
+
+	for (bool ready = is_ready_locked(wait); !ready;) {
+		unsigned work = visit(loop);
+		uint64_t now = loop->now_ns;
+
+		if (!began_ns) {
+			began_ns = now;
+			end_ns = now + ps_min(wait->wait_ns, TIL_NEVER - now);
+			check_ns = now + INTERRUPT_CHECK_NS;
+		}
+		work += run_callbacks(loop);
+		if (is_ready_locked(wait))
+			break;
+		if (now >= check_ns) {
+			check_ns = now + INTERRUPT_CHECK_NS;
+			if (is_interrupted(loop, wait->interruptible)) {
+				status = til_fail(-EINTR, "the wait was interrupted");
+				break;
+			}
+			continue;
+		}
+		if (is_driven(loop))
+			ready = follow(loop, wait, ps_min(end_ns, check_ns) - ps_min(now, end_ns));
+		else
+			ready = rest_between_passes(loop, wait, &idle, work, ps_min(end_ns, check_ns));
+		ready = ready || is_ready_locked(wait);
+		if (!ready && now >= end_ns) {
+			status = -EAGAIN;
+			break;
+		}
+	}
+	if (!is_driven(loop))
+		wake_followers(loop);
+	if (began_ns && ((loop->shard && loop->now_ns - began_ns > LONG_WAIT_NS) ||
+	                 (loop->worker && ps_worker_is_streaming(loop->worker))))
+		hurry(loop);
+	return status;
+}
+
+/* Returns, with no lock held, once the application has made no pass for a whole short nap. */
+static void stand_by(struct ps_loop *loop)
+{
+	uint64_t nap_ns = SHORTEST_NAP_NS;
+
+	for (bool suspect = false;;) {
+		unsigned visits = atomic_load_explicit(&loop->visits, memory_order_relaxed), nudges = loop->nudges;
+		uint64_t this_nap_ns = suspect ? SHORTEST_NAP_NS : nap_ns;
+
+		loop->hurried = this_nap_ns <= HURRIED_NAP_NS;
+		if (loop->stopping)
+			return;
+		futex_wait(&loop->nudges, nudges, this_nap_ns);
+		if (nudges != loop->nudges) {
+			nap_ns = SHORTEST_NAP_NS;
+			suspect = false;
+			continue;
+		}
+		if (!is_driven(loop) && visits == atomic_load_explicit(&loop->visits, memory_order_relaxed))
+			return;
+		suspect = !suspect && !is_driven(loop) && !atomic_load_explicit(&loop->locked, memory_order_relaxed);
+		nap_ns = ps_min(nap_ns * 2, LONGEST_NAP_NS);
+	}
+}
+
+static void *run_loop(void *context)
+{
+	struct ps_loop *loop = context;
+	struct til_idle idle = {0};
+	uint64_t worked_ns = 0;
+
+	if (!loop->worker && til_lcore_pin(loop->lcore))
+		til_log(TIL_LOG_WARNING, "%s", til_last_error());
+	ps_loop_lock(loop);
+	while (!loop->stopping) {
+		unsigned work;
+		uint64_t until_ns;
+		bool sleeps;
+
+		if (loop->standing_by) {
+			ps_loop_unlock(loop);
+			stand_by(loop);
+			ps_loop_lock(loop);
+			loop->standing_by = is_driven(loop);
+			idle = (struct til_idle){0};
+			continue;
+		}
+		work = pass(loop);
+		work += run_callbacks(loop);
+		until_ns = next_deadline(loop);
+		if (work)
+			worked_ns = loop->now_ns;
+		/* Beside a computing application it never spins for long, whatever the idle policy. */
+		sleeps = loop->worker && loop->lcore && loop->now_ns - worked_ns > THREAD_SPIN_NS;
+		loop->thread_driving = true;
+		ps_loop_unlock(loop);
+		if (sleeps)
+			til_lcore_sleep(loop->lcore, until_ns);
+		else
+			rest(loop, &idle, work, until_ns);
+		lock_after_others(loop);
+		loop->thread_driving = false;
+	}
+	ps_loop_unlock(loop);
+	return NULL;
+}
+
+int ps_thread_start(pthread_t *thread, const char *name, void *(*run)(void *context), void *context)
+{
+	sigset_t all, callers;
+	int error;
+
+	sigfillset(&all);
+	pthread_sigmask(SIG_SETMASK, &all, &callers);
+	error = pthread_create(thread, NULL, run, context);
+	pthread_sigmask(SIG_SETMASK, &callers, NULL);
+	if (error)
+		return til_fail(-error,
+		                "cannot start a thread: %s; raise the limits on processes and memory (ulimit -u, -v)",
+		                strerror(error));
+	pthread_setname_np(*thread, name);
+	return 0;
+}
+
+int ps_loop_start(struct ps_loop *loop)
+{
+	int status = ps_thread_start(&loop->thread, "til-loop", run_loop, loop);
+
+	loop->started = !status;
+	return status;
+}
+
+void ps_loop_stop(struct ps_loop *loop)
+{
+	if (!loop->started)
+		return;
+	ps_loop_lock(loop);
+	loop->stopping = true;
+	wake_sleepers(loop);
+	ps_loop_unlock(loop);
+	futex_signal(&loop->nudges);
+	pthread_join(loop->thread, NULL);
+	loop->started = false;
+}

@@ -1,0 +1,50 @@
+/* The parameter server's figures, for `tillite top`, Prometheus and telemetry. They are read without the lock. */
+#include "node/node.h"
+
+#include <stdio.h>
+
+static void report_worker(const struct ps_worker_figures *figures, struct til_metrics *metrics)
+{
+	til_metrics_latency(metrics, "ps_request_latency", NULL, &figures->latency);
+	til_metrics_counter(metrics, "ps_requests_total", NULL, figures->latency.count);
+	til_metrics_counter(metrics, "ps_pushed_bytes_total", NULL, figures->pushed_bytes);
+	til_metrics_counter(metrics, "ps_pulled_bytes_total", NULL, figures->pulled_bytes);
+}
+
+static void report_table(const struct ps_table *table, const char *shard, struct til_metrics *metrics)
+{
+	const char *const labels[] = {"table", ps_table_name(table), "shard", shard, NULL};
+	struct ps_store_usage usage = ps_store_usage(ps_table_store(table));
+
+	til_metrics_gauge(metrics, "ps_table_bytes", labels, (double)usage.bytes);
+	til_metrics_gauge(metrics, "ps_table_rows", labels, (double)usage.rows);
+	til_metrics_counter(metrics, "ps_table_steps_total", labels, usage.steps);
+	til_metrics_counter(metrics, "ps_table_evictions_total", labels, usage.evictions);
+}
+
+static void report_shard(const struct til_ps *ps, uint32_t index, struct til_metrics *metrics)
+{
+	const struct ps_shard *shard = ps->loops[index].shard;
+	char number[16], worker[16];
+	const char *const labels[] = {"worker", worker, "shard", number, NULL};
+
+	snprintf(number, sizeof(number), "%u", ps->info->first_shard + index);
+	for (uint32_t id = 0; id < ps_shard_table_limit(shard); id++)
+		if (ps_shard_table(shard, id))
+			report_table(ps_shard_table(shard, id), number, metrics);
+	for (uint32_t rank = 0; rank < ps->info->worker_capacity; rank++) {
+		snprintf(worker, sizeof(worker), "%u", rank);
+		if (rank < ps->info->worker_count || ps_shard_times_last(shard, rank))
+			til_metrics_counter(metrics, "ps_worker_last_total", labels, ps_shard_times_last(shard, rank));
+	}
+}
+
+void ps_node_report(void *context, struct til_metrics *metrics)
+{
+	const struct til_ps *ps = context;
+
+	if (ps->loops->worker)
+		report_worker(ps_worker_figures(ps->loops->worker), metrics);
+	for (uint32_t index = 0; index < ps->info->own_shards; index++)
+		report_shard(ps, index, metrics);
+}

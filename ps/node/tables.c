@@ -1,0 +1,108 @@
+/* The public calls on tables. */
+#include "node/node.h"
+
+int til_ps_table_open(struct til_ps *ps, const struct til_ps_table_options *options, struct til_ps_table **table)
+{
+	int status = ps_node_check(ps, TIL_PS_WORKER), restored;
+	struct ps_table_spec spec;
+	uint32_t id;
+
+	if (status)
+		return status;
+	if (!options || !table)
+		return til_fail(-EINVAL, "til_ps_table_open() needs options, and somewhere to put the handle");
+	status = ps_spec_from_options(options, &spec);
+	if (status)
+		return status;
+	restored = ps_member_open_table(ps->member, &spec, &id);
+	if (restored < 0)
+		return restored;
+	ps_loop_lock(ps->loops);
+	status = ps_worker_table(ps->loops->worker, id, &spec, restored, table);
+	ps_loop_unlock(ps->loops);
+	return status;
+}
+
+static int begin(const struct til_ps_table *table, struct til_ps_request **request)
+{
+	return ps_node_begin(table ? ps_table_host(table) : NULL, request);
+}
+
+int til_ps_set_learning_rate(struct til_ps_table *table, double learning_rate)
+{
+	struct til_ps_request *request;
+	int status = begin(table, &request);
+
+	return status ? status : ps_node_run(request, ps_prepare_rate(request, table, learning_rate));
+}
+
+static int run_dense(struct til_ps_table *table, enum til_ps_operation operation, const void *values, void *result)
+{
+	struct til_ps_request *request;
+	int status = begin(table, &request);
+
+	return status ? status : ps_node_run(request, ps_prepare_dense(request, table, operation, values, result));
+}
+
+int til_ps_push(struct til_ps_table *table, const void *values)
+{
+	return run_dense(table, TIL_PS_PUSH, values, NULL);
+}
+
+int til_ps_pull(struct til_ps_table *table, void *result)
+{
+	return run_dense(table, TIL_PS_PULL, NULL, result);
+}
+
+int til_ps_push_pull(struct til_ps_table *table, const void *values, void *result)
+{
+	return run_dense(table, TIL_PS_PUSH_PULL, values, result);
+}
+
+int til_ps_set(struct til_ps_table *table, const void *values)
+{
+	return run_dense(table, TIL_PS_SET, values, NULL);
+}
+
+static int run_rows(struct til_ps_table *table, enum til_ps_operation operation, const uint64_t *ids, size_t count,
+                    const void *rows, void *result)
+{
+	struct til_ps_request *request;
+	int status = begin(table, &request);
+
+	return status ? status
+	              : ps_node_run(request, ps_prepare_rows(request, table, operation, ids, count, rows, result));
+}
+
+int til_ps_push_rows(struct til_ps_table *table, const uint64_t *ids, size_t count, const void *rows)
+{
+	return run_rows(table, TIL_PS_PUSH, ids, count, rows, NULL);
+}
+
+int til_ps_pull_rows(struct til_ps_table *table, const uint64_t *ids, size_t count, void *rows)
+{
+	return run_rows(table, TIL_PS_PULL, ids, count, NULL, rows);
+}
+
+int til_ps_start(struct til_ps_table *table, enum til_ps_operation operation, const void *values, void *result,
+                 const struct til_ps_how *how, struct til_ps_request **handle)
+{
+	struct til_ps_request *request;
+	int status = begin(table, &request);
+
+	if (status)
+		return status;
+	return ps_node_launch(request, ps_prepare_dense(request, table, operation, values, result), how, handle);
+}
+
+int til_ps_start_rows(struct til_ps_table *table, enum til_ps_operation operation, const uint64_t *ids, size_t count,
+                      const void *rows, void *result, const struct til_ps_how *how, struct til_ps_request **handle)
+{
+	struct til_ps_request *request;
+	int status = begin(table, &request);
+
+	if (status)
+		return status;
+	return ps_node_launch(request, ps_prepare_rows(request, table, operation, ids, count, rows, result), how,
+	                      handle);
+}
