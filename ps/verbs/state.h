@@ -1,0 +1,151 @@
+/* What the parts of the verbs transport share. All channels use one device, completion queue and receive queue. */
+#ifndef PS_VERBS_STATE_H
+#define PS_VERBS_STATE_H
+
+#include "protocol/buffer.h"
+#include "verbs/verbs_transport.h"
+#include <rdma/rdma_cma.h>
+#include <stdatomic.h>
+#include <sys/queue.h>
+
+#define VERBS_SEND_DEPTH 256u
+#define VERBS_RECEIVES 256u
+#define VERBS_BUCKETS 256u
+#define VERBS_STAND_INS 16u
+/* In a wr_id, over the buffer's number. A send's wr_id is its 32-bit place in its channel's order. */
+#define VERBS_RECEIVE_TAG (UINT64_C(1) << 32)
+
+/* Registered buffers of one size. */
+struct verbs_pool {
+	uint8_t *memory;
+	struct ibv_mr *mr;
+	uint32_t size;
+	uint32_t count;
+	uint32_t free_count;
+	void *free[VERBS_RECEIVES];
+};
+
+enum verbs_pool_use {
+	VERBS_FOR_RECEIVES,
+	VERBS_FOR_SENDS,
+	VERBS_FOR_WRITES,
+	VERBS_FOR_WINDOWS,
+	VERBS_POOLS
+};
+
+/* Memory that the caller has registered. */
+struct verbs_region {
+	uintptr_t begin;
+	uintptr_t end;
+	struct ibv_mr *mr;
+	bool writable;
+};
+
+struct verbs_transport {
+	struct ps_transport base;
+	struct sockaddr_storage source; /* AF_UNSPEC lets the kernel's routes choose. */
+	uint8_t traffic_class;
+	uint8_t ack_timeout;
+	struct rdma_event_channel *cm_events;
+	int wake_fd;
+
+	/* These come with the first connection. */
+	struct ibv_pd *pd;
+	struct ibv_comp_channel *cq_events;
+	struct ibv_cq *cq;
+	struct ibv_srq *srq;
+	struct verbs_pool pools[VERBS_POOLS];
+	struct verbs_stand_in {
+		void *data;
+		size_t bytes;
+	} stand_ins[VERBS_STAND_INS];
+	atomic_bool has_device;
+
+	struct ps_buffer regions; /* struct verbs_region, in address order. */
+	size_t region_count;
+	LIST_HEAD(, verbs_channel) channels;
+	LIST_HEAD(, verbs_channel) by_queue_pair[VERBS_BUCKETS];
+	unsigned channel_count;
+	unsigned polls;
+
+	/* Shared with sleeping threads. */
+	atomic_uint connecting;
+	atomic_uint sleepers;
+	atomic_bool woken;
+	atomic_bool cq_is_armed;
+	atomic_bool needs_attention;
+};
+
+enum verbs_stage {
+	VERBS_CONNECTING,
+	VERBS_CONNECTED,
+	VERBS_STOPPED
+};
+
+struct verbs_channel {
+	struct ps_channel base;
+	struct verbs_transport *transport;
+	struct rdma_cm_id *id;
+	enum verbs_stage stage;
+	struct ps_connect how;
+	uint8_t request_data[56];
+	uint64_t deadline_ns;
+	uint32_t max_inline;
+	int post_error; /* To report at the next poll, as events come only from there. */
+
+	/* Work requests that are not known to be complete. */
+	struct verbs_posted {
+		void *cookie;
+		void *bounce;
+		struct verbs_pool *pool;
+	} posted[VERBS_SEND_DEPTH];
+	uint32_t oldest;
+	uint32_t next;
+	uint32_t unsignalled;
+
+	LIST_ENTRY(verbs_channel) every;
+	LIST_ENTRY(verbs_channel) bucket; /* Once it has a queue pair. */
+};
+
+/* device.c */
+
+/* Make the shared objects on @context, or check that they are there; and make room for one more queue pair. */
+int verbs_device_use(struct verbs_transport *transport, struct ibv_context *context);
+void verbs_device_close(struct verbs_transport *transport);
+int verbs_post_receive(struct verbs_transport *transport, uint32_t number);
+
+/* memory.c */
+
+int verbs_pools_create(struct verbs_transport *transport);
+void verbs_memory_destroy(struct verbs_transport *transport);
+/* The registered region that holds all of those bytes, or NULL. */
+const struct verbs_region *verbs_region_of(const struct verbs_transport *transport, const void *data, size_t bytes);
+int verbs_register(struct ps_transport *base, void *address, size_t bytes, unsigned flags, int dmabuf_fd);
+int verbs_unregister(struct ps_transport *base, void *address);
+int verbs_open_window(struct ps_channel *base, void *data, uint64_t bytes, struct ps_window *window);
+void verbs_close_window(struct ps_channel *base, struct ps_window *window, bool filled);
+
+static inline void *verbs_pool_take(struct verbs_pool *pool)
+{
+	return pool->free_count ? pool->free[--pool->free_count] : NULL;
+}
+
+static inline void verbs_pool_give(struct verbs_pool *pool, void *buffer)
+{
+	pool->free[pool->free_count++] = buffer;
+}
+
+/* channel.c */
+
+extern const struct ps_channel_ops verbs_channel_ops;
+
+void verbs_channel_close(struct verbs_channel *channel, const char *format, ...) TIL_PRINTF(2, 3);
+void verbs_complete(struct verbs_transport *transport, const struct ibv_wc *completion);
+
+/* connect.c */
+
+int verbs_connect(struct ps_transport *base, const struct ps_connect *how, struct ps_channel **connected);
+/* Handle the connection manager's events, deadlines and failed posts. It makes system calls. */
+unsigned verbs_attend(struct verbs_transport *transport);
+
+#endif
