@@ -1,0 +1,217 @@
+#include "rig.h"
+
+TestSuite(cuts, .fini = rig_close);
+
+static void run(enum til_ps_consistency consistency, uint64_t every_ns)
+{
+	struct ps_scheduler_config config = config_for(2, 2);
+
+	strcpy(config.checkpoints.dir, "/saved");
+	config.checkpoints.every_ns = every_ns;
+	config.elastic = consistency == TIL_PS_ASYNC;
+	rig_run(&config);
+	open_table(dense_spec("weights", 100, consistency));
+}
+
+static void request(struct node *node)
+{
+	say(node, (struct ps_message){.type = PS_CHECKPOINT, .id = 5});
+}
+
+static void prepare(void)
+{
+	expect_disk(PS_DISK_PREPARE)->summary.number = 3;
+	finish_disk(0, "");
+}
+
+static void hold(int rank, uint64_t step)
+{
+	say(rig.workers[rank],
+	    (struct ps_message){.type = PS_HELD, .id = expect(rig.workers[rank], PS_HOLD)->id, .number = step});
+}
+
+static void reach(int rank, uint64_t step, const char *position)
+{
+	say(rig.workers[rank],
+	    (struct ps_message){.type = PS_REACHED, .number = step, .body = position, .bytes = strlen(position) + 1});
+}
+
+static void advance_to_step_12(void)
+{
+	prepare();
+	hold(0, 11);
+	hold(1, 12);
+	cr_assert_eq(expect(rig.workers[0], PS_ADVANCE)->number, 12, "the latest of the held steps");
+	expect(rig.workers[1], PS_ADVANCE);
+}
+
+static void cut(int server)
+{
+	cr_assert_eq(expect(rig.servers[server], PS_CUT)->number, 3);
+	say(rig.servers[server], (struct ps_message){.type = PS_CUT_DONE});
+}
+
+static void written(int server, int status, const char *text)
+{
+	say(rig.servers[server],
+	    (struct ps_message){.type = PS_WRITTEN, .status = status, .body = text, .bytes = strlen(text) + !status});
+}
+
+static void go_as_far_as_writing(void)
+{
+	advance_to_step_12();
+	reach(0, 12, "zero");
+	expect_nothing(rig.servers[0]);
+	reach(1, 12, "one");
+	cut(0);
+	expect_nothing(rig.workers[0]);
+	cut(1);
+	expect(rig.workers[0], PS_RELEASE);
+	expect(rig.workers[1], PS_RELEASE);
+}
+
+static const struct ps_disk_job *write_all(void)
+{
+	written(1, 0, "second");
+	written(0, 0, "first");
+	return expect_disk(PS_DISK_COMMIT);
+}
+
+Test(cuts, a_sync_job_is_saved_at_one_step_with_the_positions_of_that_step)
+{
+	run(TIL_PS_SYNC, 0);
+	request(rig.servers[1]);
+	go_as_far_as_writing();
+	reach(0, 20, "later");
+	const struct ps_disk_job *job = write_all();
+
+	cr_expect(job->summary.number == 3 && job->summary.step == 12 && job->summary.worker_count == 2);
+	cr_expect_str_eq(job->summary.positions[0].data, "zero");
+	cr_expect_str_eq(job->receipts[1], "second");
+	expect_nothing(rig.servers[1]);
+	finish_disk(0, "");
+	expect_text(rig.servers[1], PS_REPLY, 0, "");
+}
+
+Test(cuts, an_async_job_stops_at_no_step_and_a_dead_worker_does_not_hold_it_up)
+{
+	run(TIL_PS_ASYNC, 0);
+	request(rig.workers[0]);
+	prepare();
+	hold(0, 4);
+	hang_up(rig.workers[1]);
+	confirm_presence(1, PS_WORKER_DIED);
+	cr_expect_eq(expect(rig.workers[0], PS_ADVANCE)->number, TIL_NEVER);
+	reach(0, 3, "zero");
+	expect(rig.servers[0], PS_CUT);
+}
+
+Test(cuts, a_request_before_the_cut_shares_it_and_one_after_gets_its_own)
+{
+	run(TIL_PS_SYNC, 0);
+	request(rig.servers[0]);
+	request(rig.servers[1]);
+	go_as_far_as_writing();
+	request(rig.workers[0]);
+	write_all();
+	finish_disk(0, "");
+	expect_text(rig.servers[0], PS_REPLY, 0, "");
+	expect_text(rig.servers[1], PS_REPLY, 0, "");
+	expect_nothing(rig.workers[0]);
+	expect_disk(PS_DISK_PREPARE);
+}
+
+Test(cuts, a_step_that_does_not_close_is_given_up_and_the_workers_go_on)
+{
+	run(TIL_PS_SYNC, 0);
+	request(rig.servers[0]);
+	advance_to_step_12();
+	reach(0, 12, "zero");
+	rig_wait(20 * SECOND);
+	expect_text(rig.servers[0], PS_REPLY, -ETIMEDOUT, "worker 1 did not finish step 12 within 20 s");
+	expect(rig.workers[0], PS_RELEASE);
+	expect(rig.workers[1], PS_RELEASE);
+	reach(1, 12, "too late");
+	expect_nothing(rig.servers[1]);
+	cr_expect_eq(expect_disk(PS_DISK_DISCARD)->summary.number, 3);
+	finish_disk(0, "");
+	request(rig.servers[0]);
+	go_as_far_as_writing();
+}
+
+Test(cuts, a_full_disk_is_reported_and_cleared_once_every_host_has_stopped_writing)
+{
+	run(TIL_PS_SYNC, 0);
+	request(rig.workers[0]);
+	go_as_far_as_writing();
+	written(1, -ENOSPC, "the disk is full");
+	expect_text(rig.workers[0], PS_REPLY, -ENOSPC,
+	            "earlier one stands: server 1 (pid 101 on node7): the disk is full");
+	cr_expect_null(ps_scheduler_take_disk_job(rig.scheduler));
+	written(0, 0, "first");
+	expect_disk(PS_DISK_DISCARD);
+}
+
+Test(cuts, a_folder_that_cannot_be_made_troubles_no_worker)
+{
+	run(TIL_PS_SYNC, 0);
+	request(rig.servers[0]);
+	expect_disk(PS_DISK_PREPARE);
+	finish_disk(-EROFS, "read-only");
+	expect_text(rig.servers[0], PS_REPLY, -EROFS, "read-only");
+	expect_nothing(rig.workers[0]);
+}
+
+Test(cuts, a_worker_that_has_left_keeps_its_last_position)
+{
+	run(TIL_PS_SYNC, 0);
+	reach(1, 12, "finished");
+	leave(1);
+	request(rig.servers[0]);
+	prepare();
+	hold(0, 12);
+	reach(0, 12, "zero");
+	cut(0);
+	cut(1);
+	cr_expect_str_eq(write_all()->summary.positions[1].data, "finished");
+}
+
+Test(cuts, the_job_does_not_end_under_a_checkpoint)
+{
+	run(TIL_PS_SYNC, 0);
+	request(rig.workers[0]);
+	go_as_far_as_writing();
+	leave(0);
+	leave(1);
+	write_all();
+	expect_nothing(rig.servers[0]);
+	finish_disk(0, "");
+	expect(rig.servers[0], PS_END);
+}
+
+Test(cuts, the_timer_counts_from_the_end_of_the_last_one)
+{
+	run(TIL_PS_SYNC, 30 * SECOND);
+	rig_wait(30 * SECOND);
+	go_as_far_as_writing();
+	rig_wait(100 * SECOND);
+	write_all();
+	finish_disk(0, "");
+	rig_wait(29 * SECOND);
+	cr_expect_null(ps_scheduler_take_disk_job(rig.scheduler));
+	rig_wait(SECOND);
+	expect_disk(PS_DISK_PREPARE);
+}
+
+Test(cuts, a_host_whose_disk_hangs_does_not_keep_the_job_for_ever)
+{
+	run(TIL_PS_SYNC, 0);
+	request(rig.servers[0]);
+	go_as_far_as_writing();
+	written(0, 0, "first");
+	leave(0);
+	leave(1);
+	rig_wait(3700 * SECOND);
+	expect_text(rig.servers[0], PS_REPLY, -ETIMEDOUT, "for server 1");
+	expect(rig.servers[0], PS_END);
+}
