@@ -23,10 +23,24 @@ static uint32_t needed_calls(const struct ps_scheduler *scheduler, unsigned role
 	return scheduler->barriers[roles].calls ? scheduler->barriers[roles].calls : natural_calls(scheduler, roles);
 }
 
-static void finish(struct ps_barrier *barrier, int status, const char *why)
+static void break_up(struct ps_barrier *barrier, int status, const char *why)
 {
 	ps_waiters_answer_all(&barrier->waiters, status, why);
 	barrier->arrived = 0;
+}
+
+/* Those who want a checkpoint ask at one moment, so that they all wait for the same one. */
+static void pass(struct ps_scheduler *scheduler, struct ps_barrier *barrier)
+{
+	struct ps_waiter *waiter;
+
+	TAILQ_FOREACH (waiter, &barrier->waiters, link) {
+		if (waiter->wants_checkpoint)
+			ps_cuts_ask(scheduler, waiter->peer, waiter->request);
+		else
+			ps_peer_reply(waiter->peer, waiter->request, 0, 0, "");
+	}
+	barrier->arrived -= ps_waiters_drop(&barrier->waiters, NULL);
 }
 
 /* Whether a node that the barrier needs will never call. */
@@ -55,9 +69,9 @@ static void review(struct ps_scheduler *scheduler, unsigned roles)
 	if (!barrier->arrived)
 		return;
 	if (barrier->arrived >= needed_calls(scheduler, roles))
-		finish(barrier, 0, "");
+		pass(scheduler, barrier);
 	else if (is_hopeless(scheduler, roles, why))
-		finish(barrier, -EPIPE, why);
+		break_up(barrier, -EPIPE, why);
 }
 
 void ps_barriers_review(struct ps_scheduler *scheduler)
@@ -100,6 +114,7 @@ bool ps_barriers_enter(struct ps_scheduler *scheduler, struct ps_peer *peer, con
 		         peer->name);
 		ps_peer_reply(peer, message->id, -EINVAL, 0, why);
 	} else if (ps_waiters_add(scheduler, &barrier->waiters, peer, message->id, message->number)) {
+		TAILQ_LAST(&barrier->waiters, ps_waiters)->wants_checkpoint = message->status;
 		note_arrival(scheduler, message->role, peer);
 		review(scheduler, message->role);
 	}
@@ -171,7 +186,7 @@ static void time_out(struct ps_scheduler *scheduler, unsigned roles, const struc
 
 	snprintf(why, sizeof(why), "the barrier waited %.3g s for %s; raise `timeout` if that is normal",
 	         ps_seconds(waiter->deadline_ns - waiter->since_ns), list_absent(scheduler, roles).text);
-	finish(&scheduler->barriers[roles], -ETIMEDOUT, why);
+	break_up(&scheduler->barriers[roles], -ETIMEDOUT, why);
 }
 
 uint64_t ps_barriers_tick(struct ps_scheduler *scheduler)

@@ -199,20 +199,23 @@ static void settle_debt(struct ps_scheduler *scheduler, struct ps_peer *peer)
 	proceed(scheduler);
 }
 
-bool ps_cuts_request(struct ps_scheduler *scheduler, struct ps_peer *peer, const struct ps_message *message)
+void ps_cuts_ask(struct ps_scheduler *scheduler, struct ps_peer *peer, uint32_t request)
 {
 	struct ps_cut *cut = &scheduler->cut;
 	bool before_the_cut = cut->phase != PS_CUT_IDLE && cut->phase < PS_CUT_CUTTING && !cut->given_up;
+	struct ps_waiters *waiters = before_the_cut ? &cut->waiters : &cut->next_waiters;
 
 	if (!*scheduler->config.checkpoints.dir)
-		ps_peer_reply(peer, message->id, -EINVAL, 0,
-		              "the job has no place for checkpoints; set `checkpoint-dir`");
+		ps_peer_reply(peer, request, -EINVAL, 0, "the job has no place for checkpoints; set `checkpoint-dir`");
 	else if (scheduler->phase != PS_JOB_RUNNING)
-		ps_peer_reply(peer, message->id, -EPIPE, 0, "the job has ended; ask for a checkpoint before that");
-	else if (ps_waiters_add(scheduler, before_the_cut ? &cut->waiters : &cut->next_waiters, peer, message->id,
-	                        TIL_NEVER) &&
-	         cut->phase == PS_CUT_IDLE)
+		ps_peer_reply(peer, request, -EPIPE, 0, "the job has ended; ask for a checkpoint before that");
+	else if (ps_waiters_add(scheduler, waiters, peer, request, TIL_NEVER) && cut->phase == PS_CUT_IDLE)
 		begin(scheduler);
+}
+
+bool ps_cuts_request(struct ps_scheduler *scheduler, struct ps_peer *peer, const struct ps_message *message)
+{
+	ps_cuts_ask(scheduler, peer, message->id);
 	return true;
 }
 

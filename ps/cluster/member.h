@@ -101,6 +101,8 @@ int ps_member_mail(struct ps_member *member, enum til_ps_role role, int rank, co
 
 int ps_member_checkpoint_begin(struct ps_member *member);
 int ps_member_checkpoint_wait(struct ps_member *member);
+/* A barrier of the workers, then one checkpoint that they all wait for. */
+int ps_member_checkpoint_together(struct ps_member *member);
 /* Never blocks. */
 void ps_member_checkpoint_reached(struct ps_member *member, uint64_t step, const void *position, size_t bytes);
 

@@ -278,6 +278,14 @@ int ps_member_checkpoint_wait(struct ps_member *member)
 	return status;
 }
 
+int ps_member_checkpoint_together(struct ps_member *member)
+{
+	struct ps_message message = {
+	        .type = PS_BARRIER, .status = 1, .role = TIL_PS_WORKER, .number = member->plan.config.timeout_ns};
+
+	return ask(member, message, NULL);
+}
+
 void ps_member_checkpoint_reached(struct ps_member *member, uint64_t step, const void *position, size_t bytes)
 {
 	ps_control_send(member,

@@ -177,7 +177,7 @@ static bool on_fail(struct ps_scheduler *scheduler, struct ps_peer *peer, const 
 {
 	char why[TIL_ERROR_MAX];
 
-	ps_scheduler_fail(scheduler, -ECONNABORTED, "%s ended the job: %s", peer->name,
+	ps_scheduler_fail(scheduler, -ECONNABORTED, "%s stopped the job: %s", peer->name,
 	                  ps_message_text(message, why, sizeof(why)));
 	return true;
 }

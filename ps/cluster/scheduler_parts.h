@@ -77,6 +77,7 @@ struct ps_waiter {
 	struct ps_peer *peer;
 	uint32_t request;
 	uint32_t table;
+	bool wants_checkpoint; /* When its barrier is passed. */
 	uint64_t since_ns;
 	uint64_t deadline_ns;
 };
@@ -260,6 +261,7 @@ void ps_registry_free(struct ps_registry *registry);
 
 /* cuts.c: checkpoints. */
 ps_handler_fn ps_cuts_request, ps_cuts_held, ps_cuts_reached, ps_cuts_cut_done, ps_cuts_written;
+void ps_cuts_ask(struct ps_scheduler *scheduler, struct ps_peer *peer, uint32_t request);
 void ps_cuts_worker_gone(struct ps_scheduler *scheduler, struct ps_peer *peer);
 void ps_cuts_disk_done(struct ps_scheduler *scheduler);
 uint64_t ps_cuts_tick(struct ps_scheduler *scheduler);

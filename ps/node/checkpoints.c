@@ -59,11 +59,9 @@ int til_ps_checkpoint_wait(struct til_ps *ps)
 
 int til_ps_checkpoint(struct til_ps *ps)
 {
-	int status = til_ps_barrier(ps);
+	int status = ps_node_check(ps, TIL_PS_WORKER);
 
-	if (!status)
-		status = til_ps_checkpoint_begin(ps);
-	return status ? status : til_ps_checkpoint_wait(ps);
+	return status ? status : ps_member_checkpoint_together(ps->member);
 }
 
 void ps_node_reached_step(void *context, uint64_t step)

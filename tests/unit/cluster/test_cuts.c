@@ -121,6 +121,22 @@ Test(cuts, a_request_before_the_cut_shares_it_and_one_after_gets_its_own)
 	expect_disk(PS_DISK_PREPARE);
 }
 
+Test(cuts, workers_that_ask_together_all_wait_for_one_checkpoint)
+{
+	struct ps_message together = {.type = PS_BARRIER, .status = 1, .role = TIL_PS_WORKER, .number = TIL_NEVER};
+
+	run(TIL_PS_SYNC, 0);
+	say(rig.workers[0], together);
+	cr_expect_null(ps_scheduler_take_disk_job(rig.scheduler));
+	say(rig.workers[1], together);
+	go_as_far_as_writing();
+	write_all();
+	finish_disk(0, "");
+	expect_text(rig.workers[0], PS_REPLY, 0, "");
+	expect_text(rig.workers[1], PS_REPLY, 0, "");
+	cr_expect_null(ps_scheduler_take_disk_job(rig.scheduler));
+}
+
 Test(cuts, a_step_that_does_not_close_is_given_up_and_the_workers_go_on)
 {
 	run(TIL_PS_SYNC, 0);

@@ -43,7 +43,8 @@ Test(running, the_first_cause_of_a_failure_is_the_one_that_everyone_hears)
 	run(2, 1, false);
 	say(rig.workers[1], (struct ps_message){.type = PS_FAIL, .body = "out of data", .bytes = 11});
 	hang_up(rig.workers[0]);
-	expect_text(rig.servers[0], PS_FAILED, -ECONNABORTED, "worker 1 (pid 102 on node7) ended the job: out of data");
+	expect_text(rig.servers[0], PS_FAILED, -ECONNABORTED,
+	            "worker 1 (pid 102 on node7) stopped the job: out of data");
 	expect_nothing(rig.servers[0]);
 }
 
