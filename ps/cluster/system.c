@@ -176,7 +176,7 @@ bool ps_interface_with(const char *host, char name[IF_NAMESIZE])
 	return found;
 }
 
-int ps_thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *argument)
+int ps_quiet_thread(pthread_t *thread, const char *name, void *(*run)(void *), void *argument)
 {
 	sigset_t all, previous;
 

@@ -233,18 +233,8 @@ int til_ps_close(struct til_ps *ps)
 
 void til_ps_abort(struct til_ps *ps, const char *reason)
 {
-	char why[TIL_ERROR_MAX];
-
-	if (!ps || ps->forked)
-		return;
-	if (!reason)
-		reason = "it gave no reason";
-	if (ps->options.roles == TIL_PS_SCHEDULER)
-		snprintf(why, sizeof(why), "the scheduler stopped the job: %s", reason);
-	else
-		snprintf(why, sizeof(why), "%s %d stopped the job: %s",
-		         ps->info->worker_rank >= 0 ? "worker" : "server", til_ps_rank(ps), reason);
-	ps_member_fail(ps->member, why);
+	if (ps && !ps->forked)
+		ps_member_fail(ps->member, reason ? reason : "it gave no reason");
 }
 
 int til_ps_serve(struct til_ps *ps, uint64_t wait_ns)
