@@ -46,7 +46,7 @@ struct ps_checkpoint_summary {
 int ps_checkpoint_prepare(const char *dir, uint64_t *number);
 /* Make it whole, atomically and durably, then remove all but the newest @keep. */
 int ps_checkpoint_commit(const char *dir, const struct ps_checkpoint_summary *summary, char *const *receipts,
-			 uint32_t shard_count, unsigned keep);
+                         uint32_t shard_count, unsigned keep);
 void ps_checkpoint_discard(const char *dir, uint64_t number);
 /* Describe the newest whole checkpoint. Returns 1, or 0 if there is none. */
 int ps_checkpoint_newest(const char *dir, struct ps_checkpoint_summary *summary);

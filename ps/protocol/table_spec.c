@@ -1,6 +1,8 @@
 /* Which options make a table, and whether two sets of them make the same one. */
 #include "table_spec.h"
 
+#include "layout.h"
+
 #include <errno.h>
 #include <inttypes.h>
 #include <math.h>
@@ -108,8 +110,8 @@ static const char *shape_fault(const struct til_ps_table_options *options)
 		return "set length for a dense table, or row_length alone for a sparse one";
 	if (options->length > PS_LENGTH_MAX)
 		return "length is past the limit of 2^48 elements";
-	if (options->row_length > PS_ROW_LENGTH_MAX)
-		return "row_length is past the limit of 1048576 elements";
+	if (options->row_length * ps_type_size(options->type) > PS_MAX_ROW_BYTES)
+		return "a row is past the limit of 65536 bytes; split it over several ids";
 	if (options->row_length && options->length % options->row_length)
 		return "length must be a multiple of row_length";
 	if (options->flags & ~(uint32_t)KNOWN_FLAGS)

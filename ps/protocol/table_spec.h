@@ -4,7 +4,6 @@
 
 #include <tillite/ps.h>
 
-#define PS_ROW_LENGTH_MAX (1u << 20)
 #define PS_LENGTH_MAX (UINT64_C(1) << 48)
 
 /* Holds no pointer: options.name is NULL. */

@@ -45,6 +45,10 @@ struct til_ps_saved_tensor {
 	uint64_t bytes;
 };
 
+/** Names as manifests spell them: "float32", "adamw". */
+TIL_API const char *til_ps_type_name(enum til_ps_type type);
+TIL_API const char *til_ps_rule_name(enum til_ps_rule rule);
+
 /** The numbers of the finished checkpoints in @p dir, oldest first, in an array to free(). */
 TIL_API int til_ps_saved_list(const char *dir, uint64_t **numbers, size_t *count);
 /**

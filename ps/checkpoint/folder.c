@@ -1,0 +1,183 @@
+#include "folder.h"
+
+#include "checkpoint.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fnmatch.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <tillite/ps_checkpoint_files.h>
+#include <unistd.h>
+
+#define PREFIX "checkpoint-"
+#define NAME_FORMAT PREFIX "%06" PRIu64 "%s"
+
+static const char *const suffixes[] = {[PS_FOLDER_WHOLE] = "", [PS_FOLDER_PARTIAL] = ".partial"};
+
+int ps_folder_path(char path[PATH_MAX], const char *dir, uint64_t number, enum ps_folder_state state)
+{
+	size_t length = strlen(dir);
+
+	return ps_path_format(path, "%s%s" NAME_FORMAT, dir, length && dir[length - 1] == '/' ? "" : "/", number,
+	                      suffixes[state]);
+}
+
+int ps_shard_path(char path[PATH_MAX], const char *folder, uint32_t shard)
+{
+	return ps_path_format(path, "%s/shard-%04" PRIu32 ".safetensors", folder, shard);
+}
+
+/* The number in a name that is spelled exactly as we would, or 0. */
+static uint64_t number_in(const char *name, enum ps_folder_state state)
+{
+	char spelled[64];
+
+	if (strncmp(name, PREFIX, strlen(PREFIX)) != 0)
+		return 0;
+
+	uint64_t number = strtoull(name + strlen(PREFIX), NULL, 10);
+
+	snprintf(spelled, sizeof(spelled), NAME_FORMAT, number, suffixes[state]);
+	return number < INT64_MAX && !strcmp(name, spelled) ? number : 0;
+}
+
+static int ascending(const void *left, const void *right)
+{
+	uint64_t one = *(const uint64_t *)left, other = *(const uint64_t *)right;
+
+	return (one > other) - (one < other);
+}
+
+static int list(const char *dir, enum ps_folder_state state, uint64_t **numbers, size_t *count)
+{
+	struct dirent **entries;
+	int entry_count = scandir(dir, &entries, NULL, NULL);
+
+	*count = 0;
+	*numbers = NULL;
+	if (entry_count < 0)
+		return ps_fail_errno("read the folder", dir);
+	*numbers = calloc((size_t)entry_count + 1, sizeof(**numbers));
+	for (int i = 0; i < entry_count; i++) {
+		uint64_t number = number_in(entries[i]->d_name, state);
+
+		if (*numbers && number)
+			(*numbers)[(*count)++] = number;
+		free(entries[i]);
+	}
+	free(entries);
+	if (!*numbers)
+		return ps_fail_memory();
+	qsort(*numbers, *count, sizeof(**numbers), ascending);
+	return 0;
+}
+
+int til_ps_saved_list(const char *dir, uint64_t **numbers, size_t *count)
+{
+	return list(dir, PS_FOLDER_WHOLE, numbers, count);
+}
+
+/* Only our own files go: anything that a user put there stays, and its folder with it. A link is not followed. */
+void ps_checkpoint_discard(const char *dir, uint64_t number)
+{
+	char path[PATH_MAX];
+
+	if (ps_folder_path(path, dir, number, PS_FOLDER_PARTIAL) || !unlink(path))
+		return;
+
+	DIR *folder = opendir(path);
+
+	if (!folder)
+		return;
+	for (const struct dirent *entry; (entry = readdir(folder));)
+		if (!strcmp(entry->d_name, PS_MANIFEST_NAME) ||
+		    !fnmatch("shard-+([0-9]).safetensors", entry->d_name, FNM_EXTMATCH))
+			unlinkat(dirfd(folder), entry->d_name, 0);
+	closedir(folder);
+	rmdir(path);
+}
+
+static int make_folders(const char *dir)
+{
+	char path[PATH_MAX];
+	int status = ps_path_format(path, "%s/", dir);
+
+	for (char *slash = path; !status && (slash = strchr(slash + 1, '/'));) {
+		*slash = 0;
+		if (access(path, F_OK) && mkdir(path, 0777) && errno != EEXIST)
+			status = ps_fail_errno("make the folder", path);
+		*slash = '/';
+	}
+	return status;
+}
+
+/* Raise @highest to the highest number in use. Unfinished checkpoints are cleared away on the way. */
+static int survey(const char *dir, enum ps_folder_state state, uint64_t *highest)
+{
+	uint64_t *numbers;
+	size_t count;
+	int status = list(dir, state, &numbers, &count);
+
+	for (size_t i = 0; state == PS_FOLDER_PARTIAL && i < count; i++)
+		ps_checkpoint_discard(dir, numbers[i]);
+	if (count && numbers[count - 1] > *highest)
+		*highest = numbers[count - 1];
+	free(numbers);
+	return status;
+}
+
+/* An unfinished checkpoint's number is passed over, in case one of its writers is still at work. */
+int ps_checkpoint_prepare(const char *dir, uint64_t *number)
+{
+	char path[PATH_MAX];
+	uint64_t highest = 0;
+	int status = make_folders(dir);
+
+	if (!status)
+		status = survey(dir, PS_FOLDER_PARTIAL, &highest);
+	if (!status)
+		status = survey(dir, PS_FOLDER_WHOLE, &highest);
+	if (!status)
+		status = ps_folder_path(path, dir, highest + 1, PS_FOLDER_PARTIAL);
+	if (!status && mkdir(path, 0777))
+		status = ps_fail_errno("make the folder", path);
+	*number = highest + 1;
+	return status;
+}
+
+static int change_state(const char *dir, uint64_t number, enum ps_folder_state from, enum ps_folder_state to)
+{
+	char old_path[PATH_MAX], new_path[PATH_MAX];
+
+	if (ps_folder_path(old_path, dir, number, from) || ps_folder_path(new_path, dir, number, to))
+		return -ENAMETOOLONG;
+	return rename(old_path, new_path) ? ps_fail_errno("rename", old_path) : ps_sync_folder(dir);
+}
+
+/* The new checkpoint is safe by now, so trouble here is only worth a warning. */
+static void prune(const char *dir, unsigned keep)
+{
+	uint64_t *numbers;
+	size_t count;
+	int status = list(dir, PS_FOLDER_WHOLE, &numbers, &count);
+
+	for (size_t i = 0; !status && i + keep < count; i++) {
+		status = change_state(dir, numbers[i], PS_FOLDER_WHOLE, PS_FOLDER_PARTIAL);
+		ps_checkpoint_discard(dir, numbers[i]);
+	}
+	if (status)
+		til_log(TIL_LOG_WARNING, "old checkpoints remain: %s", til_last_error());
+	free(numbers);
+}
+
+int ps_folder_publish(const char *dir, uint64_t number, unsigned keep)
+{
+	int status = change_state(dir, number, PS_FOLDER_PARTIAL, PS_FOLDER_WHOLE);
+
+	if (!status && keep)
+		prune(dir, keep);
+	return status;
+}

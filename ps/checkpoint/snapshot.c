@@ -1,0 +1,228 @@
+/* One shard's file of a checkpoint, written from its frozen stores. */
+#include "manifest.h"
+#include "store/frozen.h"
+#include "store/memory.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <string.h>
+#include <unistd.h>
+
+/* It lies at the start of one mapping, before the stores' rooms, so that the lcore makes one system call. */
+struct ps_snapshot {
+	struct ps_chore unmapping;
+	size_t mapped_bytes;
+	atomic_bool cancelled;
+	size_t count;
+	struct ps_frozen stores[];
+};
+
+struct writer {
+	struct ps_snapshot *snapshot;
+	struct ps_frozen **stores; /* By name. */
+	struct ps_file file;
+	uint64_t offset;
+	json_t *tables;
+};
+
+static void unmap(struct ps_chore *chore)
+{
+	struct ps_snapshot *snapshot = (struct ps_snapshot *)chore;
+
+	ps_memory_unmap(snapshot, snapshot->mapped_bytes);
+}
+
+int ps_snapshot_cut(struct ps_store *const *stores, size_t count, struct ps_snapshot **snapshot)
+{
+	size_t own_bytes = sizeof(**snapshot) + count * sizeof(struct ps_frozen), bytes = own_bytes;
+
+	for (size_t i = 0; i < count; i++) {
+		if (ps_store_is_frozen(stores[i]))
+			return til_fail(-EBUSY, "table \"%s\" is still being saved by the previous checkpoint",
+			                ps_store_spec(stores[i])->name);
+		bytes += ps_store_room_bytes(stores[i]);
+	}
+
+	struct ps_snapshot *made = ps_memory_map(bytes, -1, PS_MEMORY_SPARSE);
+
+	if (!made)
+		return til_fail(-ENOMEM,
+		                "the system refuses the %zu MiB of address space that a checkpoint needs; raise "
+		                "`ulimit -v`, or "
+		                "allow overcommit",
+		                (bytes >> 20) + 1);
+	made->unmapping.run = unmap;
+	made->mapped_bytes = bytes;
+	made->count = count;
+
+	char *room = (char *)made + own_bytes;
+
+	for (size_t i = 0; i < count; room += ps_store_room_bytes(stores[i++]))
+		ps_store_freeze(stores[i], room, &made->stores[i]);
+	*snapshot = made;
+	return 0;
+}
+
+void ps_snapshot_cancel(struct ps_snapshot *snapshot)
+{
+	snapshot->cancelled = true;
+}
+
+void ps_snapshot_free(struct ps_snapshot *snapshot)
+{
+	if (!snapshot)
+		return;
+	for (size_t i = 0; i < snapshot->count; i++)
+		ps_store_thaw(&snapshot->stores[i]);
+	ps_chore_post(&snapshot->unmapping);
+}
+
+static json_t *describe_options(const struct ps_table_spec *spec)
+{
+	json_t *options = json_object();
+
+	for (const struct ps_spec_field *field = ps_spec_fields; field->name; field++) {
+		char text[PS_FIELD_TEXT_MAX];
+
+		ps_spec_field_format(spec, field, text);
+		if (json_object_set_new(options, field->name, json_string(text))) {
+			json_decref(options);
+			return NULL;
+		}
+	}
+	return options;
+}
+
+static int describe_table(struct writer *writer, const struct ps_frozen *frozen, const XXH3_state_t *hashes,
+                          uint32_t count)
+{
+	json_t *checksums = json_array();
+	char learning_rate[PS_FIELD_TEXT_MAX];
+	int failed = 0;
+
+	for (uint32_t i = 0; i < count; i++)
+		failed |= json_array_append_new(checksums, ps_checksum_to_json(XXH3_64bits_digest(&hashes[i])));
+	ps_format_real(frozen->learning_rate, learning_rate);
+	failed |= json_array_append_new(writer->tables,
+	                                json_pack("{s:s, s:o, s:[{s:I, s:I, s:I, s:s, s:o}]}", "name",
+	                                          frozen->spec->name, "options", describe_options(frozen->spec),
+	                                          "parts", "first", (json_int_t)frozen->first_item, "count",
+	                                          (json_int_t)frozen->item_count, "steps", (json_int_t)frozen->steps,
+	                                          "learning_rate", learning_rate, "checksums", checksums));
+	return failed ? ps_fail_memory() : 0;
+}
+
+static int write_table(struct writer *writer, struct ps_frozen *frozen)
+{
+	struct til_ps_saved_tensor of_one_item[PS_TENSORS_MAX];
+	uint32_t count = ps_tensors_of(frozen->spec, 1, of_one_item);
+	XXH3_state_t hashes[PS_TENSORS_MAX] = {0};
+	uint64_t offsets[PS_TENSORS_MAX];
+	struct ps_block block;
+	int status = ps_block_init(&block, frozen->spec, frozen->item_count);
+
+	for (uint32_t i = 0; i < count; i++) {
+		XXH3_64bits_reset(&hashes[i]);
+		offsets[i] = writer->offset;
+		writer->offset += frozen->item_count * of_one_item[i].bytes;
+	}
+	while (!status && !writer->snapshot->cancelled && ps_frozen_read(frozen, &block)) {
+		for (uint32_t i = 0; !status && i < count; i++) {
+			const void *data = i < frozen->layout->column_count ? block.columns[i] : (char *)block.ids;
+			size_t bytes = block.count * of_one_item[i].bytes;
+
+			XXH3_64bits_update(&hashes[i], data, bytes);
+			status = ps_file_write(&writer->file, offsets[i], data, bytes);
+			offsets[i] += bytes;
+		}
+	}
+	ps_block_free(&block);
+	if (!status && writer->snapshot->cancelled)
+		status = til_fail(-ECANCELED, "the checkpoint was cancelled");
+	return status ? status : describe_table(writer, frozen, hashes, count);
+}
+
+static int make_header(const struct writer *writer, char **text, size_t *bytes, uint64_t *data_bytes)
+{
+	struct ps_safetensors header;
+
+	ps_safetensors_begin(&header);
+	for (size_t i = 0; i < writer->snapshot->count; i++) {
+		const struct ps_frozen *frozen = writer->stores[i];
+		struct til_ps_saved_tensor tensors[PS_TENSORS_MAX];
+		uint32_t count = ps_tensors_of(frozen->spec, frozen->item_count, tensors);
+
+		for (uint32_t tensor = 0; tensor < count; tensor++)
+			ps_safetensors_add(&header, frozen->spec->name, &tensors[tensor], false);
+	}
+	*data_bytes = header.data_bytes;
+	return ps_safetensors_end(&header, text, bytes);
+}
+
+static int make_receipt(const struct writer *writer, uint32_t shard, const char *header, size_t header_bytes,
+                        char **receipt)
+{
+	json_t *json =
+	        json_pack("{s:I, s:{s:I, s:I, s:o}, s:O}", "shard", (json_int_t)shard, "file", "bytes",
+	                  (json_int_t)writer->file.bytes, "header_bytes", (json_int_t)header_bytes, "header_checksum",
+	                  ps_checksum_to_json(XXH3_64bits(header, header_bytes)), "tables", writer->tables);
+
+	*receipt = json_dumps(json, JSON_COMPACT);
+	json_decref(json);
+	return *receipt ? 0 : ps_fail_memory();
+}
+
+static int write_file(struct writer *writer, const char *path, uint32_t shard, char **receipt)
+{
+	size_t header_bytes;
+	uint64_t data_bytes;
+	char *header;
+	int status = make_header(writer, &header, &header_bytes, &data_bytes);
+
+	if (status)
+		return status;
+	status = ps_file_create(&writer->file, path, header_bytes + data_bytes);
+	if (status == -ENOENT)
+		til_fail(status, "%s; every server must see the same checkpoint-dir, on a shared file system",
+		         til_last_error());
+	if (!status) {
+		status = ps_file_write(&writer->file, 0, header, header_bytes);
+		writer->offset = header_bytes;
+		for (size_t i = 0; !status && i < writer->snapshot->count; i++)
+			status = write_table(writer, writer->stores[i]);
+		status = ps_file_finish(&writer->file, status);
+	}
+	if (!status)
+		status = make_receipt(writer, shard, header, header_bytes, receipt);
+	free(header);
+	return status;
+}
+
+static int by_name(const void *left, const void *right)
+{
+	return strcmp((*(struct ps_frozen *const *)left)->spec->name, (*(struct ps_frozen *const *)right)->spec->name);
+}
+
+int ps_snapshot_write(struct ps_snapshot *snapshot, const char *dir, uint64_t number, uint32_t shard, char **receipt)
+{
+	struct writer writer = {
+	        .snapshot = snapshot,
+	        .stores = calloc(snapshot->count + 1, sizeof(struct ps_frozen *)),
+	        .tables = json_array(),
+	};
+	char folder[PATH_MAX], path[PATH_MAX];
+	int status = writer.stores ? ps_folder_path(folder, dir, number, PS_FOLDER_PARTIAL) : ps_fail_memory();
+
+	ps_chores_start();
+	if (!status && !(status = ps_shard_path(path, folder, shard))) {
+		for (size_t i = 0; i < snapshot->count; i++)
+			writer.stores[i] = &snapshot->stores[i];
+		qsort(writer.stores, snapshot->count, sizeof(struct ps_frozen *), by_name);
+		status = write_file(&writer, path, shard, receipt);
+	}
+	for (size_t i = 0; i < snapshot->count; i++)
+		ps_frozen_abandon(&snapshot->stores[i]);
+	json_decref(writer.tables);
+	free(writer.stores);
+	return status;
+}
