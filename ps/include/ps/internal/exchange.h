@@ -1,0 +1,345 @@
+/** @file One push or pull: cut into a call per server, with the replies joined in the caller's own arrays. */
+#ifndef PS_INTERNAL_EXCHANGE_H_
+#define PS_INTERNAL_EXCHANGE_H_
+
+#include <numeric>
+#include <ps/internal/endpoint.h>
+#include <ps/sarray.h>
+
+namespace ps
+{
+
+/** With no lens, each key has vals.size() / keys.size() values. */
+template <class Val> struct KVPairs {
+	SArray<Key> keys;
+	SArray<Val> vals;
+	SArray<int> lens;
+	int priority = 0;
+};
+
+} // namespace ps
+
+namespace til_lite
+{
+
+/** Where a pull's values or lengths go. A container with a size is captured now, as it may be gone by the reply. */
+template <class V> class Output
+{
+public:
+	void Aim(ps::SArray<V> *array)
+	{
+		wanted_ = array != nullptr;
+		if (array && array->empty())
+			empty_array_ = array;
+		else if (array)
+			storage = *array;
+	}
+	void Aim(std::vector<V> *vector)
+	{
+		wanted_ = vector != nullptr;
+		if (vector && vector->empty())
+			empty_vector_ = vector;
+		else if (vector)
+			View(*vector);
+	}
+	bool wanted() const
+	{
+		return wanted_;
+	}
+	/** Give an empty container its size. */
+	void Settle(size_t count, std::mutex &mutex)
+	{
+		if (!empty_array_ && !empty_vector_)
+			return;
+
+		Lock lock(mutex);
+
+		if (empty_array_) {
+			if (empty_array_->empty())
+				empty_array_->resize(count);
+			storage = *empty_array_;
+		} else {
+			if (empty_vector_->empty())
+				empty_vector_->resize(count);
+			View(*empty_vector_);
+		}
+	}
+
+	ps::SArray<V> storage;
+
+private:
+	void View(std::vector<V> &vector)
+	{
+		storage = ps::SArray<V>(std::shared_ptr<V>(), vector.data(), vector.size());
+	}
+
+	ps::SArray<V> *empty_array_ = nullptr;
+	std::vector<V> *empty_vector_ = nullptr;
+	bool wanted_ = false;
+};
+
+template <class Val> class Exchange : public Request
+{
+public:
+	using Slices = std::vector<std::pair<bool, ps::KVPairs<Val>>>;
+
+	Exchange(std::shared_ptr<Endpoint> endpoint, Kind kind, int command, std::function<void()> callback)
+	    : endpoint_(std::move(endpoint)), callback_(std::move(callback)), command_(command), kind_(kind)
+	{
+	}
+	Exchange(const Exchange &) = delete;
+	Exchange &operator=(const Exchange &) = delete;
+	~Exchange()
+	{
+		FreeReplies();
+	}
+
+	/** Cut the keys at the end of each server's range. They need only be grouped by server. */
+	void SliceByRange(const std::vector<ps::Range> &ranges)
+	{
+		const ps::Key *keys = sent.keys.data();
+		size_t key_count = sent.keys.size(), first = 0, first_value = 0;
+
+		if (!key_count)
+			return;
+		CHECK(sent.lens.empty() ? sent.vals.size() % key_count == 0 : sent.lens.size() == key_count)
+		        << key_count << " keys do not go with " << sent.vals.size() << " values and "
+		        << sent.lens.size() << " lens.";
+		for (size_t server = 0; server < ranges.size() && first < key_count; server++) {
+			size_t last = std::lower_bound(keys + first, keys + key_count, ranges[server].end()) - keys;
+
+			if (last == first)
+				continue;
+			first_value += AddRange(static_cast<int>(server), first, last - first, first_value);
+			first = last;
+		}
+		CHECK(first == key_count) << "No server owns the key " << keys[first] << '.';
+	}
+	void SliceAs(Slices slices)
+	{
+		custom_slices_ = std::move(slices);
+		for (size_t server = 0; server < custom_slices_.size(); server++) {
+			const ps::KVPairs<Val> &slice = custom_slices_[server].second;
+
+			if (!custom_slices_[server].first)
+				continue;
+
+			Leg &leg = AddLeg(static_cast<int>(server));
+
+			leg.message.parts[kKeys] = PartOf(slice.keys.data(), slice.keys.size());
+			leg.message.parts[kValues] = PartOf(slice.vals.data(), slice.vals.size());
+			leg.message.parts[kLengths] = PartOf(slice.lens.data(), slice.lens.size());
+		}
+	}
+
+	static int Start(til_ps *ps, const std::shared_ptr<Exchange> &self)
+	{
+		self->unanswered = self->legs_.size();
+
+		int timestamp = self->endpoint_->Begin(self);
+
+		if (self->legs_.empty()) {
+			self->Conclude(false);
+			return timestamp;
+		}
+		self->self_ = self;
+		for (Leg &leg : self->legs_)
+			self->Send(ps, leg);
+		return timestamp;
+	}
+
+	ps::KVPairs<Val> sent;
+	Output<Val> values;
+	Output<int> lengths;
+
+private:
+	/** One server's share. */
+	struct Leg {
+		Exchange *exchange;
+		int server;
+		Envelope envelope;
+		Receipt receipt;
+		til_ps_message message;
+		til_ps_message offered; /**< Where the reply will most likely belong. */
+		til_ps_message reply;
+	};
+
+	Leg &AddLeg(int server)
+	{
+		legs_.emplace_back();
+		legs_.back().exchange = this;
+		legs_.back().server = server;
+		return legs_.back();
+	}
+	/** @return How many values the keys have. */
+	size_t AddRange(int server, size_t first, size_t count, size_t first_value)
+	{
+		Leg &leg = AddLeg(server);
+		size_t key_count = sent.keys.size(), room = values.storage.size();
+		size_t value_count = count * (sent.vals.size() / key_count);
+
+		leg.message.parts[kKeys] = PartOf(sent.keys.data() + first, count);
+		if (!sent.lens.empty()) {
+			const int *lens = sent.lens.data() + first;
+
+			value_count = std::accumulate(lens, lens + count, size_t(0));
+			CHECK(value_count <= sent.vals.size() - first_value)
+			        << "The lens add up to more than the " << sent.vals.size() << " values.";
+			leg.message.parts[kLengths] = PartOf(lens, count);
+		}
+		leg.message.parts[kValues] = PartOf(sent.vals.data() + first_value, value_count);
+
+		if (count == key_count)
+			leg.offered.parts[kValues] = PartOf(values.storage.data(), room);
+		else if (kind_ == kPushPull && room == sent.vals.size())
+			leg.offered.parts[kValues] = PartOf(values.storage.data() + first_value, value_count);
+		else if (kind_ == kPull && room % key_count == 0)
+			leg.offered.parts[kValues] =
+			        PartOf(values.storage.data() + first * (room / key_count), count * (room / key_count));
+		if (lengths.storage.size() == key_count)
+			leg.offered.parts[kLengths] = PartOf(lengths.storage.data() + first, count);
+		return value_count;
+	}
+
+	void Send(til_ps *ps, Leg &leg)
+	{
+		const ps::SArray<Val> &labels = kind_ & kPush ? sent.vals : values.storage;
+		const til_ps_part &buffer = (kind_ & kPush ? leg.message : leg.offered).parts[kValues];
+		Envelope &envelope = leg.envelope;
+
+		envelope = endpoint_->EnvelopeTo(TIL_PS_SERVER, kind_, timestamp, command_);
+		envelope.priority = sent.priority;
+		envelope.value_address = reinterpret_cast<uintptr_t>(buffer.data ? buffer.data : labels.data());
+		envelope.value_count = static_cast<int32_t>(buffer.data ? buffer.bytes / sizeof(Val) : labels.size());
+		envelope.source_type = labels.src_device_type_;
+		envelope.source_id = static_cast<int16_t>(labels.src_device_id_);
+		envelope.destination_type = labels.dst_device_type_;
+		envelope.destination_id = static_cast<int16_t>(labels.dst_device_id_);
+		leg.message.parts[kHead] = PartOf(&envelope, 1);
+		leg.offered.parts[kHead] = PartOf(&leg.receipt, 1);
+		leg.reply = leg.offered;
+		Call(ps, leg.server, leg.message, kind_ & kPull ? &leg.reply : nullptr, sent.priority, Done, &leg);
+	}
+
+	static void Done(void *context, int status) noexcept
+	{
+		Leg &leg = *static_cast<Leg *>(context);
+		Exchange &exchange = *leg.exchange;
+
+		if (status) {
+			leg.reply = leg.offered;
+			exchange.failed_ = true;
+		}
+		if (--exchange.unanswered == 0) {
+			std::shared_ptr<Exchange> self = std::move(exchange.self_);
+
+			if (!self->failed_ && !self->endpoint_->closed)
+				Complete(self);
+		}
+		CallEnded(status);
+	}
+	static void Complete(const std::shared_ptr<Exchange> &self)
+	{
+		if (self->kind_ & kPull)
+			self->JoinReplies();
+		if (self->callback_)
+			self->endpoint_->mailbox->Post([self] { self->Conclude(false); });
+		else
+			self->Conclude(true);
+	}
+	void Conclude(bool in_loop)
+	{
+		if (callback_)
+			callback_();
+		callback_ = nullptr;
+		sent = ps::KVPairs<Val>();
+		values.storage.clear();
+		custom_slices_.clear();
+		endpoint_->Finish(*this, in_loop);
+	}
+
+	void JoinReplies()
+	{
+		auto by_first_key = [](const Leg &a, const Leg &b) {
+			return a.receipt.first_key < b.receipt.first_key;
+		};
+		bool lenient = Session::Get().fork_dialect;
+		size_t key_count = 0, value_bytes = 0, length_bytes = 0;
+
+		if (!std::is_sorted(legs_.begin(), legs_.end(), by_first_key))
+			std::stable_sort(legs_.begin(), legs_.end(), by_first_key);
+		for (const Leg &leg : legs_) {
+			CHECK(leg.receipt.key_count || !leg.message.parts[kKeys].bytes)
+			        << "Server " << leg.server << " answered a pull without keys.";
+			key_count += leg.receipt.key_count;
+			value_bytes += leg.reply.parts[kValues].bytes;
+			length_bytes += leg.reply.parts[kLengths].bytes;
+		}
+		CHECK(key_count == sent.keys.size())
+		        << "A pull of " << sent.keys.size() << " keys got " << key_count << '.';
+		CHECK(value_bytes % sizeof(Val) == 0) << "The servers' values are of another type.";
+
+		size_t count = value_bytes / sizeof(Val);
+
+		values.Settle(count, endpoint_->mutex);
+		CHECK(lenient ? values.storage.size() >= count : values.storage.size() == count)
+		        << "A pull got " << count << " values, for an array of " << values.storage.size() << '.';
+		Join(kValues, values.storage.data());
+		if (lengths.wanted()) {
+			lengths.Settle(key_count, endpoint_->mutex);
+			CHECK(lengths.storage.size() == key_count) << "A pull of " << key_count << " keys has room for "
+			                                           << lengths.storage.size() << " lens.";
+			CHECK(length_bytes == key_count * sizeof(int) || (lenient && !length_bytes))
+			        << "A pull asked for lens, and the servers did not return one for each key.";
+			Join(kLengths, lengths.storage.data());
+		}
+		FreeReplies();
+	}
+	/** Lay the replies' parts end to end. Usually they have landed there already. */
+	void Join(Part which, void *destination)
+	{
+		std::vector<std::pair<char *, std::string>> misplaced;
+		char *place = static_cast<char *>(destination);
+
+		for (const Leg &leg : legs_) {
+			const til_ps_part &part = leg.reply.parts[which];
+
+			if (part.bytes && part.data != place && part.data == leg.offered.parts[which].data)
+				misplaced.emplace_back(place, std::string(static_cast<char *>(part.data), part.bytes));
+			place += part.bytes;
+		}
+		place = static_cast<char *>(destination);
+		for (const Leg &leg : legs_) {
+			const til_ps_part &part = leg.reply.parts[which];
+
+			if (part.bytes && part.data != leg.offered.parts[which].data)
+				std::memcpy(place, part.data, part.bytes);
+			place += part.bytes;
+		}
+		for (const auto &piece : misplaced)
+			piece.second.copy(piece.first, piece.second.size());
+	}
+	void FreeReplies()
+	{
+		for (Leg &leg : legs_) {
+			for (int which = 0; which < TIL_PS_MAX_PARTS; which++) {
+				if (leg.reply.parts[which].data != leg.offered.parts[which].data)
+					std::free(leg.reply.parts[which].data);
+			}
+			leg.reply = leg.offered;
+		}
+	}
+
+	std::shared_ptr<Endpoint> endpoint_;
+	std::shared_ptr<Exchange> self_; /**< While calls are open. */
+	std::function<void()> callback_;
+	std::vector<Leg> legs_;
+	Slices custom_slices_;
+	std::atomic<bool> failed_{false};
+	int command_;
+	Kind kind_;
+};
+
+} // namespace til_lite
+
+#endif

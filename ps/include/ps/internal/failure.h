@@ -1,0 +1,127 @@
+/** @file How a failed job reaches a program that was written for a library in which jobs only hang. */
+#ifndef PS_INTERNAL_FAILURE_H_
+#define PS_INTERNAL_FAILURE_H_
+
+#include <ps/internal/launch.h>
+#include <ps/internal/mailbox.h>
+
+namespace til_lite
+{
+
+[[noreturn]] inline void ExitWithFailure()
+{
+	std::cout.flush();
+	std::fflush(nullptr);
+	std::_Exit(EXIT_FAILURE);
+}
+
+class Failure
+{
+public:
+	/** The first cause stands. */
+	void Note(const std::string &why)
+	{
+		Lock lock(mutex_);
+
+		if (!happened_) {
+			why_ = why;
+			since_ = Clock::now();
+			happened_ = true;
+		}
+	}
+	bool happened() const
+	{
+		return happened_;
+	}
+	/** Throw dmlc::Error. If nothing catches it the process exits with status 1: this is no crash. */
+	[[noreturn]] void Raise(const std::string &why)
+	{
+		Note(why);
+		raised_ = true;
+		std::set_terminate(ExitWithFailure);
+		LOG(FATAL) << why_;
+		std::abort();
+	}
+	void RaiseIfHappened()
+	{
+		if (happened_)
+			Raise("");
+	}
+	/** A program that waits for callbacks or requests never calls in to hear of it, and would wait for ever. */
+	void ExitIfUnheard()
+	{
+		if (happened_ && !raised_ && Clock::now() - since_ > std::chrono::seconds(1)) {
+			LOG(ERROR) << why_;
+			ExitWithFailure();
+		}
+	}
+	void Clear()
+	{
+		happened_ = raised_ = false;
+	}
+
+private:
+	std::mutex mutex_;
+	std::string why_;
+	Clock::time_point since_;
+	std::atomic<bool> happened_{false};
+	std::atomic<bool> raised_{false};
+};
+
+/** A thread that looks for the job's failure, and notes since when each watched node has been gone. */
+class Watch
+{
+public:
+	void Start(til_ps *ps, Failure *failure, const std::vector<std::pair<int, int>> &ids_and_ranks)
+	{
+		stopping_ = false;
+		gone_since_.clear();
+		thread_ = std::thread([this, ps, failure, ids_and_ranks] {
+			Lock lock(mutex_);
+
+			while (!stop_.wait_for(lock, std::chrono::milliseconds(200), [this] { return stopping_; })) {
+				if (til_ps_status(ps))
+					failure->Note(til_last_error());
+				failure->ExitIfUnheard();
+				for (const auto &node : ids_and_ranks) {
+					if (til_ps_is_present(ps, RoleOfNode(node.first), node.second))
+						gone_since_.erase(node.first);
+					else
+						gone_since_.emplace(node.first, Clock::now());
+				}
+			}
+		});
+	}
+	void Stop()
+	{
+		Lock lock(mutex_);
+
+		stopping_ = true;
+		stop_.notify_one();
+		lock.unlock();
+		if (thread_.joinable())
+			thread_.join();
+	}
+	std::vector<int> GoneFor(std::chrono::seconds least)
+	{
+		std::vector<int> ids;
+		Lock lock(mutex_);
+
+		for (const auto &node : gone_since_) {
+			if (Clock::now() - node.second > least)
+				ids.push_back(node.first);
+		}
+		return ids;
+	}
+
+private:
+	std::mutex mutex_;
+	std::condition_variable stop_;
+	std::thread thread_;
+	std::map<int, Clock::time_point> gone_since_;
+	bool stopping_ = false;
+};
+
+} // namespace til_lite
+
+#endif

@@ -1,0 +1,343 @@
+/** @file Where one object's messages wait, from before it exists, and where its handlers and callbacks run. */
+#ifndef PS_INTERNAL_MAILBOX_H_
+#define PS_INTERNAL_MAILBOX_H_
+
+#include <deque>
+#include <map>
+#include <ps/internal/letter.h>
+#include <tuple>
+
+namespace til_lite
+{
+
+using Clock = std::chrono::steady_clock;
+using Lock = std::unique_lock<std::mutex>;
+
+/** How many of the program's threads are inside a call that may block. */
+inline std::atomic<int> &ThreadsInLibrary()
+{
+	static std::atomic<int> count(0);
+	return count;
+}
+
+/**
+ * One thing runs at a time: on the mailbox's own thread or, to save a hand-off, on the one that brought it.
+ * An exception that leaves a handler or callback ends the process, as in ps-lite.
+ */
+class Mailbox : public std::enable_shared_from_this<Mailbox>
+{
+public:
+	using Handler = std::function<void(const Letter &)>;
+	using Task = std::function<void()>;
+
+	/** @return false if it has an object already. */
+	bool Attach(Handler default_on_command)
+	{
+		Lock lock(mutex_);
+
+		if (attached_)
+			return false;
+		attached_ = true;
+		overdue_ = closing_;
+		on_command_ = std::make_shared<Handler>(std::move(default_on_command));
+		Rouse();
+		return true;
+	}
+	/** Nothing of the object's runs after this. */
+	void Detach()
+	{
+		std::shared_ptr<Handler> on_data, on_command;
+		std::deque<Task> tasks;
+		Lock lock(mutex_);
+
+		attached_ = command_handler_set_ = false;
+		on_data.swap(on_data_);
+		on_command.swap(on_command_);
+		tasks.swap(tasks_);
+		idle_.wait(lock, [this] { return !Busy(); });
+	}
+	void SetDataHandler(Handler handler)
+	{
+		std::shared_ptr<Handler> other = std::make_shared<Handler>(std::move(handler));
+		Lock lock(mutex_);
+
+		on_data_.swap(other);
+		Rouse();
+	}
+	void SetCommandHandler(Handler handler)
+	{
+		std::shared_ptr<Handler> other = std::make_shared<Handler>(std::move(handler));
+		Lock lock(mutex_);
+
+		on_command_.swap(other);
+		command_handler_set_ = true;
+		Rouse();
+	}
+
+	/** Queue a request, and leave it there until Rouse() or ServeHere(). */
+	void Put(Letter letter)
+	{
+		Lock lock(mutex_);
+
+		letter.arrival = arrivals_++;
+		if (letter.envelope.kind == kCommand) {
+			commands_.push_back(std::move(letter));
+		} else {
+			data_.push_back(std::move(letter));
+			std::push_heap(data_.begin(), data_.end(), ServedLater);
+		}
+	}
+	void Post(Task task)
+	{
+		Lock lock(mutex_);
+
+		if (attached_) {
+			tasks_.push_back(std::move(task));
+			Rouse();
+		}
+	}
+	void ServeElsewhere()
+	{
+		Lock lock(mutex_);
+		Rouse();
+	}
+	/** Serve on this thread, until more calls have come that might outrank those here. @return Whether they have.
+	 */
+	bool ServeHere(til_ps *ps)
+	{
+		while (!til_ps_calls_waiting(ps, kService)) {
+			Lock lock(mutex_);
+
+			if (!RunOne(lock) || !HasWork()) {
+				Rouse();
+				return false;
+			}
+		}
+		return true;
+	}
+
+	/** Claim the call that a reply answers, and learn its kind. Null if it came as mail or has been answered. */
+	til_ps_incoming *TakeCall(int sender, int customer, int timestamp, Kind *kind)
+	{
+		CallName name(sender, customer, timestamp);
+		Lock lock(mutex_);
+		OpenCall taken = {};
+
+		if (current_.call && current_name_ == name) {
+			std::swap(taken, current_);
+		} else {
+			auto held = held_.find(name);
+
+			if (held != held_.end()) {
+				taken = held->second;
+				held_.erase(held);
+			}
+		}
+		*kind = taken.kind;
+		return taken.call;
+	}
+
+	/** Wait until all that can run has run. */
+	void Drain()
+	{
+		Lock lock(mutex_);
+
+		overdue_ = true;
+		Rouse();
+		idle_.wait(lock, [this] { return runner_ == std::this_thread::get_id() || !(Busy() || Next()); });
+	}
+	/** Refuse, from now on, whatever a handler does not answer at once, so that no worker waits for it. */
+	void Close()
+	{
+		Drain();
+
+		Lock lock(mutex_);
+
+		closing_ = true;
+		RefuseStranded(lock);
+	}
+
+private:
+	using CallName = std::tuple<int, int, int>;
+	struct OpenCall {
+		til_ps_incoming *call;
+		Kind kind;
+	};
+	enum Source {
+		kNothing,
+		kTasks,
+		kCommands,
+		kData
+	};
+
+	static bool ServedLater(const Letter &a, const Letter &b)
+	{
+		if (a.envelope.priority != b.envelope.priority)
+			return a.envelope.priority < b.envelope.priority;
+		return a.arrival > b.arrival;
+	}
+
+	bool Busy() const
+	{
+		return runner_ != std::thread::id() && runner_ != std::this_thread::get_id();
+	}
+	bool HasWork() const
+	{
+		return !tasks_.empty() || !commands_.empty() || !data_.empty();
+	}
+	/** Requests keep their order while a handler is awaited, until it is overdue. */
+	Source Next() const
+	{
+		if (!tasks_.empty())
+			return kTasks;
+		if (!attached_)
+			return kNothing;
+
+		bool data_counts = !data_.empty() && (on_data_ || !overdue_);
+
+		if (!commands_.empty() && (!data_counts || ServedLater(data_.front(), commands_.front())))
+			return command_handler_set_ || overdue_ ? kCommands : kNothing;
+		return data_counts && on_data_ ? kData : kNothing;
+	}
+
+	bool RunOne(Lock &lock) noexcept
+	{
+		Source source = runner_ == std::thread::id() ? Next() : kNothing;
+
+		if (source == kNothing)
+			return false;
+		runner_ = std::this_thread::get_id();
+		if (source == kTasks)
+			RunTask(lock);
+		else
+			RunHandler(lock, source);
+		if (closing_)
+			RefuseStranded(lock);
+		runner_ = std::thread::id();
+		idle_.notify_all();
+		return true;
+	}
+	void RunTask(Lock &lock)
+	{
+		Task task = std::move(tasks_.front());
+
+		tasks_.pop_front();
+		lock.unlock();
+		task();
+		task = nullptr;
+		lock.lock();
+	}
+	Letter TakeLetter(Source source)
+	{
+		if (source == kData)
+			std::pop_heap(data_.begin(), data_.end(), ServedLater);
+
+		Letter letter = std::move(source == kData ? data_.back() : commands_.front());
+
+		if (source == kData)
+			data_.pop_back();
+		else
+			commands_.pop_front();
+		return letter;
+	}
+	void RunHandler(Lock &lock, Source source)
+	{
+		std::shared_ptr<Handler> handler = source == kData ? on_data_ : on_command_;
+		Letter letter = TakeLetter(source);
+		const Envelope &envelope = letter.envelope;
+
+		current_name_ = CallName(envelope.sender, envelope.customer, envelope.timestamp);
+		current_ = {letter.call, envelope.kind};
+		lock.unlock();
+		(*handler)(letter);
+		handler.reset();
+		lock.lock();
+		if (current_.call)
+			held_.emplace(current_name_, current_);
+		current_ = {};
+	}
+
+	void RefuseStranded(Lock &lock)
+	{
+		std::vector<til_ps_incoming *> calls;
+
+		for (const auto &held : held_)
+			calls.push_back(held.second.call);
+		held_.clear();
+		while (!on_data_ && !data_.empty())
+			calls.push_back(TakeLetter(kData).call);
+		while (!attached_ && !commands_.empty())
+			calls.push_back(TakeLetter(kCommands).call);
+		lock.unlock();
+		for (til_ps_incoming *call : calls) {
+			if (call)
+				til_ps_refuse(call, "the server was finalized before it answered");
+		}
+		lock.lock();
+	}
+
+	void Rouse()
+	{
+		if (!HasWork() || !(attached_ || closing_))
+			return;
+		if (!has_thread_)
+			std::thread(&Mailbox::Attend, shared_from_this()).detach();
+		has_thread_ = true;
+		work_.notify_one();
+	}
+	/** The thread ends when it has had nothing to do for a while. */
+	void Attend()
+	{
+		const std::chrono::milliseconds tick(20), linger(2000);
+		Clock::time_point last_run = Clock::now();
+		bool program_was_blocked = false;
+		Lock lock(mutex_);
+
+		for (;;) {
+			if (RunOne(lock)) {
+				last_run = Clock::now();
+				program_was_blocked = false;
+				continue;
+			}
+			if (closing_)
+				RefuseStranded(lock);
+			if (Next() && !Busy())
+				continue;
+			if (!HasWork() || !attached_) {
+				if (work_.wait_for(lock, linger) == std::cv_status::timeout &&
+				    !(HasWork() && attached_))
+					break;
+				last_run = Clock::now();
+			} else if (work_.wait_for(lock, tick) == std::cv_status::timeout && !Busy() && !Next()) {
+				// A program that has gone on to block is not about to set the handler.
+				bool blocked = ThreadsInLibrary() > 0;
+
+				overdue_ |= (blocked && program_was_blocked) ||
+				            Clock::now() - last_run > std::chrono::seconds(5);
+				program_was_blocked = blocked;
+			}
+		}
+		has_thread_ = false;
+	}
+
+	std::mutex mutex_;
+	std::condition_variable work_, idle_;
+	std::deque<Task> tasks_;
+	std::deque<Letter> commands_;
+	std::vector<Letter> data_; /**< A heap. */
+	uint64_t arrivals_ = 0;
+	std::shared_ptr<Handler> on_data_, on_command_;
+	std::thread::id runner_;
+	CallName current_name_;
+	OpenCall current_ = {};
+	std::multimap<CallName, OpenCall> held_;
+	bool attached_ = false;
+	bool command_handler_set_ = false;
+	bool overdue_ = false;
+	bool closing_ = false;
+	bool has_thread_ = false;
+};
+
+} // namespace til_lite
+
+#endif

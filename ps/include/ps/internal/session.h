@@ -1,0 +1,278 @@
+/** @file The process's membership of the job, from Start() to Finalize(). */
+#ifndef PS_INTERNAL_SESSION_H_
+#define PS_INTERNAL_SESSION_H_
+
+#include <ps/internal/failure.h>
+#include <ps/internal/switchboard.h>
+
+namespace til_lite
+{
+
+class Session
+{
+public:
+	/** Never destroyed, as a program's objects may outlive main(). */
+	static Session &Get()
+	{
+		static Session *const instance = new Session;
+		return *instance;
+	}
+
+	/** Keeps the handle open while it lasts. */
+	class Use
+	{
+	public:
+		Use()
+		{
+			ThreadsInLibrary()++;
+			ps = Get().ps_;
+		}
+		~Use()
+		{
+			ThreadsInLibrary()--;
+		}
+		Use(const Use &) = delete;
+		Use &operator=(const Use &) = delete;
+
+		til_ps *Required() const
+		{
+			CHECK(ps) << "This call is allowed only between ps::Start and ps::Finalize.";
+			return ps;
+		}
+
+		til_ps *ps; /**< Null outside a job. */
+	};
+
+	/** The first caller joins. Each one that comes meanwhile stands for one more of the job's workers. */
+	void Start(unsigned wanted_roles, int wanted_rank, bool as_fork)
+	{
+		seats_++;
+
+		Lock lock(lifecycle_);
+
+		if (ps_)
+			return;
+		try {
+			Join(wanted_roles, wanted_rank, as_fork);
+		} catch (...) {
+			seats_--;
+			throw;
+		}
+	}
+
+	void Barrier(int group)
+	{
+		Use use;
+
+		if (layout.CallersIn(group) > 1 && ArriveAtBarrier(use.Required(), group))
+			failure.Raise(til_last_error());
+	}
+	/** As each role of this process. */
+	void BarrierOfEveryone()
+	{
+		Use use;
+
+		if (ArriveAsEveryRole(use.Required()))
+			failure.Raise(til_last_error());
+	}
+
+	void Finalize(bool is_last_customer, bool do_barrier)
+	{
+		bool all_arrived = false;
+
+		if (do_barrier) {
+			Use use;
+
+			// It also fails, harmlessly, where another node has chosen to leave without one.
+			all_arrived = use.ps && !failure.happened() && ArriveAsEveryRole(use.ps) == 0;
+		}
+		if (is_last_customer && !Leave(all_arrived))
+			return;
+		failure.RaiseIfHappened();
+		if (is_last_customer && exit_callback)
+			exit_callback();
+	}
+
+	/** Before the start, what DMLC_ROLE says. */
+	unsigned roles() const
+	{
+		unsigned known = roles_;
+		return known ? known : RolesNamed(Variable("DMLC_ROLE"));
+	}
+	unsigned main_role() const
+	{
+		unsigned all = roles();
+		return all == kJoint ? static_cast<unsigned>(TIL_PS_SERVER) : all;
+	}
+	int rank_as(unsigned role) const
+	{
+		return role == TIL_PS_SERVER ? server_rank_ : rank_;
+	}
+	bool running() const
+	{
+		return ps_ != nullptr;
+	}
+	/** Whether requests that fail now were abandoned by the program. */
+	bool leaving() const
+	{
+		return leaving_;
+	}
+
+	// Fixed while the job runs.
+	Layout layout;
+	int worker_processes = 0;
+	int preferred_rank = -1;
+	int verbosity = 0;
+	uint64_t timeout_ns = TIL_NEVER;
+	bool fork_dialect = false;
+	bool urgent_priorities = false;
+	bool replacement = false;
+
+	std::function<void()> exit_callback;
+	std::atomic<uint64_t> open_calls{0};
+	Switchboard switchboard;
+	Failure failure;
+	Watch watch;
+
+private:
+	void Join(unsigned wanted_roles, int wanted_rank, bool as_fork)
+	{
+		layout = Layout::FromEnvironment(as_fork);
+		roles_ = wanted_roles;
+		preferred_rank = wanted_roles == TIL_PS_SCHEDULER ? -1 : wanted_rank;
+		fork_dialect = as_fork;
+		verbosity = ps::GetEnv("PS_VERBOSE", 0);
+		urgent_priorities = Variable("DMLC_PS_VAN_TYPE") == "p3";
+		leaving_ = false;
+		failure.Clear();
+
+		Settings settings = SettingsFor(layout, preferred_rank);
+		til_ps *ps = Open(settings);
+
+		timeout_ns = til_settings_given(settings.get(), "timeout")
+		                     ? til_settings_number(settings.get(), "timeout")
+		                     : TIL_NEVER;
+		rank_ = std::max(til_ps_rank(ps), 0);
+		server_rank_ = til_ps_server_rank(ps);
+		worker_processes = til_ps_worker_count(ps);
+		replacement = til_ps_is_replacement(ps);
+		if (!as_fork)
+			setenv("DMLC_RANK", std::to_string(rank_).c_str(), 1);
+		LOG_IF(INFO, verbosity > 0) << "node " << NodeId(main_role(), rank_as(main_role())) << " has joined "
+		                            << layout.workers << " workers and " << layout.servers << " servers";
+		ps_ = ps;
+		watch.Start(ps, &failure, NodesToWatch());
+		if (switchboard.Connect(ps, wanted_roles))
+			failure.Raise(til_last_error());
+	}
+
+	til_ps *Open(const Settings &settings)
+	{
+		til_ps_options options = {};
+		til_ps *ps = nullptr;
+
+		options.size = sizeof(options);
+		options.settings = settings.get();
+		options.roles = roles_;
+		options.interrupted_context = this;
+		if (roles_ == TIL_PS_WORKER)
+			options.worker_seats = [](void *self) -> unsigned {
+				return static_cast<Session *>(self)->seats_;
+			};
+		if (til_ps_open(&options, &ps))
+			failure.Raise(til_last_error());
+		return ps;
+	}
+
+	std::vector<std::pair<int, int>> NodesToWatch() const
+	{
+		std::vector<std::pair<int, int>> nodes;
+
+		if (roles_ != TIL_PS_SCHEDULER)
+			return nodes;
+		for (int id : layout.members.at(ps::kWorkerGroup + ps::kServerGroup)) {
+			int rank = RankOfNode(id) / layout.group_size;
+
+			if (RoleOfNode(id) == TIL_PS_SERVER || rank < worker_processes)
+				nodes.emplace_back(id, rank);
+		}
+		return nodes;
+	}
+
+	int ArriveAtBarrier(til_ps *ps, int group) const
+	{
+		return til_ps_barrier_of(ps, group, layout.CallersIn(group), TIL_NEVER);
+	}
+	int ArriveAsEveryRole(til_ps *ps) const
+	{
+		std::thread other_role;
+
+		if (roles_ == kJoint)
+			other_role = std::thread(&Session::ArriveAtBarrier, this, ps, kEveryone);
+
+		int status = ArriveAtBarrier(ps, kEveryone);
+
+		if (other_role.joinable())
+			other_role.join();
+		return status;
+	}
+
+	/** Servers refuse what they hold only once past the barrier, so without one this needs a limit. */
+	void AwaitOpenCalls(til_ps *ps, bool all_arrived)
+	{
+		const uint64_t patience_ns = 10000000000;
+		auto none_left = [](void *self) { return static_cast<Session *>(self)->open_calls == 0; };
+
+		while (uint64_t before = open_calls) {
+			int status = til_ps_wait_until(ps, none_left, this, patience_ns);
+
+			if (status && status != -EAGAIN)
+				return;
+			if (open_calls == before && !all_arrived)
+				til_ps_abort(ps, "ps::Finalize was called with requests that no server answers");
+		}
+	}
+
+	/** @return false if it had left already. */
+	bool Leave(bool all_arrived)
+	{
+		Lock lock(lifecycle_);
+		til_ps *ps = ps_;
+
+		if (!ps)
+			return false;
+		leaving_ = true;
+		if (all_arrived)
+			switchboard.Close();
+		else
+			switchboard.Drain();
+		if (roles_ & TIL_PS_WORKER)
+			AwaitOpenCalls(ps, all_arrived);
+		else
+			til_ps_serve(ps, TIL_NEVER);
+		if (roles_ != kJoint || til_ps_status(ps))
+			switchboard.Close();
+		watch.Stop();
+		ps_ = nullptr;
+		for (; ThreadsInLibrary() > 0; std::this_thread::sleep_for(std::chrono::microseconds(200)))
+			til_ps_wake(ps);
+		if (til_ps_close(ps))
+			failure.Note(til_last_error());
+		switchboard.Drain();
+		switchboard.Forget();
+		seats_ = 0;
+		return true;
+	}
+
+	std::mutex lifecycle_;
+	std::atomic<til_ps *> ps_{nullptr};
+	std::atomic<unsigned> seats_{0};
+	std::atomic<unsigned> roles_{0};
+	std::atomic<bool> leaving_{false};
+	int rank_ = 0;
+	int server_rank_ = 0;
+};
+
+} // namespace til_lite
+
+#endif

@@ -1,0 +1,171 @@
+/** @file Hands what arrives to the mailbox of the object that it is for. */
+#ifndef PS_INTERNAL_SWITCHBOARD_H_
+#define PS_INTERNAL_SWITCHBOARD_H_
+
+#include <ps/internal/launch.h>
+#include <ps/internal/mailbox.h>
+
+namespace til_lite
+{
+
+struct Address {
+	bool joint_worker; /**< The worker half of a joint process has addresses of its own. */
+	int instance;
+	int app;
+	int customer;
+
+	bool operator<(const Address &other) const
+	{
+		return std::tie(joint_worker, instance, app, customer) <
+		       std::tie(other.joint_worker, other.instance, other.app, other.customer);
+	}
+};
+
+class Switchboard
+{
+public:
+	using AnswerHandler = std::function<void(const Letter &)>;
+
+	std::shared_ptr<Mailbox> MailboxAt(const Address &address)
+	{
+		Lock lock(mutex_);
+		std::shared_ptr<Mailbox> &mailbox = mailboxes_[address];
+
+		if (!mailbox) {
+			mailbox = std::make_shared<Mailbox>();
+			if (closing_)
+				mailbox->Close();
+		}
+		return mailbox;
+	}
+	/** @p handler must not block. */
+	void OnAnswer(const Address &address, AnswerHandler handler)
+	{
+		Lock lock(mutex_);
+		answer_handlers_[address] = std::move(handler);
+	}
+	void CountServer(int change)
+	{
+		servers_ += change;
+	}
+
+	int Connect(til_ps *ps, unsigned roles)
+	{
+		ps_ = ps;
+		joint_ = roles == kJoint;
+		til_ps_on_mail(ps, OnMail, this);
+		return roles & TIL_PS_SERVER ? til_ps_handle(ps, kService, TIL_PS_ON_THREAD, OnCall, this) : 0;
+	}
+	void Drain()
+	{
+		for (const auto &entry : Snapshot(false))
+			entry.second->Drain();
+	}
+	void Close()
+	{
+		for (const auto &entry : Snapshot(true))
+			entry.second->Close();
+	}
+	/** The next start begins with no objects, even if the program never destroys the old ones. */
+	void Forget()
+	{
+		Lock lock(mutex_);
+
+		mailboxes_.clear();
+		answer_handlers_.clear();
+		unserved_.reset();
+		closing_ = false;
+	}
+
+private:
+	std::map<Address, std::shared_ptr<Mailbox>> Snapshot(bool closing)
+	{
+		Lock lock(mutex_);
+
+		closing_ |= closing;
+		return mailboxes_;
+	}
+
+	Address Addressee(const Envelope &envelope) const
+	{
+		bool at_worker = envelope.to_role == TIL_PS_WORKER;
+		int customer = at_worker || envelope.kind == kAnswer ? envelope.customer : envelope.app;
+
+		return {joint_ && at_worker, envelope.to_instance, envelope.app, customer};
+	}
+
+	static void OnMail(void *context, const void *data, size_t bytes) noexcept
+	{
+		auto *self = static_cast<Switchboard *>(context);
+		Letter letter = {};
+
+		if (bytes < sizeof(Envelope))
+			return;
+		std::memcpy(&letter.envelope, data, sizeof(Envelope));
+		letter.body.assign(static_cast<const char *>(data) + sizeof(Envelope), bytes - sizeof(Envelope));
+
+		Address address = self->Addressee(letter.envelope);
+
+		if (letter.envelope.kind == kCommand) {
+			std::shared_ptr<Mailbox> mailbox = self->MailboxAt(address);
+
+			mailbox->Put(std::move(letter));
+			mailbox->ServeElsewhere();
+		} else if (letter.envelope.kind == kAnswer) {
+			Lock lock(self->mutex_);
+
+			if (const AnswerHandler &handler = self->answer_handlers_[address])
+				handler(letter);
+		}
+	}
+
+	static void OnCall(void *context, til_ps_incoming *call) noexcept
+	{
+		auto *self = static_cast<Switchboard *>(context);
+		const til_ps_part &head = call->message.parts[kHead];
+		Letter letter = {};
+
+		if (head.bytes == sizeof(Envelope))
+			std::memcpy(&letter.envelope, head.data, sizeof(Envelope));
+		if (letter.envelope.kind < kPush || letter.envelope.kind > kCommand) {
+			til_ps_refuse(call, "this service takes only the requests of ps/ps.h");
+			self->Serve(nullptr);
+			return;
+		}
+		letter.call = call;
+		if (letter.envelope.kind == kCommand)
+			letter.body = BodyOf(call->message);
+
+		std::shared_ptr<Mailbox> mailbox = self->MailboxAt(self->Addressee(letter.envelope));
+
+		mailbox->Put(std::move(letter));
+		self->Serve(std::move(mailbox));
+	}
+
+	/** A process's only KVServer may block the library's handler thread; several must not block each other. */
+	void Serve(std::shared_ptr<Mailbox> mailbox)
+	{
+		if (unserved_ && unserved_ != mailbox)
+			unserved_->ServeElsewhere();
+		unserved_.reset();
+		if (!mailbox)
+			return;
+		if (servers_ != 1)
+			mailbox->ServeElsewhere();
+		else if (mailbox->ServeHere(ps_))
+			unserved_ = std::move(mailbox);
+	}
+
+	std::mutex mutex_;
+	std::map<Address, std::shared_ptr<Mailbox>> mailboxes_;
+	std::map<Address, AnswerHandler> answer_handlers_;
+	std::shared_ptr<Mailbox> unserved_; /**< Left with work because the handler thread had more calls to bring. */
+	std::atomic<int> servers_{0};
+	til_ps *ps_ = nullptr;
+	bool joint_ = false;
+	bool closing_ = false;
+};
+
+} // namespace til_lite
+
+#endif

@@ -1,0 +1,129 @@
+"""Programs written to ps-lite's interface, under `tillite run --ps-lite` and under a plain shell script."""
+import os
+import pathlib
+import re
+import subprocess
+
+import pytest
+
+from support.jobs import Process, free_port, run_job
+
+LAUNCH = pathlib.Path(__file__).with_name("launch.sh")
+PATTERNS = [
+    "default_handle", "variable_lengths", "zero_copy", "callbacks_and_threads", "custom_slicer", "priorities",
+    "held_requests", "commands_to_everyone", "commands_without_a_handler", "start_twice", "finalize_without_a_barrier",
+    "finalize_with_open_requests", "mxnet", "byteps",
+]
+SHAPES = [(workers, servers) for workers in (1, 2, 3) for servers in (1, 2, 3)]
+
+
+@pytest.fixture
+def program(build):
+    return build / "tests/e2e/ps_lite/ps-lite-scenarios"
+
+
+def launch(program, scenario, workers, servers, **variables):
+    return Process([LAUNCH, servers, workers, program, scenario],
+                   env=os.environ | {"DMLC_PS_ROOT_PORT": str(free_port())} | variables)
+
+
+def by_script(program, scenario, workers, servers, **variables):
+    with launch(program, scenario, workers, servers, **variables) as job:
+        return job.succeed(60)
+
+
+def by_tillite_run(program, scenario, workers, servers):
+    return run_job([program, scenario], workers, servers, flags=["--ps-lite"]).output
+
+
+def alone(program, scenario, **variables):
+    return subprocess.run([program, scenario], env=os.environ | variables, capture_output=True, text=True, timeout=60)
+
+
+def every_combination():
+    """Each pattern runs once under each launcher, in shapes that take turns. The other shapes are the slow part."""
+    for index, pattern in enumerate(PATTERNS):
+        for turn, launcher in enumerate((by_tillite_run, by_script)):
+            for shape in SHAPES:
+                quick = shape == SHAPES[(index + 4 * turn + 1) % len(SHAPES)]
+                yield pytest.param(pattern, launcher, *shape, marks=() if quick else pytest.mark.slow)
+
+
+@pytest.mark.parametrize("pattern, launcher, workers, servers", list(every_combination()))
+def test_pattern(program, pattern, launcher, workers, servers):
+    assert launcher(program, pattern, workers, servers).count(" passed") == workers + servers + 1
+
+
+@pytest.mark.parametrize("scenario", ["arrays", "macros"])
+def test_what_needs_no_job(program, scenario):
+    result = alone(program, scenario)
+    assert result.stdout == "alone passed\n", result.stderr
+
+
+def test_ranks_are_dense_in_each_role(program):
+    nodes = sorted(re.findall(r"^(\w+ \d)$", by_script(program, "topology", 2, 3), re.MULTILINE))
+    assert nodes == ["scheduler 0", "server 0", "server 1", "server 2", "worker 0", "worker 1"]
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_each_start_call_counts_as_a_worker(program, processes):
+    output = by_script(program, "two_customers", processes, 2, DMLC_NUM_WORKER=str(2 * processes))
+    assert output.count("worker passed") == processes
+
+
+@pytest.mark.parametrize("variables", [{"JOINT": "1"}, {"DMLC_GROUP_SIZE": "2"},
+                                       {"JOINT": "1", "DMLC_GROUP_SIZE": "2"}])
+def test_joint_nodes_and_instance_groups(program, variables):
+    assert by_script(program, "byteps", 2, 2, **variables).count(" passed") == (3 if "JOINT" in variables else 5)
+
+
+def test_a_push_waits_six_seconds_for_its_server_object(program):
+    assert "worker passed" in by_script(program, "late_server", 1, 1)
+
+
+@pytest.mark.parametrize("van, rdma", [("zmq", "zmq"), ("p3", "0"), ("ibverbs", "ibverbs"), ("zmq", "1"),
+                                       ("p3", "fabric"), ("ibverbs", "ucx"), ("zmq", "multivan")])
+def test_every_transport_name_runs(program, van, rdma):
+    output = by_script(program, "byteps", 1, 1, DMLC_PS_VAN_TYPE=van, DMLC_ENABLE_RDMA=rdma, DMLC_LOCAL="1",
+                       PS_RESEND="1", PS_DROP_MSG="10", PS_HEARTBEAT_INTERVAL="1", PS_VERBOSE="1")
+    assert "worker passed" in output
+
+
+def test_a_dead_server_ends_every_node_with_its_name(program):
+    with launch(program, "a_server_dies", 2, 1) as job:
+        job.finish(30)
+    assert sorted(re.findall(r"^status (\d+)$", job.output, re.MULTILINE)) == ["1", "1", "1", "9"], job.output
+    assert len(re.findall(r"^\[\d\d:\d\d:\d\d\] .*server 0", job.output, re.MULTILINE)) == 3, job.output
+
+
+@pytest.mark.parametrize("name, value, complaint", [
+    ("DMLC_ROLE", "", "DMLC_ROLE is not set"),
+    ("DMLC_ROLE", "Worker", 'is "Worker", but must be worker, server'),
+    ("DMLC_NUM_SERVER", "two", 'DMLC_NUM_SERVER is "two"'),
+    ("DMLC_PS_ROOT_URI", "", "DMLC_PS_ROOT_URI is not set"),
+    ("DMLC_PS_ROOT_PORT", "70000", "from 1 to 65535"),
+])
+def test_a_bad_variable_is_named(program, name, value, complaint):
+    variables = {"DMLC_ROLE": "worker", "DMLC_NUM_WORKER": "1", "DMLC_NUM_SERVER": "1", "DMLC_PS_ROOT_URI": "127.0.0.1",
+                 "DMLC_PS_ROOT_PORT": str(free_port()), name: value}
+    result = alone(program, "topology", **variables)
+    assert result.returncode != 0 and complaint in result.stderr
+
+
+def test_short_keys_and_another_copy_of_the_logging_macros(root):
+    source = """
+        #include <iostream>
+        #include <stdexcept>
+        #define DMLC_LOGGING_H_
+        #define LOG(severity) std::cerr
+        #define LOG_IF(severity, condition) if (condition) std::cerr
+        #define CHECK(condition) if (!(condition)) std::cerr
+        #define CHECK_EQ(a, b) CHECK((a) == (b))
+        #define CHECK_NOTNULL(pointer) (pointer)
+        #include "ps/ps.h"
+        static_assert(sizeof(ps::Key) == 4, "USE_KEY32");
+        template class ps::KVWorker<double>;
+        template class ps::KVServer<double>;
+    """
+    subprocess.run(["c++", "-std=c++17", "-DUSE_KEY32=1", "-fsyntax-only", f"-I{root}/ps/include",
+                    f"-I{root}/stack/include", "-xc++", "-"], input=source, text=True, check=True)
