@@ -1,0 +1,71 @@
+/*
+ * The extension module tillite._core: the C interface, call for call. Types and shapes are checked in Python.
+ * No library call is made with the GIL held, and no library thread ever takes it.
+ */
+#ifndef PYTHON_BINDING_H
+#define PYTHON_BINDING_H
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/queue.h>
+#include <tillite/ps.h>
+#include <unistd.h>
+
+struct request;
+
+/* Every member is guarded by the GIL. */
+struct job {
+	PyObject ob_base;
+	struct til_ps *ps; /* NULL once closing has begun. */
+	pid_t owner;
+	unsigned callers; /* Threads that are using the handle without the GIL. */
+	bool abandoned;   /* Closing has begun: waits give up. */
+	/* Each holds a reference, so that its memory outlives a request that nobody waits for. */
+	TAILQ_HEAD(, request) running;
+	size_t running_count, reap_at;
+};
+
+/* A stretch of a thread's time inside the library. */
+struct visit {
+	struct job *job;
+	struct til_ps *ps;
+	PyThreadState *thread;
+	uint64_t next_check_ns;
+	bool heeds_signals;
+	bool interrupted; /* An exception is set. */
+};
+
+#define SIGNAL_CHECK_NS 50000000
+
+/* Release the GIL. Returns false, with an exception and the GIL, if the job is closed. */
+bool visit_begin(struct visit *visit, struct job *job, bool heeds_signals);
+/* Take the GIL back. Returns false, with an exception, if @status is an error. */
+bool visit_end(struct visit *visit, int status);
+/* Raise the tillite.Error for a negative errno, and return NULL. */
+PyObject *raise_error(int status, const char *why);
+
+extern PyType_Spec job_spec, request_spec;
+extern PyTypeObject *job_type, *request_type;
+
+/* Drop the references to the requests that have ended, or to all of them once the library is closed. */
+void requests_reap(struct job *job, bool all);
+
+PyObject *job_open(PyObject *module, PyObject *arguments);
+PyObject *job_start_dense(struct job *job, PyObject *arguments);
+PyObject *job_start_rows(struct job *job, PyObject *arguments);
+PyObject *job_start_allreduce(struct job *job, PyObject *arguments);
+PyObject *job_start_broadcast(struct job *job, PyObject *arguments);
+PyObject *job_start_allgather(struct job *job, PyObject *arguments);
+PyObject *job_start_send(struct job *job, PyObject *arguments);
+PyObject *job_start_receive(struct job *job, PyObject *arguments);
+
+/* An O& converter from what Job.open_table() returned. */
+int table_from_capsule(PyObject *capsule, void *table);
+
+PyObject *checkpoint_read(PyObject *module, PyObject *arguments);
+
+#endif

@@ -1,0 +1,308 @@
+/* Joining and leaving, and the calls that wait on the scheduler. */
+#include "binding.h"
+
+#include <tillite/ps_checkpoint.h>
+
+static _Thread_local struct visit *current_visit;
+
+/* til_ps_options.interrupted: take the GIL now and then, to run signal handlers. */
+static bool is_interrupted(void *unused)
+{
+	struct visit *visit = current_visit;
+
+	(void)unused;
+	if (!visit || visit->interrupted || til_clock_ns() < visit->next_check_ns)
+		return visit && visit->interrupted;
+	PyEval_RestoreThread(visit->thread);
+	if (visit->ps && visit->job->abandoned)
+		raise_error(-EBADF, "another thread closed the job");
+	visit->interrupted = PyErr_Occurred() || PyErr_CheckSignals();
+	visit->thread = PyEval_SaveThread();
+	visit->next_check_ns = til_clock_ns() + SIGNAL_CHECK_NS;
+	current_visit = visit;
+	return visit->interrupted;
+}
+
+static void release_gil(struct visit *visit)
+{
+	visit->job->callers++;
+	if (visit->heeds_signals) {
+		visit->next_check_ns = til_clock_ns() + SIGNAL_CHECK_NS;
+		current_visit = visit;
+	}
+	visit->thread = PyEval_SaveThread();
+}
+
+bool visit_begin(struct visit *visit, struct job *job, bool heeds_signals)
+{
+	if (!job->ps) {
+		raise_error(-EBADF, "the job is closed");
+		return false;
+	}
+	*visit = (struct visit){.job = job, .ps = job->ps, .heeds_signals = heeds_signals};
+	current_visit = NULL;
+	release_gil(visit);
+	return true;
+}
+
+bool visit_end(struct visit *visit, int status)
+{
+	current_visit = NULL;
+	PyEval_RestoreThread(visit->thread);
+	visit->job->callers--;
+	if (status < 0 && !visit->interrupted)
+		raise_error(status, til_last_error());
+	return status >= 0 && !visit->interrupted;
+}
+
+static PyObject *end_with_none(struct visit *visit, int status)
+{
+	return visit_end(visit, status) ? Py_BuildValue("") : NULL;
+}
+
+static struct til_settings *settings_with(PyObject *overrides)
+{
+	struct til_settings *settings;
+	PyObject *name, *value;
+	Py_ssize_t position = 0;
+	int status = til_settings_load(NULL, NULL, &settings);
+
+	if (status)
+		return (void *)raise_error(status, til_last_error());
+	while (PyDict_Next(overrides, &position, &name, &value)) {
+		const char *name_text, *value_text;
+
+		if (!PyArg_Parse(name, "s", &name_text) || !PyArg_Parse(value, "s", &value_text))
+			break;
+		status = til_settings_set(settings, name_text, value_text);
+		if (status) {
+			raise_error(status, til_last_error());
+			break;
+		}
+	}
+	if (!PyErr_Occurred())
+		return settings;
+	til_settings_free(settings);
+	return NULL;
+}
+
+PyObject *job_open(PyObject *module, PyObject *arguments)
+{
+	struct til_ps_options options = {.size = sizeof(options), .interrupted = is_interrupted};
+	PyObject *overrides;
+
+	(void)module;
+	if (!PyArg_ParseTuple(arguments, "O!", &PyDict_Type, &overrides))
+		return NULL;
+
+	struct til_settings *settings = settings_with(overrides);
+	struct job *job = settings ? (struct job *)PyType_GenericAlloc(job_type, 0) : NULL;
+
+	if (job) {
+		struct visit visit = {.job = job, .heeds_signals = true};
+
+		TAILQ_INIT(&job->running);
+		job->owner = getpid();
+		options.settings = settings;
+		release_gil(&visit);
+
+		int status = til_ps_open(&options, &job->ps);
+
+		if (status == 0 && visit.interrupted) {
+			til_ps_abort(job->ps, "it was interrupted");
+			til_ps_close(job->ps);
+		}
+		if (!visit_end(&visit, status))
+			Py_CLEAR(job);
+	}
+	if (settings)
+		til_settings_free(settings);
+	return (PyObject *)job;
+}
+
+static void await_other_callers(struct job *job)
+{
+	while (job->callers) {
+		PyThreadState *thread = PyEval_SaveThread();
+
+		usleep(1000);
+		PyEval_RestoreThread(thread);
+	}
+}
+
+static PyObject *job_close(struct job *job, PyObject *unused)
+{
+	struct til_ps *ps = job->ps;
+	struct visit visit = {.job = job, .heeds_signals = true};
+
+	(void)unused;
+	if (current_visit)
+		return raise_error(-EBUSY,
+		                   "a signal handler cannot close the job inside one of its calls; raise instead");
+	job->ps = NULL;
+	if (!ps || job->owner != getpid())
+		Py_RETURN_NONE;
+	job->abandoned = true;
+	await_other_callers(job);
+	release_gil(&visit);
+
+	PyObject *result = end_with_none(&visit, til_ps_close(ps));
+
+	requests_reap(job, true);
+	return result;
+}
+
+static PyObject *job_abort(struct job *job, PyObject *arguments)
+{
+	struct visit visit;
+	const char *reason;
+
+	if (!PyArg_ParseTuple(arguments, "s", &reason))
+		return NULL;
+	if (!job->ps || job->owner != getpid())
+		Py_RETURN_NONE;
+	if (!visit_begin(&visit, job, false))
+		return NULL;
+	til_ps_abort(visit.ps, reason);
+	return end_with_none(&visit, 0);
+}
+
+static PyObject *job_place(struct job *job, PyObject *unused)
+{
+	const void *position = NULL;
+
+	(void)unused;
+	if (!job->ps)
+		return raise_error(-EBADF, "the job is closed");
+
+	size_t bytes = til_ps_restored_position(job->ps, &position);
+
+	return Py_BuildValue("iiiy#", til_ps_rank(job->ps), til_ps_worker_count(job->ps), til_ps_server_count(job->ps),
+	                     bytes ? position : NULL, (Py_ssize_t)bytes);
+}
+
+static PyObject *job_latency(struct job *job, PyObject *arguments)
+{
+	double quantile;
+
+	if (!PyArg_ParseTuple(arguments, "d", &quantile))
+		return NULL;
+	if (!job->ps)
+		return raise_error(-EBADF, "the job is closed");
+	return PyLong_FromUnsignedLongLong(til_histogram_quantile(til_ps_latency(job->ps), quantile));
+}
+
+static PyObject *run(struct job *job, int (*call)(struct til_ps *ps))
+{
+	struct visit visit;
+
+	return visit_begin(&visit, job, true) ? end_with_none(&visit, call(visit.ps)) : NULL;
+}
+
+static PyObject *job_barrier(struct job *job, PyObject *unused)
+{
+	(void)unused;
+	return run(job, til_ps_barrier);
+}
+
+static PyObject *job_checkpoint(struct job *job, PyObject *unused)
+{
+	(void)unused;
+	return run(job, til_ps_checkpoint);
+}
+
+static PyObject *job_checkpoint_begin(struct job *job, PyObject *unused)
+{
+	(void)unused;
+	return run(job, til_ps_checkpoint_begin);
+}
+
+static PyObject *job_checkpoint_wait(struct job *job, PyObject *unused)
+{
+	(void)unused;
+	return run(job, til_ps_checkpoint_wait);
+}
+
+static PyObject *job_step(struct job *job, PyObject *arguments)
+{
+	struct visit visit;
+	const char *position;
+	Py_ssize_t bytes;
+
+	if (!PyArg_ParseTuple(arguments, "y#", &position, &bytes) || !visit_begin(&visit, job, true))
+		return NULL;
+	return end_with_none(&visit, til_ps_step(visit.ps, position, (size_t)bytes));
+}
+
+#define TABLE_CAPSULE "tillite.table"
+
+int table_from_capsule(PyObject *capsule, void *table)
+{
+	*(void **)table = PyCapsule_GetPointer(capsule, TABLE_CAPSULE);
+	return *(void **)table != NULL;
+}
+
+static PyObject *job_open_table(struct job *job, PyObject *arguments)
+{
+	struct til_ps_table_options options = {.size = sizeof(options)};
+	struct til_ps_optimizer *optimizer = &options.optimizer;
+	struct til_ps_table *table;
+	struct visit visit;
+	int nesterov;
+
+	if (!PyArg_ParseTuple(
+	            arguments, "sKIiiII(idd)KK(ipddddddddddd)", &options.name, &options.length, &options.row_length,
+	            &options.type, &options.consistency, &options.staleness, &options.flags, &options.initializer,
+	            &options.initial_mean, &options.initial_scale, &options.seed, &options.memory_limit,
+	            &optimizer->rule, &nesterov, &optimizer->learning_rate, &optimizer->momentum, &optimizer->dampening,
+	            &optimizer->weight_decay, &optimizer->learning_rate_decay, &optimizer->initial_accumulator,
+	            &optimizer->beta1, &optimizer->beta2, &optimizer->epsilon, &optimizer->l1, &optimizer->l2))
+		return NULL;
+	optimizer->nesterov = nesterov;
+	if (!visit_begin(&visit, job, true))
+		return NULL;
+
+	int status = til_ps_table_open(visit.ps, &options, &table);
+	bool restored = status == 0 && til_ps_table_restored(table);
+
+	if (!visit_end(&visit, status))
+		return NULL;
+	return Py_BuildValue("NN", PyCapsule_New(table, TABLE_CAPSULE, NULL), PyBool_FromLong(restored));
+}
+
+static PyObject *job_set_learning_rate(struct job *job, PyObject *arguments)
+{
+	struct til_ps_table *table;
+	struct visit visit;
+	double rate;
+
+	if (!PyArg_ParseTuple(arguments, "O&d", table_from_capsule, &table, &rate) || !visit_begin(&visit, job, false))
+		return NULL;
+	return end_with_none(&visit, til_ps_set_learning_rate(table, rate));
+}
+
+static PyMethodDef methods[] = {
+        {"close", (PyCFunction)job_close, METH_NOARGS, NULL},
+        {"abort", (PyCFunction)job_abort, METH_VARARGS, NULL},
+        {"place", (PyCFunction)job_place, METH_NOARGS, NULL},
+        {"latency", (PyCFunction)job_latency, METH_VARARGS, NULL},
+        {"barrier", (PyCFunction)job_barrier, METH_NOARGS, NULL},
+        {"step", (PyCFunction)job_step, METH_VARARGS, NULL},
+        {"checkpoint", (PyCFunction)job_checkpoint, METH_NOARGS, NULL},
+        {"checkpoint_begin", (PyCFunction)job_checkpoint_begin, METH_NOARGS, NULL},
+        {"checkpoint_wait", (PyCFunction)job_checkpoint_wait, METH_NOARGS, NULL},
+        {"open_table", (PyCFunction)job_open_table, METH_VARARGS, NULL},
+        {"set_learning_rate", (PyCFunction)job_set_learning_rate, METH_VARARGS, NULL},
+        {"start_dense", (PyCFunction)job_start_dense, METH_VARARGS, NULL},
+        {"start_rows", (PyCFunction)job_start_rows, METH_VARARGS, NULL},
+        {"start_allreduce", (PyCFunction)job_start_allreduce, METH_VARARGS, NULL},
+        {"start_broadcast", (PyCFunction)job_start_broadcast, METH_VARARGS, NULL},
+        {"start_allgather", (PyCFunction)job_start_allgather, METH_VARARGS, NULL},
+        {"start_send", (PyCFunction)job_start_send, METH_VARARGS, NULL},
+        {"start_receive", (PyCFunction)job_start_receive, METH_VARARGS, NULL},
+        {NULL},
+};
+
+static PyType_Slot slots[] = {{Py_tp_methods, methods}, {0}};
+
+PyType_Spec job_spec = {"tillite._core.Job", sizeof(struct job), 0, Py_TPFLAGS_DEFAULT, slots};

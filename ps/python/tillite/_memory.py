@@ -1,0 +1,132 @@
+"""Lending NumPy arrays and PyTorch tensors to the library. PyTorch is never imported from here."""
+from __future__ import annotations
+
+import sys
+from typing import Any, Optional
+
+import numpy as np
+
+Array = Any
+"""A numpy.ndarray or a torch.Tensor."""
+
+# In the order of enum til_ps_type.
+TYPE_NAMES = ("float32", "float64", "float16", "bfloat16", "int32", "int64")
+_ndarray = np.ndarray
+_names_of_dtypes: dict[object, str] = {}
+
+
+def dtype_name(dtype: Any) -> str:
+    """The name of a NumPy dtype, a PyTorch dtype, or what np.dtype() takes."""
+    name = _names_of_dtypes.get(dtype)
+    if name is None:
+        name = str(dtype)
+        if name.startswith("torch."):
+            name = name[len("torch."):]
+        elif name != "bfloat16":
+            name = str(np.dtype(dtype))
+        _names_of_dtypes[dtype] = name
+    return name
+
+
+def type_code(name: str) -> int:
+    if name not in TYPE_NAMES:
+        raise TypeError(f"the type is {name}; it must be one of {', '.join(TYPE_NAMES)}")
+    return TYPE_NAMES.index(name)
+
+
+def is_tensor(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def describe(array: Array) -> tuple[str, int]:
+    """Its type's name and its number of elements."""
+    if isinstance(array, _ndarray):
+        count = array.size
+    elif is_tensor(array):
+        count = array.numel()
+    else:
+        raise TypeError(f"expected a NumPy array or a PyTorch tensor, not {type(array).__name__}")
+    return _names_of_dtypes.get(array.dtype) or dtype_name(array.dtype), count
+
+
+def check(array: Array, dtype: str, count: int, owner: str) -> None:
+    own_dtype, own_count = describe(array)
+    if own_dtype != dtype:
+        raise TypeError(f"{owner} takes {dtype}, but the array is {own_dtype}")
+    if own_count != count:
+        raise ValueError(f"{owner} takes {count} elements, but the array has shape {tuple(array.shape)}")
+
+
+def empty(shape: tuple[int, ...], dtype: str, like: Optional[Array] = None) -> Array:
+    """An array of the same kind as `like`, and on its device."""
+    if like is not None and is_tensor(like):
+        torch = sys.modules["torch"]
+        return torch.empty(shape, dtype=getattr(torch, dtype), device=like.device)
+    if dtype == "bfloat16":
+        raise TypeError("NumPy has no bfloat16: pass a PyTorch tensor as `out`")
+    return np.empty(shape, dtype)
+
+
+def _stand_in(tensor: Array) -> Array:
+    torch = sys.modules["torch"]
+    if tensor.layout != torch.strided:
+        raise TypeError(f"expected a dense tensor, not {tensor.layout}")
+    # PyTorch caches pinned blocks, so this allocates only the first time.
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
+
+
+def _is_plain(tensor: Array) -> bool:
+    return bool(tensor.is_cpu and not tensor.is_sparse and tensor.is_contiguous())
+
+
+def _by_address(tensor: Array) -> tuple[int, int, Array]:
+    return tensor.data_ptr(), tensor.numel() * tensor.element_size(), tensor
+
+
+def source(array: Array) -> object:
+    """What the extension reads: the array itself, or a copy of one that is strided or on a device."""
+    if isinstance(array, _ndarray):
+        if array.dtype.hasobject:
+            raise TypeError("an array of Python objects cannot be sent")
+        return array if array.flags.c_contiguous else np.ascontiguousarray(array)
+    return _by_address(array if _is_plain(array) else _stand_in(array).copy_(array.detach()))
+
+
+def destination(array: Array) -> tuple[object, Optional[Array]]:
+    """What the extension writes, and the stand-in, if one is needed, to be given to copy_back()."""
+    if isinstance(array, _ndarray):
+        if array.dtype.hasobject:
+            raise TypeError("an array of Python objects cannot be received")
+        if array.flags.c_contiguous:
+            return array, None
+        stand_in = np.empty(array.shape, array.dtype)
+        return stand_in, stand_in
+    if _is_plain(array):
+        return _by_address(array), None
+    stand_in = _stand_in(array)
+    return _by_address(stand_in), stand_in
+
+
+def copy_back(array: Array, stand_in: Array) -> None:
+    if isinstance(array, _ndarray):
+        array[...] = stand_in
+    else:
+        array.detach().copy_(stand_in)
+
+
+def ids_of(ids: Any) -> Array:
+    """64-bit ids, from any integers. A negative id and the unsigned one with the same bits name the same row."""
+    if is_tensor(ids):
+        if ids.is_floating_point() or ids.is_complex() or dtype_name(ids.dtype) == "bool":
+            raise TypeError(f"ids must be integers, not {ids.dtype}")
+        return ids.long()
+    array = np.asarray(ids)
+    if array.dtype.kind == "f" and not isinstance(ids, _ndarray):
+        # NumPy makes floats of an empty list, and of one with ids on both sides of 2**63.
+        exact = np.array(ids, object)
+        if all(isinstance(one, (int, np.integer)) for one in exact.flat):
+            return np.array([int(one) % 2**64 for one in exact.flat], np.uint64).reshape(exact.shape)
+    if array.dtype.kind not in "iu":
+        raise TypeError(f"ids must be integers of at most 64 bits, not {array.dtype}")
+    return array.astype(np.uint64 if array.dtype.kind == "u" else np.int64, copy=False)

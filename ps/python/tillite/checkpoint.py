@@ -1,0 +1,34 @@
+"""Reading a checkpoint, outside any job."""
+from __future__ import annotations
+
+import os
+from typing import NamedTuple, Union
+
+import numpy as np
+
+from . import _core
+from ._memory import TYPE_NAMES
+
+
+class Rows(NamedTuple):
+    """A sparse table: `values[i]` is the row of `ids[i]`, and the ids ascend."""
+
+    ids: np.ndarray
+    values: np.ndarray
+
+
+def read_checkpoint(path: Union[str, os.PathLike[str]]) -> dict[str, Union[np.ndarray, Rows]]:
+    """Each table's values, by name. `path` is one checkpoint, or a folder of them, whose newest is read.
+
+    A dense table is flat. Tables of 16-bit floats come as the float32 that the servers keep.
+    """
+    tables: dict[str, Union[np.ndarray, Rows]] = {}
+    for name, type_code, row_length, value_bytes, id_bytes in _core.read_checkpoint(os.fsencode(path)):
+        values = np.frombuffer(value_bytes, TYPE_NAMES[type_code])
+        if id_bytes is None:
+            tables[name] = values
+        else:
+            ids = np.frombuffer(id_bytes, np.uint64)
+            order = ids.argsort()
+            tables[name] = Rows(ids[order], values.reshape(-1, row_length)[order])
+    return tables

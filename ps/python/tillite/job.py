@@ -1,0 +1,157 @@
+"""A worker's place in a job: joining, collectives and checkpoints."""
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import sys
+from typing import Any, Literal, Optional, Union
+
+import numpy as np
+
+from . import _core, _memory
+from ._memory import Array, check, describe, destination, source
+from .errors import Error
+from .request import Receipt, Request, nanoseconds
+
+Reduction = Literal["sum", "mean", "min", "max"]
+Setting = Union[str, int, float, bool, "os.PathLike[str]"]
+
+_REDUCTIONS = ("sum", "mean", "min", "max")
+
+
+def _setting_text(value: Setting) -> str:
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    return os.fspath(value) if isinstance(value, os.PathLike) else str(value)
+
+
+class Job:
+    """Join the job that the launcher describes, and wait for its other nodes.
+
+    Keywords are settings, such as `checkpoint_dir="saved"`, and win over TILLITE_* variables. Any thread may use
+    the job. Leaving its `with` block, or the program, closes it; an exception that does so fails the whole job.
+    """
+
+    def __init__(self, **settings: Setting) -> None:
+        self._native = _core.open({name.replace("_", "-"): _setting_text(value) for name, value in settings.items()})
+        atexit.register(self._close_at_exit)
+        self.rank, self.worker_count, self.server_count, self.restored_position = self._native.place()
+
+    def close(self) -> None:
+        """Finish this process's requests and leave. Raises the job's failure, if it has one."""
+        atexit.unregister(self._close_at_exit)
+        self._native.close()
+
+    def abort(self, reason: str) -> None:
+        """Fail the whole job, with `reason` in every node's error, and close it."""
+        self._native.abort(reason.replace("\0", " ").encode(errors="replace").decode())
+        with contextlib.suppress(Error):
+            self.close()
+
+    def __enter__(self) -> Job:
+        return self
+
+    def __exit__(self, kind: object, error: Optional[BaseException], traceback: object) -> None:
+        if error is None or (isinstance(error, SystemExit) and not error.code):
+            self.close()
+        else:
+            self.abort(f"{type(error).__name__}: {error}")
+
+    def _close_at_exit(self) -> None:
+        uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+        self.__exit__(None, uncaught, None)
+
+    def barrier(self) -> None:
+        """Wait until every worker has called it."""
+        self._native.barrier()
+
+    def latency(self, quantile: float) -> float:
+        """The time in seconds that this share of the finished requests did not exceed."""
+        return self._native.latency(quantile) / 1e9
+
+    # Checkpoints
+
+    def step(self, position: bytes = b"") -> None:
+        """End a training step. After a restart, `restored_position` is what the checkpoint's step was given."""
+        self._native.step(position)
+
+    def checkpoint(self) -> None:
+        """Called by every worker between two steps: save the tables and wait until they are on disk."""
+        self._native.checkpoint()
+
+    def begin_checkpoint(self) -> None:
+        """Ask, from any one worker, for a checkpoint at the next step that all can stop at."""
+        self._native.checkpoint_begin()
+
+    def wait_for_checkpoint(self) -> None:
+        self._native.checkpoint_wait()
+
+    # Collectives: every worker starts the same ones in the same order.
+
+    def start_allreduce(self, values: Array, op: Reduction = "sum", out: Optional[Array] = None, *, priority: int = 0,
+                        timeout: Optional[float] = None) -> Request:
+        if op not in _REDUCTIONS:
+            raise ValueError(f"the reduction is {op!r}; it must be one of {', '.join(_REDUCTIONS)}")
+        dtype, count = describe(values)
+        if out is None:
+            out = values
+        else:
+            check(out, dtype, count, "this allreduce")
+        lent_out, stand_in = destination(out)
+        return Request(self._native.start_allreduce(source(values), lent_out, count, _memory.type_code(dtype),
+                                                    _REDUCTIONS.index(op), priority, nanoseconds(timeout)),
+                       out, stand_in)
+
+    def allreduce(self, values: Array, op: Reduction = "sum", out: Optional[Array] = None, *, priority: int = 0,
+                  timeout: Optional[float] = None) -> Array:
+        """Reduce over all workers, in place unless `out` is given."""
+        return self.start_allreduce(values, op, out, priority=priority, timeout=timeout).wait()
+
+    def start_broadcast(self, array: Array, root: int = 0, *, priority: int = 0,
+                        timeout: Optional[float] = None) -> Request:
+        describe(array)
+        lent_values = source(array) if root == self.rank else None
+        lent_out, stand_in = (None, None) if root == self.rank else destination(array)
+        return Request(self._native.start_broadcast(lent_values, lent_out, root, priority, nanoseconds(timeout)),
+                       array, stand_in)
+
+    def broadcast(self, array: Array, root: int = 0, *, priority: int = 0, timeout: Optional[float] = None) -> Array:
+        """Copy worker `root`'s array into every other worker's."""
+        return self.start_broadcast(array, root, priority=priority, timeout=timeout).wait()
+
+    def start_allgather(self, values: Array, out: Optional[Array] = None, *, priority: int = 0,
+                        timeout: Optional[float] = None) -> Request:
+        dtype, count = describe(values)
+        if out is None:
+            out = _memory.empty((self.worker_count, *values.shape), dtype, values)
+        check(out, dtype, self.worker_count * count, "this allgather")
+        lent_out, stand_in = destination(out)
+        return Request(self._native.start_allgather(source(values), lent_out, priority, nanoseconds(timeout)),
+                       out, stand_in)
+
+    def allgather(self, values: Array, out: Optional[Array] = None, *, priority: int = 0,
+                  timeout: Optional[float] = None) -> Array:
+        """Every worker's values, stacked in rank order."""
+        return self.start_allgather(values, out, priority=priority, timeout=timeout).wait()
+
+    # Named tensors
+
+    def start_send(self, to: int, name: str, values: Array, *, priority: int = 0,
+                   timeout: Optional[float] = None) -> Request:
+        describe(values)
+        return Request(self._native.start_send(to, name, source(values), priority, nanoseconds(timeout)))
+
+    def send(self, to: int, name: str, values: Array, *, priority: int = 0, timeout: Optional[float] = None) -> None:
+        """Leave an array's bytes for worker `to`."""
+        self.start_send(to, name, values, priority=priority, timeout=timeout).wait()
+
+    def start_receive(self, sender: int, name: str, dtype: Any = "uint8", *, priority: int = 0,
+                      timeout: Optional[float] = None) -> Request:
+        element = np.dtype(_memory.dtype_name(dtype))
+        return Receipt(self._native.start_receive(sender, name, priority, nanoseconds(timeout)), element)
+
+    def receive(self, sender: int, name: str, dtype: Any = "uint8", *, priority: int = 0,
+                timeout: Optional[float] = None) -> Array:
+        """The next array of that name from `sender`, as a flat NumPy array of whatever length it has."""
+        return self.start_receive(sender, name, dtype, priority=priority, timeout=timeout).wait()

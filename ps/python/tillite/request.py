@@ -1,0 +1,54 @@
+"""An operation that has started."""
+from __future__ import annotations
+
+from typing import Optional
+
+import numpy as np
+
+from . import _core, _memory
+from ._memory import Array
+
+
+def nanoseconds(timeout: Optional[float]) -> int:
+    if timeout is None:
+        return 0
+    if not timeout > 0:
+        raise ValueError(f"the timeout is {timeout}; it must be a positive number of seconds")
+    return max(1, int(min(timeout, 1e9) * 1e9))
+
+
+class Request:
+    """Leave its arrays alone until it has ended. It keeps them alive, even if it is dropped."""
+
+    __slots__ = ("_native", "_result", "_stand_in")
+
+    def __init__(self, native: _core.Request, result: Optional[Array] = None, stand_in: Optional[Array] = None) -> None:
+        self._native = native
+        self._result = result
+        self._stand_in = stand_in
+
+    def wait(self) -> Array:
+        """Return the result, if there is one, or raise the error. After Ctrl-C it may be waited for again."""
+        self._native.wait()
+        if self._stand_in is not None:
+            _memory.copy_back(self._result, self._stand_in)
+            self._stand_in = None
+        return self._result
+
+    def done(self) -> bool:
+        """Whether wait() would return at once."""
+        return self._native.done()
+
+
+class Receipt(Request):
+    """A receive, whose array is made from what arrived."""
+
+    __slots__ = ("_dtype",)
+
+    def __init__(self, native: _core.Request, dtype: np.dtype) -> None:
+        super().__init__(native)
+        self._dtype = dtype
+
+    def wait(self) -> Array:
+        self._native.wait()
+        return np.frombuffer(self._native, self._dtype)  # type: ignore[call-overload]

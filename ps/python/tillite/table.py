@@ -1,0 +1,155 @@
+"""Tables. Every request takes a `priority`, where above 0 is urgent, and a `timeout` in seconds."""
+from __future__ import annotations
+
+import math
+import operator
+from typing import TYPE_CHECKING, Any, Literal, Optional, Sequence, Union
+
+from . import _memory
+from ._memory import Array, check, destination, source
+from .options import Initializer, Optimizer, Sum, initializer_fields
+from .request import Request, nanoseconds
+
+if TYPE_CHECKING:
+    from .job import Job
+
+Consistency = Literal["sync", "async", "stale"]
+
+_CONSISTENCIES = ("sync", "async", "stale")
+_PUSH, _PULL, _PUSH_PULL, _SET = 1, 2, 3, 4
+
+
+def _unsigned(name: str, value: int, bits: int, least: int = 0) -> int:
+    if not least <= operator.index(value) < 2**bits:
+        raise ValueError(f"{name} is {value}; it must be from {least} to 2**{bits} - 1")
+    return operator.index(value)
+
+
+class Table:
+    """What dense and sparse tables share. Making one that exists opens it, if the options agree."""
+
+    def __init__(self, job: Job, name: str, *, dtype: Any = "float32", optimizer: Optimizer = Sum(),
+                 consistency: Consistency = "sync", staleness: int = 0, initializer: Initializer = 0, seed: int = 0,
+                 average: bool = False, deterministic: bool = False, check_finite: bool = False, evict: bool = False,
+                 continue_without_leavers: bool = False, memory_limit: int = 0, _length: int, _row_length: int) -> None:
+        if consistency not in _CONSISTENCIES:
+            raise ValueError(f"the consistency is {consistency!r}; it must be one of {', '.join(_CONSISTENCIES)}")
+        if not isinstance(optimizer, Optimizer):
+            raise TypeError(f"the optimizer must be one of tillite's, such as tillite.SGD(0.1), not {optimizer!r}")
+        self.name = name
+        self.dtype = _memory.dtype_name(dtype)
+        self._job = job._native
+        self._label = f'table "{name}"'
+        switches = (average, deterministic, check_finite, evict, continue_without_leavers)
+        self._handle, self.restored = self._job.open_table(
+            name, _unsigned("the size", _length, 64), _unsigned("the row length", _row_length, 32),
+            _memory.type_code(self.dtype), _CONSISTENCIES.index(consistency), _unsigned("staleness", staleness, 32),
+            sum(1 << bit for bit, on in enumerate(switches) if on), initializer_fields(initializer),
+            _unsigned("seed", seed, 64), _unsigned("memory_limit", memory_limit, 64), optimizer._fields())
+
+    def set_learning_rate(self, lr: float) -> None:
+        """For this worker's later pushes and, from then on, everyone's."""
+        self._job.set_learning_rate(self._handle, lr)
+
+
+class DenseTable(Table):
+    """A tensor that is spread over the servers, and pushed or pulled whole."""
+
+    def __init__(self, job: Job, name: str, shape: Union[int, Sequence[int]], **options: Any) -> None:
+        sizes = shape if isinstance(shape, Sequence) else (shape,)
+        self.shape = tuple(_unsigned("a dimension", size, 64, least=1) for size in sizes)
+        self.size = math.prod(self.shape)
+        rowwise = getattr(options.get("optimizer"), "rowwise", False) and self.shape
+        super().__init__(job, name, _length=self.size, _row_length=self.shape[-1] if rowwise else 0, **options)
+
+    def _start(self, operation: int, values: Optional[Array], out: Optional[Array], priority: int,
+               timeout: Optional[float]) -> Request:
+        lent_values = lent_out = stand_in = None
+        if operation != _PULL:
+            check(values, self.dtype, self.size, self._label)
+            lent_values = source(values)
+        if operation == _PULL or operation == _PUSH_PULL:
+            if out is None:
+                out = _memory.empty(self.shape, self.dtype, values)
+            elif out is not values:
+                check(out, self.dtype, self.size, self._label)
+            lent_out, stand_in = destination(out)
+        timeout_ns = 0 if timeout is None else nanoseconds(timeout)
+        return Request(self._job.start_dense(self._handle, operation, lent_values, lent_out, priority, timeout_ns),
+                       out, stand_in)
+
+    def push(self, values: Array, *, priority: int = 0, timeout: Optional[float] = None) -> None:
+        self._start(_PUSH, values, None, priority, timeout).wait()
+
+    def pull(self, out: Optional[Array] = None, *, priority: int = 0, timeout: Optional[float] = None) -> Array:
+        return self._start(_PULL, None, out, priority, timeout).wait()
+
+    def push_pull(self, values: Array, out: Optional[Array] = None, *, priority: int = 0,
+                  timeout: Optional[float] = None) -> Array:
+        """Push, then pull, in one exchange. `out` may be `values`."""
+        return self._start(_PUSH_PULL, values, out, priority, timeout).wait()
+
+    def set(self, values: Array, *, priority: int = 0, timeout: Optional[float] = None) -> None:
+        """Overwrite the values, outside any round and past the optimizer: to load weights, before a barrier."""
+        self._start(_SET, values, None, priority, timeout).wait()
+
+    def start_push(self, values: Array, *, priority: int = 0, timeout: Optional[float] = None) -> Request:
+        return self._start(_PUSH, values, None, priority, timeout)
+
+    def start_pull(self, out: Optional[Array] = None, *, priority: int = 0, timeout: Optional[float] = None) -> Request:
+        return self._start(_PULL, None, out, priority, timeout)
+
+    def start_push_pull(self, values: Array, out: Optional[Array] = None, *, priority: int = 0,
+                        timeout: Optional[float] = None) -> Request:
+        return self._start(_PUSH_PULL, values, out, priority, timeout)
+
+
+class SparseTable(Table):
+    """Rows named by 64-bit ids, made on first use. Ids may have any shape and order; repeated ones are summed."""
+
+    def __init__(self, job: Job, name: str, row_length: int, **options: Any) -> None:
+        self.row_length = _unsigned("the row length", row_length, 32, least=1)
+        super().__init__(job, name, _length=0, _row_length=row_length, **options)
+
+    def _start(self, operation: int, ids: Any, rows: Optional[Array], out: Optional[Array], priority: int,
+               timeout: Optional[float]) -> Request:
+        ids = _memory.ids_of(ids)
+        shape = (*ids.shape, self.row_length)
+        count = math.prod(shape)
+        lent_rows = lent_out = stand_in = None
+        if operation != _PULL:
+            check(rows, self.dtype, count, self._label)
+            lent_rows = source(rows)
+        if operation == _PULL or operation == _PUSH_PULL:
+            if out is None:
+                out = _memory.empty(shape, self.dtype, ids if rows is None else rows)
+            check(out, self.dtype, count, self._label)
+            lent_out, stand_in = destination(out)
+        return Request(self._job.start_rows(self._handle, operation, source(ids), lent_rows, lent_out, priority,
+                                            nanoseconds(timeout)), out, stand_in)
+
+    def push(self, ids: Any, rows: Array, *, priority: int = 0, timeout: Optional[float] = None) -> None:
+        self._start(_PUSH, ids, rows, None, priority, timeout).wait()
+
+    def pull(self, ids: Any, out: Optional[Array] = None, *, priority: int = 0,
+             timeout: Optional[float] = None) -> Array:
+        return self._start(_PULL, ids, None, out, priority, timeout).wait()
+
+    def push_pull(self, ids: Any, rows: Array, out: Optional[Array] = None, *, priority: int = 0,
+                  timeout: Optional[float] = None) -> Array:
+        return self._start(_PUSH_PULL, ids, rows, out, priority, timeout).wait()
+
+    def set(self, ids: Any, rows: Array, *, priority: int = 0, timeout: Optional[float] = None) -> None:
+        """Overwrite the rows, outside any round and past the optimizer."""
+        self._start(_SET, ids, rows, None, priority, timeout).wait()
+
+    def start_push(self, ids: Any, rows: Array, *, priority: int = 0, timeout: Optional[float] = None) -> Request:
+        return self._start(_PUSH, ids, rows, None, priority, timeout)
+
+    def start_pull(self, ids: Any, out: Optional[Array] = None, *, priority: int = 0,
+                   timeout: Optional[float] = None) -> Request:
+        return self._start(_PULL, ids, None, out, priority, timeout)
+
+    def start_push_pull(self, ids: Any, rows: Array, out: Optional[Array] = None, *, priority: int = 0,
+                        timeout: Optional[float] = None) -> Request:
+        return self._start(_PUSH_PULL, ids, rows, out, priority, timeout)

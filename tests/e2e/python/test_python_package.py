@@ -1,0 +1,63 @@
+"""The `tillite` package on NumPy arrays. The checks themselves are in numpy_worker.py."""
+import pathlib
+import signal
+import sys
+
+import pytest
+
+from support.jobs import Processes, free_address, run_job
+
+WORKER = [sys.executable, pathlib.Path(__file__).with_name("numpy_worker.py")]
+CHECKS = ["dense_tables", "sparse_tables", "collectives", "bad_arguments", "dropped_requests_keep_their_arrays",
+          "threads_run_while_one_waits", "ctrl_c_ends_a_wait", "a_forked_child_is_refused"]
+
+
+@pytest.mark.parametrize("workers, servers", [(2, 2), (3, 0)])
+def test_tables_collectives_and_misuse(workers, servers):
+    assert run_job(WORKER + CHECKS, workers, servers).output.count(" passed") == workers * len(CHECKS)
+
+
+def test_a_checkpoint_is_read_and_resumed_on_other_servers(tmp_path):
+    first, second = (run_job(WORKER + ["checkpoints"], 2, servers, env={"TILLITE_CHECKPOINT_DIR": str(tmp_path)}).output
+                     for servers in (2, 1))
+    assert "restored False at None" in first and "saved 2" in first
+    assert "restored True at b'step one'" in second and "saved 4" in second
+
+
+def pair(job, check):
+    return [job.start(*WORKER, check, rank=rank) for rank in (0, 1)]
+
+
+def test_an_uncaught_exception_reaches_the_other_workers():
+    with Processes(scheduler=free_address(), workers=2, servers=0) as job:
+        waiting, raising = pair(job, "one_worker_raises")
+        assert raising.finish() == 1
+        waiting.finish()
+        assert "the data is gone" in waiting.output
+
+
+def test_a_deadline_raises_timeout():
+    with Processes(scheduler=free_address(), workers=2, servers=0) as job:
+        pair(job, "a_deadline_passes")[0].await_output("a_deadline_passes passed")
+
+
+def test_ctrl_c_in_a_barrier_ends_the_program():
+    with Processes(scheduler=free_address(), workers=2, servers=0) as job:
+        waiting, _ = pair(job, "stuck_in_a_barrier")
+        waiting.await_output("waiting")
+        waiting.kill(signal.SIGINT)
+        assert waiting.finish() == -signal.SIGINT and "KeyboardInterrupt" in waiting.output
+
+
+def test_ctrl_c_while_joining_ends_the_program():
+    with Processes(scheduler=free_address(), workers=2, servers=0) as job:
+        alone = job.start(*WORKER, rank=0)
+        alone.await_output("joining")
+        alone.kill(signal.SIGINT)
+        assert alone.finish() == -signal.SIGINT
+
+
+def test_a_misspelt_setting_is_named():
+    with Processes() as job:
+        worker = job.start(sys.executable, "-c", "import tillite; tillite.Job(checkpoint_dri='x')")
+        assert worker.finish() == 1 and "InvalidArgument" in worker.output and "checkpoint-dir" in worker.output
