@@ -72,7 +72,7 @@ struct LogMessageFatal : LogLine {
 	__attribute__((noreturn)) ~LogMessageFatal() noexcept(false)
 	{
 #if DMLC_LOG_FATAL_THROW
-		throw Error(Write()); // NOLINT(hicpp-exception-baseclass, bugprone-exception-escape)
+		throw Error(Write());
 #else
 		Write();
 		std::abort();
@@ -96,7 +96,7 @@ template <class Pointer> Pointer CheckNotNull(const char *file, int line, const 
 
 } // namespace dmlc
 
-// Programs compare signed with unsigned in CHECK_EQ, and should not be warned from here.
+// Programs compare signed with unsigned in CHECK_EQ, which GCC then lets pass without a warning.
 #pragma GCC system_header
 
 #define DMLC_LOG_AT_INFO ::dmlc::LogMessage(__FILE__, __LINE__).stream()

@@ -72,6 +72,9 @@ SCENARIO(macros)
 	int evaluated = 0, four = 4;
 
 	CHECK_NE(map.find(1), map.end()) << evaluated++;
+#ifdef __clang__
+#pragma clang diagnostic ignored "-Wsign-compare"
+#endif
 	CHECK_EQ(text.size(), four);
 	CHECK_EQ(CHECK_NOTNULL(&text + evaluated++)->size(), 4);
 	LOG_IF(FATAL, four == 5) << evaluated++;
