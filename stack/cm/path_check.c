@@ -203,13 +203,16 @@ static int start_transfer(struct til_path_check *check)
 	};
 
 	path_fill_pattern(check->sent);
-	return til_qp_post_send(check->qp, wrs, 2);
+
+	int posted = til_qp_post_send(check->qp, wrs, 2);
+
+	return posted < 0 ? posted : 0;
 }
 
 static void check_transfer(struct til_path_check *check, const struct net_path *path)
 {
 	struct til_wc wcs[2];
-	int count = check->waited_ns ? til_cq_poll(check->cq, wcs, 2) : CM_MIN(start_transfer(check), 0);
+	int count = check->waited_ns ? til_cq_poll(check->cq, wcs, 2) : start_transfer(check);
 
 	(void)path;
 	for (int i = 0; i < count; i++)

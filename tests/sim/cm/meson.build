@@ -1,0 +1,7 @@
+test('sim-cm',
+  executable('test-sim-cm', 'connect.c', 'diagnoses.c', 'ends.c', 'foreign.c', 'loss.c',
+    dependencies: [sim_dep, stack_internal_dep, criterion],
+  ),
+  suite: 'sim',
+  timeout: 120,
+)

@@ -1,1 +1,5 @@
-test('net', executable('test-net', 'address.c', 'crc.c', dependencies: [stack_internal_dep, criterion]), suite: 'unit')
+test('net',
+  executable('test-net', 'address.c', 'crc.c', 'neighbours.c', dependencies: [stack_internal_dep, criterion]),
+  suite: 'unit',
+  timeout: 120,
+)

@@ -1,0 +1,141 @@
+"""Tillite against Linux's own RoCEv2, in each role."""
+import contextlib
+import itertools
+import re
+import subprocess
+import sys
+
+import pytest
+
+ROLES = pytest.mark.parametrize("role", ["connect", "listen"])
+TWO_PERCENT = "udp dport 4791 numgen random mod 100 < 2"
+RDMA_CM_HEADROOM = 96
+services = itertools.count(20000, 2)
+
+
+@pytest.fixture
+def play(lab, build):
+    """Run scenarios of peer/scenarios.c with tillite in `role`, and return what tillite's end printed."""
+    programs = build / "tests" / "interop"
+
+    def run(role, *scenarios, path_mtu=4096, addresses=(lab.tillite_address, lab.guest_address), **variables):
+        arguments = [addresses[role == "connect"], next(services), path_mtu, *scenarios]
+        if role == "listen":
+            ours = lab.tillite(programs / "peer-tillite", "listen", *arguments, **variables).wait_for("listening")
+            theirs = lab.guest(programs / "peer-verbs", "connect", *arguments)
+        else:
+            theirs = lab.guest(programs / "peer-verbs", "listen", *arguments).wait_for("listening")
+            ours = lab.tillite(programs / "peer-tillite", "connect", *arguments, **variables)
+        for end in ours, theirs:
+            assert re.findall("^ok (.*)", end.finish(), re.M) == list(scenarios)
+        return ours.output
+    return run
+
+
+@contextlib.contextmanager
+def guest_path_mtu(lab, path_mtu):
+    lab.guest("ip", "link", "set", "eth0", "mtu", path_mtu + RDMA_CM_HEADROOM).finish()
+    try:
+        yield
+    finally:
+        lab.guest("ip", "link", "set", "eth0", "mtu", lab.mtu).finish()
+
+
+def counter(output, name):
+    return sum(int(value) for value in re.findall(rf"^counter {name} (\d+)", output, re.M))
+
+
+def start_stock_rping_server(lab, *options):
+    server = lab.guest("stdbuf", "-oL", "rping", "-s", "-a", lab.guest_address, *options)
+    lab.guest("sh", "-c", "until rdma resource show cm_id | grep -q LISTEN; do sleep 0.1; done").finish()
+    return server
+
+
+@pytest.mark.parametrize("size", [64, 9001])
+def test_the_stock_rping_client_is_answered(lab, size):
+    server = lab.tillite("tillite", "perf", "rping", "--listen", "--count", 10).wait_for("listening")
+    client = lab.guest("rping", "-c", "-a", lab.tillite_address, "-C", 10, "-S", size, "-V", "-v").finish()
+    assert client.count("ping data: rdma-ping-") == 10 and "mismatch" not in client
+    assert "10 rounds" in server.finish()
+
+
+@pytest.mark.parametrize("size", [64, 9001])
+def test_the_stock_rping_server_answers(lab, size):
+    server = start_stock_rping_server(lab, "-S", size, "-v")
+    client = lab.tillite("tillite", "perf", "rping", "--connect", lab.guest_address, "--count", 10, "--size", size)
+    assert "10 rounds" in client.finish()
+    assert server.finish().count("server ping data: rdma-ping-") == 10
+
+
+@ROLES
+@pytest.mark.parametrize("path_mtu", [256, 512, 1024, 2048, 4096])
+def test_every_operation_around_each_mtu_boundary(lab, play, role, path_mtu):
+    with guest_path_mtu(lab, path_mtu):
+        play(role, "transfers", path_mtu=path_mtu)
+
+
+@ROLES
+@pytest.mark.parametrize("path_mtu", [256, 512, 1024, 2048, 4096])
+def test_every_operation_with_two_percent_loss(lab, play, role, path_mtu):
+    with guest_path_mtu(lab, path_mtu), lab.dropping(TWO_PERCENT) as dropped:
+        output = play(role, "transfers", path_mtu=path_mtu)
+        assert dropped() > 0 and counter(output, "roce_adp_retrans") > 0
+
+
+@ROLES
+def test_a_receiver_that_is_not_ready(play, role):
+    output = play(role, "late-receive", "no-receive")
+    assert counter(output, "rnr_nak_retry_err" if role == "connect" else "out_of_buffer") >= 2
+
+
+@ROLES
+def test_remote_access_errors(play, role):
+    output = play(role, "write-past-end", "read-wrong-key", "atomic-past-end")
+    assert counter(output, "req_remote_access_errors" if role == "connect" else "resp_remote_access_errors") == 3
+
+
+@ROLES
+def test_rejection_and_disconnection(play, role):
+    play(role, "rejection", "no-listener", "passive-disconnects")
+
+
+def test_a_client_that_died_gets_through_to_the_same_linux_listener(lab, build):
+    programs, arguments = build / "tests" / "interop", [lab.guest_address, next(services), 4096]
+    listener = lab.guest(programs / "peer-verbs", "listen", *arguments, "vanish", "vanish", "transfers")
+    listener.wait_for("listening")
+    for scenario in "vanish", "vanish", "transfers":
+        assert f"ok {scenario}" in lab.tillite(programs / "peer-tillite", "connect", *arguments, scenario).finish()
+    assert "ok transfers" in listener.finish()
+
+
+@ROLES
+def test_ipv6_with_neighbour_discovery(lab, play, role):
+    ours, theirs = "2001:db8::2", "2001:db8::11"
+    lab.guest("sh", "-c", f"ip -6 neighbour flush all; ip address replace {theirs}/64 dev eth0 nodad; "
+              "until grep -qs ^2001 /sys/class/infiniband/rxe0/ports/1/gids/*; do sleep 0.1; done").finish()
+    play(role, "transfers", addresses=(ours, theirs), TILLITE_ADDRESS=f"{ours}/64")
+
+
+def test_linux_gets_its_echoes_back(lab):
+    lab.tillite("tillite", "perf", "--listen").wait_for("listening")
+    lab.guest("/run/busybox", "ping", "-c", 1, "-W", 30, "-s", lab.mtu - 28, lab.tillite_address).finish()
+
+
+def test_a_path_that_drops_large_frames_is_reported_as_that(lab):
+    start_stock_rping_server(lab, "-S", 9000)
+    with lab.dropping("ip length > 1500"):
+        client = lab.tillite("tillite", "perf", "rping", "--connect", lab.guest_address, "--size", 9000, "--timeout", 3)
+        assert "the path drops large frames" in client.finish(status=1)
+
+
+def test_every_frame_passes_an_independent_check_and_decodes(play, root, tmp_path):
+    play("connect", "rejection", "transfers", TILLITE_PCAP=str(tmp_path))
+    captures = list(tmp_path.glob("*.pcap*"))
+    assert captures
+    subprocess.run([sys.executable, root / "tests" / "interop" / "check-pcap", *captures], check=True)
+    for capture in captures:
+        def summaries(condition):
+            return subprocess.run(["tshark", "-r", capture, "-Y", condition], check=True, capture_output=True,
+                                  text=True).stdout
+        assert "ConnectRequest" in summaries("infiniband.mad")
+        assert summaries("infiniband.mad && _ws.malformed") == ""
