@@ -2,58 +2,31 @@
 import contextlib
 import os
 import pathlib
-import select
-import signal
 import subprocess
-import time
 
 import pytest
+
+from support import jobs
 
 HERE = pathlib.Path(__file__).resolve().parent
 LIMIT = 120
 
 
-class Process:
-    """A program in the lab. Its output and errors come merged."""
+class Process(jobs.Process):
+    """With the patience that an emulated guest needs."""
 
-    def __init__(self, command, env):
-        self.command = [str(word) for word in command]
-        self.child = subprocess.Popen(self.command, env=env, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE,
-                                      stderr=subprocess.STDOUT, start_new_session=True)
-        self.output = ""
+    def await_output(self, pattern, timeout=LIMIT):
+        return super().await_output(pattern, timeout)
 
-    def read(self, deadline):
-        """Take in more output. False at its end or at the deadline."""
-        if not select.select([self.child.stdout], [], [], max(0, deadline - time.monotonic()))[0]:
-            return False
-        more = os.read(self.child.stdout.fileno(), 65536)
-        self.output += more.decode(errors="replace")
-        return bool(more)
+    def finish(self, timeout=LIMIT):
+        return super().finish(timeout)
 
-    def wait_for(self, text, timeout=LIMIT):
-        deadline = time.monotonic() + timeout
-        while text not in self.output:
-            assert self.read(deadline), f"{self.command} never said {text!r}:\n{self.output}"
+    def succeed(self, timeout=LIMIT):
+        return super().succeed(timeout)
+
+    def listening(self):
+        self.await_output("^listening")
         return self
-
-    def finish(self, status=0, timeout=LIMIT):
-        """Wait for it to exit with `status`, and return all that it wrote."""
-        deadline = time.monotonic() + timeout
-        while self.read(deadline):
-            pass
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self.child.wait(max(0, deadline - time.monotonic()))
-        assert self.child.returncode == status, f"{self.command} gave {self.child.returncode}:\n{self.output}"
-        return self.output
-
-    def stop(self):
-        if self.child.poll() is None:
-            os.killpg(self.child.pid, signal.SIGKILL)
-        self.child.wait()
-        while self.read(time.monotonic()):
-            pass
-        self.child.stdout.close()
-        print(f"$ {' '.join(self.command[1:])}\n{self.output}")
 
 
 class Lab:
@@ -88,15 +61,17 @@ class Lab:
     def dropping(self, condition):
         """Drop the frames that cross the bridge and meet an nftables condition. Yields a function that counts them."""
         self.host("nft", "table bridge faults { chain forward { type filter hook forward priority 0; "
-                  f"{condition} counter drop; }}; }}").finish()
+                  f"{condition} counter drop; }}; }}").succeed()
         try:
-            yield lambda: int(self.host("nft", "list table bridge faults").finish().split("packets ")[1].split()[0])
+            yield lambda: int(self.host("nft", "list table bridge faults").succeed().split("packets ")[1].split()[0])
         finally:
-            self.host("nft", "delete table bridge faults").finish()
+            self.host("nft", "delete table bridge faults").succeed()
 
     def stop_processes(self):
         while self.processes:
-            self.processes.pop(0).stop()
+            process = self.processes.pop(0)
+            process.close()
+            print("$", *process.command[1:], f"\n{process.output}")
 
 
 @pytest.fixture(scope="session")
@@ -107,10 +82,10 @@ def booted_lab(programs_on_path, tmp_path_factory):
         pytest.skip("SKIPPED the tests against Linux Soft-RoCE: the lab needs /dev/net/tun")
     lab = Lab(tmp_path_factory.mktemp("lab") / "state")
     try:
-        lab.start("up").finish(timeout=900)
+        lab.start("up").succeed(timeout=900)
         yield lab
     finally:
-        lab.start("down").finish()
+        lab.start("down").succeed()
         lab.stop_processes()
 
 

@@ -21,24 +21,24 @@ def play(lab, build):
     def run(role, *scenarios, path_mtu=4096, addresses=(lab.tillite_address, lab.guest_address), **variables):
         arguments = [addresses[role == "connect"], next(services), path_mtu, *scenarios]
         if role == "listen":
-            ours = lab.tillite(programs / "peer-tillite", "listen", *arguments, **variables).wait_for("listening")
+            ours = lab.tillite(programs / "peer-tillite", "listen", *arguments, **variables).listening()
             theirs = lab.guest(programs / "peer-verbs", "connect", *arguments)
         else:
-            theirs = lab.guest(programs / "peer-verbs", "listen", *arguments).wait_for("listening")
+            theirs = lab.guest(programs / "peer-verbs", "listen", *arguments).listening()
             ours = lab.tillite(programs / "peer-tillite", "connect", *arguments, **variables)
         for end in ours, theirs:
-            assert re.findall("^ok (.*)", end.finish(), re.M) == list(scenarios)
+            assert re.findall("^ok (.*)", end.succeed(), re.M) == list(scenarios)
         return ours.output
     return run
 
 
 @contextlib.contextmanager
 def guest_path_mtu(lab, path_mtu):
-    lab.guest("ip", "link", "set", "eth0", "mtu", path_mtu + RDMA_CM_HEADROOM).finish()
+    lab.guest("ip", "link", "set", "eth0", "mtu", path_mtu + RDMA_CM_HEADROOM).succeed()
     try:
         yield
     finally:
-        lab.guest("ip", "link", "set", "eth0", "mtu", lab.mtu).finish()
+        lab.guest("ip", "link", "set", "eth0", "mtu", lab.mtu).succeed()
 
 
 def counter(output, name):
@@ -47,24 +47,24 @@ def counter(output, name):
 
 def start_stock_rping_server(lab, *options):
     server = lab.guest("stdbuf", "-oL", "rping", "-s", "-a", lab.guest_address, *options)
-    lab.guest("sh", "-c", "until rdma resource show cm_id | grep -q LISTEN; do sleep 0.1; done").finish()
+    lab.guest("sh", "-c", "until rdma resource show cm_id | grep -q LISTEN; do sleep 0.1; done").succeed()
     return server
 
 
 @pytest.mark.parametrize("size", [64, 9001])
 def test_the_stock_rping_client_is_answered(lab, size):
-    server = lab.tillite("tillite", "perf", "rping", "--listen", "--count", 10).wait_for("listening")
-    client = lab.guest("rping", "-c", "-a", lab.tillite_address, "-C", 10, "-S", size, "-V", "-v").finish()
+    server = lab.tillite("tillite", "perf", "rping", "--listen", "--count", 10).listening()
+    client = lab.guest("rping", "-c", "-a", lab.tillite_address, "-C", 10, "-S", size, "-V", "-v").succeed()
     assert client.count("ping data: rdma-ping-") == 10 and "mismatch" not in client
-    assert "10 rounds" in server.finish()
+    assert "10 rounds" in server.succeed()
 
 
 @pytest.mark.parametrize("size", [64, 9001])
 def test_the_stock_rping_server_answers(lab, size):
     server = start_stock_rping_server(lab, "-S", size, "-v")
     client = lab.tillite("tillite", "perf", "rping", "--connect", lab.guest_address, "--count", 10, "--size", size)
-    assert "10 rounds" in client.finish()
-    assert server.finish().count("server ping data: rdma-ping-") == 10
+    assert "10 rounds" in client.succeed()
+    assert server.succeed().count("server ping data: rdma-ping-") == 10
 
 
 @ROLES
@@ -102,30 +102,30 @@ def test_rejection_and_disconnection(play, role):
 def test_a_client_that_died_gets_through_to_the_same_linux_listener(lab, build):
     programs, arguments = build / "tests" / "interop", [lab.guest_address, next(services), 4096]
     listener = lab.guest(programs / "peer-verbs", "listen", *arguments, "vanish", "vanish", "transfers")
-    listener.wait_for("listening")
+    listener.listening()
     for scenario in "vanish", "vanish", "transfers":
-        assert f"ok {scenario}" in lab.tillite(programs / "peer-tillite", "connect", *arguments, scenario).finish()
-    assert "ok transfers" in listener.finish()
+        assert f"ok {scenario}" in lab.tillite(programs / "peer-tillite", "connect", *arguments, scenario).succeed()
+    assert "ok transfers" in listener.succeed()
 
 
 @ROLES
 def test_ipv6_with_neighbour_discovery(lab, play, role):
     ours, theirs = "2001:db8::2", "2001:db8::11"
     lab.guest("sh", "-c", f"ip -6 neighbour flush all; ip address replace {theirs}/64 dev eth0 nodad; "
-              "until grep -qs ^2001 /sys/class/infiniband/rxe0/ports/1/gids/*; do sleep 0.1; done").finish()
+              "until grep -qs ^2001 /sys/class/infiniband/rxe0/ports/1/gids/*; do sleep 0.1; done").succeed()
     play(role, "transfers", addresses=(ours, theirs), TILLITE_ADDRESS=f"{ours}/64")
 
 
 def test_linux_gets_its_echoes_back(lab):
-    lab.tillite("tillite", "perf", "--listen").wait_for("listening")
-    lab.guest("/run/busybox", "ping", "-c", 1, "-W", 30, "-s", lab.mtu - 28, lab.tillite_address).finish()
+    lab.tillite("tillite", "perf", "--listen").listening()
+    lab.guest("/run/busybox", "ping", "-c", 1, "-W", 30, "-s", lab.mtu - 28, lab.tillite_address).succeed()
 
 
 def test_a_path_that_drops_large_frames_is_reported_as_that(lab):
     start_stock_rping_server(lab, "-S", 9000)
     with lab.dropping("ip length > 1500"):
         client = lab.tillite("tillite", "perf", "rping", "--connect", lab.guest_address, "--size", 9000, "--timeout", 3)
-        assert "the path drops large frames" in client.finish(status=1)
+        assert client.finish() == 1 and "the path drops large frames" in client.output
 
 
 def test_every_frame_passes_an_independent_check_and_decodes(play, root, tmp_path):

@@ -6,6 +6,7 @@
 #include "sim.h"
 
 #include <criterion/criterion.h>
+#include <stdio.h>
 
 enum {
 	SERVICE = 7001,

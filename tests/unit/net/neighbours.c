@@ -2,6 +2,7 @@
 #include "net/net.h"
 
 #include <criterion/criterion.h>
+#include <stdio.h>
 
 #define OWN_MAC "020000000002"
 #define PEER_MAC "020000000001"
