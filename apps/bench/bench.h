@@ -12,7 +12,7 @@ struct bench_row {
 	const char *system;
 	const char *metric;
 	const char *unit;
-	double value;	 /* The median of the rounds. */
+	double value;    /* The median of the rounds. */
 	unsigned rounds; /* 0 for a figure that is exact or taken once, which needs no spread. */
 	double low;
 	double high;
@@ -25,8 +25,11 @@ bool bench_wants(const char *case_name, const char *system);
 /* --short: a rough figure, quickly. */
 bool bench_is_short(void);
 void bench_report(const struct bench_row *row);
+/* Fill in @row's value and spread from @values, which get sorted, and report it. */
+void bench_report_rounds(struct bench_row row, double *values, unsigned count);
 
 /* Suites that run in this process. Each returns 0, or a til_fail() error. */
-int bench_loss(void);
+int bench_scaling(void);
+int bench_loss(void) __attribute__((weak));
 
 #endif

@@ -1,0 +1,48 @@
+wanted = get_option('bench')
+peers = [
+  dependency('libzmq', required: wanted, include_type: 'system'),
+  dependency('ompi-c', required: wanted, include_type: 'system'),
+  meson.get_compiler('cpp').find_library('gloo', required: wanted),
+]
+foreach peer : peers
+  if not peer.found()
+    subdir_done()
+  endif
+endforeach
+
+fs = import('fs')
+companions = get_option('libexecdir') / 'tillite'
+bench_python = import('python').find_installation(required: false)
+
+bench_sources = files(
+  'cases.c', 'in_memory.c', 'main.c', 'node.c', 'report.c', 'scaling.c', 'targets.c',
+  'harness/contest.c', 'harness/machine.c', 'harness/session.c', 'harness/veth.c',
+  'systems/gloo.c', 'systems/gloo_pair.cc', 'systems/jitter.c', 'systems/link.c', 'systems/mpi.c', 'systems/peer.c',
+  'systems/tcp.c', 'systems/tillite.c', 'systems/zeromq.c',
+  'workloads/allreduce.c', 'workloads/dense.c', 'workloads/models.c', 'workloads/programs.c', 'workloads/small.c',
+  'workloads/sparse.c',
+)
+if fs.exists('loss.c')
+  bench_sources += files('loss.c')
+endif
+
+programs += {'tillite-bench': {
+  'sources': bench_sources,
+  # The shared libraries come first, so that tillite is measured as users get it. The archive lends the peers its tables.
+  'dependencies': [tillite_ps_dep, ps_internal_dep, sim_dep, dependency('jansson'), libm] + peers,
+  'include_directories': include_directories('.'),
+  'c_args': [
+    '-DBENCH_LIBEXEC="@0@"'.format(companions),
+    '-DBENCH_PYTHON="@0@"'.format(bench_python.found() ? bench_python.full_path() : '/usr/bin/python3'),
+  ],
+}}
+
+fs.copyfile('python_node.py', install: true, install_dir: companions)
+if fs.exists('ps_lite_latency.cc')
+  executable('ps-lite-latency', 'ps_lite_latency.cc',
+    dependencies: tillite_ps_dep,
+    install: true,
+    install_dir: companions,
+    install_rpath: '$ORIGIN/../..' / get_option('libdir'),
+  )
+endif

@@ -1,0 +1,223 @@
+#include "harness/contest.h"
+#include "harness/machine.h"
+#include "harness/session.h"
+#include "harness/veth.h"
+
+#include <errno.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define MAX_SYSTEMS 8
+#define MAX_ROUNDS 32
+#define SHORT_ROUNDS 3
+#define TRIAL_NS (30 * MILLISECOND)
+
+/* Of the two cores, during a round. They moved if the probes before and after it disagree. */
+enum distance {
+	NEAR,
+	FAR,
+	MOVED
+};
+
+struct entrant {
+	const struct system *system;
+	struct session *session; /* NULL once it has failed. */
+	unsigned tuning;
+	uint64_t wrong;
+	struct round rounds[MAX_ROUNDS];
+	double ping_pong_ns[MAX_ROUNDS][2];
+	unsigned round_count;
+};
+
+struct contest {
+	const struct bench_case *bench_case;
+	int cpus[2];
+	struct entrant entrants[MAX_SYSTEMS];
+	unsigned entrant_count;
+	int status;
+};
+
+static void retire(struct contest *contest, struct entrant *entrant, int status)
+{
+	if (status != -EINTR)
+		fprintf(stderr, "tillite-bench: %s %s: %s failed: %s\n", contest->bench_case->suite,
+		        contest->bench_case->name, entrant->system->name, til_last_error());
+	if (entrant->session)
+		session_end(entrant->session);
+	entrant->session = NULL;
+	contest->status = status;
+}
+
+static bool play(struct contest *contest, struct entrant *entrant, uint64_t duration_ns, unsigned tuning,
+                 struct round *round)
+{
+	if (!entrant->session)
+		return false;
+
+	int status = session_round(entrant->session, duration_ns, tuning, round);
+
+	entrant->wrong += round->wrong;
+	if (status)
+		retire(contest, entrant, status);
+	return !status;
+}
+
+/* Warm up, then find the system's best configuration for this case. */
+static void tune(struct contest *contest, struct entrant *entrant)
+{
+	unsigned tunings = entrant->system->tunings, passes = contest->bench_case->round_ms > 1 ? 2 : 1;
+	double best = -INFINITY;
+	struct round round;
+
+	play(contest, entrant, TRIAL_NS, 0, &round);
+	for (unsigned trial = 0; trial < passes * tunings; trial++) {
+		if (!play(contest, entrant, TRIAL_NS, trial % tunings, &round))
+			return;
+
+		const struct metric *first = &round.metrics[0];
+		double merit = strstr(first->unit, "/s") ? first->value : -first->value;
+
+		if (merit > best) {
+			best = merit;
+			entrant->tuning = trial % tunings;
+		}
+	}
+}
+
+static void take_turn(struct contest *contest, struct entrant *entrant)
+{
+	uint64_t duration_ns = contest->bench_case->round_ms * MILLISECOND / (bench_is_short() ? 4 : 1);
+	double *probes = entrant->ping_pong_ns[entrant->round_count];
+
+	probes[0] = machine_ping_pong_ns(contest->cpus);
+	if (!play(contest, entrant, duration_ns, entrant->tuning, &entrant->rounds[entrant->round_count]))
+		return;
+	probes[1] = machine_ping_pong_ns(contest->cpus);
+	entrant->round_count++;
+}
+
+static enum distance distance_of(const struct entrant *entrant, unsigned round)
+{
+	bool far_before = entrant->ping_pong_ns[round][0] > machine_near_limit_ns();
+	bool far_after = entrant->ping_pong_ns[round][1] > machine_near_limit_ns();
+
+	return far_before != far_after ? MOVED : far_before ? FAR : NEAR;
+}
+
+static unsigned count_rounds(const struct entrant *entrant, enum distance distance)
+{
+	unsigned count = 0;
+
+	for (unsigned i = 0; i < entrant->round_count; i++)
+		count += distance_of(entrant, i) == distance;
+	return count;
+}
+
+static bool lacks_near_rounds(const struct contest *contest, unsigned wanted)
+{
+	for (unsigned i = 0; i < contest->entrant_count; i++)
+		if (contest->entrants[i].session && count_rounds(&contest->entrants[i], NEAR) < wanted)
+			return true;
+	return false;
+}
+
+static void alternate(struct contest *contest)
+{
+	unsigned planned = contest->bench_case->rounds, count = contest->entrant_count;
+
+	if (bench_is_short() && planned > SHORT_ROUNDS)
+		planned = SHORT_ROUNDS;
+
+	unsigned most = planned ? planned * 3 / 2 : 1, least = planned ? planned : 1;
+
+	for (unsigned turn = 0; turn < least || (turn < most && lacks_near_rounds(contest, planned / 2 + 1)); turn++)
+		for (unsigned i = 0; i < count; i++)
+			take_turn(contest, &contest->entrants[(turn + i) % count]);
+}
+
+/* @distances is a mask. */
+static void report_rounds(const struct entrant *entrant, unsigned distances, const char *case_name)
+{
+	for (unsigned m = 0; m < entrant->rounds[0].metric_count; m++) {
+		const struct metric *metric = &entrant->rounds[0].metrics[m];
+		double values[MAX_ROUNDS];
+		unsigned n = 0;
+
+		for (unsigned i = 0; i < entrant->round_count; i++)
+			if (distances & 1u << distance_of(entrant, i))
+				values[n++] = entrant->rounds[i].metrics[m].value;
+		if (n)
+			bench_report_rounds((struct bench_row){case_name, entrant->system->name, metric->name,
+			                                       metric->unit, .wrong = entrant->wrong},
+			                    values, n);
+	}
+}
+
+static void report(const struct contest *contest)
+{
+	const struct bench_case *bench_case = contest->bench_case;
+	bool any_distance = !bench_case->rounds || !strcmp(bench_case->suite, "footprint");
+	const struct entrant *end = contest->entrants + contest->entrant_count;
+	char far_name[64];
+
+	for (const struct entrant *entrant = contest->entrants; entrant < end; entrant++)
+		report_rounds(entrant, any_distance ? ~0u : 1u << NEAR, bench_case->name);
+	snprintf(far_name, sizeof(far_name), "%s/far", bench_case->name);
+	for (const struct entrant *entrant = contest->entrants; entrant < end && !any_distance; entrant++) {
+		bool always_moved = count_rounds(entrant, MOVED) == entrant->round_count;
+
+		report_rounds(entrant, 1u << (always_moved ? MOVED : FAR), far_name);
+	}
+}
+
+static void enter_systems(struct contest *contest)
+{
+	const struct bench_case *bench_case = contest->bench_case;
+	char name[32];
+	int used;
+
+	for (const char *list = bench_case->systems; sscanf(list, "%31s%n", name, &used) == 1; list += used) {
+		if (!bench_wants(bench_case->name, name) || session_interrupted)
+			continue;
+
+		struct entrant *entrant = &contest->entrants[contest->entrant_count++];
+
+		entrant->system = system_named(name);
+
+		int status = session_start(bench_case, entrant->system, contest->cpus, &entrant->session);
+
+		if (status)
+			retire(contest, entrant, status);
+		if (bench_case->rounds)
+			tune(contest, entrant);
+	}
+}
+
+int contest_run(const struct bench_case *bench_case)
+{
+	static struct contest contest;
+
+	memset(&contest, 0, sizeof(contest));
+	contest.bench_case = bench_case;
+
+	int status = machine_choose_cpus(contest.cpus);
+
+	if (!status && bench_case->over_veth)
+		status = veth_create();
+	if (status == -EPERM) {
+		fprintf(stderr, "tillite-bench: SKIPPED %s %s: %s\n", bench_case->suite, bench_case->name,
+		        til_last_error());
+		return 0;
+	}
+	if (status)
+		return status;
+	enter_systems(&contest);
+	alternate(&contest);
+	for (unsigned i = 0; i < contest.entrant_count; i++)
+		if (contest.entrants[i].session)
+			session_end(contest.entrants[i].session);
+	veth_destroy();
+	report(&contest);
+	return contest.status ? til_fail(contest.status, "%s is incomplete", bench_case->name) : 0;
+}

@@ -1,0 +1,285 @@
+#include "in_memory.h"
+#include "server/shard.h"
+#include "transport/outbox.h"
+#include "transport/stack_transport.h"
+#include "worker/worker.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <tillite/stack.h>
+
+#define BURST 32
+#define STEP_NS 1000
+#define MOST_STEPS 1000000
+#define TIMEOUT_NS UINT64_C(100000000000)
+
+struct end {
+	struct til_stack *stack;
+	struct ps_transport *transport;
+	struct ps_worker *worker; /* NULL at the server. */
+	struct til_ps_table *table;
+};
+
+struct burst {
+	struct til_frame frames[BURST];
+	unsigned count;
+	_Alignas(64) uint8_t buffers[BURST][(TIL_MAX_FRAME + 63) / 64 * 64];
+};
+
+struct in_memory {
+	struct burst to_server, to_workers;
+	struct ps_shard *shard;
+	struct ps_table_spec spec;
+	float *values[2]; /* Ones, and minus ones: turns go up and down, so that sums stay small. */
+	float *results;
+	uint64_t now_ns;
+	uint64_t server_ns;
+	uint64_t turn;
+	unsigned worker_count;
+	struct end ends[]; /* The server, then the workers. Its number is the end of each one's MAC and IP address. */
+};
+
+static struct til_address address_of(unsigned number)
+{
+	return (struct til_address){{[10] = 0xff, 0xff, 10, 0, (number + 1) >> 8, (number + 1) & 0xff},
+	                            TIL_ROCE_UDP_PORT};
+}
+
+static void transmit(struct in_memory *job, struct til_stack *stack, struct burst *burst)
+{
+	for (unsigned i = 0; i < BURST; i++)
+		burst->frames[i].data = burst->buffers[i];
+	burst->count =
+	        til_stack_links_ready(stack) ? til_stack_transmit(stack, 0, burst->frames, BURST, job->now_ns) : 0;
+}
+
+/* A function of its own, which callgrind can count by name. */
+void in_memory_server_pass(struct in_memory *job);
+__attribute__((noinline)) void in_memory_server_pass(struct in_memory *job)
+{
+	struct end *server = job->ends;
+
+	til_stack_receive(server->stack, 0, job->to_server.frames, job->to_server.count, job->now_ns);
+	til_stack_advance(server->stack, job->now_ns);
+	server->transport->ops->poll(server->transport);
+	ps_shard_work(job->shard, job->now_ns);
+	transmit(job, server->stack, &job->to_workers);
+}
+
+static void deliver_to_workers(struct in_memory *job, struct end *current)
+{
+	struct burst *burst = &job->to_workers;
+
+	for (unsigned first = 0, n; first < burst->count; first += n) {
+		const uint8_t *mac = burst->frames[first].data;
+		unsigned number = mac[4] << 8 | mac[5];
+
+		for (n = 1; first + n < burst->count && !memcmp(burst->frames[first + n].data, mac, 6);)
+			n++;
+		til_stack_receive(number <= job->worker_count ? job->ends[number].stack : current->stack, 0,
+		                  burst->frames + first, n, job->now_ns);
+	}
+}
+
+/* One pass of a worker, and one of the server. Returns whether any frame moved. */
+static bool step(struct in_memory *job, struct end *end)
+{
+	job->now_ns += STEP_NS;
+	til_stack_advance(end->stack, job->now_ns);
+	end->transport->ops->poll(end->transport);
+	ps_worker_work(end->worker, job->now_ns);
+	transmit(job, end->stack, &job->to_server);
+
+	uint64_t began = til_clock_ns();
+
+	in_memory_server_pass(job);
+	job->server_ns += til_clock_ns() - began;
+	deliver_to_workers(job, end);
+	return job->to_server.count || job->to_workers.count;
+}
+
+static int settle(struct in_memory *job, struct end *end)
+{
+	for (unsigned steps = 0; steps < MOST_STEPS; steps++)
+		if (!step(job, end) && ps_worker_is_connected(end->worker) && !ps_worker_running(end->worker))
+			return 0;
+	return til_fail(-ETIMEDOUT, "the job in memory has stalled");
+}
+
+static void worker_broke(void *context, const char *why)
+{
+	ps_worker_fail(((struct end *)context)->worker, why);
+}
+
+static void connection_broke(void *context, uint32_t rank, const char *why)
+{
+	(void)context;
+	til_log(TIL_LOG_ERROR, "the shard lost worker %u: %s", rank, why);
+}
+
+static int open_end(struct in_memory *job, unsigned number)
+{
+	struct end *end = &job->ends[number];
+	struct til_stack_options stack = {sizeof(stack), address_of(number), .seed = number + 1};
+	struct til_link_options link = {
+	        sizeof(link), {2, [4] = number >> 8, number & 0xff}, .mtu = 4200, .prefix_length = 8};
+	int status = til_stack_create(&stack, &end->stack);
+
+	if (!status)
+		status = til_stack_link_up(end->stack, 0, &link);
+	return status ? status
+	              : ps_stack_transport_create(end->stack, number ? 1 : job->worker_count, PS_MAX_CREDITS,
+	                                          &end->transport);
+}
+
+static int open_server(struct in_memory *job)
+{
+	struct ps_shard_options options = {
+	        .count = 1,
+	        .worker_count = job->worker_count,
+	        .worker_capacity = job->worker_count,
+	        .credits = PS_MAX_CREDITS,
+	        .numa_node = -1,
+	        .slow_ns = TIMEOUT_NS,
+	        .message_max = PS_MAX_MESSAGE_BYTES,
+	        .broken = connection_broke,
+	};
+	struct ps_table *table;
+	int status = open_end(job, 0);
+
+	if (!status)
+		status = ps_shard_create(&options, &job->shard);
+	if (!status)
+		status = ps_table_create(job->shard, 0, &job->spec, &table);
+	if (status)
+		return status;
+	ps_shard_add_table(job->shard, table);
+
+	struct ps_acceptor acceptor = ps_shard_acceptor(job->shard);
+
+	return ps_stack_transport_listen(job->ends->transport, ps_service(0, 1), &acceptor);
+}
+
+static int open_worker(struct in_memory *job, unsigned rank)
+{
+	struct end *end = &job->ends[rank + 1];
+	struct ps_worker_options options = {
+	        rank,           job->worker_count,      job->worker_count, 1, .timeout_ns = TIMEOUT_NS,
+	        .context = end, .broken = worker_broke,
+	};
+	int status = open_end(job, rank + 1);
+	struct ps_shard_address shard = {end->transport, address_of(0), ps_service(0, 1), .name = "the shard"};
+
+	if (!status)
+		status = ps_worker_create(&options, &end->worker);
+	if (status)
+		return status;
+	ps_worker_set_shards(end->worker, &shard);
+	status = ps_worker_table(end->worker, 0, &job->spec, false, &end->table);
+	if (!status)
+		status = ps_worker_connect(end->worker, false, TIMEOUT_NS);
+	return status ? status : settle(job, end);
+}
+
+int in_memory_create(unsigned workers, size_t length, struct in_memory **created)
+{
+	struct til_ps_table_options table = {sizeof(table), "sums", length, .consistency = TIL_PS_ASYNC};
+	size_t size = (sizeof(struct in_memory) + (workers + 1) * sizeof(struct end) + 63) / 64 * 64;
+	struct in_memory *job = aligned_alloc(64, size);
+	float *memory = calloc((2 + IN_MEMORY_DEPTH) * length, sizeof(float));
+
+	if (!job || !memory) {
+		free(job);
+		free(memory);
+		return til_fail(-ENOMEM, "out of memory");
+	}
+	memset(job, 0, size);
+	job->worker_count = workers;
+	job->values[0] = memory;
+	job->values[1] = memory + length;
+	job->results = memory + 2 * length;
+	for (size_t i = 0; i < 2 * length; i++)
+		memory[i] = i < length ? 1 : -1;
+
+	int status = ps_spec_from_options(&table, &job->spec);
+
+	if (!status)
+		status = open_server(job);
+	for (unsigned rank = 0; !status && rank < workers; rank++)
+		status = open_worker(job, rank);
+	if (status)
+		in_memory_destroy(job);
+	else
+		*created = job;
+	return status;
+}
+
+static int start(struct in_memory *job, struct end *end, float *result)
+{
+	struct til_ps_request *request = ps_request_create(end->worker);
+
+	if (!request)
+		return -ENOMEM;
+
+	int status = ps_prepare_dense(request, end->table, TIL_PS_PUSH_PULL, job->values[job->turn % 2], result);
+
+	if (status)
+		ps_request_discard(request);
+	return status ? status : ps_request_submit(request, NULL, false);
+}
+
+/* An async pull sees its own push and the earlier ones, and perhaps those that follow in the same turn. */
+static uint64_t count_wrong(const struct in_memory *job, unsigned depth)
+{
+	size_t length = job->spec.options.length;
+	bool down = job->turn % 2;
+	uint64_t wrong = 0;
+
+	for (unsigned i = 0; i < depth; i++) {
+		float least = down ? 0 : i + 1, most = down ? depth - i - 1 : depth;
+		const float *result = job->results + i * length;
+
+		wrong += result[0] < least || result[0] > most ||
+		         memcmp(result, result + 1, (length - 1) * sizeof(float));
+	}
+	return wrong;
+}
+
+int in_memory_run(struct in_memory *job, unsigned turns, unsigned depth, struct in_memory_totals *totals)
+{
+	int status = 0;
+
+	job->server_ns = 0;
+	for (; !status && turns--; job->turn++) {
+		struct end *end = &job->ends[1 + job->turn % job->worker_count];
+
+		for (unsigned i = 0; !status && i < depth; i++)
+			status = start(job, end, job->results + i * job->spec.options.length);
+		if (!status)
+			status = settle(job, end);
+		if (!status)
+			status = ps_worker_unheard_error(end->worker);
+		totals->requests += depth;
+		totals->wrong += count_wrong(job, depth);
+	}
+	totals->server_ns += job->server_ns;
+	return status;
+}
+
+void in_memory_destroy(struct in_memory *job)
+{
+	if (job->shard)
+		ps_shard_destroy(job->shard);
+	for (struct end *end = job->ends; end <= job->ends + job->worker_count; end++) {
+		if (end->worker) {
+			ps_worker_fail(end->worker, "the job has ended");
+			ps_worker_destroy(end->worker);
+		}
+		if (end->transport)
+			end->transport->ops->destroy(end->transport);
+		if (end->stack)
+			til_stack_destroy(end->stack);
+	}
+	free(job->values[0]);
+	free(job);
+}

@@ -1,0 +1,207 @@
+#include "harness/contest.h"
+#include "harness/session.h"
+#include "report.h"
+#include "workloads/workloads.h"
+
+#include <getopt.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define EXIT_USAGE 2
+
+static const struct suite {
+	const char *name;
+	const char *summary;
+	int (*in_process)(void); /* Cases beyond those of bench_cases. */
+} suites[] = {
+        {"latency", "a 64-byte push-pull: the median, and the open-loop tail"},
+        {"rate", "64-byte push-pulls, 64 outstanding"},
+        {"dense", "pushes by size, and push-pulls of two models' layers"},
+        {"sparse", "embedding steps; memory, growth and checkpoints of 10 million rows"},
+        {"mixed", "urgent requests beside a saturating dense stream"},
+        {"allreduce", "two workers and no server"},
+        {"train", "PyTorch's DistributedDataParallel"},
+        {"interfaces", "the round trip from C, ps/ps.h and Python"},
+        {"veth", "the kernel profile and TCP over one veth pair; needs root"},
+        {"cost", "cycles per request, packet and byte"},
+        {"scaling", "more workers, queue pairs and shards", bench_scaling},
+        {"footprint", "start-up time, idle CPU and a worker's memory"},
+        {"loss", "goodput under loss and incast, simulated", bench_loss},
+};
+
+static struct {
+	const char *cases;
+	const char *systems;
+	const char *save_path;
+	bool json;
+	bool is_short;
+	bool matched;
+} options;
+
+static void print_usage(FILE *out)
+{
+	fputs("usage: tillite-bench SUITE... [OPTION...]\n\n"
+	      "Measure tillite beside its peers, which take turns on the same two cores. Every result is checked.\n\n",
+	      out);
+	for (unsigned i = 0; i < COUNT_OF(suites); i++)
+		fprintf(out, "  %-12s%s\n", suites[i].name, suites[i].summary);
+	fputs("  all         every suite\n\n"
+	      "  --case NAMES     only these cases, with commas between\n"
+	      "  --system NAMES   only these systems, with commas between\n"
+	      "  --short          fewer, shorter rounds and smaller tables, for a rough figure\n"
+	      "  --json           print a JSON object a line instead of tables\n"
+	      "  --save FILE      also write the JSON lines there, with the machine and the targets\n"
+	      "  -h, --help       print this text\n\n"
+	      "It uses the first two CPUs that it may; choose others with taskset. The exit status is 1 if a system\n"
+	      "failed or a result was wrong. A missed target does not change it.\n",
+	      out);
+}
+
+static bool is_listed(const char *list, const char *name)
+{
+	size_t length = strlen(name);
+
+	for (const char *at = list; at; at = strchr(at, ',') ? strchr(at, ',') + 1 : NULL)
+		if (!strncasecmp(at, name, length) && (at[length] == ',' || !at[length]))
+			return true;
+	return !list;
+}
+
+bool bench_wants(const char *case_name, const char *system)
+{
+	bool wanted = is_listed(options.cases, case_name) && (!system || is_listed(options.systems, system));
+
+	options.matched |= wanted && system;
+	return wanted && !session_interrupted;
+}
+
+bool bench_is_short(void)
+{
+	return options.is_short;
+}
+
+static void parse_options(int argc, char **argv)
+{
+	static const struct option known[] = {
+	        {"case", required_argument, NULL, 'c'}, {"system", required_argument, NULL, 's'},
+	        {"save", required_argument, NULL, 'o'}, {"short", no_argument, NULL, 'q'},
+	        {"json", no_argument, NULL, 'j'},       {"help", no_argument, NULL, 'h'},
+	        {"version", no_argument, NULL, 'v'},    {0},
+	};
+
+	for (int option; (option = getopt_long(argc, argv, "h", known, NULL)) != -1;) {
+		switch (option) {
+		case 'c':
+			options.cases = optarg;
+			break;
+		case 's':
+			options.systems = optarg;
+			break;
+		case 'o':
+			options.save_path = optarg;
+			break;
+		case 'q':
+			options.is_short = true;
+			break;
+		case 'j':
+			options.json = true;
+			break;
+		case 'h':
+			print_usage(stdout);
+			exit(0);
+		case 'v':
+			printf("tillite-bench %s\n", til_version());
+			exit(0);
+		default:
+			fputs("`tillite-bench --help` lists the options.\n", stderr);
+			exit(EXIT_USAGE);
+		}
+	}
+}
+
+/* A mask of the suites, or 0 if a name is wrong. */
+static unsigned parse_suites(char **names)
+{
+	unsigned chosen = 0;
+
+	for (; *names; names++) {
+		unsigned mask = strcmp(*names, "all") ? 0 : ~0u;
+
+		for (unsigned i = 0; i < COUNT_OF(suites); i++)
+			mask |= (unsigned)!strcmp(*names, suites[i].name) << i;
+		if (!mask) {
+			fprintf(stderr, "tillite-bench: there is no suite \"%s\"\n\n", *names);
+			return 0;
+		}
+		chosen |= mask;
+	}
+	return chosen;
+}
+
+static bool succeeded(int status)
+{
+	if (status && !session_interrupted)
+		fprintf(stderr, "tillite-bench: %s\n", til_last_error());
+	return !status;
+}
+
+static bool run_suite(const struct suite *suite)
+{
+	bool good = true;
+
+	report_begin_suite(suite->name);
+	for (const struct bench_case *each = bench_cases; each < bench_cases + bench_case_count; each++)
+		if (!strcmp(each->suite, suite->name) && bench_wants(each->name, NULL))
+			good &= succeeded(contest_run(each));
+	if (suite->in_process)
+		good &= succeeded(suite->in_process());
+	return good;
+}
+
+static void explain_no_match(unsigned chosen)
+{
+	fputs("tillite-bench: nothing matches --case and --system\n", stderr);
+	for (unsigned i = 0; i < COUNT_OF(suites); i++)
+		for (const struct bench_case *each = bench_cases; each < bench_cases + bench_case_count; each++)
+			if (chosen >> i & 1 && !strcmp(each->suite, suites[i].name))
+				fprintf(stderr, "  %s has case %s, on %s\n", each->suite, each->name, each->systems);
+}
+
+static void note_signal(int signal_number)
+{
+	session_interrupted = signal_number;
+}
+
+int main(int argc, char **argv)
+{
+	if (argc == 2 && !strcmp(argv[1], "--node"))
+		return node_main(argv);
+	if (argc == 2 && !strcmp(argv[1], "--first-request"))
+		return first_request_main();
+	parse_options(argc, argv);
+
+	unsigned chosen = parse_suites(argv + optind);
+	bool good = true;
+
+	if (!chosen) {
+		print_usage(stderr);
+		return EXIT_USAGE;
+	}
+	if (!succeeded(report_open(options.json, options.save_path)))
+		return 1;
+	signal(SIGINT, note_signal);
+	signal(SIGTERM, note_signal);
+	signal(SIGHUP, note_signal);
+	for (unsigned i = 0; i < COUNT_OF(suites); i++)
+		if (chosen >> i & 1)
+			good &= run_suite(&suites[i]);
+	if (session_interrupted)
+		return 128 + session_interrupted;
+	targets_judge();
+	good &= succeeded(report_close());
+	if (good && !options.matched && (options.cases || options.systems)) {
+		explain_no_match(chosen);
+		return EXIT_USAGE;
+	}
+	return !good;
+}

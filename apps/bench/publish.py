@@ -1,0 +1,116 @@
+"""Rewrite the tables and plots of a page from what `tillite-bench all --save FILE` wrote: publish.py FILE PAGE.
+
+A table stands between `<!-- NAME -->` and `<!-- end -->`, where NAME is "machine", "targets", "far", or a suite
+followed by any of its cases.
+"""
+import json
+import math
+import pathlib
+import re
+import sys
+from typing import Any, Iterable
+
+Row = dict[str, Any]
+
+COLOURS = {"tillite": "#c2410c", "zeromq": "#1d4ed8", "tcp": "#047857", "link": "#374151", "jitter": "#9ca3af"}
+SIZES = {"KiB": 2**10, "MiB": 2**20}
+
+
+def number(value: float) -> str:
+    """Three significant digits."""
+    if abs(value) >= 1e6:
+        return f"{value / 1e6:.3g} M"
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def cell(row: Row) -> str:
+    spread = f" ({number(row['low'])}–{number(row['high'])})" if row["rounds"] > 1 else ""
+    return "—" if row["value"] is None else number(row["value"]) + spread
+
+
+def table(head: list[str], lines: Iterable[list[str]]) -> str:
+    return "\n".join("| " + " | ".join(line) + " |" for line in [head, ["---"] * len(head), *lines])
+
+
+def figures_table(rows: list[Row]) -> str:
+    """A line for each case and metric, and a column for each system."""
+    if not rows:
+        return "This run has no such rounds."
+    several_suites = len({row["suite"] for row in rows}) > 1
+    systems = list(dict.fromkeys(row["system"] for row in rows))
+    lines: dict[tuple[str, str], dict[str, str]] = {}
+    for row in rows:
+        case = f"{row['suite']} {row['case']}" if several_suites else row["case"]
+        unit = "µs" if row["unit"] == "us" else row["unit"]
+        metric = row["metric"] + ("" if unit in row["metric"] or unit == "ratio" else f", {unit}")
+        lines.setdefault((case, metric), {})[row["system"]] = cell(row)
+    return table(["Case", "Metric", *(f"`{system}`" for system in systems)],
+                 ([*key, *(cells.get(system, "") for system in systems)] for key, cells in lines.items()))
+
+
+def section(name: str, run: list[Row]) -> str:
+    rows = [row for row in run if "suite" in row]
+    if name == "machine":
+        return f"Measured on {run[0]['machine']}."
+    if name == "targets":
+        return table(["Target", "Wanted", "Measured", ""],
+                     ([row["target"], row["wanted"], number(row["measured"]), "met" if row["met"] else "**missed**"]
+                      for row in run if "target" in row))
+    if name == "far":
+        return figures_table([row for row in rows if row["case"].endswith("/far")])
+    suite, *cases = name.split()
+    return figures_table([row for row in rows if row["suite"] == suite and not row["case"].endswith("/far")
+                          and (not cases or row["case"] in cases)])
+
+
+def plot(path: pathlib.Path, points: list[tuple[float, str, Row]], x_label: str, y_label: str, y_scale: str) -> None:
+    """Each point is a place on the x axis, its label there, and a row."""
+    from matplotlib import figure, rcParams, ticker
+
+    rcParams.update({"svg.hashsalt": "tillite", "svg.fonttype": "none"})
+    picture = figure.Figure(figsize=(7, 3.8), layout="constrained")
+    axes = picture.subplots()
+    for system, colour in COLOURS.items():
+        own = [(x, row["value"], row["low"], row["high"]) for x, _, row in points if row["system"] == system]
+        if own:
+            xs, values, lows, highs = zip(*own)
+            axes.plot(xs, values, "o-" if system in ("tillite", "zeromq", "tcp") else ".--", color=colour, label=system)
+            axes.fill_between(xs, lows, highs, color=colour, alpha=0.12, linewidth=0)
+    ticks = {x: label for x, label, _ in points}
+    axes.set_xticks(list(ticks), list(ticks.values()))
+    axes.set(xlabel=x_label, ylabel=y_label, yscale=y_scale)
+    axes.yaxis.set_major_formatter(ticker.StrMethodFormatter("{x:g}"))
+    axes.grid(alpha=0.3)
+    picture.legend(loc="upper center", ncols=len(COLOURS), frameon=False)
+    axes.set_title(" ")
+    picture.savefig(path, metadata={"Date": None})
+
+
+def draw_plots(run: list[Row], folder: pathlib.Path) -> None:
+    folder.mkdir(exist_ok=True)
+    latencies, throughputs = [], []
+    for row in run:
+        if row.get("suite") == "latency" and row["case"] == "64B" and row["metric"] != "p50":
+            percent = row["metric"].rpartition("p")[2]
+            latencies.append((-math.log10(100 - float(percent)), f"{percent}%", row))
+        elif row.get("suite") == "dense" and (size := re.fullmatch(r"(\d+)(.iB)", row["case"])):
+            throughputs.append((math.log2(int(size[1]) * SIZES[size[2]]), f"{size[1]} {size[2]}", row))
+    plot(folder / "latency.svg", latencies, "share of open-loop 64-byte push-pulls", "answered within (µs)", "log")
+    plot(folder / "throughput.svg", throughputs, "size of a push, one at a time", "Gbit/s", "linear")
+
+
+def main(saved: pathlib.Path, page: pathlib.Path) -> None:
+    run = [json.loads(line) for line in saved.read_text().splitlines()]
+    if run[0]["short"] or any(row.get("wrong") for row in run):
+        sys.exit(f"{saved} is from a --short run or has wrong results, so it is not published")
+    text = re.sub(r"<!-- (?!end)(.+?) -->\n.*?<!-- end -->",
+                  lambda match: f"<!-- {match[1]} -->\n{section(match[1], run)}\n\n<!-- end -->",
+                  page.read_text(encoding="utf-8"), flags=re.S)
+    draw_plots(run, page.parent / "plots")
+    page.write_text(text, encoding="utf-8")
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 3:
+        sys.exit(__doc__)
+    main(pathlib.Path(sys.argv[1]), pathlib.Path(sys.argv[2]))

@@ -1,0 +1,113 @@
+"""A worker of tillite-bench for the cases in Python. node.c describes the protocol."""
+import os
+import socket
+import statistics
+import sys
+import time
+from typing import Callable, Iterator
+
+import numpy as np
+
+# In a build folder, the package is not installed.
+sys.path.insert(0, os.path.join(os.path.dirname(os.path.abspath(__file__)), "..", "..", "ps", "python"))
+
+import tillite  # noqa: E402
+
+FOLDER = os.environ["BENCH_FOLDER"]
+RANK = int(os.environ["BENCH_RANK"])
+
+# Given nanoseconds to work for, it returns a metric's name, unit and value, and the number of wrong results.
+Round = Callable[[int], tuple[str, str, float, int]]
+
+
+def round_trip() -> Round:
+    table = tillite.DenseTable(tillite.Job(), "small", 16, consistency="async")
+    step = np.arange(1, 17, dtype=np.float32)
+    pushes = [(step, step.tobytes()), (step, (2 * step).tobytes()), (-2 * step, (0 * step).tobytes())]
+    result = np.empty_like(step)
+
+    def measure(duration_ns: int) -> tuple[str, str, float, int]:
+        end = time.perf_counter_ns() + duration_ns
+        times, wrong = [], 0
+        while time.perf_counter_ns() < end:
+            for values, expected in pushes:
+                began = time.perf_counter_ns()
+                table.push_pull(values, result)
+                times.append(time.perf_counter_ns() - began)
+                wrong += result.tobytes() != expected
+        return "p50", "us", statistics.median(times) / 1e3, wrong
+
+    return measure
+
+
+def data_parallel() -> Round:
+    """A recommender with eight embeddings and a small head: 32 MiB of dense gradients a step."""
+    import torch
+    import torch.distributed as dist
+
+    import tillite.torch
+
+    fields, rows, width, batch, steps_per_second = 8, 16384, 64, 64, 30
+
+    class Recommender(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.embeddings = torch.nn.ModuleList(torch.nn.Embedding(rows, width) for _ in range(fields))
+            self.head = torch.nn.Sequential(torch.nn.Linear(width, width), torch.nn.Tanh(), torch.nn.Linear(width, 1))
+
+        def forward(self, ids: torch.Tensor) -> torch.Tensor:
+            return self.head(sum(embedding(ids[..., i]) for i, embedding in enumerate(self.embeddings)))
+
+    def batches() -> Iterator[torch.Tensor]:
+        generator = torch.Generator().manual_seed(2)
+        while True:
+            yield torch.randint(rows, (2, batch, fields), generator=generator)
+
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", init_method=f"file://{FOLDER}/store", rank=RANK, world_size=2)
+    model = torch.nn.parallel.DistributedDataParallel(Recommender(), gradient_as_bucket_view=True)
+    if os.environ["BENCH_SYSTEM"] == "tillite":
+        tillite.torch.register_hook(model)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
+    alone, data = Recommender(), batches()
+
+    def backward(network: torch.nn.Module, ids: torch.Tensor) -> None:
+        (network(ids) - ids[..., :1] % 2).square().mean().backward()
+
+    def count_wrong_gradients() -> int:
+        """One more step, against a single process that has both workers' batches."""
+        both = next(data)
+        alone.load_state_dict(model.module.state_dict())
+        alone.zero_grad()
+        backward(alone, both)
+        optimizer.zero_grad()
+        backward(model, both[RANK])
+        return sum(not torch.allclose(ours.grad, theirs.grad, rtol=1e-3, atol=1e-6)
+                   for ours, theirs in zip(model.parameters(), alone.parameters()))
+
+    def measure(duration_ns: int) -> tuple[str, str, float, int]:
+        steps = max(2, duration_ns * steps_per_second // 10**9)
+        dist.barrier()
+        began = time.perf_counter()
+        for _ in range(steps):
+            optimizer.zero_grad()
+            backward(model, next(data)[RANK])
+            optimizer.step()
+        return "samples/s", "samples/s", steps * batch / (time.perf_counter() - began), count_wrong_gradients()
+
+    return measure
+
+
+def main() -> None:
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    measure = data_parallel() if os.environ["BENCH_SUITE"] == "train" else round_trip()
+    with socket.socket(socket.AF_UNIX) as control:
+        control.connect(f"{FOLDER}/control")
+        control.sendall(b"ready\n")
+        for order in control.makefile():
+            name, unit, value, wrong = measure(int(order.split()[1]))
+            control.sendall(f"metric {name} {unit} {value}\ndone {wrong}\n".encode())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,19 @@
+/* Where the rows go: a table or JSON lines on standard output, and perhaps a file. */
+#ifndef BENCH_REPORT_H
+#define BENCH_REPORT_H
+
+#include "bench.h"
+
+/* @save_path may be NULL. It gets the JSON lines, with the machine and the targets as well. */
+int report_open(bool json, const char *save_path);
+void report_begin_suite(const char *suite);
+/* NAN if it was not measured. */
+double report_value(const char *suite, const char *case_name, const char *system, const char *metric);
+void report_target(const char *target, const char *wanted, double measured, bool met);
+/* Fails if any result was wrong or could not be written. */
+int report_close(void);
+
+/* Judge every target whose figures were measured. */
+void targets_judge(void);
+
+#endif

@@ -1,0 +1,45 @@
+/* The scaling cases that are too large for processes: many queue pairs, and a simulated cluster. */
+#include "bench.h"
+#include "harness/machine.h"
+#include "in_memory.h"
+
+#define ROUNDS 15
+#define TURNS 4096
+
+static int measure_queue_pairs(void)
+{
+	static const char *const names[] = {"1-queue-pair", "256-queue-pairs"};
+	static const unsigned workers[] = {1, 256};
+	struct in_memory *jobs[2] = {0};
+	double cycles[2][ROUNDS];
+	uint64_t wrong[2] = {0};
+	int status = 0;
+
+	for (unsigned i = 0; !status && i < 2; i++)
+		if (bench_wants(names[i], "tillite"))
+			status = in_memory_create(workers[i], 16, &jobs[i]);
+	for (unsigned turn = 0; !status && turn < 2 * ROUNDS; turn++) {
+		struct in_memory_totals totals = {0};
+
+		if (!jobs[turn % 2])
+			continue;
+		status = in_memory_run(jobs[turn % 2], TURNS, IN_MEMORY_DEPTH, &totals);
+		cycles[turn % 2][turn / 2] = totals.server_ns * machine_cycles_per_ns() / totals.requests;
+		wrong[turn % 2] += totals.wrong;
+	}
+	for (unsigned i = 0; i < 2; i++) {
+		if (!jobs[i])
+			continue;
+		if (!status)
+			bench_report_rounds(
+			        (struct bench_row){names[i], "tillite", "cycles/request", "cycles", .wrong = wrong[i]},
+			        cycles[i], ROUNDS);
+		in_memory_destroy(jobs[i]);
+	}
+	return status;
+}
+
+int bench_scaling(void)
+{
+	return measure_queue_pairs();
+}

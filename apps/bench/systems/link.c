@@ -1,0 +1,185 @@
+/*
+ * The limit: tillite's own port with no protocol. Frames are the size of RoCEv2's and get the same copy, ICRC and sum,
+ * but there are no sequence numbers, acknowledgements, timers, keys or credits.
+ */
+#include "systems/peer.h"
+#include "systems/systems.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <tillite/crc.h>
+#include <tillite/raw.h>
+#include <unistd.h>
+
+#define IP_AT 14
+#define PAYLOAD_AT TIL_RAW_ALIGNED_AT
+#define PIECE_AT (PAYLOAD_AT - sizeof(struct piece))
+#define TUNING_AT 0
+#define PAYLOAD_MAX 4096
+#define ICRC_BYTES 4
+
+static const struct tuning {
+	unsigned burst;
+	bool prefetch;
+} tunings[] = {{4, false}, {4, true}, {16, false}, {16, true}, {TIL_RAW_BURST, false}, {TIL_RAW_BURST, true}};
+
+static struct til_lcore *lcore;
+static unsigned link_number;
+static struct lane lane;
+
+static struct til_engine *open_engine(void)
+{
+	struct til_engine *engine;
+
+	setenv("TILLITE_PROFILE", "local", 1);
+	setenv("TILLITE_IDLE", "spin", 1);
+	setenv("TILLITE_RUNTIME_DIR", node.folder, 1);
+	setenv("TILLITE_LOG_LEVEL", "error", 0);
+	node_check(til_engine_open(&(struct til_engine_options){sizeof(struct til_engine_options), .name = "link"},
+	                           &engine));
+	lcore = til_engine_lcore(engine, 0);
+	return engine;
+}
+
+static const char *card_path(void)
+{
+	static char path[128];
+
+	snprintf(path, sizeof(path), "%s/card", node.folder);
+	return path;
+}
+
+static void await_link(void)
+{
+	int found;
+
+	while ((found = til_raw_link(lcore, NULL)) == -ENOTCONN)
+		usleep(1000);
+	link_number = node_check(found);
+}
+
+static void build(struct til_frame *frame, const struct piece *piece, struct iovec payload)
+{
+	uint8_t header[PAYLOAD_AT] = {[TUNING_AT] = node.tuning, [IP_AT] = 0x45};
+
+	memcpy(header + PIECE_AT, piece, sizeof(*piece));
+	memcpy(frame->data, header, sizeof(header));
+	frame->length =
+	        IP_AT + til_icrc_seal(frame->data + IP_AT, PAYLOAD_AT - IP_AT, payload.iov_base, payload.iov_len);
+	frame->owner = 0;
+}
+
+/* Check frame @i of @n, and fetch the one after it meanwhile. */
+static void verify(const struct til_frame *frames, unsigned i, unsigned n)
+{
+	const struct til_frame *frame = &frames[i];
+	uint32_t stored;
+
+	if (tunings[node.tuning].prefetch && i + 1 < n)
+		for (unsigned at = 0; at < frame[1].length; at += 64)
+			__builtin_prefetch(frame[1].data + at);
+	memcpy(&stored, frame->data + frame->length - ICRC_BYTES, ICRC_BYTES);
+	if (stored != til_icrc(frame->data + IP_AT, frame->length - IP_AT - ICRC_BYTES))
+		node_die("a frame has a wrong ICRC");
+}
+
+static void serve_burst(void)
+{
+	struct til_frame frames[TIL_RAW_BURST], replies[TIL_RAW_BURST];
+	unsigned n = til_raw_receive(lcore, frames, tunings[node.tuning].burst), claimed = 0, built = 0;
+
+	for (unsigned i = 0; i < n; i++) {
+		struct piece piece;
+
+		verify(frames, i, n);
+		node.tuning = frames[i].data[TUNING_AT];
+		memcpy(&piece, frames[i].data + PIECE_AT, sizeof(piece));
+
+		struct iovec reply = piece_apply(&piece, frames[i].data + PAYLOAD_AT);
+
+		if (!reply.iov_len)
+			continue;
+		while (built == claimed) {
+			if (built)
+				til_raw_send(lcore, link_number, replies, built);
+			built = 0;
+			claimed = til_raw_claim(lcore, link_number, replies, n - i);
+		}
+		build(&replies[built++], &piece, reply);
+	}
+	if (built)
+		til_raw_send(lcore, link_number, replies, built);
+}
+
+static void serve(void)
+{
+	peer_create_tables();
+	if (symlink(til_engine_card(open_engine()), card_path()))
+		node_die("cannot write %s: %s", card_path(), strerror(errno));
+	await_link();
+	for (;;)
+		serve_burst();
+}
+
+static void reach_server(void)
+{
+	struct til_engine *engine = open_engine();
+	char card[TIL_CARD_MAX] = "";
+	struct til_address server;
+
+	while (readlink(card_path(), card, sizeof(card) - 1) < 0)
+		usleep(1000);
+	node_check(til_engine_reach(engine, card, 60000 * MILLISECOND, &server));
+	await_link();
+}
+
+static void start(struct request *request)
+{
+	lane_add(&lane, request);
+}
+
+static void send_burst(void)
+{
+	struct til_frame frames[TIL_RAW_BURST];
+	const struct request *next = lane.requests[lane.sent % LANE_DEPTH];
+	unsigned most = tunings[node.tuning].burst, waiting = lane.started - lane.sent, built = 0;
+	struct iovec payload;
+	struct piece piece;
+
+	if (node.tables[next->table].length * sizeof(float) <= PAYLOAD_MAX && waiting < most)
+		most = waiting;
+
+	unsigned claimed = til_raw_claim(lcore, link_number, frames, most);
+
+	while (built < claimed && lane_next_piece(&lane, PAYLOAD_MAX, &piece, &payload))
+		build(&frames[built++], &piece, payload);
+	if (built)
+		til_raw_send(lcore, link_number, frames, built);
+}
+
+static void poll_link(uint64_t until_ns)
+{
+	struct til_frame frames[TIL_RAW_BURST];
+	struct iovec place;
+
+	(void)until_ns;
+	if (lane.sent != lane.started)
+		send_burst();
+
+	unsigned n = til_raw_receive(lcore, frames, tunings[node.tuning].burst);
+
+	for (unsigned i = 0; i < n && lane_expected(&lane, &place, 1); i++) {
+		size_t bytes = frames[i].length - PAYLOAD_AT - ICRC_BYTES;
+
+		verify(frames, i, n);
+		memcpy(place.iov_base, frames[i].data + PAYLOAD_AT, bytes);
+		lane_received(&lane, bytes);
+	}
+}
+
+const struct system link_system = {
+        "link",         .tunings = COUNT_OF(tunings),
+        .serve = serve, .connect = reach_server,
+        .start = start, .poll = poll_link,
+};

@@ -1,0 +1,140 @@
+/* What tillite promises, as bounds on the figures of one run. */
+#include "report.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <string.h>
+
+enum bound {
+	AT_LEAST,
+	AT_MOST
+};
+
+/* A bound on one figure, or on the ratio of two systems' or two cases' figures. */
+struct target {
+	const char *suite;
+	const char *case_name;
+	const char *metric;
+	const char *system;
+	const char *over_system;
+	enum bound bound;
+	double limit;
+	const char *over_case;
+	bool by_difference;
+	bool or_near_link; /* Where the machine's jitter forbids the lead, twice the link's figure will do. */
+};
+
+static const struct target targets[] = {
+        {"latency", "64B", "p50", "zeromq", "tillite", AT_LEAST, 50},
+        {"latency", "64B", "p50", "tcp", "tillite", AT_LEAST, 8},
+        {"latency", "64B", "p50", "tillite", "link", AT_MOST, 2.5},
+        {"latency", "64B", "p99", "zeromq", "tillite", AT_LEAST, 30, .or_near_link = true},
+        {"latency", "64B", "p99.9", "zeromq", "tillite", AT_LEAST, 20, .or_near_link = true},
+        {"rate", "64B", "requests/s", "tillite", "zeromq", AT_LEAST, 10},
+        {"rate", "64B", "requests/s", "tillite", "link", AT_LEAST, 0.5},
+        {"dense", "4MiB", "Gbit/s", "tillite", "zeromq", AT_LEAST, 2},
+        {"dense", "4MiB", "Gbit/s", "tillite", "tcp", AT_LEAST, 1.3},
+        {"dense", "4MiB", "Gbit/s", "tillite", "link", AT_LEAST, 0.85},
+        {"dense", "resnet50", "Gbit/s", "tillite", "zeromq", AT_LEAST, 2},
+        {"dense", "resnet50", "Gbit/s", "tillite", "tcp", AT_LEAST, 1.3},
+        {"dense", "resnet50", "Gbit/s", "tillite", "link", AT_LEAST, 0.85},
+        {"dense", "vgg16", "Gbit/s", "tillite", "zeromq", AT_LEAST, 2},
+        {"dense", "vgg16", "Gbit/s", "tillite", "tcp", AT_LEAST, 1.3},
+        {"dense", "vgg16", "Gbit/s", "tillite", "link", AT_LEAST, 0.85},
+        {"sparse", "1024x16", "keys/s", "tillite", "zeromq", AT_LEAST, 2.5},
+        {"sparse", "10M-rows", "memory/row-bytes", "tillite", NULL, AT_MOST, 1.4},
+        {"sparse", "100M-requests", "server-growth", "tillite", NULL, AT_MOST, 1},
+        {"sparse", "100M-requests", "worker-growth", "tillite", NULL, AT_MOST, 1},
+        {"mixed", "64B", "p99", "zeromq", "tillite", AT_LEAST, 10},
+        {"allreduce", "4KiB", "p50", "gloo", "tillite", AT_LEAST, 3},
+        {"allreduce", "4KiB", "p50", "mpi", "tillite", AT_LEAST, 3},
+        {"allreduce", "256KiB", "p50", "gloo", "tillite", AT_LEAST, 1.3},
+        {"allreduce", "256KiB", "p50", "mpi", "tillite", AT_LEAST, 1.3},
+        {"allreduce", "4MiB", "p50", "gloo", "tillite", AT_LEAST, 1.3},
+        {"allreduce", "4MiB", "p50", "mpi", "tillite", AT_LEAST, 1.3},
+        {"allreduce", "64MiB", "p50", "gloo", "tillite", AT_LEAST, 1.3},
+        {"allreduce", "64MiB", "p50", "mpi", "tillite", AT_LEAST, 1.3},
+        {"train", "ddp", "samples/s", "tillite", "gloo", AT_LEAST, 1.2},
+        {"interfaces", "64B", "p50", "ps-lite", "tillite", AT_MOST, 2},
+        {"interfaces", "64B", "p50", "python", "tillite", AT_MOST, 5, .by_difference = true},
+        {"scaling", "8-workers", "requests/s", "tillite", "tillite", AT_LEAST, 0.5, "1-worker"},
+        {"scaling", "256-queue-pairs", "cycles/request", "tillite", "tillite", AT_MOST, 1.25, "1-queue-pair"},
+        {"scaling", "1024x64", "time/bound", "tillite", NULL, AT_MOST, 1.25},
+        {"footprint", "start", "seconds", "tillite", NULL, AT_MOST, 1},
+        {"footprint", "idle", "worker-cpu", "tillite", NULL, AT_MOST, 2},
+        {"footprint", "idle", "server-cpu", "tillite", NULL, AT_MOST, 2},
+        {"footprint", "idle", "worker-memory", "tillite", NULL, AT_MOST, 64},
+        {"loss", "1%", "goodput", "selective-repeat", NULL, AT_LEAST, 90},
+        {"loss", "incast-64", "utilisation", "selective-repeat", NULL, AT_LEAST, 90},
+        {"loss", "incast-64", "fairness", "selective-repeat", NULL, AT_LEAST, 0.95},
+        {"loss", "incast-64", "failed", "selective-repeat", NULL, AT_MOST, 0},
+};
+
+static double measure(const struct target *target)
+{
+	double value = report_value(target->suite, target->case_name, target->system, target->metric);
+
+	if (!target->over_system)
+		return value;
+
+	double other = report_value(target->suite, target->over_case ? target->over_case : target->case_name,
+	                            target->over_system, target->metric);
+
+	return target->by_difference ? value - other : value / other;
+}
+
+static bool is_met(const struct target *target)
+{
+	return target->bound == AT_LEAST ? measure(target) >= target->limit : measure(target) <= target->limit;
+}
+
+static void judge(const struct target *target, const char *remark)
+{
+	char name[160], wanted[32], ratio[64] = "";
+
+	if (isnan(measure(target)))
+		return;
+	if (target->over_case)
+		snprintf(ratio, sizeof(ratio), ", over %s", target->over_case);
+	else if (target->over_system)
+		snprintf(ratio, sizeof(ratio), ", %s %s %s", target->system, target->by_difference ? "less" : "over",
+		         target->over_system);
+	snprintf(name, sizeof(name), "%s %s: %s%s%s", target->suite, target->case_name, target->metric, ratio, remark);
+	snprintf(wanted, sizeof(wanted), "%s %g", target->bound == AT_LEAST ? "at least" : "at most", target->limit);
+	report_target(name, wanted, measure(target), is_met(target));
+}
+
+static void judge_near_link(const struct target *lead)
+{
+	struct target near_link = {lead->suite, lead->case_name, lead->metric, "tillite", "link", AT_MOST, 2};
+	char remark[64];
+
+	snprintf(remark, sizeof(remark), " (%s over tillite is %.3g, not %g)", lead->system, measure(lead),
+	         lead->limit);
+	judge(isnan(measure(&near_link)) || isnan(measure(lead)) ? lead : &near_link,
+	      isnan(measure(&near_link)) ? "" : remark);
+}
+
+/* With the cores far apart, tillite need only lead ZeroMQ. */
+static void judge_far(struct target target)
+{
+	char far_name[64];
+
+	if (!target.over_system || (strcmp(target.system, "zeromq") && strcmp(target.over_system, "zeromq")))
+		return;
+	snprintf(far_name, sizeof(far_name), "%s/far", target.case_name);
+	target.case_name = far_name;
+	target.limit = 1;
+	judge(&target, "");
+}
+
+void targets_judge(void)
+{
+	for (const struct target *target = targets; target < targets + COUNT_OF(targets); target++) {
+		if (target->or_near_link && !is_met(target))
+			judge_near_link(target);
+		else
+			judge(target, "");
+		judge_far(*target);
+	}
+}

@@ -1,0 +1,225 @@
+/* Large tensors: pushes of one, push-pulls of a model's, and a stream of pushes under urgent requests. */
+#include "harness/machine.h"
+#include "workloads/models.h"
+#include "workloads/workloads.h"
+
+#include <time.h>
+#include <unistd.h>
+
+#define PACKET_BYTES 4096
+#define STREAM_DEPTH 2
+/* A prime, so that a misplaced packet shows; and small, so that sums stay exact for a million pushes. */
+#define PATTERN_PERIOD 13
+#define EXACT_PUSHES ((1 << 24) / PATTERN_PERIOD)
+
+static struct tensor {
+	struct request request;
+	float *values;
+	float *result;
+	size_t length;
+	uint64_t pushes;
+} tensors[MAX_TABLES];
+
+static unsigned first_table, tensor_count;
+
+static unsigned one_table(struct til_ps_table_options *tables)
+{
+	tables[0] = summing_table(node.bench_case->size / sizeof(float));
+	return 1;
+}
+
+static unsigned model_tables(struct til_ps_table_options *tables, unsigned (*describe)(uint64_t *lengths))
+{
+	uint64_t lengths[MAX_TABLES];
+	unsigned count = describe(lengths);
+
+	for (unsigned i = 0; i < count; i++)
+		tables[i] = summing_table(lengths[i]);
+	return count;
+}
+
+static unsigned resnet50_tables(struct til_ps_table_options *tables)
+{
+	return model_tables(tables, resnet50_lengths);
+}
+
+static unsigned vgg16_tables(struct til_ps_table_options *tables)
+{
+	return model_tables(tables, vgg16_lengths);
+}
+
+static unsigned mixed_tables(struct til_ps_table_options *tables)
+{
+	first_table = small_tables(tables);
+	for (unsigned i = 0; i < STREAM_DEPTH; i++)
+		one_table(tables + first_table + i);
+	return first_table + STREAM_DEPTH;
+}
+
+static void make_tensors(void)
+{
+	tensor_count = node.table_count - first_table;
+	for (unsigned t = 0; t < tensor_count; t++) {
+		struct tensor *tensor = &tensors[t];
+
+		tensor->length = node.tables[first_table + t].length;
+		tensor->values = node_alloc(tensor->length * sizeof(float));
+		tensor->result = node_alloc(tensor->length * sizeof(float));
+		for (uint32_t i = 0, length = tensor->length; i < length; i++)
+			tensor->values[i] = (int)(1 + (i + t) % PATTERN_PERIOD);
+		tensor->request = (struct request){.table = first_table + t, tensor->values, tensor->result};
+	}
+}
+
+static struct request *next_request(struct tensor *tensor, enum til_ps_operation operation)
+{
+	tensor->request.operation = operation;
+	tensor->pushes += operation != TIL_PS_PULL;
+	return &tensor->request;
+}
+
+static void check(const struct tensor *tensor)
+{
+	float pushes = tensor->pushes;
+	unsigned differences = 0;
+
+	for (size_t i = 0; i < tensor->length; i++)
+		differences += tensor->result[i] != pushes * tensor->values[i];
+	node.wrong += differences != 0;
+}
+
+/* A push has no result but its effect. Then the table goes back to zero, before its sums could be rounded. */
+static void check_pushes(struct tensor *tensor)
+{
+	request_call(next_request(tensor, TIL_PS_PULL));
+	check(tensor);
+	if (tensor->pushes < EXACT_PUSHES / 2)
+		return;
+	for (size_t i = 0; i < tensor->length; i++)
+		tensor->result[i] = -tensor->result[i];
+	tensor->request.values = tensor->result;
+	request_call(next_request(tensor, TIL_PS_PUSH));
+	tensor->request.values = tensor->values;
+	tensor->pushes = 0;
+}
+
+static double push_gigabits(uint64_t duration_ns)
+{
+	struct tensor *tensor = &tensors[0];
+	uint64_t began = til_clock_ns(), before = tensor->pushes, elapsed;
+
+	do {
+		request_call(next_request(tensor, TIL_PS_PUSH));
+		elapsed = til_clock_ns() - began;
+	} while (elapsed < duration_ns && tensor->pushes < EXACT_PUSHES);
+
+	double bits = 32.0 * tensor->length * (tensor->pushes - before);
+
+	check_pushes(tensor);
+	return bits / elapsed;
+}
+
+static void measure_pushes(uint64_t duration_ns)
+{
+	node_metric("Gbit/s", "Gbit/s", push_gigabits(duration_ns));
+}
+
+static void measure_cost(uint64_t duration_ns)
+{
+	double gigabits = push_gigabits(duration_ns), per_byte = machine_cycles_per_ns() * 8 / gigabits;
+
+	node_metric("cycles/packet", "cycles", per_byte * PACKET_BYTES);
+	node_metric("cycles/byte", "cycles", per_byte);
+	node_metric("estimate-for-100G", "cores", 100 / gigabits);
+	node_metric("estimate-for-400G", "cores", 400 / gigabits);
+}
+
+/* Like a backward pass, it starts the last layer first. Checking is not timed. */
+static void measure_model(uint64_t duration_ns)
+{
+	uint64_t elapsed = 0;
+	double bits = 0;
+
+	do {
+		uint64_t began = til_clock_ns();
+
+		for (unsigned t = tensor_count; t--;)
+			request_start(next_request(&tensors[t], TIL_PS_PUSH_PULL));
+		for (unsigned t = tensor_count; t--;)
+			request_wait(&tensors[t].request);
+		elapsed += til_clock_ns() - began;
+		for (unsigned t = 0; t < tensor_count; t++) {
+			check(&tensors[t]);
+			bits += 32.0 * tensors[t].length;
+		}
+	} while (elapsed < duration_ns);
+	node_metric("Gbit/s", "Gbit/s", bits / elapsed);
+}
+
+static bool keep_streaming(void)
+{
+	for (struct tensor *tensor = tensors; tensor < tensors + STREAM_DEPTH; tensor++)
+		if (request_is_done(&tensor->request))
+			request_start(next_request(tensor, TIL_PS_PUSH));
+	return true;
+}
+
+static void measure_mixed(uint64_t duration_ns)
+{
+	uint64_t began = til_clock_ns(), pushes = 0;
+
+	for (struct tensor *tensor = tensors; tensor < tensors + STREAM_DEPTH; tensor++) {
+		pushes -= tensor->pushes;
+		request_start(next_request(tensor, TIL_PS_PUSH));
+	}
+
+	const struct til_histogram *times = small_open_loop(duration_ns, keep_streaming);
+
+	for (struct tensor *tensor = tensors; tensor < tensors + STREAM_DEPTH; tensor++) {
+		request_wait(&tensor->request);
+		pushes += tensor->pushes;
+	}
+
+	double gigabits = 32.0 * tensors[0].length * pushes / (til_clock_ns() - began);
+
+	for (struct tensor *tensor = tensors; tensor < tensors + STREAM_DEPTH; tensor++)
+		check_pushes(tensor);
+	report_quantile("p99", times, 0.99);
+	report_quantile("p50", times, 0.5);
+	report_quantile("p99.9", times, 0.999);
+	node_metric("Gbit/s", "Gbit/s", gigabits);
+}
+
+static double cpu_ns(pid_t pid)
+{
+	struct timespec used;
+	clockid_t clock;
+
+	if (clock_getcpuclockid(pid, &clock) || clock_gettime(clock, &used))
+		node_die("cannot read the CPU time of process %d", pid);
+	return used.tv_sec * 1e9 + used.tv_nsec;
+}
+
+/* After traffic both ways, so that every buffer has been touched. The worker's own two tensors do not count. */
+static void measure_idle(uint64_t duration_ns)
+{
+	push_gigabits(20 * MILLISECOND);
+
+	double worker = cpu_ns(getpid()), server = cpu_ns(node.server_pid);
+	uint64_t began = til_clock_ns();
+
+	usleep(duration_ns / 1000);
+
+	double percent = 100.0 / (til_clock_ns() - began);
+
+	node_metric("worker-cpu", "%", (cpu_ns(getpid()) - worker) * percent);
+	node_metric("server-cpu", "%", (cpu_ns(node.server_pid) - server) * percent);
+	node_metric("worker-memory", "MiB", (process_bytes(getpid(), "VmRSS") - 2 * node.bench_case->size) / MiB);
+}
+
+const struct workload push_workload = {one_table, make_tensors, measure_pushes};
+const struct workload byte_cost_workload = {one_table, make_tensors, measure_cost};
+const struct workload resnet50_workload = {resnet50_tables, make_tensors, measure_model};
+const struct workload vgg16_workload = {vgg16_tables, make_tensors, measure_model};
+const struct workload mixed_workload = {mixed_tables, make_tensors, measure_mixed, .uses_urgent = true};
+const struct workload idle_workload = {one_table, make_tensors, measure_idle};

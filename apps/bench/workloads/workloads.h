@@ -1,0 +1,39 @@
+#ifndef BENCH_WORKLOADS_H
+#define BENCH_WORKLOADS_H
+
+#include "case.h"
+
+#define SMALL_LENGTH 16
+#define ROW_LENGTH 16
+#define BATCH_IDS 1024
+/* Small requests in flight at once, each on a table of its own. */
+#define SMALL_SLOTS 64
+
+extern const struct workload latency_workload, round_trip_workload, rate_workload, request_cost_workload;
+extern const struct workload push_workload, resnet50_workload, vgg16_workload, byte_cost_workload, mixed_workload;
+extern const struct workload sparse_workload, growth_workload, endurance_workload, allreduce_workload;
+extern const struct workload start_workload, idle_workload, python_workload, ps_lite_workload;
+
+/* An async float32 table that sums. */
+struct til_ps_table_options summing_table(uint64_t length);
+
+/* 64-byte push-pulls, which use the first SMALL_SLOTS tables. */
+
+unsigned small_tables(struct til_ps_table_options *tables);
+/*
+ * Start them at a fixed rate whatever is outstanding, and time each from when it should have started. @meanwhile,
+ * unless NULL, keeps other traffic going, makes the requests urgent, and ends the run early by returning false.
+ */
+const struct til_histogram *small_open_loop(uint64_t duration_ns, bool (*meanwhile)(void));
+void report_quantile(const char *name, const struct til_histogram *nanoseconds, double quantile);
+
+/* A line of /proc/PID/status, as "RssAnon", in bytes. */
+double process_bytes(pid_t pid, const char *field);
+/* What the process has touched, but for the files that it maps. */
+double process_memory(pid_t pid);
+/* The whole program of the job whose start is timed. */
+int first_request_main(void);
+/* Let apps/bench/python_node.py be this worker. */
+_Noreturn void python_exec(void);
+
+#endif
