@@ -61,7 +61,7 @@ int node_cpu(void)
 
 char *node_companion(const char *name)
 {
-	static const char *const places[] = {".", "bench", "../" BENCH_LIBEXEC};
+	static const char *const places[] = {".", "bench", ("../" BENCH_LIBEXEC)};
 	char *self = realpath("/proc/self/exe", NULL), *path;
 	const char *folder = self ? dirname(self) : ".";
 
