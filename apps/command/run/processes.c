@@ -155,7 +155,7 @@ int process_start(const struct job *job, struct process *process)
 		error = 0;
 	close(report[0]);
 	process->running = !error;
-	process->signalled = false;
+	process->last_signal = 0;
 	if (error)
 		return til_fail(-error, "cannot start %s: %s",
 		                runs_command(job, process) ? job->command[0] : "tillite-server", strerror(error));

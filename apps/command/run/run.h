@@ -42,7 +42,7 @@ struct process {
 	int rank;
 	pid_t pid;
 	bool running;
-	bool signalled; /* By the supervisor. */
+	int last_signal; /* From the supervisor. */
 	bool replacement;
 	int wait_status;
 };

@@ -40,7 +40,7 @@ static void signal_process(struct process *process, int number)
 {
 	if (!process->running)
 		return;
-	process->signalled = true;
+	process->last_signal = number;
 	kill(process->pid, number);
 }
 
@@ -112,14 +112,18 @@ static void carry_on_without(struct supervisor *supervisor, struct process *proc
 /* Survivors exit with an error of their own, and may be reaped first. */
 static void blame(struct supervisor *supervisor, const struct process *process)
 {
-	if (!supervisor->culprit ||
-	    (WIFSIGNALED(process->wait_status) && !WIFSIGNALED(supervisor->culprit->wait_status)))
+	const struct process *culprit = supervisor->culprit;
+	char text[128];
+
+	if (!culprit || (WIFSIGNALED(process->wait_status) && !WIFSIGNALED(culprit->wait_status)))
 		supervisor->culprit = process;
+	else if (WIFSIGNALED(process->wait_status))
+		til_log(TIL_LOG_WARNING, "also, %s", process_describe_end(process, text));
 }
 
 static void on_end(struct supervisor *supervisor, struct process *process)
 {
-	bool by_request = process->signalled && WIFSIGNALED(process->wait_status);
+	bool by_request = WIFSIGNALED(process->wait_status) && WTERMSIG(process->wait_status) == process->last_signal;
 
 	process->running = false;
 	supervisor->running--;

@@ -1,0 +1,1 @@
+executable('job-probe', 'probe.c', dependencies: tillite_ps_dep)

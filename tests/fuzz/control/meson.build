@@ -1,0 +1,4 @@
+fuzzers += {'control': {
+  'sources': files('fuzz_control.c'),
+  'dependencies': [ps_internal_dep, stack_internal_dep],
+}}

@@ -1,0 +1,157 @@
+"""Processes started one by one, as a script or a service manager would."""
+import itertools
+import os
+import re
+import signal
+import socket
+import struct
+import time
+
+import pytest
+
+from support.jobs import Processes, free_address, wait_until
+
+FOR_EVER = ["--steps", "1000000000"]
+
+
+def connect(address):
+    host, port = address.split(":")
+
+    def attempt():
+        try:
+            return socket.create_connection((host, int(port)), timeout=30)
+        except ConnectionRefusedError:
+            return None
+    return wait_until(attempt, f"a scheduler at {address}")
+
+
+@pytest.fixture
+def job():
+    with Processes(scheduler=free_address(), workers=1, servers=1) as processes:
+        yield processes
+
+
+def test_a_worker_with_no_settings_is_a_whole_job(probe):
+    with Processes() as alone:
+        assert "worker 0 of 1, with 0 servers" in alone.start(probe).succeed()
+
+
+@pytest.mark.parametrize("order", itertools.permutations(["scheduler host", "server", "worker"]), ids="-".join)
+def test_roles_start_in_any_order(probe, job, order):
+    commands = {"scheduler host": ["tillite-server", "--rank", 0], "server": ["tillite-server", "--rank", 1],
+                "worker": [probe]}
+    for role in order:
+        job.start(*commands[role], servers=2)
+        time.sleep(0.05)
+    for process in job.started:
+        process.succeed()
+
+
+@pytest.mark.parametrize("missing", ["server 0", "server 1", "worker 1"])
+def test_a_node_that_never_starts_is_named_by_the_rest(probe, job, missing):
+    for node in {"server 0", "server 1", "worker 0", "worker 1"} - {missing}:
+        role, rank = node.split()
+        job.start("tillite-server" if role == "server" else probe, rank=rank, workers=2, servers=2, join_timeout="1s")
+    for process in job.started:
+        assert process.finish() == 1 and missing in process.output, process.output
+
+
+def test_ranks_and_the_worker_count_need_not_be_given_to_everyone(probe):
+    with Processes(scheduler=free_address(), servers=2) as job:
+        workers = [job.start(probe, workers=2) for _ in range(2)]
+        for server in [job.start("tillite-server") for _ in range(2)]:
+            server.succeed()
+        assert sorted(re.search(r"worker (\d) of 2", worker.succeed())[1] for worker in workers) == ["0", "1"]
+
+
+def test_a_process_may_run_one_job_after_another(probe, job):
+    for worker in [job.start(probe, "--jobs", 4, workers=2, servers=0, rank=rank) for rank in range(2)]:
+        assert worker.succeed().count("ends at step 5") == 4
+
+
+def test_a_wrong_token_or_version_is_refused_by_name_and_the_job_goes_on(probe, job):
+    server = job.start("tillite-server", token="right")
+    intruder = job.start(probe, token="wrong")
+    assert intruder.finish() == 1 and "token is wrong" in intruder.output
+    with connect(job.settings["scheduler"]) as future:
+        future.sendall(struct.pack("<II4siIIQ", 0, 1, b"TILC", 0, 0, 0, 1000))
+        assert b"control protocol version 1000" in future.makefile("rb").read()
+    with connect(job.settings["scheduler"]) as browser:
+        browser.sendall(b"GET /metrics HTTP/1.1\r\nHost: localhost\r\n\r\n")
+        assert browser.recv(1) == b""
+    job.start(probe, token="right").succeed()
+    assert "right" not in server.succeed()
+
+
+def test_an_address_that_is_taken_or_is_something_else_is_explained(probe):
+    with socket.create_server(("127.0.0.1", 0)) as other, Processes(
+            scheduler=f"127.0.0.1:{other.getsockname()[1]}", servers=1, join_timeout="10ms") as job:
+        server, worker = job.start("tillite-server"), job.start(probe)
+        assert server.finish() == 1 and "another job may be using it" in server.output
+        assert worker.finish() == 1 and "does not answer" in worker.output
+
+
+@pytest.mark.parametrize("servers, rank", [(1, 1), (0, 0)])
+def test_an_exit_without_closing_is_reported_as_that(probe, job, servers, rank):
+    job.settings |= {"workers": 2, "servers": servers}
+    others = [job.start("tillite-server") for _ in range(servers)] + [job.start(probe, *FOR_EVER, rank=1 - rank)]
+    job.start(probe, "--quit-at", 2, rank=rank).succeed()
+    for other in others:
+        assert other.finish(timeout=5) == 1
+        assert re.search(rf"worker {rank} .* exited with status 0 without calling til_ps_close", other.output)
+
+
+@pytest.mark.parametrize("victim", ["server", "worker"])
+def test_a_forked_child_does_not_hide_a_death(probe, job, victim):
+    nodes = {"server": job.start("tillite-server"), "worker": job.start(probe, "--fork", *FOR_EVER)}
+    nodes["worker"].await_output("starts")
+    killed = nodes.pop(victim)
+    killed.kill()
+    survivor, = nodes.values()
+    assert survivor.finish(timeout=5) == 1 and f"{victim} 0 (pid {killed.pid}" in survivor.output
+
+
+@pytest.mark.parametrize("victim", ["server", "worker"])
+def test_a_stopped_process_is_found_by_heartbeats(probe, job, victim):
+    nodes = {"server": job.start("tillite-server", heartbeat_timeout="1s"), "worker": job.start(probe, *FOR_EVER)}
+    nodes["worker"].await_output("starts")
+    stopped = nodes.pop(victim)
+    stopped.kill(signal.SIGSTOP)
+    survivor, = nodes.values()
+    assert survivor.finish() == 1 and re.search(f"{victim} 0 .* has been silent", survivor.output), survivor.output
+    stopped.kill(signal.SIGCONT)
+    assert stopped.finish() == 1
+
+
+def test_a_job_that_is_suspended_as_a_whole_carries_on(probe, job, tmp_path):
+    job.start("tillite-server", heartbeat_timeout="1s")
+    job.start(probe, "--until", tmp_path / "stop").await_output("starts")
+    for process in job.started:
+        process.kill(signal.SIGSTOP)
+    time.sleep(1.5)
+    for process in job.started:
+        process.kill(signal.SIGCONT)
+    (tmp_path / "stop").touch()
+    for process in job.started:
+        process.succeed()
+
+
+def test_the_server_tells_systemd_when_it_is_ready_and_feeds_the_watchdog(probe, job):
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
+        manager.bind(f"\0tillite-test-{os.getpid()}")
+        manager.settimeout(30)
+        server = job.start("tillite-server",
+                           env={"NOTIFY_SOCKET": f"@tillite-test-{os.getpid()}", "WATCHDOG_USEC": "200000"})
+
+        def hear(word):
+            while word not in manager.recv(1000):
+                pass
+        assert b"READY=1" in manager.recv(1000)
+        hear(b"WATCHDOG=1")
+        worker = job.start(probe, *FOR_EVER)
+        hear(b"STATUS=serving")
+        hear(b"WATCHDOG=1")
+        server.kill(signal.SIGTERM)
+        hear(b"STOPPING=1")
+    server.succeed()
+    assert worker.finish() == 1 and "stopped by SIGTERM" in worker.output
