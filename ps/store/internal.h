@@ -5,7 +5,7 @@
 #include "frozen.h"
 #include "index.h"
 
-/* Marks and bits of use come in words. */
+/* Marks come in words. */
 #define PS_WORD_BITS 64
 
 struct ps_dense {
@@ -19,13 +19,15 @@ struct ps_dense {
 
 struct ps_sparse {
 	struct ps_index index;
-	struct ps_array rows;  /* Values, then state. */
-	struct ps_array ids;   /* By row. */
-	struct ps_array marks; /* Words of them. */
-	struct ps_array used;  /* With eviction: a bit per row, set by use and cleared by the hand. */
+	struct ps_array rows;   /* Values, then state. */
+	struct ps_array ids;    /* By row. */
+	struct ps_array marks;  /* Words of them. */
+	struct ps_array stamps; /* With eviction, a byte per row: the epoch of its last use. */
 	uint32_t row_count;
 	uint32_t capacity;
 	uint32_t hand;
+	uint32_t made_in_epoch;
+	uint8_t epoch;
 	bool evicts;
 };
 

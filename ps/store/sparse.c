@@ -12,7 +12,14 @@
 enum {
 	BATCH = 128,
 	PREFETCH_MOST_BYTES = 256, /* Of a row. The CPU follows a longer one by itself. */
-	HAND_MOST_WORDS = 1024,    /* What one eviction may search for an unused row. */
+};
+
+/* Eviction. Time is counted in epochs, each of which makes a sixteenth of the table's capacity in new rows. */
+enum {
+	EPOCHS_PER_CAPACITY = 16,
+	OLD_AGE = 8,
+	SEARCH_RUN = 32,
+	SEARCH_MOST = 256,
 	EVICT_LOOKAHEAD = 8,
 };
 
@@ -45,7 +52,7 @@ int ps_sparse_init(struct ps_store *store)
 	    !ps_array_init(&sparse->rows, store->layout.item_bytes, capacity, node) ||
 	    !ps_array_init(&sparse->ids, sizeof(uint64_t), capacity, node) ||
 	    !ps_array_init(&sparse->marks, sizeof(uint64_t), words, node) ||
-	    (evicts && !ps_array_init(&sparse->used, sizeof(uint64_t), words, node)))
+	    (evicts && !ps_array_init(&sparse->stamps, 1, capacity, node)))
 		return til_fail(-ENOMEM, "no memory for table \"%s\"; add memory or raise `ulimit -v`",
 		                store->spec.name);
 	sparse->capacity = (uint32_t)capacity;
@@ -63,7 +70,7 @@ void ps_sparse_free(struct ps_store *store)
 	ps_array_free(&sparse->rows);
 	ps_array_free(&sparse->ids);
 	ps_array_free(&sparse->marks);
-	ps_array_free(&sparse->used);
+	ps_array_free(&sparse->stamps);
 	free(sparse);
 }
 
@@ -80,25 +87,9 @@ static uint64_t *id_of_row(const struct ps_sparse *sparse, uint32_t row)
 	return ps_array_at(&sparse->ids, row);
 }
 
-static uint64_t *used_word(const struct ps_sparse *sparse, uint32_t row)
+static uint8_t *stamp_of_row(const struct ps_sparse *sparse, uint32_t row)
 {
-	return ps_array_at(&sparse->used, row / PS_WORD_BITS);
-}
-
-/* The clock algorithm: pass the rows used since the hand's last visit, and stop at the first that was not. */
-static uint32_t advance_hand(struct ps_sparse *sparse)
-{
-	for (int words = 1;; words++) {
-		uint32_t offset = sparse->hand % PS_WORD_BITS, start = sparse->hand - offset;
-		uint64_t *used = used_word(sparse, start), ahead = UINT64_MAX << offset;
-		uint64_t unused = words < HAND_MOST_WORDS ? ~*used & ahead : ahead;
-		uint32_t row = start + (unused ? (uint32_t)__builtin_ctzll(unused) : PS_WORD_BITS);
-
-		*used &= ~(ahead & (unused ^ (unused - 1)));
-		sparse->hand = row + !!unused < sparse->row_count ? row + !!unused : 0;
-		if (unused && row < sparse->row_count)
-			return row;
-	}
+	return ps_array_at(&sparse->stamps, row);
 }
 
 static bool batch_holds(const struct batch *batch, uint32_t row)
@@ -110,15 +101,43 @@ static bool batch_holds(const struct batch *batch, uint32_t row)
 	return found;
 }
 
-/* A batch is no longer than the capacity, so some row is outside it. */
+/*
+ * The first old row after the hand or, after a short search, the oldest seen. Rows in heavy use tend to lie together,
+ * so the hand leaps out of a run of young ones. A batch is no longer than the capacity, so some row is outside it.
+ */
+static uint32_t choose_victim(struct ps_sparse *sparse, const struct batch *batch)
+{
+	uint32_t victim = PS_NO_ROW;
+	int victim_age = -1;
+
+	for (int seen = 1; victim == PS_NO_ROW || (victim_age < OLD_AGE && seen <= SEARCH_MOST); seen++) {
+		int age = (uint8_t)(sparse->epoch - *stamp_of_row(sparse, sparse->hand));
+		bool leaps = seen % SEARCH_RUN == 0 && seen <= SEARCH_MOST;
+		uint64_t next = sparse->hand + UINT64_C(1) + (leaps ? sparse->row_count / 34 * 13 : 0);
+
+		if (age > victim_age && !batch_holds(batch, sparse->hand)) {
+			victim = sparse->hand;
+			victim_age = age;
+		}
+		sparse->hand = (uint32_t)(next < sparse->row_count ? next : next - sparse->row_count);
+	}
+	return victim;
+}
+
+static void stamp_new_row(struct ps_sparse *sparse, uint32_t row)
+{
+	if (++sparse->made_in_epoch > sparse->capacity / EPOCHS_PER_CAPACITY) {
+		sparse->made_in_epoch = 0;
+		sparse->epoch++;
+	}
+	*stamp_of_row(sparse, row) = sparse->epoch;
+}
+
 static uint32_t evict_row(struct ps_store *store, const struct batch *batch)
 {
 	struct ps_sparse *sparse = store->sparse;
-	uint32_t row;
+	uint32_t row = choose_victim(sparse, batch);
 
-	do
-		row = advance_hand(sparse);
-	while (batch_holds(batch, row));
 	if (row + EVICT_LOOKAHEAD < sparse->row_count)
 		__builtin_prefetch(ps_index_bucket(&sparse->index, *id_of_row(sparse, row + EVICT_LOOKAHEAD)));
 	if (store->frozen)
@@ -133,7 +152,7 @@ static bool reserve_row(struct ps_sparse *sparse)
 	uint64_t count = sparse->row_count + UINT64_C(1), words = sparse->row_count / PS_WORD_BITS + 1;
 
 	return ps_array_reserve(&sparse->rows, count) && ps_array_reserve(&sparse->ids, count) &&
-	       ps_array_reserve(&sparse->marks, words) && (!sparse->evicts || ps_array_reserve(&sparse->used, words));
+	       ps_array_reserve(&sparse->marks, words) && (!sparse->evicts || ps_array_reserve(&sparse->stamps, count));
 }
 
 static uint32_t append_row(struct ps_store *store)
@@ -180,6 +199,8 @@ static int make_row(struct ps_store *store, uint64_t id, const struct batch *bat
 	*number = full ? evict_row(store, batch) : append_row(store);
 	*id_of_row(sparse, *number) = id;
 	ps_index_insert(&sparse->index, id, *number);
+	if (sparse->evicts)
+		stamp_new_row(sparse, *number);
 
 	char *column = ps_array_at(&sparse->rows, *number);
 
@@ -254,7 +275,7 @@ static int resolve(struct ps_store *store, const char *ids, size_t count, size_t
 		prefetch_row(batch->rows[i], wanted_bytes);
 	}
 	for (size_t i = 0; sparse->evicts && i < batch->count; i++)
-		*used_word(sparse, batch->numbers[i]) |= UINT64_C(1) << batch->numbers[i] % PS_WORD_BITS;
+		*stamp_of_row(sparse, batch->numbers[i]) = sparse->epoch;
 	return 0;
 }
 

@@ -39,13 +39,14 @@ INLINE vf32 draw_vector(uint64_t key, uint32_t first, bool normal)
 {
 	static const uint32_t lane_numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
 	vu32 stream = scramble((load(lane_numbers, VECTOR_BYTES) + first) * 0x9e3779b9u + (uint32_t)key);
-	vf32 uniform = symmetric_uniform(scramble(stream ^ (uint32_t)(key >> 32)));
+	vu32 bits = scramble(stream ^ (uint32_t)(key >> 32));
+	vf32 uniform = symmetric_uniform(bits);
 
 	if (!normal)
 		return uniform;
 
 	/* Box and Muller's transform. */
-	vu32 other = scramble(stream + (uint32_t)(key >> 16));
+	vu32 other = scramble(bits + 0x9e3779b9u);
 	vf32 above_zero = __builtin_convertvector((vi32)(other >> 1 | 1), vf32) * 0x1p-31f;
 
 	return root_float32(-2 * logarithm(above_zero)) * sine(uniform * 1.57079633f);

@@ -1,0 +1,179 @@
+#include "cluster.h"
+
+#include <sys/stat.h>
+#include <unistd.h>
+
+TestSuite(restore, .init = make_scratch, .fini = remove_scratch);
+
+static void run_steps(struct cluster *cluster, uint64_t first, uint64_t end)
+{
+	for (uint64_t step = first; step < end; step++) {
+		for (uint32_t shard = 0; step == 2 && shard < cluster->shard_count; shard++)
+			for (uint32_t table = 0; table < cluster->table_count; table++)
+				ps_store_set_learning_rate(cluster->stores[shard][table], 1.0 / 30);
+		cluster_step(cluster, step);
+	}
+}
+
+Test(restore, training_resumes_with_the_same_bits_on_any_number_of_shards)
+{
+	static const uint32_t shard_counts[] = {1, 3, 8, 2};
+
+	for (int rule = 0; rule < RULE_CASES; rule++) {
+		struct til_ps_table_options options[] = {
+		        {.name = "sparse", .row_length = 5},
+		        {.name = "dense \"ü\"/../x", .length = 7 * 999, .row_length = 7},
+		        {.name = "on one shard", .length = 3, .row_length = 3},
+		};
+		struct ps_table_spec specs[3];
+
+		for (int i = 0; i < 3; i++) {
+			options[i].type = (enum til_ps_type)((rule + i) % 4);
+			options[i].optimizer = rule_case(rule);
+			options[i].initializer = TIL_PS_NORMAL;
+			options[i].initial_scale = 1;
+			specs[i] = spec_of(options[i]);
+		}
+
+		struct cluster first = cluster_of(specs, 3, shard_counts[rule % 4]);
+		struct cluster second = cluster_of(specs, 3, shard_counts[rule / 3 % 4]);
+
+		run_steps(&first, 0, 4);
+		cluster_cut(&first);
+		run_steps(&first, 4, 8);
+		expect_ok(cluster_write(&first));
+		expect_ok(cluster_commit(&first, 1));
+		cr_assert_eq(cluster_restore(&second, scratch), 1, "%s", til_last_error());
+		run_steps(&second, 4, 8);
+		cr_expect_eq(cluster_digest(&second), cluster_digest(&first), "rule case %d", rule);
+		cluster_free(&first);
+		cluster_free(&second);
+	}
+}
+
+static void fixture_specs(struct ps_table_spec specs[4])
+{
+	specs[0] = spec_of((struct til_ps_table_options){.name = "counts", .length = 3, .type = TIL_PS_INT64});
+	specs[1] = spec_of((struct til_ps_table_options){.name = "embedding",
+	                                                 .row_length = 2,
+	                                                 .type = TIL_PS_BFLOAT16,
+	                                                 .initializer = TIL_PS_NORMAL,
+	                                                 .initial_scale = 1,
+	                                                 .seed = 9,
+	                                                 .optimizer = rule_case(TIL_PS_ROWWISE_ADAGRAD)});
+	specs[2] = spec_of(
+	        (struct til_ps_table_options){.name = "linear", .row_length = 1, .optimizer = rule_case(TIL_PS_FTRL)});
+	specs[3] = spec_of((struct til_ps_table_options){.name = "weights",
+	                                                 .length = 12,
+	                                                 .row_length = 4,
+	                                                 .initializer = TIL_PS_UNIFORM,
+	                                                 .initial_scale = 1,
+	                                                 .optimizer = rule_case(TIL_PS_ADAMW)});
+}
+
+/* Never rewrite the fixture: users have such files. It also pins the placement of ids and the initial values. */
+Test(restore, a_checkpoint_of_format_version_1_resumes_as_it_always_has)
+{
+	struct ps_table_spec specs[4];
+
+	fixture_specs(specs);
+
+	struct cluster resumed = cluster_of(specs, 4, 3), unbroken = cluster_of(specs, 4, 2);
+
+	run_steps(&unbroken, 0, 3);
+	cr_assert_eq(cluster_restore(&resumed, FIXTURES "/version-1"), 1, "%s", til_last_error());
+	run_steps(&resumed, 3, 5);
+	run_steps(&unbroken, 3, 5);
+	cr_expect_eq(cluster_digest(&resumed), cluster_digest(&unbroken));
+	cluster_free(&resumed);
+	cluster_free(&unbroken);
+}
+
+Test(restore, the_summary_has_the_step_the_positions_and_every_table)
+{
+	struct ps_checkpoint_summary summary;
+	struct ps_table_spec specs[4];
+
+	fixture_specs(specs);
+	cr_expect_eq(ps_checkpoint_newest(in_scratch("not yet"), &summary), 0);
+	cr_expect_eq(ps_checkpoint_newest(scratch, &summary), 0);
+	cr_assert_eq(ps_checkpoint_newest(FIXTURES "/version-1", &summary), 1);
+	cr_expect(summary.number == 1 && summary.step == 10 && summary.worker_count == 2 && summary.table_count == 4);
+	cr_expect(summary.positions[0].bytes == 6 && summary.positions[1].bytes == 0);
+	cr_expect_arr_eq(summary.positions[0].data, "\0\377here", 6);
+	for (int i = 0; i < 4; i++)
+		expect_ok(ps_spec_compare(&specs[i], "the job", &summary.tables[i], "the checkpoint"));
+	ps_checkpoint_summary_free(&summary);
+	expect_error(ps_checkpoint_newest(FIXTURES "/version-1/checkpoint-000001", &summary), -EINVAL,
+	             "is one checkpoint");
+}
+
+Test(restore, a_table_may_be_new_or_change_its_rate_but_not_its_shape)
+{
+	struct ps_table_spec spec = spec_of(
+	        (struct til_ps_table_options){.length = 1, .optimizer = til_ps_optimizer_defaults(TIL_PS_SGD, 1)});
+	struct ps_table_spec specs[] = {spec, spec, spec};
+	struct cluster saved = cluster_of(&spec, 1, 1);
+	struct ps_update update;
+
+	ps_dense_set(saved.stores[0][0], 0, 1, &(float){100});
+	ps_store_set_learning_rate(saved.stores[0][0], 2);
+	cluster_save(&saved);
+	specs[0].name[0] = 'c';
+	specs[1].options.optimizer.learning_rate = 8;
+	specs[2].options.length = 2;
+
+	struct cluster next = cluster_of(specs, 3, 1);
+
+	cr_expect_eq(ps_checkpoint_restore(scratch, 1, next.stores[0][0]), 0);
+	cr_assert_eq(ps_checkpoint_restore(scratch, 1, next.stores[0][1]), 1);
+	ps_store_begin_update(next.stores[0][1], 1, &update);
+	ps_dense_update(next.stores[0][1], &update, 0, 1, &(float){1}, NULL);
+	cr_expect_eq(*(const float *)ps_dense_values(next.stores[0][1]), 92);
+	expect_error(ps_checkpoint_restore(scratch, 1, next.stores[0][2]), -EEXIST,
+	             "has length 1 but this job has length 2");
+	cluster_free(&saved);
+	cluster_free(&next);
+}
+
+Test(restore, no_saved_row_is_dropped_to_fit_a_memory_limit)
+{
+	struct ps_table_spec roomy = spec_of((struct til_ps_table_options){.row_length = 4}), tight = roomy;
+
+	tight.options.memory_limit = 1000;
+
+	struct cluster first = cluster_of(&roomy, 1, 2), second = cluster_of(&tight, 1, 3);
+
+	cluster_step(&first, 0);
+
+	uint64_t digest = cluster_digest(&first);
+
+	cluster_save(&first);
+	cr_assert_eq(cluster_restore(&second, scratch), 1, "%s", til_last_error());
+	cr_expect_eq(cluster_digest(&second), digest);
+	cluster_free(&first);
+	cluster_free(&second);
+}
+
+Test(restore, old_and_unfinished_checkpoints_go_but_never_a_users_files)
+{
+	struct cluster empty = cluster_of(NULL, 0, 2);
+	uint64_t *numbers;
+	size_t count;
+
+	cluster_save(&empty);
+	fclose(fopen(in_scratch("checkpoint-000001/notes.txt"), "w"));
+	mkdir(in_scratch("checkpoint-7"), 0700);
+	cluster_cut(&empty);
+	expect_ok(cluster_write(&empty));
+	for (int i = 0; i < 3; i++)
+		cluster_save(&empty);
+	expect_ok(til_ps_saved_list(scratch, &numbers, &count));
+	cr_expect(count == 2 && numbers[0] == 4 && numbers[1] == 5);
+	cr_expect(access(in_scratch("checkpoint-000002.partial"), F_OK) &&
+	          access(in_scratch("checkpoint-000003"), F_OK));
+	cr_expect(!access(in_scratch("checkpoint-000001.partial/notes.txt"), F_OK) &&
+	          !access(in_scratch("checkpoint-7"), F_OK));
+	free(numbers);
+	cluster_free(&empty);
+}
