@@ -3,6 +3,8 @@
 #define TIL_CORE_CORE_H
 
 #include "core/counter_list.h"
+#include "core/frame_queue.h"
+#include "core/pool.h"
 #include "core/random.h"
 #include "core/table.h"
 #include "core/timer.h"
@@ -17,21 +19,30 @@
 #define TIL_COLD __attribute__((cold, noinline))
 #define TIL_INLINE static inline __attribute__((always_inline))
 
-/* Records of any size, first in, first out. Zeros are an empty queue. */
-struct til_frame_queue {
-	uint8_t *bytes;
-	uint32_t head, tail, capacity;
+static inline uint64_t til_min(uint64_t a, uint64_t b)
+{
+	return a < b ? a : b;
+}
+
+static inline uint64_t til_max(uint64_t a, uint64_t b)
+{
+	return a > b ? a : b;
+}
+
+/* A queue pair's place in a line of those that wait to transmit. */
+struct til_turn {
+	struct til_turn *next;
+	bool waiting;
 };
 
-/* Queue pairs that wait for a turn to transmit. */
-struct til_qp_queue {
-	struct til_qp *first, *last;
+struct til_line {
+	struct til_turn *first, *last;
 };
 
 struct til_link {
 	bool up;
 	uint8_t index;
-	struct til_qp_queue urgent, bulk;
+	struct til_line acks, urgent, bulk;
 	struct til_frame_queue control;
 	struct til_link_counters counters;
 	struct til_link_options options;
@@ -52,7 +63,13 @@ struct til_stack {
 	struct til_link *links[TIL_MAX_LINKS]; /* NULL until first up. */
 	struct til_stack_counters counters;
 
-	struct til_frame_queue unrouted_mads;
+	struct til_pool region_pool, held_packets, scoreboards;
+	LIST_HEAD(, til_pd) pds;
+	LIST_HEAD(, til_cq) cqs;
+	LIST_HEAD(, til_srq) srqs;
+	unsigned next_spread;            /* Deals connections out to the links. */
+	struct til_frame_queue unrouted; /* Datagrams that wait for a neighbour. */
+	struct til_timer unrouted_timer;
 	struct til_qp_counters retired; /* Of queue pairs that are gone. */
 	pthread_mutex_t report_lock;    /* Keeps @qps and @links still for a reader of counters. */
 };
@@ -76,6 +93,9 @@ uint32_t til_stack_extensions(const struct til_stack *stack);
 
 /* A next hop's MAC was learnt or has changed: send what waited for it, and refresh the connections. */
 void til_stack_neighbours_changed(struct til_stack *stack);
+
+/* Tell the driver that a connection failed, or could not be made. */
+void til_stack_report_failure(struct til_stack *stack);
 
 struct til_stack *til_qp_stack(const struct til_qp *qp);
 bool til_qp_has_srq(const struct til_qp *qp);

@@ -40,6 +40,7 @@
 	X(link_changes, "Moves of a connection to another link") \
 	X(drop_stale_response, "Dropped: a response to nothing that is outstanding") \
 	X(drop_old_duplicate, "Dropped: a repeated READ or atomic that is no longer remembered") \
+	X(drop_no_resources, "Dropped: a READ or atomic while too many waited for their responses to leave") \
 	X(drop_hold_budget, "Dropped: out of order, with no room to hold it")
 
 #define TIL_LINK_COUNTERS(X) \

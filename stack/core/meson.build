@@ -1,1 +1,3 @@
-stack_sources += files('table.c', 'timer.c')
+stack_sources += files(
+  'counters.c', 'datagram.c', 'frame_queue.c', 'receive.c', 'stack.c', 'table.c', 'timer.c', 'transmit.c',
+)

@@ -30,4 +30,16 @@ static inline void *til_table_find(const struct til_table *table, uint32_t key)
 	return slot->key == key ? slot->object : NULL;
 }
 
+/* Walk the objects, starting with *@at zero. Removing one meanwhile is safe. */
+static inline void *til_table_next(const struct til_table *table, size_t *at)
+{
+	while (table->count && *at <= table->mask) {
+		void *object = table->slots[(*at)++].object;
+
+		if (object)
+			return object;
+	}
+	return NULL;
+}
+
 #endif

@@ -34,6 +34,9 @@ struct til_stack_options {
 	bool no_ecn;
 	bool plain_rc;            /**< Offer no extension to tillite peers: go-back-N only. */
 	uint64_t peer_timeout_ns; /**< How long a tillite peer may stay silent before its connection fails. */
+	/** Told when a connection fails or cannot be made, unless by request or with its point-to-point link. */
+	void (*on_failure)(void *context);
+	void *failure_context;
 };
 
 /** What the driver moves frames over: a port's queue, or a simulated cable. */
@@ -49,9 +52,12 @@ struct til_link_options {
 	bool point_to_point;
 	struct til_address peer;
 	uint8_t peer_mac[6];
-	uint64_t bits_per_second; /**< 0 if unknown. */
-	bool kernel_answers;      /**< The kernel has the address too: leave ARP requests and echoes to it. */
-	bool driver_resolves;     /**< No ARP or ICMP crosses the link: next hops come as in neighbour.h. */
+	uint64_t bits_per_second; /**< 0 if unknown, or if the link is software and its delays are the scheduler's. */
+	/** Optional: whether the device can read a large payload where it lies, as @ref til_frame.external. */
+	bool (*reads_in_place)(void *context, const void *payload, size_t length);
+	void *context;
+	bool kernel_answers;  /**< The kernel has the address too: leave ARP requests and echoes to it. */
+	bool driver_resolves; /**< No ARP or ICMP crosses the link: next hops come as in neighbour.h. */
 };
 
 struct til_frame {
@@ -59,6 +65,12 @@ struct til_frame {
 	uint16_t length;
 	uint16_t owner; /**< Of a stray, its lcore. Of a frame to send, the lcore that it is for if the peer is tillite.
 	                 */
+	/**
+	 * Of a frame to send, unless 0: @ref data holds @ref length bytes of headers and then the 4 of the ICRC, and on
+	 * the wire this many bytes at @ref external come between them.
+	 */
+	uint16_t external_length;
+	const void *external;
 };
 
 TIL_API int til_stack_create(const struct til_stack_options *options, struct til_stack **stack);

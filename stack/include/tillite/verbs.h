@@ -28,6 +28,8 @@ enum til_payload_flags {
 	TIL_PAYLOAD_FIRST = 1 << 0,
 	TIL_PAYLOAD_LAST = 1 << 1,
 	TIL_PAYLOAD_WITH_IMM = 1 << 2,
+	/** To a receive sink, with no data: a WRITE with immediate data has ended, and no region's sink was told. */
+	TIL_PAYLOAD_WRITTEN = 1 << 3,
 };
 
 /** One packet's payload, lent for the duration of the call. It may be unaligned. */
@@ -257,9 +259,8 @@ struct til_qp_options {
 
 /** What two tillite ends may agree on beyond plain RC; docs/rocev2.md specifies them. */
 enum til_extension {
-	/** Timeouts that follow the round trip, probes, lazy ACKs, a window, and failure by elapsed silence. */
-	TIL_EXTENSION_ADAPTIVE = 1 << 0,
-	TIL_EXTENSION_SELECTIVE_REPEAT = 1 << 1, /**< Only together with TIL_EXTENSION_ADAPTIVE. */
+	/** With timeouts that follow the round trip, probes, lazy ACKs, a window, and failure by elapsed silence. */
+	TIL_EXTENSION_SELECTIVE_REPEAT = 1 << 0,
 };
 
 /** The most READs and atomics that a queue pair keeps open, in each direction. */
@@ -281,7 +282,7 @@ struct til_qp_attributes {
 
 	/* Read on entering TIL_QP_RTS. */
 	uint8_t max_rd_atomic;
-	uint8_t timeout; /**< 4.096 us times 2 to this power; 0 waits for ever. Unused with TIL_EXTENSION_ADAPTIVE. */
+	uint8_t timeout; /**< 4.096 us times 2 to this power; 0 waits for ever. Unused with selective repeat. */
 	uint8_t retry_cnt;
 	uint8_t rnr_retry; /**< 7 is unlimited. */
 	uint32_t sq_psn;
@@ -316,7 +317,7 @@ TIL_API const char *til_qp_diagnosis(const struct til_qp *qp);
  * @return How many leading requests were queued or, if none was:
  * @retval -EAGAIN   The send queue is full. Poll, then post again. An unsignalled request frees its place on its ACK.
  * @retval -EINVAL   wrs[0] is malformed. The queue pair is unharmed.
- * @retval -ENOTCONN The queue pair is not yet ready to send.
+ * @retval -ENOTCONN The queue pair is not yet ready to send. (One in error takes requests, and flushes them.)
  */
 TIL_API int til_qp_post_send(struct til_qp *qp, const struct til_send_wr *wrs, uint16_t n);
 /** Queue receives. Returns as til_qp_post_send() does. */

@@ -1,0 +1,146 @@
+/* Who sends next on a link: control frames, then acknowledgements, then urgent queue pairs, then the rest in turn. */
+#include "rc/qp.h"
+#include <errno.h>
+
+/* Packets that a queue pair may send before the next in line. */
+enum {
+	QUANTUM = 16
+};
+
+static struct til_turn *call_next(struct til_line *line)
+{
+	struct til_turn *turn = line->first;
+
+	line->first = turn->next;
+	turn->waiting = false;
+	return turn;
+}
+
+void til_line_leave(struct til_line *line, struct til_turn *turn)
+{
+	struct til_turn **at = &line->first, *previous = NULL;
+
+	if (!turn->waiting)
+		return;
+	for (; *at != turn; at = &previous->next)
+		previous = *at;
+	*at = turn->next;
+	if (line->last == turn)
+		line->last = previous;
+	turn->waiting = false;
+}
+
+int til_link_queue_frame(struct til_stack *stack, struct til_link *link, const struct til_frame *frame)
+{
+	if (!link || !link->up)
+		return -ENETDOWN;
+	struct til_queued *record = til_frame_queue_push(&link->control, frame->length);
+
+	if (!record) {
+		link->counters.drop_control_queue_full++;
+		return -ENOBUFS;
+	}
+	record->tag = frame->owner;
+	memcpy(record->data, frame->data, frame->length);
+	stack->links_ready |= UINT64_C(1) << link->index;
+	return 0;
+}
+
+int til_stack_send_frame(struct til_stack *stack, unsigned link, const void *frame, size_t length)
+{
+	if (length > TIL_MAX_FRAME)
+		return -EMSGSIZE;
+	return til_link_queue_frame(stack, stack->links[link],
+	                            &(struct til_frame){.data = (uint8_t *)frame, .length = (uint16_t)length});
+}
+
+TIL_COLD static unsigned send_control(struct til_link *link, struct til_frame *frames, unsigned n)
+{
+	const struct til_queued *record;
+	unsigned made = 0;
+
+	for (; made < n && (record = til_frame_queue_pop(&link->control)); made++) {
+		memcpy(frames[made].data, record->data, record->length);
+		frames[made].length = (uint16_t)record->length;
+		frames[made].owner = (uint16_t)record->tag;
+		frames[made].external_length = 0;
+	}
+	return made;
+}
+
+static unsigned send_acks(struct til_link *link, struct til_frame *frames, unsigned n)
+{
+	unsigned made = 0;
+
+	while (made < n && link->acks.first)
+		made += til_responder_transmit_ack(til_container_of(call_next(&link->acks), struct til_qp, ack_turn),
+		                                   &frames[made]);
+	return made;
+}
+
+/* Responses and requests take turns to go first, so that neither starves however small the bursts are. */
+TIL_COLD static unsigned send_both_ways(struct til_qp *qp, struct til_frame *frames, unsigned n)
+{
+	qp->requests_first = !qp->requests_first;
+	unsigned made = qp->requests_first ? til_requester_transmit(qp, frames, n) : 0;
+
+	made += til_responder_transmit(qp, frames + made, n - made);
+	if (!qp->requests_first)
+		made += til_requester_transmit(qp, frames + made, n - made);
+	return made;
+}
+
+TIL_INLINE unsigned send_data(struct til_link *link, struct til_frame *frames, unsigned n)
+{
+	unsigned made = 0;
+
+	while (made < n && (link->urgent.first || link->bulk.first)) {
+		struct til_line *line = link->urgent.first ? &link->urgent : &link->bulk;
+		struct til_qp *qp = til_container_of(call_next(line), struct til_qp, data_turn);
+		unsigned share = (unsigned)til_min(n - made, QUANTUM);
+		unsigned sent = til_unlikely(qp->responder.answers_waiting)
+		                        ? send_both_ways(qp, frames + made, share)
+		                        : til_requester_transmit(qp, frames + made, share);
+
+		qp->counters.tx_packets += sent;
+		made += sent;
+		if (sent == share && til_qp_has_data(qp))
+			til_qp_wake(qp);
+	}
+	return made;
+}
+
+uint64_t til_stack_links_ready(const struct til_stack *stack)
+{
+	return stack->links_ready;
+}
+
+unsigned til_stack_transmit(struct til_stack *stack, unsigned index, struct til_frame *frames, unsigned n,
+                            uint64_t now_ns)
+{
+	unsigned made = 0;
+
+	stack->now_ns = now_ns;
+	if (index >= TIL_MAX_LINKS || !(stack->links_ready >> index & 1))
+		return 0;
+	struct til_link *link = stack->links[index];
+
+	if (til_unlikely(til_frame_queue_bytes(&link->control)))
+		made = send_control(link, frames, n);
+	if (link->acks.first) {
+		/* Someone waits for a reply, and seldom for the ACK beside it. */
+		if (made + 1 < n)
+			made += send_data(link, frames + made, 1);
+		made += send_acks(link, frames + made, n - made);
+	}
+	made += send_data(link, frames + made, n - made);
+	if (!link->urgent.first && !link->bulk.first && !link->acks.first && !til_frame_queue_bytes(&link->control))
+		stack->links_ready &= ~(UINT64_C(1) << index);
+	link->counters.port_xmit_packets += made;
+	for (unsigned i = 0; i < made; i++) {
+		uint32_t external = frames[i].external_length;
+
+		link->counters.port_xmit_bytes += frames[i].length + (external ? external + TIL_ICRC_SIZE : 0);
+	}
+	return made;
+}

@@ -1,0 +1,91 @@
+/* The responder's ACKs and NAKs. Each is built when its turn comes, so it covers all that has arrived by then. */
+#include "rc/qp.h"
+
+static uint8_t *begin_ack(struct til_qp *qp, struct til_frame *frame, uint8_t syndrome, uint64_t psn, uint32_t size)
+{
+	uint8_t *at = til_frame_begin(&qp->headers, frame, TIL_OP_ACK, 0, psn & TIL_24_BITS, 4 + size);
+
+	til_store32(at, htobe32((uint32_t)syndrome << 24 | (qp->responder.msn & TIL_24_BITS)));
+	qp->counters.tx_acks++;
+	qp->counters.tx_packets++;
+	return at + 4;
+}
+
+static void build_ack(struct til_qp *qp, struct til_frame *frame, uint8_t syndrome, uint64_t psn)
+{
+	til_frame_seal(&qp->headers, frame, begin_ack(qp, frame, syndrome, psn, 0));
+}
+
+TIL_COLD static void build_selective_nak(struct til_qp *qp, struct til_frame *frame)
+{
+	const struct til_responder *responder = &qp->responder;
+	uint32_t seen = (uint32_t)(responder->seen_psn - responder->expected_psn), bitmap_size = (seen + 31) / 32 * 4;
+	uint8_t *at = begin_ack(qp, frame, TIL_SYNDROME_SEQUENCE, responder->expected_psn, 4 + bitmap_size);
+	uint8_t *bitmap = at + 4;
+
+	til_store32(at, htobe32(seen));
+	memset(bitmap, 0, bitmap_size);
+	for (const struct til_held *held = responder->hold.first; held; held = held->next) {
+		uint64_t first = held->psn - responder->expected_psn;
+		uint64_t end = til_min(first + til_request_span(qp, &held->packet), seen);
+
+		for (uint64_t bit = first; bit < end; bit++)
+			bitmap[bit / 8] |= (uint8_t)(1u << bit % 8);
+	}
+	til_frame_seal(&qp->headers, frame, bitmap + bitmap_size);
+}
+
+unsigned til_responder_transmit_ack(struct til_qp *qp, struct til_frame *frame)
+{
+	struct til_responder *responder = &qp->responder;
+
+	if (til_unlikely(!responder->ack_owed || responder->answers_waiting))
+		return 0;
+	if (til_unlikely(responder->nak))
+		build_ack(qp, frame, responder->nak, responder->expected_psn);
+	else if (til_unlikely(responder->seen_psn > responder->expected_psn))
+		build_selective_nak(qp, frame);
+	else
+		build_ack(qp, frame, TIL_SYNDROME_ACK, responder->ackable_psn);
+	responder->ack_owed = false;
+	responder->nak = 0;
+	responder->lazy_ack_ns = 0;
+	return 1;
+}
+
+void til_responder_send_now(struct til_qp *qp, uint8_t syndrome, uint64_t psn)
+{
+	uint8_t bytes[TIL_MAX_FRAME];
+	struct til_frame frame = {.data = bytes};
+
+	if (!qp->routed)
+		return;
+	build_ack(qp, &frame, syndrome, psn);
+	til_link_queue_frame(qp->stack, qp->link, &frame);
+}
+
+void til_responder_settle(struct til_qp *qp)
+{
+	const struct til_responder *responder = &qp->responder;
+
+	if ((responder->ack_owed || responder->lazy_ack_ns) && !responder->answers_waiting && !responder->refusal)
+		til_responder_send_now(qp, TIL_SYNDROME_ACK, responder->ackable_psn);
+}
+
+void til_responder_conclude_refusal(struct til_qp *qp)
+{
+	uint8_t syndrome = qp->responder.refusal;
+	enum til_event_type event =
+	        syndrome == TIL_SYNDROME_REMOTE_ACCESS ? TIL_EVENT_QP_ACCESS_ERR : TIL_EVENT_QP_REQ_ERR;
+
+	til_responder_send_now(qp, syndrome, qp->responder.refused_psn);
+	til_qp_stop(qp, NULL, TIL_WC_WR_FLUSH_ERR);
+	til_qp_raise(qp, syndrome == TIL_SYNDROME_REMOTE_OPERATION ? TIL_EVENT_QP_FATAL : event);
+	til_stack_report_failure(qp->stack);
+}
+
+void til_responder_repeat_refusal(struct til_qp *qp)
+{
+	if (qp->selective && qp->responder.refusal)
+		til_responder_send_now(qp, qp->responder.refusal, qp->responder.refused_psn);
+}

@@ -1,0 +1,264 @@
+/* The responder's READs and atomics. A READ takes its bytes as each response leaves, and again if asked again. */
+#include "rc/qp.h"
+#include <inttypes.h>
+
+enum {
+	MOST_WAITING = 3 * TIL_MAX_RD_ATOMIC,
+	MOST_WAITING_WITH_REPLAYS = 2 * TIL_MAX_RD_ATOMIC
+};
+
+uint32_t til_request_span(const struct til_qp *qp, const struct til_packet *packet)
+{
+	const struct til_reth *reth = (const void *)packet->extension;
+
+	return packet->traits & TIL_IS_READ ? til_packets_for(qp, be32toh(reth->length)) : 1;
+}
+
+static uint64_t end_of(const struct til_qp *qp, const struct til_answer *answer)
+{
+	return answer->psn + til_packets_for(qp, answer->length);
+}
+
+static void enqueue(struct til_qp *qp, struct til_answer answer)
+{
+	struct til_responder *responder = &qp->responder;
+	struct til_answer *waiting = responder->answers->waiting;
+	unsigned at = responder->answers_waiting++;
+
+	for (; at && waiting[at - 1].psn > answer.psn; at--)
+		waiting[at] = waiting[at - 1];
+	answer.msn = responder->msn;
+	waiting[at] = answer;
+	til_qp_wake(qp);
+}
+
+static void dequeue(struct til_responder *responder, unsigned at)
+{
+	struct til_answer *waiting = responder->answers->waiting;
+
+	memmove(&waiting[at], &waiting[at + 1], (--responder->answers_waiting - at) * sizeof(*waiting));
+}
+
+/* Whether a new request can be taken. One that merely finds no room is dropped, and so comes again. */
+static bool has_resources(struct til_qp *qp, const char *operation, unsigned access)
+{
+	struct til_responder *responder = &qp->responder;
+	unsigned open = 0;
+
+	if (!(responder->access & access) || !responder->max_dest_rd_atomic)
+		return til_responder_refuse(qp, responder->expected_psn, TIL_SYNDROME_INVALID_REQUEST,
+		                            "it asked for a %s, which the connection does not allow", operation);
+	/* A tillite peer may ask for a lost READ again in several parts. */
+	for (unsigned i = 0; !qp->selective && i < responder->answers_waiting; i++)
+		open += !responder->answers->waiting[i].replay;
+	if (open >= responder->max_dest_rd_atomic)
+		return til_responder_refuse(qp, responder->expected_psn, TIL_SYNDROME_INVALID_REQUEST,
+		                            "it opened more READs and atomics than the %u agreed",
+		                            responder->max_dest_rd_atomic);
+	if (!responder->answers)
+		responder->answers = calloc(1, sizeof(*responder->answers));
+	if (responder->answers && responder->answers_waiting < MOST_WAITING)
+		return true;
+	qp->counters.drop_no_resources++;
+	return false;
+}
+
+static struct til_answer read_answer(const struct til_packet *packet, uint64_t psn)
+{
+	const struct til_reth *reth = (const void *)packet->extension;
+
+	return (struct til_answer){psn, be64toh(reth->address), be32toh(reth->length), be32toh(reth->rkey)};
+}
+
+bool til_answer_read(struct til_qp *qp, const struct til_packet *packet)
+{
+	struct til_responder *responder = &qp->responder;
+	struct til_answer answer = read_answer(packet, responder->expected_psn);
+
+	if (!has_resources(qp, "READ", TIL_ACCESS_REMOTE_READ))
+		return false;
+	if (answer.length > TIL_MAX_MESSAGE)
+		return til_responder_refuse(qp, answer.psn, TIL_SYNDROME_INVALID_REQUEST,
+		                            "its READ of %u bytes is beyond 2 GiB", answer.length);
+	if (answer.length &&
+	    !til_responder_authorize(qp, "READ", answer.rkey, answer.address, answer.length, TIL_ACCESS_REMOTE_READ))
+		return false;
+	qp->counters.rx_read_requests++;
+	responder->expected_psn = end_of(qp, &answer);
+	responder->msn++;
+	enqueue(qp, answer);
+	return true;
+}
+
+bool til_answer_atomic(struct til_qp *qp, const struct til_packet *packet)
+{
+	struct til_responder *responder = &qp->responder;
+	const struct til_atomic_eth *eth = (const void *)packet->extension;
+	const char *operation = packet->opcode == TIL_OP_FETCH_ADD ? "fetch-and-add" : "compare-and-swap";
+	uint64_t address = be64toh(eth->address), operand = be64toh(eth->swap_or_add), result = be64toh(eth->compare);
+
+	if (!has_resources(qp, operation, TIL_ACCESS_REMOTE_ATOMIC))
+		return false;
+	if (address % sizeof(uint64_t))
+		return til_responder_refuse(qp, responder->expected_psn, TIL_SYNDROME_INVALID_REQUEST,
+		                            "its %s at %#" PRIx64 " with key %#x is not aligned to 8 bytes", operation,
+		                            address, be32toh(eth->rkey));
+	const struct til_region *region = til_responder_authorize(qp, operation, be32toh(eth->rkey), address,
+	                                                          sizeof(result), TIL_ACCESS_REMOTE_ATOMIC);
+
+	if (!region)
+		return false;
+	uint64_t *word = (void *)til_region_memory(region, address);
+	unsigned slot = responder->answers->atomic_count++ % TIL_MAX_RD_ATOMIC;
+
+	if (packet->opcode == TIL_OP_FETCH_ADD)
+		result = __atomic_fetch_add(word, operand, __ATOMIC_SEQ_CST);
+	else
+		__atomic_compare_exchange_n(word, &result, operand, false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST);
+	responder->answers->atomics[slot].psn = responder->expected_psn;
+	responder->answers->atomics[slot].result = result;
+	qp->counters.rx_atomic_requests++;
+	responder->msn++;
+	enqueue(qp, (struct til_answer){responder->expected_psn++, result, .atomic = true});
+	return true;
+}
+
+static bool recall_atomic(const struct til_answers *answers, uint64_t psn, struct til_answer *answer)
+{
+	for (unsigned i = 0; i < TIL_MAX_RD_ATOMIC; i++) {
+		if (answers->atomics[i].psn == psn) {
+			*answer = (struct til_answer){psn, answers->atomics[i].result, .atomic = true};
+			return true;
+		}
+	}
+	return false;
+}
+
+static bool recall_read(struct til_qp *qp, const struct til_packet *packet, uint64_t psn, struct til_answer *answer)
+{
+	struct til_responder *responder = &qp->responder;
+
+	*answer = read_answer(packet, psn);
+	if (!(responder->access & TIL_ACCESS_REMOTE_READ) || answer->length > TIL_MAX_MESSAGE)
+		return false;
+	if (end_of(qp, answer) <= responder->expected_psn)
+		return true;
+	/* A tillite peer's parts of a READ need not end where they did the first time. */
+	if (!qp->selective || responder->open || responder->answers_waiting >= MOST_WAITING_WITH_REPLAYS)
+		return false;
+	responder->expected_psn = end_of(qp, answer);
+	return true;
+}
+
+void til_answer_again(struct til_qp *qp, const struct til_packet *packet, uint64_t psn)
+{
+	struct til_responder *responder = &qp->responder;
+	struct til_answer answer;
+
+	if (!responder->answers || !(packet->traits & TIL_IS_READ ? recall_read(qp, packet, psn, &answer)
+	                                                          : recall_atomic(responder->answers, psn, &answer))) {
+		qp->counters.drop_old_duplicate++;
+		return;
+	}
+	for (unsigned i = 0; i < responder->answers_waiting; i++) {
+		const struct til_answer *waiting = &responder->answers->waiting[i];
+
+		if (waiting->psn <= psn && end_of(qp, waiting) >= end_of(qp, &answer))
+			return;
+		if (waiting->psn > psn && end_of(qp, waiting) <= end_of(qp, &answer))
+			dequeue(responder, i--);
+	}
+	answer.replay = true;
+	if (responder->answers_waiting < MOST_WAITING_WITH_REPLAYS)
+		enqueue(qp, answer);
+	else
+		qp->counters.drop_no_resources++;
+}
+
+static uint8_t *begin_response(struct til_qp *qp, const struct til_answer *answer, uint8_t opcode, uint32_t size,
+                               struct til_frame *frame)
+{
+	struct til_opcode_info info = til_opcodes[opcode];
+	uint8_t *at =
+	        til_frame_begin(&qp->headers, frame, opcode, 0, answer->psn & TIL_24_BITS, info.extension_size + size);
+
+	if (info.traits & TIL_HAS_AETH)
+		til_store32(at, htobe32((uint32_t)TIL_SYNDROME_ACK << 24 | (answer->msn & TIL_24_BITS)));
+	return at + info.extension_size;
+}
+
+/* A replay may be a stray copy of a READ long complete, so only the requester can tell whether the fault is fatal. */
+TIL_COLD static void abandon_read(struct til_qp *qp)
+{
+	struct til_responder *responder = &qp->responder;
+	struct til_answer answer = responder->answers->waiting[0];
+
+	if (answer.replay) {
+		dequeue(responder, 0);
+		til_responder_send_now(qp, TIL_SYNDROME_REMOTE_ACCESS, answer.psn);
+		return;
+	}
+	responder->answers_waiting = 0;
+	responder->ackable_psn = answer.psn - 1;
+	til_responder_refuse(qp, answer.psn, TIL_SYNDROME_REMOTE_ACCESS,
+	                     "the region with key %#x went while its READ had %u bytes at %#" PRIx64 " to go",
+	                     answer.rkey, answer.length, answer.address);
+}
+
+static bool send_read_response(struct til_qp *qp, struct til_answer *answer, struct til_frame *frame)
+{
+	static const uint8_t opcodes[2][2] = {{TIL_OP_READ_FIRST, TIL_OP_READ_ONLY},
+	                                      {TIL_OP_READ_MIDDLE, TIL_OP_READ_LAST}};
+	uint32_t size = (uint32_t)til_min(answer->length, qp->path_mtu);
+	const struct til_region *region = til_region_find(qp->stack, qp->pd, answer->rkey, answer->address,
+	                                                  answer->length, TIL_ACCESS_REMOTE_READ);
+
+	if (size && !region) {
+		abandon_read(qp);
+		return false;
+	}
+	uint8_t *at = begin_response(qp, answer, opcodes[answer->begun][size == answer->length], size, frame);
+
+	til_qp_fill(qp, frame, at, size ? til_region_memory(region, answer->address) : at, size);
+	qp->counters.tx_bytes += size;
+	answer->begun = true;
+	answer->psn++;
+	answer->address += size;
+	answer->length -= size;
+	if (!answer->length)
+		dequeue(&qp->responder, 0);
+	return true;
+}
+
+static void send_atomic_response(struct til_qp *qp, const struct til_answer *answer, struct til_frame *frame)
+{
+	uint8_t *end = begin_response(qp, answer, TIL_OP_ATOMIC_ACK, 0, frame);
+
+	til_store64(end - sizeof(uint64_t), htobe64(answer->address));
+	til_frame_seal(&qp->headers, frame, end);
+	dequeue(&qp->responder, 0);
+}
+
+unsigned til_responder_transmit(struct til_qp *qp, struct til_frame *frames, unsigned n)
+{
+	struct til_responder *responder = &qp->responder;
+	unsigned made = 0;
+
+	while (made < n && responder->answers_waiting) {
+		struct til_answer *answer = &responder->answers->waiting[0];
+
+		if (qp->paced && !til_congestion_admit(qp, (uint32_t)til_min(answer->length, qp->path_mtu), false))
+			break;
+		if (answer->atomic)
+			send_atomic_response(qp, answer, &frames[made++]);
+		else
+			made += send_read_response(qp, answer, &frames[made]);
+	}
+	if (responder->answers_waiting || qp->state == TIL_QP_ERROR)
+		return made;
+	if (responder->refusal)
+		til_responder_conclude_refusal(qp);
+	else if (responder->ack_owed)
+		til_qp_owe_ack(qp);
+	return made;
+}

@@ -1,0 +1,80 @@
+#include "rc/cq.h"
+
+#include <errno.h>
+
+int til_cq_create(struct til_stack *stack, uint32_t depth, struct til_cq **created)
+{
+	if (!depth || depth > TIL_MAX_DEPTH)
+		return til_fail(-EINVAL, "a completion queue's depth of %u is out of range; use 1 to %u", depth,
+		                TIL_MAX_DEPTH);
+	struct til_cq *cq = calloc(1, sizeof(*cq) + depth * sizeof(cq->entries[0]));
+
+	if (!cq)
+		return til_fail(-ENOMEM, "no memory for a completion queue of %u entries", depth);
+	cq->stack = stack;
+	cq->depth = depth;
+	LIST_INSERT_HEAD(&stack->cqs, cq, sibling);
+	*created = cq;
+	return 0;
+}
+
+int til_cq_destroy(struct til_cq *cq)
+{
+	if (!cq)
+		return 0;
+	if (cq->users)
+		return til_fail(-EBUSY, "a queue pair still uses the completion queue; destroy it first");
+	LIST_REMOVE(cq, sibling);
+	free(cq);
+	return 0;
+}
+
+int til_cq_poll(struct til_cq *cq, struct til_wc *wcs, uint32_t n)
+{
+	uint32_t taken = 0;
+
+	if (til_unlikely(cq->overran))
+		return til_fail(-EOVERFLOW,
+		                "a completion queue of %u entries overran; make it deeper or poll it sooner",
+		                cq->depth);
+	for (; taken < n && cq->count; taken++) {
+		wcs[taken] = cq->entries[cq->head++];
+		/* Starting over whenever it is empty keeps a deep queue in a few cache lines. */
+		if (!--cq->count || cq->head == cq->depth)
+			cq->head = 0;
+	}
+	return (int)taken;
+}
+
+void til_cq_purge(struct til_cq *cq, uint32_t qp_num)
+{
+	uint32_t kept = 0;
+
+	for (uint32_t i = 0; i < cq->count; i++) {
+		const struct til_wc *wc = &cq->entries[(cq->head + i) % cq->depth];
+
+		if (wc->qp_num != qp_num)
+			cq->entries[(cq->head + kept++) % cq->depth] = *wc;
+	}
+	cq->count = kept;
+}
+
+const char *til_wc_status_str(enum til_wc_status status)
+{
+	static const char *const names[] = {
+	        [TIL_WC_SUCCESS] = "success",
+	        [TIL_WC_LOC_LEN_ERR] = "local length error",
+	        [TIL_WC_LOC_QP_OP_ERR] = "local QP operation error",
+	        [TIL_WC_LOC_PROT_ERR] = "local protection error",
+	        [TIL_WC_WR_FLUSH_ERR] = "work request flushed",
+	        [TIL_WC_BAD_RESP_ERR] = "bad response error",
+	        [TIL_WC_LOC_ACCESS_ERR] = "local access error",
+	        [TIL_WC_REM_INV_REQ_ERR] = "remote invalid request error",
+	        [TIL_WC_REM_ACCESS_ERR] = "remote access error",
+	        [TIL_WC_REM_OP_ERR] = "remote operation error",
+	        [TIL_WC_RETRY_EXC_ERR] = "transport retry counter exceeded",
+	        [TIL_WC_RNR_RETRY_EXC_ERR] = "RNR retry counter exceeded",
+	};
+
+	return (size_t)status < sizeof(names) / sizeof(names[0]) && names[status] ? names[status] : "unknown status";
+}

@@ -1,0 +1,149 @@
+#include "rc/memory.h"
+
+#include "wire/crc.h"
+#include <errno.h>
+
+enum {
+	ALL_ACCESS =
+	        TIL_ACCESS_LOCAL_WRITE | TIL_ACCESS_REMOTE_WRITE | TIL_ACCESS_REMOTE_READ | TIL_ACCESS_REMOTE_ATOMIC,
+};
+
+int til_pd_create(struct til_stack *stack, struct til_pd **created)
+{
+	struct til_pd *pd = calloc(1, sizeof(*pd));
+
+	if (!pd)
+		return til_fail(-ENOMEM, "no memory for a protection domain");
+	pd->stack = stack;
+	LIST_INSERT_HEAD(&stack->pds, pd, sibling);
+	*created = pd;
+	return 0;
+}
+
+int til_pd_destroy(struct til_pd *pd)
+{
+	if (!pd)
+		return 0;
+	if (pd->users)
+		return til_fail(-EBUSY, "%zu regions or queues still use the protection domain; destroy them first",
+		                pd->users);
+	LIST_REMOVE(pd, sibling);
+	free(pd);
+	return 0;
+}
+
+static int add_region(const struct til_region *wanted, struct til_mr **mr)
+{
+	struct til_stack *stack = wanted->pd->stack;
+	struct til_region *region = til_pool_get(&stack->region_pool);
+	uint32_t key;
+
+	if (!region)
+		return til_fail(-ENOMEM, "no memory for a memory region");
+	if (til_table_insert(&stack->regions, region, &stack->random_state, &key)) {
+		til_pool_put(&stack->region_pool, region);
+		return til_fail(-ENOMEM, "no memory for the table of memory regions");
+	}
+	*region = *wanted;
+	region->mr.lkey = region->mr.rkey = key;
+	region->pd->users++;
+	*mr = &region->mr;
+	return 0;
+}
+
+int til_mr_register(struct til_pd *pd, void *address, uint64_t length, unsigned access, struct til_mr **mr)
+{
+	if (access & ~(unsigned)ALL_ACCESS)
+		return til_fail(-EINVAL, "access flags %#x are unknown; use those of enum til_access", access);
+	if ((!address && length) || length > UINTPTR_MAX - (uintptr_t)address)
+		return til_fail(-EINVAL, "%llu bytes at %p are no range of memory", (unsigned long long)length,
+		                address);
+	return add_region(&(struct til_region){.mr = {address, length}, .pd = pd, .access = access}, mr);
+}
+
+int til_mr_register_sink(struct til_pd *pd, uint64_t length, til_sink_fn *sink, void *context, struct til_mr **mr)
+{
+	if (!sink)
+		return til_fail(-EINVAL, "a sink region needs a handler");
+	return add_region(&(struct til_region){{.length = length}, pd, TIL_ACCESS_REMOTE_WRITE, sink, context}, mr);
+}
+
+void til_mr_deregister(struct til_mr *mr)
+{
+	if (!mr)
+		return;
+	struct til_region *region = til_container_of(mr, struct til_region, mr);
+	struct til_stack *stack = region->pd->stack;
+
+	region->pd->users--;
+	til_table_remove(&stack->regions, mr->rkey);
+	til_pool_put(&stack->region_pool, region);
+}
+
+const char *til_region_fault(const struct til_pd *pd, uint32_t key, unsigned access)
+{
+	const struct til_region *region = til_table_find(&pd->stack->regions, key);
+
+	if (!region)
+		return "no region has that key";
+	if (region->pd != pd)
+		return "the region is in another protection domain";
+	if ((region->access & access) != access)
+		return "the region does not grant that access";
+	return "the range reaches outside the region";
+}
+
+const struct til_sge *til_sges_find_fault(const struct til_pd *pd, const struct til_sge *sges, uint32_t count,
+                                          unsigned access)
+{
+	for (const struct til_sge *sge = sges; sge < sges + count; sge++) {
+		if (sge->lkey == TIL_LKEY_ANY || !sge->length)
+			continue;
+		const struct til_region *region =
+		        til_region_find(pd->stack, pd, sge->lkey, (uintptr_t)sge->address, sge->length, access);
+
+		if (!region || region->sink)
+			return sge;
+	}
+	return NULL;
+}
+
+/* The next stretch of at most @length bytes, which is not empty. It moves *@sge and *@offset past it. */
+static uint8_t *next_stretch(const struct til_sge **sge, uint32_t *offset, uint32_t length, uint32_t *size)
+{
+	while (*offset >= (*sge)->length)
+		*offset -= (*sge)++->length;
+	uint8_t *stretch = (uint8_t *)(*sge)->address + *offset;
+
+	*size = (uint32_t)til_min(length, (*sge)->length - *offset);
+	*offset += *size;
+	return stretch;
+}
+
+void til_sges_scatter(const struct til_sge *sges, uint32_t offset, const void *data, uint32_t length)
+{
+	for (uint32_t done = 0, size; done < length; done += size) {
+		uint8_t *stretch = next_stretch(&sges, &offset, length - done, &size);
+
+		memcpy(stretch, (const uint8_t *)data + done, size);
+	}
+}
+
+void til_sges_gather(const struct til_sge *sges, uint32_t offset, uint8_t *to, uint32_t length)
+{
+	for (uint32_t done = 0, size; done < length; done += size) {
+		const uint8_t *stretch = next_stretch(&sges, &offset, length - done, &size);
+
+		memcpy(to + done, stretch, size);
+	}
+}
+
+uint32_t til_sges_gather_crc(const struct til_sge *sges, uint32_t offset, uint8_t *to, uint32_t length, uint32_t crc)
+{
+	for (uint32_t done = 0, size; done < length; done += size) {
+		const uint8_t *stretch = next_stretch(&sges, &offset, length - done, &size);
+
+		crc = til_crc32_copy(crc, to + done, stretch, size);
+	}
+	return crc;
+}

@@ -1,0 +1,148 @@
+/* The queue-pair state machine. */
+#include "core/hooks.h"
+#include "rc/qp.h"
+#include <errno.h>
+
+enum {
+	LARGEST_TIMER_CODE = 31,
+	LARGEST_RETRY_COUNT = 7,
+	TIMEOUT_UNIT_NS = 4096
+};
+
+#define FOR_EVER_NS (UINT64_C(1) << 62)
+/* Room below the first PSN, so that a duplicate's 64-bit PSN never wraps. */
+#define PSN_ORIGIN (UINT64_C(1) << 32)
+
+static int check_path(struct til_stack *stack, struct til_qp_attributes *attributes)
+{
+	char peer[TIL_ADDRESS_TEXT_MAX];
+	uint32_t largest = til_stack_path_mtu(stack, &attributes->peer), mtu = attributes->path_mtu;
+
+	til_address_format(&attributes->peer, peer);
+	if (mtu && (mtu < TIL_MIN_PATH_MTU || mtu > TIL_MAX_PATH_MTU || mtu & (mtu - 1)))
+		return til_fail(-EINVAL, "path MTU %u is none of 256, 512, 1024, 2048 and 4096", mtu);
+	if (til_address_is_ipv4(&attributes->peer) != stack->ipv4 || !til_net_links_to(stack, &attributes->peer))
+		return til_fail(-ENETUNREACH, "no link that is up reaches %s; check the interface, address and gateway",
+		                peer);
+	if (!mtu)
+		mtu = largest ? largest : TIL_MIN_PATH_MTU;
+	if (mtu > largest)
+		return til_fail(-EMSGSIZE,
+		                "path MTU %u needs a link MTU of %u, and the link to %s carries a path MTU of at most "
+		                "%u; raise the link's MTU or ask for less",
+		                mtu, til_ip_packet_size(stack->ipv4, mtu), peer, largest);
+	attributes->path_mtu = mtu;
+	return 0;
+}
+
+static int check_receiving(struct til_qp *qp, struct til_qp_attributes *attributes)
+{
+	if (!attributes->peer.udp_port)
+		attributes->peer.udp_port = TIL_ROCE_UDP_PORT;
+	if (attributes->dest_qp_num <= TIL_CM_QPN || attributes->dest_qp_num > TIL_24_BITS)
+		return til_fail(-EINVAL, "dest_qp_num %#x is out of range; use 2 to %#x", attributes->dest_qp_num,
+		                TIL_24_BITS);
+	if (attributes->extensions & ~(uint32_t)TIL_EXTENSION_SELECTIVE_REPEAT)
+		return til_fail(-EINVAL, "extensions %#x are unknown to this release", attributes->extensions);
+	if (attributes->max_dest_rd_atomic > TIL_MAX_RD_ATOMIC || attributes->min_rnr_timer > LARGEST_TIMER_CODE)
+		return til_fail(-EINVAL, "max_dest_rd_atomic %u and min_rnr_timer %u must be at most %d and %d",
+		                attributes->max_dest_rd_atomic, attributes->min_rnr_timer, TIL_MAX_RD_ATOMIC,
+		                LARGEST_TIMER_CODE);
+	return check_path(qp->stack, attributes);
+}
+
+static int check_sending(const struct til_qp_attributes *attributes)
+{
+	if (attributes->max_rd_atomic > TIL_MAX_RD_ATOMIC || attributes->timeout > LARGEST_TIMER_CODE)
+		return til_fail(-EINVAL, "max_rd_atomic %u and timeout %u must be at most %d and %d",
+		                attributes->max_rd_atomic, attributes->timeout, TIL_MAX_RD_ATOMIC, LARGEST_TIMER_CODE);
+	if (attributes->retry_cnt > LARGEST_RETRY_COUNT || attributes->rnr_retry > LARGEST_RETRY_COUNT)
+		return til_fail(-EINVAL, "retry_cnt %u and rnr_retry %u must be at most %d", attributes->retry_cnt,
+		                attributes->rnr_retry, LARGEST_RETRY_COUNT);
+	return 0;
+}
+
+static void start_receiving(struct til_qp *qp, const struct til_qp_attributes *attributes)
+{
+	struct til_stack *stack = qp->stack;
+	struct til_responder *responder = &qp->responder;
+	struct til_link *link = til_path_pick(stack, til_net_links_to(stack, &attributes->peer), stack->next_spread++);
+
+	qp->peer = attributes->peer;
+	qp->peer_qp_num = attributes->dest_qp_num;
+	qp->source_port = til_path_source_port((unsigned)til_random(&stack->random_state), attributes->dest_qp_num);
+	qp->path_mtu = (uint16_t)attributes->path_mtu;
+	qp->mtu_shift = (uint8_t)__builtin_ctz(attributes->path_mtu);
+	qp->selective = attributes->extensions & TIL_EXTENSION_SELECTIVE_REPEAT;
+	qp->point_to_point = link->options.point_to_point;
+	responder->expected_psn = PSN_ORIGIN + (attributes->rq_psn & TIL_24_BITS);
+	responder->ackable_psn = responder->expected_psn - 1;
+	responder->access = (uint8_t)attributes->access;
+	responder->max_dest_rd_atomic = attributes->max_dest_rd_atomic;
+	responder->min_rnr_timer = attributes->min_rnr_timer;
+	qp->state = TIL_QP_RTR;
+	til_path_move(qp, link);
+	til_congestion_init(qp);
+}
+
+static void start_sending(struct til_qp *qp, const struct til_qp_attributes *attributes)
+{
+	struct til_requester *requester = &qp->requester;
+	uint64_t psn = PSN_ORIGIN + (attributes->sq_psn & TIL_24_BITS);
+
+	requester->unacked_psn = requester->next_psn = requester->unsent_psn = requester->unassigned_psn = psn;
+	requester->executed_psn = requester->asked_psn = qp->congestion.counted_psn = psn;
+	requester->max_rd_atomic = attributes->max_rd_atomic;
+	requester->retry_cnt = attributes->retry_cnt;
+	requester->rnr_retry = attributes->rnr_retry;
+	requester->ack_timeout_ns =
+	        attributes->timeout ? (uint64_t)TIMEOUT_UNIT_NS << attributes->timeout : FOR_EVER_NS;
+	qp->state = TIL_QP_RTS;
+	til_congestion_apply(qp);
+}
+
+static int connect_qp(struct til_qp *qp, enum til_qp_state state, const struct til_qp_attributes *given)
+{
+	struct til_qp_attributes attributes;
+	int error = til_options_copy(&attributes, sizeof(attributes), given, "til_qp_attributes");
+
+	if (!given)
+		return til_fail(-EINVAL, "an RC queue pair needs attributes to become ready");
+	if (!error && qp->state == TIL_QP_INIT)
+		error = check_receiving(qp, &attributes);
+	if (!error && state == TIL_QP_RTS)
+		error = check_sending(&attributes);
+	if (error)
+		return error;
+	if (qp->state == TIL_QP_INIT)
+		start_receiving(qp, &attributes);
+	if (state == TIL_QP_RTS)
+		start_sending(qp, &attributes);
+	return 0;
+}
+
+static const char *state_name(enum til_qp_state state)
+{
+	static const char *const names[] = {"RESET", "INIT", "RTR", "RTS", "ERROR"};
+
+	return (unsigned)state <= TIL_QP_ERROR ? names[state] : "an unknown state";
+}
+
+int til_qp_modify(struct til_qp *qp, enum til_qp_state state, const struct til_qp_attributes *attributes)
+{
+	bool becomes_ready = (state == TIL_QP_RTR && qp->state == TIL_QP_INIT) ||
+	                     (state == TIL_QP_RTS && (qp->state == TIL_QP_INIT || qp->state == TIL_QP_RTR));
+
+	if (becomes_ready && qp->type == TIL_QP_RC)
+		return connect_qp(qp, state, attributes);
+	if (state == TIL_QP_RESET)
+		til_qp_reset(qp);
+	else if (state == TIL_QP_ERROR)
+		til_qp_abort(qp, "it was moved to the error state");
+	else if (becomes_ready || (state == TIL_QP_INIT && qp->state <= TIL_QP_INIT))
+		qp->state = (uint8_t)state;
+	else
+		return til_fail(-EINVAL, "a queue pair cannot go from %s to %s; reset it first", state_name(qp->state),
+		                state_name(state));
+	return 0;
+}

@@ -1,0 +1,158 @@
+/* Which link a connection uses. A queue pair keeps its PSNs when it moves, so nothing is lost or executed twice. */
+#include "core/hooks.h"
+#include "rc/qp.h"
+
+enum {
+	DYNAMIC_PORTS = 0xc000
+};
+
+struct til_link *til_path_pick(struct til_stack *stack, uint64_t mask, unsigned spread)
+{
+	if (!mask)
+		return NULL;
+	for (spread %= (unsigned)__builtin_popcountll(mask); spread; spread--)
+		mask &= mask - 1;
+	return stack->links[__builtin_ctzll(mask)];
+}
+
+static uint32_t path_mtu_of(const struct til_stack *stack, const struct til_link *link)
+{
+	uint32_t mtu = TIL_MAX_PATH_MTU;
+
+	while (mtu >= TIL_MIN_PATH_MTU && til_ip_packet_size(stack->ipv4, mtu) > link->options.mtu)
+		mtu /= 2;
+	return mtu >= TIL_MIN_PATH_MTU ? mtu : 0;
+}
+
+uint32_t til_stack_path_mtu(struct til_stack *stack, const struct til_address *peer)
+{
+	uint64_t mask = til_net_links_to(stack, peer);
+	uint64_t mtu = mask ? TIL_MAX_PATH_MTU : 0;
+
+	for (; mask; mask &= mask - 1)
+		mtu = til_min(mtu, path_mtu_of(stack, stack->links[__builtin_ctzll(mask)]));
+	return (uint32_t)mtu;
+}
+
+bool til_path_next_hop(struct til_stack *stack, struct til_link *link, const struct til_address *peer, uint8_t mac[6])
+{
+	if (!link->options.point_to_point)
+		return til_net_resolve(stack, link->index, peer, mac);
+	memcpy(mac, link->options.peer_mac, 6);
+	return true;
+}
+
+struct til_flow til_path_flow(const struct til_stack *stack, const struct til_link *link, const uint8_t mac[6],
+                              const struct til_address *peer, uint32_t qp_num)
+{
+	return (struct til_flow){
+	        .source_mac = link->options.mac,
+	        .destination_mac = mac,
+	        .source = &stack->options.address,
+	        .destination = peer,
+	        .qp_num = qp_num,
+	        .vlan = link->options.vlan,
+	        .traffic_class = (uint8_t)(stack->options.dscp << 2 | (stack->options.no_ecn ? 0 : TIL_ECN_CAPABLE)),
+	};
+}
+
+uint16_t til_path_source_port(unsigned entropy, unsigned peer_lcore)
+{
+	return (uint16_t)(DYNAMIC_PORTS | entropy << TIL_LCORE_BITS | peer_lcore % TIL_MAX_LCORES);
+}
+
+static bool is_connected(const struct til_qp *qp)
+{
+	return qp->type == TIL_QP_RC && (qp->state == TIL_QP_RTR || qp->state == TIL_QP_RTS);
+}
+
+void til_path_refresh(struct til_qp *qp)
+{
+	uint8_t mac[6];
+
+	if (!qp->link || !til_path_next_hop(qp->stack, qp->link, &qp->peer, mac))
+		return;
+	if (qp->routed && !memcmp(qp->headers.bytes, mac, sizeof(mac)))
+		return;
+	struct til_flow flow = til_path_flow(qp->stack, qp->link, mac, &qp->peer, qp->peer_qp_num);
+
+	flow.source_port = qp->source_port;
+	til_template_init(&qp->headers, &flow);
+	qp->routed = true;
+	if (til_qp_has_data(qp))
+		til_qp_wake(qp);
+	if (qp->responder.ack_owed)
+		til_qp_owe_ack(qp);
+}
+
+void til_path_move(struct til_qp *qp, struct til_link *link)
+{
+	if (qp->link) {
+		til_line_leave(til_qp_line(qp), &qp->data_turn);
+		til_line_leave(&qp->link->acks, &qp->ack_turn);
+		qp->counters.link_changes += link != NULL;
+	}
+	qp->link = link;
+	qp->routed = false;
+	if (link)
+		qp->link_index = link->index;
+	til_path_refresh(qp);
+}
+
+/* The shared links that could carry the connection. */
+static uint64_t candidates(struct til_qp *qp)
+{
+	uint64_t usable = 0;
+
+	for (uint64_t mask = til_net_links_to(qp->stack, &qp->peer); mask; mask &= mask - 1) {
+		const struct til_link *link = qp->stack->links[__builtin_ctzll(mask)];
+
+		if (!link->options.point_to_point && path_mtu_of(qp->stack, link) >= qp->path_mtu)
+			usable |= UINT64_C(1) << link->index;
+	}
+	return usable;
+}
+
+void til_path_doubt(struct til_qp *qp)
+{
+	if (qp->point_to_point || !qp->link)
+		return;
+	uint64_t others = candidates(qp) & ~(UINT64_C(1) << qp->link_index);
+	uint64_t later = others >> qp->link_index << qp->link_index;
+
+	til_net_suspect(qp->stack, qp->link_index, &qp->peer);
+	if (others)
+		til_path_move(qp, til_path_pick(qp->stack, later ? later : others, 0));
+	else
+		til_path_refresh(qp);
+}
+
+void til_path_follow(struct til_qp *qp, struct til_link *link)
+{
+	if (link != qp->link && candidates(qp) >> link->index & 1)
+		til_path_move(qp, link);
+	else if (!qp->routed)
+		til_path_refresh(qp);
+}
+
+void til_path_link_up(struct til_qp *qp, struct til_link *link)
+{
+	if (is_connected(qp) && !qp->link)
+		til_path_follow(qp, link);
+}
+
+void til_path_link_down(struct til_qp *qp, struct til_link *link, const char *why)
+{
+	if (qp->link != link)
+		return;
+	if (is_connected(qp) && !qp->point_to_point) {
+		til_path_move(qp, til_path_pick(qp->stack, candidates(qp), qp->stack->next_spread++));
+		return;
+	}
+	til_path_move(qp, NULL);
+	if (is_connected(qp)) {
+		til_qp_diagnose(qp, why);
+		til_qp_stop(qp, qp->requester.oldest, TIL_WC_RETRY_EXC_ERR);
+		til_qp_raise(qp, TIL_EVENT_QP_FATAL);
+	}
+}

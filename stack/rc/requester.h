@@ -1,0 +1,120 @@
+/*
+ * The side of a queue pair that sends requests and hears responses. PSNs are counted in 64 bits, and cut to 24 only
+ * on the wire. Always: unacked <= next <= unsent <= unassigned.
+ */
+#ifndef TIL_RC_REQUESTER_H
+#define TIL_RC_REQUESTER_H
+
+#include "core/core.h"
+#include "wire/packet.h"
+
+/* With selective repeat, the most PSNs from the oldest that is unacknowledged to the newest sent. */
+#define TIL_SPAN 1024u
+/* How long a selective-repeat responder may put off an ACK that nobody asked for. */
+#define TIL_LAZY_ACK_NS 100000u
+#define TIL_LAZY_ACK_LOSSLESS_NS 5000000u
+
+/* In til_wqe.flags, beside enum til_send_flags: some entry has a real local key, to be checked at each use. */
+#define TIL_WQE_KEYED 0x80u
+
+struct til_atomic_operands {
+	uint64_t swap_or_add, compare;
+};
+
+/* A posted request. Inline data lies in place of @sges; an atomic's operands follow its one entry. */
+struct til_wqe {
+	struct til_wqe *next;
+	uint64_t wr_id;
+	uint64_t first_psn;
+	uint64_t remote_address;
+	uint32_t packets;
+	uint32_t length;
+	uint32_t rkey;
+	uint32_t imm_data;
+	uint8_t opcode;
+	uint8_t flags;
+	uint8_t sge_count;
+	struct til_sge sges[];
+};
+
+struct til_requester {
+	struct til_wqe *oldest, *newest;
+	struct til_wqe *sending; /* Holds @next_psn; NULL when all is sent. */
+	struct til_wqe *spare;   /* Last in, first out, so that a deep queue touches little memory. */
+	uint64_t unacked_psn;
+	uint64_t next_psn;
+	uint64_t unsent_psn;
+	uint64_t unassigned_psn;
+	uint64_t executed_psn;        /* The peer has executed all before it, though responses may be missing. */
+	uint64_t asked_psn;           /* Just past the latest packet that asked for an answer. */
+	uint64_t deadline_ns;         /* For that answer; 0 if none is awaited. */
+	uint64_t patience_ns;         /* From one sign of progress to the deadline. */
+	struct til_scoreboard *board; /* Only while selective repeat has holes to fill. */
+	uint16_t window, ask_every;   /* Packets in flight, and between requests for an ACK. */
+	uint16_t small_window, small_ask_every; /* The same for messages shorter than the path MTU. */
+	uint16_t unasked;
+	uint16_t max_inline;
+	uint8_t max_sge;
+	uint8_t forced_flags;
+	uint8_t open_count; /* READs and atomics that await responses. */
+	bool timing;        /* @timed_psn is measuring the round trip. */
+
+	uint64_t timed_psn, timed_ns;
+	uint64_t progress_ns;
+	uint32_t timeouts; /* Since the last progress. */
+	uint16_t ramp;     /* A limit on the window that starts small after an RNR NAK; 0 for none. */
+	uint8_t backoff;
+	uint8_t retries, rnr_naks; /* Since the last progress. */
+	bool rewound;              /* Since the last progress, so more news of the same loss changes nothing. */
+	bool echo_due;             /* Send a small duplicate, to see whether the path carries anything. */
+	uint8_t open_head;
+	uint8_t max_rd_atomic, retry_cnt, rnr_retry;
+	uint64_t rnr_until_ns;
+	uint64_t ack_timeout_ns;
+	uint64_t stalled_ns, stalled_packets; /* Since when work has waited with tx_packets at this value. */
+	uint32_t stalled_looks;
+	uint64_t open_ends[TIL_MAX_RD_ATOMIC];
+};
+
+static inline uint64_t til_wqe_end(const struct til_wqe *wqe)
+{
+	return wqe->first_psn + wqe->packets;
+}
+
+/* Whether only responses of its own, never an ACK, complete it. */
+static inline bool til_wqe_is_answered(const struct til_wqe *wqe)
+{
+	return wqe->opcode >= TIL_WR_RDMA_READ;
+}
+
+static inline bool til_wqe_is_atomic(const struct til_wqe *wqe)
+{
+	return wqe->opcode > TIL_WR_RDMA_READ;
+}
+
+/* post.c */
+/* False if the completion queue overran. */
+bool til_send_complete(struct til_qp *qp, uint64_t wr_id, enum til_wr_opcode opcode, uint32_t length,
+                       enum til_wc_status status);
+/* Complete every request: @culprit, if any, with @status and the others as flushed. */
+void til_requester_flush(struct til_qp *qp, const struct til_wqe *culprit, enum til_wc_status status);
+
+/* requests.c */
+unsigned til_requester_transmit(struct til_qp *qp, struct til_frame *frames, unsigned n);
+/* Whether the request's local memory may be used. If not, the queue pair fails once the request is the oldest. */
+bool til_wqe_check_keys(struct til_qp *qp, const struct til_wqe *wqe);
+
+/* completer.c */
+void til_requester_receive(struct til_qp *qp, const struct til_packet *packet);
+
+/* retry.c */
+/* Count the wait for an answer from now, or stop counting if none is due. */
+void til_retry_restart_clock(struct til_qp *qp);
+void til_retry_on_progress(struct til_qp *qp);
+/* The peer or its responses showed a loss that only going back can mend. */
+void til_retry_go_back(struct til_qp *qp);
+void til_retry_after_rnr(struct til_qp *qp, uint8_t timer_code);
+/* Act on whatever is due. Returns when to be called again. */
+uint64_t til_retry_on_timer(struct til_qp *qp);
+
+#endif

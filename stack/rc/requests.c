@@ -1,0 +1,281 @@
+/* Turning the send queue into packets. */
+#include "rc/qp.h"
+
+/* Half of the PSN space: any more in flight, and a duplicate would look like a new packet. */
+#define MOST_PSNS_IN_FLIGHT (1u << 23)
+
+bool til_wqe_check_keys(struct til_qp *qp, const struct til_wqe *wqe)
+{
+	unsigned access = til_wqe_is_answered(wqe) ? TIL_ACCESS_LOCAL_WRITE : 0;
+	const struct til_sge *sge = til_sges_find_fault(qp->pd, wqe->sges, wqe->sge_count, access);
+
+	if (sge && wqe == qp->requester.oldest)
+		til_qp_fail(qp, wqe, TIL_WC_LOC_PROT_ERR, "names %u bytes at %p with local key %#x, but %s",
+		            sge->length, sge->address, sge->lkey, til_region_fault(qp->pd, sge->lkey, access));
+	return !sge;
+}
+
+TIL_INLINE uint32_t payload_size(const struct til_qp *qp, const struct til_wqe *wqe, uint64_t psn)
+{
+	return (uint32_t)til_min(wqe->length - ((psn - wqe->first_psn) << qp->mtu_shift), qp->path_mtu);
+}
+
+/* Whether its keys and the pacer let a packet of @wqe leave now. */
+TIL_INLINE bool may_send(struct til_qp *qp, const struct til_wqe *wqe, uint64_t psn)
+{
+	if (til_unlikely(wqe->flags & TIL_WQE_KEYED) && !til_wqe_check_keys(qp, wqe))
+		return false;
+	return til_likely(!qp->paced) ||
+	       til_congestion_admit(qp, til_wqe_is_answered(wqe) ? 0 : payload_size(qp, wqe, psn), true);
+}
+
+static void fill_from_list(struct til_qp *qp, const struct til_wqe *wqe, uint32_t offset, uint32_t size,
+                           struct til_frame *frame, uint8_t *at)
+{
+	if (size && offset + size <= wqe->sges[0].length) {
+		til_qp_fill(qp, frame, at, (const uint8_t *)wqe->sges[0].address + offset, size);
+	} else if (size < TIL_FUSED_COPY_MIN) {
+		til_sges_gather(wqe->sges, offset, at, size);
+		til_frame_seal(&qp->headers, frame, at + size);
+	} else {
+		uint32_t crc = til_frame_crc_of_headers(&qp->headers, frame, at);
+
+		til_frame_seal_from(frame, at + size, til_sges_gather_crc(wqe->sges, offset, at, size, crc));
+	}
+}
+
+/* The packet of a SEND or WRITE that has @psn. */
+TIL_INLINE void build_data(struct til_qp *qp, const struct til_wqe *wqe, uint64_t psn, bool ask,
+                           struct til_frame *frame)
+{
+	static const uint8_t opcodes[][2][2] = {
+	        /* By whether the packet is the first, and whether it is the last. */
+	        [TIL_WR_RDMA_WRITE] = {{TIL_OP_WRITE_MIDDLE, TIL_OP_WRITE_LAST},
+	                               {TIL_OP_WRITE_FIRST, TIL_OP_WRITE_ONLY}},
+	        [TIL_WR_RDMA_WRITE_WITH_IMM] = {{TIL_OP_WRITE_MIDDLE, TIL_OP_WRITE_LAST_IMM},
+	                                        {TIL_OP_WRITE_FIRST, TIL_OP_WRITE_ONLY_IMM}},
+	        [TIL_WR_SEND] = {{TIL_OP_SEND_MIDDLE, TIL_OP_SEND_LAST}, {TIL_OP_SEND_FIRST, TIL_OP_SEND_ONLY}},
+	        [TIL_WR_SEND_WITH_IMM] = {{TIL_OP_SEND_MIDDLE, TIL_OP_SEND_LAST_IMM},
+	                                  {TIL_OP_SEND_FIRST, TIL_OP_SEND_ONLY_IMM}},
+	};
+	uint32_t offset = (uint32_t)(psn - wqe->first_psn) << qp->mtu_shift, size = payload_size(qp, wqe, psn);
+	bool first = !offset, last = psn + 1 == til_wqe_end(wqe);
+	uint8_t opcode = opcodes[wqe->opcode][first][last];
+	struct til_opcode_info info = til_opcodes[opcode];
+	bool solicited = wqe->flags & TIL_SEND_SOLICITED && last && wqe->opcode != TIL_WR_RDMA_WRITE;
+	uint8_t *at =
+	        til_frame_begin(&qp->headers, frame, opcode, solicited ? TIL_BTH_SOLICITED : 0,
+	                        (psn & TIL_24_BITS) | (ask ? TIL_BTH_ACK_REQUEST : 0), info.extension_size + size);
+
+	if (info.extension_size) {
+		if (first && info.traits & TIL_IS_WRITE)
+			*(struct til_reth *)at = (struct til_reth){htobe64(wqe->remote_address), htobe32(wqe->rkey),
+			                                           htobe32(wqe->length)};
+		at += info.extension_size;
+		if (info.traits & TIL_HAS_IMM)
+			til_store32(at - 4, wqe->imm_data);
+	}
+	qp->counters.tx_bytes += size;
+	if (wqe->flags & TIL_SEND_INLINE)
+		til_frame_fill(&qp->headers, frame, at, (const uint8_t *)wqe->sges + offset, size);
+	else
+		fill_from_list(qp, wqe, offset, size, frame, at);
+}
+
+static void build_with_reth(struct til_qp *qp, uint8_t opcode, uint64_t psn, struct til_reth reth,
+                            struct til_frame *frame)
+{
+	uint8_t *at = til_frame_begin(&qp->headers, frame, opcode, 0, (psn & TIL_24_BITS) | TIL_BTH_ACK_REQUEST,
+	                              sizeof(reth));
+
+	*(struct til_reth *)at = reth;
+	til_frame_seal(&qp->headers, frame, at + sizeof(reth));
+}
+
+static void build_atomic(struct til_qp *qp, const struct til_wqe *wqe, struct til_frame *frame)
+{
+	uint8_t opcode = wqe->opcode == TIL_WR_ATOMIC_CMP_AND_SWP ? TIL_OP_COMPARE_SWAP : TIL_OP_FETCH_ADD;
+	uint8_t *at =
+	        til_frame_begin(&qp->headers, frame, opcode, 0, (wqe->first_psn & TIL_24_BITS) | TIL_BTH_ACK_REQUEST,
+	                        sizeof(struct til_atomic_eth));
+	struct til_atomic_operands operands;
+
+	memcpy(&operands, &wqe->sges[1], sizeof(operands));
+	*(struct til_atomic_eth *)at =
+	        (struct til_atomic_eth){htobe64(wqe->remote_address), htobe32(wqe->rkey), htobe64(operands.swap_or_add),
+	                                htobe64(operands.compare)};
+	til_frame_seal(&qp->headers, frame, at + sizeof(struct til_atomic_eth));
+}
+
+/* The request for @count responses from @psn on. */
+static void build_question(struct til_qp *qp, const struct til_wqe *wqe, uint64_t psn, uint32_t count,
+                           struct til_frame *frame)
+{
+	uint64_t offset = (psn - wqe->first_psn) << qp->mtu_shift;
+	uint32_t length = (uint32_t)til_min(wqe->length - offset, (uint64_t)count << qp->mtu_shift);
+
+	if (til_wqe_is_atomic(wqe))
+		build_atomic(qp, wqe, frame);
+	else
+		build_with_reth(
+		        qp, TIL_OP_READ_REQUEST, psn,
+		        (struct til_reth){htobe64(wqe->remote_address + offset), htobe32(wqe->rkey), htobe32(length)},
+		        frame);
+}
+
+TIL_INLINE uint64_t in_flight(const struct til_requester *requester)
+{
+	return requester->next_psn - requester->unacked_psn -
+	       (til_unlikely(requester->board) ? requester->board->landed : 0);
+}
+
+/* Account for a packet that took @count PSNs from next_psn on. */
+TIL_INLINE void note_sent(struct til_qp *qp, const struct til_wqe *wqe, uint32_t count, bool asked)
+{
+	struct til_requester *requester = &qp->requester;
+	uint64_t psn = requester->next_psn;
+	bool is_new = psn >= requester->unsent_psn;
+
+	requester->next_psn = psn + count;
+	if (til_likely(is_new))
+		requester->unsent_psn = psn + count;
+	else
+		qp->counters.roce_adp_retrans++;
+	if (psn + count == til_wqe_end(wqe))
+		requester->sending = wqe->next;
+	requester->unasked++;
+	if (asked) {
+		requester->unasked = 0;
+		requester->asked_psn = psn + count;
+		if (!requester->timing && is_new && qp->selective && !qp->point_to_point) {
+			requester->timing = true;
+			requester->timed_psn = psn;
+			requester->timed_ns = qp->stack->now_ns;
+		}
+	}
+	if (til_unlikely(!requester->deadline_ns))
+		til_retry_restart_clock(qp);
+}
+
+/*
+ * How many PSNs the next request of a READ or atomic takes; 0 if it must wait. A tillite peer is asked for a long
+ * READ in parts, which puts its responses under this end's window.
+ */
+static uint32_t question_size(struct til_qp *qp, const struct til_wqe *wqe, uint64_t room)
+{
+	const struct til_requester *requester = &qp->requester;
+	uint64_t psn = requester->next_psn, span = psn - requester->unacked_psn, left = til_wqe_end(wqe) - psn;
+
+	if (psn < requester->unsent_psn)
+		return (uint32_t)til_min(left, requester->unsent_psn - psn);
+	if (requester->open_count >= requester->max_rd_atomic)
+		return 0;
+	if (!qp->selective)
+		return span + left <= MOST_PSNS_IN_FLIGHT ? (uint32_t)left : 0;
+	room = til_min(room, TIL_SPAN - span);
+	qp->congestion.limited |= room < left;
+	return room >= til_min(left, requester->window / 4u) ? (uint32_t)til_min(left, room) : 0;
+}
+
+static bool send_question(struct til_qp *qp, const struct til_wqe *wqe, uint64_t room, struct til_frame *frame)
+{
+	struct til_requester *requester = &qp->requester;
+	uint64_t psn = requester->next_psn;
+	uint32_t count = question_size(qp, wqe, room);
+
+	if (!count || !may_send(qp, wqe, psn))
+		return false;
+	if (psn >= requester->unsent_psn)
+		requester->open_ends[(requester->open_head + requester->open_count++) % TIL_MAX_RD_ATOMIC] =
+		        psn + count;
+	build_question(qp, wqe, psn, count, frame);
+	note_sent(qp, wqe, count, true);
+	return true;
+}
+
+TIL_INLINE bool send_next(struct til_qp *qp, const struct til_wqe *wqe, struct til_frame *frame)
+{
+	struct til_requester *requester = &qp->requester;
+	uint64_t psn = requester->next_psn, flight = in_flight(requester);
+	bool small = wqe->length < qp->path_mtu;
+	uint32_t window = small ? requester->small_window : requester->window;
+
+	if (til_unlikely(flight >= window || psn - requester->unacked_psn >= TIL_SPAN)) {
+		qp->congestion.limited = true;
+		return false;
+	}
+	if (til_unlikely(wqe->flags & TIL_SEND_FENCE) && requester->open_count &&
+	    wqe->first_psn == requester->unsent_psn)
+		return false;
+	if (til_unlikely(til_wqe_is_answered(wqe)))
+		return send_question(qp, wqe, window - flight, frame);
+	if (!may_send(qp, wqe, psn))
+		return false;
+
+	bool ask = requester->unasked + 1 >= (small ? requester->small_ask_every : requester->ask_every);
+
+	ask |= (wqe->flags & TIL_SEND_SIGNALED || !qp->selective) && psn + 1 == til_wqe_end(wqe);
+	ask |= flight + 1 >= window && requester->asked_psn <= requester->unacked_psn;
+	build_data(qp, wqe, psn, ask, frame);
+	note_sent(qp, wqe, 1, ask);
+	return true;
+}
+
+static unsigned resend_lost(struct til_qp *qp, struct til_frame *frames, unsigned n)
+{
+	struct til_requester *requester = &qp->requester;
+	struct til_scoreboard *board = requester->board;
+	const struct til_wqe *wqe = requester->oldest;
+	uint64_t psn = requester->unacked_psn;
+	unsigned made = 0;
+
+	for (; made < n && board->lost; made++) {
+		psn = til_scoreboard_next_lost(board, psn);
+		while (psn >= til_wqe_end(wqe))
+			wqe = wqe->next;
+		if (!board->probes && psn != requester->unacked_psn && in_flight(requester) >= requester->window)
+			break;
+		if (!may_send(qp, wqe, psn))
+			break;
+		uint32_t count = til_wqe_is_answered(wqe) ? til_scoreboard_lost_run(board, psn, til_wqe_end(wqe)) : 1;
+
+		if (til_wqe_is_answered(wqe))
+			build_question(qp, wqe, psn, count, &frames[made]);
+		else
+			build_data(qp, wqe, psn, true, &frames[made]);
+		til_scoreboard_resent(qp, psn, count);
+		qp->counters.roce_adp_retrans++;
+	}
+	return made;
+}
+
+/* An empty WRITE with a PSN already acknowledged: any responder answers it, and none executes it. */
+static void build_echo(struct til_qp *qp, struct til_frame *frame)
+{
+	qp->requester.echo_due = false;
+	build_with_reth(qp, TIL_OP_WRITE_ONLY, qp->requester.unacked_psn - 1, (struct til_reth){0}, frame);
+}
+
+__attribute__((noinline)) static unsigned send_repairs(struct til_qp *qp, struct til_frame *frames, unsigned n)
+{
+	unsigned made = 0;
+
+	if (n && qp->requester.echo_due)
+		build_echo(qp, &frames[made++]);
+	return qp->requester.board ? made + resend_lost(qp, frames + made, n - made) : made;
+}
+
+unsigned til_requester_transmit(struct til_qp *qp, struct til_frame *frames, unsigned n)
+{
+	struct til_requester *requester = &qp->requester;
+	unsigned made = 0;
+
+	if (til_unlikely(requester->board || requester->echo_due)) {
+		made = send_repairs(qp, frames, n);
+		if (requester->board && requester->board->lost)
+			return made;
+	}
+	while (made < n && requester->sending && send_next(qp, requester->sending, &frames[made]))
+		made++;
+	return made;
+}

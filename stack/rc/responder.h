@@ -1,0 +1,79 @@
+/* The side of a queue pair that executes the peer's requests and answers them. PSNs are counted in 64 bits. */
+#ifndef TIL_RC_RESPONDER_H
+#define TIL_RC_RESPONDER_H
+
+#include "rc/hold.h"
+
+/* Responses that are still to be sent for one READ or atomic. */
+struct til_answer {
+	uint64_t psn;
+	uint64_t address; /* Or an atomic's result. */
+	uint32_t length;
+	uint32_t rkey;
+	uint32_t msn;
+	bool atomic, begun, replay;
+};
+
+struct til_answers {
+	struct til_answer waiting[3 * TIL_MAX_RD_ATOMIC]; /* In PSN order. Replays may take two thirds. */
+	struct {
+		uint64_t psn, result;
+	} atomics[TIL_MAX_RD_ATOMIC];
+	unsigned atomic_count;
+};
+
+struct til_responder {
+	uint64_t expected_psn;
+	uint64_t
+	        ackable_psn; /* The newest of a SEND or WRITE: Linux takes a READ's in a plain ACK as its completion. */
+	uint64_t lazy_ack_ns; /* When to send an ACK that nobody asked for; 0 if none is owed. */
+	uint64_t address;     /* Of the open WRITE's next byte. */
+	uint32_t msn;
+	uint32_t done, left; /* Bytes of the open message; @left only of a WRITE. */
+	uint32_t rkey;
+	uint8_t open;            /* TIL_IS_SEND, TIL_IS_WRITE or 0. */
+	uint8_t answers_waiting; /* No ACK may overtake them. */
+	bool ack_owed;
+	bool disturbed; /* A gap, a refusal or a failure keeps packets off the fast path. */
+	bool silent;    /* A NAK has asked for @expected_psn, so later packets draw nothing. */
+	bool has_receive;
+	uint8_t nak;     /* The syndrome that the owed ACK bears, if it is a NAK. */
+	uint8_t refusal; /* That of a fatal NAK, for @refused_psn. */
+
+	uint8_t access, max_dest_rd_atomic, min_rnr_timer;
+	uint64_t refused_psn;
+	uint64_t seen_psn; /* Just past the newest packet that arrived ahead of @expected_psn. */
+	struct til_hold hold;
+	struct til_answers *answers; /* Made for the first READ or atomic. */
+};
+
+/* responder.c */
+void til_responder_receive(struct til_qp *qp, struct til_link *link, const struct til_packet *packet);
+/* Fail the connection with a NAK for @psn, once earlier responses have left. Returns false. */
+bool til_responder_refuse(struct til_qp *qp, uint64_t psn, enum til_syndrome syndrome, const char *format, ...)
+        TIL_PRINTF(4, 5) TIL_COLD;
+/* Whether the connection and the region allow a request. Refuses it if not. */
+struct til_region *til_responder_authorize(struct til_qp *qp, const char *operation, uint32_t rkey, uint64_t address,
+                                           uint64_t length, unsigned access);
+
+/* answers.c: READs and atomics. The first two return whether the request was executed. */
+bool til_answer_read(struct til_qp *qp, const struct til_packet *packet);
+bool til_answer_atomic(struct til_qp *qp, const struct til_packet *packet);
+void til_answer_again(struct til_qp *qp, const struct til_packet *packet, uint64_t psn);
+unsigned til_responder_transmit(struct til_qp *qp, struct til_frame *frames, unsigned n);
+/* How many PSNs a request takes. */
+uint32_t til_request_span(const struct til_qp *qp, const struct til_packet *packet);
+
+/* acks.c */
+/* Returns how many frames it made, 0 or 1. */
+unsigned til_responder_transmit_ack(struct til_qp *qp, struct til_frame *frame);
+/* Queue an ACK or NAK that does not depend on the queue pair living on. */
+void til_responder_send_now(struct til_qp *qp, uint8_t syndrome, uint64_t psn);
+/* Acknowledge what was executed, before the queue pair stops. */
+void til_responder_settle(struct til_qp *qp);
+/* Send the fatal NAK and fail. */
+void til_responder_conclude_refusal(struct til_qp *qp);
+/* A request reached a queue pair that is not ready or has failed. A tillite peer may have missed why. */
+void til_responder_repeat_refusal(struct til_qp *qp);
+
+#endif

@@ -1,0 +1,234 @@
+/* The requester's clocks: when to send again, and when to give up. */
+#include "rc/qp.h"
+
+enum {
+	UNLIMITED_RNR = 7,
+	LONGEST_BACKOFF_NS = 250000000,
+	LONGEST_RNR_BACKOFF_NS = 1000000,
+	MOST_DOUBLINGS = 16,
+	/* So many timeouts in a row are more than a loss or two. */
+	SUSPICIOUS_TIMEOUTS = 3,
+	/* No link drops a frame with so small a payload for its size. */
+	HARMLESS_PAYLOAD = 128,
+};
+
+static uint64_t selective_patience(const struct til_qp *qp)
+{
+	const struct til_requester *requester = &qp->requester;
+	uint64_t longest = til_min(LONGEST_BACKOFF_NS, qp->stack->options.peer_timeout_ns / 8 + 1);
+	uint64_t patience = til_min(requester->patience_ns << requester->backoff, longest);
+
+	return requester->asked_psn > requester->unacked_psn ? patience : patience + TIL_LAZY_ACK_NS;
+}
+
+void til_retry_restart_clock(struct til_qp *qp)
+{
+	struct til_requester *requester = &qp->requester;
+	uint64_t now_ns = qp->stack->now_ns;
+
+	if (!requester->timeouts)
+		requester->progress_ns = now_ns;
+	/* A plain responder answers only when asked. */
+	if ((qp->selective ? requester->next_psn : requester->asked_psn) <= requester->unacked_psn) {
+		requester->deadline_ns = 0;
+		return;
+	}
+	requester->deadline_ns = now_ns + (qp->selective ? selective_patience(qp) : requester->patience_ns);
+	til_qp_remind(qp, requester->deadline_ns);
+}
+
+void til_retry_on_progress(struct til_qp *qp)
+{
+	struct til_requester *requester = &qp->requester;
+
+	requester->timeouts = requester->retries = requester->rnr_naks = 0;
+	requester->rewound = requester->echo_due = false;
+	if (til_unlikely(requester->ramp)) {
+		requester->ramp = requester->ramp < TIL_SPAN ? 2 * requester->ramp : 0;
+		til_congestion_apply(qp);
+	}
+	til_retry_restart_clock(qp);
+	if (requester->oldest && !requester->deadline_ns)
+		til_qp_remind(qp, qp->stack->now_ns + TIL_WATCH_NS);
+}
+
+static void rewind_to_unacked(struct til_qp *qp)
+{
+	struct til_requester *requester = &qp->requester;
+
+	til_scoreboard_drop(qp);
+	requester->next_psn = requester->asked_psn = requester->unacked_psn;
+	requester->sending = requester->oldest;
+	requester->unasked = 0;
+	requester->timing = false;
+	requester->rewound = true;
+	requester->deadline_ns = 0;
+	til_qp_remind(qp, qp->stack->now_ns + TIL_WATCH_NS);
+}
+
+/* The payload of the packet, or of the response, that the requester is stuck on. */
+static uint32_t stuck_payload(const struct til_qp *qp)
+{
+	const struct til_wqe *wqe = qp->requester.oldest;
+
+	return (uint32_t)til_min(wqe->length - ((qp->requester.unacked_psn - wqe->first_psn) << qp->mtu_shift),
+	                         qp->path_mtu);
+}
+
+static void give_up(struct til_qp *qp, uint64_t since_ns)
+{
+	const struct til_requester *requester = &qp->requester;
+	const struct til_wqe *wqe = requester->oldest;
+	double seconds = (double)(qp->stack->now_ns - since_ns) / 1e9;
+	bool peer_answers = qp->established && qp->heard_ns > since_ns + (qp->stack->now_ns - since_ns) / 2;
+
+	qp->counters.req_transport_retries_exceeded++;
+	if (!qp->link)
+		til_qp_fail(qp, wqe, TIL_WC_RETRY_EXC_ERR, "waited %.3g s, and no link to the peer is up", seconds);
+	else if (!qp->routed)
+		til_qp_fail(qp, wqe, TIL_WC_RETRY_EXC_ERR,
+		            "waited %.3g s, and the next hop does not answer address resolution", seconds);
+	else if (!requester->timeouts && !requester->retries)
+		til_qp_fail(qp, wqe, TIL_WC_RETRY_EXC_ERR, "waited %.3g s, and the link takes no frames", seconds);
+	else if (peer_answers && requester->timeouts > 1 && stuck_payload(qp) > HARMLESS_PAYLOAD)
+		til_qp_fail(qp, wqe, TIL_WC_RETRY_EXC_ERR,
+		            "got nowhere in %.3g s though small frames are answered, so the path drops large frames "
+		            "(raise every hop's MTU to %u, or lower the path MTU of %u)",
+		            seconds, til_ip_packet_size(qp->stack->ipv4, qp->path_mtu), qp->path_mtu);
+	else
+		til_qp_fail(qp, wqe, TIL_WC_RETRY_EXC_ERR,
+		            "was not acknowledged in %.3g s and %u tries (is the peer running, and UDP port %u open?)",
+		            seconds, qp->selective ? requester->timeouts : requester->retries + 1u, qp->peer.udp_port);
+}
+
+static void spend_retry(struct til_qp *qp)
+{
+	struct til_requester *requester = &qp->requester;
+
+	if (requester->retries == requester->retry_cnt) {
+		give_up(qp, requester->progress_ns);
+		return;
+	}
+	requester->retries++;
+	rewind_to_unacked(qp);
+}
+
+void til_retry_go_back(struct til_qp *qp)
+{
+	if (!qp->requester.rewound)
+		spend_retry(qp);
+}
+
+static uint64_t rnr_wait_ns(uint8_t code)
+{
+	if (code < 2)
+		return code ? 10000 : 655360000;
+	return (uint64_t)(code & 1 ? 30000 : 20000) << (code / 2 - 1);
+}
+
+/* The window reopens from one packet, so that a slow receiver is not sent the whole queue over and over. */
+void til_retry_after_rnr(struct til_qp *qp, uint8_t timer_code)
+{
+	struct til_requester *requester = &qp->requester;
+	uint64_t wait_ns = rnr_wait_ns(timer_code);
+
+	if (requester->rnr_until_ns)
+		return;
+	if (requester->rnr_retry != UNLIMITED_RNR && requester->rnr_naks == requester->rnr_retry) {
+		qp->counters.req_rnr_retries_exceeded++;
+		til_qp_fail(qp, requester->oldest, TIL_WC_RNR_RETRY_EXC_ERR,
+		            "found no receive posted at the peer in %u tries", requester->rnr_naks + 1u);
+		return;
+	}
+	wait_ns = til_max(wait_ns, til_min(wait_ns << requester->rnr_naks, LONGEST_RNR_BACKOFF_NS));
+	if (requester->rnr_naks < MOST_DOUBLINGS)
+		requester->rnr_naks++;
+	rewind_to_unacked(qp);
+	requester->timeouts = requester->retries = requester->backoff = 0;
+	requester->stalled_ns = 0;
+	requester->ramp = 1;
+	requester->rnr_until_ns = qp->stack->now_ns + wait_ns;
+	til_congestion_apply(qp);
+	til_qp_remind(qp, requester->rnr_until_ns);
+}
+
+/* Elapsed time alone is no proof: this process may be the one that stood still. */
+static void probe_or_give_up(struct til_qp *qp)
+{
+	struct til_requester *requester = &qp->requester;
+
+	if (requester->timeouts > SUSPICIOUS_TIMEOUTS &&
+	    qp->stack->now_ns - requester->progress_ns >= qp->stack->options.peer_timeout_ns) {
+		give_up(qp, requester->progress_ns);
+		return;
+	}
+	qp->counters.tail_loss_probes++;
+	til_congestion_on_loss(qp, requester->unacked_psn, 1);
+	til_scoreboard_probe(qp);
+	requester->timing = false;
+	requester->asked_psn = requester->next_psn;
+	/* It stays until a round trip is measured, and the next packet asks for that. */
+	if (requester->backoff < MOST_DOUBLINGS && !qp->point_to_point)
+		requester->backoff++;
+	til_congestion_apply(qp);
+	til_retry_restart_clock(qp);
+}
+
+static void on_timeout(struct til_qp *qp)
+{
+	struct til_requester *requester = &qp->requester;
+
+	qp->counters.local_ack_timeout_err++;
+	requester->timeouts++;
+	if (qp->selective)
+		probe_or_give_up(qp);
+	else
+		spend_retry(qp);
+	if (qp->state != TIL_QP_RTS)
+		return;
+	requester->echo_due = stuck_payload(qp) > HARMLESS_PAYLOAD &&
+	                      (requester->timeouts >= SUSPICIOUS_TIMEOUTS ||
+	                       (!qp->selective && requester->retries == requester->retry_cnt));
+	if (requester->timeouts % SUSPICIOUS_TIMEOUTS == 0)
+		til_path_doubt(qp);
+	til_qp_wake(qp);
+}
+
+/* Work waits and no answer is due: the link may be gone, unresolved or stuck. */
+static void watch_for_stall(struct til_qp *qp)
+{
+	struct til_requester *requester = &qp->requester;
+	uint64_t now_ns = qp->stack->now_ns;
+
+	if (!requester->stalled_ns || requester->stalled_packets != qp->counters.tx_packets) {
+		requester->stalled_ns = now_ns;
+		requester->stalled_packets = qp->counters.tx_packets;
+		requester->stalled_looks = 0;
+	}
+	if (++requester->stalled_looks > SUSPICIOUS_TIMEOUTS &&
+	    now_ns - requester->stalled_ns >= qp->stack->options.peer_timeout_ns)
+		give_up(qp, requester->stalled_ns);
+	else if (!qp->routed)
+		til_path_doubt(qp);
+}
+
+uint64_t til_retry_on_timer(struct til_qp *qp)
+{
+	struct til_requester *requester = &qp->requester;
+	uint64_t now_ns = qp->stack->now_ns;
+
+	if (requester->rnr_until_ns > now_ns)
+		return requester->rnr_until_ns;
+	if (requester->rnr_until_ns) {
+		requester->rnr_until_ns = 0;
+		til_congestion_apply(qp);
+		til_qp_wake(qp);
+	}
+	if (requester->deadline_ns && requester->deadline_ns <= now_ns)
+		on_timeout(qp);
+	else if (!requester->deadline_ns && requester->oldest)
+		watch_for_stall(qp);
+	if (requester->deadline_ns)
+		return requester->deadline_ns;
+	return requester->oldest ? now_ns + TIL_WATCH_NS : TIL_NEVER;
+}
