@@ -1,5 +1,7 @@
 /* The requester's clocks: when to send again, and when to give up. */
+#include "core/hooks.h"
 #include "rc/qp.h"
+#include <stdio.h>
 
 enum {
 	UNLIMITED_RNR = 7,
@@ -75,30 +77,44 @@ static uint32_t stuck_payload(const struct til_qp *qp)
 	                         qp->path_mtu);
 }
 
-static void give_up(struct til_qp *qp, uint64_t since_ns)
+static bool only_small_frames_pass(const struct til_qp *qp, uint64_t since_ns)
 {
-	const struct til_requester *requester = &qp->requester;
-	const struct til_wqe *wqe = requester->oldest;
-	double seconds = (double)(qp->stack->now_ns - since_ns) / 1e9;
 	bool peer_answers = qp->established && qp->heard_ns > since_ns + (qp->stack->now_ns - since_ns) / 2;
 
-	qp->counters.req_transport_retries_exceeded++;
+	return peer_answers && qp->requester.timeouts > 1 && stuck_payload(qp) > HARMLESS_PAYLOAD;
+}
+
+static void explain_silence(struct til_qp *qp, uint64_t since_ns, char *text, size_t size)
+{
+	const struct til_requester *requester = &qp->requester;
+	uint32_t path_mtu = stuck_payload(qp) > HARMLESS_PAYLOAD ? qp->path_mtu : 0;
+
 	if (!qp->link)
-		til_qp_fail(qp, wqe, TIL_WC_RETRY_EXC_ERR, "waited %.3g s, and no link to the peer is up", seconds);
+		snprintf(text, size, "no link to the peer is up");
+	else if (!qp->point_to_point && til_net_explain(qp->stack, &qp->peer, path_mtu, text, size))
+		return;
 	else if (!qp->routed)
-		til_qp_fail(qp, wqe, TIL_WC_RETRY_EXC_ERR,
-		            "waited %.3g s, and the next hop does not answer address resolution", seconds);
+		snprintf(text, size, "the next hop does not answer address resolution");
 	else if (!requester->timeouts && !requester->retries)
-		til_qp_fail(qp, wqe, TIL_WC_RETRY_EXC_ERR, "waited %.3g s, and the link takes no frames", seconds);
-	else if (peer_answers && requester->timeouts > 1 && stuck_payload(qp) > HARMLESS_PAYLOAD)
-		til_qp_fail(qp, wqe, TIL_WC_RETRY_EXC_ERR,
-		            "got nowhere in %.3g s though small frames are answered, so the path drops large frames "
-		            "(raise every hop's MTU to %u, or lower the path MTU of %u)",
-		            seconds, til_ip_packet_size(qp->stack->ipv4, qp->path_mtu), qp->path_mtu);
+		snprintf(text, size, "the link takes no frames");
+	else if (only_small_frames_pass(qp, since_ns))
+		snprintf(text, size,
+		         "small frames are answered, so the path drops large frames (raise every hop's MTU to %u, or "
+		         "lower the path MTU of %u)",
+		         til_ip_packet_size(qp->stack->ipv4, qp->path_mtu), qp->path_mtu);
 	else
-		til_qp_fail(qp, wqe, TIL_WC_RETRY_EXC_ERR,
-		            "was not acknowledged in %.3g s and %u tries (is the peer running, and UDP port %u open?)",
-		            seconds, qp->selective ? requester->timeouts : requester->retries + 1u, qp->peer.udp_port);
+		snprintf(text, size, "it was sent %u times (is the peer running, and UDP port %u open?)",
+		         qp->selective ? requester->timeouts : requester->retries + 1u, qp->peer.udp_port);
+}
+
+static void give_up(struct til_qp *qp, uint64_t since_ns)
+{
+	char explanation[TIL_ERROR_MAX / 2];
+
+	explain_silence(qp, since_ns, explanation, sizeof(explanation));
+	qp->counters.req_transport_retries_exceeded++;
+	til_qp_fail(qp, qp->requester.oldest, TIL_WC_RETRY_EXC_ERR, "was not acknowledged in %.3g s: %s",
+	            (double)(qp->stack->now_ns - since_ns) / 1e9, explanation);
 }
 
 static void spend_retry(struct til_qp *qp)

@@ -6,7 +6,8 @@
 #include "wire/headers.h"
 #include <tillite/stack.h>
 
-/* From this size on, a payload's copy is fused with its CRC. Below it one pass over the whole frame is quicker. */
+/* From this size on, a gathered payload's copy is fused with its CRC. Below it one pass over the whole frame is
+ * quicker. */
 #define TIL_FUSED_COPY_MIN 320
 
 struct til_flow {
@@ -98,14 +99,19 @@ static inline uint8_t *til_frame_begin(const struct til_template *shared, struct
 	return (uint8_t *)(bth + 1);
 }
 
-/* Pad a frame that is written up to @end, and add its ICRC. */
-static inline void til_frame_seal(const struct til_template *shared, struct til_frame *frame, uint8_t *end)
+/* Copy the payload to @at, pad it and add the ICRC, which is of the copy even if @payload is changing. */
+static inline void til_frame_fill(const struct til_template *shared, struct til_frame *frame, const uint8_t *at,
+                                  const void *payload, uint32_t size)
 {
 	uint8_t *ip = frame->data + shared->ip_at;
-	uint8_t *icrc = frame->data + frame->length - TIL_ICRC_SIZE;
 
-	til_store32(end, 0);
-	til_store32(icrc, htole32(til_icrc(ip, (size_t)(icrc - ip))));
+	til_icrc_seal(ip, (size_t)(at - ip), payload, size);
+}
+
+/* The same for a frame that is written up to @end. */
+static inline void til_frame_seal(const struct til_template *shared, struct til_frame *frame, const uint8_t *end)
+{
+	til_frame_fill(shared, frame, end, NULL, 0);
 }
 
 /* The raw CRC state after the headers, which end at @end, for til_crc32_copy() to go on from. */
@@ -127,20 +133,6 @@ static inline void til_frame_seal_from(struct til_frame *frame, uint8_t *end, ui
 		crc = til_crc32(crc, end, (size_t)(icrc - end));
 	}
 	til_store32(icrc, htole32(~crc));
-}
-
-/* Copy the payload to @at and seal the frame. The ICRC is of the copy, even if @payload is changing. */
-static inline void til_frame_fill(const struct til_template *shared, struct til_frame *frame, uint8_t *at,
-                                  const void *payload, uint32_t size)
-{
-	if (size < TIL_FUSED_COPY_MIN) {
-		til_copy(at, payload, size);
-		til_frame_seal(shared, frame, at + size);
-		return;
-	}
-	uint32_t crc = til_frame_crc_of_headers(shared, frame, at);
-
-	til_frame_seal_from(frame, at + size, til_crc32_copy(crc, at, payload, size));
 }
 
 /* Seal a frame whose payload, a multiple of 4 bytes that belongs at @at, stays where it is. */
