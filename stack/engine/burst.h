@@ -59,7 +59,7 @@ static inline void burst_send(struct til_lcore *lcore, unsigned link, const stru
 		rte_eth_tx_burst(lcore->local_port, lcore->index, lcore->local.tx, (uint16_t)n);
 	}
 	for (unsigned i = 0; i < n; i++)
-		traffic->bytes += frames[i].length;
+		traffic->bytes += frames[i].length + frames[i].external_length;
 	traffic->packets += n;
 }
 

@@ -26,7 +26,7 @@ int eal_start(const struct til_settings *settings, const struct eal_needs *needs
 int eal_add_port(const char *prefix, const char *device, uint16_t *port);
 /* Take the next unused port of those that eal-args made. @retval -ENODEV There is none. */
 int eal_take_port(uint16_t *port);
-/* Stop and close the port, and remove its device so that it can be added or taken again. */
+/* Close the port, which has stopped, and remove its device so that it can be added or taken again. */
 void eal_remove_port(uint16_t port);
 /* Buffers come back out in the order that keeps them in the cache. @return NULL with a sentence. */
 struct rte_mempool *eal_create_pool(unsigned count, unsigned data_room, int numa_node);

@@ -78,7 +78,6 @@ void eal_remove_port(uint16_t port)
 	bool taken = uses[port] == PORT_TAKEN;
 
 	uses[port] = PORT_UNUSED;
-	rte_eth_dev_stop(port);
 	rte_eth_dev_close(port);
 	if (rte_eth_find_next_of(0, info.device) < RTE_MAX_ETHPORTS)
 		return; /* The device has another port. */

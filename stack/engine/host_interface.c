@@ -145,6 +145,7 @@ static int add_device(const char *sysfs, const char *name, struct til_interface 
 
 	*device = (struct til_device){.numa_node = -1, .index = netdev.index, .up = host_device_is_usable(sysfs, name)};
 	snprintf(device->name, sizeof(device->name), "%s", name);
+	device->mtu = netdev.mtu;
 	memcpy(device->mac, netdev.mac, sizeof(device->mac));
 	if (netdev.in_sysfs)
 		read_hardware(sysfs, device);

@@ -12,6 +12,12 @@ enum {
 	BLOCKED_RETRY_NS = 50000
 };
 
+static void note_failure(void *lcore)
+{
+	if (((struct til_lcore *)lcore)->tap)
+		tap_connection_failed(((struct til_lcore *)lcore)->tap);
+}
+
 static int create_stack(struct til_lcore *lcore)
 {
 	const struct til_settings *settings = lcore->engine->settings;
@@ -24,6 +30,8 @@ static int create_stack(struct til_lcore *lcore)
 	        .no_ecn = !til_settings_number(settings, "ecn"),
 	        .plain_rc = til_settings_number(settings, "plain-rc"),
 	        .peer_timeout_ns = (uint64_t)til_settings_number(settings, "peer-timeout"),
+	        .on_failure = note_failure,
+	        .failure_context = lcore,
 	};
 
 	if (getrandom(&options.seed, sizeof(options.seed), 0) != sizeof(options.seed))
@@ -63,6 +71,7 @@ void lcore_destroy(struct til_lcore *lcore)
 {
 	if (!lcore)
 		return;
+	lcore->tap = NULL; /* The inspector has closed. */
 	if (lcore->stack)
 		til_stack_destroy(lcore->stack);
 	guest_close(&lcore->core_claim);

@@ -35,7 +35,11 @@ static void update_wire(struct til_lcore *lcore, unsigned link)
 		return;
 	lcore->wires_up ^= link_bit(link);
 	if (lcore->wires_up & link_bit(link)) {
-		tell_stack(lcore, link, &wire->link);
+		struct til_link_options options = wire->link;
+
+		options.reads_in_place = wire->gathers ? zero_copy_reads_in_place : NULL;
+		options.context = lcore;
+		tell_stack(lcore, link, &options);
 		return;
 	}
 	wire_queue_discard(lcore->wires[link]);

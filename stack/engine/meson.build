@@ -35,6 +35,7 @@ engine_sources += files(
   'wire.c',
   'wire_flows.c',
   'wire_queue.c',
+  'zero_copy.c',
 )
 
 # DPDK's headers are not warning-free, so they count as the system's.

@@ -109,8 +109,10 @@ static void give_ports_to_lcores(struct til_engine *engine)
 
 		lcore->local_port = engine->local.id;
 		lcore->wire_count = engine->wire_count;
-		for (unsigned link = 0; link < engine->wire_count; link++)
+		for (unsigned link = 0; link < engine->wire_count; link++) {
 			lcore->wires[link] = &engine->wires[link].queues[index];
+			lcore->wires[link]->zero_copy = &engine->zero_copy;
+		}
 		lcore_attend(lcore);
 	}
 }
@@ -161,6 +163,9 @@ int ports_open(struct til_engine *engine)
 void ports_close(struct til_engine *engine)
 {
 	eal_lock();
+	for (unsigned link = 0; link < engine->wire_count; link++)
+		wire_stop(&engine->wires[link]);
+	zero_copy_close(engine);
 	for (unsigned link = 0; link < engine->wire_count; link++)
 		wire_close(&engine->wires[link]);
 	shm_port_close(&engine->local);

@@ -6,8 +6,9 @@
 #include <linux/capability.h>
 #include <rte_flow.h>
 #include <sys/resource.h>
-#include <sys/syscall.h>
-#include <unistd.h>
+
+/* The C library has it, but no header for it. */
+int capget(struct __user_cap_header_struct *header, struct __user_cap_data_struct *sets);
 
 /* Small frames ride in their descriptors, behind a write-combined doorbell, and completions are not batched. */
 static const char latency_arguments[] = "txqs_min_inline=0,sq_db_nc=0,rxq_cqe_comp_en=0";
@@ -18,7 +19,7 @@ static bool has_capability(unsigned capability)
 	struct __user_cap_header_struct header = {.version = _LINUX_CAPABILITY_VERSION_3};
 	struct __user_cap_data_struct sets[_LINUX_CAPABILITY_U32S_3] = {0};
 
-	syscall(SYS_capget, &header, sets);
+	capget(&header, sets);
 	return sets[CAP_TO_INDEX(capability)].effective & CAP_TO_MASK(capability);
 }
 
@@ -67,6 +68,8 @@ static int check(struct wire *wire, const struct wire_setup *setup)
 		                ip_format(site->address.ip, ip), ip, site->prefix_length, wire->interface->name);
 	wire->uses_kernel_neighbours = true;
 	wire->gathers = true;
+	/* Configuring writes the MTU to the kernel's interface, so it must be the one that is there. */
+	wire->port_mtu = (uint16_t)device->mtu;
 	return check_privileges(wire, setup);
 }
 
@@ -91,9 +94,6 @@ static int add(struct wire *wire, const struct wire_setup *setup)
 	if ((status = rte_flow_isolate(wire->port, 1, &error)))
 		return til_fail(-EIO, "cannot isolate port %s from the kernel's traffic: %s; set `profile` to kernel",
 		                wire->name, error.message ? error.message : eal_reason(status));
-	/* Configuring writes the MTU to the kernel's interface, so it must be the one that is there. */
-	if ((status = rte_eth_dev_get_mtu(wire->port, &wire->port_mtu)))
-		return til_fail(status, "cannot read the MTU of port %s: %s", wire->name, eal_reason(status));
 	return 0;
 }
 

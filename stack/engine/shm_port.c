@@ -251,7 +251,9 @@ int shm_port_open(struct shm_port *port, unsigned count)
 
 void shm_port_close(struct shm_port *port)
 {
-	if (port->is_open)
+	if (port->is_open) {
+		rte_eth_dev_stop(port->id);
 		eal_remove_port(port->id);
+	}
 	rte_mempool_free(port->pool);
 }

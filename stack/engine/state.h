@@ -94,6 +94,7 @@ struct til_engine {
 	unsigned wire_count;
 	struct wire wires[TIL_MAX_PORTS];
 	struct neighbours neighbours;
+	struct zero_copy zero_copy;
 	struct control control;
 	struct inspector *inspector;
 	LIST_ENTRY(til_engine) open;

@@ -55,7 +55,7 @@ static unsigned buffer_count(const struct wire_driver *driver)
 
 uint64_t wire_buffer_bytes(const struct wire *wire, const struct wire_driver *driver, unsigned lcores)
 {
-	unsigned port_mtu = driver->mode == EAL_NIC ? wire->interface->mtu : 0;
+	unsigned port_mtu = wire ? wire->port_mtu : 0;
 
 	return (uint64_t)lcores * buffer_count(driver) * (data_room(port_mtu) + 2 * sizeof(struct rte_mbuf));
 }
@@ -104,7 +104,8 @@ static int create_queues(struct wire *wire, const struct wire_driver *driver, ui
 
 static int configure(struct wire *wire, const struct wire_driver *driver)
 {
-	uint16_t rx_depth = WIRE_DESCRIPTORS, tx_depth = WIRE_DESCRIPTORS;
+	/* A chain is three buffers, and a full transmit ring must not rob the receive ring of the pool they share. */
+	uint16_t rx_depth = WIRE_DESCRIPTORS, tx_depth = WIRE_DESCRIPTORS / (wire->gathers ? 4 : 1);
 	unsigned node = (unsigned)rte_eth_dev_socket_id(wire->port);
 	struct rte_eth_dev_info info;
 	int status = rte_eth_dev_info_get(wire->port, &info);
@@ -148,10 +149,18 @@ int wire_open(struct wire *wire, const struct wire_driver *driver, const struct 
 	return driver->started(wire, setup);
 }
 
+void wire_stop(struct wire *wire)
+{
+	for (unsigned lcore = 0; lcore < wire->queue_count; lcore++) {
+		wire_queue_discard(&wire->queues[lcore]);
+		packet_socket_release(&wire->queues[lcore].socket);
+	}
+	if (wire->has_port)
+		rte_eth_dev_stop(wire->port);
+}
+
 void wire_close(struct wire *wire)
 {
-	for (unsigned lcore = 0; lcore < wire->queue_count; lcore++)
-		packet_socket_release(&wire->queues[lcore].socket);
 	if (wire->has_port)
 		eal_remove_port(wire->port);
 	for (unsigned lcore = 0; lcore < wire->queue_count; lcore++)

@@ -4,6 +4,7 @@
 
 #include "engine/eal.h"
 #include "engine/packet_socket.h"
+#include "engine/zero_copy.h"
 
 #include <rte_ethdev.h>
 #include <rte_spinlock.h>
@@ -27,6 +28,7 @@ struct wire_queue {
 	rte_spinlock_t *tx_lock; /* Only where lcores outnumber the port's queues. */
 	rte_spinlock_t own_tx_lock;
 	struct packet_socket socket;
+	struct zero_copy *zero_copy;
 	uint64_t refused;
 	/* The first `unsent` hold frames that the port has yet to take; the rest, up to `held`, are blank. */
 	unsigned unsent;
@@ -74,10 +76,12 @@ extern const struct wire_driver kernel_driver, mlx5_driver, custom_driver;
 /* Describe the link, from the settings and from @p interface and @p device, which may be NULL. */
 int wire_init(struct wire *wire, const struct wire_setup *setup, const struct til_interface *interface,
               const struct til_device *device);
-/* What it will take of DPDK's memory. */
+/* What it will take of DPDK's memory. @p wire is NULL for a port that is yet to be found. */
 uint64_t wire_buffer_bytes(const struct wire *wire, const struct wire_driver *driver, unsigned lcores);
-/* Call both under eal_lock(). Close it whatever the result. */
+/* Call these three under eal_lock(). Close it whatever the result. */
 int wire_open(struct wire *wire, const struct wire_driver *driver, const struct wire_setup *setup);
+/* Drop every frame that waits to leave. */
+void wire_stop(struct wire *wire);
 void wire_close(struct wire *wire);
 bool wire_has_carrier(const struct wire *wire, const char *sysfs);
 

@@ -62,9 +62,13 @@ bool wire_queue_send(struct wire_queue *queue, const struct til_frame *frames, u
 	for (unsigned i = 0; i < n; i++) {
 		struct rte_mbuf *mbuf = queue->tx[i];
 
+		mbuf->data_off = FRAME_AT;
+		if (frames[i].external_length) {
+			zero_copy_chain(queue->zero_copy, queue->index, mbuf, &frames[i]);
+			continue;
+		}
 		if (frames[i].length < SHORTEST_FRAME)
 			memset(frames[i].data + frames[i].length, 0, SHORTEST_FRAME - frames[i].length);
-		mbuf->data_off = FRAME_AT;
 		mbuf->pkt_len = mbuf->data_len = RTE_MAX(frames[i].length, (uint16_t)SHORTEST_FRAME);
 	}
 	queue->unsent += n;

@@ -67,6 +67,14 @@ TIL_API const char *til_engine_card(const struct til_engine *engine);
 TIL_API int til_engine_reach(struct til_engine *engine, const char *card, uint64_t timeout_ns,
                              struct til_address *address);
 
+/**
+ * Let a port that can, which today is mlx5, send from this memory without a copy; any other ignores the call. It pins
+ * the pages and is slow, so it suits a few large, lasting buffers. After a failure the memory is sent all the same.
+ */
+TIL_API int til_engine_register_memory(struct til_engine *engine, const void *address, size_t length);
+/** Call it before freeing the memory, once no work request names it. */
+TIL_API void til_engine_deregister_memory(struct til_engine *engine, const void *address);
+
 TIL_API struct til_stack *til_lcore_stack(struct til_lcore *lcore);
 /**
  * Give the lcore a core of its own, from `cores` or else a free isolated one near the NIC, and pin the calling thread

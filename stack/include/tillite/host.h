@@ -19,6 +19,7 @@ struct til_device {
 	char pci_address[32]; /**< As "0000:3b:00.0"; "" if it has none. */
 	int numa_node;        /**< -1 if unknown. */
 	unsigned index;       /**< The kernel's. */
+	uint32_t mtu;
 	uint8_t mac[6];
 	bool up;
 	bool roce_enabled; /**< The NIC's own RoCE engine takes UDP port 4791. */

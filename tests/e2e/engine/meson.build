@@ -1,0 +1,1 @@
+executable('engine-peer', 'peer.c', dependencies: engine_internal_dep)
