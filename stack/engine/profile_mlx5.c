@@ -68,6 +68,7 @@ static int check(struct wire *wire, const struct wire_setup *setup)
 		                ip_format(site->address.ip, ip), ip, site->prefix_length, wire->interface->name);
 	wire->uses_kernel_neighbours = true;
 	wire->gathers = true;
+	wire->link.bits_per_second = device->bits_per_second;
 	/* Configuring writes the MTU to the kernel's interface, so it must be the one that is there. */
 	wire->port_mtu = (uint16_t)device->mtu;
 	return check_privileges(wire, setup);

@@ -34,7 +34,6 @@ int wire_init(struct wire *wire, const struct wire_setup *setup, const struct ti
 		snprintf(wire->name, sizeof(wire->name), "%s", device->name);
 		memcpy(wire->link.mac, device->mac, sizeof(wire->link.mac));
 		wire->link.vlan = interface->vlan;
-		wire->link.bits_per_second = device->bits_per_second;
 	}
 	wire->link.mtu = RTE_MIN(mtu, (uint32_t)LARGEST_MTU);
 	if (til_settings_given(settings, "vlan"))

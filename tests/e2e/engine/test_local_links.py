@@ -17,8 +17,8 @@ def holdings(process):
 
 
 def test_a_server_outlives_peers_killed_in_mid_stream_and_leaks_nothing(peers):
-    server = peers.serve(lcores=2)
-    survivor = peers.stream(server, words=16).await_flow()
+    server = peers.serve(lcores=2, peer_timeout="1h")
+    survivor = peers.stream(server, words=16, peer_timeout="1h").await_flow()
     survivor.kill(signal.SIGSTOP)
     before = holdings(server)
     for first in range(0, KILLS, 5):

@@ -11,7 +11,7 @@
 
 /* Repeat @p step until @p condition holds, and fail the test if it never does. */
 #define UNTIL(condition, step)                                                                                         \
-	for (uint64_t give_up = til_clock_ns() + PATIENCE_NS; !(condition); (step))                                    \
+	for (uint64_t give_up = til_clock_ns() + PATIENCE_NS; !(condition); (void)(step))                              \
 		if (til_clock_ns() > give_up)                                                                          \
 	cr_assert_fail("waited in vain for %s", #condition)
 
