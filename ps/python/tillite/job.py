@@ -49,6 +49,9 @@ class Job:
         with contextlib.suppress(Error):
             self.close()
 
+    def __deepcopy__(self, memo: object) -> Job:
+        return self
+
     def __enter__(self) -> Job:
         return self
 

@@ -47,6 +47,10 @@ class Table:
             sum(1 << bit for bit, on in enumerate(switches) if on), initializer_fields(initializer),
             _unsigned("seed", seed, 64), _unsigned("memory_limit", memory_limit, 64), optimizer._fields())
 
+    def __deepcopy__(self, memo: object) -> Table:
+        """A copy of a model shares its tables."""
+        return self
+
     def set_learning_rate(self, lr: float) -> None:
         """For this worker's later pushes and, from then on, everyone's."""
         self._job.set_learning_rate(self._handle, lr)
