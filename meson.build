@@ -15,6 +15,11 @@ add_project_arguments(
   language: 'c',
 )
 
+# A finding ends the test. It also stops gcc warning about the paths that it would add to carry on.
+if get_option('b_sanitize') != 'none'
+  add_project_arguments('-fno-sanitize-recover=all', language: ['c', 'cpp'])
+endif
+
 threads = dependency('threads')
 libm = cc.find_library('m')
 # Programs find the libraries under any prefix, with no ldconfig.

@@ -9,9 +9,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* What one lcore's receive ring is taken to hold, on a port that its workers share. */
-#define SHARED_RING_SLOTS 2048u
-
 _Static_assert(PS_TOKEN_SIZE == PS_TOKEN_BYTES, "the job's token goes whole into each hello");
 
 static uint64_t duration(const struct til_ps *ps, const char *name)
@@ -72,7 +69,7 @@ static int add_shard(struct til_ps *ps, uint32_t index)
 	        .worker_count = info->worker_count,
 	        .worker_capacity = info->worker_capacity,
 	        /* On one host each worker has a link, and so a ring, of its own. */
-	        .credits = ps_credit_share(SHARED_RING_SLOTS, info->one_host ? 1 : info->worker_count),
+	        .credits = ps_credit_share(PS_SHARED_RING_SLOTS, info->one_host ? 1 : info->worker_count),
 	        .numa_node = til_lcore_numa_node(loop->lcore),
 	        .slow_ns = duration(ps, "slow-warning"),
 	        .message_max = PS_MAX_MESSAGE_BYTES,

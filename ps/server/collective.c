@@ -96,7 +96,8 @@ static int prepare(struct collective *collective)
 	uint32_t workers = collective->shard->options.worker_count;
 	struct ps_round_options round = {
 	        .length = collective->share.end - collective->share.begin,
-	        .chunk_length = PS_CHUNK_BYTES / ps_collective_element_size(&collective->shape),
+	        .chunk_length = ps_write_size(collective->shard->options.credits) /
+	                        ps_collective_element_size(&collective->shape),
 	        .type = collective->shape.type,
 	        .reduction = collective->shape.reduction,
 	        .workers = workers,

@@ -135,11 +135,19 @@ void ps_dense_excuse(struct ps_table *table, uint32_t rank)
 		offer_closed_chunks(table);
 }
 
+/* With many workers each WRITE is small, and closing chunks of that size lets answers leave while pushes arrive. */
+static uint64_t round_chunk_length(const struct ps_table *table)
+{
+	if (ps_updates_whole_rows(&table->options))
+		return ps_chunk_length(&table->options);
+	return ps_write_size(table->shard->options.credits) >> table->shift;
+}
+
 int ps_dense_init_round(struct ps_table *table, uint32_t workers)
 {
 	struct ps_round_options options = {
 	        .length = table->bytes >> table->shift,
-	        .chunk_length = ps_chunk_length(&table->options),
+	        .chunk_length = round_chunk_length(table),
 	        .type = table->options.type,
 	        .reduction = TIL_PS_REDUCE_SUM,
 	        .workers = workers,

@@ -12,6 +12,16 @@ uint32_t ps_credit_share(uint32_t ring_slots, uint32_t senders)
 	return clamp_credits(ring_slots / (senders ? senders : 1));
 }
 
+/* Two in flight keep the link busy while one is acknowledged. */
+uint32_t ps_write_size(uint32_t credits)
+{
+	uint32_t bytes = PS_WRITE_MAX;
+
+	while (2 * bytes > clamp_credits(credits) * PS_CREDIT_BYTES)
+		bytes /= 2;
+	return bytes;
+}
+
 int ps_outbox_init(struct ps_outbox *outbox, struct ps_channel *channel, uint32_t credits)
 {
 	uint32_t capacity = PS_MIN_CREDITS;

@@ -14,6 +14,8 @@
 #define PS_CREDIT_BYTES 4096u
 #define PS_MIN_CREDITS 4u
 #define PS_MAX_CREDITS 128u
+/* What one lcore's receive ring is taken to hold, on a port that its workers share. */
+#define PS_SHARED_RING_SLOTS 2048u
 
 struct ps_outbox_entry {
 	void *owner;
@@ -34,6 +36,9 @@ struct ps_outbox {
 
 /* An even share of a receive ring of @ring_slots for each of @senders. */
 uint32_t ps_credit_share(uint32_t ring_slots, uint32_t senders);
+
+/* The size of a WRITE on a connection with @credits. */
+uint32_t ps_write_size(uint32_t credits);
 
 int ps_outbox_init(struct ps_outbox *outbox, struct ps_channel *channel, uint32_t credits);
 void ps_outbox_free(struct ps_outbox *outbox);

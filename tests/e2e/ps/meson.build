@@ -1,0 +1,3 @@
+executable('scenarios', files('main.c', 'collectives.c', 'handlers.c', 'lifetime.c', 'tables.c'),
+  dependencies: tillite_ps_dep,
+)

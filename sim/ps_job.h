@@ -1,0 +1,63 @@
+/** @file A whole parameter-server job in the simulator: real workers and shards, each on a node of its own. */
+#ifndef SIM_PS_JOB_H
+#define SIM_PS_JOB_H
+
+#include "server/call.h"
+#include "server/shard.h"
+#include "sim.h"
+#include "worker/worker.h"
+
+/** Zero means the default for every member after the counts. */
+struct sim_job_options {
+	uint32_t workers;
+	uint32_t shards;
+	uint32_t spare_ranks; /**< For workers that join later. */
+	uint32_t credits;
+	bool bulk_only; /**< Make no urgent connections. */
+	uint64_t timeout_ns;
+	struct sim_options sim;
+	void (*called)(void *context, struct ps_call *call);
+};
+
+struct sim_worker {
+	struct sim_node *node;
+	struct ps_transport *transport;
+	struct ps_worker *worker;
+	char failure[TIL_ERROR_MAX]; /**< Empty unless it has broken. */
+	uint64_t reached_step;       /**< TIL_NEVER until it has come to rest at one. */
+};
+
+struct sim_shard {
+	struct sim_node *node;
+	struct ps_transport *transport;
+	struct ps_shard *shard;
+	char name[32];
+};
+
+struct sim_job {
+	struct sim_job_options options;
+	struct sim *sim;
+	struct sim_worker *workers;
+	struct sim_shard *shards;
+	uint32_t table_count;
+};
+
+/** Every worker is connected on return, and only then do the faults begin. Like the simulator, it aborts on misuse. */
+struct sim_job *sim_job_create(const struct sim_job_options *options);
+void sim_job_destroy(struct sim_job *job);
+/** Start worker @p rank, which has no process. @p token NULL is the job's. @return Whether it connected. */
+bool sim_job_start_worker(struct sim_job *job, uint32_t rank, const char *token);
+/** End a worker and tell the shards, as the scheduler would. */
+void sim_job_remove_worker(struct sim_job *job, uint32_t rank, bool died);
+
+/** Make a table on every shard. @return Its id. */
+uint32_t sim_job_add_table(struct sim_job *job, const struct til_ps_table_options *options, struct ps_table_spec *spec);
+/** The same, with each worker's handle in @p tables. */
+void sim_job_open_table(struct sim_job *job, const struct til_ps_table_options *options, struct til_ps_table **tables);
+
+/** Submit a request that ps_request_create() made and a ps_prepare_*() call filled, with that call's @p status. */
+struct til_ps_request *sim_job_submit(struct til_ps_request *request, int status, const struct til_ps_how *how);
+/** Run until the request ends. @return Its status, or -EAGAIN if it still runs after @p limit_ns. */
+int sim_job_wait(struct sim_job *job, struct til_ps_request *request, uint64_t limit_ns);
+
+#endif

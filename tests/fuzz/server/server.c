@@ -1,0 +1,283 @@
+/*
+ * Workers send a shard whatever the input says, as heads, bodies, acknowledgements, deaths and reconnections.
+ * Beside them an honest worker uses a table of its own, and must always get the right answer.
+ */
+#include "protocol/layout.h"
+#include "server/call.h"
+#include "server/shard.h"
+#include <stdlib.h>
+#include <string.h>
+
+enum {
+	HOSTILE_WORKERS = 3,
+	HONEST = HOSTILE_WORKERS,
+	HONEST_TABLE = 1000,
+	PIECE_MAX = 4096
+};
+
+struct peer {
+	struct ps_channel channel;
+	struct ps_admission admission;
+	bool open;
+	void *cookie;
+	uint64_t body_at;
+	uint8_t last_reply[PS_INLINE_MAX];
+};
+
+struct input {
+	const uint8_t *data;
+	size_t left;
+};
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
+
+static uint64_t draw(struct input *input, size_t bytes)
+{
+	uint64_t value = 0;
+
+	bytes = ps_min(bytes, input->left);
+	memcpy(&value, input->data, bytes);
+	input->data += bytes;
+	input->left -= bytes;
+	return value;
+}
+
+/* Reading what is sent lets the sanitizer check that it exists. */
+static int peer_write(struct ps_channel *channel, const void *data, uint32_t bytes, uint64_t address, uint32_t rkey,
+                      void *cookie)
+{
+	static volatile uint8_t ends;
+	struct peer *peer = (struct peer *)channel;
+
+	(void)address;
+	(void)rkey;
+	if (!peer->open || bytes > PS_WRITE_MAX)
+		abort();
+	if (bytes)
+		ends = (uint8_t)(ends ^ ((const uint8_t *)data)[0] ^ ((const uint8_t *)data)[bytes - 1]);
+	if (cookie)
+		peer->cookie = cookie;
+	return 0;
+}
+
+static int peer_send(struct ps_channel *channel, const void *head, uint32_t head_bytes, const void *body,
+                     uint32_t body_bytes, void *cookie)
+{
+	struct peer *peer = (struct peer *)channel;
+
+	if (head_bytes + body_bytes > PS_SEND_MAX)
+		abort();
+	memcpy(peer->last_reply, head, head_bytes);
+	if (body_bytes)
+		memcpy(peer->last_reply + head_bytes, body, ps_min(body_bytes, PS_INLINE_MAX - head_bytes));
+	return peer_write(channel, body, body_bytes, 0, 0, cookie);
+}
+
+static void peer_stop(struct ps_channel *channel)
+{
+	((struct peer *)channel)->open = false;
+}
+
+static void connect_peer(struct ps_shard *shard, struct peer *peer, uint32_t rank)
+{
+	static const struct ps_channel_ops ops = {peer_send, peer_write, .stop = peer_stop, .destroy = peer_stop};
+	struct ps_acceptor acceptor = ps_shard_acceptor(shard);
+	struct ps_hello hello = {PS_MAGIC, PS_PROTOCOL_VERSION, .rank = rank};
+
+	if (peer->open)
+		peer->admission.events->closed(peer->admission.context, "it was replaced");
+	ps_shard_work(shard, 1);
+	ps_shard_worker_joined(shard, rank);
+	*peer = (struct peer){.channel.ops = &ops, .open = true};
+	if (acceptor.examine(shard, &hello, sizeof(hello)) < 0 ||
+	    acceptor.admit(shard, &hello, &peer->channel, 0, &peer->admission))
+		abort();
+}
+
+static void acknowledge(struct peer *peer)
+{
+	void *cookie = peer->cookie;
+
+	peer->cookie = NULL;
+	if (cookie)
+		peer->admission.events->sent(peer->admission.context, cookie);
+}
+
+static void answer_call(void *context, struct ps_call *call)
+{
+	(void)context;
+	if (call->service % 2)
+		ps_call_answer(call, &call->incoming.message, NULL, NULL);
+	else
+		ps_call_refuse(call, "even");
+}
+
+/* Each is made when the input first names it, as making them all would take most of the time. */
+static void ensure_table(struct ps_shard *shard, uint32_t id)
+{
+	struct til_ps_table_options options = {
+	        .size = sizeof(options),
+	        .name = "table",
+	        .length = id % 2 ? 0 : 12,
+	        .row_length = 3,
+	        .type = id & 2 ? TIL_PS_FLOAT16 : TIL_PS_FLOAT32,
+	        .consistency = id == HONEST_TABLE ? TIL_PS_ASYNC : (enum til_ps_consistency)(id / 4 % 3),
+	        .flags = id / 4 % 3 || id < 12 ? 0 : TIL_PS_DETERMINISTIC | TIL_PS_CONTINUE_WITHOUT_LEAVERS,
+	        .optimizer =
+	                til_ps_optimizer_defaults(id / 24 == 1 ? TIL_PS_ROWWISE_ADAGRAD : TIL_PS_SUM, id / 24 == 1),
+	};
+	struct ps_table_spec spec;
+	struct ps_table *table;
+
+	if (ps_shard_table(shard, id) || (id >= 48 && id != HONEST_TABLE))
+		return;
+	if (id == HONEST_TABLE)
+		options.flags = 0;
+	if (ps_spec_from_options(&options, &spec) || ps_table_create(shard, id, &spec, &table))
+		abort();
+	ps_shard_add_table(shard, table);
+}
+
+/* An exact allocation, so that reading past a payload's end is caught. */
+static void deliver(til_sink_fn *sink, struct peer *peer, const void *head, size_t head_bytes, struct input *input,
+                    struct til_payload payload)
+{
+	size_t given = ps_min(payload.length, input->left);
+	uint8_t *bytes = calloc(1, head_bytes + payload.length + !(head_bytes + payload.length));
+
+	if (head_bytes)
+		memcpy(bytes, head, head_bytes);
+	memcpy(bytes + head_bytes, input->data, given);
+	input->data += given;
+	input->left -= given;
+	payload.data = bytes;
+	payload.length += (uint32_t)head_bytes;
+	sink(peer->admission.context, &payload);
+	free(bytes);
+}
+
+/* Fields are drawn narrow, so that well-formed requests are likely; a raw SEND reaches the other values. */
+static void send_request(struct ps_shard *shard, struct peer *peer, struct input *input)
+{
+	struct {
+		struct ps_head head;
+		uint8_t extensions[64];
+	} message = {.head.magic = PS_MAGIC};
+	struct ps_collective_extension collective = {0};
+	struct ps_parts_extension parts = {0};
+	uint8_t *end = message.extensions;
+	uint32_t body;
+
+	message.head.op = (uint8_t)draw(input, 1) % 8;
+	message.head.flags = (uint8_t)draw(input, 1) & (PS_FLAG_OPERATION | PS_FLAG_STREAMED | PS_FLAG_WINDOW);
+	message.head.target = (uint32_t)draw(input, 1);
+	message.head.round = (uint32_t)draw(input, 1);
+	message.head.count = draw(input, 1);
+	message.head.bytes = draw(input, 2);
+	end += message.head.flags & PS_FLAG_WINDOW ? sizeof(struct ps_window_extension) : 0;
+	if (message.head.op == PS_OP_COLLECTIVE) {
+		collective.length = draw(input, 2);
+		collective.kind = (uint8_t)draw(input, 1);
+		collective.type = (uint8_t)draw(input, 1);
+		collective.reduction = (uint8_t)draw(input, 1);
+		end = mempcpy(end, &collective, sizeof(collective));
+	} else if (message.head.op >= PS_OP_CALL) {
+		parts.bytes[0] = draw(input, 1);
+		parts.bytes[1] = message.head.bytes - parts.bytes[0];
+		message.head.flags |= PS_FLAG_PARTS;
+		end = mempcpy(end, &parts, sizeof(parts));
+	} else {
+		ensure_table(shard, message.head.target);
+	}
+	body = message.head.flags & PS_FLAG_STREAMED ? 0 : (uint32_t)ps_min(message.head.bytes, PIECE_MAX);
+	peer->body_at = body;
+	deliver(peer->admission.events->received, peer, &message, (size_t)(end - (uint8_t *)&message), input,
+	        (struct til_payload){.length = body, .flags = TIL_PAYLOAD_FIRST | TIL_PAYLOAD_LAST});
+}
+
+static void send_raw(struct peer *peer, struct input *input)
+{
+	struct til_payload payload = {.flags = (uint32_t)draw(input, 1) & 3};
+	struct ps_head head = {0};
+
+	payload.length = (uint32_t)draw(input, 1);
+	memcpy(&head, input->data, ps_min(input->left, sizeof(head)));
+	if (head.target != HONEST_TABLE && input->left >= payload.length)
+		deliver(peer->admission.events->received, peer, NULL, 0, input, payload);
+}
+
+static void act(struct ps_shard *shard, struct peer *peer, uint32_t rank, unsigned action, struct input *input)
+{
+	struct til_payload write = {.address = peer->body_at};
+
+	if (!peer->open) {
+		connect_peer(shard, peer, rank);
+	} else if (action < 8) {
+		send_request(shard, peer, input);
+	} else if (action < 11) {
+		write.length = (uint32_t)(draw(input, 2) % (PIECE_MAX + 1));
+		peer->body_at += write.length;
+		deliver(peer->admission.written, peer, NULL, 0, input, write);
+	} else if (action == 11) {
+		send_raw(peer, input);
+	} else if (action == 12) {
+		ps_shard_worker_gone(shard, rank, draw(input, 1) & 1);
+	} else if (action == 13) {
+		connect_peer(shard, peer, rank);
+	} else {
+		acknowledge(peer);
+	}
+}
+
+static void check_honest_worker(struct peer *honest, float *expected)
+{
+	struct {
+		struct ps_head head;
+		float values[12];
+	} request = {{PS_MAGIC, PS_OP_DENSE, TIL_PS_PUSH_PULL, .target = HONEST_TABLE, .bytes = 48}, {1}}, reply;
+	struct til_payload payload = {&request, sizeof(request), TIL_PAYLOAD_FIRST | TIL_PAYLOAD_LAST};
+
+	if (!honest->open)
+		abort();
+	honest->admission.events->received(honest->admission.context, &payload);
+	acknowledge(honest);
+	memcpy(&reply, honest->last_reply, sizeof(reply));
+	if (reply.head.op != PS_OP_REPLY || reply.head.status || reply.values[0] != ++*expected ||
+	    reply.values[11] != 0)
+		abort();
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
+{
+	struct ps_shard_options options = {
+	        .count = 1,
+	        .worker_count = size % 2 ? HOSTILE_WORKERS : 1,
+	        .worker_capacity = HOSTILE_WORKERS + 1,
+	        .credits = 8,
+	        .numa_node = -1,
+	        .slow_ns = 16,
+	        .message_max = 1 << 20,
+	        .called = answer_call,
+	};
+	struct peer peers[HOSTILE_WORKERS + 1] = {0};
+	struct input input = {data, size};
+	struct ps_shard *shard;
+	float expected = 0;
+
+	til_log_set_level(TIL_LOG_ERROR);
+	if (ps_shard_create(&options, &shard))
+		abort();
+	ensure_table(shard, HONEST_TABLE);
+	for (uint32_t rank = 0; rank <= HONEST; rank++)
+		connect_peer(shard, &peers[rank], rank);
+	for (uint64_t now = 1; input.left; now++) {
+		unsigned choice = (unsigned)draw(&input, 1), rank = choice / 16 % HOSTILE_WORKERS;
+
+		act(shard, &peers[rank], rank, choice % 16, &input);
+		if (choice < 192)
+			ps_shard_work(shard, now);
+		check_honest_worker(&peers[HONEST], &expected);
+	}
+	ps_shard_destroy(shard);
+	return 0;
+}

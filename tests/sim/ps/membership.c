@@ -1,0 +1,176 @@
+/* Workers that are late, leave, die, join, or belong to another job. */
+#include "requests.h"
+
+#include <stdlib.h>
+
+static const float one = 1;
+static const uint64_t id = 5;
+
+static struct til_ps_request *step(struct til_ps_table *table, bool sparse, float *result)
+{
+	return sparse ? start_rows(table, TIL_PS_PUSH_PULL, &id, 1, &one, result, NULL)
+	              : start_dense(table, TIL_PS_PUSH_PULL, &one, result, NULL);
+}
+
+static struct sim_job *job_with_table(uint32_t workers, bool sparse, struct til_ps_table_options options,
+                                      struct til_ps_table **tables)
+{
+	struct sim_job *job =
+	        sim_job_create(&(struct sim_job_options){.workers = workers, .shards = 2, .spare_ranks = 1});
+
+	options.length = !sparse;
+	options.row_length = sparse;
+	sim_job_open_table(job, &options, tables);
+	return job;
+}
+
+Test(membership, a_round_fails_naming_the_worker_that_left_a_step_early)
+{
+	for (int sparse = 0; sparse < 2; sparse++) {
+		struct til_ps_table *tables[2];
+		struct sim_job *job = job_with_table(2, sparse, (struct til_ps_table_options){0}, tables);
+		struct til_ps_request *request;
+		float results[2];
+
+		request = step(tables[0], sparse, &results[0]);
+		expect_success(job, step(tables[1], sparse, &results[1]));
+		expect_success(job, request);
+		request = step(tables[0], sparse, &results[0]);
+		expect_running(job, request);
+		sim_job_remove_worker(job, 1, false);
+		expect_failure(job, request, -EPIPE, "round 2 of table \"table\" cannot close: worker 1 has left");
+		expect_failure(job, step(tables[0], sparse, &results[0]), -EPIPE, "worker 1 has left");
+		sim_job_destroy(job);
+	}
+}
+
+Test(membership, by_option_rounds_go_on_without_a_worker_that_left)
+{
+	for (int variant = 0; variant < 4; variant++) {
+		struct til_ps_table_options options = {
+		        .flags = TIL_PS_CONTINUE_WITHOUT_LEAVERS | (variant & 2 ? TIL_PS_DETERMINISTIC : 0),
+		        .optimizer.rule = TIL_PS_MEAN,
+		};
+		bool sparse = variant & 1;
+		struct til_ps_table *tables[3];
+		struct sim_job *job = job_with_table(3, sparse, options, tables);
+		float results[2] = {0};
+		struct til_ps_request *first = step(tables[0], sparse, &results[0]);
+		struct til_ps_request *last = step(tables[2], sparse, &results[1]);
+
+		expect_running(job, first);
+		sim_job_remove_worker(job, 1, false);
+		expect_success(job, first);
+		expect_success(job, last);
+		cr_expect(results[0] == 1 && results[1] == 1, "the mean is over those who stayed, not %g", results[0]);
+		sim_job_remove_worker(job, 0, false);
+		expect_success(job, step(tables[2], sparse, &results[1]));
+		cr_expect_eq(results[1], 1);
+		sim_job_destroy(job);
+	}
+}
+
+Test(membership, a_round_that_a_dying_worker_leaves_incomplete_is_never_reported_as_done)
+{
+	enum {
+		LENGTH = 1 << 20
+	};
+	struct sim_job *job = sim_job_create(&(struct sim_job_options){.workers = 2, .shards = 1});
+	struct til_ps_table_options options = {.length = LENGTH, .flags = TIL_PS_CONTINUE_WITHOUT_LEAVERS};
+	float *values = calloc(LENGTH, sizeof(float)), *result = calloc(LENGTH, sizeof(float));
+	struct til_ps_table *tables[2];
+	struct til_ps_request *survivor;
+
+	sim_job_open_table(job, &options, tables);
+	survivor = start_dense(tables[0], TIL_PS_PUSH_PULL, values, result, NULL);
+	start_dense(tables[1], TIL_PS_PUSH, values, NULL, NULL);
+	sim_run_for(job->sim, 200 * SIM_US);
+	sim_job_remove_worker(job, 1, true);
+	expect_failure(job, survivor, -EPIPE, "worker 1 has died");
+	sim_job_destroy(job);
+	free(values);
+	free(result);
+}
+
+Test(membership, a_round_that_times_out_says_which_ranks_it_waited_for)
+{
+	struct til_ps_table *tables[4];
+	struct sim_job *job = job_with_table(4, false, (struct til_ps_table_options){0}, tables);
+	float results[2];
+
+	til_log_set_level(TIL_LOG_ERROR);
+	step(tables[2], false, &results[1]);
+	expect_failure(job, step(tables[0], false, &results[0]), -ETIMEDOUT, "waits for workers 1, 3");
+	expect_failure(job, step(tables[0], false, &results[0]), -EPIPE, "an earlier push");
+	sim_job_destroy(job);
+}
+
+Test(membership, a_stale_pull_waits_for_the_slowest_worker_until_it_dies)
+{
+	for (int sparse = 0; sparse < 2; sparse++) {
+		struct til_ps_table_options options = {.consistency = TIL_PS_STALE, .staleness = 2};
+		struct til_ps_table *tables[2];
+		struct sim_job *job = job_with_table(2, sparse, options, tables);
+		struct til_ps_request *ahead;
+		float results[2];
+
+		expect_success(job, step(tables[0], sparse, &results[0]));
+		expect_success(job, step(tables[0], sparse, &results[0]));
+		ahead = step(tables[0], sparse, &results[0]);
+		expect_running(job, ahead);
+		expect_success(job, step(tables[1], sparse, &results[1]));
+		expect_success(job, ahead);
+		cr_expect_eq(results[0], 4);
+		ahead = step(tables[0], sparse, &results[0]);
+		expect_running(job, ahead);
+		sim_job_remove_worker(job, 1, true);
+		expect_success(job, ahead);
+		cr_expect_eq(results[0], 5);
+		sim_job_destroy(job);
+	}
+}
+
+Test(membership, a_newcomer_starts_level_with_the_slowest_worker)
+{
+	struct til_ps_table_options options = {.length = 1, .consistency = TIL_PS_STALE, .staleness = 1};
+	struct sim_job *job = sim_job_create(&(struct sim_job_options){.workers = 1, .shards = 1, .spare_ranks = 1});
+	struct til_ps_table *founder, *newcomer;
+	struct til_ps_request *ahead;
+	struct ps_table_spec spec;
+	uint32_t table = sim_job_add_table(job, &options, &spec);
+	float results[2];
+
+	cr_assert_eq(ps_worker_table(job->workers[0].worker, table, &spec, false, &founder), 0);
+	for (int i = 0; i < 10; i++)
+		expect_success(job, step(founder, false, &results[0]));
+	cr_assert(sim_job_start_worker(job, 1, NULL));
+	cr_assert_eq(ps_worker_table(job->workers[1].worker, table, &spec, false, &newcomer), 0);
+	expect_success(job, step(founder, false, &results[0]));
+	ahead = step(founder, false, &results[0]);
+	expect_running(job, ahead);
+	expect_success(job, step(newcomer, false, &results[1]));
+	expect_success(job, ahead);
+	cr_expect_eq(results[0], 13);
+	sim_job_destroy(job);
+}
+
+Test(membership, a_worker_with_the_wrong_token_is_refused_by_name)
+{
+	struct sim_job *job = sim_job_create(&(struct sim_job_options){.workers = 1, .shards = 1, .spare_ranks = 1});
+
+	cr_expect_not(sim_job_start_worker(job, 1, "another job's"));
+	cr_expect(strstr(job->workers[1].failure, "server 0: it refused the connection: the job token is wrong"), "%s",
+	          job->workers[1].failure);
+	sim_job_destroy(job);
+}
+
+Test(membership, a_server_that_falls_silent_is_named)
+{
+	struct til_ps_table *tables[1];
+	struct sim_job *job = job_with_table(1, false, (struct til_ps_table_options){0}, tables);
+	float result;
+
+	sim_isolate(job->shards[0].node, true);
+	expect_failure(job, step(tables[0], false, &result), -ECONNABORTED, "lost its connection to server 0");
+	sim_job_destroy(job);
+}

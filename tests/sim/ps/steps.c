@@ -1,0 +1,76 @@
+/* Workers coming to rest at one step, so that a checkpoint can be cut there. */
+#include "requests.h"
+
+static const float one = 1;
+
+static struct til_ps_request *push(struct til_ps_table *table)
+{
+	return start_dense(table, TIL_PS_PUSH, &one, NULL, NULL);
+}
+
+static float value_on_shard(struct sim_job *job, uint32_t id)
+{
+	return *(const float *)ps_dense_values(ps_table_store(ps_shard_table(job->shards[0].shard, id)));
+}
+
+Test(steps, a_worker_that_is_behind_catches_up_and_both_rest_between_two_steps)
+{
+	struct sim_job *job = sim_job_create(&(struct sim_job_options){.workers = 2, .shards = 1});
+	struct ps_worker *ahead = job->workers[0].worker, *behind = job->workers[1].worker;
+	struct til_ps_table *weights[2], *biases[2];
+	struct til_ps_request *held[2];
+
+	sim_job_open_table(job, &(struct til_ps_table_options){.length = 1}, weights);
+	sim_job_open_table(job, &(struct til_ps_table_options){.length = 1}, biases);
+	ps_worker_step(ahead);
+	ps_worker_step(behind);
+	push(weights[0]);
+	cr_assert_eq(ps_worker_hold(ahead), 2, "it has begun its second step");
+	cr_assert_eq(ps_worker_hold(behind), 1);
+	held[1] = push(weights[1]);
+	expect_running(job, held[1]);
+
+	ps_worker_advance_to(ahead, 2);
+	ps_worker_advance_to(behind, 2);
+	expect_success(job, held[1]);
+	for (int rank = 0; rank < 2; rank++) {
+		cr_expect_eq(job->workers[rank].reached_step, TIL_NEVER, "the step has another table to go");
+		push(biases[rank]);
+		ps_worker_step(job->workers[rank].worker);
+		held[rank] = push(weights[rank]);
+	}
+	expect_running(job, held[0]);
+	cr_expect(job->workers[0].reached_step == 2 && job->workers[1].reached_step == 2);
+	cr_expect(value_on_shard(job, 0) == 2 && value_on_shard(job, 1) == 2, "both tables stand at one round");
+	cr_expect_not(ps_worker_may_step(ahead), "its position must last until the cut");
+
+	ps_worker_release(ahead);
+	ps_worker_release(behind);
+	expect_success(job, held[0]);
+	cr_expect_eq(value_on_shard(job, 0), 4);
+	sim_job_destroy(job);
+}
+
+Test(steps, without_marked_steps_each_sync_push_is_one_and_a_pull_keeps_behind_a_held_push)
+{
+	struct sim_job *job = sim_job_create(&(struct sim_job_options){.workers = 1, .shards = 1});
+	struct ps_worker *worker = job->workers[0].worker;
+	struct til_ps_request *pull;
+	struct til_ps_table *table;
+	float value;
+
+	sim_job_open_table(job, &(struct til_ps_table_options){.length = 1}, &table);
+	push(table);
+	push(table);
+	cr_assert_eq(ps_worker_hold(worker), 2);
+	push(table);
+	pull = start_dense(table, TIL_PS_PULL, NULL, &value, NULL);
+	ps_worker_advance_to(worker, 2);
+	expect_running(job, pull);
+	cr_expect_eq(job->workers[0].reached_step, 2);
+	cr_expect_eq(value_on_shard(job, 0), 2);
+	ps_worker_release(worker);
+	expect_success(job, pull);
+	cr_expect_eq(value, 3);
+	sim_job_destroy(job);
+}
