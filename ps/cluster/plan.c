@@ -128,7 +128,7 @@ static int read_address(const struct til_settings *settings, struct ps_plan *pla
 
 	if (!colon || colon == address || !strtol(colon + 1, NULL, 10) || strlen(address) >= sizeof(plan->host))
 		return til_fail(-EINVAL,
-		                "the scheduler's address \"%.300s\" needs a host and a port above 0, as node0:7400",
+		                "the scheduler's address \"%.300s\" needs a host and a port above 0, as node0:7470",
 		                address);
 	snprintf(plan->address, sizeof(plan->address), "%s", address);
 	snprintf(plan->host, sizeof(plan->host), "%.*s", (int)(colon - address) - 2 * bracket, address + bracket);

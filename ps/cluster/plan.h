@@ -4,7 +4,7 @@
 
 #include "cluster/scheduler.h"
 
-#define PS_DEFAULT_SCHEDULER "127.0.0.1:7400"
+#define PS_DEFAULT_SCHEDULER "127.0.0.1:7470"
 
 enum ps_hosting {
 	PS_NEVER_HOSTS,

@@ -67,7 +67,7 @@ Test(plan, torchrun_makes_a_job_with_no_server_beside_its_own_port)
 	expect_plan(TIL_PS_WORKER, "RANK=1 WORLD_SIZE=2 LOCAL_WORLD_SIZE=2 MASTER_ADDR=gpu1 MASTER_PORT=22500",
 	            PS_NEVER_HOSTS, "127.0.0.1");
 	cr_expect_str_neq(plan.port, "22500");
-	expect_plan(TIL_PS_WORKER, "RANK=0 WORLD_SIZE=2 MASTER_ADDR=gpu1 TILLITE_SERVERS=2 TILLITE_SCHEDULER=ps0:7400",
+	expect_plan(TIL_PS_WORKER, "RANK=0 WORLD_SIZE=2 MASTER_ADDR=gpu1 TILLITE_SERVERS=2 TILLITE_SCHEDULER=ps0:7470",
 	            PS_NEVER_HOSTS, "ps0");
 }
 
@@ -91,7 +91,7 @@ Test(plan, slurm_steps_count_and_the_batch_script_does_not)
 	            "SLURM_STEP_TASKS_PER_NODE=2(x2) SLURM_STEP_NODELIST=rack[2-3]-n[07,09]",
 	            PS_MUST_HOST, "rack2-n07");
 	cr_expect_eq(plan.hello.workers, 4);
-	expect_plan(TIL_PS_SERVER, "SLURM_PROCID=1 SLURM_NTASKS=2 TILLITE_WORKERS=8 TILLITE_SCHEDULER=n1:7400",
+	expect_plan(TIL_PS_SERVER, "SLURM_PROCID=1 SLURM_NTASKS=2 TILLITE_WORKERS=8 TILLITE_SCHEDULER=n1:7470",
 	            PS_NEVER_HOSTS, "n1");
 	cr_expect(plan.hello.rank == 1 && plan.hello.servers == 2 && plan.hello.workers == 8);
 }

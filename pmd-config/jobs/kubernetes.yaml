@@ -1,0 +1,155 @@
+# Two servers and four workers on Kubernetes 1.24 or later, on the pod network with the `kernel` profile.
+#
+#   kubectl create secret generic tillite --from-literal=token="$(openssl rand -hex 16)"
+#   kubectl apply -f kubernetes.yaml
+#
+# Change the images, the workers' command, the volumes and the counts (in the ConfigMap and in each Job).
+# pmd-config/container/Containerfile builds the servers' image.
+#
+# When a node is lost every process exits with an error, the Jobs replace the pods, and the job resumes from its last
+# checkpoint. Deleting the servers' Job first saves one.
+#
+# For the `mlx5` profile, give the pods the NIC (an SR-IOV or RDMA device plugin, and hugepages among the resources)
+# and set TILLITE_PROFILE and TILLITE_INTERFACE.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: tillite
+data:
+  TILLITE_SCHEDULER: tillite-server-0.tillite:7470
+  TILLITE_SERVERS: "2"
+  TILLITE_WORKERS: "4"
+  TILLITE_PROFILE: kernel
+  TILLITE_JOIN_TIMEOUT: 15m
+  TILLITE_CHECKPOINT_DIR: /checkpoints/job
+  TILLITE_CHECKPOINT_EVERY: 10m
+---
+# Gives server 0, which hosts the scheduler, its name.
+apiVersion: v1
+kind: Service
+metadata:
+  name: tillite
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true
+  selector:
+    app.kubernetes.io/name: tillite
+    app.kubernetes.io/component: server
+  ports:
+    - name: scheduler
+      port: 7470
+---
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: tillite-checkpoints
+spec:
+  accessModes: [ReadWriteMany]
+  resources:
+    requests:
+      storage: 10Gi
+---
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: tillite-server
+spec:
+  completionMode: Indexed
+  completions: 2
+  parallelism: 2
+  backoffLimit: 20
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: tillite
+        app.kubernetes.io/component: server
+    spec:
+      subdomain: tillite
+      restartPolicy: Never
+      automountServiceAccountToken: false
+      # Variables named after a Service called tillite-something would be refused as misspelt settings.
+      enableServiceLinks: false
+      # Time for the checkpoint that SIGTERM asks for.
+      terminationGracePeriodSeconds: 600
+      securityContext:
+        fsGroup: 7470
+      containers:
+        - name: server
+          image: tillite:0.1.0
+          command: [tillite-server]
+          envFrom:
+            - configMapRef:
+                name: tillite
+          env:
+            - name: TILLITE_RANK
+              valueFrom:
+                fieldRef:
+                  fieldPath: metadata.annotations['batch.kubernetes.io/job-completion-index']
+            - name: TILLITE_TOKEN
+              valueFrom:
+                secretKeyRef:
+                  name: tillite
+                  key: token
+            # Its own name may not resolve yet, or may still be that of the pod it replaces.
+            - name: TILLITE_SCHEDULER_LISTEN
+              value: 0.0.0.0
+          resources:
+            limits:
+              cpu: "2"
+              memory: 4Gi
+          securityContext:
+            capabilities:
+              drop: [ALL]
+              add: [NET_RAW, NET_ADMIN]
+          volumeMounts:
+            - name: checkpoints
+              mountPath: /checkpoints
+      volumes:
+        - name: checkpoints
+          persistentVolumeClaim:
+            claimName: tillite-checkpoints
+---
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: tillite-worker
+spec:
+  completionMode: Indexed
+  completions: 4
+  parallelism: 4
+  backoffLimit: 40
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: tillite
+        app.kubernetes.io/component: worker
+    spec:
+      restartPolicy: Never
+      automountServiceAccountToken: false
+      enableServiceLinks: false
+      containers:
+        - name: worker
+          # With tillite, your program and its data.
+          image: my-training:1
+          command: [tillite-train, --idx, /usr/share/datasets/fashion-mnist]
+          envFrom:
+            - configMapRef:
+                name: tillite
+          env:
+            - name: TILLITE_RANK
+              valueFrom:
+                fieldRef:
+                  fieldPath: metadata.annotations['batch.kubernetes.io/job-completion-index']
+            - name: TILLITE_TOKEN
+              valueFrom:
+                secretKeyRef:
+                  name: tillite
+                  key: token
+          resources:
+            limits:
+              cpu: "2"
+              memory: 4Gi
+          securityContext:
+            capabilities:
+              drop: [ALL]
+              add: [NET_RAW]
