@@ -225,7 +225,7 @@ static int start(struct in_memory *job, struct end *end, float *result)
 
 	if (status)
 		ps_request_discard(request);
-	return status ? status : ps_request_submit(request, NULL, false);
+	return status ? status : ps_request_submit(request, &(struct til_ps_how){0}, false);
 }
 
 /* An async pull sees its own push and the earlier ones, and perhaps those that follow in the same turn. */

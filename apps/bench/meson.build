@@ -29,7 +29,7 @@ endif
 programs += {'tillite-bench': {
   'sources': bench_sources,
   # The shared libraries come first, so that tillite is measured as users get it. The archive lends the peers its tables.
-  'dependencies': [tillite_ps_dep, ps_internal_dep, sim_dep, dependency('jansson'), libm] + peers,
+  'dependencies': [tillite_ps_dep, sim_job_dep, dependency('jansson'), libm] + peers,
   'include_directories': include_directories('.'),
   'c_args': [
     '-DBENCH_LIBEXEC="@0@"'.format(companions),
@@ -38,11 +38,9 @@ programs += {'tillite-bench': {
 }}
 
 fs.copyfile('python_node.py', install: true, install_dir: companions)
-if fs.exists('ps_lite_latency.cc')
-  executable('ps-lite-latency', 'ps_lite_latency.cc',
-    dependencies: tillite_ps_dep,
-    install: true,
-    install_dir: companions,
-    install_rpath: '$ORIGIN/../..' / get_option('libdir'),
-  )
-endif
+executable('ps-lite-latency', 'ps_lite_latency.cc',
+  dependencies: tillite_ps_dep,
+  install: true,
+  install_dir: companions,
+  install_rpath: '$ORIGIN/../..' / get_option('libdir'),
+)

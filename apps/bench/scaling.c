@@ -2,6 +2,7 @@
 #include "bench.h"
 #include "harness/machine.h"
 #include "in_memory.h"
+#include "ps_round.h"
 
 #define ROUNDS 15
 #define TURNS 4096
@@ -39,7 +40,26 @@ static int measure_queue_pairs(void)
 	return status;
 }
 
+static void simulate_cluster(void)
+{
+	const char *name = bench_is_short() ? "128x8" : "1024x64";
+
+	if (!bench_wants(name, "tillite"))
+		return;
+
+	struct sim_round_result round = bench_is_short() ? sim_ps_round(128, 8) : sim_ps_round(1024, 64);
+
+	bench_report(&(struct bench_row){name, "tillite", "time", "us", round.round_ns / 1e3, .wrong = round.wrong,
+	                                 .simulated = true});
+	bench_report(&(struct bench_row){name, "tillite", "time/bound", "ratio",
+	                                 (double)round.round_ns / round.bound_ns, .wrong = round.wrong,
+	                                 .simulated = true});
+}
+
 int bench_scaling(void)
 {
-	return measure_queue_pairs();
+	int status = measure_queue_pairs();
+
+	simulate_cluster();
+	return status;
 }

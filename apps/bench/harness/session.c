@@ -147,7 +147,7 @@ static _Noreturn void become_node(const struct session *session, bool is_server,
 	char *self = realpath("/proc/self/exe", NULL);
 
 	prctl(PR_SET_PDEATHSIG, SIGKILL);
-	setsid(); /* Ctrl-C is the harness's to handle. */
+	setpgid(0, 0); /* Ctrl-C is the harness's to handle. */
 	dup2(STDERR_FILENO, STDOUT_FILENO);
 	set_variable("BENCH_SUITE", "%s", bench_case->suite);
 	set_variable("BENCH_CASE", "%s", bench_case->name);

@@ -1,0 +1,5 @@
+executable('steady', 'steady.c', dependencies: tillite_ps_dep)
+executable('fixed-work', 'fixed_work.c', meson.project_source_root() / 'apps/bench/in_memory.c',
+  include_directories: include_directories('../../../apps/bench'),
+  dependencies: [ps_internal_dep, tillite_dep],
+)

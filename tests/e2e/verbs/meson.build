@@ -1,0 +1,1 @@
+executable('mixed-worker', 'mixed_worker.c', dependencies: tillite_ps_dep)
