@@ -38,7 +38,8 @@ def allreduce_hook(state: HookState, bucket: dist.GradBucket) -> torch.futures.F
     if bucket.index() == 0:
         state.running = []
     if gradients.is_sparse:
-        summing = dist.all_reduce(gradients.div_(state.job.worker_count), group=state.process_group, async_op=True)
+        # Not in place: its values may be the very tensor that other layers' gradients are still to be made from.
+        summing = dist.all_reduce(gradients / state.job.worker_count, group=state.process_group, async_op=True)
         future = summing.get_future().then(lambda summed: summed.value()[0])
     else:
         future = torch.futures.Future(devices=[gradients.device] if gradients.is_cuda else None)
