@@ -1,0 +1,51 @@
+"""A worker on Linux's own RoCE, through libibverbs, beside one on tillite's stack."""
+import contextlib
+
+import pytest
+
+PARTS = "".join(f"{part} exact\n" for part in ("dense", "many", "sparse", "allreduce", "registered", "device"))
+
+
+def job_settings(lab, workers):
+    """The guest is emulated, and slow."""
+    return dict(TILLITE_SCHEDULER=f"{lab.kernel_address}:7000", TILLITE_WORKERS=str(workers), TILLITE_SERVERS="1",
+                TILLITE_TOKEN="interop", TILLITE_PEER_TIMEOUT="4s", TILLITE_HEARTBEAT_TIMEOUT="100s",
+                TILLITE_IDLE="shared")
+
+
+def start_verbs_worker(lab, build, settings):
+    variables = [f"{name}={value}" for name, value in settings.items()]
+    return lab.guest("env", *variables, "TILLITE_TRANSPORT=verbs", "TILLITE_RANK=0",
+                     build / "tests/e2e/verbs/mixed-worker", "--device")
+
+
+@pytest.mark.parametrize("lcores, lossy", [(1, False), (2, True)])
+def test_both_kinds_of_worker_get_exact_results_and_device_memory_is_never_touched(lab, build, lcores, lossy):
+    settings = job_settings(lab, workers=2)
+    loss = lab.dropping("udp dport 4791 meta length gt 1000 numgen inc mod 200 == 0")
+    with loss if lossy else contextlib.nullcontext() as dropped:
+        server = lab.tillite("tillite-server", f"--lcores={lcores}", "--udp-port=4791", **settings)
+        on_verbs = start_verbs_worker(lab, build, settings)
+        on_dpdk = lab.tillite(build / "tests/e2e/verbs/mixed-worker", TILLITE_RANK="1", TILLITE_UDP_PORT="4800",
+                              **settings)
+        assert PARTS in on_verbs.succeed()
+        assert PARTS in on_dpdk.succeed()
+        server.succeed()
+        assert not lossy or dropped() > 0
+
+
+def test_a_server_that_a_nic_cannot_address_is_named_with_the_cure(lab, build):
+    settings = job_settings(lab, workers=1)
+    lab.tillite("tillite-server", "--udp-port=4800", **settings)
+    worker = start_verbs_worker(lab, build, settings)
+    assert worker.finish() == 1
+    assert "server 0" in worker.output and "TILLITE_UDP_PORT=4791" in worker.output
+
+
+def test_a_blocked_path_ends_the_wait_with_its_cause(lab, build):
+    settings = job_settings(lab, workers=1)
+    with lab.dropping("udp dport 4791"):
+        lab.tillite("tillite-server", "--udp-port=4791", **settings)
+        worker = start_verbs_worker(lab, build, settings | {"TILLITE_HEARTBEAT_TIMEOUT": "4s"})
+        assert worker.finish() == 1
+    assert "server 0" in worker.output and "Is UDP port 4791 open" in worker.output
