@@ -7,7 +7,7 @@
 
 #define ALL_ROLES (TIL_PS_SCHEDULER | TIL_PS_SERVER | TIL_PS_WORKER)
 
-static bool is_well_formed(const struct ps_hello *hello)
+static bool is_well_formed(const struct ps_control_hello *hello)
 {
 	return hello->roles && !(hello->roles & ~ALL_ROLES) && hello->lcores && hello->lcores <= PS_VIRTUAL_SHARDS &&
 	       (hello->workers == PS_ANY_RANK || (hello->workers && hello->workers <= PS_MAX_WORKERS)) &&
@@ -16,7 +16,7 @@ static bool is_well_formed(const struct ps_hello *hello)
 }
 
 /* In constant time. Both are padded with zeros. */
-static bool same_token(const struct ps_scheduler_config *config, const struct ps_hello *hello)
+static bool same_token(const struct ps_scheduler_config *config, const struct ps_control_hello *hello)
 {
 	unsigned difference = 0;
 
@@ -36,7 +36,8 @@ static uint32_t count_seats(const struct ps_scheduler *scheduler, unsigned role)
 	return seats;
 }
 
-static int check_room(const struct ps_scheduler *scheduler, const struct ps_hello *hello, unsigned role, uint32_t count)
+static int check_room(const struct ps_scheduler *scheduler, const struct ps_control_hello *hello, unsigned role,
+                      uint32_t count)
 {
 	const char *noun = role == TIL_PS_WORKER ? "worker" : "server";
 	const struct ps_peer *peer;
@@ -58,7 +59,7 @@ static int check_room(const struct ps_scheduler *scheduler, const struct ps_hell
 	return 0;
 }
 
-static int check_shape(const struct ps_scheduler *scheduler, const struct ps_hello *hello)
+static int check_shape(const struct ps_scheduler *scheduler, const struct ps_control_hello *hello)
 {
 	const struct ps_scheduler_config *config = &scheduler->config;
 	bool newcomer = scheduler->phase != PS_JOB_GATHERING;
@@ -79,7 +80,7 @@ static int check_shape(const struct ps_scheduler *scheduler, const struct ps_hel
 	return 0;
 }
 
-static int admit_founder(struct ps_scheduler *scheduler, const struct ps_hello *hello)
+static int admit_founder(struct ps_scheduler *scheduler, const struct ps_control_hello *hello)
 {
 	struct ps_scheduler_config *config = &scheduler->config;
 	uint32_t workers = config->workers != PS_ANY_RANK ? config->workers : hello->workers;
@@ -104,7 +105,7 @@ static bool is_free(const struct ps_seat *seat)
 }
 
 /* Returns the rank: the one asked for, else a dead worker's, else the lowest free one. */
-static int admit_newcomer(const struct ps_scheduler *scheduler, const struct ps_hello *hello)
+static int admit_newcomer(const struct ps_scheduler *scheduler, const struct ps_control_hello *hello)
 {
 	const struct ps_seat *seats = scheduler->workers;
 	uint32_t capacity = scheduler->worker_capacity;
@@ -127,7 +128,7 @@ static int admit_newcomer(const struct ps_scheduler *scheduler, const struct ps_
 }
 
 /* Returns a newcomer's rank, or 0. */
-static int admit(struct ps_scheduler *scheduler, const struct ps_peer *peer, const struct ps_hello *hello)
+static int admit(struct ps_scheduler *scheduler, const struct ps_peer *peer, const struct ps_control_hello *hello)
 {
 	bool open_to_it = scheduler->config.elastic && hello->roles == TIL_PS_WORKER;
 
@@ -152,7 +153,7 @@ static int admit(struct ps_scheduler *scheduler, const struct ps_peer *peer, con
 	return admit_newcomer(scheduler, hello);
 }
 
-static void record(struct ps_scheduler *scheduler, struct ps_peer *peer, const struct ps_hello *hello)
+static void record(struct ps_scheduler *scheduler, struct ps_peer *peer, const struct ps_control_hello *hello)
 {
 	memcpy(peer->hostname, hello->hostname, sizeof(peer->hostname));
 	memcpy(peer->machine, hello->machine, sizeof(peer->machine));
@@ -195,7 +196,7 @@ static bool refuse(struct ps_peer *peer, int status)
 bool ps_admission_hello(struct ps_scheduler *scheduler, struct ps_peer *peer, const struct ps_message *message)
 {
 	struct ps_codec codec = ps_codec_reading(message);
-	struct ps_hello hello = {0};
+	struct ps_control_hello hello = {0};
 
 	if (message->id != PS_CONTROL_MAGIC)
 		return false;

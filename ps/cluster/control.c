@@ -115,7 +115,7 @@ static bool on_hosts(struct ps_member *member, const struct ps_message *message)
 
 static void on_reply(struct ps_member *member, const struct ps_message *message)
 {
-	struct ps_request *request;
+	struct ps_control_request *request;
 
 	pthread_mutex_lock(&member->lock);
 	LIST_FOREACH (request, &member->requests, link) {

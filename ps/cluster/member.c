@@ -75,7 +75,7 @@ struct ps_member *ps_member_new(const struct til_ps_options *options)
 
 static int adopt_job_settings(struct ps_member *member, struct til_settings *settings)
 {
-	const struct ps_welcome *welcome = &member->welcome;
+	const struct ps_control_welcome *welcome = &member->welcome;
 	char own_address[PS_ADDRESS_SIZE];
 
 	/* A host may have the shared folder mounted elsewhere, and say so. */

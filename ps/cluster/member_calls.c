@@ -60,10 +60,10 @@ int ps_member_wait(struct ps_member *member, bool (*ready)(const struct ps_membe
 static bool is_answered(const struct ps_member *member, const void *request)
 {
 	(void)member;
-	return ((const struct ps_request *)request)->answered;
+	return ((const struct ps_control_request *)request)->answered;
 }
 
-static void send_request(struct ps_member *member, struct ps_request *request, struct ps_message message)
+static void send_request(struct ps_member *member, struct ps_control_request *request, struct ps_message message)
 {
 	if (!++member->last_request)
 		member->last_request++;
@@ -72,7 +72,7 @@ static void send_request(struct ps_member *member, struct ps_request *request, s
 	ps_control_send_locked(member, &message);
 }
 
-static int await_answer(struct ps_member *member, const struct ps_request *request)
+static int await_answer(struct ps_member *member, const struct ps_control_request *request)
 {
 	int status = ps_member_wait(member, is_answered, request, TIL_NEVER);
 
@@ -83,7 +83,7 @@ static int await_answer(struct ps_member *member, const struct ps_request *reque
 
 static int ask(struct ps_member *member, struct ps_message message, uint64_t *number)
 {
-	struct ps_request request = {0};
+	struct ps_control_request request = {0};
 
 	pthread_mutex_lock(&member->lock);
 	LIST_INSERT_HEAD(&member->requests, &request, link);
@@ -105,7 +105,7 @@ void ps_member_announce_exit(struct ps_member *member, int status)
 	uint64_t deadline_ns = deadline_after(EXIT_NOTICE_NS);
 	struct timespec until = {.tv_sec = (time_t)(deadline_ns / 1000000000),
 	                         .tv_nsec = (long)(deadline_ns % 1000000000)};
-	struct ps_request request = {0};
+	struct ps_control_request request = {0};
 
 	/* exit() may come from a signal handler, on a thread that holds the lock. */
 	if (pthread_mutex_clocklock(&member->lock, CLOCK_MONOTONIC, &until))

@@ -10,7 +10,7 @@
 
 #define PS_MILLISECOND UINT64_C(1000000)
 
-struct ps_request {
+struct ps_control_request {
 	LIST_ENTRY(ps_request) link;
 	uint32_t id;
 	bool answered;
@@ -23,7 +23,7 @@ struct ps_member {
 	/* Fixed before the control thread starts. */
 	struct ps_plan plan;
 	struct til_ps_options options;
-	struct ps_welcome welcome;
+	struct ps_control_welcome welcome;
 	struct ps_service *service; /* If the scheduler lives here. */
 	int fd;
 	int wake_fd;
@@ -58,9 +58,9 @@ struct ps_member {
 	uint32_t host_count;
 	bool workers_present[PS_MAX_WORKERS];
 	bool servers_present[PS_MAX_SERVERS];
-	LIST_HEAD(, ps_request) requests;
+	LIST_HEAD(, ps_control_request) requests;
 	uint32_t last_request;
-	struct ps_request checkpoint;
+	struct ps_control_request checkpoint;
 
 	struct ps_buffer chores; /* Messages that may take long. */
 	pthread_cond_t chores_changed;

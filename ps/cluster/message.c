@@ -171,7 +171,7 @@ const char *ps_message_text(const struct ps_message *message, char *text, size_t
 	return text;
 }
 
-bool ps_code_hello(struct ps_codec *codec, struct ps_hello *hello)
+bool ps_code_hello(struct ps_codec *codec, struct ps_control_hello *hello)
 {
 	code_text(codec, hello->token, sizeof(hello->token));
 	code_text(codec, hello->hostname, sizeof(hello->hostname));
@@ -192,7 +192,7 @@ bool ps_code_hello(struct ps_codec *codec, struct ps_hello *hello)
 	return !codec->bad;
 }
 
-bool ps_code_welcome(struct ps_codec *codec, struct ps_welcome *welcome)
+bool ps_code_welcome(struct ps_codec *codec, struct ps_control_welcome *welcome)
 {
 	struct ps_membership *membership = &welcome->membership;
 	uint32_t position_bytes = (uint32_t)membership->restored_position_bytes;

@@ -1,6 +1,6 @@
 /* The control protocol: what nodes and the scheduler say to each other over TCP. All numbers are little-endian. */
-#ifndef PS_MESSAGE_H
-#define PS_MESSAGE_H
+#ifndef PS_CLUSTER_MESSAGE_H
+#define PS_CLUSTER_MESSAGE_H
 
 #include "cluster/member.h"
 #include <tillite/ps_checkpoint.h>
@@ -25,7 +25,7 @@
 /* Each comment lists the fields in use. A request has an id, and gets one REPLY with the same. */
 enum ps_message_type {
 	/* From a node. */
-	PS_HELLO = 1, /* id: the magic; number: the version; body: ps_hello */
+	PS_HELLO = 1, /* id: the magic; number: the version; body: ps_control_hello */
 	PS_REFUSED,   /* To a node. status (-EAGAIN: try again); body: why */
 	PS_HEARTBEAT, /* Both ways. */
 	PS_SEATS,     /* number: how many workers the process stands for */
@@ -49,7 +49,7 @@ enum ps_message_type {
 
 	/* From the scheduler. */
 	PS_ACCEPTED,   /* number: the time between heartbeats; body: the name of the scheduler's process */
-	PS_WELCOME,    /* body: ps_welcome */
+	PS_WELCOME,    /* body: ps_control_welcome */
 	PS_HOSTS,      /* rank: their number; body: a ps_host each */
 	PS_REPLY,      /* id; status; number; body: why */
 	PS_NOTICE,     /* body: a warning for the log */
@@ -112,7 +112,7 @@ struct ps_checkpoint_policy {
 	uint32_t keep;
 };
 
-struct ps_hello {
+struct ps_control_hello {
 	char token[256];
 	char hostname[48];
 	char machine[48]; /* The kernel's boot id. */
@@ -127,7 +127,7 @@ struct ps_hello {
 	struct ps_checkpoint_policy checkpoints;
 };
 
-struct ps_welcome {
+struct ps_control_welcome {
 	struct ps_membership membership; /* But for restored_position. */
 	char scheduler_name[PS_NAME_SIZE];
 	char scheduler_address[PS_ADDRESS_SIZE]; /* Where a node on another host reached it, or "". */
@@ -150,8 +150,8 @@ static inline struct ps_codec ps_codec_reading(const struct ps_message *message)
 }
 
 /* Each returns whether all is well so far. */
-bool ps_code_hello(struct ps_codec *codec, struct ps_hello *hello);
-bool ps_code_welcome(struct ps_codec *codec, struct ps_welcome *welcome);
+bool ps_code_hello(struct ps_codec *codec, struct ps_control_hello *hello);
+bool ps_code_welcome(struct ps_codec *codec, struct ps_control_welcome *welcome);
 bool ps_code_host(struct ps_codec *codec, struct ps_host *host);
 bool ps_code_spec(struct ps_codec *codec, struct ps_table_spec *spec);
 

@@ -20,7 +20,7 @@ static uint64_t duration(const struct til_settings *settings, const char *name)
 	return (uint64_t)til_settings_number(settings, name);
 }
 
-static void describe_process(struct ps_hello *hello)
+static void describe_process(struct ps_control_hello *hello)
 {
 	FILE *boot_id = fopen("/proc/sys/kernel/random/boot_id", "re");
 	struct utsname system = {0};
@@ -54,7 +54,7 @@ static int read_policy(const struct til_settings *settings, struct ps_checkpoint
 	return 0;
 }
 
-static int make_hello(const struct til_settings *settings, unsigned roles, struct ps_hello *hello)
+static int make_hello(const struct til_settings *settings, unsigned roles, struct ps_control_hello *hello)
 {
 	const char *token = til_settings_text(settings, "token");
 
@@ -79,7 +79,7 @@ static int make_hello(const struct til_settings *settings, unsigned roles, struc
 	return read_policy(settings, &hello->checkpoints);
 }
 
-static int make_config(const struct til_settings *settings, const struct ps_hello *hello,
+static int make_config(const struct til_settings *settings, const struct ps_control_hello *hello,
                        struct ps_scheduler_config *config)
 {
 	memcpy(config->token, hello->token, sizeof(config->token));
@@ -99,7 +99,7 @@ static int make_config(const struct til_settings *settings, const struct ps_hell
 
 static enum ps_hosting choose_hosting(const struct til_settings *settings, const struct ps_plan *plan)
 {
-	const struct ps_hello *hello = &plan->hello;
+	const struct ps_control_hello *hello = &plan->hello;
 	bool has_address = til_settings_given(settings, "scheduler");
 	bool is_server = hello->roles & TIL_PS_SERVER;
 
@@ -189,7 +189,8 @@ static int choose_interface(struct til_settings *settings, const char *own_addre
 	return til_settings_set(settings, "interface", name);
 }
 
-int ps_plan_choose_port(struct til_settings *settings, const struct ps_welcome *welcome, const char *own_address)
+int ps_plan_choose_port(struct til_settings *settings, const struct ps_control_welcome *welcome,
+                        const char *own_address)
 {
 	const char *profile = til_settings_text(settings, "profile");
 	bool is_auto = !strcmp(profile, "auto"), is_local = !strcmp(profile, "local");

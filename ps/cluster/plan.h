@@ -20,13 +20,14 @@ struct ps_plan {
 	char port[8];
 	char listen_host[256];     /* "" unless it differs. */
 	const char *expected_host; /* Whose process the scheduler should be in, for messages. */
-	struct ps_hello hello;
+	struct ps_control_hello hello;
 	struct ps_scheduler_config config;
 };
 
 /* It fills in @settings what the launcher's variables imply. */
 int ps_plan_make(struct til_settings *settings, unsigned roles, struct ps_plan *plan);
 /* Fill in the port that suits where the nodes turned out to be. @own_address reaches the scheduler, or is "". */
-int ps_plan_choose_port(struct til_settings *settings, const struct ps_welcome *welcome, const char *own_address);
+int ps_plan_choose_port(struct til_settings *settings, const struct ps_control_welcome *welcome,
+                        const char *own_address);
 
 #endif

@@ -145,7 +145,8 @@ static int seat_everyone(struct ps_scheduler *scheduler)
 	return assign_shards(scheduler);
 }
 
-static void survey_hosts(const struct ps_scheduler *scheduler, const struct ps_peer *peer, struct ps_welcome *welcome)
+static void survey_hosts(const struct ps_scheduler *scheduler, const struct ps_peer *peer,
+                         struct ps_control_welcome *welcome)
 {
 	const struct ps_peer *other;
 
@@ -167,18 +168,18 @@ static void survey_hosts(const struct ps_scheduler *scheduler, const struct ps_p
 static void welcome_node(struct ps_scheduler *scheduler, struct ps_peer *peer, bool replacement)
 {
 	struct ps_buffer body = {0};
-	struct ps_welcome welcome = {.membership = {.worker_rank = peer->worker_rank,
-	                                            .server_rank = peer->server_rank,
-	                                            .worker_count = scheduler->worker_count,
-	                                            .worker_capacity = scheduler->worker_capacity,
-	                                            .server_count = scheduler->config.servers,
-	                                            .shard_count = scheduler->shard_count,
-	                                            .first_shard = peer->first_shard,
-	                                            .own_shards = peer->own_shards,
-	                                            .elastic = scheduler->config.elastic,
-	                                            .replacement = replacement,
-	                                            .restored_number = scheduler->restored.number,
-	                                            .restored_step = scheduler->restored.step}};
+	struct ps_control_welcome welcome = {.membership = {.worker_rank = peer->worker_rank,
+	                                                    .server_rank = peer->server_rank,
+	                                                    .worker_count = scheduler->worker_count,
+	                                                    .worker_capacity = scheduler->worker_capacity,
+	                                                    .server_count = scheduler->config.servers,
+	                                                    .shard_count = scheduler->shard_count,
+	                                                    .first_shard = peer->first_shard,
+	                                                    .own_shards = peer->own_shards,
+	                                                    .elastic = scheduler->config.elastic,
+	                                                    .replacement = replacement,
+	                                                    .restored_number = scheduler->restored.number,
+	                                                    .restored_step = scheduler->restored.step}};
 
 	survey_hosts(scheduler, peer, &welcome);
 	memcpy(welcome.membership.token, scheduler->config.data_token, PS_TOKEN_SIZE);

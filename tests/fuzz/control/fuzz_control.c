@@ -153,7 +153,7 @@ static void say_body(struct world *world, struct node *node, struct ps_message m
 
 static void greet(struct world *world, struct node *node)
 {
-	struct ps_hello hello = {
+	struct ps_control_hello hello = {
 	        .workers = PS_ANY_RANK, .servers = PS_ANY_RANK, .lcores = 1, .patience_ns = 60 * SECOND};
 	uint8_t choice = take(&world->script);
 	struct ps_buffer body = {0};
@@ -328,7 +328,7 @@ static void release(void *context)
 
 static void put_greeting(struct script *script, struct ps_buffer *stream)
 {
-	struct ps_welcome welcome = {.membership = {0, 0, 2, 4, 1, 1, 0, 1}};
+	struct ps_control_welcome welcome = {.membership = {0, 0, 2, 4, 1, 1, 0, 1}};
 	struct ps_host host = {.card = "card", .shard_count = 1};
 	struct ps_buffer body = {0};
 	uint8_t at = take(script);

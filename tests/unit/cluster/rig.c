@@ -67,17 +67,17 @@ void rig_wait(uint64_t ns)
 	}
 }
 
-struct ps_hello hello_for(unsigned roles, uint32_t rank)
+struct ps_control_hello hello_for(unsigned roles, uint32_t rank)
 {
-	return (struct ps_hello){.hostname = "node7",
-	                         .machine = "one",
-	                         .pid = 100 + (uint32_t)rig.node_count,
-	                         .roles = roles,
-	                         .rank = rank,
-	                         .workers = PS_ANY_RANK,
-	                         .servers = PS_ANY_RANK,
-	                         .lcores = 1,
-	                         .patience_ns = 60 * SECOND};
+	return (struct ps_control_hello){.hostname = "node7",
+	                                 .machine = "one",
+	                                 .pid = 100 + (uint32_t)rig.node_count,
+	                                 .roles = roles,
+	                                 .rank = rank,
+	                                 .workers = PS_ANY_RANK,
+	                                 .servers = PS_ANY_RANK,
+	                                 .lcores = 1,
+	                                 .patience_ns = 60 * SECOND};
 }
 
 struct node *connect_node(void)
@@ -104,7 +104,7 @@ void say(struct node *node, struct ps_message message)
 	ps_buffer_free(&frame);
 }
 
-struct node *greet(struct ps_hello hello)
+struct node *greet(struct ps_control_hello hello)
 {
 	struct node *node = connect_node();
 	struct ps_buffer body = {0};

@@ -19,7 +19,7 @@ struct node {
 	struct ps_message last; /* Its body lasts until the next expect(). */
 	uint8_t *body;
 	char text[TIL_ERROR_MAX];
-	struct ps_welcome welcome;
+	struct ps_control_welcome welcome;
 	bool silent; /* It sends no heartbeats. */
 };
 
@@ -49,9 +49,9 @@ void rig_run(const struct ps_scheduler_config *config);
 /* Let time pass, with heartbeats from all but the silent. */
 void rig_wait(uint64_t ns);
 
-struct ps_hello hello_for(unsigned roles, uint32_t rank);
+struct ps_control_hello hello_for(unsigned roles, uint32_t rank);
 struct node *connect_node(void);
-struct node *greet(struct ps_hello hello);
+struct node *greet(struct ps_control_hello hello);
 void say(struct node *node, struct ps_message message);
 void say_bytes(struct node *node, const void *data, size_t bytes);
 void hang_up(struct node *node);

@@ -4,7 +4,7 @@ TestSuite(joining, .fini = rig_close);
 
 static struct node *open_with_server(struct ps_scheduler_config config)
 {
-	struct ps_hello hello = hello_for(TIL_PS_SERVER, 0);
+	struct ps_control_hello hello = hello_for(TIL_PS_SERVER, 0);
 
 	rig_open(&config);
 	memcpy(hello.token, config.token, sizeof(hello.token));
@@ -14,7 +14,7 @@ static struct node *open_with_server(struct ps_scheduler_config config)
 Test(joining, asked_ranks_are_kept_and_shards_follow_server_ranks)
 {
 	struct ps_scheduler_config config = config_for(3, 2);
-	struct ps_hello wide = hello_for(TIL_PS_SERVER, PS_ANY_RANK);
+	struct ps_control_hello wide = hello_for(TIL_PS_SERVER, PS_ANY_RANK);
 
 	wide.lcores = 4;
 	rig_open(&config);
@@ -42,7 +42,7 @@ Test(joining, with_no_server_each_worker_hosts_a_shard)
 
 Test(joining, another_network_namespace_is_another_host_with_the_same_cores)
 {
-	struct ps_hello hello = hello_for(TIL_PS_WORKER, 0);
+	struct ps_control_hello hello = hello_for(TIL_PS_WORKER, 0);
 	struct node *server = open_with_server(config_for(1, 1));
 
 	hello.network = 2;
@@ -54,7 +54,7 @@ Test(joining, another_network_namespace_is_another_host_with_the_same_cores)
 Test(joining, a_server_learns_the_worker_count_from_the_first_worker)
 {
 	struct node *server = open_with_server(config_for(PS_ANY_RANK, 1));
-	struct ps_hello hello = hello_for(TIL_PS_WORKER, PS_ANY_RANK);
+	struct ps_control_hello hello = hello_for(TIL_PS_WORKER, PS_ANY_RANK);
 
 	hello.workers = 2;
 	greet(hello);
@@ -79,7 +79,7 @@ Test(joining, each_refusal_names_its_cause_and_spares_the_job)
 
 	strcpy(config.token, "secret");
 	struct node *server = open_with_server(config), *stranger = connect_node();
-	struct ps_hello hello = hello_for(TIL_PS_WORKER, 0);
+	struct ps_control_hello hello = hello_for(TIL_PS_WORKER, 0);
 
 	say(stranger,
 	    (struct ps_message){.type = PS_HELLO, .id = PS_CONTROL_MAGIC, .number = 99, .body = "?", .bytes = 1});
@@ -119,7 +119,7 @@ Test(joining, a_stranger_that_talks_nonsense_or_nothing_is_dropped)
 Test(joining, only_a_token_lets_a_worker_choose_where_checkpoints_go)
 {
 	struct ps_scheduler_config config = config_for(1, 1);
-	struct ps_hello hello = hello_for(TIL_PS_WORKER, 0);
+	struct ps_control_hello hello = hello_for(TIL_PS_WORKER, 0);
 
 	strcpy(hello.checkpoints.dir, "/saved");
 	open_with_server(config);

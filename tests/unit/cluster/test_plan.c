@@ -121,7 +121,7 @@ Test(plan, what_cannot_work_is_refused_with_its_source)
 
 Test(plan, one_host_stays_local_and_several_need_an_interface)
 {
-	struct ps_welcome here = {.membership.one_host = true, .one_machine = true}, apart = {0};
+	struct ps_control_welcome here = {.membership.one_host = true, .one_machine = true}, apart = {0};
 
 	plan_with(TIL_PS_WORKER, "DMLC_INTERFACE=eth0");
 	cr_expect_eq(ps_plan_choose_port(settings, &here, ""), 0);
