@@ -3,9 +3,14 @@
 #include "engine/wire.h"
 
 #include <errno.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <linux/sockios.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
+#include <sys/syscall.h>
 
 enum {
 	MOST_RING_FRAMES = 1024,
@@ -91,6 +96,56 @@ static int add(struct wire *wire, const struct wire_setup *setup)
 	return status;
 }
 
+struct start_request {
+	uint16_t port;
+	int status;
+};
+
+/* For the calling thread alone, make the requests that change an interface succeed without effect. */
+static void renounce_interface_changes(void)
+{
+	struct sock_filter rules[] = {
+	        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+	        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_ioctl, 0, 4),
+	        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, args[1])),
+	        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SIOCSIFFLAGS, 1, 0),
+	        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SIOCSIFHWADDR, 0, 1),
+	        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO),
+	        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+	};
+
+	if (prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) ||
+	    prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){RTE_DIM(rules), rules}))
+		til_log(TIL_LOG_WARNING,
+		        "without seccomp (%s), DPDK needs CAP_NET_ADMIN and turns off the interface's promiscuous mode",
+		        strerror(errno));
+}
+
+static void *start_on_this_thread(void *context)
+{
+	struct start_request *request = context;
+
+	renounce_interface_changes();
+	request->status = rte_eth_dev_start(request->port);
+	return NULL;
+}
+
+/*
+ * On start DPDK writes the MAC address back to the kernel's interface and clears its promiscuous and multicast flags.
+ * That would disturb the host, and fail without CAP_NET_ADMIN, so it runs on a passing thread that cannot do it.
+ */
+static int start(uint16_t port)
+{
+	struct start_request request = {.port = port};
+	pthread_t thread;
+	int status = guest_thread(&thread, "tillite-start", start_on_this_thread, &request);
+
+	if (status)
+		return status;
+	pthread_join(thread, NULL);
+	return request.status;
+}
+
 static int started(struct wire *wire, const struct wire_setup *setup)
 {
 	struct packet_socket sockets[TIL_MAX_LCORES];
@@ -107,4 +162,10 @@ static int started(struct wire *wire, const struct wire_setup *setup)
 	return status;
 }
 
-const struct wire_driver kernel_driver = {.mode = EAL_VIRTUAL, .check = check, .add = add, .started = started};
+const struct wire_driver kernel_driver = {
+        .mode = EAL_VIRTUAL,
+        .check = check,
+        .add = add,
+        .start = start,
+        .started = started,
+};

@@ -143,7 +143,7 @@ int wire_open(struct wire *wire, const struct wire_driver *driver, const struct 
 	wire->queue_count = setup->lcores;
 	if ((status = configure(wire, driver)))
 		return status;
-	if ((status = rte_eth_dev_start(wire->port)))
+	if ((status = driver->start ? driver->start(wire->port) : rte_eth_dev_start(wire->port)))
 		return failed(wire, "start", status);
 	return driver->started(wire, setup);
 }

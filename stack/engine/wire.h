@@ -49,6 +49,8 @@ struct wire_driver {
 	int (*check)(struct wire *wire, const struct wire_setup *setup);
 	/* Make the port exist, and set has_port. @retval -ENOENT The profile finds its own devices, and has no more. */
 	int (*add)(struct wire *wire, const struct wire_setup *setup);
+	/* NULL for rte_eth_dev_start(). */
+	int (*start)(uint16_t port);
 	/* Finish once the port runs. */
 	int (*started)(struct wire *wire, const struct wire_setup *setup);
 };

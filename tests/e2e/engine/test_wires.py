@@ -125,3 +125,12 @@ def test_a_tiny_memory_lock_limit_gets_one_line_with_the_need_and_the_cure(netwo
     server = peers.serve(host=network.hosts[0], prefix=[*WITHOUT_IPC_LOCK, "prlimit", "--memlock=65536"])
     (line,) = server.failure().splitlines()
     assert "544 KiB" in line and "64 KiB" in line and "ulimit -l" in line
+
+
+def test_cap_net_raw_is_enough_and_the_interface_is_left_as_it_was(network, peers):
+    a, b = network.hosts
+    b.ip("link", "set", "eth0", "promisc", "on", "allmulticast", "on")
+    before = b.ip("link", "show", "eth0")
+    server = peers.serve(host=a, prefix=["setpriv", "--bounding-set=-all,+net_raw"])
+    finish(server, peers.stream(server, host=b).await_flow())
+    assert b.ip("link", "show", "eth0") == before
