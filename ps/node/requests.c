@@ -163,6 +163,9 @@ int til_ps_register(struct til_ps *ps, void *address, size_t bytes, unsigned fla
 		return status;
 	if (!address || !bytes || flags & ~(unsigned)TIL_PS_DEVICE_MEMORY)
 		return til_fail(-EINVAL, "the buffer to register is NULL or empty, or a flag is unknown");
+	/* Only a NIC gains from this, and without it the buffer is still sent, by copy. */
+	if (ps->engine && !flags && til_engine_register_memory(ps->engine, address, bytes))
+		til_log(TIL_LOG_INFO, "a registered buffer will be copied: %s", til_last_error());
 	network = ps->loops->network;
 	ps_loop_lock(ps->loops);
 	status = network->ops->register_memory(network, address, bytes, flags, dmabuf_fd);
@@ -181,6 +184,8 @@ int til_ps_unregister(struct til_ps *ps, void *address)
 
 	if (status)
 		return status;
+	if (ps->engine)
+		til_engine_deregister_memory(ps->engine, address);
 	ps_loop_lock(ps->loops);
 	status = ps->loops->network->ops->unregister_memory(ps->loops->network, address);
 	if (!status)
