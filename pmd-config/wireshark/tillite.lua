@@ -61,9 +61,9 @@ local function add_head(tree, buffer, op)
         flags:add(fields[name], buffer(2, 1))
     end
     tree:add(fields.status, buffer(3, 1))
-    tree:add_le(fields.request, buffer(4, 4))
-    tree:add_le(fields.target, buffer(8, 4))
-    tree:add_le(fields.round, buffer(12, 4))
+    tree:add_le(fields.request, buffer(12, 4))
+    tree:add_le(fields.target, buffer(4, 4))
+    tree:add_le(fields.round, buffer(8, 4))
     tree:add_le(fields.bytes, buffer(16, 8))
     tree:add_le(op == RATE and fields.rate or fields.count, buffer(24, 8))
 end
@@ -102,10 +102,10 @@ local function summary(buffer, op, flags)
     end
     say("#%.0f", buffer(4, 4):le_uint())
     if targets[op] then
-        say(targets[op] .. " %.0f", buffer(8, 4):le_uint())
+        say(targets[op] .. " %.0f", buffer(4, 4):le_uint())
     end
     if op == DENSE or op == ROWS then
-        say("round %.0f", buffer(12, 4):le_uint())
+        say("round %.0f", buffer(8, 4):le_uint())
     end
     if op == ROWS then
         say("%s ids", tostring(buffer(24, 8):le_uint64()))

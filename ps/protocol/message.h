@@ -49,10 +49,12 @@ struct ps_head {
 	uint8_t magic;
 	uint8_t op;
 	uint8_t flags;
-	uint8_t status;   /* In a reply: 0, or a Linux errno. ECONNABORTED fails the job. */
-	uint32_t request; /* The worker's number for it, which answers repeat. */
+	uint8_t status; /* In a reply: 0, or a Linux errno. ECONNABORTED fails the job. */
 	uint32_t target;
 	uint32_t round; /* The worker's earlier pushes to the table. */
+	/* The worker's number for it, which answers repeat. Its low 24 bits are never all zero, or Wireshark would take
+	 * the message for RPC over RDMA. */
+	uint32_t request;
 	uint64_t bytes; /* Of the whole body. */
 	uint64_t count;
 };

@@ -1,12 +1,18 @@
 /* Collectives: each shard takes its share from the workers that supply it, and answers everyone with the result. */
 #include "worker/state.h"
 
+/* Where this worker's values lie in the whole. */
+static uint64_t own_start_of(const struct ps_collective_extension *shape, const struct ps_worker_options *options)
+{
+	return shape->kind == PS_ALLGATHER ? options->rank * (shape->length / options->worker_count) : 0;
+}
+
 static int issue_collective(struct til_ps_request *request)
 {
 	const struct ps_worker_options *options = &request->worker->options;
 	const struct ps_collective_extension *shape = &request->collective;
 	size_t size = ps_collective_element_size(shape);
-	uint64_t own_start = shape->kind == PS_ALLGATHER ? options->rank * (shape->length / options->worker_count) : 0;
+	uint64_t own_start = own_start_of(shape, options);
 	uint32_t number = shape->length ? request->worker->collectives++ : 0;
 
 	for (uint32_t i = 0; i < options->shard_count; i++) {
@@ -51,5 +57,10 @@ int ps_prepare_collective(struct til_ps_request *request, const struct ps_collec
 	request->result = result;
 	request->pushed_bytes = !values ? 0 : shape->kind == PS_ALLGATHER ? bytes / options->worker_count : bytes;
 	request->pulled_bytes = result ? bytes : 0;
+	/* A shard overwrites only values that it already has. */
+	if (ps_overlap(values, request->pushed_bytes, result, request->pulled_bytes) &&
+	    (uintptr_t)values != (uintptr_t)result + own_start_of(shape, options))
+		return til_fail(-EINVAL,
+		                "a collective's values must lie apart from its result, or at their own place in it");
 	return 0;
 }

@@ -65,11 +65,6 @@ static int issue_dense(struct til_ps_request *request)
 	return 0;
 }
 
-static bool overlap_in_part(const void *a, const void *b, uint64_t bytes)
-{
-	return a != b && (uintptr_t)a < (uintptr_t)b + bytes && (uintptr_t)b < (uintptr_t)a + bytes;
-}
-
 int ps_prepare_dense(struct til_ps_request *request, struct til_ps_table *table, enum til_ps_operation operation,
                      const void *values, void *result)
 {
@@ -81,7 +76,7 @@ int ps_prepare_dense(struct til_ps_request *request, struct til_ps_table *table,
 		return status;
 	if ((operation != TIL_PS_PULL && !values) || (operation & TIL_PS_PULL && !result))
 		return til_fail(-EINVAL, "a request on table \"%s\" has a NULL buffer", table->spec.name);
-	if (operation == TIL_PS_PUSH_PULL && overlap_in_part(values, result, bytes))
+	if (operation == TIL_PS_PUSH_PULL && values != result && ps_overlap(values, bytes, result, bytes))
 		return til_fail(-EINVAL, "a push-pull on table \"%s\" needs buffers that are the same or apart",
 		                table->spec.name);
 	request->kind = &kind;

@@ -16,7 +16,7 @@ static struct ps_leg *allocate(struct ps_worker *worker)
 {
 	struct ps_leg *leg;
 
-	if (worker->leg_count > PLACE_MASK) {
+	if (worker->leg_count == PLACE_MASK) {
 		til_fail(-E2BIG, "more than %d exchanges are open at once; wait for some requests", PLACE_MASK);
 		return NULL;
 	}
@@ -25,7 +25,7 @@ static struct ps_leg *allocate(struct ps_worker *worker)
 		til_fail(-ENOMEM, "out of memory for a request");
 		return NULL;
 	}
-	leg->id = worker->leg_count;
+	leg->id = worker->leg_count + 1;
 	places(worker)[worker->leg_count++] = leg;
 	return leg;
 }
@@ -73,7 +73,8 @@ void ps_leg_extend(struct ps_leg *leg, const void *extension, size_t bytes)
 struct ps_leg *ps_leg_find(const struct ps_route *route, uint32_t id)
 {
 	const struct ps_worker *worker = route->worker;
-	struct ps_leg *leg = (id & PLACE_MASK) < worker->leg_count ? places(worker)[id & PLACE_MASK] : NULL;
+	uint32_t place = (id & PLACE_MASK) - 1;
+	struct ps_leg *leg = place < worker->leg_count ? places(worker)[place] : NULL;
 
 	return leg && leg->id == id && leg->route == route && leg->head_sent ? leg : NULL;
 }

@@ -109,7 +109,7 @@ struct til_ps_request {
 
 /* One request's exchange with one shard. */
 struct ps_leg {
-	uint32_t id; /* Its place in the worker's table, under a count of its uses. */
+	uint32_t id; /* Its place in the worker's table, from 1, under a count of its uses. */
 	struct ps_route *route;
 	struct til_ps_request *request; /* NULL once given up: its answer is dropped. */
 	uint32_t head_bytes;
@@ -192,6 +192,11 @@ struct ps_worker {
 	char unheard_sentence[TIL_ERROR_MAX];
 	struct ps_worker_figures figures;
 };
+
+static inline bool ps_overlap(const void *a, uint64_t a_bytes, const void *b, uint64_t b_bytes)
+{
+	return (uintptr_t)a < (uintptr_t)b + b_bytes && (uintptr_t)b < (uintptr_t)a + a_bytes;
+}
 
 /* worker.c */
 

@@ -245,8 +245,7 @@ bool ps_worker_is_device_memory(const struct ps_worker *worker, const void *addr
 	const struct til_ps_part *buffers = worker->device_memory.data;
 
 	for (size_t i = 0; i < worker->device_count; i++)
-		if ((uintptr_t)address < (uintptr_t)buffers[i].data + buffers[i].bytes &&
-		    (uintptr_t)buffers[i].data < (uintptr_t)address + bytes)
+		if (ps_overlap(address, bytes, buffers[i].data, buffers[i].bytes))
 			return true;
 	return false;
 }

@@ -2,7 +2,7 @@
  * @file Collectives among all workers, and named tensors from one worker to another.
  *
  * Every worker starts the same collectives in the same order; several may run at once. Each call starts a request
- * as til_ps_start() does. @p result may be @p values.
+ * as til_ps_start() does. The values may lie at their own place in @p result.
  */
 #ifndef TILLITE_PS_COLLECTIVE_H
 #define TILLITE_PS_COLLECTIVE_H

@@ -224,6 +224,7 @@ void bad_arguments(void)
 	FAILS(til_ps_start(dense, TIL_PS_PUSH, values, NULL, &unsized, NULL), -EINVAL, "sizeof(struct til_ps_how)");
 	FAILS(til_ps_table_open(ps, &longer, &other), -EEXIST, "dense");
 	FAILS(til_ps_broadcast(ps, values, 4, 7, NULL, NULL), -EINVAL, "no worker 7");
+	FAILS(til_ps_allgather(ps, values + 1, 8, values, NULL, NULL), -EINVAL, "their own place");
 	FAILS(til_ps_send(ps, -1, "x", values, 4, NULL, NULL), -EINVAL, "no worker -1");
 	FAILS(til_ps_call(ps, 5, 0, NULL, NULL, NULL, NULL), -EINVAL, "no server 5");
 	FAILS(til_ps_handle(ps, 0, TIL_PS_IN_LOOP, NULL, NULL), -EINVAL, "not a server");
