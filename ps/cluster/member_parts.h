@@ -11,7 +11,7 @@
 #define PS_MILLISECOND UINT64_C(1000000)
 
 struct ps_control_request {
-	LIST_ENTRY(ps_request) link;
+	LIST_ENTRY(ps_control_request) link;
 	uint32_t id;
 	bool answered;
 	int status;
