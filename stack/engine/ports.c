@@ -89,9 +89,10 @@ static int await_carrier(struct til_engine *engine)
 	bool any = !engine->wire_count;
 
 	for (; polls; polls--) {
-		for (unsigned link = 0; link < engine->wire_count; link++)
-			any |= engine->wires[link].up =
-			        wire_has_carrier(&engine->wires[link], sysfs_root(engine->settings));
+		for (struct wire *wire = engine->wires; wire < engine->wires + engine->wire_count; wire++) {
+			wire->up = wire_has_carrier(wire, sysfs_root(engine->settings));
+			any = any || wire->up;
+		}
 		if (any)
 			return 0;
 		usleep(CARRIER_POLL_US);

@@ -59,7 +59,10 @@ def test_the_kernels_gateway_leads_to_another_subnet(network, peers):
 def test_frames_that_the_sending_device_refuses_do_not_jam_its_ring(network, peers):
     a, b = network.hosts
     b.run("nft", "-f", "-", input="""table netdev loss {
-        chain out { type filter hook egress device eth0 priority 0; udp length > 4000 numgen inc mod 50 0 counter drop; }
+        chain out {
+            type filter hook egress device eth0 priority 0
+            udp length > 4000 numgen inc mod 50 0 counter drop
+        }
     }""")
     server = peers.serve(host=a)
     finish(server, peers.stream(server, host=b).await_flow().await_flow())
