@@ -130,7 +130,6 @@ static void deliver(const struct operation *operation, struct end *to)
 	if (operation->is_write && to->written) {
 		to->written(to->context, &lent);
 	} else if (operation->is_write) {
-		/* NOLINTNEXTLINE(performance-no-int-to-ptr) */
 		memcpy((void *)(uintptr_t)operation->address, lent.data, lent.length);
 	} else {
 		copied.flags |= lent.length ? 0 : TIL_PAYLOAD_LAST;

@@ -304,7 +304,7 @@ static unsigned transport_poll(struct ps_transport *base)
 
 			if (completions[i].status != TIL_WC_SUCCESS)
 				channel_close(channel, til_qp_diagnosis(channel->qp));
-			else if (!channel->stopped) /* NOLINTNEXTLINE(performance-no-int-to-ptr) */
+			else if (!channel->stopped)
 				channel->events->sent(channel->context, (void *)(uintptr_t)completions[i].wr_id);
 		}
 	} while (count == BURST);

@@ -25,7 +25,9 @@ int til_fail(int code, const char *format, ...)
 
 int til_options_copy(void *known, size_t known_size, const void *given, const char *struct_name)
 {
-	enum { LARGEST_OPTIONS = 4096 };
+	enum {
+		LARGEST_OPTIONS = 4096
+	};
 	size_t size;
 
 	memset(known, 0, known_size);
@@ -33,12 +35,12 @@ int til_options_copy(void *known, size_t known_size, const void *given, const ch
 		return 0;
 	memcpy(&size, given, sizeof(size));
 	if (size < sizeof(size) || size > LARGEST_OPTIONS)
-		return til_fail(-EINVAL, "struct %s has size %zu; set its .size to sizeof(struct %s)", struct_name, size,
-				struct_name);
+		return til_fail(-EINVAL, "struct %s has size %zu; set its .size to sizeof(struct %s)", struct_name,
+		                size, struct_name);
 	for (size_t at = known_size; at < size; at++)
 		if (((const char *)given)[at])
 			return til_fail(-EINVAL, "struct %s sets a member that tillite %s lacks; upgrade the library",
-					struct_name, til_version());
+			                struct_name, til_version());
 	memcpy(known, given, size < known_size ? size : known_size);
 	return 0;
 }

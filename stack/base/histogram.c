@@ -1,6 +1,8 @@
 #include <tillite/metrics.h>
 
-enum { BUCKETS_PER_OCTAVE = 1 << TIL_HISTOGRAM_PRECISION_BITS };
+enum {
+	BUCKETS_PER_OCTAVE = 1 << TIL_HISTOGRAM_PRECISION_BITS
+};
 
 static uint64_t bucket_middle(unsigned bucket)
 {
