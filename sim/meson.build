@@ -1,5 +1,5 @@
 # It calls only the stack's public interface: use it with stack_internal_dep or tillite_dep.
-sim_archive = static_library('sim', files('agenda.c', 'connect.c', 'node.c', 'seeds.c', 'sim.c', 'wire.c'),
+sim_archive = static_library('sim', files('agenda.c', 'connect.c', 'node.c', 'seeds.c', 'sim.c', 'streams.c', 'wire.c'),
   include_directories: stack_public_include,
 )
 sim_dep = declare_dependency(link_with: sim_archive, include_directories: [include_directories('.'), stack_public_include])

@@ -39,6 +39,13 @@ struct til_line {
 	struct til_turn *first, *last;
 };
 
+/* How many connections send full packets to a link at once. */
+struct til_crowd {
+	uint64_t epoch;
+	uint32_t current, earlier;
+	uint8_t code;
+};
+
 struct til_link {
 	bool up;
 	uint8_t index;
@@ -46,6 +53,7 @@ struct til_link {
 	struct til_frame_queue control;
 	struct til_link_counters counters;
 	struct til_link_options options;
+	struct til_crowd crowd;
 };
 
 struct til_stack {

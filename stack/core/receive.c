@@ -119,6 +119,8 @@ TIL_INLINE int receive_packet(struct til_stack *stack, struct til_link *link, co
 	qp->heard_ns = stack->now_ns;
 	qp->heard_opcode = packet->opcode;
 	qp->heard_psn = packet->psn;
+	if (packet->length == qp->path_mtu && !qp->point_to_point)
+		til_congestion_join_crowd(qp, link, packet->traits & TIL_IS_RESPONSE);
 	if (packet->traits & TIL_IS_RESPONSE)
 		til_requester_receive(qp, packet);
 	else

@@ -46,7 +46,9 @@ unsigned til_responder_transmit_ack(struct til_qp *qp, struct til_frame *frame)
 	else if (til_unlikely(responder->seen_psn > responder->expected_psn))
 		build_selective_nak(qp, frame);
 	else
-		build_ack(qp, frame, TIL_SYNDROME_ACK, responder->ackable_psn);
+		build_ack(qp, frame, qp->selective ? qp->congestion.crowd_to_report : TIL_SYNDROME_ACK,
+		          responder->ackable_psn);
+	qp->congestion.crowd_to_report = 0;
 	responder->ack_owed = false;
 	responder->nak = 0;
 	responder->lazy_ack_ns = 0;

@@ -136,8 +136,12 @@ TIL_COLD static void on_missing_response(struct til_qp *qp, uint64_t psn)
 		til_retry_go_back(qp);
 }
 
-static void on_ack(struct til_qp *qp, uint64_t psn)
+static void on_ack(struct til_qp *qp, uint64_t psn, uint8_t credits)
 {
+	if (credits == TIL_SYNDROME_ACK) /* From a tillite peer, it was drawn by a repeat and so is late. */
+		qp->requester.timing &= qp->requester.timed_psn > psn;
+	else if (qp->selective && til_unlikely(credits != qp->congestion.peer_crowd))
+		til_congestion_on_crowd(qp, credits);
 	note_arrival(qp, psn + 1);
 	if (advance(qp, psn + 1, NULL) && til_unlikely(qp->requester.unacked_psn <= psn))
 		on_missing_response(qp, psn + 1);
@@ -193,6 +197,7 @@ TIL_COLD static void on_nak(struct til_qp *qp, uint64_t psn, const struct til_pa
 {
 	uint8_t syndrome = packet->extension[0];
 
+	qp->requester.timing &= !qp->requester.timeouts;
 	if (!advance(qp, psn, NULL))
 		return;
 	if (qp->requester.unacked_psn > psn) {
@@ -223,7 +228,7 @@ void til_requester_receive(struct til_qp *qp, const struct til_packet *packet)
 	if (packet->opcode != TIL_OP_ACK)
 		on_response(qp, psn, packet);
 	else if (til_likely(!(packet->extension[0] & SYNDROME_KIND)))
-		on_ack(qp, psn);
+		on_ack(qp, psn, packet->extension[0]);
 	else
 		on_nak(qp, psn, packet);
 	if (til_qp_has_data(qp))

@@ -1,7 +1,8 @@
 /*
- * The window. Once a round trip it grows a little, and shrinks by the share of that round trip which lies above a
- * target. The target depends only on the link's speed, so that flows which share a queue agree on it, even those that
- * never saw the queue empty. A loss counts as congestion only beside delay or other losses.
+ * The window is the smaller of two. One is a share: a receiver says how many senders crowd its link, and they split
+ * a fixed amount evenly. That is fair from the first ACK, which delay alone cannot be to a flow that never saw the
+ * queue empty. The other covers congestion elsewhere: once a round trip it grows a little, or shrinks by the part of
+ * that round trip which lies above a target. A loss counts as congestion only beside delay or many other losses.
  */
 #include "rc/qp.h"
 #include <math.h>
@@ -16,22 +17,26 @@ enum {
 	SMALL_ASK_EVERY = 32,
 	FIRST_WINDOW = 16,
 	LARGEST_WINDOW = TIL_SPAN / 2,
-	TARGET_QUEUE_BYTES = 512 << 10,
+	SHARED_BYTES = 512 << 10,
+	TARGET_QUEUE_BYTES = 704 << 10,
+	/* A sender belongs to the crowd for one or two epochs of 262 us after a full packet. */
+	EPOCH_SHIFT = 18,
+	LARGEST_CROWD_CODE = 30,
 	SHORTEST_TARGET_NS = 20000,
 	/* On a software link most delay is the scheduler's, which no window can cure. */
 	SOFTWARE_TARGET_NS = 1000000,
 	SOFTWARE_FLOOR = 64,
 	SOFTWARE_PATIENCE_NS = 250000,
 	FIRST_PATIENCE_NS = 1000000,
-	ROUNDS_TO_FORGET = 32,
+	ROUNDS_TO_LEARN = 16,
 	/* The pacer makes up for a late wake-up of at most this long. */
 	PACING_SLACK_NS = 4000,
 	FRAME_OVERHEAD = 82,
 };
 
-#define SMALLEST_WINDOW (1.0f / 32)
+#define GROWTH 0.125f
 #define LOSS_GAIN (1.0f / 128)
-#define CONGESTED_LOSS_RATE 0.08f
+#define CONGESTED_LOSS_RATE 0.125f
 #define UNKNOWN_LINE_RATE 10.0f
 
 static bool is_software(const struct til_congestion *congestion)
@@ -77,6 +82,20 @@ static uint16_t ask_interval(const struct til_qp *qp, uint64_t window, uint64_t 
 	return (uint16_t)til_max(til_min(window / 2, longest), 1);
 }
 
+/* A crowd of code c is at most 2^(c/3) senders. */
+static float share_of(const struct til_qp *qp)
+{
+	static const float thirds[] = {1, 1.26f, 1.588f};
+	const struct til_congestion *congestion = &qp->congestion;
+	unsigned code = (unsigned)til_max(congestion->peer_crowd, congestion->own_crowd);
+
+	if (!code || is_software(congestion))
+		return LARGEST_WINDOW;
+	float bytes = fmaxf(SHARED_BYTES, (float)congestion->least_rtt_ns * qp->dcqcn.line_rate / 8);
+
+	return bytes / (float)((uint32_t)qp->path_mtu << code / 3) / thirds[code % 3];
+}
+
 void til_congestion_apply(struct til_qp *qp)
 {
 	struct til_requester *requester = &qp->requester;
@@ -87,7 +106,8 @@ void til_congestion_apply(struct til_qp *qp)
 		window = LOSSLESS_WINDOW;
 		small_window = LOSSLESS_SMALL_WINDOW;
 	} else if (qp->selective) {
-		window = small_window = til_max((uint64_t)(qp->congestion.window + 0.5f), 1);
+		qp->congestion.window = fminf(qp->congestion.window, share_of(qp));
+		window = small_window = til_max((uint64_t)qp->congestion.window, 1);
 	}
 	if (requester->rnr_until_ns)
 		limit = 0;
@@ -99,6 +119,31 @@ void til_congestion_apply(struct til_qp *qp)
 	qp->paced = qp->dcqcn.limiting || qp->congestion.window < 1;
 }
 
+void til_congestion_join_crowd(struct til_qp *qp, struct til_link *link, bool is_response)
+{
+	struct til_crowd *crowd = &link->crowd;
+	uint64_t epoch = qp->stack->now_ns >> EPOCH_SHIFT;
+
+	if (qp->congestion.crowd_epoch != epoch) {
+		qp->congestion.crowd_epoch = epoch;
+		if (crowd->epoch != epoch)
+			*crowd = (struct til_crowd){epoch, .earlier = crowd->epoch + 1 == epoch ? crowd->current : 0};
+		float senders = (float)til_max(++crowd->current, crowd->earlier);
+
+		crowd->code = (uint8_t)fminf(ceilf(3 * log2f(senders) - 0.01f), LARGEST_CROWD_CODE);
+	}
+	if (is_response)
+		qp->congestion.own_crowd = crowd->code;
+	else
+		qp->congestion.crowd_to_report = crowd->code;
+}
+
+void til_congestion_on_crowd(struct til_qp *qp, uint8_t code)
+{
+	qp->congestion.peer_crowd = code;
+	til_congestion_apply(qp);
+}
+
 static void measure(struct til_congestion *congestion, uint64_t rtt)
 {
 	uint64_t smoothed = congestion->smoothed_rtt_ns ? congestion->smoothed_rtt_ns : rtt;
@@ -107,31 +152,36 @@ static void measure(struct til_congestion *congestion, uint64_t rtt)
 	congestion->rtt_variation_ns = (3 * congestion->rtt_variation_ns + error) / 4;
 	congestion->smoothed_rtt_ns = (7 * smoothed + rtt) / 8;
 	congestion->latest_rtt_ns = rtt;
-	/* Delay that the smallest window has not cured is the path's own, or a busy peer's. */
-	if (!congestion->least_rtt_ns || rtt < congestion->least_rtt_ns ||
-	    congestion->rounds_at_floor > ROUNDS_TO_FORGET) {
+	if (!congestion->least_rtt_ns || rtt < congestion->least_rtt_ns)
 		congestion->least_rtt_ns = rtt;
-		congestion->rounds_at_floor = 0;
-	}
 }
 
 static uint64_t target_of(const struct til_congestion *congestion)
 {
-	return til_max(congestion->target_rtt_ns, congestion->least_rtt_ns + congestion->least_rtt_ns / 8);
+	return til_max(congestion->target_rtt_ns, congestion->least_rtt_ns + congestion->least_rtt_ns / 4);
 }
 
-static float next_window(const struct til_qp *qp, uint64_t rtt)
+/* Growing by less than in proportion, and shrinking in proportion, is what evens the flows out. */
+static void grow(struct til_qp *qp)
 {
-	const struct til_congestion *congestion = &qp->congestion;
-	uint64_t target = target_of(congestion);
-	float window = congestion->window, floor = is_software(congestion) ? SOFTWARE_FLOOR : 1;
-	float step = fminf((float)TIL_MAX_PATH_MTU / (float)qp->path_mtu, window) / 4;
+	struct til_congestion *congestion = &qp->congestion;
+	float window = congestion->window;
+	float step = GROWTH * sqrtf(window * TIL_MAX_PATH_MTU / (float)qp->path_mtu);
 
-	if (rtt <= target)
-		return congestion->starting ? 2 * window : window + step + window / 32;
-	float excess = (float)(rtt - target) / (float)rtt;
+	congestion->window = fminf(window + (congestion->starting || window < 1 ? window : step), LARGEST_WINDOW);
+	congestion->delayed_rounds = 0;
+}
 
-	return fmaxf(window + step - window * fminf(excess, 0.5f), fminf(window + step / 2, floor));
+static void shrink(struct til_congestion *congestion, uint64_t rtt)
+{
+	float floor = fminf(congestion->window + GROWTH, is_software(congestion) ? SOFTWARE_FLOOR : 1);
+	float excess = (float)(rtt - target_of(congestion)) / (float)rtt;
+
+	congestion->window = fmaxf(congestion->window * (1 - fminf(excess, 0.5f)), floor);
+	congestion->starting = false;
+	/* Delay that the smallest window has not cured is the path's own, or a busy peer's. */
+	if (congestion->window < 2 && ++congestion->delayed_rounds >= ROUNDS_TO_LEARN)
+		congestion->least_rtt_ns = rtt;
 }
 
 void til_congestion_on_round_trip(struct til_qp *qp, uint64_t rtt_ns)
@@ -139,16 +189,14 @@ void til_congestion_on_round_trip(struct til_qp *qp, uint64_t rtt_ns)
 	struct til_congestion *congestion = &qp->congestion;
 
 	measure(congestion, til_max(rtt_ns, 1));
-	if (congestion->limited) {
-		bool delayed = rtt_ns > target_of(congestion);
-
-		congestion->window = fminf(next_window(qp, rtt_ns), LARGEST_WINDOW);
-		congestion->starting &= !delayed;
-		congestion->rounds_at_floor = delayed && congestion->window <= 1 ? congestion->rounds_at_floor + 1 : 0;
-	}
+	if (congestion->limited && rtt_ns <= target_of(congestion))
+		grow(qp);
+	else if (congestion->limited)
+		shrink(congestion, rtt_ns);
 	congestion->limited = false;
 	qp->requester.backoff = 0;
 	til_congestion_apply(qp);
+	congestion->own_crowd = 0;
 }
 
 void til_congestion_on_loss(struct til_qp *qp, uint64_t psn, uint32_t count)
@@ -161,7 +209,6 @@ void til_congestion_on_loss(struct til_qp *qp, uint64_t psn, uint32_t count)
 	congestion->loss_rate *= expf(-LOSS_GAIN * (float)(sent_psn - congestion->counted_psn));
 	congestion->loss_rate = fminf(congestion->loss_rate + LOSS_GAIN * (float)count, 1);
 	congestion->counted_psn = sent_psn;
-	congestion->rounds_at_floor = 0;
 
 	bool delayed = !is_software(congestion) && congestion->latest_rtt_ns > target_of(congestion);
 
@@ -169,7 +216,7 @@ void til_congestion_on_loss(struct til_qp *qp, uint64_t psn, uint32_t count)
 		return;
 	congestion->cut_psn = sent_psn;
 	congestion->starting = false;
-	congestion->window = fmaxf(congestion->window / 2, delayed ? SMALLEST_WINDOW : fminf(congestion->window, 2));
+	congestion->window = fmaxf(congestion->window / 2, fminf(congestion->window, is_software(congestion) ? 2 : 1));
 	til_congestion_apply(qp);
 }
 
@@ -186,7 +233,7 @@ bool til_congestion_admit(struct til_qp *qp, uint32_t payload_size, bool is_requ
 	if (qp->dcqcn.limiting)
 		gap_ns = til_dcqcn_charge(qp, payload_size + FRAME_OVERHEAD);
 	if (is_request && congestion->window < 1) {
-		uint64_t rtt = til_min(congestion->smoothed_rtt_ns, 4 * target_of(congestion));
+		uint64_t rtt = til_min(congestion->smoothed_rtt_ns, 2 * target_of(congestion));
 
 		gap_ns = til_max(gap_ns, (uint64_t)((float)rtt / congestion->window));
 		congestion->limited = true;

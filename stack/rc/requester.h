@@ -14,6 +14,9 @@
 #define TIL_LAZY_ACK_NS 100000u
 #define TIL_LAZY_ACK_LOSSLESS_NS 5000000u
 
+/* A selective-repeat probe bears a PSN this far behind the oldest in flight, where no true duplicate can be. */
+#define TIL_PROBE_DISTANCE (1u << 22)
+
 /* In til_wqe.flags, beside enum til_send_flags: some entry has a real local key, to be checked at each use. */
 #define TIL_WQE_KEYED 0x80u
 
@@ -66,7 +69,7 @@ struct til_requester {
 	uint8_t backoff;
 	uint8_t retries, rnr_naks; /* Since the last progress. */
 	bool rewound;              /* Since the last progress, so more news of the same loss changes nothing. */
-	bool echo_due;             /* Send a small duplicate, to see whether the path carries anything. */
+	bool echo_due;             /* Send a duplicate with no payload, to draw an answer. */
 	uint8_t open_head;
 	uint8_t max_rd_atomic, retry_cnt, rnr_retry;
 	uint64_t rnr_until_ns;

@@ -237,7 +237,9 @@ static unsigned resend_lost(struct til_qp *qp, struct til_frame *frames, unsigne
 			break;
 		if (!may_send(qp, wqe, psn))
 			break;
-		uint32_t count = til_wqe_is_answered(wqe) ? til_scoreboard_lost_run(board, psn, til_wqe_end(wqe)) : 1;
+		uint64_t room = til_max(requester->window - til_min(in_flight(requester), requester->window), 1);
+		uint64_t end_psn = til_wqe_is_answered(wqe) ? til_min(til_wqe_end(wqe), psn + room) : psn + 1;
+		uint32_t count = til_scoreboard_lost_run(board, psn, end_psn);
 
 		if (til_wqe_is_answered(wqe))
 			build_question(qp, wqe, psn, count, &frames[made]);
@@ -249,11 +251,18 @@ static unsigned resend_lost(struct til_qp *qp, struct til_frame *frames, unsigne
 	return made;
 }
 
-/* An empty WRITE with a PSN already acknowledged: any responder answers it, and none executes it. */
+/*
+ * An empty WRITE with a PSN already acknowledged: any responder answers it, and none executes it. To a tillite peer it
+ * also says how far this end has sent, so that the answer shows what is missing.
+ */
 static void build_echo(struct til_qp *qp, struct til_frame *frame)
 {
-	qp->requester.echo_due = false;
-	build_with_reth(qp, TIL_OP_WRITE_ONLY, qp->requester.unacked_psn - 1, (struct til_reth){0}, frame);
+	struct til_requester *requester = &qp->requester;
+	struct til_reth reth = {.address = qp->selective ? htobe64(requester->next_psn & TIL_24_BITS) : 0};
+
+	requester->echo_due = false;
+	build_with_reth(qp, TIL_OP_WRITE_ONLY, requester->unacked_psn - (qp->selective ? TIL_PROBE_DISTANCE : 1), reth,
+	                frame);
 }
 
 __attribute__((noinline)) static unsigned send_repairs(struct til_qp *qp, struct til_frame *frames, unsigned n)

@@ -11,7 +11,7 @@ enum {
 	/* So many timeouts in a row are more than a loss or two. */
 	SUSPICIOUS_TIMEOUTS = 3,
 	/* No link drops a frame with so small a payload for its size. */
-	HARMLESS_PAYLOAD = 128,
+	HARMLESS_PAYLOAD = 255,
 };
 
 static uint64_t selective_patience(const struct til_qp *qp)
@@ -179,9 +179,14 @@ static void probe_or_give_up(struct til_qp *qp)
 		return;
 	}
 	qp->counters.tail_loss_probes++;
-	til_congestion_on_loss(qp, requester->unacked_psn, 1);
-	til_scoreboard_probe(qp);
-	requester->timing = false;
+	/* Silence may be only a long queue, which large packets sent again would make longer. */
+	if (stuck_payload(qp) > HARMLESS_PAYLOAD && !til_wqe_is_answered(requester->oldest)) {
+		til_scoreboard_expire(qp);
+		requester->echo_due = true;
+	} else {
+		til_scoreboard_probe(qp);
+		requester->timing = false;
+	}
 	requester->asked_psn = requester->next_psn;
 	/* It stays until a round trip is measured, and the next packet asks for that. */
 	if (requester->backoff < MOST_DOUBLINGS && !qp->point_to_point)
@@ -202,9 +207,9 @@ static void on_timeout(struct til_qp *qp)
 		spend_retry(qp);
 	if (qp->state != TIL_QP_RTS)
 		return;
-	requester->echo_due = stuck_payload(qp) > HARMLESS_PAYLOAD &&
-	                      (requester->timeouts >= SUSPICIOUS_TIMEOUTS ||
-	                       (!qp->selective && requester->retries == requester->retry_cnt));
+	requester->echo_due |= stuck_payload(qp) > HARMLESS_PAYLOAD &&
+	                       (requester->timeouts >= SUSPICIOUS_TIMEOUTS ||
+	                        (!qp->selective && requester->retries == requester->retry_cnt));
 	if (requester->timeouts % SUSPICIOUS_TIMEOUTS == 0)
 		til_path_doubt(qp);
 	til_qp_wake(qp);

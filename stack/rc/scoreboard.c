@@ -63,8 +63,9 @@ void til_scoreboard_judge(struct til_qp *qp, uint64_t seen_psn, struct til_holdi
 			set_fate(board, psn, AT_PEER);
 		} else if (fate != LOST && seen_psn > psn + board->proofs[psn % TIL_SPAN]) {
 			set_fate(board, psn, LOST);
+			/* A run of responses may be missing for one lost request. */
+			newly_lost += !til_wqe_is_answered(wqe) || psn != newest_lost + 1;
 			newest_lost = psn;
-			newly_lost++;
 		}
 	}
 	if (newly_lost)
@@ -79,6 +80,12 @@ void til_scoreboard_hold(struct til_qp *qp, uint64_t psn, const struct til_packe
 		set_fate(board, psn, DONE);
 }
 
+void til_scoreboard_expire(struct til_qp *qp)
+{
+	if (qp->requester.board)
+		memset(qp->requester.board->proofs, 0, sizeof(qp->requester.board->proofs));
+}
+
 void til_scoreboard_probe(struct til_qp *qp)
 {
 	struct til_requester *requester = &qp->requester;
@@ -86,8 +93,7 @@ void til_scoreboard_probe(struct til_qp *qp)
 
 	if (!board)
 		return;
-	/* Whatever was resent has had its time too. */
-	memset(board->proofs, 0, sizeof(board->proofs));
+	til_scoreboard_expire(qp);
 	set_fate(board, requester->unacked_psn, LOST);
 	if (board->fates[(requester->next_psn - 1) % TIL_SPAN] != DONE)
 		set_fate(board, requester->next_psn - 1, LOST);

@@ -27,6 +27,8 @@ struct til_holdings {
 void til_scoreboard_judge(struct til_qp *qp, uint64_t seen_psn, struct til_holdings holdings);
 /* Keep a response that came ahead of its turn. */
 void til_scoreboard_hold(struct til_qp *qp, uint64_t psn, const struct til_packet *packet);
+/* Whatever was resent has had its time, so it is lost if the next answer lacks it. */
+void til_scoreboard_expire(struct til_qp *qp);
 /* Nothing is heard: have the oldest and the newest packet sent again, so that the answer shows what is missing. */
 void til_scoreboard_probe(struct til_qp *qp);
 /* The first lost PSN from @psn on. There must be one. */

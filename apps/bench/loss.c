@@ -1,0 +1,81 @@
+/* The `loss` suite: selective repeat beside go-back-N on a simulated 100 Gbit/s network with a 10 us round trip. */
+#include "bench.h"
+#include "streams.h"
+
+struct system {
+	const char *name;
+	bool selective;
+};
+
+static const struct system systems[] = {{"selective-repeat", true}, {"go-back-n", false}};
+
+static void report(const char *case_name, const struct system *system, const char *metric, const char *unit,
+                   double value, const struct streams_result *result)
+{
+	bench_report(&(struct bench_row){case_name, system->name, metric, unit, value, .wrong = result->wrong,
+	                                 .simulated = true});
+}
+
+static int measure_loss(const char *case_name, const struct system *system, double loss, bool reads)
+{
+	struct streams_options options = {
+	        .selective = system->selective,
+	        .reads = reads,
+	        .senders = 1,
+	        .duration_ns = (bench_is_short() ? 5 : 40) * SIM_MS,
+	};
+	struct streams_result lossless, lossy;
+
+	if (!bench_wants(case_name, system->name))
+		return 0;
+	int error = streams_run(&options, &lossless);
+
+	options.loss = loss;
+	if (!error)
+		error = streams_run(&options, &lossy);
+	if (error)
+		return error;
+	lossy.wrong += lossless.wrong;
+	report(case_name, system, "goodput", "%", 100 * lossy.gigabits / lossless.gigabits, &lossy);
+	report(case_name, system, "Gbit/s", "Gbit/s", lossy.gigabits, &lossy);
+	return 0;
+}
+
+static int measure_incast(const char *case_name, const struct system *system, bool ecn)
+{
+	struct streams_options options = {
+	        .selective = system->selective,
+	        .senders = 64,
+	        .buffer_bytes = 1 << 20,
+	        .ecn = ecn,
+	        .duration_ns = (bench_is_short() ? 10 : 40) * SIM_MS,
+	};
+	struct streams_result result;
+
+	if (!bench_wants(case_name, system->name))
+		return 0;
+	int error = streams_run(&options, &result);
+
+	if (error)
+		return error;
+	report(case_name, system, "utilisation", "%", 100 * result.utilisation, &result);
+	report(case_name, system, "fairness", "Jain", result.fairness, &result);
+	report(case_name, system, "failed", "connections", result.failed, &result);
+	report(case_name, system, "dropped", "%", 100 * result.drop_rate, &result);
+	return 0;
+}
+
+int bench_loss(void)
+{
+	int error = 0;
+
+	for (const struct system *system = systems; !error && system < systems + COUNT_OF(systems); system++) {
+		error = measure_loss("0.1%", system, 0.001, false);
+		error = error ? error : measure_loss("1%", system, 0.01, false);
+		error = error ? error : measure_loss("1%-read", system, 0.01, true);
+		error = error ? error : measure_loss("5%", system, 0.05, false);
+		error = error ? error : measure_incast("incast-64", system, false);
+		error = error ? error : measure_incast("incast-64-ecn", system, true);
+	}
+	return error;
+}
