@@ -75,7 +75,7 @@ struct til_stack {
 	LIST_HEAD(, til_pd) pds;
 	LIST_HEAD(, til_cq) cqs;
 	LIST_HEAD(, til_srq) srqs;
-	unsigned next_spread;            /* Deals connections out to the links. */
+	unsigned dealt[2]; /* Bulk and urgent connections given a link so far, so that each kind spreads. */
 	struct til_frame_queue unrouted; /* Datagrams that wait for a neighbour. */
 	struct til_timer unrouted_timer;
 	struct til_qp_counters retired; /* Of queue pairs that are gone. */

@@ -27,7 +27,7 @@ enum {
 	SOFTWARE_TARGET_NS = 1000000,
 	SOFTWARE_FLOOR = 64,
 	SOFTWARE_PATIENCE_NS = 250000,
-	FIRST_PATIENCE_NS = 1000000,
+
 	ROUNDS_TO_LEARN = 16,
 	/* The pacer makes up for a late wake-up of at most this long. */
 	PACING_SLACK_NS = 4000,
@@ -67,7 +67,7 @@ static uint64_t patience_for(const struct til_qp *qp)
 	if (qp->point_to_point)
 		return LOSSLESS_PATIENCE_NS;
 	if (!rtt)
-		return FIRST_PATIENCE_NS;
+		return 2 * congestion->target_rtt_ns;
 	return til_max(rtt + til_max(rtt, 4 * congestion->rtt_variation_ns),
 	               is_software(congestion) ? SOFTWARE_PATIENCE_NS : congestion->target_rtt_ns);
 }

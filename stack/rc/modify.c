@@ -66,7 +66,7 @@ static void start_receiving(struct til_qp *qp, const struct til_qp_attributes *a
 {
 	struct til_stack *stack = qp->stack;
 	struct til_responder *responder = &qp->responder;
-	struct til_link *link = til_path_pick(stack, til_net_links_to(stack, &attributes->peer), stack->next_spread++);
+	struct til_link *link = til_path_deal(qp, til_net_links_to(stack, &attributes->peer));
 
 	qp->peer = attributes->peer;
 	qp->peer_qp_num = attributes->dest_qp_num;
@@ -81,6 +81,7 @@ static void start_receiving(struct til_qp *qp, const struct til_qp_attributes *a
 	responder->max_dest_rd_atomic = attributes->max_dest_rd_atomic;
 	responder->min_rnr_timer = attributes->min_rnr_timer;
 	qp->state = TIL_QP_RTR;
+	qp->home_link = link->index;
 	til_path_move(qp, link);
 	til_congestion_init(qp);
 }

@@ -15,6 +15,16 @@ struct til_link *til_path_pick(struct til_stack *stack, uint64_t mask, unsigned 
 	return stack->links[__builtin_ctzll(mask)];
 }
 
+/* Endpoints start on different links, in case each has only one connection. */
+struct til_link *til_path_deal(struct til_qp *qp, uint64_t mask)
+{
+	struct til_stack *stack = qp->stack;
+	const struct til_address *self = &stack->options.address;
+	unsigned first = (unsigned)self->ip[15] + self->udp_port + stack->options.lcore;
+
+	return til_path_pick(stack, mask, first + stack->dealt[qp->urgent]++);
+}
+
 static uint32_t path_mtu_of(const struct til_stack *stack, const struct til_link *link)
 {
 	uint32_t mtu = TIL_MAX_PATH_MTU;
@@ -137,7 +147,7 @@ void til_path_follow(struct til_qp *qp, struct til_link *link)
 
 void til_path_link_up(struct til_qp *qp, struct til_link *link)
 {
-	if (is_connected(qp) && !qp->link)
+	if (is_connected(qp) && !qp->point_to_point && (!qp->link || link->index == qp->home_link))
 		til_path_follow(qp, link);
 }
 
@@ -146,7 +156,7 @@ void til_path_link_down(struct til_qp *qp, struct til_link *link, const char *wh
 	if (qp->link != link)
 		return;
 	if (is_connected(qp) && !qp->point_to_point) {
-		til_path_move(qp, til_path_pick(qp->stack, candidates(qp), qp->stack->next_spread++));
+		til_path_move(qp, til_path_deal(qp, candidates(qp)));
 		return;
 	}
 	til_path_move(qp, NULL);

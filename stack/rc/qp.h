@@ -56,6 +56,7 @@ struct til_qp {
 	uint32_t peer_qp_num;
 	uint32_t qkey;
 	uint16_t source_port;
+	uint8_t home_link;                            /* Where it returns when that link is back. */
 	uint8_t events_for_observer, events_for_user; /* A bit for each enum til_event_type. */
 	til_event_fn *observer, *event_handler;
 	void *observer_context;
@@ -154,6 +155,8 @@ void til_qp_fail_on_overrun(struct til_qp *qp) TIL_COLD;
 /* path.c */
 /* One of the links in @mask, or NULL. */
 struct til_link *til_path_pick(struct til_stack *stack, uint64_t mask, unsigned spread);
+/* The one whose turn it is to take a connection. */
+struct til_link *til_path_deal(struct til_qp *qp, uint64_t mask);
 bool til_path_next_hop(struct til_stack *stack, struct til_link *link, const struct til_address *peer, uint8_t mac[6]);
 struct til_flow til_path_flow(const struct til_stack *stack, const struct til_link *link, const uint8_t mac[6],
                               const struct til_address *peer, uint32_t qp_num);
