@@ -1,0 +1,158 @@
+"""`tillite setup` and `tillite doctor` on a fake host."""
+import os
+import shlex
+
+import pytest
+from fake_host import INTERFACE, PCI, FakeHost
+from support.jobs import Processes, free_port
+from support.netns import Network
+
+needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="SKIPPED: a healthy mlx5 host has root's capabilities")
+
+
+@pytest.fixture
+def host(tmp_path):
+    return FakeHost(tmp_path / "a host's root")
+
+
+@pytest.fixture
+def prepared(host):
+    host.setup("--apply")
+    host.reboot()
+    return host
+
+
+def test_without_apply_it_only_shows_the_plan(host):
+    before = host.files()
+    plan = host.setup("--lcores", "2")
+    assert host.files() == before
+    assert f"devlink dev param set pci/{PCI} name enable_roce value false cmode driverinit" in plan
+    assert "isolcpus=managed_irq,domain,6-7,14-15" in plan and "Nothing was changed" in plan
+
+
+def test_apply_prepares_the_node_of_the_nic(host):
+    host.setup("--apply", "--lcores", "2", "--hugepages", "4G", "--user", "ada")
+    assert host.read(f"sys/class/net/{INTERFACE}/device/roce_enable") == "0"
+    assert [host.read(f"{host.pages(node)}/nr_hugepages") for node in (0, 1)] == ["0", "2048"]
+    assert "rcu_nocbs=6-7,14-15 irqaffinity=0-5,8-13" in host.read("etc/default/grub.d/tillite.cfg")
+    assert [host.read(f"proc/irq/{irq}/smp_affinity_list") for irq in (90, 91)] == ["4-5,12-13", "4"]
+    assert [cpu for cpu in range(16)
+            if host.read(f"sys/devices/system/cpu/cpu{cpu}/cpufreq/scaling_governor") == "performance"] == [6, 7, 14, 15]
+    assert "ada - memlock unlimited" in host.read("etc/security/limits.d/tillite.conf")
+    assert host.read("dscp").split() == ["26:3", "48:6"]
+    assert host.read(f"sys/class/net/{INTERFACE}/ecn/roce_np/enable/3") == "1"
+    assert "update-grub" in host.read("calls")
+
+
+def test_repeating_it_or_its_boot_command_changes_nothing(prepared):
+    before = prepared.files()
+    assert "There is nothing to change" in prepared.setup("--apply")
+    unit = prepared.read("etc/systemd/system/multi-user.target.wants/tillite-setup.service")
+    _, *at_boot = shlex.split(unit.split("ExecStart=")[1].splitlines()[0])
+    assert "There is nothing to change" in prepared.tillite(*at_boot).stdout
+    assert prepared.files() == before
+
+
+def test_undo_restores_the_host_as_it_was_before_the_first_run(host):
+    before = host.files()
+    host.setup("--apply")
+    host.setup("--apply", "--lcores", "3", "--hugepages", "8G", "--dscp", "40")
+    changed = host.files()
+    assert "Nothing was changed" in host.setup("--undo")
+    assert host.files() == changed != before
+    host.setup("--undo", "--apply")
+    assert host.files() == before
+    assert "nothing to undo" in host.setup("--undo", "--apply")
+
+
+def test_a_tool_that_fails_is_quoted_and_the_next_run_finishes_the_work(host):
+    host.install("update-grub", "echo 'no space left in /boot' >&2; exit 1")
+    result = host.tillite("setup", "--interface", INTERFACE, "--apply")
+    assert result.returncode == 1 and "`update-grub` failed: no space left in /boot" in result.stderr
+    host.install("update-grub", ":")
+    assert "update-grub" in host.setup("--apply")
+
+
+def test_a_change_that_does_not_take_is_an_error(host):
+    host.install("devlink", ":")
+    result = host.tillite("setup", "--interface", INTERFACE, "--apply")
+    assert result.returncode == 1 and "did not turn off the RoCE engine" in result.stderr
+
+
+@pytest.mark.parametrize("flags, words", [
+    (["--cores", "0-15"], "would leave none for the system"),
+    (["--cores", "40"], "--cores names CPU 40, but this host has 0-15"),
+    (["--hugepages", "1024"], "give a unit"),
+    (["--user", "ada\n* - nofile 1"], "not a plain name"),
+    (["--bind", PCI], "keeps its driver"),
+    (["--bind", "0000:99:00.0"], "no PCI device"),
+    (["--aply"], "the nearest is --apply"),
+])
+def test_a_wrong_request_is_refused_before_any_change(host, flags, words):
+    before = host.files()
+    result = host.tillite("setup", "--interface", INTERFACE, "--apply", *flags)
+    assert result.returncode != 0 and words in result.stderr
+    assert host.files() == before
+
+
+def test_a_damaged_journal_is_kept_and_named(prepared):
+    prepared.write({"var/lib/tillite/setup.json": '{"version": 1, "chan'})
+    before = prepared.files()
+    result = prepared.tillite("setup", "--undo", "--apply")
+    assert result.returncode == 1 and "setup.json" in result.stderr
+    assert prepared.files() == before
+
+
+def test_the_doctor_names_what_a_bare_host_lacks_with_a_cure_for_each(host):
+    status, checks = host.doctor()
+    assert status == 1
+    assert checks["roce"]["status"] == "failed" and f"devlink dev reload pci/{PCI}" in checks["roce"]["cure"]
+    assert checks["hugepages"]["status"] == "failed" and "no hugepages" in checks["hugepages"]["detail"]
+    for name in ["isolation", "interrupts", "governor", "dscp and ecn"]:
+        assert checks[name]["status"] == "warning" and "tillite setup" in checks[name]["cure"], checks[name]
+
+
+@needs_root
+def test_the_doctor_passes_a_prepared_host(prepared):
+    status, checks = prepared.doctor()
+    assert status == 0, checks
+
+
+@needs_root
+@pytest.mark.parametrize("files, flags, check, words, expected_status", [
+    ({}, ["--cores", "2"], "numa", "CPUs 2 are on the wrong NUMA node", 3),
+    ({"sys/devices/system/cpu/isolated": "3,11"}, [], "numa", "wrong NUMA node", 3),
+    ({f"sys/class/net/{INTERFACE}/mtu": 1500}, [], "mtu", "1500", 3),
+    ({f"sys/class/net/{INTERFACE}/operstate": "down"}, [], "interface", "is down", 1),
+    ({f"sys/bus/pci/devices/{PCI}/current_link_width": 4}, [], "pcie", "4 of its 16 lanes", 3),
+    ({f"sys/bus/pci/devices/{PCI}/roce_enable": 1}, [], "roce", "RoCE is left on", 1),
+    ({f"sys/bus/pci/devices/{PCI}/roce_enable": 1}, ["--udp-port", "4792"], "roce", "leaves UDP port 4792 alone", 0),
+])
+def test_the_doctor_names_one_fault_on_a_prepared_host(prepared, files, flags, check, words, expected_status):
+    prepared.write(files)
+    status, checks = prepared.doctor(*flags)
+    assert status == expected_status and words in checks[check]["detail"], checks
+
+
+@needs_root
+@pytest.mark.parametrize("files, words", [
+    ({f"sys/bus/pci/devices/{PCI}/roce_enable": 1}, "RoCE is on in the NIC"),
+    ({f"{FakeHost.pages(1)}/nr_hugepages": 0}, "no hugepages"),
+])
+def test_the_server_names_the_same_faults(prepared, files, words):
+    prepared.write(files)
+    prepared.reboot()
+    with Network(hosts=1, mtu=4200) as network, Processes(workers=1, servers=1) as job:
+        here = network.hosts[0]
+        here.ip("link", "set", here.interface, "down", "name", INTERFACE)
+        here.ip("link", "set", INTERFACE, "up")
+        server = job.start("tillite-server", host=here, interface=INTERFACE, sysfs_root=prepared.root / "sys",
+                           scheduler=f"{here.address}:{free_port()}")
+        assert server.finish() != 0 and words in server.output, server.output
+
+
+def test_the_doctor_reports_wrong_settings_as_a_finding(host):
+    host.write({"site.ini": "profile = mlx5\nlcore = 2"})
+    status, checks = host.doctor("--config", host.root / "site.ini")
+    assert status == 1 and 'site.ini:2: there is no setting "lcore"' in checks["settings"]["detail"]
+    assert "lcores" in checks["settings"]["cure"]
