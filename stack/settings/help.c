@@ -29,7 +29,7 @@ void til_settings_print_help(FILE *out)
 	fputs("Settings. --udp-port is also the variable TILLITE_UDP_PORT and the INI key udp-port, and so on.\n", out);
 	for (unsigned i = 0; i < settings_count; i++) {
 		const struct setting *setting = &settings_table[i];
-		char text[TIL_ERROR_MAX];
+		char text[TIL_ERROR_MAX], range[64] = "";
 		int column;
 
 		if (!i || strcmp(setting->section, settings_table[i - 1].section) != 0)
@@ -38,7 +38,9 @@ void til_settings_print_help(FILE *out)
 			column = fprintf(out, "  --[no-]%s", setting->name);
 		else
 			column = fprintf(out, "  --%s %s", setting->name, setting->argument);
-		snprintf(text, sizeof(text), "%s%s%s", setting->help, *setting->initial ? " Default: " : "",
+		if (setting->least)
+			snprintf(range, sizeof(range), " From %s to %s.", setting->least, setting->most);
+		snprintf(text, sizeof(text), "%s%s%s%s", setting->help, range, *setting->initial ? " Default: " : "",
 		         setting->initial);
 		print_wrapped(out, text, column);
 	}

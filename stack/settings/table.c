@@ -90,7 +90,7 @@ const struct setting settings_table[] = {
 	{"files", "config", SETTING_TEXT, "FILE", "/etc/tillite/tillite.ini",
 	 "The INI file. The default one need not exist."},
 	{"files", "runtime-dir", SETTING_TEXT, "FOLDER", "",
-	 "A folder private to the user, for the sockets of local links."},
+	 "Where `tillite run` makes the private folder through which a job's processes find each other."},
 	{"files", "sysfs-root", SETTING_TEXT, "FOLDER", "/sys",
 	 "Where sysfs is mounted."},
 };
