@@ -3,6 +3,7 @@ shared_folder = get_option('datadir') / 'tillite'
 host_scripts = files('tillite-launch', 'tillite-acceptance')
 install_data(host_scripts, install_dir: get_option('bindir'), install_mode: 'rwxr-xr-x', install_tag: 'host')
 install_subdir('profiles', install_dir: shared_folder, install_tag: 'host')
+install_subdir('jobs', install_dir: shared_folder, install_tag: 'host')
 install_data('wireshark/tillite.lua', install_dir: shared_folder, install_tag: 'host')
 
 configure_file(

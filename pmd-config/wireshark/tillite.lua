@@ -100,7 +100,7 @@ local function summary(buffer, op, flags)
         local verb = has(flags, SET) and "set" or has(flags, PUSH) and "push" or nil
         say("%s", verb and has(flags, PULL) and verb .. "-pull" or verb or "pull")
     end
-    say("#%.0f", buffer(4, 4):le_uint())
+    say("#%.0f", buffer(12, 4):le_uint())
     if targets[op] then
         say(targets[op] .. " %.0f", buffer(4, 4):le_uint())
     end

@@ -22,7 +22,7 @@ const struct setting settings_table[] = {
 	 "Mark packets as ECN-capable."},
 	{"port", "plain-rc", SETTING_SWITCH, "", "off",
 	 "Offer no extensions to tillite peers: go-back-N only."},
-	{"port", "peer-timeout", SETTING_DURATION, "TIME", "",
+	{"port", "peer-timeout", SETTING_DURATION, "TIME", "10s",
 	 "How long a tillite peer may stay silent before its connection fails.", "1ms", "24h"},
 	{"port", "tune", SETTING_CHOICE, "latency|throughput", "latency",
 	 "What the mlx5 device arguments favour."},

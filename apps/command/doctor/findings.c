@@ -43,12 +43,29 @@ void report(struct findings *findings, const char *check, enum verdict verdict, 
 	fflush(stdout);
 }
 
+static const char *usual_cure(const char *check)
+{
+	static const char *const cures[][2] = {
+	        {"settings", "correct it; `man tillite.ini` describes each setting"},
+	        {"route", "add a route with `ip route add`, or set TILLITE_GATEWAY"},
+	        {"echo", "check that the peer is up and has a route back"},
+	        {"connection",
+	         "run `tillite doctor --listen` on the peer, and open the UDP port in every firewall on the way"},
+	        {"transfer", "watch `tillite top --all` at both ends for the counter that grows"},
+	};
+
+	for (size_t i = 0; i < sizeof(cures) / sizeof(cures[0]); i++)
+		if (!strcmp(check, cures[i][0]))
+			return cures[i][1];
+	return "--log-level debug shows each step";
+}
+
 void report_failure(struct findings *findings, const char *check, const char *sentence)
 {
 	const char *cure = strstr(sentence, "; ");
 
 	report(findings, check, VERDICT_FAILED, cure ? text_of("%.*s", (int)(cure - sentence), sentence) : sentence,
-	       cure ? cure + 2 : NULL);
+	       cure ? cure + 2 : usual_cure(check));
 }
 
 int conclude(struct findings *findings)

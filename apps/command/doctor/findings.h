@@ -23,7 +23,7 @@ struct findings {
 
 /* @p cure may be NULL. */
 void report(struct findings *findings, const char *check, enum verdict verdict, const char *detail, const char *cure);
-/* Report a failure from one of the library's sentences, whose cure follows the cause after "; ". */
+/* Report a failure from one of the library's sentences, whose cure, if it has one, follows the cause after "; ". */
 void report_failure(struct findings *findings, const char *check, const char *sentence);
 /* Print the conclusion. @return The exit status. */
 int conclude(struct findings *findings);

@@ -16,24 +16,19 @@ static const char *label_of(const struct til_figure *figure, const char *name)
 	return "";
 }
 
-/* A table's name is the user's text: it must neither steer the terminal nor break the JSON. */
+/* Another process's text must neither steer the terminal nor break the JSON. */
 static json_t *printable(const char *text)
 {
 	json_t *as_utf8 = json_string(text);
-	char shown[1024];
-	size_t used = 0;
+	char shown[2 * TIL_ERROR_MAX] = "";
 
-	for (const unsigned char *at = (const void *)text; *at && used + 8 < sizeof(shown); at++) {
-		bool c1_control =
-		        (at[0] == 0xc2 && at[1] < 0xa0) || ((const char *)at > text && at[-1] == 0xc2 && at[0] < 0xa0);
-		bool escaped = *at < ' ' || *at == 0x7f || c1_control || (*at > 0x7f && !as_utf8);
+	for (size_t i = 0; text[i] && i < sizeof(shown) - 1; i++) {
+		unsigned char byte = (unsigned char)text[i];
 
-		used += (size_t)snprintf(shown + used, sizeof(shown) - used, escaped ? "\\x%02x" : "%c", *at);
+		shown[i] = (char)(byte < ' ' || (byte > '~' && !as_utf8) ? '?' : byte);
 	}
 	json_decref(as_utf8);
-	json_t *string = json_stringn(shown, used);
-
-	return string ? string : json_string("?");
+	return json_string_nocheck(shown);
 }
 
 static double sum(const struct til_figures *figures, const char *name)

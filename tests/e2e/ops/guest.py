@@ -25,6 +25,7 @@ mkdir -p /new/share /new/usr/lib/modules /new/changes
 mount -t 9p -o trans=virtio,version=9p2000.L share /new/share
 mount --bind /changes/upper /new/changes
 mount --bind /new$(cat /new/share/modules) /new/usr/lib/modules
+mount -t tmpfs tmp /new/tmp; mount -t tmpfs tmp /new/var/tmp
 rm -f /new/.dockerenv /new/etc/fstab
 tar -C /new -xf /new/share/kept.tar
 ip link set eth0 mtu 4200 up; ip address add {address}/24 dev eth0

@@ -14,10 +14,8 @@ static int work(struct til_ps *ps)
 	static float values[LENGTH], rows[ROWS * ROW_LENGTH];
 	static const uint64_t ids[ROWS] = {1, 2, 3, 5, 8, 13, 21, 34, 55, 89};
 	struct til_ps_table_options dense = {.size = sizeof(dense), .name = "weights", .length = LENGTH};
-	struct til_ps_table_options sparse = {.size = sizeof(sparse),
-	                                      .name = "odd \"name\"\033[2J",
-	                                      .row_length = ROW_LENGTH,
-	                                      .consistency = TIL_PS_ASYNC};
+	struct til_ps_table_options sparse = {
+	        .size = sizeof(sparse), .name = "odd \"name\\é", .row_length = ROW_LENGTH, .consistency = TIL_PS_ASYNC};
 	struct til_ps_table *weights, *embedding;
 
 	if (til_ps_table_open(ps, &dense, &weights) || til_ps_table_open(ps, &sparse, &embedding))

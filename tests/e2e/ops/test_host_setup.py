@@ -4,7 +4,7 @@ import shlex
 
 import pytest
 from fake_host import INTERFACE, PCI, FakeHost
-from support.jobs import Processes, free_port
+from support.jobs import Processes
 from support.netns import Network
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="SKIPPED: a healthy mlx5 host has root's capabilities")
@@ -139,7 +139,7 @@ def test_the_doctor_names_one_fault_on_a_prepared_host(prepared, files, flags, c
     ({f"sys/bus/pci/devices/{PCI}/roce_enable": 1}, "RoCE is on in the NIC"),
     ({f"{FakeHost.pages(1)}/nr_hugepages": 0}, "no hugepages"),
 ])
-def test_the_server_names_the_same_faults(prepared, files, words):
+def test_the_server_names_the_same_faults(prepared, build, files, words):
     prepared.write(files)
     prepared.reboot()
     with Network(hosts=1, mtu=4200) as network, Processes(workers=1, servers=1) as job:
@@ -147,7 +147,8 @@ def test_the_server_names_the_same_faults(prepared, files, words):
         here.ip("link", "set", here.interface, "down", "name", INTERFACE)
         here.ip("link", "set", INTERFACE, "up")
         server = job.start("tillite-server", host=here, interface=INTERFACE, sysfs_root=prepared.root / "sys",
-                           scheduler=f"{here.address}:{free_port()}")
+                           scheduler=f"{here.address}:7470")
+        job.start(build / "tests/e2e/ops/steady-worker", host=here, scheduler=f"{here.address}:7470")
         assert server.finish() != 0 and words in server.output, server.output
 
 

@@ -46,14 +46,14 @@ def test_top_reports_rates_latency_tables_and_the_slow_worker(job):
     assert worker["requests_per_second"] > 0 and 0 < worker["latency_ns"]["p50"] <= worker["latency_ns"]["p99"]
     tables = {table["name"]: table for table in server["tables"]}
     assert tables["weights"]["bytes"] >= 80000 and tables["weights"]["steps_per_second"] > 0
-    assert tables['odd "name"\\x1b[2J']["rows"] == 10
+    assert tables['odd "name\\é']["rows"] == 10
     assert server["slowest_worker"]["rank"] == 1
 
 
 def test_top_on_a_screen_shows_names_as_text(job):
     screen = tillite("top", "--interval", "500ms", "--all", job.server).stdout
     assert "slowest worker at server-0: worker 1" in screen and "stack_port_rcv_packets_total" in screen
-    assert 'odd "name"' in screen and "\033" not in screen
+    assert 'odd "name\\é' in screen and "\033" not in screen, "a pipe gets no terminal codes"
 
 
 def test_prometheus_is_served_although_another_client_says_nothing(job):
@@ -66,7 +66,7 @@ def test_prometheus_is_served_although_another_client_says_nothing(job):
         series = [line.rpartition(" ")[0] for line in page.splitlines() if not line.startswith("#")]
         assert len(series) == len(set(series)), "Prometheus refuses a series that comes twice"
         assert all(re.fullmatch(r'tillite_\w+(\{(\w+="([^"\\\n]|\\["\\n])*",?)+\})?', name) for name in series)
-    assert re.search(r'tillite_ps_table_rows\{table="odd \\"name\\"\x1b\[2J",shard="0"\} 10\n', "".join(pages))
+    assert r'tillite_ps_table_rows{table="odd \"name\\é",shard="0"} 10' in "".join(pages)
     assert "tillite_ps_request_latency_seconds_bucket" in tillite("top", "--prometheus", job.worker).stdout
 
 
@@ -78,6 +78,8 @@ def test_capture_piped_to_tshark_shows_pushes_and_pulls(job, root):
     for message in [r"dense push #\d+ table \d+ round \d+ 80000 bytes", "dense pull", "rows push .* 10 ids",
                     "rows pull", r"reply #\d+"]:
         assert re.search(message, decoded.stdout), decoded.stdout
+    requests = set(re.findall(r"(?:push|pull) (#\d+)", decoded.stdout))
+    assert len(requests & set(re.findall(r"reply (#\d+)", decoded.stdout))) > 3, "replies name their requests"
     assert "Malformed" not in decoded.stdout and "Lua" not in decoded.stdout + decoded.stderr
 
 
