@@ -18,7 +18,7 @@ template <class V> class SArray
 {
 public:
 	SArray() = default;
-	explicit SArray(size_t size, V value = 0)
+	explicit SArray(size_t size, V value = V())
 	{
 		resize(size, value);
 	}
@@ -124,7 +124,7 @@ public:
 		Allocate(capacity);
 		std::copy(old.get(), old.get() + size_, data());
 	}
-	void resize(size_t size, V value = 0)
+	void resize(size_t size, V value = V())
 	{
 		reserve(size);
 		if (size > size_)

@@ -120,36 +120,65 @@ PyObject *job_open(PyObject *module, PyObject *arguments)
 	return (PyObject *)job;
 }
 
-static void await_other_callers(struct job *job)
+/* Returns NULL if the handle is not this process's to close. Other threads have left the library on return. */
+static struct til_ps *take_handle(struct job *job)
 {
+	struct til_ps *ps = job->owner == getpid() ? job->ps : NULL;
+
+	job->ps = NULL;
+	job->abandoned = true;
+	if (!ps)
+		return NULL;
 	while (job->callers) {
 		PyThreadState *thread = PyEval_SaveThread();
 
 		usleep(1000);
 		PyEval_RestoreThread(thread);
 	}
+	return ps;
 }
 
 static PyObject *job_close(struct job *job, PyObject *unused)
 {
-	struct til_ps *ps = job->ps;
 	struct visit visit = {.job = job, .heeds_signals = true};
 
 	(void)unused;
 	if (current_visit)
 		return raise_error(-EBUSY,
 		                   "a signal handler cannot close the job inside one of its calls; raise instead");
-	job->ps = NULL;
-	if (!ps || job->owner != getpid())
+
+	struct til_ps *ps = take_handle(job);
+
+	if (!ps)
 		Py_RETURN_NONE;
-	job->abandoned = true;
-	await_other_callers(job);
 	release_gil(&visit);
 
 	PyObject *result = end_with_none(&visit, til_ps_close(ps));
 
 	requests_reap(job, true);
 	return result;
+}
+
+static void close_with_exit_status(int status, void *ps)
+{
+	char reason[64];
+
+	snprintf(reason, sizeof(reason), "it exited with status %d", status);
+	if (status)
+		til_ps_abort(ps, reason);
+	if (til_ps_close(ps) && !status)
+		til_log(TIL_LOG_ERROR, "%s", til_last_error());
+}
+
+/* Python's exit handlers cannot see the exit status, and closing as if all were well could wait on stuck peers. */
+static PyObject *job_close_at_exit(struct job *job, PyObject *unused)
+{
+	struct til_ps *ps = take_handle(job);
+
+	(void)unused;
+	if (ps)
+		on_exit(close_with_exit_status, ps);
+	Py_RETURN_NONE;
 }
 
 static PyObject *job_abort(struct job *job, PyObject *arguments)
@@ -283,6 +312,7 @@ static PyObject *job_set_learning_rate(struct job *job, PyObject *arguments)
 
 static PyMethodDef methods[] = {
         {"close", (PyCFunction)job_close, METH_NOARGS, NULL},
+        {"close_at_exit", (PyCFunction)job_close_at_exit, METH_NOARGS, NULL},
         {"abort", (PyCFunction)job_abort, METH_VARARGS, NULL},
         {"place", (PyCFunction)job_place, METH_NOARGS, NULL},
         {"latency", (PyCFunction)job_latency, METH_VARARGS, NULL},

@@ -30,12 +30,13 @@ class Job:
     """Join the job that the launcher describes, and wait for its other nodes.
 
     Keywords are settings, such as `checkpoint_dir="saved"`, and win over TILLITE_* variables. Any thread may use
-    the job. Leaving its `with` block, or the program, closes it; an exception that does so fails the whole job.
+    the job. Leaving its `with` block, or the program, closes it; leaving by an error fails the whole job.
     """
 
     def __init__(self, **settings: Setting) -> None:
         self._native = _core.open({name.replace("_", "-"): _setting_text(value) for name, value in settings.items()})
         atexit.register(self._close_at_exit)
+        self._close_with_its_process()
         self.rank, self.worker_count, self.server_count, self.restored_position = self._native.place()
 
     def close(self) -> None:
@@ -63,7 +64,17 @@ class Job:
 
     def _close_at_exit(self) -> None:
         uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-        self.__exit__(None, uncaught, None)
+        if uncaught is None:
+            self._native.close_at_exit()
+        else:
+            self.__exit__(None, uncaught, None)
+
+    def _close_with_its_process(self) -> None:
+        """A process that multiprocessing has forked runs no exit handlers but that module's."""
+        multiprocessing = sys.modules.get("multiprocessing")
+        if multiprocessing and multiprocessing.parent_process():
+            from multiprocessing.util import Finalize
+            Finalize(None, lambda: self.__exit__(*sys.exc_info()), exitpriority=0)
 
     def barrier(self) -> None:
         """Wait until every worker has called it."""

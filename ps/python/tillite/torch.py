@@ -3,7 +3,10 @@
 There is no `from __future__ import annotations` here, as DDP compares the hook's annotations with real classes.
 """
 import contextlib
+import functools
 import os
+import secrets
+import socket
 from typing import Any, Iterator, Optional, Union
 
 import torch
@@ -51,9 +54,32 @@ def allreduce_hook(state: HookState, bucket: dist.GradBucket) -> torch.futures.F
     return future
 
 
+def _launcher_knows_of(ranks: int) -> bool:
+    sizes = [os.environ.get(name) for name in ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_NTASKS")]
+    if "RANK" in os.environ:
+        sizes = [os.environ.get("WORLD_SIZE")]
+    return "TILLITE_WORKERS" in os.environ or str(ranks) in sizes
+
+
+@functools.cache
+def _job_of(group: Any) -> Job:
+    """Where no launcher describes the ranks, as under torch.multiprocessing.spawn, they meet through their group."""
+    ranks = dist.get_world_size(group)
+    if _launcher_knows_of(ranks):
+        return Job()
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        offers: list[Any] = [None] * ranks
+        dist.all_gather_object(offers, (socket.gethostname(), probe.getsockname()[1], secrets.token_hex()), group)
+    host, port, token = offers[0]
+    scheduler = f"{'127.0.0.1' if all(offer[0] == host for offer in offers) else host}:{port}"
+    return Job(scheduler=os.environ.get("TILLITE_SCHEDULER", scheduler), token=token, workers=ranks, servers=0,
+               rank=dist.get_rank(group))
+
+
 def register_hook(model: torch.nn.parallel.DistributedDataParallel, job: Optional[Job] = None) -> Job:
-    """Make `model` average its gradients through `job`, or through one that is joined now. Returns the job."""
-    job = job or Job()
+    """Make `model` average its gradients through `job`, or through one of its process group. Returns the job."""
+    job = job or _job_of(model.process_group)
     ranks = dist.get_world_size(model.process_group)
     if ranks != job.worker_count:
         raise ValueError(f"the model's process group has {ranks} ranks, but the job has {job.worker_count} workers")

@@ -246,3 +246,27 @@ SCENARIO(a_server_dies)
 	}
 	Finalize(0);
 }
+
+// Worker 0 dies, and the test starts its replacement once the scheduler has missed it.
+SCENARIO(recovery)
+{
+	Postoffice *office = Postoffice::Get();
+
+	Start(0);
+	Serve<int>(KVServerDefaultHandle<int>());
+	if (IsWorker() && MyRank() == 0) {
+		KVWorker<int> worker(0, 0);
+		std::vector<int> sums;
+
+		worker.Wait(worker.PushPull({1}, {5}, &sums));
+		if (!office->is_recovery())
+			std::_Exit(0);
+		CHECK_EQ(sums[0], 10);
+	}
+	if (IsScheduler()) {
+		while (office->GetDeadNodes(1) != std::vector<int>{Postoffice::WorkerRankToID(0)})
+			Pause(10);
+		LL << "missed";
+	}
+	Finalize(0);
+}

@@ -14,6 +14,7 @@ PATTERNS = [
     "held_requests", "commands_to_everyone", "commands_without_a_handler", "start_twice", "finalize_without_a_barrier",
     "finalize_with_open_requests", "mxnet", "byteps",
 ]
+WORKER = {"DMLC_ROLE": "worker", "DMLC_NUM_WORKER": "1", "DMLC_NUM_SERVER": "1", "DMLC_PS_ROOT_URI": "127.0.0.1"}
 SHAPES = [(workers, servers) for workers in (1, 2, 3) for servers in (1, 2, 3)]
 
 
@@ -96,6 +97,14 @@ def test_a_dead_server_ends_every_node_with_its_name(program):
     assert len(re.findall(r"^\[\d\d:\d\d:\d\d\] .*server 0", job.output, re.MULTILINE)) == 3, job.output
 
 
+def test_a_newcomer_takes_over_from_a_dead_worker(program):
+    variables = {"DMLC_PS_ROOT_PORT": str(free_port()), "PS_HEARTBEAT_TIMEOUT": "5"}
+    with launch(program, "recovery", 2, 1, **variables) as job:
+        job.await_output("missed")
+        assert alone(program, "recovery", **WORKER | variables | {"DMLC_NUM_WORKER": "2"}).stdout == "worker passed\n"
+        assert job.succeed().count(" passed") == 3
+
+
 @pytest.mark.parametrize("name, value, complaint", [
     ("DMLC_ROLE", "", "DMLC_ROLE is not set"),
     ("DMLC_ROLE", "Worker", 'is "Worker", but must be worker, server'),
@@ -104,10 +113,8 @@ def test_a_dead_server_ends_every_node_with_its_name(program):
     ("DMLC_PS_ROOT_PORT", "70000", "from 1 to 65535"),
 ])
 def test_a_bad_variable_is_named(program, name, value, complaint):
-    variables = {"DMLC_ROLE": "worker", "DMLC_NUM_WORKER": "1", "DMLC_NUM_SERVER": "1", "DMLC_PS_ROOT_URI": "127.0.0.1",
-                 "DMLC_PS_ROOT_PORT": str(free_port()), name: value}
-    result = alone(program, "topology", **variables)
-    assert result.returncode != 0 and complaint in result.stderr
+    result = alone(program, "topology", **WORKER | {"DMLC_PS_ROOT_PORT": str(free_port()), name: value})
+    assert result.returncode == 1 and complaint in result.stderr
 
 
 def test_short_keys_and_another_copy_of_the_logging_macros(root):

@@ -169,6 +169,17 @@ def one_worker_raises(job):
     refuses(tillite.JobFailed, "the data is gone", tillite.DenseTable(job, "lonely", 1).push, np.ones(1, "f"))
 
 
+def one_worker_exits(job):
+    job.barrier()
+    if job.rank == 1:
+        sys.exit(3)
+    try:
+        print("busy", flush=True)
+        time.sleep(60)
+    except KeyboardInterrupt:
+        refuses(tillite.JobFailed, "exited with status 3", job.barrier)
+
+
 def a_deadline_passes(job):
     table = tillite.DenseTable(job, "late", 1)
     if job.rank == 0:

@@ -36,6 +36,15 @@ def test_an_uncaught_exception_reaches_the_other_workers():
         assert "the data is gone" in waiting.output
 
 
+def test_a_failing_exit_does_not_wait_for_the_others_to_leave_its_shard():
+    with Processes(scheduler=free_address(), workers=2, servers=0) as job:
+        busy, exiting = pair(job, "one_worker_exits")
+        assert exiting.finish() == 3
+        busy.await_output("busy")
+        busy.kill(signal.SIGINT)
+        busy.await_output("one_worker_exits passed")
+
+
 def test_a_deadline_raises_timeout():
     with Processes(scheduler=free_address(), workers=2, servers=0) as job:
         pair(job, "a_deadline_passes")[0].await_output("a_deadline_passes passed")

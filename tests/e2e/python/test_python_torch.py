@@ -5,7 +5,7 @@ import sys
 
 import torch
 
-from support.jobs import run_job
+from support.jobs import Process, run_job
 
 
 def run_with_gloo(*arguments, servers, **variables):
@@ -29,3 +29,10 @@ def test_a_served_embedding_matches_a_local_one_step_for_step(root):
 def test_tensors_optimizers_bags_and_state_dicts(tmp_path):
     worker = pathlib.Path(__file__).with_name("torch_worker.py")
     assert run_with_gloo(worker, servers=1, TILLITE_CHECKPOINT_DIR=str(tmp_path)).count("all passed") == 2
+
+
+def test_ranks_that_no_launcher_started_meet_through_their_group(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    with Process([sys.executable, pathlib.Path(__file__).with_name("forked_ranks.py"), tmp_path / "store"]) as ranks:
+        output = ranks.succeed(180)
+    assert output.count("passed") == 2 and "error" not in output

@@ -220,7 +220,7 @@ inline void CallEnded(int status)
 {
 	Session &session = Session::Get();
 
-	if (status && !session.leaving())
+	if (status && !(status == -EREMOTEIO && session.finalizing()))
 		session.failure.Note(til_last_error());
 	session.open_calls--;
 }

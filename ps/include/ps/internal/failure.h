@@ -8,13 +8,6 @@
 namespace til_lite
 {
 
-[[noreturn]] inline void ExitWithFailure()
-{
-	std::cout.flush();
-	std::fflush(nullptr);
-	std::_Exit(EXIT_FAILURE);
-}
-
 class Failure
 {
 public:
@@ -33,14 +26,11 @@ public:
 	{
 		return happened_;
 	}
-	/** Throw dmlc::Error. If nothing catches it the process exits with status 1: this is no crash. */
 	[[noreturn]] void Raise(const std::string &why)
 	{
 		Note(why);
 		raised_ = true;
-		std::set_terminate(ExitWithFailure);
-		LOG(FATAL) << why_;
-		std::abort();
+		Throw(why_);
 	}
 	void RaiseIfHappened()
 	{

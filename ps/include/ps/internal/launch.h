@@ -11,6 +11,21 @@ namespace til_lite
 constexpr unsigned kJoint = TIL_PS_WORKER | TIL_PS_SERVER;
 constexpr int kEveryone = ps::kScheduler + ps::kServerGroup + ps::kWorkerGroup;
 
+[[noreturn]] inline void ExitWithFailure()
+{
+	std::cout.flush();
+	std::fflush(nullptr);
+	std::_Exit(EXIT_FAILURE);
+}
+
+/** Throw dmlc::Error for what is no fault of the program's. Uncaught, it ends the process with status 1. */
+[[noreturn]] inline void Throw(const std::string &why)
+{
+	std::set_terminate(ExitWithFailure);
+	LOG(FATAL) << why;
+	std::abort();
+}
+
 inline std::string Variable(const char *name)
 {
 	return ps::GetEnv(name, "");
@@ -20,9 +35,9 @@ inline std::string RequiredVariable(const char *name)
 {
 	std::string text = Variable(name);
 
-	LOG_IF(FATAL, text.empty()) << name
-	                            << " is not set. Start the job with `tillite run --ps-lite`, or set DMLC_ROLE, "
-	                            << "DMLC_NUM_WORKER, DMLC_NUM_SERVER, DMLC_PS_ROOT_URI and DMLC_PS_ROOT_PORT.";
+	if (text.empty())
+		Throw(std::string(name) + " is not set. Start the job with `tillite run --ps-lite`, or set DMLC_ROLE, "
+		                          "DMLC_NUM_WORKER, DMLC_NUM_SERVER, DMLC_PS_ROOT_URI and DMLC_PS_ROOT_PORT.");
 	return text;
 }
 
@@ -33,8 +48,9 @@ inline int NumberVariable(const char *name, int least, int most)
 	int number = 0;
 	char more = 0;
 
-	LOG_IF(FATAL, !(stream >> number) || stream >> more || number < least || number > most)
-	        << name << " is \"" << text << "\", but must be a whole number from " << least << " to " << most << '.';
+	if (!(stream >> number) || stream >> more || number < least || number > most)
+		Throw(std::string(name) + " is \"" + text + "\", but must be a whole number from " +
+		      std::to_string(least) + " to " + std::to_string(most) + '.');
 	return number;
 }
 
@@ -54,8 +70,8 @@ inline unsigned RequiredRoles(const std::string &name)
 {
 	unsigned roles = RolesNamed(name);
 
-	LOG_IF(FATAL, !roles) << "The role (DMLC_ROLE) is \"" << name
-	                      << "\", but must be worker, server, scheduler or joint.";
+	if (!roles)
+		Throw("The role (DMLC_ROLE) is \"" + name + "\", but must be worker, server, scheduler or joint.");
 	return roles;
 }
 
@@ -130,7 +146,8 @@ using Settings = std::unique_ptr<til_settings, void (*)(til_settings *)>;
 
 inline void Set(const Settings &settings, const char *name, const std::string &value, const char *origin)
 {
-	LOG_IF(FATAL, til_settings_set(settings.get(), name, value.c_str())) << origin << ": " << til_last_error();
+	if (til_settings_set(settings.get(), name, value.c_str()))
+		Throw(std::string(origin) + ": " + til_last_error());
 }
 
 inline void SetUnlessGiven(const Settings &settings, const char *name, const std::string &value, const char *origin)
@@ -153,7 +170,8 @@ inline Settings SettingsFor(const Layout &layout, int rank)
 {
 	til_settings *loaded = nullptr;
 
-	LOG_IF(FATAL, til_settings_load(nullptr, nullptr, &loaded)) << til_last_error();
+	if (til_settings_load(nullptr, nullptr, &loaded))
+		Throw(til_last_error());
 
 	Settings settings(loaded, til_settings_free);
 
@@ -164,9 +182,14 @@ inline Settings SettingsFor(const Layout &layout, int rank)
 	if (rank >= 0)
 		Set(settings, "rank", std::to_string(rank), "The rank given to StartPS");
 	SetUnlessGiven(settings, "interface", Variable("DMLC_INTERFACE"), "DMLC_INTERFACE");
+	SetUnlessGiven(settings, "scheduler-listen", ps::GetEnv("DMLC_USE_KUBERNETES", 0) ? "0.0.0.0" : "",
+	               "DMLC_USE_KUBERNETES");
 	SetUnlessGiven(settings, "log-level", ps::GetEnv("PS_VERBOSE", 0) > 1 ? "debug" : "", "PS_VERBOSE");
 	SetUnlessGiven(settings, "elastic", ps::GetEnv("PS_HEARTBEAT_TIMEOUT", 0) > 0 ? "on" : "",
 	               "PS_HEARTBEAT_TIMEOUT");
+	// It has no setting, and may have come from Environment::Init.
+	if (!Variable("DMLC_NODE_HOST").empty())
+		setenv("DMLC_NODE_HOST", Variable("DMLC_NODE_HOST").c_str(), 1);
 	return settings;
 }
 

@@ -80,6 +80,8 @@ public:
 	{
 		bool all_arrived = false;
 
+		if (is_last_customer)
+			finalizing_ = true;
 		if (do_barrier) {
 			Use use;
 
@@ -112,7 +114,12 @@ public:
 	{
 		return ps_ != nullptr;
 	}
-	/** Whether requests that fail now were abandoned by the program. */
+	/** From here on a server may have passed the last barrier, and refuse what it holds. */
+	bool finalizing() const
+	{
+		return finalizing_;
+	}
+	/** Past that barrier, when other nodes may be gone. */
 	bool leaving() const
 	{
 		return leaving_;
@@ -143,7 +150,7 @@ private:
 		fork_dialect = as_fork;
 		verbosity = ps::GetEnv("PS_VERBOSE", 0);
 		urgent_priorities = Variable("DMLC_PS_VAN_TYPE") == "p3";
-		leaving_ = false;
+		finalizing_ = leaving_ = false;
 		failure.Clear();
 
 		Settings settings = SettingsFor(layout, preferred_rank);
@@ -268,6 +275,7 @@ private:
 	std::atomic<til_ps *> ps_{nullptr};
 	std::atomic<unsigned> seats_{0};
 	std::atomic<unsigned> roles_{0};
+	std::atomic<bool> finalizing_{false};
 	std::atomic<bool> leaving_{false};
 	int rank_ = 0;
 	int server_rank_ = 0;
