@@ -40,8 +40,23 @@ static enum eal_mode started_as;
 static int failure;
 static char failure_text[TIL_ERROR_MAX];
 
+static void lock_before_fork(void)
+{
+	pthread_mutex_lock(&lock);
+}
+
+/* After guest.c has installed its own, whose lock is taken inside this one. */
+static void install_fork_handlers(void)
+{
+	guest_watch_forks();
+	pthread_atfork(lock_before_fork, eal_unlock, eal_unlock);
+}
+
 void eal_lock(void)
 {
+	static pthread_once_t fork_handlers = PTHREAD_ONCE_INIT;
+
+	pthread_once(&fork_handlers, install_fork_handlers);
 	pthread_mutex_lock(&lock);
 	eal_log_forget();
 }

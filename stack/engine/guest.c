@@ -39,9 +39,14 @@ static void install_fork_handlers(void)
 	pthread_atfork(lock_before_fork, release, close_in_child);
 }
 
-static void hold(void)
+void guest_watch_forks(void)
 {
 	pthread_once(&fork_handlers, install_fork_handlers);
+}
+
+static void hold(void)
+{
+	guest_watch_forks();
 	pthread_mutex_lock(&lock);
 }
 

@@ -6,6 +6,8 @@
 #include <pthread.h>
 #include <stddef.h>
 
+/* Install the fork handlers, as every call below does. */
+void guest_watch_forks(void);
 /* As socket() and accept(), but non-blocking and closed in any child, whose copy would hide this process's death. */
 int guest_socket(int family, int type, int protocol);
 int guest_accept(int listener);

@@ -1,5 +1,6 @@
 /* What a thread does when its lcore has no work. It touches only the lcore's atomic members. */
 #include "engine/state.h"
+#include "engine/sysfs.h"
 
 #include <rte_pause.h>
 #include <sched.h>
@@ -31,6 +32,18 @@ static const struct {
         [IDLE_CROWDED] = {2000, 100000},
 };
 
+/* A container may see every core of the host, yet have the time of only a few. */
+static long apply_quota(const struct til_settings *settings, long cores)
+{
+	char text[SYSFS_TEXT_MAX];
+	long quota, period;
+
+	if (sysfs_text(sysfs_root(settings), text, "fs/cgroup/cpu.max") &&
+	    sscanf(text, "%ld %ld", &quota, &period) == 2 && period > 0)
+		return RTE_MIN(cores, quota / period);
+	return cores;
+}
+
 enum idle_policy idle_choose_policy(const struct til_settings *settings, unsigned busy_threads)
 {
 	cpu_set_t allowed;
@@ -43,7 +56,7 @@ enum idle_policy idle_choose_policy(const struct til_settings *settings, unsigne
 	/* A process that is held to one core was placed there, and the job's others are likely elsewhere. */
 	if (cores == 1)
 		cores = sysconf(_SC_NPROCESSORS_ONLN);
-	return busy_threads > cores ? IDLE_CROWDED : IDLE_ROOMY;
+	return busy_threads > apply_quota(settings, cores) ? IDLE_CROWDED : IDLE_ROOMY;
 }
 
 bool til_lcore_is_dedicated(const struct til_lcore *lcore)

@@ -4,6 +4,7 @@ engine_sources += files(
   'doorbell.c',
   'duplicate.c',
   'eal.c',
+  'eal_files.c',
   'eal_log.c',
   'eal_ports.c',
   'engine.c',

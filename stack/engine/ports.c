@@ -1,5 +1,6 @@
 /* Opening an engine's ports: the local one, and the wires of its profile. */
 #include "engine/duplicate.h"
+#include "engine/eal_files.h"
 #include "engine/ip.h"
 #include "engine/state.h"
 #include "engine/sysfs.h"
@@ -149,7 +150,9 @@ int ports_open(struct til_engine *engine)
 		return status;
 	duplicate_probe_send(&probe, &engine->site);
 	eal_lock();
+	eal_files_before();
 	status = open_all(engine, &setup, &needs);
+	eal_files_after();
 	eal_unlock();
 	if (!status)
 		status = duplicate_probe_await(&probe, &engine->site);
@@ -164,11 +167,13 @@ int ports_open(struct til_engine *engine)
 void ports_close(struct til_engine *engine)
 {
 	eal_lock();
+	eal_files_before();
 	for (unsigned link = 0; link < engine->wire_count; link++)
 		wire_stop(&engine->wires[link]);
 	zero_copy_close(engine);
 	for (unsigned link = 0; link < engine->wire_count; link++)
 		wire_close(&engine->wires[link]);
 	shm_port_close(&engine->local);
+	eal_files_after();
 	eal_unlock();
 }

@@ -8,7 +8,7 @@ enum {
 	LARGEST_MTU = 4200,
 	FRAME_OVERHEAD = RTE_ETHER_HDR_LEN + RTE_ETHER_CRC_LEN + 2 * RTE_VLAN_HLEN,
 	/* Bursts in hand, and frames on their way to another lcore. */
-	LOOSE_BUFFERS = 512,
+	LOOSE_BUFFERS = 640,
 };
 
 int wire_init(struct wire *wire, const struct wire_setup *setup, const struct til_interface *interface,

@@ -120,6 +120,21 @@ Test(idle, a_pinned_lcore_is_dedicated_and_neither_yields_nor_sleeps)
 	cr_expect_not(til_lcore_is_dedicated(second), "the only isolated core is taken");
 }
 
+Test(idle, the_policy_follows_the_cores_that_the_job_really_has)
+{
+	stage("fs/cgroup/cpu.max", "max 100000");
+
+	struct til_settings *settings = settings_with(NULL);
+
+	cr_expect_eq(idle_choose_policy(settings, 1), IDLE_ROOMY);
+	cr_expect_eq(idle_choose_policy(settings, CPU_SETSIZE + 1), IDLE_CROWDED);
+	stage("fs/cgroup/cpu.max", "50000 100000");
+	cr_expect_eq(idle_choose_policy(settings, 1), IDLE_CROWDED);
+	til_settings_set(settings, "idle", "spin");
+	cr_expect_eq(idle_choose_policy(settings, 1), IDLE_SPIN);
+	til_settings_free(settings);
+}
+
 Test(idle, a_core_that_does_not_exist_is_refused_by_name)
 {
 	a = open_engine(1, SETTINGS("cores", "1023"));

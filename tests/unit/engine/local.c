@@ -223,6 +223,18 @@ Test(local, closing_gives_back_every_port_and_descriptor_and_the_affinity_is_unt
 	cr_expect_eq(count_open_files(), files);
 }
 
+static bool holds_file(const char *prefix)
+{
+	for (int fd = 0; fd < 256; fd++) {
+		char path[32], target[64] = "";
+
+		snprintf(path, sizeof(path), "/proc/self/fd/%d", fd);
+		if (readlink(path, target, sizeof(target) - 1) > 0 && !strncmp(target, prefix, strlen(prefix)))
+			return true;
+	}
+	return false;
+}
+
 static bool inherited_engine_is_inert(void)
 {
 	struct til_address address;
@@ -242,11 +254,12 @@ Test(local, a_forked_child_gets_errors_and_does_not_keep_a_link_alive)
 	reach(a, b);
 	cr_assert(send_numbered(lcore_b, link_to(lcore_b, a), 0, 1, 64));
 	cr_assert_eq(pipe(verdict), 0);
+	cr_assert(holds_file("/memfd:nohuge") && holds_file("/memfd:tillite"));
 
 	pid_t child = fork();
 
 	if (!child) {
-		inert = inherited_engine_is_inert();
+		inert = !holds_file("/memfd:") && inherited_engine_is_inert();
 		alarm(30);
 		_exit(write(verdict[1], &inert, 1) == 1 ? pause() : 1);
 	}
