@@ -43,7 +43,6 @@ struct til_line {
 struct til_crowd {
 	uint64_t epoch;
 	uint32_t current, earlier;
-	uint8_t code;
 };
 
 struct til_link {

@@ -16,6 +16,16 @@ static void build_ack(struct til_qp *qp, struct til_frame *frame, uint8_t syndro
 	til_frame_seal(&qp->headers, frame, begin_ack(qp, frame, syndrome, psn, 0));
 }
 
+/* The crowd stands in place of the MSN, which a tillite requester has no use for. */
+static void build_timely_ack(struct til_qp *qp, struct til_frame *frame)
+{
+	uint8_t *end = begin_ack(qp, frame, TIL_SYNDROME_TIMELY_ACK, qp->responder.ackable_psn, 0);
+
+	til_store32(end - 4, htobe32(qp->congestion.crowd_to_report));
+	til_frame_seal(&qp->headers, frame, end);
+	qp->congestion.crowd_to_report = 0;
+}
+
 TIL_COLD static void build_selective_nak(struct til_qp *qp, struct til_frame *frame)
 {
 	const struct til_responder *responder = &qp->responder;
@@ -23,6 +33,7 @@ TIL_COLD static void build_selective_nak(struct til_qp *qp, struct til_frame *fr
 	uint8_t *at = begin_ack(qp, frame, TIL_SYNDROME_SEQUENCE, responder->expected_psn, 4 + bitmap_size);
 	uint8_t *bitmap = at + 4;
 
+	til_store32(at - 4, htobe32((uint32_t)TIL_SYNDROME_SEQUENCE << 24 | qp->congestion.crowd_to_report));
 	til_store32(at, htobe32(seen));
 	memset(bitmap, 0, bitmap_size);
 	for (const struct til_held *held = responder->hold.first; held; held = held->next) {
@@ -45,11 +56,11 @@ unsigned til_responder_transmit_ack(struct til_qp *qp, struct til_frame *frame)
 		build_ack(qp, frame, responder->nak, responder->expected_psn);
 	else if (til_unlikely(responder->seen_psn > responder->expected_psn))
 		build_selective_nak(qp, frame);
+	else if (qp->selective && !responder->repeating)
+		build_timely_ack(qp, frame);
 	else
-		build_ack(qp, frame, qp->selective ? qp->congestion.crowd_to_report : TIL_SYNDROME_ACK,
-		          responder->ackable_psn);
-	qp->congestion.crowd_to_report = 0;
-	responder->ack_owed = false;
+		build_ack(qp, frame, TIL_SYNDROME_ACK, responder->ackable_psn);
+	responder->ack_owed = responder->repeating = false;
 	responder->nak = 0;
 	responder->lazy_ack_ns = 0;
 	return 1;

@@ -136,12 +136,12 @@ TIL_COLD static void on_missing_response(struct til_qp *qp, uint64_t psn)
 		til_retry_go_back(qp);
 }
 
-static void on_ack(struct til_qp *qp, uint64_t psn, uint8_t credits)
+static void on_ack(struct til_qp *qp, uint64_t psn, uint32_t aeth)
 {
-	if (credits == TIL_SYNDROME_ACK) /* From a tillite peer, it was drawn by a repeat and so is late. */
+	if (aeth >> 24 != TIL_SYNDROME_TIMELY_ACK)
 		qp->requester.timing &= qp->requester.timed_psn > psn;
-	else if (qp->selective && til_unlikely(credits != qp->congestion.peer_crowd))
-		til_congestion_on_crowd(qp, credits);
+	else if (qp->selective)
+		til_congestion_on_crowd(qp, aeth);
 	note_arrival(qp, psn + 1);
 	if (advance(qp, psn + 1, NULL) && til_unlikely(qp->requester.unacked_psn <= psn))
 		on_missing_response(qp, psn + 1);
@@ -166,6 +166,7 @@ static void on_selective_nak(struct til_qp *qp, uint64_t psn, const struct til_p
 	}
 	uint64_t seen_psn = til_min(psn + be32toh(til_load32(packet->payload)), qp->requester.unsent_psn);
 
+	til_congestion_on_crowd(qp, be32toh(til_load32(packet->extension)) & TIL_24_BITS);
 	note_arrival(qp, seen_psn);
 	til_scoreboard_judge(qp, seen_psn, (struct til_holdings){packet->payload + 4, (packet->length - 4) * 8});
 }
@@ -228,7 +229,7 @@ void til_requester_receive(struct til_qp *qp, const struct til_packet *packet)
 	if (packet->opcode != TIL_OP_ACK)
 		on_response(qp, psn, packet);
 	else if (til_likely(!(packet->extension[0] & SYNDROME_KIND)))
-		on_ack(qp, psn, packet->extension[0]);
+		on_ack(qp, psn, be32toh(til_load32(packet->extension)));
 	else
 		on_nak(qp, psn, packet);
 	if (til_qp_has_data(qp))

@@ -21,7 +21,6 @@ enum {
 	TARGET_QUEUE_BYTES = 704 << 10,
 	/* A sender belongs to the crowd for one or two epochs of 262 us after a full packet. */
 	EPOCH_SHIFT = 18,
-	LARGEST_CROWD_CODE = 30,
 	SHORTEST_TARGET_NS = 20000,
 	/* On a software link most delay is the scheduler's, which no window can cure. */
 	SOFTWARE_TARGET_NS = 1000000,
@@ -34,6 +33,7 @@ enum {
 	FRAME_OVERHEAD = 82,
 };
 
+#define SMALLEST_WINDOW (1.0f / 64)
 #define GROWTH 0.125f
 #define LOSS_GAIN (1.0f / 128)
 #define CONGESTED_LOSS_RATE 0.125f
@@ -82,18 +82,24 @@ static uint16_t ask_interval(const struct til_qp *qp, uint64_t window, uint64_t 
 	return (uint16_t)til_max(til_min(window / 2, longest), 1);
 }
 
-/* A crowd of code c is at most 2^(c/3) senders. */
+/* The round trip at which the shares just fill the link. After an overflow the least one seen may be all queue. */
+static float full_round_trip(const struct til_qp *qp)
+{
+	float rtt = 8.0f * SHARED_BYTES / qp->dcqcn.line_rate;
+
+	return qp->congestion.overflowed ? rtt : fmaxf(rtt, (float)qp->congestion.least_rtt_ns);
+}
+
 static float share_of(const struct til_qp *qp)
 {
-	static const float thirds[] = {1, 1.26f, 1.588f};
 	const struct til_congestion *congestion = &qp->congestion;
-	unsigned code = (unsigned)til_max(congestion->peer_crowd, congestion->own_crowd);
+	uint64_t crowd = til_max(congestion->peer_crowd, congestion->own_crowd);
 
-	if (!code || is_software(congestion))
+	if (crowd < 2 || is_software(congestion))
 		return LARGEST_WINDOW;
-	float bytes = fmaxf(SHARED_BYTES, (float)congestion->least_rtt_ns * qp->dcqcn.line_rate / 8);
+	float bytes = full_round_trip(qp) * qp->dcqcn.line_rate / 8 + 1;
 
-	return bytes / (float)((uint32_t)qp->path_mtu << code / 3) / thirds[code % 3];
+	return fmaxf(bytes / (float)(crowd * qp->path_mtu), SMALLEST_WINDOW);
 }
 
 void til_congestion_apply(struct til_qp *qp)
@@ -128,19 +134,18 @@ void til_congestion_join_crowd(struct til_qp *qp, struct til_link *link, bool is
 		qp->congestion.crowd_epoch = epoch;
 		if (crowd->epoch != epoch)
 			*crowd = (struct til_crowd){epoch, .earlier = crowd->epoch + 1 == epoch ? crowd->current : 0};
-		float senders = (float)til_max(++crowd->current, crowd->earlier);
-
-		crowd->code = (uint8_t)fminf(ceilf(3 * log2f(senders) - 0.01f), LARGEST_CROWD_CODE);
+		crowd->current++;
 	}
-	if (is_response)
-		qp->congestion.own_crowd = crowd->code;
-	else
-		qp->congestion.crowd_to_report = crowd->code;
+	*(is_response ? &qp->congestion.own_crowd : &qp->congestion.crowd_to_report) =
+	        (uint32_t)til_max(crowd->current, crowd->earlier);
 }
 
-void til_congestion_on_crowd(struct til_qp *qp, uint8_t code)
+void til_congestion_on_crowd(struct til_qp *qp, uint32_t crowd)
 {
-	qp->congestion.peer_crowd = code;
+	if (qp->point_to_point || crowd == qp->congestion.peer_crowd)
+		return;
+	qp->congestion.peer_crowd = crowd;
+	qp->congestion.overflowed &= crowd != 1;
 	til_congestion_apply(qp);
 }
 
@@ -215,9 +220,18 @@ void til_congestion_on_loss(struct til_qp *qp, uint64_t psn, uint32_t count)
 	if (psn < congestion->cut_psn || (!delayed && congestion->loss_rate < CONGESTED_LOSS_RATE))
 		return;
 	congestion->cut_psn = sent_psn;
+	congestion->overflowed = true;
 	congestion->starting = false;
 	congestion->window = fmaxf(congestion->window / 2, fminf(congestion->window, is_software(congestion) ? 2 : 1));
 	til_congestion_apply(qp);
+}
+
+/* It leans so as to keep the queue where the shares want it. */
+static float pacing_round_trip(const struct til_qp *qp)
+{
+	float full = full_round_trip(qp);
+
+	return fminf(fmaxf((float)qp->congestion.latest_rtt_ns, 0.9f * full), 1.25f * full);
 }
 
 bool til_congestion_admit(struct til_qp *qp, uint32_t payload_size, bool is_request)
@@ -233,9 +247,7 @@ bool til_congestion_admit(struct til_qp *qp, uint32_t payload_size, bool is_requ
 	if (qp->dcqcn.limiting)
 		gap_ns = til_dcqcn_charge(qp, payload_size + FRAME_OVERHEAD);
 	if (is_request && congestion->window < 1) {
-		uint64_t rtt = til_min(congestion->smoothed_rtt_ns, 2 * target_of(congestion));
-
-		gap_ns = til_max(gap_ns, (uint64_t)((float)rtt / congestion->window));
+		gap_ns = til_max(gap_ns, (uint64_t)(pacing_round_trip(qp) / congestion->window));
 		congestion->limited = true;
 	}
 	congestion->release_ns = til_max(congestion->release_ns, now_ns - til_min(now_ns, PACING_SLACK_NS)) + gap_ns;

@@ -9,10 +9,10 @@ struct til_congestion {
 	float loss_rate;
 	bool limited; /* The window held something back in this round. */
 	bool starting;
+	bool overflowed; /* Congestion has lost packets since the flow was last alone. */
 	uint8_t delayed_rounds;
-	uint8_t peer_crowd,
-	        own_crowd;       /* Codes of the crowds that this end's requests, and its READs' responses, are in. */
-	uint8_t crowd_to_report; /* In the next ACK. */
+	uint32_t peer_crowd, own_crowd; /* How many send beside this end's requests, and its READs' responses. */
+	uint32_t crowd_to_report;       /* In the next ACK. */
 	uint64_t crowd_epoch;
 	uint64_t target_rtt_ns; /* What the link's speed allows a path to queue. */
 	uint64_t least_rtt_ns, latest_rtt_ns, smoothed_rtt_ns, rtt_variation_ns;
@@ -37,8 +37,8 @@ void til_congestion_init(struct til_qp *qp);
 void til_congestion_apply(struct til_qp *qp);
 /* A full packet came over a shared link. */
 void til_congestion_join_crowd(struct til_qp *qp, struct til_link *link, bool is_response);
-/* A tillite peer's ACK bore a new code in place of credits. */
-void til_congestion_on_crowd(struct til_qp *qp, uint8_t code);
+
+void til_congestion_on_crowd(struct til_qp *qp, uint32_t crowd);
 void til_congestion_on_round_trip(struct til_qp *qp, uint64_t rtt_ns);
 /* @count packets were found lost, the newest of them at @psn. */
 void til_congestion_on_loss(struct til_qp *qp, uint64_t psn, uint32_t count);

@@ -278,7 +278,7 @@ static void on_early(struct til_qp *qp, const struct til_packet *packet, uint64_
 }
 
 /* All that its sender sent before the probe has arrived by now, or is lost. */
-static void on_probe(struct til_qp *qp, const struct til_packet *packet)
+static void on_probe(struct til_qp *qp, struct til_link *link, const struct til_packet *packet)
 {
 	struct til_responder *responder = &qp->responder;
 	const struct til_reth *reth = (const void *)packet->extension;
@@ -286,6 +286,7 @@ static void on_probe(struct til_qp *qp, const struct til_packet *packet)
 
 	if (!ahead || ahead > TIL_SPAN)
 		return;
+	til_congestion_join_crowd(qp, link, false);
 	responder->seen_psn = til_max(responder->seen_psn, responder->expected_psn + ahead);
 	responder->silent = false;
 	responder->disturbed = true;
@@ -296,10 +297,10 @@ static void on_duplicate(struct til_qp *qp, struct til_link *link, const struct 
 	uint64_t expected_psn = qp->responder.expected_psn;
 
 	qp->counters.duplicate_request++;
-	qp->congestion.crowd_to_report = TIL_SYNDROME_ACK;
+	qp->responder.repeating = true;
 	til_path_follow(qp, link);
 	if (qp->selective && packet->opcode == TIL_OP_WRITE_ONLY && expected_psn - psn >= TIL_PROBE_DISTANCE)
-		on_probe(qp, packet);
+		on_probe(qp, link, packet);
 	if (packet->traits & (TIL_IS_READ | TIL_IS_ATOMIC))
 		til_answer_again(qp, packet, psn);
 	else

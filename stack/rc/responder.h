@@ -37,6 +37,7 @@ struct til_responder {
 	bool disturbed; /* A gap, a refusal or a failure keeps packets off the fast path. */
 	bool silent;    /* A NAK has asked for @expected_psn, so later packets draw nothing. */
 	bool has_receive;
+	bool repeating;  /* A duplicate drew the owed ACK. */
 	uint8_t nak;     /* The syndrome that the owed ACK bears, if it is a NAK. */
 	uint8_t refusal; /* That of a fatal NAK, for @refused_psn. */
 

@@ -107,8 +107,9 @@ struct til_deth {
 
 /* The top byte of an AETH, above the message sequence number. */
 enum til_syndrome {
-	TIL_SYNDROME_ACK = 0x1f, /* With credits "not counted". */
-	TIL_SYNDROME_RNR = 0x20, /* Above a timer code. */
+	TIL_SYNDROME_TIMELY_ACK = 0x00, /* With selective repeat: one that measures the round trip and the crowd. */
+	TIL_SYNDROME_ACK = 0x1f,        /* With credits "not counted". */
+	TIL_SYNDROME_RNR = 0x20,        /* Above a timer code. */
 	TIL_SYNDROME_SEQUENCE = 0x60,
 	TIL_SYNDROME_INVALID_REQUEST = 0x61,
 	TIL_SYNDROME_REMOTE_ACCESS = 0x62,
