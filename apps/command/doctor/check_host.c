@@ -1,27 +1,16 @@
 #include "doctor/checks.h"
-#include "doctor/plan.h"
 
+#include <fnmatch.h>
 #include <glob.h>
 #include <inttypes.h>
 #include <linux/capability.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/resource.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
 enum {
-	FULL_MTU = 4200,
-	LEAST_HUGEPAGE_BYTES = 64 << 20
-};
-
-struct visit {
-	struct machine *machine;
-	struct findings *findings;
-	const char *profile;
-	bool mlx5;
-	bool production;
-	char setup[512]; /* The command that prepares this host. */
+	FULL_MTU = 4200
 };
 
 static void check_link(const struct visit *visit, const struct til_interface *interface)
@@ -78,7 +67,7 @@ static void check_address(const struct visit *visit)
 		               shell_word(interface->name)));
 }
 
-static bool is_capable(unsigned capability)
+bool is_capable(unsigned capability)
 {
 	struct __user_cap_header_struct header = {.version = _LINUX_CAPABILITY_VERSION_3};
 	struct __user_cap_data_struct sets[2] = {0};
@@ -168,151 +157,83 @@ static void check_mlx5_device(const struct visit *visit, const struct til_device
 		               device->pci_address, device->pci_address));
 }
 
-static void check_hugepages(const struct visit *visit)
+static bool has_kernel_driver(const struct machine *machine, const char *pci_address)
 {
-	const struct machine *machine = visit->machine;
-	uint64_t near = til_host_free_hugepages(machine->settings, machine->nic_node);
-	uint64_t anywhere = til_host_free_hugepages(machine->settings, -1);
-	uint64_t asked = (uint64_t)til_settings_number(machine->settings, "memory");
-	uint64_t needed = asked ? asked : LEAST_HUGEPAGE_BYTES;
-	const char *where = machine->nic_node < 0 ? "" : text_of(" on NUMA node %d, the NIC's", machine->nic_node);
+	char link[PATH_MAX] = "";
 
-	if (near >= needed)
-		report(visit->findings, "hugepages", VERDICT_OK, text_of("%" PRIu64 " MiB free%s", near >> 20, where),
-		       NULL);
-	else if (!near)
-		report(visit->findings, "hugepages", anywhere >= needed ? VERDICT_WARNING : VERDICT_FAILED,
-		       text_of("no hugepages are free%s", where), visit->setup);
-	else
-		report(visit->findings, "hugepages", anywhere >= needed ? VERDICT_WARNING : VERDICT_FAILED,
-		       text_of("only %" PRIu64 " MiB of hugepages are free%s; a process needs %" PRIu64, near >> 20,
-		               where, needed >> 20),
-		       text_of("%s --hugepages SIZE", visit->setup));
+	if (readlink(text_of("%s/bus/pci/devices/%s/driver", machine->sysfs, pci_address), link, sizeof(link) - 1) < 0)
+		return true;
+	return !strstr(basename(link), "vfio") && !strstr(basename(link), "uio") && !strstr(basename(link), "mlx");
 }
 
-static void check_memlock(const struct visit *visit)
+/* The custom profile's cards are the PCI addresses among its EAL arguments. */
+static int find_named_devices(struct machine *machine)
 {
-	struct rlimit limit = {0};
+	char arguments[CPU_LIST_MAX], *rest = NULL;
+	bool allowed = false;
+	int error = 0;
 
-	getrlimit(RLIMIT_MEMLOCK, &limit);
-	if (limit.rlim_cur == RLIM_INFINITY || is_capable(CAP_IPC_LOCK))
-		report(visit->findings, "memory lock", VERDICT_OK, "unlimited", NULL);
-	else
-		report(visit->findings, "memory lock",
-		       limit.rlim_cur < LEAST_HUGEPAGE_BYTES ? VERDICT_FAILED : VERDICT_WARNING,
-		       text_of("the limit is %llu KiB, and the NIC locks every buffer and registered tensor",
-		               (unsigned long long)limit.rlim_cur >> 10),
-		       text_of("%s, then log in again", visit->setup));
-}
-
-static void check_numa(const struct visit *visit, const cpu_set_t *cores)
-{
-	int node = visit->machine->nic_node;
-	cpu_set_t near = machine_cpus(visit->machine, text_of("node/node%d/cpulist", node));
-	cpu_set_t far = cpus_without(cores, &near);
-
-	if (!CPU_COUNT(&near))
-		report(visit->findings, "numa", VERDICT_SKIPPED, "the NIC belongs to no NUMA node", NULL);
-	else if (!CPU_COUNT(&far))
-		report(visit->findings, "numa", VERDICT_OK, text_of("the cores and the NIC are on NUMA node %d", node),
-		       NULL);
-	else
-		report(visit->findings, "numa", VERDICT_WARNING,
-		       text_of("CPUs %s are on the wrong NUMA node: the NIC is on node %d", cpu_list(&far), node),
-		       til_settings_given(visit->machine->settings, "cores")
-		               ? text_of("choose among CPUs %s in %s", cpu_list(&near),
-		                         til_settings_place(visit->machine->settings, "cores"))
-		               : text_of("%s, then reboot", visit->setup));
-}
-
-/* The cores that a server would take now, which may not be those that set-up would choose. */
-static void check_cores(const struct visit *visit)
-{
-	const struct til_settings *settings = visit->machine->settings;
-	cpu_set_t isolated = machine_cpus(visit->machine, "cpu/isolated"), cores;
-	uint16_t order[TIL_MAX_CPUS];
-	int count = til_host_cores(settings, visit->machine->nic_node, order);
-	int lcores = (int)til_settings_number(settings, "lcores");
-
-	CPU_ZERO(&cores);
-	for (int i = 0; i < count && (i < lcores || til_settings_given(settings, "cores")); i++)
-		CPU_SET(order[i], &cores);
-	cpu_set_t shared = cpus_without(&cores, &isolated);
-
-	if (count < lcores)
-		report(visit->findings, "isolation", VERDICT_WARNING,
-		       text_of("there are %d isolated or listed cores for %d lcores", count, lcores),
-		       text_of("%s --lcores %d, then reboot", visit->setup, lcores));
-	else if (CPU_COUNT(&shared))
-		report(visit->findings, "isolation", VERDICT_WARNING,
-		       text_of("CPUs %s are not isolated", cpu_list(&shared)),
-		       text_of("%s --cores %s, then reboot", visit->setup, cpu_list(&cores)));
-	else
-		report(visit->findings, "isolation", VERDICT_OK,
-		       text_of("lcores run on isolated CPUs %s", cpu_list(&cores)), NULL);
-	if (count > 0)
-		check_numa(visit, &cores);
-}
-
-/* A topic is in order when set-up would leave it alone. */
-static void check_plan(const struct visit *visit, const char *check, planner_fn *planner, const char *when_well)
-{
-	struct plan plan = {visit->machine, &(struct wishes){0}, json_array()};
-
-	planner(&plan);
-	size_t count = json_array_size(plan.changes);
-
-	if (count)
-		report(visit->findings, check, VERDICT_WARNING,
-		       text_of("still to do: %s%s",
-		               json_string_value(json_object_get(json_array_get(plan.changes, 0), "why")),
-		               count > 1 ? text_of(", and %zu more", count - 1) : ""),
-		       visit->setup);
-	else
-		report(visit->findings, check, plan.note[0] ? VERDICT_SKIPPED : VERDICT_OK,
-		       plan.note[0] ? plan.note : when_well, NULL);
-	json_decref(plan.changes);
-}
-
-static void check_tuning(const struct visit *visit)
-{
-	if (machine_choose_cores(visit->machine)) {
-		report(visit->findings, "cores", VERDICT_FAILED, til_last_error(), "list only CPUs that `lscpu` shows");
-		return;
+	snprintf(arguments, sizeof(arguments), "%s", til_settings_text(machine->settings, "eal-args"));
+	for (char *word = strtok_r(arguments, " =", &rest); word && !error; word = strtok_r(NULL, " =", &rest)) {
+		word[strcspn(word, ",")] = '\0';
+		if (allowed && !fnmatch("*[0-9a-fA-F]:[0-9a-fA-F][0-9a-fA-F].[0-7]", word, 0))
+			error = machine_add_pci_device(machine, word);
+		allowed = !strcmp(word, "-a") || !strcmp(word, "--allow");
 	}
-	check_hugepages(visit);
-	check_memlock(visit);
-	check_cores(visit);
-	check_plan(visit, "interrupts", plan_irqs, "none of the NIC's may land on the lcores' CPUs");
-	check_plan(visit, "governor", plan_governor, "the lcores' CPUs do not slow down");
-	if (visit->mlx5)
-		check_plan(visit, "dscp and ecn", plan_priorities,
-		           "data and congestion notifications have their priorities");
+	return error;
+}
+
+static void check_bindings(const struct visit *visit)
+{
+	for (unsigned i = 0; i < visit->machine->device_count; i++) {
+		const char *pci_address = visit->machine->devices[i].pci_address;
+
+		if (has_kernel_driver(visit->machine, pci_address))
+			report(visit->findings, "driver", VERDICT_FAILED,
+			       text_of("%s is not bound to a driver that lends it to DPDK", pci_address), visit->setup);
+		else
+			report(visit->findings, "driver", VERDICT_OK, text_of("DPDK can take %s", pci_address), NULL);
+	}
+}
+
+/* sudo drops the variables, so the command repeats what they said. */
+static void write_setup_command(struct visit *visit)
+{
+	static const char *const repeated[] = {"interface", "cores", "lcores", "udp-port", "dscp"};
+	const struct machine *machine = visit->machine;
+	const char *command = "sudo tillite setup";
+
+	for (unsigned i = 0; !machine->interface_count && i < machine->device_count; i++)
+		command = text_of("%s%s%s", command, i ? "," : " --bind ", machine->devices[i].pci_address);
+	for (size_t i = 0; i < sizeof(repeated) / sizeof(repeated[0]); i++)
+		if (til_settings_given(machine->settings, repeated[i]))
+			command = text_of("%s --%s %s", command, repeated[i],
+			                  shell_word(til_settings_text(machine->settings, repeated[i])));
+	snprintf(visit->setup, sizeof(visit->setup), "%s --apply", command);
 }
 
 void check_host(struct machine *machine, struct findings *findings)
 {
 	struct visit visit = {machine, findings, til_host_profile(machine->settings)};
-	const char *names = til_settings_text(machine->settings, "interface");
 	bool custom = !strcmp(visit.profile, "custom");
 
-	visit.mlx5 = !strcmp(visit.profile, "mlx5");
-	visit.production =
-	        visit.mlx5 || (custom && !strstr(til_settings_text(machine->settings, "eal-args"), "--no-huge"));
-	snprintf(visit.setup, sizeof(visit.setup), "sudo tillite setup %s %s --apply",
-	         *names ? "--interface" : "--bind", *names ? shell_word(names) : "PCI");
 	report(findings, "profile", VERDICT_OK, visit.profile, NULL);
 	if (!strcmp(visit.profile, "local"))
 		return;
-	if (machine_find_interfaces(machine)) {
-		report_failure(findings, "interface", til_last_error());
+	if (custom ? find_named_devices(machine) : machine_find_interfaces(machine)) {
+		report_failure(findings, custom ? "driver" : "interface", til_last_error());
 		return;
 	}
+	visit.mlx5 = !strcmp(visit.profile, "mlx5");
+	visit.production = machine->device_count && (visit.mlx5 || custom);
+	write_setup_command(&visit);
 	for (unsigned i = 0; i < machine->interface_count; i++)
 		check_link(&visit, &machine->interfaces[i]);
 	if (machine->interface_count)
 		check_address(&visit);
-	if (!custom)
+	if (custom)
+		check_bindings(&visit);
+	else
 		check_capabilities(&visit);
 	for (unsigned i = 0; visit.mlx5 && i < machine->device_count; i++)
 		check_mlx5_device(&visit, &machine->devices[i]);

@@ -6,6 +6,17 @@
 
 #include <tillite/engine.h>
 
+struct visit {
+	struct machine *machine;
+	struct findings *findings;
+	const char *profile;
+	bool mlx5;
+	bool production; /* DPDK drives a real card, so tuning matters. */
+	char setup[512]; /* The command that prepares this host. */
+};
+
+bool is_capable(unsigned capability);
+void check_tuning(const struct visit *visit);
 /* Everything that can be told without opening a port. */
 void check_host(struct machine *machine, struct findings *findings);
 /* Open the ports as a job would. NULL after a failure, which is reported. */

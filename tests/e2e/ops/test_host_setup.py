@@ -157,3 +157,13 @@ def test_the_doctor_reports_wrong_settings_as_a_finding(host):
     status, checks = host.doctor("--config", host.root / "site.ini")
     assert status == 1 and 'site.ini:2: there is no setting "lcore"' in checks["settings"]["detail"]
     assert "lcores" in checks["settings"]["cure"]
+
+
+def test_a_card_for_the_custom_profile_is_checked_and_never_taken_while_in_use(host):
+    card = "sys/bus/pci/devices/0000:00:05.0"
+    host.write({f"{card}/class": "0x020000", f"{card}/numa_node": 0, f"{card}/virtio1/net/eth1/flags": "0x1003"})
+    (host.root / card / "driver").symlink_to("../../drivers/virtio-pci")
+    result = host.tillite("doctor", "--profile", "custom", "--eal-args", "-a 00:05.0,speed=10000", "--lcores", "2")
+    assert result.returncode == 1 and "cure: sudo tillite setup --bind 0000:00:05.0 --lcores 2 --apply" in result.stdout
+    result = host.tillite("setup", "--bind", "00:05.0", "--apply")
+    assert result.returncode == 1 and "in use as eth1" in result.stderr
