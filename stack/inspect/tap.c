@@ -9,6 +9,10 @@
 #include <time.h>
 #include <unistd.h>
 
+enum {
+	ICRC_BYTES = 4
+};
+
 static uint64_t wall_clock_ns(void)
 {
 	struct timespec now;
@@ -65,7 +69,7 @@ static void copy_to_file(struct tap *tap, const struct til_frame *frames, unsign
 	pthread_mutex_unlock(&inspector->pcap_lock);
 }
 
-void tap_copy_frames(struct tap *tap, const struct til_frame *frames, unsigned n)
+static void copy_whole_frames(struct tap *tap, const struct til_frame *frames, unsigned n)
 {
 	/* Pairs with live_capture_stop(): either it sees this flag, or this sees its cleared bit. */
 	atomic_store(&tap->copying, true);
@@ -77,6 +81,29 @@ void tap_copy_frames(struct tap *tap, const struct til_frame *frames, unsigned n
 	atomic_store_explicit(&tap->copying, false, memory_order_release);
 	if (watchers & WATCHER_PCAP_SETTING)
 		copy_to_file(tap, frames, n);
+}
+
+static void copy_joined_frame(struct tap *tap, const struct til_frame *frame)
+{
+	uint8_t whole[TIL_MAX_FRAME];
+	uint16_t length = frame->length + frame->external_length;
+
+	memcpy(whole, frame->data, frame->length);
+	memcpy(whole + frame->length, frame->external, frame->external_length);
+	memcpy(whole + length, frame->data + frame->length, ICRC_BYTES);
+	copy_whole_frames(tap, &(struct til_frame){.data = whole, .length = length + ICRC_BYTES}, 1);
+}
+
+void tap_copy_frames(struct tap *tap, const struct til_frame *frames, unsigned n)
+{
+	for (unsigned first = 0, end; first < n; first = end + 1) {
+		for (end = first; end < n && !frames[end].external_length;)
+			end++;
+		if (end > first)
+			copy_whole_frames(tap, frames + first, end - first);
+		if (end < n)
+			copy_joined_frame(tap, &frames[end]);
+	}
 }
 
 /* Every page is there before an lcore touches it, and the reader cannot shrink the file under the lcore. */
@@ -175,10 +202,10 @@ static int write_failure_file(const struct inspector *inspector, const struct fa
 		return error;
 	for (uint64_t i = first; i < failure->seen; i++) {
 		const struct recent_frame *frame = &failure->recent[i % TAP_RECENT_FRAMES];
-		uint32_t length = (uint32_t)frame->length;
+		uint32_t length = frame->length + (frame->external_length ? frame->external_length + ICRC_BYTES : 0);
 
 		pcap_file_add(&file, frame->time_ns + wall_offset_ns, frame->header,
-		              length < TAP_HEADER_BYTES ? length : TAP_HEADER_BYTES, length);
+		              frame->length < TAP_HEADER_BYTES ? frame->length : TAP_HEADER_BYTES, length);
 	}
 	error = pcap_file_flush(&file);
 	if (!error)

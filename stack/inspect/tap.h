@@ -14,9 +14,10 @@ enum {
 struct inspector;
 
 struct recent_frame {
-	uint8_t header[TAP_HEADER_BYTES];
+	_Alignas(32) uint8_t header[TAP_HEADER_BYTES];
 	uint64_t time_ns;
-	uint64_t length;
+	uint16_t length;
+	uint16_t external_length;
 };
 
 struct tap {
@@ -45,6 +46,7 @@ static inline void tap_frames(struct tap *tap, const struct til_frame *frames, u
 		memcpy(recent->header, frames[i].data, TAP_HEADER_BYTES);
 		recent->time_ns = now_ns;
 		recent->length = frames[i].length;
+		recent->external_length = frames[i].external_length;
 	}
 	tap->seen = seen;
 	if (__builtin_expect(atomic_load_explicit(&tap->watchers, memory_order_relaxed) != 0, 0))

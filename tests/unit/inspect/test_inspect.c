@@ -160,6 +160,29 @@ Test(inspect, a_capture_filters_cuts_and_outlasts_the_process)
 	til_capture_close(capture);
 }
 
+Test(inspect, a_frame_sent_from_registered_memory_is_captured_whole)
+{
+	uint8_t buffer[TAP_HEADER_BYTES] = "headICRC";
+	struct til_frame frames[] = {
+	        {.data = buffer, .length = 8},
+	        {.data = buffer, .length = 4, .external = "payload", .external_length = 7},
+	        {.data = buffer, .length = 4},
+	};
+	const char *expected[] = {"headICRC", "headpayloadICRC", "head"};
+	struct til_captured_frame frame;
+
+	open_inspector("failure-dir");
+	struct til_capture *capture = start_capture((struct til_capture_options){.buffer_bytes = 1});
+
+	tap_frames(inspector_tap(inspector, 0), frames, 3, 0);
+	for (int i = 0; i < 3; i++) {
+		cr_assert_eq(til_capture_next(capture, &frame), 1);
+		cr_assert_eq(frame.length, strlen(expected[i]));
+		cr_expect_arr_eq(frame.data, expected[i], frame.length);
+	}
+	til_capture_close(capture);
+}
+
 Test(inspect, a_reader_that_falls_behind_loses_frames_and_knows_how_many)
 {
 	struct til_captured_frame frame;
