@@ -23,12 +23,11 @@ static struct zero_copy_region *find(struct zero_copy *memory, const void *paylo
 	return NULL;
 }
 
-/* A capture needs each frame in one piece. */
 bool zero_copy_reads_in_place(void *context, const void *payload, size_t length)
 {
 	struct til_lcore *lcore = context;
 
-	return find(&lcore->engine->zero_copy, payload, length) && !lcore->tap->watchers;
+	return find(&lcore->engine->zero_copy, payload, length);
 }
 
 void zero_copy_chain(struct zero_copy *memory, unsigned lcore, struct rte_mbuf *head, const struct til_frame *frame)

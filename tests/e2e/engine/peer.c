@@ -14,7 +14,8 @@
 
 enum {
 	WINDOW = 8,
-	FIRST_SERVICE = 7 * 3 * 5 * 64
+	/* A multiple of every lcore count up to 8, so that the service after it by k is lcore k's. */
+	FIRST_SERVICE = 8400
 };
 
 #define TIMEOUT_NS UINT64_C(20000000000)
@@ -99,18 +100,17 @@ static void on_client_event(void *context, const struct til_cm_event *event)
 		return;
 	til_cm_destroy(event->id);
 	til_qp_destroy(connection->qp);
-	free(connection);
 }
 
 static void on_request(void *loop, const struct til_cm_event *event)
 {
-	struct connection *connection = calloc(1, sizeof(*connection));
+	static struct connection recent[1024];
+	struct connection *connection = &recent[connections++ % RTE_DIM(recent)];
 
-	connection->loop = loop;
+	*connection = (struct connection){.loop = loop};
 	create_qp(connection, check_payload);
 	til_cm_set_handler(event->id, on_client_event, connection);
 	must(til_cm_accept(event->id, connection->qp, NULL));
-	connections++;
 }
 
 static void *serve_lcore(void *context)

@@ -42,9 +42,11 @@ def test_a_killed_server_is_named_to_its_client(peers):
 
 def test_a_stopped_peer_holds_up_neither_the_others_nor_closing(peers):
     server = peers.serve()
-    peers.stream(server).await_flow().kill(signal.SIGSTOP)
+    stopped = peers.stream(server).await_flow()
+    stopped.kill(signal.SIGSTOP)
     peers.stream(server).await_flow().report()
     assert server.report()["wrong"] == 0
+    stopped.kill()
 
 
 def test_each_stream_goes_straight_to_its_lcore(peers):
@@ -69,7 +71,7 @@ def test_an_idle_server_sleeps(peers):
 
 
 @pytest.mark.parametrize("limit, advice", [("--as=100000000", "ulimit -v"), ("--fsize=1000000", "ulimit -f")])
-def test_a_small_limit_gets_one_line_with_the_need_and_the_cure(peers, build, limit, advice):
+def test_a_small_limit_gets_one_line_with_the_need_and_the_cure(peers, limit, advice):
     if "--as" in limit and b"__asan_init" in peers.program.read_bytes():
         pytest.skip("SKIPPED: AddressSanitizer cannot start under a limit on address space")
     (line,) = peers.serve(prefix=["prlimit", limit]).failure().splitlines()
