@@ -25,7 +25,7 @@ struct collective {
 	uint32_t references; /* One for each exchange, and one while it is open. */
 	struct ps_exchange_list members;
 	struct ps_round round;
-	struct ps_buffer result; /* Unless the round's sum is the result. */
+	struct ps_pages result; /* Unless the round's sum is the result. */
 	struct ps_buffer has_joined;
 	LIST_ENTRY(collective) link;
 };
@@ -39,7 +39,7 @@ struct ps_collectives {
 static void destroy(struct collective *collective)
 {
 	ps_round_free(&collective->round);
-	ps_buffer_free(&collective->result);
+	ps_pages_free(&collective->result);
 	ps_buffer_free(&collective->has_joined);
 	free(collective);
 }
@@ -101,6 +101,7 @@ static int prepare(struct collective *collective)
 	        .type = collective->shape.type,
 	        .reduction = collective->shape.reduction,
 	        .workers = workers,
+	        .numa_node = collective->shard->options.numa_node,
 	        .context = collective,
 	        .finish = finish_elements,
 	};
@@ -108,7 +109,7 @@ static int prepare(struct collective *collective)
 	if (ps_buffer_reserve(&collective->has_joined, workers))
 		return -ENOMEM;
 	memset(collective->has_joined.data, 0, workers);
-	if (!sum_is_result(collective) && ps_buffer_reserve(&collective->result, collective->bytes))
+	if (!sum_is_result(collective) && ps_pages_reserve(&collective->result, collective->bytes, round.numa_node))
 		return -ENOMEM;
 	return collective->shape.kind == PS_ALLREDUCE ? ps_round_init(&collective->round, &round, false) : 0;
 }

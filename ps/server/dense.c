@@ -151,6 +151,7 @@ int ps_dense_init_round(struct ps_table *table, uint32_t workers)
 	        .type = table->options.type,
 	        .reduction = TIL_PS_REDUCE_SUM,
 	        .workers = workers,
+	        .numa_node = table->shard->options.numa_node,
 	        .in_rank_order = table->options.flags & TIL_PS_DETERMINISTIC,
 	        .whole_chunks = ps_updates_whole_rows(&table->options),
 	        .context = table,

@@ -1,6 +1,7 @@
 #include "server/round.h"
 
 #include "protocol/layout.h"
+#include "store/memory.h"
 #include "store/reduce.h"
 #include <string.h>
 
@@ -19,12 +20,12 @@ static uint8_t *copy_at(const struct ps_round *round, uint32_t rank, uint64_t at
 	return (uint8_t *)round->copies.data + (rank * round->options.length + at) * ps_type_size(round->options.type);
 }
 
-static int reserve(struct ps_buffer *buffer, size_t bytes, bool touch)
+static int reserve(const struct ps_round *round, struct ps_pages *pages, size_t bytes, bool touch)
 {
-	int status = ps_buffer_reserve(buffer, bytes);
+	int status = ps_pages_reserve(pages, bytes, round->options.numa_node);
 
 	if (!status && touch && bytes)
-		memset(buffer->data, 0, bytes);
+		ps_memory_touch(pages->data, bytes);
 	return status;
 }
 
@@ -37,12 +38,14 @@ int ps_round_init(struct ps_round *round, const struct ps_round_options *options
 	/* Two values have one sum in either order. */
 	round->options.in_rank_order &= options->workers > 2;
 	round->expected = options->workers;
-	status = reserve(&round->arrivals, chunks * sizeof(uint32_t), true);
+	status = ps_buffer_reserve(&round->arrivals, chunks * sizeof(uint32_t));
+	if (!status)
+		memset(round->arrivals.data, 0, chunks * sizeof(uint32_t));
 	if (!status && (options->workers > 1 || options->whole_chunks))
-		status = reserve(&round->sum, options->length * wide_size(round), touch);
+		status = reserve(round, &round->sum, options->length * wide_size(round), touch);
 	if (!status && round->options.in_rank_order) {
-		status = reserve(&round->copies, options->workers * options->length * ps_type_size(options->type),
-		                 touch);
+		status = reserve(round, &round->copies,
+		                 options->workers * options->length * ps_type_size(options->type), touch);
 		if (!status)
 			status = ps_buffer_reserve(&round->present, options->workers);
 		if (!status)
@@ -54,9 +57,9 @@ int ps_round_init(struct ps_round *round, const struct ps_round_options *options
 
 void ps_round_free(struct ps_round *round)
 {
-	ps_buffer_free(&round->sum);
+	ps_pages_free(&round->sum);
 	ps_buffer_free(&round->arrivals);
-	ps_buffer_free(&round->copies);
+	ps_pages_free(&round->copies);
 	ps_buffer_free(&round->present);
 }
 

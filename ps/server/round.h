@@ -8,6 +8,7 @@
 #define PS_ROUND_H
 
 #include "protocol/buffer.h"
+#include "server/pages.h"
 #include <tillite/ps_collective.h>
 
 struct ps_round_options {
@@ -16,6 +17,7 @@ struct ps_round_options {
 	enum til_ps_type type;
 	enum til_ps_reduction reduction;
 	uint32_t workers;
+	int numa_node;
 	bool in_rank_order;
 	bool whole_chunks; /* finish() takes only whole chunks, and never @pushed. */
 	void *context;
@@ -30,9 +32,9 @@ struct ps_round {
 	uint64_t finished;   /* Elements given to finish(). */
 	uint64_t open_chunk; /* The first that is not closed, and its end. */
 	uint64_t open_end;
-	struct ps_buffer sum;
+	struct ps_pages sum;
 	struct ps_buffer arrivals; /* uint32_t per chunk. */
-	struct ps_buffer copies;   /* In rank order: every worker's values. */
+	struct ps_pages copies;    /* In rank order: every worker's values. */
 	struct ps_buffer present;  /* In rank order: a bool per worker. */
 };
 

@@ -106,9 +106,8 @@ static int prepare(struct til_ps_request *request, enum ps_op op, uint32_t shard
 
 		if ((part->bytes && !part->data) || part->bytes > PS_MAX_MESSAGE_BYTES)
 			return til_fail(-EINVAL, "part %d of a message is NULL, or above the limit of 2^40 bytes", i);
-		if (request->worker->device_count &&
-		    (ps_worker_is_device_memory(request->worker, part->data, part->bytes) ||
-		     ps_worker_is_device_memory(request->worker, request->call.answer.parts[i].data, 1)))
+		if (ps_worker_is_device_memory(request->worker, part->data, part->bytes) ||
+		    ps_worker_is_device_memory(request->worker, request->call.answer.parts[i].data, 1))
 			return til_fail(-EINVAL, "only dense requests and collectives can move device memory");
 		request->pushed_bytes += part->bytes;
 	}

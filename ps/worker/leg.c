@@ -52,12 +52,10 @@ struct ps_leg *ps_leg_create(struct til_ps_request *request, uint32_t shard, enu
 
 void ps_leg_expect(struct ps_leg *leg, void *result, uint64_t bytes)
 {
-	const struct ps_worker *worker = leg->route->worker;
-
 	leg->result = result;
 	leg->result_bytes = bytes;
 	leg->windowed = bytes > PS_SEND_MAX - sizeof(struct ps_head) ||
-	                (worker->device_count && ps_worker_is_device_memory(worker, result, bytes));
+	                ps_worker_is_device_memory(leg->route->worker, result, bytes);
 	if (leg->windowed) {
 		leg->head.flags |= PS_FLAG_WINDOW;
 		leg->head_bytes += sizeof(struct ps_window_extension);

@@ -106,14 +106,13 @@ static int open_window(struct ps_leg *leg)
 
 static int send_head(struct ps_leg *leg)
 {
-	const struct ps_worker *worker = leg->route->worker;
 	struct til_ps_part body = leg->head.bytes ? ps_parts_at(leg->body, 0) : (struct til_ps_part){0};
 	int lent;
 
 	if (leg->windowed && !leg->window_open && open_window(leg))
 		return -EAGAIN;
 	if (body.bytes != leg->head.bytes || body.bytes > PS_SEND_MAX - leg->head_bytes ||
-	    (worker->device_count && ps_worker_is_device_memory(worker, body.data, body.bytes))) {
+	    ps_worker_is_device_memory(leg->route->worker, body.data, body.bytes)) {
 		leg->head.flags |= PS_FLAG_STREAMED;
 		body.bytes = 0;
 	}

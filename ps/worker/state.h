@@ -7,6 +7,7 @@
 #include "protocol/parts.h"
 #include "transport/outbox.h"
 #include "worker/worker.h"
+#include <pthread.h>
 #include <stdatomic.h>
 #include <sys/queue.h>
 
@@ -175,7 +176,8 @@ struct ps_worker {
 	uint32_t leg_count;
 	LIST_HEAD(, til_ps_table) tables;
 	struct ps_buffer device_memory; /* struct til_ps_part */
-	size_t device_count;
+	atomic_size_t device_count;
+	pthread_mutex_t device_lock;
 	struct {
 		uint64_t count;
 		uint64_t hold_at; /* Or TIL_NEVER. */
@@ -201,7 +203,16 @@ static inline bool ps_overlap(const void *a, uint64_t a_bytes, const void *b, ui
 /* worker.c */
 
 void ps_worker_break(struct ps_worker *worker, const char *format, ...) TIL_PRINTF(2, 3);
-bool ps_worker_is_device_memory(const struct ps_worker *worker, const void *address, size_t bytes);
+
+/* device_memory.c */
+
+bool ps_worker_find_device_memory(struct ps_worker *worker, const void *address, size_t bytes);
+
+static inline bool ps_worker_is_device_memory(struct ps_worker *worker, const void *address, size_t bytes)
+{
+	return atomic_load_explicit(&worker->device_count, memory_order_relaxed) &&
+	       ps_worker_find_device_memory(worker, address, bytes);
+}
 
 /* request.c */
 

@@ -24,6 +24,7 @@ int ps_worker_create(const struct ps_worker_options *options, struct ps_worker *
 	worker->options = *options;
 	worker->shards = addresses;
 	worker->routes = routes;
+	pthread_mutex_init(&worker->device_lock, NULL);
 	worker->next_deadline_ns = TIL_NEVER;
 	worker->steps.count = options->first_step;
 	worker->steps.hold_at = TIL_NEVER;
@@ -57,6 +58,7 @@ void ps_worker_destroy(struct ps_worker *worker)
 	ps_legs_destroy(worker);
 	ps_requests_destroy(worker);
 	ps_buffer_free(&worker->device_memory);
+	pthread_mutex_destroy(&worker->device_lock);
 	free(worker->routes);
 	free(worker->shards);
 	free(worker);
@@ -219,33 +221,4 @@ void *ps_table_host(const struct til_ps_table *table)
 void *ps_request_host(const struct til_ps_request *request)
 {
 	return request->host;
-}
-
-int ps_worker_add_device_memory(struct ps_worker *worker, void *address, size_t bytes)
-{
-	int status = ps_buffer_reserve(&worker->device_memory, (worker->device_count + 1) * sizeof(struct til_ps_part));
-
-	if (!status)
-		((struct til_ps_part *)worker->device_memory.data)[worker->device_count++] =
-		        (struct til_ps_part){address, bytes};
-	return status;
-}
-
-void ps_worker_remove_device_memory(struct ps_worker *worker, void *address)
-{
-	struct til_ps_part *buffers = worker->device_memory.data;
-
-	for (size_t i = 0; i < worker->device_count; i++)
-		if (buffers[i].data == address)
-			buffers[i] = buffers[--worker->device_count];
-}
-
-bool ps_worker_is_device_memory(const struct ps_worker *worker, const void *address, size_t bytes)
-{
-	const struct til_ps_part *buffers = worker->device_memory.data;
-
-	for (size_t i = 0; i < worker->device_count; i++)
-		if (ps_overlap(address, bytes, buffers[i].data, buffers[i].bytes))
-			return true;
-	return false;
 }
