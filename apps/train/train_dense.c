@@ -9,6 +9,8 @@
 #include <errno.h>
 #include <stdlib.h>
 
+enum { STEPS_PER_RATE = 16 };
+
 struct trainer {
 	struct run run;
 	struct idx_data data;
@@ -49,15 +51,12 @@ static void shuffle(uint32_t *order, uint32_t count, uint64_t seed)
 	}
 }
 
-/* The learning rate falls by equal amounts from one epoch to the next. */
-static int begin_epoch(struct trainer *trainer)
+/* The rate falls in small stairs, toward zero at the end of the last epoch. */
+static double learning_rate(const struct run *run)
 {
-	const struct options *options = trainer->run.options;
-	uint64_t epoch = trainer->run.step / trainer->run.steps_per_epoch;
+	uint64_t stair = run->step - run->step % STEPS_PER_RATE, all_steps = run->steps_per_epoch * run->options->epochs;
 
-	shuffle(trainer->order, trainer->data.train.count, options->seed << 32 | epoch);
-	return til_ps_set_learning_rate(trainer->table,
-	                                options->learning_rate * (1 - (double)epoch / (double)options->epochs));
+	return run->options->learning_rate * (1 - (double)stair / (double)all_steps);
 }
 
 /* Each example counts as 1 / batch, so the workers' pushes add up to the batch's mean gradient. */
@@ -85,7 +84,10 @@ static int train(struct trainer *trainer)
 	TRY(til_ps_pull(trainer->table, network->weights));
 	for (uint64_t first_step = run->step; run->step < run->step_count;) {
 		if (run->step == first_step || run->step % run->steps_per_epoch == 0)
-			TRY(begin_epoch(trainer));
+			shuffle(trainer->order, trainer->data.train.count,
+				run->options->seed << 32 | run->step / run->steps_per_epoch);
+		if (run->step == first_step || run->step % STEPS_PER_RATE == 0)
+			TRY(til_ps_set_learning_rate(trainer->table, learning_rate(run)));
 
 		double loss = compute_gradient(trainer);
 

@@ -41,9 +41,10 @@ void ps_index_remove(struct ps_index *index, uint64_t id);
 
 static inline struct ps_bucket *ps_index_bucket(const struct ps_index *index, uint64_t id)
 {
-	uint32_t number = (uint32_t)ps_hash_id(id) & index->mask, unsplit = number & index->mask >> 1;
+	uint32_t number = (uint32_t)ps_hash_id(id) & index->mask;
 
-	return ps_array_at(&index->buckets, number < index->bucket_count ? number : unsplit);
+	/* A bucket that is yet to be made lives in the one without its top bit. A branch here would be a coin toss. */
+	return ps_array_at(&index->buckets, number & index->mask >> (number >= index->bucket_count));
 }
 
 /* Without a branch, since which slot matches cannot be predicted. */

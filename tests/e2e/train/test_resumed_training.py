@@ -1,0 +1,56 @@
+"""Training that is killed, and goes on from a checkpoint."""
+import os
+import signal
+
+import numpy as np
+import pytest
+
+from support.jobs import node_pid, run_job, start_job
+from support.training import accuracy, exported, write_idx, write_libsvm
+
+
+@pytest.fixture(scope="module", params=["dense", "sparse"])
+def command(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("data")
+    if request.param == "dense":
+        data = ["--idx", write_idx(folder, 1000, 100), "--hidden", 16]
+    else:
+        data = ["--libsvm", *write_libsvm(folder, [5, 7], train_count=1000)]
+        data.insert(2, "--test")
+    return ["tillite-train", *data, "--batch", 9, "--epochs", 12, "--deterministic"]
+
+
+@pytest.fixture(scope="module")
+def unbroken(command, tmp_path_factory):
+    checkpoints = tmp_path_factory.mktemp("unbroken") / "out"
+    job = run_job(command, 3, 1, ["--checkpoint-dir", checkpoints])
+    return accuracy(job.output), exported(checkpoints, "--optimizer")
+
+
+def assert_same_bits(job, checkpoints, unbroken):
+    tensors = exported(checkpoints, "--optimizer")
+    assert accuracy(job.output) == unbroken[0] and tensors.keys() == unbroken[1].keys()
+    for name, tensor in tensors.items():
+        np.testing.assert_array_equal(tensor.view("u4"), unbroken[1][name].view("u4"), name)
+
+
+@pytest.mark.parametrize("victim", [("worker", 2), ("server", 0)], ids=["worker", "server"])
+def test_a_job_that_loses_a_node_restarts_and_ends_with_the_same_bits(command, unbroken, tmp_path, victim):
+    flags = ["--checkpoint-dir", tmp_path / "out", "--checkpoint-every", "10ms", "--restarts", 1]
+    with start_job(command, 3, 2, flags) as job:
+        pid = node_pid(job, *victim)
+        job.await_output(r"wrote checkpoint \d+, at step [1-9]")
+        os.kill(pid, signal.SIGKILL)
+        job.succeed(timeout=120)
+    assert "resuming after step" in job.output
+    assert_same_bits(job, tmp_path / "out", unbroken)
+
+
+def test_a_job_resumes_in_mid_epoch_on_other_servers_with_the_same_bits(command, unbroken, tmp_path):
+    flags = ["--checkpoint-dir", tmp_path / "out"]
+    run_job([*command, "--steps", 1250], 3, 3, flags)
+    refused = run_job([*command, "--batch", 10], 3, 1, flags, check=False)
+    assert refused.returncode != 0 and "the checkpoint has 1000 in batches of 9" in refused.output
+    job = run_job(command, 3, 1, [*flags, "--lcores", 2])
+    assert "resuming after step 1250\n" in job.output
+    assert_same_bits(job, tmp_path / "out", unbroken)
