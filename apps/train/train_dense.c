@@ -9,7 +9,9 @@
 #include <errno.h>
 #include <stdlib.h>
 
-enum { STEPS_PER_RATE = 16 };
+enum {
+	STEPS_PER_RATE = 16
+};
 
 struct trainer {
 	struct run run;
@@ -54,7 +56,8 @@ static void shuffle(uint32_t *order, uint32_t count, uint64_t seed)
 /* The rate falls in small stairs, toward zero at the end of the last epoch. */
 static double learning_rate(const struct run *run)
 {
-	uint64_t stair = run->step - run->step % STEPS_PER_RATE, all_steps = run->steps_per_epoch * run->options->epochs;
+	uint64_t stair = run->step - run->step % STEPS_PER_RATE,
+	         all_steps = run->steps_per_epoch * run->options->epochs;
 
 	return run->options->learning_rate * (1 - (double)stair / (double)all_steps);
 }
@@ -85,7 +88,7 @@ static int train(struct trainer *trainer)
 	for (uint64_t first_step = run->step; run->step < run->step_count;) {
 		if (run->step == first_step || run->step % run->steps_per_epoch == 0)
 			shuffle(trainer->order, trainer->data.train.count,
-				run->options->seed << 32 | run->step / run->steps_per_epoch);
+			        run->options->seed << 32 | run->step / run->steps_per_epoch);
 		if (run->step == first_step || run->step % STEPS_PER_RATE == 0)
 			TRY(til_ps_set_learning_rate(trainer->table, learning_rate(run)));
 

@@ -19,7 +19,7 @@ static uint64_t larger(uint64_t left, uint64_t right)
 
 static int chunk_of(const struct ps_array *array, uint64_t index)
 {
-	return 31 ^ __builtin_clz((uint32_t)index | array->first_mask);
+	return ps_array_chunk(array->first_mask, (uint32_t)index);
 }
 
 static uint64_t chunk_end(int chunk)
@@ -27,23 +27,29 @@ static uint64_t chunk_end(int chunk)
 	return UINT64_C(2) << chunk;
 }
 
+static size_t chunk_offset(const struct ps_array *array, int chunk)
+{
+	return chunk == chunk_of(array, 0) ? 0 : chunk_end(chunk) / 2 * array->stride;
+}
+
 static size_t chunk_bytes(const struct ps_array *array, int chunk)
 {
-	return (chunk_end(chunk) - array->chunks[chunk].begin) * array->stride;
+	return chunk_end(chunk) * array->stride - chunk_offset(array, chunk);
 }
 
 /* The owner and the memory thread may race here. The first chunk has small pages, so that small tables stay small. */
 static bool map_chunk(struct ps_array *array, int chunk)
 {
-	if (array->chunks[chunk].base)
+	if (array->origins[chunk])
 		return true;
 
-	unsigned flags = PS_MEMORY_SPARSE | (array->chunks[chunk].begin ? PS_MEMORY_HUGE : 0);
-	char *base = ps_memory_map(chunk_bytes(array, chunk), array->numa_node, flags), *none = NULL;
+	size_t offset = chunk_offset(array, chunk), bytes = chunk_bytes(array, chunk);
+	char *base = ps_memory_map(bytes, array->numa_node, PS_MEMORY_SPARSE | (offset ? PS_MEMORY_HUGE : 0));
+	uintptr_t none = 0, origin = (uintptr_t)base - offset;
 
-	if (base && !atomic_compare_exchange_strong(&array->chunks[chunk].base, &none, base))
-		ps_memory_unmap(base, chunk_bytes(array, chunk));
-	return base;
+	if (base && (!origin || !atomic_compare_exchange_strong(&array->origins[chunk], &none, origin)))
+		ps_memory_unmap(base, bytes);
+	return array->origins[chunk];
 }
 
 static void touch_ahead(struct ps_chore *chore)
@@ -102,8 +108,6 @@ bool ps_array_init(struct ps_array *array, size_t stride, uint64_t expected, int
 	        .numa_node = numa_node,
 	        .expected = smaller(expected, UINT32_MAX),
 	};
-	for (int chunk = first + 1; chunk < PS_ARRAY_CHUNKS; chunk++)
-		array->chunks[chunk].begin = UINT32_C(1) << chunk;
 	if (!map_chunk(array, first))
 		return false;
 	array->wanted = smaller(margin(array, 0), array->expected);
@@ -119,5 +123,7 @@ void ps_array_free(struct ps_array *array)
 	while (array->chore_posted && ps_chores_running())
 		usleep(100);
 	for (int chunk = 0; chunk < PS_ARRAY_CHUNKS; chunk++)
-		ps_memory_unmap(array->chunks[chunk].base, chunk_bytes(array, chunk));
+		if (array->origins[chunk])
+			ps_memory_unmap((void *)(array->origins[chunk] + chunk_offset(array, chunk)),
+			                chunk_bytes(array, chunk));
 }

@@ -21,10 +21,8 @@ struct ps_array {
 	_Atomic uint64_t wanted;
 	uint64_t touched; /* The memory thread's. */
 	atomic_bool chore_posted;
-	struct ps_array_chunk {
-		char *_Atomic base;
-		uint32_t begin;
-	} chunks[PS_ARRAY_CHUNKS]; /* By the highest bit of the index. */
+	/* By the highest bit of the index: where element 0 would lie if the chunk began there. 0 until it is mapped. */
+	_Atomic uintptr_t origins[PS_ARRAY_CHUNKS];
 };
 
 /* Off the lcore. Elements start as zeros. Returns false if memory is short; the array must be freed even so. */
@@ -38,11 +36,31 @@ static inline bool ps_array_reserve(struct ps_array *array, uint64_t count)
 	return count <= array->usable || ps_array_extend(array, count);
 }
 
+static inline int ps_array_chunk(uint32_t first_mask, uint32_t index)
+{
+	return 31 ^ __builtin_clz(index | first_mask);
+}
+
 static inline void *ps_array_at(const struct ps_array *array, uint32_t index)
 {
-	const struct ps_array_chunk *chunk = &array->chunks[31 ^ __builtin_clz(index | array->first_mask)];
+	const _Atomic uintptr_t *origin = &array->origins[ps_array_chunk(array->first_mask, index)];
 
-	return atomic_load_explicit(&chunk->base, memory_order_relaxed) + (index - chunk->begin) * array->stride;
+	return (void *)(atomic_load_explicit(origin, memory_order_relaxed) + index * array->stride);
+}
+
+/* Find many elements, and start reading the first cache line of each. */
+static inline void ps_array_locate(const struct ps_array *array, const uint32_t *indices, size_t count,
+                                   char **addresses)
+{
+	uint32_t first_mask = array->first_mask;
+	size_t stride = array->stride;
+
+	for (size_t i = 0; i < count; i++) {
+		const _Atomic uintptr_t *origin = &array->origins[ps_array_chunk(first_mask, indices[i])];
+
+		addresses[i] = (char *)(atomic_load_explicit(origin, memory_order_relaxed) + indices[i] * stride);
+		__builtin_prefetch(addresses[i]);
+	}
 }
 
 #endif

@@ -6,19 +6,11 @@
 #define PS_INDEX_H
 
 #include "array.h"
+#include "bucket.h"
 #include "protocol/placement.h"
 
-#define PS_BUCKET_SLOTS 5
-#define PS_NO_ROW UINT32_MAX
 /* With the overflow buckets, at their most. */
 #define PS_INDEX_BYTES_PER_ID 24
-
-/* Slots fill from the front, and a bucket with a successor is full. */
-struct ps_bucket {
-	uint64_t ids[PS_BUCKET_SLOTS];
-	uint32_t entries[PS_BUCKET_SLOTS]; /* The row plus one; 0 if the slot is free. */
-	uint32_t next;                     /* In the overflow array, which starts at 1. */
-};
 
 struct ps_index {
 	uint32_t bucket_count;
@@ -39,22 +31,12 @@ void ps_index_insert(struct ps_index *index, uint64_t id, uint32_t row);
 /* @id is present. */
 void ps_index_remove(struct ps_index *index, uint64_t id);
 
+/* The ids of a bucket that is yet to be made are in the one without its top bit. kernels/lookup.h does the same. */
 static inline struct ps_bucket *ps_index_bucket(const struct ps_index *index, uint64_t id)
 {
 	uint32_t number = (uint32_t)ps_hash_id(id) & index->mask;
 
-	/* A bucket that is yet to be made lives in the one without its top bit. A branch here would be a coin toss. */
 	return ps_array_at(&index->buckets, number & index->mask >> (number >= index->bucket_count));
-}
-
-/* Without a branch, since which slot matches cannot be predicted. */
-static inline uint32_t ps_bucket_find(const struct ps_bucket *bucket, uint64_t id)
-{
-	uint32_t entry = 0;
-
-	for (int slot = 0; slot < PS_BUCKET_SLOTS; slot++)
-		entry |= bucket->entries[slot] & -(uint32_t)(bucket->ids[slot] == id);
-	return entry - 1;
 }
 
 static inline uint32_t ps_index_find(const struct ps_index *index, uint64_t id)

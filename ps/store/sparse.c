@@ -10,7 +10,8 @@
 #include <string.h>
 
 enum {
-	BATCH = 128,
+	BATCH = 256, /* A multiple of 8, whose places fit a byte. */
+	CACHE_LINE = 64,
 	PREFETCH_MOST_BYTES = 256, /* Of a row. The CPU follows a longer one by itself. */
 };
 
@@ -215,35 +216,31 @@ static int make_row(struct ps_store *store, uint64_t id, const struct batch *bat
 	return 0;
 }
 
-static inline void prefetch_row(const char *row, size_t bytes)
+/* The first line of each row is on its way already. */
+static void prefetch_rest(const struct batch *batch, size_t bytes, size_t stride)
 {
-	for (size_t at = 0; at < bytes - 1; at += 64)
-		__builtin_prefetch(row + at);
-	__builtin_prefetch(row + bytes - 1);
+	size_t reach = ps_smaller(bytes, PREFETCH_MOST_BYTES);
+
+	for (size_t at = CACHE_LINE; at < reach; at += CACHE_LINE)
+		for (size_t i = 0; i < batch->count; i++)
+			__builtin_prefetch(batch->rows[i] + at);
+	for (size_t i = 0; stride % CACHE_LINE && CACHE_LINE % stride && i < batch->count; i++)
+		__builtin_prefetch(batch->rows[i] + reach - 1);
 }
 
 /* Look in each id's first bucket. Returns how many were not there, and lists their places in @missed. */
-static size_t probe(const struct ps_sparse *sparse, const char *ids, size_t wanted_bytes, struct batch *restrict batch,
-                    uint8_t *restrict missed)
+static size_t probe(const struct ps_store *store, const char *ids, struct batch *batch, uint8_t *missed)
 {
-	const struct ps_bucket *buckets[BATCH];
-	size_t count = batch->count, miss_count = 0;
+	const struct ps_index *index = &store->sparse->index;
+	char *buckets[BATCH];
 
-	for (size_t i = 0; i < count; i++) {
-		buckets[i] = ps_index_bucket(&sparse->index, id_at(ids, i));
-		__builtin_prefetch(buckets[i]);
-	}
-	for (size_t i = 0; i < count; i++) {
-		uint32_t row = batch->numbers[i] = ps_bucket_find(buckets[i], id_at(ids, i));
+	store->kernels->choose_buckets(batch->numbers, ids, batch->count, index->mask, index->bucket_count);
+	ps_array_locate(&index->buckets, batch->numbers, batch->count, buckets);
 
-		if (row == PS_NO_ROW) {
-			__builtin_prefetch(ps_array_at(&sparse->index.overflow, buckets[i]->next));
-			missed[miss_count++] = (uint8_t)i;
-			continue;
-		}
-		batch->rows[i] = ps_array_at(&sparse->rows, row);
-		prefetch_row(batch->rows[i], wanted_bytes);
-	}
+	size_t miss_count = store->kernels->search_buckets(batch->numbers, buckets, ids, batch->count, missed);
+
+	for (size_t m = 0; m < miss_count; m++)
+		__builtin_prefetch(ps_array_at(&index->overflow, ((struct ps_bucket *)buckets[missed[m]])->next));
 	return miss_count;
 }
 
@@ -257,26 +254,23 @@ static int resolve(struct ps_store *store, const char *ids, size_t count, size_t
 	uint8_t missed[BATCH];
 
 	batch->count = ps_smaller(ps_smaller(count, BATCH), sparse->capacity);
-	wanted_bytes = ps_smaller(wanted_bytes, PREFETCH_MOST_BYTES);
 
-	size_t miss_count = probe(sparse, ids, wanted_bytes, batch, missed);
+	size_t miss_count = probe(store, ids, batch, missed);
+	int status = 0;
 
-	for (size_t m = 0; m < miss_count; m++) {
+	for (size_t m = 0; m < miss_count && !status; m++) {
 		size_t i = missed[m];
 		uint32_t row = ps_index_find(&sparse->index, id_at(ids, i));
-		int status = row == PS_NO_ROW ? make_row(store, id_at(ids, i), batch, &row) : 0;
 
-		if (status) {
+		if (row == PS_NO_ROW && (status = make_row(store, id_at(ids, i), batch, &row)))
 			batch->count = i;
-			return status;
-		}
 		batch->numbers[i] = row;
-		batch->rows[i] = ps_array_at(&sparse->rows, row);
-		prefetch_row(batch->rows[i], wanted_bytes);
 	}
+	ps_array_locate(&sparse->rows, batch->numbers, batch->count, batch->rows);
+	prefetch_rest(batch, wanted_bytes, sparse->rows.stride);
 	for (size_t i = 0; sparse->evicts && i < batch->count; i++)
 		*stamp_of_row(sparse, batch->numbers[i]) = sparse->epoch;
-	return 0;
+	return status;
 }
 
 static int resolve_to_change(struct ps_store *store, const char *ids, size_t count, struct batch *batch)

@@ -67,6 +67,20 @@ INLINE vf64 root_float64(vf64 lanes)
 	return _mm256_sqrt_pd(lanes);
 }
 
+INLINE uint32_t lane_bits(vi32 mask)
+{
+	return (uint32_t)_mm256_movemask_ps((__m256)mask);
+}
+
+/* A free slot may match by a stale id, but only after the slots in use. */
+INLINE uint32_t find_in_bucket(const struct ps_bucket *bucket, uint64_t id)
+{
+	uint32_t matches = (uint32_t)_mm256_movemask_pd((__m256d)((vu64)load(bucket->ids, VECTOR_BYTES) == id));
+	uint32_t slot = (uint32_t)__builtin_ctz(matches | 1u << (PS_BUCKET_SLOTS - 1));
+
+	return (bucket->entries[slot] & -(uint32_t)(bucket->ids[slot] == id)) - 1;
+}
+
 #include "body.h"
 
 const struct ps_kernels ps_kernels_avx2 = {.name = "avx2", KERNEL_TABLE};

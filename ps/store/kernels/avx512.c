@@ -64,6 +64,21 @@ INLINE vf64 root_float64(vf64 lanes)
 	return _mm512_sqrt_pd(lanes);
 }
 
+INLINE uint32_t lane_bits(vi32 mask)
+{
+	return _mm512_movepi32_mask((__m512i)mask);
+}
+
+/* A free slot may match by a stale id, but only after the slots in use. */
+INLINE uint32_t find_in_bucket(const struct ps_bucket *bucket, uint64_t id)
+{
+	__mmask8 matches = _mm512_mask_cmpeq_epi64_mask((1 << PS_BUCKET_SLOTS) - 1, _mm512_load_si512(bucket),
+	                                                _mm512_set1_epi64((int64_t)id));
+	uint32_t slot = (uint32_t)__builtin_ctz(matches | 1u << (PS_BUCKET_SLOTS - 1));
+
+	return (bucket->entries[slot] & -(uint32_t)(matches != 0)) - 1;
+}
+
 #include "body.h"
 
 const struct ps_kernels ps_kernels_avx512 = {.name = "avx512", KERNEL_TABLE};

@@ -1,8 +1,9 @@
 /*
  * The kernels of one instruction set. Its file first defines load() and store() for whole 32-bit words, their
- * 16-bit forms and the square roots. A short load fills the other lanes with zeros.
+ * 16-bit forms, the square roots, lane_bits() and find_in_bucket(). A short load fills the other lanes with zeros.
  */
 #include "draw.h"
+#include "lookup.h"
 
 #define TYPED(name) name##_float32
 #define ELEMENT float
@@ -71,4 +72,5 @@ KERNEL bool any_carry(const char *values, size_t bytes, uint64_t exponents, uint
 	.of =                                                                                                          \
 	        {&kernels_float32,  &kernels_float64, &kernels_float16,                                                \
 	         &kernels_bfloat16, &kernels_int32,   &kernels_int64},                                                 \
-	.gather = gather, .any_carry = any_carry, .draw = draw
+	.choose_buckets = choose_buckets, .search_buckets = search_buckets, .gather = gather, .any_carry = any_carry,  \
+	.draw = draw

@@ -5,6 +5,7 @@
 #ifndef PS_KERNELS_H
 #define PS_KERNELS_H
 
+#include "store/bucket.h"
 #include "store/store.h"
 
 #include <tillite/ps_collective.h>
@@ -66,6 +67,10 @@ struct ps_typed_kernels {
 struct ps_kernels {
 	const char *name;
 	const struct ps_typed_kernels *of[TIL_PS_INT64 + 1];
+	/* The number of each id's bucket, as ps_index_bucket() finds it. */
+	void (*choose_buckets)(uint32_t *numbers, const char *ids, size_t count, uint32_t mask, uint32_t bucket_count);
+	/* ps_bucket_find() for each id. Returns how many were not found, and lists their places in @missed. */
+	size_t (*search_buckets)(uint32_t *rows, char *const *buckets, const char *ids, size_t count, uint8_t *missed);
 	/* Copy the first @bytes of each row, one after the other. */
 	void (*gather)(char *to, char *const *rows, size_t count, size_t bytes);
 	/* Whether any word of @values has a bit of @tops set after (word & @exponents) + @carries. */

@@ -76,6 +76,12 @@ INLINE vf64 root_float64(vf64 lanes)
 	return (vf64){sqrt(lanes[0]), sqrt(lanes[1])};
 }
 
+INLINE uint32_t lane_bits(vi32 mask)
+{
+	return (uint32_t)((mask[0] & 1) | (mask[1] & 2) | (mask[2] & 4) | (mask[3] & 8));
+}
+
+#define find_in_bucket ps_bucket_find
 #include "body.h"
 
 const struct ps_kernels ps_kernels_portable = {.name = "portable", KERNEL_TABLE};

@@ -1,4 +1,5 @@
 /* Every instruction set that this CPU runs, against scalar arithmetic. */
+#include "store/index.h"
 #include "store/kernels/kernels.h"
 #include "store/reduce.h"
 #include "tables.h"
@@ -242,4 +243,41 @@ Test(kernels, random_draws_have_their_distribution_and_the_same_bits_in_every_se
 		cr_expect_float_eq(fourths / COUNT, normal ? 3 : 1.0 / 5, normal ? 0.08 : 0.005);
 		cr_expect_float_eq(neighbours / COUNT, 0, 0.01);
 	}
+}
+
+Test(kernels, lookups_agree_with_the_scalar_index_even_past_stale_slots)
+{
+	enum {
+		COUNT = 251
+	};
+	uint64_t ids[COUNT], seed = 8;
+	struct ps_index index;
+
+	fill_random(ids, COUNT, TIL_PS_INT64, &seed);
+	ids[COUNT - 1] = 0;
+	cr_assert(ps_index_init(&index, COUNT, -1));
+	for (uint32_t i = 0; i < COUNT - 20 && ps_index_reserve(&index); i++)
+		ps_index_insert(&index, ids[i], i);
+	for (uint32_t i = 0; i < COUNT - 20; i += 5)
+		ps_index_remove(&index, ids[i]);
+	EACH_SET
+	{
+		uint32_t numbers[256];
+		char *buckets[COUNT];
+		uint8_t missed[COUNT];
+
+		ps_kernels->choose_buckets(numbers, (char *)ids, COUNT, index.mask, index.bucket_count);
+		ps_array_locate(&index.buckets, numbers, COUNT, buckets);
+
+		size_t miss_count = ps_kernels->search_buckets(numbers, buckets, (char *)ids, COUNT, missed), seen = 0;
+
+		for (size_t i = 0; i < COUNT; i++) {
+			cr_assert_eq(buckets[i], (char *)ps_index_bucket(&index, ids[i]), "%s", ps_kernels->name);
+			cr_assert_eq(numbers[i], ps_bucket_find((struct ps_bucket *)buckets[i], ids[i]), "%s",
+			             ps_kernels->name);
+			cr_assert(numbers[i] != PS_NO_ROW || missed[seen++] == i);
+		}
+		cr_expect_eq(miss_count, seen);
+	}
+	ps_index_free(&index);
 }
