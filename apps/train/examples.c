@@ -72,6 +72,26 @@ static int survey_training(struct example_files *files)
 	return libsvm_rewind(&files->train);
 }
 
+static int measure_values(struct example_files *files)
+{
+	enum {
+		SAMPLE = 1000
+	};
+	double label, squares = 0;
+	uint64_t count = 0, index;
+	float value;
+	int status;
+
+	for (uint64_t i = 0; i < SAMPLE && i < files->train_count; i++) {
+		TRY(libsvm_next_example(&files->train, &label));
+		for (; (status = libsvm_next_feature(&files->train, &index, &value)) == 1; count++)
+			squares += (double)value * value;
+		TRY(status);
+	}
+	files->typical_value = count ? sqrt(squares / (double)count) : 1;
+	return libsvm_rewind(&files->train);
+}
+
 /* Features too, since a fault here would otherwise show only after all the training. */
 static int survey_test(struct example_files *files)
 {
@@ -112,6 +132,7 @@ int example_files_open(struct example_files *files, const char *train_path, cons
 	TRY(libsvm_open(&files->train, train_path));
 	TRY(libsvm_open(&files->test, test_path));
 	TRY(survey_training(files));
+	TRY(measure_values(files));
 	return survey_test(files);
 }
 

@@ -52,8 +52,8 @@ void options_print_help(void)
 	     "  --test FILE           the LIBSVM file on which accuracy is measured\n"
 	     "  --epochs N            passes over the data (default 5)\n"
 	     "  --steps N             stop after this many steps\n"
-	     "  --batch N             examples per step, over all workers (default 128; 32 with --libsvm)\n"
-	     "  --learning-rate X     default 0.05; 0.1 with --libsvm\n"
+	     "  --batch N             examples per step, over all workers (default 64; 32 with --libsvm)\n"
+	     "  --learning-rate X     default 0.08; with --libsvm it follows from the size of the values\n"
 	     "  --hidden N            the network's hidden units (default 128)\n"
 	     "  --seed N              for the network's first weights and the order of its examples (default 1)\n"
 	     "  --l1 X                FTRL's L1 penalty (default 0)\n"
@@ -161,8 +161,8 @@ int options_parse(int argc, char **argv, struct options *options)
 	     at = optind)
 		status = take_flag(options, flag, flags[index].name, argv[at]);
 	if (!options->batch)
-		options->batch = options->idx ? 128 : 32;
-	if (options->learning_rate == 0)
-		options->learning_rate = options->idx ? 0.05 : 0.1;
+		options->batch = options->idx ? 64 : 32;
+	if (options->idx && options->learning_rate == 0)
+		options->learning_rate = 0.08;
 	return status || options->help ? status : check_data(options);
 }

@@ -14,7 +14,7 @@ struct options {
 	uint64_t batch; /* Examples per step, over all workers. */
 	uint64_t hidden;
 	uint64_t seed;
-	double learning_rate;
+	double learning_rate; /* 0 if it is to follow from the data. */
 	double l1;
 	double l2;
 	bool deterministic;

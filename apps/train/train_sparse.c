@@ -21,6 +21,14 @@ struct trainer {
 	float scores[CLASSES_MAX];
 };
 
+/* FTRL's steps do not grow with the gradient, so large values need small steps and small values large ones. */
+static double learning_rate(const struct trainer *trainer)
+{
+	double given = trainer->run.options->learning_rate;
+
+	return given > 0 ? given : 0.2 / fmax(trainer->files.typical_value, 0.01);
+}
+
 static int open_table(struct trainer *trainer)
 {
 	const struct options *options = trainer->run.options;
@@ -30,7 +38,7 @@ static int open_table(struct trainer *trainer)
 	        .row_length = (uint32_t)trainer->batch.row_length,
 	        .consistency = TIL_PS_SYNC,
 	        .flags = options->deterministic ? TIL_PS_DETERMINISTIC : 0,
-	        .optimizer = til_ps_optimizer_defaults(TIL_PS_FTRL, options->learning_rate),
+	        .optimizer = til_ps_optimizer_defaults(TIL_PS_FTRL, learning_rate(trainer)),
 	};
 
 	table.optimizer.l1 = options->l1;

@@ -76,9 +76,11 @@ static double power(double base, uint64_t exponent)
 {
 	double result = 1;
 
-	for (; exponent && base > 0x1p-64; exponent /= 2, base *= base)
-		if (exponent & 1)
-			result *= base;
+	while (exponent && base > 0x1p-64) {
+		result *= exponent % 2 ? base : 1;
+		base *= base;
+		exponent /= 2;
+	}
 	return exponent ? 0 : result;
 }
 

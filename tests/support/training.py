@@ -19,13 +19,14 @@ IDX_TYPES = {"u1": 0x08, "i1": 0x09, "i2": 0x0b, "i4": 0x0c, "f4": 0x0d, "f8": 0
 def fashion():
     """Training images and labels, then test images and labels."""
     files = [gzip.decompress((FASHION / f"{name}.gz").read_bytes()) for name in IDX_NAMES]
-    return [np.frombuffer(data, "u1", offset=8) if index % 2 else np.frombuffer(data, "u1", offset=16).reshape(-1, 28, 28)
-            for index, data in enumerate(files)]
+    return [np.frombuffer(data, "u1", offset=8) if index % 2
+            else np.frombuffer(data, "u1", offset=16).reshape(-1, 28, 28) for index, data in enumerate(files)]
 
 
 def idx_bytes(array):
     kind = array.dtype.str[1:]
-    return struct.pack(f">HBB{array.ndim}I", 0, IDX_TYPES[kind], array.ndim, *array.shape) + array.astype(f">{kind}").tobytes()
+    header = struct.pack(f">HBB{array.ndim}I", 0, IDX_TYPES[kind], array.ndim, *array.shape)
+    return header + array.astype(f">{kind}").tobytes()
 
 
 def write_idx(folder, train_count, test_count):
@@ -36,10 +37,10 @@ def write_idx(folder, train_count, test_count):
     return folder
 
 
-def write_libsvm(folder, classes, train_count=None):
+def write_libsvm(folder, classes, train_count=None, brightest=1):
     """Some classes of Fashion-MNIST with their non-zero pixels as features. Returns the two files."""
     indices = np.array([f" {index + 1}:" for index in range(28 * 28)], dtype=object)
-    values = np.array([f"{value / 255:.3f}" for value in range(256)], dtype=object)
+    values = np.array([f"{value / 255 * brightest:.3g}" for value in range(256)], dtype=object)
     paths = [folder / "train.svm", folder / "test.svm"]
     for path, images, labels, count in zip(paths, fashion()[::2], fashion()[1::2], [train_count, None]):
         with open(path, "w") as file:
@@ -75,7 +76,7 @@ def read_safetensors(path):
 def exported(checkpoints, *flags):
     """The tensors of the newest checkpoint, with a sparse table's rows sorted by id."""
     path = checkpoints.with_suffix(".safetensors")
-    subprocess.run(["tillite", "checkpoint", "export", checkpoints, path, *flags], check=True, stdout=subprocess.DEVNULL)
+    subprocess.check_output(["tillite", "checkpoint", "export", checkpoints, path, *flags])
     tensors = read_safetensors(path)
     orders = {name.removesuffix("/ids"): np.argsort(ids) for name, ids in tensors.items() if name.endswith("/ids")}
     return {name: tensor[orders.get(name.rpartition("/")[0], ...)] for name, tensor in tensors.items()}

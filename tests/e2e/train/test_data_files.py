@@ -13,7 +13,8 @@ IMAGES, LABELS, TEST_IMAGES, TEST_LABELS = IDX_NAMES
 
 
 def train(*arguments, **options):
-    return subprocess.run(["tillite-train", *map(str, arguments)], text=True, capture_output=True, timeout=60, **options)
+    return subprocess.run(["tillite-train", *map(str, arguments)], text=True, capture_output=True, timeout=60,
+                          **options)
 
 
 @pytest.fixture
@@ -76,10 +77,10 @@ def test_idx_files_of_any_type_and_usual_name_give_the_same_training(data):
 
 
 def test_a_bad_line_that_one_worker_meets_ends_the_whole_job_with_its_place(tmp_path):
-    (tmp_path / "train").write_text("1 1:1\n0 2:1\n" * 100 + "1 1:1\n0 2:oops\n")
+    (tmp_path / "train").write_text("1 1:1\n0 2:1\n" * 600 + "1 1:1\n0 2:oops\n")
     (tmp_path / "test").write_text("1 1:1\n")
-    job = run_job(["tillite-train", "--libsvm", tmp_path / "train", "--test", tmp_path / "test"], workers=2, check=False)
-    assert job.returncode != 0 and f'{tmp_path}/train:202: "2:oops"' in job.output
+    job = run_job(["tillite-train", "--libsvm", tmp_path / "train", "--test", tmp_path / "test"], 2, check=False)
+    assert job.returncode != 0 and f'{tmp_path}/train:1202: "2:oops"' in job.output
 
 
 @pytest.mark.parametrize("arguments, status, words", [

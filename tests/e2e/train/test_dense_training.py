@@ -26,7 +26,8 @@ def shuffled(count, seed):
 @pytest.fixture(scope="module")
 def command(tmp_path_factory):
     data = write_idx(tmp_path_factory.mktemp("idx"), EXAMPLES, 200)
-    return ["tillite-train", "--idx", data, "--batch", BATCH, "--epochs", EPOCHS, "--hidden", HIDDEN]
+    return ["tillite-train", "--idx", data, "--batch", BATCH, "--epochs", EPOCHS, "--hidden", HIDDEN,
+            "--learning-rate", 0.05]
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +54,7 @@ def single_process_weights(command, tmp_path_factory):
 def test_the_demo_reaches_its_accuracy_and_reports_its_speed():
     output = run_job(["tillite-train", "--idx", FASHION, "--epochs", 2], workers=2, servers=1, timeout=120).output
     assert accuracy(output) >= 0.85 and output.splitlines()[-1].startswith("accuracy")
-    assert re.search(r"^epoch 2/2  step 938/938  loss 0\.\d+", output, re.MULTILINE)
+    assert re.search(r"^epoch 2/2  step 1876/1876  loss 0\.\d+", output, re.MULTILINE)
     assert re.search(r"^samples/s [1-9]\d*\nrequest latency p50 [1-9][\d.]* us  p99 .* p99.9 ", output, re.MULTILINE)
 
 

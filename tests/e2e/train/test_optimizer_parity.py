@@ -86,7 +86,8 @@ def learning_rate(step):
 
 
 def table_options(case):
-    names = dict(lr_decay="learning_rate_decay", initial_accumulator_value="initial_accumulator", eps="epsilon", beta="beta1")
+    names = dict(lr_decay="learning_rate_decay", initial_accumulator_value="initial_accumulator",
+                 eps="epsilon", beta="beta1")
     options = {names.get(name, name): value for name, value in case.settings.items()}
     options |= zip(["beta1", "beta2"], options.pop("betas", []))
     options |= dict(rule=case.rule, type=case.type, learning_rate=learning_rate(0), row_length=ROW_LENGTH,

@@ -20,15 +20,22 @@ def command(request, tmp_path_factory):
     return ["tillite-train", *data, "--batch", 9, "--epochs", 12, "--deterministic"]
 
 
+def trained(checkpoints):
+    """Without the rows that only the test set pulled, which a late checkpoint on the timer may hold."""
+    tensors = exported(checkpoints, "--optimizer")
+    pushed = tensors["weights/n"][:, 0] > 0 if "weights/n" in tensors else ...
+    return {name: tensor[pushed] for name, tensor in tensors.items()}
+
+
 @pytest.fixture(scope="module")
 def unbroken(command, tmp_path_factory):
     checkpoints = tmp_path_factory.mktemp("unbroken") / "out"
     job = run_job(command, 3, 1, ["--checkpoint-dir", checkpoints])
-    return accuracy(job.output), exported(checkpoints, "--optimizer")
+    return accuracy(job.output), trained(checkpoints)
 
 
 def assert_same_bits(job, checkpoints, unbroken):
-    tensors = exported(checkpoints, "--optimizer")
+    tensors = trained(checkpoints)
     assert accuracy(job.output) == unbroken[0] and tensors.keys() == unbroken[1].keys()
     for name, tensor in tensors.items():
         np.testing.assert_array_equal(tensor.view("u4"), unbroken[1][name].view("u4"), name)
