@@ -29,7 +29,7 @@ local fields = {
     has_window = ProtoField.bool("tillite.has_window", "Names a window", 8, nil, WINDOW),
     has_parts = ProtoField.bool("tillite.has_parts", "Has parts", 8, nil, PARTS),
     status = ProtoField.uint8("tillite.status", "Status (errno)"),
-    request = ProtoField.uint32("tillite.request", "Request"),
+    request = ProtoField.uint32("tillite.request", "Request", base.HEX),
     target = ProtoField.uint32("tillite.target", "Target"),
     round = ProtoField.uint32("tillite.round", "Round"),
     bytes = ProtoField.uint64("tillite.bytes", "Bytes of body"),
@@ -100,7 +100,7 @@ local function summary(buffer, op, flags)
         local verb = has(flags, SET) and "set" or has(flags, PUSH) and "push" or nil
         say("%s", verb and has(flags, PULL) and verb .. "-pull" or verb or "pull")
     end
-    say("#%.0f", buffer(12, 4):le_uint())
+    say("#%08x", buffer(12, 4):le_uint())
     if targets[op] then
         say(targets[op] .. " %.0f", buffer(4, 4):le_uint())
     end

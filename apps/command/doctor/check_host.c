@@ -225,7 +225,7 @@ void check_host(struct machine *machine, struct findings *findings)
 		return;
 	}
 	visit.mlx5 = !strcmp(visit.profile, "mlx5");
-	visit.production = machine->device_count && (visit.mlx5 || custom);
+	visit.production = machine->device_count && (custom || (visit.mlx5 && device_is_mlx5(machine->devices)));
 	write_setup_command(&visit);
 	for (unsigned i = 0; i < machine->interface_count; i++)
 		check_link(&visit, &machine->interfaces[i]);

@@ -72,9 +72,13 @@ static int resolve(const char *text, struct til_address *peer)
 static void choose_interface(struct til_settings *settings, const struct til_address *peer, struct findings *findings)
 {
 	const char *profile = til_settings_text(settings, "profile");
+	/* Endpoints of the local profile make up their addresses in 198.18.0.0/15. */
+	bool made_up = til_address_is_ipv4(peer) && peer->ip[12] == 198 && peer->ip[13] >> 1 == 9;
 	struct til_route route;
 
 	if (til_settings_given(settings, "interface") || !strcmp(profile, "local") || !strcmp(profile, "custom"))
+		return;
+	if (made_up && !strcmp(profile, "auto"))
 		return;
 	if (til_host_route(peer, NULL, &route))
 		report_failure(findings, "route", til_last_error());

@@ -8,6 +8,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 #include <unistd.h>
 
 static const char usage[] =
@@ -165,16 +166,29 @@ static struct source *earliest(struct session *session, bool *any_alive)
 	return found;
 }
 
+static uint64_t wall_clock_ns(void)
+{
+	struct timespec now;
+
+	clock_gettime(CLOCK_REALTIME, &now);
+	return (uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec;
+}
+
+/* Once the end has come, the frames from before it that are still in the buffers are written too. */
 static int copy_frames(struct session *session)
 {
-	uint64_t end_ns = session->duration_ns ? til_clock_ns() + (uint64_t)session->duration_ns : TIL_NEVER;
+	uint64_t end_ns = session->duration_ns ? wall_clock_ns() + (uint64_t)session->duration_ns : TIL_NEVER;
 	bool any_alive = true;
 	int error = 0;
 
-	while (!error && any_alive && !interrupted && til_clock_ns() < end_ns &&
-	       (!session->count || session->frames < session->count)) {
+	while (!error && any_alive && (!session->count || session->frames < session->count)) {
+		uint64_t now_ns = wall_clock_ns();
 		struct source *source = earliest(session, &any_alive);
 
+		if (interrupted && now_ns < end_ns)
+			end_ns = now_ns;
+		if ((source ? source->frame.time_ns : now_ns) >= end_ns)
+			break;
 		if (source) {
 			error = output_add(&session->output, &source->frame);
 			session->frames += !error;

@@ -107,7 +107,8 @@ int find_targets(char *const *wanted, int wanted_count, struct til_process **tar
 		                unmatched);
 	if (count)
 		return til_fail(-EACCES, "the tillite processes here belong to other users; run this as their owner");
-	return til_fail(-ESRCH, "no tillite process is running in this network namespace");
+	return til_fail(-ESRCH,
+	                "no tillite process shows in this network namespace; one does once its whole job has joined");
 }
 
 int parse_positive(const char *flag, enum option_kind kind, const char *text, int64_t *value)

@@ -180,7 +180,8 @@ static double drops(const struct til_figures *figures)
 	static const char *const harmless[] = {"stack_drop_other_protocol_total", "stack_drop_wrong_address_total",
 	                                       "stack_drop_wrong_vlan_total"};
 	double total = sum(figures, "port_rx_missed_total") + sum(figures, "port_rx_nombuf_total") +
-	               sum(figures, "port_tx_errors_total") + sum(figures, "stack_rx_icrc_encapsulated_total");
+	               sum(figures, "lcore_hand_off_drops_total") + sum(figures, "port_tx_errors_total") +
+	               sum(figures, "stack_rx_icrc_encapsulated_total");
 	const struct til_figure *figure;
 
 	for (size_t i = 0; (figure = til_figures_at(figures, i)); i++)
@@ -208,10 +209,10 @@ json_t *top_report(const struct til_process *process, const struct til_figures *
 	        {"requests_per_second", "ps_requests_total"},
 	        {"pushed_bytes_per_second", "ps_pushed_bytes_total"},
 	        {"pulled_bytes_per_second", "ps_pulled_bytes_total"},
-	        {"rx_frames_per_second", "stack_port_rcv_packets_total"},
-	        {"tx_frames_per_second", "stack_port_xmit_packets_total"},
-	        {"rx_bytes_per_second", "stack_port_rcv_bytes_total"},
-	        {"tx_bytes_per_second", "stack_port_xmit_bytes_total"},
+	        {"rx_frames_per_second", "port_rx_packets_total"},
+	        {"tx_frames_per_second", "port_tx_packets_total"},
+	        {"rx_bytes_per_second", "port_rx_bytes_total"},
+	        {"tx_bytes_per_second", "port_tx_bytes_total"},
 	        {"retransmissions_per_second", "stack_roce_adp_retrans_total"},
 	};
 	struct readings readings = {before, after, seconds};

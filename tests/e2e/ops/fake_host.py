@@ -64,7 +64,8 @@ class FakeHost:
         return (self.root / path).read_text().strip()
 
     def install(self, name, body):
-        self.write({f"usr/sbin/{name}": f'#!/bin/sh\nroot=${{0%/usr/sbin/*}}\necho "{name} $*" >>"$root/calls"\n{body}'})
+        script = f'#!/bin/sh\nroot=${{0%/usr/sbin/*}}\necho "{name} $*" >>"$root/calls"\n{body}'
+        self.write({f"usr/sbin/{name}": script})
         (self.root / "usr/sbin" / name).chmod(0o755)
 
     def reboot(self):

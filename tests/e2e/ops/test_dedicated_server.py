@@ -66,12 +66,14 @@ def test_the_demo_trains_on_a_prepared_guest(root, build, tmp_path):
         guest = Guest(root, build, network, tmp_path)
         with guest.boot(PREPARE) as qemu:
             print(guest.finish(qemu, timeout=900))
-        hosts.start("tillite", "doctor", "--listen", host=network.hosts[0]).await_output("Answering")
+        listener = hosts.start("tillite", "doctor", "--listen", host=network.hosts[0])
+        listener.await_output("Answering")
         with guest.boot(SERVE) as qemu:
-            wait_until(lambda: "\nthe server is ready" in guest.output or qemu.returncode is not None, "the server", 900)
+            wait_until(lambda: "\nthe server is ready" in guest.output or qemu.returncode is not None,
+                       "the server", timeout=900)
             assert qemu.returncode is None, guest.output
-            hosts.started[0].close()
-            hosts.started.clear()
+            listener.kill()
+            listener.finish()
             workers = [hosts.start(*TRAINING, host=host, rank=rank, scheduler=SCHEDULER, workers=2, servers=1)
                        for rank, host in enumerate(network.hosts)]
             trained = [worker.succeed(timeout=3000) for worker in workers][0]

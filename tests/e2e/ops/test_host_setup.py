@@ -36,8 +36,8 @@ def test_apply_prepares_the_node_of_the_nic(host):
     assert [host.read(f"{host.pages(node)}/nr_hugepages") for node in (0, 1)] == ["0", "2048"]
     assert "rcu_nocbs=6-7,14-15 irqaffinity=0-5,8-13" in host.read("etc/default/grub.d/tillite.cfg")
     assert [host.read(f"proc/irq/{irq}/smp_affinity_list") for irq in (90, 91)] == ["4-5,12-13", "4"]
-    assert [cpu for cpu in range(16)
-            if host.read(f"sys/devices/system/cpu/cpu{cpu}/cpufreq/scaling_governor") == "performance"] == [6, 7, 14, 15]
+    governors = [host.read(f"sys/devices/system/cpu/cpu{cpu}/cpufreq/scaling_governor") for cpu in range(16)]
+    assert [cpu for cpu in range(16) if governors[cpu] == "performance"] == [6, 7, 14, 15]
     assert "ada - memlock unlimited" in host.read("etc/security/limits.d/tillite.conf")
     assert host.read("dscp").split() == ["26:3", "48:6"]
     assert host.read(f"sys/class/net/{INTERFACE}/ecn/roce_np/enable/3") == "1"

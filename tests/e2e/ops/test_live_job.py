@@ -16,7 +16,8 @@ from support.jobs import Process, node_pid, start_job, wait_until
 
 @pytest.fixture(scope="module")
 def job(build):
-    with start_job([build / "tests/e2e/ops/steady-worker"], workers=2, flags=["--metrics-listen", "127.0.0.1:0"]) as job:
+    flags = ["--metrics-listen", "127.0.0.1:0"]
+    with start_job([build / "tests/e2e/ops/steady-worker"], workers=2, flags=flags) as job:
         job.await_output("worker 0 is steady")
         job.await_output("worker 1 is steady")
         job.server, job.worker = str(node_pid(job, "server", 0)), str(node_pid(job, "worker", 0))
@@ -75,11 +76,11 @@ def test_capture_piped_to_tshark_shows_pushes_and_pulls(job, root):
         decoded = subprocess.run(["tshark", "-r", "-", "-X", f"lua_script:{root}/pmd-config/wireshark/tillite.lua"],
                                  stdin=capture.stdout, capture_output=True, text=True, timeout=60)
     assert capture.returncode == 0 and len(decoded.stdout.splitlines()) == 400, decoded.stderr
-    for message in [r"dense push #\d+ table \d+ round \d+ 80000 bytes", "dense pull", "rows push .* 10 ids",
-                    "rows pull", r"reply #\d+"]:
+    for message in [r"dense push #\w{8} table \d+ round \d+ 80000 bytes", "dense pull", "rows push .* 10 ids",
+                    "rows pull", r"reply #\w{8}"]:
         assert re.search(message, decoded.stdout), decoded.stdout
-    requests = set(re.findall(r"(?:push|pull) (#\d+)", decoded.stdout))
-    assert len(requests & set(re.findall(r"reply (#\d+)", decoded.stdout))) > 3, "replies name their requests"
+    requests = set(re.findall(r"(?:push|pull) (#\w{8})", decoded.stdout))
+    assert len(requests & set(re.findall(r"reply (#\w{8})", decoded.stdout))) > 3, "replies name their requests"
     assert "Malformed" not in decoded.stdout and "Lua" not in decoded.stdout + decoded.stderr
 
 
@@ -93,18 +94,26 @@ def test_capture_filters_cuts_and_rotates(job, tmp_path):
     assert all(len(data) == 100 and length >= 1000 for path in files for data, length in frames_in(path))
 
 
+def test_the_doctor_walks_a_local_link_to_a_running_server(job):
+    address = json.loads(tillite("top", "--json", "-i", "1ms", job.server).stdout)["address"]
+    result = tillite("doctor", "--peer", address)
+    assert result.returncode == 0 and re.search("^ok +transfer", result.stdout, re.MULTILINE), result.stdout
+
+
 def test_a_stopped_capture_holds_nothing_up_and_reports_its_drops(job, tmp_path):
     def steps():
-        return max(table["steps"] for table in json.loads(tillite("top", "--json", "-i", "1ms", job.server).stdout)["tables"])
+        report = json.loads(tillite("top", "--json", "-i", "1ms", job.server).stdout)
+        return max(table["steps"] for table in report["tables"])
 
     with Process(["tillite", "capture", "-w", tmp_path / "job.pcap", "--buffer", "64K", job.server]) as capture:
         capture.await_output("capturing server-0")
         capture.kill(signal.SIGSTOP)
         first = steps()
         wait_until(lambda: steps() > first + 10, "the job to go on")
-        capture.kill(signal.SIGCONT)
         capture.kill(signal.SIGINT)
+        capture.kill(signal.SIGCONT)
         assert re.search(r", [1-9]\d* dropped", capture.succeed())
+    assert len(frames_in(tmp_path / "job.pcap")) > 10, "what the buffer held at Ctrl-C is written"
 
 
 @pytest.mark.parametrize("arguments, status, words", [
@@ -132,7 +141,8 @@ def test_another_user_cannot_attach(job, build):
 
 
 def test_dpdk_telemetry_has_the_figures(tmp_path):
-    with Process(["tillite", "doctor", "--listen", "--telemetry"], env=os.environ | {"RUNTIME_DIRECTORY": str(tmp_path)}) as doctor:
+    environment = os.environ | {"RUNTIME_DIRECTORY": str(tmp_path)}
+    with Process(["tillite", "doctor", "--listen", "--telemetry"], env=environment) as doctor:
         doctor.await_output("Answering")
         with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as telemetry:
             telemetry.connect(str(next(tmp_path.rglob("dpdk_telemetry.v2*"))))

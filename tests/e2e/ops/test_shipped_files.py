@@ -58,7 +58,8 @@ def test_every_profile_loads_also_with_its_examples_switched_on(root, tmp_path):
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="SKIPPED: granting capabilities needs root")
 def test_launch_leaves_an_ordinary_user_with_two_capabilities(root):
-    status = output_of(root / "pmd-config/tillite-launch", "--user=nobody", "--no-check", "--", "cat", "/proc/self/status")
+    status = output_of(root / "pmd-config/tillite-launch", "--user=nobody", "--no-check", "--",
+                       "cat", "/proc/self/status")
     assert re.search(r"Uid:\s+65534\s+65534", status)
     assert re.findall(r"Cap(?:Eff|Bnd):\s+0*(\w+)", status) == ["3000", "3000"]
 
