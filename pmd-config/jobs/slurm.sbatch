@@ -31,16 +31,15 @@ export TILLITE_SCHEDULER=${nodes[0]}:$((20000 + SLURM_JOB_ID % 9000))
 TILLITE_TOKEN=${TILLITE_TOKEN:-$(od -An -N16 -tx1 /dev/urandom | tr -d ' \n')}
 export TILLITE_TOKEN
 
-# Only the servers get the signal: they need the workers alive to reach a step at which to save.
-save_and_stop() {
-	local step
-	step=$(squeue --noheader --steps --jobs "$SLURM_JOB_ID" --format '%i %j' | awk '$2 == "tillite-server" {print $1}')
-	[[ -z $step ]] || scancel --signal TERM "$step"
-}
-trap save_and_stop USR1
+# Only server 0, which is on this node, gets the signal: it needs the workers alive to reach a step at which to save.
+pid_file=$(mktemp)
+trap 'rm -f "$pid_file"' EXIT
+trap '[[ ! -s $pid_file ]] || kill -TERM "$(<"$pid_file")"' USR1
 
+# shellcheck disable=SC2016 # The task's own shell expands these.
 srun --overlap --job-name tillite-server --nodes "$servers" --ntasks "$servers" --ntasks-per-node 1 \
-	--nodelist "$(IFS=, && echo "${nodes[*]:0:servers}")" --cpus-per-task "${TILLITE_LCORES:-1}" tillite-server &
+	--nodelist "$(IFS=, && echo "${nodes[*]:0:servers}")" --cpus-per-task "${TILLITE_LCORES:-1}" \
+	sh -c '[ "$SLURM_PROCID" != 0 ] || echo $$ >"$0"; exec tillite-server' "$pid_file" &
 server_step=$!
 srun --overlap --kill-on-bad-exit --job-name tillite-worker "$@" &
 worker_step=$!
