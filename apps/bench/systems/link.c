@@ -59,6 +59,21 @@ static void await_link(void)
 	link_number = node_check(found);
 }
 
+/* The peer read these lines last, so owning them takes a trip between the cores, which can overlap with other work. */
+static unsigned claim(struct til_frame *frames, unsigned n)
+{
+	unsigned claimed = til_raw_claim(lcore, link_number, frames, n);
+
+	for (unsigned i = 0; tunings[node.tuning].prefetch && i < claimed; i++)
+		for (unsigned at = 0; at <= 128; at += 64)
+#ifdef __x86_64__
+			__asm__("prefetchw %0" : : "m"(frames[i].data[at]));
+#else
+			__builtin_prefetch(frames[i].data + at, 1);
+#endif
+	return claimed;
+}
+
 static void build(struct til_frame *frame, const struct piece *piece, struct iovec payload)
 {
 	uint8_t header[PAYLOAD_AT] = {[TUNING_AT] = node.tuning, [IP_AT] = 0x45};
@@ -104,7 +119,7 @@ static void serve_burst(void)
 			if (built)
 				til_raw_send(lcore, link_number, replies, built);
 			built = 0;
-			claimed = til_raw_claim(lcore, link_number, replies, n - i);
+			claimed = claim(replies, n - i);
 		}
 		build(&replies[built++], &piece, reply);
 	}
@@ -150,7 +165,7 @@ static void send_burst(void)
 	if (node.tables[next->table].length * sizeof(float) <= PAYLOAD_MAX && waiting < most)
 		most = waiting;
 
-	unsigned claimed = til_raw_claim(lcore, link_number, frames, most);
+	unsigned claimed = claim(frames, most);
 
 	while (built < claimed && lane_next_piece(&lane, PAYLOAD_MAX, &piece, &payload))
 		build(&frames[built++], &piece, payload);
