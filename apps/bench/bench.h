@@ -30,6 +30,6 @@ void bench_report_rounds(struct bench_row row, double *values, unsigned count);
 
 /* Suites that run in this process. Each returns 0, or a til_fail() error. */
 int bench_scaling(void);
-int bench_loss(void) __attribute__((weak));
+int bench_loss(void);
 
 #endif

@@ -10,21 +10,17 @@ foreach peer : peers
   endif
 endforeach
 
-fs = import('fs')
 companions = get_option('libexecdir') / 'tillite'
 bench_python = import('python').find_installation(required: false)
 
 bench_sources = files(
-  'cases.c', 'in_memory.c', 'main.c', 'node.c', 'report.c', 'scaling.c', 'targets.c',
+  'cases.c', 'in_memory.c', 'loss.c', 'main.c', 'node.c', 'report.c', 'scaling.c', 'targets.c',
   'harness/contest.c', 'harness/machine.c', 'harness/session.c', 'harness/veth.c',
   'systems/gloo.c', 'systems/gloo_pair.cc', 'systems/jitter.c', 'systems/link.c', 'systems/mpi.c', 'systems/peer.c',
   'systems/tcp.c', 'systems/tillite.c', 'systems/zeromq.c',
   'workloads/allreduce.c', 'workloads/dense.c', 'workloads/models.c', 'workloads/programs.c', 'workloads/small.c',
   'workloads/sparse.c',
 )
-if fs.exists('loss.c')
-  bench_sources += files('loss.c')
-endif
 
 programs += {'tillite-bench': {
   'sources': bench_sources,
@@ -37,7 +33,7 @@ programs += {'tillite-bench': {
   ],
 }}
 
-fs.copyfile('python_node.py', install: true, install_dir: companions)
+import('fs').copyfile('python_node.py', install: true, install_dir: companions)
 executable('ps-lite-latency', 'ps_lite_latency.cc',
   dependencies: tillite_ps_dep,
   install: true,

@@ -1,7 +1,7 @@
-"""Rewrite the tables and plots of a page from what `tillite-bench all --save FILE` wrote: publish.py FILE PAGE.
+"""Rewrite pages from what `tillite-bench all --save FILE` wrote: publish.py FILE PAGE...
 
-A table stands between `<!-- NAME -->` and `<!-- end -->`, where NAME is "machine", "targets", "far", or a suite
-followed by any of its cases.
+A table stands between `<!-- NAME -->` and `<!-- end -->`, where NAME is "headline", "machine", "targets", "far", or a
+suite followed by any of its cases. The plots go beside the first page.
 """
 import json
 import math
@@ -13,6 +13,15 @@ from typing import Any, Iterable
 Row = dict[str, Any]
 
 COLOURS = {"tillite": "#c2410c", "zeromq": "#1d4ed8", "tcp": "#047857", "link": "#374151", "jitter": "#9ca3af"}
+NAMES = {"zeromq": "ZeroMQ", "tcp": "busy-polled TCP", "gloo": "Gloo", "mpi": "Open MPI on TCP"}
+HEADLINES = [
+    ("64-byte push-pull, median, µs", "latency", "64B", "p50", ("zeromq", "tcp")),
+    ("The same, open-loop p99, µs", "latency", "64B", "p99", ("zeromq", "tcp")),
+    ("64-byte requests a second", "rate", "64B", "requests/s", ("zeromq", "tcp")),
+    ("4 MiB push, Gbit/s", "dense", "4MiB", "Gbit/s", ("zeromq", "tcp")),
+    ("Embedding keys a second", "sparse", "1024x16", "keys/s", ("zeromq", "tcp")),
+    ("4 MiB allreduce, µs", "allreduce", "4MiB", "p50", ("gloo", "mpi")),
+]
 SIZES = {"KiB": 2**10, "MiB": 2**20}
 
 
@@ -48,8 +57,27 @@ def figures_table(rows: list[Row]) -> str:
                  ([*key, *(cells.get(system, "") for system in systems)] for key, cells in lines.items()))
 
 
+def headline(run: list[Row]) -> str:
+    figures = {(row["suite"], row["case"], row["metric"], row["system"]): row["value"] for row in run if "suite" in row}
+    lines = []
+    for title, suite, case, metric, peers in HEADLINES:
+        for suffix, remark in (("", ""), ("/far", " (cores far apart)")):
+            values = [figures.get((suite, case + suffix, metric, system)) for system in ("tillite", *peers)]
+            if all(values):
+                ours, *theirs = values
+                leads = [ours / value if "/s" in metric else value / ours for value in theirs]
+                lines.append([title + remark, number(ours), *(f"{NAMES[peer]}: {number(value)} ({number(lead)}×)"
+                                                              for peer, value, lead in zip(peers, theirs, leads))])
+                break
+    return (table(["", "tillite", "Peer (tillite's lead)", "Peer (tillite's lead)"], lines)
+            + f"\n\nOn {run[0]['machine']}. There is no wire: tillite's frames cross shared memory, and the peers' "
+            "cross loopback.")
+
+
 def section(name: str, run: list[Row]) -> str:
     rows = [row for row in run if "suite" in row]
+    if name == "headline":
+        return headline(run)
     if name == "machine":
         return f"Measured on {run[0]['machine']}."
     if name == "targets":
@@ -99,18 +127,18 @@ def draw_plots(run: list[Row], folder: pathlib.Path) -> None:
     plot(folder / "throughput.svg", throughputs, "size of a push, one at a time", "Gbit/s", "linear")
 
 
-def main(saved: pathlib.Path, page: pathlib.Path) -> None:
+def main(saved: pathlib.Path, pages: list[pathlib.Path]) -> None:
     run = [json.loads(line) for line in saved.read_text().splitlines()]
     if run[0]["short"] or any(row.get("wrong") for row in run):
         sys.exit(f"{saved} is from a --short run or has wrong results, so it is not published")
-    text = re.sub(r"<!-- (?!end)(.+?) -->\n.*?<!-- end -->",
-                  lambda match: f"<!-- {match[1]} -->\n{section(match[1], run)}\n\n<!-- end -->",
-                  page.read_text(encoding="utf-8"), flags=re.S)
-    draw_plots(run, page.parent / "plots")
-    page.write_text(text, encoding="utf-8")
+    draw_plots(run, pages[0].parent / "plots")
+    for page in pages:
+        page.write_text(re.sub(r"<!-- (?!end)(.+?) -->\n.*?<!-- end -->",
+                               lambda match: f"<!-- {match[1]} -->\n{section(match[1], run)}\n\n<!-- end -->",
+                               page.read_text(encoding="utf-8"), flags=re.S), encoding="utf-8")
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 3:
+    if len(sys.argv) < 3:
         sys.exit(__doc__)
-    main(pathlib.Path(sys.argv[1]), pathlib.Path(sys.argv[2]))
+    main(pathlib.Path(sys.argv[1]), [pathlib.Path(page) for page in sys.argv[2:]])

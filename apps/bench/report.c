@@ -80,13 +80,13 @@ static void print_row(const struct bench_row *row)
 	char value[32], low[32], high[32], spread[96] = "";
 
 	if (!report.has_heading)
-		printf("\n%-14s %-17s %-19s %10s %-10s %-30s %s\n", report.suite, "system", "metric", "value", "unit",
+		printf("\n%-16s %-17s %-19s %10s %-10s %-30s %s\n", report.suite, "system", "metric", "value", "unit",
 		       "range (rounds)", "wrong");
 	report.has_heading = true;
 	if (row->rounds > 1)
 		snprintf(spread, sizeof(spread), "%s to %s (%u)", format_number(low, row->low),
 		         format_number(high, row->high), row->rounds);
-	printf("%-14s %-17s %-19s %10s %-10s %-30s %" PRIu64 "%s\n", row->case_name, row->system, row->metric,
+	printf("%-16s %-17s %-19s %10s %-10s %-30s %" PRIu64 "%s\n", row->case_name, row->system, row->metric,
 	       format_number(value, row->value), row->unit, spread, row->wrong, row->simulated ? "  simulated" : "");
 	fflush(stdout);
 }

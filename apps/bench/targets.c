@@ -90,7 +90,7 @@ static bool is_met(const struct target *target)
 
 static void judge(const struct target *target, const char *remark)
 {
-	char name[160], wanted[32], ratio[64] = "";
+	char name[256], wanted[32], ratio[64] = "";
 
 	if (isnan(measure(target)))
 		return;
@@ -104,37 +104,46 @@ static void judge(const struct target *target, const char *remark)
 	report_target(name, wanted, measure(target), is_met(target));
 }
 
-static void judge_near_link(const struct target *lead)
+static void judge_either_way(const struct target *target, const char *remark)
 {
-	struct target near_link = {lead->suite, lead->case_name, lead->metric, "tillite", "link", AT_MOST, 2};
-	char remark[64];
+	struct target near_link = {target->suite, target->case_name, target->metric, "tillite", "link", AT_MOST, 2};
+	char lead[96];
 
-	snprintf(remark, sizeof(remark), " (%s over tillite is %.3g, not %g)", lead->system, measure(lead),
-	         lead->limit);
-	judge(isnan(measure(&near_link)) || isnan(measure(lead)) ? lead : &near_link,
-	      isnan(measure(&near_link)) ? "" : remark);
+	if (!target->or_near_link || is_met(target) || isnan(measure(target)) || isnan(measure(&near_link))) {
+		judge(target, remark);
+		return;
+	}
+	snprintf(lead, sizeof(lead), "%s (%s over tillite is %.3g, not %g)", remark, target->system, measure(target),
+	         target->limit);
+	judge(&near_link, lead);
 }
 
-/* With the cores far apart, tillite need only lead ZeroMQ. */
-static void judge_far(struct target target)
+static bool is_against_zeromq(const struct target *target)
 {
-	char far_name[64];
+	return target->over_system && (!strcmp(target->system, "zeromq") || !strcmp(target->over_system, "zeromq"));
+}
 
-	if (!target.over_system || (strcmp(target.system, "zeromq") && strcmp(target.over_system, "zeromq")))
-		return;
-	snprintf(far_name, sizeof(far_name), "%s/far", target.case_name);
-	target.case_name = far_name;
-	target.limit = 1;
-	judge(&target, "");
+/* With the cores far apart tillite need only lead ZeroMQ. But far rounds stand in where no round was near. */
+static void judge_near_and_far(const struct target *target)
+{
+	struct target far = *target;
+	char name[64], over_name[64];
+
+	snprintf(name, sizeof(name), "%s/far", target->case_name);
+	snprintf(over_name, sizeof(over_name), "%s/far", target->over_case ? target->over_case : "");
+	far.case_name = name;
+	far.over_case = target->over_case ? over_name : NULL;
+	if (isnan(measure(target)))
+		judge_either_way(&far, " (no near rounds)");
+	else
+		judge_either_way(target, "");
+	far.limit = 1;
+	if (is_against_zeromq(target))
+		judge(&far, "");
 }
 
 void targets_judge(void)
 {
-	for (const struct target *target = targets; target < targets + COUNT_OF(targets); target++) {
-		if (target->or_near_link && !is_met(target))
-			judge_near_link(target);
-		else
-			judge(target, "");
-		judge_far(*target);
-	}
+	for (unsigned i = 0; i < COUNT_OF(targets); i++)
+		judge_near_and_far(&targets[i]);
 }

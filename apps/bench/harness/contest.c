@@ -7,10 +7,13 @@
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #define MAX_SYSTEMS 8
 #define MAX_ROUNDS 32
 #define SHORT_ROUNDS 3
+#define MOST_NAPS 20
+#define NAP_US 2000
 #define TRIAL_NS (30 * MILLISECOND)
 
 /* Of the two cores, during a round. They moved if the probes before and after it disagree. */
@@ -85,18 +88,6 @@ static void tune(struct contest *contest, struct entrant *entrant)
 	}
 }
 
-static void take_turn(struct contest *contest, struct entrant *entrant)
-{
-	uint64_t duration_ns = contest->bench_case->round_ms * MILLISECOND / (bench_is_short() ? 4 : 1);
-	double *probes = entrant->ping_pong_ns[entrant->round_count];
-
-	probes[0] = machine_ping_pong_ns(contest->cpus);
-	if (!play(contest, entrant, duration_ns, entrant->tuning, &entrant->rounds[entrant->round_count]))
-		return;
-	probes[1] = machine_ping_pong_ns(contest->cpus);
-	entrant->round_count++;
-}
-
 static enum distance distance_of(const struct entrant *entrant, unsigned round)
 {
 	bool far_before = entrant->ping_pong_ns[round][0] > machine_near_limit_ns();
@@ -112,6 +103,31 @@ static unsigned count_rounds(const struct entrant *entrant, enum distance distan
 	for (unsigned i = 0; i < entrant->round_count; i++)
 		count += distance_of(entrant, i) == distance;
 	return count;
+}
+
+/* Once a system has a far round to show, it waits a little for near ones: a host moves cores when they sleep. */
+static double probe_before_round(const struct contest *contest, const struct entrant *entrant)
+{
+	unsigned naps = count_rounds(entrant, FAR) || !contest->bench_case->rounds ? MOST_NAPS : 0;
+	double ping_pong_ns;
+
+	while ((ping_pong_ns = machine_ping_pong_ns(contest->cpus)) > machine_near_limit_ns() && naps--)
+		usleep(NAP_US);
+	return ping_pong_ns;
+}
+
+static void take_turn(struct contest *contest, struct entrant *entrant)
+{
+	uint64_t duration_ns = contest->bench_case->round_ms * MILLISECOND / (bench_is_short() ? 4 : 1);
+	double *probes = entrant->ping_pong_ns[entrant->round_count];
+
+	if (!entrant->session)
+		return;
+	probes[0] = probe_before_round(contest, entrant);
+	if (!play(contest, entrant, duration_ns, entrant->tuning, &entrant->rounds[entrant->round_count]))
+		return;
+	probes[1] = machine_ping_pong_ns(contest->cpus);
+	entrant->round_count++;
 }
 
 static bool lacks_near_rounds(const struct contest *contest, unsigned wanted)
