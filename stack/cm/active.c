@@ -198,7 +198,7 @@ static void take_reply(const struct cm_arrival *arrival, struct til_cm_id *id)
 
 	id->remote_id = arrival->sender_id;
 	read_reply(id, rep);
-	if (til_qp_modify(id->qp, TIL_QP_RTS, &id->attributes)) {
+	if (cm_ready_qp(id, id->qp)) {
 		cm_abandon(id, TIL_CM_REJECT_NO_RESOURCES, TIL_CM_UNREACHABLE, "cannot connect to %s, service %u: %s",
 		           net_address_text(&id->attributes.peer).text, id->service, til_last_error());
 		return;

@@ -69,6 +69,8 @@ void cm_abandon(struct til_cm_id *id, enum til_cm_reject_reason reason, enum til
 	vsnprintf(diagnosis, sizeof(diagnosis), format, arguments);
 	va_end(arguments);
 	send_rejection(id, reason);
+	if (!id->released)
+		til_stack_report_failure(id->stack);
 	end(id, (struct til_cm_event){.type = type, .diagnosis = diagnosis});
 }
 

@@ -115,6 +115,8 @@ int cm_read_options(struct til_cm_options *options, const struct til_cm_options 
 int cm_check_qp(struct til_qp *qp);
 /* What the options and the stack alone decide. */
 void cm_apply_options(struct til_cm_id *id, const struct til_cm_options *options);
+/* Take @qp to RTS on the terms agreed. */
+int cm_ready_qp(const struct til_cm_id *id, struct til_qp *qp);
 void cm_note_mtus(struct til_cm_id *id, uint32_t own_mtu, uint32_t peer_mtu);
 
 /* send.c */

@@ -72,6 +72,16 @@ void cm_apply_options(struct til_cm_id *id, const struct til_cm_options *options
 		attributes->timeout = DEFAULT_ACK_TIMEOUT;
 }
 
+int cm_ready_qp(const struct til_cm_id *id, struct til_qp *qp)
+{
+	struct til_qp_attributes attributes = id->attributes;
+
+	/* Soft-RoCE rounds the depth that it was granted up to a power of two. Serving more than promised is free. */
+	if (!id->tillite_peer && attributes.max_dest_rd_atomic)
+		attributes.max_dest_rd_atomic = TIL_MAX_RD_ATOMIC;
+	return til_qp_modify(qp, TIL_QP_RTS, &attributes);
+}
+
 void cm_note_mtus(struct til_cm_id *id, uint32_t own_mtu, uint32_t peer_mtu)
 {
 	if (own_mtu == peer_mtu || id->service == CM_PATH_SERVICE || id->stack->cm->warned_of_mtu)

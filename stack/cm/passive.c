@@ -224,7 +224,7 @@ int til_cm_accept(struct til_cm_id *id, struct til_qp *qp, const struct til_cm_o
 	attributes->max_dest_rd_atomic = CM_MIN(attributes->max_dest_rd_atomic, options.responder_resources);
 	attributes->max_rd_atomic = CM_MIN(attributes->max_rd_atomic, options.initiator_depth);
 	cm_apply_options(id, &options);
-	error = til_qp_modify(qp, TIL_QP_RTS, attributes);
+	error = cm_ready_qp(id, qp);
 	if (error)
 		return error;
 	id->qp = qp;

@@ -9,7 +9,7 @@ import pytest
 from support import jobs
 
 HERE = pathlib.Path(__file__).resolve().parent
-LIMIT = 120
+LIMIT = 60
 
 
 class Process(jobs.Process):
@@ -35,9 +35,9 @@ class Lab:
     guest_address = "192.0.2.11"
     mtu = 4200
 
-    def __init__(self, state):
+    def __init__(self, folder):
         self.env = dict(os.environ, LAB_NAME=f"tillite-interop-{os.getpid()}", LAB_MTU=str(self.mtu),
-                        LAB_TIMEOUT=str(LIMIT), LAB_STATE=str(state))
+                        LAB_TIMEOUT=str(LIMIT), LAB_STATE=str(folder / "state"), TILLITE_FAILURE_DIR=str(folder))
         self.processes = []
 
     def start(self, *command, **variables):
@@ -80,7 +80,7 @@ def booted_lab(programs_on_path, tmp_path_factory):
         pytest.skip("SKIPPED the tests against Linux Soft-RoCE: the lab needs root and network namespaces")
     if not os.path.exists("/dev/net/tun"):
         pytest.skip("SKIPPED the tests against Linux Soft-RoCE: the lab needs /dev/net/tun")
-    lab = Lab(tmp_path_factory.mktemp("lab") / "state")
+    lab = Lab(tmp_path_factory.mktemp("lab"))
     try:
         lab.start("up").succeed(timeout=900)
         yield lab
