@@ -16,6 +16,21 @@ static int pin_to(unsigned core)
 	return sched_setaffinity(0, sizeof(set), &set) ? -errno : 0;
 }
 
+bool cores_keep_clear(const struct til_settings *settings, cpu_set_t *before)
+{
+	uint16_t cores[TIL_MAX_CPUS];
+	int count = til_host_cores(settings, -1, cores);
+
+	if (count <= 0 || sched_getaffinity(0, sizeof(*before), before))
+		return false;
+
+	cpu_set_t housekeeping = *before;
+
+	while (count--)
+		CPU_CLR(cores[count], &housekeeping);
+	return CPU_COUNT(&housekeeping) && sched_setaffinity(0, sizeof(housekeeping), &housekeeping) == 0;
+}
+
 /* The name of an abstract socket is a claim that ends with its process. @return The socket, or -1. */
 static int claim(unsigned core)
 {

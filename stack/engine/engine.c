@@ -63,6 +63,19 @@ static int create_lcores(struct til_engine *engine, unsigned busy_threads)
 	return 0;
 }
 
+static int start_threads_and_ports(struct til_engine *engine)
+{
+	cpu_set_t callers;
+	bool narrowed = cores_keep_clear(engine->settings, &callers);
+	int status;
+
+	if (!(status = ports_open(engine)) && !(status = report_open(engine)))
+		status = control_start(engine);
+	if (narrowed)
+		sched_setaffinity(0, sizeof(callers), &callers);
+	return status;
+}
+
 static int build(struct til_engine *engine, const struct til_engine_options *options)
 {
 	char address[TIL_ADDRESS_TEXT_MAX];
@@ -76,12 +89,11 @@ static int build(struct til_engine *engine, const struct til_engine_options *opt
 	pthread_mutex_init(&engine->neighbours.lock, NULL);
 	if ((status = til_settings_copy(options->settings, &engine->settings)) ||
 	    (status = site_open(&engine->site, engine->settings)) ||
-	    (status = create_lcores(engine, options->busy_threads_on_host)) || (status = ports_open(engine)) ||
-	    (status = report_open(engine)))
+	    (status = create_lcores(engine, options->busy_threads_on_host)))
 		return status;
 	snprintf(engine->card, sizeof(engine->card), "%s host=%016" PRIx64,
 	         til_address_format(&engine->site.address, address), engine->site.host);
-	return control_start(engine);
+	return start_threads_and_ports(engine);
 }
 
 static void take_apart(struct til_engine *engine)

@@ -9,6 +9,7 @@
 #include "engine/wire.h"
 #include "inspect/inspector.h"
 
+#include <sched.h>
 #include <sys/queue.h>
 
 enum idle_policy {
@@ -149,6 +150,10 @@ int hand_off_open(struct til_lcore *lcore);
 void hand_off(struct til_lcore *lcore, unsigned link, const struct til_frame *frames, struct rte_mbuf *const *mbufs,
               uint64_t strays);
 unsigned hand_off_receive(struct til_lcore *lcore);
+
+/* cores.c */
+/* Keep the calling thread, and so those that it starts, off the lcores' cores. @return Whether to restore @p before. */
+bool cores_keep_clear(const struct til_settings *settings, cpu_set_t *before);
 
 /* idle.c */
 enum idle_policy idle_choose_policy(const struct til_settings *settings, unsigned busy_threads);

@@ -135,6 +135,22 @@ Test(idle, the_policy_follows_the_cores_that_the_job_really_has)
 	til_settings_free(settings);
 }
 
+Test(idle, helper_threads_keep_off_the_lcores_cores)
+{
+	cpu_set_t callers, helpers;
+	char core[16];
+	int cpu = sched_getcpu();
+
+	snprintf(core, sizeof(core), "%d", cpu);
+	a = open_engine(1, SETTINGS("cores", core));
+	sched_getaffinity(0, sizeof(callers), &callers);
+	cr_expect(CPU_ISSET(cpu, &callers), "the caller's own affinity is restored");
+	if (CPU_COUNT(&callers) < 2)
+		cr_skip_test("this machine has only one core");
+	pthread_getaffinity_np(a->control.thread, sizeof(helpers), &helpers);
+	cr_expect_not(CPU_ISSET(cpu, &helpers));
+}
+
 Test(idle, a_core_that_does_not_exist_is_refused_by_name)
 {
 	a = open_engine(1, SETTINGS("cores", "1023"));
