@@ -230,9 +230,9 @@ private:
 		KVPairs<Val> pairs;
 
 		til_ps_incoming_retain(letter.call);
-		pairs.keys = View<Key>(call, til_lite::kKeys);
-		pairs.vals = View<Val>(call, til_lite::kValues);
-		pairs.lens = View<int>(call, til_lite::kLengths);
+		View<Key>(call, til_lite::kKeys).swap(pairs.keys);
+		View<Val>(call, til_lite::kValues).swap(pairs.vals);
+		View<int>(call, til_lite::kLengths).swap(pairs.lens);
 		if (til_has_buffers_ && envelope.kind & til_lite::kPush && !pairs.keys.empty())
 			MoveToBuffer(envelope.sender, pairs);
 		pairs.vals.src_device_type_ = static_cast<DeviceType>(envelope.source_type);

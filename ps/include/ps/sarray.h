@@ -137,6 +137,18 @@ public:
 		size_ = capacity_ = 0;
 	}
 
+	/** Not in ps-lite. */
+	void swap(SArray &other) noexcept
+	{
+		std::swap(size_, other.size_);
+		std::swap(capacity_, other.capacity_);
+		ptr_.swap(other.ptr_);
+		std::swap(src_device_type_, other.src_device_type_);
+		std::swap(src_device_id_, other.src_device_id_);
+		std::swap(dst_device_type_, other.dst_device_type_);
+		std::swap(dst_device_id_, other.dst_device_id_);
+	}
+
 	SArray segment(size_t begin, size_t end) const
 	{
 		CHECK(begin <= end && end <= size_) << "no segment [" << begin << ", " << end << ") in " << size_;

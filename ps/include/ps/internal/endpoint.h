@@ -97,7 +97,7 @@ public:
 		Lock lock(mutex);
 
 		open_.erase(request.timestamp);
-		request.finished = true;
+		request.finished.store(true, std::memory_order_release);
 		lock.unlock();
 		if (request.by_mail) {
 			finished_.notify_all();

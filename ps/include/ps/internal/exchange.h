@@ -134,7 +134,7 @@ public:
 
 	static int Start(til_ps *ps, const std::shared_ptr<Exchange> &self)
 	{
-		self->unanswered = self->legs_.size();
+		self->unanswered.store(self->legs_.size(), std::memory_order_relaxed);
 
 		int timestamp = self->endpoint_->Begin(self);
 
@@ -230,7 +230,7 @@ private:
 			leg.reply = leg.offered;
 			exchange.failed_ = true;
 		}
-		if (--exchange.unanswered == 0) {
+		if (exchange.legs_.size() == 1 || --exchange.unanswered == 0) {
 			std::shared_ptr<Exchange> self = std::move(exchange.self_);
 
 			if (!self->failed_ && !self->endpoint_->closed)
@@ -252,7 +252,9 @@ private:
 		if (callback_)
 			callback_();
 		callback_ = nullptr;
-		sent = ps::KVPairs<Val>();
+		sent.keys.clear();
+		sent.vals.clear();
+		sent.lens.clear();
 		values.storage.clear();
 		custom_slices_.clear();
 		endpoint_->Finish(*this, in_loop);

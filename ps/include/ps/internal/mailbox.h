@@ -3,6 +3,7 @@
 #define PS_INTERNAL_MAILBOX_H_
 
 #include <deque>
+#include <list>
 #include <map>
 #include <ps/internal/letter.h>
 #include <tuple>
@@ -39,53 +40,61 @@ public:
 			return false;
 		attached_ = true;
 		overdue_ = closing_;
-		on_command_ = std::make_shared<Handler>(std::move(default_on_command));
-		Rouse();
+		Replace(on_command_, std::move(default_on_command));
 		return true;
 	}
 	/** Nothing of the object's runs after this. */
 	void Detach()
 	{
-		std::shared_ptr<Handler> on_data, on_command;
+		std::list<Handler> handlers;
 		std::deque<Task> tasks;
 		Lock lock(mutex_);
 
 		attached_ = command_handler_set_ = false;
-		on_data.swap(on_data_);
-		on_command.swap(on_command_);
+		on_data_ = on_command_ = nullptr;
 		tasks.swap(tasks_);
 		idle_.wait(lock, [this] { return !Busy(); });
+		// Unless one of them is the caller.
+		if (runner_ == std::thread::id())
+			handlers.swap(handlers_);
 	}
 	void SetDataHandler(Handler handler)
 	{
-		std::shared_ptr<Handler> other = std::make_shared<Handler>(std::move(handler));
 		Lock lock(mutex_);
-
-		on_data_.swap(other);
-		Rouse();
+		Replace(on_data_, std::move(handler));
 	}
 	void SetCommandHandler(Handler handler)
 	{
-		std::shared_ptr<Handler> other = std::make_shared<Handler>(std::move(handler));
 		Lock lock(mutex_);
 
-		on_command_.swap(other);
 		command_handler_set_ = true;
-		Rouse();
+		Replace(on_command_, std::move(handler));
 	}
 
-	/** Queue a request, and leave it there until Rouse() or ServeHere(). */
-	void Put(Letter letter)
+	/** Queue a request for the mailbox's own thread. */
+	void Deliver(Letter &&letter)
 	{
 		Lock lock(mutex_);
 
-		letter.arrival = arrivals_++;
-		if (letter.envelope.kind == kCommand) {
-			commands_.push_back(std::move(letter));
-		} else {
-			data_.push_back(std::move(letter));
-			std::push_heap(data_.begin(), data_.end(), ServedLater);
+		Put(std::move(letter));
+		Rouse();
+	}
+	/**
+	 * Queue a request and serve on this thread, until more calls have come that might outrank those here.
+	 * @return Whether they have: then the caller must come back, or call ServeElsewhere().
+	 */
+	bool DeliverAndServe(Letter &&letter, til_ps *ps)
+	{
+		Lock lock(mutex_);
+
+		Put(std::move(letter));
+		while (!til_ps_calls_waiting(ps, kService)) {
+			if (!RunOne(lock) || !HasWork()) {
+				Rouse();
+				return false;
+			}
 		}
+		return true;
 	}
 	void Post(Task task)
 	{
@@ -100,20 +109,6 @@ public:
 	{
 		Lock lock(mutex_);
 		Rouse();
-	}
-	/** Serve on this thread, until more calls have come that might outrank those here. @return Whether they have.
-	 */
-	bool ServeHere(til_ps *ps)
-	{
-		while (!til_ps_calls_waiting(ps, kService)) {
-			Lock lock(mutex_);
-
-			if (!RunOne(lock) || !HasWork()) {
-				Rouse();
-				return false;
-			}
-		}
-		return true;
 	}
 
 	/** Claim the call that a reply answers, and learn its kind. Null if it came as mail or has been answered. */
@@ -175,6 +170,25 @@ private:
 		if (a.envelope.priority != b.envelope.priority)
 			return a.envelope.priority < b.envelope.priority;
 		return a.arrival > b.arrival;
+	}
+
+	void Put(Letter &&letter)
+	{
+		letter.arrival = arrivals_++;
+		if (letter.envelope.kind == kCommand) {
+			commands_.push_back(std::move(letter));
+		} else {
+			data_.push_back(std::move(letter));
+			if (data_.size() > 1)
+				std::push_heap(data_.begin(), data_.end(), ServedLater);
+		}
+	}
+	/** The old handler may be running, so it lasts until the object goes. */
+	void Replace(Handler *&slot, Handler handler)
+	{
+		handlers_.push_back(std::move(handler));
+		slot = &handlers_.back();
+		Rouse();
 	}
 
 	bool Busy() const
@@ -242,15 +256,14 @@ private:
 	}
 	void RunHandler(Lock &lock, Source source)
 	{
-		std::shared_ptr<Handler> handler = source == kData ? on_data_ : on_command_;
+		const Handler &handler = *(source == kData ? on_data_ : on_command_);
 		Letter letter = TakeLetter(source);
 		const Envelope &envelope = letter.envelope;
 
 		current_name_ = CallName(envelope.sender, envelope.customer, envelope.timestamp);
 		current_ = {letter.call, envelope.kind};
 		lock.unlock();
-		(*handler)(letter);
-		handler.reset();
+		handler(letter);
 		lock.lock();
 		if (current_.call)
 			held_.emplace(current_name_, current_);
@@ -326,7 +339,9 @@ private:
 	std::deque<Letter> commands_;
 	std::vector<Letter> data_; /**< A heap. */
 	uint64_t arrivals_ = 0;
-	std::shared_ptr<Handler> on_data_, on_command_;
+	std::list<Handler> handlers_;
+	Handler *on_data_ = nullptr;
+	Handler *on_command_ = nullptr;
 	std::thread::id runner_;
 	CallName current_name_;
 	OpenCall current_ = {};

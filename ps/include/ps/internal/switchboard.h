@@ -73,8 +73,8 @@ public:
 
 		mailboxes_.clear();
 		answer_handlers_.clear();
-		unserved_.reset();
-		closing_ = false;
+		latest_.reset();
+		closing_ = latest_is_unserved_ = false;
 	}
 
 private:
@@ -107,10 +107,7 @@ private:
 		Address address = self->Addressee(letter.envelope);
 
 		if (letter.envelope.kind == kCommand) {
-			std::shared_ptr<Mailbox> mailbox = self->MailboxAt(address);
-
-			mailbox->Put(std::move(letter));
-			mailbox->ServeElsewhere();
+			self->MailboxAt(address)->Deliver(std::move(letter));
 		} else if (letter.envelope.kind == kAnswer) {
 			Lock lock(self->mutex_);
 
@@ -129,41 +126,48 @@ private:
 			std::memcpy(&letter.envelope, head.data, sizeof(Envelope));
 		if (letter.envelope.kind < kPush || letter.envelope.kind > kCommand) {
 			til_ps_refuse(call, "this service takes only the requests of ps/ps.h");
-			self->Serve(nullptr);
+			self->LeaveLatest();
 			return;
 		}
 		letter.call = call;
 		if (letter.envelope.kind == kCommand)
 			letter.body = BodyOf(call->message);
-
-		std::shared_ptr<Mailbox> mailbox = self->MailboxAt(self->Addressee(letter.envelope));
-
-		mailbox->Put(std::move(letter));
-		self->Serve(std::move(mailbox));
+		self->Serve(std::move(letter));
 	}
 
 	/** A process's only KVServer may block the library's handler thread; several must not block each other. */
-	void Serve(std::shared_ptr<Mailbox> mailbox)
+	void Serve(Letter &&letter)
 	{
-		if (unserved_ && unserved_ != mailbox)
-			unserved_->ServeElsewhere();
-		unserved_.reset();
-		if (!mailbox)
-			return;
-		if (servers_ != 1)
-			mailbox->ServeElsewhere();
-		else if (mailbox->ServeHere(ps_))
-			unserved_ = std::move(mailbox);
+		Address address = Addressee(letter.envelope);
+
+		if (!latest_ || address < latest_address_ || latest_address_ < address) {
+			LeaveLatest();
+			latest_ = MailboxAt(address);
+			latest_address_ = address;
+		}
+		if (servers_ == 1)
+			latest_is_unserved_ = latest_->DeliverAndServe(std::move(letter), ps_);
+		else
+			latest_->Deliver(std::move(letter));
+	}
+	void LeaveLatest()
+	{
+		if (latest_is_unserved_)
+			latest_->ServeElsewhere();
+		latest_is_unserved_ = false;
 	}
 
 	std::mutex mutex_;
 	std::map<Address, std::shared_ptr<Mailbox>> mailboxes_;
 	std::map<Address, AnswerHandler> answer_handlers_;
-	std::shared_ptr<Mailbox> unserved_; /**< Left with work because the handler thread had more calls to bring. */
 	std::atomic<int> servers_{0};
 	til_ps *ps_ = nullptr;
 	bool joint_ = false;
 	bool closing_ = false;
+	// The handler thread's own: where its latest call went.
+	std::shared_ptr<Mailbox> latest_;
+	Address latest_address_ = {};
+	bool latest_is_unserved_ = false;
 };
 
 } // namespace til_lite
