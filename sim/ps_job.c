@@ -40,17 +40,14 @@ static uint64_t poll_shard(void *context, uint64_t now_ns)
 static uint64_t poll_worker(void *context, uint64_t now_ns)
 {
 	struct sim_worker *host = context;
-	struct til_ps_request *request;
 	unsigned work;
 
 	if (!host->worker)
 		return TIL_NEVER;
 	work = host->transport->ops->poll(host->transport);
 	work += ps_worker_work(host->worker, now_ns);
-	while ((request = ps_worker_next_callback(host->worker))) {
-		ps_request_run_callback(request);
-		ps_request_retire(request);
-	}
+	while (ps_worker_gather_callbacks(host->worker))
+		ps_worker_run_callbacks(host->worker);
 	return next_poll(work, now_ns, ps_worker_next_deadline(host->worker));
 }
 

@@ -117,26 +117,39 @@ local function summary(buffer, op, flags)
     return table.concat(words, " ")
 end
 
-local function dissect(buffer, pinfo, root)
-    local bth = opcode()
-    if not bth or not starts_send[bth.value] or buffer:len() < HEAD_BYTES or buffer(0, 1):uint() ~= MAGIC then
-        return false
-    end
+local function starts_message(buffer, at)
+    return buffer:len() - at >= HEAD_BYTES and buffer(at, 1):uint() == MAGIC and operations[buffer(at + 1, 1):uint()]
+end
+
+-- Returns the message's summary and its size.
+local function add_message(root, buffer)
     local op, flags = buffer(1, 1):uint(), buffer(2, 1):uint()
-    if not operations[op] then
-        return false
-    end
     local text = summary(buffer, op, flags)
     local tree = root:add(tillite, buffer(), "tillite: " .. text)
     add_head(tree, buffer, op)
     local at = add_extensions(tree, buffer, op, flags)
     local length = math.min(buffer:len() - at, buffer(16, 8):le_uint64():tonumber())
-    if length > 0 and not has(flags, STREAMED) then
-        local in_words = op == WAITING or buffer(3, 1):uint() ~= 0
-        tree:add(in_words and fields.sentence or fields.body, buffer(at, length))
+    if length <= 0 or has(flags, STREAMED) or (op == REPLY and has(flags, WINDOW)) then
+        return text, at
+    end
+    local in_words = op == WAITING or buffer(3, 1):uint() ~= 0
+    tree:add(in_words and fields.sentence or fields.body, buffer(at, length))
+    return text, at + length
+end
+
+local function dissect(buffer, pinfo, root)
+    local bth = opcode()
+    if not bth or not starts_send[bth.value] or not starts_message(buffer, 0) then
+        return false
+    end
+    local texts, at = {}, 0
+    while starts_message(buffer, at) do
+        local text, size = add_message(root, buffer(at):tvb())
+        texts[#texts + 1] = text
+        at = at + size
     end
     pinfo.cols.protocol = "tillite"
-    pinfo.cols.info = text
+    pinfo.cols.info = table.concat(texts, "; ")
     pinfo.cols.info:fence()
     return true
 end

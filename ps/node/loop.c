@@ -27,7 +27,7 @@
 enum {
 	SPINS_BEFORE_YIELDING = 200,
 	YIELDS_BEFORE_SLEEPING = 100,
-	DEEP_PIPELINE = 8,
+
 	LARGEST_BATCH = 16
 };
 
@@ -117,6 +117,13 @@ static inline unsigned transmit(struct ps_loop *loop)
 	return loop->lcore ? til_lcore_transmit(loop->lcore) : 0;
 }
 
+static inline void flush(struct ps_loop *loop)
+{
+	if (loop->worker)
+		ps_worker_flush(loop->worker);
+	transmit(loop);
+}
+
 static inline unsigned pass(struct ps_loop *loop)
 {
 	unsigned work = loop->lcore ? til_lcore_receive(loop->lcore) : 0, ended = 0;
@@ -138,23 +145,21 @@ static inline unsigned pass(struct ps_loop *loop)
 /* A callback that waits runs the later ones itself. */
 static inline unsigned run_callbacks(struct ps_loop *loop)
 {
-	static _Thread_local char this_thread;
-	struct til_ps_request *request;
+	static _Thread_local char this_thread __attribute__((tls_model("initial-exec")));
 	const void *outer = loop->calling_back;
-	unsigned count = 0;
 
-	if (!loop->worker || (outer && outer != &this_thread))
+	if (!loop->worker || (outer && outer != &this_thread) || !ps_worker_gather_callbacks(loop->worker))
 		return 0;
-	for (; (request = ps_worker_next_callback(loop->worker)); count++) {
+	for (bool more = true; more;) {
 		loop->calling_back = &this_thread;
 		ps_loop_unlock(loop);
-		ps_request_run_callback(request);
+		ps_worker_run_callbacks(loop->worker);
 		ps_loop_lock(loop);
 		loop->calling_back = outer;
-		ps_request_retire(request);
+		more = ps_worker_gather_callbacks(loop->worker);
 		ps_loop_notify_waiters(loop);
 	}
-	return count;
+	return 1;
 }
 
 static uint64_t next_deadline(const struct ps_loop *loop)
@@ -191,7 +196,7 @@ static void hurry(struct ps_loop *loop)
 
 void ps_loop_leave_to_thread(struct ps_loop *loop)
 {
-	transmit(loop);
+	flush(loop);
 	ps_loop_notify(loop);
 	if (!is_driven(loop))
 		hurry(loop);
@@ -199,7 +204,7 @@ void ps_loop_leave_to_thread(struct ps_loop *loop)
 
 void ps_loop_flush(struct ps_loop *loop)
 {
-	transmit(loop);
+	flush(loop);
 	if (is_driven(loop))
 		wake_sleepers(loop);
 }
@@ -207,14 +212,14 @@ void ps_loop_flush(struct ps_loop *loop)
 void ps_loop_hand_off(struct ps_loop *loop)
 {
 	bool streaming = loop->worker && ps_worker_is_streaming(loop->worker);
-	bool pipelined = loop->worker && ps_worker_running(loop->worker) >= DEEP_PIPELINE;
+	bool pipelined = loop->worker && ps_worker_running(loop->worker) >= PS_DEEP_PIPELINE;
 
 	/* A caller with many small requests in flight is about to start more or to wait, so they leave in bursts. */
 	if (!streaming && pipelined && loop->standing_by && !is_driven(loop) && ++loop->unflushed < LARGEST_BATCH)
 		return;
 	if (loop->shard)
 		ps_shard_work(loop->shard, loop->now_ns);
-	transmit(loop);
+	flush(loop);
 	if (is_driven(loop) || !loop->standing_by)
 		wake_sleepers(loop);
 	else if (streaming)

@@ -74,7 +74,7 @@ void ps_node_dismantle(struct til_ps *ps);
 
 struct ps_member_events ps_node_events(struct til_ps *ps);
 
-/* requests.c: a request is begun, prepared by the caller, and then launched with the outcome of that. */
+/* requests.c: a request is begun, which takes the lock; prepared; and launched with the outcome, which drops it. */
 
 int ps_node_begin(struct til_ps *ps, struct til_ps_request **request);
 int ps_node_launch(struct til_ps_request *request, int prepared, const struct til_ps_how *how,

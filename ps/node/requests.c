@@ -10,8 +10,10 @@ int ps_node_begin(struct til_ps *ps, struct til_ps_request **request)
 		return status;
 	ps_loop_lock(ps->loops);
 	*request = ps_request_create(ps->loops->worker);
+	if (*request)
+		return 0;
 	ps_loop_unlock(ps->loops);
-	return *request ? 0 : -ENOMEM;
+	return -ENOMEM;
 }
 
 static struct til_ps *node_of(const struct til_ps_request *request)
@@ -30,7 +32,6 @@ int ps_node_launch(struct til_ps_request *request, int prepared, const struct ti
 		how = *given;
 	else if (!status && given && (given->size || given->priority || given->timeout_ns || given->done))
 		status = til_options_copy(&how, sizeof(how), given, "til_ps_how");
-	ps_loop_lock(loop);
 	if (status)
 		ps_request_discard(request);
 	else
@@ -55,7 +56,6 @@ int ps_node_run(struct til_ps_request *request, int prepared)
 	struct ps_wait wait = {has_ended, request, .wait_ns = TIL_NEVER, .interruptible = &ps->options};
 	int status = prepared;
 
-	ps_loop_lock(ps->loops);
 	if (status)
 		ps_request_discard(request);
 	else

@@ -28,6 +28,34 @@ static int begin(const struct til_ps_table *table, struct til_ps_request **reque
 	return ps_node_begin(table ? ps_table_host(table) : NULL, request);
 }
 
+/* These two let the loop run while they read the caller's values. */
+static int prepare_dense(struct til_ps_request *request, struct til_ps_table *table, enum til_ps_operation operation,
+                         const void *values, void *result)
+{
+	struct ps_loop *loop;
+	int status;
+
+	if (!ps_table_checks_values(table))
+		return ps_prepare_dense(request, table, operation, values, result);
+	loop = ((struct til_ps *)ps_table_host(table))->loops;
+	ps_loop_unlock(loop);
+	status = ps_prepare_dense(request, table, operation, values, result);
+	ps_loop_lock(loop);
+	return status;
+}
+
+static int prepare_rows(struct til_ps_request *request, struct til_ps_table *table, enum til_ps_operation operation,
+                        const uint64_t *ids, size_t count, const void *rows, void *result)
+{
+	struct ps_loop *loop = ((struct til_ps *)ps_table_host(table))->loops;
+	int status;
+
+	ps_loop_unlock(loop);
+	status = ps_prepare_rows(request, table, operation, ids, count, rows, result);
+	ps_loop_lock(loop);
+	return status;
+}
+
 int til_ps_set_learning_rate(struct til_ps_table *table, double learning_rate)
 {
 	struct til_ps_request *request;
@@ -41,7 +69,7 @@ static int run_dense(struct til_ps_table *table, enum til_ps_operation operation
 	struct til_ps_request *request;
 	int status = begin(table, &request);
 
-	return status ? status : ps_node_run(request, ps_prepare_dense(request, table, operation, values, result));
+	return status ? status : ps_node_run(request, prepare_dense(request, table, operation, values, result));
 }
 
 int til_ps_push(struct til_ps_table *table, const void *values)
@@ -71,7 +99,7 @@ static int run_rows(struct til_ps_table *table, enum til_ps_operation operation,
 	int status = begin(table, &request);
 
 	return status ? status
-	              : ps_node_run(request, ps_prepare_rows(request, table, operation, ids, count, rows, result));
+	              : ps_node_run(request, prepare_rows(request, table, operation, ids, count, rows, result));
 }
 
 int til_ps_push_rows(struct til_ps_table *table, const uint64_t *ids, size_t count, const void *rows)
@@ -92,7 +120,7 @@ int til_ps_start(struct til_ps_table *table, enum til_ps_operation operation, co
 
 	if (status)
 		return status;
-	return ps_node_launch(request, ps_prepare_dense(request, table, operation, values, result), how, handle);
+	return ps_node_launch(request, prepare_dense(request, table, operation, values, result), how, handle);
 }
 
 int til_ps_start_rows(struct til_ps_table *table, enum til_ps_operation operation, const uint64_t *ids, size_t count,
@@ -103,6 +131,5 @@ int til_ps_start_rows(struct til_ps_table *table, enum til_ps_operation operatio
 
 	if (status)
 		return status;
-	return ps_node_launch(request, ps_prepare_rows(request, table, operation, ids, count, rows, result), how,
-	                      handle);
+	return ps_node_launch(request, prepare_rows(request, table, operation, ids, count, rows, result), how, handle);
 }

@@ -5,7 +5,7 @@
  * collective, parts. A request's body follows in the same SEND or, with PS_FLAG_STREAMED, in RDMA WRITEs to the
  * connection's sink, whose addresses count from the start of the body. Requests on a connection never interleave.
  * An answer is one PS_OP_REPLY, after WRITEs into the request's window if it named one. A reply's body that
- * outgrows its SEND goes on in PS_OP_MORE messages.
+ * outgrows its SEND goes on in PS_OP_MORE messages. A SEND of one packet may bundle several messages, end to end.
  */
 #ifndef PS_MESSAGE_H
 #define PS_MESSAGE_H

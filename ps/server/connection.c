@@ -168,20 +168,39 @@ static inline size_t begin_request(struct ps_connection *connection, const uint8
 	return head_bytes;
 }
 
+/* Returns how many of @bytes the message took. */
+static inline size_t take_message(struct ps_connection *connection, const uint8_t *data, size_t bytes)
+{
+	size_t head_bytes = begin_request(connection, data, bytes), body_bytes;
+	const struct ps_head *head;
+
+	if (!head_bytes)
+		return bytes;
+	head = &connection->arriving->head;
+	body_bytes = head->flags & PS_FLAG_STREAMED ? 0 : ps_min(bytes - head_bytes, head->bytes);
+	/* The answers to a bundle go back as one. */
+	if (head_bytes + body_bytes < bytes && !connection->outbox.corked)
+		ps_outbox_cork(&connection->outbox);
+	take_body(connection, data + head_bytes, body_bytes);
+	return head_bytes + body_bytes;
+}
+
 static void on_send(void *context, const struct til_payload *payload)
 {
 	struct ps_connection *connection = context;
-	size_t head_bytes = 0;
+	const uint8_t *data = payload->data, *end = data + payload->length;
 
 	if (payload->flags & TIL_PAYLOAD_FIRST) {
-		head_bytes = begin_request(connection, payload->data, payload->length);
-		if (!head_bytes)
-			return;
-	} else if (!connection->arriving) {
+		do
+			data += take_message(connection, data, (size_t)(end - data));
+		while (data != end && !connection->closed);
+		if (!connection->closed && ps_outbox_uncork(&connection->outbox))
+			ps_connection_schedule(connection);
+	} else if (connection->arriving) {
+		take_body(connection, data, payload->length);
+	} else {
 		refuse_stream(connection, "a body that is longer than its head says");
-		return;
 	}
-	take_body(connection, (const uint8_t *)payload->data + head_bytes, payload->length - head_bytes);
 	if (payload->flags & TIL_PAYLOAD_LAST && connection->arriving &&
 	    !(connection->arriving->head.flags & PS_FLAG_STREAMED))
 		refuse_stream(connection, "a body that is shorter than its head says");

@@ -213,7 +213,8 @@ static int send_reply(struct ps_exchange *exchange)
 		}
 	}
 	bytes = (uint32_t)ps_min(next.bytes, PS_SEND_MAX - head_bytes);
-	lent = ps_outbox_send(&exchange->connection->outbox, &message, head_bytes, next.data, bytes, exchange);
+	lent = ps_outbox_send(&exchange->connection->outbox, &message, head_bytes, next.data, bytes,
+	                      exchange->sent + bytes == exchange->reply_bytes, exchange);
 	if (lent < 0)
 		return lent;
 	count_sent(exchange, bytes, lent);
@@ -255,6 +256,8 @@ unsigned ps_connection_pump(struct ps_connection *connection)
 	unsigned count = 0;
 	bool gathered = false;
 
+	if (TAILQ_FIRST(&connection->outgoing) != TAILQ_LAST(&connection->outgoing, ps_exchange_list))
+		ps_outbox_cork(&connection->outbox);
 	while ((exchange = TAILQ_FIRST(&connection->outgoing)) && ps_outbox_has_credit(&connection->outbox)) {
 		bool gathers = needs_gathering(exchange);
 
@@ -266,6 +269,8 @@ unsigned ps_connection_pump(struct ps_connection *connection)
 		gathered |= gathers;
 		count++;
 	}
+	if (ps_outbox_uncork(&connection->outbox))
+		ps_connection_schedule(connection);
 	return count;
 }
 
@@ -369,6 +374,6 @@ void ps_exchange_tell_slow(struct ps_shard *shard, struct ps_exchange_list *list
 		    !ps_outbox_has_credit(outbox))
 			continue;
 		exchange->since_ns = shard->now_ns;
-		ps_outbox_send(outbox, &head, sizeof(head), sentence, bytes, NULL);
+		ps_outbox_send(outbox, &head, sizeof(head), sentence, bytes, true, NULL);
 	}
 }

@@ -11,6 +11,7 @@
 /* A SEND of at most this many bytes, head and body together, is copied during the call. */
 #define PS_INLINE_MAX 256u
 #define PS_HEAD_MAX 128u
+#define PS_BUNDLE_MAX 2048u
 /* The largest SEND, head and body together, and the largest WRITE. */
 #define PS_SEND_MAX 8192u
 #define PS_WRITE_MAX 65536u
@@ -56,6 +57,9 @@ struct ps_channel_ops {
 
 struct ps_channel {
 	const struct ps_channel_ops *ops;
+	/* Once connected: a head this long, with no body, is copied too and is one packet. 0 if only inline ones are.
+	 */
+	uint32_t bundle_max;
 };
 
 struct ps_connect {

@@ -27,7 +27,8 @@ int ps_outbox_init(struct ps_outbox *outbox, struct ps_channel *channel, uint32_
 	uint32_t capacity = PS_MIN_CREDITS;
 
 	credits = clamp_credits(credits);
-	while (capacity < credits)
+	/* A bundle is paid for when it is sent, which may overdraw the credits by one. */
+	while (capacity < credits + 1)
 		capacity *= 2;
 	*outbox = (struct ps_outbox){
 	        .channel = channel,
@@ -44,7 +45,22 @@ int ps_outbox_init(struct ps_outbox *outbox, struct ps_channel *channel, uint32_
 void ps_outbox_free(struct ps_outbox *outbox)
 {
 	free(outbox->entries);
+	free(outbox->bundle);
 	*outbox = (struct ps_outbox){0};
+}
+
+void ps_outbox_prepare_bundle(struct ps_outbox *outbox)
+{
+	if (outbox->channel->bundle_max >= PS_INLINE_MAX)
+		outbox->bundle = malloc(outbox->channel->bundle_max);
+}
+
+int ps_outbox_send_bundle(struct ps_outbox *outbox)
+{
+	if (ps_outbox_post(outbox, outbox->bundle, outbox->bundled, NULL, 0, NULL))
+		return -EAGAIN;
+	outbox->bundled = 0;
+	return 0;
 }
 
 void ps_outbox_settle(struct ps_outbox *outbox, const void *cookie, void (*release)(void *owner))

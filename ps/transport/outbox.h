@@ -3,12 +3,15 @@
  *
  * Sinks consume a message before the stack acknowledges it, so the acknowledgement itself returns the credits.
  * Small messages ask for none until a quarter of the credits has gone that way.
+ *
+ * While it is corked, small messages are bundled, as a packet costs more than a message does.
  */
 #ifndef PS_OUTBOX_H
 #define PS_OUTBOX_H
 
 #include "transport/channel.h"
 #include <errno.h>
+#include <string.h>
 
 /* A credit stands for a slot of the receiver's ring. */
 #define PS_CREDIT_BYTES 4096u
@@ -32,6 +35,9 @@ struct ps_outbox {
 	uint32_t spent;
 	uint32_t spent_silently; /* Since the newest entry. */
 	uint32_t write_max;
+	bool corked;
+	uint32_t bundled;
+	uint8_t *bundle; /* Allocated when first needed. */
 };
 
 /* An even share of a receive ring of @ring_slots for each of @senders. */
@@ -44,6 +50,30 @@ int ps_outbox_init(struct ps_outbox *outbox, struct ps_channel *channel, uint32_
 void ps_outbox_free(struct ps_outbox *outbox);
 /* Return the credits up to @cookie, or all of them for NULL, and tell @release of each owner. */
 void ps_outbox_settle(struct ps_outbox *outbox, const void *cookie, void (*release)(void *owner));
+
+/* Send the bundle, which is not empty. Fails with -EAGAIN. */
+int ps_outbox_send_bundle(struct ps_outbox *outbox);
+/* Allocate the bundle, if the channel takes them. */
+void ps_outbox_prepare_bundle(struct ps_outbox *outbox);
+
+static inline void ps_outbox_cork(struct ps_outbox *outbox)
+{
+	if (!outbox->bundle)
+		ps_outbox_prepare_bundle(outbox);
+	outbox->corked = outbox->bundle;
+}
+
+static inline int ps_outbox_flush(struct ps_outbox *outbox)
+{
+	return outbox->bundled ? ps_outbox_send_bundle(outbox) : 0;
+}
+
+/* On -EAGAIN the caller must poll and uncork again. */
+static inline int ps_outbox_uncork(struct ps_outbox *outbox)
+{
+	outbox->corked = false;
+	return ps_outbox_flush(outbox);
+}
 
 static inline bool ps_outbox_has_credit(const struct ps_outbox *outbox)
 {
@@ -60,11 +90,10 @@ static inline void ps_outbox_record(struct ps_outbox *outbox, void *owner, uint3
 	outbox->spent_silently = 0;
 }
 
-/* The caller has credit. Returns 0 if the message was copied, 1 if @owner will be released later, or -EAGAIN. */
-static inline int ps_outbox_send(struct ps_outbox *outbox, const void *head, uint32_t head_bytes, const void *body,
+static inline int ps_outbox_post(struct ps_outbox *outbox, const void *head, uint32_t head_bytes, const void *body,
                                  uint32_t body_bytes, void *owner)
 {
-	bool lent = head_bytes + body_bytes > PS_INLINE_MAX;
+	bool lent = body_bytes && head_bytes + body_bytes > PS_INLINE_MAX;
 	bool silent = !lent && (outbox->spent_silently + 1) * 4 < outbox->credits;
 	void *cookie = silent ? NULL : &outbox->entries[outbox->next & outbox->mask];
 
@@ -79,13 +108,33 @@ static inline int ps_outbox_send(struct ps_outbox *outbox, const void *head, uin
 	return lent;
 }
 
+/*
+ * The caller has credit. @whole says that the head tells where the body ends, so that another message may follow it.
+ * Returns 0 if the message was copied, 1 if @owner will be released later, or -EAGAIN.
+ */
+static inline int ps_outbox_send(struct ps_outbox *outbox, const void *head, uint32_t head_bytes, const void *body,
+                                 uint32_t body_bytes, bool whole, void *owner)
+{
+	uint32_t bytes = head_bytes + body_bytes;
+
+	if (!outbox->corked || !whole || bytes > PS_INLINE_MAX)
+		return ps_outbox_flush(outbox) ? -EAGAIN
+		                               : ps_outbox_post(outbox, head, head_bytes, body, body_bytes, owner);
+	if (outbox->bundled + bytes > outbox->channel->bundle_max && ps_outbox_send_bundle(outbox))
+		return -EAGAIN;
+	memcpy(outbox->bundle + outbox->bundled, head, head_bytes);
+	if (body_bytes)
+		memcpy(outbox->bundle + outbox->bundled + head_bytes, body, body_bytes);
+	outbox->bundled += bytes;
+	return 0;
+}
+
 /* The same, for at most write_max bytes: 1 or -EAGAIN. */
 static inline int ps_outbox_write(struct ps_outbox *outbox, const void *data, uint32_t bytes, uint64_t address,
                                   uint32_t rkey, void *owner)
 {
-	void *cookie = &outbox->entries[outbox->next & outbox->mask];
-
-	if (outbox->channel->ops->write(outbox->channel, data, bytes, address, rkey, cookie))
+	if (ps_outbox_flush(outbox) || outbox->channel->ops->write(outbox->channel, data, bytes, address, rkey,
+	                                                           &outbox->entries[outbox->next & outbox->mask]))
 		return -EAGAIN;
 	ps_outbox_record(outbox, owner, bytes);
 	return 1;

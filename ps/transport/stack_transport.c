@@ -83,7 +83,7 @@ static int channel_send(struct ps_channel *base, const void *head, uint32_t head
 	        .flags = cookie ? TIL_SEND_SIGNALED : 0,
 	};
 
-	if (head_bytes + body_bytes <= PS_INLINE_MAX) {
+	if (!body_bytes || head_bytes + body_bytes <= PS_INLINE_MAX) {
 		wr.flags |= TIL_SEND_INLINE;
 		return post(channel, &wr);
 	}
@@ -171,6 +171,9 @@ static void on_connection_event(void *context, const struct til_cm_event *event)
 	char why[TIL_ERROR_MAX];
 
 	if (event->type == TIL_CM_ESTABLISHED) {
+		uint32_t mtu = til_qp_path_mtu(channel->qp);
+
+		channel->base.bundle_max = mtu < PS_BUNDLE_MAX ? mtu : PS_BUNDLE_MAX;
 		if (!channel->stopped && !channel->sink)
 			channel->events->connected(channel->context, event->private_data, event->private_length);
 	} else if (event->type == TIL_CM_REJECTED && event->private_length && text[0]) {
@@ -193,7 +196,7 @@ static int channel_create(struct stack_transport *transport, bool urgent, struct
 	        .context = channel,
 	        .send_depth = transport->send_depth,
 	        .max_sge = 2,
-	        .max_inline = PS_INLINE_MAX,
+	        .max_inline = PS_BUNDLE_MAX,
 	        .urgent = urgent,
 	};
 	int status;

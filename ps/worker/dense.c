@@ -15,11 +15,16 @@ int ps_check_operation(const struct til_ps_table *table, bool sparse, enum til_p
 	return 0;
 }
 
+bool ps_table_checks_values(const struct til_ps_table *table)
+{
+	return table->spec.options.flags & TIL_PS_CHECK_FINITE;
+}
+
 int ps_check_finite(const struct til_ps_table *table, const void *values, size_t count)
 {
 	size_t at;
 
-	if (!(table->spec.options.flags & TIL_PS_CHECK_FINITE))
+	if (!ps_table_checks_values(table))
 		return 0;
 	if (ps_worker_is_device_memory(table->worker, values, 1))
 		return til_fail(-EINVAL, "table \"%s\" has TIL_PS_CHECK_FINITE, which cannot read device memory",

@@ -69,10 +69,10 @@ static inline size_t begin_message(struct ps_route *route, const uint8_t *data, 
 		found_parts = memcpy(&parts, data + sizeof(head), sizeof(parts));
 	}
 	if ((head.status || head.op == PS_OP_WAITING) && head.op != PS_OP_MORE && leg->request)
-		take_sentence(leg, &head, data + head_bytes, bytes - head_bytes);
+		take_sentence(leg, &head, data + head_bytes, ps_min(bytes - head_bytes, head.bytes));
 	/* Every request is about to end with the job's failure, which must be this one's status too. */
 	if (head.op == PS_OP_WAITING || head.status == ECONNABORTED)
-		return head_bytes;
+		return head_bytes + ps_min(bytes - head_bytes, head.bytes);
 	if (head.op == PS_OP_REPLY ? !begin_reply(leg, &head, found_parts)
 	                           : head.op != PS_OP_MORE || !leg->replying || head.count != leg->received)
 		return 0;
@@ -80,30 +80,12 @@ static inline size_t begin_message(struct ps_route *route, const uint8_t *data, 
 	return head_bytes;
 }
 
-void ps_route_receive(void *context, const struct til_payload *payload)
+/* Returns how many of @bytes belong to the arriving reply. */
+static inline size_t take_body(struct ps_route *route, const uint8_t *data, size_t bytes, bool last_packet)
 {
-	struct ps_route *route = context;
-	const uint8_t *data = payload->data;
-	size_t bytes = payload->length;
-	struct ps_leg *leg;
+	struct ps_leg *leg = route->arriving;
 
-	if (payload->flags & TIL_PAYLOAD_FIRST) {
-		size_t head_bytes = begin_message(route, data, bytes);
-
-		if (!head_bytes) {
-			refuse_stream(route, "a malformed answer");
-			return;
-		}
-		data += head_bytes;
-		bytes -= head_bytes;
-	}
-	leg = route->arriving;
-	if (!leg)
-		return;
-	if (bytes > leg->reply_bytes - leg->received) {
-		refuse_stream(route, "an answer that is longer than its head says");
-		return;
-	}
+	bytes = ps_min(bytes, leg->reply_bytes - leg->received);
 	if (bytes && leg->request && !leg->status) {
 		if (leg->request->kind->deliver)
 			leg->request->kind->deliver(leg, data, bytes);
@@ -111,12 +93,36 @@ void ps_route_receive(void *context, const struct til_payload *payload)
 			memcpy((uint8_t *)leg->result + leg->received, data, bytes);
 	}
 	leg->received += bytes;
-	if (!(payload->flags & TIL_PAYLOAD_LAST))
-		return;
-	route->arriving = NULL;
 	leg->answered = leg->received == leg->reply_bytes;
+	if (leg->answered || last_packet)
+		route->arriving = NULL;
 	if (leg->answered) {
 		ps_leg_close_window(leg, !leg->status);
 		ps_leg_settle(leg);
 	}
+	return bytes;
+}
+
+void ps_route_receive(void *context, const struct til_payload *payload)
+{
+	struct ps_route *route = context;
+	const uint8_t *data = payload->data, *end = data + payload->length;
+	bool last_packet = payload->flags & TIL_PAYLOAD_LAST;
+
+	if (!(payload->flags & TIL_PAYLOAD_FIRST)) {
+		if (route->arriving && take_body(route, data, payload->length, last_packet) != payload->length)
+			refuse_stream(route, "an answer that is longer than its head says");
+		return;
+	}
+	do {
+		size_t head_bytes = begin_message(route, data, (size_t)(end - data));
+
+		if (!head_bytes) {
+			refuse_stream(route, "a malformed answer");
+			return;
+		}
+		data += head_bytes;
+		if (route->arriving)
+			data += take_body(route, data, (size_t)(end - data), last_packet);
+	} while (data != end);
 }

@@ -292,7 +292,7 @@ static void stamp_new_requests(struct ps_worker *worker, uint64_t now_ns)
 	}
 }
 
-void ps_request_retire(struct til_ps_request *request)
+static void retire(struct til_ps_request *request)
 {
 	struct ps_worker *worker = request->worker;
 
@@ -329,7 +329,7 @@ static void conclude(struct til_ps_request *request, uint64_t now_ns)
 		request->stage = PS_CALLING_BACK;
 		TAILQ_INSERT_TAIL(&worker->callbacks, request, link);
 	} else {
-		ps_request_retire(request);
+		retire(request);
 	}
 }
 
@@ -367,16 +367,28 @@ int ps_request_collect(struct til_ps_request *request)
 	return status;
 }
 
-struct til_ps_request *ps_worker_next_callback(struct ps_worker *worker)
+bool ps_worker_gather_callbacks(struct ps_worker *worker)
 {
-	struct til_ps_request *request = TAILQ_FIRST(&worker->callbacks);
+	struct til_ps_request *request;
 
-	if (request)
-		TAILQ_REMOVE(&worker->callbacks, request, link);
-	return request;
+	while ((request = TAILQ_FIRST(&worker->callbacks_run))) {
+		TAILQ_REMOVE(&worker->callbacks_run, request, link);
+		retire(request);
+	}
+	TAILQ_CONCAT(&worker->callbacks_taken, &worker->callbacks, link);
+	return !TAILQ_EMPTY(&worker->callbacks_taken);
 }
 
-void ps_request_run_callback(struct til_ps_request *request)
+/* It stops after a held request, whose waiter must not be kept by the callbacks behind it. */
+void ps_worker_run_callbacks(struct ps_worker *worker)
 {
-	request->done(request->context, status_with_sentence(request));
+	struct til_ps_request *request;
+
+	while ((request = TAILQ_FIRST(&worker->callbacks_taken))) {
+		TAILQ_REMOVE(&worker->callbacks_taken, request, link);
+		request->done(request->context, status_with_sentence(request));
+		TAILQ_INSERT_TAIL(&worker->callbacks_run, request, link);
+		if (request->held)
+			break;
+	}
 }

@@ -116,7 +116,8 @@ static int send_head(struct ps_leg *leg)
 		leg->head.flags |= PS_FLAG_STREAMED;
 		body.bytes = 0;
 	}
-	lent = ps_outbox_send(&leg->route->outbox, &leg->head, leg->head_bytes, body.data, (uint32_t)body.bytes, leg);
+	lent = ps_outbox_send(&leg->route->outbox, &leg->head, leg->head_bytes, body.data, (uint32_t)body.bytes, true,
+	                      leg);
 	if (lent >= 0) {
 		leg->head_sent = true;
 		leg->body_sent = body.bytes;
@@ -136,12 +137,12 @@ static int write_body(struct ps_leg *leg)
 	return lent;
 }
 
-unsigned ps_route_pump(struct ps_route *route)
+static inline unsigned send_legs(struct ps_route *route)
 {
 	struct ps_leg *leg;
 	unsigned count = 0;
 
-	while ((leg = TAILQ_FIRST(&route->outgoing)) && route->connected && ps_outbox_has_credit(&route->outbox)) {
+	while ((leg = TAILQ_FIRST(&route->outgoing)) && ps_outbox_has_credit(&route->outbox)) {
 		int lent = leg->head_sent ? write_body(leg) : send_head(leg);
 
 		if (lent < 0) {
@@ -158,14 +159,33 @@ unsigned ps_route_pump(struct ps_route *route)
 	return count;
 }
 
+unsigned ps_route_pump(struct ps_route *route)
+{
+	unsigned count;
+
+	if (!route->connected)
+		return 0;
+	if (route->legs >= PS_DEEP_PIPELINE)
+		ps_outbox_cork(&route->outbox);
+	count = send_legs(route);
+	if (ps_outbox_uncork(&route->outbox))
+		schedule(route);
+	return count;
+}
+
 void ps_route_launch(struct ps_leg *leg)
 {
 	struct ps_route *route = leg->route;
 
 	leg->queued = true;
 	TAILQ_INSERT_TAIL(&route->outgoing, leg, outgoing);
-	if (!route->connected)
+	if (!route->connected) {
 		report_closed(route);
-	else if (TAILQ_FIRST(&route->outgoing) == leg)
-		ps_route_pump(route);
+	} else if (TAILQ_FIRST(&route->outgoing) == leg) {
+		if (route->legs >= PS_DEEP_PIPELINE && !route->outbox.corked) {
+			ps_outbox_cork(&route->outbox);
+			schedule(route);
+		}
+		send_legs(route);
+	}
 }

@@ -169,6 +169,8 @@ struct ps_worker {
 	struct ps_request_list running; /* In the order of their submission. */
 	struct ps_request_list ending;
 	struct ps_request_list callbacks;
+	struct ps_request_list callbacks_taken; /* These two belong to the thread that runs callbacks. */
+	struct ps_request_list callbacks_run;
 	struct ps_request_list spare_requests;
 	LIST_HEAD(, til_ps_request) every_request;
 	LIST_HEAD(, ps_leg) spare_legs;

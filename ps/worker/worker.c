@@ -32,6 +32,8 @@ int ps_worker_create(const struct ps_worker_options *options, struct ps_worker *
 	TAILQ_INIT(&worker->running);
 	TAILQ_INIT(&worker->ending);
 	TAILQ_INIT(&worker->callbacks);
+	TAILQ_INIT(&worker->callbacks_taken);
+	TAILQ_INIT(&worker->callbacks_run);
 	TAILQ_INIT(&worker->spare_requests);
 	TAILQ_INIT(&worker->steps.held);
 	for (struct ps_route *route = routes; route < routes_end(worker); route++) {
@@ -122,12 +124,14 @@ static void end_everything(struct ps_worker *worker)
 	TAILQ_INIT(&worker->scheduled);
 }
 
-static unsigned pump_routes(struct ps_worker *worker)
+unsigned ps_worker_flush(struct ps_worker *worker)
 {
 	TAILQ_HEAD(, ps_route) due = TAILQ_HEAD_INITIALIZER(due);
 	struct ps_route *route;
 	unsigned work = 0;
 
+	if (TAILQ_EMPTY(&worker->scheduled) || worker->failed)
+		return 0;
 	TAILQ_CONCAT(&due, &worker->scheduled, link);
 	while ((route = TAILQ_FIRST(&due))) {
 		TAILQ_REMOVE(&due, route, link);
@@ -139,13 +143,12 @@ static unsigned pump_routes(struct ps_worker *worker)
 
 unsigned ps_worker_work(struct ps_worker *worker, uint64_t now_ns)
 {
-	unsigned work = 0;
+	unsigned ended;
 
 	if (worker->failed && !TAILQ_EMPTY(&worker->running))
 		end_everything(worker);
-	if (!TAILQ_EMPTY(&worker->scheduled))
-		work += pump_routes(worker);
-	return work + ps_requests_work(worker, now_ns);
+	ended = ps_requests_work(worker, now_ns);
+	return ended + ps_worker_flush(worker);
 }
 
 uint64_t ps_worker_next_deadline(const struct ps_worker *worker)

@@ -10,6 +10,9 @@
 #include "transport/channel.h"
 #include <tillite/ps_collective.h>
 
+/* From this many requests in flight, small ones are bundled and wait for ps_worker_flush(). */
+#define PS_DEEP_PIPELINE 8u
+
 struct ps_worker;
 
 struct ps_shard_address {
@@ -55,6 +58,8 @@ void ps_worker_fail(struct ps_worker *worker, const char *why);
 
 /* Send what credits allow, end requests and watch deadlines. Returns how much it did; call it after every receive. */
 unsigned ps_worker_work(struct ps_worker *worker, uint64_t now_ns);
+/* Only the sending. */
+unsigned ps_worker_flush(struct ps_worker *worker);
 uint64_t ps_worker_next_deadline(const struct ps_worker *worker);
 /* Requests that have started and not ended, counting those whose callback has not returned. */
 uint32_t ps_worker_running(const struct ps_worker *worker);
@@ -67,6 +72,8 @@ int ps_worker_unheard_error(const struct ps_worker *worker);
 /* Gives the same table for the same id. */
 int ps_worker_table(struct ps_worker *worker, uint32_t id, const struct ps_table_spec *spec, bool restored,
                     struct til_ps_table **table);
+/* Whether preparing a dense push reads all its values. */
+bool ps_table_checks_values(const struct til_ps_table *table);
 /* The context of the worker's options. */
 void *ps_table_host(const struct til_ps_table *table);
 void *ps_request_host(const struct til_ps_request *request);
@@ -89,10 +96,12 @@ int ps_request_collect(struct til_ps_request *request);
 /* End it early. If it still uses the caller's memory, the worker breaks with @why. */
 void ps_request_cancel(struct til_ps_request *request, int error, const char *why);
 
-/* The next request whose callback is due. Run it, with no lock held, and then retire it. */
-struct til_ps_request *ps_worker_next_callback(struct ps_worker *worker);
-void ps_request_run_callback(struct til_ps_request *request);
-void ps_request_retire(struct til_ps_request *request);
+/*
+ * Callbacks, by one thread at a time: retire those that have run and say whether more are due; then run some.
+ * Running touches nothing else of the worker's, so it needs no lock, and a callback may do both in turn.
+ */
+bool ps_worker_gather_callbacks(struct ps_worker *worker);
+void ps_worker_run_callbacks(struct ps_worker *worker);
 
 int ps_prepare_dense(struct til_ps_request *request, struct til_ps_table *table, enum til_ps_operation operation,
                      const void *values, void *result);

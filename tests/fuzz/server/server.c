@@ -88,7 +88,7 @@ static void connect_peer(struct ps_shard *shard, struct peer *peer, uint32_t ran
 		peer->admission.events->closed(peer->admission.context, "it was replaced");
 	ps_shard_work(shard, 1);
 	ps_shard_worker_joined(shard, rank);
-	*peer = (struct peer){.channel.ops = &ops, .open = true};
+	*peer = (struct peer){.channel = {&ops, PS_INLINE_MAX}, .open = true};
 	if (acceptor.examine(shard, &hello, sizeof(hello)) < 0 ||
 	    acceptor.admit(shard, &hello, &peer->channel, 0, &peer->admission))
 		abort();

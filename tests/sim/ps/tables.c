@@ -225,6 +225,43 @@ Test(tables, a_round_of_many_workers_answers_while_pushes_still_arrive)
 	              (double)round.round_ns / (double)round.bound_ns);
 }
 
+Test(tables, a_deep_pipeline_of_small_requests_travels_in_bundles_and_in_order)
+{
+	enum {
+		REQUESTS = 600
+	};
+	static struct til_ps_request *requests[REQUESTS];
+	static int32_t ones[100], results[REQUESTS][100];
+
+	for (size_t i = 0; i < COUNT_OF(ones); i++)
+		ones[i] = 1;
+	SIM_FOR_EACH_SEED(seed, 12)
+	{
+		struct sim_job_options options = {.workers = 1, .shards = 1, .credits = seed % 2 ? 4 : 0};
+		struct til_ps_table_options table = {.length = 3, .type = TIL_PS_INT32, .consistency = TIL_PS_ASYNC};
+		struct til_ps_table *small, *large;
+		struct sim_job *job;
+		uint64_t frames;
+
+		options.sim = (struct sim_options){seed, .faults = ROUGH_NETWORK, .port.mtu = seed % 3 ? 4200 : 400};
+		job = sim_job_create(&options);
+		sim_job_open_table(job, &table, &small);
+		table.length = COUNT_OF(ones);
+		sim_job_open_table(job, &table, &large);
+		for (int i = 0; i < REQUESTS; i++)
+			requests[i] = start_dense(i % 50 ? small : large, TIL_PS_PUSH_PULL, ones, results[i], NULL);
+		for (int i = 0; i < REQUESTS; i++) {
+			expect_success(job, requests[i]);
+			cr_assert_geq(results[i][2], i % 50 ? i - i / 50 : i / 50 + 1, "request %d overtook another",
+			              i);
+		}
+		cr_assert_eq(results[REQUESTS - 1][2], REQUESTS - REQUESTS / 50);
+		frames = sim_port_stats(job->workers[0].node, 0)->tx_frames;
+		cr_assert(seed % 3 == 0 || frames < REQUESTS / 2, "%u frames", (unsigned)frames);
+		sim_job_destroy(job);
+	}
+}
+
 Test(tables, an_urgent_request_overtakes_a_bulk_one)
 {
 	enum {
