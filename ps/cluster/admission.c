@@ -167,6 +167,10 @@ static void record(struct ps_scheduler *scheduler, struct ps_peer *peer, const s
 	peer->seats = 1;
 	peer->patience_ns = hello->patience_ns;
 	peer->join_deadline_ns = ps_after(scheduler->now_ns, hello->patience_ns);
+	/* It is normal for a server to be early. */
+	peer->join_warning_ns = hello->roles & TIL_PS_WORKER
+	                                ? ps_after(scheduler->now_ns, scheduler->config.slow_warning_ns)
+	                                : TIL_NEVER;
 	ps_roster_name(peer);
 	if (peer == scheduler->home)
 		memcpy(scheduler->home_name, peer->name, sizeof(peer->name));
@@ -267,23 +271,41 @@ static void list_missing(const struct ps_scheduler *scheduler, unsigned role, ui
 		         count - come, count, noun);
 }
 
-uint64_t ps_admission_tick(struct ps_scheduler *scheduler)
+static struct ps_rank_list list_all_missing(const struct ps_scheduler *scheduler)
 {
-	const struct ps_peer *peer, *least_patient = NULL;
 	struct ps_rank_list missing = {""};
 
-	PS_FOREACH_NODE (peer, scheduler)
-		if (!least_patient || peer->join_deadline_ns < least_patient->join_deadline_ns)
-			least_patient = peer;
-	if (!least_patient)
-		return TIL_NEVER;
-	if (scheduler->now_ns < least_patient->join_deadline_ns)
-		return least_patient->join_deadline_ns;
 	list_missing(scheduler, TIL_PS_WORKER, scheduler->config.workers, &missing);
 	list_missing(scheduler, TIL_PS_SERVER, scheduler->config.servers, &missing);
-	ps_scheduler_fail(scheduler, -ETIMEDOUT,
-	                  "%s did not join within %.3g s; start every node with the same `scheduler`, or raise "
-	                  "`join-timeout`",
-	                  missing.text, ps_seconds(least_patient->patience_ns));
-	return TIL_NEVER;
+	return missing;
+}
+
+static void warn(const struct ps_scheduler *scheduler, struct ps_peer *peer)
+{
+	char text[TIL_ERROR_MAX];
+
+	snprintf(text, sizeof(text), "still waiting for %s to join", list_all_missing(scheduler).text);
+	ps_message_put_text(&peer->out, (struct ps_message){.type = PS_NOTICE}, text);
+	peer->join_warning_ns = TIL_NEVER;
+}
+
+uint64_t ps_admission_tick(struct ps_scheduler *scheduler)
+{
+	uint64_t next_ns = TIL_NEVER;
+	struct ps_peer *peer;
+
+	PS_FOREACH_NODE (peer, scheduler) {
+		if (scheduler->now_ns >= peer->join_deadline_ns) {
+			ps_scheduler_fail(
+			        scheduler, -ETIMEDOUT,
+			        "%s did not join within %.3g s; start every node with the same `scheduler`, or "
+			        "raise `join-timeout`",
+			        list_all_missing(scheduler).text, ps_seconds(peer->patience_ns));
+			return TIL_NEVER;
+		}
+		if (scheduler->now_ns >= peer->join_warning_ns)
+			warn(scheduler, peer);
+		next_ns = ps_earlier(next_ns, ps_earlier(peer->join_deadline_ns, peer->join_warning_ns));
+	}
+	return next_ns;
 }

@@ -86,8 +86,7 @@ static void note_arrival(struct ps_scheduler *scheduler, unsigned roles, const s
 	struct ps_barrier *barrier = &scheduler->barriers[roles];
 
 	barrier->arrived++;
-	if (barrier->warn_at_ns == TIL_NEVER && scheduler->config.slow_warning_ns &&
-	    (peer->roles & TIL_PS_WORKER || !(roles & TIL_PS_WORKER)))
+	if (barrier->warn_at_ns == TIL_NEVER && (peer->roles & TIL_PS_WORKER || !(roles & TIL_PS_WORKER)))
 		barrier->warn_at_ns = ps_after(scheduler->now_ns, scheduler->config.slow_warning_ns);
 }
 

@@ -56,7 +56,8 @@ static int explain_listen_failure(const struct ps_plan *plan, int error)
 	if (error == -EAGAIN)
 		return til_fail(-EAGAIN, "%s", til_last_error());
 	if (error == -EADDRINUSE)
-		cure = "; another job may be using it, so choose another port in `scheduler`";
+		cure = "; another job may be using it (choose another port in `scheduler`), or a worker that was not "
+		       "told `servers`";
 	else if (error == -EADDRNOTAVAIL)
 		cure = "; give `scheduler` an address of this host, or set `scheduler-listen` if it is reached through "
 		       "NAT";
@@ -70,8 +71,7 @@ static int try_to_host(struct ps_member *member)
 	struct ps_plan *plan = &member->plan;
 	int listener = -1;
 
-	/* Any host can listen on a wildcard, so that says nothing about being the one. */
-	if (plan->hosting == PS_NEVER_HOSTS || (plan->hosting == PS_MAY_HOST && *plan->listen_host && plan->hello.rank))
+	if (plan->hosting == PS_NEVER_HOSTS)
 		return 0;
 	if (plan->hosting != PS_ALONE) {
 		listener = listen_on(*plan->listen_host ? plan->listen_host : plan->host, plan->port);

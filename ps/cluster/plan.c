@@ -137,6 +137,16 @@ static int read_address(const struct til_settings *settings, struct ps_plan *pla
 	return 0;
 }
 
+static const char *name_expected_host(const struct til_settings *settings, const struct ps_control_hello *hello,
+                                      uint32_t servers)
+{
+	if (til_settings_number(settings, "scheduler-process"))
+		return "the scheduler process";
+	if (servers)
+		return "server 0";
+	return hello->servers == PS_ANY_RANK ? "server 0 (or, with no servers, worker 0)" : "worker 0";
+}
+
 int ps_plan_make(struct til_settings *settings, unsigned roles, struct ps_plan *plan)
 {
 	int status;
@@ -149,12 +159,10 @@ int ps_plan_make(struct til_settings *settings, unsigned roles, struct ps_plan *
 		return til_fail(-EINVAL,
 		                "an elastic job needs servers: without them a worker's shard would die with it");
 	plan->hosting = choose_hosting(settings, plan);
-	if (til_settings_number(settings, "scheduler-process"))
-		plan->expected_host = "the scheduler process";
-	else
-		plan->expected_host = plan->config.servers  ? "server 0"
-		                      : plan->hello.servers ? "server 0 (or worker 0)"
-		                                            : "worker 0";
+	if (plan->hosting == PS_MAY_HOST && *plan->listen_host && plan->hello.rank)
+		return til_fail(-EINVAL,
+		                "with `scheduler-listen` any process could host the scheduler; give each its `rank`");
+	plan->expected_host = name_expected_host(settings, &plan->hello, plan->config.servers);
 	return 0;
 }
 

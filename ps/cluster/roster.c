@@ -228,7 +228,7 @@ void ps_roster_restored(struct ps_scheduler *scheduler)
 	const struct ps_checkpoint_summary *restored = &scheduler->restored;
 
 	if (scheduler->disk.status < 0) {
-		ps_scheduler_fail(scheduler, scheduler->disk.status, "cannot resume: %s", scheduler->disk.why);
+		ps_scheduler_fail(scheduler, scheduler->disk.status, "%s", scheduler->disk.why);
 		return;
 	}
 	for (uint32_t rank = 0; rank < restored->worker_count && rank < scheduler->worker_capacity; rank++) {

@@ -19,7 +19,7 @@ struct ps_scheduler_config {
 	uint64_t timeout_ns;
 	uint64_t join_timeout_ns;
 	uint64_t heartbeat_timeout_ns;
-	uint64_t slow_warning_ns; /* 0 for none. */
+	uint64_t slow_warning_ns;
 	struct ps_checkpoint_policy checkpoints;
 };
 

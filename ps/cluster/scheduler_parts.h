@@ -32,6 +32,7 @@ struct ps_peer {
 	uint32_t seats;
 	uint64_t patience_ns;
 	uint64_t join_deadline_ns;
+	uint64_t join_warning_ns;
 
 	unsigned roles; /* A worker that leaves loses that role. */
 	int worker_rank;

@@ -34,6 +34,27 @@ struct ps_service {
 	struct ps_peer *peers[MAX_SLOTS];
 };
 
+/* A job that counts on its timer learns now, and not hours later from a warning, that it cannot save. */
+static int try_folder(const struct ps_checkpoint_policy *policy)
+{
+	uint64_t number;
+	int status = policy->every_ns ? ps_checkpoint_prepare(policy->dir, &number) : 0;
+
+	if (policy->every_ns && !status)
+		ps_checkpoint_discard(policy->dir, number);
+	return status;
+}
+
+static int find_newest(struct ps_disk_job *job)
+{
+	int status = ps_checkpoint_newest(job->policy->dir, &job->summary);
+
+	if (status < 0)
+		return til_fail(status, "cannot resume: %s", til_last_error());
+	status = try_folder(job->policy);
+	return status < 0 ? til_fail(status, "cannot use `checkpoint-dir`: %s", til_last_error()) : 0;
+}
+
 static void *do_disk_job(void *context)
 {
 	struct ps_service *service = context;
@@ -42,7 +63,7 @@ static void *do_disk_job(void *context)
 
 	job->status = 0;
 	if (job->task == PS_DISK_FIND_NEWEST)
-		job->status = ps_checkpoint_newest(dir, &job->summary);
+		job->status = find_newest(job);
 	else if (job->task == PS_DISK_PREPARE)
 		job->status = ps_checkpoint_prepare(dir, &job->summary.number);
 	else if (job->task == PS_DISK_COMMIT)

@@ -20,6 +20,7 @@ struct job {
 
 struct site {
 	char folder[PATH_MAX];
+	int lock; /* On the folder. */
 	/* Bound and never listening: they keep two ports from other programs, yet the job can listen on them. */
 	int port_holders[2];
 	char scheduler_port[8];

@@ -1,11 +1,15 @@
 /* What a job's processes share: a private folder, the scheduler's port, a token and the environment. */
 #include "run/run.h"
 
+#include <dirent.h>
 #include <errno.h>
+#include <fcntl.h>
+#include <fnmatch.h>
 #include <ftw.h>
 #include <netinet/in.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/file.h>
 #include <sys/random.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -38,16 +42,68 @@ static void mark_path(const struct site *site, const char *mark, char path[PATH_
 	snprintf(path, PATH_MAX, "%s/marks/%s", site->folder, mark);
 }
 
+static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *place)
+{
+	(void)status, (void)kind;
+	if (place->level)
+		remove(path);
+	return 0;
+}
+
+static void empty_folder(const char *folder)
+{
+	nftw(folder, remove_entry, OPEN_FOLDERS, FTW_DEPTH | FTW_PHYS | FTW_MOUNT);
+}
+
+/* Returns a descriptor that holds the lock, or -1. */
+static int lock_own_folder(const char *folder, int how)
+{
+	int fd = open(folder, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
+	struct stat status;
+
+	if (fd < 0 || (!fstat(fd, &status) && status.st_uid == geteuid() && !flock(fd, how)))
+		return fd;
+	close(fd);
+	return -1;
+}
+
+/* Those of launchers that were killed: they have marks, which come after the lock, and nobody holds it. */
+static void remove_abandoned_folders(const char *parent)
+{
+	DIR *entries = opendir(parent);
+	char path[PATH_MAX];
+
+	for (const struct dirent *entry; entries && (entry = readdir(entries));) {
+		if (fnmatch("tillite-run-??????", entry->d_name, 0))
+			continue;
+		snprintf(path, sizeof(path), "%s/%s", parent, entry->d_name);
+		int lock = lock_own_folder(path, LOCK_EX | LOCK_NB);
+
+		if (lock < 0)
+			continue;
+		if (!faccessat(lock, "marks", F_OK, 0)) {
+			empty_folder(path);
+			rmdir(path);
+		}
+		close(lock);
+	}
+	if (entries)
+		closedir(entries);
+}
+
 static int make_folder(struct job *job, struct site *site)
 {
 	const char *parent = choose_parent(job->settings);
 	char path[PATH_MAX];
 
-	snprintf(path, sizeof(path), "%s/tillite-XXXXXX", parent);
-	if (!mkdtemp(path) || !realpath(path, site->folder))
+	remove_abandoned_folders(parent);
+	snprintf(path, sizeof(path), "%s/tillite-run-XXXXXX", parent);
+	if (!mkdtemp(path) || !realpath(path, site->folder)) {
+		*site->folder = '\0';
 		return til_fail(-errno, "cannot make a folder in %s: %s; choose another place with --runtime-dir",
 		                parent, strerror(errno));
-	site_clear(site);
+	}
+	site->lock = lock_own_folder(site->folder, LOCK_EX);
 	return til_settings_set(job->settings, "runtime-dir", site->folder);
 }
 
@@ -120,7 +176,7 @@ int site_open(struct job *job, struct site *site)
 {
 	int status;
 
-	*site = (struct site){.port_holders = {-1, -1}};
+	*site = (struct site){.lock = -1, .port_holders = {-1, -1}};
 	if ((status = make_folder(job, site)) || (status = hold_port(&site->port_holders[0], site->scheduler_port)) ||
 	    (status = hold_port(&site->port_holders[1], site->torch_port)) || (status = choose_settings(job, site)) ||
 	    (status = til_settings_export(job->settings)))
@@ -132,24 +188,11 @@ int site_open(struct job *job, struct site *site)
 	return 0;
 }
 
-static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *place)
-{
-	(void)status, (void)kind;
-	if (place->level)
-		remove(path);
-	return 0;
-}
-
-static void empty_folder(const struct site *site)
-{
-	nftw(site->folder, remove_entry, OPEN_FOLDERS, FTW_DEPTH | FTW_PHYS | FTW_MOUNT);
-}
-
 void site_clear(const struct site *site)
 {
 	char path[PATH_MAX];
 
-	empty_folder(site);
+	empty_folder(site->folder);
 	mark_path(site, "", path);
 	mkdir(path, 0700);
 }
@@ -160,9 +203,11 @@ void site_close(struct site *site)
 		if (site->port_holders[i] >= 0)
 			close(site->port_holders[i]);
 	if (*site->folder) {
-		empty_folder(site);
+		empty_folder(site->folder);
 		rmdir(site->folder);
 	}
+	if (site->lock >= 0)
+		close(site->lock);
 }
 
 bool site_has_mark(const struct site *site, const char *mark)

@@ -27,6 +27,7 @@ struct supervisor {
 	int restarts;
 	int stop_signal;
 	int start_error;
+	struct process *saver; /* The server that was told to save and stop, which keeps its own deadlines. */
 
 	/* Of one attempt. */
 	int running;
@@ -109,13 +110,17 @@ static void carry_on_without(struct supervisor *supervisor, struct process *proc
 	start(supervisor, process);
 }
 
-/* Survivors exit with an error of their own, and may be reaped first. */
+/* Survivors may be reaped first, but they mostly exit with status 1. */
+static int suspicion(const struct process *process)
+{
+	return WIFSIGNALED(process->wait_status) ? 2 : WEXITSTATUS(process->wait_status) != EXIT_FAILURE;
+}
+
 static void blame(struct supervisor *supervisor, const struct process *process)
 {
-	const struct process *culprit = supervisor->culprit;
 	char text[128];
 
-	if (!culprit || (WIFSIGNALED(process->wait_status) && !WIFSIGNALED(culprit->wait_status)))
+	if (!supervisor->culprit || suspicion(process) > suspicion(supervisor->culprit))
 		supervisor->culprit = process;
 	else if (WIFSIGNALED(process->wait_status))
 		til_log(TIL_LOG_WARNING, "also, %s", process_describe_end(process, text));
@@ -128,7 +133,8 @@ static void on_end(struct supervisor *supervisor, struct process *process)
 	process->running = false;
 	supervisor->running--;
 	if (supervisor->stop_signal) {
-		end_after(supervisor, GRACE_NS);
+		if (!supervisor->saver || supervisor->saver == process)
+			end_after(supervisor, GRACE_NS);
 	} else if (!process->wait_status || by_request) {
 		if (!supervisor->finished_first)
 			supervisor->finished_first = process;
@@ -168,7 +174,8 @@ static void on_sigterm(struct supervisor *supervisor)
 
 	if (job->servers && !job->ps_lite && site_has_mark(supervisor->site, "formed") &&
 	    supervisor->processes[0].running) {
-		signal_process(&supervisor->processes[0], SIGTERM);
+		supervisor->saver = &supervisor->processes[0];
+		signal_process(supervisor->saver, SIGTERM);
 		return;
 	}
 	signal_all(supervisor, SIGTERM);

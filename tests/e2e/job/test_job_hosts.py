@@ -100,7 +100,7 @@ def test_torchrun_across_two_hosts(on, training):
     with Processes() as job:
         for node in 1, 0:
             # Debian's torchrun 1.13 cannot read its own default for these two under Python 3.11.
-            job.start(on, f"n{node}", f"exec torchrun --nnodes 2 --node_rank {node} --master_addr n0 --master_port 29500 "
+            job.start(on, f"n{node}", f"exec torchrun --nnodes 2 --node_rank {node} --master_addr n0 "
                       f"--redirects 1 --tee 1 --log_dir {training.folder} --monitor_interval 0.1 {training.arguments}",
                       env=training.env)
         assert all("using eth0" in agent.succeed(120) for agent in job.started)
@@ -177,18 +177,18 @@ def slurm(on, network, tmp_path):
 def test_slurm(slurm, training, probe, root, tmp_path):
     assert slurm(f"srun -N2 -n3 {probe}").succeed(60).count("of 3, with 0 servers") == 3
 
-    sbatch = f"sbatch --parsable -o %j.log {root}/pmd-config/jobs/slurm.sbatch"
+    script = f"--parsable -o %j.log {root}/pmd-config/jobs/slurm.sbatch"
     env = training.env | {"MASTER_ADDR": "192.0.2.1", "MASTER_PORT": "29500", "SERVERS": "2"}
-    batch = slurm(sbatch.replace("--parsable", "--parsable --wait") + f" {sys.executable} {training.arguments}", env=env)
+    batch = slurm(f"sbatch --wait {script} {sys.executable} {training.arguments}", env=env)
     assert batch.finish(120) == 0, (tmp_path / f"{batch.output.strip()}.log").read_text()
     training.check()
 
     env = {"TILLITE_CHECKPOINT_DIR": str(tmp_path / "saved")}
-    number = slurm(f"{sbatch} {probe} --steps 1000000000", env=env).succeed().strip()
+    number = slurm(f"sbatch {script} {probe} --steps 1000000000", env=env).succeed().strip()
     log = tmp_path / f"{number}.log"
     wait_until(lambda: os.path.exists(log) and log.read_text().count("starts at") == 2, "the job to start", 60)
     slurm(f"scancel --batch --signal USR1 {number}").succeed()
     step = wait_until(lambda: re.search(r"wrote checkpoint 1, at step (\d+)", log.read_text()), log.read_text)[1]
     wait_until(lambda: not slurm("squeue -h").succeed(), "the job to end", 60)
-    number = slurm(sbatch.replace("--parsable", "--parsable --wait") + f" {probe}", env=env).succeed(60).strip()
+    number = slurm(f"sbatch --wait {script} {probe}", env=env).succeed(60).strip()
     assert f"starts at step {step}" in (tmp_path / f"{number}.log").read_text()

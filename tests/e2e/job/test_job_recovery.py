@@ -33,6 +33,11 @@ def test_a_requested_checkpoint_resumes_on_another_shape_with_the_same_bits(prob
     assert first_steps(resumed.output) == [4] and weights(resumed.output) == weights(whole.output)
 
 
+def test_a_folder_that_the_timer_could_not_save_to_is_refused_at_the_start(probe):
+    job = run_job([probe], flags=["--checkpoint-dir", "/proc/none", "--checkpoint-every", "1h"], check=False)
+    assert job.returncode == 1 and re.search("probe: cannot use `checkpoint-dir`: .*/proc/none", job.output)
+
+
 def test_sigterm_saves_a_checkpoint_and_stops(probe, tmp_path):
     flags = ["--checkpoint-dir", tmp_path]
     with start_job([probe, *FOR_EVER], 2, 2, flags) as job:

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import termios
 
 import pytest
 
@@ -55,7 +56,7 @@ def test_sigkill_ends_the_others_with_an_error_that_names_the_victim(probe, runt
 def test_ctrl_c_on_a_terminal_leaves_nothing(probe, runtime):
     keyboard, terminal = pty.openpty()
     command = ["tillite", "run", "-w2", "-s2", "--runtime-dir", runtime, "--", probe, "--fork", *FOR_EVER]
-    take_terminal = "import fcntl, os, sys, termios; fcntl.ioctl(0, termios.TIOCSCTTY, 0); os.execvp('tillite', sys.argv[1:])"
+    take_terminal = f"import fcntl, os, sys; fcntl.ioctl(0, {termios.TIOCSCTTY}); os.execvp('tillite', sys.argv[1:])"
     with open(keyboard, "wb", buffering=0) as keys, open(terminal) as stdin, \
             Process([sys.executable, "-c", take_terminal, *command], stdin=stdin) as job:
         await_workers(job, 2)
@@ -80,6 +81,12 @@ def test_the_job_dies_with_its_launcher(probe, runtime):
         await_workers(job, 1)
         job.kill()
         wait_until(lambda: not job.session(), "the job's processes to end", timeout=5)
+    assert len(list(runtime.iterdir())) == 1
+    with start_job(["sh", "-c", "echo ready; exec sleep 100"], servers=0, flags=["--runtime-dir", runtime]) as other:
+        other.await_output("ready")
+        run_job(["true"], flags=["--runtime-dir", runtime])
+        assert len(list(runtime.iterdir())) == 1, "a later job removes the abandoned folder, and no other"
+    assert not list(runtime.iterdir())
 
 
 def test_a_command_that_never_joins_is_not_waited_for():

@@ -124,7 +124,8 @@ def test_a_stopped_process_is_found_by_heartbeats(probe, job, victim):
 
 
 def test_a_job_that_is_suspended_as_a_whole_carries_on(probe, job, tmp_path):
-    job.start("tillite-server", heartbeat_timeout="1s")
+    job.settings |= {"heartbeat_timeout": "1s", "peer_timeout": "1s"}
+    job.start("tillite-server")
     job.start(probe, "--until", tmp_path / "stop").await_output("starts")
     for process in job.started:
         process.kill(signal.SIGSTOP)

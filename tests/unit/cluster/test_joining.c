@@ -135,9 +135,13 @@ Test(joining, those_who_never_come_are_named)
 {
 	struct node *server = open_with_server(config_for(5, 2));
 
-	greet(hello_for(TIL_PS_WORKER, 1));
+	struct node *worker = greet(hello_for(TIL_PS_WORKER, 1));
+
 	expect(server, PS_ACCEPTED);
+	expect(worker, PS_ACCEPTED);
 	rig_wait(59 * SECOND);
+	expect_text(worker, PS_NOTICE, 0, "still waiting for workers 0, 2-4 and server 1");
+	expect_nothing(worker);
 	expect_nothing(server);
 	rig_wait(SECOND);
 	expect_text(server, PS_FAILED, -ETIMEDOUT, "workers 0, 2-4 and server 1 did not join within 60 s");

@@ -115,6 +115,7 @@ Test(plan, what_cannot_work_is_refused_with_its_source)
 	expect_error(TIL_PS_WORKER, "DMLC_ROLE=worker DMLC_NUM_WORKER=1", "DMLC_NUM_SERVER");
 	expect_error(TIL_PS_WORKER, "TILLITE_SCHEDULER=node:0", "a port above 0");
 	expect_error(TIL_PS_WORKER, "TILLITE_SERVERS=0 TILLITE_ELASTIC=on", "needs servers");
+	expect_error(TIL_PS_SERVER, "TILLITE_SERVERS=2 TILLITE_SCHEDULER_LISTEN=0.0.0.0", "its `rank`");
 	expect_error(TIL_PS_SERVER, "TILLITE_SERVERS=0", "TILLITE_SERVERS");
 	expect_error(TIL_PS_SERVER, "TILLITE_CHECKPOINT_EVERY=1m", "checkpoint-dir");
 }
