@@ -1,4 +1,5 @@
 #include "in_memory.h"
+#include "protocol/buffer.h"
 #include "server/shard.h"
 #include "transport/outbox.h"
 #include "transport/stack_transport.h"
@@ -26,6 +27,12 @@ struct burst {
 	_Alignas(64) uint8_t buffers[BURST][(TIL_MAX_FRAME + 63) / 64 * 64];
 };
 
+/* In the record, before its frames: each is its 16-bit length, then its bytes. */
+struct pass {
+	uint64_t now_ns;
+	unsigned frames;
+};
+
 struct in_memory {
 	struct burst to_server, to_workers;
 	struct ps_shard *shard;
@@ -33,7 +40,10 @@ struct in_memory {
 	float *values[2]; /* Ones, and minus ones: turns go up and down, so that sums stay small. */
 	float *results;
 	uint64_t now_ns;
-	uint64_t server_ns;
+	struct in_memory *twin;  /* Or NULL. It has no workers. */
+	struct ps_buffer record; /* The server's passes, for its twin to repeat. */
+	size_t recorded;
+	uint64_t sent_sum; /* Of the ICRCs that the server has sent. */
 	uint64_t turn;
 	unsigned worker_count;
 	struct end ends[]; /* The server, then the workers. Its number is the end of each one's MAC and IP address. */
@@ -81,6 +91,70 @@ static void deliver_to_workers(struct in_memory *job, struct end *current)
 	}
 }
 
+static void sum_sent(struct in_memory *job)
+{
+	for (unsigned i = 0; i < job->to_workers.count; i++) {
+		const struct til_frame *frame = &job->to_workers.frames[i];
+		uint32_t icrc;
+
+		memcpy(&icrc, frame->data + frame->length - sizeof(icrc), sizeof(icrc));
+		job->sent_sum += icrc;
+	}
+}
+
+/* Out of memory it records nothing, and the twin's replies then differ. */
+static void record_pass(struct in_memory *job)
+{
+	const struct burst *burst = &job->to_server;
+
+	if (ps_buffer_reserve(&job->record, job->recorded + sizeof(struct pass) + sizeof(*burst)))
+		return;
+
+	char *next = mempcpy((char *)job->record.data + job->recorded, &(struct pass){job->now_ns, burst->count},
+	                     sizeof(struct pass));
+
+	for (const struct til_frame *frame = burst->frames; frame < burst->frames + burst->count; frame++)
+		next = mempcpy(mempcpy(next, &frame->length, sizeof(frame->length)), frame->data, frame->length);
+	job->recorded = next - (char *)job->record.data;
+	sum_sent(job);
+}
+
+static const char *take(const char *from, void *to, size_t bytes)
+{
+	memcpy(to, from, bytes);
+	return from + bytes;
+}
+
+uint64_t in_memory_replay(struct in_memory *job, struct in_memory_totals *totals)
+{
+	struct in_memory *twin = job->twin;
+	struct burst *burst = &twin->to_server;
+	uint64_t spent_ns = 0;
+
+	for (const char *next = job->record.data, *end = next + job->recorded; next < end;) {
+		struct pass pass;
+
+		next = take(next, &pass, sizeof(pass));
+		twin->now_ns = pass.now_ns;
+		for (burst->count = 0; burst->count < pass.frames; burst->count++) {
+			struct til_frame *frame = &burst->frames[burst->count];
+
+			frame->data = burst->buffers[burst->count];
+			next = take(next, &frame->length, sizeof(frame->length));
+			next = take(next, frame->data, frame->length);
+		}
+
+		uint64_t began = til_clock_ns();
+
+		in_memory_server_pass(twin);
+		spent_ns += til_clock_ns() - began;
+		sum_sent(twin);
+	}
+	job->recorded = 0;
+	totals->wrong += twin->sent_sum != job->sent_sum;
+	return spent_ns;
+}
+
 /* One pass of a worker, and one of the server. Returns whether any frame moved. */
 static bool step(struct in_memory *job, struct end *end)
 {
@@ -89,11 +163,9 @@ static bool step(struct in_memory *job, struct end *end)
 	end->transport->ops->poll(end->transport);
 	ps_worker_work(end->worker, job->now_ns);
 	transmit(job, end->stack, &job->to_server);
-
-	uint64_t began = til_clock_ns();
-
 	in_memory_server_pass(job);
-	job->server_ns += til_clock_ns() - began;
+	if (job->twin)
+		record_pass(job);
 	deliver_to_workers(job, end);
 	return job->to_server.count || job->to_workers.count;
 }
@@ -181,7 +253,7 @@ static int open_worker(struct in_memory *job, unsigned rank)
 	return status ? status : settle(job, end);
 }
 
-int in_memory_create(unsigned workers, size_t length, struct in_memory **created)
+static int create_server(unsigned workers, size_t length, struct in_memory **created)
 {
 	struct til_ps_table_options table = {sizeof(table), "sums", length, .consistency = TIL_PS_ASYNC};
 	size_t size = (sizeof(struct in_memory) + (workers + 1) * sizeof(struct end) + 63) / 64 * 64;
@@ -205,6 +277,22 @@ int in_memory_create(unsigned workers, size_t length, struct in_memory **created
 
 	if (!status)
 		status = open_server(job);
+	if (status)
+		in_memory_destroy(job);
+	else
+		*created = job;
+	return status;
+}
+
+int in_memory_create(unsigned workers, size_t length, bool with_twin, struct in_memory **created)
+{
+	struct in_memory *job = NULL;
+	int status = create_server(workers, length, &job);
+
+	if (!job)
+		return status;
+	if (with_twin)
+		status = create_server(workers, length, &job->twin);
 	for (unsigned rank = 0; !status && rank < workers; rank++)
 		status = open_worker(job, rank);
 	if (status)
@@ -249,7 +337,6 @@ int in_memory_run(struct in_memory *job, unsigned turns, unsigned depth, struct 
 {
 	int status = 0;
 
-	job->server_ns = 0;
 	for (; !status && turns--; job->turn++) {
 		struct end *end = &job->ends[1 + job->turn % job->worker_count];
 
@@ -259,15 +346,20 @@ int in_memory_run(struct in_memory *job, unsigned turns, unsigned depth, struct 
 			status = settle(job, end);
 		if (!status)
 			status = ps_worker_unheard_error(end->worker);
+		for (end = job->ends + 1; end <= job->ends + job->worker_count; end++)
+			if (til_stack_next_deadline(end->stack) <= job->now_ns || til_stack_links_ready(end->stack))
+				step(job, end);
 		totals->requests += depth;
 		totals->wrong += count_wrong(job, depth);
 	}
-	totals->server_ns += job->server_ns;
 	return status;
 }
 
 void in_memory_destroy(struct in_memory *job)
 {
+	if (job->twin)
+		in_memory_destroy(job->twin);
+	ps_buffer_free(&job->record);
 	if (job->shard)
 		ps_shard_destroy(job->shard);
 	for (struct end *end = job->ends; end <= job->ends + job->worker_count; end++) {

@@ -145,14 +145,28 @@ static bool succeeded(int status)
 	return !status;
 }
 
+static void note_signal(int signal_number)
+{
+	session_interrupted = signal_number;
+}
+
+static void on_signals(void (*handler)(int))
+{
+	signal(SIGINT, handler);
+	signal(SIGTERM, handler);
+	signal(SIGHUP, handler);
+}
+
 static bool run_suite(const struct suite *suite)
 {
 	bool good = true;
 
 	report_begin_suite(suite->name);
+	on_signals(note_signal); /* While there are processes and files to clear away. */
 	for (const struct bench_case *each = bench_cases; each < bench_cases + bench_case_count; each++)
 		if (!strcmp(each->suite, suite->name) && bench_wants(each->name, NULL))
 			good &= succeeded(contest_run(each));
+	on_signals(SIG_DFL);
 	if (suite->in_process)
 		good &= succeeded(suite->in_process());
 	return good;
@@ -165,11 +179,6 @@ static void explain_no_match(unsigned chosen)
 		for (const struct bench_case *each = bench_cases; each < bench_cases + bench_case_count; each++)
 			if (chosen >> i & 1 && !strcmp(each->suite, suites[i].name))
 				fprintf(stderr, "  %s has case %s, on %s\n", each->suite, each->name, each->systems);
-}
-
-static void note_signal(int signal_number)
-{
-	session_interrupted = signal_number;
 }
 
 int main(int argc, char **argv)
@@ -189,9 +198,6 @@ int main(int argc, char **argv)
 	}
 	if (!succeeded(report_open(options.json, options.save_path)))
 		return 1;
-	signal(SIGINT, note_signal);
-	signal(SIGTERM, note_signal);
-	signal(SIGHUP, note_signal);
 	for (unsigned i = 0; i < COUNT_OF(suites); i++)
 		if (chosen >> i & 1)
 			good &= run_suite(&suites[i]);

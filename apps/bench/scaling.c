@@ -18,14 +18,15 @@ static int measure_queue_pairs(void)
 
 	for (unsigned i = 0; !status && i < 2; i++)
 		if (bench_wants(names[i], "tillite"))
-			status = in_memory_create(workers[i], 16, &jobs[i]);
+			status = in_memory_create(workers[i], 16, true, &jobs[i]);
 	for (unsigned turn = 0; !status && turn < 2 * ROUNDS; turn++) {
 		struct in_memory_totals totals = {0};
 
 		if (!jobs[turn % 2])
 			continue;
 		status = in_memory_run(jobs[turn % 2], TURNS, IN_MEMORY_DEPTH, &totals);
-		cycles[turn % 2][turn / 2] = totals.server_ns * machine_cycles_per_ns() / totals.requests;
+		cycles[turn % 2][turn / 2] =
+		        in_memory_replay(jobs[turn % 2], &totals) * machine_cycles_per_ns() / totals.requests;
 		wrong[turn % 2] += totals.wrong;
 	}
 	for (unsigned i = 0; i < 2; i++) {

@@ -40,6 +40,7 @@ static const char *run_job(const char **argv)
 	int ends[2], status = -1;
 	size_t length = 0;
 
+	setenv("TILLITE_PROFILE", "local", 1);
 	setenv("TILLITE_LOG_LEVEL", "error", 0);
 	node_check(machine_confine(node.cpus[0], node.cpus[1]));
 

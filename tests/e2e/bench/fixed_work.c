@@ -27,8 +27,8 @@ int main(void)
 		struct in_memory_totals warm_up = {0}, totals = {0};
 		struct in_memory *job;
 
-		if (in_memory_create(1, work->length, &job) || in_memory_run(job, work->turns, work->depth, &warm_up) ||
-		    measured(job, work, &totals)) {
+		if (in_memory_create(1, work->length, false, &job) ||
+		    in_memory_run(job, work->turns, work->depth, &warm_up) || measured(job, work, &totals)) {
 			fprintf(stderr, "%s failed, with %ju wrong: %s\n", work->name, (uintmax_t)totals.wrong,
 			        til_last_error());
 			return 1;

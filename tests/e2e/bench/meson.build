@@ -3,3 +3,4 @@ executable('fixed-work', 'fixed_work.c', meson.project_source_root() / 'apps/ben
   include_directories: include_directories('../../../apps/bench'),
   dependencies: [ps_internal_dep, tillite_dep],
 )
+shared_module('spoiler', 'spoiler.c', include_directories: [stack_public_include, ps_public_include])

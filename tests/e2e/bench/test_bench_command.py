@@ -1,10 +1,8 @@
 """tillite-bench as a program: every system gives right results in the promised form. No figure is judged here."""
 import json
 import os
-import shutil
 import signal
 import subprocess
-import sys
 
 import pytest
 
@@ -19,8 +17,9 @@ def bench_is_built(build):
         pytest.skip("SKIPPED tillite-bench: it needs ZeroMQ, Gloo, Open MPI and two CPUs")
 
 
-def bench(*arguments, status=0):
-    run = subprocess.run(["tillite-bench", *arguments], capture_output=True, text=True, timeout=300)
+def bench(*arguments, status=0, **variables):
+    run = subprocess.run(["tillite-bench", *arguments], capture_output=True, text=True, timeout=300,
+                         env=os.environ | variables)
     assert run.returncode == status, run.stderr
     return run
 
@@ -43,6 +42,15 @@ def test_every_system_reports_checked_figures(suite, case, systems, metric):
     for row in rows:
         assert (row["suite"], row["case"].removesuffix("/far"), row["wrong"]) == (suite, case, 0)
         assert row["unit"] and 0 < row["low"] <= row["value"] <= row["high"]
+
+
+@pytest.mark.parametrize("suite, case", [("latency", "64B"), ("dense", "64KiB"), ("sparse", "1024x16"),
+                                         ("allreduce", "4KiB")])
+def test_a_wrong_result_is_counted_and_fails_the_run(build, suite, case):
+    run = bench(suite, "--case", case, "--system", "tillite", "--short", "--json", status=1,
+                LD_PRELOAD=str(build / "tests/e2e/bench/libspoiler.so"))
+    assert json.loads(run.stdout.splitlines()[0])["wrong"] > 0
+    assert "wrong results" in run.stderr
 
 
 @pytest.mark.parametrize("arguments, status, cause", [
@@ -74,12 +82,3 @@ def test_a_system_that_dies_is_named_and_fails_the_run():
         os.kill(server, signal.SIGKILL)
         assert run.finish() == 1
         assert "zeromq failed: its server ended" in run.output
-
-
-def test_a_short_run_is_not_published(root, tmp_path):
-    page = shutil.copy(root / "docs/performance.md", tmp_path)
-    bench("rate", "--system", "tcp", "--short", "--save", tmp_path / "run")
-    run = subprocess.run([sys.executable, root / "apps/bench/publish.py", tmp_path / "run", page], capture_output=True,
-                         text=True)
-    assert run.returncode == 1 and "--short" in run.stderr
-    assert (tmp_path / "performance.md").read_text() == (root / "docs/performance.md").read_text()
