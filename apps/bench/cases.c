@@ -8,7 +8,7 @@
 
 const struct bench_case bench_cases[] = {
         {"latency", "64B", &latency_workload, SERVERS " jitter", .round_ms = 600, .rounds = 7},
-        {"rate", "64B", &rate_workload, SERVERS, .round_ms = 150, .rounds = 11},
+        {"rate", "64B", &rate_workload, SERVERS " link-packed", .round_ms = 150, .rounds = 11},
 
         {"dense", "4KiB", &push_workload, SERVERS, 4 * KiB, .round_ms = 30, .rounds = 5},
         {"dense", "64KiB", &push_workload, SERVERS, 64 * KiB, .round_ms = 30, .rounds = 5},
@@ -51,8 +51,8 @@ const unsigned bench_case_count = COUNT_OF(bench_cases);
 const struct system *system_named(const char *name)
 {
 	static const struct system *const systems[] = {
-	        &tillite_system, &python_system, &ps_lite_system, &zeromq_system, &tcp_system,
-	        &link_system,    &jitter_system, &gloo_system,    &mpi_system,    &mpi_shm_system,
+	        &tillite_system,     &python_system, &ps_lite_system, &zeromq_system, &tcp_system,     &link_system,
+	        &packed_link_system, &jitter_system, &gloo_system,    &mpi_system,    &mpi_shm_system,
 	};
 
 	for (unsigned i = 0; i < COUNT_OF(systems); i++)

@@ -127,13 +127,17 @@ static void serve_burst(void)
 		til_raw_send(lcore, link_number, replies, built);
 }
 
-static void serve(void)
+static void await_worker(void)
 {
 	peer_create_tables();
 	if (symlink(til_engine_card(open_engine()), card_path()))
 		node_die("cannot write %s: %s", card_path(), strerror(errno));
 	await_link();
-	for (;;)
+}
+
+static void serve(void)
+{
+	for (await_worker();;)
 		serve_burst();
 }
 
@@ -192,6 +196,72 @@ static void poll_link(uint64_t until_ns)
 		lane_received(&lane, bytes);
 	}
 }
+
+/* The same for small requests that share a frame, as many as the tuning's burst. Their replies share one too. */
+
+static void send_packed(const uint8_t *payload, const uint8_t *end)
+{
+	struct til_frame frame;
+
+	while (!claim(&frame, 1))
+		;
+	build(&frame, &(struct piece){0}, (struct iovec){(void *)payload, end - payload});
+	til_raw_send(lcore, link_number, &frame, 1);
+}
+
+static void serve_packed(void)
+{
+	_Alignas(64) uint8_t replies[PAYLOAD_MAX];
+	struct til_frame frame;
+
+	for (await_worker();;) {
+		if (!til_raw_receive(lcore, &frame, 1))
+			continue;
+		verify(&frame, 0, 1);
+
+		uint8_t *end = replies;
+
+		for (const uint8_t *at = frame.data + PAYLOAD_AT; at < frame.data + frame.length - ICRC_BYTES;) {
+			const struct piece *piece = (const struct piece *)at;
+			struct iovec reply = piece_apply(piece, piece + 1);
+
+			end = mempcpy(end, reply.iov_base, reply.iov_len);
+			at += sizeof(*piece) + piece_payload_bytes(piece);
+		}
+		send_packed(replies, end);
+	}
+}
+
+static void poll_packed(uint64_t until_ns)
+{
+	_Alignas(64) uint8_t requests[PAYLOAD_MAX];
+	struct til_frame frame;
+	struct iovec place;
+	struct piece piece;
+
+	(void)until_ns;
+	while (lane.sent != lane.started) {
+		uint8_t *end = requests;
+
+		for (unsigned n = tunings[node.tuning].burst; n && lane_next_piece(&lane, PAYLOAD_MAX, &piece, &place);
+		     n--)
+			end = mempcpy(mempcpy(end, &piece, sizeof(piece)), place.iov_base, place.iov_len);
+		send_packed(requests, end);
+	}
+	if (!til_raw_receive(lcore, &frame, 1))
+		return;
+	verify(&frame, 0, 1);
+	for (size_t at = PAYLOAD_AT; at + ICRC_BYTES < frame.length && lane_expected(&lane, &place, 1);
+	     at += place.iov_len) {
+		memcpy(place.iov_base, frame.data + at, place.iov_len);
+		lane_received(&lane, place.iov_len);
+	}
+}
+
+const struct system packed_link_system = {
+        "link-packed",  .tunings = COUNT_OF(tunings), .serve = serve_packed, .connect = reach_server,
+        .start = start, .poll = poll_packed,
+};
 
 const struct system link_system = {
         "link",         .tunings = COUNT_OF(tunings),

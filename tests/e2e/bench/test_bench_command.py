@@ -26,7 +26,7 @@ def bench(*arguments, status=0, **variables):
 
 @pytest.mark.parametrize("suite, case, systems, metric", [
     ("latency", "64B", "tillite zeromq tcp link jitter", "p99.9"),
-    ("rate", "64B", "tillite zeromq tcp link", "requests/s"),
+    ("rate", "64B", "tillite zeromq tcp link link-packed", "requests/s"),
     ("dense", "4MiB", "tillite zeromq tcp link", "Gbit/s"),
     ("sparse", "1024x16", "tillite zeromq tcp", "keys/s"),
     ("mixed", "64B", "tillite zeromq tcp", "p99"),
