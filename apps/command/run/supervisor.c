@@ -240,16 +240,28 @@ static void await_signal(struct supervisor *supervisor, uint64_t until_ns)
 		on_signal(supervisor, &info);
 }
 
+static void terminate_the_rest(struct supervisor *supervisor)
+{
+	/* Members of a job hear of its failure, so it is news that one has not gone. */
+	bool news = supervisor->culprit && !supervisor->stop_signal && site_has_mark(supervisor->site, "formed");
+	char name[64];
+
+	for (int i = 0; news && i < supervisor->count; i++)
+		if (supervisor->processes[i].running)
+			til_log(TIL_LOG_INFO, "%s is still running; ending it",
+			        process_name(&supervisor->processes[i], name));
+	signal_all(supervisor, SIGTERM);
+	supervisor->terminate_at_ns = TIL_NEVER;
+}
+
 static void watch(struct supervisor *supervisor)
 {
 	while (supervisor->running && til_clock_ns() < supervisor->kill_at_ns) {
 		uint64_t until_ns = check_for_absentee(supervisor);
 
 		dismiss_late_replacements(supervisor);
-		if (til_clock_ns() >= supervisor->terminate_at_ns) {
-			signal_all(supervisor, SIGTERM);
-			supervisor->terminate_at_ns = TIL_NEVER;
-		}
+		if (til_clock_ns() >= supervisor->terminate_at_ns)
+			terminate_the_rest(supervisor);
 		if (supervisor->kill_at_ns < until_ns)
 			until_ns = supervisor->kill_at_ns;
 		await_signal(supervisor,

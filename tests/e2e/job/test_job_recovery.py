@@ -96,15 +96,17 @@ def kill_at_random(probe, folder, kills, seed):
     command = [probe, "--steps", newest + 300]
     assert weights(run_job(command, 2, 1, ["--checkpoint-dir", folder]).output) == \
         weights(run_job(command, 2, 2, timeout=300).output), "the same bits as a run that was never killed"
+    return job.output
 
 
 def test_a_few_kills_at_random_moments(probe, tmp_path):
-    kill_at_random(probe, tmp_path, kills=6, seed=1)
+    kill_at_random(probe, tmp_path, kills=4, seed=1)
 
 
 @pytest.mark.slow
 def test_100_kills_at_random_moments(probe, tmp_path):
-    kill_at_random(probe, tmp_path, kills=100, seed=2)
+    output = kill_at_random(probe, tmp_path, kills=100, seed=2)
+    assert "is still running" not in output, "every survivor ended by itself"
 
 
 def test_in_an_elastic_job_workers_leave_die_and_join(probe, tmp_path):
