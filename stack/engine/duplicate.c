@@ -26,7 +26,7 @@ void duplicate_probe_send(struct duplicate_probe *probe, const struct site *site
 	        .ea_hdr = {htons(ARPHRD_ETHER), htons(ETH_P_IP), ETH_ALEN, 4, htons(ARPOP_REQUEST)}};
 
 	*probe = (struct duplicate_probe){.socket = -1, .sent_ns = til_clock_ns()};
-	if (!interface->index || !til_address_is_ipv4(&site->address))
+	if (!interface->index || interface->is_loopback || !til_address_is_ipv4(&site->address))
 		return;
 	memcpy(request.arp_sha, interface->mac, ETH_ALEN);
 	memcpy(request.arp_tpa, ip_bytes(site->address.ip), 4);

@@ -142,13 +142,15 @@ static void log_choice(const struct til_engine *engine)
 int ports_open(struct til_engine *engine)
 {
 	struct wire_setup setup = {engine->settings, &engine->site, engine->lcore_count};
-	struct duplicate_probe probe;
+	struct duplicate_probe probe = {.socket = -1};
 	struct eal_needs needs;
 	int status = plan_wires(engine, &setup, &needs);
 
 	if (status)
 		return status;
-	duplicate_probe_send(&probe, &engine->site);
+	/* The kernel would send the probe into another VLAN than a tag of tillite's own leads to. */
+	if (engine->wire_count && engine->wires[0].link.vlan == engine->site.interfaces[0].vlan)
+		duplicate_probe_send(&probe, &engine->site);
 	eal_lock();
 	eal_files_before();
 	status = open_all(engine, &setup, &needs);

@@ -137,3 +137,16 @@ def test_cap_net_raw_is_enough_and_the_interface_is_left_as_it_was(network, peer
     server = peers.serve(host=a, prefix=["setpriv", "--bounding-set=-all,+net_raw"])
     finish(server, peers.stream(server, host=b).await_flow())
     assert b.ip("link", "show", "eth0") == before
+
+
+def test_a_vlan_tag_is_sent_and_expected(network, peers):
+    a, b = network.hosts
+    network.drop(match="ether type != 8021q")
+    server = peers.serve(host=a, vlan=70, address="198.51.100.1/24")
+    finish(server, peers.stream(server, host=b, vlan=70, address="198.51.100.2/24").await_flow())
+
+
+def test_an_interface_that_is_down_is_named(network, peers):
+    host = network.hosts[0]
+    host.ip("link", "set", "eth0", "down")
+    assert "link down: eth0 has no carrier" in peers.serve(host=host).failure()

@@ -1,4 +1,4 @@
-test('engine', executable('test-engine', 'host.c', 'idle.c', 'local.c', 'support.c',
+test('engine', executable('test-engine', 'callers.c', 'host.c', 'idle.c', 'local.c', 'reopen.c', 'support.c',
   dependencies: [engine_internal_dep, criterion],
 ), timeout: 120)
 

@@ -73,6 +73,15 @@ Test(mlx5, endpoints_that_share_the_port_each_take_only_their_own_udp_port)
 	til_engine_close(second);
 }
 
+Test(mlx5, an_ipv6_endpoint_gets_an_ipv6_rule)
+{
+	int status = try_open(1, SETTINGS("interface", "cx0", "address", "::1"), &engine);
+
+	if (status == -EADDRNOTAVAIL || status == -EAFNOSUPPORT)
+		cr_skip_test("this kernel has no IPv6 loopback");
+	expect_call("eth / ipv6 to ::1 / udp");
+}
+
 Test(mlx5, each_failing_call_is_named_and_leaves_nothing_open)
 {
 	static const char *const failures[][2] = {
