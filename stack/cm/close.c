@@ -6,7 +6,7 @@
 #include <stdio.h>
 
 #define FIRST_WAIT_NS (4 * NET_MS)
-/* After a failure the DREQ waits, or it would overtake the NAK that tells the peer which request was at fault. */
+/* After refusing a request the DREQ waits, so that a lost NAK can be repeated and tell the peer which one it was. */
 #define NAK_HEAD_START_NS (20 * NET_MS)
 #define DISCONNECT_LIMIT_NS (2 * NET_S)
 #define LINGER_NS (2 * NET_S)
@@ -75,7 +75,7 @@ void cm_abandon(struct til_cm_id *id, enum til_cm_reject_reason reason, enum til
 }
 
 /* @failure is NULL for an orderly end. */
-static void start_disconnecting(struct til_cm_id *id, const char *failure)
+static void start_disconnecting(struct til_cm_id *id, const char *failure, bool after_nak)
 {
 	struct cm_dreq *dreq = &id->sent.dreq;
 
@@ -87,8 +87,9 @@ static void start_disconnecting(struct til_cm_id *id, const char *failure)
 		snprintf(dreq->failure, sizeof(dreq->failure), "%s", failure);
 	release_qp(id, "this end disconnected");
 	cm_set_state(id, CM_DREQ_SENT);
-	cm_start_retries(id, failure ? NAK_HEAD_START_NS : FIRST_WAIT_NS, DISCONNECT_LIMIT_NS);
-	if (!failure)
+	cm_start_retries(id, after_nak ? NAK_HEAD_START_NS : FIRST_WAIT_NS, DISCONNECT_LIMIT_NS);
+	id->dreq_held = after_nak;
+	if (!after_nak)
 		cm_send(id, &id->sent);
 }
 
@@ -103,7 +104,11 @@ int til_cm_disconnect(struct til_cm_id *id)
 	if (id->state == CM_LISTENING || id->state == CM_REQ_SENT || id->state == CM_REQ_RECEIVED)
 		return til_fail(-ENOTCONN, "this id is not connected; til_cm_destroy() withdraws it");
 	if (id->state == CM_REP_SENT || id->state == CM_ESTABLISHED)
-		start_disconnecting(id, failure_of(id));
+		start_disconnecting(id, failure_of(id), false);
+	/* The program may be about to exit. */
+	if (id->state == CM_DREQ_SENT && id->dreq_held)
+		cm_send(id, &id->sent);
+	id->dreq_held = false;
 	return 0;
 }
 
@@ -149,7 +154,8 @@ void cm_observe_qp(void *context, const struct til_event *event)
 		cm_abandon(id, TIL_CM_REJECT_TIMEOUT, TIL_CM_UNREACHABLE, "%s", diagnosis);
 		return;
 	}
-	start_disconnecting(id, diagnosis);
+	start_disconnecting(id, diagnosis,
+	                    event->type == TIL_EVENT_QP_REQ_ERR || event->type == TIL_EVENT_QP_ACCESS_ERR);
 	cm_notify(id, (struct til_cm_event){.type = TIL_CM_DISCONNECTED, .diagnosis = diagnosis});
 }
 

@@ -52,6 +52,7 @@ struct til_cm_id {
 	bool mtu_fixed;
 	bool limit_fixed;
 	bool heard_mra;
+	bool dreq_held;
 	uint16_t service;
 	uint16_t peer_lcore;
 	uint32_t local_id;

@@ -89,7 +89,8 @@ bool cm_wait_again(struct til_cm_id *id)
 	id->retry.waited_ns += id->retry.wait_ns;
 	if (id->retry.waited_ns >= id->retry.limit_ns)
 		return false;
-	set_timer(id, CM_MIN(2 * id->retry.wait_ns, LONGEST_WAIT_NS));
+	set_timer(id, id->heard_mra && id->state != CM_DREQ_SENT ? LONGEST_WAIT_NS
+	                                                         : CM_MIN(2 * id->retry.wait_ns, LONGEST_WAIT_NS));
 	return true;
 }
 

@@ -118,7 +118,7 @@ def test_ipv6_with_neighbour_discovery(lab, play, role):
 
 def test_linux_gets_its_echoes_back(lab):
     lab.tillite("tillite", "perf", "--listen").listening()
-    lab.guest("/run/busybox", "ping", "-c", 1, "-W", 30, "-s", lab.mtu - 28, lab.tillite_address).succeed()
+    lab.guest("/run/busybox", "ping", "-c", 1, "-W", 30, "-s", 4096, lab.tillite_address).succeed()
 
 
 def test_a_path_that_drops_large_frames_is_reported_as_that(lab):

@@ -235,3 +235,8 @@ void peer_release(void)
 	}
 	now = (struct connection){0};
 }
+
+void peer_leak(void)
+{
+	now = (struct connection){0};
+}

@@ -13,6 +13,7 @@
 enum {
 	ACK_TIMEOUT = 12,
 	UNLIMITED = 7,
+	MAX_REQUESTS = 256,
 	RESOLVE_MS = 20000
 };
 
@@ -22,9 +23,12 @@ static struct ibv_comp_channel *completions;
 static struct ibv_cq *cq;
 static struct ibv_mr *mr;
 
-/* A request may come before the previous connection is over. */
-static struct rdma_cm_id *requester;
-static uint8_t request_data[REQUEST_DATA];
+/* Requests may come before the previous connection is over. */
+static struct {
+	struct rdma_cm_id *id;
+	uint8_t data[REQUEST_DATA];
+} requests[MAX_REQUESTS];
+static unsigned request_count, requests_taken;
 
 /* Returns the event's type, or -1 if it is not about the connection. */
 static int next_event(int *status, uint8_t *private_data)
@@ -37,9 +41,10 @@ static int next_event(int *status, uint8_t *private_data)
 	const struct rdma_conn_param *terms = &event->param.conn;
 
 	if (event->event == RDMA_CM_EVENT_CONNECT_REQUEST) {
-		REQUIRE(!requester && terms->private_data_len == REQUEST_DATA, "an unexpected request");
-		requester = event->id;
-		memcpy(request_data, terms->private_data, REQUEST_DATA);
+		REQUIRE(request_count < MAX_REQUESTS && terms->private_data_len == REQUEST_DATA,
+		        "an unexpected request");
+		requests[request_count].id = event->id;
+		memcpy(requests[request_count++].data, terms->private_data, REQUEST_DATA);
 	} else if (private_data && terms->private_data) {
 		memcpy(private_data, terms->private_data,
 		       terms->private_data_len < ACCEPT_DATA ? terms->private_data_len : ACCEPT_DATA);
@@ -97,11 +102,10 @@ void peer_listen(const char *address, uint16_t service)
 
 void peer_await_request(uint8_t private_data[REQUEST_DATA])
 {
-	for (int status; !requester;)
+	for (int status; requests_taken == request_count;)
 		next_event(&status, NULL);
-	id = requester;
-	requester = NULL;
-	memcpy(private_data, request_data, REQUEST_DATA);
+	id = requests[requests_taken].id;
+	memcpy(private_data, requests[requests_taken++].data, REQUEST_DATA);
 }
 
 void peer_aim(const char *address, uint16_t service)
@@ -253,5 +257,10 @@ void peer_release(void)
 	}
 	if (id)
 		MUST(rdma_destroy_id(id));
+	id = NULL;
+}
+
+void peer_leak(void)
+{
 	id = NULL;
 }

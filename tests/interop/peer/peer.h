@@ -93,6 +93,9 @@ void peer_serve_for(unsigned milliseconds);
 void peer_disconnect(void);
 /* Afterwards the queue pair is flushed. */
 void peer_await_disconnection(void);
+/* Does nothing without a connection. */
 void peer_release(void);
+/* Forget the connection, and leave it open. */
+void peer_leak(void);
 
 #endif

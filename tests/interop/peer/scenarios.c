@@ -28,8 +28,12 @@ static void await_request(struct session *session)
 {
 	uint8_t data[REQUEST_DATA];
 
-	peer_await_request(data);
-	read_private_data(data, sizeof(data), &session->remote);
+	/* Linux forgets a request that it rejects, so a copy that was already on its way arrives as a new one. */
+	do {
+		peer_release();
+		peer_await_request(data);
+		read_private_data(data, sizeof(data), &session->remote);
+	} while (session->remote.scenario != session->scenario);
 }
 
 void session_begin(struct session *session)
@@ -38,7 +42,8 @@ void session_begin(struct session *session)
 		peer_aim(session->address, session->service);
 	else
 		await_request(session);
-	session->own = (struct region){(uintptr_t)session->memory, peer_prepare(session->memory, MEMORY_SIZE)};
+	session->own = (struct region){(uintptr_t)session->memory, peer_prepare(session->memory, MEMORY_SIZE),
+	                               session->scenario};
 }
 
 static unsigned try_to_establish(struct session *session, uint8_t answer[ACCEPT_DATA])
@@ -196,6 +201,7 @@ static void run_vanish(struct session *session)
 		puts("ok vanish");
 		_Exit(EXIT_SUCCESS);
 	}
+	peer_leak();
 }
 
 static const struct {
@@ -221,9 +227,9 @@ static void run(struct session session, const char *name)
 	while (i < sizeof(scenarios) / sizeof(*scenarios) && strcmp(scenarios[i].name, name) != 0)
 		i++;
 	REQUIRE(i < sizeof(scenarios) / sizeof(*scenarios), "there is no scenario '%s'", name);
+	session.scenario = (uint32_t)i;
 	scenarios[i].run(&session);
-	if (scenarios[i].run != run_vanish)
-		peer_release();
+	peer_release();
 	printf("ok %s\n", name);
 }
 

@@ -11,12 +11,14 @@ enum {
 struct region {
 	uint64_t address;
 	uint32_t rkey;
+	uint32_t scenario;
 };
 
 struct session {
 	bool active;
 	const char *address;
 	uint16_t service;
+	uint32_t scenario;
 	struct terms terms;
 	uint8_t *memory;
 	struct region own, remote;

@@ -223,6 +223,23 @@ Test(cm, the_reason_for_an_abort_reaches_the_peer_as_one_line)
 	cr_expect_not(client.last.orderly);
 }
 
+Test(cm, a_program_that_exits_right_after_a_failure_has_told_its_peer)
+{
+	for (int refuses = 0; refuses < 2; refuses++) {
+		struct end *leaver = refuses ? &server : &client, *stayer = refuses ? &client : &server;
+		struct til_send_wr write = {
+		        .opcode = TIL_WR_RDMA_WRITE, .sges = &(struct til_sge){"x", 1}, .sge_count = 1};
+
+		set_scene((struct scene){0});
+		connect_ends();
+		cr_assert_eq(til_qp_post_send(client.qp, &write, 1), 1);
+		await_event(leaver, TIL_CM_DISCONNECTED);
+		hang_up(leaver);
+		sim_run_for(sim, 50 * SIM_US);
+		cr_expect_eq(stayer->id->state, CM_CLOSED, "the DREQ does not wait for a timer");
+	}
+}
+
 Test(cm, a_queue_pair_that_connects_anew_ends_its_stale_connection)
 {
 	set_scene((struct scene){0});
