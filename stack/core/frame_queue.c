@@ -18,8 +18,6 @@ static bool make_room(struct til_frame_queue *queue, uint32_t size)
 {
 	uint32_t used = til_frame_queue_bytes(queue);
 
-	if (used + size > MOST_BYTES)
-		return false;
 	if (2 * (used + size) > queue->capacity) {
 		uint32_t capacity = queue->capacity ? 2 * queue->capacity : FIRST_CAPACITY;
 		uint8_t *bytes = realloc(queue->bytes, capacity);
@@ -39,6 +37,8 @@ struct til_queued *til_frame_queue_push(struct til_frame_queue *queue, size_t le
 {
 	uint32_t size = record_size(length);
 
+	if (til_frame_queue_bytes(queue) + size > MOST_BYTES)
+		return NULL;
 	if (queue->tail + size > queue->capacity && !make_room(queue, size))
 		return NULL;
 	struct til_queued *record = (void *)(queue->bytes + queue->tail);

@@ -3,7 +3,10 @@
 #include "rc/qp.h"
 
 enum {
-	DYNAMIC_PORTS = 0xc000
+	DYNAMIC_PORTS = 0xc000,
+	/* Duplicates closer together than this are of one retry. */
+	ONE_BURST_NS = 50000,
+	REPEATS_PER_LINK = 2,
 };
 
 struct til_link *til_path_pick(struct til_stack *stack, uint64_t mask, unsigned spread)
@@ -76,14 +79,8 @@ static bool is_connected(const struct til_qp *qp)
 	return qp->type == TIL_QP_RC && (qp->state == TIL_QP_RTR || qp->state == TIL_QP_RTS);
 }
 
-void til_path_refresh(struct til_qp *qp)
+static void route_by(struct til_qp *qp, const uint8_t mac[6])
 {
-	uint8_t mac[6];
-
-	if (!qp->link || !til_path_next_hop(qp->stack, qp->link, &qp->peer, mac))
-		return;
-	if (qp->routed && !memcmp(qp->headers.bytes, mac, sizeof(mac)))
-		return;
 	struct til_flow flow = til_path_flow(qp->stack, qp->link, mac, &qp->peer, qp->peer_qp_num);
 
 	flow.source_port = qp->source_port;
@@ -95,8 +92,21 @@ void til_path_refresh(struct til_qp *qp)
 		til_qp_owe_ack(qp);
 }
 
+void til_path_refresh(struct til_qp *qp)
+{
+	uint8_t mac[6];
+
+	if (qp->link && til_path_next_hop(qp->stack, qp->link, &qp->peer, mac) &&
+	    (!qp->routed || memcmp(qp->headers.bytes, mac, sizeof(mac)) != 0))
+		route_by(qp, mac);
+}
+
+/* The members of a bond share their next hop, so the old one serves until the new link has found its own. */
 void til_path_move(struct til_qp *qp, struct til_link *link)
 {
+	bool was_routed = qp->routed;
+	uint8_t old_mac[6];
+
 	if (qp->link) {
 		til_line_leave(til_qp_line(qp), &qp->data_turn);
 		til_line_leave(&qp->link->acks, &qp->ack_turn);
@@ -104,9 +114,13 @@ void til_path_move(struct til_qp *qp, struct til_link *link)
 	}
 	qp->link = link;
 	qp->routed = false;
-	if (link)
-		qp->link_index = link->index;
+	if (!link)
+		return;
+	qp->link_index = link->index;
+	memcpy(old_mac, qp->headers.bytes, sizeof(old_mac));
 	til_path_refresh(qp);
+	if (was_routed && !qp->routed)
+		route_by(qp, old_mac);
 }
 
 /* The shared links that could carry the connection. */
@@ -137,9 +151,22 @@ void til_path_doubt(struct til_qp *qp)
 		til_path_refresh(qp);
 }
 
+/* A switch may deliver over a link that carries nothing back, so if the peer still repeats itself, try them all. */
 void til_path_follow(struct til_qp *qp, struct til_link *link)
 {
-	if (link != qp->link && candidates(qp) >> link->index & 1)
+	struct til_responder *responder = &qp->responder;
+	uint64_t now_ns = qp->stack->now_ns;
+
+	if (qp->point_to_point || now_ns < responder->repeated_ns + ONE_BURST_NS)
+		return;
+	uint64_t usable = candidates(qp);
+
+	responder->repeats = responder->repeated_psn == responder->expected_psn ? responder->repeats + 1 : 0;
+	responder->repeated_psn = responder->expected_psn;
+	responder->repeated_ns = now_ns;
+	if (responder->repeats >= REPEATS_PER_LINK || !(usable >> link->index & 1))
+		link = til_path_pick(qp->stack, usable, responder->repeats / REPEATS_PER_LINK);
+	if (link != qp->link)
 		til_path_move(qp, link);
 	else if (!qp->routed)
 		til_path_refresh(qp);
@@ -147,8 +174,9 @@ void til_path_follow(struct til_qp *qp, struct til_link *link)
 
 void til_path_link_up(struct til_qp *qp, struct til_link *link)
 {
-	if (is_connected(qp) && !qp->point_to_point && (!qp->link || link->index == qp->home_link))
-		til_path_follow(qp, link);
+	if (is_connected(qp) && !qp->point_to_point && (!qp->link || link->index == qp->home_link) &&
+	    candidates(qp) >> link->index & 1)
+		til_path_move(qp, link);
 }
 
 void til_path_link_down(struct til_qp *qp, struct til_link *link, const char *why)

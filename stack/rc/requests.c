@@ -135,6 +135,7 @@ TIL_INLINE void note_sent(struct til_qp *qp, const struct til_wqe *wqe, uint32_t
 	struct til_requester *requester = &qp->requester;
 	uint64_t psn = requester->next_psn;
 	bool is_new = psn >= requester->unsent_psn;
+	bool first_to_ask = asked && requester->asked_psn <= requester->unacked_psn;
 
 	requester->next_psn = psn + count;
 	if (til_likely(is_new))
@@ -153,7 +154,7 @@ TIL_INLINE void note_sent(struct til_qp *qp, const struct til_wqe *wqe, uint32_t
 			requester->timed_ns = qp->stack->now_ns;
 		}
 	}
-	if (til_unlikely(!requester->deadline_ns))
+	if (til_unlikely(!requester->deadline_ns || first_to_ask))
 		til_retry_restart_clock(qp);
 }
 

@@ -43,6 +43,8 @@ struct til_responder {
 
 	uint8_t access, max_dest_rd_atomic, min_rnr_timer;
 	uint64_t refused_psn;
+	uint32_t repeats; /* Of the peer's retries, while @expected_psn has stayed at @repeated_psn. */
+	uint64_t repeated_psn, repeated_ns;
 	uint64_t seen_psn; /* Just past the newest packet that arrived ahead of @expected_psn. */
 	struct til_hold hold;
 	struct til_answers *answers; /* Made for the first READ or atomic. */

@@ -1,6 +1,9 @@
 test('sim-rc',
   executable('test-sim-rc',
-    files('loss_patterns.c', 'model.c', 'pair.c'),
+    files(
+      'congestion.c', 'errors.c', 'links.c', 'loss_patterns.c', 'model.c', 'operations.c', 'pair.c', 'recovery.c',
+      'states.c',
+    ),
     dependencies: [criterion, sim_dep, stack_internal_dep],
   ),
   timeout: 300,

@@ -96,11 +96,17 @@ struct pair *pair_create(const struct pair_options *options)
 
 struct pair *pair_add(const struct pair *pair, const struct til_qp_options *options)
 {
+	return pair_add_with(pair, options, options);
+}
+
+struct pair *pair_add_with(const struct pair *pair, const struct til_qp_options *at_a,
+                           const struct til_qp_options *at_b)
+{
 	struct pair *added = malloc(sizeof(*added));
 
 	*added = *pair;
-	make_qp(&added->a, *options);
-	make_qp(&added->b, *options);
+	make_qp(&added->a, *at_a);
+	make_qp(&added->b, *at_b);
 	pair_connect(added);
 	return added;
 }

@@ -62,6 +62,9 @@ void pair_destroy(struct pair *pair);
 /* One more queue pair on the same nodes, queues and memory. Free it with free(). */
 struct pair *pair_add(const struct pair *pair, const struct til_qp_options *options);
 
+struct pair *pair_add_with(const struct pair *pair, const struct til_qp_options *at_a,
+                           const struct til_qp_options *at_b);
+
 void fill_randomly(struct sim *sim, void *memory, size_t size);
 
 /* A signalled request between the same offsets of the two ends' memories. Its id is @offset. */

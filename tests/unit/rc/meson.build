@@ -1,0 +1,1 @@
+test('rc', executable('test-rc', files('containers.c'), dependencies: [criterion, stack_internal_dep]))
