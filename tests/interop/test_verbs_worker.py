@@ -1,5 +1,7 @@
 """A worker on Linux's own RoCE, through libibverbs, beside one on tillite's stack."""
 import contextlib
+import os
+import signal
 
 import pytest
 
@@ -49,3 +51,16 @@ def test_a_blocked_path_ends_the_wait_with_its_cause(lab, build):
         worker = start_verbs_worker(lab, build, settings | {"TILLITE_HEARTBEAT_TIMEOUT": "4s"})
         assert worker.finish() == 1
     assert "server 0" in worker.output and "Is UDP port 4791 open" in worker.output
+
+
+def test_a_server_that_dies_under_an_open_request_is_named(lab, build):
+    settings = job_settings(lab, workers=2)
+    server = lab.tillite("tillite-server", "--udp-port=4791", "--slow-warning=200ms", **settings)
+    worker = start_verbs_worker(lab, build, settings)
+    lab.tillite(build / "tests/e2e/verbs/mixed-worker", "--absent", TILLITE_RANK="1", TILLITE_UDP_PORT="4800",
+                **settings)
+    worker.await_output("waits for worker 1")
+    for pid in server.session():
+        os.kill(pid, signal.SIGKILL)
+    assert worker.finish() == 1
+    assert "server 0" in worker.output.splitlines()[-1]

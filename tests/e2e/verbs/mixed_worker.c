@@ -1,6 +1,7 @@
 /*
  * One of two workers in a sync job, on either transport. With --device it also uses memory that the CPU cannot touch.
- * It prints a line for each part whose results were exact, and stops at the first that was not.
+ * With --absent it joins and never pushes. It prints a line for each part whose results were exact, and stops at the
+ * first that was not.
  */
 #include <errno.h>
 #include <stdlib.h>
@@ -22,6 +23,10 @@ static void require(bool holds, const char *condition, int line)
 	if (holds)
 		return;
 	fprintf(stderr, "line %d: %s does not hold; the latest error is: %s\n", line, condition, til_last_error());
+	if (ps) {
+		til_ps_abort(ps, condition);
+		til_ps_close(ps);
+	}
 	exit(1);
 }
 
@@ -174,12 +179,13 @@ int main(int argc, char **argv)
 	setlinebuf(stdout);
 	REQUIRE(!til_ps_open(NULL, &ps));
 	own = til_ps_rank(ps) + 1;
+	if (argc == 2 && !strcmp(argv[1], "--absent"))
+		pause();
 	for (unsigned i = 0; i < sizeof(parts) / sizeof(*parts); i++) {
 		parts[i].run();
 		printf("%s exact\n", parts[i].name);
 	}
 	device_memory(argc == 2 && !strcmp(argv[1], "--device"));
 	puts("device exact");
-	REQUIRE(!til_ps_close(ps));
-	return 0;
+	return til_ps_close(ps) != 0;
 }
