@@ -37,7 +37,7 @@ public:
 		auto exchange = Prepare(til_lite::kPull, SArray<Key>(keys), cmd, cb, priority);
 
 		Aim(*exchange, vals, lens);
-		return Launch(exchange);
+		return Launch(std::move(exchange));
 	}
 	int PushPull(const std::vector<Key> &keys, const std::vector<Val> &vals, std::vector<Val> *outs,
 	             std::vector<int> *lens = nullptr, int cmd = 0, const Callback &cb = nullptr, int priority = 0)
@@ -53,7 +53,7 @@ public:
 		if (lens)
 			exchange->sent.lens.CopyFrom(lens->data(), lens->size());
 		Aim(*exchange, outs, lens);
-		return Launch(exchange);
+		return Launch(std::move(exchange));
 	}
 
 	int ZPush(const SArray<Key> &keys, const SArray<Val> &vals, const SArray<int> &lens = {}, int cmd = 0,
@@ -63,7 +63,7 @@ public:
 
 		exchange->sent.vals = vals;
 		exchange->sent.lens = lens;
-		return Launch(exchange);
+		return Launch(std::move(exchange));
 	}
 	int ZPull(const SArray<Key> &keys, SArray<Val> *vals, SArray<int> *lens = nullptr, int cmd = 0,
 	          const Callback &cb = nullptr, int priority = 0)
@@ -71,7 +71,7 @@ public:
 		auto exchange = Prepare(til_lite::kPull, keys, cmd, cb, priority);
 
 		Aim(*exchange, vals, lens);
-		return Launch(exchange);
+		return Launch(std::move(exchange));
 	}
 	int ZPushPull(const SArray<Key> &keys, const SArray<Val> &vals, SArray<Val> *outs, SArray<int> *lens = nullptr,
 	              int cmd = 0, const Callback &cb = nullptr, int priority = 0)
@@ -81,7 +81,7 @@ public:
 		exchange->sent.vals = vals;
 		Aim(*exchange, outs, lens);
 		exchange->sent.lens = exchange->lengths.storage;
-		return Launch(exchange);
+		return Launch(std::move(exchange));
 	}
 
 	void set_slicer(const Slicer &slicer)
@@ -95,10 +95,10 @@ public:
 private:
 	using Exchange = til_lite::Exchange<Val>;
 
-	std::shared_ptr<Exchange> Prepare(til_lite::Kind kind, const SArray<Key> &keys, int cmd, const Callback &cb,
+	std::unique_ptr<Exchange> Prepare(til_lite::Kind kind, const SArray<Key> &keys, int cmd, const Callback &cb,
 	                                  int priority)
 	{
-		auto exchange = std::make_shared<Exchange>(til_endpoint_, kind, cmd, cb);
+		std::unique_ptr<Exchange> exchange(new Exchange(til_endpoint_.get(), kind, cmd, cb));
 
 		exchange->sent.keys = keys;
 		exchange->sent.priority = priority;
@@ -106,16 +106,23 @@ private:
 	}
 	template <class Values, class Lengths> void Aim(Exchange &exchange, Values *vals, Lengths *lens)
 	{
-		// An earlier pull may be giving the same containers their size.
-		til_lite::Lock lock(til_endpoint_->mutex);
+		til_lite::Lock lock(til_endpoint_->mutex, std::defer_lock);
 
+		// An earlier pull may be giving the same containers their size.
+		if (til_endpoint_->resizes_containers)
+			lock.lock();
 		exchange.values.Aim(CHECK_NOTNULL(vals));
 		exchange.lengths.Aim(lens);
+		if (exchange.values.awaits_size() || exchange.lengths.awaits_size())
+			til_endpoint_->resizes_containers = true;
 	}
-	int Launch(const std::shared_ptr<Exchange> &exchange)
+	int Launch(std::unique_ptr<Exchange> exchange)
 	{
 		til_lite::Session::Use use;
-		til_ps *ps = use.Required();
+
+		if (!use.InJob())
+			return -1;
+
 		const std::vector<Range> &ranges = Postoffice::Get()->GetServerKeyRanges();
 
 		if (til_slicer_) {
@@ -127,7 +134,7 @@ private:
 		} else {
 			exchange->SliceByRange(ranges);
 		}
-		return Exchange::Start(ps, exchange);
+		return Exchange::Start(use.ps, std::move(exchange));
 	}
 
 	Slicer til_slicer_;

@@ -16,8 +16,9 @@ struct CommandCall {
 	std::string body;
 	til_ps_message reply;
 
-	static void Start(til_ps *ps, std::unique_ptr<CommandCall> call)
+	static void Start(til_ps *ps, CommandCall command)
 	{
+		std::unique_ptr<CommandCall> call(new CommandCall(std::move(command)));
 		til_ps_message message = {};
 
 		message.parts[kHead] = PartOf(&call->envelope, 1);
@@ -35,8 +36,9 @@ struct CommandCall {
 			call->endpoint->Hear({call->envelope, nullptr, BodyOf(call->reply), 0});
 			for (const til_ps_part &part : call->reply.parts)
 				std::free(part.data);
+		} else {
+			CallFailed(status);
 		}
-		CallEnded(status);
 	}
 };
 
@@ -96,26 +98,28 @@ public:
 	virtual int Request(int head, const std::string &body, int recv_id)
 	{
 		til_lite::Session::Use use;
-		til_ps *ps = use.Required();
-		std::vector<int> nodes = Addressees(recv_id);
-		auto request = std::make_shared<til_lite::Request>();
 
+		if (!use.InJob())
+			return -1;
+
+		std::vector<int> nodes = Addressees(recv_id);
+		std::unique_ptr<til_lite::Request> request(new til_lite::Request);
+
+		request->is_command = true;
 		request->by_mail = std::none_of(nodes.begin(), nodes.end(), [this](int node) { return Calls(node); });
 		request->unanswered = nodes.size();
 
-		int timestamp = til_endpoint_->Begin(request);
+		int timestamp = til_endpoint_->Begin(std::move(request));
 
 		if (nodes.empty())
-			til_endpoint_->Finish(*request, false);
+			til_endpoint_->Finish(timestamp, false);
 		for (int node : nodes) {
 			til_lite::Envelope envelope = EnvelopeTo(node, til_lite::kCommand, timestamp, head);
 
 			if (Calls(node))
-				til_lite::CommandCall::Start(
-				        ps, std::unique_ptr<til_lite::CommandCall>(new til_lite::CommandCall{
-				                    til_endpoint_, node, envelope, body, {}}));
+				til_lite::CommandCall::Start(use.ps, {til_endpoint_, node, envelope, body, {}});
 			else
-				til_lite::Mail(ps, node, envelope, body);
+				til_lite::Mail(use.ps, node, envelope, body);
 		}
 		return timestamp;
 	}

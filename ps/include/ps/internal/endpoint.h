@@ -8,13 +8,15 @@ namespace til_lite
 {
 
 struct Request {
+	virtual ~Request() = default;
+
 	int timestamp = 0;
+	bool is_command = false;
 	bool by_mail = false; /**< Then no poll loop is involved, and a waiter sleeps. */
 	std::atomic<size_t> unanswered{0};
-	std::atomic<bool> finished{false};
 };
 
-/** Shared by an object and its open calls, which may outlive it. */
+/** It owns its open requests, and outlives its object for as long as it has any. */
 class Endpoint : public std::enable_shared_from_this<Endpoint>
 {
 public:
@@ -42,6 +44,8 @@ public:
 
 		closed = true;
 		handler.swap(on_answer_);
+		if (!open_.empty())
+			self_ = shared_from_this();
 		lock.unlock();
 		mailbox->Detach();
 	}
@@ -83,39 +87,61 @@ public:
 		return envelope;
 	}
 
-	int Begin(const std::shared_ptr<Request> &request)
+	int Begin(std::unique_ptr<Request> request)
 	{
 		Lock lock(mutex);
+		int timestamp = static_cast<int>(next_timestamp_++ & std::numeric_limits<int>::max());
 
-		request->timestamp = static_cast<int>(next_timestamp_++ & std::numeric_limits<int>::max());
-		open_.emplace(request->timestamp, request);
-		return request->timestamp;
+		request->timestamp = timestamp;
+		open_.emplace(timestamp, std::move(request));
+		return timestamp;
 	}
-	/** @p in_loop says that the caller is a completion, whose waiters need no waking. */
-	void Finish(Request &request, bool in_loop)
+	/** Destroy the request. @p in_loop says that the caller is a completion, whose waiters need no waking. */
+	void Finish(int timestamp, bool in_loop)
 	{
+		std::shared_ptr<Endpoint> last_reference;
 		Lock lock(mutex);
+		auto entry = open_.find(timestamp);
+		std::unique_ptr<Request> request = std::move(entry->second);
 
-		open_.erase(request.timestamp);
-		request.finished.store(true, std::memory_order_release);
-		lock.unlock();
-		if (request.by_mail) {
+		open_.erase(entry);
+		if (open_.empty())
+			last_reference.swap(self_);
+		if (!ReleaseWaiters(timestamp))
+			return;
+		if (request->by_mail) {
 			finished_.notify_all();
 		} else if (!in_loop) {
 			Session::Use use;
 
+			lock.unlock();
 			if (use.ps)
 				til_ps_wake(use.ps);
 		}
 	}
 	void Wait(int timestamp)
 	{
-		const std::chrono::seconds warning_interval(60);
-		std::shared_ptr<Request> request = Find(timestamp);
+		Session::Use use;
+		Waiter waiter(timestamp);
+		Lock lock(mutex);
+		auto entry = open_.find(timestamp);
 
-		for (int minutes = 1; request && !WaitFor(*request, warning_interval); minutes++)
+		if (entry == open_.end())
+			return;
+
+		bool by_mail = entry->second->by_mail;
+
+		waiters_.push_back(&waiter);
+		lock.unlock();
+		for (int minutes = 1; !WaitAMinute(by_mail ? nullptr : use.ps, waiter); minutes++)
 			LOG(WARNING) << "request " << timestamp << " of app " << address_.app << " has waited "
-			             << minutes << " min for " << request->unanswered << " node(s) to call Response";
+			             << minutes << " min for a node to call Response";
+		if (waiter.released)
+			return;
+		lock.lock();
+		waiters_.erase(std::remove(waiters_.begin(), waiters_.end(), &waiter), waiters_.end());
+		lock.unlock();
+		session().failure.RaiseIfHappened();
 	}
 
 	/** One addressee has answered a command. */
@@ -123,63 +149,82 @@ public:
 	{
 		std::shared_ptr<Endpoint> self = shared_from_this();
 
-		mailbox->Post([self, answer] {
-			std::shared_ptr<Request> request = self->Find(answer.envelope.timestamp);
-			Lock lock(self->mutex);
-			AnswerHandler handler = self->on_answer_;
-
-			lock.unlock();
-			if (handler)
-				handler(answer);
-			if (request && --request->unanswered == 0)
-				self->Finish(*request, false);
-		});
+		mailbox->Post([self, answer] { self->TakeAnswer(answer); });
 	}
 
 	std::shared_ptr<Mailbox> mailbox;
 	std::mutex mutex;
 	std::atomic<bool> closed{false};
+	/** Set once a pull has been given an empty container, which its completion resizes under the mutex. */
+	std::atomic<bool> resizes_containers{false};
 
 private:
-	std::shared_ptr<Request> Find(int timestamp)
-	{
-		Lock lock(mutex);
-		auto found = open_.find(timestamp);
+	struct Waiter {
+		explicit Waiter(int awaited) : timestamp(awaited)
+		{
+		}
+		int timestamp;
+		std::atomic<bool> released{false};
+	};
 
-		return found == open_.end() ? nullptr : found->second;
+	bool ReleaseWaiters(int timestamp)
+	{
+		size_t before = waiters_.size(), kept = 0;
+
+		for (Waiter *waiter : waiters_) {
+			if (waiter->timestamp == timestamp)
+				waiter->released.store(true, std::memory_order_release);
+			else
+				waiters_[kept++] = waiter;
+		}
+		waiters_.resize(kept);
+		return kept < before;
 	}
-
-	static bool IsOver(void *request)
+	static bool IsOver(void *waiter)
 	{
-		return static_cast<Request *>(request)->finished || session().failure.happened() ||
-		       !session().running();
+		return static_cast<Waiter *>(waiter)->released || session().failure.happened() || !session().running();
 	}
-	bool WaitFor(Request &request, std::chrono::nanoseconds limit)
+	/** Drive @p loop, if there is one. */
+	bool WaitAMinute(til_ps *loop, Waiter &waiter)
 	{
-		Session::Use use;
+		const std::chrono::nanoseconds minute = std::chrono::minutes(1);
 
-		if (request.by_mail) {
-			Clock::time_point deadline = Clock::now() + limit;
-			Lock lock(mutex);
-
-			while (!IsOver(&request) && Clock::now() < deadline)
-				finished_.wait_for(lock, std::chrono::milliseconds(100));
-		} else if (use.ps) {
-			int status = til_ps_wait_until(use.ps, IsOver, &request, limit.count());
+		if (loop) {
+			int status = til_ps_wait_until(loop, IsOver, &waiter, minute.count());
 
 			if (status && status != -EAGAIN)
 				session().failure.Note(til_last_error());
+		} else {
+			Clock::time_point deadline = Clock::now() + minute;
+			Lock lock(mutex);
+
+			while (!IsOver(&waiter) && Clock::now() < deadline)
+				finished_.wait_for(lock, std::chrono::milliseconds(100));
 		}
-		if (!request.finished)
-			session().failure.RaiseIfHappened();
-		return IsOver(&request);
+		return IsOver(&waiter);
+	}
+
+	void TakeAnswer(const Letter &answer)
+	{
+		Lock lock(mutex);
+		AnswerHandler handler = on_answer_;
+		auto entry = open_.find(answer.envelope.timestamp);
+		bool is_last = entry != open_.end() && entry->second->is_command && --entry->second->unanswered == 0;
+
+		lock.unlock();
+		if (handler)
+			handler(answer);
+		if (is_last)
+			Finish(answer.envelope.timestamp, false);
 	}
 
 	ps::Postoffice *office_;
 	Address address_;
 	AnswerHandler on_answer_;
 	std::condition_variable finished_;
-	std::unordered_map<int, std::shared_ptr<Request>> open_;
+	std::unordered_map<int, std::unique_ptr<Request>> open_;
+	std::vector<Waiter *> waiters_;
+	std::shared_ptr<Endpoint> self_;
 	unsigned next_timestamp_ = 0;
 };
 
@@ -197,7 +242,7 @@ inline void Mail(til_ps *ps, int node, const Envelope &envelope, const std::stri
 		session.failure.Raise(til_last_error());
 }
 
-/** Start a call whose completion is @p done, which must end with CallEnded(). */
+/** Start a call. Its completion, @p done, must pass a failure to CallFailed(). */
 inline void Call(til_ps *ps, int server, const til_ps_message &message, til_ps_message *reply, int priority,
                  til_ps_done_fn *done, void *context)
 {
@@ -209,20 +254,16 @@ inline void Call(til_ps *ps, int server, const til_ps_message &message, til_ps_m
 	how.timeout_ns = session.timeout_ns;
 	how.done = done;
 	how.context = context;
-	session.open_calls++;
-	if (til_ps_call(ps, server, kService, &message, reply, &how, nullptr)) {
-		session.open_calls--;
+	if (til_ps_call(ps, server, kService, &message, reply, &how, nullptr))
 		session.failure.Raise(til_last_error());
-	}
 }
 
-inline void CallEnded(int status)
+inline void CallFailed(int status)
 {
 	Session &session = Session::Get();
 
-	if (status && !(status == -EREMOTEIO && session.finalizing()))
+	if (status != -EREMOTEIO || !session.finalizing())
 		session.failure.Note(til_last_error());
-	session.open_calls--;
 }
 
 } // namespace til_lite

@@ -46,10 +46,14 @@ public:
 	{
 		return wanted_;
 	}
+	bool awaits_size() const
+	{
+		return empty_array_ || empty_vector_;
+	}
 	/** Give an empty container its size. */
 	void Settle(size_t count, std::mutex &mutex)
 	{
-		if (!empty_array_ && !empty_vector_)
+		if (!awaits_size())
 			return;
 
 		Lock lock(mutex);
@@ -83,13 +87,13 @@ template <class Val> class Exchange : public Request
 public:
 	using Slices = std::vector<std::pair<bool, ps::KVPairs<Val>>>;
 
-	Exchange(std::shared_ptr<Endpoint> endpoint, Kind kind, int command, std::function<void()> callback)
-	    : endpoint_(std::move(endpoint)), callback_(std::move(callback)), command_(command), kind_(kind)
+	Exchange(Endpoint *endpoint, Kind kind, int command, std::function<void()> callback)
+	    : endpoint_(endpoint), callback_(std::move(callback)), command_(command), kind_(kind)
 	{
 	}
 	Exchange(const Exchange &) = delete;
 	Exchange &operator=(const Exchange &) = delete;
-	~Exchange()
+	~Exchange() override
 	{
 		FreeReplies();
 	}
@@ -132,19 +136,21 @@ public:
 		}
 	}
 
-	static int Start(til_ps *ps, const std::shared_ptr<Exchange> &self)
+	static int Start(til_ps *ps, std::unique_ptr<Exchange> owned)
 	{
-		self->unanswered.store(self->legs_.size(), std::memory_order_relaxed);
+		Exchange &self = *owned;
+		Leg *legs = self.legs_.data();
+		size_t count = self.legs_.size();
 
-		int timestamp = self->endpoint_->Begin(self);
+		self.unanswered.store(count, std::memory_order_relaxed);
 
-		if (self->legs_.empty()) {
-			self->Conclude(false);
-			return timestamp;
-		}
-		self->self_ = self;
-		for (Leg &leg : self->legs_)
-			self->Send(ps, leg);
+		int timestamp = self.endpoint_->Begin(std::move(owned));
+
+		// Either of these may be the end of it.
+		if (!count)
+			self.Conclude(false);
+		for (size_t i = 0; i < count; i++)
+			self.Send(ps, legs[i]);
 		return timestamp;
 	}
 
@@ -229,35 +235,40 @@ private:
 		if (status) {
 			leg.reply = leg.offered;
 			exchange.failed_ = true;
+			CallFailed(status);
 		}
-		if (exchange.legs_.size() == 1 || --exchange.unanswered == 0) {
-			std::shared_ptr<Exchange> self = std::move(exchange.self_);
-
-			if (!self->failed_ && !self->endpoint_->closed)
-				Complete(self);
-		}
-		CallEnded(status);
+		if (exchange.legs_.size() == 1 || --exchange.unanswered == 0)
+			exchange.Complete();
 	}
-	static void Complete(const std::shared_ptr<Exchange> &self)
+	void Complete()
 	{
-		if (self->kind_ & kPull)
-			self->JoinReplies();
-		if (self->callback_)
-			self->endpoint_->mailbox->Post([self] { self->Conclude(false); });
+		if (endpoint_->closed) {
+			Conclude(true);
+			return;
+		}
+		// It stays open, so that no Wait() takes it for a success.
+		if (failed_)
+			return;
+		if (kind_ & kPull)
+			JoinReplies();
+		if (callback_)
+			std::shared_ptr<Mailbox>(endpoint_->mailbox)->Post([this] { Conclude(false); });
 		else
-			self->Conclude(true);
+			Conclude(true);
 	}
+	/** The caller's arrays are let go before its Wait() returns. */
 	void Conclude(bool in_loop)
 	{
-		if (callback_)
+		if (callback_ && !endpoint_->closed)
 			callback_();
 		callback_ = nullptr;
 		sent.keys.clear();
 		sent.vals.clear();
 		sent.lens.clear();
 		values.storage.clear();
+		lengths.storage.clear();
 		custom_slices_.clear();
-		endpoint_->Finish(*this, in_loop);
+		endpoint_->Finish(timestamp, in_loop);
 	}
 
 	void JoinReplies()
@@ -332,8 +343,7 @@ private:
 		}
 	}
 
-	std::shared_ptr<Endpoint> endpoint_;
-	std::shared_ptr<Exchange> self_; /**< While calls are open. */
+	Endpoint *endpoint_;
 	std::function<void()> callback_;
 	std::vector<Leg> legs_;
 	Slices custom_slices_;

@@ -43,7 +43,7 @@ public:
 		Replace(on_command_, std::move(default_on_command));
 		return true;
 	}
-	/** Nothing of the object's runs after this. */
+	/** No handler runs after this. */
 	void Detach()
 	{
 		std::list<Handler> handlers;
@@ -57,6 +57,9 @@ public:
 		// Unless one of them is the caller.
 		if (runner_ == std::thread::id())
 			handlers.swap(handlers_);
+		lock.unlock();
+		for (const Task &task : tasks)
+			task();
 	}
 	void SetDataHandler(Handler handler)
 	{
@@ -96,6 +99,7 @@ public:
 		}
 		return true;
 	}
+	/** Every task runs: here and now, if the object has gone. */
 	void Post(Task task)
 	{
 		Lock lock(mutex_);
@@ -103,6 +107,9 @@ public:
 		if (attached_) {
 			tasks_.push_back(std::move(task));
 			Rouse();
+		} else {
+			lock.unlock();
+			task();
 		}
 	}
 	void ServeElsewhere()

@@ -34,10 +34,11 @@ public:
 		Use(const Use &) = delete;
 		Use &operator=(const Use &) = delete;
 
-		til_ps *Required() const
+		/** False once the node is leaving: a callback that runs so late may still try to make requests. */
+		bool InJob() const
 		{
-			CHECK(ps) << "This call is allowed only between ps::Start and ps::Finalize.";
-			return ps;
+			CHECK(ps || Get().leaving()) << "This call is allowed only between ps::Start and ps::Finalize.";
+			return ps != nullptr;
 		}
 
 		til_ps *ps; /**< Null outside a job. */
@@ -64,7 +65,7 @@ public:
 	{
 		Use use;
 
-		if (layout.CallersIn(group) > 1 && ArriveAtBarrier(use.Required(), group))
+		if (layout.CallersIn(group) > 1 && use.InJob() && ArriveAtBarrier(use.ps, group))
 			failure.Raise(til_last_error());
 	}
 	/** As each role of this process. */
@@ -72,7 +73,7 @@ public:
 	{
 		Use use;
 
-		if (ArriveAsEveryRole(use.Required()))
+		if (use.InJob() && ArriveAsEveryRole(use.ps))
 			failure.Raise(til_last_error());
 	}
 
@@ -136,7 +137,6 @@ public:
 	bool replacement = false;
 
 	std::function<void()> exit_callback;
-	std::atomic<uint64_t> open_calls{0};
 	Switchboard switchboard;
 	Failure failure;
 	Watch watch;
@@ -150,7 +150,7 @@ private:
 		fork_dialect = as_fork;
 		verbosity = ps::GetEnv("PS_VERBOSE", 0);
 		urgent_priorities = Variable("DMLC_PS_VAN_TYPE") == "p3";
-		finalizing_ = leaving_ = false;
+		finalizing_ = false;
 		failure.Clear();
 
 		Settings settings = SettingsFor(layout, preferred_rank);
@@ -224,22 +224,6 @@ private:
 		return status;
 	}
 
-	/** Servers refuse what they hold only once past the barrier, so without one this needs a limit. */
-	void AwaitOpenCalls(til_ps *ps, bool all_arrived)
-	{
-		const uint64_t patience_ns = 10000000000;
-		auto none_left = [](void *self) { return static_cast<Session *>(self)->open_calls == 0; };
-
-		while (uint64_t before = open_calls) {
-			int status = til_ps_wait_until(ps, none_left, this, patience_ns);
-
-			if (status && status != -EAGAIN)
-				return;
-			if (open_calls == before && !all_arrived)
-				til_ps_abort(ps, "ps::Finalize was called with requests that no server answers");
-		}
-	}
-
 	/** @return false if it had left already. */
 	bool Leave(bool all_arrived)
 	{
@@ -253,9 +237,7 @@ private:
 			switchboard.Close();
 		else
 			switchboard.Drain();
-		if (roles_ & TIL_PS_WORKER)
-			AwaitOpenCalls(ps, all_arrived);
-		else
+		if (!(roles_ & TIL_PS_WORKER))
 			til_ps_serve(ps, TIL_NEVER);
 		if (roles_ != kJoint || til_ps_status(ps))
 			switchboard.Close();
@@ -268,6 +250,7 @@ private:
 		switchboard.Drain();
 		switchboard.Forget();
 		seats_ = 0;
+		leaving_ = false;
 		return true;
 	}
 
