@@ -92,6 +92,20 @@ static void check_capabilities(const struct visit *visit)
 	               visit->mlx5 ? "cap_net_raw,cap_net_admin" : "cap_net_raw"));
 }
 
+/* The ports of one card that are bonded in hardware share the first one's verbs device. */
+static bool is_bonded_in_hardware(const struct machine *machine, const struct til_device *device)
+{
+	int slot_length = (int)strcspn(device->pci_address, ".");
+	glob_t found;
+
+	if (glob(text_of("%s/bus/pci/devices/%.*s.?/infiniband/*bond*", machine->sysfs, slot_length,
+	                 device->pci_address),
+	         0, NULL, &found))
+		return false;
+	globfree(&found);
+	return true;
+}
+
 static void check_verbs_device(const struct visit *visit, const struct til_device *device)
 {
 	const struct machine *machine = visit->machine;
@@ -99,9 +113,13 @@ static void check_verbs_device(const struct visit *visit, const struct til_devic
 
 	if (glob(text_of("%s/class/net/%s/device/infiniband_verbs/uverbs*", machine->sysfs, device->name), 0, NULL,
 	         &found)) {
-		report(visit->findings, "driver", VERDICT_FAILED,
-		       text_of("%s has no verbs device, which DPDK drives it through", device->name),
-		       "sudo modprobe -a mlx5_ib ib_uverbs");
+		if (is_bonded_in_hardware(machine, device))
+			report(visit->findings, "driver", VERDICT_OK, text_of("%s is bonded in the card", device->name),
+			       NULL);
+		else
+			report(visit->findings, "driver", VERDICT_FAILED,
+			       text_of("%s has no verbs device, which DPDK drives it through", device->name),
+			       "sudo modprobe -a mlx5_ib ib_uverbs");
 		return;
 	}
 	const char *node = text_of("%s/dev/infiniband/%s", machine->root, strrchr(found.gl_pathv[0], '/') + 1);

@@ -10,18 +10,19 @@
 
 enum {
 	MOST_NODES = 64,
+	SPARE_BYTES = 64 << 20,
 	SMALL_PAGE_BYTES = 2 << 20,
 	LARGE_PAGE_BYTES = 1 << 30
 };
 
 /* Only ever adds, as others may be using what is there. @return Whether @p folder has hugepages at all. */
-static bool plan_pages_in(struct plan *plan, const char *folder, const char *where)
+static bool plan_pages_in(struct plan *plan, const char *folder, int64_t bytes, const char *where)
 {
 	const char *path = text_of("%s/hugepages/hugepages-2048kB/nr_hugepages", folder);
 	long long small = read_number(machine_path(plan->machine, path));
 	long long large = read_number(
 	        machine_path(plan->machine, text_of("%s/hugepages/hugepages-1048576kB/nr_hugepages", folder)));
-	long long needed = plan->wishes->hugepage_bytes - (large > 0 ? large * LARGE_PAGE_BYTES : 0);
+	long long needed = bytes - (large > 0 ? large * LARGE_PAGE_BYTES : 0);
 	long long pages = (needed + SMALL_PAGE_BYTES - 1) / SMALL_PAGE_BYTES;
 
 	if (small >= 0 && pages > small)
@@ -33,6 +34,7 @@ static bool plan_pages_in(struct plan *plan, const char *folder, const char *whe
 int plan_hugepages(struct plan *plan)
 {
 	const struct machine *machine = plan->machine;
+	int64_t wanted = plan->wishes->hugepage_bytes;
 	bool planned = false;
 
 	for (int node = 0; node < MOST_NODES; node++) {
@@ -41,11 +43,14 @@ int plan_hugepages(struct plan *plan)
 
 		for (unsigned i = 0; i < machine->device_count; i++)
 			used |= machine->devices[i].numa_node == node;
-		if (used)
-			planned |= plan_pages_in(plan, text_of("/sys/devices/system/node/node%d", node),
+		/* DPDK aborts if the node that it happens to start on has none. */
+		int64_t bytes = used || wanted < SPARE_BYTES ? wanted : SPARE_BYTES;
+
+		if (used || CPU_COUNT(&cpus))
+			planned |= plan_pages_in(plan, text_of("/sys/devices/system/node/node%d", node), bytes,
 			                         text_of(" on NUMA node %d", node));
 	}
-	if (!planned && !plan_pages_in(plan, "/sys/kernel/mm", ""))
+	if (!planned && !plan_pages_in(plan, "/sys/kernel/mm", wanted, ""))
 		plan_note(plan, "this kernel offers no 2 MiB hugepages; reserve another size on its command line");
 	return 0;
 }

@@ -33,7 +33,7 @@ def test_without_apply_it_only_shows_the_plan(host):
 def test_apply_prepares_the_node_of_the_nic(host):
     host.setup("--apply", "--lcores", "2", "--hugepages", "4G", "--user", "ada")
     assert host.read(f"sys/class/net/{INTERFACE}/device/roce_enable") == "0"
-    assert [host.read(f"{host.pages(node)}/nr_hugepages") for node in (0, 1)] == ["0", "2048"]
+    assert [host.read(f"{host.pages(node)}/nr_hugepages") for node in (0, 1)] == ["32", "2048"]
     assert "rcu_nocbs=6-7,14-15 irqaffinity=0-5,8-13" in host.read("etc/default/grub.d/tillite.cfg")
     assert [host.read(f"proc/irq/{irq}/smp_affinity_list") for irq in (90, 91)] == ["4-5,12-13", "4"]
     governors = [host.read(f"sys/devices/system/cpu/cpu{cpu}/cpufreq/scaling_governor") for cpu in range(16)]
@@ -167,3 +167,18 @@ def test_a_card_for_the_custom_profile_is_checked_and_never_taken_while_in_use(h
     assert result.returncode == 1 and "cure: sudo tillite setup --bind 0000:00:05.0 --lcores 2 --apply" in result.stdout
     result = host.tillite("setup", "--bind", "00:05.0", "--apply")
     assert result.returncode == 1 and "in use as eth1" in result.stderr
+
+
+@needs_root
+def test_each_member_of_a_bond_is_checked(prepared):
+    second = PCI[:-1] + "1"
+    prepared.write({"sys/class/net/fakebond/bonding/slaves": f"{INTERFACE} fakemlx1",
+                    "sys/class/net/fakebond/mtu": 4200, "sys/class/net/fakebond/operstate": "up",
+                    "sys/class/net/fakemlx1/operstate": "down", f"sys/bus/pci/devices/{second}/roce_enable": 0})
+    (prepared.root / "sys/class/net/fakemlx1/device").symlink_to(f"../../../bus/pci/devices/{second}")
+    (prepared.root / f"sys/bus/pci/devices/{second}/driver").symlink_to("../../drivers/mlx5_core")
+    status, checks = prepared.doctor("--interface", "fakebond")
+    assert "fakemlx1, a member of fakebond, is down" in checks["interface"]["detail"]
+    assert status == 1 and "fakemlx1 has no verbs device" in checks["driver"]["detail"]
+    prepared.write({f"sys/bus/pci/devices/{PCI}/infiniband/mlx5_bond_0/node_type": "1: CA"})
+    assert prepared.doctor("--interface", "fakebond")[1]["driver"]["status"] == "ok"
