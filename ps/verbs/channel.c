@@ -17,8 +17,15 @@ static void *retire_oldest(struct verbs_channel *channel)
 
 static bool is_blocked(const struct verbs_channel *channel)
 {
-	return channel->stage != VERBS_CONNECTED || channel->post_error ||
+	return channel->stage != VERBS_CONNECTED || channel->failure ||
 	       channel->next - channel->oldest == VERBS_SEND_DEPTH;
+}
+
+static int fail_later(struct verbs_channel *channel, const char *why)
+{
+	channel->failure = why;
+	channel->transport->needs_attention = true;
+	return -EAGAIN;
 }
 
 static int post(struct verbs_channel *channel, struct ibv_send_wr *wr, struct verbs_posted posted)
@@ -31,11 +38,7 @@ static int post(struct verbs_channel *channel, struct ibv_send_wr *wr, struct ve
 	wr->send_flags |= signalled ? IBV_SEND_SIGNALED : 0;
 	channel->unsignalled = signalled ? 0 : channel->unsignalled + 1;
 	channel->posted[channel->next++ % VERBS_SEND_DEPTH] = posted;
-	channel->post_error = ibv_post_send(channel->id->qp, wr, &refused);
-	if (!channel->post_error)
-		return 0;
-	channel->transport->needs_attention = true;
-	return -EAGAIN;
+	return ibv_post_send(channel->id->qp, wr, &refused) ? fail_later(channel, "the RDMA device refused a send") : 0;
 }
 
 static int channel_send(struct ps_channel *base, const void *head, uint32_t head_bytes, const void *body,
@@ -79,6 +82,8 @@ static int channel_write(struct ps_channel *base, const void *data, uint32_t byt
 	        .sg_list = &sge, .num_sge = 1, .opcode = IBV_WR_RDMA_WRITE, .wr.rdma = {address, rkey}};
 	void *bounce = NULL;
 
+	if (!region && verbs_touches_device(channel->transport, data, bytes))
+		return fail_later(channel, VERBS_STRADDLE);
 	if (is_blocked(channel) || (!region && !(bounce = verbs_pool_take(pool))))
 		return -EAGAIN;
 	if (bounce)

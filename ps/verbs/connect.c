@@ -207,9 +207,8 @@ unsigned verbs_attend(struct verbs_transport *transport)
 		if (is_late)
 			verbs_channel_close(channel, "it did not answer in %.3g s. Is UDP port %u open on the way?",
 			                    channel->how.timeout_ns / 1e9, TIL_ROCE_UDP_PORT);
-		else if (channel->stage == VERBS_CONNECTED && channel->post_error)
-			verbs_channel_close(channel, "the RDMA device refused a send: %s",
-			                    strerror(channel->post_error));
+		else if (channel->stage == VERBS_CONNECTED && channel->failure)
+			verbs_channel_close(channel, "%s", channel->failure);
 		else
 			continue;
 		count++;

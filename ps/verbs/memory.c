@@ -101,6 +101,15 @@ const struct verbs_region *verbs_region_of(const struct verbs_transport *transpo
 	return region && region->begin <= begin && bytes <= region->end - begin ? region : NULL;
 }
 
+bool verbs_touches_device(const struct verbs_transport *transport, const void *data, size_t bytes)
+{
+	for (size_t place = place_after(transport, (uintptr_t)data);
+	     place < transport->region_count && regions(transport)[place].begin < (uintptr_t)data + bytes; place++)
+		if (regions(transport)[place].is_device)
+			return true;
+	return false;
+}
+
 static int pin(struct ibv_pd *pd, struct verbs_region *region, unsigned flags, int dmabuf_fd)
 {
 	size_t bytes = region->end - region->begin;
@@ -134,7 +143,8 @@ static int pin(struct ibv_pd *pd, struct verbs_region *region, unsigned flags, i
 int verbs_register(struct ps_transport *base, void *address, size_t bytes, unsigned flags, int dmabuf_fd)
 {
 	struct verbs_transport *transport = (struct verbs_transport *)base;
-	struct verbs_region region = {(uintptr_t)address, (uintptr_t)address + bytes};
+	struct verbs_region region = {(uintptr_t)address, (uintptr_t)address + bytes,
+	                              .is_device = flags & TIL_PS_DEVICE_MEMORY};
 	size_t place = place_after(transport, region.begin);
 	int status;
 
@@ -193,6 +203,8 @@ int verbs_open_window(struct ps_channel *base, void *data, uint64_t bytes, struc
 	struct ibv_mr *mr;
 	void *bounce;
 
+	if (!region && verbs_touches_device(transport, data, bytes))
+		return til_fail(-EFAULT, VERBS_STRADDLE);
 	if (region && region->writable) {
 		*window = (struct ps_window){(uintptr_t)data, region->mr->rkey, NULL};
 	} else if (!region && bytes <= pool->size && (bounce = verbs_pool_take(pool))) {

@@ -10,6 +10,7 @@
 
 #define VERBS_SEND_DEPTH 256u
 #define VERBS_RECEIVES 256u
+#define VERBS_STRADDLE "a request lies only in part within a registered device buffer; register the whole as one"
 #define VERBS_BUCKETS 256u
 #define VERBS_STAND_INS 16u
 /* In a wr_id, over the buffer's number. A send's wr_id is its 32-bit place in its channel's order. */
@@ -39,6 +40,7 @@ struct verbs_region {
 	uintptr_t end;
 	struct ibv_mr *mr;
 	bool writable;
+	bool is_device;
 };
 
 struct verbs_transport {
@@ -91,7 +93,7 @@ struct verbs_channel {
 	uint8_t request_data[56];
 	uint64_t deadline_ns;
 	uint32_t max_inline;
-	int post_error; /* To report at the next poll, as events come only from there. */
+	const char *failure; /* Of a post, to report at the next poll, as events come only from there. */
 
 	/* Work requests that are not known to be complete. */
 	struct verbs_posted {
@@ -120,6 +122,8 @@ int verbs_pools_create(struct verbs_transport *transport);
 void verbs_memory_destroy(struct verbs_transport *transport);
 /* The registered region that holds all of those bytes, or NULL. */
 const struct verbs_region *verbs_region_of(const struct verbs_transport *transport, const void *data, size_t bytes);
+/* Whether any of those bytes is one that the CPU must not copy. */
+bool verbs_touches_device(const struct verbs_transport *transport, const void *data, size_t bytes);
 int verbs_register(struct ps_transport *base, void *address, size_t bytes, unsigned flags, int dmabuf_fd);
 int verbs_unregister(struct ps_transport *base, void *address);
 int verbs_open_window(struct ps_channel *base, void *data, uint64_t bytes, struct ps_window *window);

@@ -15,10 +15,10 @@ def job_settings(lab, workers):
                 TILLITE_IDLE="shared")
 
 
-def start_verbs_worker(lab, build, settings):
+def start_verbs_worker(lab, build, settings, mode="--device"):
     variables = [f"{name}={value}" for name, value in settings.items()]
     return lab.guest("env", *variables, "TILLITE_TRANSPORT=verbs", "TILLITE_RANK=0",
-                     build / "tests/e2e/verbs/mixed-worker", "--device")
+                     build / "tests/e2e/verbs/mixed-worker", mode)
 
 
 @pytest.mark.parametrize("lcores, lossy", [(1, False), (2, True)])
@@ -42,6 +42,14 @@ def test_a_server_that_a_nic_cannot_address_is_named_with_the_cure(lab, build):
     worker = start_verbs_worker(lab, build, settings)
     assert worker.finish() == 1
     assert "server 0" in worker.output and "TILLITE_UDP_PORT=4791" in worker.output
+
+
+def test_a_push_that_outruns_its_device_buffer_fails_and_is_not_copied(lab, build):
+    settings = job_settings(lab, workers=1)
+    lab.tillite("tillite-server", "--udp-port=4791", **settings)
+    worker = start_verbs_worker(lab, build, settings, "--overrun")
+    assert worker.finish() == 1
+    assert "only in part within a registered device buffer" in worker.output
 
 
 def test_a_blocked_path_ends_the_wait_with_its_cause(lab, build):

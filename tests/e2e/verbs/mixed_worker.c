@@ -1,6 +1,7 @@
 /*
  * One of two workers in a sync job, on either transport. With --device it also uses memory that the CPU cannot touch.
- * With --absent it joins and never pushes. It prints a line for each part whose results were exact, and stops at the
+ * With --absent it joins and never pushes, and with --overrun it pushes past the end of such memory.
+ * It prints a line for each part whose results were exact, and stops at the
  * first that was not.
  */
 #include <errno.h>
@@ -157,6 +158,14 @@ static void device_memory(bool closed_to_cpu)
 	REQUIRE(!til_ps_unregister(ps, device));
 }
 
+static void overrun_device_memory(void)
+{
+	float *device = mmap(NULL, 8192, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+
+	REQUIRE(!til_ps_register(ps, device, 4096, TIL_PS_DEVICE_MEMORY, -1) && !mprotect(device, 4096, PROT_NONE));
+	REQUIRE(!til_ps_push(open_table(2048), device));
+}
+
 static void registered(void)
 {
 	REQUIRE(!til_ps_register(ps, values, sizeof(values), 0, -1));
@@ -176,16 +185,20 @@ int main(int argc, char **argv)
 	             {"allreduce", allreduce},
 	             {"registered", registered}};
 
+	const char *mode = argc == 2 ? argv[1] : "";
+
 	setlinebuf(stdout);
 	REQUIRE(!til_ps_open(NULL, &ps));
 	own = til_ps_rank(ps) + 1;
-	if (argc == 2 && !strcmp(argv[1], "--absent"))
+	if (!strcmp(mode, "--absent"))
 		pause();
+	if (!strcmp(mode, "--overrun"))
+		overrun_device_memory();
 	for (unsigned i = 0; i < sizeof(parts) / sizeof(*parts); i++) {
 		parts[i].run();
 		printf("%s exact\n", parts[i].name);
 	}
-	device_memory(argc == 2 && !strcmp(argv[1], "--device"));
+	device_memory(!strcmp(mode, "--device"));
 	puts("device exact");
 	return til_ps_close(ps) != 0;
 }
