@@ -122,10 +122,10 @@ def test_linux_gets_its_echoes_back(lab):
 
 
 def test_a_path_that_drops_large_frames_is_reported_as_that(lab):
-    start_stock_rping_server(lab, "-S", 9000)
+    server = lab.tillite("tillite", "perf", "rping", "--listen").listening()
     with lab.dropping("ip length > 1500"):
-        client = lab.tillite("tillite", "perf", "rping", "--connect", lab.guest_address, "--size", 9000, "--timeout", 3)
-        assert client.finish() == 1 and "the path drops large frames" in client.output
+        lab.guest("rping", "-c", "-a", lab.tillite_address, "-C", 1, "-S", 9000)
+        assert server.finish() == 1 and "the path drops large frames, as packets of 1088 bytes" in server.output
 
 
 def test_every_frame_passes_an_independent_check_and_decodes(play, root, tmp_path):
