@@ -42,7 +42,11 @@ static void fill_extension(const struct target *target, struct script *script, u
 	if (traits & TIL_IS_DATAGRAM) {
 		til_store32(at, htobe32(byte(script) & 1 ? TIL_CM_QKEY : QKEY));
 	} else if (traits & TIL_HAS_AETH) {
-		at[0] = byte(script);
+		static const uint8_t syndromes[] = {TIL_SYNDROME_TIMELY_ACK, TIL_SYNDROME_ACK, TIL_SYNDROME_SEQUENCE,
+		                                    TIL_SYNDROME_RNR | 1};
+		uint8_t code = byte(script);
+
+		at[0] = code < 0xc0 ? syndromes[code % 4] : code % 0x40 + TIL_SYNDROME_SEQUENCE;
 		at[3] = byte(script);
 		at[7] = byte(script);
 		at[8] = byte(script);
@@ -55,9 +59,15 @@ static uint32_t psn_near(const struct target *target, struct script *script, uin
 {
 	bool is_response = til_opcodes[opcode].traits & TIL_IS_RESPONSE;
 	uint64_t psn = is_response ? target->qp->requester.unacked_psn : target->qp->responder.expected_psn;
-	int8_t offset = (int8_t)byte(script);
+	uint8_t code = byte(script);
 
-	return (uint32_t)(psn + (uint64_t)(offset < -100 ? offset * (1 << 16) : offset)) & TIL_24_BITS;
+	if (code >= 0xf0)
+		psn += (uint64_t)code << 20;
+	else if (code >= 0xe0)
+		psn += TIL_SPAN - 8 + code % 16;
+	else if (code >= 0x40)
+		psn += code % 16 - UINT64_C(4);
+	return (uint32_t)psn & TIL_24_BITS;
 }
 
 /* Change a few bytes, then make the checksums right again wherever the frame now says that they are. */

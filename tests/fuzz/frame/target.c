@@ -155,6 +155,17 @@ static void add_victims(struct target *target)
 	connect_to(target, target->qp, &target->peer);
 }
 
+static void make_busy(struct target *target)
+{
+	for (enum til_wr_opcode opcode = 0; opcode <= TIL_WR_ATOMIC_FETCH_AND_ADD; opcode++) {
+		struct til_sge sge = {target->memory[OPEN], opcode > TIL_WR_RDMA_READ ? 8 : 2 * TIL_MIN_PATH_MTU,
+		                      target->regions[OPEN]->lkey};
+
+		til_qp_post_send(target->qp, &(struct til_send_wr){0, &sge, 1, opcode, TIL_SEND_SIGNALED}, 1);
+	}
+	target_transmit(target, 16);
+}
+
 void target_open(struct target *target, unsigned setup)
 {
 	struct til_stack_options options = {sizeof(options), address_of(setup, 1), .seed = 1, .lcore_count = 2};
@@ -181,6 +192,8 @@ void target_open(struct target *target, unsigned setup)
 	add_region(target, target->pd, READ_ONLY, TIL_ACCESS_REMOTE_READ);
 	add_victims(target);
 	add_bystander(target);
+	if (setup & BUSY)
+		make_busy(target);
 }
 
 void target_flap(struct target *target)

@@ -23,6 +23,7 @@ enum setup {
 	WITH_SRQ = 1 << 4,
 	FEW_READS = 1 << 5,
 	NEAR_WRAP = 1 << 6,
+	BUSY = 1 << 7, /* One request of each kind is in flight from the start. */
 };
 
 struct target {
