@@ -5,6 +5,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 
 #define BOOT_UNIT "tillite-setup.service"
 
@@ -113,6 +114,7 @@ int plan_boot(struct plan *plan)
 {
 	const char *wanted_by = "/etc/systemd/system/multi-user.target.wants/" BOOT_UNIT;
 	char program[PATH_MAX];
+	struct stat file;
 
 	if (!find_tool(plan->machine, "systemctl")) {
 		plan_note(plan, "there is no systemd, so run this command again after each boot");
@@ -120,6 +122,13 @@ int plan_boot(struct plan *plan)
 	}
 	if (!realpath("/proc/self/exe", program))
 		return til_fail(-errno, "cannot find this program in /proc/self/exe: %s", strerror(errno));
+	if (!plan->machine->root[0] && stat(program, &file) == 0 && file.st_uid != 0) {
+		plan_note(plan,
+		          text_of("root must not run a user's %s at boot; install tillite and run this again, so that "
+		                  "the changes last",
+		                  program));
+		return 0;
+	}
 	plan_file(plan, "/etc/systemd/system/" BOOT_UNIT,
 	          text_of("# Written by `tillite setup`.\n[Unit]\nDescription=Prepare this host for tillite\n"
 	                  "Wants=network-online.target\nAfter=network-online.target\nBefore=tillite-server.service\n\n"

@@ -1,7 +1,10 @@
 """A folder that looks like a two-socket server with a ConnectX card, tools included."""
 import json
 import os
+import re
 import subprocess
+
+import pytest
 
 PCI = "0000:3b:00.0"
 INTERFACE = "fakemlx0"
@@ -22,6 +25,17 @@ TOOLS = {
         ln -s "../$2" "$root/etc/systemd/system/multi-user.target.wants/$2" """,
     "update-grub": ":",
 }
+
+
+def _has_wire_capabilities():
+    net_admin_net_raw_ipc_lock = 0b111 << 12
+    with open("/proc/self/status") as status:
+        effective = int(re.search(r"CapEff:\s+(\w+)", status.read())[1], 16)
+    return effective & net_admin_net_raw_ipc_lock == net_admin_net_raw_ipc_lock
+
+
+needs_root = pytest.mark.skipif(not _has_wire_capabilities(),
+                                reason="SKIPPED: needs CAP_NET_RAW, CAP_NET_ADMIN and CAP_IPC_LOCK, as root has them")
 
 
 class FakeHost:

@@ -1,13 +1,10 @@
 """`tillite setup` and `tillite doctor` on a fake host."""
-import os
 import shlex
 
 import pytest
-from fake_host import INTERFACE, PCI, FakeHost
+from fake_host import INTERFACE, PCI, FakeHost, needs_root
 from support.jobs import Processes
 from support.netns import Network
-
-needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="SKIPPED: a healthy mlx5 host has root's capabilities")
 
 
 @pytest.fixture

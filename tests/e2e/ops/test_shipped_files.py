@@ -1,10 +1,10 @@
 """The manual, the completion and the files of pmd-config agree with the programs."""
-import os
 import re
 import shutil
 import subprocess
 
 import pytest
+from fake_host import needs_root
 from support.jobs import Process
 from support.netns import Network
 
@@ -56,7 +56,7 @@ def test_every_profile_loads_also_with_its_examples_switched_on(root, tmp_path):
             assert output_of("tillite", "doctor", "--config", path, "--help").startswith("usage:")
 
 
-@pytest.mark.skipif(os.geteuid() != 0, reason="SKIPPED: granting capabilities needs root")
+@needs_root
 def test_launch_leaves_an_ordinary_user_with_two_capabilities(root):
     status = output_of(root / "pmd-config/tillite-launch", "--user=nobody", "--no-check", "--",
                        "cat", "/proc/self/status")
