@@ -121,6 +121,12 @@ def test_linux_gets_its_echoes_back(lab):
     lab.guest("/run/busybox", "ping", "-c", 1, "-W", 30, "-s", 4096, lab.tillite_address).succeed()
 
 
+def test_a_lookup_of_a_datagram_service_is_refused_rather_than_ignored(lab):
+    lab.tillite("tillite", "perf", "--listen").listening()
+    client = lab.guest("udaddy", "-s", lab.tillite_address)
+    assert client.finish() != 0 and "RDMA_CM_EVENT_UNREACHABLE, error: 1" in client.output
+
+
 def test_a_path_that_drops_large_frames_is_reported_as_that(lab):
     server = lab.tillite("tillite", "perf", "rping", "--listen").listening()
     with lab.dropping("ip length > 1500"):

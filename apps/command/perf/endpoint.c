@@ -8,6 +8,7 @@
 #include <tillite/stack.h>
 
 #define SIGNAL_CHECK_NS UINT64_C(100000000)
+#define CONNECT_LIMIT_NS UINT64_C(10000000000)
 
 enum {
 	COMPLETION_BURST = 32
@@ -157,13 +158,15 @@ int endpoint_connect(struct endpoint *endpoint, const char *peer, uint16_t servi
                      const struct til_cm_options *options)
 {
 	struct connection *connection = &endpoint->connection;
+	struct til_cm_options terms = *options;
 	int error = til_engine_reach(endpoint->engine, peer, endpoint->patience_ns, &connection->peer);
 
 	if (error)
 		return error;
+	terms.timeout_ns = endpoint->patience_ns < CONNECT_LIMIT_NS ? endpoint->patience_ns : 0;
 	til_lcore_receive(endpoint->lcore);
 	endpoint->heard_ns = til_lcore_now(endpoint->lcore);
-	error = til_cm_connect(connection->qp, &connection->peer, service, options, on_event, connection,
+	error = til_cm_connect(connection->qp, &connection->peer, service, &terms, on_event, connection,
 	                       &connection->id);
 	while (!error && !connection->established && !connection->ended && !(error = check_signal()))
 		drive(endpoint);

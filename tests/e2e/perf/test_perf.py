@@ -120,3 +120,24 @@ def test_through_a_linux_router_which_may_refuse_large_packets(processes, route_
             client.succeed()
         else:
             assert client.finish() == 1 and "the router 192.0.2.3 carries 1400 bytes" in client.output
+
+
+@pytest.mark.parametrize("network_prefix", ["192.0.2.", "2001:db8::"])
+def test_icmp_errors_from_linux_are_quoted(processes, network_prefix):
+    with Network() as network:
+        a, b = network.hosts
+        length = 64 if ":" in network_prefix else 24
+        b.ip("address", "add", f"{network_prefix}20/{length}", "dev", b.interface, *["nodad"] * (length == 64))
+
+        def failure():
+            client = processes.start("tillite", "perf", "read_lat", "--connect", f"{network_prefix}20", timeout="1s",
+                                     address=f"{network_prefix}10/{length}", **on(a))
+            assert client.finish() == 1
+            return client.output
+
+        b.run("sysctl", "-qw", "net.ipv4.icmp_ratelimit=0", "net.ipv6.icmp.ratelimit=0")
+        # Over IPv6, Linux discards a datagram without a UDP checksum before it looks for a socket.
+        assert ("reports UDP port 4791 closed" if length == 24 else "nothing comes from its UDP port") in failure()
+        b.run("nft", "table inet firewall { chain input { type filter hook input priority 0; "
+              "udp dport 4791 reject with icmpx type admin-prohibited; }; }")
+        assert f"blocked by a firewall at {network_prefix}20" in failure()
