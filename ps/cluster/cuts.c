@@ -53,7 +53,7 @@ static void finish(struct ps_scheduler *scheduler)
 	ps_cuts_free(scheduler);
 	scheduler->cut.phase = PS_CUT_IDLE;
 	scheduler->cut.timer_ns = ps_after(scheduler->now_ns, scheduler->config.checkpoints.every_ns);
-	if (!TAILQ_EMPTY(&scheduler->cut.next_waiters))
+	if (!TAILQ_EMPTY(&scheduler->cut.next_waiters) && scheduler->cut.attempt != scheduler->cut.last_attempt)
 		begin(scheduler);
 }
 
@@ -199,11 +199,30 @@ static void settle_debt(struct ps_scheduler *scheduler, struct ps_peer *peer)
 	proceed(scheduler);
 }
 
+static bool is_before_the_cut(const struct ps_cut *cut)
+{
+	return cut->phase != PS_CUT_IDLE && cut->phase < PS_CUT_CUTTING && !cut->given_up;
+}
+
+static void stop_job(struct ps_scheduler *scheduler)
+{
+	ps_scheduler_fail(scheduler, -ECONNABORTED, "the job was stopped by SIGTERM");
+}
+
+void ps_scheduler_save_and_stop(struct ps_scheduler *scheduler)
+{
+	struct ps_cut *cut = &scheduler->cut;
+
+	if (scheduler->phase == PS_JOB_RUNNING && *scheduler->config.checkpoints.dir)
+		cut->last_attempt = cut->attempt + !is_before_the_cut(cut);
+	else if (scheduler->phase != PS_JOB_ENDED)
+		stop_job(scheduler);
+}
+
 void ps_cuts_ask(struct ps_scheduler *scheduler, struct ps_peer *peer, uint32_t request)
 {
 	struct ps_cut *cut = &scheduler->cut;
-	bool before_the_cut = cut->phase != PS_CUT_IDLE && cut->phase < PS_CUT_CUTTING && !cut->given_up;
-	struct ps_waiters *waiters = before_the_cut ? &cut->waiters : &cut->next_waiters;
+	struct ps_waiters *waiters = is_before_the_cut(cut) ? &cut->waiters : &cut->next_waiters;
 
 	if (!*scheduler->config.checkpoints.dir)
 		ps_peer_reply(peer, request, -EINVAL, 0, "the job has no place for checkpoints; set `checkpoint-dir`");
@@ -353,7 +372,13 @@ uint64_t ps_cuts_tick(struct ps_scheduler *scheduler)
 	const struct ps_checkpoint_policy *policy = &scheduler->config.checkpoints;
 	struct ps_cut *cut = &scheduler->cut;
 
-	if (cut->phase == PS_CUT_IDLE) {
+	if (cut->last_attempt && (cut->phase == PS_CUT_IDLE ? cut->attempt >= cut->last_attempt : cut->stuck)) {
+		stop_job(scheduler);
+		return TIL_NEVER;
+	}
+	if (cut->phase == PS_CUT_IDLE && cut->last_attempt) {
+		begin(scheduler);
+	} else if (cut->phase == PS_CUT_IDLE) {
 		if (!*policy->dir || !policy->every_ns || !scheduler->workers_present || !scheduler->registry.count ||
 		    scheduler->registry.restoring)
 			return TIL_NEVER;

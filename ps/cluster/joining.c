@@ -78,7 +78,7 @@ static int try_to_host(struct ps_member *member)
 		if (listener < 0)
 			return plan->hosting == PS_MUST_HOST ? explain_listen_failure(plan, listener) : 0;
 	}
-	int status = ps_service_start(&plan->config, listener, &member->fd, &member->service);
+	int status = ps_service_start(&plan->config, listener, plan->stop_path, &member->fd, &member->service);
 
 	return status ? status : 1;
 }

@@ -18,8 +18,9 @@ struct ps_plan {
 	char address[288]; /* For messages. */
 	char host[256];
 	char port[8];
-	char listen_host[256];     /* "" unless it differs. */
-	const char *expected_host; /* Whose process the scheduler should be in, for messages. */
+	char listen_host[256];        /* "" unless it differs. */
+	const char *expected_host;    /* Whose process the scheduler should be in, for messages. */
+	char stop_path[PS_PATH_SIZE]; /* Where `tillite run` would have its FIFO, or "". */
 	struct ps_control_hello hello;
 	struct ps_scheduler_config config;
 };

@@ -54,6 +54,9 @@ void ps_scheduler_lose(struct ps_scheduler *scheduler, struct ps_peer *peer, uin
 /* Call after every batch of the others, and at the time that it returns. */
 uint64_t ps_scheduler_tick(struct ps_scheduler *scheduler, uint64_t now_ns);
 
+/* Save a checkpoint, if the job keeps any, and then stop it. */
+void ps_scheduler_save_and_stop(struct ps_scheduler *scheduler);
+
 /* What is to be sent. Consume it as it goes. */
 struct ps_buffer *ps_peer_output(struct ps_peer *peer);
 /* Whether to close the connection, after one more try at sending its output. */

@@ -128,6 +128,7 @@ enum ps_cut_phase {
 struct ps_cut {
 	enum ps_cut_phase phase;
 	uint32_t attempt;
+	uint32_t last_attempt; /* The job stops after this one; or 0. */
 	uint32_t owing;
 	uint32_t writers;
 	uint64_t step;

@@ -2,6 +2,7 @@
 
 #include "cluster/system.h"
 #include <errno.h>
+#include <fcntl.h>
 #include <poll.h>
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -12,6 +13,7 @@
 enum {
 	LISTENER,
 	DISK_EVENT,
+	STOP,
 	HOME,
 	MAX_SLOTS = 16384,
 	READ_BYTES = 1 << 16,
@@ -198,6 +200,10 @@ static void await_events(struct ps_service *service, uint64_t deadline_ns)
 			receive(service, slot);
 	if (service->slots[DISK_EVENT].revents)
 		finish_disk_job(service);
+	if (service->slots[STOP].revents) {
+		service->slots[STOP].events = 0;
+		ps_scheduler_save_and_stop(service->scheduler);
+	}
 	if (service->slots[LISTENER].revents)
 		accept_connections(service);
 }
@@ -226,6 +232,8 @@ static void destroy(struct ps_service *service)
 {
 	if (service->slots[DISK_EVENT].fd >= 0)
 		close(service->slots[DISK_EVENT].fd);
+	if (service->slots[STOP].fd >= 0)
+		close(service->slots[STOP].fd);
 	if (service->scheduler)
 		ps_scheduler_free(service->scheduler);
 	free(service);
@@ -259,7 +267,8 @@ static int open_parts(struct ps_service *service, const struct ps_scheduler_conf
 	return status;
 }
 
-int ps_service_start(const struct ps_scheduler_config *config, int listener, int *home, struct ps_service **result)
+int ps_service_start(const struct ps_scheduler_config *config, int listener, const char *stop_path, int *home,
+                     struct ps_service **result)
 {
 	struct ps_service *service = calloc(1, sizeof(*service));
 
@@ -268,6 +277,9 @@ int ps_service_start(const struct ps_scheduler_config *config, int listener, int
 		return til_fail(-ENOMEM, "no memory for the scheduler");
 	}
 	service->slots[LISTENER].fd = listener;
+	/* For writing too, or it would poll as hung up. */
+	service->slots[STOP] =
+	        (struct pollfd){.fd = open(stop_path, O_RDWR | O_NONBLOCK | O_CLOEXEC), .events = POLLIN};
 	service->slot_count = HOME;
 	int status = open_parts(service, config, home);
 

@@ -33,6 +33,8 @@ void site_close(struct site *site);
 /* The library leaves marks: "joining" when it starts to, then "formed" and "worker-RANK" when it has. */
 bool site_has_mark(const struct site *site, const char *mark);
 void site_clear_mark(const struct site *site, const char *mark);
+/* Have the scheduler save a checkpoint and stop the job. False if none is listening. */
+bool site_ask_to_stop(const struct site *site);
 /* Remove what an ended job has left. */
 void site_clear(const struct site *site);
 

@@ -195,6 +195,21 @@ void site_clear(const struct site *site)
 	empty_folder(site->folder);
 	mark_path(site, "", path);
 	mkdir(path, 0700);
+	mark_path(site, "stop", path);
+	mkfifo(path, 0600);
+}
+
+bool site_ask_to_stop(const struct site *site)
+{
+	char path[PATH_MAX];
+
+	mark_path(site, "stop", path);
+	int fd = open(path, O_WRONLY | O_NONBLOCK | O_CLOEXEC);
+	bool asked = fd >= 0 && write(fd, "", 1) == 1;
+
+	if (fd >= 0)
+		close(fd);
+	return asked;
 }
 
 void site_close(struct site *site)

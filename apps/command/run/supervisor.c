@@ -166,20 +166,23 @@ static void reap(struct supervisor *supervisor)
 	}
 }
 
-/* Server 0 saves a checkpoint, for which it needs the workers, and then stops the job. */
+/* A checkpoint needs the workers alive, so only the first process hears of it: server 0, or the scheduler in worker 0.
+ */
 static void on_sigterm(struct supervisor *supervisor)
 {
 	const struct job *job = supervisor->job;
-	uint64_t saving_ns = (uint64_t)til_settings_number(job->settings, "checkpoint-timeout");
+	struct process *first = &supervisor->processes[0];
+	bool may_save = !job->ps_lite && first->running && site_has_mark(supervisor->site, "formed");
 
-	if (job->servers && !job->ps_lite && site_has_mark(supervisor->site, "formed") &&
-	    supervisor->processes[0].running) {
-		supervisor->saver = &supervisor->processes[0];
-		signal_process(supervisor->saver, SIGTERM);
-		return;
+	if (may_save && job->servers) {
+		signal_process(first, SIGTERM);
+		supervisor->saver = first;
+	} else if (may_save && site_ask_to_stop(supervisor->site)) {
+		end_after(supervisor, (uint64_t)til_settings_number(job->settings, "checkpoint-timeout"));
+	} else {
+		signal_all(supervisor, SIGTERM);
+		end_after(supervisor, SIGTERM_PATIENCE_NS);
 	}
-	signal_all(supervisor, SIGTERM);
-	end_after(supervisor, til_settings_given(job->settings, "checkpoint-dir") ? saving_ns : SIGTERM_PATIENCE_NS);
 }
 
 static void on_signal(struct supervisor *supervisor, const siginfo_t *info)

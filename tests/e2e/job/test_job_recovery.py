@@ -38,13 +38,15 @@ def test_a_folder_that_the_timer_could_not_save_to_is_refused_at_the_start(probe
     assert job.returncode == 1 and re.search("probe: cannot use `checkpoint-dir`: .*/proc/none", job.output)
 
 
-def test_sigterm_saves_a_checkpoint_and_stops(probe, tmp_path):
+@pytest.mark.parametrize("servers", [0, 2])
+def test_sigterm_saves_a_checkpoint_and_stops(probe, tmp_path, servers):
     flags = ["--checkpoint-dir", tmp_path]
-    with start_job([probe, *FOR_EVER], 2, 2, flags) as job:
+    with start_job([probe, *FOR_EVER], 2, servers, flags) as job:
         job.await_output("worker 0 .* starts")
         job.await_output("worker 1 .* starts")
         job.kill(signal.SIGTERM)
         assert job.finish() == 128 + signal.SIGTERM
+    assert len(re.findall("probe: .*stopped by SIGTERM", job.output)) == 2
     step, = saved_steps(job.output)
     assert first_steps(run_job([probe, "--steps", step + 2], 2, 1, flags).output) == [step]
 

@@ -246,6 +246,8 @@ static void play_step(struct world *world)
 		open_table(world, node);
 		break;
 	case 5:
+		if (choice & 128 && node == world->nodes)
+			ps_scheduler_save_and_stop(world->scheduler);
 		pass_time(world);
 		break;
 	case 6:

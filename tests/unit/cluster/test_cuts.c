@@ -137,6 +137,21 @@ Test(cuts, workers_that_ask_together_all_wait_for_one_checkpoint)
 	cr_expect_null(ps_scheduler_take_disk_job(rig.scheduler));
 }
 
+Test(cuts, an_order_to_stop_waits_for_a_checkpoint_that_is_cut_after_it)
+{
+	run(TIL_PS_SYNC, SECOND);
+	rig_wait(SECOND);
+	go_as_far_as_writing();
+	ps_scheduler_save_and_stop(rig.scheduler);
+	write_all();
+	finish_disk(0, "");
+	go_as_far_as_writing();
+	write_all();
+	expect_nothing(rig.workers[0]);
+	finish_disk(0, "");
+	expect_text(rig.workers[0], PS_FAILED, -ECONNABORTED, "stopped by SIGTERM");
+}
+
 Test(cuts, a_step_that_does_not_close_is_given_up_and_the_workers_go_on)
 {
 	run(TIL_PS_SYNC, 0);
