@@ -72,7 +72,8 @@ static bool refused(uint64_t *counter)
 }
 
 /* Whether the packet goes on to the requester or the responder. */
-TIL_COLD static bool admit_unusual(struct til_qp *qp, struct til_link *link, const struct til_packet *packet)
+TIL_COLD static bool admit_unusual(struct til_qp *qp, struct til_link *link, const struct til_ethernet *ethernet,
+                                   const struct til_packet *packet)
 {
 	if (qp->type == TIL_QP_UD) {
 		til_ud_receive(qp, link, packet);
@@ -95,12 +96,14 @@ TIL_COLD static bool admit_unusual(struct til_qp *qp, struct til_link *link, con
 		til_dcqcn_notify(qp);
 	if (!qp->established) {
 		qp->established = true;
+		til_path_overhear(qp, link, ethernet->source);
 		til_qp_raise(qp, TIL_EVENT_COMM_EST);
 	}
 	return true;
 }
 
-TIL_INLINE int receive_packet(struct til_stack *stack, struct til_link *link, const struct til_packet *packet)
+TIL_INLINE int receive_packet(struct til_stack *stack, struct til_link *link, const struct til_ethernet *ethernet,
+                              const struct til_packet *packet)
 {
 	if (til_unlikely(til_icrc(packet->ip, packet->icrc_at) != le32toh(til_load32(packet->ip + packet->icrc_at))))
 		return dropped(&link->counters.rx_icrc_encapsulated);
@@ -112,7 +115,7 @@ TIL_INLINE int receive_packet(struct til_stack *stack, struct til_link *link, co
 
 	bool unusual = !qp->established | packet->congested | !!(packet->traits & (TIL_IS_DATAGRAM | TIL_IS_CNP));
 
-	if (til_unlikely(unusual || !is_from_peer(qp, link, packet)) && !admit_unusual(qp, link, packet))
+	if (til_unlikely(unusual || !is_from_peer(qp, link, packet)) && !admit_unusual(qp, link, ethernet, packet))
 		return TIL_CONSUMED;
 	qp->counters.rx_packets++;
 	qp->counters.rx_bytes += packet->length;
@@ -157,7 +160,7 @@ TIL_INLINE int receive_frame(struct til_stack *stack, struct til_link *link, con
 	else if (ethertype == TIL_ETHERTYPE_IPV6 && !stack->ipv4)
 		verdict = til_parse_ipv6(ip, available, &stack->options.address, &packet);
 	if (til_likely(verdict == TIL_PARSED))
-		return receive_packet(stack, link, &packet);
+		return receive_packet(stack, link, ethernet, &packet);
 	if (verdict == TIL_NOT_ROCE)
 		return til_net_receive(stack, link->index, ethernet, ethertype, ip, available);
 	return dropped(counter_for(&link->counters, verdict));

@@ -64,8 +64,9 @@ TIL_INLINE bool retire_oldest(struct til_qp *qp)
 	struct til_wqe *wqe = requester->oldest;
 
 	requester->oldest = wqe->next;
-	wqe->next = requester->spare;
-	requester->spare = wqe;
+	wqe->next = requester->spare[wqe->is_large];
+	requester->spare[wqe->is_large] = wqe;
+	requester->vacancies++;
 	if (!(wqe->flags & TIL_SEND_SIGNALED) ||
 	    til_likely(til_send_complete(qp, wqe->wr_id, wqe->opcode, wqe->length, TIL_WC_SUCCESS)))
 		return true;

@@ -123,6 +123,12 @@ void til_path_move(struct til_qp *qp, struct til_link *link)
 		route_by(qp, old_mac);
 }
 
+void til_path_overhear(struct til_qp *qp, const struct til_link *link, const uint8_t source_mac[6])
+{
+	if (!qp->routed && qp->link == link)
+		route_by(qp, source_mac);
+}
+
 /* The shared links that could carry the connection. */
 static uint64_t candidates(struct til_qp *qp)
 {

@@ -41,15 +41,26 @@ TIL_INLINE int check_request(const struct til_qp *qp, const struct til_send_wr *
 	return til_unlikely((unsigned)wr->opcode >= TIL_WR_RDMA_READ) ? check_answered(qp, wr, length) : 0;
 }
 
-TIL_INLINE struct til_wqe *take_wqe(struct til_qp *qp)
+TIL_COLD static struct til_wqe *first_use_of_wqe(struct til_qp *qp, bool is_large)
 {
-	struct til_wqe *wqe = qp->requester.spare;
+	size_t index = qp->wqes_made[is_large]++;
+	size_t offset = is_large ? (size_t)qp->send_depth * TIL_SMALL_WQE_SIZE + index * qp->large_wqe_size
+	                         : index * TIL_SMALL_WQE_SIZE;
+	struct til_wqe *wqe = (void *)(qp->wqes + offset);
 
-	if (til_likely(wqe)) {
-		qp->requester.spare = wqe->next;
-		return wqe;
-	}
-	return qp->wqes_made < qp->send_depth ? (void *)(qp->wqes + (size_t)qp->wqes_made++ * qp->wqe_size) : NULL;
+	wqe->is_large = is_large;
+	return wqe;
+}
+
+TIL_INLINE struct til_wqe *take_wqe(struct til_qp *qp, bool is_large)
+{
+	struct til_wqe *wqe = qp->requester.spare[is_large];
+
+	qp->requester.vacancies--;
+	if (til_unlikely(!wqe))
+		return first_use_of_wqe(qp, is_large);
+	qp->requester.spare[is_large] = wqe->next;
+	return wqe;
 }
 
 TIL_INLINE void copy_inline(struct til_wqe *wqe, const struct til_send_wr *wr)
@@ -97,10 +108,10 @@ TIL_INLINE int post_one(struct til_qp *qp, const struct til_send_wr *wr)
 		return error;
 	if (til_unlikely(qp->state != TIL_QP_RTS || qp->type != TIL_QP_RC))
 		return post_unusual(qp, wr, length);
-	struct til_wqe *wqe = take_wqe(qp);
-
-	if (til_unlikely(!wqe))
+	if (til_unlikely(!requester->vacancies))
 		return -EAGAIN;
+	struct til_wqe *wqe = take_wqe(qp, wr->flags & TIL_SEND_INLINE && sizeof(*wqe) + length > TIL_SMALL_WQE_SIZE);
+
 	wqe->next = NULL;
 	wqe->wr_id = wr->wr_id;
 	wqe->first_psn = requester->unassigned_psn;

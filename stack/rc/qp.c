@@ -47,12 +47,13 @@ static int settle_options(struct til_qp_options *options, const struct til_qp_op
 
 static int make_queues(struct til_qp *qp, const struct til_qp_options *options)
 {
-	size_t sges_size = til_max(options->max_sge, 2) * sizeof(struct til_sge);
+	size_t largest = whole_lines(sizeof(struct til_wqe) + options->max_inline);
 
-	qp->send_depth = options->send_depth;
-	qp->wqe_size = (uint32_t)whole_lines(sizeof(struct til_wqe) + til_max(sges_size, options->max_inline));
+	qp->requester.vacancies = qp->send_depth = options->send_depth;
+	qp->large_wqe_size = largest > TIL_SMALL_WQE_SIZE ? (uint32_t)largest : 0;
 	if (options->type == TIL_QP_RC) {
-		qp->wqes = aligned_alloc(CACHE_LINE, (size_t)qp->send_depth * qp->wqe_size);
+		qp->wqes =
+		        aligned_alloc(CACHE_LINE, (size_t)qp->send_depth * (TIL_SMALL_WQE_SIZE + qp->large_wqe_size));
 		if (!qp->wqes)
 			return til_fail(-ENOMEM, "no memory for a send queue of %u requests", qp->send_depth);
 	}
@@ -149,6 +150,7 @@ void til_qp_reset(struct til_qp *qp)
 	qp->diagnosis = NULL;
 	qp->responder = (struct til_responder){0};
 	qp->requester = (struct til_requester){
+	        .vacancies = qp->send_depth,
 	        .max_sge = qp->requester.max_sge,
 	        .max_inline = qp->requester.max_inline,
 	        .forced_flags = qp->requester.forced_flags,
@@ -156,7 +158,7 @@ void til_qp_reset(struct til_qp *qp)
 	qp->congestion = (struct til_congestion){0};
 	qp->dcqcn = (struct til_dcqcn){0};
 	qp->peer = (struct til_address){0};
-	qp->peer_qp_num = qp->wqes_made = qp->receives.count = 0;
+	qp->peer_qp_num = qp->wqes_made[0] = qp->wqes_made[1] = qp->receives.count = 0;
 	qp->events_for_observer = qp->events_for_user = 0;
 	qp->established = qp->selective = qp->point_to_point = qp->paced = false;
 	qp->heard_ns = 0;

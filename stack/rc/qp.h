@@ -51,8 +51,8 @@ struct til_qp {
 	struct til_receive_queue receives;
 	struct til_receive receive; /* The one that the arriving message fills. */
 
-	uint8_t *wqes;
-	uint32_t wqe_size, wqes_made, send_depth;
+	uint8_t *wqes; /* @send_depth small entries, then as many large ones. */
+	uint32_t wqes_made[2], large_wqe_size, send_depth;
 	uint32_t peer_qp_num;
 	uint32_t qkey;
 	uint16_t source_port;
@@ -165,6 +165,8 @@ uint16_t til_path_source_port(unsigned entropy, unsigned peer_lcore);
 void til_path_move(struct til_qp *qp, struct til_link *link);
 /* Look the next hop up again. */
 void til_path_refresh(struct til_qp *qp);
+/* The peer was heard. Until the next hop is resolved, answer to where that frame came from. */
+void til_path_overhear(struct til_qp *qp, const struct til_link *link, const uint8_t source_mac[6]);
 /* The peer is silent: check the next hop, and try another link if there is one. */
 void til_path_doubt(struct til_qp *qp);
 /* The peer repeats itself over @link, so it may not hear this end's. */

@@ -37,13 +37,20 @@ struct til_wqe {
 	uint8_t opcode;
 	uint8_t flags;
 	uint8_t sge_count;
+	bool is_large;
 	struct til_sge sges[];
 };
+
+/* Room for any list, or for a little inline data. Only what needs more takes an entry of the queue pair's largest size.
+ */
+#define TIL_SMALL_WQE_SIZE 192u
+_Static_assert(sizeof(struct til_wqe) + TIL_MAX_SGE * sizeof(struct til_sge) <= TIL_SMALL_WQE_SIZE, "a list fits");
 
 struct til_requester {
 	struct til_wqe *oldest, *newest;
 	struct til_wqe *sending; /* Holds @next_psn; NULL when all is sent. */
-	struct til_wqe *spare;   /* Last in, first out, so that a deep queue touches little memory. */
+	struct til_wqe
+	        *spare[2]; /* By til_wqe.is_large. Last in, first out, so that a deep queue touches little memory. */
 	uint64_t unacked_psn;
 	uint64_t next_psn;
 	uint64_t unsent_psn;
@@ -53,6 +60,7 @@ struct til_requester {
 	uint64_t deadline_ns;         /* For that answer; 0 if none is awaited. */
 	uint64_t patience_ns;         /* From one sign of progress to the deadline. */
 	struct til_scoreboard *board; /* Only while selective repeat has holes to fill. */
+	uint32_t vacancies;           /* In the send queue. */
 	uint16_t window, ask_every;   /* Packets in flight, and between requests for an ACK. */
 	uint16_t small_window, small_ask_every; /* The same for messages shorter than the path MTU. */
 	uint16_t unasked;

@@ -4,6 +4,8 @@
 /* Half of the PSN space: any more in flight, and a duplicate would look like a new packet. */
 #define MOST_PSNS_IN_FLIGHT (1u << 23)
 
+#define INLINE_BYTES_PER_PACKET 48
+
 bool til_wqe_check_keys(struct til_qp *qp, const struct til_wqe *wqe)
 {
 	unsigned access = til_wqe_is_answered(wqe) ? TIL_ACCESS_LOCAL_WRITE : 0;
@@ -212,6 +214,10 @@ TIL_INLINE bool send_next(struct til_qp *qp, const struct til_wqe *wqe, struct t
 		return send_question(qp, wqe, window - flight, frame);
 	if (!may_send(qp, wqe, psn))
 		return false;
+
+	/* Inline data fills the cache until it is acknowledged, so much of it counts as several packets. */
+	if (til_unlikely(wqe->is_large))
+		requester->unasked += (uint16_t)(wqe->length / INLINE_BYTES_PER_PACKET);
 
 	bool ask = requester->unasked + 1 >= (small ? requester->small_ask_every : requester->ask_every);
 

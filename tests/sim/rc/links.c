@@ -104,6 +104,28 @@ Test(links, with_none_up_a_request_waits_for_one_but_not_for_ever)
 	pair_destroy(pair);
 }
 
+static bool lose_requests_for_neighbours(void *context, struct sim_frame *frame)
+{
+	return frame->from != context || frame->data[0] != 0xff;
+}
+
+Test(links, a_responder_answers_before_it_has_resolved_its_peer)
+{
+	struct pair *pair = pair_create(&(struct pair_options){.unconnected = true});
+	struct til_link_options link = {sizeof(link), .mtu = 4200, .point_to_point = true, *sim_address(pair->b.node)};
+
+	/* With the peer's MAC given, the requester sends no ARP request for the responder to learn from. */
+	memcpy(link.mac, sim_mac(pair->a.node, 0), 6);
+	memcpy(link.peer_mac, sim_mac(pair->b.node, 0), 6);
+	require_success(til_stack_link_up(sim_stack(pair->a.node), 0, &link));
+	sim_set_filter(pair->sim, lose_requests_for_neighbours, pair->b.node);
+	pair_connect(pair);
+	post(&pair->a, &pair->b, TIL_WR_RDMA_WRITE, 0, 8);
+	await_send(&pair->a, TIL_WC_SUCCESS);
+	cr_expect_eq(counter(&pair->a, "tx_packets"), 1);
+	pair_destroy(pair);
+}
+
 Test(links, the_end_of_a_point_to_point_one_fails_even_an_idle_connection)
 {
 	struct pair *pair = pair_create(&(struct pair_options){.selective = true, .direct = true});
