@@ -119,6 +119,7 @@ int til_ps_saved_export(const struct til_ps_saved *saved, const char *file, cons
 		return ps_fail_memory();
 	choose(&job, tables, flags, sizeof(uint64_t));
 	choose(&job, tables, flags, sizeof(uint32_t));
+	unlink(partial); /* Left by an export that was killed. */
 	status = write_file(&job, partial);
 	if (!status && rename(partial, file)) {
 		status = ps_fail_errno("write", file);

@@ -1,5 +1,7 @@
 #include "array.h"
 
+#include "headroom.h"
+
 #include <unistd.h>
 
 enum {
@@ -60,7 +62,10 @@ static void touch_ahead(struct ps_chore *chore)
 		int chunk = chunk_of(array, array->touched);
 		uint64_t end = smaller(wanted, chunk_end(chunk));
 
-		if (!map_chunk(array, chunk))
+		end = smaller(end, array->touched + AHEAD_MOST_BYTES / array->stride);
+		/* Small arrays are spared the cost of asking. */
+		array->starved = end * array->stride > PS_HUGEPAGE_BYTES && ps_memory_headroom() < AHEAD_MOST_BYTES;
+		if (array->starved || !map_chunk(array, chunk))
 			break;
 		ps_memory_touch(ps_array_at(array, (uint32_t)array->touched), (end - array->touched) * array->stride);
 		array->touched = end;
@@ -88,10 +93,12 @@ bool ps_array_extend(struct ps_array *array, uint64_t count)
 	for (int chunk = chunk_of(array, array->usable); chunk <= last; chunk++)
 		if (!map_chunk(array, chunk))
 			return false;
-	array->usable = smaller(smaller(count + ahead / 4, chunk_end(last)), UINT32_MAX);
 	array->wanted = smaller(count + ahead, array->expected);
-	if (count < array->expected && !atomic_exchange(&array->chore_posted, true))
+	if (count <= array->expected && !atomic_exchange(&array->chore_posted, true))
 		ps_chore_post(&array->chore);
+	if (array->starved && count <= array->expected)
+		return false;
+	array->usable = smaller(smaller(count + ahead / 4, chunk_end(last)), UINT32_MAX);
 	return true;
 }
 

@@ -21,6 +21,7 @@ struct ps_array {
 	_Atomic uint64_t wanted;
 	uint64_t touched; /* The memory thread's. */
 	atomic_bool chore_posted;
+	atomic_bool starved; /* The machine has no memory to spare, as the memory thread last saw. */
 	/* By the highest bit of the index: where element 0 would lie if the chunk began there. 0 until it is mapped. */
 	_Atomic uintptr_t origins[PS_ARRAY_CHUNKS];
 };

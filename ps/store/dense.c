@@ -1,4 +1,5 @@
 /* A shard's range of a dense table: one array of values and one for each column of state. */
+#include "headroom.h"
 #include "internal.h"
 
 #include <errno.h>
@@ -39,6 +40,30 @@ static size_t column_stride(size_t bytes)
 	return bytes < PAGE ? bytes / 64 * 64 + 64 : (bytes + PAGE - 1) / PAGE * PAGE + STAGGER;
 }
 
+static int allocate(struct ps_store *store)
+{
+	struct ps_dense *dense = &store->dense;
+	uint64_t headroom = dense->mapped_bytes > PS_HUGEPAGE_BYTES ? ps_memory_headroom() : UINT64_MAX;
+	size_t mib = (dense->mapped_bytes >> 20) + 1;
+
+	if (dense->mapped_bytes > headroom)
+		return til_fail(-ENOMEM,
+		                "table \"%s\" needs %zu MiB on shard %" PRIu32
+		                " for its values and optimizer state, but its "
+		                "machine or control group has %" PRIu64 " MiB to spare; add servers or memory",
+		                store->spec.name, mib, store->place.shard, headroom >> 20);
+	dense->values = ps_memory_map(dense->mapped_bytes, store->place.numa_node, PS_MEMORY_HUGE);
+	if (dense->values)
+		dense->marks =
+		        calloc(dense->item_count / ps_unit_items(&store->layout) / PS_WORD_BITS + 1, sizeof(uint64_t));
+	if (!dense->marks)
+		return til_fail(-ENOMEM,
+		                "table \"%s\" needs %zu MiB on shard %" PRIu32
+		                ", which the system refuses; raise `ulimit -v`",
+		                store->spec.name, mib, store->place.shard);
+	return 0;
+}
+
 int ps_dense_init(struct ps_store *store)
 {
 	const struct ps_layout *layout = &store->layout;
@@ -50,15 +75,11 @@ int ps_dense_init(struct ps_store *store)
 	dense->item_count = length / layout->item_length;
 	dense->column_stride = column_stride(length * store->state_size);
 	dense->mapped_bytes = last * dense->column_stride + dense->item_count * layout->columns[last].bytes + !length;
-	dense->values = ps_memory_map(dense->mapped_bytes, store->place.numa_node, PS_MEMORY_HUGE);
-	if (dense->values)
-		dense->marks = calloc(dense->item_count / ps_unit_items(layout) / PS_WORD_BITS + 1, sizeof(uint64_t));
-	if (!dense->marks)
-		return til_fail(-ENOMEM,
-		                "table \"%s\" needs %zu MiB on shard %" PRIu32
-		                " for its values and optimizer state, which "
-		                "the system refuses; add servers or memory, or raise `ulimit -v`",
-		                store->spec.name, (dense->mapped_bytes >> 20) + 1, store->place.shard);
+
+	int status = allocate(store);
+
+	if (status)
+		return status;
 	ps_memory_touch(dense->values, dense->mapped_bytes);
 	set_initial_values(store);
 	ps_publish(&store->rows, row_length ? length / row_length : 0);

@@ -175,7 +175,7 @@ __attribute__((cold)) static int refuse_row(const struct ps_store *store, bool a
 		return til_fail(
 		        -ENOMEM,
 		        "table \"%s\" cannot grow past %" PRIu32 " rows on shard %" PRIu32
-		        ", as the system refuses memory; add servers or memory, or set a memory_limit with eviction",
+		        ", as its memory is used up; add servers or memory, or set a memory_limit with eviction",
 		        name, rows, shard);
 	if (rows == ROWS_MAX)
 		return til_fail(-ENOSPC,

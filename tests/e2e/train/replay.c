@@ -1,6 +1,6 @@
 /*
  * A worker that replays recorded pushes. For each folder given, it opens the table that `options` describes, applies
- * the records of `pushes-RANK`, and writes the last values to `result-RANK`.
+ * the records of `pushes-RANK`, and writes the last values to `result-RANK`. Given a checkpoint-dir, it then saves.
  *
  * A record is a learning rate (double), a count of ids (uint64), the ids and the values. The first sets the table.
  */
@@ -10,6 +10,7 @@
 #include <limits.h>
 #include <stdlib.h>
 #include <string.h>
+#include <tillite/ps_checkpoint.h>
 
 #define CHECK(call) ((call) < 0 ? errx(1, "%s: %s", #call, til_last_error()) : (void)0)
 
@@ -108,6 +109,8 @@ int main(int argc, char **argv)
 	CHECK(til_ps_open(NULL, &ps));
 	for (int i = 1; i < argc; i++)
 		replay(ps, argv[i]);
+	if (getenv("TILLITE_CHECKPOINT_DIR"))
+		CHECK(til_ps_checkpoint(ps));
 	CHECK(til_ps_close(ps));
 	return 0;
 }

@@ -1,11 +1,12 @@
-"""`tillite checkpoint`, on a checkpoint of format version 1."""
+"""`tillite checkpoint` and whole jobs, on a checkpoint of format version 1."""
 import shutil
 import subprocess
 
 import numpy as np
 import pytest
 
-from support.training import read_safetensors
+from support.jobs import run_job
+from support.training import exported, read_safetensors
 
 
 def checkpoint(*arguments):
@@ -14,8 +15,9 @@ def checkpoint(*arguments):
 
 @pytest.fixture
 def saved(root, tmp_path):
-    return shutil.copytree(root / "tests/unit/checkpoint/fixtures/version-1", tmp_path / "saved",
-                           copy_function=shutil.copyfile)
+    fixture = root / "tests/unit/checkpoint/fixtures/version-1"
+    subprocess.run(["cp", "-r", "--no-preserve=mode", fixture, tmp_path / "saved"], check=True)
+    return tmp_path / "saved"
 
 
 def test_list_and_show_describe_a_checkpoint_dir_or_one_checkpoint(saved):
@@ -67,3 +69,20 @@ def test_mistakes_are_explained(saved, tmp_path):
     ]:
         result = checkpoint(*arguments)
         assert result.returncode == status and words in result.stderr, result.stderr
+
+
+def test_tables_that_a_resumed_job_never_opens_reach_its_next_checkpoint(build, saved):
+    before = exported(saved, "--optimizer")
+    run_job([build / "tests/e2e/train/replay"], workers=1, servers=3, flags=["--checkpoint-dir", saved])
+    shown = checkpoint("show", saved).stdout
+    assert "checkpoint-000002" in shown and "adamw after 3 steps, learning rate 0.0333333" in shown
+    np.testing.assert_equal(exported(saved, "--optimizer"), before)
+
+
+@pytest.mark.parametrize("file", ["manifest.json", "shard-0001.safetensors"])
+def test_a_job_refuses_to_go_on_from_a_damaged_checkpoint(build, saved, file):
+    damaged = saved / "checkpoint-000001" / file
+    damaged.write_bytes(damaged.read_bytes()[:-4] + b"oops")
+    job = run_job([build / "tests/e2e/train/replay"], flags=["--checkpoint-dir", saved], check=False)
+    assert job.returncode != 0 and f"{damaged} is damaged" in job.output and "move its folder away" in job.output
+    assert not (saved / "checkpoint-000002").exists()

@@ -2,35 +2,6 @@
 
 #include "store/frozen.h"
 
-#include <ftw.h>
-
-char scratch[PATH_MAX];
-
-void make_scratch(void)
-{
-	snprintf(scratch, sizeof(scratch), "%s/tillite-test-XXXXXX", getenv("TMPDIR") ? getenv("TMPDIR") : "/tmp");
-	cr_assert(mkdtemp(scratch));
-}
-
-static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *place)
-{
-	(void)status, (void)kind, (void)place;
-	return remove(path);
-}
-
-void remove_scratch(void)
-{
-	nftw(scratch, remove_entry, 8, FTW_DEPTH | FTW_PHYS);
-}
-
-const char *in_scratch(const char *name)
-{
-	static char path[PATH_MAX];
-
-	expect_ok(ps_path_format(path, "%s/%s", scratch, name));
-	return path;
-}
-
 struct cluster cluster_of(const struct ps_table_spec *specs, uint32_t table_count, uint32_t shard_count)
 {
 	struct cluster cluster = {.shard_count = shard_count, .table_count = table_count, .specs = specs};

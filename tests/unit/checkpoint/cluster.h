@@ -1,4 +1,4 @@
-/* Tables spread over the stores of several shards, with no network, and a scratch checkpoint-dir for each test. */
+/* Tables spread over the stores of several shards, with no network. Their checkpoint-dir is the scratch folder. */
 #ifndef TEST_CLUSTER_H
 #define TEST_CLUSTER_H
 
@@ -23,13 +23,6 @@ struct cluster {
 	struct ps_snapshot *snapshots[SHARDS_MAX];
 	char *receipts[SHARDS_MAX];
 };
-
-extern char scratch[PATH_MAX];
-
-void make_scratch(void);
-void remove_scratch(void);
-/* Lasts until the next call. */
-const char *in_scratch(const char *name);
 
 struct cluster cluster_of(const struct ps_table_spec *specs, uint32_t table_count, uint32_t shard_count);
 void cluster_free(struct cluster *cluster);

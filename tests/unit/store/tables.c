@@ -2,6 +2,35 @@
 
 #include "store/reduce.h"
 
+#include <ftw.h>
+
+char scratch[PATH_MAX];
+
+void make_scratch(void)
+{
+	snprintf(scratch, sizeof(scratch), "%s/tillite-test-XXXXXX", getenv("TMPDIR") ? getenv("TMPDIR") : "/tmp");
+	cr_assert(mkdtemp(scratch));
+}
+
+static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *place)
+{
+	(void)status, (void)kind, (void)place;
+	return remove(path);
+}
+
+void remove_scratch(void)
+{
+	nftw(scratch, remove_entry, 8, FTW_DEPTH | FTW_PHYS);
+}
+
+const char *in_scratch(const char *name)
+{
+	static char path[PATH_MAX];
+
+	snprintf(path, sizeof(path), "%s/%s", scratch, name);
+	return path;
+}
+
 struct til_ps_optimizer rule_case(int index)
 {
 	struct til_ps_optimizer optimizer =

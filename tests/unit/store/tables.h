@@ -1,10 +1,11 @@
-/* Tables and random data for the tests of stores and checkpoints. */
+/* Tables, random data and scratch folders for the tests of stores and checkpoints. */
 #ifndef TEST_TABLES_H
 #define TEST_TABLES_H
 
 #include "store/store.h"
 
 #include <criterion/criterion.h>
+#include <limits.h>
 
 #define expect_ok(call) cr_assert_eq((call), 0, "%s", til_last_error())
 #define expect_error(call, code, words)                                                                                \
@@ -17,6 +18,14 @@
 enum {
 	RULE_CASES = 11
 };
+
+/* A folder for one test. */
+extern char scratch[PATH_MAX];
+
+void make_scratch(void);
+void remove_scratch(void);
+/* Lasts until the next call. */
+const char *in_scratch(const char *name);
 
 /* Every rule, and SGD in each of its forms, with no setting left at a value that would hide its term. */
 struct til_ps_optimizer rule_case(int index);
