@@ -72,7 +72,7 @@ static int survey_training(struct example_files *files)
 	return libsvm_rewind(&files->train);
 }
 
-static int measure_values(struct example_files *files)
+static int measure_norm(struct example_files *files)
 {
 	enum {
 		SAMPLE = 1000
@@ -82,13 +82,13 @@ static int measure_values(struct example_files *files)
 	float value;
 	int status;
 
-	for (uint64_t i = 0; i < SAMPLE && i < files->train_count; i++) {
+	for (; count < SAMPLE && count < files->train_count; count++) {
 		TRY(libsvm_next_example(&files->train, &label));
-		for (; (status = libsvm_next_feature(&files->train, &index, &value)) == 1; count++)
+		while ((status = libsvm_next_feature(&files->train, &index, &value)) == 1)
 			squares += (double)value * value;
 		TRY(status);
 	}
-	files->typical_value = count ? sqrt(squares / (double)count) : 1;
+	files->typical_norm = sqrt(squares / (double)count);
 	return libsvm_rewind(&files->train);
 }
 
@@ -132,7 +132,7 @@ int example_files_open(struct example_files *files, const char *train_path, cons
 	TRY(libsvm_open(&files->train, train_path));
 	TRY(libsvm_open(&files->test, test_path));
 	TRY(survey_training(files));
-	TRY(measure_values(files));
+	TRY(measure_norm(files));
 	return survey_test(files);
 }
 

@@ -11,7 +11,7 @@ struct example_files {
 	struct libsvm test;
 	uint64_t train_count;
 	uint64_t test_count;
-	double typical_value; /* The root mean square of the first training examples' values. */
+	double typical_norm; /* The root mean square of the first training examples' lengths. */
 	size_t class_count;
 	double labels[CLASSES_MAX]; /* Of the classes, ascending. */
 };

@@ -65,6 +65,13 @@ uint64_t run_batch_size(const struct run *run)
 	return left < run->options->batch ? left : run->options->batch;
 }
 
+double run_annealing(const struct run *run)
+{
+	uint64_t stair = run->step - run->step % RUN_STAIR;
+
+	return 1 - (double)stair / (double)(run->steps_per_epoch * run->options->epochs);
+}
+
 static double samples_per_second(const struct run *run)
 {
 	return (double)run->trained_examples * 1e9 / (double)(til_clock_ns() - run->started_ns + 1);

@@ -7,6 +7,8 @@
 
 #include <tillite/ps.h>
 
+#define RUN_STAIR 16
+
 struct run {
 	const struct options *options;
 	struct til_ps *ps;
@@ -30,6 +32,8 @@ struct run {
 int run_begin(struct run *run, const struct options *options, uint64_t example_count);
 /* How many examples the current step has. Each worker takes those whose place, modulo the workers, is its rank. */
 uint64_t run_batch_size(const struct run *run);
+/* Falls from 1 toward 0 at the end of the last epoch, in a stair every RUN_STAIR steps. */
+double run_annealing(const struct run *run);
 /* Go on to the next step. @loss is summed over this worker's examples. */
 int run_finish_step(struct run *run, double loss);
 /* After the last step. */

@@ -9,10 +9,6 @@
 #include <errno.h>
 #include <stdlib.h>
 
-enum {
-	STEPS_PER_RATE = 16
-};
-
 struct trainer {
 	struct run run;
 	struct idx_data data;
@@ -53,15 +49,6 @@ static void shuffle(uint32_t *order, uint32_t count, uint64_t seed)
 	}
 }
 
-/* The rate falls in small stairs, toward zero at the end of the last epoch. */
-static double learning_rate(const struct run *run)
-{
-	uint64_t stair = run->step - run->step % STEPS_PER_RATE,
-	         all_steps = run->steps_per_epoch * run->options->epochs;
-
-	return run->options->learning_rate * (1 - (double)stair / (double)all_steps);
-}
-
 /* Each example counts as 1 / batch, so the workers' pushes add up to the batch's mean gradient. */
 static double compute_gradient(struct trainer *trainer)
 {
@@ -89,8 +76,8 @@ static int train(struct trainer *trainer)
 		if (run->step == first_step || run->step % run->steps_per_epoch == 0)
 			shuffle(trainer->order, trainer->data.train.count,
 			        run->options->seed << 32 | run->step / run->steps_per_epoch);
-		if (run->step == first_step || run->step % STEPS_PER_RATE == 0)
-			TRY(til_ps_set_learning_rate(trainer->table, learning_rate(run)));
+		if (run->step == first_step || run->step % RUN_STAIR == 0)
+			TRY(til_ps_set_learning_rate(trainer->table, run->options->learning_rate * run_annealing(run)));
 
 		double loss = compute_gradient(trainer);
 

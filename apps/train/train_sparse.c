@@ -21,12 +21,12 @@ struct trainer {
 	float scores[CLASSES_MAX];
 };
 
-/* FTRL's steps do not grow with the gradient, so large values need small steps and small values large ones. */
+/* FTRL's steps do not grow with the gradient, so examples with many or large values need a lower rate. */
 static double learning_rate(const struct trainer *trainer)
 {
 	double given = trainer->run.options->learning_rate;
 
-	return given > 0 ? given : 0.2 / fmax(trainer->files.typical_value, 0.01);
+	return given > 0 ? given : 1.5 / fmax(trainer->files.typical_norm, 0.1);
 }
 
 static int open_table(struct trainer *trainer)
@@ -76,6 +76,8 @@ static double compute_gradients(struct trainer *trainer)
 {
 	struct batch *batch = &trainer->batch;
 	const float *errors = weighted_scores(trainer);
+	/* Lowering FTRL's rate would shrink its weights, so the gradients fade instead. */
+	float fade = (float)run_annealing(&trainer->run);
 	double loss = 0;
 
 	for (size_t e = 0; e < batch->example_count; e++) {
@@ -85,7 +87,7 @@ static double compute_gradients(struct trainer *trainer)
 		loss += softmax_loss(trainer->scores, trainer->files.class_count, example->class);
 		for (size_t i = example->begin; i < example->end; i++)
 			for (size_t j = 0; j < batch->row_length; j++)
-				batch->rows[i * batch->row_length + j] = batch->values[i] * errors[j];
+				batch->rows[i * batch->row_length + j] = fade * batch->values[i] * errors[j];
 	}
 	return loss;
 }

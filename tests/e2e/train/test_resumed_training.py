@@ -1,5 +1,7 @@
 """Training that is killed, and goes on from a checkpoint."""
+import contextlib
 import os
+import re
 import signal
 
 import numpy as np
@@ -17,7 +19,7 @@ def command(request, tmp_path_factory):
     else:
         data = ["--libsvm", *write_libsvm(folder, [5, 7], train_count=1000)]
         data.insert(2, "--test")
-    return ["tillite-train", *data, "--batch", 9, "--epochs", 12, "--deterministic"]
+    return ["tillite-train", *data, "--batch", 9, "--epochs", 8, "--deterministic"]
 
 
 def trained(checkpoints):
@@ -43,21 +45,27 @@ def assert_same_bits(job, checkpoints, unbroken):
 
 @pytest.mark.parametrize("victim", [("worker", 2), ("server", 0)], ids=["worker", "server"])
 def test_a_job_that_loses_a_node_restarts_and_ends_with_the_same_bits(command, unbroken, tmp_path, victim):
-    flags = ["--checkpoint-dir", tmp_path / "out", "--checkpoint-every", "10ms", "--restarts", 1]
-    with start_job(command, 3, 2, flags) as job:
-        pid = node_pid(job, *victim)
-        job.await_output(r"wrote checkpoint \d+, at step [1-9]")
-        os.kill(pid, signal.SIGKILL)
-        job.succeed(timeout=120)
-    assert "resuming after step" in job.output
-    assert_same_bits(job, tmp_path / "out", unbroken)
+    # On a slow disk, so short a job can outrun its first checkpoint and the kill.
+    for attempt in range(10):
+        checkpoints = tmp_path / f"out{attempt}"
+        flags = ["--checkpoint-dir", checkpoints, "--checkpoint-every", "10ms", "--restarts", 1]
+        with start_job(command, 3, 2, flags) as job:
+            pid = node_pid(job, *victim)
+            job.await_output(r"wrote checkpoint \d+, at step [1-9]")
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+            job.succeed(timeout=120)
+        assert_same_bits(job, checkpoints, unbroken)
+        if re.search(r"resuming after step .*\nepoch ", job.output, re.DOTALL):
+            return
+    pytest.fail(f"no kill came in mid-training:\n{job.output}")
 
 
 def test_a_job_resumes_in_mid_epoch_on_other_servers_with_the_same_bits(command, unbroken, tmp_path):
     flags = ["--checkpoint-dir", tmp_path / "out"]
-    run_job([*command, "--steps", 1250], 3, 3, flags)
+    run_job([*command, "--steps", 750], 3, 3, flags)
     refused = run_job([*command, "--batch", 10], 3, 1, flags, check=False)
     assert refused.returncode != 0 and "the checkpoint has 1000 in batches of 9" in refused.output
     job = run_job(command, 3, 1, [*flags, "--lcores", 2])
-    assert "resuming after step 1250\n" in job.output
+    assert "resuming after step 750\n" in job.output
     assert_same_bits(job, tmp_path / "out", unbroken)

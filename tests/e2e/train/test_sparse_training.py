@@ -25,7 +25,7 @@ def liblinear_accuracy(train, test):
     pytest.param(range(10), id="all_ten", marks=pytest.mark.slow),
 ])
 def test_accuracy_is_within_a_point_of_liblinear(tmp_path, classes):
-    train, test = write_libsvm(tmp_path, classes)
+    train, test = write_libsvm(tmp_path, classes, train_count=12000)
     ours = accuracy(run_job(["tillite-train", "--libsvm", train, "--test", test], workers=2, timeout=600).output)
     theirs = liblinear_accuracy(train, test)
     print(f"tillite {ours:.4f}, liblinear {theirs:.4f}")
@@ -39,8 +39,8 @@ def test_the_model_does_not_depend_on_the_shape_of_the_job_or_on_gzip(tmp_path):
     zipped.write_bytes(gzip.compress(train.read_bytes(), 1))
     models = []
     for file, workers, servers in [(train, 1, 1), (zipped, 3, 2)]:
-        job = run_job(["tillite-train", "--libsvm", file, "--test", test, "--epochs", 2], workers, servers,
-                      ["--checkpoint-dir", tmp_path / f"out{workers}"])
+        job = run_job(["tillite-train", "--libsvm", file, "--test", test, "--learning-rate", 0.03],
+                      workers, servers, ["--checkpoint-dir", tmp_path / f"out{workers}"])
         assert accuracy(job.output) > 0.8
         models.append(exported(tmp_path / f"out{workers}"))
     np.testing.assert_array_equal(models[0]["weights/ids"], models[1]["weights/ids"])
