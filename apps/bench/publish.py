@@ -62,7 +62,7 @@ def headline(run: list[Row]) -> str:
     lines = []
     for title, suite, case, metric, peers in HEADLINES:
         for suffix, remark in (("", ""), ("/far", " (cores far apart)")):
-            values = [figures.get((suite, case + suffix, metric, system)) for system in ("tillite", *peers)]
+            values = [figures.get((suite, case + suffix, metric, system), 0) for system in ("tillite", *peers)]
             if all(values):
                 ours, *theirs = values
                 leads = [ours / value if "/s" in metric else value / ours for value in theirs]
