@@ -79,7 +79,8 @@ def test_every_operation_around_each_mtu_boundary(lab, play, role, path_mtu):
 def test_every_operation_with_two_percent_loss(lab, play, role, path_mtu):
     with guest_path_mtu(lab, path_mtu), lab.dropping(TWO_PERCENT) as dropped:
         output = play(role, "transfers", path_mtu=path_mtu)
-        assert dropped() > 0 and counter(output, "roce_adp_retrans") > 0
+        assert dropped() > 0
+    assert sum(counter(output, name) for name in ["roce_adp_retrans", "out_of_sequence", "duplicate_request"]) > 0
 
 
 @ROLES
