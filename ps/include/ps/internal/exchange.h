@@ -242,13 +242,15 @@ private:
 	}
 	void Complete()
 	{
-		if (endpoint_->closed) {
+		// It stays open, so that no Wait() takes it for a success.
+		if (failed_ && Session::Get().failure.happened())
+			return;
+		// The program has abandoned it.
+		if (failed_ || endpoint_->closed) {
+			callback_ = nullptr;
 			Conclude(true);
 			return;
 		}
-		// It stays open, so that no Wait() takes it for a success.
-		if (failed_)
-			return;
 		if (kind_ & kPull)
 			JoinReplies();
 		if (callback_)
