@@ -14,7 +14,7 @@
 #define SHORT_ROUNDS 3
 #define MOST_NAPS 20
 #define NAP_US 2000
-#define TRIAL_NS (30 * MILLISECOND)
+#define TRIAL_NS (20 * MILLISECOND)
 
 /* Of the two cores, during a round. They moved if the probes before and after it disagree. */
 enum distance {
