@@ -14,6 +14,10 @@ enum {
 	LONGEST_SLEEP_NS = 100000000,
 	ROUNDS_BEFORE_MOVING = 8,
 	BETWEEN_MOVES_NS = 10000000,
+	HUB_SPIN_NS = 10000,
+	COSTLY_YIELD_NS = 1500000,
+	COSTLY_AGAIN_NS = 5000000,
+	SHUNNING_YIELDS_NS = 50000000,
 };
 
 /* The members of til_idle.state. */
@@ -136,6 +140,22 @@ static bool is_beside_peer(struct til_lcore *lcore, uint64_t now)
 	return beside;
 }
 
+/*
+ * A thread that yields to a long computation waits out its time slice, while one that sleeps is let back in when it is
+ * woken. So yielding stops for a while once it has been costly twice in a short time.
+ */
+static void yield(struct til_lcore *lcore, uint64_t now)
+{
+	lcore->yields++;
+	sched_yield();
+
+	uint64_t after = til_clock_ns();
+
+	if (after < now + COSTLY_YIELD_NS)
+		return;
+	lcore->may_yield_at = now < lcore->may_yield_at + COSTLY_AGAIN_NS ? after + SHUNNING_YIELDS_NS : after;
+}
+
 static void wait_politely(struct til_lcore *lcore, uint64_t *state, enum idle_policy policy, uint64_t until_ns)
 {
 	uint64_t now = atomic_load_explicit(&lcore->now, memory_order_relaxed);
@@ -154,12 +174,15 @@ static void wait_politely(struct til_lcore *lcore, uint64_t *state, enum idle_po
 
 	if (idle_ns < patience[policy].spin_ns && !state[BESIDE_PEER])
 		return;
-	if (idle_ns < patience[policy].awake_ns) {
-		lcore->yields++;
-		sched_yield();
+	/* Many wait for this lcore, and if it yields it queues behind them all. */
+	if (policy == IDLE_CROWDED && idle_ns < HUB_SPIN_NS &&
+	    atomic_load_explicit(&lcore->callers, memory_order_relaxed) > 1)
 		return;
-	}
-	sleep_or_arm(lcore, &state[TICKET], until_ns, idle_ns);
+	if (idle_ns < patience[policy].awake_ns &&
+	    now >= atomic_load_explicit(&lcore->may_yield_at, memory_order_relaxed))
+		yield(lcore, now);
+	else
+		sleep_or_arm(lcore, &state[TICKET], until_ns, idle_ns);
 }
 
 void til_lcore_idle(struct til_lcore *lcore, struct til_idle *idle, unsigned work, uint64_t until_ns)

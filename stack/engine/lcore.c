@@ -9,6 +9,7 @@
 
 enum {
 	TX_BURST = 16,
+	SHORT_TX_BURST = 4, /* Preparing buffers that a lone request will not use delays it. */
 	BLOCKED_RETRY_NS = 50000
 };
 
@@ -152,12 +153,14 @@ unsigned til_lcore_receive(struct til_lcore *lcore)
 static unsigned transmit_link(struct til_lcore *lcore, unsigned link)
 {
 	struct til_frame frames[TX_BURST];
-	unsigned n = burst_claim(lcore, link, frames, TX_BURST);
+	unsigned n = burst_claim(lcore, link, frames,
+	                         lcore->streaming || link < lcore->wire_count ? TX_BURST : SHORT_TX_BURST);
 
 	if (!n || !(n = til_stack_transmit(lcore->stack, link, frames, n, til_lcore_now(lcore))))
 		return 0;
 	tap_frames(lcore->tap, frames, n, til_lcore_now(lcore));
 	burst_send(lcore, link, frames, n);
+	lcore->streaming = n >= SHORT_TX_BURST;
 	return n;
 }
 

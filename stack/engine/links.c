@@ -67,6 +67,7 @@ static void attach(struct til_lcore *lcore, unsigned link, const struct peer *pe
 	make_up_mac(&lcore->engine->site.address, options.mac);
 	make_up_mac(&options.peer, options.peer_mac);
 	shm_queue_attach(&lcore->local, link, peer->link.lanes[lcore->index]);
+	lcore->callers += lcore->local.lanes[link]->was_accepted;
 	tell_stack(lcore, link, &options);
 }
 
@@ -77,6 +78,7 @@ static void detach(struct til_lcore *lcore, unsigned link, const struct peer *pe
 
 	for (unsigned left = DRAINING_BURSTS; left && shm_queue_prefer(&lcore->local, link); left--)
 		lcore_receive_local(lcore);
+	lcore->callers -= lcore->local.lanes[link]->was_accepted;
 	shm_queue_detach(&lcore->local, link);
 	snprintf(why, sizeof(why), "peer down: %s (pid %d, %s) has exited or closed its local link",
 	         peer->greeting.name, peer->greeting.pid, til_address_format(&peer->greeting.address, address));

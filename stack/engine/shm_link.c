@@ -52,6 +52,7 @@ static struct shm_lane *create_lane(const struct shm_link *link, enum shm_end en
 	lane->slots = slots_of(out, lcore);
 	lane->pair_count = link->peer_lcores;
 	lane->is_loop = end == SHM_LOOP;
+	lane->was_accepted = end == SHM_ACCEPTOR;
 	for (unsigned peer = 0; peer < link->peer_lcores; peer++)
 		lane->pairs[peer] = (struct shm_pair){
 		        .in = ring_of(in, peer, lcore),

@@ -47,6 +47,7 @@ struct shm_lane {
 	uint32_t tail;
 	unsigned pair_count;
 	bool is_loop;
+	bool was_accepted;
 	struct {
 		uint32_t position;
 		uint32_t pair;

@@ -40,6 +40,7 @@ struct til_lcore {
 	uint16_t index;
 	uint16_t local_port;
 	unsigned wire_count;
+	bool streaming; /* The latest burst that it sent was a long one. */
 	uint64_t wires_up;
 	uint64_t wires_blocked;
 	struct rte_ring *handed; /* Frames from other lcores; NULL if there are none. */
@@ -60,7 +61,9 @@ struct til_lcore {
 	_Atomic uint64_t yields;
 	_Atomic uint64_t sleeps;
 	_Atomic uint64_t may_move_at;
-	int core; /* -1 until it has one of its own. */
+	_Atomic uint64_t may_yield_at;
+	atomic_uint callers; /* Local peers that asked for their link, as workers do of a server. */
+	int core;            /* -1 until it has one of its own. */
 	int core_claim;
 };
 
