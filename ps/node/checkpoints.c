@@ -125,7 +125,9 @@ static int cut_shard(struct ps_loop *loop, struct ps_snapshot **snapshot)
 		if (ps_shard_table(loop->shard, id))
 			stores[count++] = ps_table_store(ps_shard_table(loop->shard, id));
 	ps_loop_lock(loop);
-	status = ps_snapshot_cut(stores, count, snapshot);
+	status = ps_shard_check_rounds(loop->shard);
+	if (!status)
+		status = ps_snapshot_cut(stores, count, snapshot);
 	ps_loop_unlock(loop);
 	free(stores);
 	return status;

@@ -118,6 +118,20 @@ void ps_shard_worker_gone(struct ps_shard *shard, uint32_t rank, bool died)
 	ps_shard_review_by(shard, 0);
 }
 
+int ps_shard_check_rounds(const struct ps_shard *shard)
+{
+	for (uint32_t id = 0; id < shard->table_limit; id++) {
+		const struct ps_table *table = shard->tables[id];
+
+		if (table && table->missing >= 0 && shard->peers[table->missing].founder == PS_DIED)
+			return til_fail(-EPIPE,
+			                "sync table \"%s\" may hold part of a round, as worker %d has died; resume "
+			                "from the previous checkpoint",
+			                table->name, table->missing);
+	}
+	return 0;
+}
+
 const char *ps_shard_how_gone(const struct ps_shard *shard, uint32_t rank)
 {
 	return shard->peers[rank].founder == PS_DIED ? "has died" : "has left the job";

@@ -45,6 +45,8 @@ uint64_t ps_shard_next_deadline(const struct ps_shard *shard);
 
 void ps_shard_worker_joined(struct ps_shard *shard, uint32_t rank);
 void ps_shard_worker_gone(struct ps_shard *shard, uint32_t rank, bool died);
+/* Fails if a worker's death may have left a round of some table half applied, here or on another shard. */
+int ps_shard_check_rounds(const struct ps_shard *shard);
 
 /* Slow, and safe on any thread: it only reads the shard's options. */
 int ps_table_create(const struct ps_shard *shard, uint32_t id, const struct ps_table_spec *spec,

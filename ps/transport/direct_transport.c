@@ -16,7 +16,8 @@ struct operation {
 	const void *lent;
 	uint64_t address;
 	void *cookie;
-	uint8_t copied[PS_INLINE_MAX];
+	uint8_t copied[PS_HEAD_MAX +
+	               TIL_ERROR_MAX]; /* A receiver reads an error's sentence from the first piece alone. */
 };
 
 struct end {
@@ -71,7 +72,7 @@ static int end_send(struct ps_channel *base, const void *head, uint32_t head_byt
 		return -EAGAIN;
 	memcpy(operation->copied, head, head_bytes);
 	operation->copied_bytes = head_bytes;
-	if (body_bytes && head_bytes + body_bytes <= PS_INLINE_MAX) {
+	if (body_bytes && head_bytes + body_bytes <= sizeof(operation->copied)) {
 		memcpy(operation->copied + head_bytes, body, body_bytes);
 		operation->copied_bytes += body_bytes;
 		operation->lent_bytes = 0;

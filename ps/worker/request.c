@@ -95,6 +95,11 @@ static bool takes_turns(const struct til_ps_request *request)
 	return request->table && request->table->spec.options.consistency == TIL_PS_SYNC;
 }
 
+static bool is_clocked(const struct til_ps_request *request)
+{
+	return request->operation & TIL_PS_PUSH && request->table->spec.options.consistency == TIL_PS_STALE;
+}
+
 static bool is_its_turn(const struct til_ps_request *request)
 {
 	return !request->table->changing && !(request->changes_table && request->table->pulling);
@@ -103,6 +108,11 @@ static bool is_its_turn(const struct til_ps_request *request)
 static void issue(struct til_ps_request *request)
 {
 	request->stage = PS_ISSUED;
+	if (is_clocked(request)) {
+		if (!request->table->clocked_pushes++)
+			request->table->clocked_urgent = request->urgent;
+		request->urgent = request->table->clocked_urgent;
+	}
 	if (takes_turns(request) && request->changes_table)
 		request->table->changing = true;
 	else if (takes_turns(request))
@@ -171,6 +181,8 @@ static void move_to_ending(struct til_ps_request *request)
 
 void ps_request_end(struct til_ps_request *request)
 {
+	if (is_clocked(request))
+		request->table->clocked_pushes--;
 	if (takes_turns(request) && request->changes_table)
 		request->table->changing = false;
 	else if (takes_turns(request))
@@ -199,7 +211,8 @@ static bool may_be_given_up(const struct ps_leg *leg)
 {
 	if (!leg->head_sent)
 		return !leg->request->changes_table && leg->head.op != PS_OP_COLLECTIVE;
-	return !leg->queued && !leg->unacknowledged && !leg->window_open;
+	/* The answer to a receive is the only copy of its tensor. */
+	return !leg->queued && !leg->unacknowledged && !leg->window_open && leg->head.op != PS_OP_TAKE;
 }
 
 static void give_up(struct til_ps_request *request, int error, const char *why)
@@ -215,7 +228,7 @@ static void give_up(struct til_ps_request *request, int error, const char *why)
 			return;
 		}
 	}
-	if (takes_turns(request) && request->stage == PS_ISSUED && request->operation & TIL_PS_PUSH)
+	if (takes_turns(request) && request->operation & TIL_PS_PUSH)
 		request->table->stuck = true;
 	while ((leg = LIST_FIRST(&request->legs))) {
 		LIST_REMOVE(leg, sibling);

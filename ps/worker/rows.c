@@ -2,6 +2,7 @@
 #include "worker/state.h"
 
 #include "store/reduce.h"
+#include <inttypes.h>
 #include <string.h>
 
 struct shard_count {
@@ -90,6 +91,20 @@ static void place_narrow_rows(const struct til_ps_request *request, const uint32
 		ps_narrow(rows_at[number], sums + number * length, length, table->type);
 }
 
+/* Finite rows may still add up to an infinity. */
+static int check_sums(const struct til_ps_request *request, uint8_t *const *rows_at)
+{
+	const struct til_ps_table *table = request->table;
+
+	for (uint32_t number = 0; number < request->index.count; number++)
+		if (ps_check_finite(table, rows_at[number], table->spec.options.row_length))
+			return til_fail(-EDOM,
+			                "the rows of id %" PRIu64
+			                " in a push to table \"%s\" have no finite sum; nothing was sent",
+			                ((const uint64_t *)request->index.ids.data)[number], table->spec.name);
+	return 0;
+}
+
 static int stage_push(struct til_ps_request *request)
 {
 	const struct til_ps_table_options *table = &request->table->spec.options;
@@ -115,6 +130,8 @@ static int stage_push(struct til_ps_request *request)
 		place_narrow_rows(request, numbers, rows_at, (float *)(numbers + count));
 	else
 		place_rows(request, numbers, rows_at);
+	if (request->index.count < count && request->operation & TIL_PS_PUSH && ps_table_checks_values(request->table))
+		return check_sums(request, rows_at);
 	return 0;
 }
 

@@ -29,6 +29,9 @@ struct til_ps_table {
 	bool changing;
 	uint32_t pulling;
 	struct ps_request_list waiting;
+	/* Clocks count pushes, so those to a bounded-staleness table must not overtake each other. */
+	uint32_t clocked_pushes;
+	bool clocked_urgent;
 	LIST_ENTRY(til_ps_table) link;
 };
 
@@ -185,7 +188,7 @@ struct ps_worker {
 		uint64_t hold_at; /* Or TIL_NEVER. */
 		uint32_t changes_running;
 		bool by_hand;
-		bool begun; /* A table has been changed since the last step. */
+		bool begun; /* There has been a push since the last step. */
 		bool to_report;
 		struct ps_request_list held;
 	} steps;

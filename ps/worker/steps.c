@@ -8,7 +8,7 @@ bool ps_steps_hold(struct til_ps_request *request)
 
 	request->step = worker->steps.count;
 	if (worker->steps.by_hand)
-		worker->steps.begun |= request->changes_table;
+		worker->steps.begun |= request->operation & TIL_PS_PUSH;
 	else
 		worker->steps.count += is_round;
 	/* A pull behind a held push must not overtake it. */
@@ -41,7 +41,7 @@ void ps_steps_report(struct ps_worker *worker)
 
 void ps_worker_count_steps_by_hand(struct ps_worker *worker)
 {
-	if (!worker->steps.by_hand && worker->steps.hold_at == TIL_NEVER)
+	if (!worker->steps.by_hand)
 		worker->steps.count = worker->options.first_step;
 	worker->steps.by_hand = true;
 }

@@ -28,11 +28,18 @@ static void meet_on_thread(void *ps, struct til_ps_incoming *call)
 		OK(til_ps_reply(kept[i], &reply, NULL, NULL));
 }
 
+static const char *long_reason(void)
+{
+	static _Thread_local char reason[400];
+
+	return memset(reason, 'x', sizeof(reason) - 1);
+}
+
 static void wait_for_flag(void *flag, struct til_ps_incoming *call)
 {
 	while (!*(_Atomic bool *)flag)
 		usleep(100);
-	OK(til_ps_refuse(call, "it was only a test"));
+	OK(til_ps_refuse(call, long_reason()));
 }
 
 static int ask(struct til_ps *ps, int server, unsigned service, int number)
@@ -53,7 +60,7 @@ void handlers(void)
 	struct til_ps_request *slow;
 
 	/* This call arrives before its handler, and then blocks that handler's thread while the loop goes on. */
-	OK(til_ps_call(ps, next, SLOW, NULL, NULL, NULL, &slow));
+	OK(til_ps_call(ps, til_ps_server_rank(ps), SLOW, NULL, NULL, NULL, &slow));
 	OK(til_ps_handle(ps, DOUBLE, TIL_PS_IN_LOOP, double_in_loop, ps));
 	EXPECT(ask(ps, next, DOUBLE, 1) == 2);
 	OK(til_ps_barrier(ps));
@@ -64,7 +71,7 @@ void handlers(void)
 	EXPECT(til_ps_wait_for(slow, 1000000) == -EAGAIN);
 	OK(til_ps_barrier(ps));
 	flag = true;
-	FAILS(til_ps_wait(slow), -EREMOTEIO, "it was only a test");
+	FAILS(til_ps_wait(slow), -EREMOTEIO, long_reason());
 	EXPECT(ask(ps, 0, MEET, 0) == til_ps_worker_count(ps));
 	OK(til_ps_close(ps));
 }

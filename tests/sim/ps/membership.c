@@ -87,6 +87,7 @@ Test(membership, a_round_that_a_dying_worker_leaves_incomplete_is_never_reported
 	sim_run_for(job->sim, 200 * SIM_US);
 	sim_job_remove_worker(job, 1, true);
 	expect_failure(job, survivor, -EPIPE, "worker 1 has died");
+	cr_expect_eq(ps_shard_check_rounds(job->shards[0].shard), -EPIPE, "nor is it saved");
 	sim_job_destroy(job);
 	free(values);
 	free(result);
@@ -128,6 +129,46 @@ Test(membership, a_stale_pull_waits_for_the_slowest_worker_until_it_dies)
 		cr_expect_eq(results[0], 5);
 		sim_job_destroy(job);
 	}
+}
+
+Test(membership, an_urgent_push_does_not_stand_in_for_an_earlier_one_in_a_stale_table)
+{
+	enum {
+		COUNT = 100000
+	};
+	static uint64_t ids[COUNT];
+	static float rows[COUNT];
+	struct til_ps_table_options options = {.consistency = TIL_PS_STALE};
+	struct til_ps_table *tables[2];
+	struct sim_job *job = job_with_table(2, true, options, tables);
+	float seen;
+
+	for (size_t i = 0; i < COUNT; i++) {
+		ids[i] = COUNT - 1 - i + id;
+		rows[i] = 10;
+	}
+	start_rows(tables[0], TIL_PS_PUSH, ids, COUNT, rows, NULL, NULL);
+	start_rows(tables[0], TIL_PS_PUSH, NULL, 0, NULL, NULL, &(struct til_ps_how){.priority = 1});
+	expect_success(job, step(tables[1], true, &seen));
+	cr_expect_eq(seen, 11, "the last row of worker 0's first push is there");
+	sim_job_destroy(job);
+}
+
+Test(membership, a_sync_push_that_is_given_up_in_the_queue_stops_those_behind_it)
+{
+	struct til_ps_table *tables[2];
+	struct sim_job *job = job_with_table(2, false, (struct til_ps_table_options){0}, tables);
+	float results[3];
+	struct til_ps_request *first = step(tables[0], false, &results[0]);
+	struct til_ps_request *second =
+	        start_dense(tables[0], TIL_PS_PUSH, &one, NULL, &(struct til_ps_how){.timeout_ns = SIM_MS});
+	struct til_ps_request *third = step(tables[0], false, &results[1]);
+
+	expect_failure(job, second, -ETIMEDOUT, "an earlier request");
+	expect_success(job, step(tables[1], false, &results[2]));
+	expect_success(job, first);
+	expect_failure(job, third, -EPIPE, "out of step");
+	sim_job_destroy(job);
 }
 
 Test(membership, a_newcomer_starts_level_with_the_slowest_worker)

@@ -74,3 +74,32 @@ Test(steps, without_marked_steps_each_sync_push_is_one_and_a_pull_keeps_behind_a
 	cr_expect_eq(value, 3);
 	sim_job_destroy(job);
 }
+
+Test(steps, a_change_of_learning_rate_begins_no_step)
+{
+	struct sim_job *job = sim_job_create(&(struct sim_job_options){.workers = 1, .shards = 1});
+	struct til_ps_table_options options = {.length = 1, .optimizer = til_ps_optimizer_defaults(TIL_PS_SGD, 1)};
+	struct til_ps_request *change = new_request(job, 0);
+	struct til_ps_table *table;
+
+	sim_job_open_table(job, &options, &table);
+	ps_worker_step(job->workers[0].worker);
+	expect_success(job, sim_job_submit(change, ps_prepare_rate(change, table, 0.5), NULL));
+	cr_expect_eq(ps_worker_hold(job->workers[0].worker), 1);
+	sim_job_destroy(job);
+}
+
+Test(steps, the_first_marked_step_is_number_one_even_during_a_hold)
+{
+	struct sim_job *job = sim_job_create(&(struct sim_job_options){.workers = 1, .shards = 1});
+	struct ps_worker *worker = job->workers[0].worker;
+	struct til_ps_table *table;
+
+	sim_job_open_table(job, &(struct til_ps_table_options){.length = 1}, &table);
+	expect_success(job, push(table));
+	ps_worker_hold(worker);
+	ps_worker_advance_to(worker, 2);
+	ps_worker_step(worker);
+	cr_expect_eq(ps_worker_steps(worker), 1);
+	sim_job_destroy(job);
+}

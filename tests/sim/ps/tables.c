@@ -187,6 +187,19 @@ Test(tables, a_non_finite_gradient_is_refused_before_it_is_sent)
 	sim_job_destroy(job);
 }
 
+Test(tables, finite_rows_whose_sum_overflows_are_refused_too)
+{
+	struct sim_job *job = sim_job_create(&(struct sim_job_options){.workers = 1, .shards = 1});
+	struct til_ps_request *request = new_request(job, 0);
+	struct til_ps_table *table;
+
+	sim_job_open_table(job, &(struct til_ps_table_options){.row_length = 1, .flags = TIL_PS_CHECK_FINITE}, &table);
+	cr_expect_eq(ps_prepare_rows(request, table, TIL_PS_PUSH, (uint64_t[]){7, 7}, 2, (float[]){3e38f, 3e38f}, NULL),
+	             -EDOM);
+	cr_expect(strstr(til_last_error(), "id 7"), "%s", til_last_error());
+	sim_job_destroy(job);
+}
+
 Test(tables, a_full_table_fails_the_request_and_keeps_serving_its_rows)
 {
 	enum {
