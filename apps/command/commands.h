@@ -2,7 +2,9 @@
 #ifndef TILLITE_COMMANDS_H
 #define TILLITE_COMMANDS_H
 
-enum { EXIT_USAGE = 2 };
+enum {
+	EXIT_USAGE = 2
+};
 
 int command_run(int argc, char **argv);
 int command_checkpoint(int argc, char **argv);

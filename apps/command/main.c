@@ -9,16 +9,18 @@ static const struct command {
 	int (*run)(int argc, char **argv);
 	const char *summary;
 } commands[] = {
-	{"run", command_run, "run a whole job on this machine"},
-	{"top", command_top, "show the rates, latencies and tables of running processes"},
-	{"capture", command_capture, "capture a running process's frames"},
-	{"doctor", command_doctor, "check this host, or the path to a peer"},
-	{"setup", command_setup, "prepare this host for the mlx5 profile"},
-	{"perf", command_perf, "measure the transport between two hosts"},
-	{"checkpoint", command_checkpoint, "list, verify and export checkpoints"},
+        {"run", command_run, "run a whole job on this machine"},
+        {"top", command_top, "show the rates, latencies and tables of running processes"},
+        {"capture", command_capture, "capture a running process's frames"},
+        {"doctor", command_doctor, "check this host, or the path to a peer"},
+        {"setup", command_setup, "prepare this host for the mlx5 profile"},
+        {"perf", command_perf, "measure the transport between two hosts"},
+        {"checkpoint", command_checkpoint, "list, verify and export checkpoints"},
 };
 
-enum { COMMAND_COUNT = sizeof(commands) / sizeof(commands[0]) };
+enum {
+	COMMAND_COUNT = sizeof(commands) / sizeof(commands[0])
+};
 
 static void print_usage(FILE *out)
 {

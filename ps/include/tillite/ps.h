@@ -30,12 +30,16 @@ struct til_ps_request;
 /* The job */
 
 /** A process may hold several roles; a set of them also names a barrier's members. */
-enum til_ps_role { TIL_PS_SCHEDULER = 1, TIL_PS_SERVER = 2, TIL_PS_WORKER = 4 };
+enum til_ps_role {
+	TIL_PS_SCHEDULER = 1,
+	TIL_PS_SERVER = 2,
+	TIL_PS_WORKER = 4
+};
 
 struct til_ps_options {
-	size_t size;			     /**< sizeof(struct til_ps_options). */
+	size_t size;                         /**< sizeof(struct til_ps_options). */
 	const struct til_settings *settings; /**< Copied. NULL reads the environment and the INI file. */
-	unsigned roles;			     /**< Default: TIL_PS_WORKER. */
+	unsigned roles;                      /**< Default: TIL_PS_WORKER. */
 	/** Polled while joining and in blocking calls: true ends the wait with -EINTR. For Ctrl-C. */
 	bool (*interrupted)(void *context);
 	void *interrupted_context;
@@ -69,7 +73,14 @@ TIL_API const struct til_histogram *til_ps_latency(const struct til_ps *ps);
 /* Tables */
 
 /** What callers hold and the wire carries. The 16-bit floats have float32 state on the server. */
-enum til_ps_type { TIL_PS_FLOAT32, TIL_PS_FLOAT64, TIL_PS_FLOAT16, TIL_PS_BFLOAT16, TIL_PS_INT32, TIL_PS_INT64 };
+enum til_ps_type {
+	TIL_PS_FLOAT32,
+	TIL_PS_FLOAT64,
+	TIL_PS_FLOAT16,
+	TIL_PS_BFLOAT16,
+	TIL_PS_INT32,
+	TIL_PS_INT64
+};
 
 enum til_ps_consistency {
 	TIL_PS_SYNC,  /**< Applied once per round, to the sum of all workers' pushes. A push ends when its round has. */
@@ -113,20 +124,20 @@ TIL_API struct til_ps_optimizer til_ps_optimizer_defaults(enum til_ps_rule rule,
 /** A value before its first push depends only on these, the seed and its place: not on the cluster's shape. */
 enum til_ps_initializer {
 	TIL_PS_CONSTANT, /**< initial_mean */
-	TIL_PS_UNIFORM,	 /**< initial_mean, give or take initial_scale */
-	TIL_PS_NORMAL,	 /**< initial_scale is the standard deviation */
+	TIL_PS_UNIFORM,  /**< initial_mean, give or take initial_scale */
+	TIL_PS_NORMAL,   /**< initial_scale is the standard deviation */
 };
 
 enum til_ps_table_flags {
-	TIL_PS_AVERAGE = 1 << 0,	      /**< Divide a round's sum by its workers before the optimizer. */
-	TIL_PS_DETERMINISTIC = 1 << 1,	      /**< Sum a round in rank order, at the price of buffering it. */
-	TIL_PS_CHECK_FINITE = 1 << 2,	      /**< Refuse a push that holds a NaN or an infinity, with -EDOM. */
-	TIL_PS_EVICT = 1 << 3,		      /**< At the memory limit drop rows long unused, instead of -ENOSPC. */
+	TIL_PS_AVERAGE = 1 << 0,                  /**< Divide a round's sum by its workers before the optimizer. */
+	TIL_PS_DETERMINISTIC = 1 << 1,            /**< Sum a round in rank order, at the price of buffering it. */
+	TIL_PS_CHECK_FINITE = 1 << 2,             /**< Refuse a push that holds a NaN or an infinity, with -EDOM. */
+	TIL_PS_EVICT = 1 << 3,                    /**< At the memory limit drop rows long unused, instead of -ENOSPC. */
 	TIL_PS_CONTINUE_WITHOUT_LEAVERS = 1 << 4, /**< Rounds go on without a worker that has closed its handle. */
 };
 
 struct til_ps_table_options {
-	size_t size;	     /**< sizeof(struct til_ps_table_options). */
+	size_t size; /**< sizeof(struct til_ps_table_options). */
 	const char *name;
 	uint64_t length;     /**< Elements of a dense table; 0 for a sparse one. */
 	uint32_t row_length; /**< Elements per row. A dense table needs it only for row-wise Adagrad. */
@@ -147,7 +158,7 @@ struct til_ps_table_options {
  * @retval -EEXIST It exists with other options; the error names both workers and the difference.
  */
 TIL_API int til_ps_table_open(struct til_ps *ps, const struct til_ps_table_options *options,
-			      struct til_ps_table **table);
+                              struct til_ps_table **table);
 /** Whether its values came from a checkpoint. */
 TIL_API bool til_ps_table_restored(const struct til_ps_table *table);
 /** For this worker's later pushes and, from then on, everyone's. */
@@ -176,25 +187,30 @@ typedef void til_ps_done_fn(void *context, int status);
 
 /** How to run a request. All zeros, or NULL, is the default. */
 struct til_ps_how {
-	size_t size;	     /**< sizeof(struct til_ps_how). */
-	int priority;	     /**< Above 0 is urgent, and overtakes the rest. Order holds within each of the two. */
+	size_t size;         /**< sizeof(struct til_ps_how). */
+	int priority;        /**< Above 0 is urgent, and overtakes the rest. Order holds within each of the two. */
 	uint64_t timeout_ns; /**< Default: the `timeout` setting. */
 	til_ps_done_fn *done;
 	void *context;
 };
 
-enum til_ps_operation { TIL_PS_PUSH = 1, TIL_PS_PULL = 2, TIL_PS_PUSH_PULL = 3, TIL_PS_SET = 4 };
+enum til_ps_operation {
+	TIL_PS_PUSH = 1,
+	TIL_PS_PULL = 2,
+	TIL_PS_PUSH_PULL = 3,
+	TIL_PS_SET = 4
+};
 
 /**
  * Start an operation on a dense table. If it returns 0, the request ends exactly once.
  * @param request Gets a handle to pass to til_ps_wait(). NULL if nobody will wait.
  */
 TIL_API int til_ps_start(struct til_ps_table *table, enum til_ps_operation operation, const void *values, void *result,
-			 const struct til_ps_how *how, struct til_ps_request **request);
+                         const struct til_ps_how *how, struct til_ps_request **request);
 /** The same on a sparse table. */
 TIL_API int til_ps_start_rows(struct til_ps_table *table, enum til_ps_operation operation, const uint64_t *ids,
-			      size_t count, const void *rows, void *result, const struct til_ps_how *how,
-			      struct til_ps_request **request);
+                              size_t count, const void *rows, void *result, const struct til_ps_how *how,
+                              struct til_ps_request **request);
 /**
  * Drive the loop until the request has ended and its callback has run, then free it. @return Its status.
  * After -EINTR the request is still running and the handle still good.

@@ -34,7 +34,7 @@ struct til_ps_message {
  *              If the request fails there is nothing to free.
  */
 TIL_API int til_ps_call(struct til_ps *ps, int server, unsigned service, const struct til_ps_message *message,
-			struct til_ps_message *reply, const struct til_ps_how *how, struct til_ps_request **request);
+                        struct til_ps_message *reply, const struct til_ps_how *how, struct til_ps_request **request);
 
 /* The server's side */
 
@@ -48,13 +48,13 @@ struct til_ps_incoming {
 typedef void til_ps_handler_fn(void *context, struct til_ps_incoming *call);
 
 enum til_ps_handler_kind {
-	TIL_PS_IN_LOOP,	  /**< Runs to completion in the poll loop. It must not block. */
+	TIL_PS_IN_LOOP,   /**< Runs to completion in the poll loop. It must not block. */
 	TIL_PS_ON_THREAD, /**< Runs on the server's one handler thread, a call at a time. It may block. */
 };
 
 /** Set a service's handler, once. It owes each call one til_ps_reply() or til_ps_refuse(), now or later. */
 TIL_API int til_ps_handle(struct til_ps *ps, unsigned service, enum til_ps_handler_kind kind,
-			  til_ps_handler_fn *handler, void *context);
+                          til_ps_handler_fn *handler, void *context);
 /** How many more calls of @p service have arrived and wait for the handler thread. */
 TIL_API size_t til_ps_calls_waiting(struct til_ps *ps, unsigned service);
 /**
@@ -63,7 +63,7 @@ TIL_API size_t til_ps_calls_waiting(struct til_ps *ps, unsigned service);
  *             for til_ps_incoming_release(). With NULL the reply is copied.
  */
 TIL_API int til_ps_reply(struct til_ps_incoming *call, const struct til_ps_message *reply, void (*sent)(void *context),
-			 void *context);
+                         void *context);
 /** Fail the call with -EREMOTEIO and @p reason, and give it up. */
 TIL_API int til_ps_refuse(struct til_ps_incoming *call, const char *reason);
 /** Keep the message's bytes past the answer, until a matching release, which may come after til_ps_close(). */

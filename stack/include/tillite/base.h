@@ -36,7 +36,12 @@ TIL_API const char *til_last_error(void);
 /** Set this thread's error sentence and return @p code, a negative errno. An argument may be til_last_error(). */
 TIL_API int til_fail(int code, const char *format, ...) TIL_PRINTF(2, 3) __attribute__((cold));
 
-enum til_log_level { TIL_LOG_ERROR, TIL_LOG_WARNING, TIL_LOG_INFO, TIL_LOG_DEBUG };
+enum til_log_level {
+	TIL_LOG_ERROR,
+	TIL_LOG_WARNING,
+	TIL_LOG_INFO,
+	TIL_LOG_DEBUG
+};
 
 /** Write one line to standard error, unless @p level is finer than the configured one. */
 TIL_API void til_log(enum til_log_level level, const char *format, ...) TIL_PRINTF(2, 3) __attribute__((cold));

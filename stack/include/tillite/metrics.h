@@ -40,11 +40,11 @@ TIL_API void til_engine_remove_metrics(struct til_engine *engine, til_metrics_so
 
 /* @p labels is NULL, or names and values in turn, ended by NULL. Values may hold any text. */
 TIL_API void til_metrics_counter(struct til_metrics *metrics, const char *name, const char *const *labels,
-				 uint64_t value);
+                                 uint64_t value);
 TIL_API void til_metrics_gauge(struct til_metrics *metrics, const char *name, const char *const *labels, double value);
 /** A histogram of nanoseconds. */
 TIL_API void til_metrics_latency(struct til_metrics *metrics, const char *name, const char *const *labels,
-				 const struct til_histogram *histogram);
+                                 const struct til_histogram *histogram);
 
 TIL_END_DECLS
 
