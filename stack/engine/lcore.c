@@ -158,9 +158,13 @@ static unsigned transmit_link(struct til_lcore *lcore, unsigned link)
 
 	if (!n || !(n = til_stack_transmit(lcore->stack, link, frames, n, til_lcore_now(lcore))))
 		return 0;
-	tap_frames(lcore->tap, frames, n, til_lcore_now(lcore));
+	/* A local link's frames stay as they are until the next claim, so the peer need not wait for the tap. */
+	if (link < lcore->wire_count)
+		tap_frames(lcore->tap, frames, n, til_lcore_now(lcore));
 	burst_send(lcore, link, frames, n);
 	lcore->streaming = n >= SHORT_TX_BURST;
+	if (link >= lcore->wire_count)
+		tap_frames(lcore->tap, frames, n, til_lcore_now(lcore));
 	return n;
 }
 
