@@ -6,6 +6,7 @@
 #include "core/frame_queue.h"
 #include "core/pool.h"
 #include "core/random.h"
+#include "core/slab.h"
 #include "core/table.h"
 #include "core/timer.h"
 #include "wire/headers.h"
@@ -16,6 +17,8 @@
 
 #define til_likely(condition) __builtin_expect(!!(condition), 1)
 #define til_unlikely(condition) __builtin_expect(!!(condition), 0)
+#define TIL_CACHE_LINE 64
+#define TIL_MAX_INLINE 4096
 #define TIL_COLD __attribute__((cold, noinline))
 #define TIL_INLINE static inline __attribute__((always_inline))
 
@@ -27,6 +30,12 @@ static inline uint64_t til_min(uint64_t a, uint64_t b)
 static inline uint64_t til_max(uint64_t a, uint64_t b)
 {
 	return a > b ? a : b;
+}
+
+TIL_INLINE void til_prefetch(const void *memory, size_t size)
+{
+	for (size_t at = 0; at < size; at += TIL_CACHE_LINE)
+		__builtin_prefetch((const uint8_t *)memory + at, 1);
 }
 
 /* A queue pair's place in a line of those that wait to transmit. */
@@ -62,6 +71,7 @@ struct til_stack {
 	struct til_timers timers;
 	struct til_table qps;
 	struct til_table regions;
+	uint32_t latest_qp_num; /* Of the last packet, so that queue pair is in the cache. */
 	bool ipv4;
 	struct til_stack_options options; /* With the defaults filled in. */
 	uint64_t random_state;
@@ -71,6 +81,7 @@ struct til_stack {
 	struct til_stack_counters counters;
 
 	struct til_pool region_pool, held_packets, scoreboards;
+	struct til_slab wqes[TIL_MAX_INLINE / TIL_CACHE_LINE + 2]; /* By their size in cache lines. */
 	LIST_HEAD(, til_pd) pds;
 	LIST_HEAD(, til_cq) cqs;
 	LIST_HEAD(, til_srq) srqs;

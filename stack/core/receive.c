@@ -105,13 +105,16 @@ TIL_COLD static bool admit_unusual(struct til_qp *qp, struct til_link *link, con
 TIL_INLINE int receive_packet(struct til_stack *stack, struct til_link *link, const struct til_ethernet *ethernet,
                               const struct til_packet *packet)
 {
-	if (til_unlikely(til_icrc(packet->ip, packet->icrc_at) != le32toh(til_load32(packet->ip + packet->icrc_at))))
-		return dropped(&link->counters.rx_icrc_encapsulated);
-
 	struct til_qp *qp = til_table_find(&stack->qps, packet->qp_num >> TIL_LCORE_BITS);
 
+	/* It arrives while the ICRC is worked out. */
+	if (qp && packet->qp_num != stack->latest_qp_num)
+		til_prefetch(qp, offsetof(struct til_qp, counters) + 1);
+	if (til_unlikely(til_icrc(packet->ip, packet->icrc_at) != le32toh(til_load32(packet->ip + packet->icrc_at))))
+		return dropped(&link->counters.rx_icrc_encapsulated);
 	if (til_unlikely(!qp || qp->qp_num != packet->qp_num))
 		return receive_for_no_qp(stack, link, packet);
+	stack->latest_qp_num = packet->qp_num;
 
 	bool unusual = !qp->established | packet->congested | !!(packet->traits & (TIL_IS_DATAGRAM | TIL_IS_CNP));
 

@@ -104,6 +104,8 @@ void til_stack_destroy(struct til_stack *stack)
 		free(stack->links[i]);
 	}
 	til_frame_queue_free(&stack->unrouted);
+	for (size_t i = 0; i < sizeof(stack->wqes) / sizeof(stack->wqes[0]); i++)
+		til_slab_free(&stack->wqes[i]);
 	til_pool_free(&stack->region_pool);
 	til_pool_free(&stack->held_packets);
 	til_pool_free(&stack->scoreboards);

@@ -60,18 +60,14 @@ static bool store_held_response(struct til_qp *qp)
 
 TIL_INLINE bool retire_oldest(struct til_qp *qp)
 {
-	struct til_requester *requester = &qp->requester;
-	struct til_wqe *wqe = requester->oldest;
+	const struct til_wqe *wqe = qp->requester.oldest;
+	bool reported = !(wqe->flags & TIL_SEND_SIGNALED) ||
+	                til_send_complete(qp, wqe->wr_id, wqe->opcode, wqe->length, TIL_WC_SUCCESS);
 
-	requester->oldest = wqe->next;
-	wqe->next = requester->spare[wqe->is_large];
-	requester->spare[wqe->is_large] = wqe;
-	requester->vacancies++;
-	if (!(wqe->flags & TIL_SEND_SIGNALED) ||
-	    til_likely(til_send_complete(qp, wqe->wr_id, wqe->opcode, wqe->length, TIL_WC_SUCCESS)))
-		return true;
-	til_qp_fail_on_overrun(qp);
-	return false;
+	til_requester_drop_oldest(&qp->requester);
+	if (til_unlikely(!reported))
+		til_qp_fail_on_overrun(qp);
+	return reported;
 }
 
 /* Complete, in order, all that is executed and needs no response, or has its responses. */

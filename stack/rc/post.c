@@ -41,28 +41,6 @@ TIL_INLINE int check_request(const struct til_qp *qp, const struct til_send_wr *
 	return til_unlikely((unsigned)wr->opcode >= TIL_WR_RDMA_READ) ? check_answered(qp, wr, length) : 0;
 }
 
-TIL_COLD static struct til_wqe *first_use_of_wqe(struct til_qp *qp, bool is_large)
-{
-	size_t index = qp->wqes_made[is_large]++;
-	size_t offset = is_large ? (size_t)qp->send_depth * TIL_SMALL_WQE_SIZE + index * qp->large_wqe_size
-	                         : index * TIL_SMALL_WQE_SIZE;
-	struct til_wqe *wqe = (void *)(qp->wqes + offset);
-
-	wqe->is_large = is_large;
-	return wqe;
-}
-
-TIL_INLINE struct til_wqe *take_wqe(struct til_qp *qp, bool is_large)
-{
-	struct til_wqe *wqe = qp->requester.spare[is_large];
-
-	qp->requester.vacancies--;
-	if (til_unlikely(!wqe))
-		return first_use_of_wqe(qp, is_large);
-	qp->requester.spare[is_large] = wqe->next;
-	return wqe;
-}
-
 TIL_INLINE void copy_inline(struct til_wqe *wqe, const struct til_send_wr *wr)
 {
 	uint8_t *at = (uint8_t *)wqe->sges;
@@ -110,8 +88,11 @@ TIL_INLINE int post_one(struct til_qp *qp, const struct til_send_wr *wr)
 		return post_unusual(qp, wr, length);
 	if (til_unlikely(!requester->vacancies))
 		return -EAGAIN;
-	struct til_wqe *wqe = take_wqe(qp, wr->flags & TIL_SEND_INLINE && sizeof(*wqe) + length > TIL_SMALL_WQE_SIZE);
+	bool is_large = wr->flags & TIL_SEND_INLINE && sizeof(struct til_wqe) + length > TIL_SMALL_WQE_SIZE;
+	struct til_wqe *wqe = til_slab_take(requester->slabs[is_large]);
 
+	requester->vacancies--;
+	wqe->is_large = is_large;
 	wqe->next = NULL;
 	wqe->wr_id = wr->wr_id;
 	wqe->first_psn = requester->unassigned_psn;
@@ -171,6 +152,13 @@ bool til_send_complete(struct til_qp *qp, uint64_t wr_id, enum til_wr_opcode opc
 	return wc;
 }
 
+void til_requester_discard(struct til_requester *requester)
+{
+	while (requester->oldest)
+		til_requester_drop_oldest(requester);
+	requester->sending = NULL;
+}
+
 void til_requester_flush(struct til_qp *qp, const struct til_wqe *culprit, enum til_wc_status status)
 {
 	struct til_requester *requester = &qp->requester;
@@ -179,7 +167,7 @@ void til_requester_flush(struct til_qp *qp, const struct til_wqe *culprit, enum 
 		til_send_complete(qp, wqe->wr_id, wqe->opcode, wqe->length,
 		                  wqe == culprit ? status : TIL_WC_WR_FLUSH_ERR);
 	til_scoreboard_drop(qp);
-	requester->oldest = requester->sending = NULL;
+	til_requester_discard(requester);
 	requester->unacked_psn = requester->next_psn = requester->unsent_psn;
 	requester->deadline_ns = requester->rnr_until_ns = 0;
 	requester->echo_due = false;

@@ -4,16 +4,14 @@
 #include <errno.h>
 
 enum {
-	CACHE_LINE = 64,
 	DEFAULT_SEND_DEPTH = 256,
 	DEFAULT_MAX_SGE = 4,
 	DEFAULT_MAX_INLINE = 256,
-	LARGEST_INLINE = 4096,
 };
 
 static size_t whole_lines(size_t size)
 {
-	return (size + CACHE_LINE - 1) / CACHE_LINE * CACHE_LINE;
+	return (size + TIL_CACHE_LINE - 1) / TIL_CACHE_LINE * TIL_CACHE_LINE;
 }
 
 static int settle_options(struct til_qp_options *options, const struct til_qp_options *given, struct til_stack *stack)
@@ -32,10 +30,10 @@ static int settle_options(struct til_qp_options *options, const struct til_qp_op
 	    (options->srq && options->srq->pd->stack != stack))
 		return til_fail(-EINVAL, "a queue pair's queues must be of the same stack as its protection domain");
 	if (options->send_depth > TIL_MAX_DEPTH || options->max_sge > TIL_MAX_SGE ||
-	    options->max_inline > LARGEST_INLINE)
+	    options->max_inline > TIL_MAX_INLINE)
 		return til_fail(-EINVAL, "send_depth %u, max_sge %u and max_inline %u must be at most %u, %d and %d",
 		                options->send_depth, options->max_sge, options->max_inline, TIL_MAX_DEPTH, TIL_MAX_SGE,
-		                LARGEST_INLINE);
+		                TIL_MAX_INLINE);
 	if (!options->send_depth)
 		options->send_depth = DEFAULT_SEND_DEPTH;
 	if (!options->max_sge)
@@ -45,18 +43,24 @@ static int settle_options(struct til_qp_options *options, const struct til_qp_op
 	return 0;
 }
 
+static bool reserve_wqes(struct til_qp *qp, bool is_large, size_t size)
+{
+	struct til_slab *slab = &qp->stack->wqes[size / TIL_CACHE_LINE];
+
+	if (!til_slab_reserve(slab, size, qp->send_depth))
+		return false;
+	qp->requester.slabs[is_large] = slab;
+	return true;
+}
+
 static int make_queues(struct til_qp *qp, const struct til_qp_options *options)
 {
 	size_t largest = whole_lines(sizeof(struct til_wqe) + options->max_inline);
 
 	qp->requester.vacancies = qp->send_depth = options->send_depth;
-	qp->large_wqe_size = largest > TIL_SMALL_WQE_SIZE ? (uint32_t)largest : 0;
-	if (options->type == TIL_QP_RC) {
-		qp->wqes =
-		        aligned_alloc(CACHE_LINE, (size_t)qp->send_depth * (TIL_SMALL_WQE_SIZE + qp->large_wqe_size));
-		if (!qp->wqes)
-			return til_fail(-ENOMEM, "no memory for a send queue of %u requests", qp->send_depth);
-	}
+	if (options->type == TIL_QP_RC && (!reserve_wqes(qp, false, TIL_SMALL_WQE_SIZE) ||
+	                                   (largest > TIL_SMALL_WQE_SIZE && !reserve_wqes(qp, true, largest))))
+		return til_fail(-ENOMEM, "no memory for a send queue of %u requests", qp->send_depth);
 	if (options->srq || options->recv_sink)
 		return 0;
 	return til_receive_queue_init(&qp->receives, options->recv_depth, options->max_sge);
@@ -80,7 +84,9 @@ static int give_number(struct til_qp *qp)
 static void free_qp(struct til_qp *qp)
 {
 	free(qp->receives.entries);
-	free(qp->wqes);
+	for (size_t i = 0; i < 2; i++)
+		if (qp->requester.slabs[i])
+			til_slab_unreserve(qp->requester.slabs[i], qp->send_depth);
 	free(qp);
 }
 
@@ -101,7 +107,7 @@ int til_qp_create(struct til_pd *pd, const struct til_qp_options *given, struct 
 
 	if (error)
 		return error;
-	struct til_qp *qp = aligned_alloc(CACHE_LINE, whole_lines(sizeof(*qp)));
+	struct til_qp *qp = aligned_alloc(TIL_CACHE_LINE, whole_lines(sizeof(*qp)));
 
 	if (!qp)
 		return til_fail(-ENOMEM, "no memory for a queue pair");
@@ -141,6 +147,7 @@ void til_qp_reset(struct til_qp *qp)
 	til_path_move(qp, NULL);
 	til_timer_cancel(&qp->stack->timers, &qp->timer);
 	til_scoreboard_drop(qp);
+	til_requester_discard(&qp->requester);
 	til_hold_clear(qp->stack, &qp->responder.hold);
 	til_cq_purge(qp->send_cq, qp->qp_num);
 	if (qp->recv_cq)
@@ -150,6 +157,7 @@ void til_qp_reset(struct til_qp *qp)
 	qp->diagnosis = NULL;
 	qp->responder = (struct til_responder){0};
 	qp->requester = (struct til_requester){
+	        .slabs = {qp->requester.slabs[0], qp->requester.slabs[1]},
 	        .vacancies = qp->send_depth,
 	        .max_sge = qp->requester.max_sge,
 	        .max_inline = qp->requester.max_inline,
@@ -158,7 +166,7 @@ void til_qp_reset(struct til_qp *qp)
 	qp->congestion = (struct til_congestion){0};
 	qp->dcqcn = (struct til_dcqcn){0};
 	qp->peer = (struct til_address){0};
-	qp->peer_qp_num = qp->wqes_made[0] = qp->wqes_made[1] = qp->receives.count = 0;
+	qp->peer_qp_num = qp->receives.count = 0;
 	qp->events_for_observer = qp->events_for_user = 0;
 	qp->established = qp->selective = qp->point_to_point = qp->paced = false;
 	qp->heard_ns = 0;

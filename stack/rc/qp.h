@@ -51,8 +51,7 @@ struct til_qp {
 	struct til_receive_queue receives;
 	struct til_receive receive; /* The one that the arriving message fills. */
 
-	uint8_t *wqes; /* @send_depth small entries, then as many large ones. */
-	uint32_t wqes_made[2], large_wqe_size, send_depth;
+	uint32_t send_depth;
 	uint32_t peer_qp_num;
 	uint32_t qkey;
 	uint16_t source_port;

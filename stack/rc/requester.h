@@ -12,7 +12,7 @@
 #define TIL_SPAN 1024u
 /* How long a selective-repeat responder may put off an ACK that nobody asked for. */
 #define TIL_LAZY_ACK_NS 100000u
-#define TIL_LAZY_ACK_LOSSLESS_NS 5000000u
+#define TIL_LAZY_ACK_LOSSLESS_NS 50000000u
 
 /* A selective-repeat probe bears a PSN this far behind the oldest in flight, where no true duplicate can be. */
 #define TIL_PROBE_DISTANCE (1u << 22)
@@ -48,9 +48,8 @@ _Static_assert(sizeof(struct til_wqe) + TIL_MAX_SGE * sizeof(struct til_sge) <= 
 
 struct til_requester {
 	struct til_wqe *oldest, *newest;
-	struct til_wqe *sending; /* Holds @next_psn; NULL when all is sent. */
-	struct til_wqe
-	        *spare[2]; /* By til_wqe.is_large. Last in, first out, so that a deep queue touches little memory. */
+	struct til_wqe *sending;   /* Holds @next_psn; NULL when all is sent. */
+	struct til_slab *slabs[2]; /* By til_wqe.is_large. */
 	uint64_t unacked_psn;
 	uint64_t next_psn;
 	uint64_t unsent_psn;
@@ -103,10 +102,21 @@ static inline bool til_wqe_is_atomic(const struct til_wqe *wqe)
 	return wqe->opcode > TIL_WR_RDMA_READ;
 }
 
+static inline void til_requester_drop_oldest(struct til_requester *requester)
+{
+	struct til_wqe *wqe = requester->oldest;
+
+	requester->oldest = wqe->next;
+	requester->vacancies++;
+	til_slab_return(requester->slabs[wqe->is_large], wqe);
+}
+
 /* post.c */
 /* False if the completion queue overran. */
 bool til_send_complete(struct til_qp *qp, uint64_t wr_id, enum til_wr_opcode opcode, uint32_t length,
                        enum til_wc_status status);
+/* Forget every request. */
+void til_requester_discard(struct til_requester *requester);
 /* Complete every request: @culprit, if any, with @status and the others as flushed. */
 void til_requester_flush(struct til_qp *qp, const struct til_wqe *culprit, enum til_wc_status status);
 

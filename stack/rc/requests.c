@@ -4,7 +4,9 @@
 /* Half of the PSN space: any more in flight, and a duplicate would look like a new packet. */
 #define MOST_PSNS_IN_FLIGHT (1u << 23)
 
-#define INLINE_BYTES_PER_PACKET 48
+/* Unacknowledged requests of all queue pairs that take more of the cache than this are worth an early ACK. */
+#define CROWDED_CACHE_BYTES (64u << 10)
+#define FEW_PACKETS 4
 
 bool til_wqe_check_keys(struct til_qp *qp, const struct til_wqe *wqe)
 {
@@ -196,6 +198,14 @@ static bool send_question(struct til_qp *qp, const struct til_wqe *wqe, uint64_t
 	return true;
 }
 
+TIL_INLINE bool crowds_the_cache(const struct til_requester *requester, const struct til_wqe *wqe)
+{
+	const struct til_slab *slab = requester->slabs[wqe->is_large];
+
+	return (wqe->is_large || requester->unasked >= FEW_PACKETS) &&
+	       slab->taken * slab->entry_size > CROWDED_CACHE_BYTES;
+}
+
 TIL_INLINE bool send_next(struct til_qp *qp, const struct til_wqe *wqe, struct til_frame *frame)
 {
 	struct til_requester *requester = &qp->requester;
@@ -215,14 +225,11 @@ TIL_INLINE bool send_next(struct til_qp *qp, const struct til_wqe *wqe, struct t
 	if (!may_send(qp, wqe, psn))
 		return false;
 
-	/* Inline data fills the cache until it is acknowledged, so much of it counts as several packets. */
-	if (til_unlikely(wqe->is_large))
-		requester->unasked += (uint16_t)(wqe->length / INLINE_BYTES_PER_PACKET);
-
 	bool ask = requester->unasked + 1 >= (small ? requester->small_ask_every : requester->ask_every);
 
 	ask |= (wqe->flags & TIL_SEND_SIGNALED || !qp->selective) && psn + 1 == til_wqe_end(wqe);
 	ask |= flight + 1 >= window && requester->asked_psn <= requester->unacked_psn;
+	ask |= !wqe->next && psn + 1 == til_wqe_end(wqe) && crowds_the_cache(requester, wqe);
 	build_data(qp, wqe, psn, ask, frame);
 	note_sent(qp, wqe, 1, ask);
 	return true;
