@@ -109,7 +109,7 @@ TIL_INLINE int receive_packet(struct til_stack *stack, struct til_link *link, co
 
 	/* It arrives while the ICRC is worked out. */
 	if (qp && packet->qp_num != stack->latest_qp_num)
-		til_prefetch(qp, offsetof(struct til_qp, counters) + 1);
+		til_prefetch(qp, offsetof(struct til_qp, counters.roce_adp_retrans));
 	if (til_unlikely(til_icrc(packet->ip, packet->icrc_at) != le32toh(til_load32(packet->ip + packet->icrc_at))))
 		return dropped(&link->counters.rx_icrc_encapsulated);
 	if (til_unlikely(!qp || qp->qp_num != packet->qp_num))

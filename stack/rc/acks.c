@@ -63,6 +63,7 @@ unsigned til_responder_transmit_ack(struct til_qp *qp, struct til_frame *frame)
 	responder->ack_owed = responder->repeating = false;
 	responder->nak = 0;
 	responder->lazy_ack_ns = 0;
+	responder->acked_ns = qp->stack->now_ns;
 	return 1;
 }
 

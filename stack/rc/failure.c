@@ -149,6 +149,13 @@ static void deliver_event(struct til_qp *qp)
 		qp->event_handler(qp->context, &event);
 }
 
+void til_qp_rest(struct til_qp *qp)
+{
+	if (!qp->responder.lazy_ack_ns && !qp->congestion.resume_ns && !qp->requester.rnr_until_ns &&
+	    !qp->events_for_observer && !qp->events_for_user)
+		til_timer_cancel(&qp->stack->timers, &qp->timer);
+}
+
 /* Whether *@deadline_ns has come, which clears it. One that is still ahead lowers *@next_ns. */
 static bool has_come(uint64_t *deadline_ns, uint64_t now_ns, uint64_t *next_ns)
 {

@@ -12,7 +12,7 @@
 /* How often a queue pair with work to do is looked at, even if it awaits no answer. */
 #define TIL_WATCH_NS 100000000u
 
-/* What every packet touches comes first. */
+/* What packets commonly touch comes first, up to the first counters. */
 struct til_qp {
 	struct til_stack *stack;
 	struct til_link *link; /* NULL while it has none. */
@@ -40,12 +40,13 @@ struct til_qp {
 	struct til_timer timer;
 	struct til_responder responder;
 	struct til_requester requester;
-	struct til_qp_counters counters;
-
 	struct til_turn ack_turn;
+	uint8_t events_for_observer, events_for_user; /* A bit for each enum til_event_type. */
 	struct til_pd *pd;
 	struct til_cq *send_cq, *recv_cq;
 	struct til_congestion congestion;
+	struct til_qp_counters counters;
+
 	struct til_dcqcn dcqcn;
 	struct til_srq *srq;
 	struct til_receive_queue receives;
@@ -55,8 +56,7 @@ struct til_qp {
 	uint32_t peer_qp_num;
 	uint32_t qkey;
 	uint16_t source_port;
-	uint8_t home_link;                            /* Where it returns when that link is back. */
-	uint8_t events_for_observer, events_for_user; /* A bit for each enum til_event_type. */
+	uint8_t home_link; /* Where it returns when that link is back. */
 	til_event_fn *observer, *event_handler;
 	void *observer_context;
 	char *diagnosis;
@@ -141,6 +141,8 @@ void til_qp_flush_receives(struct til_qp *qp);
 
 /* failure.c */
 void til_qp_on_timer(struct til_timer *timer);
+/* No request is left. A short timer that nothing else needs is cheaper to cancel now than to fire out of the cache. */
+void til_qp_rest(struct til_qp *qp);
 void til_qp_raise(struct til_qp *qp, enum til_event_type type);
 /* Set the diagnosis, unless there is one: @cause, between the peer and what was last heard from it. */
 void til_qp_diagnose(struct til_qp *qp, const char *cause);

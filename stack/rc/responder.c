@@ -56,6 +56,20 @@ TIL_COLD static bool refuse_for_now(struct til_qp *qp)
 	return false;
 }
 
+/* Where packets come too seldom for an ACK to cover several, one sent now saves a timer. */
+static void put_ack_off(struct til_qp *qp)
+{
+	struct til_responder *responder = &qp->responder;
+	uint64_t now_ns = qp->stack->now_ns;
+
+	if (qp->selective && !qp->point_to_point && now_ns - responder->acked_ns > TIL_LAZY_ACK_NS) {
+		til_qp_owe_ack(qp);
+		return;
+	}
+	responder->lazy_ack_ns = now_ns + (qp->point_to_point ? TIL_LAZY_ACK_LOSSLESS_NS : TIL_LAZY_ACK_NS);
+	til_qp_remind(qp, responder->lazy_ack_ns);
+}
+
 /* Count a SEND or WRITE packet as executed. This comes before its sink, which may stop the queue pair. */
 TIL_INLINE void accept(struct til_qp *qp, const struct til_packet *packet)
 {
@@ -70,13 +84,10 @@ TIL_INLINE void accept(struct til_qp *qp, const struct til_packet *packet)
 		responder->open = packet->traits & (TIL_IS_SEND | TIL_IS_WRITE);
 		responder->done += packet->length;
 	}
-	if (packet->ack_requested) {
+	if (packet->ack_requested)
 		til_qp_owe_ack(qp);
-	} else if (til_unlikely(!responder->lazy_ack_ns)) {
-		responder->lazy_ack_ns =
-		        qp->stack->now_ns + (qp->point_to_point ? TIL_LAZY_ACK_LOSSLESS_NS : TIL_LAZY_ACK_NS);
-		til_qp_remind(qp, responder->lazy_ack_ns);
-	}
+	else if (til_unlikely(!responder->lazy_ack_ns && !responder->ack_owed))
+		put_ack_off(qp);
 }
 
 TIL_INLINE struct til_payload payload_of(struct til_qp *qp, const struct til_packet *packet, uint64_t address)

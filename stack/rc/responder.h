@@ -27,7 +27,8 @@ struct til_responder {
 	uint64_t
 	        ackable_psn; /* The newest of a SEND or WRITE: Linux takes a READ's in a plain ACK as its completion. */
 	uint64_t lazy_ack_ns; /* When to send an ACK that nobody asked for; 0 if none is owed. */
-	uint64_t address;     /* Of the open WRITE's next byte. */
+	uint64_t acked_ns;
+	uint64_t address; /* Of the open WRITE's next byte. */
 	uint32_t msn;
 	uint32_t done, left; /* Bytes of the open message; @left only of a WRITE. */
 	uint32_t rkey;

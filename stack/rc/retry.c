@@ -52,6 +52,8 @@ void til_retry_on_progress(struct til_qp *qp)
 	til_retry_restart_clock(qp);
 	if (requester->oldest && !requester->deadline_ns)
 		til_qp_remind(qp, qp->stack->now_ns + TIL_WATCH_NS);
+	else if (!requester->oldest && !qp->point_to_point)
+		til_qp_rest(qp);
 }
 
 static void rewind_to_unacked(struct til_qp *qp)
