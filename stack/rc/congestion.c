@@ -26,7 +26,6 @@ enum {
 	SOFTWARE_TARGET_NS = 1000000,
 	SOFTWARE_FLOOR = 64,
 	SOFTWARE_PATIENCE_NS = 250000,
-
 	ROUNDS_TO_LEARN = 16,
 	/* The pacer makes up for a late wake-up of at most this long. */
 	PACING_SLACK_NS = 4000,

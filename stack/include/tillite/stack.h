@@ -11,8 +11,7 @@
 
 #define TIL_MAX_LINKS 64
 #define TIL_MAX_LCORES 64
-/** The low bits of a queue-pair number name its lcore. So do those of the UDP source port of a tillite peer's frames.
- */
+/** So many low bits of a queue-pair number, and of a tillite peer's UDP source port, name the lcore. */
 #define TIL_LCORE_BITS 6
 /** The largest frame: a 4096-byte payload over IPv6 with a VLAN tag. */
 #define TIL_MAX_FRAME 4198
@@ -63,8 +62,7 @@ struct til_link_options {
 struct til_frame {
 	uint8_t *data;
 	uint16_t length;
-	uint16_t owner; /**< Of a stray, its lcore. Of a frame to send, the lcore that it is for if the peer is tillite.
-	                 */
+	uint16_t owner; /**< Of a stray, its lcore. Of a frame to send, a tillite peer's lcore. */
 	/**
 	 * Of a frame to send, unless 0: @ref data holds @ref length bytes of headers and then the 4 of the ICRC, and on
 	 * the wire this many bytes at @ref external come between them.
