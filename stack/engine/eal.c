@@ -104,15 +104,74 @@ static bool has(const char *option)
 	return false;
 }
 
-static int first_allowed_cpu(void)
+/* What follows the option, in its word or as the next; NULL if it is not there. */
+static const char *value_of(const char *option)
+{
+	size_t length = strlen(option);
+
+	for (int i = 1; i < line.count; i++) {
+		if (strncmp(line.words[i], option, length) != 0)
+			continue;
+
+		const char *rest = line.words[i] + length;
+
+		return *rest ? rest + (*rest == '=') : line.words[i + 1];
+	}
+	return NULL;
+}
+
+/* Devices that are probed as DPDK starts need a page on the node of the CPU that it starts on, or it aborts. */
+static bool lacks_near_hugepage(const struct til_settings *settings, const struct eal_needs *needs, int cpu)
+{
+	if (has("--no-huge") || (needs->mode != EAL_CUSTOM && !has("--vdev")))
+		return false;
+
+	int node = til_host_core_node(settings, (unsigned)cpu);
+
+	return node >= 0 && !til_host_free_hugepages(settings, node);
+}
+
+static int choose_main_cpu(const struct til_settings *settings, const struct eal_needs *needs)
 {
 	cpu_set_t allowed;
+	int first = -1;
 
-	if (sched_getaffinity(0, sizeof(allowed), &allowed) == 0)
-		for (int cpu = 0; cpu < CPU_SETSIZE; cpu++)
-			if (CPU_ISSET(cpu, &allowed))
-				return cpu;
-	return 0;
+	if (sched_getaffinity(0, sizeof(allowed), &allowed))
+		return 0;
+	for (int cpu = 0; cpu < CPU_SETSIZE; cpu++) {
+		if (!CPU_ISSET(cpu, &allowed))
+			continue;
+		if (!lacks_near_hugepage(settings, needs, cpu))
+			return cpu;
+		first = first < 0 ? cpu : first;
+	}
+	return first;
+}
+
+static int lowest_in(const char *list)
+{
+	int lowest = (int)strtol(list, NULL, 10);
+
+	while ((list = strchr(list, ','))) {
+		int next = (int)strtol(++list, NULL, 10);
+
+		lowest = next < lowest ? next : lowest;
+	}
+	return lowest;
+}
+
+/* The CPU that the command line starts DPDK on. @return -1 for a mapping of several lcores, which is not followed. */
+static int main_cpu(void)
+{
+	const char *map = value_of("--lcores"), *list = value_of("-l"), *mask = value_of("-c");
+
+	if (map)
+		return strpbrk(map, ",(") ? -1 : (int)strtol(strchr(map, '@') ? strchr(map, '@') + 1 : map, NULL, 10);
+	if ((map = value_of("--main-lcore")))
+		return (int)strtol(map, NULL, 10);
+	if (list)
+		return lowest_in(list);
+	return mask && strlen(mask) <= 16 ? ffsll((long long)strtoull(mask, NULL, 16)) - 1 : -1;
 }
 
 static void add_memory(const struct eal_needs *needs, uint64_t mebibytes)
@@ -147,7 +206,7 @@ static void build_command_line(const struct til_settings *settings, const struct
 			add(has("--no-huge") || has("--legacy-mem") ? "--no-shconf" : "--in-memory");
 	}
 	if (!has("-l") && !has("-c") && !has("--lcores"))
-		add("--lcores=0@%d", first_allowed_cpu());
+		add("--lcores=0@%d", choose_main_cpu(settings, needs));
 	if (!has("--telemetry") && !til_settings_number(settings, "telemetry"))
 		add("--no-telemetry");
 	add_memory(needs, (heap + MIB - 1) / MIB);
@@ -166,6 +225,35 @@ static int check_hugepages(const struct til_settings *settings, const struct eal
 	                "%s hugepages: DPDK needs %" PRIu64 " MiB%s and %" PRIu64
 	                " MiB are free; reserve them with `tillite setup --apply`, or lower the setting `memory`",
 	                available ? "too few" : "no", heap / MIB, place, available / MIB);
+}
+
+static int check_main_cpu(const struct til_settings *settings, const struct eal_needs *needs)
+{
+	int cpu = main_cpu();
+
+	if (cpu < 0 || !lacks_near_hugepage(settings, needs, cpu))
+		return 0;
+	return til_fail(-ENOMEM,
+	                "no hugepages on NUMA node %d, where DPDK starts on CPU %d and needs one; reserve them with "
+	                "`tillite setup --apply`, or name a CPU of another node in `eal-args`, as \"-l CPU\"",
+	                til_host_core_node(settings, (unsigned)cpu), cpu);
+}
+
+/* DPDK would print its help and end the process, with a status of success. */
+static int check_no_help(void)
+{
+	for (int i = 1; i < line.count; i++) {
+		const char *word = line.words[i];
+
+		if (!strncmp(word, "-h", 2) || !strncmp(word, "--he", 4) || !strcmp(word, "--log-level=help") ||
+		    (!strcmp(word, "help") && !strcmp(line.words[i - 1], "--log-level")))
+			return til_fail(
+			        -EINVAL,
+			        "\"%s\" in the setting `eal-args` would make DPDK end the process; remove it, and "
+			        "see DPDK's guide \"EAL parameters\" for the options",
+			        word);
+	}
+	return 0;
 }
 
 /* DPDK aborts, or names no cause, when it meets one of these limits. */
@@ -235,7 +323,8 @@ int eal_start(const struct til_settings *settings, const struct eal_needs *needs
 	if (line.overflowed)
 		return til_fail(-E2BIG, "the setting `eal-args` is too long: DPDK gets at most %d words and %zu bytes",
 		                MAX_ARGUMENTS, sizeof(line.text));
-	if ((status = check_hugepages(settings, needs, heap)) || (status = check_limits(heap)))
+	if ((status = check_no_help()) || (status = check_hugepages(settings, needs, heap)) ||
+	    (status = check_main_cpu(settings, needs)) || (status = check_limits(heap)))
 		return status;
 	eal_log_divert();
 	if ((status = guest_thread(&thread, "tillite-eal", initialise, &failure)))

@@ -97,6 +97,27 @@ bool host_device_is_usable(const char *sysfs, const char *name)
 	return strcmp(state, "backup") != 0 && has_carrier(sysfs, name);
 }
 
+/* The card then has one RDMA device, which DPDK too knows by its name, and its other functions cannot be probed. */
+const struct til_device *host_hardware_bond(const char *sysfs, const struct til_interface *bond,
+                                            const struct til_device *member)
+{
+	size_t slot_length = strcspn(member->pci_address, ".");
+
+	for (const struct til_device *at = bond->devices; bond->is_bond && at < bond->devices + bond->device_count;
+	     at++) {
+		glob_t found;
+
+		sysfs_glob(sysfs, &found, "class/net/%s/device/infiniband/*bond*", at->name);
+
+		bool joins = found.gl_pathc && !strncmp(at->pci_address, member->pci_address, slot_length + 1);
+
+		globfree(&found);
+		if (joins)
+			return at;
+	}
+	return NULL;
+}
+
 /* With RoCE off, the RDMA device remains, but its table of GIDs is empty. */
 static bool has_roce_engine(const char *sysfs, const char *name)
 {

@@ -1,6 +1,7 @@
 /* Opening an engine's ports: the local one, and the wires of its profile. */
 #include "engine/duplicate.h"
 #include "engine/eal_files.h"
+#include "engine/host_interface.h"
 #include "engine/ip.h"
 #include "engine/state.h"
 #include "engine/sysfs.h"
@@ -21,14 +22,27 @@ static const struct wire_driver *const drivers[] = {
         [PROFILE_CUSTOM] = &custom_driver,
 };
 
-static int plan_wire(struct til_engine *engine, const struct wire_setup *setup, const struct til_interface *interface,
+static int plan_wire(struct til_engine *engine, struct wire_setup *setup, const struct til_interface *interface,
                      const struct til_device *device)
 {
+	const struct wire_driver *driver = drivers[engine->site.profile];
+	const struct til_device *joined =
+	        driver == &mlx5_driver ? host_hardware_bond(sysfs_root(engine->settings), interface, device) : NULL;
+
+	if (joined && joined != device)
+		return 0;
+
 	struct wire *wire = &engine->wires[engine->wire_count++];
 	int status = wire_init(wire, setup, interface, device);
 
-	if (status || (status = drivers[engine->site.profile]->check(wire, setup)))
+	if (status || (status = driver->check(wire, setup)))
 		return status;
+	/* The card fails over by itself, so the wire is the bond, whatever becomes of this member's link. */
+	if (joined) {
+		snprintf(wire->name, sizeof(wire->name), "%s", interface->name);
+		memcpy(wire->link.mac, interface->mac, sizeof(wire->link.mac));
+	}
+	setup->planned_bytes += wire_buffer_bytes(wire, driver, setup->lcores);
 	wire->link.kernel_answers = engine->site.kernel_has_address && interface == engine->site.interfaces;
 	wire->link.driver_resolves = wire->uses_kernel_neighbours;
 	if (wire->uses_kernel_neighbours)
@@ -36,7 +50,7 @@ static int plan_wire(struct til_engine *engine, const struct wire_setup *setup, 
 	return 0;
 }
 
-static int plan_wires(struct til_engine *engine, const struct wire_setup *setup, struct eal_needs *needs)
+static int plan_wires(struct til_engine *engine, struct wire_setup *setup, struct eal_needs *needs)
 {
 	const struct site *site = &engine->site;
 	const struct wire_driver *driver = drivers[site->profile];
@@ -46,8 +60,7 @@ static int plan_wires(struct til_engine *engine, const struct wire_setup *setup,
 	for (const struct til_interface *at = site->interfaces; at < site->interfaces + site->interface_count; at++)
 		for (unsigned i = 0; i < at->device_count && !status; i++)
 			status = plan_wire(engine, setup, at, &at->devices[i]);
-	for (unsigned link = 0; link < engine->wire_count; link++)
-		needs->buffer_bytes += wire_buffer_bytes(&engine->wires[link], driver, setup->lcores);
+	needs->buffer_bytes = setup->planned_bytes;
 	if (site->profile == PROFILE_CUSTOM)
 		needs->buffer_bytes = 2 * wire_buffer_bytes(NULL, driver, setup->lcores);
 	return status;
@@ -141,7 +154,7 @@ static void log_choice(const struct til_engine *engine)
 
 int ports_open(struct til_engine *engine)
 {
-	struct wire_setup setup = {engine->settings, &engine->site, engine->lcore_count};
+	struct wire_setup setup = {.settings = engine->settings, .site = &engine->site, .lcores = engine->lcore_count};
 	struct duplicate_probe probe = {.socket = -1};
 	struct eal_needs needs;
 	int status = plan_wires(engine, &setup, &needs);

@@ -25,7 +25,7 @@ static bool has_capability(unsigned capability)
 
 static int check_privileges(const struct wire *wire, const struct wire_setup *setup)
 {
-	uint64_t pinned = wire_buffer_bytes(wire, &mlx5_driver, setup->lcores);
+	uint64_t pinned = setup->planned_bytes + wire_buffer_bytes(wire, &mlx5_driver, setup->lcores);
 	struct rlimit limit;
 
 	if (!has_capability(CAP_NET_RAW) || !has_capability(CAP_NET_ADMIN))

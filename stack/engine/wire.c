@@ -173,6 +173,6 @@ bool wire_has_carrier(const struct wire *wire, const char *sysfs)
 	struct rte_eth_link link;
 
 	if (wire->device)
-		return host_device_is_usable(sysfs, wire->device->name);
+		return host_device_is_usable(sysfs, wire->name);
 	return rte_eth_link_get_nowait(wire->port, &link) != 0 || link.link_status == RTE_ETH_LINK_UP;
 }

@@ -40,6 +40,7 @@ struct wire_setup {
 	const struct til_settings *settings;
 	const struct site *site;
 	unsigned lcores;
+	uint64_t planned_bytes; /* The buffers of the wires that have passed check(). */
 };
 
 /* All but check() run under eal_lock(). */
@@ -56,7 +57,7 @@ struct wire_driver {
 };
 
 struct wire {
-	char name[RTE_ETH_NAME_MAX_LEN];
+	char name[RTE_ETH_NAME_MAX_LEN]; /* Where there is a device, that of the interface whose carrier counts. */
 	const struct til_interface *interface; /* NULL, like the device, for a port that the kernel does not know. */
 	const struct til_device *device;
 	bool has_port;

@@ -4,7 +4,7 @@ test('engine', executable('test-engine', 'callers.c', 'host.c', 'idle.c', 'local
 
 recorded_calls = []
 foreach call : [
-  'capget', 'rte_dev_probe', 'rte_eal_init', 'rte_eth_dev_close', 'rte_eth_dev_configure',
+  'capget', 'getrlimit64', 'rte_dev_probe', 'rte_eal_init', 'rte_eth_dev_close', 'rte_eth_dev_configure',
   'rte_eth_dev_info_get', 'rte_eth_dev_start', 'rte_eth_dev_stop', 'rte_eth_rx_queue_setup', 'rte_eth_tx_queue_setup',
   'rte_flow_create', 'rte_flow_isolate', 'rte_dev_dma_map', 'rte_dev_dma_unmap',
 ]

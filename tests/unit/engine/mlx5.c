@@ -191,6 +191,97 @@ Test(mlx5, a_bond_opens_every_member_and_follows_their_carriers)
 	UNTIL(lcore->wires_up == 2, usleep(1000) + til_lcore_receive(lcore));
 }
 
+Test(mlx5, a_bond_that_the_card_has_joined_is_one_port_with_the_bonds_carrier)
+{
+	stage("class/net/team0/bonding/slaves", "cx1 cx0");
+	stage("class/net/team0/operstate", "up");
+	stage("class/net/team0/address", "0c:42:a1:00:00:77");
+	stage("class/net/cx0/device/infiniband/mlx5_bond_0/node_type", "1: CA");
+	stage("class/net/cx0/operstate", "down");
+	stage("class/net/cx0/bonding_slave/state", "backup");
+	recorder.failing = "probe 0000:3b:00.1";
+	engine = open_engine(1, SETTINGS("interface", "team0", "address", "127.0.0.1/8"));
+	expect_call("probe 0000:3b:00.0");
+	cr_expect_eq(engine->wire_count, 1);
+	cr_expect_eq(engine->wires[0].link.mac[5], 0x77, "frames come from the bond's address");
+
+	struct til_lcore *lcore = til_engine_lcore(engine, 0);
+
+	cr_expect_eq(lcore->wires_up, 1, "the other member carries the traffic");
+	stage("class/net/team0/operstate", "down");
+	UNTIL(lcore->wires_up == 0, usleep(1000) + til_lcore_receive(lcore));
+}
+
+Test(mlx5, memory_is_checked_for_every_port_at_its_own_mtu)
+{
+	stage("class/net/team0/bonding/slaves", "cx0 cx1");
+	recorder.lock_limit = 20 << 20; /* A queue's buffers take 12 MiB at MTU 4200, and 24 MiB at 9000. */
+	cr_expect_eq(try_open(1, SETTINGS(ON_CX0), &engine), -ENOMEM);
+	EXPECT_ERROR_HAS("must lock");
+	recorder.lock_limit = 30 << 20;
+	cr_expect_eq(try_open(1, SETTINGS("interface", "team0", "address", "127.0.0.1/8"), &engine), -ENOMEM);
+	EXPECT_ERROR_HAS("must lock");
+	stage(FREE_PAGES, "25");
+	cr_expect_eq(try_open(1, SETTINGS(ON_CX0), &engine), -ENOMEM);
+	EXPECT_ERROR_HAS("too few hugepages");
+	stage(FREE_PAGES, "30");
+	engine = open_engine(1, SETTINGS(ON_CX0));
+}
+
+#define CUSTOM "profile", "custom", "address", "192.0.2.2/24"
+
+static void stage_pages_on_node_1_alone(const char *cpus_of_0, const char *cpus_of_1)
+{
+	stage("kernel/mm/hugepages/hugepages-2048kB/free_hugepages", "512");
+	stage("devices/system/node/node0/hugepages/hugepages-2048kB/free_hugepages", "0");
+	stage("devices/system/node/node0/cpulist", cpus_of_0);
+	stage("devices/system/node/node1/cpulist", cpus_of_1);
+}
+
+Test(mlx5, custom_devices_are_not_probed_from_a_node_without_hugepages)
+{
+	static const char *const choices[] = {"",        "-l 3-4",       "-l1023,3",
+	                                      "-c 0x18", "--lcores=0@3", "-l 2-3 --main-lcore 3"};
+
+	stage_pages_on_node_1_alone("0-1022", "1023");
+	for (size_t i = 0; i < RTE_DIM(choices); i++) {
+		cr_expect_eq(try_open(1, SETTINGS(CUSTOM, "eal-args", choices[i]), &engine), -ENOMEM, "%s", choices[i]);
+		EXPECT_ERROR_HAS("no hugepages on NUMA node 0");
+		EXPECT_ERROR_HAS(i ? "CPU 3 " : "CPU");
+	}
+	cr_expect_str_empty(recorder.eal_arguments);
+}
+
+Test(mlx5, the_custom_profile_starts_dpdk_on_a_node_that_has_hugepages)
+{
+	char others[16], chosen[16], option[32];
+	int last = CPU_SETSIZE - 1;
+	cpu_set_t allowed;
+
+	cr_assert_eq(sched_getaffinity(0, sizeof(allowed), &allowed), 0);
+	if (CPU_COUNT(&allowed) < 2)
+		cr_skip_test("there is only one CPU to choose");
+	while (!CPU_ISSET(last, &allowed))
+		last--;
+	snprintf(others, sizeof(others), "0-%d", last - 1);
+	snprintf(chosen, sizeof(chosen), "%d", last);
+	snprintf(option, sizeof(option), "--lcores=0@%d ", last);
+	stage_pages_on_node_1_alone(others, chosen);
+	cr_expect_eq(try_open(1, SETTINGS(CUSTOM), &engine), -ENODEV, "DPDK starts, and has no port");
+	cr_expect(strstr(recorder.eal_arguments, option), "%s", recorder.eal_arguments);
+}
+
+Test(mlx5, eal_arguments_that_would_end_the_process_are_refused)
+{
+	static const char *const requests[] = {"-h", "--no-pci --help", "--log-level=help", "--log-level help"};
+
+	for (size_t i = 0; i < RTE_DIM(requests); i++) {
+		cr_expect_eq(try_open(1, SETTINGS("eal-args", requests[i]), &engine), -EINVAL, "%s", requests[i]);
+		EXPECT_ERROR_HAS("end the process");
+	}
+	cr_expect_str_empty(recorder.eal_arguments);
+}
+
 static void send_from(const uint8_t *payload)
 {
 	struct til_lcore *lcore = til_engine_lcore(engine, 0);

@@ -5,6 +5,7 @@
 #include <linux/capability.h>
 #include <rte_flow.h>
 #include <stdarg.h>
+#include <sys/resource.h>
 
 #define WRAP(result, name, ...)                                                                                        \
 	result __real_##name(__VA_ARGS__);                                                                             \
@@ -62,7 +63,18 @@ WRAP(int, capget, struct __user_cap_header_struct *header, struct __user_cap_dat
 {
 	(void)header;
 	sets->effective = recorder.lacks_net_raw ? ~CAP_TO_MASK(CAP_NET_RAW) : ~0u;
+	if (recorder.lock_limit)
+		sets->effective &= ~CAP_TO_MASK(CAP_IPC_LOCK);
 	return 0;
+}
+
+WRAP(int, getrlimit64, int resource, struct rlimit64 *limit)
+{
+	int status = __real_getrlimit64(resource, limit);
+
+	if (resource == RLIMIT_MEMLOCK && recorder.lock_limit)
+		limit->rlim_cur = recorder.lock_limit;
+	return status;
 }
 
 /* Hugepages and the PCI bus are only written down. */

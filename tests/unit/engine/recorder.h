@@ -28,8 +28,9 @@ extern struct recorder {
 	char calls[4096];    /* A line for each. */
 	const char *failing; /* Calls whose line starts so fail. */
 	bool lacks_net_raw;
-	bool stalled;    /* Transmit queues take nothing. */
-	bool keeps_sent; /* As the driver does until it asks for a completion. */
+	uint64_t lock_limit; /* Unless 0, the process lacks CAP_IPC_LOCK and may lock this many bytes. */
+	bool stalled;        /* Transmit queues take nothing. */
+	bool keeps_sent;     /* As the driver does until it asks for a completion. */
 	unsigned kernel_mtu;
 	unsigned sent_count;
 	struct recorded_frame sent[RECORDER_FRAMES];
