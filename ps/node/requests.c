@@ -163,9 +163,6 @@ int til_ps_register(struct til_ps *ps, void *address, size_t bytes, unsigned fla
 		return status;
 	if (!address || !bytes || flags & ~(unsigned)TIL_PS_DEVICE_MEMORY)
 		return til_fail(-EINVAL, "the buffer to register is NULL or empty, or a flag is unknown");
-	/* Only a NIC gains from this, and without it the buffer is still sent, by copy. */
-	if (ps->engine && !flags && til_engine_register_memory(ps->engine, address, bytes))
-		til_log(TIL_LOG_INFO, "a registered buffer will be copied: %s", til_last_error());
 	network = ps->loops->network;
 	ps_loop_lock(ps->loops);
 	status = network->ops->register_memory(network, address, bytes, flags, dmabuf_fd);
@@ -175,6 +172,9 @@ int til_ps_register(struct til_ps *ps, void *address, size_t bytes, unsigned fla
 			network->ops->unregister_memory(network, address);
 	}
 	ps_loop_unlock(ps->loops);
+	/* Only a NIC gains from this, and without it the buffer is still sent, by copy. */
+	if (!status && ps->engine && !flags && til_engine_register_memory(ps->engine, address, bytes))
+		til_log(TIL_LOG_INFO, "a registered buffer will be copied: %s", til_last_error());
 	return status;
 }
 

@@ -156,8 +156,10 @@ int til_engine_register_memory(struct til_engine *engine, const void *address, s
 
 	int status = choose_place(&engine->zero_copy, start, end, &region);
 
-	if (!status)
+	if (!status) {
+		region->address = address;
 		status = map(engine, region, start, end, page);
+	}
 	eal_unlock();
 	return status;
 }
@@ -170,7 +172,7 @@ void til_engine_deregister_memory(struct til_engine *engine, const void *address
 		return;
 	eal_lock();
 	for (struct zero_copy_region *region = memory->regions; region < memory->regions + memory->count; region++)
-		if (region->start == RTE_ALIGN_CEIL((uintptr_t)address, (size_t)getpagesize()))
+		if (region->address == address)
 			region->end = 0;
 	unmap_retired(engine);
 	eal_unlock();

@@ -15,6 +15,7 @@ enum {
 struct zero_copy_region {
 	_Atomic uintptr_t start;
 	_Atomic uintptr_t end; /* 0 once no new frame may use it. */
+	const void *address;   /* As its owner gave it, before rounding. */
 	size_t mapped_bytes;   /* Not 0 while the devices can read it. */
 	/* For each lcore, one more than the mbufs that point into it. */
 	struct zero_copy_users {

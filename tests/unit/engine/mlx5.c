@@ -339,3 +339,23 @@ Test(mlx5, registered_memory_is_sent_in_place_and_stays_mapped_while_a_frame_is_
 	engine = NULL;
 	expect_call("stop\nunmap 131072 bytes\nclose");
 }
+
+Test(mlx5, deregistering_a_buffer_smaller_than_a_page_leaves_its_neighbour_registered)
+{
+	enum {
+		PAGES = 1 << 16
+	};
+	static _Alignas(PAGES) uint8_t memory[2 * PAGES];
+	const uint8_t *small = memory + PAGES - 128, *large = small + 64;
+
+	engine = open_engine(1, SETTINGS(ON_CX0));
+
+	struct til_lcore *lcore = til_engine_lcore(engine, 0);
+
+	cr_assert_eq(til_engine_register_memory(engine, small, 64), 0, "%s", til_last_error());
+	cr_assert_eq(til_engine_register_memory(engine, large, 64 + PAGES), 0, "%s", til_last_error());
+	til_engine_deregister_memory(engine, small);
+	cr_expect(zero_copy_reads_in_place(lcore, memory + PAGES, 4096));
+	til_engine_deregister_memory(engine, large);
+	cr_expect_not(zero_copy_reads_in_place(lcore, memory + PAGES, 4096));
+}
