@@ -127,6 +127,18 @@ static int admit_newcomer(const struct ps_scheduler *scheduler, const struct ps_
 	return til_fail(-EBUSY, "all %u ranks of the job are taken; raise `max-workers`", capacity);
 }
 
+/* A server that comes in time shows that the job was meant to have one. A later one must not end a long run. */
+static int refuse_unforeseen_server(struct ps_scheduler *scheduler, const struct ps_control_hello *hello)
+{
+	static const char cause[] = "started a job with no servers, as it was not told `servers` (TILLITE_SERVERS); "
+	                            "give every process the same `servers`";
+
+	if (scheduler->home && scheduler->now_ns < scheduler->home->join_deadline_ns)
+		ps_scheduler_fail(scheduler, -EINVAL, "a server (pid %u on %s) has come, but %s %s", hello->pid,
+		                  hello->hostname, scheduler->home_name, cause);
+	return til_fail(-EINVAL, "%s %s", scheduler->home_name, cause);
+}
+
 /* Returns a newcomer's rank, or 0. */
 static int admit(struct ps_scheduler *scheduler, const struct ps_peer *peer, const struct ps_control_hello *hello)
 {
@@ -134,6 +146,8 @@ static int admit(struct ps_scheduler *scheduler, const struct ps_peer *peer, con
 
 	if (!same_token(&scheduler->config, hello))
 		return til_fail(-EACCES, "its job token is wrong; give every process the same `token` (TILLITE_TOKEN)");
+	if (hello->roles & TIL_PS_SERVER && scheduler->config.servers_assumed && scheduler->phase < PS_JOB_ENDED)
+		return refuse_unforeseen_server(scheduler, hello);
 	if (hello->roles & TIL_PS_SCHEDULER && peer != scheduler->home)
 		return til_fail(-EEXIST, "the job already has a scheduler");
 	/* It may have come for the next job at this address. */

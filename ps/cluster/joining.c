@@ -178,12 +178,31 @@ static void hang_up(struct ps_member *member)
 	member->failure_is_final = member->disconnected = false;
 }
 
+/*
+ * If a worker that was not told `servers` has taken this server's address, both should hear of it.
+ * Any other scheduler refuses a second one, and its job goes on.
+ */
+static int ask_who_has_the_address(struct ps_member *member)
+{
+	struct attempt brief = {.member = member, .deadline_ns = til_clock_ns() + LONGEST_PAUSE_NS};
+
+	member->plan.hello.roles |= TIL_PS_SCHEDULER;
+
+	int status = connect_to_scheduler(&brief);
+
+	if (!status)
+		status = await_welcome(&brief);
+	return status == -EINVAL || status == -EINTR ? status : explain_listen_failure(&member->plan, -EADDRINUSE);
+}
+
 /* -EAGAIN if it is worth another. */
 static int try_once(const struct attempt *attempt)
 {
 	struct ps_member *member = attempt->member;
 	int status = try_to_host(member);
 
+	if (status == -EADDRINUSE && member->plan.hello.roles & TIL_PS_SERVER)
+		return ask_who_has_the_address(member);
 	if (!status)
 		status = connect_to_scheduler(attempt);
 	return status < 0 ? status : await_welcome(attempt);

@@ -85,6 +85,7 @@ static int make_config(const struct til_settings *settings, const struct ps_cont
 	memcpy(config->token, hello->token, sizeof(config->token));
 	config->workers = hello->workers;
 	config->servers = hello->servers != PS_ANY_RANK ? hello->servers : !!(hello->roles & TIL_PS_SERVER);
+	config->servers_assumed = hello->servers == PS_ANY_RANK && hello->roles == TIL_PS_WORKER;
 	config->max_workers = (uint32_t)til_settings_number(settings, "max-workers");
 	config->elastic = til_settings_number(settings, "elastic");
 	config->timeout_ns = duration(settings, "timeout");

@@ -15,6 +15,7 @@ struct ps_scheduler_config {
 	uint32_t workers; /* PS_ANY_RANK: as the first worker says. */
 	uint32_t servers;
 	uint32_t max_workers; /* Of an elastic job; 0 for the default. */
+	bool servers_assumed; /* Its host is a worker that was not told `servers`. */
 	bool elastic;
 	uint64_t timeout_ns;
 	uint64_t join_timeout_ns;

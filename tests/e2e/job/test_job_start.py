@@ -64,6 +64,27 @@ def test_ranks_and_the_worker_count_need_not_be_given_to_everyone(probe):
         assert sorted(re.search(r"worker (\d) of 2", worker.succeed())[1] for worker in workers) == ["0", "1"]
 
 
+@pytest.mark.parametrize("workers, told", [(1, {}), (2, {"servers": 1}), (2, {"servers": 2})])
+def test_a_server_that_finds_a_worker_hosting_for_want_of_the_servers_setting_ends_the_job(probe, workers, told):
+    with Processes(scheduler=free_address(), workers=workers) as job:
+        worker = job.start(probe, *FOR_EVER, slow_warning="10ms")
+        worker.await_output("starts|still waiting")
+        for process in job.start("tillite-server", **told), worker:
+            assert process.finish() == 1 and "it was not told `servers`" in process.output, process.output
+
+
+@pytest.mark.parametrize("settings", [{"servers": 0}, {"token": "another"}, {"join_timeout": "500ms"}], ids=str)
+def test_a_stray_or_late_server_leaves_a_job_without_servers_alone(probe, tmp_path, settings):
+    with Processes(scheduler=free_address(), workers=1) as job:
+        worker = job.start(probe, "--until", tmp_path / "stop", **settings)
+        worker.await_output("starts")
+        time.sleep(0.5 * ("join_timeout" in settings))
+        server = job.start("tillite-server")
+        assert server.finish() == 1 and "`servers`" in server.output, server.output
+        (tmp_path / "stop").touch()
+        worker.succeed()
+
+
 def test_a_process_may_run_one_job_after_another(probe, job):
     for worker in [job.start(probe, "--jobs", 4, workers=2, servers=0, rank=rank) for rank in range(2)]:
         assert worker.succeed().count("ends at step 5") == 4
