@@ -186,8 +186,8 @@ int ps_quiet_thread(pthread_t *thread, const char *name, void *(*run)(void *), v
 
 	pthread_sigmask(SIG_SETMASK, &previous, NULL);
 	if (error)
-		return til_fail(-error, "cannot start a thread: %s; raise the limit on processes or memory",
-		                strerror(error));
+		return til_blame_address_space(
+		        til_fail(-error, "cannot start a thread: %s; check ulimit -u", strerror(error)), 0);
 	pthread_setname_np(*thread, name);
 	return 0;
 }

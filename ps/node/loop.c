@@ -409,9 +409,8 @@ int ps_thread_start(pthread_t *thread, const char *name, void *(*run)(void *cont
 	error = pthread_create(thread, NULL, run, context);
 	pthread_sigmask(SIG_SETMASK, &callers, NULL);
 	if (error)
-		return til_fail(-error,
-		                "cannot start a thread: %s; raise the limits on processes and memory (ulimit -u, -v)",
-		                strerror(error));
+		return til_blame_address_space(
+		        til_fail(-error, "cannot start a thread: %s; check ulimit -u", strerror(error)), 0);
 	pthread_setname_np(*thread, name);
 	return 0;
 }

@@ -57,10 +57,10 @@ static int allocate(struct ps_store *store)
 		dense->marks =
 		        calloc(dense->item_count / ps_unit_items(&store->layout) / PS_WORD_BITS + 1, sizeof(uint64_t));
 	if (!dense->marks)
-		return til_fail(-ENOMEM,
-		                "table \"%s\" needs %zu MiB on shard %" PRIu32
-		                ", which the system refuses; raise `ulimit -v`",
-		                store->spec.name, mib, store->place.shard);
+		return til_blame_address_space(
+		        til_fail(-ENOMEM, "table \"%s\" needs %zu MiB on shard %" PRIu32 ", which the system refuses",
+		                 store->spec.name, mib, store->place.shard),
+		        dense->mapped_bytes);
 	return 0;
 }
 

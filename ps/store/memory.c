@@ -15,6 +15,8 @@
 #define MADV_POPULATE_WRITE 23
 #endif
 
+static _Thread_local size_t refused_bytes;
+
 static size_t page_bytes(void)
 {
 	return (size_t)sysconf(_SC_PAGESIZE);
@@ -47,8 +49,10 @@ void *ps_memory_map(size_t bytes, int numa_node, unsigned flags)
 	char *mapping = mmap(NULL, length + slack, PROT_READ | PROT_WRITE,
 	                     MAP_PRIVATE | MAP_ANONYMOUS | (flags & PS_MEMORY_SPARSE ? MAP_NORESERVE : 0), -1, 0);
 
-	if (mapping == MAP_FAILED)
+	if (mapping == MAP_FAILED) {
+		refused_bytes = length + slack;
 		return NULL;
+	}
 	if (huge) {
 		size_t lead = -(uintptr_t)mapping % PS_HUGEPAGE_BYTES;
 
@@ -61,6 +65,11 @@ void *ps_memory_map(size_t bytes, int numa_node, unsigned flags)
 		madvise(mapping, length, huge ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
 	prefer_node(mapping, length, numa_node);
 	return mapping;
+}
+
+size_t ps_memory_refused(void)
+{
+	return refused_bytes;
 }
 
 void ps_memory_unmap(void *memory, size_t bytes)

@@ -15,6 +15,8 @@ enum ps_memory_flags {
 
 /* Zeroed and untouched, on @numa_node if that is not -1 and has room. NULL if the kernel refuses. */
 void *ps_memory_map(size_t bytes, int numa_node, unsigned flags);
+/* The size of the last mapping that this thread was refused. */
+size_t ps_memory_refused(void);
 void ps_memory_unmap(void *memory, size_t bytes);
 /* Take the page faults now. It changes no byte, so another thread may be using the range. */
 void ps_memory_touch(void *memory, size_t bytes);

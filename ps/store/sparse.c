@@ -54,8 +54,9 @@ int ps_sparse_init(struct ps_store *store)
 	    !ps_array_init(&sparse->ids, sizeof(uint64_t), capacity, node) ||
 	    !ps_array_init(&sparse->marks, sizeof(uint64_t), words, node) ||
 	    (evicts && !ps_array_init(&sparse->stamps, 1, capacity, node)))
-		return til_fail(-ENOMEM, "no memory for table \"%s\"; add memory or raise `ulimit -v`",
-		                store->spec.name);
+		return til_blame_address_space(
+		        til_fail(-ENOMEM, "no memory for table \"%s\"; add memory or servers", store->spec.name),
+		        ps_memory_refused());
 	sparse->capacity = (uint32_t)capacity;
 	sparse->evicts = evicts;
 	return 0;
@@ -171,12 +172,13 @@ __attribute__((cold)) static int refuse_row(const struct ps_store *store, bool a
 	const char *name = store->spec.name;
 	uint32_t rows = store->sparse->row_count, shard = store->place.shard;
 
-	if (!at_limit)
-		return til_fail(
-		        -ENOMEM,
-		        "table \"%s\" cannot grow past %" PRIu32 " rows on shard %" PRIu32
-		        ", as its memory is used up; add servers or memory, or set a memory_limit with eviction",
-		        name, rows, shard);
+	if (!at_limit) {
+		til_fail(-ENOMEM,
+		         "table \"%s\" cannot grow past %" PRIu32 " rows on shard %" PRIu32
+		         ", as its memory is used up; add servers or memory, or set a memory_limit with eviction",
+		         name, rows, shard);
+		return ps_memory_refused() ? til_blame_address_space(-ENOMEM, ps_memory_refused()) : -ENOMEM;
+	}
 	if (rows == ROWS_MAX)
 		return til_fail(-ENOSPC,
 		                "table \"%s\" has the most rows that a shard holds, %" PRIu32 "; add lcores or servers",

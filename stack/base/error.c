@@ -1,7 +1,9 @@
 #include <errno.h>
+#include <pthread.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/resource.h>
 #include <tillite/base.h>
 
 static _Thread_local char last_error[TIL_ERROR_MAX];
@@ -21,6 +23,23 @@ int til_fail(int code, const char *format, ...)
 	va_end(arguments);
 	memcpy(last_error, sentence, strlen(sentence) + 1);
 	return code;
+}
+
+int til_blame_address_space(int code, size_t bytes)
+{
+	pthread_attr_t defaults;
+	struct rlimit limit;
+
+	if (getrlimit(RLIMIT_AS, &limit) || limit.rlim_cur == RLIM_INFINITY)
+		return code;
+	if (!bytes && !pthread_attr_init(&defaults)) {
+		pthread_attr_getstacksize(&defaults, &bytes);
+		pthread_attr_destroy(&defaults);
+	}
+	return til_fail(
+	        code,
+	        "%s; it needs at least %zu MiB more address space, and the limit is %zu MiB in all: raise ulimit -v",
+	        last_error, (bytes + (1 << 20) - 1) >> 20, (size_t)(limit.rlim_cur >> 20));
 }
 
 int til_options_copy(void *known, size_t known_size, const void *given, const char *struct_name)

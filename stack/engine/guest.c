@@ -149,7 +149,8 @@ void *guest_memory_map(int fd, size_t size)
 
 	if (memory != MAP_FAILED)
 		return memory;
-	til_fail(-ENOMEM, "cannot map %zu KiB of shared memory: %s; check ulimit -v", size >> 10, strerror(errno));
+	til_blame_address_space(
+	        til_fail(-ENOMEM, "cannot map %zu KiB of shared memory: %s", size >> 10, strerror(errno)), size);
 	return NULL;
 }
 
@@ -164,8 +165,8 @@ int guest_thread(pthread_t *thread, const char *name, void *(*run)(void *), void
 
 	pthread_sigmask(SIG_SETMASK, &previous, NULL);
 	if (error)
-		return til_fail(-error, "cannot start thread %s: %s; check ulimit -u and ulimit -v", name,
-		                strerror(error));
+		return til_blame_address_space(
+		        til_fail(-error, "cannot start thread %s: %s; check ulimit -u", name, strerror(error)), 0);
 	pthread_setname_np(*thread, name);
 	return 0;
 }

@@ -41,7 +41,8 @@ static int start_thread(struct inspector *inspector)
 
 	pthread_sigmask(SIG_SETMASK, &callers, NULL);
 	if (error)
-		return til_fail(-error, "cannot start the inspection thread: %s", strerror(error));
+		return til_blame_address_space(
+		        til_fail(-error, "cannot start the inspection thread: %s", strerror(error)), 0);
 	pthread_setname_np(inspector->thread, "til-inspect");
 	inspector->started = true;
 	return 0;

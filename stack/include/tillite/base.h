@@ -35,6 +35,11 @@ TIL_API const char *til_last_error(void);
 
 /** Set this thread's error sentence and return @p code, a negative errno. An argument may be til_last_error(). */
 TIL_API int til_fail(int code, const char *format, ...) TIL_PRINTF(2, 3) __attribute__((cold));
+/**
+ * If the process's address space is limited, add the need, the limit and the cure to this thread's last error.
+ * @p bytes were refused; 0 stands for a thread's stack. @return @p code.
+ */
+TIL_API int til_blame_address_space(int code, size_t bytes) __attribute__((cold));
 
 enum til_log_level {
 	TIL_LOG_ERROR,
