@@ -76,6 +76,24 @@ static void export_share_of_cores(const struct job *job, const struct process *p
 	setenv("TILLITE_CORES", share, true);
 }
 
+/* A server pins its own lcores. A worker's loop runs on the program's threads, so the whole process is pinned. */
+static int pin_worker(const struct process *process)
+{
+	const char *core = getenv("TILLITE_CORES");
+	cpu_set_t set;
+
+	if (process->role != TIL_PS_WORKER || !core)
+		return 0;
+	CPU_ZERO(&set);
+	CPU_SET(strtoul(core, NULL, 10), &set);
+	if (sched_setaffinity(0, sizeof(set), &set))
+		return til_fail(-EINVAL,
+		                "`cores` gives worker %d core %s, which is offline or outside this process's cpuset; "
+		                "choose another",
+		                process->rank, core);
+	return 0;
+}
+
 static void export_identity(const struct job *job, const struct process *process)
 {
 	char rank[16];
@@ -111,20 +129,28 @@ static bool runs_command(const struct job *job, const struct process *process)
 	return job->ps_lite || process->role == TIL_PS_WORKER;
 }
 
+static int cannot_start(const struct job *job, const struct process *process)
+{
+	return til_fail(-errno, "cannot start %s: %s", runs_command(job, process) ? job->command[0] : "tillite-server",
+	                strerror(errno));
+}
+
 /* It stays in the terminal's process group, so Ctrl-Z and a debugger in worker 0 work. Returns only on failure. */
-static void become(const struct job *job, const struct process *process, pid_t parent)
+static int become(const struct job *job, const struct process *process, pid_t parent)
 {
 	sigset_t none;
 
 	prctl(PR_SET_PDEATHSIG, SIGKILL);
 	if (getppid() != parent)
-		return;
+		return -ESRCH;
 	if (process->role != TIL_PS_WORKER || process->rank) {
 		close(STDIN_FILENO);
 		if (open("/dev/null", O_RDONLY) < 0)
-			return;
+			return cannot_start(job, process);
 	}
 	export_identity(job, process);
+	if (pin_worker(process))
+		return -EINVAL;
 	signal(SIGINT, SIG_DFL);
 	signal(SIGPIPE, SIG_DFL);
 	sigemptyset(&none);
@@ -133,33 +159,35 @@ static void become(const struct job *job, const struct process *process, pid_t p
 		execvp(job->command[0], job->command);
 	else
 		exec_server();
+	return cannot_start(job, process);
 }
 
 int process_start(const struct job *job, struct process *process)
 {
 	pid_t parent = getpid();
-	int report[2], error = 0;
+	struct {
+		int status;
+		char why[TIL_ERROR_MAX];
+	} failure = {0};
+	int report[2], status = 0;
 
 	if (pipe2(report, O_CLOEXEC))
 		return til_fail(-errno, "cannot make a pipe: %s", strerror(errno));
 	process->pid = fork();
 	if (!process->pid) {
-		become(job, process, parent);
-		error = errno;
-		_exit(write(report[1], &error, sizeof(error)) < 0 ? EXIT_FAILURE : EXIT_NOT_STARTED);
+		failure.status = become(job, process, parent);
+		snprintf(failure.why, sizeof(failure.why), "%s", til_last_error());
+		_exit(write(report[1], &failure, sizeof(failure)) < 0 ? EXIT_FAILURE : EXIT_NOT_STARTED);
 	}
 	if (process->pid < 0)
-		error = errno;
+		status = cannot_start(job, process);
 	close(report[1]);
-	if (!error && read(report[0], &error, sizeof(error)) <= 0)
-		error = 0;
+	if (!status && read(report[0], &failure, sizeof(failure)) > 0)
+		status = til_fail(failure.status, "%s", failure.why);
 	close(report[0]);
-	process->running = !error;
+	process->running = !status;
 	process->last_signal = 0;
-	if (error)
-		return til_fail(-error, "cannot start %s: %s",
-		                runs_command(job, process) ? job->command[0] : "tillite-server", strerror(error));
-	return 0;
+	return status;
 }
 
 static pid_t parent_of(pid_t pid)

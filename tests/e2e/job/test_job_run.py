@@ -112,10 +112,34 @@ def test_ps_lite_roles_get_their_variables_and_only_worker_0_the_input(tmp_path)
 
 
 def test_cores_are_dealt_out_servers_first():
+    core = max(os.sched_getaffinity(0))
     job = run_job(["sh", "-c", 'echo "$DMLC_ROLE $DMLC_RANK:$TILLITE_CORES"'], 2, 2,
-                  ["--ps-lite", "--lcores", "2", "--cores", "2-5,9"])
-    assert sorted(job.output.splitlines()) == ["scheduler 0:", "server 0:2,3", "server 1:4,5", "worker 0:9",
-                                               "worker 1:"]
+                  ["--ps-lite", "--lcores", "2", "--cores", f"1002-1005,{core}"])
+    assert sorted(job.output.splitlines()) == ["scheduler 0:", "server 0:1002,1003", "server 1:1004,1005",
+                                               f"worker 0:{core}", "worker 1:"]
+
+
+def test_a_worker_is_pinned_to_its_core_and_one_without_a_core_is_not():
+    allowed = sorted(os.sched_getaffinity(0))
+    if len(allowed) < 2:
+        pytest.skip("SKIPPED: pinning shows only with two cores")
+    script = "import os; os.write(1, f'{os.environ[\"RANK\"]} {sorted(os.sched_getaffinity(0))}\\n'.encode())"
+    job = run_job([sys.executable, "-c", script], 2, 0, ["--cores", allowed[-1]])
+    assert sorted(job.output.splitlines()) == [f"0 {allowed[-1:]}", f"1 {allowed}"]
+
+
+def test_a_core_that_a_worker_cannot_have_is_named():
+    job = run_job(["true"], 1, 0, ["--cores", "1023"], check=False)
+    assert job.returncode and "`cores` gives worker 0 core 1023, which is offline" in job.output
+
+
+@pytest.mark.parametrize("mebibytes", range(140, 520, 25))
+def test_under_a_small_address_space_it_runs_or_gives_the_need_the_limit_and_the_setting(probe, mebibytes):
+    if b"__asan_init" in pathlib.Path(probe).read_bytes():
+        pytest.skip("SKIPPED: AddressSanitizer cannot start under a limit on address space")
+    with Process(["prlimit", f"--as={mebibytes << 20}", "tillite", "run", "--", probe]) as job:
+        explained = rf"needs .*\d+ MiB more address space.* the limit is {mebibytes} MiB.* raise ulimit -v"
+        assert re.search(explained if job.finish() else "ends at step 5", job.output), job.output
 
 
 @pytest.mark.parametrize("arguments, status, message", [
