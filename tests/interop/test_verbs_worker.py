@@ -5,7 +5,8 @@ import signal
 
 import pytest
 
-PARTS = "".join(f"{part} exact\n" for part in ("dense", "many", "sparse", "allreduce", "registered", "device"))
+PARTS = "".join(f"{part} exact\n"
+                for part in ("dense", "many", "sparse", "keys", "allreduce", "registered", "device"))
 
 
 def job_settings(lab, workers):

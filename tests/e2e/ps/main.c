@@ -48,6 +48,7 @@ int main(int argc, char **argv)
 	        {"collectives", collectives},   {"handlers", handlers},
 	        {"forked-child", forked_child}, {"reopen", reopen},
 	        {"deadline", deadline},         {"interruption", interruption},
+	        {"key-counts", key_counts},
 	};
 
 	for (size_t i = 0; argc == 2 && i < sizeof(scenarios) / sizeof(scenarios[0]); i++) {

@@ -20,6 +20,7 @@ struct til_ps_table *open_table(struct til_ps *ps, const char *name, struct til_
 void *zeros(size_t count, size_t size);
 
 void exact_sums(void);
+void key_counts(void);
 void threads(void);
 void callbacks(void);
 void overlap(void);

@@ -57,6 +57,36 @@ void exact_sums(void)
 	OK(til_ps_close(ps));
 }
 
+static void sum_keys(struct til_ps *ps, const char *name, size_t count)
+{
+	struct til_ps_table_options options = {.row_length = 3, .type = TIL_PS_INT32};
+	struct til_ps_table *table = open_table(ps, name, options);
+	uint64_t *ids = zeros(count, sizeof(*ids));
+	int32_t *rows = zeros(3 * count, sizeof(*rows));
+
+	for (size_t i = 0; i < 3 * count; i++) {
+		ids[i / 3] = (count - i / 3) << 40;
+		rows[i] = (int32_t)i + 1;
+	}
+	OK(til_ps_push_rows(table, ids, count, rows));
+	memset(rows, 0, 3 * count * sizeof(*rows));
+	OK(til_ps_pull_rows(table, ids, count, rows));
+	for (size_t i = 0; i < 3 * count; i++)
+		EXPECT(rows[i] == ((int32_t)i + 1) * til_ps_worker_count(ps));
+	free(ids);
+	free(rows);
+}
+
+void key_counts(void)
+{
+	struct til_ps *ps = join(0);
+
+	sum_keys(ps, "one", 1);
+	sum_keys(ps, "hundred", 100);
+	sum_keys(ps, "hundred-thousand", 100000);
+	OK(til_ps_close(ps));
+}
+
 enum {
 	THREADS = 4,
 	THREAD_PUSHES = 500

@@ -1,6 +1,7 @@
 """The C interface in real jobs. Each scenario checks its own results; see scenarios.h."""
 import pytest
 from support.jobs import Processes, free_address, run_job
+from support.netns import Network
 
 
 @pytest.fixture
@@ -15,6 +16,21 @@ def scenario(build):
 @pytest.mark.parametrize("workers, servers, lcores", [(1, 1, 1), (3, 0, 1), (8, 3, 2)])
 def test_push_pull_gives_exact_sums(scenario, workers, servers, lcores):
     scenario("exact-sums", workers, servers, "--lcores", lcores)
+
+
+@pytest.mark.parametrize("servers", [0, 2])
+def test_requests_of_1_100_and_100000_keys(scenario, servers):
+    scenario("key-counts", 2, servers)
+
+
+def test_requests_of_1_100_and_100000_keys_on_the_kernel_profile(build):
+    with Network(hosts=2) as network:
+        a, b = network.hosts
+        with Processes(scheduler=f"{a.address}:7470", workers=1, servers=1, profile="kernel",
+                       interface=a.interface) as job:
+            server = job.start("tillite-server", host=a)
+            assert "scenario passed" in job.start(build / "tests/e2e/ps/scenarios", "key-counts", host=b).succeed(90)
+            server.succeed()
 
 
 @pytest.mark.parametrize("workers, servers", [(1, 0), (2, 0), (3, 0), (3, 2)])

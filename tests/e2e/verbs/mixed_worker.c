@@ -111,6 +111,26 @@ static void sparse(void)
 	REQUIRE(!til_ps_pull_rows(table, ids, DISTINCT, results) && holds(results, DISTINCT * ROW_LENGTH, 2 * BOTH));
 }
 
+static void key_counts(void)
+{
+	enum {
+		MOST = 100000
+	};
+	static const size_t counts[] = {1, 100, MOST};
+	static float rows[MOST * ROW_LENGTH];
+	static uint64_t ids[MOST];
+
+	for (unsigned i = 0; i < MOST; i++)
+		ids[i] = (uint64_t)(MOST - i) << 40;
+	for (unsigned i = 0; i < sizeof(counts) / sizeof(*counts); i++) {
+		struct til_ps_table *table = open_table(0);
+
+		fill(rows, counts[i] * ROW_LENGTH, own);
+		REQUIRE(!til_ps_push_rows(table, ids, counts[i], rows));
+		REQUIRE(!til_ps_pull_rows(table, ids, counts[i], rows) && holds(rows, counts[i] * ROW_LENGTH, BOTH));
+	}
+}
+
 static void allreduce(void)
 {
 	struct til_ps_request *request;
@@ -179,11 +199,8 @@ int main(int argc, char **argv)
 	static const struct {
 		const char *name;
 		void (*run)(void);
-	} parts[] = {{"dense", dense},
-	             {"many", many_at_once},
-	             {"sparse", sparse},
-	             {"allreduce", allreduce},
-	             {"registered", registered}};
+	} parts[] = {{"dense", dense},     {"many", many_at_once},   {"sparse", sparse},
+	             {"keys", key_counts}, {"allreduce", allreduce}, {"registered", registered}};
 
 	const char *mode = argc == 2 ? argv[1] : "";
 

@@ -94,6 +94,9 @@ Test(diagnoses, a_peer_that_is_down_or_on_another_vlan)
 		expect_unreachable(variant & 1 ? "fd00::2 does not answer neighbour discovery"
 		                               : "10.0.0.2 does not answer ARP");
 		expect_first_failure(TIL_PATH_NEIGHBOUR, "no neighbour");
+		sim_run_for(sim, 10 * SIM_S);
+		cr_expect_gt(counter(&client, "drop_no_neighbour"), 0);
+		cr_expect_eq(counter(&server, "drop_wrong_vlan") > 0, variant >= 2);
 	}
 }
 

@@ -65,6 +65,7 @@ Test(cm_foreign, a_faulty_request_is_refused_for_its_reason_and_never_reaches_th
 		await_event(&client, changes[i].reason ? TIL_CM_REJECTED : TIL_CM_UNREACHABLE);
 		cr_expect_eq(client.last.reject_reason, changes[i].reason, "change %zu", i);
 		cr_expect_eq(server.events[TIL_CM_CONNECT_REQUEST], 0);
+		cr_expect_eq(counter(&server, "drop_cm_unsupported") > 0, !changes[i].reason, "change %zu", i);
 	}
 }
 
@@ -82,6 +83,19 @@ Test(cm_foreign, only_the_peer_with_both_ids_and_the_queue_pair_can_disconnect)
 		til_cm_receive(server.stack, 0, &source, (const uint8_t *)&request);
 		cr_expect_eq(server.events[TIL_CM_DISCONNECTED], wrong == 0, "case %d", wrong);
 	}
+	cr_expect_eq(counter(&server, "drop_cm_unexpected"), 1, "the one with the wrong queue pair");
+}
+
+Test(cm_foreign, a_request_that_could_not_be_answered_never_reaches_the_program)
+{
+	struct til_address beyond_the_prefix;
+
+	set_scene((struct scene){0});
+	start_connecting();
+	til_address_parse("192.0.2.7", &beyond_the_prefix);
+	til_cm_receive(server.stack, 0, &beyond_the_prefix, (const uint8_t *)&client.id->sent);
+	cr_expect_eq(counter(&server, "drop_cm_no_route"), 1);
+	cr_expect_eq(server.events[TIL_CM_CONNECT_REQUEST], 0);
 }
 
 Test(cm_foreign, a_flood_of_requests_takes_bounded_memory)

@@ -229,6 +229,42 @@ Test(tables, a_full_table_fails_the_request_and_keeps_serving_its_rows)
 	free(rows);
 }
 
+Test(tables, an_evicting_table_takes_new_rows_for_ever_and_keeps_those_in_use)
+{
+	enum {
+		BATCH = 500,
+		BATCHES = 200,
+		ROW = 4
+	};
+	struct sim_job *job = sim_job_create(&(struct sim_job_options){.workers = 1, .shards = 2});
+	static float ones[BATCH * ROW], rows[BATCH * ROW];
+	uint64_t ids[BATCH] = {0}; /* The first is in every request, and the others are always new. */
+
+	for (size_t i = 0; i < COUNT_OF(ones); i++)
+		ones[i] = 1;
+	for (int mode = TIL_PS_SYNC; mode <= TIL_PS_STALE; mode++) {
+		struct til_ps_table_options options = {.row_length = ROW, .consistency = mode, .initial_mean = 10};
+		struct til_ps_table *table;
+		size_t wrong = 0;
+
+		options.memory_limit = 1 << 20;
+		options.flags = TIL_PS_EVICT;
+		sim_job_open_table(job, &options, &table);
+		for (size_t batch = 0; batch < BATCHES; batch++) {
+			for (size_t i = 1; i < BATCH; i++)
+				ids[i] = batch * BATCH + i;
+			expect_success(job, start_rows(table, TIL_PS_PUSH_PULL, ids, BATCH, ones, rows, NULL));
+			for (size_t i = ROW; i < COUNT_OF(rows); i++)
+				wrong += rows[i] != 11;
+		}
+		cr_expect_eq(wrong, 0, "mode %d: a new row inherits nothing from the one it replaces", mode);
+		expect_success(job, start_rows(table, TIL_PS_PULL, (uint64_t[]){0, 1}, 2, NULL, rows, NULL));
+		cr_expect_eq(rows[0], 10 + BATCHES, "mode %d: the row in use has every push", mode);
+		cr_expect_eq(rows[ROW], 10, "mode %d: the oldest row starts again", mode);
+	}
+	sim_job_destroy(job);
+}
+
 Test(tables, a_round_of_many_workers_answers_while_pushes_still_arrive)
 {
 	struct sim_round_result round = sim_ps_round(512, 2);
