@@ -185,9 +185,10 @@ int ps_quiet_thread(pthread_t *thread, const char *name, void *(*run)(void *), v
 	int error = pthread_create(thread, NULL, run, argument);
 
 	pthread_sigmask(SIG_SETMASK, &previous, NULL);
+	/* Not its own EAGAIN, which would tell a joining process to try again. */
 	if (error)
 		return til_blame_address_space(
-		        til_fail(-error, "cannot start a thread: %s; check ulimit -u", strerror(error)), 0);
+		        til_fail(-ENOMEM, "cannot start a thread: %s; check ulimit -u", strerror(error)), 0);
 	pthread_setname_np(*thread, name);
 	return 0;
 }

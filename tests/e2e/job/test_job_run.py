@@ -133,7 +133,7 @@ def test_a_core_that_a_worker_cannot_have_is_named():
     assert job.returncode and "`cores` gives worker 0 core 1023, which is offline" in job.output
 
 
-@pytest.mark.parametrize("mebibytes", range(140, 520, 25))
+@pytest.mark.parametrize("mebibytes", [20, *range(140, 520, 25)])
 def test_under_a_small_address_space_it_runs_or_gives_the_need_the_limit_and_the_setting(probe, mebibytes):
     if b"__asan_init" in pathlib.Path(probe).read_bytes():
         pytest.skip("SKIPPED: AddressSanitizer cannot start under a limit on address space")
