@@ -276,7 +276,7 @@ static int admit(void *context, const void *request_data, struct ps_channel *cha
 	struct ps_connection *connection = calloc(1, sizeof(*connection)), **place;
 	struct ps_hello hello;
 
-	if (!connection || ps_outbox_init(&connection->outbox, channel, shard->options.credits)) {
+	if (!connection || ps_outbox_init(&connection->outbox, channel, shard->options.credits, &shard->spare_bundle)) {
 		free(connection);
 		return til_fail(-ENOMEM, "the server is out of memory");
 	}

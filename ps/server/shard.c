@@ -60,6 +60,7 @@ void ps_shard_destroy(struct ps_shard *shard)
 	for_each_table(shard, ps_table_destroy);
 	free((void *)shard->tables);
 	free(shard->peers);
+	free(shard->spare_bundle);
 	free(shard);
 }
 

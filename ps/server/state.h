@@ -113,6 +113,7 @@ struct ps_shard {
 	TAILQ_HEAD(, ps_table) closing; /* Sparse tables that are applying a round. */
 	LIST_HEAD(, ps_exchange) spare_exchanges;
 	struct ps_block *spare_blocks;
+	uint8_t *spare_bundle;
 	LIST_HEAD(, ps_call) calls;
 	struct ps_collectives *collectives;
 	struct ps_mailbox *mailbox;

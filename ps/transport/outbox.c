@@ -22,7 +22,7 @@ uint32_t ps_write_size(uint32_t credits)
 	return bytes;
 }
 
-int ps_outbox_init(struct ps_outbox *outbox, struct ps_channel *channel, uint32_t credits)
+int ps_outbox_init(struct ps_outbox *outbox, struct ps_channel *channel, uint32_t credits, uint8_t **spare_bundle)
 {
 	uint32_t capacity = PS_MIN_CREDITS;
 
@@ -32,6 +32,7 @@ int ps_outbox_init(struct ps_outbox *outbox, struct ps_channel *channel, uint32_
 		capacity *= 2;
 	*outbox = (struct ps_outbox){
 	        .channel = channel,
+	        .spare_bundle = spare_bundle,
 	        .entries = calloc(capacity, sizeof(*outbox->entries)),
 	        .mask = capacity - 1,
 	        .credits = credits,
@@ -49,10 +50,13 @@ void ps_outbox_free(struct ps_outbox *outbox)
 	*outbox = (struct ps_outbox){0};
 }
 
-void ps_outbox_prepare_bundle(struct ps_outbox *outbox)
+void ps_outbox_cork(struct ps_outbox *outbox)
 {
-	if (outbox->channel->bundle_max >= PS_INLINE_MAX)
-		outbox->bundle = malloc(outbox->channel->bundle_max);
+	if (!outbox->bundle && outbox->channel->bundle_max >= PS_INLINE_MAX) {
+		outbox->bundle = *outbox->spare_bundle ? *outbox->spare_bundle : malloc(PS_BUNDLE_MAX);
+		*outbox->spare_bundle = NULL;
+	}
+	outbox->corked = outbox->bundle;
 }
 
 int ps_outbox_send_bundle(struct ps_outbox *outbox)

@@ -37,7 +37,9 @@ struct ps_outbox {
 	uint32_t write_max;
 	bool corked;
 	uint32_t bundled;
-	uint8_t *bundle; /* Allocated when first needed. */
+	uint8_t *bundle;        /* Borrowed while it is needed. */
+	uint8_t **spare_bundle; /* The owner's, to free(). With many connections, one that they share stays in the
+	                           cache. */
 };
 
 /* An even share of a receive ring of @ring_slots for each of @senders. */
@@ -46,22 +48,15 @@ uint32_t ps_credit_share(uint32_t ring_slots, uint32_t senders);
 /* The size of a WRITE on a connection with @credits. */
 uint32_t ps_write_size(uint32_t credits);
 
-int ps_outbox_init(struct ps_outbox *outbox, struct ps_channel *channel, uint32_t credits);
+int ps_outbox_init(struct ps_outbox *outbox, struct ps_channel *channel, uint32_t credits, uint8_t **spare_bundle);
 void ps_outbox_free(struct ps_outbox *outbox);
 /* Return the credits up to @cookie, or all of them for NULL, and tell @release of each owner. */
 void ps_outbox_settle(struct ps_outbox *outbox, const void *cookie, void (*release)(void *owner));
 
 /* Send the bundle, which is not empty. Fails with -EAGAIN. */
 int ps_outbox_send_bundle(struct ps_outbox *outbox);
-/* Allocate the bundle, if the channel takes them. */
-void ps_outbox_prepare_bundle(struct ps_outbox *outbox);
-
-static inline void ps_outbox_cork(struct ps_outbox *outbox)
-{
-	if (!outbox->bundle)
-		ps_outbox_prepare_bundle(outbox);
-	outbox->corked = outbox->bundle;
-}
+/* Does nothing if the channel takes no bundles. */
+void ps_outbox_cork(struct ps_outbox *outbox);
 
 static inline int ps_outbox_flush(struct ps_outbox *outbox)
 {
@@ -71,8 +66,16 @@ static inline int ps_outbox_flush(struct ps_outbox *outbox)
 /* On -EAGAIN the caller must poll and uncork again. */
 static inline int ps_outbox_uncork(struct ps_outbox *outbox)
 {
+	if (!outbox->bundle)
+		return 0;
 	outbox->corked = false;
-	return ps_outbox_flush(outbox);
+	if (ps_outbox_flush(outbox))
+		return -EAGAIN;
+	if (!*outbox->spare_bundle) {
+		*outbox->spare_bundle = outbox->bundle;
+		outbox->bundle = NULL;
+	}
+	return 0;
 }
 
 static inline bool ps_outbox_has_credit(const struct ps_outbox *outbox)

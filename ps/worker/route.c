@@ -37,7 +37,7 @@ static void on_connected(void *context, const void *accept_data, size_t bytes)
 	memcpy(&welcome, accept_data, ps_min(bytes, sizeof(welcome)));
 	if (welcome.magic != PS_MAGIC || welcome.version != PS_PROTOCOL_VERSION) {
 		on_closed(route, "it does not speak this release's protocol version");
-	} else if (ps_outbox_init(&route->outbox, route->channel, welcome.credits)) {
+	} else if (ps_outbox_init(&route->outbox, route->channel, welcome.credits, &route->worker->spare_bundle)) {
 		on_closed(route, til_last_error());
 	} else {
 		route->sink_rkey = welcome.sink_rkey;

@@ -179,6 +179,7 @@ struct ps_worker {
 	LIST_HEAD(, ps_leg) spare_legs;
 	struct ps_buffer legs; /* struct ps_leg *, by place. */
 	uint32_t leg_count;
+	uint8_t *spare_bundle;
 	LIST_HEAD(, til_ps_table) tables;
 	struct ps_buffer device_memory; /* struct til_ps_part */
 	atomic_size_t device_count;

@@ -61,6 +61,7 @@ void ps_worker_destroy(struct ps_worker *worker)
 	ps_requests_destroy(worker);
 	ps_buffer_free(&worker->device_memory);
 	pthread_mutex_destroy(&worker->device_lock);
+	free(worker->spare_bundle);
 	free(worker->routes);
 	free(worker->shards);
 	free(worker);
