@@ -50,16 +50,29 @@ int til_ps_checkpoint_begin(struct til_ps *ps)
 	return status ? status : ps_member_checkpoint_begin(ps->member);
 }
 
+static int pause_worker(struct til_ps *ps, unsigned role)
+{
+	int status = ps_node_check(ps, role);
+
+	if (status || !(ps->options.roles & TIL_PS_WORKER))
+		return status;
+	ps_loop_lock(ps->loops);
+	ps_worker_pause(ps->loops->worker);
+	ps_loop_leave_to_thread(ps->loops);
+	ps_loop_unlock(ps->loops);
+	return 0;
+}
+
 int til_ps_checkpoint_wait(struct til_ps *ps)
 {
-	int status = ps_node_check(ps, 0);
+	int status = pause_worker(ps, 0);
 
 	return status ? status : ps_member_checkpoint_wait(ps->member);
 }
 
 int til_ps_checkpoint(struct til_ps *ps)
 {
-	int status = ps_node_check(ps, TIL_PS_WORKER);
+	int status = pause_worker(ps, TIL_PS_WORKER);
 
 	if (status)
 		return status;
@@ -92,12 +105,9 @@ static void on_advance(void *context, uint64_t step)
 	struct ps_loop *loop = ((struct til_ps *)context)->loops;
 
 	ps_loop_lock(loop);
-	if (step == TIL_NEVER) {
-		ps_worker_release(loop->worker);
+	ps_worker_advance_to(loop->worker, step);
+	if (step == TIL_NEVER)
 		ps_node_reached_step(context, ps_worker_steps(loop->worker));
-	} else {
-		ps_worker_advance_to(loop->worker, step);
-	}
 	ps_loop_leave_to_thread(loop);
 	ps_loop_unlock(loop);
 }

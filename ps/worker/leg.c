@@ -93,9 +93,10 @@ void ps_leg_free(struct ps_leg *leg)
 	ps_leg_close_window(leg, false);
 	if (leg->queued)
 		TAILQ_REMOVE(&route->outgoing, leg, outgoing);
-	if (leg->request)
+	if (leg->request) {
 		LIST_REMOVE(leg, sibling);
-	route->legs--;
+		route->legs--;
+	}
 	leg->route = NULL;
 	LIST_INSERT_HEAD(&route->worker->spare_legs, leg, sibling);
 }

@@ -233,6 +233,7 @@ static void give_up(struct til_ps_request *request, int error, const char *why)
 	while ((leg = LIST_FIRST(&request->legs))) {
 		LIST_REMOVE(leg, sibling);
 		leg->request = NULL;
+		leg->route->legs--;
 		if (!leg->head_sent)
 			ps_leg_free(leg);
 	}
@@ -356,7 +357,7 @@ unsigned ps_requests_work(struct ps_worker *worker, uint64_t now_ns)
 	for (; !TAILQ_EMPTY(&worker->ending); ended++)
 		conclude(TAILQ_FIRST(&worker->ending), now_ns);
 	if (worker->steps.to_report)
-		ps_steps_report(worker);
+		ps_steps_report(worker, now_ns);
 	return ended;
 }
 

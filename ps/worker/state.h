@@ -24,6 +24,7 @@ struct til_ps_table {
 	uint32_t shard_span;
 	struct ps_range first_range;
 	bool restored;
+	bool had_round;
 	bool stuck; /* A push was given up, so the rounds are out of step. */
 	/* A sync table runs one change or any number of pulls at a time, so that a pull sees exactly one round. */
 	bool changing;
@@ -152,11 +153,31 @@ struct ps_route {
 	TAILQ_HEAD(, ps_leg) outgoing;
 	struct ps_leg *arriving; /* The leg whose reply is in mid-message. */
 	uint32_t sink_rkey;
-	uint32_t legs;
+	uint32_t legs; /* Those that have not been given up. */
 	bool connected;
 	bool scheduled;
 	char *closed_why;
 	TAILQ_ENTRY(ps_route) link;
+};
+
+enum ps_counting {
+	PS_FIRST_STEP,
+	PS_BY_HAND,
+	PS_BY_ROUND
+};
+
+struct ps_steps {
+	uint64_t count;
+	uint64_t hold_at; /* Or TIL_NEVER. */
+	uint64_t patient_until_ns;
+	uint32_t changes_running;
+	enum ps_counting counting;
+	bool begun; /* There has been a push since the last step. */
+	bool paused;
+	bool to_report;
+	bool resting; /* It has reported, and changes nothing until it is released. */
+	bool holds_sync;
+	struct ps_request_list held;
 };
 
 struct ps_worker {
@@ -184,15 +205,7 @@ struct ps_worker {
 	struct ps_buffer device_memory; /* struct til_ps_part */
 	atomic_size_t device_count;
 	pthread_mutex_t device_lock;
-	struct {
-		uint64_t count;
-		uint64_t hold_at; /* Or TIL_NEVER. */
-		uint32_t changes_running;
-		bool by_hand;
-		bool begun; /* There has been a push since the last step. */
-		bool to_report;
-		struct ps_request_list held;
-	} steps;
+	struct ps_steps steps;
 	bool broken;
 	bool failed;
 	int unheard_status;
@@ -238,7 +251,7 @@ void ps_requests_destroy(struct ps_worker *worker);
 
 /* Returns whether the request must wait for a checkpoint's cut. */
 bool ps_steps_hold(struct til_ps_request *request);
-void ps_steps_report(struct ps_worker *worker);
+void ps_steps_report(struct ps_worker *worker, uint64_t now_ns);
 
 /* leg.c */
 

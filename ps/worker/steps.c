@@ -1,21 +1,54 @@
-/* Counting steps, and coming to rest between two of them so that a checkpoint can be cut. */
+/*
+ * Counting steps, and coming to rest between two of them so that a checkpoint can be cut.
+ *
+ * Until its first step ends, a program has not shown whether it marks its steps, and a cut in that step would lose
+ * its position. The step ends with ps_worker_step(), or with a second round on some table, after which each round is
+ * a step. Only a program that does neither for a while is taken to be at rest.
+ */
 #include "worker/state.h"
+
+#define FIRST_STEP_PATIENCE_NS UINT64_C(2000000000)
+
+static bool changes_sync_table(const struct til_ps_request *request)
+{
+	return request->changes_table && request->table->spec.options.consistency == TIL_PS_SYNC;
+}
+
+static bool must_wait(const struct til_ps_request *request)
+{
+	const struct ps_steps *steps = &request->worker->steps;
+
+	return request->changes_table && (request->step >= steps->hold_at || steps->resting ||
+	                                  (steps->holds_sync && changes_sync_table(request)));
+}
+
+static void count_push(struct til_ps_request *request)
+{
+	struct ps_steps *steps = &request->worker->steps;
+	bool is_round = changes_sync_table(request);
+
+	if (steps->counting == PS_FIRST_STEP && is_round && request->table->had_round) {
+		steps->counting = PS_BY_ROUND;
+		request->step = ++steps->count;
+	}
+	request->table->had_round = is_round;
+	steps->paused = false;
+	steps->begun = steps->counting != PS_BY_ROUND;
+	steps->count += steps->counting == PS_BY_ROUND && is_round;
+}
 
 bool ps_steps_hold(struct til_ps_request *request)
 {
-	struct ps_worker *worker = request->worker;
-	bool is_round = request->operation & TIL_PS_PUSH && request->table->spec.options.consistency == TIL_PS_SYNC;
+	struct ps_steps *steps = &request->worker->steps;
 
-	request->step = worker->steps.count;
-	if (worker->steps.by_hand)
-		worker->steps.begun |= request->operation & TIL_PS_PUSH;
-	else
-		worker->steps.count += is_round;
+	request->step = steps->count;
+	if (request->operation & TIL_PS_PUSH)
+		count_push(request);
 	/* A pull behind a held push must not overtake it. */
-	if (TAILQ_EMPTY(&worker->steps.held) && !(request->changes_table && request->step >= worker->steps.hold_at))
+	if (TAILQ_EMPTY(&steps->held) && !must_wait(request))
 		return false;
 	request->stage = PS_HELD_FOR_STEP;
-	TAILQ_INSERT_TAIL(&worker->steps.held, request, waiting_link);
+	TAILQ_INSERT_TAIL(&steps->held, request, waiting_link);
 	return true;
 }
 
@@ -24,26 +57,44 @@ static void move_hold(struct ps_worker *worker, uint64_t step)
 	struct til_ps_request *request;
 
 	worker->steps.hold_at = step;
-	while (!worker->failed && (request = TAILQ_FIRST(&worker->steps.held)) &&
-	       !(request->changes_table && request->step >= step)) {
+	while (!worker->failed && (request = TAILQ_FIRST(&worker->steps.held)) && !must_wait(request)) {
 		TAILQ_REMOVE(&worker->steps.held, request, waiting_link);
 		ps_request_admit(request);
 	}
 }
 
-void ps_steps_report(struct ps_worker *worker)
+static bool has_stopped_in_first_step(struct ps_worker *worker, uint64_t now_ns)
 {
-	if (worker->failed || worker->steps.count < worker->steps.hold_at || worker->steps.changes_running)
-		return;
-	worker->steps.to_report = false;
-	worker->options.reached(worker->options.context, worker->steps.hold_at);
+	struct ps_steps *steps = &worker->steps;
+
+	if (steps->counting != PS_FIRST_STEP || steps->count + steps->begun < steps->hold_at)
+		return false;
+	if (!steps->patient_until_ns)
+		steps->patient_until_ns = now_ns + FIRST_STEP_PATIENCE_NS;
+	if (steps->paused || now_ns >= steps->patient_until_ns)
+		return true;
+	worker->next_deadline_ns = ps_min(worker->next_deadline_ns, steps->patient_until_ns);
+	return false;
+}
+
+void ps_steps_report(struct ps_worker *worker, uint64_t now_ns)
+{
+	struct ps_steps *steps = &worker->steps;
+
+	if (worker->failed || steps->changes_running) {
+		steps->patient_until_ns = 0;
+	} else if (steps->count >= steps->hold_at || has_stopped_in_first_step(worker, now_ns)) {
+		steps->to_report = false;
+		steps->resting = true;
+		worker->options.reached(worker->options.context, steps->hold_at);
+	}
 }
 
 void ps_worker_count_steps_by_hand(struct ps_worker *worker)
 {
-	if (!worker->steps.by_hand)
+	if (worker->steps.counting != PS_BY_HAND)
 		worker->steps.count = worker->options.first_step;
-	worker->steps.by_hand = true;
+	worker->steps.counting = PS_BY_HAND;
 }
 
 void ps_worker_step(struct ps_worker *worker)
@@ -53,9 +104,14 @@ void ps_worker_step(struct ps_worker *worker)
 	worker->steps.begun = false;
 }
 
+void ps_worker_pause(struct ps_worker *worker)
+{
+	worker->steps.paused = true;
+}
+
 bool ps_worker_may_step(const struct ps_worker *worker)
 {
-	return worker->steps.count < worker->steps.hold_at;
+	return worker->steps.count < worker->steps.hold_at && !worker->steps.resting;
 }
 
 uint64_t ps_worker_steps(const struct ps_worker *worker)
@@ -71,12 +127,14 @@ uint64_t ps_worker_hold(struct ps_worker *worker)
 
 void ps_worker_advance_to(struct ps_worker *worker, uint64_t step)
 {
-	worker->steps.to_report = true;
+	worker->steps.to_report = step != TIL_NEVER;
+	worker->steps.holds_sync = step == TIL_NEVER;
+	worker->steps.patient_until_ns = 0;
 	move_hold(worker, step);
 }
 
 void ps_worker_release(struct ps_worker *worker)
 {
-	worker->steps.to_report = false;
+	worker->steps.to_report = worker->steps.resting = worker->steps.holds_sync = false;
 	move_hold(worker, TIL_NEVER);
 }

@@ -121,9 +121,12 @@ int ps_prepare_take(struct til_ps_request *request, int from, const char *name, 
 /* Count a step. Only when ps_worker_may_step(). */
 void ps_worker_step(struct ps_worker *worker);
 bool ps_worker_may_step(const struct ps_worker *worker);
+/* The caller waits for a checkpoint, so it is not going to mark a step first. */
+void ps_worker_pause(struct ps_worker *worker);
 uint64_t ps_worker_steps(const struct ps_worker *worker);
 /* Hold at the earliest step that has not begun, and return it. */
 uint64_t ps_worker_hold(struct ps_worker *worker);
+/* TIL_NEVER, for a job with no sync table, reports nothing and holds only a sync table made meanwhile. */
 void ps_worker_advance_to(struct ps_worker *worker, uint64_t step);
 void ps_worker_release(struct ps_worker *worker);
 /* From now on only ps_worker_step() counts, not pushes. */

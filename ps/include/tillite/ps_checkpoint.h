@@ -16,7 +16,8 @@ TIL_BEGIN_DECLS
  * Mark the end of a training step, with this worker's place in its data. Checkpoints of a job with sync tables are
  * cut where all workers have made the same number of steps, so the next step's pushes then wait for the cut.
  * The call itself costs a copy. In a program that never calls it, each push to a sync table counts as a step.
- * So call it once before the first push too: a checkpoint cut before then holds no position.
+ * A checkpoint waits for the first call only while pushes come less than 2 s apart; a program that is slower than
+ * that in its first step should also call it once before the first push.
  */
 TIL_API int til_ps_step(struct til_ps *ps, const void *position, size_t bytes);
 /** What this rank gave til_ps_step() last before the restored checkpoint. @return Its size; 0 if there is none. */

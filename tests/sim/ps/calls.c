@@ -132,6 +132,19 @@ Test(calls, a_refusal_or_a_missed_deadline_fails_that_call_alone)
 	sim_job_destroy(job);
 }
 
+Test(calls, one_that_was_given_up_does_not_make_the_jobs_end_an_error)
+{
+	struct sim_job *job = create_job(1, (struct sim_faults){0});
+
+	expect_failure(job, call(job, HOLD, NULL, NULL, &(struct til_ps_how){.timeout_ns = SIM_MS}), -ETIMEDOUT,
+	               "timed out");
+	ps_shard_worker_gone(job->shards[0].shard, 0, false);
+	sim_run_for(job->sim, SIM_S);
+	cr_expect_str_empty(job->workers[0].failure);
+	ps_call_refuse(held[0], "too late");
+	sim_job_destroy(job);
+}
+
 Test(calls, one_whose_worker_has_died_can_still_be_answered)
 {
 	struct sim_job *job = create_job(1, (struct sim_faults){0});

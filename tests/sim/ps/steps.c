@@ -103,3 +103,59 @@ Test(steps, the_first_marked_step_is_number_one_even_during_a_hold)
 	cr_expect_eq(ps_worker_steps(worker), 1);
 	sim_job_destroy(job);
 }
+
+Test(steps, a_cut_in_the_first_step_waits_for_its_mark)
+{
+	struct sim_job *job = sim_job_create(&(struct sim_job_options){.workers = 1, .shards = 1});
+	struct ps_worker *worker = job->workers[0].worker;
+	struct til_ps_table *weights, *biases;
+
+	sim_job_open_table(job, &(struct til_ps_table_options){.length = 1}, &weights);
+	sim_job_open_table(job, &(struct til_ps_table_options){.length = 1}, &biases);
+	expect_success(job, push(weights));
+	ps_worker_advance_to(worker, ps_worker_hold(worker));
+	sim_run_for(job->sim, SIM_S);
+	expect_success(job, push(biases));
+	sim_run_for(job->sim, SIM_S);
+	cr_expect_eq(job->workers[0].reached_step, TIL_NEVER, "the step has no position yet");
+	cr_assert(ps_worker_may_step(worker));
+	ps_worker_step(worker);
+	sim_run_for(job->sim, SIM_MS);
+	cr_expect_eq(job->workers[0].reached_step, 1);
+	sim_job_destroy(job);
+}
+
+Test(steps, a_program_that_stops_after_one_round_is_saved_all_the_same)
+{
+	struct sim_job *job = sim_job_create(&(struct sim_job_options){.workers = 1, .shards = 1});
+	struct ps_worker *worker = job->workers[0].worker;
+	struct til_ps_table *first, *second;
+
+	sim_job_open_table(job, &(struct til_ps_table_options){.length = 1}, &first);
+	sim_job_open_table(job, &(struct til_ps_table_options){.length = 1}, &second);
+	expect_success(job, push(first));
+	ps_worker_advance_to(worker, ps_worker_hold(worker));
+	sim_run_for(job->sim, 3 * SIM_S);
+	cr_expect_eq(job->workers[0].reached_step, 1);
+	expect_running(job, push(second));
+	sim_job_destroy(job);
+}
+
+Test(steps, a_sync_table_made_during_an_async_jobs_checkpoint_waits_for_the_cut)
+{
+	struct sim_job *job = sim_job_create(&(struct sim_job_options){.workers = 1, .shards = 1});
+	struct ps_worker *worker = job->workers[0].worker;
+	struct til_ps_table *async, *sync;
+	struct til_ps_request *held;
+
+	sim_job_open_table(job, &(struct til_ps_table_options){.length = 1, .consistency = TIL_PS_ASYNC}, &async);
+	ps_worker_hold(worker);
+	ps_worker_advance_to(worker, TIL_NEVER);
+	expect_success(job, push(async));
+	sim_job_open_table(job, &(struct til_ps_table_options){.length = 1}, &sync);
+	held = push(sync);
+	expect_running(job, held);
+	ps_worker_release(worker);
+	expect_success(job, held);
+	sim_job_destroy(job);
+}
