@@ -59,6 +59,13 @@ static void on_broken(void *context, const char *why)
 	ps_worker_fail(host->worker, why);
 }
 
+static void on_broken_connection(void *context, uint32_t rank, const char *why)
+{
+	struct sim_shard *host = context;
+
+	snprintf(host->failure, sizeof(host->failure), "worker %u: %s", rank, why);
+}
+
 static void on_reached(void *context, uint64_t step)
 {
 	((struct sim_worker *)context)->reached_step = step;
@@ -78,6 +85,7 @@ static void start_shard(struct sim_job *job, uint32_t index)
 	        .slow_ns = job->options.timeout_ns / 4,
 	        .message_max = PS_MAX_MESSAGE_BYTES,
 	        .context = host,
+	        .broken = on_broken_connection,
 	        .called = job->options.called,
 	};
 	struct ps_acceptor acceptor;

@@ -32,6 +32,7 @@ struct sim_shard {
 	struct ps_transport *transport;
 	struct ps_shard *shard;
 	char name[32];
+	char failure[TIL_ERROR_MAX]; /**< Empty unless it has reported a broken connection. */
 };
 
 struct sim_job {

@@ -238,10 +238,9 @@ static bool owes_an_answer(const struct ps_connection *connection)
 static void on_closed(void *context, const char *why)
 {
 	struct ps_connection *connection = context;
-	const struct ps_shard_options *options = &connection->shard->options;
 
-	if (options->broken && owes_an_answer(connection))
-		options->broken(options->context, connection->rank, why);
+	if (owes_an_answer(connection))
+		ps_shard_note_break(connection->shard, connection->rank, why);
 	ps_connection_close(connection);
 }
 

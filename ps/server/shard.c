@@ -2,6 +2,8 @@
 
 #include <stdio.h>
 
+#define BREAK_GRACE_NS UINT64_C(2000000000)
+
 int ps_shard_create(const struct ps_shard_options *options, struct ps_shard **created)
 {
 	struct ps_shard *shard = calloc(1, sizeof(*shard));
@@ -173,12 +175,35 @@ const char *ps_shard_name_ranks(const struct ps_shard *shard, bool (*is_late)(co
 	return text;
 }
 
+/* The worker, or the scheduler, usually knows the cause better, and is given time to say so first. */
+void ps_shard_note_break(struct ps_shard *shard, uint32_t rank, const char *why)
+{
+	if (shard->first_break.report_ns || !shard->options.broken)
+		return;
+	shard->first_break.report_ns = shard->now_ns + BREAK_GRACE_NS;
+	shard->first_break.rank = rank;
+	snprintf(shard->first_break.why, sizeof(shard->first_break.why), "%s", why);
+	ps_shard_review_by(shard, shard->first_break.report_ns);
+}
+
+static void review_break(struct ps_shard *shard)
+{
+	if (shard->now_ns < shard->first_break.report_ns) {
+		ps_shard_review_by(shard, shard->first_break.report_ns);
+		return;
+	}
+	if (shard->first_break.report_ns && shard->peers[shard->first_break.rank].standing == PS_PRESENT)
+		shard->options.broken(shard->options.context, shard->first_break.rank, shard->first_break.why);
+	shard->first_break.report_ns = 0;
+}
+
 static void review(struct ps_shard *shard)
 {
 	shard->next_review_ns = TIL_NEVER;
 	for_each_table(shard, ps_table_review);
 	ps_collectives_review(shard);
 	ps_mailbox_review(shard);
+	review_break(shard);
 }
 
 static unsigned close_some_rows(struct ps_shard *shard)

@@ -117,6 +117,11 @@ struct ps_shard {
 	LIST_HEAD(, ps_call) calls;
 	struct ps_collectives *collectives;
 	struct ps_mailbox *mailbox;
+	struct {
+		uint64_t report_ns; /* 0 if there is none. */
+		uint32_t rank;
+		char why[TIL_ERROR_MAX];
+	} first_break;
 };
 
 static inline const struct ps_shard_options *ps_options_of(const struct ps_exchange *exchange)
@@ -133,6 +138,7 @@ static inline void ps_shard_review_by(struct ps_shard *shard, uint64_t when_ns)
 
 /* shard.c */
 
+void ps_shard_note_break(struct ps_shard *shard, uint32_t rank, const char *why);
 void ps_shard_note_last(struct ps_shard *shard, uint32_t rank);
 const char *ps_shard_how_gone(const struct ps_shard *shard, uint32_t rank);
 /* Write "worker 3" or "workers 1, 2 and 40 more", of the ranks that @is_late picks. */

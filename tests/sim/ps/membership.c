@@ -215,3 +215,18 @@ Test(membership, a_server_that_falls_silent_is_named)
 	expect_failure(job, step(tables[0], false, &result), -ECONNABORTED, "lost its connection to server 0");
 	sim_job_destroy(job);
 }
+
+Test(membership, a_shard_reports_a_broken_connection_only_after_its_worker_has_had_the_chance)
+{
+	struct til_ps_table *tables[2];
+	struct sim_job *job = job_with_table(2, false, (struct til_ps_table_options){0}, tables);
+	float result;
+
+	expect_running(job, step(tables[1], false, &result));
+	ps_worker_fail(job->workers[1].worker, "a cause of its own");
+	sim_run_for(job->sim, SIM_S);
+	cr_expect_str_empty(job->shards[0].failure);
+	sim_run_for(job->sim, 2 * SIM_S);
+	cr_expect(strstr(job->shards[0].failure, "worker 1: "), "%s", job->shards[0].failure);
+	sim_job_destroy(job);
+}
