@@ -17,14 +17,19 @@ enum event_kind {
 /** The first member of a node or a packet. Polls come after arrivals of the same instant, so that those batch. */
 struct event {
 	uint64_t at_ns;
-	uint64_t order;
 	size_t slot; /**< Its place in the agenda, from 1; 0 when it is not in it. */
 	enum event_kind kind;
 };
 
-/** A binary heap of events. */
+/** The keys lie in the heap itself, as a large job has too many events for the cache. */
+struct appointment {
+	uint64_t at_ns, order;
+	struct event *event;
+};
+
+/** A heap of events. */
 struct agenda {
-	struct event **heap;
+	struct appointment *heap;
 	size_t count, capacity;
 	uint64_t next_order;
 };

@@ -172,8 +172,10 @@ struct sim_job *sim_job_create(const struct sim_job_options *options)
 	return job;
 }
 
-static void end_worker(struct sim_job *job, struct sim_worker *host)
+void sim_job_end_worker(struct sim_job *job, uint32_t rank)
 {
+	struct sim_worker *host = &job->workers[rank];
+
 	if (!host->worker)
 		return;
 	ps_worker_fail(host->worker, "the worker has ended");
@@ -186,7 +188,7 @@ static void end_worker(struct sim_job *job, struct sim_worker *host)
 void sim_job_remove_worker(struct sim_job *job, uint32_t rank, bool died)
 {
 	sim_isolate(job->workers[rank].node, died);
-	end_worker(job, &job->workers[rank]);
+	sim_job_end_worker(job, rank);
 	for (uint32_t index = 0; index < job->options.shards; index++)
 		ps_shard_worker_gone(job->shards[index].shard, rank, died);
 }
@@ -194,7 +196,7 @@ void sim_job_remove_worker(struct sim_job *job, uint32_t rank, bool died)
 void sim_job_destroy(struct sim_job *job)
 {
 	for (uint32_t rank = 0; rank < capacity(job); rank++)
-		end_worker(job, &job->workers[rank]);
+		sim_job_end_worker(job, rank);
 	for (uint32_t index = 0; index < job->options.shards; index++) {
 		ps_shard_destroy(job->shards[index].shard);
 		job->shards[index].transport->ops->destroy(job->shards[index].transport);

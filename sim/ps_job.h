@@ -48,7 +48,9 @@ struct sim_job *sim_job_create(const struct sim_job_options *options);
 void sim_job_destroy(struct sim_job *job);
 /** Start worker @p rank, which has no process. @p token NULL is the job's. @return Whether it connected. */
 bool sim_job_start_worker(struct sim_job *job, uint32_t rank, const char *token);
-/** End a worker and tell the shards, as the scheduler would. */
+/** End a worker, which closes its connections. */
+void sim_job_end_worker(struct sim_job *job, uint32_t rank);
+/** The same, and tell the shards, as the scheduler would. */
 void sim_job_remove_worker(struct sim_job *job, uint32_t rank, bool died);
 
 /** Make a table on every shard. @return Its id. */

@@ -7,7 +7,8 @@
 
 enum {
 	LINK_GBIT = 100,
-	DISTINCT_VALUES = 251
+	DISTINCT_VALUES = 251,
+	MOST_RESULTS = 64
 };
 
 struct tally {
@@ -53,7 +54,8 @@ struct sim_round_result sim_ps_round(uint32_t workers, uint32_t shards)
 	struct tally tally = {.running = workers};
 	struct til_ps_how how = {.done = on_done, .context = &tally};
 	struct til_ps_table **tables = calloc(workers, sizeof(struct til_ps_table *));
-	float *values = calloc((workers + UINT64_C(1)) * length, sizeof(float)), *results;
+	uint32_t buffers = workers < MOST_RESULTS ? workers : MOST_RESULTS;
+	float *values = calloc((buffers + UINT64_C(1)) * length, sizeof(float)), *results;
 	struct sim_job *job;
 
 	if (!tables || !values) {
@@ -68,17 +70,16 @@ struct sim_round_result sim_ps_round(uint32_t workers, uint32_t shards)
 		values[i] = (float)(1 + i % DISTINCT_VALUES);
 	for (uint32_t rank = 0; rank < workers; rank++) {
 		struct til_ps_request *request = ps_request_create(job->workers[rank].worker);
+		float *result = results + ps_min(rank, buffers - 1) * length;
 
-		sim_job_submit(
-		        request,
-		        ps_prepare_dense(request, tables[rank], TIL_PS_PUSH_PULL, values, results + rank * length),
-		        &how);
+		sim_job_submit(request, ps_prepare_dense(request, tables[rank], TIL_PS_PUSH_PULL, values, result),
+		               &how);
 	}
 	outcome.round_ns = sim_now(job->sim);
 	sim_run_until(job->sim, all_done, &tally, 10 * SIM_S);
 	outcome.round_ns = sim_now(job->sim) - outcome.round_ns;
-	for (uint32_t rank = 0; rank < workers; rank++)
-		outcome.wrong += !is_exact(results + rank * length, values, length, workers);
+	for (uint32_t buffer = 0; buffer < buffers; buffer++)
+		outcome.wrong += !is_exact(results + buffer * length, values, length, workers);
 	outcome.wrong += tally.running + tally.failed;
 	sim_job_destroy(job);
 	free(tables);

@@ -7,10 +7,10 @@
 struct sim_round_result {
 	uint64_t round_ns; /**< From the start of the pushes until every worker has the new values. */
 	uint64_t bound_ns; /**< What the busiest link needs for the payload bytes alone, in both directions at once. */
-	uint64_t wrong;    /**< Workers whose result was not the exact sum. */
+	uint64_t wrong;    /**< Failed requests, and buffers without the exact sum. */
 };
 
-/** Every worker push-pulls float32 values, 64 KiB for each shard, into a buffer of its own. */
+/** Every worker push-pulls float32 values, 64 KiB for each shard. Those from rank 63 on share a buffer. */
 struct sim_round_result sim_ps_round(uint32_t workers, uint32_t shards);
 
 #endif

@@ -40,8 +40,8 @@ struct sim *sim_create(const struct sim_options *options)
 void sim_destroy(struct sim *sim)
 {
 	for (size_t slot = 1; slot <= sim->agenda.count; slot++) {
-		if (sim->agenda.heap[slot]->kind != EVENT_POLL)
-			free(sim->agenda.heap[slot]);
+		if (sim->agenda.heap[slot].event->kind != EVENT_POLL)
+			free(sim->agenda.heap[slot].event);
 	}
 	for (size_t i = 0; i < sim->node_count; i++)
 		node_destroy(sim->nodes[i]);

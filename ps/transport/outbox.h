@@ -15,7 +15,7 @@
 
 /* A credit stands for a slot of the receiver's ring. */
 #define PS_CREDIT_BYTES 4096u
-#define PS_MIN_CREDITS 4u
+#define PS_MIN_CREDITS 2u
 #define PS_MAX_CREDITS 128u
 /* What one lcore's receive ring is taken to hold, on a port that its workers share. */
 #define PS_SHARED_RING_SLOTS 2048u

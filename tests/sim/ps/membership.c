@@ -223,7 +223,7 @@ Test(membership, a_shard_reports_a_broken_connection_only_after_its_worker_has_h
 	float result;
 
 	expect_running(job, step(tables[1], false, &result));
-	ps_worker_fail(job->workers[1].worker, "a cause of its own");
+	sim_job_end_worker(job, 1);
 	sim_run_for(job->sim, SIM_S);
 	cr_expect_str_empty(job->shards[0].failure);
 	sim_run_for(job->sim, 2 * SIM_S);
