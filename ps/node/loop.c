@@ -18,6 +18,7 @@
 #define SHORTEST_NAP_NS (100 * US)
 #define HURRIED_NAP_NS (1 * MS)
 #define LONGEST_NAP_NS (8 * MS)
+#define DEDICATED_NAP_NS (64 * MS)
 #define INTERRUPT_CHECK_NS (50 * MS)
 #define THREAD_SPIN_NS (20 * US)
 #define VERBS_SPIN_NS (100 * US)
@@ -117,6 +118,18 @@ static inline unsigned transmit(struct ps_loop *loop)
 	return loop->lcore ? til_lcore_transmit(loop->lcore) : 0;
 }
 
+/* Answers that fell behind the pushes would have left the cache by their turn. */
+static inline unsigned transmit_in_step(struct ps_loop *loop, unsigned received)
+{
+	unsigned sent = 0, burst;
+
+	do {
+		burst = transmit(loop);
+		sent += burst;
+	} while (burst && sent < received);
+	return sent;
+}
+
 static inline void flush(struct ps_loop *loop)
 {
 	if (loop->worker)
@@ -126,7 +139,7 @@ static inline void flush(struct ps_loop *loop)
 
 static inline unsigned pass(struct ps_loop *loop)
 {
-	unsigned work = loop->lcore ? til_lcore_receive(loop->lcore) : 0, ended = 0;
+	unsigned received = loop->lcore ? til_lcore_receive(loop->lcore) : 0, work = received, ended = 0;
 
 	loop->now_ns = loop->lcore ? til_lcore_now(loop->lcore) : til_clock_ns();
 	work += loop->network->ops->poll(loop->network);
@@ -136,7 +149,7 @@ static inline unsigned pass(struct ps_loop *loop)
 		work += ps_shard_work(loop->shard, loop->now_ns);
 	if (loop->worker)
 		ended = ps_worker_work(loop->worker, loop->now_ns);
-	work += transmit(loop);
+	work += loop->shard ? transmit_in_step(loop, received) : transmit(loop);
 	if (ended)
 		ps_loop_notify_waiters(loop);
 	return work + ended;
@@ -335,6 +348,8 @@ int ps_loop_wait(struct ps_loop *loop, const struct ps_wait *wait)
 /* Returns, with no lock held, once the application has made no pass for a whole short nap. */
 static void stand_by(struct ps_loop *loop)
 {
+	/* Who spins for ever wants a short tail above all; but a shard must not keep other workers waiting. */
+	bool dedicated = !loop->shard && loop->lcore && til_lcore_is_dedicated(loop->lcore);
 	uint64_t nap_ns = SHORTEST_NAP_NS;
 
 	for (bool suspect = false;;) {
@@ -353,7 +368,7 @@ static void stand_by(struct ps_loop *loop)
 		if (!is_driven(loop) && visits == atomic_load_explicit(&loop->visits, memory_order_relaxed))
 			return;
 		suspect = !suspect && !is_driven(loop) && !atomic_load_explicit(&loop->locked, memory_order_relaxed);
-		nap_ns = ps_min(nap_ns * 2, LONGEST_NAP_NS);
+		nap_ns = ps_min(nap_ns * 2, dedicated ? DEDICATED_NAP_NS : LONGEST_NAP_NS);
 	}
 }
 

@@ -7,6 +7,8 @@
 
 /* Above this, a buffer is freed rather than kept for the next request. */
 #define KEPT_BUFFER_BYTES (1u << 20)
+/* What a gathering costs besides its bytes, as that many more. */
+#define GATHER_OVERHEAD_BYTES 256u
 
 struct ps_exchange *ps_exchange_create(struct ps_connection *connection)
 {
@@ -254,19 +256,21 @@ unsigned ps_connection_pump(struct ps_connection *connection)
 {
 	struct ps_exchange *exchange;
 	unsigned count = 0;
-	bool gathered = false;
+	uint64_t gathered = 0;
 
 	if (TAILQ_FIRST(&connection->outgoing) != TAILQ_LAST(&connection->outgoing, ps_exchange_list))
 		ps_outbox_cork(&connection->outbox);
 	while ((exchange = TAILQ_FIRST(&connection->outgoing)) && ps_outbox_has_credit(&connection->outbox)) {
-		bool gathers = needs_gathering(exchange);
+		uint64_t gathers =
+		        needs_gathering(exchange) ? exchange->ready - exchange->sent + GATHER_OVERHEAD_BYTES : 0;
 
-		/* One gathering a pass: it takes microseconds, and the worker can unpack it during the next. */
-		if ((gathers && gathered) || send_next(exchange)) {
+		/* One slice of gathering a pass: it takes microseconds, and the worker can unpack it during the next.
+		 */
+		if ((gathers && gathered >= PS_BATCH_BYTES) || send_next(exchange)) {
 			ps_connection_schedule(connection);
 			break;
 		}
-		gathered |= gathers;
+		gathered += gathers;
 		count++;
 	}
 	if (ps_outbox_uncork(&connection->outbox))

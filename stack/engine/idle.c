@@ -9,6 +9,7 @@
 enum {
 	/* Far longer than a store stays in a sender's buffer: see doorbell.h. */
 	ARMING_NS = 3000,
+	SPOKE_AWAKE_NS = 15000,
 	SHORTEST_NAP_NS = 20000,
 	LONGEST_NAP_NS = 1000000,
 	LONGEST_SLEEP_NS = 100000000,
@@ -174,12 +175,16 @@ static void wait_politely(struct til_lcore *lcore, uint64_t *state, enum idle_po
 
 	if (idle_ns < patience[policy].spin_ns && !state[BESIDE_PEER])
 		return;
+
+	bool is_hub = atomic_load_explicit(&lcore->callers, memory_order_relaxed) > 1;
+	/* The kernel shares a core evenly among threads that only yield, which would starve the one that they wait for.
+	 */
+	uint64_t awake_ns = policy == IDLE_CROWDED && !is_hub ? SPOKE_AWAKE_NS : patience[policy].awake_ns;
+
 	/* Many wait for this lcore, and if it yields it queues behind them all. */
-	if (policy == IDLE_CROWDED && idle_ns < HUB_SPIN_NS &&
-	    atomic_load_explicit(&lcore->callers, memory_order_relaxed) > 1)
+	if (policy == IDLE_CROWDED && is_hub && idle_ns < HUB_SPIN_NS)
 		return;
-	if (idle_ns < patience[policy].awake_ns &&
-	    now >= atomic_load_explicit(&lcore->may_yield_at, memory_order_relaxed))
+	if (idle_ns < awake_ns && now >= atomic_load_explicit(&lcore->may_yield_at, memory_order_relaxed))
 		yield(lcore, now);
 	else
 		sleep_or_arm(lcore, &state[TICKET], until_ns, idle_ns);
