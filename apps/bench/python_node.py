@@ -1,4 +1,5 @@
 """A worker of tillite-bench for the cases in Python. node.c describes the protocol."""
+import contextlib
 import os
 import socket
 import statistics
@@ -40,6 +41,13 @@ def round_trip() -> Round:
     return measure
 
 
+def unpace_sockets() -> None:
+    """Give Gloo's connections Reno, as harness/unpaced.c does for the other peers."""
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError), socket.fromfd(descriptor, socket.AF_INET, socket.SOCK_STREAM) as copy:
+            copy.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
+
+
 def data_parallel() -> Round:
     """A recommender with eight embeddings and a small head: 32 MiB of dense gradients a step."""
     import torch
@@ -66,6 +74,7 @@ def data_parallel() -> Round:
     torch.set_num_threads(1)
     dist.init_process_group("gloo", init_method=f"file://{FOLDER}/store", rank=RANK, world_size=2)
     model = torch.nn.parallel.DistributedDataParallel(Recommender(), gradient_as_bucket_view=True)
+    unpace_sockets()
     if os.environ["BENCH_SYSTEM"] == "tillite":
         tillite.torch.register_hook(model)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.001)

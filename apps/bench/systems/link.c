@@ -74,10 +74,18 @@ static unsigned claim(struct til_frame *frames, unsigned n)
 	return claimed;
 }
 
+/* As tillite does for a caller's memory. */
+static void prefetch_next_piece(const void *memory, size_t bytes)
+{
+	for (uintptr_t at = (uintptr_t)memory + bytes, end = at + bytes; bytes == PAYLOAD_MAX && at < end; at += 64)
+		__builtin_prefetch((const void *)at, 0, 2);
+}
+
 static void build(struct til_frame *frame, const struct piece *piece, struct iovec payload)
 {
 	uint8_t header[PAYLOAD_AT] = {[TUNING_AT] = node.tuning, [IP_AT] = 0x45};
 
+	prefetch_next_piece(payload.iov_base, payload.iov_len);
 	memcpy(header + PIECE_AT, piece, sizeof(*piece));
 	memcpy(frame->data, header, sizeof(header));
 	frame->length =
@@ -192,6 +200,7 @@ static void poll_link(uint64_t until_ns)
 		size_t bytes = frames[i].length - PAYLOAD_AT - ICRC_BYTES;
 
 		verify(frames, i, n);
+		prefetch_next_piece(place.iov_base, bytes);
 		memcpy(place.iov_base, frames[i].data + PAYLOAD_AT, bytes);
 		lane_received(&lane, bytes);
 	}
