@@ -13,8 +13,8 @@ const struct bench_case bench_cases[] = {
         {"dense", "4KiB", &push_workload, SERVERS, 4 * KiB, .round_ms = 30, .rounds = 5},
         {"dense", "64KiB", &push_workload, SERVERS, 64 * KiB, .round_ms = 30, .rounds = 5},
         {"dense", "512KiB", &push_workload, SERVERS, 512 * KiB, .round_ms = 30, .rounds = 5},
-        {"dense", "4MiB", &push_workload, SERVERS, 4 * MiB, .round_ms = 80, .rounds = 11},
-        {"dense", "64MiB", &push_workload, SERVERS, 64 * MiB, .round_ms = 50, .rounds = 5},
+        {"dense", "4MiB", &push_workload, SERVERS, 4 * MiB, .round_ms = 50, .rounds = 11},
+        {"dense", "32MiB", &push_workload, SERVERS, 32 * MiB, .round_ms = 30, .rounds = 5},
         {"dense", "resnet50", &resnet50_workload, SERVERS, .round_ms = 80, .rounds = 5},
         {"dense", "vgg16", &vgg16_workload, SERVERS, .round_ms = 1, .rounds = 3},
 

@@ -237,6 +237,11 @@ void ps_loop_hand_off(struct ps_loop *loop)
 		wake_sleepers(loop);
 	else if (streaming)
 		hurry(loop);
+	/* Large requests come in runs. The loop's thread lets the caller finish one, as they may share a core. */
+	if (streaming && !loop->standing_by && !loop->calling_back) {
+		loop->standing_by = true;
+		loop->hurried = true;
+	}
 }
 
 static inline bool is_ready_locked(const struct ps_wait *wait)
