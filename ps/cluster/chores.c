@@ -30,18 +30,18 @@ static void make_table(struct ps_member *member, const struct ps_message *order)
 static int write_shards(struct ps_member *member, uint64_t number, char **receipts)
 {
 	int status = member->events.checkpoint_write(member->events.context, number, receipts);
-	struct ps_buffer body = {0};
+	struct ps_bytes body = {0};
 
 	for (uint32_t shard = 0; shard < member->welcome.membership.own_shards; shard++) {
 		if (status >= 0)
-			ps_buffer_append(&body, receipts[shard], strlen(receipts[shard]) + 1);
+			ps_bytes_append(&body, receipts[shard], strlen(receipts[shard]) + 1);
 		free(receipts[shard]);
 	}
 	if (body.broken)
 		status = til_fail(-ENOMEM, "no memory for the receipts");
 	if (status >= 0)
 		ps_control_send(member, &(struct ps_message){.type = PS_WRITTEN, .body = body.data, .bytes = body.end});
-	ps_buffer_free(&body);
+	ps_bytes_free(&body);
 	return status;
 }
 
@@ -73,7 +73,7 @@ void *ps_chores_run(void *context)
 			continue;
 		}
 		order.body = memcpy(body, order.body, order.bytes);
-		ps_buffer_consume(&member->chores, PS_HEADER_BYTES + order.bytes);
+		ps_bytes_consume(&member->chores, PS_HEADER_BYTES + order.bytes);
 		pthread_mutex_unlock(&member->lock);
 		if (order.type == PS_MAKE_TABLE)
 			make_table(member, &order);

@@ -16,7 +16,7 @@ void ps_control_send_locked(struct ps_member *member, const struct ps_message *m
 	if (member->disconnected)
 		return;
 	ps_message_put(&member->out, message);
-	if (!ps_socket_flush(member->fd, &member->out) || ps_buffer_size(&member->out) || member->out.broken)
+	if (!ps_socket_flush(member->fd, &member->out) || ps_bytes_size(&member->out) || member->out.broken)
 		ps_event_signal(member->wake_fd);
 }
 
@@ -305,13 +305,13 @@ static void receive(struct ps_member *member)
 		return;
 	}
 	member->silent_beats = 0;
-	ps_buffer_append(&member->in, data, (size_t)bytes);
+	ps_bytes_append(&member->in, data, (size_t)bytes);
 	while ((whole = ps_message_peek(&member->in, member->accepted ? PS_MAX_MAIL : PS_MAX_GREETING, &message))) {
 		if (whole < 0 || !act(member, &message)) {
 			disconnect(member, "sent a malformed message");
 			return;
 		}
-		ps_buffer_consume(&member->in, PS_HEADER_BYTES + message.bytes);
+		ps_bytes_consume(&member->in, PS_HEADER_BYTES + message.bytes);
 	}
 }
 
@@ -337,8 +337,8 @@ void ps_control_pump(struct ps_member *member, uint64_t deadline_ns)
 	pthread_mutex_lock(&member->lock);
 	/* A broken connection is left for receive() to find, after the scheduler's last words. */
 	if (!ps_socket_flush(member->fd, &member->out))
-		ps_buffer_consume(&member->out, ps_buffer_size(&member->out));
-	if (ps_buffer_size(&member->out))
+		ps_bytes_consume(&member->out, ps_bytes_size(&member->out));
+	if (ps_bytes_size(&member->out))
 		waits[0].events |= POLLOUT;
 	uint64_t verdict_ns = member->failure && !member->failure_is_final ? member->verdict_deadline_ns : TIL_NEVER;
 	bool out_of_memory = member->out.broken || member->in.broken;

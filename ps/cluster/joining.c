@@ -122,7 +122,7 @@ static int connect_to_scheduler(const struct attempt *attempt)
 
 static void say_hello(struct ps_member *member)
 {
-	struct ps_buffer body = {0};
+	struct ps_bytes body = {0};
 
 	ps_code_hello(&(struct ps_codec){.out = &body}, &member->plan.hello);
 	ps_message_put_body(&member->out,
@@ -172,8 +172,8 @@ static void hang_up(struct ps_member *member)
 	if (member->fd >= 0)
 		close(member->fd);
 	member->fd = -1;
-	ps_buffer_free(&member->in);
-	ps_buffer_free(&member->out);
+	ps_bytes_free(&member->in);
+	ps_bytes_free(&member->out);
 	member->failure = 0;
 	member->failure_is_final = member->disconnected = false;
 }

@@ -185,7 +185,7 @@ static void say_goodbye(struct ps_member *member)
 	struct pollfd wait = {.fd = member->fd, .events = POLLOUT};
 
 	ps_control_send(member, &(struct ps_message){.type = PS_GOODBYE});
-	while (!member->disconnected && ps_socket_flush(member->fd, &member->out) && ps_buffer_size(&member->out) &&
+	while (!member->disconnected && ps_socket_flush(member->fd, &member->out) && ps_bytes_size(&member->out) &&
 	       !member->out.broken && poll(&wait, 1, FAREWELL_NS / PS_MILLISECOND) > 0)
 		continue;
 	ps_socket_close(member->fd);
@@ -209,10 +209,10 @@ void ps_member_close(struct ps_member *member)
 	if (member->service)
 		ps_service_finish(member->service);
 	close(member->wake_fd);
-	ps_buffer_free(&member->in);
-	ps_buffer_free(&member->out);
-	ps_buffer_free(&member->chores);
-	ps_buffer_free(&member->early_mail);
+	ps_bytes_free(&member->in);
+	ps_bytes_free(&member->out);
+	ps_bytes_free(&member->chores);
+	ps_bytes_free(&member->early_mail);
 	pthread_mutex_destroy(&member->lock);
 	pthread_mutex_destroy(&member->mail_lock);
 	pthread_cond_destroy(&member->changed);

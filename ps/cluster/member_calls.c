@@ -195,7 +195,7 @@ bool ps_member_is_present(struct ps_member *member, enum til_ps_role role, int r
 int ps_member_open_table(struct ps_member *member, const struct ps_table_spec *spec, uint32_t *id)
 {
 	struct ps_table_spec copy = *spec;
-	struct ps_buffer body = {0};
+	struct ps_bytes body = {0};
 	uint64_t number = 0;
 
 	ps_code_spec(&(struct ps_codec){.out = &body}, &copy);
@@ -204,7 +204,7 @@ int ps_member_open_table(struct ps_member *member, const struct ps_table_spec *s
 	                               (struct ps_message){.type = PS_OPEN_TABLE, .body = body.data, .bytes = body.end},
 	                               &number);
 
-	ps_buffer_free(&body);
+	ps_bytes_free(&body);
 	if (status >= 0 && number >= PS_MAX_TABLES)
 		return til_fail(-EPROTO, "the scheduler gave table \"%s\" an impossible id", spec->name);
 	*id = (uint32_t)number;
@@ -228,21 +228,21 @@ void ps_member_on_mail(struct ps_member *member, til_ps_mail_fn *handler, void *
 	struct ps_message message;
 
 	pthread_mutex_lock(&member->mail_lock);
-	struct ps_buffer early = member->early_mail;
+	struct ps_bytes early = member->early_mail;
 
 	member->mail_handler = handler;
 	member->mail_context = context;
-	member->early_mail = (struct ps_buffer){0};
+	member->early_mail = (struct ps_bytes){0};
 	/* The handler may replace itself meanwhile. */
 	while (ps_message_peek(&early, PS_MAX_MAIL, &message) > 0) {
 		if (member->mail_handler)
 			member->mail_handler(member->mail_context, message.body, message.bytes);
 		else
 			ps_message_put(&member->early_mail, &message);
-		ps_buffer_consume(&early, PS_HEADER_BYTES + message.bytes);
+		ps_bytes_consume(&early, PS_HEADER_BYTES + message.bytes);
 	}
 	pthread_mutex_unlock(&member->mail_lock);
-	ps_buffer_free(&early);
+	ps_bytes_free(&early);
 }
 
 int ps_member_mail(struct ps_member *member, enum til_ps_role role, int rank, const void *data, size_t bytes)

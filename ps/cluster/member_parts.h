@@ -33,7 +33,7 @@ struct ps_member {
 	LIST_ENTRY(ps_member) open_link;
 
 	/* The connection's driver alone uses these: the joining thread, then the control thread. */
-	struct ps_buffer in;
+	struct ps_bytes in;
 	uint64_t next_beat_ns;
 	unsigned silent_beats;
 	bool accepted;
@@ -43,7 +43,7 @@ struct ps_member {
 
 	pthread_mutex_t lock; /* For all that follows. No event runs with it held. */
 	pthread_cond_t changed;
-	struct ps_buffer out;
+	struct ps_bytes out;
 	struct ps_member_events events;
 	bool started;
 	bool left;
@@ -62,7 +62,7 @@ struct ps_member {
 	uint32_t last_request;
 	struct ps_control_request checkpoint;
 
-	struct ps_buffer chores; /* Messages that may take long. */
+	struct ps_bytes chores; /* Messages that may take long. */
 	pthread_cond_t chores_changed;
 	pthread_t chore_thread;
 	bool has_chore_thread;
@@ -70,7 +70,7 @@ struct ps_member {
 	pthread_mutex_t mail_lock; /* Recursive; held while the handler runs. Never taken under `lock`. */
 	til_ps_mail_fn *mail_handler;
 	void *mail_context;
-	struct ps_buffer early_mail;
+	struct ps_bytes early_mail;
 };
 
 /* member.c: one with no connection yet. */

@@ -11,9 +11,9 @@ enum {
 	LARGEST_IDLE_BUFFER = 1 << 17
 };
 
-static bool make_room(struct ps_buffer *buffer, size_t bytes)
+static bool make_room(struct ps_bytes *buffer, size_t bytes)
 {
-	size_t size = ps_buffer_size(buffer);
+	size_t size = ps_bytes_size(buffer);
 
 	if (buffer->capacity - buffer->end >= bytes)
 		return true;
@@ -35,7 +35,7 @@ static bool make_room(struct ps_buffer *buffer, size_t bytes)
 	return true;
 }
 
-void ps_buffer_append(struct ps_buffer *buffer, const void *data, size_t bytes)
+void ps_bytes_append(struct ps_bytes *buffer, const void *data, size_t bytes)
 {
 	if (!bytes || buffer->broken)
 		return;
@@ -47,26 +47,26 @@ void ps_buffer_append(struct ps_buffer *buffer, const void *data, size_t bytes)
 	buffer->end += bytes;
 }
 
-void ps_buffer_consume(struct ps_buffer *buffer, size_t bytes)
+void ps_bytes_consume(struct ps_bytes *buffer, size_t bytes)
 {
 	buffer->begin += bytes;
 	if (buffer->begin < buffer->end)
 		return;
 	buffer->begin = buffer->end = 0;
 	if (buffer->capacity > LARGEST_IDLE_BUFFER && !buffer->broken)
-		ps_buffer_free(buffer);
+		ps_bytes_free(buffer);
 }
 
-void ps_buffer_free(struct ps_buffer *buffer)
+void ps_bytes_free(struct ps_bytes *buffer)
 {
 	free(buffer->data);
-	*buffer = (struct ps_buffer){0};
+	*buffer = (struct ps_bytes){0};
 }
 
 static void code_bytes(struct ps_codec *codec, void *data, size_t bytes)
 {
 	if (codec->out) {
-		ps_buffer_append(codec->out, data, bytes);
+		ps_bytes_append(codec->out, data, bytes);
 	} else if (codec->bad || bytes > codec->left) {
 		codec->bad = true;
 		memset(data, 0, bytes);
@@ -122,35 +122,35 @@ static void code_header(struct ps_codec *codec, struct ps_message *message)
 	message->bytes = bytes;
 }
 
-void ps_message_put(struct ps_buffer *out, const struct ps_message *message)
+void ps_message_put(struct ps_bytes *out, const struct ps_message *message)
 {
 	struct ps_message header = *message;
 
 	code_header(&(struct ps_codec){.out = out}, &header);
-	ps_buffer_append(out, message->body, message->bytes);
+	ps_bytes_append(out, message->body, message->bytes);
 }
 
-void ps_message_put_text(struct ps_buffer *out, struct ps_message message, const char *text)
+void ps_message_put_text(struct ps_bytes *out, struct ps_message message, const char *text)
 {
 	message.body = text;
 	message.bytes = strlen(text);
 	ps_message_put(out, &message);
 }
 
-void ps_message_put_body(struct ps_buffer *out, struct ps_message message, struct ps_buffer *body)
+void ps_message_put_body(struct ps_bytes *out, struct ps_message message, struct ps_bytes *body)
 {
 	message.body = body->data;
 	message.bytes = body->end;
 	out->broken |= body->broken;
 	ps_message_put(out, &message);
-	ps_buffer_free(body);
+	ps_bytes_free(body);
 }
 
-int ps_message_peek(const struct ps_buffer *in, size_t max_body, struct ps_message *message)
+int ps_message_peek(const struct ps_bytes *in, size_t max_body, struct ps_message *message)
 {
-	if (ps_buffer_size(in) < PS_HEADER_BYTES)
+	if (ps_bytes_size(in) < PS_HEADER_BYTES)
 		return 0;
-	struct ps_codec codec = {.next = in->data + in->begin, .left = ps_buffer_size(in)};
+	struct ps_codec codec = {.next = in->data + in->begin, .left = ps_bytes_size(in)};
 
 	*message = (struct ps_message){0};
 	code_header(&codec, message);

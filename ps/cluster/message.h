@@ -76,7 +76,7 @@ struct ps_message {
 };
 
 /* A queue of bytes. Once memory has run out it stays `broken`, and its connection is given up. */
-struct ps_buffer {
+struct ps_bytes {
 	uint8_t *data;
 	size_t begin;
 	size_t end;
@@ -84,22 +84,22 @@ struct ps_buffer {
 	bool broken;
 };
 
-static inline size_t ps_buffer_size(const struct ps_buffer *buffer)
+static inline size_t ps_bytes_size(const struct ps_bytes *buffer)
 {
 	return buffer->end - buffer->begin;
 }
 
-void ps_buffer_append(struct ps_buffer *buffer, const void *data, size_t bytes);
+void ps_bytes_append(struct ps_bytes *buffer, const void *data, size_t bytes);
 /* Ends the life of any message that was peeked at. */
-void ps_buffer_consume(struct ps_buffer *buffer, size_t bytes);
-void ps_buffer_free(struct ps_buffer *buffer);
+void ps_bytes_consume(struct ps_bytes *buffer, size_t bytes);
+void ps_bytes_free(struct ps_bytes *buffer);
 
-void ps_message_put(struct ps_buffer *out, const struct ps_message *message);
-void ps_message_put_text(struct ps_buffer *out, struct ps_message message, const char *text);
+void ps_message_put(struct ps_bytes *out, const struct ps_message *message);
+void ps_message_put_text(struct ps_bytes *out, struct ps_message message, const char *text);
 /* With @body, which it frees. */
-void ps_message_put_body(struct ps_buffer *out, struct ps_message message, struct ps_buffer *body);
+void ps_message_put_body(struct ps_bytes *out, struct ps_message message, struct ps_bytes *body);
 /* The first message of @in: 1 if it is whole, 0 if not yet, -EPROTO if it cannot be one. */
-int ps_message_peek(const struct ps_buffer *in, size_t max_body, struct ps_message *message);
+int ps_message_peek(const struct ps_bytes *in, size_t max_body, struct ps_message *message);
 /* The body as one printable line, cut to @size. */
 const char *ps_message_text(const struct ps_message *message, char *text, size_t size);
 
@@ -138,7 +138,7 @@ struct ps_control_welcome {
 
 /* One function describes a body for both directions: it appends to @out or, if that is NULL, reads. */
 struct ps_codec {
-	struct ps_buffer *out;
+	struct ps_bytes *out;
 	const uint8_t *next;
 	size_t left;
 	bool bad;

@@ -66,7 +66,7 @@ static void order_from_hosts(struct ps_scheduler *scheduler, struct ps_registere
 	registry->tables[table->id] = table;
 	registry->restoring += table->restored;
 	PS_FOREACH_NODE (peer, scheduler) {
-		struct ps_buffer body = {0};
+		struct ps_bytes body = {0};
 
 		if (!peer->own_shards)
 			continue;

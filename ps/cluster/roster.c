@@ -167,7 +167,7 @@ static void survey_hosts(const struct ps_scheduler *scheduler, const struct ps_p
 
 static void welcome_node(struct ps_scheduler *scheduler, struct ps_peer *peer, bool replacement)
 {
-	struct ps_buffer body = {0};
+	struct ps_bytes body = {0};
 	struct ps_control_welcome welcome = {.membership = {.worker_rank = peer->worker_rank,
 	                                                    .server_rank = peer->server_rank,
 	                                                    .worker_count = scheduler->worker_count,
@@ -258,7 +258,7 @@ void ps_roster_seat_newcomer(struct ps_scheduler *scheduler, struct ps_peer *pee
 
 void ps_roster_send_hosts(struct ps_scheduler *scheduler, struct ps_peer *peer)
 {
-	struct ps_buffer body = {0};
+	struct ps_bytes body = {0};
 
 	for (uint32_t index = 0; index < scheduler->host_count; index++) {
 		const struct ps_peer *owner = host_at(scheduler, index);

@@ -32,8 +32,8 @@ struct ps_scheduler *ps_scheduler_new(const struct ps_scheduler_config *config, 
 
 static void free_peer(struct ps_peer *peer)
 {
-	ps_buffer_free(&peer->in);
-	ps_buffer_free(&peer->out);
+	ps_bytes_free(&peer->in);
+	ps_bytes_free(&peer->out);
 	free(peer);
 }
 
@@ -78,7 +78,7 @@ struct ps_peer *ps_scheduler_accept(struct ps_scheduler *scheduler, const char *
 	return peer;
 }
 
-struct ps_buffer *ps_peer_output(struct ps_peer *peer)
+struct ps_bytes *ps_peer_output(struct ps_peer *peer)
 {
 	return &peer->out;
 }
@@ -246,7 +246,7 @@ void ps_scheduler_receive(struct ps_scheduler *scheduler, struct ps_peer *peer, 
 	/* A stranger cannot hold its connection by trickling. */
 	if (peer->admitted)
 		peer->silent_beats = 0;
-	ps_buffer_append(&peer->in, data, bytes);
+	ps_bytes_append(&peer->in, data, bytes);
 	while (!peer->dismissed) {
 		int whole = ps_message_peek(&peer->in, peer->admitted ? PS_MAX_MAIL : PS_MAX_GREETING, &message);
 
@@ -255,7 +255,7 @@ void ps_scheduler_receive(struct ps_scheduler *scheduler, struct ps_peer *peer, 
 		if (whole < 0 || !dispatch(scheduler, peer, &message))
 			dismiss(scheduler, peer, "sent the scheduler a malformed message");
 		else
-			ps_buffer_consume(&peer->in, PS_HEADER_BYTES + message.bytes);
+			ps_bytes_consume(&peer->in, PS_HEADER_BYTES + message.bytes);
 	}
 }
 

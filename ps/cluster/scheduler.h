@@ -59,7 +59,7 @@ uint64_t ps_scheduler_tick(struct ps_scheduler *scheduler, uint64_t now_ns);
 void ps_scheduler_save_and_stop(struct ps_scheduler *scheduler);
 
 /* What is to be sent. Consume it as it goes. */
-struct ps_buffer *ps_peer_output(struct ps_peer *peer);
+struct ps_bytes *ps_peer_output(struct ps_peer *peer);
 /* Whether to close the connection, after one more try at sending its output. */
 bool ps_peer_is_dismissed(const struct ps_peer *peer);
 

@@ -14,8 +14,8 @@ enum {
 
 struct ps_peer {
 	TAILQ_ENTRY(ps_peer) link;
-	struct ps_buffer in;
-	struct ps_buffer out;
+	struct ps_bytes in;
+	struct ps_bytes out;
 	char address[PS_ADDRESS_SIZE];
 	char name[PS_NAME_SIZE];
 	unsigned silent_beats;

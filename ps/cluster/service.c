@@ -171,13 +171,13 @@ static bool transmit(struct ps_service *service, bool *pending)
 
 	*pending = false;
 	for (unsigned slot = service->slot_count; slot-- > HOME;) {
-		struct ps_buffer *out = ps_peer_output(service->peers[slot]);
+		struct ps_bytes *out = ps_peer_output(service->peers[slot]);
 
 		/* A broken connection is left for receive() to find, after the peer's last words. */
 		if (!ps_socket_flush(service->slots[slot].fd, out))
-			ps_buffer_consume(out, ps_buffer_size(out));
-		service->slots[slot].events = ps_buffer_size(out) ? POLLIN | POLLOUT : POLLIN;
-		*pending |= ps_buffer_size(out) > 0;
+			ps_bytes_consume(out, ps_bytes_size(out));
+		service->slots[slot].events = ps_bytes_size(out) ? POLLIN | POLLOUT : POLLIN;
+		*pending |= ps_bytes_size(out) > 0;
 		if (ps_peer_is_dismissed(service->peers[slot])) {
 			drop_connection(service, slot);
 			dropped = true;

@@ -115,14 +115,14 @@ void ps_socket_address(int fd, char text[PS_ADDRESS_SIZE])
 	format_address((struct sockaddr *)&own, text);
 }
 
-bool ps_socket_flush(int fd, struct ps_buffer *out)
+bool ps_socket_flush(int fd, struct ps_bytes *out)
 {
-	while (ps_buffer_size(out) && !out->broken) {
-		ssize_t sent = send(fd, out->data + out->begin, ps_buffer_size(out), MSG_NOSIGNAL | MSG_DONTWAIT);
+	while (ps_bytes_size(out) && !out->broken) {
+		ssize_t sent = send(fd, out->data + out->begin, ps_bytes_size(out), MSG_NOSIGNAL | MSG_DONTWAIT);
 
 		if (sent < 0)
 			return errno == EAGAIN || errno == EINTR;
-		ps_buffer_consume(out, (size_t)sent);
+		ps_bytes_consume(out, (size_t)sent);
 	}
 	return true;
 }

@@ -19,7 +19,7 @@ int ps_socket_finish_connect(int fd);
 /* Its own address as a number; "" on loopback. */
 void ps_socket_address(int fd, char text[PS_ADDRESS_SIZE]);
 /* Send what the kernel takes. False if the connection is broken. */
-bool ps_socket_flush(int fd, struct ps_buffer *out);
+bool ps_socket_flush(int fd, struct ps_bytes *out);
 /* Without the reset that unread input would cause, which could overtake the last output. */
 void ps_socket_close(int fd);
 

@@ -3,13 +3,6 @@
 #include "protocol/layout.h"
 #include "verbs/verbs_transport.h"
 #include <errno.h>
-#include <limits.h>
-#include <linux/futex.h>
-#include <sched.h>
-#include <signal.h>
-#include <string.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 
 #define US UINT64_C(1000)
 #define MS UINT64_C(1000000)
@@ -26,36 +19,9 @@
 #define LONG_WAIT_NS (30 * US)
 
 enum {
-	SPINS_BEFORE_YIELDING = 200,
-	YIELDS_BEFORE_SLEEPING = 100,
 
 	LARGEST_BATCH = 16
 };
-
-static void futex_wait(atomic_uint *word, unsigned seen, uint64_t timeout_ns)
-{
-	struct timespec timeout = {(time_t)(timeout_ns / 1000000000), (long)(timeout_ns % 1000000000)};
-
-	syscall(SYS_futex, word, FUTEX_WAIT_PRIVATE, seen, &timeout, NULL, 0);
-}
-
-static void futex_signal(atomic_uint *word)
-{
-	atomic_fetch_add(word, 1);
-	syscall(SYS_futex, word, FUTEX_WAKE_PRIVATE, INT_MAX, NULL, NULL, 0);
-}
-
-static void back_off(unsigned attempt)
-{
-	if (attempt > SPINS_BEFORE_YIELDING + YIELDS_BEFORE_SLEEPING)
-		usleep(50);
-	else if (attempt > SPINS_BEFORE_YIELDING)
-		sched_yield();
-#if defined(__x86_64__)
-	else
-		__builtin_ia32_pause();
-#endif
-}
 
 void ps_loop_lock_contended(struct ps_loop *loop)
 {
@@ -64,7 +30,7 @@ void ps_loop_lock_contended(struct ps_loop *loop)
 	atomic_fetch_add(&loop->contenders, 1);
 	do {
 		while (atomic_load_explicit(&loop->locked, memory_order_relaxed))
-			back_off(attempt++);
+			ps_back_off(attempt++);
 	} while (atomic_exchange_explicit(&loop->locked, true, memory_order_acquire));
 	atomic_fetch_sub(&loop->contenders, 1);
 }
@@ -73,9 +39,9 @@ void ps_loop_lock_contended(struct ps_loop *loop)
 static inline void lock_after_others(struct ps_loop *loop)
 {
 	for (unsigned attempt = 0;
-	     atomic_load_explicit(&loop->contenders, memory_order_relaxed) && attempt < SPINS_BEFORE_YIELDING + 4;
+	     atomic_load_explicit(&loop->contenders, memory_order_relaxed) && attempt < PS_SPINS_BEFORE_YIELDING + 4;
 	     attempt++)
-		back_off(attempt);
+		ps_back_off(attempt);
 	ps_loop_lock(loop);
 }
 
@@ -87,7 +53,7 @@ static inline bool is_driven(const struct ps_loop *loop)
 static inline void wake_followers(struct ps_loop *loop)
 {
 	if (loop->followers)
-		futex_signal(&loop->progress);
+		ps_futex_signal(&loop->progress);
 }
 
 static void wake_sleepers(struct ps_loop *loop)
@@ -203,7 +169,7 @@ static void hurry(struct ps_loop *loop)
 {
 	if (loop->standing_by && !atomic_load_explicit(&loop->hurried, memory_order_relaxed)) {
 		loop->hurried = true;
-		futex_signal(&loop->nudges);
+		ps_futex_signal(&loop->nudges);
 	}
 }
 
@@ -263,7 +229,7 @@ static bool follow(struct ps_loop *loop, const struct ps_wait *wait, uint64_t na
 	ps_loop_unlock(loop);
 	ready = is_ready_unlocked(wait);
 	if (!ready)
-		futex_wait(&loop->progress, seen, nap_ns);
+		ps_futex_wait(&loop->progress, seen, nap_ns);
 	ps_loop_lock(loop);
 	loop->followers--;
 	return ready;
@@ -364,7 +330,7 @@ static void stand_by(struct ps_loop *loop)
 		loop->hurried = this_nap_ns <= HURRIED_NAP_NS;
 		if (loop->stopping)
 			return;
-		futex_wait(&loop->nudges, nudges, this_nap_ns);
+		ps_futex_wait(&loop->nudges, nudges, this_nap_ns);
 		if (nudges != loop->nudges) {
 			nap_ns = SHORTEST_NAP_NS;
 			suspect = false;
@@ -419,22 +385,6 @@ static void *run_loop(void *context)
 	return NULL;
 }
 
-int ps_thread_start(pthread_t *thread, const char *name, void *(*run)(void *context), void *context)
-{
-	sigset_t all, callers;
-	int error;
-
-	sigfillset(&all);
-	pthread_sigmask(SIG_SETMASK, &all, &callers);
-	error = pthread_create(thread, NULL, run, context);
-	pthread_sigmask(SIG_SETMASK, &callers, NULL);
-	if (error)
-		return til_blame_address_space(
-		        til_fail(-error, "cannot start a thread: %s; check ulimit -u", strerror(error)), 0);
-	pthread_setname_np(*thread, name);
-	return 0;
-}
-
 int ps_loop_start(struct ps_loop *loop)
 {
 	int status = ps_thread_start(&loop->thread, "til-loop", run_loop, loop);
@@ -451,7 +401,7 @@ void ps_loop_stop(struct ps_loop *loop)
 	loop->stopping = true;
 	wake_sleepers(loop);
 	ps_loop_unlock(loop);
-	futex_signal(&loop->nudges);
+	ps_futex_signal(&loop->nudges);
 	pthread_join(loop->thread, NULL);
 	loop->started = false;
 }

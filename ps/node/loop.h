@@ -8,10 +8,9 @@
 #ifndef PS_LOOP_H
 #define PS_LOOP_H
 
+#include "node/threads.h"
 #include "server/shard.h"
 #include "worker/worker.h"
-#include <pthread.h>
-#include <stdatomic.h>
 #include <tillite/engine.h>
 
 struct ps_loop {
@@ -61,8 +60,6 @@ static inline void ps_loop_unlock(struct ps_loop *loop)
 	atomic_store_explicit(&loop->locked, false, memory_order_release);
 }
 
-/* Starts a thread that takes no signal. */
-int ps_thread_start(pthread_t *thread, const char *name, void *(*run)(void *context), void *context);
 int ps_loop_start(struct ps_loop *loop);
 /* No application thread may be in the loop. */
 void ps_loop_stop(struct ps_loop *loop);

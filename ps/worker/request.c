@@ -1,4 +1,4 @@
-/* The life of a request: its turn on its table, its deadline, and its end. */
+/* The life of a request: its turn on its table, and its end. */
 #include "worker/state.h"
 
 #include <stdarg.h>
@@ -7,8 +7,6 @@
 
 /* Above this, staging memory is freed rather than kept for the next request. */
 #define KEPT_BUFFER_BYTES (16u << 20)
-/* How long after its own deadline a shard is given to end a request. */
-#define SHARD_GRACE_NS UINT64_C(5000000000)
 
 struct til_ps_request *ps_request_create(struct ps_worker *worker)
 {
@@ -90,11 +88,6 @@ void ps_request_note_waiting(struct til_ps_request *request, const char *sentenc
 	set_sentence(request, sentence);
 }
 
-static bool takes_turns(const struct til_ps_request *request)
-{
-	return request->table && request->table->spec.options.consistency == TIL_PS_SYNC;
-}
-
 static bool is_clocked(const struct til_ps_request *request)
 {
 	return request->operation & TIL_PS_PUSH && request->table->spec.options.consistency == TIL_PS_STALE;
@@ -113,9 +106,9 @@ static void issue(struct til_ps_request *request)
 			request->table->clocked_urgent = request->urgent;
 		request->urgent = request->table->clocked_urgent;
 	}
-	if (takes_turns(request) && request->changes_table)
+	if (ps_takes_turns(request) && request->changes_table)
 		request->table->changing = true;
-	else if (takes_turns(request))
+	else if (ps_takes_turns(request))
 		request->table->pulling++;
 	if (request->table && request->table->stuck)
 		ps_request_note_error(request, -EPIPE,
@@ -132,7 +125,7 @@ static void issue(struct til_ps_request *request)
 void ps_request_admit(struct til_ps_request *request)
 {
 	request->worker->steps.changes_running += request->changes_table;
-	if (takes_turns(request) && !(TAILQ_EMPTY(&request->table->waiting) && is_its_turn(request))) {
+	if (ps_takes_turns(request) && !(TAILQ_EMPTY(&request->table->waiting) && is_its_turn(request))) {
 		request->stage = PS_BEHIND_TABLE;
 		TAILQ_INSERT_TAIL(&request->table->waiting, request, waiting_link);
 	} else {
@@ -183,9 +176,9 @@ void ps_request_end(struct til_ps_request *request)
 {
 	if (is_clocked(request))
 		request->table->clocked_pushes--;
-	if (takes_turns(request) && request->changes_table)
+	if (ps_takes_turns(request) && request->changes_table)
 		request->table->changing = false;
-	else if (takes_turns(request))
+	else if (ps_takes_turns(request))
 		request->table->pulling--;
 	request->worker->steps.changes_running -= request->changes_table;
 	move_to_ending(request);
@@ -206,92 +199,6 @@ void ps_request_withdraw(struct til_ps_request *request)
 	move_to_ending(request);
 }
 
-/* Whether the leg can be forgotten, with its shard and the caller's memory none the worse. */
-static bool may_be_given_up(const struct ps_leg *leg)
-{
-	if (!leg->head_sent)
-		return !leg->request->changes_table && leg->head.op != PS_OP_COLLECTIVE;
-	/* The answer to a receive is the only copy of its tensor. */
-	return !leg->queued && !leg->unacknowledged && !leg->window_open && leg->head.op != PS_OP_TAKE;
-}
-
-static void give_up(struct til_ps_request *request, int error, const char *why)
-{
-	struct ps_leg *leg;
-
-	if (request->status)
-		return;
-	ps_request_note_error(request, error, "%s", why);
-	LIST_FOREACH (leg, &request->legs, sibling) {
-		if (!may_be_given_up(leg)) {
-			ps_worker_break(request->worker, "worker %u gave up: %s", request->worker->options.rank, why);
-			return;
-		}
-	}
-	if (takes_turns(request) && request->operation & TIL_PS_PUSH)
-		request->table->stuck = true;
-	while ((leg = LIST_FIRST(&request->legs))) {
-		LIST_REMOVE(leg, sibling);
-		leg->request = NULL;
-		leg->route->legs--;
-		if (!leg->head_sent)
-			ps_leg_free(leg);
-	}
-	ps_request_withdraw(request);
-}
-
-void ps_request_cancel(struct til_ps_request *request, int error, const char *why)
-{
-	if (request->stage <= PS_ISSUED)
-		give_up(request, error, why);
-}
-
-static const char *describe_wait(const struct til_ps_request *request, char text[TIL_ERROR_MAX])
-{
-	if (request->sentence)
-		return request->sentence;
-	if (request->stage == PS_HELD_FOR_STEP)
-		return "it waits for a checkpoint to be cut";
-	if (LIST_EMPTY(&request->legs))
-		return "it waits for an earlier request on the table";
-	snprintf(text, TIL_ERROR_MAX, "%s has not answered%s", LIST_FIRST(&request->legs)->route->shard->name,
-	         takes_turns(request) || LIST_FIRST(&request->legs)->head.op == PS_OP_COLLECTIVE
-	                 ? ", or waits for other workers"
-	                 : "");
-	return text;
-}
-
-static void time_out(struct til_ps_request *request)
-{
-	char wait[TIL_ERROR_MAX], why[TIL_ERROR_MAX], table[TIL_PS_NAME_MAX + 16] = "";
-
-	if (request->table)
-		snprintf(table, sizeof(table), " on table \"%s\"", request->table->spec.name);
-	snprintf(why, sizeof(why), "%s%s timed out after %g s: %s; the `timeout` setting allows more",
-	         request->kind->name, table, (double)request->timeout_ns / 1e9, describe_wait(request, wait));
-	/* One shard's error does not excuse another from answering in time. */
-	if (request->status && !request->worker->broken)
-		ps_worker_break(request->worker, "worker %u gave up: %s", request->worker->options.rank, why);
-	give_up(request, -ETIMEDOUT, why);
-}
-
-static uint64_t deadline_of(const struct til_ps_request *request)
-{
-	return request->started_ns + request->timeout_ns + (request->kind->shard_keeps_deadline ? SHARD_GRACE_NS : 0);
-}
-
-static void watch_deadlines(struct ps_worker *worker, uint64_t now_ns)
-{
-	worker->next_deadline_ns = TIL_NEVER;
-	for (struct til_ps_request *request = TAILQ_FIRST(&worker->running), *next; request; request = next) {
-		next = TAILQ_NEXT(request, link);
-		if (deadline_of(request) <= now_ns)
-			time_out(request);
-		else
-			worker->next_deadline_ns = ps_min(worker->next_deadline_ns, deadline_of(request));
-	}
-}
-
 /* Starting a request reads no clock: it is stamped on the next pass, after it has been sent. */
 static void stamp_new_requests(struct ps_worker *worker, uint64_t now_ns)
 {
@@ -302,7 +209,7 @@ static void stamp_new_requests(struct ps_worker *worker, uint64_t now_ns)
 		if (request->started_ns)
 			break;
 		request->started_ns = now_ns;
-		worker->next_deadline_ns = ps_min(worker->next_deadline_ns, deadline_of(request));
+		worker->next_deadline_ns = ps_min(worker->next_deadline_ns, ps_deadline_of(request));
 	}
 }
 
@@ -337,7 +244,7 @@ static void conclude(struct til_ps_request *request, uint64_t now_ns)
 		worker->figures.pushed_bytes += request->pushed_bytes;
 		worker->figures.pulled_bytes += request->pulled_bytes;
 	}
-	if (takes_turns(request))
+	if (ps_takes_turns(request))
 		issue_next_in_turn(request->table);
 	if (request->done) {
 		request->stage = PS_CALLING_BACK;
@@ -353,7 +260,7 @@ unsigned ps_requests_work(struct ps_worker *worker, uint64_t now_ns)
 
 	stamp_new_requests(worker, now_ns);
 	if (now_ns >= worker->next_deadline_ns)
-		watch_deadlines(worker, now_ns);
+		ps_watch_deadlines(worker, now_ns);
 	for (; !TAILQ_EMPTY(&worker->ending); ended++)
 		conclude(TAILQ_FIRST(&worker->ending), now_ns);
 	if (worker->steps.to_report)

@@ -219,6 +219,24 @@ static inline bool ps_overlap(const void *a, uint64_t a_bytes, const void *b, ui
 	return (uintptr_t)a < (uintptr_t)b + b_bytes && (uintptr_t)b < (uintptr_t)a + a_bytes;
 }
 
+/* How long after its own deadline a shard is given to end a request. */
+#define PS_SHARD_GRACE_NS UINT64_C(5000000000)
+
+static inline bool ps_takes_turns(const struct til_ps_request *request)
+{
+	return request->table && request->table->spec.options.consistency == TIL_PS_SYNC;
+}
+
+static inline uint64_t ps_deadline_of(const struct til_ps_request *request)
+{
+	return request->started_ns + request->timeout_ns +
+	       (request->kind->shard_keeps_deadline ? PS_SHARD_GRACE_NS : 0);
+}
+
+/* deadline.c */
+
+void ps_watch_deadlines(struct ps_worker *worker, uint64_t now_ns);
+
 /* worker.c */
 
 void ps_worker_break(struct ps_worker *worker, const char *format, ...) TIL_PRINTF(2, 3);

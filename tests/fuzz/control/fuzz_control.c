@@ -24,7 +24,7 @@ struct script {
 
 struct node {
 	struct ps_peer *peer;
-	struct ps_buffer owed; /* Proper answers, not yet given. */
+	struct ps_bytes owed; /* Proper answers, not yet given. */
 };
 
 struct world {
@@ -93,7 +93,7 @@ static void owe_answer(struct node *node, const struct ps_message *order)
 
 	answer.type = answers[order->type];
 	if (!answer.type || (order->type == PS_PRESENCE && !order->id) ||
-	    ps_buffer_size(&node->owed) > MOST_OWED * PS_HEADER_BYTES)
+	    ps_bytes_size(&node->owed) > MOST_OWED * PS_HEADER_BYTES)
 		return;
 	ps_message_put(&node->owed, &answer);
 	if (order->type == PS_CUT)
@@ -105,7 +105,7 @@ static void hang_up(struct world *world, struct node *node)
 	if (node->peer)
 		ps_scheduler_lose(world->scheduler, node->peer, world->now_ns);
 	node->peer = NULL;
-	ps_buffer_free(&node->owed);
+	ps_bytes_free(&node->owed);
 }
 
 /* Whatever it was told, the scheduler sends only whole messages and never asks to be woken in the past. */
@@ -116,13 +116,13 @@ static void collect_output(struct world *world)
 	if (ps_scheduler_tick(world->scheduler, world->now_ns) <= world->now_ns)
 		abort();
 	for (struct node *node = world->nodes; node < world->nodes + NODES; node++) {
-		struct ps_buffer *out = node->peer ? ps_peer_output(node->peer) : NULL;
+		struct ps_bytes *out = node->peer ? ps_peer_output(node->peer) : NULL;
 
-		while (out && ps_buffer_size(out)) {
+		while (out && ps_bytes_size(out)) {
 			if (ps_message_peek(out, PS_MAX_MAIL, &message) != 1)
 				abort();
 			owe_answer(node, &message);
-			ps_buffer_consume(out, PS_HEADER_BYTES + message.bytes);
+			ps_bytes_consume(out, PS_HEADER_BYTES + message.bytes);
 		}
 		if (out && ps_peer_is_dismissed(node->peer))
 			hang_up(world, node);
@@ -131,15 +131,15 @@ static void collect_output(struct world *world)
 
 static void say(struct world *world, struct node *node, const struct ps_message *message)
 {
-	struct ps_buffer frame = {0};
+	struct ps_bytes frame = {0};
 
 	ps_message_put(&frame, message);
 	if (node->peer)
 		ps_scheduler_receive(world->scheduler, node->peer, frame.data, frame.end, world->now_ns);
-	ps_buffer_free(&frame);
+	ps_bytes_free(&frame);
 }
 
-static void say_body(struct world *world, struct node *node, struct ps_message message, struct ps_buffer *body)
+static void say_body(struct world *world, struct node *node, struct ps_message message, struct ps_bytes *body)
 {
 	uint8_t at = take(&world->script);
 
@@ -148,7 +148,7 @@ static void say_body(struct world *world, struct node *node, struct ps_message m
 	message.body = body->data;
 	message.bytes = body->end;
 	say(world, node, &message);
-	ps_buffer_free(body);
+	ps_bytes_free(body);
 }
 
 static void greet(struct world *world, struct node *node)
@@ -156,7 +156,7 @@ static void greet(struct world *world, struct node *node)
 	struct ps_control_hello hello = {
 	        .workers = PS_ANY_RANK, .servers = PS_ANY_RANK, .lcores = 1, .patience_ns = 60 * SECOND};
 	uint8_t choice = take(&world->script);
-	struct ps_buffer body = {0};
+	struct ps_bytes body = {0};
 
 	hello.roles = choice % 8;
 	hello.rank = choice & 8 ? (uint32_t)choice >> 4 & 3 : PS_ANY_RANK;
@@ -170,7 +170,7 @@ static void greet(struct world *world, struct node *node)
 static void open_table(struct world *world, struct node *node)
 {
 	struct ps_table_spec spec = take_spec(&world->script);
-	struct ps_buffer body = {0};
+	struct ps_bytes body = {0};
 
 	ps_code_spec(&(struct ps_codec){.out = &body}, &spec);
 	say_body(world, node, (struct ps_message){.type = PS_OPEN_TABLE}, &body);
@@ -184,7 +184,7 @@ static void answer(struct world *world, struct node *node, int status)
 		return;
 	message.status = status;
 	say(world, node, &message);
-	ps_buffer_consume(&node->owed, PS_HEADER_BYTES + message.bytes);
+	ps_bytes_consume(&node->owed, PS_HEADER_BYTES + message.bytes);
 }
 
 static void find_checkpoint(struct script *script, struct ps_checkpoint_summary *summary)
@@ -296,7 +296,7 @@ static void fuzz_scheduler(struct script script)
 		world.disk = job ? job : world.disk;
 	}
 	for (int node = 0; node < NODES; node++)
-		ps_buffer_free(&world.nodes[node].owed);
+		ps_bytes_free(&world.nodes[node].owed);
 	ps_scheduler_free(world.scheduler);
 }
 
@@ -328,11 +328,11 @@ static void release(void *context)
 	(void)context;
 }
 
-static void put_greeting(struct script *script, struct ps_buffer *stream)
+static void put_greeting(struct script *script, struct ps_bytes *stream)
 {
 	struct ps_control_welcome welcome = {.membership = {0, 0, 2, 4, 1, 1, 0, 1}};
 	struct ps_host host = {.card = "card", .shard_count = 1};
-	struct ps_buffer body = {0};
+	struct ps_bytes body = {0};
 	uint8_t at = take(script);
 
 	ps_message_put(stream, &(struct ps_message){.type = PS_ACCEPTED, .number = 100 * SECOND});
@@ -346,7 +346,7 @@ static void put_greeting(struct script *script, struct ps_buffer *stream)
 static void fuzz_member(struct script script)
 {
 	struct ps_member *member = ps_member_new(NULL);
-	struct ps_buffer stream = {0};
+	struct ps_bytes stream = {0};
 	int pair[2];
 
 	if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, pair))
@@ -367,7 +367,7 @@ static void fuzz_member(struct script script)
 		if (message.type)
 			ps_message_put(&stream, &message);
 		else
-			ps_buffer_append(&stream, message.body, message.bytes);
+			ps_bytes_append(&stream, message.body, message.bytes);
 	}
 	ps_socket_flush(pair[1], &stream);
 	close(pair[1]);
@@ -377,7 +377,7 @@ static void fuzz_member(struct script script)
 	if (!member->ended && !ps_member_status(member))
 		abort();
 	ps_member_close(member);
-	ps_buffer_free(&stream);
+	ps_bytes_free(&stream);
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);

@@ -24,7 +24,7 @@ void rig_open(const struct ps_scheduler_config *config)
 void rig_close(void)
 {
 	for (int i = 0; i < rig.node_count; i++) {
-		ps_buffer_free(&rig.nodes[i]->inbox);
+		ps_bytes_free(&rig.nodes[i]->inbox);
 		free(rig.nodes[i]->body);
 		free(rig.nodes[i]);
 	}
@@ -39,11 +39,11 @@ static uint64_t deliver(void)
 
 	for (int i = 0; i < rig.node_count; i++) {
 		struct node *node = rig.nodes[i];
-		struct ps_buffer *out = node->peer ? ps_peer_output(node->peer) : NULL;
+		struct ps_bytes *out = node->peer ? ps_peer_output(node->peer) : NULL;
 
-		if (out && ps_buffer_size(out)) {
-			ps_buffer_append(&node->inbox, out->data + out->begin, ps_buffer_size(out));
-			ps_buffer_consume(out, ps_buffer_size(out));
+		if (out && ps_bytes_size(out)) {
+			ps_bytes_append(&node->inbox, out->data + out->begin, ps_bytes_size(out));
+			ps_bytes_consume(out, ps_bytes_size(out));
 		}
 		if (out && ps_peer_is_dismissed(node->peer)) {
 			ps_scheduler_lose(rig.scheduler, node->peer, rig.now_ns);
@@ -97,17 +97,17 @@ void say_bytes(struct node *node, const void *data, size_t bytes)
 
 void say(struct node *node, struct ps_message message)
 {
-	struct ps_buffer frame = {0};
+	struct ps_bytes frame = {0};
 
 	ps_message_put(&frame, &message);
 	say_bytes(node, frame.data, frame.end);
-	ps_buffer_free(&frame);
+	ps_bytes_free(&frame);
 }
 
 struct node *greet(struct ps_control_hello hello)
 {
 	struct node *node = connect_node();
-	struct ps_buffer body = {0};
+	struct ps_bytes body = {0};
 
 	ps_code_hello(&(struct ps_codec){.out = &body}, &hello);
 	say(node, (struct ps_message){.type = PS_HELLO,
@@ -115,7 +115,7 @@ struct node *greet(struct ps_control_hello hello)
 	                              .number = PS_CONTROL_VERSION,
 	                              .body = body.data,
 	                              .bytes = body.end});
-	ps_buffer_free(&body);
+	ps_bytes_free(&body);
 	return node;
 }
 
@@ -133,7 +133,7 @@ static bool take_message(struct node *node)
 		node->body = malloc(node->last.bytes + 1);
 		node->last.body = memcpy(node->body, node->last.body, node->last.bytes);
 		ps_message_text(&node->last, node->text, sizeof(node->text));
-		ps_buffer_consume(&node->inbox, PS_HEADER_BYTES + node->last.bytes);
+		ps_bytes_consume(&node->inbox, PS_HEADER_BYTES + node->last.bytes);
 		if (node->last.type != PS_HEARTBEAT)
 			return true;
 	}
@@ -236,11 +236,11 @@ struct ps_table_spec dense_spec(const char *name, uint64_t length, enum til_ps_c
 
 void ask_for_table(struct node *node, struct ps_table_spec spec)
 {
-	struct ps_buffer body = {0};
+	struct ps_bytes body = {0};
 
 	ps_code_spec(&(struct ps_codec){.out = &body}, &spec);
 	say(node, (struct ps_message){.type = PS_OPEN_TABLE, .id = 1, .body = body.data, .bytes = body.end});
-	ps_buffer_free(&body);
+	ps_bytes_free(&body);
 }
 
 void open_table(struct ps_table_spec spec)
