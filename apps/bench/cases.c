@@ -10,13 +10,14 @@ const struct bench_case bench_cases[] = {
         {"latency", "64B", &latency_workload, SERVERS " jitter", .round_ms = 600, .rounds = 7},
         {"rate", "64B", &rate_workload, SERVERS " link-packed", .round_ms = 150, .rounds = 11},
 
-        {"dense", "4KiB", &push_workload, SERVERS, 4 * KiB, .round_ms = 30, .rounds = 5},
-        {"dense", "64KiB", &push_workload, SERVERS, 64 * KiB, .round_ms = 30, .rounds = 5},
-        {"dense", "512KiB", &push_workload, SERVERS, 512 * KiB, .round_ms = 30, .rounds = 5},
         {"dense", "4MiB", &push_workload, SERVERS, 4 * MiB, .round_ms = 50, .rounds = 11},
-        {"dense", "32MiB", &push_workload, SERVERS, 32 * MiB, .round_ms = 30, .rounds = 5},
         {"dense", "resnet50", &resnet50_workload, SERVERS, .round_ms = 80, .rounds = 5},
         {"dense", "vgg16", &vgg16_workload, SERVERS, .round_ms = 1, .rounds = 3},
+
+        {"sizes", "4KiB", &push_workload, SERVERS, 4 * KiB, .round_ms = 30, .rounds = 5},
+        {"sizes", "64KiB", &push_workload, SERVERS, 64 * KiB, .round_ms = 30, .rounds = 5},
+        {"sizes", "512KiB", &push_workload, SERVERS, 512 * KiB, .round_ms = 30, .rounds = 5},
+        {"sizes", "32MiB", &push_workload, SERVERS, 32 * MiB, .round_ms = 30, .rounds = 5},
 
         {"sparse", "1024x16", &sparse_workload, "tillite zeromq tcp", 10000000, .round_ms = 150, .rounds = 7},
         {"sparse", "10M-rows", &growth_workload, "tillite", 10000000},

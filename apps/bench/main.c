@@ -16,7 +16,8 @@ static const struct suite {
 } suites[] = {
         {"latency", "a 64-byte push-pull: the median, and the open-loop tail"},
         {"rate", "64-byte push-pulls, 64 outstanding"},
-        {"dense", "pushes by size, and push-pulls of two models' layers"},
+        {"dense", "4 MiB pushes, and push-pulls of two models' layers"},
+        {"sizes", "pushes of other sizes"},
         {"sparse", "embedding steps; memory, growth and checkpoints of 10 million rows"},
         {"mixed", "urgent requests beside a saturating dense stream"},
         {"allreduce", "two workers and no server"},

@@ -121,9 +121,10 @@ def draw_plots(run: list[Row], folder: pathlib.Path) -> None:
         if row.get("suite") == "latency" and row["case"] == "64B" and row["metric"] != "p50":
             percent = row["metric"].rpartition("p")[2]
             latencies.append((-math.log10(100 - float(percent)), f"{percent}%", row))
-        elif row.get("suite") == "dense" and (size := re.fullmatch(r"(\d+)(.iB)", row["case"])):
+        elif row.get("suite") in ("dense", "sizes") and (size := re.fullmatch(r"(\d+)(.iB)", row["case"])):
             throughputs.append((math.log2(int(size[1]) * SIZES[size[2]]), f"{size[1]} {size[2]}", row))
     plot(folder / "latency.svg", latencies, "share of open-loop 64-byte push-pulls", "answered within (µs)", "log")
+    throughputs.sort(key=lambda point: point[0])
     plot(folder / "throughput.svg", throughputs, "size of a push, one at a time", "Gbit/s", "linear")
 
 

@@ -44,7 +44,7 @@ def test_every_system_reports_checked_figures(suite, case, systems, metric):
         assert row["unit"] and 0 < row["low"] <= row["value"] <= row["high"]
 
 
-@pytest.mark.parametrize("suite, case", [("latency", "64B"), ("dense", "64KiB"), ("sparse", "1024x16"),
+@pytest.mark.parametrize("suite, case", [("latency", "64B"), ("sizes", "64KiB"), ("sparse", "1024x16"),
                                          ("allreduce", "4KiB")])
 def test_a_wrong_result_is_counted_and_fails_the_run(build, suite, case):
     run = bench(suite, "--case", case, "--system", "tillite", "--short", "--json", status=1,
