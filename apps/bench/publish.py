@@ -110,7 +110,7 @@ def plot(path: pathlib.Path, points: list[tuple[float, str, Row]], x_label: str,
     axes.yaxis.set_major_formatter(ticker.StrMethodFormatter("{x:g}"))
     axes.grid(alpha=0.3)
     picture.legend(loc="upper center", ncols=len(COLOURS), frameon=False)
-    axes.set_title(" ")
+    axes.set_title(" ", pad=16)
     picture.savefig(path, metadata={"Date": None})
 
 

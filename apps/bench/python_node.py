@@ -16,6 +16,7 @@ import tillite  # noqa: E402
 
 FOLDER = os.environ["BENCH_FOLDER"]
 RANK = int(os.environ["BENCH_RANK"])
+TCP_CONGESTION = getattr(socket, "TCP_CONGESTION")  # The type checker's stubs lack it.
 
 # Given nanoseconds to work for, it returns a metric's name, unit and value, and the number of wrong results.
 Round = Callable[[int], tuple[str, str, float, int]]
@@ -45,7 +46,7 @@ def unpace_sockets() -> None:
     """Give Gloo's connections Reno, as harness/unpaced.c does for the other peers."""
     for descriptor in map(int, os.listdir("/proc/self/fd")):
         with contextlib.suppress(OSError), socket.fromfd(descriptor, socket.AF_INET, socket.SOCK_STREAM) as copy:
-            copy.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
+            copy.setsockopt(socket.IPPROTO_TCP, TCP_CONGESTION, b"reno")
 
 
 def data_parallel() -> Round:
