@@ -104,6 +104,22 @@ int packet_socket_filter(const struct packet_socket *socket, const struct site *
 	return attach_filter(socket->fd, expression);
 }
 
+int packet_socket_share(const struct packet_socket *sockets, unsigned count)
+{
+	int group = (PACKET_FANOUT_HASH | PACKET_FANOUT_FLAG_UNIQUEID) << 16;
+
+	for (unsigned i = 0; count > 1 && i < count; i++) {
+		/* Without seccomp, the driver has made a group already. */
+		if (setsockopt(sockets[i].fd, SOL_PACKET, PACKET_FANOUT, &group, sizeof(group)) && errno != EALREADY)
+			return til_fail(-errno,
+			                "cannot share an interface's frames among lcores: %s; set `lcores` to 1",
+			                strerror(errno));
+		getsockopt(sockets[i].fd, SOL_PACKET, PACKET_FANOUT, &group, &(socklen_t){sizeof(group)});
+		group = PACKET_FANOUT_HASH << 16 | (group & 0xffff);
+	}
+	return 0;
+}
+
 void packet_socket_release(struct packet_socket *socket)
 {
 	if (!socket->rings)

@@ -26,6 +26,8 @@ struct packet_socket {
 unsigned packet_socket_find(unsigned index, unsigned frames, struct packet_socket *sockets, unsigned limit);
 /* Pass only what is for @p site. */
 int packet_socket_filter(const struct packet_socket *socket, const struct site *site, const struct til_device *device);
+/* Have the kernel deal a port's frames out among its sockets, by flow. */
+int packet_socket_share(const struct packet_socket *sockets, unsigned count);
 /* The descriptor stays the driver's. */
 void packet_socket_release(struct packet_socket *socket);
 

@@ -4,6 +4,7 @@
 
 #include <errno.h>
 #include <linux/filter.h>
+#include <linux/if_packet.h>
 #include <linux/seccomp.h>
 #include <linux/sockios.h>
 #include <sys/mman.h>
@@ -66,7 +67,7 @@ static int check(struct wire *wire, const struct wire_setup *setup)
 	return size_rings(wire, setup);
 }
 
-/* The driver puts all of a process's sockets on one interface into one group, which would share the frames out. */
+/* A port's sockets are found by their interface, so those of two ports on one could not be told apart. */
 static bool is_open_already(const struct wire *wire)
 {
 	struct rte_eth_dev_info info;
@@ -78,34 +79,16 @@ static bool is_open_already(const struct wire *wire)
 	return false;
 }
 
-static int add(struct wire *wire, const struct wire_setup *setup)
-{
-	char arguments[160];
-
-	if (is_open_already(wire))
-		return til_fail(
-		        -EALREADY,
-		        "this process already uses interface %s; each endpoint on it needs a process of its own",
-		        wire->name);
-	snprintf(arguments, sizeof(arguments), "iface=%s,qpairs=%u,blocksz=%d,framesz=%d,framecnt=%u,qdisc_bypass=0",
-	         wire->name, setup->lcores, PACKET_BLOCK_BYTES, PACKET_FRAME_BYTES, wire->ring_frames);
-
-	int status = eal_add_port("net_af_packet", arguments, &wire->port);
-
-	wire->has_port = !status;
-	return status;
-}
-
-struct start_request {
-	uint16_t port;
-	int status;
-};
-
-/* For the calling thread alone, make the requests that change an interface succeed without effect. */
-static void renounce_interface_changes(void)
+/* For the calling thread alone, make the requests that change an interface, or join a group, succeed without effect. */
+static void renounce_side_effects(void)
 {
 	struct sock_filter rules[] = {
 	        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+	        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_setsockopt, 0, 4),
+	        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, args[1])),
+	        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SOL_PACKET, 0, 7),
+	        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, args[2])),
+	        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, PACKET_FANOUT, 4, 5),
 	        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_ioctl, 0, 4),
 	        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, args[1])),
 	        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SIOCSIFFLAGS, 1, 0),
@@ -121,29 +104,71 @@ static void renounce_interface_changes(void)
 		        strerror(errno));
 }
 
-static void *start_on_this_thread(void *context)
-{
-	struct start_request *request = context;
+struct driver_call {
+	int (*run)(const struct driver_call *call);
+	const char *arguments;
+	uint16_t *port;
+	int status;
+	char error[TIL_ERROR_MAX];
+};
 
-	renounce_interface_changes();
-	request->status = rte_eth_dev_start(request->port);
+static void *call_on_this_thread(void *context)
+{
+	struct driver_call *call = context;
+
+	renounce_side_effects();
+	call->status = call->run(call);
+	snprintf(call->error, sizeof(call->error), "%s", til_last_error());
 	return NULL;
 }
 
 /*
- * On start DPDK writes the MAC address back to the kernel's interface and clears its promiscuous and multicast flags.
- * That would disturb the host, and fail without CAP_NET_ADMIN, so it runs on a passing thread that cannot do it.
+ * On start DPDK writes the MAC address back to the kernel's interface and clears its promiscuous and multicast flags,
+ * which would disturb the host and fail without CAP_NET_ADMIN. On probing it numbers its sockets' group by process
+ * id XOR interface index, which two processes can share. So both run on a passing thread that can do neither.
  */
-static int start(uint16_t port)
+static int call_driver(struct driver_call call)
 {
-	struct start_request request = {.port = port};
 	pthread_t thread;
-	int status = guest_thread(&thread, "tillite-start", start_on_this_thread, &request);
+	int status = guest_thread(&thread, "tillite-start", call_on_this_thread, &call);
 
 	if (status)
 		return status;
 	pthread_join(thread, NULL);
-	return request.status;
+	return call.status ? til_fail(call.status, "%s", call.error) : 0;
+}
+
+static int probe_port(const struct driver_call *call)
+{
+	return eal_add_port("net_af_packet", call->arguments, call->port);
+}
+
+static int start_port(const struct driver_call *call)
+{
+	return rte_eth_dev_start(*call->port);
+}
+
+static int add(struct wire *wire, const struct wire_setup *setup)
+{
+	char arguments[160];
+
+	if (is_open_already(wire))
+		return til_fail(
+		        -EALREADY,
+		        "this process already uses interface %s; each endpoint on it needs a process of its own",
+		        wire->name);
+	snprintf(arguments, sizeof(arguments), "iface=%s,qpairs=%u,blocksz=%d,framesz=%d,framecnt=%u,qdisc_bypass=0",
+	         wire->name, setup->lcores, PACKET_BLOCK_BYTES, PACKET_FRAME_BYTES, wire->ring_frames);
+
+	int status = call_driver((struct driver_call){probe_port, arguments, &wire->port});
+
+	wire->has_port = !status;
+	return status;
+}
+
+static int start(uint16_t port)
+{
+	return call_driver((struct driver_call){start_port, .port = &port});
 }
 
 static int started(struct wire *wire, const struct wire_setup *setup)
@@ -159,7 +184,7 @@ static int started(struct wire *wire, const struct wire_setup *setup)
 		                wire->name);
 	for (unsigned lcore = 0; lcore < found && !status; lcore++)
 		status = packet_socket_filter(&sockets[lcore], setup->site, wire->device);
-	return status;
+	return status ? status : packet_socket_share(sockets, found);
 }
 
 const struct wire_driver kernel_driver = {

@@ -45,7 +45,8 @@ def test_taking_down_one_of_two_links_changes_no_bit_of_the_weights(network, cab
         cable(name)
     with Processes(scheduler=f"{server_host.address}:7470", interface=",".join(LINKS), token="failover") as job:
         start_training(job, tmp_path, tmp_path / "disturbed", network.hosts, ("198.51.100.1/24", "198.51.100.2/24"))
-        wait_until(lambda: sum(megabytes_sent(worker_host).values()) > 10, "training to begin")
+        wait_until(lambda: sum(megabytes_sent(worker_host).values()) > 10,
+                   lambda: "training to begin:\n" + "".join(process.output for process in job.started))
         before = megabytes_sent(worker_host)
         spare, busier = sorted(LINKS, key=before.get)
         worker_host.ip("link", "set", busier, "down")

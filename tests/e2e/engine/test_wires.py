@@ -32,6 +32,13 @@ def test_endpoints_share_the_interfaces_address_with_each_other_and_the_kernel(n
     assert re.search(r"IcmpOutDestUnreachs +0 ", a.run("nstat", "-asz", "IcmpOutDestUnreachs"))
 
 
+def test_processes_with_one_pid_as_in_containers_each_get_their_own_frames(network, peers):
+    a, b = network.hosts
+    server = peers.serve(host=a)
+    as_pid_1 = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc"]
+    finish(server, *[peers.stream(server, host=b, prefix=as_pid_1).await_flow() for _ in range(4)])
+
+
 def test_peers_in_one_namespace_use_a_local_link_whatever_the_profile(network, peers):
     server = peers.serve(host=network.hosts[0])
     assert finish(server, peers.stream(server, host=network.hosts[0]).await_flow())["local_packets"] > 0
