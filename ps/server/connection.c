@@ -225,22 +225,12 @@ static void on_sent(void *context, void *cookie)
 		ps_connection_schedule(connection);
 }
 
-static bool owes_an_answer(const struct ps_connection *connection)
-{
-	const struct ps_exchange *exchange;
-
-	LIST_FOREACH (exchange, &connection->exchanges, sibling)
-		if (!exchange->answered)
-			return true;
-	return false;
-}
-
 static void on_closed(void *context, const char *why)
 {
 	struct ps_connection *connection = context;
 
-	if (owes_an_answer(connection))
-		ps_shard_note_break(connection->shard, connection->rank, why);
+	/* Even with no request open here, an answer may have been lost, and its worker has nothing to resend. */
+	ps_shard_note_break(connection->shard, connection->rank, why);
 	ps_connection_close(connection);
 }
 

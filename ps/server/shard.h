@@ -26,7 +26,7 @@ struct ps_shard_options {
 	uint64_t slow_ns;     /* A wait this long says whom it waits for. */
 	uint64_t message_max; /* The largest call, tensor or share of a collective. */
 	void *context;
-	/* A connection failed with requests open, a while ago, and its worker may never hear of it. */
+	/* A connection ended a while ago, and its worker, which is still in the job, may never hear of it. */
 	void (*broken)(void *context, uint32_t rank, const char *why);
 	/* A call has arrived whole. The host owes it ps_call_answer() or ps_call_refuse(). */
 	void (*called)(void *context, struct ps_call *call);

@@ -230,3 +230,28 @@ Test(membership, a_shard_reports_a_broken_connection_only_after_its_worker_has_h
 	cr_expect(strstr(job->shards[0].failure, "worker 1: "), "%s", job->shards[0].failure);
 	sim_job_destroy(job);
 }
+
+static bool is_not_an_answer(void *shard_node, struct sim_frame *frame)
+{
+	enum {
+		ACKNOWLEDGE = 0x11
+	};
+
+	return frame->from != shard_node || frame->opcode == ACKNOWLEDGE;
+}
+
+Test(membership, a_shard_reports_a_lost_answer_whose_worker_has_nothing_to_resend)
+{
+	struct til_ps_table *tables[1];
+	struct sim_job *job = job_with_table(1, false, (struct til_ps_table_options){0}, tables);
+	float result;
+
+	sim_set_filter(job->sim, is_not_an_answer, job->shards[0].node);
+	step(tables[0], false, &result);
+	sim_run_for(job->sim, SIM_S);
+	sim_isolate(job->shards[0].node, true);
+	sim_run_for(job->sim, 20 * SIM_S);
+	cr_expect_str_empty(job->workers[0].failure, "its request was acknowledged");
+	cr_expect(strstr(job->shards[0].failure, "worker 0: "), "%s", job->shards[0].failure);
+	sim_job_destroy(job);
+}
