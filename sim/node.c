@@ -7,11 +7,6 @@
 #define BURST 64
 #define FIRST_RETRY_NS 50
 
-static uint64_t earlier(uint64_t a, uint64_t b)
-{
-	return a < b ? a : b;
-}
-
 static uint64_t first_set(uint64_t own, uint64_t common, uint64_t fallback)
 {
 	if (own)
@@ -289,7 +284,7 @@ static uint64_t transmit(struct port *port)
 		} else if (sent) {
 			break;
 		} else {
-			node->retry_ns = earlier(2 * node->retry_ns, SIM_MS);
+			node->retry_ns = til_min(2 * node->retry_ns, SIM_MS);
 			return node->sim->now_ns + node->retry_ns;
 		}
 	}
@@ -309,10 +304,10 @@ void node_poll(struct sim_node *node)
 	if (node->app)
 		next_ns = node->app(node->app_context, now_ns);
 	for (uint64_t ready = links_ready(node); ready; ready &= ready - 1)
-		next_ns = earlier(next_ns, transmit(node->ports[__builtin_ctzll(ready)]));
+		next_ns = til_min(next_ns, transmit(node->ports[__builtin_ctzll(ready)]));
 	if (links_ready(node) && next_ns == TIL_NEVER)
 		next_ns = now_ns;
 	for (unsigned lcore = 0; lcore < node->stack_count; lcore++)
-		next_ns = earlier(next_ns, til_stack_next_deadline(node->stacks[lcore]));
+		next_ns = til_min(next_ns, til_stack_next_deadline(node->stacks[lcore]));
 	node_poll_by(node, next_ns > now_ns ? next_ns : now_ns + 1);
 }

@@ -70,7 +70,7 @@ struct sim_round_result sim_ps_round(uint32_t workers, uint32_t shards)
 		values[i] = (float)(1 + i % DISTINCT_VALUES);
 	for (uint32_t rank = 0; rank < workers; rank++) {
 		struct til_ps_request *request = ps_request_create(job->workers[rank].worker);
-		float *result = results + ps_min(rank, buffers - 1) * length;
+		float *result = results + til_min(rank, buffers - 1) * length;
 
 		sim_job_submit(request, ps_prepare_dense(request, tables[rank], TIL_PS_PUSH_PULL, values, result),
 		               &how);

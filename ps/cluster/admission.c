@@ -319,7 +319,7 @@ uint64_t ps_admission_tick(struct ps_scheduler *scheduler)
 		}
 		if (scheduler->now_ns >= peer->join_warning_ns)
 			warn(scheduler, peer);
-		next_ns = ps_earlier(next_ns, ps_earlier(peer->join_deadline_ns, peer->join_warning_ns));
+		next_ns = til_min(next_ns, til_min(peer->join_deadline_ns, peer->join_warning_ns));
 	}
 	return next_ns;
 }

@@ -207,7 +207,7 @@ uint64_t ps_barriers_tick(struct ps_scheduler *scheduler)
 		}
 		if (scheduler->now_ns >= barrier->warn_at_ns)
 			warn(scheduler, roles);
-		next_ns = ps_earlier(next_ns, ps_earlier(least_patient->deadline_ns, barrier->warn_at_ns));
+		next_ns = til_min(next_ns, til_min(least_patient->deadline_ns, barrier->warn_at_ns));
 	}
 	return next_ns;
 }

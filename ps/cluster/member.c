@@ -115,7 +115,7 @@ static int enter(struct ps_member *member, struct til_settings *settings)
 	leave_mark(settings, "formed", -1);
 	leave_mark(settings, "worker", member->welcome.membership.worker_rank);
 	if ((status = adopt_job_settings(member, settings)) ||
-	    (status = ps_quiet_thread(&member->control_thread, "til-control", ps_control_run, member))) {
+	    (status = til_thread_start(&member->control_thread, "til-control", ps_control_run, member))) {
 		ps_member_fail(member, til_last_error());
 		return status;
 	}
@@ -156,7 +156,7 @@ int ps_member_start(struct ps_member *member, const char *card, const struct ps_
 
 	member->events = *events;
 	if (info->own_shards) {
-		int status = ps_quiet_thread(&member->chore_thread, "til-chores", ps_chores_run, member);
+		int status = til_thread_start(&member->chore_thread, "til-chores", ps_chores_run, member);
 
 		if (status)
 			return status;

@@ -6,11 +6,10 @@
 #ifndef PS_MEMBER_H
 #define PS_MEMBER_H
 
+#include "protocol/message.h"
 #include "protocol/table_spec.h"
 #include <tillite/engine.h>
 #include <tillite/ps_control.h>
-
-#define PS_TOKEN_SIZE 16
 
 struct ps_member;
 
@@ -28,8 +27,8 @@ struct ps_membership {
 	bool one_host;
 	bool elastic;
 	bool replacement;
-	uint8_t token[PS_TOKEN_SIZE]; /* Guards the data connections. */
-	uint64_t restored_number;     /* The checkpoint that the job resumes, or 0. */
+	uint8_t token[PS_TOKEN_BYTES]; /* Guards the data connections. */
+	uint64_t restored_number;      /* The checkpoint that the job resumes, or 0. */
 	uint64_t restored_step;
 	const void *restored_position;
 	size_t restored_position_bytes;

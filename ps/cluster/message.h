@@ -14,7 +14,6 @@
 #define PS_MAX_MAIL (1u << 30)
 #define PS_MAX_WORKERS 8192u
 #define PS_MAX_SERVERS 4096u
-#define PS_MAX_TABLES 65536u
 #define PS_NAME_SIZE 96
 #define PS_PATH_SIZE 4096
 #define PS_ADDRESS_SIZE 48

@@ -93,7 +93,7 @@ static int make_config(const struct til_settings *settings, const struct ps_cont
 	config->heartbeat_timeout_ns = duration(settings, "heartbeat-timeout");
 	config->slow_warning_ns = duration(settings, "slow-warning");
 	config->checkpoints = hello->checkpoints;
-	if (getrandom(config->data_token, PS_TOKEN_SIZE, 0) != PS_TOKEN_SIZE)
+	if (getrandom(config->data_token, PS_TOKEN_BYTES, 0) != PS_TOKEN_BYTES)
 		return til_fail(-errno, "cannot get random numbers: %s", strerror(errno));
 	return 0;
 }

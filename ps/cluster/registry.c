@@ -206,8 +206,8 @@ uint64_t ps_registry_tick(struct ps_scheduler *scheduler)
 	for (struct ps_waiter *waiter = TAILQ_FIRST(&registry->waiters), *next; waiter; waiter = next) {
 		next = TAILQ_NEXT(waiter, link);
 		if (grace_ns)
-			waiter->deadline_ns = ps_earlier(ps_after(scheduler->now_ns, scheduler->config.timeout_ns),
-			                                 ps_after(waiter->since_ns, grace_ns));
+			waiter->deadline_ns = til_min(ps_after(scheduler->now_ns, scheduler->config.timeout_ns),
+			                              ps_after(waiter->since_ns, grace_ns));
 		if (scheduler->now_ns < waiter->deadline_ns)
 			continue;
 		snprintf(why, sizeof(why), "waited %.3g s for %s to make table \"%s\"; raise `timeout` for a large one",

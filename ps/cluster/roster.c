@@ -182,7 +182,7 @@ static void welcome_node(struct ps_scheduler *scheduler, struct ps_peer *peer, b
 	                                                    .restored_step = scheduler->restored.step}};
 
 	survey_hosts(scheduler, peer, &welcome);
-	memcpy(welcome.membership.token, scheduler->config.data_token, PS_TOKEN_SIZE);
+	memcpy(welcome.membership.token, scheduler->config.data_token, PS_TOKEN_BYTES);
 	memcpy(welcome.scheduler_name, scheduler->home_name, PS_NAME_SIZE);
 	memcpy(welcome.scheduler_address, scheduler->address, PS_ADDRESS_SIZE);
 	memcpy(welcome.checkpoint_dir, scheduler->config.checkpoints.dir, PS_PATH_SIZE);

@@ -295,11 +295,11 @@ uint64_t ps_scheduler_tick(struct ps_scheduler *scheduler, uint64_t now_ns)
 		ps_presence_check_end(scheduler);
 	}
 	if (scheduler->phase == PS_JOB_RUNNING || scheduler->phase == PS_JOB_ENDED)
-		next_ns = ps_earlier(next_ns, ps_earlier(ps_barriers_tick(scheduler), ps_registry_tick(scheduler)));
+		next_ns = til_min(next_ns, til_min(ps_barriers_tick(scheduler), ps_registry_tick(scheduler)));
 	TAILQ_FOREACH (peer, &scheduler->peers, link)
 		if ((peer->in.broken || peer->out.broken) && !peer->dismissed)
 			dismiss(scheduler, peer, "has more mail under way than the scheduler has memory for");
-	return ps_earlier(next_ns, scheduler->next_beat_ns);
+	return til_min(next_ns, scheduler->next_beat_ns);
 }
 
 struct ps_disk_job *ps_scheduler_take_disk_job(struct ps_scheduler *scheduler)

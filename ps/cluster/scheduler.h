@@ -11,7 +11,7 @@ struct ps_peer;
 
 struct ps_scheduler_config {
 	char token[256];
-	uint8_t data_token[PS_TOKEN_SIZE];
+	uint8_t data_token[PS_TOKEN_BYTES];
 	uint32_t workers; /* PS_ANY_RANK: as the first worker says. */
 	uint32_t servers;
 	uint32_t max_workers; /* Of an elastic job; 0 for the default. */

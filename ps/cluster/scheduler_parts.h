@@ -185,11 +185,6 @@ struct ps_scheduler {
 	TAILQ_FOREACH (peer, &(scheduler)->peers, link)                                                                \
 		if ((peer)->admitted)
 
-static inline uint64_t ps_earlier(uint64_t a, uint64_t b)
-{
-	return a < b ? a : b;
-}
-
 static inline uint64_t ps_after(uint64_t now_ns, uint64_t wait_ns)
 {
 	return wait_ns > TIL_NEVER - now_ns ? TIL_NEVER : now_ns + wait_ns;

@@ -86,7 +86,7 @@ static bool start_disk_job(struct ps_service *service)
 	if (!job)
 		return false;
 	service->disk_job = job;
-	int status = ps_quiet_thread(&service->disk_thread, "til-manifest", do_disk_job, service);
+	int status = til_thread_start(&service->disk_thread, "til-manifest", do_disk_job, service);
 
 	if (!status)
 		return false;
@@ -257,7 +257,7 @@ static int open_parts(struct ps_service *service, const struct ps_scheduler_conf
 	    socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, pair))
 		return til_fail(-errno, "cannot start the scheduler: %s", strerror(errno));
 	int status = add_connection(service, pair[0])
-	                     ? ps_quiet_thread(&service->thread, "til-scheduler", serve, service)
+	                     ? til_thread_start(&service->thread, "til-scheduler", serve, service)
 	                     : til_fail(-ENOMEM, "no memory for the scheduler");
 
 	if (status)

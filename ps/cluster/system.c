@@ -5,7 +5,6 @@
 #include <limits.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
-#include <signal.h>
 #include <string.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
@@ -174,23 +173,6 @@ bool ps_interface_with(const char *host, char name[IF_NAMESIZE])
 	}
 	freeaddrinfo(addresses);
 	return found;
-}
-
-int ps_quiet_thread(pthread_t *thread, const char *name, void *(*run)(void *), void *argument)
-{
-	sigset_t all, previous;
-
-	sigfillset(&all);
-	pthread_sigmask(SIG_SETMASK, &all, &previous);
-	int error = pthread_create(thread, NULL, run, argument);
-
-	pthread_sigmask(SIG_SETMASK, &previous, NULL);
-	/* Not its own EAGAIN, which would tell a joining process to try again. */
-	if (error)
-		return til_blame_address_space(
-		        til_fail(-ENOMEM, "cannot start a thread: %s; check ulimit -u", strerror(error)), 0);
-	pthread_setname_np(*thread, name);
-	return 0;
 }
 
 int ps_milliseconds_until(uint64_t deadline_ns)

@@ -26,8 +26,6 @@ void ps_socket_close(int fd);
 /* The interface that has the address of @host. */
 bool ps_interface_with(const char *host, char name[IF_NAMESIZE]);
 
-/* With every signal blocked: they are the application's. */
-int ps_quiet_thread(pthread_t *thread, const char *name, void *(*run)(void *), void *argument);
 /* For poll(): rounded up, so that it never wakes early. */
 int ps_milliseconds_until(uint64_t deadline_ns);
 void ps_event_signal(int fd);

@@ -9,8 +9,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-_Static_assert(PS_TOKEN_SIZE == PS_TOKEN_BYTES, "the job's token goes whole into each hello");
-
 static uint64_t duration(const struct til_ps *ps, const char *name)
 {
 	return (uint64_t)til_settings_number(ps->settings, name);

@@ -85,7 +85,7 @@ static int install(struct til_ps *ps, struct ps_service *service, enum til_ps_ha
 	if (service->handler)
 		return til_fail(-EEXIST, "service %d already has a handler", (int)(service - ps->services));
 	if (kind == TIL_PS_ON_THREAD && !ps->has_handler_thread) {
-		int status = ps_thread_start(&ps->handler_thread, "til-handler", run_handlers, ps);
+		int status = til_thread_start(&ps->handler_thread, "til-handler", run_handlers, ps);
 
 		if (status)
 			return status;

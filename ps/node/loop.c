@@ -143,8 +143,8 @@ static inline unsigned run_callbacks(struct ps_loop *loop)
 
 static uint64_t next_deadline(const struct ps_loop *loop)
 {
-	return ps_min(loop->worker ? ps_worker_next_deadline(loop->worker) : TIL_NEVER,
-	              loop->shard ? ps_shard_next_deadline(loop->shard) : TIL_NEVER);
+	return til_min(loop->worker ? ps_worker_next_deadline(loop->worker) : TIL_NEVER,
+	               loop->shard ? ps_shard_next_deadline(loop->shard) : TIL_NEVER);
 }
 
 static void idle_on_verbs(struct ps_loop *loop, struct til_idle *idle, unsigned work, uint64_t until_ns)
@@ -154,7 +154,7 @@ static void idle_on_verbs(struct ps_loop *loop, struct til_idle *idle, unsigned 
 	if (work || !*last_work_ns)
 		*last_work_ns = now;
 	else if (now - *last_work_ns > VERBS_SPIN_NS && until_ns > now)
-		ps_verbs_transport_sleep(loop->network, ps_min(until_ns - now, INTERRUPT_CHECK_NS));
+		ps_verbs_transport_sleep(loop->network, til_min(until_ns - now, INTERRUPT_CHECK_NS));
 }
 
 static inline void rest(struct ps_loop *loop, struct til_idle *idle, unsigned work, uint64_t until_ns)
@@ -240,7 +240,7 @@ static inline bool rest_between_passes(struct ps_loop *loop, const struct ps_wai
 {
 	bool ready;
 
-	until_ns = ps_min(until_ns, next_deadline(loop));
+	until_ns = til_min(until_ns, next_deadline(loop));
 	atomic_store_explicit(&loop->driving, true, memory_order_relaxed);
 	ps_loop_unlock(loop);
 	ready = is_ready_unlocked(wait);
@@ -284,7 +284,7 @@ int ps_loop_wait(struct ps_loop *loop, const struct ps_wait *wait)
 
 		if (!began_ns) {
 			began_ns = now;
-			end_ns = now + ps_min(wait->wait_ns, TIL_NEVER - now);
+			end_ns = now + til_min(wait->wait_ns, TIL_NEVER - now);
 			check_ns = now + INTERRUPT_CHECK_NS;
 		}
 		work += run_callbacks(loop);
@@ -299,9 +299,9 @@ int ps_loop_wait(struct ps_loop *loop, const struct ps_wait *wait)
 			continue;
 		}
 		if (is_driven(loop))
-			ready = follow(loop, wait, ps_min(end_ns, check_ns) - ps_min(now, end_ns));
+			ready = follow(loop, wait, til_min(end_ns, check_ns) - til_min(now, end_ns));
 		else
-			ready = rest_between_passes(loop, wait, &idle, work, ps_min(end_ns, check_ns));
+			ready = rest_between_passes(loop, wait, &idle, work, til_min(end_ns, check_ns));
 		ready = ready || is_ready_locked(wait);
 		if (!ready && now >= end_ns) {
 			status = -EAGAIN;
@@ -339,7 +339,7 @@ static void stand_by(struct ps_loop *loop)
 		if (!is_driven(loop) && visits == atomic_load_explicit(&loop->visits, memory_order_relaxed))
 			return;
 		suspect = !suspect && !is_driven(loop) && !atomic_load_explicit(&loop->locked, memory_order_relaxed);
-		nap_ns = ps_min(nap_ns * 2, dedicated ? DEDICATED_NAP_NS : LONGEST_NAP_NS);
+		nap_ns = til_min(nap_ns * 2, dedicated ? DEDICATED_NAP_NS : LONGEST_NAP_NS);
 	}
 }
 
@@ -387,7 +387,7 @@ static void *run_loop(void *context)
 
 int ps_loop_start(struct ps_loop *loop)
 {
-	int status = ps_thread_start(&loop->thread, "til-loop", run_loop, loop);
+	int status = til_thread_start(&loop->thread, "til-loop", run_loop, loop);
 
 	loop->started = !status;
 	return status;

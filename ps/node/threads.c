@@ -3,8 +3,6 @@
 #include <limits.h>
 #include <linux/futex.h>
 #include <sched.h>
-#include <signal.h>
-#include <string.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -33,20 +31,4 @@ void ps_back_off(unsigned attempt)
 	else
 		__builtin_ia32_pause();
 #endif
-}
-
-int ps_thread_start(pthread_t *thread, const char *name, void *(*run)(void *context), void *context)
-{
-	sigset_t all, callers;
-	int error;
-
-	sigfillset(&all);
-	pthread_sigmask(SIG_SETMASK, &all, &callers);
-	error = pthread_create(thread, NULL, run, context);
-	pthread_sigmask(SIG_SETMASK, &callers, NULL);
-	if (error)
-		return til_blame_address_space(
-		        til_fail(-error, "cannot start a thread: %s; check ulimit -u", strerror(error)), 0);
-	pthread_setname_np(*thread, name);
-	return 0;
 }

@@ -1,4 +1,4 @@
-/* Starting threads, and having them wait for each other. */
+/* How threads wait for each other. */
 #ifndef PS_THREADS_H
 #define PS_THREADS_H
 
@@ -8,8 +8,6 @@
 
 #define PS_SPINS_BEFORE_YIELDING 200
 
-/* Starts a thread that takes no signal. */
-int ps_thread_start(pthread_t *thread, const char *name, void *(*run)(void *context), void *context);
 /* Sleep while @word is @seen, for @timeout_ns at most. */
 void ps_futex_wait(atomic_uint *word, unsigned seen, uint64_t timeout_ns);
 /* Change @word and wake all who sleep on it. */

@@ -75,9 +75,4 @@ static inline struct ps_range ps_collective_supply(const struct ps_collective_ex
 	return collective->kind == PS_BROADCAST && rank != collective->root ? none : share;
 }
 
-static inline uint64_t ps_min(uint64_t a, uint64_t b)
-{
-	return a < b ? a : b;
-}
-
 #endif

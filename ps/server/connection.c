@@ -47,8 +47,8 @@ void ps_connection_assemble(struct ps_exchange *exchange, const uint8_t *data, s
 		connection->carried = 0;
 	offset = exchange->received - connection->carried;
 	while (bytes && exchange->take) {
-		size_t record = ps_min(record_bytes, exchange->head.bytes - offset);
-		size_t taken = ps_min(bytes, record - connection->carried);
+		size_t record = til_min(record_bytes, exchange->head.bytes - offset);
+		size_t taken = til_min(bytes, record - connection->carried);
 
 		if (taken == record) {
 			each(exchange, offset, data, record);
@@ -177,7 +177,7 @@ static inline size_t take_message(struct ps_connection *connection, const uint8_
 	if (!head_bytes)
 		return bytes;
 	head = &connection->arriving->head;
-	body_bytes = head->flags & PS_FLAG_STREAMED ? 0 : ps_min(bytes - head_bytes, head->bytes);
+	body_bytes = head->flags & PS_FLAG_STREAMED ? 0 : til_min(bytes - head_bytes, head->bytes);
 	/* The answers to a bundle go back as one. */
 	if (head_bytes + body_bytes < bytes && !connection->outbox.corked)
 		ps_outbox_cork(&connection->outbox);
@@ -240,7 +240,7 @@ static int examine(void *context, const void *request_data, size_t bytes)
 	struct ps_hello hello = {0};
 	uint8_t difference = 0;
 
-	memcpy(&hello, request_data, ps_min(bytes, sizeof(hello)));
+	memcpy(&hello, request_data, til_min(bytes, sizeof(hello)));
 	if (bytes < sizeof(hello) || hello.magic != PS_MAGIC)
 		return til_fail(-EPROTO, "this is a tillite parameter server, and the request is not a worker's");
 	if (hello.version != PS_PROTOCOL_VERSION)

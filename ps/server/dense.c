@@ -7,7 +7,7 @@
 static long gather_narrowed(struct ps_exchange *exchange, uint8_t *block)
 {
 	const struct ps_table *table = exchange->table;
-	size_t bytes = ps_min(exchange->ready - exchange->sent, PS_CHUNK_BYTES);
+	size_t bytes = til_min(exchange->ready - exchange->sent, PS_CHUNK_BYTES);
 
 	ps_narrow(block, (const float *)ps_dense_values(table->store) + (exchange->sent >> table->shift),
 	          bytes >> table->shift, table->options.type);

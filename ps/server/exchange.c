@@ -156,7 +156,7 @@ static struct til_ps_part next_bytes(const struct ps_exchange *exchange)
 		return (struct til_ps_part){block->data + block->sent, block->bytes - block->sent};
 	}
 	next = ps_parts_at(exchange->sources, exchange->sent);
-	return (struct til_ps_part){next.data, ps_min(next.bytes, exchange->ready - exchange->sent)};
+	return (struct til_ps_part){next.data, til_min(next.bytes, exchange->ready - exchange->sent)};
 }
 
 static void count_sent(struct ps_exchange *exchange, uint32_t bytes, int lent)
@@ -173,7 +173,7 @@ static int write_to_window(struct ps_exchange *exchange)
 {
 	struct ps_outbox *outbox = &exchange->connection->outbox;
 	struct til_ps_part next = next_bytes(exchange);
-	uint32_t bytes = (uint32_t)ps_min(next.bytes, outbox->write_max);
+	uint32_t bytes = (uint32_t)til_min(next.bytes, outbox->write_max);
 	int lent = ps_outbox_write(outbox, next.data, bytes, exchange->window.address + exchange->sent,
 	                           exchange->window.rkey, exchange);
 
@@ -214,7 +214,7 @@ static int send_reply(struct ps_exchange *exchange)
 			next = (struct til_ps_part){joined, exchange->reply_bytes};
 		}
 	}
-	bytes = (uint32_t)ps_min(next.bytes, PS_SEND_MAX - head_bytes);
+	bytes = (uint32_t)til_min(next.bytes, PS_SEND_MAX - head_bytes);
 	lent = ps_outbox_send(&exchange->connection->outbox, &message, head_bytes, next.data, bytes,
 	                      exchange->sent + bytes == exchange->reply_bytes, exchange);
 	if (lent < 0)
@@ -300,7 +300,7 @@ static void enqueue(struct ps_exchange *exchange)
 
 void ps_exchange_offer(struct ps_exchange *exchange, uint64_t ready)
 {
-	exchange->ready = ps_min(ready, exchange->reply_bytes);
+	exchange->ready = til_min(ready, exchange->reply_bytes);
 	enqueue(exchange);
 }
 

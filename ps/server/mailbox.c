@@ -128,7 +128,7 @@ static void review_takers(struct ps_shard *shard, struct slot *slot)
 			exchange->since_ns = shard->now_ns;
 		if (exchange && !gone && shard->now_ns - exchange->since_ns < exchange->head.count) {
 			STAILQ_INSERT_TAIL(&waiting, taker, queued);
-			ps_shard_review_by(shard, exchange->since_ns + ps_min(exchange->head.count, INT64_MAX));
+			ps_shard_review_by(shard, exchange->since_ns + til_min(exchange->head.count, INT64_MAX));
 			continue;
 		}
 		snprintf(reason, sizeof(reason), "worker %u has sent no tensor \"%s\" %s", slot->from, slot->name,

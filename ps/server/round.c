@@ -66,13 +66,13 @@ void ps_round_free(struct ps_round *round)
 void ps_round_restart(struct ps_round *round)
 {
 	round->filled = round->finished = round->open_chunk = 0;
-	round->open_end = ps_min(round->options.chunk_length, round->options.length);
+	round->open_end = til_min(round->options.chunk_length, round->options.length);
 }
 
 static void accumulate(struct ps_round *round, uint64_t at, size_t count, const uint8_t *values)
 {
 	const struct ps_round_options *options = &round->options;
-	size_t added = round->filled > at ? ps_min(count, round->filled - at) : 0;
+	size_t added = round->filled > at ? til_min(count, round->filled - at) : 0;
 
 	if (added)
 		ps_reduce(sum_at(round, at), values, added, options->type, options->reduction);
@@ -103,7 +103,7 @@ static void close_full_chunks(struct ps_round *round)
 	while (round->expected && arrivals[round->open_chunk] == round->expected) {
 		finish_sum_to(round, round->open_end);
 		arrivals[round->open_chunk++] = 0;
-		round->open_end = ps_min(round->open_end + round->options.chunk_length, round->options.length);
+		round->open_end = til_min(round->open_end + round->options.chunk_length, round->options.length);
 		if (round->finished == round->options.length)
 			break;
 	}
@@ -133,8 +133,8 @@ void ps_round_add(struct ps_round *round, uint32_t rank, uint64_t at, size_t cou
 
 	while (count) {
 		uint64_t chunk = at < round->open_end ? round->open_chunk : at / options->chunk_length;
-		uint64_t end = ps_min((chunk + 1) * options->chunk_length, options->length);
-		size_t taken = ps_min(count, end - at);
+		uint64_t end = til_min((chunk + 1) * options->chunk_length, options->length);
+		size_t taken = til_min(count, end - at);
 
 		add_within_chunk(round, rank, chunk, at, taken, next);
 		at += taken;

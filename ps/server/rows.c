@@ -24,7 +24,7 @@ static long gather_rows(struct ps_exchange *exchange, uint8_t *block)
 {
 	struct ps_table *table = exchange->table;
 	uint64_t first = exchange->sent / table->row_bytes;
-	size_t count = ps_min(exchange->head.count - first, ps_batch_rows(table->row_bytes));
+	size_t count = til_min(exchange->head.count - first, ps_batch_rows(table->row_bytes));
 	int status = ps_sparse_pull(table->store, (const uint64_t *)exchange->owned.data + first, count, block);
 
 	return status ? status : (long)(count * table->row_bytes);
@@ -146,7 +146,7 @@ static int sum_next_copy(struct ps_table *table)
 
 	for (; round->copies && round->summed_ranks < table->shard->options.worker_count; round->summed_ranks++) {
 		struct ps_row_copy *copy = &round->copies[round->summed_ranks];
-		size_t bytes = ps_min(copy->bytes - round->summed_bytes, batch_bytes(table));
+		size_t bytes = til_min(copy->bytes - round->summed_bytes, batch_bytes(table));
 
 		if (bytes) {
 			int status = add_batch(table, (const uint8_t *)copy->batches.data + round->summed_bytes, bytes);
@@ -164,7 +164,7 @@ static int apply_next_sums(struct ps_table *table)
 {
 	struct ps_row_round *round = &table->rows;
 	uint32_t first = round->applied;
-	uint32_t count = (uint32_t)ps_min(round->index.count - first, ps_batch_rows(table->row_bytes));
+	uint32_t count = (uint32_t)til_min(round->index.count - first, ps_batch_rows(table->row_bytes));
 	int status = 0;
 
 	ps_table_begin_round_update(table);

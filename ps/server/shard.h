@@ -9,8 +9,6 @@
 #include "store/store.h"
 #include "transport/acceptor.h"
 
-#define PS_MAX_TABLES 65536u
-
 struct ps_shard;
 struct ps_table;
 struct ps_call;

@@ -2,22 +2,13 @@
 
 #include "headroom.h"
 
+#include <tillite/base.h>
 #include <unistd.h>
 
 enum {
 	AHEAD_LEAST_BYTES = 32 << 10,
 	AHEAD_MOST_BYTES = 8 << 20,
 };
-
-static uint64_t smaller(uint64_t left, uint64_t right)
-{
-	return left < right ? left : right;
-}
-
-static uint64_t larger(uint64_t left, uint64_t right)
-{
-	return left > right ? left : right;
-}
 
 static int chunk_of(const struct ps_array *array, uint64_t index)
 {
@@ -60,9 +51,9 @@ static void touch_ahead(struct ps_chore *chore)
 
 	for (uint64_t wanted; array->touched < (wanted = array->wanted);) {
 		int chunk = chunk_of(array, array->touched);
-		uint64_t end = smaller(wanted, chunk_end(chunk));
+		uint64_t end = til_min(wanted, chunk_end(chunk));
 
-		end = smaller(end, array->touched + AHEAD_MOST_BYTES / array->stride);
+		end = til_min(end, array->touched + AHEAD_MOST_BYTES / array->stride);
 		/* Small arrays are spared the cost of asking. */
 		array->starved = end * array->stride > PS_HUGEPAGE_BYTES && ps_memory_headroom() < AHEAD_MOST_BYTES;
 		if (array->starved || !map_chunk(array, chunk))
@@ -77,9 +68,9 @@ static void touch_ahead(struct ps_chore *chore)
 static uint64_t margin(const struct ps_array *array, uint64_t count)
 {
 	uint64_t used = count * array->stride;
-	uint64_t bytes = larger(smaller(used, PS_HUGEPAGE_BYTES), smaller(used / 16, AHEAD_MOST_BYTES));
+	uint64_t bytes = til_max(til_min(used, PS_HUGEPAGE_BYTES), til_min(used / 16, AHEAD_MOST_BYTES));
 
-	return larger(bytes, AHEAD_LEAST_BYTES) / array->stride + 1;
+	return til_max(bytes, AHEAD_LEAST_BYTES) / array->stride + 1;
 }
 
 bool ps_array_extend(struct ps_array *array, uint64_t count)
@@ -93,12 +84,12 @@ bool ps_array_extend(struct ps_array *array, uint64_t count)
 	for (int chunk = chunk_of(array, array->usable); chunk <= last; chunk++)
 		if (!map_chunk(array, chunk))
 			return false;
-	array->wanted = smaller(count + ahead, array->expected);
+	array->wanted = til_min(count + ahead, array->expected);
 	if (count <= array->expected && !atomic_exchange(&array->chore_posted, true))
 		ps_chore_post(&array->chore);
 	if (array->starved && count <= array->expected)
 		return false;
-	array->usable = smaller(smaller(count + ahead / 4, chunk_end(last)), UINT32_MAX);
+	array->usable = til_min(til_min(count + ahead / 4, chunk_end(last)), UINT32_MAX);
 	return true;
 }
 
@@ -113,11 +104,11 @@ bool ps_array_init(struct ps_array *array, size_t stride, uint64_t expected, int
 	        .stride = stride,
 	        .first_mask = (uint32_t)(chunk_end(first) - 1),
 	        .numa_node = numa_node,
-	        .expected = smaller(expected, UINT32_MAX),
+	        .expected = til_min(expected, UINT32_MAX),
 	};
 	if (!map_chunk(array, first))
 		return false;
-	array->wanted = smaller(margin(array, 0), array->expected);
+	array->wanted = til_min(margin(array, 0), array->expected);
 	array->usable = array->wanted / 2;
 	touch_ahead(&array->chore);
 	ps_chores_start();

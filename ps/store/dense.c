@@ -18,7 +18,7 @@ static void set_initial_values(struct ps_store *store)
 	struct ps_range range = store->place.range;
 
 	for (uint64_t at = range.begin, count; at < range.end; at += count) {
-		count = ps_smaller(range.end - at, DRAW_LENGTH - at % DRAW_LENGTH);
+		count = til_min(range.end - at, DRAW_LENGTH - at % DRAW_LENGTH);
 		ps_initialize(&store->spec, store->dense.values + (at - range.begin) * store->state_size,
 		              at / DRAW_LENGTH, at % DRAW_LENGTH, count);
 	}
@@ -131,7 +131,7 @@ __attribute__((noinline)) static void update_rare(struct ps_store *store, const 
 		return;
 	}
 	for (size_t done = 0, piece; done < count; done += piece) {
-		piece = ps_smaller(count - done, store->scratch_items * store->layout.item_length);
+		piece = til_min(count - done, store->scratch_items * store->layout.item_length);
 		store->pushed_kernels->widen(store->scratch, pushed + done * sizeof(uint16_t), piece);
 		update_wide(store, update, at + done, piece, store->scratch,
 		            wide_sum ? wide_sum + done * sizeof(float) : NULL);
@@ -166,7 +166,7 @@ void ps_dense_load(struct ps_store *store, const struct ps_block *block, uint64_
 	const struct ps_dense *dense = &store->dense;
 	uint64_t own_first = store->place.range.begin / store->layout.item_length;
 	uint64_t begin = first_item > own_first ? first_item : own_first;
-	uint64_t end = ps_smaller(first_item + block->count, own_first + dense->item_count);
+	uint64_t end = til_min(first_item + block->count, own_first + dense->item_count);
 
 	for (uint32_t i = 0; begin < end && i < store->layout.column_count; i++) {
 		size_t bytes = store->layout.columns[i].bytes;

@@ -15,7 +15,7 @@ int ps_block_init(struct ps_block *block, const struct ps_table_spec *spec, uint
 	struct ps_layout layout = ps_layout_of(spec);
 	size_t id_bytes = ps_spec_is_sparse(spec) ? sizeof(uint64_t) : 0;
 	size_t unit = id_bytes ? 1 : ps_unit_items(&layout);
-	size_t units = ps_smaller(BLOCK_BYTES / (layout.item_bytes + id_bytes), most_items) / unit + 1;
+	size_t units = til_min(BLOCK_BYTES / (layout.item_bytes + id_bytes), most_items) / unit + 1;
 	char *memory = malloc(units * unit * (layout.item_bytes + id_bytes));
 
 	*block = (struct ps_block){.capacity = units * unit, .ids = (uint64_t *)memory};
@@ -120,7 +120,7 @@ static size_t unit_length(const struct ps_frozen *frozen, uint64_t unit)
 {
 	uint64_t items = ps_unit_items(frozen->layout);
 
-	return ps_smaller(items, frozen->item_count - unit * items);
+	return til_min(items, frozen->item_count - unit * items);
 }
 
 static size_t unit_offset(const struct ps_frozen *frozen, uint64_t unit, uint32_t column)
@@ -230,7 +230,7 @@ static void read_copies(struct ps_frozen *frozen, struct ps_block *block)
 
 	size_t from = frozen->room_touched > copied * bytes ? frozen->room_touched : copied * bytes;
 
-	frozen->room_touched = ps_smaller(copied * bytes + ROOM_AHEAD_BYTES, room_bytes);
+	frozen->room_touched = til_min(copied * bytes + ROOM_AHEAD_BYTES, room_bytes);
 	if (from < frozen->room_touched)
 		ps_memory_touch(frozen->room + from, frozen->room_touched - from);
 }
@@ -241,9 +241,9 @@ static void read_live_rows(struct ps_frozen *frozen, struct ps_block *block)
 
 	while (frozen->next_unit < frozen->unit_count && block->count < block->capacity) {
 		uint32_t first = (uint32_t)frozen->next_unit;
-		size_t start = block->count, count = ps_smaller(frozen->unit_count - first, block->capacity - start);
+		size_t start = block->count, count = til_min(frozen->unit_count - first, block->capacity - start);
 
-		count = ps_smaller(count, PS_WORD_BITS - first % PS_WORD_BITS);
+		count = til_min(count, PS_WORD_BITS - first % PS_WORD_BITS);
 		for (uint32_t i = 0; i < count; i++)
 			put_row(frozen->layout, block, start + i, ps_array_at(&sparse->ids, first + i),
 			        ps_array_at(&sparse->rows, first + i));

@@ -90,9 +90,4 @@ static inline uint64_t ps_peek(const _Atomic uint64_t *counter)
 	return atomic_load_explicit(counter, memory_order_relaxed);
 }
 
-static inline uint64_t ps_smaller(uint64_t left, uint64_t right)
-{
-	return left < right ? left : right;
-}
-
 #endif

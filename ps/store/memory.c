@@ -5,10 +5,10 @@
 #include <linux/mempolicy.h>
 #include <pthread.h>
 #include <semaphore.h>
-#include <signal.h>
 #include <stdint.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
+#include <tillite/base.h>
 #include <unistd.h>
 
 #ifndef MADV_POPULATE_WRITE
@@ -111,7 +111,6 @@ static struct {
 
 static void *run_chores(void *unused)
 {
-	pthread_setname_np(pthread_self(), "til-memory");
 	for (;;) {
 		sem_wait(&chores.wake);
 		for (struct ps_chore *chore = atomic_exchange(&chores.waiting, NULL), *next; chore; chore = next) {
@@ -131,20 +130,16 @@ static void forget_chores(void)
 
 void ps_chores_start(void)
 {
-	sigset_t all, previous;
 	pthread_t thread;
 
 	if (atomic_exchange(&chores.claimed, true))
 		return;
 	sem_init(&chores.wake, 0, 0);
 	pthread_atfork(NULL, NULL, forget_chores);
-	sigfillset(&all);
-	pthread_sigmask(SIG_SETMASK, &all, &previous);
-	if (pthread_create(&thread, NULL, run_chores, NULL) == 0) {
+	if (!til_thread_start(&thread, "til-memory", run_chores, NULL)) {
 		pthread_detach(thread);
 		chores.running = true;
 	}
-	pthread_sigmask(SIG_SETMASK, &previous, NULL);
 }
 
 bool ps_chores_running(void)

@@ -36,7 +36,7 @@ int ps_sparse_init(struct ps_store *store)
 {
 	uint64_t limit = store->spec.options.memory_limit;
 	uint64_t row_cost = store->layout.item_bytes + sizeof(uint64_t) + PS_INDEX_BYTES_PER_ID + 1;
-	uint64_t capacity = limit ? ps_smaller(limit / store->place.shard_count / row_cost, ROWS_MAX) : ROWS_MAX;
+	uint64_t capacity = limit ? til_min(limit / store->place.shard_count / row_cost, ROWS_MAX) : ROWS_MAX;
 	uint64_t words = capacity / PS_WORD_BITS + 1;
 	int node = store->place.numa_node;
 
@@ -221,7 +221,7 @@ static int make_row(struct ps_store *store, uint64_t id, const struct batch *bat
 /* The first line of each row is on its way already. */
 static void prefetch_rest(const struct batch *batch, size_t bytes, size_t stride)
 {
-	size_t reach = ps_smaller(bytes, PREFETCH_MOST_BYTES);
+	size_t reach = til_min(bytes, PREFETCH_MOST_BYTES);
 
 	for (size_t at = CACHE_LINE; at < reach; at += CACHE_LINE)
 		for (size_t i = 0; i < batch->count; i++)
@@ -255,7 +255,7 @@ static int resolve(struct ps_store *store, const char *ids, size_t count, size_t
 	struct ps_sparse *sparse = store->sparse;
 	uint8_t missed[BATCH];
 
-	batch->count = ps_smaller(ps_smaller(count, BATCH), sparse->capacity);
+	batch->count = til_min(til_min(count, BATCH), sparse->capacity);
 
 	size_t miss_count = probe(store, ids, batch, missed);
 	int status = 0;
@@ -312,7 +312,7 @@ int ps_sparse_update(struct ps_store *store, const struct ps_update *update, con
 
 	wide |= store->is_wide;
 	for (size_t done = 0; done < count && !status; done += batch.count) {
-		size_t most = wide ? count - done : ps_smaller(count - done, store->scratch_items);
+		size_t most = wide ? count - done : til_min(count - done, store->scratch_items);
 
 		status = resolve_to_change(store, (const char *)ids + done * sizeof(uint64_t), most, &batch);
 		if (!wide)

@@ -80,6 +80,6 @@ void ps_watch_deadlines(struct ps_worker *worker, uint64_t now_ns)
 		if (ps_deadline_of(request) <= now_ns)
 			time_out(request);
 		else
-			worker->next_deadline_ns = ps_min(worker->next_deadline_ns, ps_deadline_of(request));
+			worker->next_deadline_ns = til_min(worker->next_deadline_ns, ps_deadline_of(request));
 	}
 }

@@ -17,7 +17,7 @@ __attribute__((cold)) static void take_sentence(struct ps_leg *leg, const struct
 {
 	char sentence[TIL_ERROR_MAX];
 
-	snprintf(sentence, sizeof(sentence), "%.*s", (int)ps_min(bytes, sizeof(sentence) - 1), (const char *)data);
+	snprintf(sentence, sizeof(sentence), "%.*s", (int)til_min(bytes, sizeof(sentence) - 1), (const char *)data);
 	if (head->op == PS_OP_WAITING)
 		ps_request_note_waiting(leg->request, sentence);
 	else if (head->status == ECONNABORTED)
@@ -69,10 +69,10 @@ static inline size_t begin_message(struct ps_route *route, const uint8_t *data, 
 		found_parts = memcpy(&parts, data + sizeof(head), sizeof(parts));
 	}
 	if ((head.status || head.op == PS_OP_WAITING) && head.op != PS_OP_MORE && leg->request)
-		take_sentence(leg, &head, data + head_bytes, ps_min(bytes - head_bytes, head.bytes));
+		take_sentence(leg, &head, data + head_bytes, til_min(bytes - head_bytes, head.bytes));
 	/* Every request is about to end with the job's failure, which must be this one's status too. */
 	if (head.op == PS_OP_WAITING || head.status == ECONNABORTED)
-		return head_bytes + ps_min(bytes - head_bytes, head.bytes);
+		return head_bytes + til_min(bytes - head_bytes, head.bytes);
 	if (head.op == PS_OP_REPLY ? !begin_reply(leg, &head, found_parts)
 	                           : head.op != PS_OP_MORE || !leg->replying || head.count != leg->received)
 		return 0;
@@ -85,7 +85,7 @@ static inline size_t take_body(struct ps_route *route, const uint8_t *data, size
 {
 	struct ps_leg *leg = route->arriving;
 
-	bytes = ps_min(bytes, leg->reply_bytes - leg->received);
+	bytes = til_min(bytes, leg->reply_bytes - leg->received);
 	if (bytes && leg->request && !leg->status) {
 		if (leg->request->kind->deliver)
 			leg->request->kind->deliver(leg, data, bytes);

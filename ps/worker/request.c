@@ -153,7 +153,7 @@ int ps_request_submit(struct til_ps_request *request, const struct til_ps_how *h
 	}
 	request->held = held;
 	request->urgent = how->priority > 0;
-	request->timeout_ns = ps_min(how->timeout_ns ? how->timeout_ns : worker->options.timeout_ns, INT64_MAX / 2);
+	request->timeout_ns = til_min(how->timeout_ns ? how->timeout_ns : worker->options.timeout_ns, INT64_MAX / 2);
 	request->done = how->done;
 	request->context = how->context;
 	request->streams = request->pushed_bytes + request->pulled_bytes > PS_CHUNK_BYTES;
@@ -209,7 +209,7 @@ static void stamp_new_requests(struct ps_worker *worker, uint64_t now_ns)
 		if (request->started_ns)
 			break;
 		request->started_ns = now_ns;
-		worker->next_deadline_ns = ps_min(worker->next_deadline_ns, ps_deadline_of(request));
+		worker->next_deadline_ns = til_min(worker->next_deadline_ns, ps_deadline_of(request));
 	}
 }
 

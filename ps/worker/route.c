@@ -34,7 +34,7 @@ static void on_connected(void *context, const void *accept_data, size_t bytes)
 	struct ps_route *route = context;
 	struct ps_welcome welcome = {0};
 
-	memcpy(&welcome, accept_data, ps_min(bytes, sizeof(welcome)));
+	memcpy(&welcome, accept_data, til_min(bytes, sizeof(welcome)));
 	if (welcome.magic != PS_MAGIC || welcome.version != PS_PROTOCOL_VERSION) {
 		on_closed(route, "it does not speak this release's protocol version");
 	} else if (ps_outbox_init(&route->outbox, route->channel, welcome.credits, &route->worker->spare_bundle)) {
@@ -129,7 +129,7 @@ static int write_body(struct ps_leg *leg)
 {
 	struct ps_route *route = leg->route;
 	struct til_ps_part next = ps_parts_at(leg->body, leg->body_sent);
-	uint32_t bytes = (uint32_t)ps_min(next.bytes, route->outbox.write_max);
+	uint32_t bytes = (uint32_t)til_min(next.bytes, route->outbox.write_max);
 	int lent = ps_outbox_write(&route->outbox, next.data, bytes, leg->body_sent, route->sink_rkey, leg);
 
 	if (lent >= 0)

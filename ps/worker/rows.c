@@ -56,7 +56,7 @@ static void place_ids(struct til_ps_request *request, uint8_t **rows_at)
 
 		memcpy(batch_at + within * sizeof(uint64_t), &ids[number], sizeof(uint64_t));
 		rows_at[number] =
-		        batch_at + ps_min(batch, shard->pushed - before) * sizeof(uint64_t) + within * row_bytes;
+		        batch_at + til_min(batch, shard->pushed - before) * sizeof(uint64_t) + within * row_bytes;
 	}
 }
 
@@ -177,7 +177,7 @@ static void deliver_rows(struct ps_leg *leg, const uint8_t *data, size_t bytes)
 	}
 	place = leg->places + leg->received / row_bytes;
 	for (within = leg->received % row_bytes; bytes; within = 0) {
-		size_t taken = ps_min(bytes, row_bytes - within);
+		size_t taken = til_min(bytes, row_bytes - within);
 
 		copy_row(result + *place++ * row_bytes + within, data, taken);
 		data += taken;

@@ -73,7 +73,7 @@ static bool has_stopped_in_first_step(struct ps_worker *worker, uint64_t now_ns)
 		steps->patient_until_ns = now_ns + FIRST_STEP_PATIENCE_NS;
 	if (steps->paused || now_ns >= steps->patient_until_ns)
 		return true;
-	worker->next_deadline_ns = ps_min(worker->next_deadline_ns, steps->patient_until_ns);
+	worker->next_deadline_ns = til_min(worker->next_deadline_ns, steps->patient_until_ns);
 	return false;
 }
 

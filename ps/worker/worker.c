@@ -204,7 +204,7 @@ int ps_worker_table(struct ps_worker *worker, uint32_t id, const struct ps_table
 	table->shard_span = shards;
 	if (!ps_spec_is_sparse(spec)) {
 		table->shard_span =
-		        (uint32_t)ps_min((spec->options.length - 1) / ps_chunk_length(&spec->options) + 1, shards);
+		        (uint32_t)til_min((spec->options.length - 1) / ps_chunk_length(&spec->options) + 1, shards);
 		table->first_range = ps_table_range(&spec->options, id, table->first_shard, shards);
 	}
 	LIST_INSERT_HEAD(&worker->tables, table, link);

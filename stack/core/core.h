@@ -22,16 +22,6 @@
 #define TIL_COLD __attribute__((cold, noinline))
 #define TIL_INLINE static inline __attribute__((always_inline))
 
-static inline uint64_t til_min(uint64_t a, uint64_t b)
-{
-	return a < b ? a : b;
-}
-
-static inline uint64_t til_max(uint64_t a, uint64_t b)
-{
-	return a > b ? a : b;
-}
-
 TIL_INLINE void til_prefetch(const void *memory, size_t size)
 {
 	for (size_t at = 0; at < size; at += TIL_CACHE_LINE)

@@ -2,7 +2,6 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -152,21 +151,4 @@ void *guest_memory_map(int fd, size_t size)
 	til_blame_address_space(
 	        til_fail(-ENOMEM, "cannot map %zu KiB of shared memory: %s", size >> 10, strerror(errno)), size);
 	return NULL;
-}
-
-int guest_thread(pthread_t *thread, const char *name, void *(*run)(void *), void *argument)
-{
-	sigset_t all, previous;
-
-	sigfillset(&all);
-	pthread_sigmask(SIG_SETMASK, &all, &previous);
-
-	int error = pthread_create(thread, NULL, run, argument);
-
-	pthread_sigmask(SIG_SETMASK, &previous, NULL);
-	if (error)
-		return til_blame_address_space(
-		        til_fail(-error, "cannot start thread %s: %s; check ulimit -u", name, strerror(error)), 0);
-	pthread_setname_np(*thread, name);
-	return 0;
 }

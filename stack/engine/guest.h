@@ -1,5 +1,4 @@
-/* Being a good guest in someone else's process: descriptors that a forked child drops, and threads that take no signal.
- */
+/* Being a good guest in another's process: descriptors that a forked child drops. */
 #ifndef TILLITE_ENGINE_GUEST_H
 #define TILLITE_ENGINE_GUEST_H
 
@@ -21,7 +20,5 @@ void guest_close(int *fd);
 int guest_memory_create(const char *name, size_t size);
 /* Map all of a memory file, which must have @p size bytes. @return NULL with a sentence. */
 void *guest_memory_map(int fd, size_t size);
-
-int guest_thread(pthread_t *thread, const char *name, void *(*run)(void *), void *argument);
 
 #endif

@@ -2,7 +2,6 @@
 #include "inspect/state.h"
 
 #include <errno.h>
-#include <signal.h>
 #include <stdio_ext.h>
 #include <stdlib.h>
 #include <sys/eventfd.h>
@@ -33,19 +32,10 @@ static void *inspect(void *context)
 
 static int start_thread(struct inspector *inspector)
 {
-	sigset_t all, callers;
+	int status = til_thread_start(&inspector->thread, "til-inspect", inspect, inspector);
 
-	sigfillset(&all);
-	pthread_sigmask(SIG_SETMASK, &all, &callers);
-	int error = pthread_create(&inspector->thread, NULL, inspect, inspector);
-
-	pthread_sigmask(SIG_SETMASK, &callers, NULL);
-	if (error)
-		return til_blame_address_space(
-		        til_fail(-error, "cannot start the inspection thread: %s", strerror(error)), 0);
-	pthread_setname_np(inspector->thread, "til-inspect");
-	inspector->started = true;
-	return 0;
+	inspector->started = !status;
+	return status;
 }
 
 static int open_sockets(struct inspector *inspector, const struct til_settings *settings)

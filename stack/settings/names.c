@@ -26,11 +26,6 @@ const struct setting *setting_find(const char *name, size_t length)
 	return NULL;
 }
 
-static unsigned smaller(unsigned a, unsigned b)
-{
-	return a < b ? a : b;
-}
-
 /* Twice the edit distance with swaps. A name that holds the other counts as between one edit and two. */
 static unsigned unlikeness(const char *typed, const char *known)
 {
@@ -43,15 +38,15 @@ static unsigned unlikeness(const char *typed, const char *known)
 				cost[i][j] = (unsigned)(i + j);
 				continue;
 			}
-			cost[i][j] = smaller(smaller(cost[i - 1][j], cost[i][j - 1]) + 1,
+			cost[i][j] = til_min(til_min(cost[i - 1][j], cost[i][j - 1]) + 1,
 			                     cost[i - 1][j - 1] + (typed[i - 1] != known[j - 1]));
 			if (i > 1 && j > 1 && typed[i - 1] == known[j - 2] && typed[i - 2] == known[j - 1])
-				cost[i][j] = smaller(cost[i][j], cost[i - 2][j - 2] + 1);
+				cost[i][j] = til_min(cost[i][j], cost[i - 2][j - 2] + 1);
 		}
 	}
 	bool contained = rows >= 3 && columns >= 3 && (strstr(known, typed) || strstr(typed, known));
 
-	return smaller(2 * cost[rows][columns], contained ? 3 : UINT_MAX);
+	return til_min(2 * cost[rows][columns], contained ? 3 : UINT_MAX);
 }
 
 const char *setting_nearest(const char *name, size_t length, const char *const *others)
@@ -96,6 +91,6 @@ int til_settings_unknown_flag(const char *flag, const char *const *own_flags)
 	if (name == flag || length < 2)
 		return til_fail(-EINVAL, "did not expect \"%.80s\"; --help lists the options", flag);
 	return til_fail(-EINVAL, "there is no option %.*s; the nearest is --%s, and --help lists them all",
-	                (int)strnlen(flag, smaller((unsigned)(name - flag + length), SETTING_NAME_MAX)), flag,
+	                (int)strnlen(flag, til_min((unsigned)(name - flag + length), SETTING_NAME_MAX)), flag,
 	                setting_nearest(name, length, own_flags));
 }

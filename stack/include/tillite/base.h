@@ -2,6 +2,7 @@
 #ifndef TILLITE_BASE_H
 #define TILLITE_BASE_H
 
+#include <pthread.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -56,6 +57,23 @@ TIL_API void til_log_set_name(const char *name);
 
 /** The monotonic clock, in nanoseconds. */
 TIL_API uint64_t til_clock_ns(void);
+
+/**
+ * Start a thread that takes no signal. @p name has at most 15 bytes.
+ *
+ * @retval -ENOMEM The system refuses it. Never -EAGAIN, which to tillite's callers means "try again".
+ */
+TIL_API int til_thread_start(pthread_t *thread, const char *name, void *(*run)(void *context), void *context);
+
+static inline uint64_t til_min(uint64_t a, uint64_t b)
+{
+	return a < b ? a : b;
+}
+
+static inline uint64_t til_max(uint64_t a, uint64_t b)
+{
+	return a > b ? a : b;
+}
 
 /**
  * Copy a caller's options, whose first member is their own size, into the library's struct of @p known_size bytes.

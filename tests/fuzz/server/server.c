@@ -35,7 +35,7 @@ static uint64_t draw(struct input *input, size_t bytes)
 {
 	uint64_t value = 0;
 
-	bytes = ps_min(bytes, input->left);
+	bytes = til_min(bytes, input->left);
 	memcpy(&value, input->data, bytes);
 	input->data += bytes;
 	input->left -= bytes;
@@ -69,7 +69,7 @@ static int peer_send(struct ps_channel *channel, const void *head, uint32_t head
 		abort();
 	memcpy(peer->last_reply, head, head_bytes);
 	if (body_bytes)
-		memcpy(peer->last_reply + head_bytes, body, ps_min(body_bytes, PS_INLINE_MAX - head_bytes));
+		memcpy(peer->last_reply + head_bytes, body, til_min(body_bytes, PS_INLINE_MAX - head_bytes));
 	return peer_write(channel, body, body_bytes, 0, 0, cookie);
 }
 
@@ -142,7 +142,7 @@ static void ensure_table(struct ps_shard *shard, uint32_t id)
 static void deliver(til_sink_fn *sink, struct peer *peer, const void *head, size_t head_bytes, struct input *input,
                     struct til_payload payload)
 {
-	size_t given = ps_min(payload.length, input->left);
+	size_t given = til_min(payload.length, input->left);
 	uint8_t *bytes = calloc(1, head_bytes + payload.length + !(head_bytes + payload.length));
 
 	if (head_bytes)
@@ -189,7 +189,7 @@ static void send_request(struct ps_shard *shard, struct peer *peer, struct input
 	} else {
 		ensure_table(shard, message.head.target);
 	}
-	body = message.head.flags & PS_FLAG_STREAMED ? 0 : (uint32_t)ps_min(message.head.bytes, PIECE_MAX);
+	body = message.head.flags & PS_FLAG_STREAMED ? 0 : (uint32_t)til_min(message.head.bytes, PIECE_MAX);
 	peer->body_at = body;
 	deliver(peer->admission.events->received, peer, &message, (size_t)(end - (uint8_t *)&message), input,
 	        (struct til_payload){.length = body, .flags = TIL_PAYLOAD_FIRST | TIL_PAYLOAD_LAST});
@@ -201,7 +201,7 @@ static void send_raw(struct peer *peer, struct input *input)
 	struct ps_head head = {0};
 
 	payload.length = (uint32_t)draw(input, 1);
-	memcpy(&head, input->data, ps_min(input->left, sizeof(head)));
+	memcpy(&head, input->data, til_min(input->left, sizeof(head)));
 	if (head.target != HONEST_TABLE && input->left >= payload.length)
 		deliver(peer->admission.events->received, peer, NULL, 0, input, payload);
 }
