@@ -24,7 +24,11 @@ struct bench_row {
 bool bench_wants(const char *case_name, const char *system);
 /* --short: a rough figure, quickly. */
 bool bench_is_short(void);
+/* --case or --system. */
+bool bench_is_narrowed(void);
 void bench_report(const struct bench_row *row);
+/* Sorts @values, of which there is at least one. */
+double bench_median(double *values, unsigned count);
 /* Fill in @row's value and spread from @values, which get sorted, and report it. */
 void bench_report_rounds(struct bench_row row, double *values, unsigned count);
 

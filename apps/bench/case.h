@@ -22,11 +22,14 @@ struct bench_case {
 	uint64_t size;       /* The workload's own measure: bytes, rows or requests. */
 	unsigned round_ms;
 	unsigned rounds; /* 0 for a case that runs once, as long as it takes. */
+	unsigned trials; /* Of each configuration of a peer, to find its best. */
 	unsigned workers;
 	bool no_server;
 	bool shared_cores; /* No process is pinned, and none may spin for ever. */
 	bool over_veth;
-	bool own_job; /* The workload starts what it measures. */
+	bool own_job;         /* The workload starts what it measures. */
+	bool any_distance;    /* It matters little whether the cores are near. */
+	bool beside_previous; /* It takes turns with the case before it, with which it is compared. */
 };
 
 extern const struct bench_case bench_cases[];

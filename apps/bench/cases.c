@@ -6,45 +6,58 @@
 #define SERVERS "tillite zeromq tcp link"
 #define COLLECTIVES "tillite gloo mpi mpi-shm"
 
+/* The machine's speed drifts from second to second, so many short rounds give steadier ratios than a few long ones. */
 const struct bench_case bench_cases[] = {
-        {"latency", "64B", &latency_workload, SERVERS " jitter", .round_ms = 600, .rounds = 7},
-        {"rate", "64B", &rate_workload, SERVERS " link-packed", .round_ms = 150, .rounds = 11},
+        {"latency", "64B", &latency_workload, SERVERS " jitter", .round_ms = 450, .rounds = 11, .trials = 3},
+        {"rate", "64B", &rate_workload, SERVERS " link-packed", .round_ms = 50, .rounds = 31, .trials = 3},
 
-        {"dense", "4MiB", &push_workload, SERVERS, 4 * MiB, .round_ms = 50, .rounds = 11},
-        {"dense", "resnet50", &resnet50_workload, SERVERS, .round_ms = 80, .rounds = 5},
-        {"dense", "vgg16", &vgg16_workload, SERVERS, .round_ms = 1, .rounds = 3},
+        {"dense", "4MiB", &push_workload, SERVERS, 4 * MiB, .round_ms = 20, .rounds = 31, .trials = 3},
+        {"dense", "resnet50", &resnet50_workload, SERVERS, .round_ms = 1, .rounds = 17, .trials = 3},
+        {"dense", "vgg16", &vgg16_workload, SERVERS, .round_ms = 1, .rounds = 5, .trials = 1},
 
-        {"sizes", "4KiB", &push_workload, SERVERS, 4 * KiB, .round_ms = 30, .rounds = 5},
-        {"sizes", "64KiB", &push_workload, SERVERS, 64 * KiB, .round_ms = 30, .rounds = 5},
-        {"sizes", "512KiB", &push_workload, SERVERS, 512 * KiB, .round_ms = 30, .rounds = 5},
-        {"sizes", "32MiB", &push_workload, SERVERS, 32 * MiB, .round_ms = 30, .rounds = 5},
+        {"sizes", "4KiB", &push_workload, SERVERS, 4 * KiB, .round_ms = 20, .rounds = 11, .trials = 3},
+        {"sizes", "64KiB", &push_workload, SERVERS, 64 * KiB, .round_ms = 20, .rounds = 11, .trials = 3},
+        {"sizes", "512KiB", &push_workload, SERVERS, 512 * KiB, .round_ms = 20, .rounds = 11, .trials = 3},
+        {"sizes", "32MiB", &push_workload, SERVERS, 32 * MiB, .round_ms = 20, .rounds = 11, .trials = 3},
 
-        {"sparse", "1024x16", &sparse_workload, "tillite zeromq tcp", 10000000, .round_ms = 150, .rounds = 7},
-        {"sparse", "10M-rows", &growth_workload, "tillite", 10000000},
-        {"sparse", "100M-requests", &endurance_workload, "tillite", 100000000},
+        {"sparse", "1024x16", &sparse_workload, "tillite zeromq tcp", 10000000, .round_ms = 100, .rounds = 11,
+         .trials = 3},
+        {"sparse", "10M-rows", &growth_workload, "tillite", 10000000, .any_distance = true},
+        {"sparse", "100M-requests", &endurance_workload, "tillite", 100000000, .any_distance = true},
 
-        {"mixed", "64B", &mixed_workload, "tillite zeromq tcp", 4 * MiB, .round_ms = 400, .rounds = 7},
+        {"mixed", "64B", &mixed_workload, "tillite zeromq tcp", 4 * MiB, .round_ms = 400, .rounds = 21, .trials = 3},
 
-        {"allreduce", "4KiB", &allreduce_workload, COLLECTIVES, 4 * KiB, 50, 9, 2, .no_server = true},
-        {"allreduce", "256KiB", &allreduce_workload, COLLECTIVES, 256 * KiB, 50, 9, 2, .no_server = true},
-        {"allreduce", "4MiB", &allreduce_workload, COLLECTIVES, 4 * MiB, 80, 9, 2, .no_server = true},
-        {"allreduce", "64MiB", &allreduce_workload, COLLECTIVES, 64 * MiB, 200, 7, 2, .no_server = true},
+        {"allreduce", "4KiB", &allreduce_workload, COLLECTIVES, 4 * KiB, .round_ms = 20, .rounds = 21, .trials = 3,
+         .workers = 2, .no_server = true},
+        {"allreduce", "256KiB", &allreduce_workload, COLLECTIVES, 256 * KiB, .round_ms = 20, .rounds = 21, .trials = 3,
+         .workers = 2, .no_server = true},
+        {"allreduce", "4MiB", &allreduce_workload, COLLECTIVES, 4 * MiB, .round_ms = 40, .rounds = 21, .trials = 3,
+         .workers = 2, .no_server = true},
+        {"allreduce", "64MiB", &allreduce_workload, COLLECTIVES, 64 * MiB, .round_ms = 100, .rounds = 7, .trials = 3,
+         .workers = 2, .no_server = true},
 
-        {"train", "ddp", &python_workload, "tillite gloo", 0, 600, 7, 2, .no_server = true},
+        {"train", "ddp", &python_workload, "tillite gloo", .round_ms = 600, .rounds = 9, .workers = 2,
+         .no_server = true},
 
-        {"interfaces", "64B", &round_trip_workload, "tillite python ps-lite", .round_ms = 150, .rounds = 7},
+        {"interfaces", "64B", &round_trip_workload, "tillite python ps-lite", .round_ms = 60, .rounds = 21},
 
-        {"veth", "64B", &round_trip_workload, "tillite tcp", .round_ms = 150, .rounds = 7, .over_veth = true},
-        {"veth", "4MiB", &push_workload, "tillite tcp", 4 * MiB, .round_ms = 150, .rounds = 7, .over_veth = true},
+        {"veth", "64B", &round_trip_workload, "tillite tcp", .round_ms = 150, .rounds = 7, .trials = 3,
+         .over_veth = true},
+        {"veth", "4MiB", &push_workload, "tillite tcp", 4 * MiB, .round_ms = 150, .rounds = 7, .trials = 3,
+         .over_veth = true},
 
-        {"cost", "64B", &request_cost_workload, "tillite link", .round_ms = 100, .rounds = 7},
-        {"cost", "4MiB", &byte_cost_workload, "tillite link", 4 * MiB, .round_ms = 100, .rounds = 7},
+        {"cost", "64B", &request_cost_workload, "tillite link link-packed", .round_ms = 50, .rounds = 15, .trials = 3},
+        {"cost", "4MiB", &byte_cost_workload, "tillite link", 4 * MiB, .round_ms = 50, .rounds = 15, .trials = 3},
+        {"cost", "128MiB", &byte_cost_workload, "tillite link", 128 * MiB, .round_ms = 50, .rounds = 9, .trials = 3},
 
-        {"scaling", "1-worker", &rate_workload, "tillite", .round_ms = 300, .rounds = 7},
-        {"scaling", "8-workers", &rate_workload, "tillite", 0, 300, 7, 8, .shared_cores = true},
+        {"scaling", "1-worker", &rate_workload, "tillite", .round_ms = 150, .rounds = 15},
+        {"scaling", "8-workers", &rate_workload, "tillite", .round_ms = 150, .rounds = 15, .workers = 8,
+         .shared_cores = true, .beside_previous = true},
 
-        {"footprint", "start", &start_workload, "tillite", 0, 1, 5, .shared_cores = true, .own_job = true},
-        {"footprint", "idle", &idle_workload, "tillite", 4 * MiB, 1000, 3, .shared_cores = true},
+        {"footprint", "start", &start_workload, "tillite", .rounds = 5, .shared_cores = true, .own_job = true,
+         .any_distance = true},
+        {"footprint", "idle", &idle_workload, "tillite", 4 * MiB, .round_ms = 1000, .rounds = 3, .shared_cores = true,
+         .any_distance = true},
 };
 
 const unsigned bench_case_count = COUNT_OF(bench_cases);

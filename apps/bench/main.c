@@ -81,6 +81,11 @@ bool bench_is_short(void)
 	return options.is_short;
 }
 
+bool bench_is_narrowed(void)
+{
+	return options.cases || options.systems;
+}
+
 static void parse_options(int argc, char **argv)
 {
 	static const struct option known[] = {
@@ -165,7 +170,7 @@ static bool run_suite(const struct suite *suite)
 	report_begin_suite(suite->name);
 	on_signals(note_signal); /* While there are processes and files to clear away. */
 	for (const struct bench_case *each = bench_cases; each < bench_cases + bench_case_count; each++)
-		if (!strcmp(each->suite, suite->name) && bench_wants(each->name, NULL))
+		if (!strcmp(each->suite, suite->name) && !each->beside_previous)
 			good &= succeeded(contest_run(each));
 	on_signals(SIG_DFL);
 	if (suite->in_process)
@@ -206,7 +211,7 @@ int main(int argc, char **argv)
 		return 128 + session_interrupted;
 	targets_judge();
 	good &= succeeded(report_close());
-	if (good && !options.matched && (options.cases || options.systems)) {
+	if (good && !options.matched && bench_is_narrowed()) {
 		explain_no_match(chosen);
 		return EXIT_USAGE;
 	}

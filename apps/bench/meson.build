@@ -18,8 +18,8 @@ bench_sources = files(
   'harness/contest.c', 'harness/machine.c', 'harness/session.c', 'harness/unpaced.c', 'harness/veth.c',
   'systems/gloo.c', 'systems/gloo_pair.cc', 'systems/jitter.c', 'systems/link.c', 'systems/mpi.c', 'systems/peer.c',
   'systems/tcp.c', 'systems/tillite.c', 'systems/zeromq.c',
-  'workloads/allreduce.c', 'workloads/dense.c', 'workloads/models.c', 'workloads/programs.c', 'workloads/small.c',
-  'workloads/sparse.c',
+  'workloads/allreduce.c', 'workloads/dense.c', 'workloads/footprint.c', 'workloads/models.c', 'workloads/programs.c',
+  'workloads/small.c', 'workloads/sparse.c',
 )
 
 programs += {'tillite-bench': {

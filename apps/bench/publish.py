@@ -13,14 +13,15 @@ from typing import Any, Iterable
 Row = dict[str, Any]
 
 COLOURS = {"tillite": "#c2410c", "zeromq": "#1d4ed8", "tcp": "#047857", "link": "#374151", "jitter": "#9ca3af"}
-NAMES = {"zeromq": "ZeroMQ", "tcp": "busy-polled TCP", "gloo": "Gloo", "mpi": "Open MPI on TCP"}
+NAMES = {"zeromq": "ZeroMQ", "tcp": "busy-polled TCP", "gloo": "Gloo", "mpi": "Open MPI on TCP",
+         "mpi-shm": "Open MPI on shared memory"}
 HEADLINES = [
     ("64-byte push-pull, median, µs", "latency", "64B", "p50", ("zeromq", "tcp")),
     ("The same, open-loop p99, µs", "latency", "64B", "p99", ("zeromq", "tcp")),
     ("64-byte requests a second", "rate", "64B", "requests/s", ("zeromq", "tcp")),
     ("4 MiB push, Gbit/s", "dense", "4MiB", "Gbit/s", ("zeromq", "tcp")),
     ("Embedding keys a second", "sparse", "1024x16", "keys/s", ("zeromq", "tcp")),
-    ("4 MiB allreduce, µs", "allreduce", "4MiB", "p50", ("gloo", "mpi")),
+    ("4 MiB allreduce, µs", "allreduce", "4MiB", "p50", ("gloo", "mpi", "mpi-shm")),
 ]
 SIZES = {"KiB": 2**10, "MiB": 2**20}
 
@@ -66,12 +67,19 @@ def headline(run: list[Row]) -> str:
             if all(values):
                 ours, *theirs = values
                 leads = [ours / value if "/s" in metric else value / ours for value in theirs]
-                lines.append([title + remark, number(ours), *(f"{NAMES[peer]}: {number(value)} ({number(lead)}×)"
-                                                              for peer, value, lead in zip(peers, theirs, leads))])
+                lines.append([title + remark, number(ours),
+                              "; ".join(f"{NAMES[peer]}: {number(value)} ({number(lead)}×)"
+                                        for peer, value, lead in zip(peers, theirs, leads))])
                 break
-    return (table(["", "tillite", "Peer (tillite's lead)", "Peer (tillite's lead)"], lines)
+    return (table(["", "tillite", "Peers (tillite's lead)"], lines)
             + f"\n\nOn {run[0]['machine']}. There is no wire: tillite's frames cross shared memory, and the peers' "
-            "cross loopback.")
+            "cross loopback unless it says otherwise.")
+
+
+def verdict(row: Row) -> list[str]:
+    if row["measured"] is None:
+        return [row["target"], row["wanted"], "—", "**not measured**"]
+    return [row["target"], row["wanted"], number(row["measured"]), "met" if row["met"] else "**missed**"]
 
 
 def section(name: str, run: list[Row]) -> str:
@@ -81,14 +89,14 @@ def section(name: str, run: list[Row]) -> str:
     if name == "machine":
         return f"Measured on {run[0]['machine']}."
     if name == "targets":
-        return table(["Target", "Wanted", "Measured", ""],
-                     ([row["target"], row["wanted"], number(row["measured"]), "met" if row["met"] else "**missed**"]
-                      for row in run if "target" in row))
+        return table(["Target", "Wanted", "Measured", ""], (verdict(row) for row in run if "target" in row))
     if name == "far":
         return figures_table([row for row in rows if row["case"].endswith("/far")])
     suite, *cases = name.split()
-    return figures_table([row for row in rows if row["suite"] == suite and not row["case"].endswith("/far")
-                          and (not cases or row["case"] in cases)])
+    rows = [row for row in rows if row["suite"] == suite and (not cases or row["case"].removesuffix("/far") in cases)]
+    if not rows:
+        sys.exit(f"the run has no figures for {name}, so it is not published; run every suite, as root")
+    return figures_table([row for row in rows if not row["case"].endswith("/far")])
 
 
 def plot(path: pathlib.Path, points: list[tuple[float, str, Row]], x_label: str, y_label: str, y_scale: str) -> None:
@@ -130,13 +138,14 @@ def draw_plots(run: list[Row], folder: pathlib.Path) -> None:
 
 def main(saved: pathlib.Path, pages: list[pathlib.Path]) -> None:
     run = [json.loads(line) for line in saved.read_text().splitlines()]
-    if run[0]["short"] or any(row.get("wrong") for row in run):
-        sys.exit(f"{saved} is from a --short run or has wrong results, so it is not published")
+    if run[0]["short"] or run[0].get("narrowed") or any(row.get("wrong") for row in run):
+        sys.exit(f"{saved} has wrong results or is from a run with --short, --case or --system, so it is not published")
+    texts = [re.sub(r"<!-- (?!end)(.+?) -->\n.*?<!-- end -->",
+                    lambda match: f"<!-- {match[1]} -->\n{section(match[1], run)}\n\n<!-- end -->",
+                    page.read_text(encoding="utf-8"), flags=re.S) for page in pages]
     draw_plots(run, pages[0].parent / "plots")
-    for page in pages:
-        page.write_text(re.sub(r"<!-- (?!end)(.+?) -->\n.*?<!-- end -->",
-                               lambda match: f"<!-- {match[1]} -->\n{section(match[1], run)}\n\n<!-- end -->",
-                               page.read_text(encoding="utf-8"), flags=re.S), encoding="utf-8")
+    for page, text in zip(pages, texts):
+        page.write_text(text, encoding="utf-8")
 
 
 if __name__ == "__main__":

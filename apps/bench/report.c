@@ -14,7 +14,7 @@ static struct {
 	const char *save_path;
 	const char *suite;
 	bool has_heading;
-	json_t *values;
+	json_t *rows;
 	unsigned wrong_rows;
 	unsigned targets;
 } report;
@@ -40,8 +40,9 @@ int report_open(bool json, const char *save_path)
 		return til_fail(-errno, "cannot write %s: %s", save_path, strerror(errno));
 	report.json = json;
 	report.save_path = save_path;
-	report.values = json_object();
-	save(json_pack("{ss sb}", "machine", machine_description(), "short", bench_is_short()));
+	report.rows = json_object();
+	save(json_pack("{ss sb sb}", "machine", machine_description(), "short", bench_is_short(), "narrowed",
+	               bench_is_narrowed()));
 	if (!json)
 		printf("On %s.\n", machine_description());
 	return 0;
@@ -104,8 +105,8 @@ void bench_report(const struct bench_row *row)
 	                           "low", number(row->rounds ? row->low : row->value), "high",
 	                           number(row->rounds ? row->high : row->value), "simulated", row->simulated);
 
-	json_object_set_new(report.values, key_of(report.suite, row->case_name, row->system, row->metric),
-	                    number(row->value));
+	json_object_set_new(report.rows, key_of(report.suite, row->case_name, row->system, row->metric),
+	                    json_incref(object));
 	report.wrong_rows += row->wrong != 0;
 	if (report.json)
 		write_line(stdout, object);
@@ -119,21 +120,28 @@ static int compare_doubles(const void *a, const void *b)
 	return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
 }
 
-void bench_report_rounds(struct bench_row row, double *values, unsigned count)
+double bench_median(double *values, unsigned count)
 {
 	qsort(values, count, sizeof(*values), compare_doubles);
-	row.value = (values[count / 2] + values[(count - 1) / 2]) / 2;
+	return (values[count / 2] + values[(count - 1) / 2]) / 2;
+}
+
+void bench_report_rounds(struct bench_row row, double *values, unsigned count)
+{
+	row.value = bench_median(values, count);
 	row.rounds = count;
 	row.low = values[0];
 	row.high = values[count - 1];
 	bench_report(&row);
 }
 
-double report_value(const char *suite, const char *case_name, const char *system, const char *metric)
+struct figure report_figure(const char *suite, const char *case_name, const char *system, const char *metric)
 {
-	const json_t *value = json_object_get(report.values, key_of(suite, case_name, system, metric));
+	const json_t *row = json_object_get(report.rows, key_of(suite, case_name, system, metric));
+	const json_t *value = json_object_get(row, "value");
 
-	return json_is_real(value) ? json_real_value(value) : NAN;
+	return (struct figure){json_is_real(value) ? json_real_value(value) : NAN,
+	                       (unsigned)json_integer_value(json_object_get(row, "rounds"))};
 }
 
 void report_target(const char *target, const char *wanted, double measured, bool met)
@@ -145,12 +153,15 @@ void report_target(const char *target, const char *wanted, double measured, bool
 		return;
 	if (!report.targets++)
 		printf("\n%-76s %-14s %s\n", "target", "wanted", "measured");
-	printf("%-76s %-14s %8s  %s\n", target, wanted, format_number(text, measured), met ? "met" : "MISSED");
+	printf("%-76s %-14s %8s  %s\n", target, wanted, isnan(measured) ? "-" : format_number(text, measured),
+	       met               ? "met"
+	       : isnan(measured) ? "NOT MEASURED"
+	                         : "MISSED");
 }
 
 int report_close(void)
 {
-	json_decref(report.values);
+	json_decref(report.rows);
 	if (report.saved && (ferror(report.saved) | fclose(report.saved)))
 		return til_fail(-EIO, "cannot write all of %s; is the disk full?", report.save_path);
 	if (report.wrong_rows)

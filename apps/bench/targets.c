@@ -70,38 +70,57 @@ static const struct target targets[] = {
         {"loss", "incast-64", "failed", "selective-repeat", NULL, AT_MOST, 0},
 };
 
-static double measure(const struct target *target)
+/* Its rounds are the fewer of the two figures'. */
+static struct figure measure(const struct target *target)
 {
-	double value = report_value(target->suite, target->case_name, target->system, target->metric);
+	struct figure own = report_figure(target->suite, target->case_name, target->system, target->metric);
 
 	if (!target->over_system)
-		return value;
+		return own;
 
-	double other = report_value(target->suite, target->over_case ? target->over_case : target->case_name,
-	                            target->over_system, target->metric);
+	struct figure other = report_figure(target->suite, target->over_case ? target->over_case : target->case_name,
+	                                    target->over_system, target->metric);
 
-	return target->by_difference ? value - other : value / other;
+	return (struct figure){target->by_difference ? own.value - other.value : own.value / other.value,
+	                       (unsigned)til_min(own.rounds, other.rounds)};
+}
+
+static bool is_measured(const struct target *target)
+{
+	return !isnan(measure(target).value);
 }
 
 static bool is_met(const struct target *target)
 {
-	return target->bound == AT_LEAST ? measure(target) >= target->limit : measure(target) <= target->limit;
+	double value = measure(target).value;
+
+	return target->bound == AT_LEAST ? value >= target->limit : value <= target->limit;
 }
 
 static void judge(const struct target *target, const char *remark)
 {
+	struct figure figure = measure(target);
 	char name[256], wanted[32], ratio[64] = "";
 
-	if (isnan(measure(target)))
-		return;
 	if (target->over_case)
 		snprintf(ratio, sizeof(ratio), ", over %s", target->over_case);
 	else if (target->over_system)
 		snprintf(ratio, sizeof(ratio), ", %s %s %s", target->system, target->by_difference ? "less" : "over",
 		         target->over_system);
-	snprintf(name, sizeof(name), "%s %s: %s%s%s", target->suite, target->case_name, target->metric, ratio, remark);
+	snprintf(name, sizeof(name), "%s %s: %s%s%s%s", target->suite, target->case_name, target->metric, ratio, remark,
+	         target->over_system && figure.rounds == 1 ? " (one round)" : "");
 	snprintf(wanted, sizeof(wanted), "%s %g", target->bound == AT_LEAST ? "at least" : "at most", target->limit);
-	report_target(name, wanted, measure(target), is_met(target));
+	report_target(name, wanted, figure.value, is_met(target));
+}
+
+/* The machine forbids a lead that the bare link, or a loop with no system under it, does not have either. */
+static bool jitter_forbids(const struct target *target)
+{
+	struct target of_link = *target, of_loop = *target;
+
+	of_link.over_system = "link";
+	of_loop.over_system = "jitter";
+	return is_measured(&of_link) && (!is_met(&of_link) || (is_measured(&of_loop) && !is_met(&of_loop)));
 }
 
 static void judge_either_way(const struct target *target, const char *remark)
@@ -109,18 +128,28 @@ static void judge_either_way(const struct target *target, const char *remark)
 	struct target near_link = {target->suite, target->case_name, target->metric, "tillite", "link", AT_MOST, 2};
 	char lead[96];
 
-	if (!target->or_near_link || is_met(target) || isnan(measure(target)) || isnan(measure(&near_link))) {
+	if (!target->or_near_link || is_met(target) || !jitter_forbids(target)) {
 		judge(target, remark);
 		return;
 	}
-	snprintf(lead, sizeof(lead), "%s (%s over tillite is %.3g, not %g)", remark, target->system, measure(target),
-	         target->limit);
+	snprintf(lead, sizeof(lead), "%s (jitter forbids %g times %s; it is %.3g)", remark, target->limit,
+	         target->system, measure(target).value);
 	judge(&near_link, lead);
 }
 
 static bool is_against_zeromq(const struct target *target)
 {
 	return target->over_system && (!strcmp(target->system, "zeromq") || !strcmp(target->over_system, "zeromq"));
+}
+
+/* Whether both of its figures exist, if only at different distances. */
+static bool both_ran(const struct target *near, const struct target *far)
+{
+	struct target near_over_far = *near, far_over_near = *far;
+
+	near_over_far.over_case = far->over_case ? far->over_case : far->case_name;
+	far_over_near.over_case = near->over_case ? near->over_case : near->case_name;
+	return is_measured(&near_over_far) || is_measured(&far_over_near);
 }
 
 /* With the cores far apart tillite need only lead ZeroMQ. But far rounds stand in where no round was near. */
@@ -133,12 +162,14 @@ static void judge_near_and_far(const struct target *target)
 	snprintf(over_name, sizeof(over_name), "%s/far", target->over_case ? target->over_case : "");
 	far.case_name = name;
 	far.over_case = target->over_case ? over_name : NULL;
-	if (isnan(measure(target)))
-		judge_either_way(&far, " (no near rounds)");
-	else
+	if (is_measured(target))
 		judge_either_way(target, "");
+	else if (is_measured(&far))
+		judge_either_way(&far, " (no near rounds)");
+	else if (both_ran(target, &far))
+		judge(target, " (no rounds at the same distance)");
 	far.limit = 1;
-	if (is_against_zeromq(target))
+	if (is_against_zeromq(target) && is_measured(&far))
 		judge(&far, "");
 }
 

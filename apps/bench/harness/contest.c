@@ -10,7 +10,9 @@
 #include <unistd.h>
 
 #define MAX_SYSTEMS 8
-#define MAX_ROUNDS 32
+#define MAX_ROUNDS 64
+#define MAX_TUNINGS 8
+#define MAX_TRIALS 3
 #define SHORT_ROUNDS 3
 #define MOST_NAPS 20
 #define NAP_US 2000
@@ -24,6 +26,7 @@ enum distance {
 };
 
 struct entrant {
+	const struct bench_case *bench_case;
 	const struct system *system;
 	struct session *session; /* NULL once it has failed. */
 	unsigned tuning;
@@ -34,7 +37,7 @@ struct entrant {
 };
 
 struct contest {
-	const struct bench_case *bench_case;
+	const struct bench_case *bench_case; /* The first, which sets the number of rounds. */
 	int cpus[2];
 	struct entrant entrants[MAX_SYSTEMS];
 	unsigned entrant_count;
@@ -44,8 +47,8 @@ struct contest {
 static void retire(struct contest *contest, struct entrant *entrant, int status)
 {
 	if (status != -EINTR)
-		fprintf(stderr, "tillite-bench: %s %s: %s failed: %s\n", contest->bench_case->suite,
-		        contest->bench_case->name, entrant->system->name, til_last_error());
+		fprintf(stderr, "tillite-bench: %s %s: %s failed: %s\n", entrant->bench_case->suite,
+		        entrant->bench_case->name, entrant->system->name, til_last_error());
 	if (entrant->session)
 		session_end(entrant->session);
 	entrant->session = NULL;
@@ -66,28 +69,6 @@ static bool play(struct contest *contest, struct entrant *entrant, uint64_t dura
 	return !status;
 }
 
-/* Warm up, then find the system's best configuration for this case. */
-static void tune(struct contest *contest, struct entrant *entrant)
-{
-	unsigned tunings = entrant->system->tunings, passes = contest->bench_case->round_ms > 1 ? 2 : 1;
-	double best = -INFINITY;
-	struct round round;
-
-	play(contest, entrant, TRIAL_NS, 0, &round);
-	for (unsigned trial = 0; trial < passes * tunings; trial++) {
-		if (!play(contest, entrant, TRIAL_NS, trial % tunings, &round))
-			return;
-
-		const struct metric *first = &round.metrics[0];
-		double merit = strstr(first->unit, "/s") ? first->value : -first->value;
-
-		if (merit > best) {
-			best = merit;
-			entrant->tuning = trial % tunings;
-		}
-	}
-}
-
 static enum distance distance_of(const struct entrant *entrant, unsigned round)
 {
 	bool far_before = entrant->ping_pong_ns[round][0] > machine_near_limit_ns();
@@ -105,10 +86,9 @@ static unsigned count_rounds(const struct entrant *entrant, enum distance distan
 	return count;
 }
 
-/* Once a system has a far round to show, it waits a little for near ones: a host moves cores when they sleep. */
-static double probe_before_round(const struct contest *contest, const struct entrant *entrant)
+/* A host moves cores when they sleep, so naps may bring them together. Returns the latest probe. */
+static double await_near_cores(const struct contest *contest, unsigned naps)
 {
-	unsigned naps = count_rounds(entrant, FAR) || !contest->bench_case->rounds ? MOST_NAPS : 0;
 	double ping_pong_ns;
 
 	while ((ping_pong_ns = machine_ping_pong_ns(contest->cpus)) > machine_near_limit_ns() && naps--)
@@ -116,14 +96,42 @@ static double probe_before_round(const struct contest *contest, const struct ent
 	return ping_pong_ns;
 }
 
+/* Warm up, then find the system's best configuration for this case, by the median of its trials. */
+static void tune(struct contest *contest, struct entrant *entrant)
+{
+	unsigned tunings = til_min(entrant->system->tunings, MAX_TUNINGS);
+	unsigned trials = til_min(entrant->bench_case->trials, bench_is_short() ? 1 : MAX_TRIALS);
+	double merits[MAX_TUNINGS][MAX_TRIALS], best = -INFINITY;
+	struct round round;
+
+	play(contest, entrant, TRIAL_NS, 0, &round);
+	for (unsigned turn = 0; turn < trials * tunings; turn++) {
+		const struct metric *first = &round.metrics[0];
+
+		await_near_cores(contest, MOST_NAPS);
+		if (!play(contest, entrant, TRIAL_NS, turn % tunings, &round))
+			return;
+		merits[turn % tunings][turn / tunings] = strstr(first->unit, "/s") ? first->value : -first->value;
+	}
+	for (unsigned tuning = 0; trials && tuning < tunings; tuning++) {
+		double merit = bench_median(merits[tuning], trials);
+
+		if (merit > best) {
+			best = merit;
+			entrant->tuning = tuning;
+		}
+	}
+}
+
 static void take_turn(struct contest *contest, struct entrant *entrant)
 {
-	uint64_t duration_ns = contest->bench_case->round_ms * MILLISECOND / (bench_is_short() ? 4 : 1);
+	uint64_t duration_ns = entrant->bench_case->round_ms * MILLISECOND / (bench_is_short() ? 4 : 1);
 	double *probes = entrant->ping_pong_ns[entrant->round_count];
+	bool has_far_rounds = count_rounds(entrant, FAR) >= SHORT_ROUNDS || entrant->bench_case->any_distance;
 
 	if (!entrant->session)
 		return;
-	probes[0] = probe_before_round(contest, entrant);
+	probes[0] = await_near_cores(contest, has_far_rounds ? MOST_NAPS : 0);
 	if (!play(contest, entrant, duration_ns, entrant->tuning, &entrant->rounds[entrant->round_count]))
 		return;
 	probes[1] = machine_ping_pong_ns(contest->cpus);
@@ -145,7 +153,7 @@ static void alternate(struct contest *contest)
 	if (bench_is_short() && planned > SHORT_ROUNDS)
 		planned = SHORT_ROUNDS;
 
-	unsigned most = planned ? planned * 3 / 2 : 1, least = planned ? planned : 1;
+	unsigned most = planned ? til_min(planned * 3 / 2, MAX_ROUNDS) : 1, least = planned ? planned : 1;
 
 	for (unsigned turn = 0; turn < least || (turn < most && lacks_near_rounds(contest, planned / 2 + 1)); turn++)
 		for (unsigned i = 0; i < count; i++)
@@ -172,24 +180,23 @@ static void report_rounds(const struct entrant *entrant, unsigned distances, con
 
 static void report(const struct contest *contest)
 {
-	const struct bench_case *bench_case = contest->bench_case;
-	bool any_distance = !bench_case->rounds || !strcmp(bench_case->suite, "footprint");
 	const struct entrant *end = contest->entrants + contest->entrant_count;
 	char far_name[64];
 
 	for (const struct entrant *entrant = contest->entrants; entrant < end; entrant++)
-		report_rounds(entrant, any_distance ? ~0u : 1u << NEAR, bench_case->name);
-	snprintf(far_name, sizeof(far_name), "%s/far", bench_case->name);
-	for (const struct entrant *entrant = contest->entrants; entrant < end && !any_distance; entrant++) {
+		report_rounds(entrant, entrant->bench_case->any_distance ? ~0u : 1u << NEAR, entrant->bench_case->name);
+	for (const struct entrant *entrant = contest->entrants; entrant < end; entrant++) {
+		/* A system is never left with no figure at all. */
 		bool always_moved = count_rounds(entrant, MOVED) == entrant->round_count;
 
-		report_rounds(entrant, 1u << (always_moved ? MOVED : FAR), far_name);
+		snprintf(far_name, sizeof(far_name), "%s/far", entrant->bench_case->name);
+		if (!entrant->bench_case->any_distance)
+			report_rounds(entrant, 1u << (always_moved ? MOVED : FAR), far_name);
 	}
 }
 
-static void enter_systems(struct contest *contest)
+static void enter_systems(struct contest *contest, const struct bench_case *bench_case)
 {
-	const struct bench_case *bench_case = contest->bench_case;
 	char name[32];
 	int used;
 
@@ -199,6 +206,7 @@ static void enter_systems(struct contest *contest)
 
 		struct entrant *entrant = &contest->entrants[contest->entrant_count++];
 
+		entrant->bench_case = bench_case;
 		entrant->system = system_named(name);
 
 		int status = session_start(bench_case, entrant->system, contest->cpus, &entrant->session);
@@ -213,7 +221,11 @@ static void enter_systems(struct contest *contest)
 int contest_run(const struct bench_case *bench_case)
 {
 	static struct contest contest;
+	const struct bench_case *next = bench_case + 1;
+	bool has_rival = next < bench_cases + bench_case_count && next->beside_previous;
 
+	if (!bench_wants(bench_case->name, NULL) && !(has_rival && bench_wants(next->name, NULL)))
+		return 0;
 	memset(&contest, 0, sizeof(contest));
 	contest.bench_case = bench_case;
 
@@ -228,7 +240,9 @@ int contest_run(const struct bench_case *bench_case)
 	}
 	if (status)
 		return status;
-	enter_systems(&contest);
+	enter_systems(&contest, bench_case);
+	if (has_rival)
+		enter_systems(&contest, next);
 	alternate(&contest);
 	for (unsigned i = 0; i < contest.entrant_count; i++)
 		if (contest.entrants[i].session)

@@ -3,9 +3,6 @@
 #include "workloads/models.h"
 #include "workloads/workloads.h"
 
-#include <time.h>
-#include <unistd.h>
-
 #define PACKET_BYTES 4096
 #define STREAM_DEPTH 2
 /* A prime, so that a misplaced packet shows; and small, so that sums stay exact for a million pushes. */
@@ -22,7 +19,7 @@ static struct tensor {
 
 static unsigned first_table, tensor_count;
 
-static unsigned one_table(struct til_ps_table_options *tables)
+unsigned one_table(struct til_ps_table_options *tables)
 {
 	tables[0] = summing_table(node.bench_case->size / sizeof(float));
 	return 1;
@@ -56,7 +53,7 @@ static unsigned mixed_tables(struct til_ps_table_options *tables)
 	return first_table + STREAM_DEPTH;
 }
 
-static void make_tensors(void)
+void make_tensors(void)
 {
 	tensor_count = node.table_count - first_table;
 	for (unsigned t = 0; t < tensor_count; t++) {
@@ -103,7 +100,7 @@ static void check_pushes(struct tensor *tensor)
 	tensor->pushes = 0;
 }
 
-static double push_gigabits(uint64_t duration_ns)
+double push_gigabits(uint64_t duration_ns)
 {
 	struct tensor *tensor = &tensors[0];
 	uint64_t began = til_clock_ns(), before = tensor->pushes, elapsed;
@@ -184,37 +181,10 @@ static void measure_mixed(uint64_t duration_ns)
 
 	for (struct tensor *tensor = tensors; tensor < tensors + STREAM_DEPTH; tensor++)
 		check_pushes(tensor);
-	report_quantile("p99", times, 0.99);
 	report_quantile("p50", times, 0.5);
+	report_quantile("p99", times, 0.99);
 	report_quantile("p99.9", times, 0.999);
 	node_metric("Gbit/s", "Gbit/s", gigabits);
-}
-
-static double cpu_ns(pid_t pid)
-{
-	struct timespec used;
-	clockid_t clock;
-
-	if (clock_getcpuclockid(pid, &clock) || clock_gettime(clock, &used))
-		node_die("cannot read the CPU time of process %d", pid);
-	return used.tv_sec * 1e9 + used.tv_nsec;
-}
-
-/* After traffic both ways, so that every buffer has been touched. The worker's own two tensors do not count. */
-static void measure_idle(uint64_t duration_ns)
-{
-	push_gigabits(20 * MILLISECOND);
-
-	double worker = cpu_ns(getpid()), server = cpu_ns(node.server_pid);
-	uint64_t began = til_clock_ns();
-
-	usleep(duration_ns / 1000);
-
-	double percent = 100.0 / (til_clock_ns() - began);
-
-	node_metric("worker-cpu", "%", (cpu_ns(getpid()) - worker) * percent);
-	node_metric("server-cpu", "%", (cpu_ns(node.server_pid) - server) * percent);
-	node_metric("worker-memory", "MiB", (process_bytes(getpid(), "VmRSS") - 2 * node.bench_case->size) / MiB);
 }
 
 const struct workload push_workload = {one_table, make_tensors, measure_pushes};
@@ -222,4 +192,3 @@ const struct workload byte_cost_workload = {one_table, make_tensors, measure_cos
 const struct workload resnet50_workload = {resnet50_tables, make_tensors, measure_model};
 const struct workload vgg16_workload = {vgg16_tables, make_tensors, measure_model};
 const struct workload mixed_workload = {mixed_tables, make_tensors, measure_mixed, .uses_urgent = true};
-const struct workload idle_workload = {one_table, make_tensors, measure_idle};

@@ -66,18 +66,17 @@ void report_quantile(const char *name, const struct til_histogram *nanoseconds, 
 
 static void measure_round_trip(uint64_t duration_ns)
 {
-	uint64_t before = til_clock_ns(), end = before + duration_ns;
+	uint64_t end = til_clock_ns() + duration_ns, began;
 
 	memset(&times, 0, sizeof(times));
 	do {
-		request_call(next_request(&slots[0]));
+		struct request *request = next_request(&slots[0]);
+
+		began = til_clock_ns();
+		request_call(request);
+		til_histogram_record(&times, til_clock_ns() - began);
 		check(&slots[0]);
-
-		uint64_t now = til_clock_ns();
-
-		til_histogram_record(&times, now - before);
-		before = now;
-	} while (before < end);
+	} while (began < end);
 	report_quantile("p50", &times, 0.5);
 }
 
@@ -113,8 +112,8 @@ const struct til_histogram *small_open_loop(uint64_t duration_ns, bool (*meanwhi
 
 static void measure_latency(uint64_t duration_ns)
 {
-	measure_round_trip(duration_ns / 6);
-	small_open_loop(duration_ns - duration_ns / 6, NULL);
+	measure_round_trip(duration_ns / 9);
+	small_open_loop(duration_ns - duration_ns / 9, NULL);
 	report_quantile("open-p50", &times, 0.5);
 	report_quantile("p90", &times, 0.9);
 	report_quantile("p99", &times, 0.99);

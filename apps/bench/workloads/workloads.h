@@ -27,8 +27,14 @@ unsigned small_tables(struct til_ps_table_options *tables);
 const struct til_histogram *small_open_loop(uint64_t duration_ns, bool (*meanwhile)(void));
 void report_quantile(const char *name, const struct til_histogram *nanoseconds, double quantile);
 
-/* A line of /proc/PID/status, as "RssAnon", in bytes. */
-double process_bytes(pid_t pid, const char *field);
+/* Pushes of one tensor of the case's size. */
+
+unsigned one_table(struct til_ps_table_options *tables);
+void make_tensors(void);
+double push_gigabits(uint64_t duration_ns);
+
+/* Run `tillite run ARGUMENTS` on both cores to its end, and give what it printed. */
+const char *run_job(const char **argv);
 /* What the process has touched, but for the files that it maps. */
 double process_memory(pid_t pid);
 /* The whole program of the job whose start is timed. */

@@ -13,9 +13,10 @@ def row(suite, case, system, metric, value, wrong=0):
                 high=value + 1, rounds=5, wrong=wrong)
 
 
-def publish(root, folder, rows, short=False):
+def publish(root, folder, rows, **kind):
     (folder / "page.md").write_text(PAGE)
-    (folder / "run").write_text("".join(json.dumps(line) + "\n" for line in [dict(machine="M", short=short), *rows]))
+    first = dict(machine="M", short=False) | kind
+    (folder / "run").write_text("".join(json.dumps(line) + "\n" for line in [first, *rows]))
     run = subprocess.run([sys.executable, root / "apps/bench/publish.py", folder / "run", folder / "page.md"],
                          capture_output=True, text=True, timeout=120)
     return run, (folder / "page.md").read_text()
@@ -35,8 +36,9 @@ def test_tables_and_plots_are_redrawn_and_the_prose_stays(root, tmp_path):
     assert "99%" in (tmp_path / "plots/latency.svg").read_text()
 
 
-@pytest.mark.parametrize("short, wrong", [(True, 0), (False, 1)])
-def test_a_short_or_wrong_run_is_not_published(root, tmp_path, short, wrong):
-    run, page = publish(root, tmp_path, [row("dense", "4MiB", "tillite", "Gbit/s", 120, wrong)], short)
+@pytest.mark.parametrize("kind, case, wrong", [({"short": True}, "4MiB", 0), ({"narrowed": True}, "4MiB", 0),
+                                               ({}, "4MiB", 1), ({}, "vgg16", 0)])
+def test_a_short_partial_or_wrong_run_is_not_published(root, tmp_path, kind, case, wrong):
+    run, page = publish(root, tmp_path, [row("dense", case, "tillite", "Gbit/s", 120, wrong)], **kind)
     assert run.returncode == 1 and "not published" in run.stderr
     assert page == PAGE
