@@ -48,10 +48,11 @@ int cm_read_options(struct til_cm_options *options, const struct til_cm_options 
 
 int cm_check_qp(struct til_qp *qp)
 {
+	if (!til_qp_is_rc(qp))
+		return til_fail(-EINVAL, "queue pair %#x is not an RC one; create it with TIL_QP_RC", til_qp_num(qp));
 	if (til_qp_state(qp) != TIL_QP_INIT)
 		return til_fail(-EINVAL,
-		                "queue pair %#x is not an RC one in TIL_QP_INIT; use a new one, or reset it with "
-		                "til_qp_modify()",
+		                "queue pair %#x is not in TIL_QP_INIT; use a new one, or reset it with til_qp_modify()",
 		                til_qp_num(qp));
 	return 0;
 }

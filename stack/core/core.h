@@ -113,6 +113,7 @@ void til_stack_neighbours_changed(struct til_stack *stack);
 void til_stack_report_failure(struct til_stack *stack);
 
 struct til_stack *til_qp_stack(const struct til_qp *qp);
+bool til_qp_is_rc(const struct til_qp *qp);
 bool til_qp_has_srq(const struct til_qp *qp);
 /* A second handler for the connection manager, called as, and before, the user's. NULL removes it. */
 void til_qp_observe(struct til_qp *qp, til_event_fn *observer, void *context);

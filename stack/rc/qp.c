@@ -254,6 +254,11 @@ struct til_stack *til_qp_stack(const struct til_qp *qp)
 	return qp->stack;
 }
 
+bool til_qp_is_rc(const struct til_qp *qp)
+{
+	return qp->type == TIL_QP_RC;
+}
+
 bool til_qp_has_srq(const struct til_qp *qp)
 {
 	return qp->srq;

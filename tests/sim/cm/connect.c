@@ -288,3 +288,24 @@ Test(cm, wrong_options_are_refused_by_name)
 	}
 	cr_expect_eq(til_cm_listen(server.stack, SERVICE, client.id->handler, NULL, &client.id), -EADDRINUSE);
 }
+
+Test(cm, a_ud_queue_pair_can_neither_connect_nor_accept)
+{
+	struct til_qp *qp;
+	struct til_cm_id *id;
+
+	set_scene((struct scene){0});
+	server.hesitates = true;
+	start_connecting();
+	await_event(&server, TIL_CM_CONNECT_REQUEST);
+
+	struct til_qp_options ud = {.size = sizeof(ud), .type = TIL_QP_UD, .send_cq = server.cq, .recv_cq = server.cq};
+
+	cr_assert_eq(til_qp_create(server.pd, &ud, &qp), 0, "%s", til_last_error());
+	cr_assert_eq(til_qp_modify(qp, TIL_QP_RESET, NULL), 0);
+	cr_assert_eq(til_qp_modify(qp, TIL_QP_INIT, NULL), 0);
+	cr_expect_eq(til_cm_connect(qp, sim_address(client.node), SERVICE, NULL, NULL, NULL, &id), -EINVAL);
+	expect_to_say(til_last_error(), "not an RC one");
+	cr_expect_eq(til_cm_accept(server.id, qp, NULL), -EINVAL);
+	expect_to_say(til_last_error(), "not an RC one");
+}
