@@ -85,14 +85,15 @@ int til_cm_connect(struct til_qp *qp, const struct til_address *peer, uint16_t s
                    struct til_cm_id **out)
 {
 	struct til_stack *stack = til_qp_stack(qp);
-	bool routed = til_net_links_to(stack, peer) != 0;
+	struct til_address target = til_with_default_port(*peer);
+	bool routed = til_net_links_to(stack, &target) != 0;
 	struct til_cm_options options;
 	int error = cm_read_options(&options, given, TIL_CM_REQUEST_DATA_MAX);
 
 	if (!error)
 		error = cm_check_qp(qp);
 	if (!error && routed)
-		error = check_path_mtu(stack, peer, options.path_mtu);
+		error = check_path_mtu(stack, &target, options.path_mtu);
 	if (error)
 		return error;
 
@@ -106,7 +107,7 @@ int til_cm_connect(struct til_qp *qp, const struct til_address *peer, uint16_t s
 	id->peer_lcore = options.peer_lcore;
 	id->mtu_fixed = options.path_mtu != 0;
 	id->transaction = til_random(&stack->random_state);
-	id->attributes.peer = *peer;
+	id->attributes.peer = target;
 	id->attributes.path_mtu = options.path_mtu;
 	id->attributes.max_dest_rd_atomic = options.responder_resources;
 	id->attributes.max_rd_atomic = options.initiator_depth;

@@ -275,7 +275,7 @@ int til_path_check_start(struct til_stack *stack, const struct til_address *peer
 	if (!check)
 		return til_fail(-ENOMEM, "out of memory for a path check");
 	check->stack = stack;
-	check->peer = *peer;
+	check->peer = til_with_default_port(*peer);
 	check->step_limit_ns = step_timeout_ns ? step_timeout_ns : DEFAULT_STEP_NS;
 	check->tick.fire = on_tick;
 	for (unsigned step = 0; step < TIL_PATH_STEPS; step++)

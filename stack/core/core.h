@@ -89,6 +89,14 @@ struct til_stack {
 	pthread_mutex_t report_lock;    /* Keeps @qps and @links still for a reader of counters. */
 };
 
+/* A caller's UDP port of 0 stands for the standard one. */
+static inline struct til_address til_with_default_port(struct til_address address)
+{
+	if (!address.udp_port)
+		address.udp_port = TIL_ROCE_UDP_PORT;
+	return address;
+}
+
 /* Copy a whole frame into the link's queue, which leaves before any data. Returns 0, -ENETDOWN or -ENOBUFS. */
 int til_stack_send_frame(struct til_stack *stack, unsigned link, const void *frame, size_t length);
 

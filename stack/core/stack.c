@@ -23,8 +23,7 @@ static int settle_options(struct til_stack_options *options, const struct til_st
 		return error;
 	if (!options->lcore_count)
 		options->lcore_count = 1;
-	if (!options->address.udp_port)
-		options->address.udp_port = TIL_ROCE_UDP_PORT;
+	options->address = til_with_default_port(options->address);
 	if (!options->peer_timeout_ns)
 		options->peer_timeout_ns = DEFAULT_PEER_TIMEOUT_NS;
 	options->peer_timeout_ns = til_min(options->peer_timeout_ns, LONGEST_PEER_TIMEOUT_NS);

@@ -37,8 +37,7 @@ static int check_path(struct til_stack *stack, struct til_qp_attributes *attribu
 
 static int check_receiving(struct til_qp *qp, struct til_qp_attributes *attributes)
 {
-	if (!attributes->peer.udp_port)
-		attributes->peer.udp_port = TIL_ROCE_UDP_PORT;
+	attributes->peer = til_with_default_port(attributes->peer);
 	if (attributes->dest_qp_num <= TIL_CM_QPN || attributes->dest_qp_num > TIL_24_BITS)
 		return til_fail(-EINVAL, "dest_qp_num %#x is out of range; use 2 to %#x", attributes->dest_qp_num,
 		                TIL_24_BITS);

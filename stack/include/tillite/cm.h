@@ -80,6 +80,7 @@ TIL_API int til_cm_listen(struct til_stack *stack, uint16_t service, til_cm_hand
                           struct til_cm_id **id);
 /**
  * Start connecting @p qp, an RC one in TIL_QP_INIT. The outcome comes to @p handler. @p options may be NULL.
+ * A UDP port of 0 in @p peer means 4791.
  * @retval -EMSGSIZE The path MTU asked for does not fit the link.
  */
 TIL_API int til_cm_connect(struct til_qp *qp, const struct til_address *peer, uint16_t service,

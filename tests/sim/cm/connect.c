@@ -309,3 +309,21 @@ Test(cm, a_ud_queue_pair_can_neither_connect_nor_accept)
 	cr_expect_eq(til_cm_accept(server.id, qp, NULL), -EINVAL);
 	expect_to_say(til_last_error(), "not an RC one");
 }
+
+Test(cm, a_peer_without_a_udp_port_is_sought_on_the_standard_one)
+{
+	set_scene((struct scene){0});
+	connect_ends();
+
+	til_cm_handler_fn *handler = client.id->handler;
+	struct til_address peer = *sim_address(server.node);
+	struct til_qp_options rc = {.size = sizeof(rc), .type = TIL_QP_RC, .send_cq = client.cq, .recv_cq = client.cq};
+
+	hang_up(&client);
+	hang_up(&server);
+	peer.udp_port = 0;
+	cr_assert_eq(til_qp_create(client.pd, &rc, &client.qp), 0, "%s", til_last_error());
+	cr_assert_eq(til_cm_connect(client.qp, &peer, SERVICE, NULL, handler, &client, &client.id), 0);
+	await_event(&client, TIL_CM_ESTABLISHED);
+	cr_expect_eq(client.last.peer.udp_port, TIL_ROCE_UDP_PORT);
+}
