@@ -1,4 +1,5 @@
 /* Who sends next on a link: control frames, then acknowledgements, then urgent queue pairs, then the rest in turn. */
+#include "core/frame.h"
 #include "rc/qp.h"
 #include <errno.h>
 
@@ -137,10 +138,7 @@ unsigned til_stack_transmit(struct til_stack *stack, unsigned index, struct til_
 	if (!link->urgent.first && !link->bulk.first && !link->acks.first && !til_frame_queue_bytes(&link->control))
 		stack->links_ready &= ~(UINT64_C(1) << index);
 	link->counters.port_xmit_packets += made;
-	for (unsigned i = 0; i < made; i++) {
-		uint32_t external = frames[i].external_length;
-
-		link->counters.port_xmit_bytes += frames[i].length + (external ? external + TIL_ICRC_SIZE : 0);
-	}
+	for (unsigned i = 0; i < made; i++)
+		link->counters.port_xmit_bytes += til_frame_wire_length(&frames[i]);
 	return made;
 }

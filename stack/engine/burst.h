@@ -2,6 +2,7 @@
 #ifndef TILLITE_ENGINE_BURST_H
 #define TILLITE_ENGINE_BURST_H
 
+#include "core/frame.h"
 #include "engine/state.h"
 
 static inline struct til_frame frame_of(const struct rte_mbuf *mbuf)
@@ -59,7 +60,7 @@ static inline void burst_send(struct til_lcore *lcore, unsigned link, const stru
 		rte_eth_tx_burst(lcore->local_port, lcore->index, lcore->local.tx, (uint16_t)n);
 	}
 	for (unsigned i = 0; i < n; i++)
-		traffic->bytes += frames[i].length + frames[i].external_length;
+		traffic->bytes += til_frame_wire_length(&frames[i]);
 	traffic->packets += n;
 }
 

@@ -1,4 +1,5 @@
 #define ALLOW_EXPERIMENTAL_API /* rte_dev_dma_map(), unchanged since 19.05. */
+#include "core/frame.h"
 #include "engine/state.h"
 
 #include <errno.h>
@@ -6,10 +7,6 @@
 #include <rte_errno.h>
 #include <stdlib.h>
 #include <unistd.h>
-
-enum {
-	ICRC_BYTES = 4
-};
 
 /* Lcores read the table without a lock: `end` is set last, cleared first, and read twice. */
 static struct zero_copy_region *find(struct zero_copy *memory, const void *payload, size_t length)
@@ -36,9 +33,9 @@ void zero_copy_chain(struct zero_copy *memory, unsigned lcore, struct rte_mbuf *
 	uint8_t *icrc = frame->data + frame->length;
 	struct rte_mbuf *parts[2];
 
-	head->pkt_len = frame->length + frame->external_length + ICRC_BYTES;
+	head->pkt_len = til_frame_wire_length(frame);
 	if (!region || rte_pktmbuf_alloc_bulk(head->pool, parts, 2)) {
-		memmove(icrc + frame->external_length, icrc, ICRC_BYTES);
+		memmove(icrc + frame->external_length, icrc, TIL_ICRC_SIZE);
 		memcpy(icrc, frame->external, frame->external_length);
 		head->data_len = (uint16_t)head->pkt_len;
 		return;
@@ -47,7 +44,7 @@ void zero_copy_chain(struct zero_copy *memory, unsigned lcore, struct rte_mbuf *
 	rte_pktmbuf_attach_extbuf(parts[0], (void *)frame->external, (uintptr_t)frame->external, frame->external_length,
 	                          &region->users[lcore].mbufs);
 	parts[0]->data_len = frame->external_length;
-	memcpy(rte_pktmbuf_append(parts[1], ICRC_BYTES), icrc, ICRC_BYTES);
+	memcpy(rte_pktmbuf_append(parts[1], TIL_ICRC_SIZE), icrc, TIL_ICRC_SIZE);
 	parts[0]->next = parts[1];
 	head->next = parts[0];
 	head->nb_segs = 3;

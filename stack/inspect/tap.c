@@ -1,4 +1,5 @@
 /* Where a tap's frames go: the pcap setting's file, live captures, and a file for each of the first failures. */
+#include "core/frame.h"
 #include "inspect/state.h"
 
 #include <errno.h>
@@ -8,10 +9,6 @@
 #include <sys/mman.h>
 #include <time.h>
 #include <unistd.h>
-
-enum {
-	ICRC_BYTES = 4
-};
 
 static uint64_t wall_clock_ns(void)
 {
@@ -90,8 +87,8 @@ static void copy_joined_frame(struct tap *tap, const struct til_frame *frame)
 
 	memcpy(whole, frame->data, frame->length);
 	memcpy(whole + frame->length, frame->external, frame->external_length);
-	memcpy(whole + length, frame->data + frame->length, ICRC_BYTES);
-	copy_whole_frames(tap, &(struct til_frame){.data = whole, .length = length + ICRC_BYTES}, 1);
+	memcpy(whole + length, frame->data + frame->length, TIL_ICRC_SIZE);
+	copy_whole_frames(tap, &(struct til_frame){.data = whole, .length = length + TIL_ICRC_SIZE}, 1);
 }
 
 void tap_copy_frames(struct tap *tap, const struct til_frame *frames, unsigned n)
@@ -202,10 +199,11 @@ static int write_failure_file(const struct inspector *inspector, const struct fa
 		return error;
 	for (uint64_t i = first; i < failure->seen; i++) {
 		const struct recent_frame *frame = &failure->recent[i % TAP_RECENT_FRAMES];
-		uint32_t length = frame->length + (frame->external_length ? frame->external_length + ICRC_BYTES : 0);
+		struct til_frame whole = {.length = frame->length, .external_length = frame->external_length};
 
 		pcap_file_add(&file, frame->time_ns + wall_offset_ns, frame->header,
-		              frame->length < TAP_HEADER_BYTES ? frame->length : TAP_HEADER_BYTES, length);
+		              frame->length < TAP_HEADER_BYTES ? frame->length : TAP_HEADER_BYTES,
+		              til_frame_wire_length(&whole));
 	}
 	error = pcap_file_flush(&file);
 	if (!error)

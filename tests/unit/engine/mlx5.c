@@ -326,6 +326,7 @@ Test(mlx5, registered_memory_is_sent_in_place_and_stays_mapped_while_a_frame_is_
 	recorder.keeps_sent = true;
 	send_from(memory + 100);
 	cr_expect_eq(recorder.sent[0].segments, 3);
+	cr_expect_eq(lcore->wire_counters[0].tx.bytes, recorder.sent[0].length, "the port counts the ICRC too");
 	til_engine_deregister_memory(engine, memory);
 	cr_expect_null(strstr(recorder.calls, "unmap"), "the device may yet read it");
 	cr_expect_eq(til_engine_register_memory(engine, memory, SIZE), -EBUSY);
