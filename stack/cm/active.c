@@ -67,7 +67,7 @@ static int check_path_mtu(struct til_stack *stack, const struct til_address *pee
 	return til_fail(-EMSGSIZE,
 	                "path MTU %u needs a link MTU of %u, and the link to %s carries a path MTU of %u at most; "
 	                "raise the link's MTU, or ask for less",
-	                needed, net_packet_size(stack, needed), net_address_text(peer).text, carried);
+	                needed, til_ip_packet_size(stack->ipv4, needed), net_address_text(peer).text, carried);
 }
 
 /* Once there is a route. The path MTU then stays, so that every copy of the request says the same. */

@@ -122,8 +122,8 @@ static void check_largest_frame(struct til_path_check *check, const struct net_p
 	if (check->results[TIL_PATH_ECHO].verdict != TIL_PATH_PASSED)
 		conclude(check, TIL_PATH_SKIPPED, "without echoes, the transfer tries it");
 	else if (!net_explain_large_frames(path, path_mtu, cause, sizeof(cause)))
-		conclude(check, TIL_PATH_PASSED, "%u bytes, for path MTU %u", net_packet_size(check->stack, path_mtu),
-		         path_mtu);
+		conclude(check, TIL_PATH_PASSED, "%u bytes, for path MTU %u",
+		         til_ip_packet_size(check->stack->ipv4, path_mtu), path_mtu);
 	else if (is_overdue(check))
 		conclude(check, TIL_PATH_FAILED, "%s", cause);
 }
@@ -230,7 +230,7 @@ static void check_transfer(struct til_path_check *check, const struct net_path *
 		         "MTU mismatch: the path drops large frames, as small ones made the connection and those of %u "
 		         "bytes "
 		         "do not %s; give every interface and switch on the way that MTU, or lower TILLITE_MTU",
-		         net_packet_size(check->stack, til_qp_path_mtu(check->qp)),
+		         til_ip_packet_size(check->stack->ipv4, til_qp_path_mtu(check->qp)),
 		         check->completions ? "come back" : "arrive");
 }
 

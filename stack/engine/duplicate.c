@@ -1,6 +1,6 @@
 #include "engine/duplicate.h"
 #include "engine/guest.h"
-#include "engine/ip.h"
+#include "net/ip.h"
 
 #include <errno.h>
 #include <ifaddrs.h>

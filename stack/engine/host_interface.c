@@ -1,9 +1,9 @@
 /* Interfaces. The kernel is asked directly wherever it can be, as /sys may show another network namespace. */
 #include "engine/host_interface.h"
 #include "engine/guest.h"
-#include "engine/ip.h"
 #include "engine/netlink.h"
 #include "engine/sysfs.h"
+#include "net/ip.h"
 
 #include <errno.h>
 #include <ifaddrs.h>

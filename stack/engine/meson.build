@@ -14,7 +14,6 @@ engine_sources += files(
   'host_cpus.c',
   'host_interface.c',
   'idle.c',
-  'ip.c',
   'lcore.c',
   'links.c',
   'loop_clock.c',

@@ -1,7 +1,7 @@
 #include "engine/guest.h"
-#include "engine/ip.h"
 #include "engine/netlink.h"
 #include "engine/state.h"
+#include "net/ip.h"
 
 #include <tillite/neighbour.h>
 

@@ -1,5 +1,5 @@
 #include "engine/netlink.h"
-#include "engine/ip.h"
+#include "net/ip.h"
 
 #include <errno.h>
 #include <libmnl/libmnl.h>

@@ -1,6 +1,6 @@
 #include "engine/packet_socket.h"
 #include "engine/guest.h"
-#include "engine/ip.h"
+#include "net/ip.h"
 
 #include <dirent.h>
 #include <errno.h>

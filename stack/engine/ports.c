@@ -2,9 +2,9 @@
 #include "engine/duplicate.h"
 #include "engine/eal_files.h"
 #include "engine/host_interface.h"
-#include "engine/ip.h"
 #include "engine/state.h"
 #include "engine/sysfs.h"
+#include "net/ip.h"
 
 #include <errno.h>
 #include <unistd.h>

@@ -1,6 +1,6 @@
 /* The `mlx5` profile: a ConnectX port that the kernel goes on using, and from which flow rules take RoCEv2 alone. */
-#include "engine/ip.h"
 #include "engine/wire.h"
+#include "net/ip.h"
 
 #include <errno.h>
 #include <linux/capability.h>

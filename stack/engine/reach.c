@@ -1,7 +1,7 @@
 /* Choosing the way to a peer, and saying what is wrong when there is none. */
 #include "engine/host_interface.h"
-#include "engine/ip.h"
 #include "engine/state.h"
+#include "net/ip.h"
 
 #include <errno.h>
 #include <stdlib.h>

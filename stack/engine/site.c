@@ -2,9 +2,9 @@
 #include "engine/greeting.h"
 #include "engine/guest.h"
 #include "engine/host_interface.h"
-#include "engine/ip.h"
 #include "engine/netlink.h"
 #include "engine/sysfs.h"
+#include "net/ip.h"
 
 #include <arpa/inet.h>
 #include <errno.h>

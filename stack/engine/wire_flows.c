@@ -1,6 +1,6 @@
 /* Steering with rte_flow. A tillite peer names the lcore in the low bits of its UDP source port. */
-#include "engine/ip.h"
 #include "engine/wire.h"
+#include "net/ip.h"
 
 #include <errno.h>
 #include <rte_flow.h>

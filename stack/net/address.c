@@ -1,26 +1,28 @@
+#include "net/ip.h"
+
 #include <arpa/inet.h>
 #include <errno.h>
 #include <stdio.h>
 #include <string.h>
-#include <tillite/address.h>
-
-static const uint8_t ipv4_prefix[12] = {[10] = 0xff, 0xff};
 
 bool til_address_is_ipv4(const struct til_address *address)
 {
-	return memcmp(address->ip, ipv4_prefix, sizeof(ipv4_prefix)) == 0;
+	return ip_family(address->ip) == AF_INET;
 }
 
 static bool parse_ip(const char *text, size_t length, uint8_t ip[16])
 {
 	char copy[INET6_ADDRSTRLEN];
+	struct in_addr ipv4;
 
 	if (length >= sizeof(copy))
 		return false;
 	memcpy(copy, text, length);
 	copy[length] = '\0';
-	memcpy(ip, ipv4_prefix, sizeof(ipv4_prefix));
-	return inet_pton(AF_INET, copy, ip + sizeof(ipv4_prefix)) == 1 || inet_pton(AF_INET6, copy, ip) == 1;
+	if (inet_pton(AF_INET, copy, &ipv4) != 1)
+		return inet_pton(AF_INET6, copy, ip) == 1;
+	ip_set(ip, AF_INET, &ipv4);
+	return true;
 }
 
 static bool parse_port(const char *text, uint16_t *port)
@@ -59,13 +61,9 @@ int til_address_parse(const char *text, struct til_address *address)
 
 const char *til_address_format(const struct til_address *address, char text[TIL_ADDRESS_TEXT_MAX])
 {
-	char ip[INET6_ADDRSTRLEN];
+	char ip[TIL_ADDRESS_TEXT_MAX];
 
-	if (til_address_is_ipv4(address))
-		snprintf(text, TIL_ADDRESS_TEXT_MAX, "%s:%u",
-		         inet_ntop(AF_INET, address->ip + sizeof(ipv4_prefix), ip, sizeof(ip)), address->udp_port);
-	else
-		snprintf(text, TIL_ADDRESS_TEXT_MAX, "[%s]:%u", inet_ntop(AF_INET6, address->ip, ip, sizeof(ip)),
-		         address->udp_port);
+	snprintf(text, TIL_ADDRESS_TEXT_MAX, til_address_is_ipv4(address) ? "%s:%u" : "[%s]:%u",
+	         ip_format(address->ip, ip), address->udp_port);
 	return text;
 }

@@ -76,7 +76,7 @@ static void solicit(struct til_stack *stack, struct til_link *link, const uint8_
 	memcpy(message.target, target, 16);
 	memcpy(message.mac, link->options.mac, 6);
 	net_send_icmp(stack, link, group_mac, source, group, (const uint8_t *)&message,
-	              net_is_unspecified(source) ? offsetof(struct discovery, option) : sizeof(message));
+	              ip_is_set(source) ? sizeof(message) : offsetof(struct discovery, option));
 }
 
 /* To @asker, or with NULL to everybody. */
@@ -135,8 +135,8 @@ void net_receive_arp(struct til_stack *stack, struct til_link *link, const uint8
 		link->counters.drop_bad_neighbour_message++;
 		return;
 	}
-	net_map_ipv4(sender, arp->sender_ip);
-	net_map_ipv4(target, arp->target_ip);
+	ip_set(sender, AF_INET, arp->sender_ip);
+	ip_set(target, AF_INET, arp->target_ip);
 
 	bool asking_us = arp->operation == htobe16(ARP_REQUEST) && net_is_own_ip(stack, target) &&
 	                 !net_is_own_mac(stack, arp->sender_mac);
@@ -182,7 +182,7 @@ bool net_receive_discovery(struct til_stack *stack, const struct net_icmp *icmp)
 		net_learn(stack, icmp->link, message->target, mac, false);
 	} else if (net_is_own_ip(stack, message->target) && !net_is_own_mac(stack, mac)) {
 		if (net_answers_on(stack, icmp->link))
-			advertise(stack, icmp->link, net_is_unspecified(icmp->source) ? NULL : icmp->source, mac);
+			advertise(stack, icmp->link, ip_is_set(icmp->source) ? icmp->source : NULL, mac);
 		net_learn(stack, icmp->link, icmp->source, mac, true);
 	}
 	return true;

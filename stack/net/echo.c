@@ -29,13 +29,6 @@ static uint32_t path_mtu_of(unsigned rung)
 	return rung ? TIL_MIN_PATH_MTU << (rung - 1) : 0;
 }
 
-uint32_t net_packet_size(const struct til_stack *stack, uint32_t path_mtu)
-{
-	size_t transport = sizeof(struct til_bth) + sizeof(struct til_reth) + sizeof(uint32_t) + TIL_ICRC_SIZE;
-
-	return (uint32_t)(net_ip_header_size(stack) + sizeof(struct til_udp) + transport + path_mtu);
-}
-
 void net_send_echoes(struct til_stack *stack, struct til_link *link, const struct til_address *peer)
 {
 	uint8_t mac[6];
@@ -62,7 +55,7 @@ void net_send_echoes(struct til_stack *stack, struct til_link *link, const struc
 		        .round = htobe32(host->echo_round),
 		};
 		net_send_icmp(stack, link, mac, stack->options.address.ip, peer->ip, message,
-		              net_packet_size(stack, path_mtu_of(rung)) - net_ip_header_size(stack));
+		              til_ip_packet_size(stack->ipv4, path_mtu_of(rung)) - net_ip_header_size(stack));
 	}
 }
 
@@ -146,7 +139,7 @@ static void note_error(struct til_stack *stack, const struct net_icmp *icmp, enu
 		return;
 	}
 	if (stack->ipv4)
-		net_map_ipv4(peer, ((const struct til_ipv4 *)quoted)->destination);
+		ip_set(peer, AF_INET, ((const struct til_ipv4 *)quoted)->destination);
 	else
 		memcpy(peer, ((const struct til_ipv6 *)quoted)->destination, 16);
 

@@ -1,6 +1,5 @@
 #include "net/explain.h"
 
-#include <arpa/inet.h>
 #include <stdio.h>
 
 /* How long a conflict or an ICMP error is worth mentioning. */
@@ -8,14 +7,9 @@
 
 struct net_text net_ip_text(const uint8_t ip[16])
 {
-	struct til_address address = {0};
 	struct net_text out;
 
-	memcpy(address.ip, ip, 16);
-	if (til_address_is_ipv4(&address))
-		inet_ntop(AF_INET, ip + NET_IPV4_OFFSET, out.text, sizeof(out.text));
-	else
-		inet_ntop(AF_INET6, ip, out.text, sizeof(out.text));
+	ip_format(ip, out.text);
 	return out;
 }
 
@@ -169,7 +163,7 @@ bool net_explain_icmp_error(const struct net_path *path, char *text, size_t size
 
 bool net_explain_large_frames(const struct net_path *path, uint32_t path_mtu, char *text, size_t size)
 {
-	uint32_t needed = net_packet_size(path->stack, path_mtu);
+	uint32_t needed = til_ip_packet_size(path->stack->ipv4, path_mtu);
 
 	if (path_mtu && recent_error(path) == NET_TOO_BIG && path->far_end->error_mtu < needed) {
 		snprintf(text, size,
@@ -183,7 +177,7 @@ bool net_explain_large_frames(const struct net_path *path, uint32_t path_mtu, ch
 	snprintf(text, size,
 	         "MTU mismatch: the path drops large frames, as packets of %u bytes get through and path MTU %u needs "
 	         "%u; give every interface and switch on the way that MTU, or lower TILLITE_MTU",
-	         net_packet_size(path->stack, net_echoed_path_mtu(path->far_end)), path_mtu, needed);
+	         til_ip_packet_size(path->stack->ipv4, net_echoed_path_mtu(path->far_end)), path_mtu, needed);
 	return true;
 }
 

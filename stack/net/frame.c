@@ -21,20 +21,6 @@ bool net_is_own_mac(const struct til_stack *stack, const uint8_t mac[6])
 	return false;
 }
 
-bool net_is_unspecified(const uint8_t ip[16])
-{
-	static const uint8_t any[16], any_ipv4[16] = {[10] = 0xff, 0xff};
-
-	return memcmp(ip, any, 16) == 0 || memcmp(ip, any_ipv4, 16) == 0;
-}
-
-void net_map_ipv4(uint8_t ip[16], const uint8_t ipv4[4])
-{
-	memset(ip, 0, 10);
-	ip[10] = ip[11] = 0xff;
-	memcpy(ip + NET_IPV4_OFFSET, ipv4, 4);
-}
-
 size_t net_ip_header_size(const struct til_stack *stack)
 {
 	return stack->ipv4 ? sizeof(struct til_ipv4) : sizeof(struct til_ipv6);
@@ -144,7 +130,7 @@ static uint64_t *parse_ipv4(struct til_stack *stack, const struct til_ipv4 *ip, 
 		return &counters->drop_ip_header;
 	if (be16toh(ip->total_length) > length || be16toh(ip->total_length) < sizeof(*ip))
 		return &counters->drop_truncated;
-	net_map_ipv4(icmp->source, ip->source);
+	ip_set(icmp->source, AF_INET, ip->source);
 	icmp->length = be16toh(ip->total_length) - sizeof(*ip);
 	return checksum(0, icmp->message, icmp->length) ? &counters->drop_bad_icmp : NULL;
 }

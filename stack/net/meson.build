@@ -1,5 +1,5 @@
 stack_sources += files(
-  'address.c', 'discovery.c', 'echo.c', 'explain.c', 'frame.c', 'neighbour.c', 'net.c', 'route.c',
+  'address.c', 'discovery.c', 'echo.c', 'explain.c', 'frame.c', 'ip.c', 'neighbour.c', 'net.c', 'route.c',
 )
 
 stack_sources += files('../wire/crc.c')

@@ -139,7 +139,7 @@ static void note_own_conflict(struct til_stack *stack, struct til_link *link, co
 void net_learn(struct til_stack *stack, struct til_link *link, const uint8_t ip[16], const uint8_t mac[6],
                bool asking_us)
 {
-	if (net_is_unspecified(ip) || net_is_own_mac(stack, mac))
+	if (!ip_is_set(ip) || net_is_own_mac(stack, mac))
 		return;
 	if (net_is_own_ip(stack, ip)) {
 		note_own_conflict(stack, link, mac);

@@ -3,6 +3,8 @@
 #define TIL_NET_NET_H
 
 #include "core/hooks.h"
+#include "net/ip.h"
+#include "wire/build.h"
 #include <tillite/neighbour.h>
 
 #define NET_MS UINT64_C(1000000)
@@ -86,8 +88,6 @@ struct net_icmp {
 
 bool net_is_own_ip(const struct til_stack *stack, const uint8_t ip[16]);
 bool net_is_own_mac(const struct til_stack *stack, const uint8_t mac[6]);
-bool net_is_unspecified(const uint8_t ip[16]);
-void net_map_ipv4(uint8_t ip[16], const uint8_t ipv4[4]);
 size_t net_ip_header_size(const struct til_stack *stack);
 /* Write the Ethernet header and the link's tag. Returns where the packet goes. */
 uint8_t *net_begin_frame(uint8_t *frame, const struct til_link *link, const uint8_t mac[6], uint16_t ethertype);
@@ -136,7 +136,5 @@ void net_send_echoes(struct til_stack *stack, struct til_link *link, const struc
 bool net_echoes_answered(const struct net_host *host);
 /* The largest path MTU whose packets came back lately, or 0. */
 uint32_t net_echoed_path_mtu(const struct net_host *host);
-/* The IP length of the largest packet at @path_mtu. */
-uint32_t net_packet_size(const struct til_stack *stack, uint32_t path_mtu);
 
 #endif

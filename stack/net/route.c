@@ -1,21 +1,13 @@
 /* Which links reach a peer, and through whom. */
 #include "net/net.h"
 
-static bool within_prefix(const uint8_t a[16], const uint8_t b[16], unsigned bits)
-{
-	if (bits >= 128)
-		return memcmp(a, b, 16) == 0;
-	return memcmp(a, b, bits / 8) == 0 && (a[bits / 8] ^ b[bits / 8]) >> (8 - bits % 8) == 0;
-}
-
 const uint8_t *net_next_hop(const struct til_stack *stack, const struct til_link *link, const uint8_t peer[16])
 {
-	unsigned bits = link->options.prefix_length + (stack->ipv4 ? 8 * NET_IPV4_OFFSET : 0);
 	bool link_local = peer[0] == 0xfe && (peer[1] & 0xc0) == 0x80;
 
-	if (link_local || within_prefix(peer, stack->options.address.ip, bits))
+	if (link_local || ip_in_subnet(peer, stack->options.address.ip, link->options.prefix_length))
 		return peer;
-	return net_is_unspecified(link->options.gateway) ? NULL : link->options.gateway;
+	return ip_is_set(link->options.gateway) ? link->options.gateway : NULL;
 }
 
 uint64_t til_net_links_to(struct til_stack *stack, const struct til_address *peer)

@@ -1,4 +1,4 @@
-#include "engine/ip.h"
+#include "net/ip.h"
 
 #include <arpa/inet.h>
 #include <string.h>
@@ -30,7 +30,7 @@ void ip_set(uint8_t ip[16], int family, const void *bytes)
 
 bool ip_is_set(const uint8_t ip[16])
 {
-	return memcmp(ip, &in6addr_any, 16) != 0;
+	return memcmp(ip_bytes(ip), &in6addr_any, ip_size(ip)) != 0;
 }
 
 bool ip_in_subnet(const uint8_t ip[16], const uint8_t member[16], unsigned prefix_length)

@@ -1,6 +1,6 @@
-/* Between tillite's 16-byte addresses and the kernel's. */
-#ifndef TILLITE_ENGINE_IP_H
-#define TILLITE_ENGINE_IP_H
+/* Tillite's 16-byte addresses, and how they turn into the kernel's and into text. */
+#ifndef TIL_NET_IP_H
+#define TIL_NET_IP_H
 
 #include <netinet/in.h>
 #include <tillite/address.h>
@@ -16,6 +16,7 @@ int ip_family(const uint8_t ip[16]);
 const uint8_t *ip_bytes(const uint8_t ip[16]);
 size_t ip_size(const uint8_t ip[16]);
 void ip_set(uint8_t ip[16], int family, const void *bytes);
+/* Neither :: nor 0.0.0.0. */
 bool ip_is_set(const uint8_t ip[16]);
 bool ip_in_subnet(const uint8_t ip[16], const uint8_t member[16], unsigned prefix_length);
 const char *ip_format(const uint8_t ip[16], char text[TIL_ADDRESS_TEXT_MAX]);
