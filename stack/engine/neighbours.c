@@ -56,8 +56,7 @@ static void find_next_hop(const struct til_engine *engine, struct neighbour_ques
 	struct til_route route;
 
 	memcpy(peer.ip, question->ip, sizeof(peer.ip));
-	if (til_settings_given(engine->settings, "gateway") &&
-	    !ip_in_subnet(peer.ip, site->address.ip, site->prefix_length))
+	if (site->gateway_given && !ip_in_subnet(peer.ip, site->address.ip, site->prefix_length))
 		memcpy(route.next_hop.ip, site->gateway, sizeof(site->gateway));
 	else
 		til_host_route(&peer, engine->wires[question->link].interface->name, &route);

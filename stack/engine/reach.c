@@ -34,7 +34,7 @@ static int check_route(const struct til_engine *engine, const struct til_address
 	bool elsewhere = kernel_routes && !is_own_interface(site, route.interface);
 	bool directly = kernel_routes && !memcmp(route.next_hop.ip, peer->ip, sizeof(peer->ip));
 
-	if (elsewhere && !til_settings_given(engine->settings, "gateway") && (directly || !ip_is_set(site->gateway)))
+	if (elsewhere && !site->gateway_given && (directly || !ip_is_set(site->gateway)))
 		return til_fail(-EXDEV,
 		                "wrong interface: %s (%s/%u) has no route to %s, which the kernel reaches by %s (%s); "
 		                "set `interface` to %s, unless the peer names the wrong one",

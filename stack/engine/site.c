@@ -80,12 +80,15 @@ static int read_ip(const char *cidr, uint8_t ip[16])
 	return slash ? (int)strtol(slash + 1, NULL, 10) : -1;
 }
 
-static void take_given_address(struct site *site, const char *cidr)
+/* @return false if @p cidr is empty, 0.0.0.0 or ::, none of which names an address. */
+static bool take_given_address(struct site *site, const char *cidr)
 {
 	const struct til_interface *first = &site->interfaces[0];
 	uint8_t *ip = site->address.ip;
-	int prefix = read_ip(cidr, ip);
+	int prefix = *cidr ? read_ip(cidr, ip) : -1;
 
+	if (!ip_is_set(ip))
+		return false;
 	if (prefix < 0)
 		prefix = host_prefix_of(NULL, ip);
 	if (prefix < 0 && first->has_address && ip_in_subnet(ip, first->address.ip, first->prefix_length))
@@ -93,6 +96,7 @@ static void take_given_address(struct site *site, const char *cidr)
 	if (prefix < 0)
 		prefix = ip_family(ip) == AF_INET ? DEFAULT_IPV4_PREFIX : DEFAULT_IPV6_PREFIX;
 	site->prefix_length = (uint8_t)prefix;
+	return true;
 }
 
 static int choose_address(struct site *site, const struct til_settings *settings)
@@ -100,9 +104,9 @@ static int choose_address(struct site *site, const struct til_settings *settings
 	const struct til_interface *first = &site->interfaces[0];
 	char others[256];
 
-	if (*til_settings_text(settings, "address")) {
-		take_given_address(site, til_settings_text(settings, "address"));
-	} else if (first->has_address) {
+	if (take_given_address(site, til_settings_text(settings, "address")))
+		return 0;
+	if (first->has_address) {
 		site->address = first->address;
 		site->prefix_length = first->prefix_length;
 	} else if (site->interface_count) {
@@ -115,12 +119,16 @@ static int choose_address(struct site *site, const struct til_settings *settings
 	} else if (site->profile == PROFILE_CUSTOM) {
 		return til_fail(-EADDRNOTAVAIL, "the custom profile needs the setting `address`, as 192.0.2.2/24");
 	}
-	if (*til_settings_text(settings, "gateway"))
-		read_ip(til_settings_text(settings, "gateway"), site->gateway);
-	else if (first->index)
-		netlink_gateway(first->index, ip_family(site->address.ip), site->gateway);
-	site->kernel_has_address = site->interface_count && host_prefix_of(NULL, site->address.ip) >= 0;
 	return 0;
+}
+
+static void choose_gateway(struct site *site, const char *given)
+{
+	if (*given)
+		read_ip(given, site->gateway);
+	else if (site->interfaces[0].index)
+		netlink_gateway(site->interfaces[0].index, ip_family(site->address.ip), site->gateway);
+	site->gateway_given = *given && ip_is_set(site->gateway);
 }
 
 /* The kernel sees the endpoint's packets too, and would answer them with ICMP errors if the port had no socket. */
@@ -196,6 +204,8 @@ int site_open(struct site *site, const struct til_settings *settings)
 		status = find_interfaces(site, settings);
 	if (status || (status = choose_address(site, settings)))
 		return status;
+	choose_gateway(site, til_settings_text(settings, "gateway"));
+	site->kernel_has_address = site->interface_count && host_prefix_of(NULL, site->address.ip) >= 0;
 	return reserve_address(site, settings);
 }
 

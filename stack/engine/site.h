@@ -17,6 +17,7 @@ struct site {
 	struct til_address address;
 	uint8_t prefix_length;
 	uint8_t gateway[16];
+	bool gateway_given; /* The settings name a router, which overrides the kernel's routes. */
 	bool kernel_has_address;
 	int port_socket; /* Keeps the UDP port from the kernel and from other endpoints. */
 	int listener;    /* For local peers. */

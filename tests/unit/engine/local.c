@@ -271,3 +271,11 @@ Test(local, a_forked_child_gets_errors_and_does_not_keep_a_link_alive)
 	kill(child, SIGKILL);
 	waitpid(child, NULL, 0);
 }
+
+Test(local, an_address_of_zeros_is_no_address)
+{
+	a = open_engine(1, SETTINGS("address", "0.0.0.0"));
+	cr_expect_eq(til_engine_address(a)->ip[12], 198, "one is made up, as without the setting");
+	cr_expect_eq(try_open(1, SETTINGS("profile", "custom", "address", "0.0.0.0/24"), &b), -EADDRNOTAVAIL);
+	EXPECT_ERROR_HAS("needs the setting `address`");
+}

@@ -16,6 +16,16 @@ Test(reopen, a_custom_port_serves_one_engine_at_a_time_and_then_the_next)
 	}
 }
 
+Test(reopen, a_gateway_of_zeros_is_no_gateway)
+{
+	struct til_engine *engine = open_engine(1, SETTINGS(CUSTOM, "gateway", "0.0.0.0"));
+	struct til_address address;
+
+	cr_expect_eq(til_engine_reach(engine, "203.0.113.9:4791 host=1", PATIENCE_NS, &address), -ENETUNREACH);
+	EXPECT_ERROR_HAS("there is no gateway");
+	til_engine_close(engine);
+}
+
 Test(reopen, a_profile_that_needs_dpdk_started_otherwise_is_refused)
 {
 	struct til_engine *engine = open_engine(1, NULL), *second;
