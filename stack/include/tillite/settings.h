@@ -24,7 +24,7 @@ TIL_API int til_settings_load(int *argc, char **argv, struct til_settings **sett
 TIL_API int til_settings_copy(const struct til_settings *from, struct til_settings **settings);
 TIL_API void til_settings_free(struct til_settings *settings);
 
-/** Check and set a value, as a flag would. */
+/** Check and set a value, as a flag would. An empty one, or NULL, brings back the default. */
 TIL_API int til_settings_set(struct til_settings *settings, const char *name, const char *value);
 /** Whether anything but the default gave the value. */
 TIL_API bool til_settings_given(const struct til_settings *settings, const char *name);

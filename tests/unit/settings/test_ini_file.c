@@ -20,19 +20,25 @@ static void finish(void)
 
 TestSuite(ini_file, .init = start, .fini = finish);
 
-static int load_bytes(const char *text, size_t length)
+static int load_with_flag(const char *text, size_t length, char *flag)
 {
 	int fd = memfd_create("settings", 0);
-	char path[64];
+	char path[64], *argv[] = {"train", flag, NULL};
+	int argc = flag ? 2 : 1;
 
 	cr_assert_eq(write(fd, text, length), (ssize_t)length);
 	snprintf(path, sizeof(path), "/proc/self/fd/%d", fd);
 	setenv("TILLITE_CONFIG", path, 1);
 	til_settings_free(settings);
-	int error = til_settings_load(NULL, NULL, &settings);
+	int error = til_settings_load(&argc, argv, &settings);
 
 	close(fd);
 	return error;
+}
+
+static int load_bytes(const char *text, size_t length)
+{
+	return load_with_flag(text, length, NULL);
 }
 
 static int load(const char *text)
@@ -68,6 +74,24 @@ Test(ini_file, text_stays_whole_and_eal_arguments_add_up)
 	cr_expect_str_eq(til_settings_text(settings, "checkpoint-dir"), "/runs/try #2");
 	cr_expect_str_eq(til_settings_text(settings, "eal-args"), "-a 00:04.0 --iova-mode=va");
 	cr_expect_eq(til_settings_number(settings, "dscp"), 8, "a variable beats the file");
+}
+
+Test(ini_file, an_empty_flag_asks_for_the_default_and_an_empty_variable_for_nothing)
+{
+	static const char file[] = "dscp = 9\nmtu = 1500\n";
+
+	setenv("TILLITE_DSCP", "8", 1);
+	setenv("TILLITE_MTU", "", 1);
+	cr_assert_eq(load_with_flag(file, strlen(file), "--dscp="), 0, "%s", til_last_error());
+	cr_expect_eq(til_settings_number(settings, "dscp"), 26);
+	cr_expect_not(til_settings_given(settings, "dscp"));
+	cr_expect_eq(til_settings_number(settings, "mtu"), 1500);
+
+	cr_assert_eq(til_settings_set(settings, "config", ""), 0);
+	cr_assert_eq(til_settings_export(settings), 0);
+	cr_expect_null(getenv("TILLITE_CONFIG"), "the default file need not exist");
+	cr_assert_eq(load(file), 0, "%s", til_last_error());
+	cr_expect_eq(til_settings_number(settings, "dscp"), 26, "a child gets the default too");
 }
 
 Test(ini_file, each_mistake_is_named_with_its_line)
