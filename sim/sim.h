@@ -137,13 +137,11 @@ struct sim_frame {
 /** Sees every frame before any other fault does. @return false to lose it. */
 typedef bool sim_filter_fn(void *context, struct sim_frame *frame);
 void sim_set_filter(struct sim *sim, sim_filter_fn *filter, void *context);
-/** Put a copy of a frame in the receive queue of @p to, past the switch and all faults. */
-void sim_inject(struct sim_node *to, unsigned link, const void *data, uint16_t length);
 
 struct sim_port_stats {
 	uint64_t tx_frames, tx_bytes, rx_frames, rx_bytes;
 	uint64_t lost; /**< Of those sent: to a mask, the filter, random loss or a black hole. */
-	uint64_t tail_drops, ecn_marks, longest_queue_bytes; /**< In the switch's queue toward the node. */
+	uint64_t tail_drops, longest_queue_bytes; /**< In the switch's queue toward the node. */
 };
 
 const struct sim_port_stats *sim_port_stats(const struct sim_node *node, unsigned link);

@@ -139,14 +139,14 @@ void wire_send(struct port *port, uint16_t length)
 		         port->far_end ? EVENT_AT_NODE : EVENT_AT_SWITCH, at_ns + frame.extra_delay_ns);
 }
 
-/** @return Whether the sender allows marks. */
-static bool mark_congestion(struct packet *packet)
+/** Unless the sender allows no marks. */
+static void mark_congestion(struct packet *packet)
 {
 	uint8_t *ip = dissect(packet->data, packet->length).ip;
 	unsigned shift = ip && ip[0] >> 4 == 6 ? 4 : 0;
 
 	if (!ip || !(ip[1] >> shift & ECN_CE))
-		return false;
+		return;
 
 	uint32_t before = big_endian(ip, 2);
 
@@ -160,7 +160,6 @@ static bool mark_congestion(struct packet *packet)
 		ip[10] = sum >> 8;
 		ip[11] = sum;
 	}
-	return true;
 }
 
 static bool deserves_mark(const struct port *port, uint64_t queued)
@@ -184,8 +183,8 @@ static void enqueue(struct port *port, struct packet *packet)
 	}
 	if (queued > port->stats.longest_queue_bytes)
 		port->stats.longest_queue_bytes = queued;
-	if (deserves_mark(port, queued) && mark_congestion(packet))
-		port->stats.ecn_marks++;
+	if (deserves_mark(port, queued))
+		mark_congestion(packet);
 	packet->port = port;
 	schedule(packet, EVENT_AT_NODE, occupy(port, &port->downlink_free_ps, packet->length));
 }
@@ -266,11 +265,6 @@ void wire_reach_node(struct packet *packet)
 		deliver(packet);
 	else
 		free(packet);
-}
-
-void sim_inject(struct sim_node *to, unsigned link, const void *data, uint16_t length)
-{
-	deliver(new_packet(to->ports[link], data, length));
 }
 
 void sim_isolate(struct sim_node *node, bool isolated)

@@ -72,15 +72,13 @@ static void deliver(struct cm_arrival *arrival, enum cm_attribute attribute)
 	}
 }
 
-int til_cm_receive(struct til_stack *stack, unsigned link, const struct til_address *source,
-                   const uint8_t bytes[TIL_MAD_SIZE])
+int til_cm_receive(struct til_stack *stack, const struct til_address *source, const uint8_t bytes[TIL_MAD_SIZE])
 {
 	/* A copy, since the peer of a local link can still write to the frame. */
 	const struct cm_mad mad = *(const struct cm_mad *)bytes;
 	struct cm_arrival arrival = {stack, *source, &mad, be32toh(mad.sender_id)};
 	unsigned attribute = be16toh(mad.attribute), owner = be32toh(mad.receiver_id) % TIL_MAX_LCORES;
 
-	(void)link;
 	if (mad.base_version != MAD_BASE_VERSION || mad.management_class != MAD_CLASS_CM ||
 	    mad.class_version != MAD_CLASS_VERSION || mad.method != MAD_METHOD_SEND || attribute < CM_REQ ||
 	    attribute > CM_SIDR_REQ) {

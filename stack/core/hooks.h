@@ -38,7 +38,6 @@ void til_cm_free(struct til_stack *stack);
  * A datagram to QP1 that passed the ICRC, Q_Key and length checks. A frame does not carry its sender's own UDP port,
  * so that of @source is a point-to-point link's peer's, or else 4791.
  */
-int til_cm_receive(struct til_stack *stack, unsigned link, const struct til_address *source,
-                   const uint8_t mad[TIL_MAD_SIZE]);
+int til_cm_receive(struct til_stack *stack, const struct til_address *source, const uint8_t mad[TIL_MAD_SIZE]);
 
 #endif

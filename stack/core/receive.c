@@ -42,7 +42,7 @@ static int receive_mad(struct til_stack *stack, struct til_link *link, const str
 	til_packet_source(packet, source.ip);
 	if (link->options.point_to_point)
 		source.udp_port = link->options.peer.udp_port;
-	return til_cm_receive(stack, link->index, &source, packet->payload);
+	return til_cm_receive(stack, &source, packet->payload);
 }
 
 TIL_COLD static int receive_for_no_qp(struct til_stack *stack, struct til_link *link, const struct til_packet *packet)

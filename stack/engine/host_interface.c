@@ -255,15 +255,14 @@ static int first_address(const struct ifaddrs *all, const char *name, uint8_t fi
 	return found;
 }
 
-int host_prefix_of(const char *name, const uint8_t wanted[16])
+int host_prefix_of(const uint8_t wanted[16])
 {
 	struct ifaddrs *all = all_addresses();
 	int found = -1, prefix;
 	uint8_t ip[16];
 
 	for (const struct ifaddrs *entry = all; entry; entry = entry->ifa_next)
-		if ((!name || !strcmp(entry->ifa_name, name)) && (prefix = read_ip(entry, ip)) >= 0 &&
-		    !memcmp(ip, wanted, 16))
+		if ((prefix = read_ip(entry, ip)) >= 0 && !memcmp(ip, wanted, 16))
 			found = prefix;
 	freeifaddrs(all);
 	return found;

@@ -9,8 +9,8 @@ bool host_device_is_usable(const char *sysfs, const char *name);
 /* Where the card has joined @p member and its other ports in hardware, the member that stands for all; else NULL. */
 const struct til_device *host_hardware_bond(const char *sysfs, const struct til_interface *bond,
                                             const struct til_device *member);
-/* The prefix length with which interface @p name, or for NULL any, has @p ip. @return -1 if it does not have it. */
-int host_prefix_of(const char *name, const uint8_t ip[16]);
+/* The prefix length with which some interface has @p ip. @return -1 if none has it. */
+int host_prefix_of(const uint8_t ip[16]);
 /* Write "eth0 (192.0.2.1/24), eth1". */
 void host_list_interfaces(char *text, size_t size);
 

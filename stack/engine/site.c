@@ -90,7 +90,7 @@ static bool take_given_address(struct site *site, const char *cidr)
 	if (!ip_is_set(ip))
 		return false;
 	if (prefix < 0)
-		prefix = host_prefix_of(NULL, ip);
+		prefix = host_prefix_of(ip);
 	if (prefix < 0 && first->has_address && ip_in_subnet(ip, first->address.ip, first->prefix_length))
 		prefix = first->prefix_length;
 	if (prefix < 0)
@@ -205,7 +205,7 @@ int site_open(struct site *site, const struct til_settings *settings)
 	if (status || (status = choose_address(site, settings)))
 		return status;
 	choose_gateway(site, til_settings_text(settings, "gateway"));
-	site->kernel_has_address = site->interface_count && host_prefix_of(NULL, site->address.ip) >= 0;
+	site->kernel_has_address = site->interface_count && host_prefix_of(site->address.ip) >= 0;
 	return reserve_address(site, settings);
 }
 

@@ -80,7 +80,7 @@ Test(cm_foreign, only_the_peer_with_both_ids_and_the_queue_pair_can_disconnect)
 		cm_put24(request.dreq.remote_qp_num, til_qp_num(server.qp) ^ (wrong == 1));
 		request.sender_id ^= wrong == 2;
 		source.ip[15] ^= wrong == 3 ? 0x80 : 0;
-		til_cm_receive(server.stack, 0, &source, (const uint8_t *)&request);
+		til_cm_receive(server.stack, &source, (const uint8_t *)&request);
 		cr_expect_eq(server.events[TIL_CM_DISCONNECTED], wrong == 0, "case %d", wrong);
 	}
 	cr_expect_eq(counter(&server, "drop_cm_unexpected"), 1, "the one with the wrong queue pair");
@@ -93,7 +93,7 @@ Test(cm_foreign, a_request_that_could_not_be_answered_never_reaches_the_program)
 	set_scene((struct scene){0});
 	start_connecting();
 	til_address_parse("192.0.2.7", &beyond_the_prefix);
-	til_cm_receive(server.stack, 0, &beyond_the_prefix, (const uint8_t *)&client.id->sent);
+	til_cm_receive(server.stack, &beyond_the_prefix, (const uint8_t *)&client.id->sent);
 	cr_expect_eq(counter(&server, "drop_cm_no_route"), 1);
 	cr_expect_eq(server.events[TIL_CM_CONNECT_REQUEST], 0);
 }
@@ -108,7 +108,7 @@ Test(cm_foreign, a_flood_of_requests_takes_bounded_memory)
 
 		request.sender_id = i;
 		cm_put24(request.req.qp_num, i);
-		til_cm_receive(server.stack, 0, sim_address(client.node), (const uint8_t *)&request);
+		til_cm_receive(server.stack, sim_address(client.node), (const uint8_t *)&request);
 	}
 	cr_expect_eq(server.stack->cm->id_count, CM_MAX_UNSETTLED);
 	cr_expect_geq(counter(&server, "drop_cm_backlog"), CM_MAX_UNSETTLED);
