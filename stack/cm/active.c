@@ -23,7 +23,7 @@ static void write_addresses(const struct til_cm_id *id, struct cm_req *req)
 	req->local_lid = req->remote_lid = CM_PERMISSIVE_LID;
 	memcpy(req->local_gid, stack->options.address.ip, 16);
 	memcpy(req->remote_gid, id->attributes.peer.ip, 16);
-	req->traffic_class = (uint8_t)(stack->options.dscp << 2 | (stack->options.no_ecn ? 0 : TIL_ECN_CAPABLE));
+	req->traffic_class = til_stack_traffic_class(stack);
 	req->hop_limit = TIL_HOP_LIMIT;
 	/* Linux derives its UDP source port from the label, so its frames arrive on this lcore's queue. */
 	req->flow_label20_rate12 = htobe32((1u << 13 | id->local_id % (1u << 13)) << 12);
@@ -58,18 +58,6 @@ static void write_request(struct til_cm_id *id, const struct til_cm_options *opt
 		memcpy(req->private_data, options->private_data, options->private_length);
 }
 
-static int check_path_mtu(struct til_stack *stack, const struct til_address *peer, uint32_t asked)
-{
-	uint32_t carried = til_stack_path_mtu(stack, peer), needed = asked ? asked : TIL_MIN_PATH_MTU;
-
-	if (carried >= needed)
-		return 0;
-	return til_fail(-EMSGSIZE,
-	                "path MTU %u needs a link MTU of %u, and the link to %s carries a path MTU of %u at most; "
-	                "raise the link's MTU, or ask for less",
-	                needed, til_ip_packet_size(stack->ipv4, needed), net_address_text(peer).text, carried);
-}
-
 /* Once there is a route. The path MTU then stays, so that every copy of the request says the same. */
 static void settle_path_mtu(struct til_cm_id *id)
 {
@@ -93,7 +81,7 @@ int til_cm_connect(struct til_qp *qp, const struct til_address *peer, uint16_t s
 	if (!error)
 		error = cm_check_qp(qp);
 	if (!error && routed)
-		error = check_path_mtu(stack, &target, options.path_mtu);
+		error = til_stack_check_path_fits(stack, &target, options.path_mtu);
 	if (error)
 		return error;
 
@@ -144,7 +132,7 @@ void cm_on_request_timer(struct til_cm_id *id)
 
 	if (!cm_wait_again(id) || (!routed && id->retry.waited_ns >= ROUTE_GRACE_NS)) {
 		give_up(id);
-	} else if (routed && check_path_mtu(id->stack, peer, id->attributes.path_mtu)) {
+	} else if (routed && til_stack_check_path_fits(id->stack, peer, id->attributes.path_mtu)) {
 		cm_abandon(id, TIL_CM_REJECT_PATH_MTU, TIL_CM_UNREACHABLE, "%s", til_last_error());
 	} else if (routed) {
 		settle_path_mtu(id);

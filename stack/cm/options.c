@@ -33,8 +33,8 @@ int cm_read_options(struct til_cm_options *options, const struct til_cm_options 
 		return -EINVAL;
 	if (options->private_length && !options->private_data)
 		return til_fail(-EINVAL, "til_cm_options.private_length is set but private_data is NULL");
-	if (cm_mtu_of_code(cm_code_of_mtu(options->path_mtu)) != options->path_mtu)
-		return til_fail(-EINVAL, "path MTU %u is not one of 256, 512, 1024, 2048 and 4096", options->path_mtu);
+	if (til_check_path_mtu(options->path_mtu))
+		return -EINVAL;
 	if (!options->responder_resources)
 		options->responder_resources = TIL_MAX_RD_ATOMIC;
 	if (!options->initiator_depth)

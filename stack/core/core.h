@@ -111,6 +111,17 @@ int til_stack_send_mad(struct til_stack *stack, const struct til_address *peer, 
 /* The largest path MTU that every link to @peer carries; 0 if none reaches it or carries even the smallest. */
 uint32_t til_stack_path_mtu(struct til_stack *stack, const struct til_address *peer);
 
+/* Returns 0 if @mtu is a path MTU or 0, or else til_fail(-EINVAL). */
+int til_check_path_mtu(uint32_t mtu);
+/* Returns 0 if every link to @peer carries path MTU @mtu, or for 0 the smallest, or else til_fail(-EMSGSIZE). */
+int til_stack_check_path_fits(struct til_stack *stack, const struct til_address *peer, uint32_t mtu);
+
+/* Of data packets: the DSCP and the ECN bits. */
+static inline uint8_t til_stack_traffic_class(const struct til_stack *stack)
+{
+	return (uint8_t)(stack->options.dscp << 2 | (stack->options.no_ecn ? 0 : TIL_ECN_CAPABLE));
+}
+
 /* The TIL_EXTENSION_ bits to offer to a peer. A connection uses those that both ends offer. */
 uint32_t til_stack_extensions(const struct til_stack *stack);
 

@@ -56,7 +56,7 @@ int til_datagram_send(struct til_stack *stack, const struct til_datagram *datagr
 
 	if (!link)
 		return -ENETUNREACH;
-	bool resolved = til_path_next_hop(stack, link, &datagram->peer, mac);
+	bool resolved = til_net_resolve(stack, link->index, &datagram->peer, mac);
 
 	if (til_frame_queue_bytes(resolved ? &link->control : &stack->unrouted) > backlog)
 		return -ENOBUFS;

@@ -16,22 +16,16 @@ enum {
 static int check_path(struct til_stack *stack, struct til_qp_attributes *attributes)
 {
 	char peer[TIL_ADDRESS_TEXT_MAX];
-	uint32_t largest = til_stack_path_mtu(stack, &attributes->peer), mtu = attributes->path_mtu;
 
-	til_address_format(&attributes->peer, peer);
-	if (mtu && (mtu < TIL_MIN_PATH_MTU || mtu > TIL_MAX_PATH_MTU || mtu & (mtu - 1)))
-		return til_fail(-EINVAL, "path MTU %u is none of 256, 512, 1024, 2048 and 4096", mtu);
-	if (til_address_is_ipv4(&attributes->peer) != stack->ipv4 || !til_net_links_to(stack, &attributes->peer))
+	if (til_check_path_mtu(attributes->path_mtu))
+		return -EINVAL;
+	if (!til_net_links_to(stack, &attributes->peer))
 		return til_fail(-ENETUNREACH, "no link that is up reaches %s; check the interface, address and gateway",
-		                peer);
-	if (!mtu)
-		mtu = largest ? largest : TIL_MIN_PATH_MTU;
-	if (mtu > largest)
-		return til_fail(-EMSGSIZE,
-		                "path MTU %u needs a link MTU of %u, and the link to %s carries a path MTU of at most "
-		                "%u; raise the link's MTU or ask for less",
-		                mtu, til_ip_packet_size(stack->ipv4, mtu), peer, largest);
-	attributes->path_mtu = mtu;
+		                til_address_format(&attributes->peer, peer));
+	if (til_stack_check_path_fits(stack, &attributes->peer, attributes->path_mtu))
+		return -EMSGSIZE;
+	if (!attributes->path_mtu)
+		attributes->path_mtu = til_stack_path_mtu(stack, &attributes->peer);
 	return 0;
 }
 

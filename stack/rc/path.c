@@ -1,6 +1,7 @@
 /* Which link a connection uses. A queue pair keeps its PSNs when it moves, so nothing is lost or executed twice. */
 #include "core/hooks.h"
 #include "rc/qp.h"
+#include <errno.h>
 
 enum {
 	DYNAMIC_PORTS = 0xc000,
@@ -47,12 +48,24 @@ uint32_t til_stack_path_mtu(struct til_stack *stack, const struct til_address *p
 	return (uint32_t)mtu;
 }
 
-bool til_path_next_hop(struct til_stack *stack, struct til_link *link, const struct til_address *peer, uint8_t mac[6])
+int til_check_path_mtu(uint32_t mtu)
 {
-	if (!link->options.point_to_point)
-		return til_net_resolve(stack, link->index, peer, mac);
-	memcpy(mac, link->options.peer_mac, 6);
-	return true;
+	if (mtu && (mtu < TIL_MIN_PATH_MTU || mtu > TIL_MAX_PATH_MTU || mtu & (mtu - 1)))
+		return til_fail(-EINVAL, "path MTU %u is not one of 256, 512, 1024, 2048 and 4096", mtu);
+	return 0;
+}
+
+int til_stack_check_path_fits(struct til_stack *stack, const struct til_address *peer, uint32_t mtu)
+{
+	uint32_t carried = til_stack_path_mtu(stack, peer), needed = mtu ? mtu : TIL_MIN_PATH_MTU;
+	char text[TIL_ADDRESS_TEXT_MAX];
+
+	if (carried >= needed)
+		return 0;
+	return til_fail(-EMSGSIZE,
+	                "path MTU %u needs a link MTU of %u, and the link to %s carries a path MTU of %u at most; "
+	                "raise the link's MTU, or ask for less",
+	                needed, til_ip_packet_size(stack->ipv4, needed), til_address_format(peer, text), carried);
 }
 
 struct til_flow til_path_flow(const struct til_stack *stack, const struct til_link *link, const uint8_t mac[6],
@@ -65,7 +78,7 @@ struct til_flow til_path_flow(const struct til_stack *stack, const struct til_li
 	        .destination = peer,
 	        .qp_num = qp_num,
 	        .vlan = link->options.vlan,
-	        .traffic_class = (uint8_t)(stack->options.dscp << 2 | (stack->options.no_ecn ? 0 : TIL_ECN_CAPABLE)),
+	        .traffic_class = til_stack_traffic_class(stack),
 	};
 }
 
@@ -96,7 +109,7 @@ void til_path_refresh(struct til_qp *qp)
 {
 	uint8_t mac[6];
 
-	if (qp->link && til_path_next_hop(qp->stack, qp->link, &qp->peer, mac) &&
+	if (qp->link && til_net_resolve(qp->stack, qp->link->index, &qp->peer, mac) &&
 	    (!qp->routed || memcmp(qp->headers.bytes, mac, sizeof(mac)) != 0))
 		route_by(qp, mac);
 }

@@ -158,7 +158,6 @@ void til_qp_fail_on_overrun(struct til_qp *qp) TIL_COLD;
 struct til_link *til_path_pick(struct til_stack *stack, uint64_t mask, unsigned spread);
 /* The one whose turn it is to take a connection. */
 struct til_link *til_path_deal(struct til_qp *qp, uint64_t mask);
-bool til_path_next_hop(struct til_stack *stack, struct til_link *link, const struct til_address *peer, uint8_t mac[6]);
 struct til_flow til_path_flow(const struct til_stack *stack, const struct til_link *link, const uint8_t mac[6],
                               const struct til_address *peer, uint32_t qp_num);
 uint16_t til_path_source_port(unsigned entropy, unsigned peer_lcore);
