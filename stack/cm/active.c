@@ -4,7 +4,6 @@
 #include <errno.h>
 #include <stdio.h>
 
-#define FIRST_WAIT_NS (4 * NET_MS)
 /* A driver may still be bringing up the link that it was just asked for. */
 #define ROUTE_GRACE_NS (250 * NET_MS)
 
@@ -103,7 +102,7 @@ int til_cm_connect(struct til_qp *qp, const struct til_address *peer, uint16_t s
 	cm_apply_options(id, &options);
 	write_request(id, &options);
 	til_qp_observe(qp, cm_observe_qp, id);
-	cm_start_retries(id, FIRST_WAIT_NS, id->retry.limit_ns);
+	cm_start_retries(id, CM_FIRST_WAIT_NS, id->retry.limit_ns);
 	if (routed) {
 		settle_path_mtu(id);
 		cm_send(id, &id->sent);

@@ -5,7 +5,6 @@
 #include <stdarg.h>
 #include <stdio.h>
 
-#define FIRST_WAIT_NS (4 * NET_MS)
 /* After refusing a request the DREQ waits, so that a lost NAK can be repeated and tell the peer which one it was. */
 #define NAK_HEAD_START_NS (20 * NET_MS)
 #define DISCONNECT_LIMIT_NS (2 * NET_S)
@@ -87,7 +86,7 @@ static void start_disconnecting(struct til_cm_id *id, const char *failure, bool 
 		snprintf(dreq->failure, sizeof(dreq->failure), "%s", failure);
 	release_qp(id, "this end disconnected");
 	cm_set_state(id, CM_DREQ_SENT);
-	cm_start_retries(id, after_nak ? NAK_HEAD_START_NS : FIRST_WAIT_NS, DISCONNECT_LIMIT_NS);
+	cm_start_retries(id, after_nak ? NAK_HEAD_START_NS : CM_FIRST_WAIT_NS, DISCONNECT_LIMIT_NS);
 	id->dreq_held = after_nak;
 	if (!after_nak)
 		cm_send(id, &id->sent);

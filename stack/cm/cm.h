@@ -10,6 +10,8 @@
 #include "cm/mad.h"
 #include "net/explain.h"
 
+/* Before a message that has no answer first goes again. */
+#define CM_FIRST_WAIT_NS (4 * NET_MS)
 #define CM_MIN(a, b) ((a) < (b) ? (a) : (b))
 
 enum {

@@ -4,8 +4,6 @@
 #include <errno.h>
 #include <stdio.h>
 
-#define FIRST_WAIT_NS (4 * NET_MS)
-
 enum {
 	MRA_TIMEOUT_A_MINUTE = 24,
 	ACK_DELAY_33_MS = 13
@@ -231,7 +229,7 @@ int til_cm_accept(struct til_cm_id *id, struct til_qp *qp, const struct til_cm_o
 	til_qp_observe(qp, cm_observe_qp, id);
 	write_reply(id, &options);
 	cm_set_state(id, CM_REP_SENT);
-	cm_start_retries(id, FIRST_WAIT_NS, id->retry.limit_ns);
+	cm_start_retries(id, CM_FIRST_WAIT_NS, id->retry.limit_ns);
 	cm_send(id, &id->sent);
 	return 0;
 }

@@ -2,7 +2,6 @@
 #include "engine/state.h"
 
 enum {
-	LOCAL_MTU = 4200,
 	DRAINING_BURSTS = 4 * TIL_MAX_LCORES * SHM_SLOTS / SHM_BURST
 };
 
@@ -59,7 +58,7 @@ static void attach(struct til_lcore *lcore, unsigned link, const struct peer *pe
 	uint32_t mtu = (uint32_t)til_settings_number(lcore->engine->settings, "mtu");
 	struct til_link_options options = {
 	        .size = sizeof(options),
-	        .mtu = mtu && !lcore->wire_count ? RTE_MIN(mtu, (uint32_t)LOCAL_MTU) : LOCAL_MTU,
+	        .mtu = mtu && !lcore->wire_count ? RTE_MIN(mtu, (uint32_t)FULL_LINK_MTU) : FULL_LINK_MTU,
 	        .point_to_point = true,
 	        .peer = peer->greeting.address,
 	};

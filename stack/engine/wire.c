@@ -5,7 +5,6 @@
 #include <stdlib.h>
 
 enum {
-	LARGEST_MTU = 4200,
 	FRAME_OVERHEAD = RTE_ETHER_HDR_LEN + RTE_ETHER_CRC_LEN + 2 * RTE_VLAN_HLEN,
 	/* Bursts in hand, and frames on their way to another lcore. */
 	LOOSE_BUFFERS = 640,
@@ -35,7 +34,7 @@ int wire_init(struct wire *wire, const struct wire_setup *setup, const struct ti
 		memcpy(wire->link.mac, device->mac, sizeof(wire->link.mac));
 		wire->link.vlan = interface->vlan;
 	}
-	wire->link.mtu = RTE_MIN(mtu, (uint32_t)LARGEST_MTU);
+	wire->link.mtu = RTE_MIN(mtu, (uint32_t)FULL_LINK_MTU);
 	if (til_settings_given(settings, "vlan"))
 		wire->link.vlan = (uint16_t)til_settings_number(settings, "vlan");
 	return 0;

@@ -12,6 +12,7 @@
 #include <tillite/raw.h>
 
 enum {
+	FULL_LINK_MTU = 4200, /* Carries the largest RoCE packet, so no link uses more. */
 	WIRE_BURST = TIL_RAW_BURST,
 	WIRE_DESCRIPTORS = 1024
 };

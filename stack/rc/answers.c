@@ -3,7 +3,6 @@
 #include <inttypes.h>
 
 enum {
-	MOST_WAITING = 3 * TIL_MAX_RD_ATOMIC,
 	MOST_WAITING_WITH_REPLAYS = 2 * TIL_MAX_RD_ATOMIC
 };
 
@@ -57,7 +56,7 @@ static bool has_resources(struct til_qp *qp, const char *operation, unsigned acc
 		                            responder->max_dest_rd_atomic);
 	if (!responder->answers)
 		responder->answers = calloc(1, sizeof(*responder->answers));
-	if (responder->answers && responder->answers_waiting < MOST_WAITING)
+	if (responder->answers && responder->answers_waiting < TIL_MAX_ANSWERS)
 		return true;
 	qp->counters.drop_no_resources++;
 	return false;

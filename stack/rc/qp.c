@@ -5,7 +5,6 @@
 
 enum {
 	DEFAULT_SEND_DEPTH = 256,
-	DEFAULT_MAX_SGE = 4,
 	DEFAULT_MAX_INLINE = 256,
 };
 
@@ -37,7 +36,7 @@ static int settle_options(struct til_qp_options *options, const struct til_qp_op
 	if (!options->send_depth)
 		options->send_depth = DEFAULT_SEND_DEPTH;
 	if (!options->max_sge)
-		options->max_sge = DEFAULT_MAX_SGE;
+		options->max_sge = TIL_DEFAULT_MAX_SGE;
 	if (!options->max_inline)
 		options->max_inline = DEFAULT_MAX_INLINE;
 	return 0;

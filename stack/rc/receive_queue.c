@@ -4,8 +4,7 @@
 #include <errno.h>
 
 enum {
-	DEFAULT_DEPTH = 256,
-	DEFAULT_MAX_SGE = 4
+	DEFAULT_DEPTH = 256
 };
 
 static size_t entry_size(uint32_t sge_count)
@@ -28,7 +27,7 @@ int til_receive_queue_init(struct til_receive_queue *queue, uint32_t depth, uint
 		                depth, max_sge, TIL_MAX_DEPTH, TIL_MAX_SGE);
 	*queue = (struct til_receive_queue){
 	        .depth = depth ? depth : DEFAULT_DEPTH,
-	        .max_sge = max_sge ? max_sge : DEFAULT_MAX_SGE,
+	        .max_sge = max_sge ? max_sge : TIL_DEFAULT_MAX_SGE,
 	};
 	queue->entries = malloc(queue->depth * entry_size(queue->max_sge));
 	return queue->entries ? 0 : til_fail(-ENOMEM, "no memory for a receive queue of %u requests", queue->depth);

@@ -4,6 +4,9 @@
 
 #include "rc/memory.h"
 
+/* For sends and receives alike. */
+#define TIL_DEFAULT_MAX_SGE 4
+
 /* In a queue, only as many of @sges as its limit exist. */
 struct til_receive {
 	uint64_t wr_id;

@@ -4,6 +4,8 @@
 
 #include "rc/hold.h"
 
+#define TIL_MAX_ANSWERS (3 * TIL_MAX_RD_ATOMIC)
+
 /* Responses that are still to be sent for one READ or atomic. */
 struct til_answer {
 	uint64_t psn;
@@ -15,7 +17,7 @@ struct til_answer {
 };
 
 struct til_answers {
-	struct til_answer waiting[3 * TIL_MAX_RD_ATOMIC]; /* In PSN order. Replays may take two thirds. */
+	struct til_answer waiting[TIL_MAX_ANSWERS]; /* In PSN order. Replays may take two thirds. */
 	struct {
 		uint64_t psn, result;
 	} atomics[TIL_MAX_RD_ATOMIC];
