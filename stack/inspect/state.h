@@ -7,6 +7,7 @@
 #include "inspect/protocol.h"
 
 #include <pthread.h>
+#include <time.h>
 
 enum {
 	MOST_CAPTURES = 4,
@@ -76,6 +77,26 @@ struct inspector {
 	atomic_uint failures_seen;
 	struct failure failures[MOST_FAILURE_FILES];
 };
+
+static inline uint64_t wall_clock_ns(void)
+{
+	struct timespec now;
+
+	clock_gettime(CLOCK_REALTIME, &now);
+	return (uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec;
+}
+
+#define LETTERS_AND_DIGITS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789"
+
+/* Append @p text with '_' for every character not in @p allowed. */
+static inline void append_plain(char *to, size_t room, const char *text, const char *allowed)
+{
+	size_t at = strlen(to);
+
+	for (; *text && at + 1 < room; text++)
+		to[at++] = (char)(strchr(allowed, *text) ? *text : '_');
+	to[at] = '\0';
+}
 
 /* Run every source. Release @p text with free(). */
 int inspector_gather(struct inspector *inspector, char **text, size_t *length);

@@ -139,11 +139,13 @@ bool til_qp_take_receive(struct til_qp *qp);
 bool til_qp_complete_receive(struct til_qp *qp, struct til_wc wc);
 void til_qp_flush_receives(struct til_qp *qp);
 
-/* failure.c */
+/* events.c */
 void til_qp_on_timer(struct til_timer *timer);
 /* No request is left. A short timer that nothing else needs is cheaper to cancel now than to fire out of the cache. */
 void til_qp_rest(struct til_qp *qp);
 void til_qp_raise(struct til_qp *qp, enum til_event_type type);
+
+/* failure.c */
 /* Set the diagnosis, unless there is one: @cause, between the peer and what was last heard from it. */
 void til_qp_diagnose(struct til_qp *qp, const char *cause);
 /* Enter TIL_QP_ERROR and flush, with no event but that of a shared receive queue. */
