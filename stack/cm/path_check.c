@@ -228,8 +228,7 @@ static void check_transfer(struct til_path_check *check, const struct net_path *
 	else if (is_overdue(check))
 		conclude(check, TIL_PATH_FAILED,
 		         "MTU mismatch: the path drops large frames, as small ones made the connection and those of %u "
-		         "bytes "
-		         "do not %s; give every interface and switch on the way that MTU, or lower TILLITE_MTU",
+		         "bytes do not %s; give every interface and switch on the way that MTU, or lower `mtu`",
 		         til_ip_packet_size(check->stack->ipv4, til_qp_path_mtu(check->qp)),
 		         check->completions ? "come back" : "arrive");
 }

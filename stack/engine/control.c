@@ -186,7 +186,7 @@ int control_start(struct til_engine *engine)
 		status = control_watch(engine, engine->site.listener, WATCH_LISTENER, 0);
 	for (unsigned index = 0; index < engine->lcore_count && !status; index++)
 		status = watch_packet_sockets(engine->lcores[index]);
-	if (status || (status = til_thread_start(&control->thread, "tillite-control", run, engine))) {
+	if (status || (status = til_thread_start(&control->thread, "til-engine", run, engine))) {
 		guest_close(&control->epoll);
 		guest_close(&control->nudge);
 	}

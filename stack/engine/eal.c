@@ -139,7 +139,7 @@ int eal_start(const struct til_settings *settings, const struct eal_needs *needs
 	    (status = check_limits(heap)))
 		return status;
 	eal_log_divert();
-	if ((status = til_thread_start(&thread, "tillite-eal", initialise, &failure)))
+	if ((status = til_thread_start(&thread, "til-eal", initialise, &failure)))
 		return status;
 	pthread_join(thread, NULL);
 	started_in = getpid();

@@ -130,7 +130,7 @@ static void *call_on_this_thread(void *context)
 static int call_driver(struct driver_call call)
 {
 	pthread_t thread;
-	int status = til_thread_start(&thread, "tillite-start", call_on_this_thread, &call);
+	int status = til_thread_start(&thread, "til-driver", call_on_this_thread, &call);
 
 	if (status)
 		return status;

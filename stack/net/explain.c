@@ -92,7 +92,7 @@ bool net_explain_route(const struct net_path *path, char *text, size_t size)
 	else if (!shared)
 		snprintf(text, size,
 		         "no route to %s: no link leads to it; it has stopped or, if it is on another machine, this "
-		         "end needs a network profile and an interface (TILLITE_PROFILE, TILLITE_INTERFACE)",
+		         "end needs a network profile and an interface (`profile`, `interface`)",
 		         net_address_text(path->peer).text);
 	else if (!shared->up)
 		snprintf(text, size, "no route to %s: the link of %s is down; check its cable and `ip link`", peer.text,
@@ -100,7 +100,7 @@ bool net_explain_route(const struct net_path *path, char *text, size_t size)
 	else
 		snprintf(text, size,
 		         "no route to %s: it is outside this endpoint's network, %s/%u, and there is no gateway; check "
-		         "that this is the right interface (TILLITE_INTERFACE), or set TILLITE_GATEWAY",
+		         "that this is the right `interface`, or set `gateway`",
 		         peer.text, own.text, shared->options.prefix_length);
 	return true;
 }
@@ -168,7 +168,7 @@ bool net_explain_large_frames(const struct net_path *path, uint32_t path_mtu, ch
 	if (path_mtu && recent_error(path) == NET_TOO_BIG && path->far_end->error_mtu < needed) {
 		snprintf(text, size,
 		         "MTU mismatch: the path drops large frames, as the router %s carries %u bytes and path MTU %u "
-		         "needs %u; raise the MTU there, or lower TILLITE_MTU",
+		         "needs %u; raise the MTU there, or lower `mtu`",
 		         net_ip_text(path->far_end->error_from).text, path->far_end->error_mtu, path_mtu, needed);
 		return true;
 	}
@@ -176,7 +176,7 @@ bool net_explain_large_frames(const struct net_path *path, uint32_t path_mtu, ch
 		return false;
 	snprintf(text, size,
 	         "MTU mismatch: the path drops large frames, as packets of %u bytes get through and path MTU %u needs "
-	         "%u; give every interface and switch on the way that MTU, or lower TILLITE_MTU",
+	         "%u; give every interface and switch on the way that MTU, or lower `mtu`",
 	         til_ip_packet_size(path->stack->ipv4, net_echoed_path_mtu(path->far_end)), path_mtu, needed);
 	return true;
 }

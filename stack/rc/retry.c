@@ -101,8 +101,8 @@ static void explain_silence(struct til_qp *qp, uint64_t since_ns, char *text, si
 		snprintf(text, size, "the link takes no frames");
 	else if (only_small_frames_pass(qp, since_ns))
 		snprintf(text, size,
-		         "small frames are answered, so the path drops large frames (raise every hop's MTU to %u, or "
-		         "lower the path MTU of %u)",
+		         "MTU mismatch: the path drops large frames, as small ones are answered (raise every hop's MTU "
+		         "to %u, or lower the path MTU of %u)",
 		         til_ip_packet_size(qp->stack->ipv4, qp->path_mtu), qp->path_mtu);
 	else
 		snprintf(text, size, "it was sent %u times (is the peer running, and UDP port %u open?)",

@@ -235,7 +235,7 @@ Test(silence, toward_large_frames_alone_is_reported_as_that_even_without_icmp)
 		sim_set_filter(pair->sim, pass_only_small_roce, NULL);
 		post(&pair->a, &pair->b, i & 2 ? TIL_WR_RDMA_READ : TIL_WR_RDMA_WRITE, 0, 4096);
 		await_send(&pair->a, TIL_WC_RETRY_EXC_ERR);
-		expect_text(til_qp_diagnosis(pair->a.qp), "drops large frames");
+		expect_text(til_qp_diagnosis(pair->a.qp), "MTU mismatch: the path drops large frames");
 		pair_destroy(pair);
 	}
 }
