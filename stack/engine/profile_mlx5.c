@@ -31,8 +31,7 @@ static int check_privileges(const struct wire *wire, const struct wire_setup *se
 	if (!has_capability(CAP_NET_RAW) || !has_capability(CAP_NET_ADMIN))
 		return til_fail(-EPERM,
 		                "missing capability: the mlx5 profile needs %s to use %s; run as root, or grant "
-		                "CAP_NET_RAW and "
-		                "CAP_NET_ADMIN (AmbientCapabilities=, --cap-add, setcap)",
+		                "CAP_NET_RAW and CAP_NET_ADMIN (AmbientCapabilities=, --cap-add, setcap)",
 		                has_capability(CAP_NET_RAW) ? "CAP_NET_ADMIN" : "CAP_NET_RAW", wire->name);
 	if (!has_capability(CAP_IPC_LOCK) && getrlimit(RLIMIT_MEMLOCK, &limit) == 0 && limit.rlim_cur < pinned)
 		return til_fail(-ENOMEM,

@@ -41,8 +41,7 @@ struct til_wqe {
 	struct til_sge sges[];
 };
 
-/* Room for any list, or for a little inline data. Only what needs more takes an entry of the queue pair's largest size.
- */
+/* Room for any list, or a little inline data. Only what needs more takes an entry of the queue pair's largest size. */
 #define TIL_SMALL_WQE_SIZE 192u
 _Static_assert(sizeof(struct til_wqe) + TIL_MAX_SGE * sizeof(struct til_sge) <= TIL_SMALL_WQE_SIZE, "a list fits");
 

@@ -26,8 +26,8 @@ struct til_answers {
 
 struct til_responder {
 	uint64_t expected_psn;
-	uint64_t
-	        ackable_psn; /* The newest of a SEND or WRITE: Linux takes a READ's in a plain ACK as its completion. */
+	/* The newest of a SEND or WRITE: Linux takes a READ's in a plain ACK as its completion. */
+	uint64_t ackable_psn;
 	uint64_t lazy_ack_ns; /* When to send an ACK that nobody asked for; 0 if none is owed. */
 	uint64_t acked_ns;
 	uint64_t address; /* Of the open WRITE's next byte. */
