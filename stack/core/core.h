@@ -97,7 +97,7 @@ static inline struct til_address til_with_default_port(struct til_address addres
 	return address;
 }
 
-/* Copy a whole frame into the link's queue, which leaves before any data. Returns 0, -ENETDOWN or -ENOBUFS. */
+/* Copy a whole frame into the link's queue, which leaves before data. Returns 0, -EMSGSIZE, -ENETDOWN or -ENOBUFS. */
 int til_stack_send_frame(struct til_stack *stack, unsigned link, const void *frame, size_t length);
 
 /*

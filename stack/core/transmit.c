@@ -1,4 +1,4 @@
-/* Who sends next on a link: control frames, then acknowledgements, then urgent queue pairs, then the rest in turn. */
+/* Who sends next on a link: control frames, one data packet, ACKs, then urgent queue pairs and the rest in turn. */
 #include "core/frame.h"
 #include "rc/qp.h"
 #include <errno.h>

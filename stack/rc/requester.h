@@ -10,7 +10,7 @@
 
 /* With selective repeat, the most PSNs from the oldest that is unacknowledged to the newest sent. */
 #define TIL_SPAN 1024u
-/* How long a selective-repeat responder may put off an ACK that nobody asked for. */
+/* How long a responder may put off an ACK that nobody asked for. */
 #define TIL_LAZY_ACK_NS 100000u
 #define TIL_LAZY_ACK_LOSSLESS_NS 50000000u
 

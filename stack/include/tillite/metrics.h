@@ -31,7 +31,10 @@ static inline void til_histogram_record(struct til_histogram *histogram, uint64_
 /** The value that a share @p quantile, from 0 to 1, of the recorded ones does not exceed. 0 if there are none. */
 TIL_API uint64_t til_histogram_quantile(const struct til_histogram *histogram, double quantile);
 
-/** Reports figures when someone looks. It runs on the engine's inspection thread, beside the lcores. */
+/**
+ * Reports figures when someone looks. It runs beside the lcores, on the engine's inspection thread or on one of
+ * DPDK's telemetry threads. An engine runs one source at a time.
+ */
 typedef void til_metrics_source_fn(void *context, struct til_metrics *metrics);
 
 TIL_API int til_engine_add_metrics(struct til_engine *engine, til_metrics_source_fn *source, void *context);
