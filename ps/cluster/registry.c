@@ -96,9 +96,27 @@ void ps_registry_load_unopened(struct ps_scheduler *scheduler)
 	for (uint32_t index = 0; index < scheduler->restored.table_count; index++) {
 		struct ps_registered_table *table = find(&scheduler->registry, scheduler->restored.tables[index].name);
 
-		if (!table->ordered)
-			order_from_hosts(scheduler, table);
+		if (table->ordered)
+			continue;
+		table->unopened = true;
+		order_from_hosts(scheduler, table);
 	}
+}
+
+/* The hosts have made it with its saved options, and cannot change them. */
+static int adopt(struct ps_registered_table *table, const struct ps_table_spec *spec, const char *owner)
+{
+	int status = ps_spec_compare_stored(&table->spec, table->owner, spec, owner);
+
+	if (status)
+		return status;
+	status = ps_spec_compare(&table->spec, table->owner, spec, owner);
+	if (status)
+		return til_fail(status, "%s, or open the table before the resumed job's first checkpoint begins",
+		                til_last_error());
+	table->unopened = false;
+	snprintf(table->owner, sizeof(table->owner), "%s", owner);
+	return 0;
 }
 
 static int agree(struct ps_scheduler *scheduler, const struct ps_peer *peer, const struct ps_table_spec *spec,
@@ -109,6 +127,8 @@ static int agree(struct ps_scheduler *scheduler, const struct ps_peer *peer, con
 
 	snprintf(owner, sizeof(owner), "%s %d", peer->worker_rank >= 0 ? "worker" : "server",
 	         peer->worker_rank >= 0 ? peer->worker_rank : peer->server_rank);
+	if (table && table->unopened)
+		return adopt(table, spec, owner);
 	if (table && table->ordered)
 		return ps_spec_compare(&table->spec, table->owner, spec, owner);
 	int status = table ? ps_spec_compare_stored(&table->spec, table->owner, spec, owner)

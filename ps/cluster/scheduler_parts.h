@@ -99,6 +99,7 @@ struct ps_registered_table {
 	uint32_t refusals;
 	bool restored;
 	bool ordered;   /* From the hosts. It has no id before. */
+	bool unopened;  /* Ordered for a checkpoint, and no worker has opened it since. */
 	bool withdrawn; /* No host could make it, so its name is free again. */
 	int status;
 	char *why;

@@ -120,6 +120,23 @@ Test(tables, a_saved_table_that_nobody_opened_is_loaded_before_the_next_cut)
 	expect_nothing(rig.servers[0]);
 }
 
+Test(tables, one_that_a_cut_has_loaded_keeps_its_saved_options_and_the_error_says_why)
+{
+	struct ps_table_spec saved = dense_spec("bias", 10, TIL_PS_SYNC), changed = saved;
+
+	changed.options.optimizer.learning_rate += 1;
+	resume_with_two_tables();
+	open_table(dense_spec("weights", 100, TIL_PS_SYNC));
+	say(rig.workers[0], (struct ps_message){.type = PS_CHECKPOINT, .id = 1});
+	answer_order(0, 1, "");
+	ask_for_table(rig.workers[0], changed);
+	expect_text(rig.workers[0], PS_REPLY, -EEXIST, "before the resumed job's first checkpoint");
+	ask_for_table(rig.workers[0], saved);
+	expect_text(rig.workers[0], PS_REPLY, 1, "");
+	ask_for_table(rig.workers[1], changed);
+	expect_text(rig.workers[1], PS_REPLY, -EEXIST, "worker 0 has learning_rate");
+}
+
 Test(tables, a_damaged_checkpoint_ends_the_job_rather_than_start_it_afresh)
 {
 	resume_with_two_tables();
