@@ -38,13 +38,19 @@ static void free_buffers(struct til_ps_request *request)
 	ps_id_index_free(&request->index);
 }
 
+static size_t buffer_bytes(const struct til_ps_request *request)
+{
+	return request->staged.capacity + request->sorted.capacity + request->counts.capacity +
+	       request->scratch.capacity + request->index.ids.capacity + request->index.slots.capacity;
+}
+
 void ps_request_discard(struct til_ps_request *request)
 {
 	if (request->sentence) {
 		free(request->sentence);
 		request->sentence = NULL;
 	}
-	if (request->staged.capacity + request->sorted.capacity > KEPT_BUFFER_BYTES)
+	if (buffer_bytes(request) > KEPT_BUFFER_BYTES)
 		free_buffers(request);
 	TAILQ_INSERT_HEAD(&request->worker->spare_requests, request, link);
 }
