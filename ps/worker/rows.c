@@ -279,11 +279,13 @@ static int check_rows(const struct til_ps_request *request)
 	if (count && (!request->rows.ids || (request->changes_table && !request->values) ||
 	              (request->operation & TIL_PS_PULL && !request->result)))
 		return til_fail(-EINVAL, "a request on table \"%s\" has a NULL buffer", table->spec.name);
-	if (ps_worker_is_device_memory(table->worker, request->values, 1) ||
+	if (ps_worker_is_device_memory(table->worker, request->rows.ids, 1) ||
+	    ps_worker_is_device_memory(table->worker, request->values, 1) ||
 	    ps_worker_is_device_memory(table->worker, request->result, 1))
-		return til_fail(-EINVAL,
-		                "rows of table \"%s\" are sorted by the CPU, so they cannot be in device memory",
-		                table->spec.name);
+		return til_fail(
+		        -EINVAL,
+		        "ids and rows of table \"%s\" are sorted by the CPU, so they cannot be in device memory",
+		        table->spec.name);
 	if (count && request->operation & TIL_PS_PUSH)
 		return ps_check_finite(table, request->values, count * table->spec.options.row_length);
 	return 0;
