@@ -1,5 +1,5 @@
 /* A worker's connection to a shard: admitting it, and parsing what it sends. Nothing from the wire is trusted. */
-#include "server/state.h"
+#include "server/table.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -53,7 +53,7 @@ void ps_connection_assemble(struct ps_exchange *exchange, const uint8_t *data, s
 		if (taken == record) {
 			each(exchange, offset, data, record);
 		} else if (ps_buffer_reserve(&connection->carry, record_bytes)) {
-			ps_exchange_fail(exchange, -ENOMEM, "the server is %s", til_last_error());
+			ps_table_fail_change(exchange, til_fail(-ENOMEM, "the server is %s", til_last_error()));
 		} else {
 			memcpy((uint8_t *)connection->carry.data + connection->carried, data, taken);
 			connection->carried += taken;

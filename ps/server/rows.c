@@ -38,14 +38,6 @@ static void take_ids(struct ps_exchange *exchange, const uint8_t *data, size_t b
 		memcpy((uint8_t *)exchange->owned.data + exchange->received, data, bytes);
 }
 
-static void pushed(struct ps_exchange *exchange)
-{
-	/* A refused push counts too, as its worker counts it, or the two clocks would drift apart. */
-	if (exchange->head.flags & PS_FLAG_PUSH)
-		ps_table_count_push(exchange->table, exchange->connection->rank);
-	ps_exchange_finish(exchange);
-}
-
 static void apply_batch(struct ps_exchange *exchange, uint64_t offset, const uint8_t *batch, size_t bytes)
 {
 	struct ps_table *table = exchange->table;
@@ -56,10 +48,8 @@ static void apply_batch(struct ps_exchange *exchange, uint64_t offset, const uin
 	                     : ps_sparse_update(table->store, &exchange->update, batch, count, rows, false);
 
 	(void)offset;
-	if (status) {
-		ps_exchange_fail(exchange, status, "%s", til_last_error());
-		exchange->taken = pushed;
-	}
+	if (status)
+		ps_table_fail_change(exchange, status);
 }
 
 static void take_batches(struct ps_exchange *exchange, const uint8_t *data, size_t bytes)
@@ -93,18 +83,13 @@ static int add_batch(struct ps_table *table, const uint8_t *batch, size_t bytes)
 	return status;
 }
 
-/* Part of a sum is lost, so the round can never be right. */
-static void fail_share(struct ps_exchange *exchange)
-{
-	ps_exchange_fail(exchange, -ECONNABORTED, "a round of table \"%s\" failed on the server: %s",
-	                 exchange->table->name, til_last_error());
-}
-
 static void add_arriving_batch(struct ps_exchange *exchange, uint64_t offset, const uint8_t *batch, size_t bytes)
 {
+	int status = add_batch(exchange->table, batch, bytes);
+
 	(void)offset;
-	if (add_batch(exchange->table, batch, bytes))
-		fail_share(exchange);
+	if (status)
+		ps_table_fail_change(exchange, status);
 }
 
 static void take_share(struct ps_exchange *exchange, const uint8_t *data, size_t bytes)
@@ -115,7 +100,7 @@ static void take_share(struct ps_exchange *exchange, const uint8_t *data, size_t
 	if (!copy) {
 		ps_connection_assemble(exchange, data, bytes, batch_bytes(table), add_arriving_batch);
 	} else if (ps_buffer_reserve(&copy->batches, copy->bytes + bytes)) {
-		fail_share(exchange);
+		ps_table_fail_change(exchange, -ENOMEM);
 	} else {
 		memcpy((uint8_t *)copy->batches.data + copy->bytes, data, bytes);
 		copy->bytes += bytes;
@@ -245,7 +230,7 @@ void ps_rows_begin(struct ps_exchange *exchange)
 		if (head->flags & PS_FLAG_PUSH)
 			ps_store_begin_update(table->store, 1, &exchange->update);
 		exchange->take = take_batches;
-		exchange->taken = pushed;
+		exchange->taken = ps_table_end_change;
 	} else if (ps_table_join_round(exchange)) {
 		exchange->take = take_share;
 		exchange->taken = share_taken;

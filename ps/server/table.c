@@ -223,6 +223,28 @@ void ps_table_count_push(struct ps_table *table, uint32_t rank)
 	find_slowest(table);
 }
 
+void ps_table_end_change(struct ps_exchange *exchange)
+{
+	if (exchange->head.flags & PS_FLAG_PUSH)
+		ps_table_count_push(exchange->table, exchange->connection->rank);
+	ps_exchange_finish(exchange);
+}
+
+void ps_table_fail_change(struct ps_exchange *exchange, int error)
+{
+	const struct ps_table *table = exchange->table;
+
+	/* Part of a sum is lost, so the round can never be right. */
+	if (table->options.consistency == TIL_PS_SYNC && !(exchange->head.flags & PS_FLAG_SET)) {
+		ps_exchange_fail(exchange, -ECONNABORTED, "a round of table \"%s\" failed on the server: %s",
+		                 table->name, til_last_error());
+		return;
+	}
+	ps_exchange_fail(exchange, error, "%s", til_last_error());
+	/* A refused push counts too, as its worker counts it, or the two clocks would drift apart. */
+	exchange->taken = ps_table_end_change;
+}
+
 void ps_table_gain_worker(struct ps_table *table, uint32_t rank)
 {
 	if (table->clocks[rank].counts || table->options.consistency == TIL_PS_ASYNC)

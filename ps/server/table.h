@@ -63,6 +63,10 @@ void ps_table_end_round(struct ps_table *table);
 void ps_table_begin_round_update(struct ps_table *table);
 /* A push that is part of no round has been applied. */
 void ps_table_count_push(struct ps_table *table, uint32_t rank);
+/* Count and answer a set, or a push that is part of no round, whose body has all come. */
+void ps_table_end_change(struct ps_exchange *exchange);
+/* Fail a push or set in the midst of its body, with til_last_error(). A round's push fails the job. */
+void ps_table_fail_change(struct ps_exchange *exchange, int error);
 /* Answer a pull as soon as the table's consistency allows. */
 void ps_table_answer_pull(struct ps_exchange *exchange);
 void ps_table_review(struct ps_table *table);

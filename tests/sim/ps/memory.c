@@ -37,3 +37,62 @@ Test(memory, ids_in_device_memory_are_refused)
 	ps_request_discard(request);
 	sim_job_destroy(job);
 }
+
+enum {
+	LONG_ROW = 4096 /* Longer than a packet, so the shard needs a buffer to put it together. */
+};
+
+static bool memory_is_short;
+
+/* The linker sends every call of realloc() here. */
+void *__real_realloc(void *memory, size_t bytes);
+void *__wrap_realloc(void *memory, size_t bytes);
+
+void *__wrap_realloc(void *memory, size_t bytes)
+{
+	return memory_is_short && bytes >= LONG_ROW * sizeof(float) ? NULL : __real_realloc(memory, bytes);
+}
+
+static struct til_ps_request *start_long_row(struct til_ps_table *table, enum til_ps_operation operation)
+{
+	static const uint64_t id = 7;
+	static float row[LONG_ROW];
+
+	if (ps_spec_is_sparse(&table->spec))
+		return start_rows(table, operation, &id, 1, row, row, NULL);
+	return start_dense(table, operation, row, row, NULL);
+}
+
+Test(memory, a_bounded_staleness_push_that_the_server_has_no_memory_for_still_counts)
+{
+	for (uint64_t length = 0; length <= LONG_ROW; length += LONG_ROW) {
+		struct sim_job *job = sim_job_create(&(struct sim_job_options){.workers = 2, .shards = 1});
+		struct til_ps_table_options options = {
+		        .length = length, .row_length = LONG_ROW, .consistency = TIL_PS_STALE};
+		struct til_ps_table *tables[2];
+		struct til_ps_request *push;
+
+		options.optimizer = til_ps_optimizer_defaults(TIL_PS_ROWWISE_ADAGRAD, 1);
+		sim_job_open_table(job, &options, tables);
+		push = start_long_row(tables[0], TIL_PS_PUSH);
+		memory_is_short = true;
+		expect_failure(job, push, -ENOMEM, "the server is out of memory");
+		memory_is_short = false;
+		expect_success(job, start_long_row(tables[1], TIL_PS_PUSH));
+		expect_success(job, start_long_row(tables[1], TIL_PS_PULL));
+		sim_job_destroy(job);
+	}
+}
+
+Test(memory, a_sync_push_that_the_server_has_no_memory_for_fails_the_job)
+{
+	struct sim_job *job = sim_job_create(&(struct sim_job_options){.workers = 1, .shards = 1});
+	struct til_ps_request *push;
+	struct til_ps_table *table;
+
+	sim_job_open_table(job, &(struct til_ps_table_options){.row_length = LONG_ROW}, &table);
+	push = start_long_row(table, TIL_PS_PUSH);
+	memory_is_short = true;
+	expect_failure(job, push, -ECONNABORTED, "a round of table");
+	sim_job_destroy(job);
+}
