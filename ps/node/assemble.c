@@ -192,14 +192,14 @@ static int find_shards(struct til_ps *ps)
 	struct ps_shard_address *shards = calloc(ps->info->shard_count, sizeof(*shards));
 	int status = 0;
 
-	ps->first_shards = calloc(host_count, sizeof(*ps->first_shards));
-	if (!shards || !ps->first_shards) {
+	ps->hosts = calloc(host_count, sizeof(*ps->hosts));
+	if (!shards || !ps->hosts) {
 		free(shards);
 		return til_fail(-ENOMEM, "out of memory");
 	}
 	for (uint32_t host = 0; !status && host < host_count; host++) {
-		ps->first_shards[host] = hosts[host].first_shard;
-		status = address_shards(ps, &hosts[host], shards);
+		ps->hosts[host] = hosts[host];
+		status = address_shards(ps, &ps->hosts[host], shards);
 	}
 	if (!status)
 		ps_worker_set_shards(ps->loops->worker, shards);
@@ -280,5 +280,5 @@ void ps_node_dismantle(struct til_ps *ps)
 		til_engine_close(ps->engine);
 	free(ps->loops);
 	free(ps->snapshots);
-	free(ps->first_shards);
+	free(ps->hosts);
 }

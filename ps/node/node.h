@@ -32,7 +32,7 @@ struct til_ps {
 	struct til_settings *settings;
 	struct ps_member *member;
 	struct til_engine *engine;
-	uint32_t *first_shards; /* Of each server. */
+	struct ps_host *hosts; /* A copy, as the worker uses their names and outlasts the member. */
 	bool shows_metrics;
 
 	struct ps_call_queue calls; /* For the handler thread. */
