@@ -1,6 +1,7 @@
 /*
  * A shard: one lcore's part of every table, its workers' connections, and the rounds, collectives and calls on them.
- * It reads no clock and starts no thread, so a server, a worker or the simulator can host it. One thread at a time.
+ * It reads no clock and has no thread but the stores' helper, so a server, a worker or the simulator can host it.
+ * One thread at a time.
  */
 #ifndef PS_SHARD_H
 #define PS_SHARD_H

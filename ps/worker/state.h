@@ -136,7 +136,7 @@ struct ps_leg {
 		struct ps_head head;
 		uint8_t head_and_extensions[PS_HEAD_MAX];
 	};
-	struct til_ps_part body[TIL_PS_MAX_PARTS]; /* They add up to head.bytes. */
+	struct til_ps_part body[TIL_PS_MAX_PARTS]; /* Read until head.bytes are sent; the rest may be stale. */
 	void *result;
 	const uint32_t *places; /* Of pulled rows in the result. */
 	struct ps_window window;

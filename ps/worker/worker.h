@@ -63,7 +63,7 @@ unsigned ps_worker_flush(struct ps_worker *worker);
 uint64_t ps_worker_next_deadline(const struct ps_worker *worker);
 /* Requests that have started and not ended, counting those whose callback has not returned. */
 uint32_t ps_worker_running(const struct ps_worker *worker);
-/* Whether some request still has a body to send, or a large answer to come. */
+/* Whether some request that has not ended moves more than a chunk, pushed and pulled together. */
 bool ps_worker_is_streaming(const struct ps_worker *worker);
 const struct ps_worker_figures *ps_worker_figures(const struct ps_worker *worker);
 /* 0, or the first error of a request that had neither a handle nor a callback. */

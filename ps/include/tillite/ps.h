@@ -51,7 +51,8 @@ struct til_ps_options {
 TIL_API int til_ps_open(const struct til_ps_options *options, struct til_ps **ps);
 /**
  * Finish this process's requests, leave the job and free the handle and its tables. A worker that hosts a shard
- * serves until the others have left. @return 0, or the job's failure.
+ * serves until the others have left.
+ * @return 0, the job's failure, or else the first error of a request that had neither a handle nor a callback.
  */
 TIL_API int til_ps_close(struct til_ps *ps);
 /** Fail the whole job, with @p reason in every node's error. Requests end at once. til_ps_close() must follow. */
@@ -228,7 +229,8 @@ TIL_API void til_ps_wake(struct til_ps *ps);
 /* Registered memory */
 
 enum til_ps_memory_flags {
-	TIL_PS_DEVICE_MEMORY = 1 << 0, /**< The CPU must not touch it: dense requests on the `verbs` transport only. */
+	/** The CPU must not touch it: for dense requests and collectives, on the `verbs` transport only. */
+	TIL_PS_DEVICE_MEMORY = 1 << 0,
 };
 
 /**

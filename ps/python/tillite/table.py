@@ -109,7 +109,10 @@ class DenseTable(Table):
 
 
 class SparseTable(Table):
-    """Rows named by 64-bit ids, made on first use. Ids may have any shape and order; repeated ones are summed."""
+    """Rows named by 64-bit ids, made on first use.
+
+    Ids may have any shape and order. A push sums the rows of a repeated id; in a set, the last one wins.
+    """
 
     def __init__(self, job: Job, name: str, row_length: int, **options: Any) -> None:
         self.row_length = _unsigned("the row length", row_length, 32, least=1)
