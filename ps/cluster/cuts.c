@@ -31,7 +31,6 @@ void ps_cuts_free(struct ps_scheduler *scheduler)
 	free(job->receipts);
 	job->receipts = NULL;
 	ps_checkpoint_summary_free(&job->summary);
-	job->summary = (struct ps_checkpoint_summary){0};
 }
 
 static void begin(struct ps_scheduler *scheduler)

@@ -24,19 +24,18 @@
 /* Each comment lists the fields in use. A request has an id, and gets one REPLY with the same. */
 enum ps_message_type {
 	/* From a node. */
-	PS_HELLO = 1, /* id: the magic; number: the version; body: ps_control_hello */
-	PS_REFUSED,   /* To a node. status (-EAGAIN: try again); body: why */
-	PS_HEARTBEAT, /* Both ways. */
-	PS_SEATS,     /* number: how many workers the process stands for */
-	PS_START,     /* body: the card */
-	PS_LEAVE,     /* A request. */
-	PS_GOODBYE,   /* The connection is about to close, on purpose. */
-	PS_EXITING,   /* A request. status: the exit status. Passed on if the scheduler goes with the process. */
-	PS_FAIL,      /* body: why */
-	PS_BARRIER,  /* A request. role: the set; rank: the calls; number: the timeout; status: 1 to end in a checkpoint
-	              */
-	PS_WITHDRAW, /* id: a barrier that is no longer waited for */
-	PS_MAIL,     /* Both ways. role, rank: the addressee; body */
+	PS_HELLO = 1,     /* id: the magic; number: the version; body: ps_control_hello */
+	PS_REFUSED,       /* To a node. status (-EAGAIN: try again); body: why */
+	PS_HEARTBEAT,     /* Both ways. */
+	PS_SEATS,         /* number: how many workers the process stands for */
+	PS_START,         /* body: the card */
+	PS_LEAVE,         /* A request. */
+	PS_GOODBYE,       /* The connection is about to close, on purpose. */
+	PS_EXITING,       /* A request. status: the exit status. Passed on if the scheduler goes with the process. */
+	PS_FAIL,          /* body: why */
+	PS_BARRIER,       /* A request. role: the set; rank: the calls; number: the timeout; status: 1 to checkpoint */
+	PS_WITHDRAW,      /* id: a barrier that is no longer waited for */
+	PS_MAIL,          /* Both ways. role, rank: the addressee; body */
 	PS_OPEN_TABLE,    /* A request. body: the spec. The reply's number is the table's id. */
 	PS_TABLE_MADE,    /* number: the table; status; body: why */
 	PS_PRESENCE_SEEN, /* rank */

@@ -74,12 +74,7 @@ int til_ps_checkpoint(struct til_ps *ps)
 {
 	int status = pause_worker(ps, TIL_PS_WORKER);
 
-	if (status)
-		return status;
-	ps_loop_lock(ps->loops);
-	ps_loop_leave_to_thread(ps->loops);
-	ps_loop_unlock(ps->loops);
-	return ps_member_checkpoint_together(ps->member);
+	return status ? status : ps_member_checkpoint_together(ps->member);
 }
 
 void ps_node_reached_step(void *context, uint64_t step)

@@ -20,9 +20,8 @@ struct ps_service {
 };
 
 struct til_ps {
-	/* The first has the worker, takes the calls, and its lock covers the rest of this struct. A scheduler has none.
-	 */
-	struct ps_loop *loops;
+	/* The first has the worker, takes the calls, and its lock covers the rest of this struct. */
+	struct ps_loop *loops; /* A scheduler has none. */
 	uint32_t loop_count;
 	bool forked;
 	atomic_bool failed;

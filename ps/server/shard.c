@@ -247,11 +247,6 @@ unsigned ps_shard_work(struct ps_shard *shard, uint64_t now_ns)
 	return work;
 }
 
-bool ps_shard_is_busy(const struct ps_shard *shard)
-{
-	return !TAILQ_EMPTY(&shard->scheduled) || !TAILQ_EMPTY(&shard->closing);
-}
-
 uint64_t ps_shard_next_deadline(const struct ps_shard *shard)
 {
 	return shard->next_review_ns;

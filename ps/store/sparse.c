@@ -103,6 +103,12 @@ static bool batch_holds(const struct batch *batch, uint32_t row)
 	return found;
 }
 
+/* Close to the golden section of the table, so that successive leaps land far from all earlier ones. */
+static uint32_t leap_rows(const struct ps_sparse *sparse)
+{
+	return sparse->row_count / 34 * 13;
+}
+
 /*
  * The first old row after the hand or, after a short search, the oldest seen. Rows in heavy use tend to lie together,
  * so the hand leaps out of a run of young ones. A batch is no longer than the capacity, so some row is outside it.
@@ -115,7 +121,7 @@ static uint32_t choose_victim(struct ps_sparse *sparse, const struct batch *batc
 	for (int seen = 1; victim == PS_NO_ROW || (victim_age < OLD_AGE && seen <= SEARCH_MOST); seen++) {
 		int age = (uint8_t)(sparse->epoch - *stamp_of_row(sparse, sparse->hand));
 		bool leaps = seen % SEARCH_RUN == 0 && seen <= SEARCH_MOST;
-		uint64_t next = sparse->hand + UINT64_C(1) + (leaps ? sparse->row_count / 34 * 13 : 0);
+		uint64_t next = sparse->hand + UINT64_C(1) + (leaps ? leap_rows(sparse) : 0);
 
 		if (age > victim_age && !batch_holds(batch, sparse->hand)) {
 			victim = sparse->hand;
