@@ -87,8 +87,7 @@ static int check(const char *text, size_t bytes, const char *folder)
 
 	if (status)
 		return status;
-	for (uint32_t shard = 0; !status && shard < saved->info.shard_count; shard++)
-		status = ps_saved_verify_header(saved, shard);
+	status = ps_saved_verify_headers(saved);
 	til_ps_saved_close(saved);
 	if (status)
 		return til_fail(status,

@@ -97,13 +97,7 @@ static int check_request(const struct til_ps_saved *saved, const char *file, con
 			return til_fail(-ENOENT, "%s has no table \"%s\"; `tillite checkpoint show` lists them",
 			                saved->folder, *tables);
 	/* The manifest's sizes are not trusted with the disk's space until the files bear them out. */
-	for (uint32_t shard = 0; shard < saved->info.shard_count; shard++) {
-		int error = ps_saved_verify_header(saved, shard);
-
-		if (error)
-			return error;
-	}
-	return 0;
+	return ps_saved_verify_headers(saved);
 }
 
 int til_ps_saved_export(const struct til_ps_saved *saved, const char *file, const char *const *tables, unsigned flags)

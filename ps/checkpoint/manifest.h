@@ -55,7 +55,8 @@ int ps_manifest_parse(const char *text, size_t bytes, const char *folder, struct
 
 /* Open a shard's file, which must have the size that the manifest gives. */
 int ps_saved_open_shard(const struct til_ps_saved *saved, uint32_t shard, struct ps_file *file);
-int ps_saved_verify_header(const struct til_ps_saved *saved, uint32_t shard);
+/* Check the size and header of every shard's file. */
+int ps_saved_verify_headers(const struct til_ps_saved *saved);
 
 /* Reads one tensor of one part, in order. */
 struct ps_tensor_reader {

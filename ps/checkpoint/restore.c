@@ -193,8 +193,7 @@ int ps_checkpoint_newest(const char *dir, struct ps_checkpoint_summary *summary)
 	status = til_ps_saved_open(dir, number, &saved);
 	if (status)
 		return advise(status);
-	for (uint32_t shard = 0; !status && shard < saved->info.shard_count; shard++)
-		status = ps_saved_verify_header(saved, shard);
+	status = ps_saved_verify_headers(saved);
 	if (!status)
 		status = summarize(saved, number, summary);
 	til_ps_saved_close(saved);

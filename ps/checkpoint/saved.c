@@ -212,7 +212,7 @@ int til_ps_saved_read(const struct til_ps_saved *saved, uint32_t table, uint32_t
 	return ps_saved_stream(saved, &saved->tables[table], tensor, append, &to);
 }
 
-int ps_saved_verify_header(const struct til_ps_saved *saved, uint32_t shard)
+static int verify_header(const struct til_ps_saved *saved, uint32_t shard)
 {
 	struct ps_file file;
 	struct ps_tensor_reader reader = {
@@ -230,12 +230,19 @@ int ps_saved_verify_header(const struct til_ps_saved *saved, uint32_t shard)
 	return status;
 }
 
-int til_ps_saved_verify(const struct til_ps_saved *saved)
+int ps_saved_verify_headers(const struct til_ps_saved *saved)
 {
 	int status = 0;
 
 	for (uint32_t shard = 0; !status && shard < saved->info.shard_count; shard++)
-		status = ps_saved_verify_header(saved, shard);
+		status = verify_header(saved, shard);
+	return status;
+}
+
+int til_ps_saved_verify(const struct til_ps_saved *saved)
+{
+	int status = ps_saved_verify_headers(saved);
+
 	for (uint32_t table = 0; !status && table < saved->info.table_count; table++)
 		for (uint32_t tensor = 0; !status && tensor < saved->tables[table].view.tensor_count; tensor++)
 			status = ps_saved_stream(saved, &saved->tables[table], tensor, NULL, NULL);
