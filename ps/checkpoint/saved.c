@@ -65,16 +65,6 @@ int til_ps_saved_open(const char *path, uint64_t number, struct til_ps_saved **s
 	return open_folder(folder, saved);
 }
 
-const char *til_ps_type_name(enum til_ps_type type)
-{
-	return ps_type_name(type);
-}
-
-const char *til_ps_rule_name(enum til_ps_rule rule)
-{
-	return ps_rule_name(rule);
-}
-
 const struct til_ps_saved_info *til_ps_saved_info(const struct til_ps_saved *saved)
 {
 	return &saved->info;

@@ -71,7 +71,6 @@ extern const struct ps_spec_field ps_spec_fields[];
 void ps_spec_field_format(const struct ps_table_spec *spec, const struct ps_spec_field *field,
                           char text[PS_FIELD_TEXT_MAX]);
 bool ps_spec_field_parse(struct ps_table_spec *spec, const struct ps_spec_field *field, const char *text);
-const char *ps_rule_name(enum til_ps_rule rule);
 
 void ps_format_real(double value, char text[PS_FIELD_TEXT_MAX]);
 bool ps_parse_real(const char *text, double *value);

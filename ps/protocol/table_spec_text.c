@@ -7,6 +7,7 @@
 #include <locale.h>
 #include <stdlib.h>
 #include <string.h>
+#include <tillite/ps_checkpoint_files.h>
 
 static const char *const types[] = {"float32", "float64", "float16", "bfloat16", "int32", "int64", NULL};
 static const char *const consistencies[] = {"sync", "async", "stale", NULL};
@@ -51,7 +52,12 @@ const char *ps_type_name(enum til_ps_type type)
 	return (unsigned)type <= TIL_PS_INT64 ? types[type] : "an unknown type";
 }
 
-const char *ps_rule_name(enum til_ps_rule rule)
+const char *til_ps_type_name(enum til_ps_type type)
+{
+	return ps_type_name(type);
+}
+
+const char *til_ps_rule_name(enum til_ps_rule rule)
 {
 	return (unsigned)rule <= TIL_PS_FTRL ? rules[rule] : "an unknown rule";
 }

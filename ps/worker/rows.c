@@ -1,6 +1,7 @@
 /* Requests on sparse tables: ids are sorted by shard, and the rows of repeated ones summed before they are pushed. */
 #include "worker/state.h"
 
+#include "store/optimizer.h"
 #include "store/reduce.h"
 #include <inttypes.h>
 #include <string.h>
@@ -186,12 +187,9 @@ static void deliver_rows(struct ps_leg *leg, const uint8_t *data, size_t bytes)
 }
 
 /* Rounds, clocks and an optimizer's step count need to hear of a push even on shards that hold none of its ids. */
-static bool every_shard_counts(const struct til_ps_table_options *table)
+static bool every_shard_counts(const struct ps_table_spec *spec)
 {
-	const struct til_ps_optimizer *optimizer = &table->optimizer;
-
-	return table->consistency != TIL_PS_ASYNC || optimizer->rule == TIL_PS_ADAM ||
-	       optimizer->rule == TIL_PS_ADAMW || optimizer->learning_rate_decay != 0 || optimizer->dampening != 0;
+	return spec->options.consistency != TIL_PS_ASYNC || ps_scalars_follow_step(spec);
 }
 
 static struct ps_leg *create_leg(struct til_ps_request *request, uint32_t shard, unsigned operation, uint32_t count,
@@ -214,7 +212,7 @@ static int issue_pushes(struct til_ps_request *request)
 	const struct til_ps_table_options *table = &request->table->spec.options;
 	const struct shard_count *counts = request->counts.data;
 	unsigned operation = request->operation & ~(unsigned)TIL_PS_PULL;
-	bool to_all = operation == TIL_PS_PUSH && every_shard_counts(table);
+	bool to_all = operation == TIL_PS_PUSH && every_shard_counts(&request->table->spec);
 	uint64_t at = 0;
 
 	for (uint32_t shard = 0; shard < request->worker->options.shard_count; shard++) {
