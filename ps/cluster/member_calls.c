@@ -1,6 +1,7 @@
 /* What a member's callers ask of the job. The scheduler keeps the deadlines, and heartbeats keep the scheduler's. */
 #include "cluster/member_parts.h"
 
+#include "protocol/nanoseconds.h"
 #include <errno.h>
 #include <string.h>
 
@@ -10,14 +11,12 @@
 
 static uint64_t deadline_after(uint64_t wait_ns)
 {
-	uint64_t now_ns = til_clock_ns();
-
-	return wait_ns > TIL_NEVER - now_ns ? TIL_NEVER : now_ns + wait_ns;
+	return ps_after(til_clock_ns(), wait_ns);
 }
 
 static void sleep_until(struct ps_member *member, uint64_t until_ns)
 {
-	struct timespec until = {.tv_sec = (time_t)(until_ns / 1000000000), .tv_nsec = (long)(until_ns % 1000000000)};
+	struct timespec until = ps_timespec(until_ns);
 
 	if (until_ns == TIL_NEVER)
 		pthread_cond_wait(&member->changed, &member->lock);
@@ -103,8 +102,7 @@ static int ask(struct ps_member *member, struct ps_message message, uint64_t *nu
 void ps_member_announce_exit(struct ps_member *member, int status)
 {
 	uint64_t deadline_ns = deadline_after(EXIT_NOTICE_NS);
-	struct timespec until = {.tv_sec = (time_t)(deadline_ns / 1000000000),
-	                         .tv_nsec = (long)(deadline_ns % 1000000000)};
+	struct timespec until = ps_timespec(deadline_ns);
 	struct ps_control_request request = {0};
 
 	/* exit() may come from a signal handler, on a thread that holds the lock. */

@@ -3,6 +3,7 @@
 #define PS_SCHEDULER_PARTS_H
 
 #include "cluster/scheduler.h"
+#include "protocol/nanoseconds.h"
 #include <sys/queue.h>
 
 enum {
@@ -185,11 +186,6 @@ struct ps_scheduler {
 #define PS_FOREACH_NODE(peer, scheduler)                                                                               \
 	TAILQ_FOREACH (peer, &(scheduler)->peers, link)                                                                \
 		if ((peer)->admitted)
-
-static inline uint64_t ps_after(uint64_t now_ns, uint64_t wait_ns)
-{
-	return wait_ns > TIL_NEVER - now_ns ? TIL_NEVER : now_ns + wait_ns;
-}
 
 static inline double ps_seconds(uint64_t ns)
 {

@@ -1,5 +1,6 @@
 #include "node/threads.h"
 
+#include "protocol/nanoseconds.h"
 #include <limits.h>
 #include <linux/futex.h>
 #include <sched.h>
@@ -10,7 +11,7 @@
 
 void ps_futex_wait(atomic_uint *word, unsigned seen, uint64_t timeout_ns)
 {
-	struct timespec timeout = {(time_t)(timeout_ns / 1000000000), (long)(timeout_ns % 1000000000)};
+	struct timespec timeout = ps_timespec(timeout_ns);
 
 	syscall(SYS_futex, word, FUTEX_WAIT_PRIVATE, seen, &timeout, NULL, 0);
 }

@@ -1,0 +1,19 @@
+/* Times and durations, which are nanoseconds throughout. */
+#ifndef PS_NANOSECONDS_H
+#define PS_NANOSECONDS_H
+
+#include <tillite/base.h>
+#include <time.h>
+
+/* A deadline, which stops at TIL_NEVER. */
+static inline uint64_t ps_after(uint64_t now_ns, uint64_t wait_ns)
+{
+	return wait_ns > TIL_NEVER - now_ns ? TIL_NEVER : now_ns + wait_ns;
+}
+
+static inline struct timespec ps_timespec(uint64_t ns)
+{
+	return (struct timespec){.tv_sec = (time_t)(ns / 1000000000), .tv_nsec = (long)(ns % 1000000000)};
+}
+
+#endif
