@@ -16,15 +16,6 @@ int til_ps_call(struct til_ps *ps, int server, unsigned service, const struct ti
 	return ps_node_launch(request, status, how, handle);
 }
 
-static struct ps_call *pop(struct ps_call_queue *queue)
-{
-	struct ps_call *call = STAILQ_FIRST(queue);
-
-	if (call)
-		STAILQ_REMOVE_HEAD(queue, queued);
-	return call;
-}
-
 static void count_waiting(struct ps_service *service, size_t change)
 {
 	atomic_store_explicit(&service->waiting, atomic_load_explicit(&service->waiting, memory_order_relaxed) + change,
@@ -65,7 +56,7 @@ static void *run_handlers(void *context)
 
 	ps_loop_lock(ps->loops);
 	while (!ps_loop_wait(ps->loops, &wait) && !atomic_load_explicit(&ps->closing, memory_order_relaxed)) {
-		struct ps_call *call = pop(&ps->calls);
+		struct ps_call *call = ps_call_queue_pop(&ps->calls);
 		struct ps_service *service = &ps->services[call->service];
 
 		count_waiting(service, (size_t)-1);
@@ -94,7 +85,7 @@ static int install(struct til_ps *ps, struct ps_service *service, enum til_ps_ha
 	service->handler = handler;
 	service->context = context;
 	service->kind = kind;
-	while ((call = pop(&service->early)))
+	while ((call = ps_call_queue_pop(&service->early)))
 		ps_node_take_call(ps->loops, call);
 	ps_loop_notify(ps->loops);
 	return 0;
@@ -137,7 +128,7 @@ void ps_node_drop_calls(struct til_ps *ps)
 
 	for (int service = 0; service < TIL_PS_MAX_SERVICES; service++)
 		STAILQ_CONCAT(&ps->calls, &ps->services[service].early);
-	while ((call = pop(&ps->calls)))
+	while ((call = ps_call_queue_pop(&ps->calls)))
 		ps_call_refuse(call, "the server has closed");
 }
 

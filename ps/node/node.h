@@ -9,8 +9,6 @@
 #include <errno.h>
 #include <tillite/ps_checkpoint.h>
 
-STAILQ_HEAD(ps_call_queue, ps_call);
-
 struct ps_service {
 	til_ps_handler_fn *handler;
 	void *context;

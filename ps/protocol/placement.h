@@ -3,6 +3,7 @@
 #define PS_PLACEMENT_H
 
 #include <stdint.h>
+#include <string.h>
 
 /* Ids hash to these, whatever the cluster's shape, and each shard owns a run of them. */
 #define PS_VIRTUAL_SHARDS 4096u
@@ -12,6 +13,15 @@ struct ps_range {
 	uint64_t begin;
 	uint64_t end;
 };
+
+/* @ids may be unaligned. */
+static inline uint64_t ps_id_at(const void *ids, size_t index)
+{
+	uint64_t id;
+
+	memcpy(&id, (const char *)ids + index * sizeof(id), sizeof(id));
+	return id;
+}
 
 /* A bijection. Placement uses the top 12 bits, so a hash table should use the rest. */
 static inline uint64_t ps_hash_id(uint64_t id)

@@ -16,6 +16,18 @@ struct ps_call {
 	STAILQ_ENTRY(ps_call) queued; /* For the host. */
 };
 
+STAILQ_HEAD(ps_call_queue, ps_call);
+
+/* NULL if it is empty. */
+static inline struct ps_call *ps_call_queue_pop(struct ps_call_queue *queue)
+{
+	struct ps_call *call = STAILQ_FIRST(queue);
+
+	if (call)
+		STAILQ_REMOVE_HEAD(queue, queued);
+	return call;
+}
+
 /* Both give up the host's reference. They mean what til_ps_reply() and til_ps_refuse() do. */
 int ps_call_answer(struct ps_call *call, const struct til_ps_message *reply, void (*sent)(void *context),
                    void *context);

@@ -8,16 +8,14 @@ enum {
 	FIRST_BUCKETS = 64
 };
 
-STAILQ_HEAD(call_queue, ps_call);
-
 /* One sender, receiver and name. It holds tensors or takers, never both, and goes when it is empty. */
 struct slot {
 	struct slot *next;
 	uint64_t hash;
 	uint32_t from;
 	uint32_t to;
-	struct call_queue tensors;
-	struct call_queue takers;
+	struct ps_call_queue tensors;
+	struct ps_call_queue takers;
 	char name[TIL_PS_NAME_MAX];
 };
 
@@ -86,15 +84,6 @@ static bool remove_if_empty(struct ps_mailbox *mailbox, struct slot **link)
 	return true;
 }
 
-static struct ps_call *pop(struct call_queue *queue)
-{
-	struct ps_call *call = STAILQ_FIRST(queue);
-
-	if (call)
-		STAILQ_REMOVE_HEAD(queue, queued);
-	return call;
-}
-
 static void release_tensor(void *context)
 {
 	ps_call_release(context);
@@ -103,8 +92,8 @@ static void release_tensor(void *context)
 static void match(struct slot *slot)
 {
 	while (!STAILQ_EMPTY(&slot->tensors) && !STAILQ_EMPTY(&slot->takers)) {
-		struct ps_call *taker = pop(&slot->takers);
-		struct ps_call *tensor = taker->exchange ? pop(&slot->tensors) : NULL;
+		struct ps_call *taker = ps_call_queue_pop(&slot->takers);
+		struct ps_call *tensor = taker->exchange ? ps_call_queue_pop(&slot->tensors) : NULL;
 		struct til_ps_message reply = {0};
 
 		if (tensor)
@@ -116,12 +105,12 @@ static void match(struct slot *slot)
 /* The shard, not the worker, ends a wait, so that a tensor is never sent to a request that has been given up. */
 static void review_takers(struct ps_shard *shard, struct slot *slot)
 {
-	struct call_queue waiting = STAILQ_HEAD_INITIALIZER(waiting);
+	struct ps_call_queue waiting = STAILQ_HEAD_INITIALIZER(waiting);
 	enum ps_standing sender = shard->peers[slot->from].standing;
 	bool gone = sender == PS_LEFT || sender == PS_DIED;
 	char reason[TIL_ERROR_MAX];
 
-	for (struct ps_call *taker; (taker = pop(&slot->takers));) {
+	for (struct ps_call *taker; (taker = ps_call_queue_pop(&slot->takers));) {
 		struct ps_exchange *exchange = taker->exchange;
 
 		if (exchange && !exchange->since_ns)
@@ -195,9 +184,9 @@ void ps_mailbox_destroy(struct ps_shard *shard)
 	for (size_t bucket = 0; bucket < mailbox->bucket_count; bucket++) {
 		for (struct slot *slot = mailbox->buckets[bucket], *next; slot; slot = next) {
 			next = slot->next;
-			while ((call = pop(&slot->tensors)))
+			while ((call = ps_call_queue_pop(&slot->tensors)))
 				ps_call_release(call);
-			while ((call = pop(&slot->takers)))
+			while ((call = ps_call_queue_pop(&slot->takers)))
 				ps_call_refuse(call, "the server is closing");
 			free(slot);
 		}

@@ -70,10 +70,8 @@ static int add_batch(struct ps_table *table, const uint8_t *batch, size_t bytes)
 		const uint8_t *row = batch + count * sizeof(uint64_t) + i * table->row_bytes;
 		uint32_t known = round->index.count, number;
 		uint8_t *sum;
-		uint64_t id;
 
-		memcpy(&id, batch + i * sizeof(id), sizeof(id));
-		number = ps_id_index_add(&round->index, id);
+		number = ps_id_index_add(&round->index, ps_id_at(batch, i));
 		sum = (uint8_t *)round->sums.data + number * wide_bytes;
 		if (number == known)
 			ps_widen(sum, row, options->row_length, options->type);

@@ -76,14 +76,6 @@ void ps_sparse_free(struct ps_store *store)
 	free(sparse);
 }
 
-static uint64_t id_at(const char *ids, size_t index)
-{
-	uint64_t id;
-
-	memcpy(&id, ids + index * sizeof(id), sizeof(id));
-	return id;
-}
-
 static uint64_t *id_of_row(const struct ps_sparse *sparse, uint32_t row)
 {
 	return ps_array_at(&sparse->ids, row);
@@ -268,9 +260,9 @@ static int resolve(struct ps_store *store, const char *ids, size_t count, size_t
 
 	for (size_t m = 0; m < miss_count && !status; m++) {
 		size_t i = missed[m];
-		uint32_t row = ps_index_find(&sparse->index, id_at(ids, i));
+		uint32_t row = ps_index_find(&sparse->index, ps_id_at(ids, i));
 
-		if (row == PS_NO_ROW && (status = make_row(store, id_at(ids, i), batch, &row)))
+		if (row == PS_NO_ROW && (status = make_row(store, ps_id_at(ids, i), batch, &row)))
 			batch->count = i;
 		batch->numbers[i] = row;
 	}

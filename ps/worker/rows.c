@@ -13,14 +13,6 @@ struct shard_count {
 	uint64_t start; /* While staging, of its part of the buffer. */
 };
 
-static uint64_t id_at(const uint64_t *ids, size_t i)
-{
-	uint64_t id;
-
-	memcpy(&id, (const uint8_t *)ids + i * sizeof(id), sizeof(id));
-	return id;
-}
-
 /* Rows are mostly short, and a call of memcpy() would cost more than the copy. */
 static inline void copy_row(uint8_t *to, const uint8_t *from, size_t bytes)
 {
@@ -122,7 +114,7 @@ static int stage_push(struct til_ps_request *request)
 	rows_at = request->scratch.data;
 	numbers = (uint32_t *)(rows_at + count);
 	for (size_t i = 0; i < count; i++)
-		numbers[i] = ps_id_index_add(&request->index, id_at(request->rows.ids, i));
+		numbers[i] = ps_id_index_add(&request->index, ps_id_at(request->rows.ids, i));
 	request->pushed_bytes = request->index.count * (sizeof(uint64_t) + row_bytes);
 	if (ps_buffer_reserve(&request->staged, request->pushed_bytes))
 		return -ENOMEM;
@@ -154,11 +146,11 @@ static int stage_pull(struct til_ps_request *request)
 	ids = request->sorted.data;
 	places = (uint32_t *)(ids + count);
 	for (size_t i = 0; i < count; i++)
-		counts[ps_shard_of_id(id_at(request->rows.ids, i), shards)].pulled++;
+		counts[ps_shard_of_id(ps_id_at(request->rows.ids, i), shards)].pulled++;
 	for (uint32_t shard = 0; shard < shards; start += counts[shard++].pulled)
 		counts[shard].start = start;
 	for (size_t i = 0; i < count; i++) {
-		uint64_t id = id_at(request->rows.ids, i), at = counts[ps_shard_of_id(id, shards)].start++;
+		uint64_t id = ps_id_at(request->rows.ids, i), at = counts[ps_shard_of_id(id, shards)].start++;
 
 		ids[at] = id;
 		places[at] = (uint32_t)i;
