@@ -85,8 +85,8 @@ static int load_part(const struct ps_file *file, const struct ps_saved_table *ta
 {
 	struct ps_tensor_reader readers[PS_TENSORS_MAX];
 	struct ps_layout layout = ps_layout_of(&table->spec);
-	struct ps_block block;
-	int status = ps_block_init(&block, &table->spec, part->item_count);
+	struct ps_item_block block;
+	int status = ps_item_block_init(&block, &table->spec, part->item_count);
 
 	for (uint32_t i = 0; i < table->view.tensor_count; i++)
 		ps_tensor_reader_init(&readers[i], file, table, part, i);
@@ -100,7 +100,7 @@ static int load_part(const struct ps_file *file, const struct ps_saved_table *ta
 		if (!status)
 			status = ps_store_load(store, &block, part->first_item + done);
 	}
-	ps_block_free(&block);
+	ps_item_block_free(&block);
 	return status;
 }
 

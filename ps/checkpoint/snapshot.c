@@ -118,8 +118,8 @@ static int write_table(struct writer *writer, struct ps_frozen *frozen)
 	uint32_t count = ps_tensors_of(frozen->spec, 1, of_one_item);
 	XXH3_state_t hashes[PS_TENSORS_MAX] = {0};
 	uint64_t offsets[PS_TENSORS_MAX];
-	struct ps_block block;
-	int status = ps_block_init(&block, frozen->spec, frozen->item_count);
+	struct ps_item_block block;
+	int status = ps_item_block_init(&block, frozen->spec, frozen->item_count);
 
 	for (uint32_t i = 0; i < count; i++) {
 		XXH3_64bits_reset(&hashes[i]);
@@ -136,7 +136,7 @@ static int write_table(struct writer *writer, struct ps_frozen *frozen)
 			offsets[i] += bytes;
 		}
 	}
-	ps_block_free(&block);
+	ps_item_block_free(&block);
 	if (!status && writer->snapshot->cancelled)
 		status = til_fail(-ECANCELED, "the checkpoint was cancelled");
 	return status ? status : describe_table(writer, frozen, hashes, count);

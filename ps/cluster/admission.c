@@ -27,7 +27,7 @@ static bool same_token(const struct ps_scheduler_config *config, const struct ps
 
 static uint32_t count_seats(const struct ps_scheduler *scheduler, unsigned role)
 {
-	const struct ps_peer *peer;
+	const struct ps_control_peer *peer;
 	uint32_t seats = 0;
 
 	PS_FOREACH_NODE (peer, scheduler)
@@ -40,7 +40,7 @@ static int check_room(const struct ps_scheduler *scheduler, const struct ps_cont
                       uint32_t count)
 {
 	const char *noun = role == TIL_PS_WORKER ? "worker" : "server";
-	const struct ps_peer *peer;
+	const struct ps_control_peer *peer;
 
 	if (!(hello->roles & role))
 		return 0;
@@ -140,7 +140,8 @@ static int refuse_unforeseen_server(struct ps_scheduler *scheduler, const struct
 }
 
 /* Returns a newcomer's rank, or 0. */
-static int admit(struct ps_scheduler *scheduler, const struct ps_peer *peer, const struct ps_control_hello *hello)
+static int admit(struct ps_scheduler *scheduler, const struct ps_control_peer *peer,
+                 const struct ps_control_hello *hello)
 {
 	bool open_to_it = scheduler->config.elastic && hello->roles == TIL_PS_WORKER;
 
@@ -167,7 +168,7 @@ static int admit(struct ps_scheduler *scheduler, const struct ps_peer *peer, con
 	return admit_newcomer(scheduler, hello);
 }
 
-static void record(struct ps_scheduler *scheduler, struct ps_peer *peer, const struct ps_control_hello *hello)
+static void record(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const struct ps_control_hello *hello)
 {
 	memcpy(peer->hostname, hello->hostname, sizeof(peer->hostname));
 	memcpy(peer->machine, hello->machine, sizeof(peer->machine));
@@ -204,14 +205,14 @@ static void close_if_complete(struct ps_scheduler *scheduler)
 		ps_roster_close(scheduler);
 }
 
-static bool refuse(struct ps_peer *peer, int status)
+static bool refuse(struct ps_control_peer *peer, int status)
 {
 	ps_message_put_text(&peer->out, (struct ps_message){.type = PS_REFUSED, .status = status}, til_last_error());
 	peer->dismissed = true;
 	return true;
 }
 
-bool ps_admission_hello(struct ps_scheduler *scheduler, struct ps_peer *peer, const struct ps_message *message)
+bool ps_admission_hello(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const struct ps_message *message)
 {
 	struct ps_codec codec = ps_codec_reading(message);
 	struct ps_control_hello hello = {0};
@@ -249,7 +250,7 @@ bool ps_admission_hello(struct ps_scheduler *scheduler, struct ps_peer *peer, co
 	return true;
 }
 
-bool ps_admission_seats(struct ps_scheduler *scheduler, struct ps_peer *peer, const struct ps_message *message)
+bool ps_admission_seats(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const struct ps_message *message)
 {
 	if (!message->number || message->number > PS_MAX_WORKERS || !(peer->roles & TIL_PS_WORKER))
 		return false;
@@ -267,7 +268,7 @@ static void list_missing(const struct ps_scheduler *scheduler, unsigned role, ui
 	uint32_t come = count_seats(scheduler, role), ranked = 0;
 	size_t used = strlen(list->text);
 	bool missing[PS_MAX_WORKERS];
-	const struct ps_peer *peer;
+	const struct ps_control_peer *peer;
 
 	memset(missing, true, sizeof(missing));
 	PS_FOREACH_NODE (peer, scheduler) {
@@ -294,7 +295,7 @@ static struct ps_rank_list list_all_missing(const struct ps_scheduler *scheduler
 	return missing;
 }
 
-static void warn(const struct ps_scheduler *scheduler, struct ps_peer *peer)
+static void warn(const struct ps_scheduler *scheduler, struct ps_control_peer *peer)
 {
 	char text[TIL_ERROR_MAX];
 
@@ -306,7 +307,7 @@ static void warn(const struct ps_scheduler *scheduler, struct ps_peer *peer)
 uint64_t ps_admission_tick(struct ps_scheduler *scheduler)
 {
 	uint64_t next_ns = TIL_NEVER;
-	struct ps_peer *peer;
+	struct ps_control_peer *peer;
 
 	PS_FOREACH_NODE (peer, scheduler) {
 		if (scheduler->now_ns >= peer->join_deadline_ns) {

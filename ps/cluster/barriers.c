@@ -38,7 +38,7 @@ static void pass(struct ps_scheduler *scheduler, struct ps_barrier *barrier)
 		if (waiter->wants_checkpoint)
 			ps_cuts_ask(scheduler, waiter->peer, waiter->request);
 		else
-			ps_peer_reply(waiter->peer, waiter->request, 0, 0, "");
+			ps_control_peer_reply(waiter->peer, waiter->request, 0, 0, "");
 	}
 	barrier->arrived -= ps_waiters_drop(&barrier->waiters, NULL);
 }
@@ -81,7 +81,7 @@ void ps_barriers_review(struct ps_scheduler *scheduler)
 }
 
 /* Servers may sit in a last barrier for the whole job, so only a waiting worker makes a barrier of workers slow. */
-static void note_arrival(struct ps_scheduler *scheduler, unsigned roles, const struct ps_peer *peer)
+static void note_arrival(struct ps_scheduler *scheduler, unsigned roles, const struct ps_control_peer *peer)
 {
 	struct ps_barrier *barrier = &scheduler->barriers[roles];
 
@@ -90,7 +90,7 @@ static void note_arrival(struct ps_scheduler *scheduler, unsigned roles, const s
 		barrier->warn_at_ns = ps_after(scheduler->now_ns, scheduler->config.slow_warning_ns);
 }
 
-bool ps_barriers_enter(struct ps_scheduler *scheduler, struct ps_peer *peer, const struct ps_message *message)
+bool ps_barriers_enter(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const struct ps_message *message)
 {
 	char why[TIL_ERROR_MAX];
 
@@ -99,7 +99,7 @@ bool ps_barriers_enter(struct ps_scheduler *scheduler, struct ps_peer *peer, con
 	struct ps_barrier *barrier = &scheduler->barriers[message->role];
 
 	if (!(peer->roles & message->role)) {
-		ps_peer_reply(peer, message->id, -EINVAL, 0, "this process has none of the barrier's roles");
+		ps_control_peer_reply(peer, message->id, -EINVAL, 0, "this process has none of the barrier's roles");
 		return true;
 	}
 	if (!barrier->arrived) {
@@ -111,7 +111,7 @@ bool ps_barriers_enter(struct ps_scheduler *scheduler, struct ps_peer *peer, con
 		snprintf(why, sizeof(why), "%s waits in this barrier for %u calls, and %s for another number",
 		         TAILQ_FIRST(&barrier->waiters)->peer->name, needed_calls(scheduler, message->role),
 		         peer->name);
-		ps_peer_reply(peer, message->id, -EINVAL, 0, why);
+		ps_control_peer_reply(peer, message->id, -EINVAL, 0, why);
 	} else if (ps_waiters_add(scheduler, &barrier->waiters, peer, message->id, message->number)) {
 		TAILQ_LAST(&barrier->waiters, ps_waiters)->wants_checkpoint = message->status;
 		note_arrival(scheduler, message->role, peer);
@@ -120,7 +120,8 @@ bool ps_barriers_enter(struct ps_scheduler *scheduler, struct ps_peer *peer, con
 	return true;
 }
 
-bool ps_barriers_withdraw(struct ps_scheduler *scheduler, struct ps_peer *peer, const struct ps_message *message)
+bool ps_barriers_withdraw(struct ps_scheduler *scheduler, struct ps_control_peer *peer,
+                          const struct ps_message *message)
 {
 	struct ps_waiter *waiter;
 
@@ -138,7 +139,7 @@ bool ps_barriers_withdraw(struct ps_scheduler *scheduler, struct ps_peer *peer, 
 	return true;
 }
 
-static bool is_absent(const struct ps_peer *peer, const void *roles)
+static bool is_absent(const struct ps_control_peer *peer, const void *roles)
 {
 	return peer->roles & *(const unsigned *)roles && !peer->in_barrier;
 }
@@ -147,7 +148,7 @@ static struct ps_rank_list list_absent(struct ps_scheduler *scheduler, unsigned 
 {
 	struct ps_barrier *barrier = &scheduler->barriers[roles];
 	struct ps_waiter *waiter;
-	struct ps_peer *peer;
+	struct ps_control_peer *peer;
 
 	PS_FOREACH_NODE (peer, scheduler)
 		peer->in_barrier = false;

@@ -58,7 +58,7 @@ static void finish(struct ps_scheduler *scheduler)
 
 static void release_workers(struct ps_scheduler *scheduler)
 {
-	struct ps_peer *peer;
+	struct ps_control_peer *peer;
 
 	PS_FOREACH_NODE (peer, scheduler) {
 		if (peer->holding)
@@ -92,7 +92,7 @@ TIL_PRINTF(3, 4) static void give_up(struct ps_scheduler *scheduler, int status,
 		cut->phase = PS_CUT_WRITING;
 }
 
-static void owe(struct ps_scheduler *scheduler, struct ps_peer *peer, const struct ps_message *message)
+static void owe(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const struct ps_message *message)
 {
 	ps_message_put(&peer->out, message);
 	peer->owes_checkpoint = true;
@@ -101,7 +101,7 @@ static void owe(struct ps_scheduler *scheduler, struct ps_peer *peer, const stru
 
 static void hold_workers(struct ps_scheduler *scheduler)
 {
-	struct ps_peer *peer;
+	struct ps_control_peer *peer;
 
 	scheduler->cut.phase = PS_CUT_HOLDING;
 	PS_FOREACH_NODE (peer, scheduler) {
@@ -113,7 +113,7 @@ static void hold_workers(struct ps_scheduler *scheduler)
 
 static void advance_workers(struct ps_scheduler *scheduler)
 {
-	struct ps_peer *peer;
+	struct ps_control_peer *peer;
 
 	scheduler->cut.phase = PS_CUT_ADVANCING;
 	if (!scheduler->registry.has_sync)
@@ -151,7 +151,7 @@ static bool summarize(struct ps_scheduler *scheduler)
 
 static void cut_hosts(struct ps_scheduler *scheduler)
 {
-	struct ps_peer *peer;
+	struct ps_control_peer *peer;
 
 	if (!summarize(scheduler)) {
 		give_up(scheduler, -ENOMEM, "the scheduler ran out of memory");
@@ -189,7 +189,7 @@ static void proceed(struct ps_scheduler *scheduler)
 	}
 }
 
-static void settle_debt(struct ps_scheduler *scheduler, struct ps_peer *peer)
+static void settle_debt(struct ps_scheduler *scheduler, struct ps_control_peer *peer)
 {
 	if (!peer->owes_checkpoint)
 		return;
@@ -218,26 +218,27 @@ void ps_scheduler_save_and_stop(struct ps_scheduler *scheduler)
 		stop_job(scheduler);
 }
 
-void ps_cuts_ask(struct ps_scheduler *scheduler, struct ps_peer *peer, uint32_t request)
+void ps_cuts_ask(struct ps_scheduler *scheduler, struct ps_control_peer *peer, uint32_t request)
 {
 	struct ps_cut *cut = &scheduler->cut;
 	struct ps_waiters *waiters = is_before_the_cut(cut) ? &cut->waiters : &cut->next_waiters;
 
 	if (!*scheduler->config.checkpoints.dir)
-		ps_peer_reply(peer, request, -EINVAL, 0, "the job has no place for checkpoints; set `checkpoint-dir`");
+		ps_control_peer_reply(peer, request, -EINVAL, 0,
+		                      "the job has no place for checkpoints; set `checkpoint-dir`");
 	else if (scheduler->phase != PS_JOB_RUNNING)
-		ps_peer_reply(peer, request, -EPIPE, 0, "the job has ended; ask for a checkpoint before that");
+		ps_control_peer_reply(peer, request, -EPIPE, 0, "the job has ended; ask for a checkpoint before that");
 	else if (ps_waiters_add(scheduler, waiters, peer, request, TIL_NEVER) && cut->phase == PS_CUT_IDLE)
 		begin(scheduler);
 }
 
-bool ps_cuts_request(struct ps_scheduler *scheduler, struct ps_peer *peer, const struct ps_message *message)
+bool ps_cuts_request(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const struct ps_message *message)
 {
 	ps_cuts_ask(scheduler, peer, message->id);
 	return true;
 }
 
-bool ps_cuts_held(struct ps_scheduler *scheduler, struct ps_peer *peer, const struct ps_message *message)
+bool ps_cuts_held(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const struct ps_message *message)
 {
 	struct ps_cut *cut = &scheduler->cut;
 
@@ -250,7 +251,7 @@ bool ps_cuts_held(struct ps_scheduler *scheduler, struct ps_peer *peer, const st
 }
 
 /* Also sent unasked, by a worker that is about to leave. */
-bool ps_cuts_reached(struct ps_scheduler *scheduler, struct ps_peer *peer, const struct ps_message *message)
+bool ps_cuts_reached(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const struct ps_message *message)
 {
 	struct ps_cut *cut = &scheduler->cut;
 
@@ -266,20 +267,21 @@ bool ps_cuts_reached(struct ps_scheduler *scheduler, struct ps_peer *peer, const
 	return true;
 }
 
-void ps_cuts_worker_gone(struct ps_scheduler *scheduler, struct ps_peer *peer)
+void ps_cuts_worker_gone(struct ps_scheduler *scheduler, struct ps_control_peer *peer)
 {
 	if (scheduler->cut.phase == PS_CUT_HOLDING || scheduler->cut.phase == PS_CUT_ADVANCING)
 		settle_debt(scheduler, peer);
 }
 
-static void give_up_for_host(struct ps_scheduler *scheduler, struct ps_peer *peer, const struct ps_message *message)
+static void give_up_for_host(struct ps_scheduler *scheduler, struct ps_control_peer *peer,
+                             const struct ps_message *message)
 {
 	char cause[TIL_ERROR_MAX];
 
 	give_up(scheduler, message->status, "%s: %s", peer->name, ps_message_text(message, cause, sizeof(cause)));
 }
 
-bool ps_cuts_cut_done(struct ps_scheduler *scheduler, struct ps_peer *peer, const struct ps_message *message)
+bool ps_cuts_cut_done(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const struct ps_message *message)
 {
 	if (!peer->writing)
 		return false;
@@ -289,7 +291,8 @@ bool ps_cuts_cut_done(struct ps_scheduler *scheduler, struct ps_peer *peer, cons
 	return true;
 }
 
-static bool take_receipts(struct ps_scheduler *scheduler, const struct ps_peer *peer, const struct ps_message *message)
+static bool take_receipts(struct ps_scheduler *scheduler, const struct ps_control_peer *peer,
+                          const struct ps_message *message)
 {
 	const char *next = message->body, *end = next + message->bytes;
 
@@ -304,7 +307,7 @@ static bool take_receipts(struct ps_scheduler *scheduler, const struct ps_peer *
 	return next == end;
 }
 
-bool ps_cuts_written(struct ps_scheduler *scheduler, struct ps_peer *peer, const struct ps_message *message)
+bool ps_cuts_written(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const struct ps_message *message)
 {
 	if (!peer->writing || peer->owes_checkpoint)
 		return false;
@@ -341,7 +344,7 @@ void ps_cuts_disk_done(struct ps_scheduler *scheduler)
 	finish(scheduler);
 }
 
-static bool is_awaited(const struct ps_peer *peer, const void *phase)
+static bool is_awaited(const struct ps_control_peer *peer, const void *phase)
 {
 	return *(const enum ps_cut_phase *)phase == PS_CUT_WRITING ? peer->writing : peer->owes_checkpoint;
 }

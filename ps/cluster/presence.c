@@ -10,7 +10,8 @@ static enum ps_presence presence_of(const struct ps_seat *seat)
 	                                     : PS_WORKER_LEFT;
 }
 
-static void tell_presence(struct ps_peer *to, unsigned role, uint32_t rank, enum ps_presence presence, bool confirm)
+static void tell_presence(struct ps_control_peer *to, unsigned role, uint32_t rank, enum ps_presence presence,
+                          bool confirm)
 {
 	ps_message_put(&to->out,
 	               &(struct ps_message){
@@ -23,7 +24,7 @@ static void settle(struct ps_scheduler *scheduler, struct ps_seat *seat)
 	if (seat->hosts_to_see || !seat->peer)
 		return;
 	if (seat->state == PS_SEAT_LEFT && seat->peer->leave_request)
-		ps_peer_reply(seat->peer, seat->peer->leave_request, 0, 0, "");
+		ps_control_peer_reply(seat->peer, seat->peer->leave_request, 0, 0, "");
 	else if (seat->state == PS_SEAT_TAKEN && !seat->peer->has_hosts)
 		ps_roster_send_hosts(scheduler, seat->peer);
 }
@@ -31,7 +32,7 @@ static void settle(struct ps_scheduler *scheduler, struct ps_seat *seat)
 static void change_seat(struct ps_scheduler *scheduler, uint32_t rank, enum ps_seat_state state)
 {
 	struct ps_seat *seat = &scheduler->workers[rank];
-	struct ps_peer *peer;
+	struct ps_control_peer *peer;
 
 	seat->state = state;
 	if (state == PS_SEAT_TAKEN)
@@ -50,7 +51,7 @@ static void change_seat(struct ps_scheduler *scheduler, uint32_t rank, enum ps_s
 	settle(scheduler, seat);
 }
 
-bool ps_presence_seen(struct ps_scheduler *scheduler, struct ps_peer *peer, const struct ps_message *message)
+bool ps_presence_seen(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const struct ps_message *message)
 {
 	if (!peer->presences_unseen || message->rank >= scheduler->worker_capacity ||
 	    !scheduler->workers[message->rank].hosts_to_see)
@@ -61,7 +62,7 @@ bool ps_presence_seen(struct ps_scheduler *scheduler, struct ps_peer *peer, cons
 	return true;
 }
 
-void ps_presence_newcomer_started(struct ps_scheduler *scheduler, struct ps_peer *peer)
+void ps_presence_newcomer_started(struct ps_scheduler *scheduler, struct ps_control_peer *peer)
 {
 	if (scheduler->phase != PS_JOB_RUNNING) {
 		ps_message_put_text(&peer->out, (struct ps_message){.type = PS_FAILED, .status = -ECONNABORTED},
@@ -76,7 +77,7 @@ void ps_presence_newcomer_started(struct ps_scheduler *scheduler, struct ps_peer
 	change_seat(scheduler, (uint32_t)peer->worker_rank, PS_SEAT_TAKEN);
 }
 
-bool ps_presence_leave(struct ps_scheduler *scheduler, struct ps_peer *peer, const struct ps_message *message)
+bool ps_presence_leave(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const struct ps_message *message)
 {
 	if (!(peer->roles & TIL_PS_WORKER))
 		return false;
@@ -88,7 +89,7 @@ bool ps_presence_leave(struct ps_scheduler *scheduler, struct ps_peer *peer, con
 	return true;
 }
 
-static void forget(struct ps_scheduler *scheduler, struct ps_peer *peer)
+static void forget(struct ps_scheduler *scheduler, struct ps_control_peer *peer)
 {
 	peer->admitted = false;
 	if (peer->worker_rank >= 0)
@@ -102,7 +103,7 @@ static void forget(struct ps_scheduler *scheduler, struct ps_peer *peer)
 	ps_waiters_drop(&scheduler->cut.next_waiters, peer);
 }
 
-static bool is_needed(const struct ps_scheduler *scheduler, const struct ps_peer *peer)
+static bool is_needed(const struct ps_scheduler *scheduler, const struct ps_control_peer *peer)
 {
 	if (scheduler->phase >= PS_JOB_ENDED)
 		return false;
@@ -113,7 +114,7 @@ static bool is_needed(const struct ps_scheduler *scheduler, const struct ps_peer
 	return scheduler->phase != PS_JOB_RUNNING || (peer->roles & TIL_PS_WORKER && !scheduler->config.elastic);
 }
 
-static void bury_worker(struct ps_scheduler *scheduler, struct ps_peer *peer, const char *how)
+static void bury_worker(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const char *how)
 {
 	if (scheduler->workers_present == 1 && !scheduler->workers_left) {
 		ps_scheduler_fail(scheduler, -ECONNABORTED, "%s %s, and it was the last worker", peer->name, how);
@@ -124,9 +125,9 @@ static void bury_worker(struct ps_scheduler *scheduler, struct ps_peer *peer, co
 	ps_cuts_worker_gone(scheduler, peer);
 }
 
-void ps_presence_gone(struct ps_scheduler *scheduler, struct ps_peer *peer, const char *how)
+void ps_presence_gone(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const char *how)
 {
-	struct ps_peer *other;
+	struct ps_control_peer *other;
 
 	forget(scheduler, peer);
 	if (is_needed(scheduler, peer))

@@ -59,7 +59,7 @@ static int add(struct ps_registry *registry, const struct ps_table_spec *spec, c
 static void order_from_hosts(struct ps_scheduler *scheduler, struct ps_registered_table *table)
 {
 	struct ps_registry *registry = &scheduler->registry;
-	struct ps_peer *peer;
+	struct ps_control_peer *peer;
 
 	table->ordered = true;
 	table->id = registry->count++;
@@ -119,7 +119,7 @@ static int adopt(struct ps_registered_table *table, const struct ps_table_spec *
 	return 0;
 }
 
-static int agree(struct ps_scheduler *scheduler, const struct ps_peer *peer, const struct ps_table_spec *spec,
+static int agree(struct ps_scheduler *scheduler, const struct ps_control_peer *peer, const struct ps_table_spec *spec,
                  struct ps_registered_table **result)
 {
 	struct ps_registered_table *table = *result = find(&scheduler->registry, spec->name);
@@ -142,7 +142,7 @@ static int agree(struct ps_scheduler *scheduler, const struct ps_peer *peer, con
 	return 0;
 }
 
-bool ps_registry_open(struct ps_scheduler *scheduler, struct ps_peer *peer, const struct ps_message *message)
+bool ps_registry_open(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const struct ps_message *message)
 {
 	struct ps_codec codec = ps_codec_reading(message);
 	struct ps_registered_table *table = NULL;
@@ -153,12 +153,12 @@ bool ps_registry_open(struct ps_scheduler *scheduler, struct ps_peer *peer, cons
 	int status = scheduler->phase == PS_JOB_RUNNING ? ps_spec_check(&spec) : til_fail(-EPIPE, "the job has ended");
 
 	if (status || (status = agree(scheduler, peer, &spec, &table)) || !table) {
-		ps_peer_reply(peer, message->id, status, 0, til_last_error());
+		ps_control_peer_reply(peer, message->id, status, 0, til_last_error());
 		return true;
 	}
 	scheduler->registry.has_sync |= spec.options.consistency == TIL_PS_SYNC;
 	if (!table->hosts_to_answer) {
-		ps_peer_reply(peer, message->id, table->restored, table->id, "");
+		ps_control_peer_reply(peer, message->id, table->restored, table->id, "");
 		return true;
 	}
 	struct ps_waiter *waiter = ps_waiters_add(scheduler, &scheduler->registry.waiters, peer, message->id,
@@ -191,7 +191,7 @@ static void conclude(struct ps_scheduler *scheduler, struct ps_registered_table 
 	}
 }
 
-bool ps_registry_made(struct ps_scheduler *scheduler, struct ps_peer *peer, const struct ps_message *message)
+bool ps_registry_made(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const struct ps_message *message)
 {
 	char cause[TIL_ERROR_MAX];
 
@@ -211,7 +211,7 @@ bool ps_registry_made(struct ps_scheduler *scheduler, struct ps_peer *peer, cons
 	return true;
 }
 
-static bool lacks_table(const struct ps_peer *peer, const void *id)
+static bool lacks_table(const struct ps_control_peer *peer, const void *id)
 {
 	return peer->own_shards && peer->tables_made <= *(const uint32_t *)id;
 }

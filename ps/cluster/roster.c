@@ -10,7 +10,7 @@ enum {
 	LEAST_ELASTIC_CAPACITY = 64
 };
 
-void ps_roster_name(struct ps_peer *peer)
+void ps_roster_name(struct ps_control_peer *peer)
 {
 	const char *noun = peer->roles & TIL_PS_SERVER ? "server" : "worker";
 	int rank = peer->server_rank >= 0 ? peer->server_rank : peer->worker_rank;
@@ -46,7 +46,7 @@ bool ps_position_set(struct ps_position *position, const void *data, size_t byte
 static int assign_ranks(struct ps_scheduler *scheduler, unsigned role, uint32_t count)
 {
 	bool taken[PS_MAX_WORKERS] = {0};
-	struct ps_peer *peer;
+	struct ps_control_peer *peer;
 	uint32_t next = 0;
 
 	PS_FOREACH_NODE (peer, scheduler) {
@@ -75,7 +75,7 @@ static int assign_ranks(struct ps_scheduler *scheduler, unsigned role, uint32_t 
 	return 0;
 }
 
-static struct ps_peer *host_at(const struct ps_scheduler *scheduler, uint32_t index)
+static struct ps_control_peer *host_at(const struct ps_scheduler *scheduler, uint32_t index)
 {
 	return scheduler->config.servers ? scheduler->servers[index] : scheduler->workers[index].peer;
 }
@@ -86,7 +86,7 @@ static int assign_shards(struct ps_scheduler *scheduler)
 
 	scheduler->host_count = scheduler->config.servers ? scheduler->config.servers : scheduler->worker_count;
 	for (uint32_t index = 0; index < scheduler->host_count; index++) {
-		struct ps_peer *host = host_at(scheduler, index);
+		struct ps_control_peer *host = host_at(scheduler, index);
 
 		host->first_shard = shards;
 		host->own_shards = scheduler->config.servers ? host->lcores : 1;
@@ -111,7 +111,7 @@ static uint32_t capacity_for(const struct ps_scheduler_config *config, uint32_t 
 	return capacity < workers ? workers : capacity > PS_MAX_WORKERS ? PS_MAX_WORKERS : capacity;
 }
 
-static void rename_node(struct ps_scheduler *scheduler, struct ps_peer *peer)
+static void rename_node(struct ps_scheduler *scheduler, struct ps_control_peer *peer)
 {
 	ps_roster_name(peer);
 	if (peer->worker_rank >= 0)
@@ -122,7 +122,7 @@ static void rename_node(struct ps_scheduler *scheduler, struct ps_peer *peer)
 
 static int seat_everyone(struct ps_scheduler *scheduler)
 {
-	struct ps_peer *peer;
+	struct ps_control_peer *peer;
 
 	PS_FOREACH_NODE (peer, scheduler) {
 		scheduler->worker_count += !!(peer->roles & TIL_PS_WORKER);
@@ -131,7 +131,7 @@ static int seat_everyone(struct ps_scheduler *scheduler)
 	scheduler->workers_present = scheduler->worker_count;
 	scheduler->worker_capacity = capacity_for(&scheduler->config, scheduler->worker_count);
 	scheduler->workers = calloc(scheduler->worker_capacity + 1, sizeof(*scheduler->workers));
-	scheduler->servers = calloc(scheduler->config.servers + 1, sizeof(struct ps_peer *));
+	scheduler->servers = calloc(scheduler->config.servers + 1, sizeof(struct ps_control_peer *));
 	if (!scheduler->workers || !scheduler->servers)
 		return til_fail(-ENOMEM, "the scheduler ran out of memory");
 	int status = assign_ranks(scheduler, TIL_PS_WORKER, scheduler->worker_count);
@@ -145,10 +145,10 @@ static int seat_everyone(struct ps_scheduler *scheduler)
 	return assign_shards(scheduler);
 }
 
-static void survey_hosts(const struct ps_scheduler *scheduler, const struct ps_peer *peer,
+static void survey_hosts(const struct ps_scheduler *scheduler, const struct ps_control_peer *peer,
                          struct ps_control_welcome *welcome)
 {
-	const struct ps_peer *other;
+	const struct ps_control_peer *other;
 
 	welcome->one_machine = welcome->membership.one_host = true;
 	PS_FOREACH_NODE (other, scheduler) {
@@ -165,7 +165,7 @@ static void survey_hosts(const struct ps_scheduler *scheduler, const struct ps_p
 	}
 }
 
-static void welcome_node(struct ps_scheduler *scheduler, struct ps_peer *peer, bool replacement)
+static void welcome_node(struct ps_scheduler *scheduler, struct ps_control_peer *peer, bool replacement)
 {
 	struct ps_bytes body = {0};
 	struct ps_control_welcome welcome = {.membership = {.worker_rank = peer->worker_rank,
@@ -199,7 +199,7 @@ static void welcome_node(struct ps_scheduler *scheduler, struct ps_peer *peer, b
 
 static void welcome_everyone(struct ps_scheduler *scheduler)
 {
-	struct ps_peer *peer;
+	struct ps_control_peer *peer;
 
 	scheduler->phase = PS_JOB_STARTING;
 	scheduler->start_deadline_ns = ps_after(scheduler->now_ns, scheduler->config.join_timeout_ns);
@@ -248,7 +248,7 @@ void ps_roster_restored(struct ps_scheduler *scheduler)
 	welcome_everyone(scheduler);
 }
 
-void ps_roster_seat_newcomer(struct ps_scheduler *scheduler, struct ps_peer *peer, uint32_t rank)
+void ps_roster_seat_newcomer(struct ps_scheduler *scheduler, struct ps_control_peer *peer, uint32_t rank)
 {
 	scheduler->workers[rank].peer = peer;
 	peer->worker_rank = (int)rank;
@@ -256,12 +256,12 @@ void ps_roster_seat_newcomer(struct ps_scheduler *scheduler, struct ps_peer *pee
 	welcome_node(scheduler, peer, scheduler->workers[rank].state == PS_SEAT_DIED);
 }
 
-void ps_roster_send_hosts(struct ps_scheduler *scheduler, struct ps_peer *peer)
+void ps_roster_send_hosts(struct ps_scheduler *scheduler, struct ps_control_peer *peer)
 {
 	struct ps_bytes body = {0};
 
 	for (uint32_t index = 0; index < scheduler->host_count; index++) {
-		const struct ps_peer *owner = host_at(scheduler, index);
+		const struct ps_control_peer *owner = host_at(scheduler, index);
 		struct ps_host host = {.first_shard = owner->first_shard, .shard_count = owner->own_shards};
 
 		memcpy(host.card, owner->card, sizeof(host.card));
@@ -274,7 +274,7 @@ void ps_roster_send_hosts(struct ps_scheduler *scheduler, struct ps_peer *peer)
 
 static void run(struct ps_scheduler *scheduler)
 {
-	struct ps_peer *peer;
+	struct ps_control_peer *peer;
 
 	scheduler->phase = PS_JOB_RUNNING;
 	scheduler->cut.timer_ns = ps_after(scheduler->now_ns, scheduler->config.checkpoints.every_ns);
@@ -283,7 +283,7 @@ static void run(struct ps_scheduler *scheduler)
 	ps_registry_note_restored(scheduler);
 }
 
-bool ps_roster_start(struct ps_scheduler *scheduler, struct ps_peer *peer, const struct ps_message *message)
+bool ps_roster_start(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const struct ps_message *message)
 {
 	if (scheduler->phase < PS_JOB_STARTING || peer->started || message->bytes >= sizeof(peer->card))
 		return false;
@@ -296,7 +296,7 @@ bool ps_roster_start(struct ps_scheduler *scheduler, struct ps_peer *peer, const
 	return true;
 }
 
-static bool is_unstarted(const struct ps_peer *peer, const void *context)
+static bool is_unstarted(const struct ps_control_peer *peer, const void *context)
 {
 	(void)context;
 	return !peer->started;

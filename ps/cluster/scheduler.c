@@ -30,7 +30,7 @@ struct ps_scheduler *ps_scheduler_new(const struct ps_scheduler_config *config, 
 	return scheduler;
 }
 
-static void free_peer(struct ps_peer *peer)
+static void free_peer(struct ps_control_peer *peer)
 {
 	ps_bytes_free(&peer->in);
 	ps_bytes_free(&peer->out);
@@ -49,7 +49,7 @@ static void drop_all_waiters(struct ps_scheduler *scheduler)
 void ps_scheduler_free(struct ps_scheduler *scheduler)
 {
 	drop_all_waiters(scheduler);
-	for (struct ps_peer *peer = TAILQ_FIRST(&scheduler->peers), *next; peer; peer = next) {
+	for (struct ps_control_peer *peer = TAILQ_FIRST(&scheduler->peers), *next; peer; peer = next) {
 		next = TAILQ_NEXT(peer, link);
 		free_peer(peer);
 	}
@@ -63,9 +63,9 @@ void ps_scheduler_free(struct ps_scheduler *scheduler)
 	free(scheduler);
 }
 
-struct ps_peer *ps_scheduler_accept(struct ps_scheduler *scheduler, const char *address)
+struct ps_control_peer *ps_scheduler_accept(struct ps_scheduler *scheduler, const char *address)
 {
-	struct ps_peer *peer = calloc(1, sizeof(*peer));
+	struct ps_control_peer *peer = calloc(1, sizeof(*peer));
 
 	if (!peer)
 		return NULL;
@@ -78,17 +78,17 @@ struct ps_peer *ps_scheduler_accept(struct ps_scheduler *scheduler, const char *
 	return peer;
 }
 
-struct ps_bytes *ps_peer_output(struct ps_peer *peer)
+struct ps_bytes *ps_control_peer_output(struct ps_control_peer *peer)
 {
 	return &peer->out;
 }
 
-bool ps_peer_is_dismissed(const struct ps_peer *peer)
+bool ps_control_peer_is_dismissed(const struct ps_control_peer *peer)
 {
 	return peer->dismissed;
 }
 
-void ps_peer_reply(struct ps_peer *peer, uint32_t request, int status, uint64_t number, const char *why)
+void ps_control_peer_reply(struct ps_control_peer *peer, uint32_t request, int status, uint64_t number, const char *why)
 {
 	ps_message_put_text(&peer->out,
 	                    (struct ps_message){.type = PS_REPLY, .id = request, .status = status, .number = number},
@@ -97,7 +97,7 @@ void ps_peer_reply(struct ps_peer *peer, uint32_t request, int status, uint64_t 
 
 void ps_scheduler_broadcast(struct ps_scheduler *scheduler, const struct ps_message *message)
 {
-	struct ps_peer *peer;
+	struct ps_control_peer *peer;
 
 	PS_FOREACH_NODE (peer, scheduler)
 		ps_message_put(&peer->out, message);
@@ -120,7 +120,7 @@ void ps_scheduler_fail(struct ps_scheduler *scheduler, int status, const char *f
 }
 
 /* Should the node still be listening, it learns why. */
-static void dismiss(struct ps_scheduler *scheduler, struct ps_peer *peer, const char *how)
+static void dismiss(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const char *how)
 {
 	char why[TIL_ERROR_MAX];
 
@@ -132,7 +132,7 @@ static void dismiss(struct ps_scheduler *scheduler, struct ps_peer *peer, const 
 	ps_presence_gone(scheduler, peer, how);
 }
 
-void ps_scheduler_lose(struct ps_scheduler *scheduler, struct ps_peer *peer, uint64_t now_ns)
+void ps_scheduler_lose(struct ps_scheduler *scheduler, struct ps_control_peer *peer, uint64_t now_ns)
 {
 	char how[96] = "died: it was killed or it crashed";
 
@@ -149,13 +149,13 @@ void ps_scheduler_lose(struct ps_scheduler *scheduler, struct ps_peer *peer, uin
 	free_peer(peer);
 }
 
-static bool on_heartbeat(struct ps_scheduler *scheduler, struct ps_peer *peer, const struct ps_message *message)
+static bool on_heartbeat(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const struct ps_message *message)
 {
 	(void)scheduler, (void)peer;
 	return !message->bytes;
 }
 
-static bool on_goodbye(struct ps_scheduler *scheduler, struct ps_peer *peer, const struct ps_message *message)
+static bool on_goodbye(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const struct ps_message *message)
 {
 	(void)scheduler, (void)message;
 	peer->said_goodbye = true;
@@ -163,17 +163,17 @@ static bool on_goodbye(struct ps_scheduler *scheduler, struct ps_peer *peer, con
 }
 
 /* Only a warning: a later exit handler may yet close properly. */
-static bool on_exiting(struct ps_scheduler *scheduler, struct ps_peer *peer, const struct ps_message *message)
+static bool on_exiting(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const struct ps_message *message)
 {
 	peer->exiting = true;
 	peer->exit_status = message->status;
 	if (peer == scheduler->home)
 		ps_scheduler_broadcast(scheduler, &(struct ps_message){.type = PS_EXITING, .status = message->status});
-	ps_peer_reply(peer, message->id, 0, 0, "");
+	ps_control_peer_reply(peer, message->id, 0, 0, "");
 	return true;
 }
 
-static bool on_fail(struct ps_scheduler *scheduler, struct ps_peer *peer, const struct ps_message *message)
+static bool on_fail(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const struct ps_message *message)
 {
 	char why[TIL_ERROR_MAX];
 
@@ -182,9 +182,9 @@ static bool on_fail(struct ps_scheduler *scheduler, struct ps_peer *peer, const 
 	return true;
 }
 
-static bool on_mail(struct ps_scheduler *scheduler, struct ps_peer *peer, const struct ps_message *message)
+static bool on_mail(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const struct ps_message *message)
 {
-	struct ps_peer *to;
+	struct ps_control_peer *to;
 
 	(void)peer;
 	if (message->role == TIL_PS_WORKER && message->rank < scheduler->worker_capacity)
@@ -224,7 +224,7 @@ static const struct route {
         [PS_WRITTEN] = {ps_cuts_written, true},
 };
 
-static bool dispatch(struct ps_scheduler *scheduler, struct ps_peer *peer, const struct ps_message *message)
+static bool dispatch(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const struct ps_message *message)
 {
 	const struct route *route = &routes[message->type];
 
@@ -235,7 +235,7 @@ static bool dispatch(struct ps_scheduler *scheduler, struct ps_peer *peer, const
 	return route->handler && (peer->has_hosts || !route->needs_start) && route->handler(scheduler, peer, message);
 }
 
-void ps_scheduler_receive(struct ps_scheduler *scheduler, struct ps_peer *peer, const void *data, size_t bytes,
+void ps_scheduler_receive(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const void *data, size_t bytes,
                           uint64_t now_ns)
 {
 	struct ps_message message;
@@ -261,7 +261,7 @@ void ps_scheduler_receive(struct ps_scheduler *scheduler, struct ps_peer *peer, 
 
 static void beat(struct ps_scheduler *scheduler)
 {
-	struct ps_peer *peer;
+	struct ps_control_peer *peer;
 	char how[160];
 
 	snprintf(how, sizeof(how),
@@ -281,7 +281,7 @@ static void beat(struct ps_scheduler *scheduler)
 uint64_t ps_scheduler_tick(struct ps_scheduler *scheduler, uint64_t now_ns)
 {
 	uint64_t next_ns = TIL_NEVER;
-	struct ps_peer *peer;
+	struct ps_control_peer *peer;
 
 	scheduler->now_ns = now_ns;
 	if (now_ns >= scheduler->next_beat_ns)

@@ -7,7 +7,7 @@
 
 struct ps_scheduler;
 /* One connection, and the node behind it once it has said hello. */
-struct ps_peer;
+struct ps_control_peer;
 
 struct ps_scheduler_config {
 	char token[256];
@@ -47,11 +47,11 @@ struct ps_scheduler *ps_scheduler_new(const struct ps_scheduler_config *config, 
 void ps_scheduler_free(struct ps_scheduler *scheduler);
 
 /* @address is the scheduler's own on this connection, "" on loopback. The first peer is the scheduler's own process. */
-struct ps_peer *ps_scheduler_accept(struct ps_scheduler *scheduler, const char *address);
-void ps_scheduler_receive(struct ps_scheduler *scheduler, struct ps_peer *peer, const void *data, size_t bytes,
+struct ps_control_peer *ps_scheduler_accept(struct ps_scheduler *scheduler, const char *address);
+void ps_scheduler_receive(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const void *data, size_t bytes,
                           uint64_t now_ns);
 /* The connection has closed, for whatever reason. It frees @peer. */
-void ps_scheduler_lose(struct ps_scheduler *scheduler, struct ps_peer *peer, uint64_t now_ns);
+void ps_scheduler_lose(struct ps_scheduler *scheduler, struct ps_control_peer *peer, uint64_t now_ns);
 /* Call after every batch of the others, and at the time that it returns. */
 uint64_t ps_scheduler_tick(struct ps_scheduler *scheduler, uint64_t now_ns);
 
@@ -59,9 +59,9 @@ uint64_t ps_scheduler_tick(struct ps_scheduler *scheduler, uint64_t now_ns);
 void ps_scheduler_save_and_stop(struct ps_scheduler *scheduler);
 
 /* What is to be sent. Consume it as it goes. */
-struct ps_bytes *ps_peer_output(struct ps_peer *peer);
+struct ps_bytes *ps_control_peer_output(struct ps_control_peer *peer);
 /* Whether to close the connection, after one more try at sending its output. */
-bool ps_peer_is_dismissed(const struct ps_peer *peer);
+bool ps_control_peer_is_dismissed(const struct ps_control_peer *peer);
 
 /* The next disk job, or NULL. There is one at a time. */
 struct ps_disk_job *ps_scheduler_take_disk_job(struct ps_scheduler *scheduler);

@@ -13,8 +13,8 @@ enum {
 /* How long hosts may take to read or write a checkpoint, whose size is unknown here. */
 #define PS_DISK_PATIENCE_NS (UINT64_C(3600) * 1000000000)
 
-struct ps_peer {
-	TAILQ_ENTRY(ps_peer) link;
+struct ps_control_peer {
+	TAILQ_ENTRY(ps_control_peer) link;
 	struct ps_bytes in;
 	struct ps_bytes out;
 	char address[PS_ADDRESS_SIZE];
@@ -66,7 +66,7 @@ enum ps_seat_state {
 /* A worker's rank, which in an elastic job outlives its holders. */
 struct ps_seat {
 	enum ps_seat_state state;
-	struct ps_peer *peer; /* While it is connected. */
+	struct ps_control_peer *peer; /* While it is connected. */
 	char name[PS_NAME_SIZE];
 	uint32_t hosts_to_see; /* Hosts that have not yet seen its latest changes. */
 	uint64_t step;
@@ -76,7 +76,7 @@ struct ps_seat {
 /* A request that is owed a reply. */
 struct ps_waiter {
 	TAILQ_ENTRY(ps_waiter) link;
-	struct ps_peer *peer;
+	struct ps_control_peer *peer;
 	uint32_t request;
 	uint32_t table;
 	bool wants_checkpoint; /* When its barrier is passed. */
@@ -159,8 +159,8 @@ struct ps_scheduler {
 	uint64_t next_beat_ns;
 	uint64_t start_deadline_ns;
 
-	TAILQ_HEAD(, ps_peer) peers;
-	struct ps_peer *home; /* The scheduler's own process. */
+	TAILQ_HEAD(, ps_control_peer) peers;
+	struct ps_control_peer *home; /* The scheduler's own process. */
 	bool has_had_home;
 	char home_name[PS_NAME_SIZE];
 	char address[PS_ADDRESS_SIZE];
@@ -173,7 +173,7 @@ struct ps_scheduler {
 	uint32_t host_count;
 	uint32_t unstarted;
 	struct ps_seat *workers;
-	struct ps_peer **servers;
+	struct ps_control_peer **servers;
 
 	struct ps_barrier barriers[8]; /* By the set of roles. */
 	struct ps_registry registry;
@@ -193,22 +193,24 @@ static inline double ps_seconds(uint64_t ns)
 }
 
 /* A handler returns false if the message breaks the protocol. */
-typedef bool ps_handler_fn(struct ps_scheduler *scheduler, struct ps_peer *peer, const struct ps_message *message);
+typedef bool ps_handler_fn(struct ps_scheduler *scheduler, struct ps_control_peer *peer,
+                           const struct ps_message *message);
 
 /* scheduler.c */
 void ps_scheduler_fail(struct ps_scheduler *scheduler, int status, const char *format, ...) TIL_PRINTF(3, 4);
 void ps_scheduler_broadcast(struct ps_scheduler *scheduler, const struct ps_message *message);
-void ps_peer_reply(struct ps_peer *peer, uint32_t request, int status, uint64_t number, const char *why);
+void ps_control_peer_reply(struct ps_control_peer *peer, uint32_t request, int status, uint64_t number,
+                           const char *why);
 
 /* waiters.c */
 /* If memory has run out it fails the job and returns NULL. */
-struct ps_waiter *ps_waiters_add(struct ps_scheduler *scheduler, struct ps_waiters *waiters, struct ps_peer *peer,
-                                 uint32_t request, uint64_t timeout_ns);
+struct ps_waiter *ps_waiters_add(struct ps_scheduler *scheduler, struct ps_waiters *waiters,
+                                 struct ps_control_peer *peer, uint32_t request, uint64_t timeout_ns);
 void ps_waiters_answer(struct ps_waiters *waiters, struct ps_waiter *waiter, int status, uint64_t number,
                        const char *why);
 void ps_waiters_answer_all(struct ps_waiters *waiters, int status, const char *why);
 /* Drop the requests of @peer, or with NULL everyone's, and return how many there were. */
-uint32_t ps_waiters_drop(struct ps_waiters *waiters, const struct ps_peer *peer);
+uint32_t ps_waiters_drop(struct ps_waiters *waiters, const struct ps_control_peer *peer);
 /* As "workers 1, 3-7 and server 0". */
 struct ps_rank_list {
 	char text[PS_RANK_LIST_SIZE];
@@ -216,26 +218,27 @@ struct ps_rank_list {
 void ps_rank_list_add(struct ps_rank_list *list, const char *role, const bool *listed, uint32_t count);
 /* Name the nodes for which @listed holds. */
 struct ps_rank_list ps_list_nodes(struct ps_scheduler *scheduler,
-                                  bool (*listed)(const struct ps_peer *peer, const void *context), const void *context);
+                                  bool (*listed)(const struct ps_control_peer *peer, const void *context),
+                                  const void *context);
 
 /* admission.c: who may join. */
 ps_handler_fn ps_admission_hello, ps_admission_seats;
 uint64_t ps_admission_tick(struct ps_scheduler *scheduler);
 
 /* roster.c: ranks, shards and the start. */
-void ps_roster_name(struct ps_peer *peer);
+void ps_roster_name(struct ps_control_peer *peer);
 void ps_roster_close(struct ps_scheduler *scheduler);
 void ps_roster_restored(struct ps_scheduler *scheduler);
-void ps_roster_seat_newcomer(struct ps_scheduler *scheduler, struct ps_peer *peer, uint32_t rank);
-void ps_roster_send_hosts(struct ps_scheduler *scheduler, struct ps_peer *peer);
+void ps_roster_seat_newcomer(struct ps_scheduler *scheduler, struct ps_control_peer *peer, uint32_t rank);
+void ps_roster_send_hosts(struct ps_scheduler *scheduler, struct ps_control_peer *peer);
 ps_handler_fn ps_roster_start;
 uint64_t ps_roster_tick(struct ps_scheduler *scheduler);
 bool ps_position_set(struct ps_position *position, const void *data, size_t bytes);
 
 /* presence.c: nodes that come and go while the job runs. */
-void ps_presence_newcomer_started(struct ps_scheduler *scheduler, struct ps_peer *peer);
+void ps_presence_newcomer_started(struct ps_scheduler *scheduler, struct ps_control_peer *peer);
 /* @how completes a sentence that starts with the node's name. */
-void ps_presence_gone(struct ps_scheduler *scheduler, struct ps_peer *peer, const char *how);
+void ps_presence_gone(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const char *how);
 void ps_presence_check_end(struct ps_scheduler *scheduler);
 ps_handler_fn ps_presence_leave, ps_presence_seen;
 
@@ -255,8 +258,8 @@ void ps_registry_free(struct ps_registry *registry);
 
 /* cuts.c: checkpoints. */
 ps_handler_fn ps_cuts_request, ps_cuts_held, ps_cuts_reached, ps_cuts_cut_done, ps_cuts_written;
-void ps_cuts_ask(struct ps_scheduler *scheduler, struct ps_peer *peer, uint32_t request);
-void ps_cuts_worker_gone(struct ps_scheduler *scheduler, struct ps_peer *peer);
+void ps_cuts_ask(struct ps_scheduler *scheduler, struct ps_control_peer *peer, uint32_t request);
+void ps_cuts_worker_gone(struct ps_scheduler *scheduler, struct ps_control_peer *peer);
 void ps_cuts_disk_done(struct ps_scheduler *scheduler);
 uint64_t ps_cuts_tick(struct ps_scheduler *scheduler);
 void ps_cuts_free(struct ps_scheduler *scheduler);

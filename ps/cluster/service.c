@@ -33,7 +33,7 @@ struct ps_service {
 	/* Never moved, so that a forked child can read them whatever this thread was doing. */
 	atomic_uint slot_count;
 	struct pollfd slots[MAX_SLOTS];
-	struct ps_peer *peers[MAX_SLOTS];
+	struct ps_control_peer *peers[MAX_SLOTS];
 };
 
 /* A job that counts on its timer learns now, and not hours later from a warning, that it cannot save. */
@@ -111,7 +111,7 @@ static bool add_connection(struct ps_service *service, int fd)
 	char address[PS_ADDRESS_SIZE];
 
 	ps_socket_address(fd, address);
-	struct ps_peer *peer = slot < MAX_SLOTS ? ps_scheduler_accept(service->scheduler, address) : NULL;
+	struct ps_control_peer *peer = slot < MAX_SLOTS ? ps_scheduler_accept(service->scheduler, address) : NULL;
 
 	if (!peer) {
 		close(fd);
@@ -126,7 +126,7 @@ static bool add_connection(struct ps_service *service, int fd)
 static void drop_connection(struct ps_service *service, unsigned slot)
 {
 	unsigned last = service->slot_count - 1;
-	struct ps_peer *peer = service->peers[slot];
+	struct ps_control_peer *peer = service->peers[slot];
 	int fd = service->slots[slot].fd;
 
 	service->home_lost |= slot == HOME;
@@ -171,14 +171,14 @@ static bool transmit(struct ps_service *service, bool *pending)
 
 	*pending = false;
 	for (unsigned slot = service->slot_count; slot-- > HOME;) {
-		struct ps_bytes *out = ps_peer_output(service->peers[slot]);
+		struct ps_bytes *out = ps_control_peer_output(service->peers[slot]);
 
 		/* A broken connection is left for receive() to find, after the peer's last words. */
 		if (!ps_socket_flush(service->slots[slot].fd, out))
 			ps_bytes_consume(out, ps_bytes_size(out));
 		service->slots[slot].events = ps_bytes_size(out) ? POLLIN | POLLOUT : POLLIN;
 		*pending |= ps_bytes_size(out) > 0;
-		if (ps_peer_is_dismissed(service->peers[slot])) {
+		if (ps_control_peer_is_dismissed(service->peers[slot])) {
 			drop_connection(service, slot);
 			dropped = true;
 		}

@@ -10,8 +10,8 @@ enum {
 	RUNS_NAMED = 6
 };
 
-struct ps_waiter *ps_waiters_add(struct ps_scheduler *scheduler, struct ps_waiters *waiters, struct ps_peer *peer,
-                                 uint32_t request, uint64_t timeout_ns)
+struct ps_waiter *ps_waiters_add(struct ps_scheduler *scheduler, struct ps_waiters *waiters,
+                                 struct ps_control_peer *peer, uint32_t request, uint64_t timeout_ns)
 {
 	struct ps_waiter *waiter = malloc(sizeof(*waiter));
 
@@ -30,7 +30,7 @@ struct ps_waiter *ps_waiters_add(struct ps_scheduler *scheduler, struct ps_waite
 void ps_waiters_answer(struct ps_waiters *waiters, struct ps_waiter *waiter, int status, uint64_t number,
                        const char *why)
 {
-	ps_peer_reply(waiter->peer, waiter->request, status, number, why);
+	ps_control_peer_reply(waiter->peer, waiter->request, status, number, why);
 	TAILQ_REMOVE(waiters, waiter, link);
 	free(waiter);
 }
@@ -39,13 +39,13 @@ void ps_waiters_answer_all(struct ps_waiters *waiters, int status, const char *w
 {
 	for (struct ps_waiter *waiter = TAILQ_FIRST(waiters), *next; waiter; waiter = next) {
 		next = TAILQ_NEXT(waiter, link);
-		ps_peer_reply(waiter->peer, waiter->request, status, 0, why);
+		ps_control_peer_reply(waiter->peer, waiter->request, status, 0, why);
 		free(waiter);
 	}
 	TAILQ_INIT(waiters);
 }
 
-uint32_t ps_waiters_drop(struct ps_waiters *waiters, const struct ps_peer *peer)
+uint32_t ps_waiters_drop(struct ps_waiters *waiters, const struct ps_control_peer *peer)
 {
 	struct ps_waiter *waiter = TAILQ_FIRST(waiters);
 	uint32_t dropped = 0;
@@ -100,11 +100,12 @@ void ps_rank_list_add(struct ps_rank_list *list, const char *role, const bool *l
 }
 
 struct ps_rank_list ps_list_nodes(struct ps_scheduler *scheduler,
-                                  bool (*listed)(const struct ps_peer *peer, const void *context), const void *context)
+                                  bool (*listed)(const struct ps_control_peer *peer, const void *context),
+                                  const void *context)
 {
 	bool workers[PS_MAX_WORKERS] = {0}, servers[PS_MAX_SERVERS] = {0}, own_process = false;
 	struct ps_rank_list list = {""};
-	struct ps_peer *peer;
+	struct ps_control_peer *peer;
 
 	PS_FOREACH_NODE (peer, scheduler) {
 		if (!listed(peer, context))

@@ -161,7 +161,7 @@ const void *ps_dense_values(const struct ps_store *store)
 	return store->dense.values;
 }
 
-void ps_dense_load(struct ps_store *store, const struct ps_block *block, uint64_t first_item)
+void ps_dense_load(struct ps_store *store, const struct ps_item_block *block, uint64_t first_item)
 {
 	const struct ps_dense *dense = &store->dense;
 	uint64_t own_first = store->place.range.begin / store->layout.item_length;

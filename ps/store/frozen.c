@@ -10,7 +10,7 @@ enum {
 	ROOM_AHEAD_BYTES = 1 << 20,
 };
 
-int ps_block_init(struct ps_block *block, const struct ps_table_spec *spec, uint64_t most_items)
+int ps_item_block_init(struct ps_item_block *block, const struct ps_table_spec *spec, uint64_t most_items)
 {
 	struct ps_layout layout = ps_layout_of(spec);
 	size_t id_bytes = ps_spec_is_sparse(spec) ? sizeof(uint64_t) : 0;
@@ -18,7 +18,7 @@ int ps_block_init(struct ps_block *block, const struct ps_table_spec *spec, uint
 	size_t units = til_min(BLOCK_BYTES / (layout.item_bytes + id_bytes), most_items) / unit + 1;
 	char *memory = malloc(units * unit * (layout.item_bytes + id_bytes));
 
-	*block = (struct ps_block){.capacity = units * unit, .ids = (uint64_t *)memory};
+	*block = (struct ps_item_block){.capacity = units * unit, .ids = (uint64_t *)memory};
 	if (!memory)
 		return til_fail(-ENOMEM, "no memory to copy table \"%s\"", spec->name);
 	memory += block->capacity * id_bytes;
@@ -29,7 +29,7 @@ int ps_block_init(struct ps_block *block, const struct ps_table_spec *spec, uint
 	return 0;
 }
 
-void ps_block_free(struct ps_block *block)
+void ps_item_block_free(struct ps_item_block *block)
 {
 	free(block->ids);
 }
@@ -147,7 +147,7 @@ void ps_frozen_keep_items(struct ps_frozen *frozen, uint64_t first, uint64_t cou
 	}
 }
 
-static void read_unit(const struct ps_frozen *frozen, uint64_t unit, const char *source, struct ps_block *block)
+static void read_unit(const struct ps_frozen *frozen, uint64_t unit, const char *source, struct ps_item_block *block)
 {
 	for (uint32_t i = 0; i < frozen->layout->column_count; i++) {
 		size_t bytes = frozen->layout->columns[i].bytes;
@@ -157,7 +157,7 @@ static void read_unit(const struct ps_frozen *frozen, uint64_t unit, const char 
 	}
 }
 
-static void read_dense(struct ps_frozen *frozen, struct ps_block *block)
+static void read_dense(struct ps_frozen *frozen, struct ps_item_block *block)
 {
 	uint64_t first = frozen->next_unit;
 	bool used_room = false;
@@ -195,7 +195,7 @@ void ps_frozen_keep_row(struct ps_frozen *frozen, uint32_t row)
 		atomic_store_explicit(&frozen->rows_copied, copied + 1, memory_order_release);
 }
 
-static void put_row(const struct ps_layout *layout, struct ps_block *block, size_t place, const void *id,
+static void put_row(const struct ps_layout *layout, struct ps_item_block *block, size_t place, const void *id,
                     const char *row)
 {
 	memcpy(&block->ids[place], id, sizeof(uint64_t));
@@ -203,7 +203,7 @@ static void put_row(const struct ps_layout *layout, struct ps_block *block, size
 		memcpy(block->columns[i] + place * layout->columns[i].bytes, row, layout->columns[i].bytes);
 }
 
-static void move_row(const struct ps_layout *layout, struct ps_block *block, size_t to, size_t from)
+static void move_row(const struct ps_layout *layout, struct ps_item_block *block, size_t to, size_t from)
 {
 	block->ids[to] = block->ids[from];
 	for (uint32_t i = 0; i < layout->column_count; i++) {
@@ -214,7 +214,7 @@ static void move_row(const struct ps_layout *layout, struct ps_block *block, siz
 }
 
 /* Take the lcore's copies, give back their memory, and touch what it will copy into next. */
-static void read_copies(struct ps_frozen *frozen, struct ps_block *block)
+static void read_copies(struct ps_frozen *frozen, struct ps_item_block *block)
 {
 	size_t bytes = record_bytes(frozen->layout), room_bytes = frozen->item_count * bytes;
 	uint64_t copied = atomic_load_explicit(&frozen->rows_copied, memory_order_acquire);
@@ -235,7 +235,7 @@ static void read_copies(struct ps_frozen *frozen, struct ps_block *block)
 		ps_memory_touch(frozen->room + from, frozen->room_touched - from);
 }
 
-static void read_live_rows(struct ps_frozen *frozen, struct ps_block *block)
+static void read_live_rows(struct ps_frozen *frozen, struct ps_item_block *block)
 {
 	const struct ps_sparse *sparse = frozen->store->sparse;
 
@@ -257,7 +257,7 @@ static void read_live_rows(struct ps_frozen *frozen, struct ps_block *block)
 	}
 }
 
-bool ps_frozen_read(struct ps_frozen *frozen, struct ps_block *block)
+bool ps_frozen_read(struct ps_frozen *frozen, struct ps_item_block *block)
 {
 	block->count = 0;
 	if (frozen->items_read == frozen->item_count)

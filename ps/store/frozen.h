@@ -32,16 +32,16 @@ struct ps_frozen {
 };
 
 /* Items, column by column. A dense table's come in order, and a sparse table's in any. */
-struct ps_block {
+struct ps_item_block {
 	size_t capacity;
 	size_t count;
 	uint64_t *ids; /* Of a sparse table. */
 	char *columns[PS_COLUMNS_MAX];
 };
 
-/* Off the lcore. One allocation holds the ids and columns, and ps_block_free() ends it. */
-int ps_block_init(struct ps_block *block, const struct ps_table_spec *spec, uint64_t most_items);
-void ps_block_free(struct ps_block *block);
+/* Off the lcore. One allocation holds the ids and columns, and ps_item_block_free() ends it. */
+int ps_item_block_init(struct ps_item_block *block, const struct ps_table_spec *spec, uint64_t most_items);
+void ps_item_block_free(struct ps_item_block *block);
 
 /* On the lcore. The room is address space of ps_store_room_bytes(), which is 0 or a multiple of 64. */
 bool ps_store_is_frozen(const struct ps_store *store);
@@ -51,7 +51,7 @@ void ps_store_freeze(struct ps_store *store, char *room, struct ps_frozen *froze
 void ps_store_thaw(struct ps_frozen *frozen);
 
 /* The reader's. Fill @block, perhaps with nothing. Returns false instead once every item has been read. */
-bool ps_frozen_read(struct ps_frozen *frozen, struct ps_block *block);
+bool ps_frozen_read(struct ps_frozen *frozen, struct ps_item_block *block);
 /* Give up on the rest, so that the lcore stops copying. */
 void ps_frozen_abandon(struct ps_frozen *frozen);
 
@@ -61,6 +61,6 @@ const struct ps_table_spec *ps_store_spec(const struct ps_store *store);
 const struct ps_store_place *ps_store_place(const struct ps_store *store);
 void ps_store_set_steps(struct ps_store *store, uint64_t steps);
 /* Take those of @block's items that belong here. A dense block starts at item @first_item of the whole table. */
-int ps_store_load(struct ps_store *store, const struct ps_block *block, uint64_t first_item);
+int ps_store_load(struct ps_store *store, const struct ps_item_block *block, uint64_t first_item);
 
 #endif

@@ -59,11 +59,11 @@ struct ps_store {
 
 int ps_dense_init(struct ps_store *store);
 void ps_dense_free(struct ps_store *store);
-void ps_dense_load(struct ps_store *store, const struct ps_block *block, uint64_t first_item);
+void ps_dense_load(struct ps_store *store, const struct ps_item_block *block, uint64_t first_item);
 
 int ps_sparse_init(struct ps_store *store);
 void ps_sparse_free(struct ps_store *store);
-int ps_sparse_load(struct ps_store *store, const struct ps_block *block);
+int ps_sparse_load(struct ps_store *store, const struct ps_item_block *block);
 
 /* The items in a unit of a dense table. */
 static inline uint64_t ps_unit_items(const struct ps_layout *layout)

@@ -336,8 +336,8 @@ int ps_sparse_set(struct ps_store *store, const void *ids, size_t count, const v
 	return status;
 }
 
-static int load_rows(struct ps_store *store, const struct ps_block *block, const uint64_t *ids, const size_t *places,
-                     size_t count)
+static int load_rows(struct ps_store *store, const struct ps_item_block *block, const uint64_t *ids,
+                     const size_t *places, size_t count)
 {
 	struct batch batch;
 	int status = resolve(store, (const char *)ids, count, store->layout.item_bytes, &batch);
@@ -355,7 +355,7 @@ static int load_rows(struct ps_store *store, const struct ps_block *block, const
 }
 
 /* Rows spread differently over another cluster shape, so a shard takes all of its own even past its memory limit. */
-int ps_sparse_load(struct ps_store *store, const struct ps_block *block)
+int ps_sparse_load(struct ps_store *store, const struct ps_item_block *block)
 {
 	uint32_t capacity = store->sparse->capacity;
 	int status = 0;

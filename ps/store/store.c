@@ -108,7 +108,7 @@ void ps_store_set_steps(struct ps_store *store, uint64_t steps)
 	ps_publish(&store->steps, steps);
 }
 
-int ps_store_load(struct ps_store *store, const struct ps_block *block, uint64_t first_item)
+int ps_store_load(struct ps_store *store, const struct ps_item_block *block, uint64_t first_item)
 {
 	if (store->sparse)
 		return ps_sparse_load(store, block);

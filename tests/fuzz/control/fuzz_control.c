@@ -23,7 +23,7 @@ struct script {
 };
 
 struct node {
-	struct ps_peer *peer;
+	struct ps_control_peer *peer;
 	struct ps_bytes owed; /* Proper answers, not yet given. */
 };
 
@@ -116,7 +116,7 @@ static void collect_output(struct world *world)
 	if (ps_scheduler_tick(world->scheduler, world->now_ns) <= world->now_ns)
 		abort();
 	for (struct node *node = world->nodes; node < world->nodes + NODES; node++) {
-		struct ps_bytes *out = node->peer ? ps_peer_output(node->peer) : NULL;
+		struct ps_bytes *out = node->peer ? ps_control_peer_output(node->peer) : NULL;
 
 		while (out && ps_bytes_size(out)) {
 			if (ps_message_peek(out, PS_MAX_MAIL, &message) != 1)
@@ -124,7 +124,7 @@ static void collect_output(struct world *world)
 			owe_answer(node, &message);
 			ps_bytes_consume(out, PS_HEADER_BYTES + message.bytes);
 		}
-		if (out && ps_peer_is_dismissed(node->peer))
+		if (out && ps_control_peer_is_dismissed(node->peer))
 			hang_up(world, node);
 	}
 }

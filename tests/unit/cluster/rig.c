@@ -39,13 +39,13 @@ static uint64_t deliver(void)
 
 	for (int i = 0; i < rig.node_count; i++) {
 		struct node *node = rig.nodes[i];
-		struct ps_bytes *out = node->peer ? ps_peer_output(node->peer) : NULL;
+		struct ps_bytes *out = node->peer ? ps_control_peer_output(node->peer) : NULL;
 
 		if (out && ps_bytes_size(out)) {
 			ps_bytes_append(&node->inbox, out->data + out->begin, ps_bytes_size(out));
 			ps_bytes_consume(out, ps_bytes_size(out));
 		}
-		if (out && ps_peer_is_dismissed(node->peer)) {
+		if (out && ps_control_peer_is_dismissed(node->peer)) {
 			ps_scheduler_lose(rig.scheduler, node->peer, rig.now_ns);
 			node->peer = NULL;
 		}

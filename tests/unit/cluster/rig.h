@@ -14,7 +14,7 @@ enum {
 };
 
 struct node {
-	struct ps_peer *peer; /* NULL once it is disconnected. */
+	struct ps_control_peer *peer; /* NULL once it is disconnected. */
 	struct ps_bytes inbox;
 	struct ps_message last; /* Its body lasts until the next expect(). */
 	uint8_t *body;
