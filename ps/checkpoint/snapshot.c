@@ -1,6 +1,7 @@
 /* One shard's file of a checkpoint, written from its frozen stores. */
 #include "manifest.h"
 #include "store/frozen.h"
+#include "store/helper.h"
 #include "store/memory.h"
 
 #include <errno.h>
@@ -10,7 +11,7 @@
 
 /* It lies at the start of one mapping, before the stores' rooms, so that the lcore makes one system call. */
 struct ps_snapshot {
-	struct ps_chore unmapping;
+	struct ps_helper_task unmapping;
 	size_t mapped_bytes;
 	atomic_bool cancelled;
 	size_t count;
@@ -25,9 +26,9 @@ struct writer {
 	json_t *tables;
 };
 
-static void unmap(struct ps_chore *chore)
+static void unmap(struct ps_helper_task *task)
 {
-	struct ps_snapshot *snapshot = (struct ps_snapshot *)chore;
+	struct ps_snapshot *snapshot = (struct ps_snapshot *)task;
 
 	ps_memory_unmap(snapshot, snapshot->mapped_bytes);
 }
@@ -74,7 +75,7 @@ void ps_snapshot_free(struct ps_snapshot *snapshot)
 		return;
 	for (size_t i = 0; i < snapshot->count; i++)
 		ps_store_thaw(&snapshot->stores[i]);
-	ps_chore_post(&snapshot->unmapping);
+	ps_helper_post(&snapshot->unmapping);
 }
 
 static json_t *describe_options(const struct ps_table_spec *spec)
@@ -213,7 +214,7 @@ int ps_snapshot_write(struct ps_snapshot *snapshot, const char *dir, uint64_t nu
 	char folder[PATH_MAX], path[PATH_MAX];
 	int status = writer.stores ? ps_folder_path(folder, dir, number, PS_FOLDER_PARTIAL) : ps_fail_memory();
 
-	ps_chores_start();
+	ps_helper_start();
 	if (!status && !(status = ps_shard_path(path, folder, shard))) {
 		for (size_t i = 0; i < snapshot->count; i++)
 			writer.stores[i] = &snapshot->stores[i];

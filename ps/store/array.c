@@ -30,7 +30,7 @@ static size_t chunk_bytes(const struct ps_array *array, int chunk)
 	return chunk_end(chunk) * array->stride - chunk_offset(array, chunk);
 }
 
-/* The owner and the memory thread may race here. The first chunk has small pages, so that small tables stay small. */
+/* The owner and the helper thread may race here. The first chunk has small pages, so that small tables stay small. */
 static bool map_chunk(struct ps_array *array, int chunk)
 {
 	if (array->origins[chunk])
@@ -45,9 +45,9 @@ static bool map_chunk(struct ps_array *array, int chunk)
 	return array->origins[chunk];
 }
 
-static void touch_ahead(struct ps_chore *chore)
+static void touch_ahead(struct ps_helper_task *task)
 {
-	struct ps_array *array = (struct ps_array *)chore;
+	struct ps_array *array = (struct ps_array *)task;
 
 	for (uint64_t wanted; array->touched < (wanted = array->wanted);) {
 		int chunk = chunk_of(array, array->touched);
@@ -61,7 +61,7 @@ static void touch_ahead(struct ps_chore *chore)
 		ps_memory_touch(ps_array_at(array, (uint32_t)array->touched), (end - array->touched) * array->stride);
 		array->touched = end;
 	}
-	array->chore_posted = false;
+	array->task_posted = false;
 }
 
 /* How many elements to have ready beyond @count: as many again while that is little, and later a sixteenth. */
@@ -85,8 +85,8 @@ bool ps_array_extend(struct ps_array *array, uint64_t count)
 		if (!map_chunk(array, chunk))
 			return false;
 	array->wanted = til_min(count + ahead, array->expected);
-	if (count <= array->expected && !atomic_exchange(&array->chore_posted, true))
-		ps_chore_post(&array->chore);
+	if (count <= array->expected && !atomic_exchange(&array->task_posted, true))
+		ps_helper_post(&array->task);
 	if (array->starved && count <= array->expected)
 		return false;
 	array->usable = til_min(til_min(count + ahead / 4, chunk_end(last)), UINT32_MAX);
@@ -100,7 +100,7 @@ bool ps_array_init(struct ps_array *array, size_t stride, uint64_t expected, int
 	while (chunk_end(first) * stride < PS_HUGEPAGE_BYTES)
 		first++;
 	*array = (struct ps_array){
-	        .chore.run = touch_ahead,
+	        .task.run = touch_ahead,
 	        .stride = stride,
 	        .first_mask = (uint32_t)(chunk_end(first) - 1),
 	        .numa_node = numa_node,
@@ -110,15 +110,15 @@ bool ps_array_init(struct ps_array *array, size_t stride, uint64_t expected, int
 		return false;
 	array->wanted = til_min(margin(array, 0), array->expected);
 	array->usable = array->wanted / 2;
-	touch_ahead(&array->chore);
-	ps_chores_start();
+	touch_ahead(&array->task);
+	ps_helper_start();
 	return true;
 }
 
 void ps_array_free(struct ps_array *array)
 {
 	array->wanted = 0;
-	while (array->chore_posted && ps_chores_running())
+	while (array->task_posted && ps_helper_is_running())
 		usleep(100);
 	for (int chunk = 0; chunk < PS_ARRAY_CHUNKS; chunk++)
 		if (array->origins[chunk])

@@ -1,27 +1,29 @@
 /*
  * An array of up to 2^32 elements that grows without moving. Each chunk is as long as all before it, and is only
- * address space until the memory thread touches it, a little ahead of the owner's need.
+ * address space until the helper thread touches it, a little ahead of the owner's need.
  */
 #ifndef PS_ARRAY_H
 #define PS_ARRAY_H
 
+#include "helper.h"
 #include "memory.h"
 
+#include <stdatomic.h>
 #include <stdint.h>
 
 #define PS_ARRAY_CHUNKS 32
 
 struct ps_array {
-	struct ps_chore chore;
+	struct ps_helper_task task;
 	size_t stride;
 	uint32_t first_mask; /* The first chunk's last index. */
 	int numa_node;
 	uint64_t usable;   /* Up to this count, ps_array_reserve() has nothing to do. */
 	uint64_t expected; /* Memory past this count is not touched in advance. */
 	_Atomic uint64_t wanted;
-	uint64_t touched; /* The memory thread's. */
-	atomic_bool chore_posted;
-	atomic_bool starved; /* The machine has no memory to spare, as the memory thread last saw. */
+	uint64_t touched; /* The helper thread's. */
+	atomic_bool task_posted;
+	atomic_bool starved; /* The machine has no memory to spare, as the helper thread last saw. */
 	/* By the highest bit of the index: where element 0 would lie if the chunk began there. 0 until it is mapped. */
 	_Atomic uintptr_t origins[PS_ARRAY_CHUNKS];
 };

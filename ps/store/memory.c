@@ -3,12 +3,11 @@
 #include <errno.h>
 #include <limits.h>
 #include <linux/mempolicy.h>
-#include <pthread.h>
-#include <semaphore.h>
+#include <stdatomic.h>
+#include <stdbool.h>
 #include <stdint.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
-#include <tillite/base.h>
 #include <unistd.h>
 
 #ifndef MADV_POPULATE_WRITE
@@ -100,61 +99,4 @@ void ps_memory_forget(void *memory, size_t bytes)
 
 	if (bytes >= lead + page)
 		madvise((char *)memory + lead, (bytes - lead) / page * page, MADV_DONTNEED);
-}
-
-static struct {
-	atomic_bool claimed;
-	atomic_bool running;
-	sem_t wake;
-	struct ps_chore *_Atomic waiting;
-} chores;
-
-static void *run_chores(void *unused)
-{
-	for (;;) {
-		sem_wait(&chores.wake);
-		for (struct ps_chore *chore = atomic_exchange(&chores.waiting, NULL), *next; chore; chore = next) {
-			next = chore->next;
-			chore->run(chore);
-		}
-	}
-	return unused;
-}
-
-static void forget_chores(void)
-{
-	chores.waiting = NULL;
-	chores.running = false;
-	chores.claimed = false;
-}
-
-void ps_chores_start(void)
-{
-	pthread_t thread;
-
-	if (atomic_exchange(&chores.claimed, true))
-		return;
-	sem_init(&chores.wake, 0, 0);
-	pthread_atfork(NULL, NULL, forget_chores);
-	if (!til_thread_start(&thread, "til-memory", run_chores, NULL)) {
-		pthread_detach(thread);
-		chores.running = true;
-	}
-}
-
-bool ps_chores_running(void)
-{
-	return chores.running;
-}
-
-void ps_chore_post(struct ps_chore *chore)
-{
-	if (!chores.running) {
-		chore->run(chore);
-		return;
-	}
-	chore->next = chores.waiting;
-	while (!atomic_compare_exchange_weak(&chores.waiting, &chore->next, chore))
-		;
-	sem_post(&chores.wake);
 }

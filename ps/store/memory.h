@@ -1,9 +1,7 @@
-/* Table memory, and the one thread per process that takes its page faults and unmappings off the lcores. */
+/* Table memory: mapping it, touching it and giving it back. */
 #ifndef PS_MEMORY_H
 #define PS_MEMORY_H
 
-#include <stdatomic.h>
-#include <stdbool.h>
 #include <stddef.h>
 
 #define PS_HUGEPAGE_BYTES ((size_t)2 << 20)
@@ -22,17 +20,5 @@ void ps_memory_unmap(void *memory, size_t bytes);
 void ps_memory_touch(void *memory, size_t bytes);
 /* Give back the whole pages in the range. */
 void ps_memory_forget(void *memory, size_t bytes);
-
-struct ps_chore {
-	struct ps_chore *next;
-	void (*run)(struct ps_chore *chore); /* Its last use of the chore may be to free it. */
-};
-
-/* Off the lcore. Without the thread, whoever posts a chore runs it. */
-void ps_chores_start(void);
-/* False in a forked child, where chores that the parent posted never run. */
-bool ps_chores_running(void);
-/* Never blocks. */
-void ps_chore_post(struct ps_chore *chore);
 
 #endif
