@@ -1,5 +1,6 @@
 /* A shard's range of a dense table: one array of values and one for each column of state. */
 #include "headroom.h"
+#include "initial.h"
 #include "internal.h"
 
 #include <errno.h>

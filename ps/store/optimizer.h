@@ -1,4 +1,4 @@
-/* What a table's rule needs: a formula, state beside the values, scalars for each step, and values to start from. */
+/* What a table's rule needs: a formula, state beside the values, and scalars for each step. */
 #ifndef PS_OPTIMIZER_H
 #define PS_OPTIMIZER_H
 
@@ -29,9 +29,5 @@ struct ps_layout ps_layout_of(const struct ps_table_spec *spec);
 bool ps_scalars_follow_step(const struct ps_table_spec *spec);
 void ps_scalars_compute(const struct ps_table_spec *spec, double learning_rate, uint32_t workers,
                         struct ps_update *update);
-
-void ps_fill(void *wide, size_t count, enum til_ps_type type, double value);
-/* The initial values at places @first to @first + @count of row @id. */
-void ps_initialize(const struct ps_table_spec *spec, void *wide, uint64_t id, uint32_t first, size_t count);
 
 #endif

@@ -2,6 +2,7 @@
  * A shard's rows of a sparse table. Ids are looked up a batch at a time and in stages, each of which starts the
  * memory reads that the next one needs, so that their cache misses overlap.
  */
+#include "initial.h"
 #include "internal.h"
 
 #include <errno.h>

@@ -1,0 +1,42 @@
+/* The public calls on registered memory. */
+#include "node/node.h"
+
+int til_ps_register(struct til_ps *ps, void *address, size_t bytes, unsigned flags, int dmabuf_fd)
+{
+	int status = ps_node_check(ps, TIL_PS_WORKER);
+	struct ps_transport *network;
+
+	if (status)
+		return status;
+	if (!address || !bytes || flags & ~(unsigned)TIL_PS_DEVICE_MEMORY)
+		return til_fail(-EINVAL, "the buffer to register is NULL or empty, or a flag is unknown");
+	network = ps->loops->network;
+	ps_loop_lock(ps->loops);
+	status = network->ops->register_memory(network, address, bytes, flags, dmabuf_fd);
+	if (!status && flags & TIL_PS_DEVICE_MEMORY) {
+		status = ps_worker_add_device_memory(ps->loops->worker, address, bytes);
+		if (status)
+			network->ops->unregister_memory(network, address);
+	}
+	ps_loop_unlock(ps->loops);
+	/* Only a NIC gains from this, and without it the buffer is still sent, by copy. */
+	if (!status && ps->engine && !flags && til_engine_register_memory(ps->engine, address, bytes))
+		til_log(TIL_LOG_INFO, "a registered buffer will be copied: %s", til_last_error());
+	return status;
+}
+
+int til_ps_unregister(struct til_ps *ps, void *address)
+{
+	int status = ps_node_check(ps, TIL_PS_WORKER);
+
+	if (status)
+		return status;
+	if (ps->engine)
+		til_engine_deregister_memory(ps->engine, address);
+	ps_loop_lock(ps->loops);
+	status = ps->loops->network->ops->unregister_memory(ps->loops->network, address);
+	if (!status)
+		ps_worker_remove_device_memory(ps->loops->worker, address);
+	ps_loop_unlock(ps->loops);
+	return status;
+}
