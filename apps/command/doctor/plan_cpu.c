@@ -2,26 +2,36 @@
 #include "doctor/plan.h"
 
 #include <errno.h>
+#include <string.h>
 
 #define GRUB_FILE "/etc/default/grub.d/tillite.cfg"
+#define KEPT_LINE "\n# Already isolated, and kept so: "
+
+/* Once our file exists, the kernel's list may hold cores that we chose earlier, so only the file can tell. */
+static cpu_set_t isolated_by_others(const char *file, const cpu_set_t *isolated)
+{
+	if (!file)
+		return *isolated;
+	const char *line = strstr(file, KEPT_LINE);
+
+	return parse_cpus(line ? line + strlen(KEPT_LINE) : "");
+}
 
 int plan_isolation(struct plan *plan)
 {
 	const struct machine *machine = plan->machine;
-	cpu_set_t online = machine_cpus(machine, "cpu/online"), wanted = machine_cpus(machine, "cpu/isolated");
-	cpu_set_t lacking = cpus_without(&machine->cores, &wanted);
-	bool ours = read_text(machine_path(machine, GRUB_FILE));
+	cpu_set_t online = machine_cpus(machine, "cpu/online"), isolated = machine_cpus(machine, "cpu/isolated");
+	const char *file = read_text(machine_path(machine, GRUB_FILE));
+	cpu_set_t lacking = cpus_without(&machine->cores, &isolated);
+	cpu_set_t kept = isolated_by_others(file, &isolated), wanted;
 
 	if (!CPU_COUNT(&machine->cores)) {
 		plan_note(plan, "this host has no CPU to spare");
 		return 0;
 	}
-	if (!CPU_COUNT(&lacking) && !ours)
+	if (!CPU_COUNT(&lacking) && !file)
 		return 0;
-	/* What somebody else isolated stays so. */
-	if (ours)
-		CPU_ZERO(&wanted);
-	CPU_OR(&wanted, &wanted, &machine->cores);
+	CPU_OR(&wanted, &kept, &machine->cores);
 	cpu_set_t others = cpus_without(&online, &wanted);
 
 	if (!CPU_COUNT(&others))
@@ -39,7 +49,8 @@ int plan_isolation(struct plan *plan)
 		return 0;
 	}
 	plan_file(plan, GRUB_FILE,
-	          text_of("# Written by `tillite setup`.\nGRUB_CMDLINE_LINUX=\"$GRUB_CMDLINE_LINUX %s\"", arguments),
+	          text_of("# Written by `tillite setup`.%s\nGRUB_CMDLINE_LINUX=\"$GRUB_CMDLINE_LINUX %s\"",
+	                  CPU_COUNT(&kept) ? text_of(KEPT_LINE "%s", cpu_list(&kept)) : "", arguments),
 	          text_of("isolate CPUs %s", list), ACTION("run", "update-grub"), ACTION("run", "update-grub"));
 	if (CPU_COUNT(&lacking))
 		plan_note(plan, text_of("CPUs %s are isolated only after a reboot", cpu_list(&lacking)));

@@ -50,6 +50,23 @@ def test_repeating_it_or_its_boot_command_changes_nothing(prepared):
     assert prepared.files() == before
 
 
+@pytest.mark.parametrize("reboots", [False, True])
+@pytest.mark.parametrize("theirs, first, second", [
+    ("2,10", "2,7,10,15", "2,5,10,13"),
+    ("7", "7,15", "5,7,13"),
+    ("", "7,15", "5,13"),
+])
+def test_new_cores_replace_ours_and_keep_what_others_isolated(host, theirs, first, second, reboots):
+    host.write({"sys/devices/system/cpu/isolated": theirs})
+    for cores, isolated in [("7", first), ("5", second)]:
+        host.setup("--apply", "--cores", cores)
+        if reboots:
+            host.reboot()
+        assert "There is nothing to change" in host.setup("--apply", "--cores", cores)
+        grub = host.read("etc/default/grub.d/tillite.cfg")
+        assert f"nohz_full={isolated} " in grub and ("Already isolated" in grub) == bool(theirs)
+
+
 def test_undo_restores_the_host_as_it_was_before_the_first_run(host):
     before = host.files()
     host.setup("--apply")
