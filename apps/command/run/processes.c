@@ -9,6 +9,7 @@
 #include <string.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
+#include <tillite/host.h>
 #include <unistd.h>
 
 enum {
@@ -45,34 +46,22 @@ const char *process_describe_end(const struct process *process, char text[128])
 	return text;
 }
 
-static int expand_cores(const char *list, long cores[CPU_SETSIZE])
-{
-	int count = 0;
-
-	for (char *end; *list; list = end + (*end == ',')) {
-		long first = strtol(list, &end, 10), last = *end == '-' ? strtol(end + 1, &end, 10) : first;
-
-		while (first <= last && count < CPU_SETSIZE)
-			cores[count++] = first++;
-	}
-	return count;
-}
-
 /* `cores` is for the whole job: the servers' lcores take the first, then each worker one. The rest go unpinned. */
 static void export_share_of_cores(const struct job *job, const struct process *process)
 {
 	int lcores = (int)til_settings_number(job->settings, "lcores");
 	int first = process->role == TIL_PS_SERVER ? process->rank * lcores : job->servers * lcores + process->rank;
 	int wanted = process->role == TIL_PS_SERVER ? lcores : 1;
-	long cores[CPU_SETSIZE];
+	uint16_t cores[TIL_MAX_CPUS];
 	char share[512] = "";
 
 	unsetenv("TILLITE_CORES");
-	if (process->role == TIL_PS_SCHEDULER ||
-	    first + wanted > expand_cores(til_settings_text(job->settings, "cores"), cores))
+	/* Without the setting, til_host_cores() would give the isolated cores, which another job may hold. */
+	if (process->role == TIL_PS_SCHEDULER || !*til_settings_text(job->settings, "cores") ||
+	    first + wanted > til_host_cores(job->settings, -1, cores))
 		return;
 	for (int i = 0; i < wanted; i++)
-		snprintf(share + strlen(share), sizeof(share) - strlen(share), i ? ",%ld" : "%ld", cores[first + i]);
+		snprintf(share + strlen(share), sizeof(share) - strlen(share), i ? ",%d" : "%d", cores[first + i]);
 	setenv("TILLITE_CORES", share, true);
 }
 
