@@ -23,7 +23,7 @@ enum idx_type {
 };
 
 enum {
-	CLASSES_MAX = 65536
+	IDX_LABEL_LIMIT = 65536
 };
 
 #define FILE_BYTES_MAX ((size_t)1 << 46)
@@ -213,11 +213,11 @@ static int count_classes(const struct idx_array *labels, size_t *class_count)
 	for (uint32_t i = 0; i < labels->count; i++) {
 		double label = value_at(labels, i);
 
-		if (!(label >= 0 && label < CLASSES_MAX) || label != floor(label))
+		if (!(label >= 0 && label < IDX_LABEL_LIMIT) || label != floor(label))
 			return til_fail(-EBADMSG,
 			                "%s: example %" PRIu32
 			                " has the label %g; labels are whole numbers from 0 to %d",
-			                labels->path, i + 1, label, CLASSES_MAX - 1);
+			                labels->path, i + 1, label, IDX_LABEL_LIMIT - 1);
 		if ((size_t)label >= *class_count)
 			*class_count = (size_t)label + 1;
 	}
