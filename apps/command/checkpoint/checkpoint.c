@@ -1,5 +1,6 @@
 /* tillite checkpoint: list, describe, verify and export checkpoints. */
 #include "commands.h"
+#include "options.h"
 
 #include <errno.h>
 #include <getopt.h>
@@ -186,12 +187,8 @@ static int parse_flags(int argc, char **argv, struct request *request)
 			request->export_flags |= TIL_PS_EXPORT_OPTIMIZER;
 		else if (flag == 'h')
 			request->help = true;
-		else if (flag == ':')
-			return til_fail(-EINVAL, "--table needs a name");
-		else if (optopt && optopt != 'o')
-			return til_fail(-EINVAL, "there is no option -%c", optopt);
 		else
-			return til_fail(-EINVAL, "there is no option %s", argv[optind - 1]);
+			return refuse_flag_without_settings(flag, argv, flags);
 	}
 	return 0;
 }

@@ -1,6 +1,7 @@
 /* `tillite doctor`: is this host ready, and does the path to a peer work? */
 #include "commands.h"
 #include "doctor/checks.h"
+#include "options.h"
 
 #include <errno.h>
 #include <getopt.h>
@@ -26,7 +27,6 @@ struct request {
 /* @return 1 for --help. */
 static int parse_options(struct request *request, int argc, char **argv)
 {
-	static const char *const names[] = {"peer", "listen", "json", "help", NULL};
 	static const struct option options[] = {
 	        {"peer", required_argument, NULL, 'P'},
 	        {"listen", no_argument, NULL, 'L'},
@@ -38,14 +38,12 @@ static int parse_options(struct request *request, int argc, char **argv)
 	for (int found; (found = getopt_long(argc, argv, ":h", options, NULL)) != -1;) {
 		request->peer = found == 'P' ? optarg : request->peer;
 		request->listen |= found == 'L';
-		if (found == ':')
-			return til_fail(-EINVAL, "%s needs a value", argv[optind - 1]);
-		if (found == '?')
-			return til_settings_unknown_flag(argv[optind - 1], names);
+		if (found == '?' || found == ':')
+			return refuse_flag(found, argv, options);
 		if (found == 'h')
 			return 1;
 	}
-	return optind < argc ? til_settings_unknown_flag(argv[optind], names) : 0;
+	return optind < argc ? til_settings_unknown_flag(argv[optind], NULL) : 0;
 }
 
 /* An address, or a host's name with an optional port. */

@@ -2,6 +2,7 @@
 #include "commands.h"
 #include "doctor/journal.h"
 #include "doctor/plan.h"
+#include "options.h"
 
 #include <errno.h>
 #include <getopt.h>
@@ -61,8 +62,6 @@ static int check_name(const char *flag, const char *name)
 /* @return 1 after --help. */
 static int parse_options(struct setup *setup, int argc, char **argv)
 {
-	static const char *const names[] = {"apply", "undo",   "hugepages", "user", "keep-roce",
-	                                    "bind",  "driver", "help",      NULL};
 	static const struct option options[] = {
 	        {"apply", no_argument, NULL, 'A'},
 	        {"undo", no_argument, NULL, 'U'},
@@ -85,15 +84,13 @@ static int parse_options(struct setup *setup, int argc, char **argv)
 		wishes->driver = found == 'D' ? optarg : wishes->driver;
 		if (found == 'H' && til_parse_size(optarg, &wishes->hugepage_bytes))
 			return til_fail(-EINVAL, "--hugepages: %s", til_last_error());
-		if (found == ':')
-			return til_fail(-EINVAL, "%s needs a value", argv[optind - 1]);
-		if (found == '?')
-			return til_settings_unknown_flag(argv[optind - 1], names);
+		if (found == '?' || found == ':')
+			return refuse_flag(found, argv, options);
 		if (found == 'h')
 			return 1;
 	}
 	if (optind < argc)
-		return til_settings_unknown_flag(argv[optind], names);
+		return til_settings_unknown_flag(argv[optind], NULL);
 	if (wishes->hugepage_bytes && (wishes->hugepage_bytes < 2 << 20 || wishes->hugepage_bytes > INT64_C(1) << 44))
 		return til_fail(-EINVAL, "--hugepages must be 0, or from 2M to 16T; give a unit, as in 4G");
 	return check_name("--user", wishes->user) || check_name("--driver", wishes->driver) ? -EINVAL : 0;

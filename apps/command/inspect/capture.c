@@ -2,6 +2,7 @@
 #include "commands.h"
 #include "inspect/capture_output.h"
 #include "inspect/targets.h"
+#include "options.h"
 
 #include <errno.h>
 #include <getopt.h>
@@ -45,6 +46,20 @@ struct session {
 	int64_t frames;
 };
 
+static const struct option flags[] = {
+        {"write", required_argument, NULL, 'w'},
+        {"filter", required_argument, NULL, 'f'},
+        {"snap-length", required_argument, NULL, 's'},
+        {"count", required_argument, NULL, 'c'},
+        {"duration", required_argument, NULL, 'd'},
+        {"rotate-size", required_argument, NULL, 'S'},
+        {"rotate-time", required_argument, NULL, 'T'},
+        {"keep", required_argument, NULL, 'K'},
+        {"buffer", required_argument, NULL, 'B'},
+        {"help", no_argument, NULL, 'h'},
+        {NULL},
+};
+
 static int take_option(struct session *session, int found, char **argv)
 {
 	switch (found) {
@@ -75,28 +90,14 @@ static int take_option(struct session *session, int found, char **argv)
 		fputs(usage, stdout);
 		return 1;
 	default:
-		return refuse_option(found, argv);
+		return refuse_flag_without_settings(found, argv, flags);
 	}
 }
 
 /* @return 1 after --help. */
 static int parse_options(struct session *session, int argc, char **argv)
 {
-	static const struct option options[] = {
-	        {"write", required_argument, NULL, 'w'},
-	        {"filter", required_argument, NULL, 'f'},
-	        {"snap-length", required_argument, NULL, 's'},
-	        {"count", required_argument, NULL, 'c'},
-	        {"duration", required_argument, NULL, 'd'},
-	        {"rotate-size", required_argument, NULL, 'S'},
-	        {"rotate-time", required_argument, NULL, 'T'},
-	        {"keep", required_argument, NULL, 'K'},
-	        {"buffer", required_argument, NULL, 'B'},
-	        {"help", no_argument, NULL, 'h'},
-	        {NULL},
-	};
-
-	for (int found; (found = getopt_long(argc, argv, ":w:f:s:c:d:h", options, NULL)) != -1;) {
+	for (int found; (found = getopt_long(argc, argv, ":w:f:s:c:d:h", flags, NULL)) != -1;) {
 		int result = take_option(session, found, argv);
 
 		if (result)

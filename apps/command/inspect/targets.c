@@ -2,11 +2,10 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <getopt.h>
 #include <sched.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <tillite/settings.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -109,30 +108,4 @@ int find_targets(char *const *wanted, int wanted_count, struct til_process **tar
 		return til_fail(-EACCES, "the tillite processes here belong to other users; run this as their owner");
 	return til_fail(-ESRCH,
 	                "no tillite process shows in this network namespace; one does once its whole job has joined");
-}
-
-int parse_positive(const char *flag, enum option_kind kind, const char *text, int64_t *value)
-{
-	int error = 0;
-	char *end;
-
-	if (kind == OPTION_COUNT) {
-		*value = strtoll(text, &end, 10);
-		if (end == text || *end)
-			error = til_fail(-EINVAL, "\"%s\" is not a whole number", text);
-	} else {
-		error = kind == OPTION_SIZE ? til_parse_size(text, value) : til_parse_duration(text, value);
-	}
-	if (error)
-		return til_fail(error, "%s: %s", flag, til_last_error());
-	return *value > 0 ? 0 : til_fail(-EINVAL, "%s must be above 0, not %s", flag, text);
-}
-
-int refuse_option(int found, char **argv)
-{
-	if (found == ':')
-		return til_fail(-EINVAL, "%s needs a value", argv[optind - 1]);
-	if (optopt > 0 && optopt < 128)
-		return til_fail(-EINVAL, "there is no option -%c; --help lists them", optopt);
-	return til_fail(-EINVAL, "there is no option %s; --help lists them", argv[optind - 1]);
 }

@@ -17,15 +17,4 @@ void sleep_ns(uint64_t nanoseconds);
  */
 int find_targets(char *const *wanted, int wanted_count, struct til_process **targets);
 
-enum option_kind {
-	OPTION_COUNT,
-	OPTION_SIZE,
-	OPTION_TIME
-};
-
-/* Read the value of @p flag, which must be above zero. */
-int parse_positive(const char *flag, enum option_kind kind, const char *text, int64_t *value);
-/* The error for getopt_long()'s '?' and ':'. */
-int refuse_option(int found, char **argv);
-
 #endif

@@ -2,6 +2,7 @@
 #include "inspect/top.h"
 #include "commands.h"
 #include "inspect/targets.h"
+#include "options.h"
 
 #include <errno.h>
 #include <getopt.h>
@@ -57,7 +58,7 @@ static int parse_options(struct view *view, int argc, char **argv)
 		else if (found == 'n')
 			result = parse_positive("--count", OPTION_COUNT, optarg, &view->count);
 		else if (found == '?' || found == ':')
-			result = refuse_option(found, argv);
+			result = refuse_flag_without_settings(found, argv, options);
 		else if (found == 'h')
 			result = fputs(usage, stdout) != EOF;
 	}

@@ -1,6 +1,7 @@
 /* The command line of `tillite perf`. */
 #include "perf.h"
 #include "commands.h"
+#include "options.h"
 
 #include <errno.h>
 #include <getopt.h>
@@ -50,26 +51,16 @@ static const struct option flags[] = {
         {0},
 };
 
-static int refuse_flag(const char *flag)
-{
-	const char *names[sizeof(flags) / sizeof(*flags)];
-
-	for (size_t i = 0; i < sizeof(flags) / sizeof(*flags); i++)
-		names[i] = flags[i].name;
-	return til_settings_unknown_flag(flag, names);
-}
-
 static int read_number(const char *flag, int64_t most, uint32_t *number)
 {
-	int64_t value;
+	int64_t value = 0;
+	int error = parse_in_range(flag, OPTION_SIZE, optarg, 1, most, &value);
 
-	if (til_parse_size(optarg, &value) || value < 1 || value > most)
-		return til_fail(-EINVAL, "%s takes a number from 1 to %lld, not '%s'", flag, (long long)most, optarg);
 	*number = (uint32_t)value;
-	return 0;
+	return error;
 }
 
-static int read_flag(int letter, const char *word, struct perf_arguments *arguments)
+static int read_flag(int letter, char **argv, struct perf_arguments *arguments)
 {
 	switch (letter) {
 	case 'l':
@@ -99,10 +90,8 @@ static int read_flag(int letter, const char *word, struct perf_arguments *argume
 		return 0;
 	case 'h':
 		return WANTS_HELP;
-	case ':':
-		return til_fail(-EINVAL, "%s needs a value", word);
 	default:
-		return refuse_flag(word);
+		return refuse_flag(letter, argv, flags);
 	}
 }
 
@@ -153,7 +142,7 @@ static int settle_test(struct perf_arguments *arguments)
 static int read_arguments(int argc, char **argv, struct perf_arguments *arguments)
 {
 	for (int letter; (letter = getopt_long(argc, argv, ":lc:s:an:t:m:p:vh", flags, NULL)) != -1;) {
-		int status = read_flag(letter, argv[optind - 1], arguments);
+		int status = read_flag(letter, argv, arguments);
 
 		if (status)
 			return status;

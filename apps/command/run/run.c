@@ -2,6 +2,7 @@
 
 #include "commands.h"
 #include "inspect/trim.h"
+#include "options.h"
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
@@ -28,14 +29,11 @@ static void print_help(void)
 
 static int read_count(const char *flag, const char *text, int least, int most, int *count)
 {
-	char *end = NULL;
-	long value = text ? strtol(text, &end, 10) : 0;
+	int64_t value = 0;
+	int error = parse_in_range(flag, OPTION_COUNT, text, least, most, &value);
 
-	if (!text || end == text || *end || value < least || value > most)
-		return til_fail(-EINVAL, "%s needs a whole number from %d to %d, not \"%s\"", flag, least, most,
-		                text ? text : "");
 	*count = (int)value;
-	return 0;
+	return error;
 }
 
 /* The value of -w2, -w 2, --restarts=2 or --restarts 2. */

@@ -121,6 +121,8 @@ def test_a_stopped_capture_holds_nothing_up_and_reports_its_drops(job, tmp_path)
     (["capture", "--rotate-size", "1M"], 2, "add -w FILE"),
     (["capture", "-w", "/dev/full"], 1, "No space left"),
     (["top", "--interval", "soon"], 2, '"soon" is not a time'),
+    (["top", "--json=yes"], 2, "--json takes no value"),
+    (["top", "--interface"], 2, "no option --interface; --help lists them"),
     (["top", "no-such-name"], 1, '"no-such-name"'),
 ])
 def test_mistakes_are_named(job, arguments, status, words):

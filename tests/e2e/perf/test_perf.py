@@ -71,12 +71,14 @@ def test_a_listener_that_is_killed_is_named(processes):
     ("--connect 127.0.0.1", "name a test"),
     ("write --listen", "no test 'write'"),
     ("write_bw --connect nowhere", "'nowhere' is not an IP address"),
-    ("write_bw --listen --size 3G", "--size takes a number from 1 to 2147483648"),
+    ("write_bw --listen --size 3G", "--size needs a whole number from 1 to 2147483648"),
     ("write_bw --listen --count", "--count needs a value"),
     ("write_bw --listen --path-mtu 1500", "256, 512"),
     ("atomic_bw --listen --size 4", "always 8 bytes"),
     ("rping --listen --size 64K", "from 26 to 65535"),
     ("--lisen", "--listen"),
+    ("--listen=yes", "--listen takes no value"),
+    ("--size=8 -xl", "no option -x"),
 ])
 def test_a_wrong_command_line_is_explained(processes, arguments, words):
     command = processes.start("tillite", "perf", *arguments.split())
