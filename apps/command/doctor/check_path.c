@@ -1,6 +1,6 @@
 /* The checks that need a port: opening it, and walking the path to a peer. */
 #include "doctor/checks.h"
-#include "inspect/targets.h"
+#include "interrupt.h"
 
 #include <errno.h>
 #include <tillite/path.h>

@@ -2,6 +2,7 @@
 #include "commands.h"
 #include "inspect/capture_output.h"
 #include "inspect/targets.h"
+#include "interrupt.h"
 #include "options.h"
 
 #include <errno.h>

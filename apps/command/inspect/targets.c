@@ -6,30 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 #include <unistd.h>
-
-volatile sig_atomic_t interrupted;
-
-static void note_interruption(int signal_number)
-{
-	interrupted = signal_number;
-}
-
-void catch_interruptions(void)
-{
-	struct sigaction action = {.sa_handler = note_interruption};
-
-	sigaction(SIGINT, &action, NULL);
-	sigaction(SIGTERM, &action, NULL);
-	sigaction(SIGHUP, &action, NULL);
-	signal(SIGPIPE, SIG_IGN);
-}
-
-void sleep_ns(uint64_t nanoseconds)
-{
-	nanosleep(&(struct timespec){(time_t)(nanoseconds / 1000000000), (long)(nanoseconds % 1000000000)}, NULL);
-}
 
 static long pid_in(const char *text)
 {

@@ -2,6 +2,7 @@
 #include "inspect/top.h"
 #include "commands.h"
 #include "inspect/targets.h"
+#include "interrupt.h"
 #include "options.h"
 
 #include <errno.h>
