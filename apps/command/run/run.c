@@ -1,8 +1,8 @@
 #include "run/run.h"
 
 #include "commands.h"
-#include "inspect/trim.h"
 #include "options.h"
+#include "run/trim.h"
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>

@@ -1,4 +1,4 @@
-#include "inspect/trim.h"
+#include "run/trim.h"
 
 #include <dirent.h>
 #include <fcntl.h>
