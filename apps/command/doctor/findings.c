@@ -1,5 +1,5 @@
 #include "doctor/findings.h"
-#include "doctor/machine.h"
+#include "doctor/text.h"
 
 #include <stdlib.h>
 #include <string.h>

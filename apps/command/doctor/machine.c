@@ -1,131 +1,13 @@
 #include "doctor/machine.h"
 
-#include <arpa/inet.h>
 #include <errno.h>
-#include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-enum {
-	SCRATCH_COUNT = 32,
-	SCRATCH_BYTES = 8192
-};
-
-static char *scratch(void)
-{
-	static char buffers[SCRATCH_COUNT][SCRATCH_BYTES];
-	static unsigned next;
-
-	return buffers[next++ % SCRATCH_COUNT];
-}
-
-const char *text_of(const char *format, ...)
-{
-	char text[SCRATCH_BYTES];
-	va_list arguments;
-
-	va_start(arguments, format);
-	vsnprintf(text, sizeof(text), format, arguments);
-	va_end(arguments);
-	return memcpy(scratch(), text, strlen(text) + 1);
-}
-
-const char *read_text(const char *path)
-{
-	FILE *file = fopen(path, "re");
-
-	if (!file)
-		return NULL;
-	char *text = scratch();
-	size_t length = fread(text, 1, SCRATCH_BYTES - 1, file);
-	bool failed = ferror(file);
-
-	fclose(file);
-	text[length - (length && text[length - 1] == '\n')] = '\0';
-	return failed ? NULL : text;
-}
-
-long long read_number(const char *path)
-{
-	const char *text = read_text(path);
-
-	return text && *text ? strtoll(text, NULL, 10) : -1;
-}
-
-const char *shell_word(const char *word)
-{
-	static const char plain[] = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-+=.,:/@";
-	char quoted[SCRATCH_BYTES - 2] = "";
-	size_t used = 0;
-
-	if (*word && !word[strspn(word, plain)])
-		return word;
-	for (; *word && used + 5 < sizeof(quoted); word++)
-		used += (size_t)snprintf(quoted + used, sizeof(quoted) - used, *word == '\'' ? "'\\'%c" : "%c", *word);
-	return text_of("'%s'", quoted);
-}
-
-const char *ip_text(const struct til_address *address)
-{
-	if (til_address_is_ipv4(address))
-		return inet_ntop(AF_INET, address->ip + 12, scratch(), SCRATCH_BYTES);
-	return inet_ntop(AF_INET6, address->ip, scratch(), SCRATCH_BYTES);
-}
-
-cpu_set_t parse_cpus(const char *list)
-{
-	cpu_set_t cpus;
-
-	CPU_ZERO(&cpus);
-	for (char *end; list && *list >= '0' && *list <= '9'; list = end + (*end == ',')) {
-		unsigned long first = strtoul(list, &end, 10);
-		unsigned long last = *end == '-' ? strtoul(end + 1, &end, 10) : first;
-
-		for (unsigned long cpu = first; cpu <= last && cpu < CPU_SETSIZE; cpu++)
-			CPU_SET(cpu, &cpus);
-	}
-	return cpus;
-}
-
-const char *cpu_list(const cpu_set_t *cpus)
-{
-	char list[CPU_LIST_MAX] = "";
-	size_t used = 0;
-
-	for (int first = 0, last; first < CPU_SETSIZE; first = last + 1) {
-		last = first;
-		if (!CPU_ISSET(first, cpus))
-			continue;
-		while (last + 1 < CPU_SETSIZE && CPU_ISSET(last + 1, cpus))
-			last++;
-		used += (size_t)snprintf(list + used, sizeof(list) - used, "%s%d", used ? "," : "", first);
-		if (last > first)
-			used += (size_t)snprintf(list + used, sizeof(list) - used, "-%d", last);
-	}
-	return text_of("%s", list);
-}
-
 cpu_set_t machine_cpus(const struct machine *machine, const char *name)
 {
 	return parse_cpus(read_text(text_of("%s/devices/system/%s", machine->sysfs, name)));
-}
-
-cpu_set_t cpus_without(const cpu_set_t *cpus, const cpu_set_t *removed)
-{
-	cpu_set_t rest;
-
-	CPU_AND(&rest, cpus, removed);
-	CPU_XOR(&rest, &rest, cpus);
-	return rest;
-}
-
-bool cpus_overlap(const cpu_set_t *a, const cpu_set_t *b)
-{
-	cpu_set_t both;
-
-	CPU_AND(&both, a, b);
-	return CPU_COUNT(&both) > 0;
 }
 
 bool device_is_mlx5(const struct til_device *device)

@@ -2,12 +2,13 @@
 #ifndef TILLITE_COMMAND_MACHINE_H
 #define TILLITE_COMMAND_MACHINE_H
 
+#include "doctor/cpus.h"
+#include "doctor/text.h"
+
 #include <limits.h>
-#include <sched.h>
 #include <tillite/host.h>
 
 enum {
-	CPU_LIST_MAX = 4096,
 	MOST_DEVICES = 2 * TIL_MAX_PORTS
 };
 
@@ -31,24 +32,7 @@ int machine_add_pci_device(struct machine *machine, const char *pci_address);
 /* Take the `cores` setting, or else isolated cores near the NIC, or else the last ones near it. */
 int machine_choose_cores(struct machine *machine);
 bool device_is_mlx5(const struct til_device *device);
-
-/* These results last for the next few calls, which is enough to use them as arguments. */
-const char *text_of(const char *format, ...) TIL_PRINTF(1, 2);
-/* A file's text without the last newline, or NULL. */
-const char *read_text(const char *path);
-const char *cpu_list(const cpu_set_t *cpus);
-/* @p word as a shell would need it. */
-const char *shell_word(const char *word);
-
-/* Without the port. */
-const char *ip_text(const struct til_address *address);
-
-/* The number in a file, or -1. */
-long long read_number(const char *path);
-cpu_set_t parse_cpus(const char *list);
 /* @p name is a list's path under devices/system, as "cpu/isolated". */
 cpu_set_t machine_cpus(const struct machine *machine, const char *name);
-cpu_set_t cpus_without(const cpu_set_t *cpus, const cpu_set_t *removed);
-bool cpus_overlap(const cpu_set_t *a, const cpu_set_t *b);
 
 #endif
