@@ -114,14 +114,17 @@ INLINE void TYPED(rowwise)(const ELEMENT *k, char *values, ELEMENT *accumulator,
 }
 
 INLINE void TYPED(apply)(enum ps_formula formula, const struct ps_update *update, char *values, size_t state_offset,
-                         const char *gradient, const char *addend, size_t bytes)
+                         const char *gradient, const char *addend, size_t bytes, bool streams)
 {
 	const ELEMENT *k = update->SCALARS;
 
 	if (formula == PS_FORMULA_ROWWISE)
 		TYPED(rowwise)(k, values, (ELEMENT *)(values + state_offset), gradient, addend, bytes);
 	else
-		EACH_VECTOR(at, size, bytes,
-		            TYPED(step)(formula, k, values + at, state_offset,
-		                        TYPED(gradient)(gradient, addend, at, size), size));
+		EACH_VECTOR(at, size, bytes, {
+			if (streams)
+				prefetch_columns_ahead(formula, values + at, state_offset, addend ? addend + at : NULL);
+			TYPED(step)
+			(formula, k, values + at, state_offset, TYPED(gradient)(gradient, addend, at, size), size);
+		});
 }

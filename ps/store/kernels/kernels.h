@@ -10,7 +10,7 @@
 
 #include <tillite/ps_collective.h>
 
-/* The rules, less those that differ only in their scalars. */
+/* The rules, less those that differ only in their scalars, in order of how much state they have. */
 enum ps_formula {
 	PS_FORMULA_ADD,
 	PS_FORMULA_ASSIGN,

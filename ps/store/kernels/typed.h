@@ -38,8 +38,10 @@ INLINE void TYPED(combine)(char *wide, VECTOR from, size_t bytes, enum til_ps_re
 
 KERNEL void TYPED(reduce)(void *wide, const void *from, size_t count, enum til_ps_reduction reduction)
 {
-	EACH_VECTOR(at, size, count * sizeof(ELEMENT),
-	            TYPED(combine)((char *)wide + at, TYPED(load)((const char *)from + at, size), size, reduction));
+	EACH_VECTOR(at, size, count * sizeof(ELEMENT), {
+		prefetch_ahead((char *)wide + at);
+		TYPED(combine)((char *)wide + at, TYPED(load)((const char *)from + at, size), size, reduction);
+	});
 }
 
 KERNEL void TYPED(copy)(void *to, const void *from, size_t count)
@@ -69,13 +71,14 @@ INLINE VECTOR TYPED(gradient)(const char *gradient, const char *addend, size_t a
 #include "formulas.h"
 #else
 INLINE void TYPED(apply)(enum ps_formula formula, const struct ps_update *update, char *values, size_t state_offset,
-                         const char *gradient, const char *addend, size_t bytes)
+                         const char *gradient, const char *addend, size_t bytes, bool streams)
 {
 	(void)update;
-	(void)state_offset;
 	EACH_VECTOR(at, size, bytes, {
 		VECTOR lanes = TYPED(gradient)(gradient, addend, at, size);
 
+		if (streams)
+			prefetch_columns_ahead(formula, values + at, state_offset, addend ? addend + at : NULL);
 		if (formula == PS_FORMULA_ADD)
 			lanes = TYPED(add)(TYPED(load)(values + at, size), lanes);
 		TYPED(store)(values + at, lanes, size);
@@ -89,14 +92,17 @@ INLINE void TYPED(apply)(enum ps_formula formula, const struct ps_update *update
 	                               const char *gradient, const char *addend, size_t bytes)                         \
 	{                                                                                                              \
 		const struct ps_update held = *update;                                                                 \
-		TYPED(apply)(formula, &held, values, state_offset, gradient, addend, bytes);                           \
+		if (bytes >= STREAM_MIN_BYTES)                                                                         \
+			TYPED(apply)(formula, &held, values, state_offset, gradient, addend, bytes, true);             \
+		else                                                                                                   \
+			TYPED(apply)(formula, &held, values, state_offset, gradient, addend, bytes, false);            \
 	}                                                                                                              \
 	KERNEL void TYPED(name##_rows)(const struct ps_update *update, char *const *rows, size_t count,                \
 	                               const char *gradients, size_t bytes)                                            \
 	{                                                                                                              \
 		const struct ps_update held = *update;                                                                 \
 		for (size_t i = 0; i < count; i++)                                                                     \
-			TYPED(apply)(formula, &held, rows[i], bytes, gradients + i * bytes, NULL, bytes);              \
+			TYPED(apply)(formula, &held, rows[i], bytes, gradients + i * bytes, NULL, bytes, false);       \
 	}
 #define LIST_FORMULA(name, formula) .span[formula] = TYPED(name##_span), .rows[formula] = TYPED(name##_rows)
 

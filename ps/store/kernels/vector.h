@@ -35,6 +35,29 @@ typedef uint64_t vu64 __attribute__((vector_size(VECTOR_BYTES)));
 		}                                                                                                      \
 	} while (0)
 
+/*
+ * A large range comes a packet at a time, and between packets the CPU's own prefetcher loses the thread. So each step
+ * through one packet's memory asks for the same place in the next one's.
+ */
+#define STREAM_MIN_BYTES 1024
+#define STREAM_AHEAD_BYTES 4096
+
+INLINE void prefetch_ahead(const char *memory)
+{
+	__builtin_prefetch((const void *)((uintptr_t)memory + STREAM_AHEAD_BYTES), 0, 2);
+}
+
+INLINE void prefetch_columns_ahead(enum ps_formula formula, const char *values, size_t state_offset, const char *addend)
+{
+	prefetch_ahead(values);
+	if (formula >= PS_FORMULA_MOMENTUM)
+		prefetch_ahead(values + state_offset);
+	if (formula >= PS_FORMULA_ADAM)
+		prefetch_ahead(values + 2 * state_offset);
+	if (addend)
+		prefetch_ahead(addend);
+}
+
 /* Lanes of @yes where the comparison @mask holds, and of @no elsewhere. */
 #define SELECT(mask, yes, no) ((__typeof__(yes))(((vu32)(mask) & (vu32)(yes)) | (~(vu32)(mask) & (vu32)(no))))
 
