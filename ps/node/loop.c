@@ -1,15 +1,12 @@
 #include "node/loop.h"
 
-#include "protocol/layout.h"
+#include "protocol/nanoseconds.h"
 #include "verbs/verbs_transport.h"
 #include <errno.h>
 
 #define US UINT64_C(1000)
 #define MS UINT64_C(1000000)
 
-/* Each look of the standing-by thread may preempt the application, so it looks ever more rarely at a busy one. */
-#define SHORTEST_NAP_NS (100 * US)
-#define HURRIED_NAP_NS (1 * MS)
 #define LONGEST_NAP_NS (8 * MS)
 #define DEDICATED_NAP_NS (64 * MS)
 #define INTERRUPT_CHECK_NS (50 * MS)
@@ -17,11 +14,9 @@
 #define VERBS_SPIN_NS (100 * US)
 /* After a wait this long, a hosted shard probably has more to send. */
 #define LONG_WAIT_NS (30 * US)
-
-enum {
-
-	LARGEST_BATCH = 16
-};
+#define LONGEST_LINGER_NS (200 * US)
+#define LARGEST_BATCH 16
+#define YIELDS_TO_OTHERS 4
 
 void ps_loop_lock_contended(struct ps_loop *loop)
 {
@@ -38,8 +33,8 @@ void ps_loop_lock_contended(struct ps_loop *loop)
 /* A driver would otherwise take the lock straight back, and starve everyone else. */
 static inline void lock_after_others(struct ps_loop *loop)
 {
-	for (unsigned attempt = 0;
-	     atomic_load_explicit(&loop->contenders, memory_order_relaxed) && attempt < PS_SPINS_BEFORE_YIELDING + 4;
+	for (unsigned attempt = 0; atomic_load_explicit(&loop->contenders, memory_order_relaxed) &&
+	                           attempt < PS_SPINS_BEFORE_YIELDING + YIELDS_TO_OTHERS;
 	     attempt++)
 		ps_back_off(attempt);
 	ps_loop_lock(loop);
@@ -84,7 +79,7 @@ static inline unsigned transmit(struct ps_loop *loop)
 	return loop->lcore ? til_lcore_transmit(loop->lcore) : 0;
 }
 
-/* Answers that fell behind the pushes would have left the cache by their turn. */
+/* Sending less than is received would starve the peer, and answers that fell behind would leave the cache. */
 static inline unsigned transmit_in_step(struct ps_loop *loop, unsigned received)
 {
 	unsigned sent = 0, burst;
@@ -115,7 +110,7 @@ static inline unsigned pass(struct ps_loop *loop)
 		work += ps_shard_work(loop->shard, loop->now_ns);
 	if (loop->worker)
 		ended = ps_worker_work(loop->worker, loop->now_ns);
-	work += loop->shard ? transmit_in_step(loop, received) : transmit(loop);
+	work += transmit_in_step(loop, received);
 	if (ended)
 		ps_loop_notify_waiters(loop);
 	return work + ended;
@@ -167,18 +162,16 @@ static inline void rest(struct ps_loop *loop, struct til_idle *idle, unsigned wo
 
 static void hurry(struct ps_loop *loop)
 {
-	if (loop->standing_by && !atomic_load_explicit(&loop->hurried, memory_order_relaxed)) {
-		loop->hurried = true;
-		ps_futex_signal(&loop->nudges);
-	}
+	if (loop->standing_by)
+		ps_standby_hurry(&loop->standby);
 }
 
 void ps_loop_leave_to_thread(struct ps_loop *loop)
 {
 	flush(loop);
 	ps_loop_notify(loop);
-	if (!is_driven(loop))
-		hurry(loop);
+	if (!is_driven(loop) && loop->standing_by)
+		ps_standby_press(&loop->standby);
 }
 
 void ps_loop_flush(struct ps_loop *loop)
@@ -199,15 +192,16 @@ void ps_loop_hand_off(struct ps_loop *loop)
 	if (loop->shard)
 		ps_shard_work(loop->shard, loop->now_ns);
 	flush(loop);
-	if (is_driven(loop) || !loop->standing_by)
+
+	bool was_standing_by = loop->standing_by;
+
+	/* Large requests come in runs. The loop's thread lets the caller finish one, as they may share a core. */
+	if (streaming && !was_standing_by && !loop->calling_back)
+		loop->standing_by = true;
+	if (is_driven(loop) || !was_standing_by)
 		wake_sleepers(loop);
 	else if (streaming)
 		hurry(loop);
-	/* Large requests come in runs. The loop's thread lets the caller finish one, as they may share a core. */
-	if (streaming && !loop->standing_by && !loop->calling_back) {
-		loop->standing_by = true;
-		loop->hurried = true;
-	}
 }
 
 static inline bool is_ready_locked(const struct ps_wait *wait)
@@ -266,10 +260,18 @@ static bool is_interrupted(struct ps_loop *loop, const struct til_ps_options *op
 
 static inline unsigned visit(struct ps_loop *loop)
 {
-	loop->standing_by = true;
+	atomic_store_explicit(&loop->standing_by, true, memory_order_relaxed);
 	atomic_store_explicit(&loop->visits, atomic_load_explicit(&loop->visits, memory_order_relaxed) + 1,
 	                      memory_order_relaxed);
 	return pass(loop);
+}
+
+/* Other workers wait for the rest of a hosted shard's answers, which are quicker sent than handed over. */
+static void linger(struct ps_loop *loop, uint64_t end_ns)
+{
+	end_ns = til_min(end_ns, loop->now_ns + LONGEST_LINGER_NS);
+	while (ps_shard_is_sending(loop->shard) && loop->now_ns < end_ns && !is_driven(loop) && visit(loop))
+		run_callbacks(loop);
 }
 
 int ps_loop_wait(struct ps_loop *loop, const struct ps_wait *wait)
@@ -284,7 +286,7 @@ int ps_loop_wait(struct ps_loop *loop, const struct ps_wait *wait)
 
 		if (!began_ns) {
 			began_ns = now;
-			end_ns = now + til_min(wait->wait_ns, TIL_NEVER - now);
+			end_ns = ps_after(now, wait->wait_ns);
 			check_ns = now + INTERRUPT_CHECK_NS;
 		}
 		work += run_callbacks(loop);
@@ -308,10 +310,14 @@ int ps_loop_wait(struct ps_loop *loop, const struct ps_wait *wait)
 			break;
 		}
 	}
+
+	bool hosted_long = began_ns && loop->shard && loop->now_ns - began_ns > LONG_WAIT_NS;
+
+	if (hosted_long && loop->worker && !status)
+		linger(loop, end_ns);
 	if (!is_driven(loop))
 		wake_followers(loop);
-	if (began_ns && ((loop->shard && loop->now_ns - began_ns > LONG_WAIT_NS) ||
-	                 (loop->worker && ps_worker_is_streaming(loop->worker))))
+	if (hosted_long || (began_ns && loop->worker && ps_worker_is_streaming(loop->worker)))
 		hurry(loop);
 	return status;
 }
@@ -321,25 +327,40 @@ static void stand_by(struct ps_loop *loop)
 {
 	/* Who spins for ever wants a short tail above all; but a shard must not keep other workers waiting. */
 	bool dedicated = !loop->shard && loop->lcore && til_lcore_is_dedicated(loop->lcore);
-	uint64_t nap_ns = SHORTEST_NAP_NS;
+	struct ps_standby *standby = &loop->standby;
 
+	ps_standby_begin(standby);
 	for (bool suspect = false;;) {
-		unsigned visits = atomic_load_explicit(&loop->visits, memory_order_relaxed), nudges = loop->nudges;
-		uint64_t this_nap_ns = suspect ? SHORTEST_NAP_NS : nap_ns;
+		unsigned visits = atomic_load_explicit(&loop->visits, memory_order_relaxed), nudges = standby->nudges;
 
-		loop->hurried = this_nap_ns <= HURRIED_NAP_NS;
 		if (loop->stopping)
 			return;
-		ps_futex_wait(&loop->nudges, nudges, this_nap_ns);
-		if (nudges != loop->nudges) {
-			nap_ns = SHORTEST_NAP_NS;
+		if (!ps_standby_nap(standby, nudges, suspect)) {
 			suspect = false;
 			continue;
 		}
 		if (!is_driven(loop) && visits == atomic_load_explicit(&loop->visits, memory_order_relaxed))
 			return;
 		suspect = !suspect && !is_driven(loop) && !atomic_load_explicit(&loop->locked, memory_order_relaxed);
-		nap_ns = til_min(nap_ns * 2, dedicated ? DEDICATED_NAP_NS : LONGEST_NAP_NS);
+		if (!suspect)
+			ps_standby_was_not_needed(standby, dedicated ? DEDICATED_NAP_NS : LONGEST_NAP_NS);
+	}
+}
+
+/* Returns with the lock held. It does not ask for the lock meanwhile, whose holder it may have just preempted. */
+static bool take_turn(struct ps_loop *loop)
+{
+	for (bool stood_by = false;; stood_by = true) {
+		bool stands_by = loop->standing_by;
+
+		if (stands_by)
+			stand_by(loop);
+		lock_after_others(loop);
+		if (stands_by)
+			loop->standing_by = is_driven(loop);
+		if (!loop->standing_by || loop->stopping)
+			return stood_by || stands_by;
+		ps_loop_unlock(loop);
 	}
 }
 
@@ -351,35 +372,29 @@ static void *run_loop(void *context)
 
 	if (!loop->worker && til_lcore_pin(loop->lcore))
 		til_log(TIL_LOG_WARNING, "%s", til_last_error());
-	ps_loop_lock(loop);
-	while (!loop->stopping) {
-		unsigned work;
-		uint64_t until_ns;
-		bool sleeps;
+	for (bool took_over = take_turn(loop); !loop->stopping; took_over = take_turn(loop)) {
+		bool was_streaming = took_over && loop->worker && ps_worker_is_streaming(loop->worker);
+		unsigned work = pass(loop);
 
-		if (loop->standing_by) {
-			ps_loop_unlock(loop);
-			stand_by(loop);
-			ps_loop_lock(loop);
-			loop->standing_by = is_driven(loop);
-			idle = (struct til_idle){0};
-			continue;
-		}
-		work = pass(loop);
 		work += run_callbacks(loop);
-		until_ns = next_deadline(loop);
+		if (took_over)
+			idle = (struct til_idle){0};
+		if (was_streaming || (took_over && work))
+			ps_standby_was_needed(&loop->standby);
 		if (work)
 			worked_ns = loop->now_ns;
+
+		uint64_t until_ns = next_deadline(loop);
 		/* Beside a computing application it never spins for long, whatever the idle policy. */
-		sleeps = loop->worker && loop->lcore && loop->now_ns - worked_ns > THREAD_SPIN_NS;
-		loop->thread_driving = true;
+		bool sleeps = loop->worker && loop->lcore && loop->now_ns - worked_ns > THREAD_SPIN_NS;
+
+		atomic_store_explicit(&loop->thread_driving, true, memory_order_relaxed);
 		ps_loop_unlock(loop);
 		if (sleeps)
 			til_lcore_sleep(loop->lcore, until_ns);
 		else
 			rest(loop, &idle, work, until_ns);
-		lock_after_others(loop);
-		loop->thread_driving = false;
+		atomic_store_explicit(&loop->thread_driving, false, memory_order_relaxed);
 	}
 	ps_loop_unlock(loop);
 	return NULL;
@@ -401,7 +416,7 @@ void ps_loop_stop(struct ps_loop *loop)
 	loop->stopping = true;
 	wake_sleepers(loop);
 	ps_loop_unlock(loop);
-	ps_futex_signal(&loop->nudges);
+	ps_futex_signal(&loop->standby.nudges);
 	pthread_join(loop->thread, NULL);
 	loop->started = false;
 }

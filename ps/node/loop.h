@@ -8,7 +8,7 @@
 #ifndef PS_LOOP_H
 #define PS_LOOP_H
 
-#include "node/threads.h"
+#include "node/standby.h"
 #include "server/shard.h"
 #include "worker/worker.h"
 #include <tillite/engine.h>
@@ -16,19 +16,18 @@
 struct ps_loop {
 	atomic_bool locked;
 	atomic_bool driving; /* An application thread is between two passes. */
-	atomic_bool hurried; /* The standing-by thread will look again soon. */
-	bool standing_by;
-	bool thread_driving; /* The loop's own thread is between two passes. */
+	atomic_bool standing_by;
+	atomic_bool thread_driving; /* The loop's own thread is between two passes. */
 	atomic_bool stopping;
 	bool started;
 	atomic_uint contenders;
 	atomic_uint visits;   /* Passes made by application threads. */
 	atomic_uint progress; /* A futex, for the followers. */
-	atomic_uint nudges;   /* A futex, for the standing-by thread. */
 	unsigned followers;
 	unsigned unflushed;       /* Requests posted since the last transmit. */
 	const void *calling_back; /* The thread that runs callbacks, one at a time. */
 	uint64_t now_ns;
+	struct ps_standby standby;
 
 	struct til_lcore *lcore; /* NULL on the verbs transport. */
 	struct ps_transport *network;

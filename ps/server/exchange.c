@@ -61,6 +61,7 @@ void ps_exchange_drop(struct ps_exchange *exchange)
 {
 	ps_exchange_unpark(exchange);
 	dequeue(exchange);
+	exchange->connection->shard->lent -= exchange->lent - exchange->acknowledged;
 	if (exchange->head.flags & PS_FLAG_PARTS && exchange->work)
 		ps_call_orphan(exchange);
 	recycle(exchange);
@@ -84,6 +85,7 @@ void ps_exchange_acknowledged(void *owner)
 	struct ps_exchange *exchange = owner;
 
 	exchange->acknowledged++;
+	exchange->connection->shard->lent--;
 	while (exchange->blocks && exchange->blocks->sent == exchange->blocks->bytes &&
 	       (int32_t)(exchange->acknowledged - exchange->blocks->until) >= 0)
 		free_oldest_block(exchange);
@@ -162,6 +164,7 @@ static struct til_ps_part next_bytes(const struct ps_exchange *exchange)
 static void count_sent(struct ps_exchange *exchange, uint32_t bytes, int lent)
 {
 	exchange->lent += (uint32_t)lent;
+	exchange->connection->shard->lent += (uint32_t)lent;
 	exchange->sent += bytes;
 	if (exchange->gather && bytes) {
 		exchange->newest_block->sent += bytes;

@@ -251,3 +251,8 @@ uint64_t ps_shard_next_deadline(const struct ps_shard *shard)
 {
 	return shard->next_review_ns;
 }
+
+bool ps_shard_is_sending(const struct ps_shard *shard)
+{
+	return shard->lent || !TAILQ_EMPTY(&shard->scheduled);
+}

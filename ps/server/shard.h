@@ -39,6 +39,8 @@ struct ps_acceptor ps_shard_acceptor(struct ps_shard *shard);
 /* Send what is ready and do a slice of each long job. Returns how much it did; call it after every receive. */
 unsigned ps_shard_work(struct ps_shard *shard, uint64_t now_ns);
 uint64_t ps_shard_next_deadline(const struct ps_shard *shard);
+/* Whether answers are ready that are not yet all sent and acknowledged. */
+bool ps_shard_is_sending(const struct ps_shard *shard);
 
 void ps_shard_worker_joined(struct ps_shard *shard, uint32_t rank);
 void ps_shard_worker_gone(struct ps_shard *shard, uint32_t rank, bool died);

@@ -108,6 +108,7 @@ struct ps_shard {
 	int missing_founder; /* The first that has gone, or -1. */
 	uint64_t now_ns;
 	uint64_t next_review_ns;
+	uint64_t lent; /* Messages whose acknowledgement its exchanges wait for. */
 	TAILQ_HEAD(, ps_connection) scheduled; /* Those with something to send. */
 	TAILQ_HEAD(, ps_connection) closed;
 	TAILQ_HEAD(, ps_table) closing; /* Sparse tables that are applying a round. */
