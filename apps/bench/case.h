@@ -13,6 +13,7 @@
 #define MILLISECOND UINT64_C(1000000)
 #define MAX_TABLES 192
 #define MAX_WORKERS 8
+#define TIMES_FILE "times"
 
 struct bench_case {
 	const char *suite;
@@ -99,6 +100,8 @@ extern struct node {
 
 int node_main(char **argv);
 void node_metric(const char *name, const char *unit, double value);
+/* Give the harness the round's times, which it pools with those of the other rounds. */
+void node_share_times(const struct til_histogram *nanoseconds);
 _Noreturn void node_die(const char *format, ...) TIL_PRINTF(1, 2);
 /* Die of a negative @status, with til_last_error(). Returns any other. */
 int node_check(int status);

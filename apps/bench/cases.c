@@ -8,7 +8,7 @@
 
 /* The machine's speed drifts from second to second, so many short rounds give steadier ratios than a few long ones. */
 const struct bench_case bench_cases[] = {
-        {"latency", "64B", &latency_workload, SERVERS " jitter", .round_ms = 450, .rounds = 11, .trials = 3},
+        {"latency", "64B", &latency_workload, SERVERS " jitter", .round_ms = 112, .rounds = 45, .trials = 3},
         {"rate", "64B", &rate_workload, SERVERS " link-packed", .round_ms = 50, .rounds = 31, .trials = 3},
 
         {"dense", "4MiB", &push_workload, SERVERS, 4 * MiB, .round_ms = 20, .rounds = 31, .trials = 3},
@@ -25,7 +25,7 @@ const struct bench_case bench_cases[] = {
         {"sparse", "10M-rows", &growth_workload, "tillite", 10000000, .any_distance = true},
         {"sparse", "100M-requests", &endurance_workload, "tillite", 100000000, .any_distance = true},
 
-        {"mixed", "64B", &mixed_workload, "tillite zeromq tcp", 4 * MiB, .round_ms = 400, .rounds = 21, .trials = 3},
+        {"mixed", "64B", &mixed_workload, "tillite zeromq tcp", 4 * MiB, .round_ms = 100, .rounds = 63, .trials = 3},
 
         {"allreduce", "4KiB", &allreduce_workload, COLLECTIVES, 4 * KiB, .round_ms = 20, .rounds = 21, .trials = 3,
          .workers = 2, .no_server = true},

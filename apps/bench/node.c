@@ -80,6 +80,18 @@ void node_metric(const char *name, const char *unit, double value)
 	dprintf(control, "metric %s %s %.9g\n", name, unit, value);
 }
 
+void node_share_times(const struct til_histogram *nanoseconds)
+{
+	char path[128];
+
+	snprintf(path, sizeof(path), "%s/" TIMES_FILE, node.folder);
+
+	FILE *file = fopen(path, "we");
+
+	if (!file || fwrite(nanoseconds, sizeof(*nanoseconds), 1, file) != 1 || fclose(file))
+		node_die("cannot write %s: %s", path, strerror(errno));
+}
+
 static const char *from_harness(const char *variable)
 {
 	const char *value = getenv(variable);

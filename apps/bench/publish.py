@@ -17,7 +17,8 @@ NAMES = {"zeromq": "ZeroMQ", "tcp": "busy-polled TCP", "gloo": "Gloo", "mpi": "O
          "mpi-shm": "Open MPI on shared memory"}
 HEADLINES = [
     ("64-byte push-pull, median, µs", "latency", "64B", "p50", ("zeromq", "tcp")),
-    ("The same, open-loop p99, µs", "latency", "64B", "p99", ("zeromq", "tcp")),
+    ("The same, open-loop p99 of a typical 0.1 s, µs", "latency", "64B", "p99", ("zeromq", "tcp")),
+    ("The same, with every stall of the machine, µs", "latency", "64B", "pooled-p99", ("zeromq", "tcp")),
     ("64-byte requests a second", "rate", "64B", "requests/s", ("zeromq", "tcp")),
     ("4 MiB push, Gbit/s", "dense", "4MiB", "Gbit/s", ("zeromq", "tcp")),
     ("Embedding keys a second", "sparse", "1024x16", "keys/s", ("zeromq", "tcp")),
@@ -126,7 +127,7 @@ def draw_plots(run: list[Row], folder: pathlib.Path) -> None:
     folder.mkdir(exist_ok=True)
     latencies, throughputs = [], []
     for row in run:
-        if row.get("suite") == "latency" and row["case"] == "64B" and row["metric"] != "p50":
+        if row.get("suite") == "latency" and row["case"] == "64B" and re.match(r"open-|p9", row["metric"]):
             percent = row["metric"].rpartition("p")[2]
             latencies.append((-math.log10(100 - float(percent)), f"{percent}%", row))
         elif row.get("suite") in ("dense", "sizes") and (size := re.fullmatch(r"(\d+)(.iB)", row["case"])):

@@ -10,7 +10,7 @@
 #include <unistd.h>
 
 #define MAX_SYSTEMS 8
-#define MAX_ROUNDS 64
+#define MAX_ROUNDS 96
 #define MAX_TUNINGS 8
 #define MAX_TRIALS 3
 #define SHORT_ROUNDS 3
@@ -34,6 +34,7 @@ struct entrant {
 	struct round rounds[MAX_ROUNDS];
 	double ping_pong_ns[MAX_ROUNDS][2];
 	unsigned round_count;
+	struct til_histogram pooled[MOVED + 1]; /* The times of all rounds, by distance. */
 };
 
 struct contest {
@@ -135,6 +136,7 @@ static void take_turn(struct contest *contest, struct entrant *entrant)
 	if (!play(contest, entrant, duration_ns, entrant->tuning, &entrant->rounds[entrant->round_count]))
 		return;
 	probes[1] = machine_ping_pong_ns(contest->cpus);
+	session_pool_times(entrant->session, &entrant->pooled[distance_of(entrant, entrant->round_count)]);
 	entrant->round_count++;
 }
 
@@ -178,13 +180,29 @@ static void report_rounds(const struct entrant *entrant, unsigned distances, con
 	}
 }
 
+/* A rare stall spoils few rounds, so it hardly moves their median. Here it counts in full. */
+static void report_pooled(const struct entrant *entrant, enum distance distance, const char *case_name)
+{
+	const struct til_histogram *times = &entrant->pooled[distance];
+	const char *system = entrant->system->name;
+
+	if (!times->count)
+		return;
+	bench_report(&(struct bench_row){case_name, system, "pooled-p99", "us",
+	                                 til_histogram_quantile(times, 0.99) / 1e3, .wrong = entrant->wrong});
+	bench_report(&(struct bench_row){case_name, system, "pooled-p99.9", "us",
+	                                 til_histogram_quantile(times, 0.999) / 1e3, .wrong = entrant->wrong});
+}
+
 static void report(const struct contest *contest)
 {
 	const struct entrant *end = contest->entrants + contest->entrant_count;
 	char far_name[64];
 
-	for (const struct entrant *entrant = contest->entrants; entrant < end; entrant++)
+	for (const struct entrant *entrant = contest->entrants; entrant < end; entrant++) {
 		report_rounds(entrant, entrant->bench_case->any_distance ? ~0u : 1u << NEAR, entrant->bench_case->name);
+		report_pooled(entrant, NEAR, entrant->bench_case->name);
+	}
 	for (const struct entrant *entrant = contest->entrants; entrant < end; entrant++) {
 		/* A system is never left with no figure at all. */
 		bool always_moved = count_rounds(entrant, MOVED) == entrant->round_count;
@@ -192,6 +210,7 @@ static void report(const struct contest *contest)
 		snprintf(far_name, sizeof(far_name), "%s/far", entrant->bench_case->name);
 		if (!entrant->bench_case->any_distance)
 			report_rounds(entrant, 1u << (always_moved ? MOVED : FAR), far_name);
+		report_pooled(entrant, always_moved ? MOVED : FAR, far_name);
 	}
 }
 

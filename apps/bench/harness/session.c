@@ -282,6 +282,25 @@ int session_round(struct session *session, uint64_t duration_ns, unsigned tuning
 	return status;
 }
 
+void session_pool_times(const struct session *session, struct til_histogram *pool)
+{
+	static struct til_histogram times;
+	char path[128];
+
+	snprintf(path, sizeof(path), "%s/" TIMES_FILE, session->folder);
+
+	FILE *file = fopen(path, "re");
+
+	if (!file)
+		return;
+	if (fread(&times, sizeof(times), 1, file) == 1) {
+		pool->count += times.count;
+		for (unsigned i = 0; i < TIL_HISTOGRAM_BUCKETS; i++)
+			pool->buckets[i] += times.buckets[i];
+	}
+	fclose(file);
+}
+
 static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *place)
 {
 	(void)status, (void)kind, (void)place;

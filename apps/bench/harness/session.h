@@ -26,6 +26,8 @@ extern volatile sig_atomic_t session_interrupted;
 int session_start(const struct bench_case *bench_case, const struct system *system, const int cpus[2],
                   struct session **started);
 int session_round(struct session *session, uint64_t duration_ns, unsigned tuning, struct round *round);
+/* Add the latest round's times to @pool, if its worker shared any. */
+void session_pool_times(const struct session *session, struct til_histogram *pool);
 /* Leaves no process and no file. */
 void session_end(struct session *session);
 

@@ -118,6 +118,7 @@ static void measure_latency(uint64_t duration_ns)
 	report_quantile("p90", &times, 0.9);
 	report_quantile("p99", &times, 0.99);
 	report_quantile("p99.9", &times, 0.999);
+	node_share_times(&times);
 }
 
 static double requests_per_second(uint64_t duration_ns)

@@ -29,7 +29,7 @@ def bench(*arguments, status=0, **variables):
     ("rate", "64B", "tillite zeromq tcp link link-packed", "requests/s"),
     ("dense", "4MiB", "tillite zeromq tcp link", "Gbit/s"),
     ("sparse", "1024x16", "tillite zeromq tcp", "keys/s"),
-    ("mixed", "64B", "tillite zeromq tcp", "p99"),
+    ("mixed", "64B", "tillite zeromq tcp", "pooled-p99"),
     ("allreduce", "256KiB", "tillite gloo mpi mpi-shm", "p50"),
     ("interfaces", "64B", "tillite python ps-lite", "p50"),
     ("scaling", "256-queue-pairs", "tillite", "cycles/request"),
