@@ -13,6 +13,8 @@ enum {
 	DRAW_LENGTH = 1 << 16
 };
 
+#define SMALL_BYTES 2048
+
 static void set_initial_values(struct ps_store *store)
 {
 	const struct ps_layout *layout = &store->layout;
@@ -41,6 +43,20 @@ static size_t column_stride(size_t bytes)
 	return bytes < PAGE ? bytes / 64 * 64 + 64 : (bytes + PAGE - 1) / PAGE * PAGE + STAGGER;
 }
 
+/* With a page each, small tables would all compete for the same cache sets, and crowd the TLB. */
+static bool is_small(const struct ps_dense *dense)
+{
+	return dense->mapped_bytes <= SMALL_BYTES;
+}
+
+static void *allocate_small(size_t bytes)
+{
+	size_t rounded = (bytes + 63) / 64 * 64;
+	void *memory = aligned_alloc(64, rounded);
+
+	return memory ? memset(memory, 0, rounded) : NULL;
+}
+
 static int allocate(struct ps_store *store)
 {
 	struct ps_dense *dense = &store->dense;
@@ -53,7 +69,8 @@ static int allocate(struct ps_store *store)
 		                " for its values and optimizer state, but its "
 		                "machine or control group has %" PRIu64 " MiB to spare; add servers or memory",
 		                store->spec.name, mib, store->place.shard, headroom >> 20);
-	dense->values = ps_memory_map(dense->mapped_bytes, store->place.numa_node, PS_MEMORY_HUGE);
+	dense->values = is_small(dense) ? allocate_small(dense->mapped_bytes)
+	                                : ps_memory_map(dense->mapped_bytes, store->place.numa_node, PS_MEMORY_HUGE);
 	if (dense->values)
 		dense->marks =
 		        calloc(dense->item_count / ps_unit_items(&store->layout) / PS_WORD_BITS + 1, sizeof(uint64_t));
@@ -81,7 +98,8 @@ int ps_dense_init(struct ps_store *store)
 
 	if (status)
 		return status;
-	ps_memory_touch(dense->values, dense->mapped_bytes);
+	if (!is_small(dense))
+		ps_memory_touch(dense->values, dense->mapped_bytes);
 	set_initial_values(store);
 	ps_publish(&store->rows, row_length ? length / row_length : 0);
 	ps_publish(&store->bytes, dense->item_count * layout->item_bytes);
@@ -90,7 +108,10 @@ int ps_dense_init(struct ps_store *store)
 
 void ps_dense_free(struct ps_store *store)
 {
-	ps_memory_unmap(store->dense.values, store->dense.mapped_bytes);
+	if (is_small(&store->dense))
+		free(store->dense.values);
+	else
+		ps_memory_unmap(store->dense.values, store->dense.mapped_bytes);
 	free(store->dense.marks);
 }
 
