@@ -13,8 +13,8 @@ enum {
 	SHORTEST_NAP_NS = 20000,
 	LONGEST_NAP_NS = 1000000,
 	LONGEST_SLEEP_NS = 100000000,
-	ROUNDS_BEFORE_MOVING = 8,
-	BETWEEN_MOVES_NS = 10000000,
+	BRIEF_WORK_NS = 60000,
+	CHATTER_MEMORY_NS = 2000000,
 	HUB_SPIN_NS = 10000,
 	COSTLY_YIELD_NS = 1500000,
 	COSTLY_AGAIN_NS = 5000000,
@@ -32,9 +32,11 @@ enum {
 static const struct {
 	uint64_t spin_ns;
 	uint64_t awake_ns;
+	unsigned rounds_before_moving;
+	uint64_t between_moves_ns;
 } patience[] = {
-        [IDLE_ROOMY] = {100000, 1000000},
-        [IDLE_CROWDED] = {2000, 100000},
+        [IDLE_ROOMY] = {100000, 1000000, 8, 10000000},
+        [IDLE_CROWDED] = {2000, 100000, 2, 1000000},
 };
 
 /* A container may see every core of the host, yet have the time of only a few. */
@@ -110,13 +112,13 @@ void til_lcore_sleep(struct til_lcore *lcore, uint64_t until_ns)
 }
 
 /* The scheduler often wakes a thread on its waker's core, and never parts two threads that keep yielding. */
-static void move_to_another_core(struct til_lcore *lcore, int cpu, uint64_t now)
+static void move_to_another_core(struct til_lcore *lcore, enum idle_policy policy, int cpu, uint64_t now)
 {
 	cpu_set_t allowed, others;
 
 	if (now < lcore->may_move_at)
 		return;
-	lcore->may_move_at = now + BETWEEN_MOVES_NS;
+	lcore->may_move_at = now + patience[policy].between_moves_ns;
 	if (sched_getaffinity(0, sizeof(allowed), &allowed) || CPU_COUNT(&allowed) < 2)
 		return;
 	others = allowed;
@@ -126,18 +128,41 @@ static void move_to_another_core(struct til_lcore *lcore, int cpu, uint64_t now)
 		sched_setaffinity(0, sizeof(allowed), &allowed);
 }
 
+static bool is_hub(const struct til_lcore *lcore)
+{
+	return atomic_load_explicit(&lcore->callers, memory_order_relaxed) > 1;
+}
+
+/* Call it as a wait begins. @return Whether this thread has lately done little but exchange messages. */
+static bool is_chattering(struct til_lcore *lcore, uint64_t now)
+{
+	uint64_t worked_ns = now - RTE_MIN(now, atomic_load_explicit(&lcore->idled_at, memory_order_relaxed));
+	uint64_t chatter_ns = atomic_load_explicit(&lcore->chatter_ns, memory_order_relaxed);
+
+	if (worked_ns < BRIEF_WORK_NS)
+		chatter_ns = RTE_MIN(chatter_ns + worked_ns, (uint64_t)CHATTER_MEMORY_NS);
+	else
+		chatter_ns -= RTE_MIN(chatter_ns, worked_ns);
+	atomic_store_explicit(&lcore->chatter_ns, chatter_ns, memory_order_relaxed);
+	return chatter_ns > CHATTER_MEMORY_NS / 2;
+}
+
 /* Publish this thread's core. @return Whether the peer that it waits for needs that very core to answer. */
-static bool is_beside_peer(struct til_lcore *lcore, uint64_t now)
+static bool is_beside_peer(struct til_lcore *lcore, enum idle_policy policy, uint64_t now)
 {
 	int cpu = sched_getcpu();
 	bool beside = cpu >= 0 && cpu == atomic_load_explicit(&lcore->local.peer_cpu, memory_order_relaxed);
 	unsigned rounds = beside ? atomic_load_explicit(&lcore->rounds_beside_peer, memory_order_relaxed) + 1 : 0;
+	/* In a crowd, threads that compute need every core. Those that only talk gain more by leaving the hub its own.
+	 */
+	bool may_move = policy == IDLE_ROOMY || (is_chattering(lcore, now) && !is_hub(lcore));
+	bool is_due = rounds >= patience[policy].rounds_before_moving;
 
 	if (cpu != atomic_load_explicit(&lcore->bell->cpu, memory_order_relaxed))
 		atomic_store_explicit(&lcore->bell->cpu, cpu, memory_order_relaxed);
-	atomic_store_explicit(&lcore->rounds_beside_peer, rounds % ROUNDS_BEFORE_MOVING, memory_order_relaxed);
-	if (rounds == ROUNDS_BEFORE_MOVING && lcore->policy == IDLE_ROOMY)
-		move_to_another_core(lcore, cpu, now);
+	atomic_store_explicit(&lcore->rounds_beside_peer, is_due ? 0 : rounds, memory_order_relaxed);
+	if (is_due && may_move)
+		move_to_another_core(lcore, policy, cpu, now);
 	return beside;
 }
 
@@ -168,26 +193,26 @@ static void wait_politely(struct til_lcore *lcore, uint64_t *state, enum idle_po
 	if (!state[IDLE_SINCE]) {
 		state[IDLE_SINCE] = now;
 		state[TICKET] = 0;
-		state[BESIDE_PEER] = is_beside_peer(lcore, now);
+		state[BESIDE_PEER] = is_beside_peer(lcore, policy, now);
 	}
 
 	uint64_t idle_ns = now - RTE_MIN(now, state[IDLE_SINCE]);
 
+	atomic_store_explicit(&lcore->idled_at, now, memory_order_relaxed);
 	if (idle_ns < patience[policy].spin_ns && !state[BESIDE_PEER])
 		return;
 
-	bool is_hub = atomic_load_explicit(&lcore->callers, memory_order_relaxed) > 1;
-	/* The kernel shares a core evenly among threads that only yield, which would starve the one that they wait for.
-	 */
-	uint64_t awake_ns = policy == IDLE_CROWDED && !is_hub ? SPOKE_AWAKE_NS : patience[policy].awake_ns;
+	/* The kernel shares a core evenly among threads that only yield, which would starve their hub. */
+	uint64_t awake_ns = policy == IDLE_CROWDED && !is_hub(lcore) ? SPOKE_AWAKE_NS : patience[policy].awake_ns;
 
 	/* Many wait for this lcore, and if it yields it queues behind them all. */
-	if (policy == IDLE_CROWDED && is_hub && idle_ns < HUB_SPIN_NS)
+	if (policy == IDLE_CROWDED && is_hub(lcore) && idle_ns < HUB_SPIN_NS)
 		return;
 	if (idle_ns < awake_ns && now >= atomic_load_explicit(&lcore->may_yield_at, memory_order_relaxed))
 		yield(lcore, now);
 	else
 		sleep_or_arm(lcore, &state[TICKET], until_ns, idle_ns);
+	atomic_store_explicit(&lcore->idled_at, til_clock_ns(), memory_order_relaxed);
 }
 
 void til_lcore_idle(struct til_lcore *lcore, struct til_idle *idle, unsigned work, uint64_t until_ns)

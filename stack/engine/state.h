@@ -61,6 +61,8 @@ struct til_lcore {
 	_Atomic uint64_t yields;
 	_Atomic uint64_t sleeps;
 	_Atomic uint64_t may_move_at;
+	_Atomic uint64_t idled_at;
+	_Atomic uint64_t chatter_ns; /* Recent work in brief stretches, less that in long ones. */
 	_Atomic uint64_t may_yield_at;
 	atomic_uint callers; /* Local peers that asked for their link, as workers do of a server. */
 	int core;            /* -1 until it has one of its own. */
