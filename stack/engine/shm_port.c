@@ -11,11 +11,6 @@ enum {
 	SPARE_BUFFERS_PER_LCORE = 32,
 };
 
-static uint64_t bit(unsigned link)
-{
-	return UINT64_C(1) << link;
-}
-
 /* The first link of @p links, which is not empty, at or after @p start, going round. */
 static unsigned next_link(uint64_t links, unsigned start)
 {
@@ -72,7 +67,7 @@ static inline unsigned poll_link(struct shm_queue *queue, unsigned link, struct 
 		}
 	}
 	if (count != before)
-		queue->lent |= bit(link);
+		queue->lent |= link_bit(link);
 	return count;
 }
 
@@ -84,7 +79,7 @@ static unsigned poll_cold_links(struct shm_queue *queue, struct rte_mbuf **mbufs
 	for (; cold && turns; turns--) {
 		unsigned link = next_link(cold, queue->first_cold);
 
-		cold &= ~bit(link);
+		cold &= ~link_bit(link);
 		queue->first_cold = link + 1;
 		count = poll_link(queue, link, mbufs, count, limit);
 	}
@@ -109,7 +104,7 @@ static uint16_t receive_burst(void *context, struct rte_mbuf **mbufs, uint16_t n
 	for (uint64_t hot = queue->hot; hot && count < hot_limit;) {
 		unsigned link = next_link(hot, queue->first_hot);
 
-		hot &= ~bit(link);
+		hot &= ~link_bit(link);
 		count = poll_link(queue, link, mbufs, count, hot_limit);
 		if (count == hot_limit)
 			queue->first_hot = link + 1;
@@ -144,10 +139,13 @@ static uint16_t transmit_burst(void *context, struct rte_mbuf **mbufs, uint16_t 
 		                      memory_order_release);
 		lane->holders[slot].position = pair->sent;
 		lane->holders[slot].pair = index;
-		receivers |= bit(index);
+		receivers |= link_bit(index);
 	}
 	for (; receivers; receivers &= receivers - 1)
 		doorbell_ring(lane->pairs[__builtin_ctzll(receivers)].bell);
+	/* Otherwise the next frame's ICRC would wait for its buffer to come back from the peer's cache. */
+	if (lane->head - lane->tail < SHM_SLOTS)
+		til_prefetch_for_writing(shm_frame(lane->slots, lane->head), PREFETCHED_BYTES);
 	if (!lane->is_loop)
 		atomic_store_explicit(&queue->peer_cpu, atomic_load_explicit(&pair->bell->cpu, memory_order_relaxed),
 		                      memory_order_relaxed);
@@ -175,26 +173,26 @@ void shm_lane_reclaim(struct shm_lane *lane)
 void shm_queue_attach(struct shm_queue *queue, unsigned link, struct shm_lane *lane)
 {
 	queue->lanes[link] = lane;
-	queue->attached |= bit(link);
-	queue->hot |= bit(link);
-	queue->seen |= bit(link);
+	queue->attached |= link_bit(link);
+	queue->hot |= link_bit(link);
+	queue->seen |= link_bit(link);
 }
 
 void shm_queue_detach(struct shm_queue *queue, unsigned link)
 {
 	queue->lanes[link] = NULL;
-	queue->attached &= ~bit(link);
-	queue->hot &= ~bit(link);
-	queue->seen &= ~bit(link);
-	queue->lent &= ~bit(link);
+	queue->attached &= ~link_bit(link);
+	queue->hot &= ~link_bit(link);
+	queue->seen &= ~link_bit(link);
+	queue->lent &= ~link_bit(link);
 }
 
 bool shm_queue_prefer(struct shm_queue *queue, unsigned link)
 {
 	struct shm_lane *lane = queue->lanes[link];
 
-	queue->hot |= bit(link);
-	queue->seen |= bit(link);
+	queue->hot |= link_bit(link);
+	queue->seen |= link_bit(link);
 	queue->first_hot = link;
 	for (struct shm_pair *pair = lane->pairs; pair < lane->pairs + lane->pair_count; pair++)
 		if (is_published(pair, next_descriptor(pair)))

@@ -15,6 +15,11 @@ enum {
 	SHM_BURST = TIL_RAW_BURST
 };
 
+static inline uint64_t link_bit(unsigned link)
+{
+	return UINT64_C(1) << link;
+}
+
 struct shm_queue {
 	uint64_t attached;
 	uint64_t hot;  /* Links that are polled in every burst. The others take turns. */

@@ -106,11 +106,6 @@ struct til_engine {
 	LIST_ENTRY(til_engine) open;
 };
 
-static inline uint64_t link_bit(unsigned link)
-{
-	return UINT64_C(1) << link;
-}
-
 /* engine.c */
 /* Visit every open engine, none of which closes meanwhile. */
 void engine_each(void (*visit)(struct til_engine *engine, void *context), void *context);

@@ -18,6 +18,7 @@
 #define TUNING_AT 0
 #define PAYLOAD_MAX 4096
 #define ICRC_BYTES 4
+#define SMALL_FRAME_BYTES 192
 
 static const struct tuning {
 	unsigned burst;
@@ -65,12 +66,7 @@ static unsigned claim(struct til_frame *frames, unsigned n)
 	unsigned claimed = til_raw_claim(lcore, link_number, frames, n);
 
 	for (unsigned i = 0; tunings[node.tuning].prefetch && i < claimed; i++)
-		for (unsigned at = 0; at <= 128; at += 64)
-#ifdef __x86_64__
-			__asm__("prefetchw %0" : : "m"(frames[i].data[at]));
-#else
-			__builtin_prefetch(frames[i].data + at, 1);
-#endif
+		til_prefetch_for_writing(frames[i].data, SMALL_FRAME_BYTES);
 	return claimed;
 }
 

@@ -29,6 +29,17 @@ TIL_API unsigned til_raw_claim(struct til_lcore *lcore, unsigned link, struct ti
 /** Send the first @p n buffers of the latest claim, each with its length set, to the peer's lcore in its owner. */
 TIL_API void til_raw_send(struct til_lcore *lcore, unsigned link, const struct til_frame *frames, unsigned n);
 
+/** Start taking the cache lines of @p size bytes from the core that read them last. */
+static inline void til_prefetch_for_writing(const uint8_t *memory, size_t size)
+{
+	for (size_t at = 0; at < size; at += 64)
+#ifdef __x86_64__
+		__asm__("prefetchw %0" : : "m"(memory[at]));
+#else
+		__builtin_prefetch(memory + at, 1);
+#endif
+}
+
 TIL_END_DECLS
 
 #endif

@@ -3,18 +3,10 @@
 #define PS_INTERNAL_ENDPOINT_H_
 
 #include <ps/internal/postoffice.h>
+#include <ps/internal/requests.h>
 
 namespace til_lite
 {
-
-struct Request {
-	virtual ~Request() = default;
-
-	int timestamp = 0;
-	bool is_command = false;
-	bool by_mail = false; /**< Then no poll loop is involved, and a waiter sleeps. */
-	std::atomic<size_t> unanswered{0};
-};
 
 /** It owns its open requests, and outlives its object for as long as it has any. */
 class Endpoint : public std::enable_shared_from_this<Endpoint>
@@ -93,23 +85,21 @@ public:
 		int timestamp = static_cast<int>(next_timestamp_++ & std::numeric_limits<int>::max());
 
 		request->timestamp = timestamp;
-		open_.emplace(timestamp, std::move(request));
+		open_.Add(std::move(request));
 		return timestamp;
 	}
-	/** Destroy the request. @p in_loop says that the caller is a completion, whose waiters need no waking. */
+	/** Close the request. @p in_loop says that the caller is a completion, whose waiters need no waking. */
 	void Finish(int timestamp, bool in_loop)
 	{
 		std::shared_ptr<Endpoint> last_reference;
 		Lock lock(mutex);
-		auto entry = open_.find(timestamp);
-		std::unique_ptr<Request> request = std::move(entry->second);
 
-		open_.erase(entry);
+		spent_ = open_.Take(timestamp);
 		if (open_.empty())
 			last_reference.swap(self_);
 		if (!ReleaseWaiters(timestamp))
 			return;
-		if (request->by_mail) {
+		if (spent_->by_mail) {
 			finished_.notify_all();
 		} else if (!in_loop) {
 			Session::Use use;
@@ -124,13 +114,14 @@ public:
 		Session::Use use;
 		Waiter waiter(timestamp);
 		Lock lock(mutex);
-		auto entry = open_.find(timestamp);
+		const Request *request = open_.Find(timestamp);
 
-		if (entry == open_.end())
+		if (!request)
 			return;
 
-		bool by_mail = entry->second->by_mail;
+		bool by_mail = request->by_mail;
 
+		spent_.reset();
 		waiters_.push_back(&waiter);
 		lock.unlock();
 		for (int minutes = 1; !WaitAMinute(by_mail ? nullptr : use.ps, waiter); minutes++)
@@ -208,8 +199,8 @@ private:
 	{
 		Lock lock(mutex);
 		AnswerHandler handler = on_answer_;
-		auto entry = open_.find(answer.envelope.timestamp);
-		bool is_last = entry != open_.end() && entry->second->is_command && --entry->second->unanswered == 0;
+		Request *request = open_.Find(answer.envelope.timestamp);
+		bool is_last = request && request->is_command && --request->unanswered == 0;
 
 		lock.unlock();
 		if (handler)
@@ -222,7 +213,8 @@ private:
 	Address address_;
 	AnswerHandler on_answer_;
 	std::condition_variable finished_;
-	std::unordered_map<int, std::unique_ptr<Request>> open_;
+	OpenRequests open_;
+	std::unique_ptr<Request> spent_; /**< Destroyed while the next is waited for, when there is time. */
 	std::vector<Waiter *> waiters_;
 	std::shared_ptr<Endpoint> self_;
 	unsigned next_timestamp_ = 0;

@@ -139,7 +139,7 @@ public:
 	static int Start(til_ps *ps, std::unique_ptr<Exchange> owned)
 	{
 		Exchange &self = *owned;
-		Leg *legs = self.legs_.data();
+		Leg *legs = self.legs_.begin();
 		size_t count = self.legs_.size();
 
 		self.unanswered.store(count, std::memory_order_relaxed);
@@ -172,10 +172,11 @@ private:
 
 	Leg &AddLeg(int server)
 	{
-		legs_.emplace_back();
-		legs_.back().exchange = this;
-		legs_.back().server = server;
-		return legs_.back();
+		Leg &leg = legs_.Append();
+
+		leg.exchange = this;
+		leg.server = server;
+		return leg;
 	}
 	/** @return How many values the keys have. */
 	size_t AddRange(int server, size_t first, size_t count, size_t first_value)
@@ -313,6 +314,9 @@ private:
 	/** Lay the replies' parts end to end. Usually they have landed there already. */
 	void Join(Part which, void *destination)
 	{
+		if (legs_.size() == 1 && legs_.begin()->reply.parts[which].data == destination)
+			return;
+
 		std::vector<std::pair<char *, std::string>> misplaced;
 		char *place = static_cast<char *>(destination);
 
@@ -347,7 +351,7 @@ private:
 
 	Endpoint *endpoint_;
 	std::function<void()> callback_;
-	std::vector<Leg> legs_;
+	OneOrMore<Leg> legs_;
 	Slices custom_slices_;
 	std::atomic<bool> failed_{false};
 	int command_;
