@@ -53,6 +53,7 @@ struct til_crowd {
 
 struct til_link {
 	bool up;
+	bool bypasses_cache;
 	uint8_t index;
 	struct til_line acks, urgent, bulk;
 	struct til_frame_queue control;

@@ -151,6 +151,7 @@ int til_stack_link_up(struct til_stack *stack, unsigned index, const struct til_
 	link->index = (uint8_t)index;
 	link->options = settled;
 	link->up = true;
+	link->bypasses_cache = false;
 	stack->links_up |= UINT64_C(1) << index;
 	til_net_link_changed(stack, index);
 	for (size_t at = 0; (qp = til_table_next(&stack->qps, &at));)
@@ -164,6 +165,12 @@ static void dismiss(struct til_line *line)
 	for (struct til_turn *turn = line->first; turn; turn = turn->next)
 		turn->waiting = false;
 	*line = (struct til_line){0};
+}
+
+void til_stack_link_bypass_cache(struct til_stack *stack, unsigned index, bool bypass)
+{
+	if (index < TIL_MAX_LINKS && stack->links[index])
+		stack->links[index]->bypasses_cache = bypass;
 }
 
 void til_stack_link_down(struct til_stack *stack, unsigned index, const char *why)

@@ -163,8 +163,11 @@ static unsigned transmit_link(struct til_lcore *lcore, unsigned link)
 		tap_frames(lcore->tap, frames, n, til_lcore_now(lcore));
 	burst_send(lcore, link, frames, n);
 	lcore->streaming = n >= SHORT_TX_BURST;
-	if (link >= lcore->wire_count)
-		tap_frames(lcore->tap, frames, n, til_lcore_now(lcore));
+	if (link < lcore->wire_count)
+		return n;
+	if (lcore->streaming)
+		til_stack_link_bypass_cache(lcore->stack, link, lcore->local.lanes[link]->bypass.on);
+	tap_frames(lcore->tap, frames, n, til_lcore_now(lcore));
 	return n;
 }
 

@@ -1,4 +1,5 @@
 engine_sources += files(
+  'cache_bypass.c',
   'control.c',
   'cores.c',
   'doorbell.c',

@@ -47,6 +47,11 @@ unsigned til_raw_claim(struct til_lcore *lcore, unsigned link, struct til_frame 
 	return burst_claim(lcore, link, frames, RTE_MIN(n, (unsigned)TIL_RAW_BURST));
 }
 
+bool til_raw_bypasses_cache(const struct til_lcore *lcore, unsigned link)
+{
+	return link < TIL_MAX_LINKS && lcore->local.attached & link_bit(link) && lcore->local.lanes[link]->bypass.on;
+}
+
 void til_raw_send(struct til_lcore *lcore, unsigned link, const struct til_frame *frames, unsigned n)
 {
 	if (n && (link < lcore->wire_count || lcore->local.attached & link_bit(link)))

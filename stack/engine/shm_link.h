@@ -8,6 +8,7 @@
 #ifndef TILLITE_ENGINE_SHM_LINK_H
 #define TILLITE_ENGINE_SHM_LINK_H
 
+#include "engine/cache_bypass.h"
 #include "engine/doorbell.h"
 
 #include <tillite/raw.h>
@@ -48,6 +49,7 @@ struct shm_lane {
 	unsigned pair_count;
 	bool is_loop;
 	bool was_accepted;
+	struct cache_bypass bypass;
 	struct {
 		uint32_t position;
 		uint32_t pair;

@@ -114,6 +114,16 @@ static uint16_t receive_burst(void *context, struct rte_mbuf **mbufs, uint16_t n
 	return (uint16_t)count;
 }
 
+static void time_burst(struct cache_bypass *bypass, struct rte_mbuf *const *mbufs, unsigned n)
+{
+	uint64_t bytes = 0;
+
+	for (unsigned i = 0; i < n; i++)
+		bytes += mbufs[i]->data_len;
+	if (bytes >= CACHE_BYPASS_TIMED_BYTES)
+		cache_bypass_note(bypass, rte_rdtsc() - bypass->claimed_at, bytes);
+}
+
 /* The burst is for one link, and in the order of its claim. */
 static uint16_t transmit_burst(void *context, struct rte_mbuf **mbufs, uint16_t n)
 {
@@ -126,6 +136,10 @@ static uint16_t transmit_burst(void *context, struct rte_mbuf **mbufs, uint16_t 
 
 	struct shm_lane *lane = queue->lanes[SHM_MBUF_LINK(mbufs[0])];
 
+	if (lane->bypass.on)
+		rte_wmb();
+	if (lane->bypass.claimed_at)
+		time_burst(&lane->bypass, mbufs, n);
 	for (unsigned i = 0; i < n; i++) {
 		unsigned index = SHM_MBUF_PEER_LCORE(mbufs[i]), slot = lane->head++ % SHM_SLOTS;
 

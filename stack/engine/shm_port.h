@@ -9,6 +9,7 @@
 
 #include "engine/shm_link.h"
 
+#include <rte_cycles.h>
 #include <rte_mbuf.h>
 
 enum {
@@ -76,6 +77,7 @@ static inline unsigned shm_queue_claim(struct shm_queue *queue, unsigned link, s
 	uint8_t *slots = lane->slots;
 	uint32_t head = lane->head;
 
+	lane->bypass.claimed_at = n >= CACHE_BYPASS_TIMED_FRAMES ? rte_rdtsc() : 0;
 	for (unsigned i = 0; i < n; i++)
 		frames[i] = (struct til_frame){.data = shm_frame(slots, head + i)};
 	return n;

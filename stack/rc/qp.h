@@ -119,6 +119,8 @@ static inline void til_qp_fill(const struct til_qp *qp, struct til_frame *frame,
 
 	if (size >= 1024 && size % 4 == 0 && link->reads_in_place && link->reads_in_place(link->context, payload, size))
 		til_frame_attach(&qp->headers, frame, at, payload, size);
+	else if (qp->link->bypasses_cache)
+		til_frame_fill_past_cache(&qp->headers, frame, at, payload, size);
 	else
 		til_frame_fill(&qp->headers, frame, at, payload, size);
 }

@@ -108,7 +108,15 @@ static inline void til_frame_fill(const struct til_template *shared, struct til_
 	til_icrc_seal(ip, (size_t)(at - ip), payload, size);
 }
 
-/* The same for a frame that is written up to @end. */
+static inline void til_frame_fill_past_cache(const struct til_template *shared, struct til_frame *frame,
+                                             const uint8_t *at, const void *payload, uint32_t size)
+{
+	uint8_t *ip = frame->data + shared->ip_at;
+
+	til_icrc_seal_past_cache(ip, (size_t)(at - ip), payload, size);
+}
+
+/* As til_frame_fill(), for a frame that is written up to @end. */
 static inline void til_frame_seal(const struct til_template *shared, struct til_frame *frame, const uint8_t *end)
 {
 	til_frame_fill(shared, frame, end, NULL, 0);

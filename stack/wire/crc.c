@@ -52,8 +52,10 @@ static size_t portable_seal(uint8_t *ip, size_t written, const void *payload, si
 	return padded + sizeof(icrc);
 }
 
-static const struct crc_kernels portable = {"libdeflate", portable_sum, portable_copy, portable_icrc, portable_seal};
-static struct crc_kernels chosen = {"libdeflate", portable_sum, portable_copy, portable_icrc, portable_seal};
+static const struct crc_kernels portable = {"libdeflate",  portable_sum,  portable_copy,
+                                            portable_icrc, portable_seal, portable_seal};
+static struct crc_kernels chosen = {"libdeflate",  portable_sum,  portable_copy,
+                                    portable_icrc, portable_seal, portable_seal};
 
 const struct crc_kernels *crc_kernels_supported(unsigned rank)
 {
@@ -129,6 +131,11 @@ uint32_t til_icrc(const uint8_t *ip, size_t length)
 size_t til_icrc_seal(uint8_t *ip, size_t written, const void *payload, size_t payload_length)
 {
 	return chosen.seal(ip, written, payload, payload_length);
+}
+
+size_t til_icrc_seal_past_cache(uint8_t *ip, size_t written, const void *payload, size_t payload_length)
+{
+	return chosen.seal_past_cache(ip, written, payload, payload_length);
 }
 
 const char *til_crc_kernel_name(void)

@@ -8,6 +8,7 @@
 #define ICRC_START 0xdebb20e3u
 #define ICRC_MASK_BYTES 64
 #define CRC_WIDEST_VECTOR 64
+#define CRC_PAST_CACHE_MIN 1024
 
 struct crc_kernels {
 	const char *name;
@@ -15,6 +16,7 @@ struct crc_kernels {
 	uint32_t (*copy)(uint32_t state, void *to, const void *from, size_t length);
 	uint32_t (*icrc)(const uint8_t *ip, size_t length);
 	size_t (*seal)(uint8_t *ip, size_t written, const void *payload, size_t payload_length);
+	size_t (*seal_past_cache)(uint8_t *ip, size_t written, const void *payload, size_t payload_length);
 };
 
 /* The kernels that this processor runs, fastest first; NULL past the last. */

@@ -15,6 +15,11 @@ CRC_INLINE void vec_store(void *to, vec value)
 	_mm256_storeu_si256(to, value);
 }
 
+CRC_INLINE void vec_store_past_cache(void *to, vec value)
+{
+	_mm256_stream_si256(to, value);
+}
+
 CRC_INLINE vec vec_move_part(uint8_t *to, const uint8_t *from, size_t bytes, bool copying)
 {
 	__m128i low = move_lane_part(to, from, 0, bytes, copying);
@@ -51,4 +56,5 @@ CRC_INLINE __m128i vec_xor_lanes(vec value)
 
 #include "wire/crc_fold.h"
 
-const struct crc_kernels crc_avx2_kernels = {"avx2-vpclmulqdq", kernel_sum, kernel_copy, kernel_icrc, kernel_seal};
+const struct crc_kernels crc_avx2_kernels = {"avx2-vpclmulqdq", kernel_sum,  kernel_copy,
+                                             kernel_icrc,       kernel_seal, kernel_seal_past_cache};

@@ -15,6 +15,11 @@ CRC_INLINE void vec_store(void *to, vec value)
 	_mm512_storeu_si512(to, value);
 }
 
+CRC_INLINE void vec_store_past_cache(void *to, vec value)
+{
+	_mm512_stream_si512(to, value);
+}
+
 CRC_INLINE vec vec_move_part(uint8_t *to, const uint8_t *from, size_t bytes, bool copying)
 {
 	__mmask64 mask = _bzhi_u64(UINT64_MAX, (unsigned)bytes);
@@ -57,4 +62,5 @@ CRC_INLINE __m128i vec_xor_lanes(vec value)
 
 #include "wire/crc_fold.h"
 
-const struct crc_kernels crc_avx512_kernels = {"avx512-vpclmulqdq", kernel_sum, kernel_copy, kernel_icrc, kernel_seal};
+const struct crc_kernels crc_avx512_kernels = {"avx512-vpclmulqdq", kernel_sum,  kernel_copy,
+                                               kernel_icrc,         kernel_seal, kernel_seal_past_cache};

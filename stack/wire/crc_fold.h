@@ -14,6 +14,7 @@ struct cursor {
 	uint8_t *to;
 	size_t left;
 	bool copying;
+	bool past_cache; /* Only where `to` is aligned, which is from fold_long() on. */
 };
 
 CRC_INLINE void step(struct cursor *at, size_t bytes)
@@ -30,7 +31,10 @@ CRC_INLINE vec take(struct cursor *at)
 
 	if (at->copying) {
 		CRC_PIN(data);
-		vec_store(at->to, data);
+		if (at->past_cache)
+			vec_store_past_cache(at->to, data);
+		else
+			vec_store(at->to, data);
 	}
 	step(at, WIDTH);
 	return data;
@@ -123,7 +127,7 @@ CRC_FUNCTION uint32_t kernel_icrc(const uint8_t *ip, size_t length)
 	return ~fold_rest(carry, at, 0);
 }
 
-CRC_FUNCTION size_t kernel_seal(uint8_t *ip, size_t written, const void *payload, size_t payload_length)
+CRC_INLINE size_t seal(uint8_t *ip, size_t written, const void *payload, size_t payload_length, bool past_cache)
 {
 	struct cursor at = {.from = ip, .left = written};
 	size_t end = written + payload_length, pad = -end & 3;
@@ -136,13 +140,26 @@ CRC_FUNCTION size_t kernel_seal(uint8_t *ip, size_t written, const void *payload
 
 			carry = advance(carry ^ take_part(&at, bytes), bytes);
 		}
-		icrc = ~fold_rest(carry, (struct cursor){payload, ip + written, payload_length, true}, pad);
+		icrc = ~fold_rest(carry, (struct cursor){payload, ip + written, payload_length, true, past_cache}, pad);
 	} else {
 		icrc = ~fold_rest(carry, at, pad);
 	}
 	memset(ip + end, 0, 4);
 	memcpy(ip + end + pad, &icrc, sizeof(icrc));
 	return end + pad + sizeof(icrc);
+}
+
+CRC_FUNCTION size_t kernel_seal(uint8_t *ip, size_t written, const void *payload, size_t payload_length)
+{
+	return seal(ip, written, payload, payload_length, false);
+}
+
+CRC_FUNCTION size_t kernel_seal_past_cache(uint8_t *ip, size_t written, const void *payload, size_t payload_length)
+{
+	_Static_assert(CRC_PAST_CACHE_MIN >= 6 * WIDTH, "the payload must reach fold_long()");
+
+	return payload_length < CRC_PAST_CACHE_MIN ? kernel_seal(ip, written, payload, payload_length)
+	                                           : seal(ip, written, payload, payload_length, true);
 }
 
 #endif

@@ -15,6 +15,11 @@ CRC_INLINE void vec_store(void *to, vec value)
 	_mm_storeu_si128(to, value);
 }
 
+CRC_INLINE void vec_store_past_cache(void *to, vec value)
+{
+	_mm_stream_si128(to, value);
+}
+
 CRC_INLINE vec vec_move_part(uint8_t *to, const uint8_t *from, size_t bytes, bool copying)
 {
 	return move_lane_part(to, from, 0, bytes, copying);
@@ -47,4 +52,5 @@ CRC_INLINE __m128i vec_xor_lanes(vec value)
 
 #include "wire/crc_fold.h"
 
-const struct crc_kernels crc_pclmul_kernels = {"pclmulqdq", kernel_sum, kernel_copy, kernel_icrc, kernel_seal};
+const struct crc_kernels crc_pclmul_kernels = {"pclmulqdq", kernel_sum,  kernel_copy,
+                                               kernel_icrc, kernel_seal, kernel_seal_past_cache};

@@ -80,12 +80,13 @@ static void prefetch_next_piece(const void *memory, size_t bytes)
 static void build(struct til_frame *frame, const struct piece *piece, struct iovec payload)
 {
 	uint8_t header[PAYLOAD_AT] = {[TUNING_AT] = node.tuning, [IP_AT] = 0x45};
+	bool past_cache = payload.iov_len == PAYLOAD_MAX && til_raw_bypasses_cache(lcore, link_number);
 
 	prefetch_next_piece(payload.iov_base, payload.iov_len);
 	memcpy(header + PIECE_AT, piece, sizeof(*piece));
 	memcpy(frame->data, header, sizeof(header));
-	frame->length =
-	        IP_AT + til_icrc_seal(frame->data + IP_AT, PAYLOAD_AT - IP_AT, payload.iov_base, payload.iov_len);
+	frame->length = IP_AT + (past_cache ? til_icrc_seal_past_cache : til_icrc_seal)(
+	                                frame->data + IP_AT, PAYLOAD_AT - IP_AT, payload.iov_base, payload.iov_len);
 	frame->owner = 0;
 }
 

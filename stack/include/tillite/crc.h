@@ -26,6 +26,11 @@ TIL_API uint32_t til_icrc(const uint8_t *ip, size_t length);
  * @return The length of the IP packet.
  */
 TIL_API size_t til_icrc_seal(uint8_t *ip, size_t written, const void *payload, size_t payload_length);
+/**
+ * The same, storing a large payload straight to memory, which is quicker when its reader shares no cache with this
+ * core. Such stores are not ordered: a write barrier must come before the packet is published.
+ */
+TIL_API size_t til_icrc_seal_past_cache(uint8_t *ip, size_t written, const void *payload, size_t payload_length);
 
 /** Which kernels run here, as "avx512-vpclmulqdq". */
 TIL_API const char *til_crc_kernel_name(void);

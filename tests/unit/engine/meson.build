@@ -1,4 +1,5 @@
-test('engine', executable('test-engine', 'callers.c', 'host.c', 'idle.c', 'local.c', 'reopen.c', 'support.c',
+test('engine', executable('test-engine',
+  'cache_bypass.c', 'callers.c', 'host.c', 'idle.c', 'local.c', 'reopen.c', 'support.c',
   dependencies: [engine_internal_dep, criterion],
 ), timeout: 120)
 

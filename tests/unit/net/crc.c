@@ -88,11 +88,18 @@ static void check_sealing(uint8_t first_byte, size_t written, size_t length)
 		expected[padded + i] = (uint8_t)(icrc >> 8 * i);
 	EACH_KERNEL(kernels)
 	{
-		memset(target, UNTOUCHED, ROOM);
-		memcpy(target, expected, written);
-		if (kernels->seal(target, written, length ? source + written : NULL, length) != padded + 4 ||
-		    memcmp(target, expected, ROOM) != 0 || kernels->icrc(target, padded) != icrc)
-			cr_assert_fail("%s: %zu bytes in place and %zu appended", kernels->name, written, length);
+		for (int past_cache = 0; past_cache < 2; past_cache++) {
+			memset(target, UNTOUCHED, ROOM);
+			memcpy(target, expected, written);
+
+			size_t sealed = (past_cache ? kernels->seal_past_cache : kernels->seal)(
+			        target, written, length ? source + written : NULL, length);
+
+			if (sealed != padded + 4 || memcmp(target, expected, ROOM) != 0 ||
+			    kernels->icrc(target, padded) != icrc)
+				cr_assert_fail("%s: %zu bytes in place and %zu appended%s", kernels->name, written,
+				               length, past_cache ? " past the cache" : "");
+		}
 	}
 }
 
