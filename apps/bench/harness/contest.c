@@ -16,7 +16,7 @@
 #define SHORT_ROUNDS 3
 #define MOST_NAPS 20
 #define NAP_US 2000
-#define TRIAL_NS (20 * MILLISECOND)
+#define WARM_UP_NS (20 * MILLISECOND)
 
 /* Of the two cores, during a round. They moved if the probes before and after it disagree. */
 enum distance {
@@ -97,6 +97,11 @@ static double await_near_cores(const struct contest *contest, unsigned naps)
 	return ping_pong_ns;
 }
 
+static uint64_t round_ns(const struct entrant *entrant)
+{
+	return entrant->bench_case->round_ms * MILLISECOND / (bench_is_short() ? 4 : 1);
+}
+
 /* Warm up, then find the system's best configuration for this case, by the median of its trials. */
 static void tune(struct contest *contest, struct entrant *entrant)
 {
@@ -105,12 +110,12 @@ static void tune(struct contest *contest, struct entrant *entrant)
 	double merits[MAX_TUNINGS][MAX_TRIALS], best = -INFINITY;
 	struct round round;
 
-	play(contest, entrant, TRIAL_NS, 0, &round);
+	play(contest, entrant, WARM_UP_NS, 0, &round);
 	for (unsigned turn = 0; turn < trials * tunings; turn++) {
 		const struct metric *first = &round.metrics[0];
 
 		await_near_cores(contest, MOST_NAPS);
-		if (!play(contest, entrant, TRIAL_NS, turn % tunings, &round))
+		if (!play(contest, entrant, round_ns(entrant), turn % tunings, &round))
 			return;
 		merits[turn % tunings][turn / tunings] = strstr(first->unit, "/s") ? first->value : -first->value;
 	}
@@ -126,14 +131,13 @@ static void tune(struct contest *contest, struct entrant *entrant)
 
 static void take_turn(struct contest *contest, struct entrant *entrant)
 {
-	uint64_t duration_ns = entrant->bench_case->round_ms * MILLISECOND / (bench_is_short() ? 4 : 1);
 	double *probes = entrant->ping_pong_ns[entrant->round_count];
 	bool has_far_rounds = count_rounds(entrant, FAR) >= SHORT_ROUNDS || entrant->bench_case->any_distance;
 
 	if (!entrant->session)
 		return;
 	probes[0] = await_near_cores(contest, has_far_rounds ? MOST_NAPS : 0);
-	if (!play(contest, entrant, duration_ns, entrant->tuning, &entrant->rounds[entrant->round_count]))
+	if (!play(contest, entrant, round_ns(entrant), entrant->tuning, &entrant->rounds[entrant->round_count]))
 		return;
 	probes[1] = machine_ping_pong_ns(contest->cpus);
 	session_pool_times(entrant->session, &entrant->pooled[distance_of(entrant, entrant->round_count)]);

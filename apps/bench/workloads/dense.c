@@ -181,8 +181,8 @@ static void measure_mixed(uint64_t duration_ns)
 
 	for (struct tensor *tensor = tensors; tensor < tensors + STREAM_DEPTH; tensor++)
 		check_pushes(tensor);
-	report_quantile("p50", times, 0.5);
 	report_quantile("p99", times, 0.99);
+	report_quantile("p50", times, 0.5);
 	report_quantile("p99.9", times, 0.999);
 	node_share_times(times);
 	node_metric("Gbit/s", "Gbit/s", gigabits);
