@@ -11,8 +11,8 @@ const struct bench_case bench_cases[] = {
         {"latency", "64B", &latency_workload, SERVERS " jitter", .round_ms = 112, .rounds = 45, .trials = 3},
         {"rate", "64B", &rate_workload, SERVERS " link-packed", .round_ms = 50, .rounds = 31, .trials = 3},
 
-        {"dense", "4MiB", &push_workload, SERVERS, 4 * MiB, .round_ms = 20, .rounds = 31, .trials = 3},
-        {"dense", "resnet50", &resnet50_workload, SERVERS, .round_ms = 1, .rounds = 17, .trials = 3},
+        {"dense", "4MiB", &push_workload, SERVERS, 4 * MiB, .round_ms = 15, .rounds = 31, .trials = 3},
+        {"dense", "resnet50", &resnet50_workload, SERVERS, .round_ms = 1, .rounds = 31, .trials = 3},
         {"dense", "vgg16", &vgg16_workload, SERVERS, .round_ms = 1, .rounds = 5, .trials = 1},
 
         {"sizes", "4KiB", &push_workload, SERVERS, 4 * KiB, .round_ms = 20, .rounds = 11, .trials = 3},

@@ -56,6 +56,7 @@ struct til_link {
 	bool bypasses_cache;
 	uint8_t index;
 	struct til_line acks, urgent, bulk;
+	uint64_t urgent_until_ns; /* Until then, another urgent packet is expected. */
 	struct til_frame_queue control;
 	struct til_link_counters counters;
 	struct til_link_options options;

@@ -3,6 +3,8 @@
 #include "rc/qp.h"
 #include <errno.h>
 
+#define URGENCY_LASTS_NS 10000000u
+
 /* Packets that a queue pair may send before the next in line. */
 enum {
 	QUANTUM = 16
@@ -103,6 +105,8 @@ TIL_INLINE unsigned send_data(struct til_link *link, struct til_frame *frames, u
 		                        ? send_both_ways(qp, frames + made, share)
 		                        : til_requester_transmit(qp, frames + made, share);
 
+		if (line == &link->urgent)
+			link->urgent_until_ns = qp->stack->now_ns + URGENCY_LASTS_NS;
 		qp->counters.tx_packets += sent;
 		made += sent;
 		if (sent == share && til_qp_has_data(qp))

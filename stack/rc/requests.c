@@ -7,6 +7,7 @@
 /* Unacknowledged requests of all queue pairs that take more of the cache than this are worth an early ACK. */
 #define CROWDED_CACHE_BYTES (64u << 10)
 #define FEW_PACKETS 4
+#define WINDOW_BESIDE_URGENT 32
 
 bool til_wqe_check_keys(struct til_qp *qp, const struct til_wqe *wqe)
 {
@@ -210,12 +211,20 @@ TIL_INLINE bool crowds_the_cache(const struct til_requester *requester, const st
 	       slab->taken * slab->entry_size > CROWDED_CACHE_BYTES;
 }
 
+/* A point-to-point link is one queue, in which an urgent packet waits behind all that is in flight. */
+TIL_INLINE uint32_t bulk_window(const struct til_qp *qp)
+{
+	bool yields = qp->point_to_point && qp->stack->now_ns < qp->link->urgent_until_ns;
+
+	return yields ? (uint32_t)til_min(qp->requester.window, WINDOW_BESIDE_URGENT) : qp->requester.window;
+}
+
 TIL_INLINE bool send_next(struct til_qp *qp, const struct til_wqe *wqe, struct til_frame *frame)
 {
 	struct til_requester *requester = &qp->requester;
 	uint64_t psn = requester->next_psn, flight = in_flight(requester);
 	bool small = wqe->length < qp->path_mtu;
-	uint32_t window = small ? requester->small_window : requester->window;
+	uint32_t window = small ? requester->small_window : bulk_window(qp);
 
 	if (til_unlikely(flight >= window || psn - requester->unacked_psn >= TIL_SPAN)) {
 		qp->congestion.limited = true;

@@ -286,3 +286,32 @@ Test(frames, may_leave_a_large_payload_where_it_lies)
 	cr_expect_arr_eq(pair->b.memory, pair->a.memory, 1024 + 10);
 	pair_destroy(pair);
 }
+
+/* How many frames the first node sends before it must hear from its peer. */
+static unsigned drain(const struct pair *pair)
+{
+	struct til_stack *stack = sim_stack(pair->a.node);
+	uint8_t bytes[TIL_MAX_FRAME];
+	unsigned count = 0;
+
+	while (til_stack_links_ready(stack))
+		count += til_stack_transmit(stack, (unsigned)__builtin_ctzll(til_stack_links_ready(stack)),
+		                            &(struct til_frame){.data = bytes}, 1, sim_now(pair->sim));
+	return count;
+}
+
+Test(links, bulk_keeps_a_point_to_point_queue_short_only_just_after_an_urgent_packet)
+{
+	for (int is_recent = 0; is_recent < 2; is_recent++) {
+		struct pair *pair =
+		        pair_create(&(struct pair_options){.selective = true, .direct = true, .memory_size = 1 << 20});
+		struct pair *urgent = pair_add(pair, &(struct til_qp_options){.urgent = true});
+
+		post(&urgent->a, &urgent->b, TIL_WR_RDMA_WRITE, 0, 64);
+		sim_run_for(pair->sim, is_recent ? SIM_MS : 20 * SIM_MS);
+		post(&pair->a, &pair->b, TIL_WR_RDMA_WRITE, 0, 1 << 20);
+		cr_expect_eq(drain(pair), is_recent ? 32 : 64);
+		free(urgent);
+		pair_destroy(pair);
+	}
+}
