@@ -28,7 +28,9 @@ int til_ud_post(struct til_qp *qp, const struct til_send_wr *wr, uint32_t length
 	if ((wr->opcode != TIL_WR_SEND && wr->opcode != TIL_WR_SEND_WITH_IMM) || !wr->ud.peer ||
 	    wr->ud.qp_num > TIL_24_BITS)
 		return til_fail(-EINVAL, "a UD queue pair takes only SENDs, each with ud.peer and a 24-bit ud.qp_num");
-	uint32_t mtu = til_stack_path_mtu(qp->stack, wr->ud.peer);
+
+	struct til_address address = til_with_default_port(*wr->ud.peer);
+	uint32_t mtu = til_stack_path_mtu(qp->stack, &address);
 
 	if (!mtu)
 		return til_fail(-ENETUNREACH, "no link that is up reaches %s", til_address_format(wr->ud.peer, peer));
@@ -39,7 +41,7 @@ int til_ud_post(struct til_qp *qp, const struct til_send_wr *wr, uint32_t length
 		                    "names memory that its local key does not cover");
 
 	struct til_datagram datagram = {
-	        .peer = *wr->ud.peer,
+	        .peer = address,
 	        .qp_num = wr->ud.qp_num,
 	        .source_qp_num = qp->qp_num,
 	        .qkey = wr->ud.qkey & OWN_QKEY ? qp->qkey : wr->ud.qkey,

@@ -245,8 +245,10 @@ static void post_datagram(struct pair *pair, uint32_t length, uint32_t qkey)
 {
 	struct til_sge sge;
 	struct til_send_wr wr = request_for(&pair->a, &pair->b, TIL_WR_SEND_WITH_IMM, 0, length, &sge);
+	struct til_address peer = *sim_address(pair->b.node);
 
-	wr.ud.peer = sim_address(pair->b.node);
+	peer.udp_port = 0; /* Which stands for RoCE's own. */
+	wr.ud.peer = &peer;
 	wr.ud.qp_num = til_qp_num(pair->b.qp);
 	wr.ud.qkey = qkey;
 	post_request(&pair->a, &wr);
