@@ -267,8 +267,7 @@ unsigned ps_connection_pump(struct ps_connection *connection)
 		uint64_t gathers =
 		        needs_gathering(exchange) ? exchange->ready - exchange->sent + GATHER_OVERHEAD_BYTES : 0;
 
-		/* One slice of gathering a pass: it takes microseconds, and the worker can unpack it during the next.
-		 */
+		/* One slice of gathering a pass: it takes microseconds, and the worker unpacks it meanwhile. */
 		if ((gathers && gathered >= PS_BATCH_BYTES) || send_next(exchange)) {
 			ps_connection_schedule(connection);
 			break;
@@ -339,48 +338,4 @@ void ps_exchange_fail(struct ps_exchange *exchange, int error, const char *forma
 	ps_exchange_unpark(exchange);
 	set_error(exchange, error, sentence);
 	enqueue(exchange);
-}
-
-void ps_exchange_park(struct ps_exchange *exchange, struct ps_exchange_list *list)
-{
-	struct ps_shard *shard = exchange->connection->shard;
-
-	exchange->parked_in = list;
-	exchange->since_ns = 0;
-	TAILQ_INSERT_TAIL(list, exchange, parked);
-	ps_shard_review_by(shard, shard->now_ns + shard->options.slow_ns / 4);
-}
-
-void ps_exchange_unpark(struct ps_exchange *exchange)
-{
-	if (exchange->parked_in)
-		TAILQ_REMOVE(exchange->parked_in, exchange, parked);
-	exchange->parked_in = NULL;
-}
-
-void ps_exchange_fail_all(struct ps_exchange_list *list, int error, const char *sentence)
-{
-	while (!TAILQ_EMPTY(list))
-		ps_exchange_fail(TAILQ_FIRST(list), error, "%s", sentence);
-}
-
-void ps_exchange_tell_slow(struct ps_shard *shard, struct ps_exchange_list *list, const char *sentence)
-{
-	struct ps_exchange *exchange;
-
-	TAILQ_FOREACH (exchange, list, parked) {
-		struct ps_outbox *outbox = &exchange->connection->outbox;
-		uint32_t bytes = (uint32_t)strnlen(sentence, PS_INLINE_MAX - sizeof(struct ps_head));
-		struct ps_head head = {PS_MAGIC, PS_OP_WAITING, .request = exchange->head.request, .bytes = bytes};
-
-		/* Its wait is counted from the first review, which spares parking a look at the clock. */
-		if (!exchange->since_ns)
-			exchange->since_ns = shard->now_ns;
-		ps_shard_review_by(shard, shard->now_ns + shard->options.slow_ns / 4);
-		if (shard->now_ns - exchange->since_ns < shard->options.slow_ns / 4 * 3 ||
-		    !ps_outbox_has_credit(outbox))
-			continue;
-		exchange->since_ns = shard->now_ns;
-		ps_outbox_send(outbox, &head, sizeof(head), sentence, bytes, true, NULL);
-	}
 }

@@ -1,4 +1,4 @@
 ps_sources += files(
-  'call.c', 'collective.c', 'connection.c', 'dense.c', 'exchange.c', 'mailbox.c', 'pages.c', 'round.c', 'rows.c',
-  'shard.c', 'table.c',
+  'call.c', 'collective.c', 'connection.c', 'dense.c', 'exchange.c', 'mailbox.c', 'pages.c', 'parking.c',
+  'round.c', 'rows.c', 'shard.c', 'table.c',
 )

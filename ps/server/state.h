@@ -108,7 +108,7 @@ struct ps_shard {
 	int missing_founder; /* The first that has gone, or -1. */
 	uint64_t now_ns;
 	uint64_t next_review_ns;
-	uint64_t lent; /* Messages whose acknowledgement its exchanges wait for. */
+	uint64_t lent;                         /* Messages whose acknowledgement its exchanges wait for. */
 	TAILQ_HEAD(, ps_connection) scheduled; /* Those with something to send. */
 	TAILQ_HEAD(, ps_connection) closed;
 	TAILQ_HEAD(, ps_table) closing; /* Sparse tables that are applying a round. */
@@ -171,15 +171,24 @@ void ps_exchange_offer(struct ps_exchange *exchange, uint64_t ready);
 void ps_exchange_finish(struct ps_exchange *exchange);
 /* The same, with an error in place of what is left of the reply. The rest of the body is discarded. */
 void ps_exchange_fail(struct ps_exchange *exchange, int error, const char *format, ...) TIL_PRINTF(3, 4);
-void ps_exchange_park(struct ps_exchange *exchange, struct ps_exchange_list *list);
-void ps_exchange_unpark(struct ps_exchange *exchange);
-void ps_exchange_fail_all(struct ps_exchange_list *list, int error, const char *sentence);
-/* Tell each worker in @list that has waited long what it waits for. */
-void ps_exchange_tell_slow(struct ps_shard *shard, struct ps_exchange_list *list, const char *sentence);
 void ps_exchange_acknowledged(void *owner);
 /* Send for the connection's exchanges. Returns how many messages went. */
 unsigned ps_connection_pump(struct ps_connection *connection);
 void ps_connection_schedule(struct ps_connection *connection);
+
+/* parking.c */
+
+void ps_exchange_park(struct ps_exchange *exchange, struct ps_exchange_list *list);
+void ps_exchange_fail_all(struct ps_exchange_list *list, int error, const char *sentence);
+/* Tell each worker in @list that has waited long what it waits for. */
+void ps_exchange_tell_slow(struct ps_shard *shard, struct ps_exchange_list *list, const char *sentence);
+
+static inline void ps_exchange_unpark(struct ps_exchange *exchange)
+{
+	if (exchange->parked_in)
+		TAILQ_REMOVE(exchange->parked_in, exchange, parked);
+	exchange->parked_in = NULL;
+}
 
 /* One function for each operation's head. It sets take and taken, or fails the exchange. */
 

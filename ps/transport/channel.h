@@ -57,8 +57,7 @@ struct ps_channel_ops {
 
 struct ps_channel {
 	const struct ps_channel_ops *ops;
-	/* Once connected: a head this long, with no body, is copied too and is one packet. 0 if only inline ones are.
-	 */
+	/* Once connected: a head this long, with no body, is copied too and is one packet. Or 0. */
 	uint32_t bundle_max;
 };
 

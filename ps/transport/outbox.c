@@ -36,9 +36,7 @@ int ps_outbox_init(struct ps_outbox *outbox, struct ps_channel *channel, uint32_
 	        .entries = calloc(capacity, sizeof(*outbox->entries)),
 	        .mask = capacity - 1,
 	        .credits = credits,
-	        /* Two in flight keep the link busy while one is acknowledged. */
-	        .write_max =
-	                credits / 2 * PS_CREDIT_BYTES < PS_WRITE_MAX ? credits / 2 * PS_CREDIT_BYTES : PS_WRITE_MAX,
+	        .write_max = ps_write_size(credits),
 	};
 	return outbox->entries ? 0 : til_fail(-ENOMEM, "out of memory for a connection");
 }
