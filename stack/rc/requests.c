@@ -211,10 +211,13 @@ TIL_INLINE bool crowds_the_cache(const struct til_requester *requester, const st
 	       slab->taken * slab->entry_size > CROWDED_CACHE_BYTES;
 }
 
-/* A point-to-point link is one queue, in which an urgent packet waits behind all that is in flight. */
-TIL_INLINE uint32_t bulk_window(const struct til_qp *qp)
+/*
+ * A point-to-point link is one queue, in which an urgent packet waits behind all that is in flight. A READ's data
+ * travels the other way, and it could be left waiting for room behind packets that asked for no ACK.
+ */
+TIL_INLINE uint32_t bulk_window(const struct til_qp *qp, const struct til_wqe *wqe)
 {
-	bool yields = qp->point_to_point && qp->stack->now_ns < qp->link->urgent_until_ns;
+	bool yields = qp->point_to_point && qp->stack->now_ns < qp->link->urgent_until_ns && !til_wqe_is_answered(wqe);
 
 	return yields ? (uint32_t)til_min(qp->requester.window, WINDOW_BESIDE_URGENT) : qp->requester.window;
 }
@@ -224,7 +227,7 @@ TIL_INLINE bool send_next(struct til_qp *qp, const struct til_wqe *wqe, struct t
 	struct til_requester *requester = &qp->requester;
 	uint64_t psn = requester->next_psn, flight = in_flight(requester);
 	bool small = wqe->length < qp->path_mtu;
-	uint32_t window = small ? requester->small_window : bulk_window(qp);
+	uint32_t window = small ? requester->small_window : bulk_window(qp, wqe);
 
 	if (til_unlikely(flight >= window || psn - requester->unacked_psn >= TIL_SPAN)) {
 		qp->congestion.limited = true;

@@ -18,7 +18,6 @@ enum source {
 
 struct value {
 	enum source source;
-	bool given; /* An empty flag ranks as a flag, yet leaves the default. */
 	int64_t number;
 	char *text;
 	char *place;
@@ -34,10 +33,9 @@ static int out_of_memory(void)
 	return til_fail(-ENOMEM, "no memory for the settings");
 }
 
-static int store(struct value *value, enum source source, bool given, int64_t number, const char *text,
-                 const char *place)
+static int store(struct value *value, enum source source, int64_t number, const char *text, const char *place)
 {
-	struct value fresh = {source, given, number, strdup(text), strdup(place)};
+	struct value fresh = {source, number, strdup(text), strdup(place)};
 
 	if (!fresh.text || !fresh.place) {
 		free(fresh.text);
@@ -50,10 +48,7 @@ static int store(struct value *value, enum source source, bool given, int64_t nu
 	return 0;
 }
 
-/*
- * A value is checked even where a stronger source hides it.
- * An empty flag asks for the default; any other empty value counts as unset.
- */
+/* A value is checked even where a stronger source hides it. An empty one stands for the default. */
 static int assign(struct til_settings *settings, const struct setting *setting, const char *text, enum source source,
                   const char *place)
 {
@@ -75,9 +70,7 @@ static int assign(struct til_settings *settings, const struct setting *setting, 
 		return til_fail(-EINVAL, "%s: %s %s, not \"%.80s\"", place, setting->name, til_last_error(), wanted);
 	if (source < value->source)
 		return 0;
-	if (length)
-		return store(value, source, true, number, spelling, place);
-	return store(value, source == FROM_FLAG ? FROM_FLAG : FROM_DEFAULT, false, number, spelling, "the default");
+	return store(value, length ? source : FROM_DEFAULT, number, spelling, length ? place : "the default");
 }
 
 static const struct value *value_of(const struct til_settings *settings, const char *name)
@@ -192,7 +185,7 @@ static int read_sources(struct til_settings *settings, int *argc, char **argv)
 		error = read_flags(settings, argc, argv);
 	const struct value *config = value_of(settings, "config");
 
-	if (!error && (config->given || access(config->text, F_OK) == 0))
+	if (!error && (config->source != FROM_DEFAULT || access(config->text, F_OK) == 0))
 		error = settings_read_ini(config->text, on_ini_entry, settings);
 	const char *interface = getenv("DMLC_INTERFACE");
 
@@ -253,7 +246,7 @@ int til_settings_copy(const struct til_settings *from, struct til_settings **set
 	for (unsigned i = 0; !error && i < from->count; i++) {
 		const struct value *value = &from->values[i];
 
-		error = store(&copy->values[i], value->source, value->given, value->number, value->text, value->place);
+		error = store(&copy->values[i], value->source, value->number, value->text, value->place);
 	}
 	return hand_over(copy, error, settings);
 }
@@ -285,7 +278,7 @@ int til_settings_set(struct til_settings *settings, const char *name, const char
 
 bool til_settings_given(const struct til_settings *settings, const char *name)
 {
-	return value_of(settings, name)->given;
+	return value_of(settings, name)->source != FROM_DEFAULT;
 }
 
 const char *til_settings_place(const struct til_settings *settings, const char *name)
@@ -303,15 +296,6 @@ int64_t til_settings_number(const struct til_settings *settings, const char *nam
 	return value_of(settings, name)->number;
 }
 
-static bool is_passed_on(const struct setting *setting, const struct value *value)
-{
-	/* Children inherit a fallback's own variable, and it must stay the weakest source there too. */
-	if (value->source <= FROM_FALLBACK)
-		return false;
-	/* A default that a flag asked for must beat their INI file. That file, once named, would have to exist. */
-	return value->given || (*value->text && strcmp(setting->name, "config") != 0);
-}
-
 int til_settings_export(const struct til_settings *settings)
 {
 	for (unsigned i = 0; i < settings->count; i++) {
@@ -319,7 +303,8 @@ int til_settings_export(const struct til_settings *settings)
 		char variable[SETTING_NAME_MAX];
 
 		setting_variable(settings_table[i].name, variable);
-		if (is_passed_on(&settings_table[i], value) ? setenv(variable, value->text, 1) : unsetenv(variable))
+		/* Children inherit a fallback's own variable, and it must stay the weakest source there too. */
+		if (value->source <= FROM_FALLBACK ? unsetenv(variable) : setenv(variable, value->text, 1))
 			return out_of_memory();
 	}
 	return 0;

@@ -315,3 +315,22 @@ Test(links, bulk_keeps_a_point_to_point_queue_short_only_just_after_an_urgent_pa
 		pair_destroy(pair);
 	}
 }
+
+Test(links, a_read_behind_unsignalled_writes_leaves_at_once_beside_urgent_packets)
+{
+	struct pair *pair =
+	        pair_create(&(struct pair_options){.selective = true, .direct = true, .memory_size = 1 << 20});
+	struct pair *urgent = pair_add(pair, &(struct til_qp_options){.urgent = true});
+	struct til_sge sge;
+	struct til_send_wr write = request_for(&pair->a, &pair->b, TIL_WR_RDMA_WRITE, 0, 64, &sge);
+
+	post(&urgent->a, &urgent->b, TIL_WR_RDMA_WRITE, 0, 64);
+	sim_run_for(pair->sim, SIM_MS);
+	write.flags = 0;
+	for (int i = 0; i < 28; i++)
+		post_request(&pair->a, &write);
+	post(&pair->a, &pair->b, TIL_WR_RDMA_READ, 4096, 1 << 19);
+	cr_expect_gt(drain(pair), 28);
+	free(urgent);
+	pair_destroy(pair);
+}
