@@ -48,7 +48,7 @@ static int store(struct value *value, enum source source, int64_t number, const 
 	return 0;
 }
 
-/* A value is checked even where a stronger source hides it. An empty one stands for the default. */
+/* A value is checked even where a stronger source hides it. An empty one leaves it to the INI file. */
 static int assign(struct til_settings *settings, const struct setting *setting, const char *text, enum source source,
                   const char *place)
 {

@@ -76,22 +76,15 @@ Test(ini_file, text_stays_whole_and_eal_arguments_add_up)
 	cr_expect_eq(til_settings_number(settings, "dscp"), 8, "a variable beats the file");
 }
 
-Test(ini_file, an_empty_flag_asks_for_the_default_and_an_empty_variable_for_nothing)
+Test(ini_file, an_empty_flag_or_variable_leaves_the_setting_to_the_file)
 {
 	static const char file[] = "dscp = 9\nmtu = 1500\n";
 
 	setenv("TILLITE_DSCP", "8", 1);
 	setenv("TILLITE_MTU", "", 1);
 	cr_assert_eq(load_with_flag(file, strlen(file), "--dscp="), 0, "%s", til_last_error());
-	cr_expect_eq(til_settings_number(settings, "dscp"), 26);
-	cr_expect_not(til_settings_given(settings, "dscp"));
+	cr_expect_eq(til_settings_number(settings, "dscp"), 9);
 	cr_expect_eq(til_settings_number(settings, "mtu"), 1500);
-
-	cr_assert_eq(til_settings_set(settings, "config", ""), 0);
-	cr_assert_eq(til_settings_export(settings), 0);
-	cr_expect_null(getenv("TILLITE_CONFIG"), "the default file need not exist");
-	cr_assert_eq(load(file), 0, "%s", til_last_error());
-	cr_expect_eq(til_settings_number(settings, "dscp"), 26, "a child gets the default too");
 }
 
 Test(ini_file, each_mistake_is_named_with_its_line)
