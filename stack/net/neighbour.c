@@ -115,7 +115,7 @@ static void confirm(struct net_host *host, const uint8_t mac[6])
 	host->gave_up = false;
 	host->requests = 0;
 	host->confirmed_ns = host->stack->now_ns;
-	if (changed)
+	if (changed && host->is_used)
 		til_stack_neighbours_changed(host->stack);
 }
 
@@ -177,6 +177,7 @@ bool til_net_resolve(struct til_stack *stack, unsigned link, const struct til_ad
 
 	if (!host)
 		return false;
+	host->is_used = true;
 	net_refresh(host, FRESH_NS);
 	if (host->resolved)
 		memcpy(mac, host->mac, 6);

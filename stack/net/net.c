@@ -77,6 +77,7 @@ void til_net_suspect(struct til_stack *stack, unsigned link, const struct til_ad
 
 	if (!host)
 		return;
+	host->is_used = true;
 	net_refresh(host, SUSPECT_AGE_NS);
 	net_send_echoes(stack, over, peer);
 }

@@ -46,6 +46,7 @@ struct net_host {
 	uint8_t link;
 
 	bool resolved;
+	bool is_used; /* As a next hop. Until then no connection cares what it is. */
 	bool gave_up; /* The latest series of requests had no answer. */
 	uint8_t mac[6];
 	uint8_t requests; /* In the series under way. */
