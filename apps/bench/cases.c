@@ -50,8 +50,8 @@ const struct bench_case bench_cases[] = {
         {"cost", "4MiB", &byte_cost_workload, "tillite link", 4 * MiB, .round_ms = 50, .rounds = 15, .trials = 3},
         {"cost", "128MiB", &byte_cost_workload, "tillite link", 128 * MiB, .round_ms = 50, .rounds = 9, .trials = 3},
 
-        {"scaling", "1-worker", &rate_workload, "tillite", .round_ms = 150, .rounds = 15},
-        {"scaling", "8-workers", &rate_workload, "tillite", .round_ms = 150, .rounds = 15, .workers = 8,
+        {"scaling", "1-worker", &rate_workload, "tillite", .round_ms = 100, .rounds = 15},
+        {"scaling", "8-workers", &rate_workload, "tillite", .round_ms = 100, .rounds = 15, .workers = 8,
          .shared_cores = true, .beside_previous = true},
 
         {"footprint", "start", &start_workload, "tillite", .rounds = 5, .shared_cores = true, .own_job = true,

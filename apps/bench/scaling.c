@@ -4,8 +4,14 @@
 #include "in_memory.h"
 #include "ps_round.h"
 
-#define ROUNDS 15
+#include <malloc.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+
+#define ROUNDS 31
 #define TURNS 4096
+#define SIMULATOR_BYTES ((size_t)2 << 30)
+#define HUGEPAGE_BYTES ((size_t)2 << 20)
 
 static int measure_queue_pairs(void)
 {
@@ -41,15 +47,30 @@ static int measure_queue_pairs(void)
 	return status;
 }
 
+/* The simulator wanders over 1.5 GiB, and on small pages spends a quarter of its time finding them. */
+static void put_heap_on_hugepages(void)
+{
+	mallopt(M_MMAP_MAX, 0);
+	mallopt(M_TRIM_THRESHOLD, -1);
+
+	void *room = aligned_alloc(HUGEPAGE_BYTES, SIMULATOR_BYTES);
+
+	if (room)
+		madvise(room, SIMULATOR_BYTES, MADV_HUGEPAGE);
+	free(room);
+}
+
 static void simulate_cluster(void)
 {
 	const char *name = bench_is_short() ? "128x8" : "1024x64";
 
 	if (!bench_wants(name, "tillite"))
 		return;
+	put_heap_on_hugepages();
 
 	struct sim_round_result round = bench_is_short() ? sim_ps_round(128, 8) : sim_ps_round(1024, 64);
 
+	malloc_trim(0);
 	bench_report(&(struct bench_row){name, "tillite", "time", "us", round.round_ns / 1e3, .wrong = round.wrong,
 	                                 .simulated = true});
 	bench_report(&(struct bench_row){name, "tillite", "time/bound", "ratio",
