@@ -15,7 +15,8 @@ bench_python = import('python').find_installation(required: false)
 
 bench_sources = files(
   'cases.c', 'in_memory.c', 'loss.c', 'main.c', 'node.c', 'report.c', 'scaling.c', 'targets.c',
-  'harness/contest.c', 'harness/machine.c', 'harness/session.c', 'harness/unpaced.c', 'harness/veth.c',
+  'harness/contest.c', 'harness/distance.c', 'harness/machine.c', 'harness/session.c', 'harness/unpaced.c',
+  'harness/veth.c',
   'systems/gloo.c', 'systems/gloo_pair.cc', 'systems/jitter.c', 'systems/link.c', 'systems/mpi.c', 'systems/peer.c',
   'systems/tcp.c', 'systems/tillite.c', 'systems/zeromq.c',
   'workloads/allreduce.c', 'workloads/dense.c', 'workloads/footprint.c', 'workloads/models.c', 'workloads/programs.c',

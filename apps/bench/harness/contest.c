@@ -1,4 +1,5 @@
 #include "harness/contest.h"
+#include "harness/distance.h"
 #include "harness/machine.h"
 #include "harness/session.h"
 #include "harness/veth.h"
@@ -18,13 +19,6 @@
 #define NAP_US 2000
 #define WARM_UP_NS (20 * MILLISECOND)
 
-/* Of the two cores, during a round. They moved if the probes before and after it disagree. */
-enum distance {
-	NEAR,
-	FAR,
-	MOVED
-};
-
 struct entrant {
 	const struct bench_case *bench_case;
 	const struct system *system;
@@ -34,7 +28,7 @@ struct entrant {
 	struct round rounds[MAX_ROUNDS];
 	double ping_pong_ns[MAX_ROUNDS][2];
 	unsigned round_count;
-	struct til_histogram pooled[MOVED + 1]; /* The times of all rounds, by distance. */
+	struct til_histogram pooled[NEITHER + 1]; /* The times of all rounds, by distance. */
 };
 
 struct contest {
@@ -44,6 +38,8 @@ struct contest {
 	unsigned entrant_count;
 	int status;
 };
+
+static struct round_trips round_trips;
 
 static void retire(struct contest *contest, struct entrant *entrant, int status)
 {
@@ -72,10 +68,9 @@ static bool play(struct contest *contest, struct entrant *entrant, uint64_t dura
 
 static enum distance distance_of(const struct entrant *entrant, unsigned round)
 {
-	bool far_before = entrant->ping_pong_ns[round][0] > machine_near_limit_ns();
-	bool far_after = entrant->ping_pong_ns[round][1] > machine_near_limit_ns();
+	enum distance before = distance_of_trip(&round_trips, entrant->ping_pong_ns[round][0]);
 
-	return far_before != far_after ? MOVED : far_before ? FAR : NEAR;
+	return before == distance_of_trip(&round_trips, entrant->ping_pong_ns[round][1]) ? before : NEITHER;
 }
 
 static unsigned count_rounds(const struct entrant *entrant, enum distance distance)
@@ -87,14 +82,25 @@ static unsigned count_rounds(const struct entrant *entrant, enum distance distan
 	return count;
 }
 
-/* A host moves cores when they sleep, so naps may bring them together. Returns the latest probe. */
-static double await_near_cores(const struct contest *contest, unsigned naps)
+static double probe(const struct contest *contest)
 {
-	double ping_pong_ns;
+	double ping_pong_ns = machine_ping_pong_ns(contest->cpus);
 
-	while ((ping_pong_ns = machine_ping_pong_ns(contest->cpus)) > machine_near_limit_ns() && naps--)
-		usleep(NAP_US);
+	distance_note(&round_trips, ping_pong_ns);
 	return ping_pong_ns;
+}
+
+/* A host moves cores when they sleep, so naps may change their distance. Returns the latest probe. */
+static double await_cores(const struct contest *contest, bool far_will_do)
+{
+	for (unsigned naps = 0;; naps++) {
+		double ping_pong_ns = probe(contest);
+		enum distance distance = distance_of_trip(&round_trips, ping_pong_ns);
+
+		if (distance == NEAR || (distance == FAR && far_will_do) || naps == MOST_NAPS)
+			return ping_pong_ns;
+		usleep(NAP_US);
+	}
 }
 
 static uint64_t round_ns(const struct entrant *entrant)
@@ -114,7 +120,7 @@ static void tune(struct contest *contest, struct entrant *entrant)
 	for (unsigned turn = 0; turn < trials * tunings; turn++) {
 		const struct metric *first = &round.metrics[0];
 
-		await_near_cores(contest, MOST_NAPS);
+		await_cores(contest, false);
 		if (!play(contest, entrant, round_ns(entrant), turn % tunings, &round))
 			return;
 		merits[turn % tunings][turn / tunings] = strstr(first->unit, "/s") ? first->value : -first->value;
@@ -136,10 +142,10 @@ static void take_turn(struct contest *contest, struct entrant *entrant)
 
 	if (!entrant->session)
 		return;
-	probes[0] = await_near_cores(contest, has_far_rounds ? MOST_NAPS : 0);
+	probes[0] = await_cores(contest, !has_far_rounds);
 	if (!play(contest, entrant, round_ns(entrant), entrant->tuning, &entrant->rounds[entrant->round_count]))
 		return;
-	probes[1] = machine_ping_pong_ns(contest->cpus);
+	probes[1] = probe(contest);
 	session_pool_times(entrant->session, &entrant->pooled[distance_of(entrant, entrant->round_count)]);
 	entrant->round_count++;
 }
@@ -209,12 +215,12 @@ static void report(const struct contest *contest)
 	}
 	for (const struct entrant *entrant = contest->entrants; entrant < end; entrant++) {
 		/* A system is never left with no figure at all. */
-		bool always_moved = count_rounds(entrant, MOVED) == entrant->round_count;
+		bool always_neither = count_rounds(entrant, NEITHER) == entrant->round_count;
 
 		snprintf(far_name, sizeof(far_name), "%s/far", entrant->bench_case->name);
 		if (!entrant->bench_case->any_distance)
-			report_rounds(entrant, 1u << (always_moved ? MOVED : FAR), far_name);
-		report_pooled(entrant, always_moved ? MOVED : FAR, far_name);
+			report_rounds(entrant, 1u << (always_neither ? NEITHER : FAR), far_name);
+		report_pooled(entrant, always_neither ? NEITHER : FAR, far_name);
 	}
 }
 
@@ -251,6 +257,7 @@ int contest_run(const struct bench_case *bench_case)
 		return 0;
 	memset(&contest, 0, sizeof(contest));
 	contest.bench_case = bench_case;
+	round_trips.on_amd = machine_is_amd();
 
 	int status = machine_choose_cpus(contest.cpus);
 

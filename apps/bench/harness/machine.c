@@ -14,8 +14,6 @@
 #define BATCHES 16
 #define BOUNCES 128
 
-static double fastest_ping_pong_ns = INFINITY;
-
 int machine_choose_cpus(int cpus[2])
 {
 	cpu_set_t allowed;
@@ -85,20 +83,16 @@ double machine_ping_pong_ns(const int cpus[2])
 	}
 	pthread_join(thread, NULL);
 	machine_confine(cpus[0], cpus[1]);
-	fastest_ping_pong_ns = fmin(fastest_ping_pong_ns, fastest);
 	return fastest;
 }
 
-double machine_near_limit_ns(void)
+bool machine_is_amd(void)
 {
-	const double within_one_l3_ns = 200;
-
 #ifdef __x86_64__
-	/* AMD's cores either share an L3 or pay several times as much, so even a run that is far throughout shows. */
-	if (__builtin_cpu_is("amd"))
-		return within_one_l3_ns;
+	return __builtin_cpu_is("amd");
+#else
+	return false;
 #endif
-	return fmax(within_one_l3_ns, 2 * fastest_ping_pong_ns);
 }
 
 double machine_cycles_per_ns(void)

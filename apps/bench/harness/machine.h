@@ -10,8 +10,7 @@ int machine_choose_cpus(int cpus[2]);
 int machine_confine(int first, int second);
 /* A cache line's round trip between the CPUs, in nanoseconds. Both must be free. */
 double machine_ping_pong_ns(const int cpus[2]);
-/* The longest such round trip that counts as near, given those seen so far. */
-double machine_near_limit_ns(void);
+bool machine_is_amd(void);
 /* The CPU's nominal clock. */
 double machine_cycles_per_ns(void);
 const char *machine_description(void);
