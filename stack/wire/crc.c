@@ -59,19 +59,22 @@ static struct crc_kernels chosen = {"libdeflate",  portable_sum,  portable_copy,
 
 const struct crc_kernels *crc_kernels_supported(unsigned rank)
 {
-	const struct crc_kernels *supported[4];
+	const struct crc_kernels *supported[5];
 	unsigned count = 0;
 
 #ifdef __x86_64__
 	__builtin_cpu_init();
 	bool pclmul = __builtin_cpu_supports("pclmul") && __builtin_cpu_supports("sse4.1");
 	bool avx2 = pclmul && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("vpclmulqdq");
+	bool avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
+	              __builtin_cpu_supports("bmi2");
 
-	if (avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
-	    __builtin_cpu_supports("bmi2"))
+	if (avx2 && avx512)
 		supported[count++] = &crc_avx512_kernels;
 	if (avx2)
 		supported[count++] = &crc_avx2_kernels;
+	if (pclmul && avx512)
+		supported[count++] = &crc_avx512_pclmul_kernels;
 	if (pclmul)
 		supported[count++] = &crc_pclmul_kernels;
 #endif

@@ -22,7 +22,7 @@ struct crc_kernels {
 /* The kernels that this processor runs, fastest first; NULL past the last. */
 const struct crc_kernels *crc_kernels_supported(unsigned rank);
 
-extern const struct crc_kernels crc_avx512_kernels, crc_avx2_kernels, crc_pclmul_kernels;
+extern const struct crc_kernels crc_avx512_kernels, crc_avx2_kernels, crc_avx512_pclmul_kernels, crc_pclmul_kernels;
 
 /* Carry-less multipliers for the two halves of a 128-bit lane. */
 struct crc_multipliers {

@@ -8,6 +8,24 @@
 #ifndef TILLITE_WIRE_CRC_FOLD_H
 #define TILLITE_WIRE_CRC_FOLD_H
 
+#ifndef VEC_IS_PAIR
+CRC_INLINE vec vec_xor(vec left, vec right)
+{
+	return left ^ right;
+}
+
+CRC_INLINE vec vec_or(vec left, vec right)
+{
+	return left | right;
+}
+
+CRC_INLINE vec vec_pin(vec value)
+{
+	CRC_PIN(value);
+	return value;
+}
+#endif
+
 /* What remains to be summed. With `copying`, every vector is loaded once and then both stored and summed. */
 struct cursor {
 	const uint8_t *from;
@@ -30,7 +48,7 @@ CRC_INLINE vec take(struct cursor *at)
 	vec data = vec_load(at->from);
 
 	if (at->copying) {
-		CRC_PIN(data);
+		data = vec_pin(data);
 		if (at->past_cache)
 			vec_store_past_cache(at->to, data);
 		else
@@ -59,9 +77,9 @@ CRC_INLINE vec fold_long(vec carry, struct cursor *at)
 	size_t head = -(uintptr_t)(at->copying ? at->to : at->from) % WIDTH;
 
 	if (head)
-		carry = advance(carry ^ take_part(at, head), head);
+		carry = advance(vec_xor(carry, take_part(at, head)), head);
 
-	vec a = carry ^ take(at), b = take(at), c = take(at), d = take(at);
+	vec a = vec_xor(carry, take(at)), b = take(at), c = take(at), d = take(at);
 	const vec stride = vec_broadcast(crc_multipliers.advance[4 * WIDTH]);
 
 	while (at->left >= 4 * WIDTH) {
@@ -70,7 +88,8 @@ CRC_INLINE vec fold_long(vec carry, struct cursor *at)
 		c = vec_multiply_add(c, stride, take(at));
 		d = vec_multiply_add(d, stride, take(at));
 	}
-	return (advance(a, 4 * WIDTH) ^ advance(b, 3 * WIDTH)) ^ (advance(c, 2 * WIDTH) ^ advance(d, WIDTH));
+	return vec_xor(vec_xor(advance(a, 4 * WIDTH), advance(b, 3 * WIDTH)),
+	               vec_xor(advance(c, 2 * WIDTH), advance(d, WIDTH)));
 }
 
 /* Barrett's reduction of 96 bits, with floor(x^95 / P) and P. */
@@ -88,11 +107,11 @@ CRC_INLINE uint32_t fold_rest(vec carry, struct cursor at, size_t zeros)
 	if (at.left >= 6 * WIDTH)
 		carry = fold_long(carry, &at);
 	while (at.left > WIDTH)
-		carry = advance(carry ^ take(&at), WIDTH);
+		carry = advance(vec_xor(carry, take(&at)), WIDTH);
 
 	vec finish = vec_load(crc_multipliers.finish[at.left + zeros]);
 
-	return reduce(vec_xor_lanes(vec_multiply(carry ^ take_part(&at, at.left), finish)));
+	return reduce(vec_xor_lanes(vec_multiply(vec_xor(carry, take_part(&at, at.left)), finish)));
 }
 
 /* The carry after the masked part of a packet. */
@@ -104,7 +123,7 @@ CRC_INLINE vec fold_headers(struct cursor *at)
 	for (size_t done = 0; done < ICRC_MASK_BYTES && at->left; done += WIDTH) {
 		size_t bytes = at->left < WIDTH ? at->left : WIDTH;
 
-		carry = advance(carry ^ (take_part(at, bytes) | vec_load(mask + done)), bytes);
+		carry = advance(vec_xor(carry, vec_or(take_part(at, bytes), vec_load(mask + done))), bytes);
 	}
 	return carry;
 }
@@ -138,7 +157,7 @@ CRC_INLINE size_t seal(uint8_t *ip, size_t written, const void *payload, size_t 
 		while (at.left) {
 			size_t bytes = at.left < WIDTH ? at.left : WIDTH;
 
-			carry = advance(carry ^ take_part(&at, bytes), bytes);
+			carry = advance(vec_xor(carry, take_part(&at, bytes)), bytes);
 		}
 		icrc = ~fold_rest(carry, (struct cursor){payload, ip + written, payload_length, true, past_cache}, pad);
 	} else {
