@@ -12,6 +12,7 @@
 #include "wire/headers.h"
 #include <pthread.h>
 #include <sys/queue.h>
+#include <tillite/prefetch.h>
 #include <tillite/stack.h>
 #include <tillite/verbs.h>
 
@@ -26,13 +27,6 @@ TIL_INLINE void til_prefetch(const void *memory, size_t size)
 {
 	for (size_t at = 0; at < size; at += TIL_CACHE_LINE)
 		__builtin_prefetch((const uint8_t *)memory + at, 1);
-}
-
-/* What follows a full packet's memory is likely the next packet's, and the CPU's own prefetcher stops at each page. */
-TIL_INLINE void til_prefetch_next_packet(const void *memory, size_t size)
-{
-	for (uintptr_t at = (uintptr_t)memory + size, end = at + size; at < end; at += TIL_CACHE_LINE)
-		__builtin_prefetch((const void *)at, 0, 2);
 }
 
 /* A queue pair's place in a line of those that wait to transmit. */

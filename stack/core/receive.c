@@ -103,14 +103,15 @@ TIL_COLD static bool admit_unusual(struct til_qp *qp, struct til_link *link, con
 }
 
 TIL_INLINE int receive_packet(struct til_stack *stack, struct til_link *link, const struct til_ethernet *ethernet,
-                              const struct til_packet *packet)
+                              const struct til_packet *packet, const uint8_t *next)
 {
 	struct til_qp *qp = til_table_find(&stack->qps, packet->qp_num >> TIL_LCORE_BITS);
 
 	/* It arrives while the ICRC is worked out. */
 	if (qp && packet->qp_num != stack->latest_qp_num)
 		til_prefetch(qp, offsetof(struct til_qp, counters.roce_adp_retrans));
-	if (til_unlikely(til_icrc(packet->ip, packet->icrc_at) != le32toh(til_load32(packet->ip + packet->icrc_at))))
+	if (til_unlikely(til_icrc_fetching(packet->ip, packet->icrc_at, next) !=
+	                 le32toh(til_load32(packet->ip + packet->icrc_at))))
 		return dropped(&link->counters.rx_icrc_encapsulated);
 	if (til_unlikely(!qp || qp->qp_num != packet->qp_num))
 		return receive_for_no_qp(stack, link, packet);
@@ -134,7 +135,9 @@ TIL_INLINE int receive_packet(struct til_stack *stack, struct til_link *link, co
 	return TIL_CONSUMED;
 }
 
-TIL_INLINE int receive_frame(struct til_stack *stack, struct til_link *link, const struct til_frame *frame)
+/* @next is what to fetch while a large frame is checked. */
+TIL_INLINE int receive_frame(struct til_stack *stack, struct til_link *link, const struct til_frame *frame,
+                             const uint8_t *next)
 {
 	const struct til_ethernet *ethernet = (const void *)frame->data;
 	const uint8_t *ip = (const uint8_t *)(ethernet + 1);
@@ -163,7 +166,7 @@ TIL_INLINE int receive_frame(struct til_stack *stack, struct til_link *link, con
 	else if (ethertype == TIL_ETHERTYPE_IPV6 && !stack->ipv4)
 		verdict = til_parse_ipv6(ip, available, &stack->options.address, &packet);
 	if (til_likely(verdict == TIL_PARSED))
-		return receive_packet(stack, link, ethernet, &packet);
+		return receive_packet(stack, link, ethernet, &packet, next);
 	if (verdict == TIL_NOT_ROCE)
 		return til_net_receive(stack, link->index, ethernet, ethertype, ip, available);
 	return dropped(counter_for(&link->counters, verdict));
@@ -183,13 +186,17 @@ uint64_t til_stack_receive(struct til_stack *stack, unsigned index, struct til_f
 	}
 	link->counters.port_rcv_packets += n;
 	for (unsigned i = 0; i < n; i++) {
+		const uint8_t *next = frames[i].data;
+
 		if (i + 1 < n) {
 			__builtin_prefetch(frames[i + 1].data);
 			__builtin_prefetch(frames[i + 1].data + 64);
+			if (frames[i + 1].length >= TIL_LARGE_FRAME)
+				next = frames[i + 1].data + 64;
 		}
 		link->counters.port_rcv_bytes += frames[i].length;
 
-		int owner = receive_frame(stack, link, &frames[i]);
+		int owner = receive_frame(stack, link, &frames[i], next);
 
 		if (til_unlikely(owner != TIL_CONSUMED)) {
 			frames[i].owner = (uint16_t)owner;

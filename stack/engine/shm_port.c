@@ -57,8 +57,12 @@ static inline unsigned poll_link(struct shm_queue *queue, unsigned link, struct 
 			struct rte_mbuf *mbuf = &queue->rx_mbufs[count];
 			uint8_t *frame = shm_frame(pair->in_slots, (uint16_t)(descriptor >> 16));
 			uint16_t length = RTE_MIN((uint16_t)descriptor, TIL_MAX_FRAME);
+			bool is_fetched_later =
+			        length >= TIL_LARGE_FRAME && count && mbuf[-1].data_len >= TIL_LARGE_FRAME;
 
-			for (unsigned at = 0; at < PREFETCHED_BYTES && at < length + (unsigned)SHM_FRAME_AT; at += 64)
+			for (unsigned at = 0;
+			     !is_fetched_later && at < PREFETCHED_BYTES && at < length + (unsigned)SHM_FRAME_AT;
+			     at += 64)
 				rte_prefetch0(frame + at);
 			mbuf->buf_addr = frame;
 			mbuf->pkt_len = mbuf->data_len = length;

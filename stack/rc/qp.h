@@ -117,12 +117,16 @@ static inline void til_qp_fill(const struct til_qp *qp, struct til_frame *frame,
 {
 	const struct til_link_options *link = &qp->link->options;
 
-	if (size >= 1024 && size % 4 == 0 && link->reads_in_place && link->reads_in_place(link->context, payload, size))
+	if (size >= 1024 && size % 4 == 0 && link->reads_in_place &&
+	    link->reads_in_place(link->context, payload, size)) {
+		if (size == qp->path_mtu)
+			til_prefetch_following(payload, size);
 		til_frame_attach(&qp->headers, frame, at, payload, size);
-	else if (qp->link->bypasses_cache)
-		til_frame_fill_past_cache(&qp->headers, frame, at, payload, size);
-	else
+	} else if (size == qp->path_mtu) {
+		til_frame_fill_stream(&qp->headers, frame, at, payload, size, qp->link->bypasses_cache);
+	} else {
 		til_frame_fill(&qp->headers, frame, at, payload, size);
+	}
 }
 
 /* core/transmit.c */

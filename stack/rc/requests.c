@@ -38,11 +38,7 @@ static void fill_from_list(struct til_qp *qp, const struct til_wqe *wqe, uint32_
                            struct til_frame *frame, uint8_t *at)
 {
 	if (size && offset + size <= wqe->sges[0].length) {
-		const uint8_t *payload = (const uint8_t *)wqe->sges[0].address + offset;
-
-		if (size == qp->path_mtu && wqe->packets > 1)
-			til_prefetch_next_packet(payload, size);
-		til_qp_fill(qp, frame, at, payload, size);
+		til_qp_fill(qp, frame, at, (const uint8_t *)wqe->sges[0].address + offset, size);
 	} else if (size < TIL_FUSED_COPY_MIN) {
 		til_sges_gather(wqe->sges, offset, at, size);
 		til_frame_seal(&qp->headers, frame, at + size);

@@ -213,10 +213,10 @@ static bool execute_write(struct til_qp *qp, const struct til_packet *packet)
 	responder->left -= packet->length;
 	qp->counters.rx_write_requests += !responder->left;
 	accept(qp, packet);
-	if (region && !to_sink && payload.length == qp->path_mtu)
-		til_prefetch_next_packet(til_region_memory(region, payload.address), payload.length);
 	if (to_sink)
 		region->sink(region->context, &payload);
+	else if (region && payload.length == qp->path_mtu)
+		til_copy_stream(til_region_memory(region, payload.address), payload.data, payload.length);
 	else if (region)
 		memcpy(til_region_memory(region, payload.address), payload.data, payload.length);
 	if (til_unlikely(packet->traits & TIL_HAS_IMM))

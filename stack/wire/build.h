@@ -108,12 +108,12 @@ static inline void til_frame_fill(const struct til_template *shared, struct til_
 	til_icrc_seal(ip, (size_t)(at - ip), payload, size);
 }
 
-static inline void til_frame_fill_past_cache(const struct til_template *shared, struct til_frame *frame,
-                                             const uint8_t *at, const void *payload, uint32_t size)
+static inline void til_frame_fill_stream(const struct til_template *shared, struct til_frame *frame, const uint8_t *at,
+                                         const void *payload, uint32_t size, bool past_cache)
 {
 	uint8_t *ip = frame->data + shared->ip_at;
 
-	til_icrc_seal_past_cache(ip, (size_t)(at - ip), payload, size);
+	til_icrc_seal_stream(ip, (size_t)(at - ip), payload, size, past_cache);
 }
 
 /* As til_frame_fill(), for a frame that is written up to @end. */

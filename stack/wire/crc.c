@@ -4,6 +4,7 @@
 #include <endian.h>
 #include <libdeflate.h>
 #include <string.h>
+#include <tillite/prefetch.h>
 
 #define POLYNOMIAL 0xedb88320u
 
@@ -28,12 +29,13 @@ static uint32_t portable_copy(uint32_t state, void *to, const void *from, size_t
 	return portable_sum(state, to, length);
 }
 
-static uint32_t portable_icrc(const uint8_t *ip, size_t length)
+static uint32_t portable_icrc(const uint8_t *ip, size_t length, const void *next)
 {
 	const uint8_t *mask = icrc_mask_of(ip);
 	uint8_t masked[ICRC_MASK_BYTES];
 	size_t head = length < sizeof(masked) ? length : sizeof(masked);
 
+	(void)next;
 	for (size_t i = 0; i < head; i++)
 		masked[i] = ip[i] | mask[i];
 	return ~portable_sum(portable_sum(ICRC_START, masked, head), ip + head, length - head);
@@ -47,15 +49,23 @@ static size_t portable_seal(uint8_t *ip, size_t written, const void *payload, si
 	if (payload_length)
 		memcpy(ip + written, payload, payload_length);
 	memset(ip + end, 0, 4);
-	uint32_t icrc = htole32(portable_icrc(ip, padded));
+	uint32_t icrc = htole32(portable_icrc(ip, padded, ip));
 	memcpy(ip + padded, &icrc, sizeof(icrc));
 	return padded + sizeof(icrc);
 }
 
+static size_t portable_seal_stream(uint8_t *ip, size_t written, const void *payload, size_t payload_length,
+                                   bool past_cache)
+{
+	(void)past_cache;
+	til_prefetch_following(payload, payload_length);
+	return portable_seal(ip, written, payload, payload_length);
+}
+
 static const struct crc_kernels portable = {"libdeflate",  portable_sum,  portable_copy,
-                                            portable_icrc, portable_seal, portable_seal};
+                                            portable_icrc, portable_seal, portable_seal_stream};
 static struct crc_kernels chosen = {"libdeflate",  portable_sum,  portable_copy,
-                                    portable_icrc, portable_seal, portable_seal};
+                                    portable_icrc, portable_seal, portable_seal_stream};
 
 const struct crc_kernels *crc_kernels_supported(unsigned rank)
 {
@@ -128,7 +138,12 @@ uint32_t til_crc32_copy(uint32_t state, void *to, const void *from, size_t lengt
 
 uint32_t til_icrc(const uint8_t *ip, size_t length)
 {
-	return chosen.icrc(ip, length);
+	return chosen.icrc(ip, length, ip);
+}
+
+uint32_t til_icrc_fetching(const uint8_t *ip, size_t length, const void *next)
+{
+	return chosen.icrc(ip, length, next);
 }
 
 size_t til_icrc_seal(uint8_t *ip, size_t written, const void *payload, size_t payload_length)
@@ -136,9 +151,9 @@ size_t til_icrc_seal(uint8_t *ip, size_t written, const void *payload, size_t pa
 	return chosen.seal(ip, written, payload, payload_length);
 }
 
-size_t til_icrc_seal_past_cache(uint8_t *ip, size_t written, const void *payload, size_t payload_length)
+size_t til_icrc_seal_stream(uint8_t *ip, size_t written, const void *payload, size_t payload_length, bool past_cache)
 {
-	return chosen.seal_past_cache(ip, written, payload, payload_length);
+	return chosen.seal_stream(ip, written, payload, payload_length, past_cache);
 }
 
 const char *til_crc_kernel_name(void)

@@ -14,9 +14,9 @@ struct crc_kernels {
 	const char *name;
 	uint32_t (*sum)(uint32_t state, const void *data, size_t length);
 	uint32_t (*copy)(uint32_t state, void *to, const void *from, size_t length);
-	uint32_t (*icrc)(const uint8_t *ip, size_t length);
+	uint32_t (*icrc)(const uint8_t *ip, size_t length, const void *next);
 	size_t (*seal)(uint8_t *ip, size_t written, const void *payload, size_t payload_length);
-	size_t (*seal_past_cache)(uint8_t *ip, size_t written, const void *payload, size_t payload_length);
+	size_t (*seal_stream)(uint8_t *ip, size_t written, const void *payload, size_t payload_length, bool past_cache);
 };
 
 /* The kernels that this processor runs, fastest first; NULL past the last. */

@@ -57,4 +57,4 @@ CRC_INLINE __m128i vec_xor_lanes(vec value)
 #include "wire/crc_fold.h"
 
 const struct crc_kernels crc_avx2_kernels = {"avx2-vpclmulqdq", kernel_sum,  kernel_copy,
-                                             kernel_icrc,       kernel_seal, kernel_seal_past_cache};
+                                             kernel_icrc,       kernel_seal, kernel_seal_stream};

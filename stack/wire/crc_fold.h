@@ -33,6 +33,8 @@ struct cursor {
 	size_t left;
 	bool copying;
 	bool past_cache; /* Only where `to` is aligned, which is from fold_long() on. */
+	bool fetching;
+	uintptr_t fetch_distance;
 };
 
 CRC_INLINE void step(struct cursor *at, size_t bytes)
@@ -71,6 +73,13 @@ CRC_INLINE vec advance(vec value, size_t bytes)
 	return vec_multiply(value, vec_broadcast(crc_multipliers.advance[bytes]));
 }
 
+/* The multiplies leave the memory system idle, and a run of prefetches on its own would stall the core. */
+CRC_INLINE void fetch_ahead(const struct cursor *at)
+{
+	for (size_t line = 0; at->fetching && line < 4 * WIDTH; line += 64)
+		__builtin_prefetch((const void *)((uintptr_t)at->from + at->fetch_distance + line), 0, 2);
+}
+
 /* Four chains hide the multiplier's latency. Leaves less than four vectors. */
 CRC_INLINE vec fold_long(vec carry, struct cursor *at)
 {
@@ -78,11 +87,13 @@ CRC_INLINE vec fold_long(vec carry, struct cursor *at)
 
 	if (head)
 		carry = advance(vec_xor(carry, take_part(at, head)), head);
+	fetch_ahead(at);
 
 	vec a = vec_xor(carry, take(at)), b = take(at), c = take(at), d = take(at);
 	const vec stride = vec_broadcast(crc_multipliers.advance[4 * WIDTH]);
 
 	while (at->left >= 4 * WIDTH) {
+		fetch_ahead(at);
 		a = vec_multiply_add(a, stride, take(at));
 		b = vec_multiply_add(b, stride, take(at));
 		c = vec_multiply_add(c, stride, take(at));
@@ -138,15 +149,17 @@ CRC_FUNCTION uint32_t kernel_copy(uint32_t state, void *to, const void *from, si
 	return length ? fold_rest(vec_from_state(state), (struct cursor){from, to, length, true}, 0) : state;
 }
 
-CRC_FUNCTION uint32_t kernel_icrc(const uint8_t *ip, size_t length)
+CRC_FUNCTION uint32_t kernel_icrc(const uint8_t *ip, size_t length, const void *next)
 {
-	struct cursor at = {.from = ip, .left = length};
+	struct cursor at = {
+	        .from = ip, .left = length, .fetching = true, .fetch_distance = (uintptr_t)next - (uintptr_t)ip};
 	vec carry = fold_headers(&at);
 
 	return ~fold_rest(carry, at, 0);
 }
 
-CRC_INLINE size_t seal(uint8_t *ip, size_t written, const void *payload, size_t payload_length, bool past_cache)
+CRC_INLINE size_t seal(uint8_t *ip, size_t written, const void *payload, size_t payload_length, bool streams,
+                       bool past_cache)
 {
 	struct cursor at = {.from = ip, .left = written};
 	size_t end = written + payload_length, pad = -end & 3;
@@ -159,7 +172,10 @@ CRC_INLINE size_t seal(uint8_t *ip, size_t written, const void *payload, size_t 
 
 			carry = advance(vec_xor(carry, take_part(&at, bytes)), bytes);
 		}
-		icrc = ~fold_rest(carry, (struct cursor){payload, ip + written, payload_length, true, past_cache}, pad);
+		icrc = ~fold_rest(carry,
+		                  (struct cursor){payload, ip + written, payload_length, true, past_cache, streams,
+		                                  payload_length},
+		                  pad);
 	} else {
 		icrc = ~fold_rest(carry, at, pad);
 	}
@@ -170,15 +186,17 @@ CRC_INLINE size_t seal(uint8_t *ip, size_t written, const void *payload, size_t 
 
 CRC_FUNCTION size_t kernel_seal(uint8_t *ip, size_t written, const void *payload, size_t payload_length)
 {
-	return seal(ip, written, payload, payload_length, false);
+	return seal(ip, written, payload, payload_length, false, false);
 }
 
-CRC_FUNCTION size_t kernel_seal_past_cache(uint8_t *ip, size_t written, const void *payload, size_t payload_length)
+CRC_FUNCTION size_t kernel_seal_stream(uint8_t *ip, size_t written, const void *payload, size_t payload_length,
+                                       bool past_cache)
 {
 	_Static_assert(CRC_PAST_CACHE_MIN >= 6 * WIDTH, "the payload must reach fold_long()");
 
-	return payload_length < CRC_PAST_CACHE_MIN ? kernel_seal(ip, written, payload, payload_length)
-	                                           : seal(ip, written, payload, payload_length, true);
+	if (past_cache && payload_length >= CRC_PAST_CACHE_MIN)
+		return seal(ip, written, payload, payload_length, true, true);
+	return seal(ip, written, payload, payload_length, true, false);
 }
 
 #endif

@@ -14,4 +14,4 @@ CRC_INLINE __m128i lane_multiply_add(__m128i value, __m128i by, __m128i addend)
 #include "wire/crc_fold.h"
 
 const struct crc_kernels crc_pclmul_kernels = {"pclmulqdq", kernel_sum,  kernel_copy,
-                                               kernel_icrc, kernel_seal, kernel_seal_past_cache};
+                                               kernel_icrc, kernel_seal, kernel_seal_stream};

@@ -70,23 +70,18 @@ static unsigned claim(struct til_frame *frames, unsigned n)
 	return claimed;
 }
 
-/* As tillite does for a caller's memory. */
-static void prefetch_next_piece(const void *memory, size_t bytes)
-{
-	for (uintptr_t at = (uintptr_t)memory + bytes, end = at + bytes; bytes == PAYLOAD_MAX && at < end; at += 64)
-		__builtin_prefetch((const void *)at, 0, 2);
-}
-
 static void build(struct til_frame *frame, const struct piece *piece, struct iovec payload)
 {
 	uint8_t header[PAYLOAD_AT] = {[TUNING_AT] = node.tuning, [IP_AT] = 0x45};
-	bool past_cache = payload.iov_len == PAYLOAD_MAX && til_raw_bypasses_cache(lcore, link_number);
+	uint8_t *ip = frame->data + IP_AT;
 
-	prefetch_next_piece(payload.iov_base, payload.iov_len);
 	memcpy(header + PIECE_AT, piece, sizeof(*piece));
 	memcpy(frame->data, header, sizeof(header));
-	frame->length = IP_AT + (past_cache ? til_icrc_seal_past_cache : til_icrc_seal)(
-	                                frame->data + IP_AT, PAYLOAD_AT - IP_AT, payload.iov_base, payload.iov_len);
+	if (payload.iov_len == PAYLOAD_MAX)
+		frame->length = IP_AT + til_icrc_seal_stream(ip, PAYLOAD_AT - IP_AT, payload.iov_base, PAYLOAD_MAX,
+		                                             til_raw_bypasses_cache(lcore, link_number));
+	else
+		frame->length = IP_AT + til_icrc_seal(ip, PAYLOAD_AT - IP_AT, payload.iov_base, payload.iov_len);
 	frame->owner = 0;
 }
 
@@ -94,13 +89,13 @@ static void build(struct til_frame *frame, const struct piece *piece, struct iov
 static void verify(const struct til_frame *frames, unsigned i, unsigned n)
 {
 	const struct til_frame *frame = &frames[i];
+	const uint8_t *next = i + 1 < n && frame[1].length >= TIL_LARGE_FRAME ? frame[1].data + 64 : frame->data;
 	uint32_t stored;
 
-	if (tunings[node.tuning].prefetch && i + 1 < n)
-		for (unsigned at = 0; at < frame[1].length; at += 64)
-			__builtin_prefetch(frame[1].data + at);
+	for (unsigned at = 0; i + 1 < n && at < (tunings[node.tuning].prefetch ? frame[1].length : 128); at += 64)
+		__builtin_prefetch(frame[1].data + at);
 	memcpy(&stored, frame->data + frame->length - ICRC_BYTES, ICRC_BYTES);
-	if (stored != til_icrc(frame->data + IP_AT, frame->length - IP_AT - ICRC_BYTES))
+	if (stored != til_icrc_fetching(frame->data + IP_AT, frame->length - IP_AT - ICRC_BYTES, next))
 		node_die("a frame has a wrong ICRC");
 }
 
@@ -197,8 +192,10 @@ static void poll_link(uint64_t until_ns)
 		size_t bytes = frames[i].length - PAYLOAD_AT - ICRC_BYTES;
 
 		verify(frames, i, n);
-		prefetch_next_piece(place.iov_base, bytes);
-		memcpy(place.iov_base, frames[i].data + PAYLOAD_AT, bytes);
+		if (bytes == PAYLOAD_MAX)
+			til_copy_stream(place.iov_base, frames[i].data + PAYLOAD_AT, bytes);
+		else
+			memcpy(place.iov_base, frames[i].data + PAYLOAD_AT, bytes);
 		lane_received(&lane, bytes);
 	}
 }

@@ -19,6 +19,8 @@ TIL_API uint32_t til_crc32_copy(uint32_t state, void *to, const void *from, size
  * The IP header (IPv4 without options, or IPv6), the UDP header and the BTH must be whole.
  */
 TIL_API uint32_t til_icrc(const uint8_t *ip, size_t length);
+/** The same, meanwhile asking the cache for about as many bytes at @p next, which need not be readable. */
+TIL_API uint32_t til_icrc_fetching(const uint8_t *ip, size_t length, const void *next);
 /**
  * Finish a packet whose first @p written bytes, from the IP header through at least the BTH, are in place: append
  * @p payload, zeros up to a multiple of four bytes, and the ICRC. @p payload may be NULL if it is empty.
@@ -27,10 +29,13 @@ TIL_API uint32_t til_icrc(const uint8_t *ip, size_t length);
  */
 TIL_API size_t til_icrc_seal(uint8_t *ip, size_t written, const void *payload, size_t payload_length);
 /**
- * The same, storing a large payload straight to memory, which is quicker when its reader shares no cache with this
- * core. Such stores are not ordered: a write barrier must come before the packet is published.
+ * The same for a payload that is one of a run: it asks the cache for the next one's bytes meanwhile.
+ *
+ * With @p past_cache a large payload is stored straight to memory, which is quicker when its reader shares no cache
+ * with this core. Such stores are not ordered: a write barrier must come before the packet is published.
  */
-TIL_API size_t til_icrc_seal_past_cache(uint8_t *ip, size_t written, const void *payload, size_t payload_length);
+TIL_API size_t til_icrc_seal_stream(uint8_t *ip, size_t written, const void *payload, size_t payload_length,
+                                    bool past_cache);
 
 /** Which kernels run here, as "avx512-vpclmulqdq". */
 TIL_API const char *til_crc_kernel_name(void);

@@ -8,6 +8,7 @@
 #define TILLITE_RAW_H
 
 #include <tillite/engine.h>
+#include <tillite/prefetch.h>
 #include <tillite/stack.h>
 
 /** The most frames that one call moves. */
@@ -26,21 +27,10 @@ TIL_API int til_raw_link(struct til_lcore *lcore, const struct til_address *peer
 TIL_API unsigned til_raw_receive(struct til_lcore *lcore, struct til_frame *frames, unsigned n);
 /** Borrow up to @p n buffers of TIL_MAX_FRAME bytes to build frames in. @return How many; 0 while the link is full. */
 TIL_API unsigned til_raw_claim(struct til_lcore *lcore, unsigned link, struct til_frame *frames, unsigned n);
-/** Whether the buffers of the latest claim are best filled by til_icrc_seal_past_cache(). Sending orders its stores. */
+/** Whether the buffers of the latest claim are best filled past the cache. Sending orders such stores. */
 TIL_API bool til_raw_bypasses_cache(const struct til_lcore *lcore, unsigned link);
 /** Send the first @p n buffers of the latest claim, each with its length set, to the peer's lcore in its owner. */
 TIL_API void til_raw_send(struct til_lcore *lcore, unsigned link, const struct til_frame *frames, unsigned n);
-
-/** Start taking the cache lines of @p size bytes from the core that read them last. */
-static inline void til_prefetch_for_writing(const uint8_t *memory, size_t size)
-{
-	for (size_t at = 0; at < size; at += 64)
-#ifdef __x86_64__
-		__asm__("prefetchw %0" : : "m"(memory[at]));
-#else
-		__builtin_prefetch(memory + at, 1);
-#endif
-}
 
 TIL_END_DECLS
 

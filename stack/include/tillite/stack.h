@@ -79,7 +79,7 @@ TIL_API void til_stack_destroy(struct til_stack *stack);
 TIL_API int til_stack_link_up(struct til_stack *stack, unsigned link, const struct til_link_options *options);
 /** Its connections move to another link that reaches their peer. Those of a point-to-point link fail with @p why. */
 TIL_API void til_stack_link_down(struct til_stack *stack, unsigned link, const char *why);
-/** Have payloads for @p link stored as by til_icrc_seal_past_cache(), or stop that. A link comes up without it. */
+/** Have payloads for @p link stored past the cache (til_icrc_seal_stream()), or not, as it starts. */
 TIL_API void til_stack_link_bypass_cache(struct til_stack *stack, unsigned link, bool bypass);
 
 /**

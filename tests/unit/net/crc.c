@@ -75,6 +75,8 @@ Test(crc, every_kernel_sums_and_copies_any_length_at_any_alignment)
 
 static void check_sealing(uint8_t first_byte, size_t written, size_t length)
 {
+	static const char *const ways[] = {"", " in a stream", " past the cache"};
+	const uint8_t *payload = length ? source + written : NULL;
 	size_t padded = (written + length + 3) / 4 * 4;
 
 	memset(expected, UNTOUCHED, ROOM);
@@ -88,17 +90,17 @@ static void check_sealing(uint8_t first_byte, size_t written, size_t length)
 		expected[padded + i] = (uint8_t)(icrc >> 8 * i);
 	EACH_KERNEL(kernels)
 	{
-		for (int past_cache = 0; past_cache < 2; past_cache++) {
+		for (size_t way = 0; way < 3; way++) {
 			memset(target, UNTOUCHED, ROOM);
 			memcpy(target, expected, written);
 
-			size_t sealed = (past_cache ? kernels->seal_past_cache : kernels->seal)(
-			        target, written, length ? source + written : NULL, length);
+			size_t sealed = way ? kernels->seal_stream(target, written, payload, length, way == 2)
+			                    : kernels->seal(target, written, payload, length);
 
 			if (sealed != padded + 4 || memcmp(target, expected, ROOM) != 0 ||
-			    kernels->icrc(target, padded) != icrc)
+			    kernels->icrc(target, padded, NULL) != icrc)
 				cr_assert_fail("%s: %zu bytes in place and %zu appended%s", kernels->name, written,
-				               length, past_cache ? " past the cache" : "");
+				               length, ways[way]);
 		}
 	}
 }
