@@ -102,16 +102,38 @@ TIL_COLD static bool admit_unusual(struct til_qp *qp, struct til_link *link, con
 	return true;
 }
 
-TIL_INLINE int receive_packet(struct til_stack *stack, struct til_link *link, const struct til_ethernet *ethernet,
-                              const struct til_packet *packet, const uint8_t *next)
+/* What the frames of a burst hand on to each other. */
+struct burst {
+	const uint8_t *to_fetch;  /* While this frame is checked. */
+	struct til_packet packet; /* The latest that was parsed. */
+	struct til_qp *writing; /* Its queue pair, if it was the middle of a WRITE and nothing about it was unusual. */
+};
+
+TIL_INLINE bool is_intact(const struct burst *burst)
 {
+	const struct til_packet *packet = &burst->packet;
+
+	return til_icrc_fetching(packet->ip, packet->icrc_at, burst->to_fetch) ==
+	       le32toh(til_load32(packet->ip + packet->icrc_at));
+}
+
+TIL_INLINE void note_heard(struct til_qp *qp, const struct til_packet *packet)
+{
+	qp->counters.rx_packets++;
+	qp->counters.rx_bytes += packet->length;
+	qp->heard_psn = packet->psn;
+}
+
+TIL_INLINE int receive_packet(struct til_stack *stack, struct til_link *link, const struct til_ethernet *ethernet,
+                              struct burst *burst)
+{
+	const struct til_packet *packet = &burst->packet;
 	struct til_qp *qp = til_table_find(&stack->qps, packet->qp_num >> TIL_LCORE_BITS);
 
 	/* It arrives while the ICRC is worked out. */
 	if (qp && packet->qp_num != stack->latest_qp_num)
 		til_prefetch(qp, offsetof(struct til_qp, counters.roce_adp_retrans));
-	if (til_unlikely(til_icrc_fetching(packet->ip, packet->icrc_at, next) !=
-	                 le32toh(til_load32(packet->ip + packet->icrc_at))))
+	if (til_unlikely(!is_intact(burst)))
 		return dropped(&link->counters.rx_icrc_encapsulated);
 	if (til_unlikely(!qp || qp->qp_num != packet->qp_num))
 		return receive_for_no_qp(stack, link, packet);
@@ -119,13 +141,15 @@ TIL_INLINE int receive_packet(struct til_stack *stack, struct til_link *link, co
 
 	bool unusual = !qp->established | packet->congested | !!(packet->traits & (TIL_IS_DATAGRAM | TIL_IS_CNP));
 
-	if (til_unlikely(unusual || !is_from_peer(qp, link, packet)) && !admit_unusual(qp, link, ethernet, packet))
-		return TIL_CONSUMED;
-	qp->counters.rx_packets++;
-	qp->counters.rx_bytes += packet->length;
+	if (til_unlikely(unusual || !is_from_peer(qp, link, packet))) {
+		if (!admit_unusual(qp, link, ethernet, packet))
+			return TIL_CONSUMED;
+	} else if (packet->opcode == TIL_OP_WRITE_MIDDLE) {
+		burst->writing = qp;
+	}
+	note_heard(qp, packet);
 	qp->heard_ns = stack->now_ns;
 	qp->heard_opcode = packet->opcode;
-	qp->heard_psn = packet->psn;
 	if (packet->length == qp->path_mtu && !qp->point_to_point)
 		til_congestion_join_crowd(qp, link, packet->traits & TIL_IS_RESPONSE);
 	if (packet->traits & TIL_IS_RESPONSE)
@@ -135,15 +159,53 @@ TIL_INLINE int receive_packet(struct til_stack *stack, struct til_link *link, co
 	return TIL_CONSUMED;
 }
 
-/* @next is what to fetch while a large frame is checked. */
+TIL_INLINE uint64_t difference(const uint8_t *left, const uint8_t *right, size_t begin, size_t bytes)
+{
+	uint64_t bits = 0;
+
+	for (size_t at = begin; at < begin + bytes; at += sizeof(bits))
+		bits |= til_load64(left + at) ^ til_load64(right + at);
+	return bits;
+}
+
+/* Whether @frame has the headers of the one before it up to the PSN, the BTH's last word, so that it parses alike. */
+TIL_INLINE bool repeats_headers(const struct burst *burst, const struct til_frame *frame)
+{
+	const uint8_t *before = frame[-1].data;
+	size_t psn_at = (size_t)(burst->packet.payload - before) - sizeof(uint32_t);
+
+	/* That is 50 bytes with IPv4, and 74 with IPv6 and a VLAN. */
+	return frame->length == frame[-1].length &&
+	       !(difference(frame->data, before, 0, 48) | difference(frame->data, before, psn_at - 32, 32));
+}
+
+TIL_INLINE void receive_repeat(struct til_link *link, const struct til_frame *frame, struct burst *burst)
+{
+	struct til_packet *packet = &burst->packet;
+
+	packet->ip = frame->data + (packet->ip - frame[-1].data);
+	packet->extension = packet->payload = frame->data + (packet->payload - frame[-1].data);
+
+	uint32_t psn = be32toh(til_load32(packet->payload - sizeof(psn)));
+
+	packet->psn = psn & TIL_24_BITS;
+	packet->ack_requested = psn & TIL_BTH_ACK_REQUEST;
+	if (til_unlikely(!is_intact(burst))) {
+		link->counters.rx_icrc_encapsulated++;
+		return;
+	}
+	note_heard(burst->writing, packet);
+	til_responder_receive_middle(burst->writing, link, packet);
+}
+
 TIL_INLINE int receive_frame(struct til_stack *stack, struct til_link *link, const struct til_frame *frame,
-                             const uint8_t *next)
+                             struct burst *burst)
 {
 	const struct til_ethernet *ethernet = (const void *)frame->data;
 	const uint8_t *ip = (const uint8_t *)(ethernet + 1);
 	enum til_verdict verdict = TIL_NOT_ROCE;
-	struct til_packet packet;
 
+	burst->writing = NULL;
 	if (til_unlikely(frame->length < sizeof(*ethernet) + sizeof(struct til_vlan)))
 		return dropped(&link->counters.drop_truncated);
 
@@ -162,14 +224,26 @@ TIL_INLINE int receive_frame(struct til_stack *stack, struct til_link *link, con
 	size_t available = frame->length - (size_t)(ip - frame->data);
 
 	if (til_likely(ethertype == TIL_ETHERTYPE_IPV4 && stack->ipv4))
-		verdict = til_parse_ipv4(ip, available, &stack->options.address, &packet);
+		verdict = til_parse_ipv4(ip, available, &stack->options.address, &burst->packet);
 	else if (ethertype == TIL_ETHERTYPE_IPV6 && !stack->ipv4)
-		verdict = til_parse_ipv6(ip, available, &stack->options.address, &packet);
+		verdict = til_parse_ipv6(ip, available, &stack->options.address, &burst->packet);
 	if (til_likely(verdict == TIL_PARSED))
-		return receive_packet(stack, link, ethernet, &packet, next);
+		return receive_packet(stack, link, ethernet, burst);
 	if (verdict == TIL_NOT_ROCE)
 		return til_net_receive(stack, link->index, ethernet, ethertype, ip, available);
 	return dropped(counter_for(&link->counters, verdict));
+}
+
+/* Ask for the headers after the first of @n frames. Returns the rest of the next large one, even if an ACK is first. */
+TIL_INLINE const uint8_t *look_ahead(const struct til_frame *frames, unsigned n)
+{
+	if (n < 2)
+		return frames->data;
+	__builtin_prefetch(frames[1].data);
+	__builtin_prefetch(frames[1].data + 64);
+	if (frames[1].length >= TIL_LARGE_FRAME)
+		return frames[1].data + 64;
+	return n > 2 && frames[2].length >= TIL_LARGE_FRAME ? frames[2].data + 64 : frames->data;
 }
 
 uint64_t til_stack_receive(struct til_stack *stack, unsigned index, struct til_frame *frames, unsigned n,
@@ -177,6 +251,7 @@ uint64_t til_stack_receive(struct til_stack *stack, unsigned index, struct til_f
 {
 	struct til_link *link = index < TIL_MAX_LINKS ? stack->links[index] : NULL;
 	uint64_t strays = 0;
+	struct burst burst;
 
 	stack->now_ns = now_ns;
 	if (til_unlikely(!link || !link->up)) {
@@ -185,18 +260,16 @@ uint64_t til_stack_receive(struct til_stack *stack, unsigned index, struct til_f
 		return 0;
 	}
 	link->counters.port_rcv_packets += n;
+	burst.writing = NULL;
 	for (unsigned i = 0; i < n; i++) {
-		const uint8_t *next = frames[i].data;
-
-		if (i + 1 < n) {
-			__builtin_prefetch(frames[i + 1].data);
-			__builtin_prefetch(frames[i + 1].data + 64);
-			if (frames[i + 1].length >= TIL_LARGE_FRAME)
-				next = frames[i + 1].data + 64;
-		}
+		burst.to_fetch = look_ahead(&frames[i], n - i);
 		link->counters.port_rcv_bytes += frames[i].length;
+		if (burst.writing && burst.writing->established && repeats_headers(&burst, &frames[i])) {
+			receive_repeat(link, &frames[i], &burst);
+			continue;
+		}
 
-		int owner = receive_frame(stack, link, &frames[i], next);
+		int owner = receive_frame(stack, link, &frames[i], &burst);
 
 		if (til_unlikely(owner != TIL_CONSUMED)) {
 			frames[i].owner = (uint16_t)owner;

@@ -177,6 +177,16 @@ static void announce_write(struct til_qp *qp, const struct til_packet *packet, u
 		              &(struct til_payload){packet->payload, 0, flags, 0, til_packet_imm(packet), qp});
 }
 
+TIL_INLINE void deliver(const struct til_qp *qp, const struct til_region *region, const struct til_payload *payload)
+{
+	if (region->sink)
+		region->sink(region->context, payload);
+	else if (payload->length == qp->path_mtu)
+		til_copy_stream(til_region_memory(region, payload->address), payload->data, payload->length);
+	else
+		memcpy(til_region_memory(region, payload->address), payload->data, payload->length);
+}
+
 /* The region is looked up for each packet, since it may go in mid-message. */
 static bool execute_write(struct til_qp *qp, const struct til_packet *packet)
 {
@@ -213,12 +223,8 @@ static bool execute_write(struct til_qp *qp, const struct til_packet *packet)
 	responder->left -= packet->length;
 	qp->counters.rx_write_requests += !responder->left;
 	accept(qp, packet);
-	if (to_sink)
-		region->sink(region->context, &payload);
-	else if (region && payload.length == qp->path_mtu)
-		til_copy_stream(til_region_memory(region, payload.address), payload.data, payload.length);
-	else if (region)
-		memcpy(til_region_memory(region, payload.address), payload.data, payload.length);
+	if (region)
+		deliver(qp, region, &payload);
 	if (til_unlikely(packet->traits & TIL_HAS_IMM))
 		announce_write(qp, packet, length, to_sink);
 	return true;
@@ -345,4 +351,27 @@ void til_responder_receive(struct til_qp *qp, struct til_link *link, const struc
 		receive_unusual(qp, link, packet);
 	else
 		execute(qp, packet);
+}
+
+void til_responder_receive_middle(struct til_qp *qp, struct til_link *link, const struct til_packet *packet)
+{
+	struct til_responder *responder = &qp->responder;
+	const struct til_region *region = til_region_find(qp->stack, qp->pd, responder->rkey, responder->address,
+	                                                  responder->left, TIL_ACCESS_REMOTE_WRITE);
+	bool rare = packet->psn != (responder->expected_psn & TIL_24_BITS) || responder->disturbed;
+
+	rare |= responder->open != TIL_IS_WRITE;
+	rare |= packet->length != qp->path_mtu;
+	rare |= responder->left <= packet->length;
+	if (til_unlikely(rare || !region)) {
+		til_responder_receive(qp, link, packet);
+		return;
+	}
+
+	struct til_payload payload = {packet->payload, packet->length, .address = responder->address, .qp = qp};
+
+	responder->address += packet->length;
+	responder->left -= packet->length;
+	accept(qp, packet);
+	deliver(qp, region, &payload);
 }

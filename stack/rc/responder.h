@@ -55,6 +55,8 @@ struct til_responder {
 
 /* responder.c */
 void til_responder_receive(struct til_qp *qp, struct til_link *link, const struct til_packet *packet);
+/* The same for the middle of a WRITE, which most packets are. */
+void til_responder_receive_middle(struct til_qp *qp, struct til_link *link, const struct til_packet *packet);
 /* Fail the connection with a NAK for @psn, once earlier responses have left. Returns false. */
 bool til_responder_refuse(struct til_qp *qp, uint64_t psn, enum til_syndrome syndrome, const char *format, ...)
         TIL_PRINTF(4, 5) TIL_COLD;
