@@ -8,8 +8,8 @@
 #include <tillite/neighbour.h>
 
 enum {
-	TX_BURST = 16,
-	SHORT_TX_BURST = 4, /* Preparing buffers that a lone request will not use delays it. */
+	WIRE_TX_BURST = 16,
+	SHORTEST_TX_BURST = 4,
 	BLOCKED_RETRY_NS = 50000
 };
 
@@ -150,11 +150,16 @@ unsigned til_lcore_receive(struct til_lcore *lcore)
 	return n;
 }
 
+/* A local peer sees nothing of a burst until it is whole, and unused buffers delay a lone request. So bursts grow. */
+static unsigned local_burst(const struct til_lcore *lcore)
+{
+	return RTE_MIN(RTE_MAX(2 * lcore->latest_burst, (unsigned)SHORTEST_TX_BURST), (unsigned)SHM_BURST);
+}
+
 static unsigned transmit_link(struct til_lcore *lcore, unsigned link)
 {
-	struct til_frame frames[TX_BURST];
-	unsigned n = burst_claim(lcore, link, frames,
-	                         lcore->streaming || link < lcore->wire_count ? TX_BURST : SHORT_TX_BURST);
+	struct til_frame frames[SHM_BURST];
+	unsigned n = burst_claim(lcore, link, frames, link < lcore->wire_count ? WIRE_TX_BURST : local_burst(lcore));
 
 	if (!n || !(n = til_stack_transmit(lcore->stack, link, frames, n, til_lcore_now(lcore))))
 		return 0;
@@ -162,10 +167,10 @@ static unsigned transmit_link(struct til_lcore *lcore, unsigned link)
 	if (link < lcore->wire_count)
 		tap_frames(lcore->tap, frames, n, til_lcore_now(lcore));
 	burst_send(lcore, link, frames, n);
-	lcore->streaming = n >= SHORT_TX_BURST;
+	lcore->latest_burst = n;
 	if (link < lcore->wire_count)
 		return n;
-	if (lcore->streaming)
+	if (n >= SHORTEST_TX_BURST)
 		til_stack_link_bypass_cache(lcore->stack, link, lcore->local.lanes[link]->bypass.on);
 	tap_frames(lcore->tap, frames, n, til_lcore_now(lcore));
 	return n;

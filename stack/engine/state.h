@@ -40,7 +40,7 @@ struct til_lcore {
 	uint16_t index;
 	uint16_t local_port;
 	unsigned wire_count;
-	bool streaming; /* The latest burst that it sent was a long one. */
+	unsigned latest_burst; /* The frames that it sent. */
 	uint64_t wires_up;
 	uint64_t wires_blocked;
 	struct rte_ring *handed; /* Frames from other lcores; NULL if there are none. */

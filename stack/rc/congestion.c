@@ -10,7 +10,7 @@
 enum {
 	PLAIN_WINDOW = 256,
 	/* On a lossless link the window only bounds what an urgent packet can find ahead of it in the ring. */
-	LOSSLESS_WINDOW = 64,
+	LOSSLESS_WINDOW = 112,
 	LOSSLESS_SMALL_WINDOW = 512,
 	LOSSLESS_PATIENCE_NS = 250000000,
 	ASK_EVERY = 16,
