@@ -33,12 +33,16 @@ static void prepare(void)
 	values = node_alloc(node.bench_case->size);
 }
 
-/* It yields, in case a system's own thread has the last step's bytes still to send. */
-static void meet(void)
+/*
+ * After a sum it yields, in case a system's own thread has bytes still to send. Before one it does not: whoever was in
+ * the system call would start a microsecond late, and the other's time would include that.
+ */
+static void meet(bool yields)
 {
 	meeting->arrivals++;
 	for (meetings += 2; meeting->arrivals < meetings;)
-		sched_yield();
+		if (yields)
+			sched_yield();
 }
 
 static inline float pattern(uint32_t i, uint32_t seed)
@@ -70,13 +74,13 @@ static void measure(uint64_t duration_ns)
 		fill(++step, node.rank + 1);
 		if (!node.rank && times.count >= 2 && til_clock_ns() >= end)
 			meeting->last_step = step;
-		meet();
+		meet(false);
 
 		uint64_t began = til_clock_ns();
 
 		node.system->allreduce(values, count);
 		til_histogram_record(&times, til_clock_ns() - began);
-		meet();
+		meet(true);
 		check(step, 3);
 	} while (meeting->last_step != step);
 	/* The harness adds the workers' figures, which gives their mean. */
