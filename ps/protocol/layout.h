@@ -11,6 +11,8 @@
 /* The most ids that a shard handles in one slice of its loop. */
 #define PS_SLICE_IDS 256u
 #define PS_BATCH_BYTES 16384u
+#define PS_SMALLEST_SHARE_BYTES 2048u
+#define PS_FEW_SHARES 2u
 
 static inline bool ps_updates_whole_rows(const struct til_ps_table_options *table)
 {
@@ -54,9 +56,12 @@ static inline size_t ps_collective_element_size(const struct ps_collective_exten
 static inline struct ps_range ps_collective_range(const struct ps_collective_extension *collective, uint32_t number,
                                                   uint32_t shard, uint32_t shard_count)
 {
-	uint64_t chunk = PS_CHUNK_BYTES / ps_collective_element_size(collective);
+	size_t size = ps_collective_element_size(collective), chunk_bytes = PS_CHUNK_BYTES;
 
-	return ps_dense_range(collective->length, chunk, number, shard, shard_count);
+	/* A small one is quicker when a few shards work on it at once. */
+	while (chunk_bytes > PS_SMALLEST_SHARE_BYTES && PS_FEW_SHARES * chunk_bytes > collective->length * size)
+		chunk_bytes /= 2;
+	return ps_dense_range(collective->length, chunk_bytes / size, number, shard, shard_count);
 }
 
 /* The part of @share that worker @rank supplies. */

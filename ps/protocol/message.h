@@ -16,7 +16,7 @@
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "messages are laid out as a little-endian CPU holds them");
 
 #define PS_MAGIC 0xb5
-#define PS_PROTOCOL_VERSION 1
+#define PS_PROTOCOL_VERSION 2
 #define PS_TOKEN_BYTES 16
 #define PS_MAX_TABLES 65536u
 #define PS_MAX_IDS (UINT32_C(1) << 28)
