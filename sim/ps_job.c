@@ -1,6 +1,7 @@
 #include "ps_job.h"
 
 #include "protocol/layout.h"
+#include "transport/direct_transport.h"
 #include "transport/outbox.h"
 #include "transport/stack_transport.h"
 #include <stdio.h>
@@ -33,6 +34,8 @@ static uint64_t poll_shard(void *context, uint64_t now_ns)
 	struct sim_shard *host = context;
 	unsigned work = host->transport->ops->poll(host->transport);
 
+	if (host->direct)
+		work += host->direct->ops->poll(host->direct);
 	work += ps_shard_work(host->shard, now_ns);
 	return next_poll(work, now_ns, ps_shard_next_deadline(host->shard));
 }
@@ -40,15 +43,16 @@ static uint64_t poll_shard(void *context, uint64_t now_ns)
 static uint64_t poll_worker(void *context, uint64_t now_ns)
 {
 	struct sim_worker *host = context;
+	uint64_t shard_due_ns = host->own_shard ? poll_shard(host->own_shard, now_ns) : TIL_NEVER;
 	unsigned work;
 
 	if (!host->worker)
-		return TIL_NEVER;
+		return shard_due_ns;
 	work = host->transport->ops->poll(host->transport);
 	work += ps_worker_work(host->worker, now_ns);
 	while (ps_worker_gather_callbacks(host->worker))
 		ps_worker_run_callbacks(host->worker);
-	return next_poll(work, now_ns, ps_worker_next_deadline(host->worker));
+	return next_poll(work, now_ns, til_min(shard_due_ns, ps_worker_next_deadline(host->worker)));
 }
 
 static void on_broken(void *context, const char *why)
@@ -94,9 +98,10 @@ static void start_shard(struct sim_job *job, uint32_t index)
 	host->node = sim_add_node(job->sim, NULL);
 	require(!ps_shard_create(&options, &host->shard));
 	acceptor = ps_shard_acceptor(host->shard);
-	require(!ps_stack_transport_create(sim_stack(host->node), 2 * capacity(job), options.credits,
+	require(!ps_stack_transport_create(sim_stack(host->node), 2 * (capacity(job) + options.count), options.credits,
 	                                   &host->transport));
 	require(!ps_stack_transport_listen(host->transport, ps_service(0, 1), &acceptor));
+	require(!job->options.hosted || index || !ps_direct_transport_create(&acceptor, &host->direct));
 	sim_set_app(host->node, poll_shard, host);
 }
 
@@ -108,6 +113,8 @@ static void connect_worker(struct sim_job *job, struct sim_worker *host)
 	for (uint32_t index = 0; index < job->options.shards; index++)
 		addresses[index] = (struct ps_shard_address){host->transport, *sim_address(job->shards[index].node),
 		                                             ps_service(0, 1), 0, job->shards[index].name};
+	if (host->own_shard)
+		addresses[0].transport = host->own_shard->direct;
 	ps_worker_set_shards(host->worker, addresses);
 	free(addresses);
 	require(!ps_worker_connect(host->worker, false, 0));
@@ -140,9 +147,14 @@ bool sim_job_start_worker(struct sim_job *job, uint32_t rank, const char *token)
 		ps_shard_worker_joined(job->shards[index].shard, rank);
 	if (host->node)
 		sim_set_app(host->node, NULL, NULL);
-	*host = (struct sim_worker){.node = sim_add_node(job->sim, NULL), .reached_step = TIL_NEVER};
-	require(!ps_stack_transport_create(sim_stack(host->node), 2 * job->options.shards, job->options.credits,
-	                                   &host->transport));
+	if (job->options.hosted && !rank) {
+		*host = (struct sim_worker){job->shards->node, job->shards->transport, .own_shard = job->shards};
+	} else {
+		*host = (struct sim_worker){.node = sim_add_node(job->sim, NULL)};
+		require(!ps_stack_transport_create(sim_stack(host->node), 2 * job->options.shards, job->options.credits,
+		                                   &host->transport));
+	}
+	host->reached_step = TIL_NEVER;
 	require(!ps_worker_create(&options, &host->worker));
 	connect_worker(job, host);
 	sim_set_app(host->node, poll_worker, host);
@@ -181,7 +193,8 @@ void sim_job_end_worker(struct sim_job *job, uint32_t rank)
 	ps_worker_fail(host->worker, "the worker has ended");
 	poll_worker(host, sim_now(job->sim));
 	ps_worker_destroy(host->worker);
-	host->transport->ops->destroy(host->transport);
+	if (!host->own_shard)
+		host->transport->ops->destroy(host->transport);
 	host->worker = NULL;
 }
 
@@ -201,6 +214,8 @@ void sim_job_destroy(struct sim_job *job)
 		ps_shard_destroy(job->shards[index].shard);
 		job->shards[index].transport->ops->destroy(job->shards[index].transport);
 	}
+	if (job->shards->direct)
+		job->shards->direct->ops->destroy(job->shards->direct);
 	sim_destroy(job->sim);
 	free(job->workers);
 	free(job->shards);

@@ -14,6 +14,7 @@ struct sim_job_options {
 	uint32_t spare_ranks; /**< For workers that join later. */
 	uint32_t credits;
 	bool bulk_only; /**< Make no urgent connections. */
+	bool hosted;    /**< Worker 0 shares shard 0's node, and reaches it directly. It cannot be started again. */
 	uint64_t timeout_ns;
 	struct sim_options sim;
 	void (*called)(void *context, struct ps_call *call);
@@ -23,6 +24,7 @@ struct sim_worker {
 	struct sim_node *node;
 	struct ps_transport *transport;
 	struct ps_worker *worker;
+	struct sim_shard *own_shard; /**< Or NULL. Its node and transport are then the worker's too. */
 	char failure[TIL_ERROR_MAX]; /**< Empty unless it has broken. */
 	uint64_t reached_step;       /**< TIL_NEVER until it has come to rest at one. */
 };
@@ -30,6 +32,7 @@ struct sim_worker {
 struct sim_shard {
 	struct sim_node *node;
 	struct ps_transport *transport;
+	struct ps_transport *direct; /**< Or NULL. */
 	struct ps_shard *shard;
 	char name[32];
 	char failure[TIL_ERROR_MAX]; /**< Empty unless it has reported a broken connection. */

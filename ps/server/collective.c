@@ -1,4 +1,9 @@
-/* A shard's share of each collective: it gathers the workers' values in a buffer and answers them all from it. */
+/*
+ * A shard's share of each collective: it gathers the workers' values in a buffer and answers them all from it.
+ *
+ * When the worker in its own process reduces in place, that worker's memory is the buffer, which saves two copies. The
+ * lender's request then ends last, since the other answers may have to be sent again until they are acknowledged.
+ */
 #include "server/round.h"
 #include "server/state.h"
 
@@ -9,7 +14,8 @@
 
 enum {
 	BUCKETS = 256,
-	MOST_SPARES = 16
+	MOST_SPARES = 16,
+	SMALLEST_LOAN_BYTES = 64 << 10 /* Less is quicker to copy than to wait for. */
 };
 
 struct collective {
@@ -22,8 +28,11 @@ struct collective {
 	uint64_t supplied; /* Of a broadcast or allgather, in bytes. */
 	uint64_t offered;
 	uint32_t joined;
+	bool is_open;
 	uint32_t references; /* One for each exchange, and one while it is open. */
 	struct ps_exchange_list members;
+	struct ps_exchange *lender;
+	int lost_rank; /* Of the worker without which it failed, or -1. */
 	struct ps_round round;
 	struct ps_pages result; /* Unless the round's sum is the result. */
 	struct ps_buffer has_joined;
@@ -44,12 +53,33 @@ static void destroy(struct collective *collective)
 	free(collective);
 }
 
+static void fail_for_loss(struct ps_exchange *exchange, uint32_t rank)
+{
+	ps_exchange_fail(exchange, -EPIPE, "collective %u cannot finish: worker %u %s", exchange->head.target + 1, rank,
+	                 ps_shard_how_gone(exchange->connection->shard, rank));
+}
+
+static void answer(const struct collective *collective, struct ps_exchange *exchange)
+{
+	if (collective->lost_rank < 0)
+		ps_exchange_finish(exchange);
+	else
+		fail_for_loss(exchange, (uint32_t)collective->lost_rank);
+}
+
 static void release(void *context)
 {
 	struct collective *collective = context;
 	struct ps_collectives *all = collective->shard->collectives;
 
-	if (--collective->references)
+	if (--collective->references == 1 && collective->lender) {
+		struct ps_exchange *lender = collective->lender;
+
+		collective->lender = NULL;
+		answer(collective, lender);
+		return;
+	}
+	if (collective->references)
 		return;
 	if (all->spare_count == MOST_SPARES) {
 		destroy(collective);
@@ -61,7 +91,48 @@ static void release(void *context)
 
 static void shut(struct collective *collective)
 {
+	struct ps_exchange *member;
+
+	while ((member = TAILQ_FIRST(&collective->members))) {
+		if (member == collective->lender) {
+			ps_exchange_unpark(member);
+			member->take = NULL;
+			member->taken = NULL;
+		} else {
+			answer(collective, member);
+		}
+	}
+	collective->is_open = false;
 	LIST_REMOVE(collective, link);
+	release(collective);
+}
+
+static bool takes_part(const struct ps_connection *connection, const struct collective *collective)
+{
+	const struct ps_exchange *exchange;
+
+	LIST_FOREACH (exchange, &connection->exchanges, sibling)
+		if (exchange->release == release && exchange->release_context == collective)
+			return true;
+	return false;
+}
+
+/* A lender goes early only when the job has failed. Its memory goes with it, so nothing may be sent from there. */
+static void release_lender(void *context)
+{
+	struct collective *collective = context;
+	const struct ps_shard *shard = collective->shard;
+
+	if (collective->lender) {
+		collective->lender = NULL;
+		for (const struct ps_peer *peer = shard->peers; peer < shard->peers + shard->options.worker_count;
+		     peer++)
+			for (int urgent = 0; urgent < 2; urgent++)
+				if (peer->connections[urgent] && takes_part(peer->connections[urgent], collective))
+					ps_connection_close(peer->connections[urgent]);
+		if (collective->is_open)
+			shut(collective);
+	}
 	release(collective);
 }
 
@@ -71,6 +142,13 @@ static bool sum_is_result(const struct collective *collective)
 
 	return shape->kind == PS_ALLREDUCE && ps_state_type(shape->type) == shape->type &&
 	       collective->shard->options.worker_count > 1;
+}
+
+static void *result_of(const struct collective *collective)
+{
+	if (!sum_is_result(collective))
+		return collective->result.data;
+	return collective->lender ? collective->round.home : collective->round.sum.data;
 }
 
 static void finish_elements(void *context, uint64_t at, size_t count, const void *last, void *wide_sum)
@@ -158,7 +236,9 @@ static struct collective *find_or_open(struct ps_exchange *exchange, const struc
 	        .first_rank = exchange->connection->rank,
 	        .share = share,
 	        .bytes = bytes,
+	        .is_open = true,
 	        .references = 1,
+	        .lost_rank = -1,
 	        .round = collective->round,
 	        .result = collective->result,
 	        .has_joined = collective->has_joined,
@@ -182,12 +262,36 @@ static uint64_t final_bytes(const struct collective *collective)
 	return collective->shape.kind == PS_BROADCAST ? collective->supplied / PS_CHUNK_BYTES * PS_CHUNK_BYTES : 0;
 }
 
+static bool can_lend(const struct ps_exchange *exchange, const uint8_t *data)
+{
+	const struct collective *collective = exchange->work;
+
+	return !exchange->received && !collective->lender && exchange->connection->outbox.channel->is_direct &&
+	       sum_is_result(collective) && collective->bytes >= SMALLEST_LOAN_BYTES &&
+	       exchange->head.flags & PS_FLAG_WINDOW && exchange->window.address == (uintptr_t)data;
+}
+
+/* Nothing has been answered yet, as no sum is final without the lender's values. */
+static void borrow(struct collective *collective, struct ps_exchange *lender)
+{
+	void *home = (void *)(uintptr_t)lender->window.address;
+	struct ps_exchange *member;
+
+	collective->lender = lender;
+	lender->release = release_lender;
+	ps_round_move_to(&collective->round, home);
+	TAILQ_FOREACH (member, &collective->members, parked)
+		member->sources[0].data = home;
+}
+
 static void take_values(struct ps_exchange *exchange, const uint8_t *data, size_t bytes)
 {
 	struct collective *collective = exchange->work;
 	struct ps_exchange *member;
 	uint64_t final;
 
+	if (can_lend(exchange, data))
+		borrow(collective, exchange);
 	if (collective->shape.kind == PS_ALLREDUCE) {
 		int shift = __builtin_ctzl(ps_type_size(collective->shape.type));
 
@@ -213,8 +317,6 @@ static void values_taken(struct ps_exchange *exchange)
 	if (collective->joined < collective->shard->options.worker_count || final_bytes(collective) < collective->bytes)
 		return;
 	ps_shard_note_last(collective->shard, exchange->connection->rank);
-	while (!TAILQ_EMPTY(&collective->members))
-		ps_exchange_finish(TAILQ_FIRST(&collective->members));
 	shut(collective);
 }
 
@@ -256,12 +358,6 @@ static bool is_well_formed(const struct ps_collective_extension *shape, const st
 	       (shape->kind != PS_ALLGATHER || shape->length % options->worker_count == 0);
 }
 
-static void fail_for_loss(struct ps_exchange *exchange, uint32_t rank)
-{
-	ps_exchange_fail(exchange, -EPIPE, "collective %u cannot finish: worker %u %s", exchange->head.target + 1, rank,
-	                 ps_shard_how_gone(exchange->connection->shard, rank));
-}
-
 static void join(struct ps_exchange *exchange, struct collective *collective, uint64_t offset)
 {
 	((bool *)collective->has_joined.data)[exchange->connection->rank] = true;
@@ -273,8 +369,7 @@ static void join(struct ps_exchange *exchange, struct collective *collective, ui
 	exchange->take = take_values;
 	exchange->taken = values_taken;
 	exchange->reply_bytes = exchange->head.flags & PS_FLAG_PULL ? collective->bytes : 0;
-	exchange->sources[0] = (struct til_ps_part){
-	        sum_is_result(collective) ? collective->round.sum.data : collective->result.data, collective->bytes};
+	exchange->sources[0] = (struct til_ps_part){result_of(collective), collective->bytes};
 	ps_exchange_park(exchange, &collective->members);
 	ps_exchange_offer(exchange, collective->offered);
 }
@@ -338,8 +433,7 @@ void ps_collectives_lose_worker(struct ps_shard *shard, uint32_t rank)
 		for (struct collective *collective = LIST_FIRST(&shard->collectives->open[bucket]), *next; collective;
 		     collective = next) {
 			next = LIST_NEXT(collective, link);
-			while (!TAILQ_EMPTY(&collective->members))
-				fail_for_loss(TAILQ_FIRST(&collective->members), rank);
+			collective->lost_rank = (int)rank;
 			shut(collective);
 		}
 	}

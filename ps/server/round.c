@@ -12,7 +12,9 @@ static size_t wide_size(const struct ps_round *round)
 
 static void *sum_at(const struct ps_round *round, uint64_t at)
 {
-	return (uint8_t *)round->sum.data + at * wide_size(round);
+	bool is_home = round->home && (at < round->apart_begin || at >= round->apart_end);
+
+	return (is_home ? round->home : (uint8_t *)round->sum.data) + at * wide_size(round);
 }
 
 static uint8_t *copy_at(const struct ps_round *round, uint32_t rank, uint64_t at)
@@ -65,6 +67,7 @@ void ps_round_free(struct ps_round *round)
 
 void ps_round_restart(struct ps_round *round)
 {
+	round->home = NULL;
 	round->filled = round->finished = round->open_chunk = 0;
 	round->open_end = til_min(round->options.chunk_length, round->options.length);
 }
@@ -121,9 +124,39 @@ static void add_within_chunk(struct ps_round *round, uint32_t rank, uint64_t chu
 		finish_sum_to(round, at);
 		options->finish(options->context, at, count, values, round->expected > 1 ? sum_at(round, at) : NULL);
 		round->finished = at + count;
-	} else {
+	} else if (values) {
 		accumulate(round, at, count, values);
 	}
+}
+
+void ps_round_move_to(struct ps_round *round, void *home)
+{
+	round->home = home;
+	round->apart_begin = 0;
+	round->apart_end = round->filled;
+	round->filled = round->options.length;
+}
+
+/* How many of @count sums from @at on lie together. */
+static size_t lying_together(const struct ps_round *round, uint64_t at, size_t count)
+{
+	if (!round->home || at >= round->apart_end)
+		return count;
+	return til_min(count, (at < round->apart_begin ? round->apart_begin : round->apart_end) - at);
+}
+
+/* Values that are home already take in what was summed apart before they came, if anything was. */
+static const uint8_t *addend_of(struct ps_round *round, uint64_t at, size_t count, const uint8_t *values)
+{
+	if (!round->home || values != round->home + at * wide_size(round))
+		return values;
+	if (at >= round->apart_end)
+		return NULL;
+
+	const uint8_t *apart = sum_at(round, at);
+
+	round->apart_begin = at + count;
+	return apart;
 }
 
 void ps_round_add(struct ps_round *round, uint32_t rank, uint64_t at, size_t count, const void *values)
@@ -134,9 +167,9 @@ void ps_round_add(struct ps_round *round, uint32_t rank, uint64_t at, size_t cou
 	while (count) {
 		uint64_t chunk = at < round->open_end ? round->open_chunk : at / options->chunk_length;
 		uint64_t end = til_min((chunk + 1) * options->chunk_length, options->length);
-		size_t taken = til_min(count, end - at);
+		size_t taken = lying_together(round, at, til_min(count, end - at));
 
-		add_within_chunk(round, rank, chunk, at, taken, next);
+		add_within_chunk(round, rank, chunk, at, taken, addend_of(round, at, taken, next));
 		at += taken;
 		count -= taken;
 		next += taken * ps_type_size(options->type);

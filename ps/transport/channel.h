@@ -59,6 +59,8 @@ struct ps_channel {
 	const struct ps_channel_ops *ops;
 	/* Once connected: a head this long, with no body, is copied too and is one packet. Or 0. */
 	uint32_t bundle_max;
+	/* The peer is in this process: a window's address is a pointer, and a WRITE's payload is the peer's memory. */
+	bool is_direct;
 };
 
 struct ps_connect {

@@ -131,7 +131,8 @@ static void deliver(const struct operation *operation, struct end *to)
 	if (operation->is_write && to->written) {
 		to->written(to->context, &lent);
 	} else if (operation->is_write) {
-		memcpy((void *)(uintptr_t)operation->address, lent.data, lent.length);
+		if (operation->address != (uintptr_t)lent.data)
+			memcpy((void *)(uintptr_t)operation->address, lent.data, lent.length);
 	} else {
 		copied.flags |= lent.length ? 0 : TIL_PAYLOAD_LAST;
 		to->events->received(to->context, &copied);
@@ -191,6 +192,7 @@ static void end_init(struct end *end, struct pair *pair, struct end *peer)
 	};
 
 	end->base.ops = &ops;
+	end->base.is_direct = true;
 	end->pair = pair;
 	end->peer = peer;
 }
