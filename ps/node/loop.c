@@ -104,6 +104,7 @@ static inline unsigned pass(struct ps_loop *loop)
 
 	loop->now_ns = loop->lcore ? til_lcore_now(loop->lcore) : til_clock_ns();
 	work += loop->network->ops->poll(loop->network);
+	/* Before the worker's turn: a shard must learn that its worker has failed while it may still use its memory. */
 	if (loop->direct)
 		work += loop->direct->ops->poll(loop->direct);
 	if (loop->shard)
