@@ -1,7 +1,7 @@
 /*
  * A shard's share of each collective: it gathers the workers' values in a buffer and answers them all from it.
  *
- * When the worker in its own process reduces in place, that worker's memory is the buffer, which saves two copies. The
+ * A worker in the shard's own process may lend its memory as the buffer (see can_lend()), which saves two copies. The
  * lender's request then ends last, since the other answers may have to be sent again until they are acknowledged.
  */
 #include "server/round.h"

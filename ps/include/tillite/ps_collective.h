@@ -2,7 +2,8 @@
  * @file Collectives among all workers, and named tensors from one worker to another.
  *
  * Every worker starts the same collectives in the same order; several may run at once. Each call starts a request
- * as til_ps_start() does. The values may lie at their own place in @p result.
+ * as til_ps_start() does. The values may lie at their own place in @p result. After a failure the result is undefined,
+ * and so are values that lie in it.
  */
 #ifndef TILLITE_PS_COLLECTIVE_H
 #define TILLITE_PS_COLLECTIVE_H
