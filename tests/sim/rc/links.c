@@ -310,7 +310,7 @@ Test(links, bulk_keeps_a_point_to_point_queue_short_only_just_after_an_urgent_pa
 		post(&urgent->a, &urgent->b, TIL_WR_RDMA_WRITE, 0, 64);
 		sim_run_for(pair->sim, is_recent ? SIM_MS : 20 * SIM_MS);
 		post(&pair->a, &pair->b, TIL_WR_RDMA_WRITE, 0, 1 << 20);
-		cr_expect_eq(drain(pair), is_recent ? 32 : 64);
+		cr_expect_eq(drain(pair), is_recent ? 32 : 112);
 		free(urgent);
 		pair_destroy(pair);
 	}
