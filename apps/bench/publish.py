@@ -137,13 +137,18 @@ def draw_plots(run: list[Row], folder: pathlib.Path) -> None:
     plot(folder / "throughput.svg", throughputs, "size of a push, one at a time", "Gbit/s", "linear")
 
 
+def refreshed(text: str, run: list[Row]) -> str:
+    def marked_section(match: re.Match[str]) -> str:
+        return f"<!-- {match[1]} -->\n{section(match[1], run)}\n\n<!-- end -->"
+
+    return re.sub(r"<!-- (?!end)(.+?) -->\n.*?<!-- end -->", marked_section, text, flags=re.S)
+
+
 def main(saved: pathlib.Path, pages: list[pathlib.Path]) -> None:
     run = [json.loads(line) for line in saved.read_text().splitlines()]
     if run[0]["short"] or run[0].get("narrowed") or any(row.get("wrong") for row in run):
         sys.exit(f"{saved} has wrong results or is from a run with --short, --case or --system, so it is not published")
-    texts = [re.sub(r"<!-- (?!end)(.+?) -->\n.*?<!-- end -->",
-                    lambda match: f"<!-- {match[1]} -->\n{section(match[1], run)}\n\n<!-- end -->",
-                    page.read_text(encoding="utf-8"), flags=re.S) for page in pages]
+    texts = [refreshed(page.read_text(encoding="utf-8"), run) for page in pages]
     draw_plots(run, pages[0].parent / "plots")
     for page, text in zip(pages, texts):
         page.write_text(text, encoding="utf-8")
