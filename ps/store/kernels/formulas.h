@@ -121,10 +121,10 @@ INLINE void TYPED(apply)(enum ps_formula formula, const struct ps_update *update
 	if (formula == PS_FORMULA_ROWWISE)
 		TYPED(rowwise)(k, values, (ELEMENT *)(values + state_offset), gradient, addend, bytes);
 	else
-		EACH_VECTOR(at, size, bytes, {
-			if (streams)
-				prefetch_columns_ahead(formula, values + at, state_offset, addend ? addend + at : NULL);
-			TYPED(step)
-			(formula, k, values + at, state_offset, TYPED(gradient)(gradient, addend, at, size), size);
-		});
+		EACH_VECTOR_FETCHING(at, size, bytes, streams,
+		                     prefetch_columns_ahead(formula, values, state_offset, addend, at), {
+			                     TYPED(step)
+			                     (formula, k, values + at, state_offset,
+			                      TYPED(gradient)(gradient, addend, at, size), size);
+		                     });
 }

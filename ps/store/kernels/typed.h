@@ -38,8 +38,7 @@ INLINE void TYPED(combine)(char *wide, VECTOR from, size_t bytes, enum til_ps_re
 
 KERNEL void TYPED(reduce)(void *wide, const void *from, size_t count, enum til_ps_reduction reduction)
 {
-	EACH_VECTOR(at, size, count * sizeof(ELEMENT), {
-		prefetch_ahead((char *)wide + at);
+	EACH_VECTOR_FETCHING(at, size, count * sizeof(ELEMENT), true, prefetch_ahead((char *)wide + at), {
 		TYPED(combine)((char *)wide + at, TYPED(load)((const char *)from + at, size), size, reduction);
 	});
 }
@@ -74,15 +73,14 @@ INLINE void TYPED(apply)(enum ps_formula formula, const struct ps_update *update
                          const char *gradient, const char *addend, size_t bytes, bool streams)
 {
 	(void)update;
-	EACH_VECTOR(at, size, bytes, {
-		VECTOR lanes = TYPED(gradient)(gradient, addend, at, size);
+	EACH_VECTOR_FETCHING(at, size, bytes, streams,
+	                     prefetch_columns_ahead(formula, values, state_offset, addend, at), {
+		                     VECTOR lanes = TYPED(gradient)(gradient, addend, at, size);
 
-		if (streams)
-			prefetch_columns_ahead(formula, values + at, state_offset, addend ? addend + at : NULL);
-		if (formula == PS_FORMULA_ADD)
-			lanes = TYPED(add)(TYPED(load)(values + at, size), lanes);
-		TYPED(store)(values + at, lanes, size);
-	});
+		                     if (formula == PS_FORMULA_ADD)
+			                     lanes = TYPED(add)(TYPED(load)(values + at, size), lanes);
+		                     TYPED(store)(values + at, lanes, size);
+	                     });
 }
 #endif
 

@@ -22,9 +22,19 @@ typedef uint32_t vu32 __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint64_t vu64 __attribute__((vector_size(VECTOR_BYTES)));
 
 /* Run @step on each whole vector of @total bytes, where @size is a constant, and then on what is left. */
-#define EACH_VECTOR(at, size, total, step)                                                                             \
+#define EACH_VECTOR(at, size, total, step) EACH_VECTOR_FETCHING(at, size, total, false, (void)0, step)
+
+/* The same. If @fetches, which is a constant, @fetch runs once for each whole cache line. */
+#define EACH_VECTOR_FETCHING(at, size, total, fetches, fetch, step)                                                    \
 	do {                                                                                                           \
 		size_t at = 0;                                                                                         \
+		while ((fetches) && (at) + 64 <= (total)) {                                                            \
+			fetch;                                                                                         \
+			for (size_t part = 0; part < 64 / VECTOR_BYTES; part++, (at) += VECTOR_BYTES) {                \
+				const size_t size = VECTOR_BYTES;                                                      \
+				step;                                                                                  \
+			}                                                                                              \
+		}                                                                                                      \
 		for (; (at) + VECTOR_BYTES <= (total); (at) += VECTOR_BYTES) {                                         \
 			const size_t size = VECTOR_BYTES;                                                              \
 			step;                                                                                          \
@@ -47,15 +57,16 @@ INLINE void prefetch_ahead(const char *memory)
 	__builtin_prefetch((const void *)((uintptr_t)memory + STREAM_AHEAD_BYTES), 0, 2);
 }
 
-INLINE void prefetch_columns_ahead(enum ps_formula formula, const char *values, size_t state_offset, const char *addend)
+INLINE void prefetch_columns_ahead(enum ps_formula formula, const char *values, size_t state_offset, const char *addend,
+                                   size_t at)
 {
-	prefetch_ahead(values);
+	prefetch_ahead(values + at);
 	if (formula >= PS_FORMULA_MOMENTUM)
-		prefetch_ahead(values + state_offset);
+		prefetch_ahead(values + state_offset + at);
 	if (formula >= PS_FORMULA_ADAM)
-		prefetch_ahead(values + 2 * state_offset);
+		prefetch_ahead(values + 2 * state_offset + at);
 	if (addend)
-		prefetch_ahead(addend);
+		prefetch_ahead(addend + at);
 }
 
 /* Lanes of @yes where the comparison @mask holds, and of @no elsewhere. */
