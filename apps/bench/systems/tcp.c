@@ -12,6 +12,7 @@
 #include <unistd.h>
 
 #define GATHER 128
+#define LINE_BYTES 64
 #define SMALL_READ (16 * KiB)
 #define INBOX_BYTES (2 * MiB)
 
@@ -23,13 +24,21 @@ static struct connection {
 	unsigned out_next, out_count;
 	/* The worker's */
 	struct lane lane;
-	struct piece pieces[GATHER / 2];
+	struct {
+		_Alignas(LINE_BYTES) struct piece piece;
+	} headers[GATHER / 2];
 	/* The server's */
 	char *inbox;
 	size_t filled;
 } connections[2];
 
 static unsigned connection_count;
+
+/* The kernel's copy is several times slower on some CPUs if it moves a large payload to another place in its line. */
+static size_t header_bytes(const struct piece *piece)
+{
+	return piece_payload_bytes(piece) > LINE_BYTES ? LINE_BYTES : sizeof(*piece);
+}
 
 static size_t moved(ssize_t result)
 {
@@ -101,9 +110,9 @@ static void open_connections(void)
 /* The size of the piece that starts @at bytes into the inbox, or 0 if its header has yet to come. */
 static size_t piece_size(const struct connection *connection, size_t at)
 {
-	if (connection->filled - at < sizeof(struct piece))
-		return 0;
-	return sizeof(struct piece) + piece_payload_bytes((struct piece *)(connection->inbox + at));
+	const struct piece *piece = (struct piece *)(connection->inbox + at);
+
+	return connection->filled - at < sizeof(*piece) ? 0 : header_bytes(piece) + piece_payload_bytes(piece);
 }
 
 static void serve_connection(struct connection *connection)
@@ -116,7 +125,7 @@ static void serve_connection(struct connection *connection)
 	        moved(recv(connection->socket, connection->inbox + connection->filled, wanted, MSG_DONTWAIT));
 	for (; (size = piece_size(connection, at)) && size <= connection->filled - at; at += size) {
 		const struct piece *piece = (struct piece *)(connection->inbox + at);
-		struct iovec reply = piece_apply(piece, piece + 1);
+		struct iovec reply = piece_apply(piece, connection->inbox + at + header_bytes(piece));
 
 		if (reply.iov_len)
 			connection->outbox[connection->out_count++] = reply;
@@ -134,9 +143,8 @@ static void serve(void)
 {
 	peer_create_tables();
 	open_connections();
-	/* The first payload starts a cache line. */
 	for (unsigned i = 0; i < connection_count; i++)
-		connections[i].inbox = (char *)node_alloc(INBOX_BYTES) + 64 - sizeof(struct piece);
+		connections[i].inbox = node_alloc(INBOX_BYTES);
 	for (;;)
 		for (unsigned i = 0; i < connection_count; i++)
 			serve_connection(&connections[i]);
@@ -152,12 +160,12 @@ static void fill_outbox(struct connection *connection)
 	size_t limit = piece_sizes[node.tuning], bytes = 0;
 
 	while (connection->out_count < GATHER && bytes < limit) {
-		struct piece *piece = &connection->pieces[connection->out_count / 2];
+		struct piece *piece = &connection->headers[connection->out_count / 2].piece;
 		struct iovec *pair = &connection->outbox[connection->out_count];
 
 		if (!lane_next_piece(&connection->lane, limit, piece, &pair[1]))
 			return;
-		pair[0] = (struct iovec){piece, sizeof(*piece)};
+		pair[0] = (struct iovec){piece, header_bytes(piece)};
 		bytes += pair[1].iov_len;
 		connection->out_count += 2;
 	}
