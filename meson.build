@@ -15,6 +15,9 @@ add_project_arguments(
   language: 'c',
 )
 
+# For short blocks gcc would inline `rep stos` and `rep movs`, which take longer to start than libc takes to finish.
+add_project_arguments(cc.get_supported_arguments('-mstringop-strategy=libcall'), language: 'c')
+
 # A finding ends the test. It also stops gcc warning about the paths that it would add to carry on.
 if get_option('b_sanitize') != 'none'
   add_project_arguments('-fno-sanitize-recover=all', language: ['c', 'cpp'])
