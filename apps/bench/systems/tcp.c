@@ -35,9 +35,9 @@ static struct connection {
 static unsigned connection_count;
 
 /* The kernel's copy is several times slower on some CPUs if it moves a large payload to another place in its line. */
-static size_t header_bytes(const struct piece *piece)
+static size_t header_bytes(size_t payload_bytes)
 {
-	return piece_payload_bytes(piece) > LINE_BYTES ? LINE_BYTES : sizeof(*piece);
+	return payload_bytes > LINE_BYTES ? LINE_BYTES : sizeof(struct piece);
 }
 
 static size_t moved(ssize_t result)
@@ -108,24 +108,25 @@ static void open_connections(void)
 }
 
 /* The size of the piece that starts @at bytes into the inbox, or 0 if its header has yet to come. */
-static size_t piece_size(const struct connection *connection, size_t at)
+static size_t piece_size(const struct connection *connection, size_t at, size_t *payload_bytes)
 {
-	const struct piece *piece = (struct piece *)(connection->inbox + at);
-
-	return connection->filled - at < sizeof(*piece) ? 0 : header_bytes(piece) + piece_payload_bytes(piece);
+	if (connection->filled - at < sizeof(struct piece))
+		return 0;
+	*payload_bytes = piece_payload_bytes((struct piece *)(connection->inbox + at));
+	return header_bytes(*payload_bytes) + *payload_bytes;
 }
 
 static void serve_connection(struct connection *connection)
 {
 	/* A large piece is read up to the next header, so that it is summed from the cache and little is moved down. */
-	size_t first = piece_size(connection, 0), at = 0, size;
+	size_t payload_bytes, first = piece_size(connection, 0, &payload_bytes), at = 0, size;
 	size_t wanted = first > SMALL_READ ? first + sizeof(struct piece) - connection->filled : SMALL_READ;
 
 	connection->filled +=
 	        moved(recv(connection->socket, connection->inbox + connection->filled, wanted, MSG_DONTWAIT));
-	for (; (size = piece_size(connection, at)) && size <= connection->filled - at; at += size) {
+	for (; (size = piece_size(connection, at, &payload_bytes)) && size <= connection->filled - at; at += size) {
 		const struct piece *piece = (struct piece *)(connection->inbox + at);
-		struct iovec reply = piece_apply(piece, connection->inbox + at + header_bytes(piece));
+		struct iovec reply = piece_apply(piece, connection->inbox + at + header_bytes(payload_bytes));
 
 		if (reply.iov_len)
 			connection->outbox[connection->out_count++] = reply;
@@ -165,7 +166,7 @@ static void fill_outbox(struct connection *connection)
 
 		if (!lane_next_piece(&connection->lane, limit, piece, &pair[1]))
 			return;
-		pair[0] = (struct iovec){piece, header_bytes(piece)};
+		pair[0] = (struct iovec){piece, header_bytes(pair[1].iov_len)};
 		bytes += pair[1].iov_len;
 		connection->out_count += 2;
 	}
