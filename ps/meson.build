@@ -4,7 +4,7 @@ ps_private_include = include_directories('.')
 ps_sources = []
 ps_dependencies = [threads, libm]
 
-foreach part : ['protocol', 'store', 'checkpoint', 'transport', 'verbs', 'server', 'worker', 'cluster', 'node']
+foreach part : ['protocol', 'store', 'checkpoint', 'transport', 'server', 'worker', 'cluster', 'node']
   subdir(part)
 endforeach
 

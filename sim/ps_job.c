@@ -1,9 +1,9 @@
 #include "ps_job.h"
 
 #include "protocol/layout.h"
-#include "transport/direct_transport.h"
+#include "transport/direct/direct_transport.h"
 #include "transport/outbox.h"
-#include "transport/stack_transport.h"
+#include "transport/stack/stack_transport.h"
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>

@@ -2,7 +2,7 @@
 #include "protocol/buffer.h"
 #include "server/shard.h"
 #include "transport/outbox.h"
-#include "transport/stack_transport.h"
+#include "transport/stack/stack_transport.h"
 #include "worker/worker.h"
 
 #include <stdlib.h>

@@ -1,10 +1,10 @@
 /* Building a node's ports, loops, shards and worker, and taking them down again. */
 #include "node/node.h"
 
-#include "transport/direct_transport.h"
+#include "transport/direct/direct_transport.h"
 #include "transport/outbox.h"
-#include "transport/stack_transport.h"
-#include "verbs/verbs_transport.h"
+#include "transport/stack/stack_transport.h"
+#include "transport/verbs/verbs_transport.h"
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>

@@ -1,7 +1,7 @@
 #include "node/loop.h"
 
 #include "protocol/nanoseconds.h"
-#include "verbs/verbs_transport.h"
+#include "transport/verbs/verbs_transport.h"
 #include <errno.h>
 
 #define US UINT64_C(1000)

@@ -1,1 +1,2 @@
-ps_sources += files('direct_transport.c', 'outbox.c', 'stack_transport.c')
+ps_sources += files('outbox.c', 'direct/direct_transport.c', 'stack/stack_transport.c')
+subdir('verbs')

@@ -1,4 +1,4 @@
-#include "transport/stack_transport.h"
+#include "transport/stack/stack_transport.h"
 
 #include <errno.h>
 #include <stdio.h>

@@ -1,5 +1,5 @@
 /* What all channels share on the RDMA device. */
-#include "verbs/state.h"
+#include "transport/verbs/state.h"
 
 #include <errno.h>
 #include <fcntl.h>

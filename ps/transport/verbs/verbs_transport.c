@@ -1,5 +1,5 @@
 /* The transport's settings, its poll and its sleep. */
-#include "verbs/state.h"
+#include "transport/verbs/state.h"
 
 #include <arpa/inet.h>
 #include <errno.h>

@@ -1,4 +1,4 @@
-#include "transport/direct_transport.h"
+#include "transport/direct/direct_transport.h"
 
 #include <errno.h>
 #include <stdlib.h>

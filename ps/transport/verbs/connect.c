@@ -1,5 +1,5 @@
 /* Making and watching connections with librdmacm. */
-#include "verbs/state.h"
+#include "transport/verbs/state.h"
 
 #include <errno.h>
 #include <stdlib.h>

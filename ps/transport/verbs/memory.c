@@ -1,5 +1,5 @@
 /* Memory that the NIC can reach: the caller's registered regions, bounce buffers, and windows for answers. */
-#include "verbs/state.h"
+#include "transport/verbs/state.h"
 
 #include <errno.h>
 #include <stdlib.h>

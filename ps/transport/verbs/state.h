@@ -3,7 +3,7 @@
 #define PS_VERBS_STATE_H
 
 #include "protocol/buffer.h"
-#include "verbs/verbs_transport.h"
+#include "transport/verbs/verbs_transport.h"
 #include <rdma/rdma_cma.h>
 #include <stdatomic.h>
 #include <sys/queue.h>

@@ -1,5 +1,5 @@
 /* A connected queue pair: SENDs, WRITEs and their completions. */
-#include "verbs/state.h"
+#include "transport/verbs/state.h"
 
 #include <errno.h>
 #include <stdarg.h>
