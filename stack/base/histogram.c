@@ -13,15 +13,17 @@ static uint64_t bucket_middle(unsigned bucket)
 
 uint64_t til_histogram_quantile(const struct til_histogram *histogram, double quantile)
 {
-	double wanted = quantile * (double)histogram->count;
+	double wanted = quantile * (double)til_counter_read(&histogram->count);
 	uint64_t seen = 0;
 	unsigned found = 0;
 
 	for (unsigned bucket = 0; bucket < TIL_HISTOGRAM_BUCKETS; bucket++) {
-		if (!histogram->buckets[bucket])
+		uint64_t count = til_counter_read(&histogram->buckets[bucket]);
+
+		if (!count)
 			continue;
 		found = bucket;
-		seen += histogram->buckets[bucket];
+		seen += count;
 		if ((double)seen >= wanted)
 			break;
 	}

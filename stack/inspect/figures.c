@@ -65,9 +65,9 @@ void til_metrics_latency(struct til_metrics *metrics, const char *name, const ch
                          const struct til_histogram *histogram)
 {
 	begin_figure(metrics, TIL_FIGURE_LATENCY, name);
-	fprintf(metrics->out, "%" PRIu64, __atomic_load_n(&histogram->sum, __ATOMIC_RELAXED));
+	fprintf(metrics->out, "%" PRIu64, til_counter_read(&histogram->sum));
 	for (unsigned bucket = 0; bucket < TIL_HISTOGRAM_BUCKETS; bucket++) {
-		uint64_t count = __atomic_load_n(&histogram->buckets[bucket], __ATOMIC_RELAXED);
+		uint64_t count = til_counter_read(&histogram->buckets[bucket]);
 
 		if (count)
 			fprintf(metrics->out, " %u %" PRIu64, bucket, count);

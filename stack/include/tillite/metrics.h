@@ -12,6 +12,27 @@ TIL_BEGIN_DECLS
 struct til_engine;
 struct til_metrics;
 
+/**
+ * Add to a counter that a metrics source reads from another thread. Every write to such a counter must go through
+ * this, and every read from another thread through til_counter_read(). Only one thread at a time may write it: this
+ * is a relaxed load and store, as cheap as `+=`, and not an atomic increment.
+ */
+static inline void til_counter_add(uint64_t *counter, uint64_t amount)
+{
+#if defined(__x86_64__) && !defined(__clang__) && !defined(__SANITIZE_THREAD__)
+	/* The one instruction that clang makes of the portable form below. gcc would make three. */
+	__asm__("addq %1, %0" : "+m"(*counter) : "er"(amount));
+#else
+	__atomic_store_n(counter, __atomic_load_n(counter, __ATOMIC_RELAXED) + amount, __ATOMIC_RELAXED);
+#endif
+}
+
+/** Read a counter, or a member of a histogram, that another thread may be writing. */
+static inline uint64_t til_counter_read(const uint64_t *counter)
+{
+	return __atomic_load_n(counter, __ATOMIC_RELAXED);
+}
+
 /** Counts values to within 1/64 of their size. Start it at zero. One thread records; any may read. */
 struct til_histogram {
 	uint64_t count;
@@ -23,9 +44,9 @@ static inline void til_histogram_record(struct til_histogram *histogram, uint64_
 {
 	int shift = 63 - TIL_HISTOGRAM_PRECISION_BITS - __builtin_clzll(value | 1u << TIL_HISTOGRAM_PRECISION_BITS);
 
-	histogram->buckets[((uint64_t)shift << TIL_HISTOGRAM_PRECISION_BITS) + (value >> shift)]++;
-	histogram->count++;
-	histogram->sum += value;
+	til_counter_add(&histogram->buckets[((uint64_t)shift << TIL_HISTOGRAM_PRECISION_BITS) + (value >> shift)], 1);
+	til_counter_add(&histogram->count, 1);
+	til_counter_add(&histogram->sum, value);
 }
 
 /** The value that a share @p quantile, from 0 to 1, of the recorded ones does not exceed. 0 if there are none. */
