@@ -2,7 +2,7 @@ project('tillite', 'c', 'cpp',
   version: '0.1.0',
   license: 'Apache-2.0',
   meson_version: '>=1.0.0',
-  default_options: ['c_std=c11', 'cpp_std=c++14', 'buildtype=release', 'warning_level=2', 'werror=true'],
+  default_options: ['c_std=c11', 'cpp_std=c++14', 'buildtype=release', 'warning_level=2', 'b_ndebug=if-release'],
 )
 
 cc = meson.get_compiler('c')
@@ -27,6 +27,8 @@ threads = dependency('threads')
 libm = cc.find_library('m')
 # Programs find the libraries under any prefix, with no ldconfig.
 program_rpath = '$ORIGIN/..' / get_option('libdir')
+# For both libraries. With --no-undefined-version, the link fails if a symbol that a version script lists is gone.
+library_link_args = ['-Wl,-Bsymbolic-functions', '-Wl,-z,nodelete', '-Wl,--no-undefined-version']
 
 subdir('stack')
 subdir('ps')

@@ -48,7 +48,7 @@ def configure(build: Path) -> None:
     native_file = build.with_suffix(".ini")
     native_file.write_text(f"[binaries]\npython = '''{sys.executable}'''\n")
     meson("setup", build, ROOT, f"--native-file={native_file}", "--prefix=/tillite", "--libdir=lib", "-Dtests=false",
-          "-Dbench=disabled", "-Dpython=enabled", "-Dwerror=false")
+          "-Dbench=disabled", "-Dpython=enabled")
 
 
 def contents(build: Path, stage: Path) -> Iterator[tuple[str, Path]]:
