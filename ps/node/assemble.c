@@ -45,7 +45,7 @@ static int open_engine(struct til_ps *ps)
 
 static void on_broken_connection(void *context, uint32_t rank, const char *why)
 {
-	struct til_ps *ps = ((struct ps_loop *)context)->host;
+	struct til_ps *ps = ((struct ps_loop *)context)->node;
 	char sentence[TIL_ERROR_MAX];
 
 	snprintf(sentence, sizeof(sentence), "%s %d lost its connection to worker %u: %s",
@@ -96,7 +96,7 @@ static int build_loop(struct til_ps *ps, uint32_t index)
 	uint32_t peers = (info->own_shards ? info->worker_capacity : 0) + (is_worker(ps) ? info->shard_count : 0);
 	int status;
 
-	loop->host = ps;
+	loop->node = ps;
 	if (!ps->engine)
 		return ps_verbs_transport_create(ps->settings, &loop->network);
 	loop->lcore = til_engine_lcore(ps->engine, index);
@@ -111,10 +111,11 @@ static int build_loops(struct til_ps *ps)
 
 	if (uses_verbs(ps) && ps->info->own_shards)
 		return til_fail(-EINVAL, "a worker on the verbs transport cannot host a shard; give the job a server");
-	ps->loops = calloc(count, sizeof(*ps->loops));
+	ps->loops = aligned_alloc(_Alignof(struct ps_loop), count * sizeof(*ps->loops));
 	ps->snapshots = calloc(count, sizeof(struct ps_snapshot *));
 	if (!ps->loops || !ps->snapshots)
 		return til_fail(-ENOMEM, "out of memory");
+	memset(ps->loops, 0, count * sizeof(*ps->loops));
 	ps->loop_count = count;
 	if (!uses_verbs(ps))
 		status = open_engine(ps);
@@ -219,13 +220,13 @@ static int connect_worker(struct til_ps *ps)
 
 	if (status)
 		return status;
-	ps_loop_lock(loop);
+	til_progress_lock(loop->progress);
 	if (loop->lcore)
 		til_lcore_receive(loop->lcore);
 	for (int urgent = 0; !status && urgent < 2; urgent++)
 		status = ps_worker_connect(loop->worker, urgent, duration(ps, "heartbeat-timeout"));
 	ps_loop_flush(loop);
-	ps_loop_unlock(loop);
+	til_progress_unlock(loop->progress);
 	return status ? status : ps_node_await(ps, is_connected, loop->worker, "the connections to the servers");
 }
 
@@ -237,7 +238,7 @@ int ps_node_assemble(struct til_ps *ps)
 	if (!status && is_worker(ps))
 		status = create_worker(ps);
 	for (uint32_t index = 0; !status && index < ps->loop_count; index++)
-		status = ps_loop_start(&ps->loops[index]);
+		status = ps_loop_start(&ps->loops[index], &ps->options);
 	if (!status && ps->engine) {
 		status = til_engine_add_metrics(ps->engine, ps_node_report, ps);
 		ps->shows_metrics = !status;
@@ -267,7 +268,7 @@ void ps_node_dismantle(struct til_ps *ps)
 	ps->closing = true;
 	ps_node_stop_handlers(ps);
 	for (uint32_t index = 0; index < ps->loop_count; index++)
-		ps_loop_stop(&ps->loops[index]);
+		til_progress_stop(ps->loops[index].progress);
 	if (ps->shows_metrics)
 		til_engine_remove_metrics(ps->engine, ps_node_report, ps);
 	ps_node_cancel_snapshots(ps);
@@ -276,6 +277,8 @@ void ps_node_dismantle(struct til_ps *ps)
 	ps_node_drop_calls(ps);
 	for (uint32_t index = 0; index < ps->loop_count; index++)
 		dismantle_loop(&ps->loops[index]);
+	for (uint32_t index = 0; index < ps->loop_count; index++)
+		til_progress_free(ps->loops[index].progress);
 	if (ps->engine)
 		til_engine_close(ps->engine);
 	free(ps->loops);

@@ -19,7 +19,7 @@ int til_ps_step(struct til_ps *ps, const void *position, size_t bytes)
 	while (!status && !stepped) {
 		struct ps_loop *loop = ps->loops;
 
-		ps_loop_lock(loop);
+		til_progress_lock(loop->progress);
 		stepped = ps_worker_may_step(loop->worker);
 		if (stepped) {
 			ps_worker_step(loop->worker);
@@ -27,9 +27,9 @@ int til_ps_step(struct til_ps *ps, const void *position, size_t bytes)
 			if (bytes)
 				memcpy(ps->position, position, bytes);
 			if (!ps_worker_may_step(loop->worker))
-				ps_loop_leave_to_thread(loop);
+				ps_loop_hand_off_now(loop);
 		}
-		ps_loop_unlock(loop);
+		til_progress_unlock(loop->progress);
 		if (!stepped)
 			status = ps_node_await(ps, may_step, loop->worker, "a checkpoint to be cut");
 	}
@@ -56,10 +56,10 @@ static int pause_worker(struct til_ps *ps, unsigned role)
 
 	if (status || !(ps->options.roles & TIL_PS_WORKER))
 		return status;
-	ps_loop_lock(ps->loops);
+	til_progress_lock(ps->loops->progress);
 	ps_worker_pause(ps->loops->worker);
-	ps_loop_leave_to_thread(ps->loops);
-	ps_loop_unlock(ps->loops);
+	ps_loop_hand_off_now(ps->loops);
+	til_progress_unlock(ps->loops->progress);
 	return 0;
 }
 
@@ -89,9 +89,9 @@ static uint64_t on_hold(void *context)
 	struct ps_loop *loop = ((struct til_ps *)context)->loops;
 	uint64_t step;
 
-	ps_loop_lock(loop);
+	til_progress_lock(loop->progress);
 	step = ps_worker_hold(loop->worker);
-	ps_loop_unlock(loop);
+	til_progress_unlock(loop->progress);
 	return step;
 }
 
@@ -99,22 +99,22 @@ static void on_advance(void *context, uint64_t step)
 {
 	struct ps_loop *loop = ((struct til_ps *)context)->loops;
 
-	ps_loop_lock(loop);
+	til_progress_lock(loop->progress);
 	ps_worker_advance_to(loop->worker, step);
 	if (step == TIL_NEVER)
 		ps_node_reached_step(context, ps_worker_steps(loop->worker));
-	ps_loop_leave_to_thread(loop);
-	ps_loop_unlock(loop);
+	ps_loop_hand_off_now(loop);
+	til_progress_unlock(loop->progress);
 }
 
 static void on_release(void *context)
 {
 	struct ps_loop *loop = ((struct til_ps *)context)->loops;
 
-	ps_loop_lock(loop);
+	til_progress_lock(loop->progress);
 	ps_worker_release(loop->worker);
-	ps_loop_leave_to_thread(loop);
-	ps_loop_unlock(loop);
+	ps_loop_hand_off_now(loop);
+	til_progress_unlock(loop->progress);
 }
 
 static int cut_shard(struct ps_loop *loop, struct ps_snapshot **snapshot)
@@ -129,11 +129,11 @@ static int cut_shard(struct ps_loop *loop, struct ps_snapshot **snapshot)
 	for (uint32_t id = 0; id < limit; id++)
 		if (ps_shard_table(loop->shard, id))
 			stores[count++] = ps_table_store(ps_shard_table(loop->shard, id));
-	ps_loop_lock(loop);
+	til_progress_lock(loop->progress);
 	status = ps_shard_check_rounds(loop->shard);
 	if (!status)
 		status = ps_snapshot_cut(stores, count, snapshot);
-	ps_loop_unlock(loop);
+	til_progress_unlock(loop->progress);
 	free(stores);
 	return status;
 }
@@ -184,9 +184,9 @@ void ps_node_free_snapshots(struct til_ps *ps)
 	for (uint32_t index = 0; index < ps->loop_count; index++) {
 		if (!ps->snapshots[index])
 			continue;
-		ps_loop_lock(&ps->loops[index]);
+		til_progress_lock(ps->loops[index].progress);
 		ps_snapshot_free(ps->snapshots[index]);
-		ps_loop_unlock(&ps->loops[index]);
+		til_progress_unlock(ps->loops[index].progress);
 		ps->snapshots[index] = NULL;
 	}
 	pthread_mutex_unlock(&ps->snapshots_lock);

@@ -9,9 +9,9 @@ int til_ps_barrier_of(struct til_ps *ps, unsigned roles, unsigned calls, uint64_
 		return status;
 	if (ps->loops) {
 		/* Requests that were to leave with the next burst must not wait behind the barrier. */
-		ps_loop_lock(ps->loops);
-		ps_loop_leave_to_thread(ps->loops);
-		ps_loop_unlock(ps->loops);
+		til_progress_lock(ps->loops->progress);
+		ps_loop_hand_off_now(ps->loops);
+		til_progress_unlock(ps->loops->progress);
 	}
 	return ps_member_barrier(ps->member, roles, calls, timeout_ns);
 }

@@ -10,12 +10,12 @@ static void on_failure(void *context, const char *why)
 	ps_node_cancel_snapshots(ps);
 	if (!ps->loops)
 		return;
-	ps_loop_lock(ps->loops);
+	til_progress_lock(ps->loops->progress);
 	ps->failed = true;
 	if (ps->loops->worker)
 		ps_worker_fail(ps->loops->worker, why);
-	ps_loop_notify(ps->loops);
-	ps_loop_unlock(ps->loops);
+	til_progress_wake(ps->loops->progress, TIL_WAKE_ALL);
+	til_progress_unlock(ps->loops->progress);
 }
 
 static void on_presence(void *context, uint32_t rank, enum ps_presence presence)
@@ -23,13 +23,13 @@ static void on_presence(void *context, uint32_t rank, enum ps_presence presence)
 	struct til_ps *ps = context;
 
 	for (struct ps_loop *loop = ps->loops; loop < ps->loops + ps->info->own_shards; loop++) {
-		ps_loop_lock(loop);
+		til_progress_lock(loop->progress);
 		if (presence == PS_WORKER_JOINED)
 			ps_shard_worker_joined(loop->shard, rank);
 		else
 			ps_shard_worker_gone(loop->shard, rank, presence == PS_WORKER_DIED);
-		ps_loop_notify(loop);
-		ps_loop_unlock(loop);
+		til_progress_wake(loop->progress, TIL_WAKE_ALL);
+		til_progress_unlock(loop->progress);
 	}
 }
 
@@ -58,9 +58,9 @@ static int on_create_table(void *context, uint32_t id, const struct ps_table_spe
 			ps_table_destroy(tables[index]);
 			continue;
 		}
-		ps_loop_lock(&ps->loops[index]);
+		til_progress_lock(ps->loops[index].progress);
 		ps_shard_add_table(ps->loops[index].shard, tables[index]);
-		ps_loop_unlock(&ps->loops[index]);
+		til_progress_unlock(ps->loops[index].progress);
 	}
 	return status;
 }

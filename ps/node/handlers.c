@@ -25,7 +25,7 @@ static void count_waiting(struct ps_service *service, size_t change)
 void ps_node_take_call(void *context, struct ps_call *call)
 {
 	struct ps_loop *loop = context;
-	struct til_ps *ps = loop->host;
+	struct til_ps *ps = loop->node;
 	struct ps_service *service = &ps->services[call->service];
 
 	if (!service->handler) {
@@ -37,7 +37,7 @@ void ps_node_take_call(void *context, struct ps_call *call)
 	} else {
 		count_waiting(service, 1);
 		STAILQ_INSERT_TAIL(&ps->calls, call, queued);
-		ps_loop_notify_waiters(loop);
+		til_progress_wake(loop->progress, TIL_WAKE_WAITERS);
 	}
 }
 
@@ -52,19 +52,20 @@ static bool has_call_or_must_stop(void *context)
 static void *run_handlers(void *context)
 {
 	struct til_ps *ps = context;
-	struct ps_wait wait = {has_call_or_must_stop, ps, .wait_ns = TIL_NEVER};
+	struct til_wait wait = {has_call_or_must_stop, ps, .timeout_ns = TIL_NEVER};
 
-	ps_loop_lock(ps->loops);
-	while (!ps_loop_wait(ps->loops, &wait) && !atomic_load_explicit(&ps->closing, memory_order_relaxed)) {
+	til_progress_lock(ps->loops->progress);
+	while (!til_progress_wait(ps->loops->progress, &wait) &&
+	       !atomic_load_explicit(&ps->closing, memory_order_relaxed)) {
 		struct ps_call *call = ps_call_queue_pop(&ps->calls);
 		struct ps_service *service = &ps->services[call->service];
 
 		count_waiting(service, (size_t)-1);
-		ps_loop_unlock(ps->loops);
+		til_progress_unlock(ps->loops->progress);
 		service->handler(service->context, &call->incoming);
-		ps_loop_lock(ps->loops);
+		til_progress_lock(ps->loops->progress);
 	}
-	ps_loop_unlock(ps->loops);
+	til_progress_unlock(ps->loops->progress);
 	return NULL;
 }
 
@@ -87,7 +88,7 @@ static int install(struct til_ps *ps, struct ps_service *service, enum til_ps_ha
 	service->kind = kind;
 	while ((call = ps_call_queue_pop(&service->early)))
 		ps_node_take_call(ps->loops, call);
-	ps_loop_notify(ps->loops);
+	til_progress_wake(ps->loops->progress, TIL_WAKE_ALL);
 	return 0;
 }
 
@@ -101,9 +102,9 @@ int til_ps_handle(struct til_ps *ps, unsigned service, enum til_ps_handler_kind 
 	if (service >= TIL_PS_MAX_SERVICES || !handler || (unsigned)kind > TIL_PS_ON_THREAD)
 		return til_fail(-EINVAL, "til_ps_handle() needs a service below %d, a known kind and a handler",
 		                TIL_PS_MAX_SERVICES);
-	ps_loop_lock(ps->loops);
+	til_progress_lock(ps->loops->progress);
 	status = install(ps, &ps->services[service], kind, handler, context);
-	ps_loop_unlock(ps->loops);
+	til_progress_unlock(ps->loops->progress);
 	return status;
 }
 
@@ -148,21 +149,21 @@ static int give(struct til_ps_incoming *incoming, const struct answer *answer)
 
 	if (!call)
 		return til_fail(-EINVAL, "the call to answer is NULL");
-	if (!loop || ((struct til_ps *)loop->host)->forked) {
+	if (!loop || loop->node->forked) {
 		if (answer->sent)
 			answer->sent(answer->context);
 		ps_call_release(call);
 		return til_fail(-ENOTCONN, "the call cannot be answered: its server has closed");
 	}
 	if (takes_lock)
-		ps_loop_lock(loop);
+		til_progress_lock(loop->progress);
 	if (answer->refusal)
 		ps_call_refuse(call, answer->refusal);
 	else
 		status = ps_call_answer(call, answer->reply, answer->sent, answer->context);
 	if (takes_lock) {
 		ps_loop_hand_off(loop);
-		ps_loop_unlock(loop);
+		til_progress_unlock(loop->progress);
 	}
 	return status;
 }

@@ -64,20 +64,20 @@ static bool is_ready_or_failed(void *context)
 int ps_node_await(struct til_ps *ps, bool (*ready)(void *context), void *context, const char *what)
 {
 	struct awaited awaited = {ps, ready, context};
-	struct ps_wait wait = {
+	struct til_wait wait = {
 	        .ready = is_ready_or_failed,
 	        .context = &awaited,
-	        .wait_ns = (uint64_t)til_settings_number(ps->settings, "timeout"),
-	        .interruptible = &ps->options,
+	        .timeout_ns = (uint64_t)til_settings_number(ps->settings, "timeout"),
+	        .interruptible = true,
 	};
 	int status;
 
-	ps_loop_lock(ps->loops);
-	status = ps_loop_wait(ps->loops, &wait);
-	ps_loop_unlock(ps->loops);
+	til_progress_lock(ps->loops->progress);
+	status = til_progress_wait(ps->loops->progress, &wait);
+	til_progress_unlock(ps->loops->progress);
 	if (status == -EAGAIN)
 		return til_fail(-ETIMEDOUT, "timed out after %g s, waiting for %s; the `timeout` setting allows more",
-		                (double)wait.wait_ns / 1e9, what);
+		                (double)wait.timeout_ns / 1e9, what);
 	return status ? status : ps_member_status(ps->member);
 }
 
@@ -186,9 +186,9 @@ static int leave(struct til_ps *ps)
 
 	if (status)
 		return status;
-	ps_loop_lock(loop);
+	til_progress_lock(loop->progress);
 	ps_node_reached_step(ps, ps_worker_steps(loop->worker));
-	ps_loop_unlock(loop);
+	til_progress_unlock(loop->progress);
 	status = ps_member_leave(ps->member);
 	if (!status && ps->info->own_shards)
 		status = ps_member_await_end(ps->member, TIL_NEVER);
@@ -199,12 +199,12 @@ static int leave(struct til_ps *ps)
 static void end_requests(struct til_ps *ps)
 {
 	struct ps_loop *loop = ps->loops;
-	struct ps_wait wait = {.ready = has_no_requests, .context = loop->worker, .wait_ns = TIL_NEVER};
+	struct til_wait wait = {.ready = has_no_requests, .context = loop->worker, .timeout_ns = TIL_NEVER};
 
-	ps_loop_lock(loop);
+	til_progress_lock(loop->progress);
 	ps_worker_fail(loop->worker, "the handle is being closed");
-	ps_loop_wait(loop, &wait);
-	ps_loop_unlock(loop);
+	til_progress_wait(loop->progress, &wait);
+	til_progress_unlock(loop->progress);
 }
 
 int til_ps_close(struct til_ps *ps)

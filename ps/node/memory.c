@@ -11,14 +11,14 @@ int til_ps_register(struct til_ps *ps, void *address, size_t bytes, unsigned fla
 	if (!address || !bytes || flags & ~(unsigned)TIL_PS_DEVICE_MEMORY)
 		return til_fail(-EINVAL, "the buffer to register is NULL or empty, or a flag is unknown");
 	network = ps->loops->network;
-	ps_loop_lock(ps->loops);
+	til_progress_lock(ps->loops->progress);
 	status = network->ops->register_memory(network, address, bytes, flags, dmabuf_fd);
 	if (!status && flags & TIL_PS_DEVICE_MEMORY) {
 		status = ps_worker_add_device_memory(ps->loops->worker, address, bytes);
 		if (status)
 			network->ops->unregister_memory(network, address);
 	}
-	ps_loop_unlock(ps->loops);
+	til_progress_unlock(ps->loops->progress);
 	/* Only a NIC gains from this, and without it the buffer is still sent, by copy. */
 	if (!status && ps->engine && !flags && til_engine_register_memory(ps->engine, address, bytes))
 		til_log(TIL_LOG_INFO, "a registered buffer will be copied: %s", til_last_error());
@@ -33,10 +33,10 @@ int til_ps_unregister(struct til_ps *ps, void *address)
 		return status;
 	if (ps->engine)
 		til_engine_deregister_memory(ps->engine, address);
-	ps_loop_lock(ps->loops);
+	til_progress_lock(ps->loops->progress);
 	status = ps->loops->network->ops->unregister_memory(ps->loops->network, address);
 	if (!status)
 		ps_worker_remove_device_memory(ps->loops->worker, address);
-	ps_loop_unlock(ps->loops);
+	til_progress_unlock(ps->loops->progress);
 	return status;
 }

@@ -1,4 +1,4 @@
 ps_sources += files(
   'assemble.c', 'checkpoints.c', 'collectives.c', 'control.c', 'events.c', 'handlers.c', 'job.c', 'loop.c',
-  'memory.c', 'metrics.c', 'requests.c', 'standby.c', 'tables.c', 'threads.c',
+  'memory.c', 'metrics.c', 'requests.c', 'tables.c',
 )

@@ -7,6 +7,7 @@
 #include "node/loop.h"
 #include "server/call.h"
 #include <errno.h>
+#include <stdatomic.h>
 #include <tillite/ps_checkpoint.h>
 
 struct ps_service {

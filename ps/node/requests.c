@@ -8,11 +8,11 @@ int ps_node_begin(struct til_ps *ps, struct til_ps_request **request)
 	*request = NULL;
 	if (status)
 		return status;
-	ps_loop_lock(ps->loops);
+	til_progress_lock(ps->loops->progress);
 	*request = ps_request_create(ps->loops->worker);
 	if (*request)
 		return 0;
-	ps_loop_unlock(ps->loops);
+	til_progress_unlock(ps->loops->progress);
 	return -ENOMEM;
 }
 
@@ -40,7 +40,7 @@ int ps_node_launch(struct til_ps_request *request, int prepared, const struct ti
 		*handle = request;
 	if (!status)
 		ps_loop_hand_off(loop);
-	ps_loop_unlock(loop);
+	til_progress_unlock(loop->progress);
 	return status;
 }
 
@@ -53,7 +53,7 @@ int ps_node_run(struct til_ps_request *request, int prepared)
 {
 	static const struct til_ps_how plain;
 	struct til_ps *ps = node_of(request);
-	struct ps_wait wait = {has_ended, request, .wait_ns = TIL_NEVER, .interruptible = &ps->options};
+	struct til_wait wait = {has_ended, request, .timeout_ns = TIL_NEVER, .interruptible = true};
 	int status = prepared;
 
 	if (status)
@@ -63,33 +63,32 @@ int ps_node_run(struct til_ps_request *request, int prepared)
 	if (!status) {
 		ps_loop_flush(ps->loops);
 		/* The caller has no handle to wait on again, and its memory must be free on return. */
-		if (ps_loop_wait(ps->loops, &wait)) {
+		if (til_progress_wait(ps->loops->progress, &wait)) {
 			ps_request_cancel(request, -EINTR, "the wait was interrupted");
-			wait.interruptible = NULL;
-			ps_loop_wait(ps->loops, &wait);
+			wait.interruptible = false;
+			til_progress_wait(ps->loops->progress, &wait);
 		}
 		status = ps_request_collect(request);
 	}
-	ps_loop_unlock(ps->loops);
+	til_progress_unlock(ps->loops->progress);
 	return status;
 }
 
 int til_ps_wait_for(struct til_ps_request *request, uint64_t wait_ns)
 {
 	struct til_ps *ps = request ? node_of(request) : NULL;
-	struct ps_wait wait = {has_ended, request, .wait_ns = wait_ns};
+	struct til_wait wait = {has_ended, request, wait_ns, .interruptible = true};
 	int status = ps_node_check(ps, 0);
 
 	if (status || !ps)
 		return status;
-	wait.interruptible = &ps->options;
-	ps_loop_lock(ps->loops);
-	status = ps_loop_wait(ps->loops, &wait);
+	til_progress_lock(ps->loops->progress);
+	status = til_progress_wait(ps->loops->progress, &wait);
 	if (!status)
 		status = ps_request_collect(request);
 	else if (status == -EAGAIN)
 		til_fail(status, "the request is still running");
-	ps_loop_unlock(ps->loops);
+	til_progress_unlock(ps->loops->progress);
 	return status;
 }
 
@@ -116,7 +115,7 @@ static bool holds_or_job_failed(void *context)
 int til_ps_wait_until(struct til_ps *ps, bool (*ready)(void *context), void *context, uint64_t wait_ns)
 {
 	struct condition condition = {ps, ready, context};
-	struct ps_wait wait = {holds_or_job_failed, &condition, true, wait_ns};
+	struct til_wait wait = {holds_or_job_failed, &condition, wait_ns, .interruptible = true, .unlocked = true};
 	int status = ps_node_check(ps, 0);
 
 	if (status)
@@ -125,10 +124,9 @@ int til_ps_wait_until(struct til_ps *ps, bool (*ready)(void *context), void *con
 		return til_fail(-EINVAL, "til_ps_wait_until() needs a condition, and a worker's or server's handle");
 	if (ready(context))
 		return 0;
-	wait.interruptible = &ps->options;
-	ps_loop_lock(ps->loops);
-	status = ps_loop_wait(ps->loops, &wait);
-	ps_loop_unlock(ps->loops);
+	til_progress_lock(ps->loops->progress);
+	status = til_progress_wait(ps->loops->progress, &wait);
+	til_progress_unlock(ps->loops->progress);
 	if (status == -EAGAIN)
 		return til_fail(status, "the condition does not hold yet");
 	return status || condition.held ? status : ps_member_status(ps->member);
@@ -139,12 +137,12 @@ void til_ps_wake(struct til_ps *ps)
 	if (!ps || ps->forked || !ps->loops)
 		return;
 	if (ps_handling_loop) {
-		ps_loop_notify(ps_handling_loop);
+		til_progress_wake(ps_handling_loop->progress, TIL_WAKE_ALL);
 		return;
 	}
-	ps_loop_lock(ps->loops);
-	ps_loop_notify(ps->loops);
-	ps_loop_unlock(ps->loops);
+	til_progress_lock(ps->loops->progress);
+	til_progress_wake(ps->loops->progress, TIL_WAKE_ALL);
+	til_progress_unlock(ps->loops->progress);
 }
 
 const struct til_histogram *til_ps_latency(const struct til_ps *ps)

@@ -17,9 +17,9 @@ int til_ps_table_open(struct til_ps *ps, const struct til_ps_table_options *opti
 	restored = ps_member_open_table(ps->member, &spec, &id);
 	if (restored < 0)
 		return restored;
-	ps_loop_lock(ps->loops);
+	til_progress_lock(ps->loops->progress);
 	status = ps_worker_table(ps->loops->worker, id, &spec, restored, table);
-	ps_loop_unlock(ps->loops);
+	til_progress_unlock(ps->loops->progress);
 	return status;
 }
 
@@ -38,9 +38,9 @@ static int prepare_dense(struct til_ps_request *request, struct til_ps_table *ta
 	if (!ps_table_checks_values(table))
 		return ps_prepare_dense(request, table, operation, values, result);
 	loop = ((struct til_ps *)ps_table_host(table))->loops;
-	ps_loop_unlock(loop);
+	til_progress_unlock(loop->progress);
 	status = ps_prepare_dense(request, table, operation, values, result);
-	ps_loop_lock(loop);
+	til_progress_lock(loop->progress);
 	return status;
 }
 
@@ -50,9 +50,9 @@ static int prepare_rows(struct til_ps_request *request, struct til_ps_table *tab
 	struct ps_loop *loop = ((struct til_ps *)ps_table_host(table))->loops;
 	int status;
 
-	ps_loop_unlock(loop);
+	til_progress_unlock(loop->progress);
 	status = ps_prepare_rows(request, table, operation, ids, count, rows, result);
-	ps_loop_lock(loop);
+	til_progress_lock(loop->progress);
 	return status;
 }
 

@@ -1,6 +1,6 @@
 foreach part : [
-  'base', 'wire', 'rc', 'net', 'cm', 'settings', 'engine', 'inspect',
-  'store', 'checkpoint', 'cluster', 'ps', 'train',
+  'base', 'wire', 'rc', 'net', 'cm', 'settings', 'engine', 'progress', 'inspect',
+  'store', 'checkpoint', 'cluster', 'train',
 ]
   subdir(part)
 endforeach

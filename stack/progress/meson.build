@@ -1,0 +1,2 @@
+stack_sources += files('standby.c')
+engine_sources += files('progress.c')

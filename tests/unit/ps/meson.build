@@ -1,3 +1,0 @@
-test('standby', executable('test-standby', 'standby.c',
-  dependencies: [criterion, ps_internal_dep, stack_internal_dep],
-))
