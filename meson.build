@@ -1,7 +1,7 @@
 project('tillite', 'c', 'cpp',
   version: '0.1.0',
   license: 'Apache-2.0',
-  meson_version: '>=1.0.0',
+  meson_version: '>=0.61',
   default_options: ['c_std=c11', 'cpp_std=c++14', 'buildtype=release', 'warning_level=2', 'b_ndebug=if-release'],
 )
 

@@ -8,6 +8,11 @@ ROOT = pathlib.Path(__file__).resolve().parent.parent
 BUILD = pathlib.Path(os.environ.get("TEST_BUILD_DIR", ROOT / "build")).resolve()
 
 
+def pytest_configure(config):
+    # By default pytest passes over any folder called "build", which would silently leave out tests/e2e/build.
+    config.getini("norecursedirs").remove("build")
+
+
 @pytest.fixture(scope="session")
 def root():
     return ROOT

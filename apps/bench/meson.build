@@ -34,7 +34,7 @@ programs += {'tillite-bench': {
   ],
 }}
 
-import('fs').copyfile('python_node.py', install: true, install_dir: companions)
+configure_file(input: 'python_node.py', output: 'python_node.py', copy: true, install_dir: companions)
 executable('ps-lite-latency', 'ps_lite_latency.cc',
   dependencies: tillite_ps_dep,
   install: true,
