@@ -1,8 +1,7 @@
 ps_sources += files(
-  'message.c', 'system.c',
-  # The scheduler's logic, which does no I/O, and what runs it.
-  'scheduler.c', 'admission.c', 'roster.c', 'presence.c', 'barriers.c', 'registry.c', 'cuts.c', 'waiters.c',
-  'service.c',
-  # Every node's side.
-  'launcher.c', 'plan.c', 'joining.c', 'control.c', 'chores.c', 'member.c', 'member_calls.c',
+  'message.c', 'sockets.c',
+  'launch/launcher.c', 'launch/plan.c',
+  'member/background.c', 'member/calls.c', 'member/connection.c', 'member/join.c', 'member/member.c',
+  'scheduler/admission.c', 'scheduler/barriers.c', 'scheduler/checkpoints.c', 'scheduler/presence.c',
+  'scheduler/scheduler.c', 'scheduler/startup.c', 'scheduler/tables.c', 'scheduler/thread.c', 'scheduler/waiters.c',
 )

@@ -184,7 +184,7 @@ bool ps_code_hello(struct ps_codec *codec, struct ps_control_hello *hello)
 	CODE(codec, hello->workers);
 	CODE(codec, hello->servers);
 	CODE(codec, hello->lcores);
-	CODE(codec, hello->patience_ns);
+	CODE(codec, hello->join_timeout_ns);
 	code_text(codec, hello->checkpoints.dir, sizeof(hello->checkpoints.dir));
 	CODE(codec, hello->checkpoints.every_ns);
 	CODE(codec, hello->checkpoints.timeout_ns);
@@ -226,7 +226,7 @@ bool ps_code_welcome(struct ps_codec *codec, struct ps_control_welcome *welcome)
 
 bool ps_code_host(struct ps_codec *codec, struct ps_host *host)
 {
-	code_text(codec, host->card, sizeof(host->card));
+	code_text(codec, host->endpoint_address, sizeof(host->endpoint_address));
 	code_text(codec, host->name, sizeof(host->name));
 	CODE(codec, host->first_shard);
 	CODE(codec, host->shard_count);

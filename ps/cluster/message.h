@@ -2,7 +2,7 @@
 #ifndef PS_CLUSTER_MESSAGE_H
 #define PS_CLUSTER_MESSAGE_H
 
-#include "cluster/member.h"
+#include "cluster/member/member.h"
 #include <tillite/ps_checkpoint.h>
 
 /* The header, HELLO's first two fields and REFUSED never change, so that any two releases can refuse by name. */
@@ -10,7 +10,7 @@
 #define PS_CONTROL_VERSION 1u
 #define PS_HEADER_BYTES 32u
 
-#define PS_MAX_GREETING 8192u
+#define PS_MAX_SHORT_BODY 8192u
 #define PS_MAX_MAIL (1u << 30)
 #define PS_MAX_WORKERS 8192u
 #define PS_MAX_SERVERS 4096u
@@ -19,20 +19,20 @@
 #define PS_ADDRESS_SIZE 48
 #define PS_ANY_RANK UINT32_MAX
 /* Silence is counted in beats, not in time, so that a listener that was itself stalled accuses nobody. */
-#define PS_BEATS_PER_TIMEOUT 5u
+#define PS_HEARTBEATS_PER_TIMEOUT 5u
 
 /* Each comment lists the fields in use. A request has an id, and gets one REPLY with the same. */
 enum ps_message_type {
 	/* From a node. */
-	PS_HELLO = 1,     /* id: the magic; number: the version; body: ps_control_hello */
-	PS_REFUSED,       /* To a node. status (-EAGAIN: try again); body: why */
-	PS_HEARTBEAT,     /* Both ways. */
-	PS_SEATS,         /* number: how many workers the process stands for */
-	PS_START,         /* body: the card */
-	PS_LEAVE,         /* A request. */
-	PS_GOODBYE,       /* The connection is about to close, on purpose. */
-	PS_EXITING,       /* A request. status: the exit status. Passed on if the scheduler goes with the process. */
-	PS_FAIL,          /* body: why */
+	PS_HELLO = 1,       /* id: the magic; number: the version; body: ps_control_hello */
+	PS_REFUSED,         /* To a node. status (-EAGAIN: try again); body: why */
+	PS_HEARTBEAT,       /* Both ways. */
+	PS_LOGICAL_WORKERS, /* number: how many workers the process stands for */
+	PS_START,           /* body: the card */
+	PS_LEAVE,           /* A request. */
+	PS_GOODBYE,         /* The connection is about to close, on purpose. */
+	PS_EXITING,         /* A request. status: the exit status. Passed on if the scheduler goes with the process. */
+	PS_FAIL,            /* body: why */
 	PS_BARRIER,       /* A request. role: the set; rank: the calls; number: the timeout; status: 1 to checkpoint */
 	PS_WITHDRAW,      /* id: a barrier that is no longer waited for */
 	PS_MAIL,          /* Both ways. role, rank: the addressee; body */
@@ -121,7 +121,7 @@ struct ps_control_hello {
 	uint32_t workers; /* The job's shape as this process was told it, or PS_ANY_RANK. */
 	uint32_t servers;
 	uint32_t lcores;
-	uint64_t patience_ns;
+	uint64_t join_timeout_ns;
 	struct ps_checkpoint_policy checkpoints;
 };
 

@@ -46,15 +46,15 @@ static int open_engine(struct til_ps *ps)
 static void on_broken_connection(void *context, uint32_t rank, const char *why)
 {
 	struct til_ps *ps = ((struct ps_loop *)context)->node;
-	char sentence[TIL_ERROR_MAX];
+	char text[TIL_ERROR_MAX];
 
-	snprintf(sentence, sizeof(sentence), "%s %d lost its connection to worker %u: %s",
+	snprintf(text, sizeof(text), "%s %d lost its connection to worker %u: %s",
 	         ps->info->server_rank >= 0 ? "server" : "worker",
 	         ps->info->server_rank >= 0 ? ps->info->server_rank : ps->info->worker_rank, rank, why);
 	if (ps->info->elastic)
-		til_log(TIL_LOG_DEBUG, "%s", sentence);
+		til_log(TIL_LOG_DEBUG, "%s", text);
 	else
-		ps_member_fail(ps->member, sentence);
+		ps_member_fail(ps->member, text);
 }
 
 static int add_shard(struct til_ps *ps, uint32_t index)
@@ -129,9 +129,10 @@ static int reach(struct til_ps *ps, const struct ps_host *host, struct til_addre
 	char text[TIL_CARD_MAX];
 	int status;
 
-	snprintf(text, sizeof(text), "%.*s", (int)strcspn(host->card, " "), host->card);
-	status = ps->engine ? til_engine_reach(ps->engine, host->card, duration(ps, "join-timeout"), address)
-	                    : til_address_parse(text, address);
+	snprintf(text, sizeof(text), "%.*s", (int)strcspn(host->endpoint_address, " "), host->endpoint_address);
+	status = ps->engine
+	                 ? til_engine_reach(ps->engine, host->endpoint_address, duration(ps, "join-timeout"), address)
+	                 : til_address_parse(text, address);
 	return status ? til_fail(status, "cannot reach %s: %s", host->name, til_last_error()) : 0;
 }
 

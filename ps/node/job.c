@@ -20,13 +20,13 @@ static void unlock_nodes(void)
 }
 
 /* A child that kept the scheduler's socket open would hide its parent's death. */
-static void disown_nodes(void)
+static void close_nodes_in_child(void)
 {
 	struct til_ps *ps;
 
 	LIST_FOREACH (ps, &nodes, link) {
 		ps->forked = true;
-		ps_member_forget(ps->member);
+		ps_member_close_in_child(ps->member);
 	}
 	LIST_INIT(&nodes);
 	unlock_nodes();
@@ -34,7 +34,7 @@ static void disown_nodes(void)
 
 static void watch_forks(void)
 {
-	pthread_atfork(lock_nodes, unlock_nodes, disown_nodes);
+	pthread_atfork(lock_nodes, unlock_nodes, close_nodes_in_child);
 }
 
 int ps_node_refuse(const struct til_ps *ps, unsigned role)

@@ -3,7 +3,7 @@
 #define PS_NODE_H
 
 #include "checkpoint/checkpoint.h"
-#include "cluster/member.h"
+#include "cluster/member/member.h"
 #include "node/loop.h"
 #include "server/call.h"
 #include <errno.h>

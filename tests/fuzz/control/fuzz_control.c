@@ -2,7 +2,7 @@
  * Both ends of the control protocol. The input is a script that connects, speaks, hangs up and moves the clock. Nodes
  * can also answer the scheduler properly, so that short inputs reach running jobs and every phase of a checkpoint.
  */
-#include "cluster/member_parts.h"
+#include "cluster/member/internal.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -124,7 +124,7 @@ static void collect_output(struct world *world)
 			owe_answer(node, &message);
 			ps_bytes_consume(out, PS_HEADER_BYTES + message.bytes);
 		}
-		if (out && ps_control_peer_is_dismissed(node->peer))
+		if (out && ps_control_peer_is_closing(node->peer))
 			hang_up(world, node);
 	}
 }
@@ -154,7 +154,7 @@ static void say_body(struct world *world, struct node *node, struct ps_message m
 static void greet(struct world *world, struct node *node)
 {
 	struct ps_control_hello hello = {
-	        .workers = PS_ANY_RANK, .servers = PS_ANY_RANK, .lcores = 1, .patience_ns = 60 * SECOND};
+	        .workers = PS_ANY_RANK, .servers = PS_ANY_RANK, .lcores = 1, .join_timeout_ns = 60 * SECOND};
 	uint8_t choice = take(&world->script);
 	struct ps_bytes body = {0};
 
@@ -180,7 +180,7 @@ static void answer(struct world *world, struct node *node, int status)
 {
 	struct ps_message message;
 
-	if (ps_message_peek(&node->owed, PS_MAX_GREETING, &message) <= 0)
+	if (ps_message_peek(&node->owed, PS_MAX_SHORT_BODY, &message) <= 0)
 		return;
 	message.status = status;
 	say(world, node, &message);
@@ -331,7 +331,7 @@ static void release(void *context)
 static void put_greeting(struct script *script, struct ps_bytes *stream)
 {
 	struct ps_control_welcome welcome = {.membership = {0, 0, 2, 4, 1, 1, 0, 1}};
-	struct ps_host host = {.card = "card", .shard_count = 1};
+	struct ps_host host = {.endpoint_address = "address", .shard_count = 1};
 	struct ps_bytes body = {0};
 	uint8_t at = take(script);
 
@@ -372,7 +372,7 @@ static void fuzz_member(struct script script)
 	ps_socket_flush(pair[1], &stream);
 	close(pair[1]);
 	while (!member->disconnected)
-		ps_control_pump(member, 0);
+		ps_control_poll(member, 0);
 	/* Only the job's end excuses a closed connection. */
 	if (!member->ended && !ps_member_status(member))
 		abort();

@@ -45,7 +45,7 @@ static uint64_t deliver(void)
 			ps_bytes_append(&node->inbox, out->data + out->begin, ps_bytes_size(out));
 			ps_bytes_consume(out, ps_bytes_size(out));
 		}
-		if (out && ps_control_peer_is_dismissed(node->peer)) {
+		if (out && ps_control_peer_is_closing(node->peer)) {
 			ps_scheduler_lose(rig.scheduler, node->peer, rig.now_ns);
 			node->peer = NULL;
 		}
@@ -77,7 +77,7 @@ struct ps_control_hello hello_for(unsigned roles, uint32_t rank)
 	                                 .workers = PS_ANY_RANK,
 	                                 .servers = PS_ANY_RANK,
 	                                 .lcores = 1,
-	                                 .patience_ns = 60 * SECOND};
+	                                 .join_timeout_ns = 60 * SECOND};
 }
 
 struct node *connect_node(void)
@@ -186,7 +186,7 @@ void rig_start(void)
 {
 	for (int i = 0; i < rig.node_count; i++) {
 		expect_welcome(rig.nodes[i]);
-		say(rig.nodes[i], (struct ps_message){.type = PS_START, .body = "card", .bytes = 4});
+		say(rig.nodes[i], (struct ps_message){.type = PS_START, .body = "address", .bytes = 7});
 	}
 	for (int i = 0; i < rig.node_count; i++)
 		expect(rig.nodes[i], PS_HOSTS);

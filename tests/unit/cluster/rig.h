@@ -2,7 +2,7 @@
 #ifndef CLUSTER_RIG_H
 #define CLUSTER_RIG_H
 
-#include "cluster/scheduler.h"
+#include "cluster/scheduler/scheduler.h"
 #include <criterion/criterion.h>
 #include <errno.h>
 #include <string.h>

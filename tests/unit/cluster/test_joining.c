@@ -69,7 +69,7 @@ Test(joining, one_process_may_stand_for_two_workers)
 {
 	struct node *server = open_with_server(config_for(2, 1));
 
-	say(greet(hello_for(TIL_PS_WORKER, PS_ANY_RANK)), (struct ps_message){.type = PS_SEATS, .number = 2});
+	say(greet(hello_for(TIL_PS_WORKER, PS_ANY_RANK)), (struct ps_message){.type = PS_LOGICAL_WORKERS, .number = 2});
 	cr_expect_eq(expect_welcome(server)->worker_count, 1, "ranks count processes");
 }
 

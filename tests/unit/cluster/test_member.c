@@ -1,5 +1,5 @@
 /* Members on real sockets, with a thread standing for each process. */
-#include "cluster/member.h"
+#include "cluster/member/member.h"
 
 #include <criterion/criterion.h>
 #include <errno.h>
@@ -12,8 +12,8 @@
 #include <unistd.h>
 
 enum {
-	LETTERS = 20,
-	LETTER_BYTES = 1 << 20
+	MAILS = 20,
+	MAIL_BYTES = 1 << 20
 };
 
 struct process {
@@ -22,7 +22,7 @@ struct process {
 	int rank;
 	void (*body)(struct process *process);
 	struct ps_member *member;
-	atomic_int letters;
+	atomic_int mails;
 	atomic_int tables;
 	atomic_int workers_present;
 	atomic_bool interrupted;
@@ -85,7 +85,7 @@ static void enter_job(struct process *process)
 	til_settings_set(settings, "rank", process->rank ? "1" : "0");
 	cr_assert_eq(ps_member_join(settings, &options, &process->member), 0, "%s", til_last_error());
 	til_settings_free(settings);
-	int status = ps_member_start(process->member, process->roles & TIL_PS_SERVER ? "the card" : "", &events);
+	int status = ps_member_start(process->member, process->roles & TIL_PS_SERVER ? "its address" : "", &events);
 
 	cr_assert_eq(status, 0, "%s", til_last_error());
 }
@@ -139,7 +139,7 @@ static void make_a_table_in_each_of_many_jobs(struct process *process)
 	for (int job = 0; job < 20; job++) {
 		if (job)
 			enter_job(process);
-		cr_expect_str_eq(ps_member_hosts(process->member, &hosts)->card, "the card");
+		cr_expect_str_eq(ps_member_hosts(process->member, &hosts)->endpoint_address, "its address");
 		if (process->roles == TIL_PS_WORKER)
 			cr_expect_eq(ps_member_open_table(process->member, &spec, &id), 0, "%s", til_last_error());
 		leave_job(process);
@@ -155,36 +155,36 @@ Test(member, one_job_follows_another_on_the_same_address)
 static void on_letter(void *context, const void *data, size_t bytes)
 {
 	struct process *process = context;
-	const char *letter = data;
+	const char *mail = data;
 
-	if (bytes == LETTER_BYTES && letter[0] == process->letters && letter[bytes - 1] == process->letters)
-		process->letters++;
+	if (bytes == MAIL_BYTES && mail[0] == process->mails && mail[bytes - 1] == process->mails)
+		process->mails++;
 }
 
-static void send_letters(struct process *process)
+static void send_mails(struct process *process)
 {
-	char *letter = malloc(LETTER_BYTES);
+	char *mail = malloc(MAIL_BYTES);
 
 	if (process->rank == 1)
 		ps_member_on_mail(process->member, on_letter, process);
-	for (int i = 0; i < LETTERS && process->roles == TIL_PS_WORKER && !process->rank; i++) {
-		memset(letter, i, LETTER_BYTES);
-		cr_expect_eq(ps_member_mail(process->member, TIL_PS_WORKER, 1, letter, LETTER_BYTES), 0);
-		cr_expect_eq(ps_member_mail(process->member, TIL_PS_SERVER, 0, letter, LETTER_BYTES), 0);
+	for (int i = 0; i < MAILS && process->roles == TIL_PS_WORKER && !process->rank; i++) {
+		memset(mail, i, MAIL_BYTES);
+		cr_expect_eq(ps_member_mail(process->member, TIL_PS_WORKER, 1, mail, MAIL_BYTES), 0);
+		cr_expect_eq(ps_member_mail(process->member, TIL_PS_SERVER, 0, mail, MAIL_BYTES), 0);
 	}
-	cr_expect_eq(ps_member_mail(process->member, TIL_PS_SERVER, 1, letter, 0), -EINVAL);
+	cr_expect_eq(ps_member_mail(process->member, TIL_PS_SERVER, 1, mail, 0), -EINVAL);
 	meet_all(process);
 	if (process->roles == TIL_PS_SERVER)
 		ps_member_on_mail(process->member, on_letter, process);
 	if (process->rank || process->roles == TIL_PS_SERVER)
-		cr_expect_eq(process->letters, LETTERS, "mail sent before a barrier has arrived, in order, after it");
-	free(letter);
+		cr_expect_eq(process->mails, MAILS, "mail sent before a barrier has arrived, in order, after it");
+	free(mail);
 	leave_job(process);
 }
 
 Test(member, large_mail_keeps_its_order_with_barriers_and_waits_for_a_handler)
 {
-	run_job(send_letters);
+	run_job(send_mails);
 }
 
 static void fail_in_worker_1(struct process *process)

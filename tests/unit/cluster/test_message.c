@@ -1,4 +1,4 @@
-#include "cluster/scheduler_parts.h"
+#include "cluster/scheduler/internal.h"
 #include "rig.h"
 
 Test(message, is_whole_only_with_its_last_byte)

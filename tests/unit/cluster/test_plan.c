@@ -1,5 +1,5 @@
 /* From a launcher's variables and the settings to a process's plan. */
-#include "cluster/plan.h"
+#include "cluster/launch/plan.h"
 
 #include <criterion/criterion.h>
 #include <errno.h>

@@ -93,7 +93,7 @@ Test(tables, a_slow_host_is_named)
 
 Test(tables, a_resumed_job_gets_its_positions_and_may_change_what_is_not_stored)
 {
-	struct ps_table_spec spec = dense_spec("weights", 100, TIL_PS_ASYNC), ordered;
+	struct ps_table_spec spec = dense_spec("weights", 100, TIL_PS_ASYNC), requested;
 
 	resume_with_two_tables();
 	cr_expect(rig.servers[0]->welcome.membership.restored_number == 7);
@@ -105,7 +105,7 @@ Test(tables, a_resumed_job_gets_its_positions_and_may_change_what_is_not_stored)
 	ask_for_table(rig.workers[0], spec);
 	struct ps_codec codec = ps_codec_reading(expect(rig.servers[0], PS_MAKE_TABLE));
 
-	cr_expect(ps_code_spec(&codec, &ordered) && ordered.options.consistency == TIL_PS_ASYNC);
+	cr_expect(ps_code_spec(&codec, &requested) && requested.options.consistency == TIL_PS_ASYNC);
 	rig_wait(1000 * SECOND);
 	say(rig.servers[0], (struct ps_message){.type = PS_TABLE_MADE, .status = 1});
 	expect_text(rig.workers[0], PS_REPLY, 1, "");

@@ -1,5 +1,5 @@
 /* Requests that wait, and the words for whom they wait. */
-#include "cluster/scheduler_parts.h"
+#include "cluster/scheduler/internal.h"
 
 #include <errno.h>
 #include <stdarg.h>

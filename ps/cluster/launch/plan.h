@@ -2,7 +2,7 @@
 #ifndef PS_PLAN_H
 #define PS_PLAN_H
 
-#include "cluster/scheduler.h"
+#include "cluster/scheduler/scheduler.h"
 
 #define PS_DEFAULT_SCHEDULER "127.0.0.1:7470"
 

@@ -1,10 +1,10 @@
 /* A member's state, and what its parts (joining, the control thread, chores, the calls) offer each other. */
-#ifndef PS_MEMBER_PARTS_H
-#define PS_MEMBER_PARTS_H
+#ifndef PS_MEMBER_INTERNAL_H
+#define PS_MEMBER_INTERNAL_H
 
-#include "cluster/plan.h"
-#include "cluster/service.h"
-#include "cluster/system.h"
+#include "cluster/launch/plan.h"
+#include "cluster/scheduler/thread.h"
+#include "cluster/sockets.h"
 #include <stdatomic.h>
 #include <sys/queue.h>
 
@@ -24,18 +24,18 @@ struct ps_member {
 	struct ps_plan plan;
 	struct til_ps_options options;
 	struct ps_control_welcome welcome;
-	struct ps_service *service; /* If the scheduler lives here. */
+	struct ps_scheduler_thread *scheduler_thread; /* If the scheduler lives here. */
 	int fd;
 	int wake_fd;
-	uint64_t beat_ns;
+	uint64_t heartbeat_ns;
 	pthread_t control_thread;
 	bool has_control_thread;
 	LIST_ENTRY(ps_member) open_link;
 
 	/* The connection's driver alone uses these: the joining thread, then the control thread. */
 	struct ps_bytes in;
-	uint64_t next_beat_ns;
-	unsigned silent_beats;
+	uint64_t next_heartbeat_ns;
+	unsigned missed_heartbeats;
 	bool accepted;
 	bool welcomed;
 	bool scheduler_exiting;
@@ -52,7 +52,7 @@ struct ps_member {
 	bool closing;
 	atomic_int failure;    /* 0, or a negative errno. */
 	bool failure_is_final; /* Until then it is only this process's own view. */
-	uint64_t verdict_deadline_ns;
+	uint64_t cause_deadline_ns;
 	char why[TIL_ERROR_MAX];
 	struct ps_host *hosts;
 	uint32_t host_count;
@@ -62,10 +62,10 @@ struct ps_member {
 	uint32_t last_request;
 	struct ps_control_request checkpoint;
 
-	struct ps_bytes chores; /* Messages that may take long. */
-	pthread_cond_t chores_changed;
-	pthread_t chore_thread;
-	bool has_chore_thread;
+	struct ps_bytes tasks; /* Messages that may take long. */
+	pthread_cond_t tasks_changed;
+	pthread_t background_thread;
+	bool has_background_thread;
 
 	pthread_mutex_t mail_lock; /* Recursive; held while the handler runs. Never taken under `lock`. */
 	til_ps_mail_fn *mail_handler;
@@ -81,14 +81,14 @@ struct ps_member *ps_member_new(const struct til_ps_options *options);
 void ps_control_send(struct ps_member *member, const struct ps_message *message);
 void ps_control_send_locked(struct ps_member *member, const struct ps_message *message);
 /* Wait for the connection until @deadline_ns at most, and act on what has come. */
-void ps_control_pump(struct ps_member *member, uint64_t deadline_ns);
+void ps_control_poll(struct ps_member *member, uint64_t deadline_ns);
 void *ps_control_run(void *context);
 
 /* joining.c: until WELCOME. */
-int ps_joining_meet(struct ps_member *member);
+int ps_join_scheduler(struct ps_member *member);
 
 /* chores.c */
-void *ps_chores_run(void *context);
+void *ps_background_run(void *context);
 
 /* member_calls.c. With `lock` held, until @ready: 0, the job's failure, -EINTR, or -EAGAIN at @deadline_ns. */
 int ps_member_wait(struct ps_member *member, bool (*ready)(const struct ps_member *member, const void *context),

@@ -1,12 +1,12 @@
 /* Nodes that come and go once the job has started, and the job's end. */
-#include "cluster/scheduler_parts.h"
+#include "cluster/scheduler/internal.h"
 
 #include <errno.h>
 
-static enum ps_presence presence_of(const struct ps_seat *seat)
+static enum ps_presence presence_of(const struct ps_worker_slot *slot)
 {
-	return seat->state == PS_SEAT_TAKEN  ? PS_WORKER_JOINED
-	       : seat->state == PS_SEAT_DIED ? PS_WORKER_DIED
+	return slot->state == PS_SLOT_TAKEN  ? PS_WORKER_JOINED
+	       : slot->state == PS_SLOT_DIED ? PS_WORKER_DIED
 	                                     : PS_WORKER_LEFT;
 }
 
@@ -19,45 +19,45 @@ static void tell_presence(struct ps_control_peer *to, unsigned role, uint32_t ra
 }
 
 /* A worker connects to the hosts, or disconnects from them, only once they all expect it. */
-static void settle(struct ps_scheduler *scheduler, struct ps_seat *seat)
+static void settle(struct ps_scheduler *scheduler, struct ps_worker_slot *slot)
 {
-	if (seat->hosts_to_see || !seat->peer)
+	if (slot->unconfirmed_hosts || !slot->peer)
 		return;
-	if (seat->state == PS_SEAT_LEFT && seat->peer->leave_request)
-		ps_control_peer_reply(seat->peer, seat->peer->leave_request, 0, 0, "");
-	else if (seat->state == PS_SEAT_TAKEN && !seat->peer->has_hosts)
-		ps_roster_send_hosts(scheduler, seat->peer);
+	if (slot->state == PS_SLOT_LEFT && slot->peer->leave_request)
+		ps_control_peer_reply(slot->peer, slot->peer->leave_request, 0, 0, "");
+	else if (slot->state == PS_SLOT_TAKEN && !slot->peer->has_hosts)
+		ps_startup_send_hosts(scheduler, slot->peer);
 }
 
-static void change_seat(struct ps_scheduler *scheduler, uint32_t rank, enum ps_seat_state state)
+static void change_slot(struct ps_scheduler *scheduler, uint32_t rank, enum ps_slot_state state)
 {
-	struct ps_seat *seat = &scheduler->workers[rank];
+	struct ps_worker_slot *slot = &scheduler->workers[rank];
 	struct ps_control_peer *peer;
 
-	seat->state = state;
-	if (state == PS_SEAT_TAKEN)
+	slot->state = state;
+	if (state == PS_SLOT_TAKEN)
 		scheduler->workers_present++;
 	else
 		scheduler->workers_present--;
-	scheduler->workers_left += state == PS_SEAT_LEFT;
+	scheduler->workers_left += state == PS_SLOT_LEFT;
 	PS_FOREACH_NODE (peer, scheduler) {
 		bool is_host = peer->own_shards;
 
 		if (peer->started)
-			tell_presence(peer, TIL_PS_WORKER, rank, presence_of(seat), is_host);
-		peer->presences_unseen += is_host;
-		seat->hosts_to_see += is_host;
+			tell_presence(peer, TIL_PS_WORKER, rank, presence_of(slot), is_host);
+		peer->presences_unconfirmed += is_host;
+		slot->unconfirmed_hosts += is_host;
 	}
-	settle(scheduler, seat);
+	settle(scheduler, slot);
 }
 
 bool ps_presence_seen(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const struct ps_message *message)
 {
-	if (!peer->presences_unseen || message->rank >= scheduler->worker_capacity ||
-	    !scheduler->workers[message->rank].hosts_to_see)
+	if (!peer->presences_unconfirmed || message->rank >= scheduler->worker_capacity ||
+	    !scheduler->workers[message->rank].unconfirmed_hosts)
 		return false;
-	peer->presences_unseen--;
-	scheduler->workers[message->rank].hosts_to_see--;
+	peer->presences_unconfirmed--;
+	scheduler->workers[message->rank].unconfirmed_hosts--;
 	settle(scheduler, &scheduler->workers[message->rank]);
 	return true;
 }
@@ -71,10 +71,10 @@ void ps_presence_newcomer_started(struct ps_scheduler *scheduler, struct ps_cont
 	}
 	/* A node starts out believing that the job's first workers are there, and no others. */
 	for (uint32_t rank = 0; rank < scheduler->worker_capacity; rank++)
-		if ((scheduler->workers[rank].state == PS_SEAT_TAKEN) != (rank < scheduler->worker_count))
+		if ((scheduler->workers[rank].state == PS_SLOT_TAKEN) != (rank < scheduler->worker_count))
 			tell_presence(peer, TIL_PS_WORKER, rank, presence_of(&scheduler->workers[rank]), false);
 	til_log(TIL_LOG_INFO, "%s has joined", peer->name);
-	change_seat(scheduler, (uint32_t)peer->worker_rank, PS_SEAT_TAKEN);
+	change_slot(scheduler, (uint32_t)peer->worker_rank, PS_SLOT_TAKEN);
 }
 
 bool ps_presence_leave(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const struct ps_message *message)
@@ -83,9 +83,9 @@ bool ps_presence_leave(struct ps_scheduler *scheduler, struct ps_control_peer *p
 		return false;
 	peer->roles &= ~TIL_PS_WORKER;
 	peer->leave_request = message->id;
-	change_seat(scheduler, (uint32_t)peer->worker_rank, PS_SEAT_LEFT);
+	change_slot(scheduler, (uint32_t)peer->worker_rank, PS_SLOT_LEFT);
 	ps_barriers_review(scheduler);
-	ps_cuts_worker_gone(scheduler, peer);
+	ps_checkpointer_worker_gone(scheduler, peer);
 	return true;
 }
 
@@ -99,30 +99,30 @@ static void forget(struct ps_scheduler *scheduler, struct ps_control_peer *peer)
 	for (int roles = 0; roles < 8; roles++)
 		scheduler->barriers[roles].arrived -= ps_waiters_drop(&scheduler->barriers[roles].waiters, peer);
 	ps_waiters_drop(&scheduler->registry.waiters, peer);
-	ps_waiters_drop(&scheduler->cut.waiters, peer);
-	ps_waiters_drop(&scheduler->cut.next_waiters, peer);
+	ps_waiters_drop(&scheduler->checkpointer.waiters, peer);
+	ps_waiters_drop(&scheduler->checkpointer.next_waiters, peer);
 }
 
 static bool is_needed(const struct ps_scheduler *scheduler, const struct ps_control_peer *peer)
 {
 	if (scheduler->phase >= PS_JOB_ENDED)
 		return false;
-	if (peer == scheduler->home || peer->own_shards)
+	if (peer == scheduler->local || peer->own_shards)
 		return true;
 	if (scheduler->phase == PS_JOB_GATHERING)
 		return !peer->said_goodbye;
 	return scheduler->phase != PS_JOB_RUNNING || (peer->roles & TIL_PS_WORKER && !scheduler->config.elastic);
 }
 
-static void bury_worker(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const char *how)
+static void drop_worker(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const char *how)
 {
 	if (scheduler->workers_present == 1 && !scheduler->workers_left) {
 		ps_scheduler_fail(scheduler, -ECONNABORTED, "%s %s, and it was the last worker", peer->name, how);
 		return;
 	}
 	til_log(TIL_LOG_WARNING, "%s %s; the job is elastic and goes on", peer->name, how);
-	change_seat(scheduler, (uint32_t)peer->worker_rank, PS_SEAT_DIED);
-	ps_cuts_worker_gone(scheduler, peer);
+	change_slot(scheduler, (uint32_t)peer->worker_rank, PS_SLOT_DIED);
+	ps_checkpointer_worker_gone(scheduler, peer);
 }
 
 void ps_presence_gone(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const char *how)
@@ -133,7 +133,7 @@ void ps_presence_gone(struct ps_scheduler *scheduler, struct ps_control_peer *pe
 	if (is_needed(scheduler, peer))
 		ps_scheduler_fail(scheduler, -ECONNABORTED, "%s %s", peer->name, how);
 	if (scheduler->phase == PS_JOB_RUNNING && peer->roles & TIL_PS_WORKER && peer->started)
-		bury_worker(scheduler, peer, how);
+		drop_worker(scheduler, peer, how);
 	if (scheduler->phase == PS_JOB_ENDED && peer->server_rank >= 0)
 		PS_FOREACH_NODE (other, scheduler)
 			tell_presence(other, TIL_PS_SERVER, (uint32_t)peer->server_rank, PS_WORKER_LEFT, false);
@@ -143,14 +143,14 @@ void ps_presence_gone(struct ps_scheduler *scheduler, struct ps_control_peer *pe
 
 void ps_presence_check_end(struct ps_scheduler *scheduler)
 {
-	const struct ps_cut *cut = &scheduler->cut;
+	const struct ps_checkpointer *checkpointer = &scheduler->checkpointer;
 
 	if (scheduler->phase != PS_JOB_RUNNING || scheduler->workers_present)
 		return;
-	if (cut->phase != PS_CUT_IDLE && !cut->stuck)
+	if (checkpointer->phase != PS_CHECKPOINT_IDLE && !checkpointer->stuck)
 		return;
 	for (uint32_t rank = 0; rank < scheduler->worker_capacity; rank++)
-		if (scheduler->workers[rank].hosts_to_see)
+		if (scheduler->workers[rank].unconfirmed_hosts)
 			return;
 	scheduler->phase = PS_JOB_ENDED;
 	ps_scheduler_broadcast(scheduler, &(struct ps_message){.type = PS_END});

@@ -1,5 +1,5 @@
 /* From a complete roster to a running job: ranks, shards, the checkpoint to resume, and the hosts' cards. */
-#include "cluster/scheduler_parts.h"
+#include "cluster/scheduler/internal.h"
 
 #include "protocol/placement.h"
 #include <errno.h>
@@ -10,7 +10,7 @@ enum {
 	LEAST_ELASTIC_CAPACITY = 64
 };
 
-void ps_roster_name(struct ps_control_peer *peer)
+void ps_peer_set_name(struct ps_control_peer *peer)
 {
 	const char *noun = peer->roles & TIL_PS_SERVER ? "server" : "worker";
 	int rank = peer->server_rank >= 0 ? peer->server_rank : peer->worker_rank;
@@ -69,7 +69,7 @@ static int assign_ranks(struct ps_scheduler *scheduler, unsigned role, uint32_t 
 			scheduler->servers[rank] = peer;
 		} else {
 			peer->worker_rank = (int)rank;
-			scheduler->workers[rank] = (struct ps_seat){.state = PS_SEAT_TAKEN, .peer = peer};
+			scheduler->workers[rank] = (struct ps_worker_slot){.state = PS_SLOT_TAKEN, .peer = peer};
 		}
 	}
 	return 0;
@@ -113,14 +113,14 @@ static uint32_t capacity_for(const struct ps_scheduler_config *config, uint32_t 
 
 static void rename_node(struct ps_scheduler *scheduler, struct ps_control_peer *peer)
 {
-	ps_roster_name(peer);
+	ps_peer_set_name(peer);
 	if (peer->worker_rank >= 0)
 		memcpy(scheduler->workers[peer->worker_rank].name, peer->name, sizeof(peer->name));
-	if (peer == scheduler->home)
-		memcpy(scheduler->home_name, peer->name, sizeof(peer->name));
+	if (peer == scheduler->local)
+		memcpy(scheduler->local_name, peer->name, sizeof(peer->name));
 }
 
-static int seat_everyone(struct ps_scheduler *scheduler)
+static int assign_ranks_and_shards(struct ps_scheduler *scheduler)
 {
 	struct ps_control_peer *peer;
 
@@ -183,7 +183,7 @@ static void welcome_node(struct ps_scheduler *scheduler, struct ps_control_peer 
 
 	survey_hosts(scheduler, peer, &welcome);
 	memcpy(welcome.membership.token, scheduler->config.data_token, PS_TOKEN_BYTES);
-	memcpy(welcome.scheduler_name, scheduler->home_name, PS_NAME_SIZE);
+	memcpy(welcome.scheduler_name, scheduler->local_name, PS_NAME_SIZE);
 	memcpy(welcome.scheduler_address, scheduler->address, PS_ADDRESS_SIZE);
 	memcpy(welcome.checkpoint_dir, scheduler->config.checkpoints.dir, PS_PATH_SIZE);
 	if (peer->worker_rank >= 0) {
@@ -207,9 +207,9 @@ static void welcome_everyone(struct ps_scheduler *scheduler)
 		welcome_node(scheduler, peer, false);
 }
 
-void ps_roster_close(struct ps_scheduler *scheduler)
+void ps_startup_begin(struct ps_scheduler *scheduler)
 {
-	int status = seat_everyone(scheduler);
+	int status = assign_ranks_and_shards(scheduler);
 
 	if (status) {
 		ps_scheduler_fail(scheduler, status, "%s", til_last_error());
@@ -223,7 +223,7 @@ void ps_roster_close(struct ps_scheduler *scheduler)
 	}
 }
 
-void ps_roster_restored(struct ps_scheduler *scheduler)
+void ps_startup_restored(struct ps_scheduler *scheduler)
 {
 	const struct ps_checkpoint_summary *restored = &scheduler->restored;
 
@@ -248,15 +248,15 @@ void ps_roster_restored(struct ps_scheduler *scheduler)
 	welcome_everyone(scheduler);
 }
 
-void ps_roster_seat_newcomer(struct ps_scheduler *scheduler, struct ps_control_peer *peer, uint32_t rank)
+void ps_startup_welcome_newcomer(struct ps_scheduler *scheduler, struct ps_control_peer *peer, uint32_t rank)
 {
 	scheduler->workers[rank].peer = peer;
 	peer->worker_rank = (int)rank;
 	rename_node(scheduler, peer);
-	welcome_node(scheduler, peer, scheduler->workers[rank].state == PS_SEAT_DIED);
+	welcome_node(scheduler, peer, scheduler->workers[rank].state == PS_SLOT_DIED);
 }
 
-void ps_roster_send_hosts(struct ps_scheduler *scheduler, struct ps_control_peer *peer)
+void ps_startup_send_hosts(struct ps_scheduler *scheduler, struct ps_control_peer *peer)
 {
 	struct ps_bytes body = {0};
 
@@ -264,7 +264,7 @@ void ps_roster_send_hosts(struct ps_scheduler *scheduler, struct ps_control_peer
 		const struct ps_control_peer *owner = host_at(scheduler, index);
 		struct ps_host host = {.first_shard = owner->first_shard, .shard_count = owner->own_shards};
 
-		memcpy(host.card, owner->card, sizeof(host.card));
+		memcpy(host.endpoint_address, owner->endpoint_address, sizeof(host.endpoint_address));
 		memcpy(host.name, owner->name, sizeof(host.name));
 		ps_code_host(&(struct ps_codec){.out = &body}, &host);
 	}
@@ -277,17 +277,17 @@ static void run(struct ps_scheduler *scheduler)
 	struct ps_control_peer *peer;
 
 	scheduler->phase = PS_JOB_RUNNING;
-	scheduler->cut.timer_ns = ps_after(scheduler->now_ns, scheduler->config.checkpoints.every_ns);
+	scheduler->checkpointer.timer_ns = ps_after(scheduler->now_ns, scheduler->config.checkpoints.every_ns);
 	PS_FOREACH_NODE (peer, scheduler)
-		ps_roster_send_hosts(scheduler, peer);
+		ps_startup_send_hosts(scheduler, peer);
 	ps_registry_note_restored(scheduler);
 }
 
-bool ps_roster_start(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const struct ps_message *message)
+bool ps_startup_started(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const struct ps_message *message)
 {
-	if (scheduler->phase < PS_JOB_STARTING || peer->started || message->bytes >= sizeof(peer->card))
+	if (scheduler->phase < PS_JOB_STARTING || peer->started || message->bytes >= sizeof(peer->endpoint_address))
 		return false;
-	ps_message_text(message, peer->card, sizeof(peer->card));
+	ps_message_text(message, peer->endpoint_address, sizeof(peer->endpoint_address));
 	peer->started = true;
 	if (scheduler->phase != PS_JOB_STARTING)
 		ps_presence_newcomer_started(scheduler, peer);
@@ -302,7 +302,7 @@ static bool is_unstarted(const struct ps_control_peer *peer, const void *context
 	return !peer->started;
 }
 
-uint64_t ps_roster_tick(struct ps_scheduler *scheduler)
+uint64_t ps_startup_tick(struct ps_scheduler *scheduler)
 {
 	double seconds = ps_seconds(scheduler->config.join_timeout_ns);
 

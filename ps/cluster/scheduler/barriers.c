@@ -1,11 +1,11 @@
 /* Barriers: one for each set of roles. */
-#include "cluster/scheduler_parts.h"
+#include "cluster/scheduler/internal.h"
 
 #include <errno.h>
 #include <stdlib.h>
 
 /* One call from each node for each of its roles in the set. */
-static uint32_t natural_calls(const struct ps_scheduler *scheduler, unsigned roles)
+static uint32_t default_calls(const struct ps_scheduler *scheduler, unsigned roles)
 {
 	uint32_t calls = 0;
 
@@ -14,16 +14,16 @@ static uint32_t natural_calls(const struct ps_scheduler *scheduler, unsigned rol
 	if (roles & TIL_PS_SERVER)
 		calls += scheduler->config.servers;
 	if (roles & TIL_PS_SCHEDULER)
-		calls += scheduler->home && scheduler->home->roles & TIL_PS_SCHEDULER;
+		calls += scheduler->local && scheduler->local->roles & TIL_PS_SCHEDULER;
 	return calls;
 }
 
 static uint32_t needed_calls(const struct ps_scheduler *scheduler, unsigned roles)
 {
-	return scheduler->barriers[roles].calls ? scheduler->barriers[roles].calls : natural_calls(scheduler, roles);
+	return scheduler->barriers[roles].calls ? scheduler->barriers[roles].calls : default_calls(scheduler, roles);
 }
 
-static void break_up(struct ps_barrier *barrier, int status, const char *why)
+static void fail_barrier(struct ps_barrier *barrier, int status, const char *why)
 {
 	ps_waiters_answer_all(&barrier->waiters, status, why);
 	barrier->arrived = 0;
@@ -36,7 +36,7 @@ static void pass(struct ps_scheduler *scheduler, struct ps_barrier *barrier)
 
 	TAILQ_FOREACH (waiter, &barrier->waiters, link) {
 		if (waiter->wants_checkpoint)
-			ps_cuts_ask(scheduler, waiter->peer, waiter->request);
+			ps_checkpointer_ask(scheduler, waiter->peer, waiter->request);
 		else
 			ps_control_peer_reply(waiter->peer, waiter->request, 0, 0, "");
 	}
@@ -44,13 +44,13 @@ static void pass(struct ps_scheduler *scheduler, struct ps_barrier *barrier)
 }
 
 /* Whether a node that the barrier needs will never call. */
-static bool is_hopeless(const struct ps_scheduler *scheduler, unsigned roles, char why[TIL_ERROR_MAX])
+static bool can_never_finish(const struct ps_scheduler *scheduler, unsigned roles, char why[TIL_ERROR_MAX])
 {
-	if (needed_calls(scheduler, roles) < natural_calls(scheduler, roles))
+	if (needed_calls(scheduler, roles) < default_calls(scheduler, roles))
 		return false;
 	if (roles & TIL_PS_WORKER && scheduler->workers_left && !scheduler->config.elastic)
 		for (uint32_t rank = 0; rank < scheduler->worker_count; rank++)
-			if (scheduler->workers[rank].state == PS_SEAT_LEFT)
+			if (scheduler->workers[rank].state == PS_SLOT_LEFT)
 				return snprintf(why, TIL_ERROR_MAX, "the barrier can never finish: %s has left the job",
 				                scheduler->workers[rank].name);
 	if (roles & TIL_PS_SERVER && scheduler->phase == PS_JOB_ENDED)
@@ -70,8 +70,8 @@ static void review(struct ps_scheduler *scheduler, unsigned roles)
 		return;
 	if (barrier->arrived >= needed_calls(scheduler, roles))
 		pass(scheduler, barrier);
-	else if (is_hopeless(scheduler, roles, why))
-		break_up(barrier, -EPIPE, why);
+	else if (can_never_finish(scheduler, roles, why))
+		fail_barrier(barrier, -EPIPE, why);
 }
 
 void ps_barriers_review(struct ps_scheduler *scheduler)
@@ -107,7 +107,7 @@ bool ps_barriers_enter(struct ps_scheduler *scheduler, struct ps_control_peer *p
 		barrier->warn_at_ns = TIL_NEVER;
 	}
 	if (needed_calls(scheduler, message->role) !=
-	    (message->rank ? message->rank : natural_calls(scheduler, message->role))) {
+	    (message->rank ? message->rank : default_calls(scheduler, message->role))) {
 		snprintf(why, sizeof(why), "%s waits in this barrier for %u calls, and %s for another number",
 		         TAILQ_FIRST(&barrier->waiters)->peer->name, needed_calls(scheduler, message->role),
 		         peer->name);
@@ -186,7 +186,7 @@ static void time_out(struct ps_scheduler *scheduler, unsigned roles, const struc
 
 	snprintf(why, sizeof(why), "the barrier waited %.3g s for %s; raise `timeout` if that is normal",
 	         ps_seconds(waiter->deadline_ns - waiter->since_ns), list_absent(scheduler, roles).text);
-	break_up(&scheduler->barriers[roles], -ETIMEDOUT, why);
+	fail_barrier(&scheduler->barriers[roles], -ETIMEDOUT, why);
 }
 
 uint64_t ps_barriers_tick(struct ps_scheduler *scheduler)
@@ -195,20 +195,20 @@ uint64_t ps_barriers_tick(struct ps_scheduler *scheduler)
 
 	for (unsigned roles = 1; roles < 8; roles++) {
 		struct ps_barrier *barrier = &scheduler->barriers[roles];
-		struct ps_waiter *waiter, *least_patient = TAILQ_FIRST(&barrier->waiters);
+		struct ps_waiter *waiter, *first_due = TAILQ_FIRST(&barrier->waiters);
 
-		if (!least_patient)
+		if (!first_due)
 			continue;
 		TAILQ_FOREACH (waiter, &barrier->waiters, link)
-			if (waiter->deadline_ns < least_patient->deadline_ns)
-				least_patient = waiter;
-		if (scheduler->now_ns >= least_patient->deadline_ns) {
-			time_out(scheduler, roles, least_patient);
+			if (waiter->deadline_ns < first_due->deadline_ns)
+				first_due = waiter;
+		if (scheduler->now_ns >= first_due->deadline_ns) {
+			time_out(scheduler, roles, first_due);
 			continue;
 		}
 		if (scheduler->now_ns >= barrier->warn_at_ns)
 			warn(scheduler, roles);
-		next_ns = til_min(next_ns, til_min(least_patient->deadline_ns, barrier->warn_at_ns));
+		next_ns = til_min(next_ns, til_min(first_due->deadline_ns, barrier->warn_at_ns));
 	}
 	return next_ns;
 }

@@ -1,4 +1,4 @@
-#include "cluster/system.h"
+#include "cluster/sockets.h"
 
 #include <errno.h>
 #include <ifaddrs.h>

@@ -61,7 +61,7 @@ void ps_scheduler_save_and_stop(struct ps_scheduler *scheduler);
 /* What is to be sent. Consume it as it goes. */
 struct ps_bytes *ps_control_peer_output(struct ps_control_peer *peer);
 /* Whether to close the connection, after one more try at sending its output. */
-bool ps_control_peer_is_dismissed(const struct ps_control_peer *peer);
+bool ps_control_peer_is_closing(const struct ps_control_peer *peer);
 
 /* The next disk job, or NULL. There is one at a time. */
 struct ps_disk_job *ps_scheduler_take_disk_job(struct ps_scheduler *scheduler);

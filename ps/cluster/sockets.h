@@ -1,6 +1,6 @@
 /* What the control plane needs of the kernel: TCP sockets that never block, interfaces and quiet threads. */
-#ifndef PS_SYSTEM_H
-#define PS_SYSTEM_H
+#ifndef PS_SOCKETS_H
+#define PS_SOCKETS_H
 
 #include "cluster/message.h"
 #include <net/if.h>

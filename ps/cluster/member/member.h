@@ -36,7 +36,7 @@ struct ps_membership {
 
 /* A process that hosts shards. */
 struct ps_host {
-	char card[TIL_CARD_MAX];
+	char endpoint_address[TIL_CARD_MAX];
 	char name[96]; /* For errors, as "server 1 (pid 4242 on node7)". */
 	uint32_t first_shard;
 	uint32_t shard_count;
@@ -74,7 +74,7 @@ struct ps_member_events {
 int ps_member_join(struct til_settings *settings, const struct til_ps_options *options, struct ps_member **member);
 const struct ps_membership *ps_member_info(const struct ps_member *member);
 /* Publish this process's @card ("" if it hosts no shard), start the events, and wait for every host's card. */
-int ps_member_start(struct ps_member *member, const char *card, const struct ps_member_events *events);
+int ps_member_start(struct ps_member *member, const char *endpoint_address, const struct ps_member_events *events);
 const struct ps_host *ps_member_hosts(const struct ps_member *member, uint32_t *count);
 
 /* Tell the job that this worker has finished. Its shards, if any, still serve. */
@@ -84,7 +84,7 @@ int ps_member_await_end(struct ps_member *member, uint64_t wait_ns);
 /* No event runs after this. */
 void ps_member_close(struct ps_member *member);
 /* In a forked child: close the descriptors and touch nothing else. */
-void ps_member_forget(struct ps_member *member);
+void ps_member_close_in_child(struct ps_member *member);
 
 /* Fail the job. Never blocks, and an earlier cause wins: the failed event brings the one that counts. */
 void ps_member_fail(struct ps_member *member, const char *why);

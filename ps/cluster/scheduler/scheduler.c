@@ -1,14 +1,14 @@
 /* Connections, heartbeats, mail and failure; everything else is passed to a part. */
-#include "cluster/scheduler_parts.h"
+#include "cluster/scheduler/internal.h"
 
 #include <errno.h>
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
 
-static uint64_t beat_ns(const struct ps_scheduler *scheduler)
+static uint64_t heartbeat_ns(const struct ps_scheduler *scheduler)
 {
-	return scheduler->config.heartbeat_timeout_ns / PS_BEATS_PER_TIMEOUT;
+	return scheduler->config.heartbeat_timeout_ns / PS_HEARTBEATS_PER_TIMEOUT;
 }
 
 struct ps_scheduler *ps_scheduler_new(const struct ps_scheduler_config *config, uint64_t now_ns)
@@ -19,14 +19,14 @@ struct ps_scheduler *ps_scheduler_new(const struct ps_scheduler_config *config, 
 		return NULL;
 	scheduler->config = *config;
 	scheduler->now_ns = now_ns;
-	scheduler->next_beat_ns = ps_after(now_ns, beat_ns(scheduler));
+	scheduler->next_heartbeat_ns = ps_after(now_ns, heartbeat_ns(scheduler));
 	scheduler->disk.policy = &scheduler->config.checkpoints;
 	TAILQ_INIT(&scheduler->peers);
 	for (int roles = 0; roles < 8; roles++)
 		TAILQ_INIT(&scheduler->barriers[roles].waiters);
 	TAILQ_INIT(&scheduler->registry.waiters);
-	TAILQ_INIT(&scheduler->cut.waiters);
-	TAILQ_INIT(&scheduler->cut.next_waiters);
+	TAILQ_INIT(&scheduler->checkpointer.waiters);
+	TAILQ_INIT(&scheduler->checkpointer.next_waiters);
 	return scheduler;
 }
 
@@ -42,8 +42,8 @@ static void drop_all_waiters(struct ps_scheduler *scheduler)
 	for (int roles = 0; roles < 8; roles++)
 		ps_waiters_drop(&scheduler->barriers[roles].waiters, NULL);
 	ps_waiters_drop(&scheduler->registry.waiters, NULL);
-	ps_waiters_drop(&scheduler->cut.waiters, NULL);
-	ps_waiters_drop(&scheduler->cut.next_waiters, NULL);
+	ps_waiters_drop(&scheduler->checkpointer.waiters, NULL);
+	ps_waiters_drop(&scheduler->checkpointer.next_waiters, NULL);
 }
 
 void ps_scheduler_free(struct ps_scheduler *scheduler)
@@ -54,7 +54,7 @@ void ps_scheduler_free(struct ps_scheduler *scheduler)
 		free_peer(peer);
 	}
 	ps_registry_free(&scheduler->registry);
-	ps_cuts_free(scheduler);
+	ps_checkpointer_free(scheduler);
 	ps_checkpoint_summary_free(&scheduler->restored);
 	for (uint32_t rank = 0; scheduler->workers && rank < scheduler->worker_capacity; rank++)
 		free(scheduler->workers[rank].position.data);
@@ -72,9 +72,9 @@ struct ps_control_peer *ps_scheduler_accept(struct ps_scheduler *scheduler, cons
 	snprintf(peer->address, sizeof(peer->address), "%s", address);
 	peer->worker_rank = peer->server_rank = -1;
 	TAILQ_INSERT_TAIL(&scheduler->peers, peer, link);
-	if (!scheduler->has_had_home)
-		scheduler->home = peer;
-	scheduler->has_had_home = true;
+	if (!scheduler->has_had_local)
+		scheduler->local = peer;
+	scheduler->has_had_local = true;
 	return peer;
 }
 
@@ -83,9 +83,9 @@ struct ps_bytes *ps_control_peer_output(struct ps_control_peer *peer)
 	return &peer->out;
 }
 
-bool ps_control_peer_is_dismissed(const struct ps_control_peer *peer)
+bool ps_control_peer_is_closing(const struct ps_control_peer *peer)
 {
-	return peer->dismissed;
+	return peer->closing;
 }
 
 void ps_control_peer_reply(struct ps_control_peer *peer, uint32_t request, int status, uint64_t number, const char *why)
@@ -120,11 +120,11 @@ void ps_scheduler_fail(struct ps_scheduler *scheduler, int status, const char *f
 }
 
 /* Should the node still be listening, it learns why. */
-static void dismiss(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const char *how)
+static void disconnect(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const char *how)
 {
 	char why[TIL_ERROR_MAX];
 
-	peer->dismissed = true;
+	peer->closing = true;
 	if (!peer->admitted)
 		return;
 	snprintf(why, sizeof(why), "%s %s", peer->name, how);
@@ -143,8 +143,8 @@ void ps_scheduler_lose(struct ps_scheduler *scheduler, struct ps_control_peer *p
 		snprintf(how, sizeof(how), "exited with status %d without calling til_ps_close()", peer->exit_status);
 	if (peer->admitted)
 		ps_presence_gone(scheduler, peer, how);
-	if (scheduler->home == peer)
-		scheduler->home = NULL;
+	if (scheduler->local == peer)
+		scheduler->local = NULL;
 	TAILQ_REMOVE(&scheduler->peers, peer, link);
 	free_peer(peer);
 }
@@ -167,7 +167,7 @@ static bool on_exiting(struct ps_scheduler *scheduler, struct ps_control_peer *p
 {
 	peer->exiting = true;
 	peer->exit_status = message->status;
-	if (peer == scheduler->home)
+	if (peer == scheduler->local)
 		ps_scheduler_broadcast(scheduler, &(struct ps_message){.type = PS_EXITING, .status = message->status});
 	ps_control_peer_reply(peer, message->id, 0, 0, "");
 	return true;
@@ -192,7 +192,7 @@ static bool on_mail(struct ps_scheduler *scheduler, struct ps_control_peer *peer
 	else if (message->role == TIL_PS_SERVER && message->rank < scheduler->config.servers)
 		to = scheduler->servers[message->rank];
 	else if (message->role == TIL_PS_SCHEDULER && message->rank == 0)
-		to = scheduler->home;
+		to = scheduler->local;
 	else
 		return false;
 	if (to)
@@ -205,8 +205,8 @@ static const struct route {
 	bool needs_start; /* Only from a node that has been told the hosts. */
 } routes[PS_MESSAGE_TYPES] = {
         [PS_HEARTBEAT] = {on_heartbeat},
-        [PS_SEATS] = {ps_admission_seats},
-        [PS_START] = {ps_roster_start},
+        [PS_LOGICAL_WORKERS] = {ps_admission_logical_workers},
+        [PS_START] = {ps_startup_started},
         [PS_GOODBYE] = {on_goodbye},
         [PS_EXITING] = {on_exiting},
         [PS_FAIL] = {on_fail},
@@ -217,11 +217,11 @@ static const struct route {
         [PS_OPEN_TABLE] = {ps_registry_open, true},
         [PS_TABLE_MADE] = {ps_registry_made, true},
         [PS_PRESENCE_SEEN] = {ps_presence_seen, true},
-        [PS_CHECKPOINT] = {ps_cuts_request, true},
-        [PS_HELD] = {ps_cuts_held, true},
-        [PS_REACHED] = {ps_cuts_reached, true},
-        [PS_CUT_DONE] = {ps_cuts_cut_done, true},
-        [PS_WRITTEN] = {ps_cuts_written, true},
+        [PS_CHECKPOINT] = {ps_checkpointer_request, true},
+        [PS_HELD] = {ps_checkpointer_held, true},
+        [PS_REACHED] = {ps_checkpointer_reached, true},
+        [PS_CUT_DONE] = {ps_checkpointer_cut_done, true},
+        [PS_WRITTEN] = {ps_checkpointer_written, true},
 };
 
 static bool dispatch(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const struct ps_message *message)
@@ -241,25 +241,25 @@ void ps_scheduler_receive(struct ps_scheduler *scheduler, struct ps_control_peer
 	struct ps_message message;
 
 	scheduler->now_ns = now_ns;
-	if (peer->dismissed)
+	if (peer->closing)
 		return;
 	/* A stranger cannot hold its connection by trickling. */
 	if (peer->admitted)
-		peer->silent_beats = 0;
+		peer->missed_heartbeats = 0;
 	ps_bytes_append(&peer->in, data, bytes);
-	while (!peer->dismissed) {
-		int whole = ps_message_peek(&peer->in, peer->admitted ? PS_MAX_MAIL : PS_MAX_GREETING, &message);
+	while (!peer->closing) {
+		int whole = ps_message_peek(&peer->in, peer->admitted ? PS_MAX_MAIL : PS_MAX_SHORT_BODY, &message);
 
 		if (!whole)
 			return;
 		if (whole < 0 || !dispatch(scheduler, peer, &message))
-			dismiss(scheduler, peer, "sent the scheduler a malformed message");
+			disconnect(scheduler, peer, "sent the scheduler a malformed message");
 		else
 			ps_bytes_consume(&peer->in, PS_HEADER_BYTES + message.bytes);
 	}
 }
 
-static void beat(struct ps_scheduler *scheduler)
+static void on_heartbeat_timer(struct ps_scheduler *scheduler)
 {
 	struct ps_control_peer *peer;
 	char how[160];
@@ -268,14 +268,14 @@ static void beat(struct ps_scheduler *scheduler)
 	         "has been silent for %.3g s (heartbeat-timeout): it is stopped, or its host is down or unreachable",
 	         ps_seconds(scheduler->config.heartbeat_timeout_ns));
 	TAILQ_FOREACH (peer, &scheduler->peers, link) {
-		if (peer->dismissed)
+		if (peer->closing)
 			continue;
-		if (++peer->silent_beats > PS_BEATS_PER_TIMEOUT)
-			dismiss(scheduler, peer, how);
+		if (++peer->missed_heartbeats > PS_HEARTBEATS_PER_TIMEOUT)
+			disconnect(scheduler, peer, how);
 		else if (peer->admitted)
 			ps_message_put(&peer->out, &(struct ps_message){.type = PS_HEARTBEAT});
 	}
-	scheduler->next_beat_ns = ps_after(scheduler->now_ns, beat_ns(scheduler));
+	scheduler->next_heartbeat_ns = ps_after(scheduler->now_ns, heartbeat_ns(scheduler));
 }
 
 uint64_t ps_scheduler_tick(struct ps_scheduler *scheduler, uint64_t now_ns)
@@ -284,22 +284,22 @@ uint64_t ps_scheduler_tick(struct ps_scheduler *scheduler, uint64_t now_ns)
 	struct ps_control_peer *peer;
 
 	scheduler->now_ns = now_ns;
-	if (now_ns >= scheduler->next_beat_ns)
-		beat(scheduler);
+	if (now_ns >= scheduler->next_heartbeat_ns)
+		on_heartbeat_timer(scheduler);
 	if (scheduler->phase == PS_JOB_GATHERING)
 		next_ns = ps_admission_tick(scheduler);
 	if (scheduler->phase == PS_JOB_RESTORING || scheduler->phase == PS_JOB_STARTING)
-		next_ns = ps_roster_tick(scheduler);
+		next_ns = ps_startup_tick(scheduler);
 	if (scheduler->phase == PS_JOB_RUNNING) {
-		next_ns = ps_cuts_tick(scheduler);
+		next_ns = ps_checkpointer_tick(scheduler);
 		ps_presence_check_end(scheduler);
 	}
 	if (scheduler->phase == PS_JOB_RUNNING || scheduler->phase == PS_JOB_ENDED)
 		next_ns = til_min(next_ns, til_min(ps_barriers_tick(scheduler), ps_registry_tick(scheduler)));
 	TAILQ_FOREACH (peer, &scheduler->peers, link)
-		if ((peer->in.broken || peer->out.broken) && !peer->dismissed)
-			dismiss(scheduler, peer, "has more mail under way than the scheduler has memory for");
-	return til_min(next_ns, scheduler->next_beat_ns);
+		if ((peer->in.broken || peer->out.broken) && !peer->closing)
+			disconnect(scheduler, peer, "has more mail under way than the scheduler has memory for");
+	return til_min(next_ns, scheduler->next_heartbeat_ns);
 }
 
 struct ps_disk_job *ps_scheduler_take_disk_job(struct ps_scheduler *scheduler)
@@ -317,8 +317,8 @@ void ps_scheduler_disk_done(struct ps_scheduler *scheduler, uint64_t now_ns)
 		scheduler->restored = scheduler->disk.summary;
 		scheduler->disk.summary = (struct ps_checkpoint_summary){0};
 		if (scheduler->phase == PS_JOB_RESTORING)
-			ps_roster_restored(scheduler);
+			ps_startup_restored(scheduler);
 	} else if (scheduler->phase == PS_JOB_RUNNING) {
-		ps_cuts_disk_done(scheduler);
+		ps_checkpointer_disk_done(scheduler);
 	}
 }

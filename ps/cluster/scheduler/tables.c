@@ -1,5 +1,5 @@
 /* Tables: the workers agree on each by name, and every host makes it, in the order of their ids. */
-#include "cluster/scheduler_parts.h"
+#include "cluster/scheduler/internal.h"
 
 #include <errno.h>
 #include <search.h>
@@ -56,12 +56,12 @@ static int add(struct ps_registry *registry, const struct ps_table_spec *spec, c
 	return 0;
 }
 
-static void order_from_hosts(struct ps_scheduler *scheduler, struct ps_registered_table *table)
+static void request_from_hosts(struct ps_scheduler *scheduler, struct ps_registered_table *table)
 {
 	struct ps_registry *registry = &scheduler->registry;
 	struct ps_control_peer *peer;
 
-	table->ordered = true;
+	table->requested = true;
 	table->id = registry->count++;
 	registry->tables[table->id] = table;
 	registry->restoring += table->restored;
@@ -96,10 +96,10 @@ void ps_registry_load_unopened(struct ps_scheduler *scheduler)
 	for (uint32_t index = 0; index < scheduler->restored.table_count; index++) {
 		struct ps_registered_table *table = find(&scheduler->registry, scheduler->restored.tables[index].name);
 
-		if (table->ordered)
+		if (table->requested)
 			continue;
 		table->unopened = true;
-		order_from_hosts(scheduler, table);
+		request_from_hosts(scheduler, table);
 	}
 }
 
@@ -129,7 +129,7 @@ static int agree(struct ps_scheduler *scheduler, const struct ps_control_peer *p
 	         peer->worker_rank >= 0 ? peer->worker_rank : peer->server_rank);
 	if (table && table->unopened)
 		return adopt(table, spec, owner);
-	if (table && table->ordered)
+	if (table && table->requested)
 		return ps_spec_compare(&table->spec, table->owner, spec, owner);
 	int status = table ? ps_spec_compare_stored(&table->spec, table->owner, spec, owner)
 	                   : add(&scheduler->registry, spec, owner, result);
@@ -138,7 +138,7 @@ static int agree(struct ps_scheduler *scheduler, const struct ps_control_peer *p
 		return status;
 	(*result)->spec = *spec;
 	memcpy((*result)->owner, owner, sizeof(owner));
-	order_from_hosts(scheduler, *result);
+	request_from_hosts(scheduler, *result);
 	return 0;
 }
 
@@ -220,7 +220,7 @@ uint64_t ps_registry_tick(struct ps_scheduler *scheduler)
 {
 	struct ps_registry *registry = &scheduler->registry;
 	/* Hosts make tables on the thread that reads and writes checkpoints. */
-	uint64_t grace_ns = registry->restoring || scheduler->cut.writers ? PS_DISK_PATIENCE_NS : 0;
+	uint64_t grace_ns = registry->restoring || scheduler->checkpointer.writers ? PS_DISK_TIMEOUT_NS : 0;
 	char why[TIL_ERROR_MAX];
 
 	for (struct ps_waiter *waiter = TAILQ_FIRST(&registry->waiters), *next; waiter; waiter = next) {

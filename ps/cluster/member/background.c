@@ -1,5 +1,5 @@
 /* A host's slow work, in the order that the scheduler gave it: making tables and writing checkpoints. */
-#include "cluster/member_parts.h"
+#include "cluster/member/internal.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -60,20 +60,20 @@ static void save(struct ps_member *member, uint64_t number)
 	free(receipts);
 }
 
-void *ps_chores_run(void *context)
+void *ps_background_run(void *context)
 {
 	struct ps_member *member = context;
-	uint8_t body[PS_MAX_GREETING];
+	uint8_t body[PS_MAX_SHORT_BODY];
 	struct ps_message order;
 
 	pthread_mutex_lock(&member->lock);
 	while (!member->closing && !member->failure) {
-		if (ps_message_peek(&member->chores, sizeof(body), &order) <= 0) {
-			pthread_cond_wait(&member->chores_changed, &member->lock);
+		if (ps_message_peek(&member->tasks, sizeof(body), &order) <= 0) {
+			pthread_cond_wait(&member->tasks_changed, &member->lock);
 			continue;
 		}
 		order.body = memcpy(body, order.body, order.bytes);
-		ps_bytes_consume(&member->chores, PS_HEADER_BYTES + order.bytes);
+		ps_bytes_consume(&member->tasks, PS_HEADER_BYTES + order.bytes);
 		pthread_mutex_unlock(&member->lock);
 		if (order.type == PS_MAKE_TABLE)
 			make_table(member, &order);

@@ -1,12 +1,12 @@
 /* What a member's callers ask of the job. The scheduler keeps the deadlines, and heartbeats keep the scheduler's. */
-#include "cluster/member_parts.h"
+#include "cluster/member/internal.h"
 
 #include "protocol/nanoseconds.h"
 #include <errno.h>
 #include <string.h>
 
 #define INTERRUPT_POLL_NS (50 * PS_MILLISECOND)
-#define VERDICT_NS (1000 * PS_MILLISECOND)
+#define CAUSE_WAIT_NS (1000 * PS_MILLISECOND)
 #define EXIT_NOTICE_NS (500 * PS_MILLISECOND)
 
 static uint64_t deadline_after(uint64_t wait_ns)
@@ -110,7 +110,7 @@ void ps_member_announce_exit(struct ps_member *member, int status)
 		return;
 	LIST_INSERT_HEAD(&member->requests, &request, link);
 	send_request(member, &request, (struct ps_message){.type = PS_EXITING, .status = status});
-	while (member->service && !request.answered && !member->failure && til_clock_ns() < deadline_ns)
+	while (member->scheduler_thread && !request.answered && !member->failure && til_clock_ns() < deadline_ns)
 		sleep_until(member, deadline_ns);
 	LIST_REMOVE(&request, link);
 	pthread_mutex_unlock(&member->lock);
@@ -147,7 +147,7 @@ void ps_member_fail(struct ps_member *member, const char *why)
 	if (!member->failure) {
 		snprintf(member->why, sizeof(member->why), "%s", why);
 		member->failure = -ECONNABORTED;
-		member->verdict_deadline_ns = deadline_after(VERDICT_NS);
+		member->cause_deadline_ns = deadline_after(CAUSE_WAIT_NS);
 		ps_control_send_locked(
 		        member,
 		        &(struct ps_message){.type = PS_FAIL, .body = member->why, .bytes = strlen(member->why)});

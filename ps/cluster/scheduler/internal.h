@@ -1,8 +1,8 @@
 /* The scheduler's state, and what its parts (roster, presence, barriers, registry, cuts) offer each other. */
-#ifndef PS_SCHEDULER_PARTS_H
-#define PS_SCHEDULER_PARTS_H
+#ifndef PS_SCHEDULER_INTERNAL_H
+#define PS_SCHEDULER_INTERNAL_H
 
-#include "cluster/scheduler.h"
+#include "cluster/scheduler/scheduler.h"
 #include "protocol/nanoseconds.h"
 #include <sys/queue.h>
 
@@ -11,7 +11,7 @@ enum {
 };
 
 /* How long hosts may take to read or write a checkpoint, whose size is unknown here. */
-#define PS_DISK_PATIENCE_NS (UINT64_C(3600) * 1000000000)
+#define PS_DISK_TIMEOUT_NS (UINT64_C(3600) * 1000000000)
 
 struct ps_control_peer {
 	TAILQ_ENTRY(ps_control_peer) link;
@@ -19,8 +19,8 @@ struct ps_control_peer {
 	struct ps_bytes out;
 	char address[PS_ADDRESS_SIZE];
 	char name[PS_NAME_SIZE];
-	unsigned silent_beats;
-	bool dismissed;
+	unsigned missed_heartbeats;
+	bool closing;
 
 	/* From its hello. */
 	bool admitted; /* And not yet gone. */
@@ -30,8 +30,8 @@ struct ps_control_peer {
 	uint32_t pid;
 	uint32_t lcores;
 	uint32_t asked_rank;
-	uint32_t seats;
-	uint64_t patience_ns;
+	uint32_t logical_workers;
+	uint64_t join_timeout_ns;
 	uint64_t join_deadline_ns;
 	uint64_t join_warning_ns;
 
@@ -45,30 +45,30 @@ struct ps_control_peer {
 	bool said_goodbye;
 	bool exiting;
 	int exit_status;
-	char card[TIL_CARD_MAX];
+	char endpoint_address[TIL_CARD_MAX];
 
 	bool in_barrier; /* Scratch, for naming the absent. */
 	uint32_t leave_request;
-	uint32_t presences_unseen;
+	uint32_t presences_unconfirmed;
 	uint32_t tables_made;
-	bool holding;         /* It has had HOLD and no RELEASE. */
-	bool owes_checkpoint; /* The checkpoint's present phase waits for it. */
+	bool holding;           /* It has had HOLD and no RELEASE. */
+	bool checkpoint_awaits; /* The checkpoint's present phase waits for it. */
 	bool writing;
 };
 
-enum ps_seat_state {
-	PS_SEAT_EMPTY,
-	PS_SEAT_TAKEN,
-	PS_SEAT_LEFT,
-	PS_SEAT_DIED
+enum ps_slot_state {
+	PS_SLOT_EMPTY,
+	PS_SLOT_TAKEN,
+	PS_SLOT_LEFT,
+	PS_SLOT_DIED
 };
 
 /* A worker's rank, which in an elastic job outlives its holders. */
-struct ps_seat {
-	enum ps_seat_state state;
+struct ps_worker_slot {
+	enum ps_slot_state state;
 	struct ps_control_peer *peer; /* While it is connected. */
 	char name[PS_NAME_SIZE];
-	uint32_t hosts_to_see; /* Hosts that have not yet seen its latest changes. */
+	uint32_t unconfirmed_hosts; /* Hosts that have not yet seen its latest changes. */
 	uint64_t step;
 	struct ps_position position;
 };
@@ -99,7 +99,7 @@ struct ps_registered_table {
 	uint32_t hosts_to_answer;
 	uint32_t refusals;
 	bool restored;
-	bool ordered;   /* From the hosts. It has no id before. */
+	bool requested; /* From the hosts. It has no id before. */
 	bool unopened;  /* Ordered for a checkpoint, and no worker has opened it since. */
 	bool withdrawn; /* No host could make it, so its name is free again. */
 	int status;
@@ -116,22 +116,22 @@ struct ps_registry {
 	bool has_sync;
 };
 
-enum ps_cut_phase {
-	PS_CUT_IDLE,
-	PS_CUT_PREPARING,
-	PS_CUT_HOLDING,
-	PS_CUT_ADVANCING,
-	PS_CUT_CUTTING,
-	PS_CUT_WRITING,
-	PS_CUT_COMMITTING,
-	PS_CUT_DISCARDING,
+enum ps_checkpoint_phase {
+	PS_CHECKPOINT_IDLE,
+	PS_CHECKPOINT_PREPARING,
+	PS_CHECKPOINT_HOLDING,
+	PS_CHECKPOINT_ADVANCING,
+	PS_CHECKPOINT_CUTTING,
+	PS_CHECKPOINT_WRITING,
+	PS_CHECKPOINT_COMMITTING,
+	PS_CHECKPOINT_DISCARDING,
 };
 
-struct ps_cut {
-	enum ps_cut_phase phase;
+struct ps_checkpointer {
+	enum ps_checkpoint_phase phase;
 	uint32_t attempt;
 	uint32_t last_attempt; /* The job stops after this one; or 0. */
-	uint32_t owing;
+	uint32_t awaited_count;
 	uint32_t writers;
 	uint64_t step;
 	uint64_t began_ns;
@@ -156,13 +156,13 @@ struct ps_scheduler {
 	struct ps_scheduler_config config;
 	enum ps_job_phase phase;
 	uint64_t now_ns;
-	uint64_t next_beat_ns;
+	uint64_t next_heartbeat_ns;
 	uint64_t start_deadline_ns;
 
 	TAILQ_HEAD(, ps_control_peer) peers;
-	struct ps_control_peer *home; /* The scheduler's own process. */
-	bool has_had_home;
-	char home_name[PS_NAME_SIZE];
+	struct ps_control_peer *local; /* The scheduler's own process. */
+	bool has_had_local;
+	char local_name[PS_NAME_SIZE];
 	char address[PS_ADDRESS_SIZE];
 
 	uint32_t worker_count;
@@ -172,12 +172,12 @@ struct ps_scheduler {
 	uint32_t shard_count;
 	uint32_t host_count;
 	uint32_t unstarted;
-	struct ps_seat *workers;
+	struct ps_worker_slot *workers;
 	struct ps_control_peer **servers;
 
 	struct ps_barrier barriers[8]; /* By the set of roles. */
 	struct ps_registry registry;
-	struct ps_cut cut;
+	struct ps_checkpointer checkpointer;
 	struct ps_checkpoint_summary restored;
 	struct ps_disk_job disk;
 	bool disk_wanted;
@@ -222,17 +222,17 @@ struct ps_rank_list ps_list_nodes(struct ps_scheduler *scheduler,
                                   const void *context);
 
 /* admission.c: who may join. */
-ps_handler_fn ps_admission_hello, ps_admission_seats;
+ps_handler_fn ps_admission_hello, ps_admission_logical_workers;
 uint64_t ps_admission_tick(struct ps_scheduler *scheduler);
 
 /* roster.c: ranks, shards and the start. */
-void ps_roster_name(struct ps_control_peer *peer);
-void ps_roster_close(struct ps_scheduler *scheduler);
-void ps_roster_restored(struct ps_scheduler *scheduler);
-void ps_roster_seat_newcomer(struct ps_scheduler *scheduler, struct ps_control_peer *peer, uint32_t rank);
-void ps_roster_send_hosts(struct ps_scheduler *scheduler, struct ps_control_peer *peer);
-ps_handler_fn ps_roster_start;
-uint64_t ps_roster_tick(struct ps_scheduler *scheduler);
+void ps_peer_set_name(struct ps_control_peer *peer);
+void ps_startup_begin(struct ps_scheduler *scheduler);
+void ps_startup_restored(struct ps_scheduler *scheduler);
+void ps_startup_welcome_newcomer(struct ps_scheduler *scheduler, struct ps_control_peer *peer, uint32_t rank);
+void ps_startup_send_hosts(struct ps_scheduler *scheduler, struct ps_control_peer *peer);
+ps_handler_fn ps_startup_started;
+uint64_t ps_startup_tick(struct ps_scheduler *scheduler);
 bool ps_position_set(struct ps_position *position, const void *data, size_t bytes);
 
 /* presence.c: nodes that come and go while the job runs. */
@@ -257,11 +257,12 @@ uint64_t ps_registry_tick(struct ps_scheduler *scheduler);
 void ps_registry_free(struct ps_registry *registry);
 
 /* cuts.c: checkpoints. */
-ps_handler_fn ps_cuts_request, ps_cuts_held, ps_cuts_reached, ps_cuts_cut_done, ps_cuts_written;
-void ps_cuts_ask(struct ps_scheduler *scheduler, struct ps_control_peer *peer, uint32_t request);
-void ps_cuts_worker_gone(struct ps_scheduler *scheduler, struct ps_control_peer *peer);
-void ps_cuts_disk_done(struct ps_scheduler *scheduler);
-uint64_t ps_cuts_tick(struct ps_scheduler *scheduler);
-void ps_cuts_free(struct ps_scheduler *scheduler);
+ps_handler_fn ps_checkpointer_request, ps_checkpointer_held, ps_checkpointer_reached, ps_checkpointer_cut_done,
+        ps_checkpointer_written;
+void ps_checkpointer_ask(struct ps_scheduler *scheduler, struct ps_control_peer *peer, uint32_t request);
+void ps_checkpointer_worker_gone(struct ps_scheduler *scheduler, struct ps_control_peer *peer);
+void ps_checkpointer_disk_done(struct ps_scheduler *scheduler);
+uint64_t ps_checkpointer_tick(struct ps_scheduler *scheduler);
+void ps_checkpointer_free(struct ps_scheduler *scheduler);
 
 #endif

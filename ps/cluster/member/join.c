@@ -1,5 +1,5 @@
 /* Finding the scheduler, or becoming it, and waiting for the others. Processes may start in any order. */
-#include "cluster/member_parts.h"
+#include "cluster/member/internal.h"
 
 #include <errno.h>
 #include <poll.h>
@@ -24,7 +24,7 @@ static int check_interrupt(const struct ps_member *member)
 }
 
 /* Debian maps a machine's own name to 127.0.1.1, while the other hosts know it by a real address. */
-static bool is_own_name_in_disguise(const char *host, const struct addrinfo *address)
+static bool is_debian_hostname_alias(const char *host, const struct addrinfo *address)
 {
 	const struct sockaddr_in *ipv4 = (const struct sockaddr_in *)address->ai_addr;
 
@@ -39,7 +39,7 @@ static int listen_on(const char *host, const char *port)
 
 	if (fd)
 		return fd;
-	if (is_own_name_in_disguise(host, addresses))
+	if (is_debian_hostname_alias(host, addresses))
 		((struct sockaddr_in *)addresses->ai_addr)->sin_addr.s_addr = htonl(INADDR_ANY);
 	fd = -EADDRNOTAVAIL;
 	for (const struct addrinfo *address = addresses; address && (fd == -EADDRNOTAVAIL || fd == -EAFNOSUPPORT);
@@ -78,7 +78,8 @@ static int try_to_host(struct ps_member *member)
 		if (listener < 0)
 			return plan->hosting == PS_MUST_HOST ? explain_listen_failure(plan, listener) : 0;
 	}
-	int status = ps_service_start(&plan->config, listener, plan->stop_path, &member->fd, &member->service);
+	int status = ps_scheduler_thread_start(&plan->config, listener, plan->stop_path, &member->fd,
+	                                       &member->scheduler_thread);
 
 	return status ? status : 1;
 }
@@ -130,14 +131,15 @@ static void say_hello(struct ps_member *member)
 	                    &body);
 }
 
-static void report_seats(struct ps_member *member, unsigned *reported)
+static void report_logical_workers(struct ps_member *member, unsigned *reported)
 {
 	if (!member->accepted || !member->options.worker_seats || !(member->plan.hello.roles & TIL_PS_WORKER))
 		return;
-	unsigned seats = member->options.worker_seats(member->options.interrupted_context);
+	unsigned logical_workers = member->options.worker_seats(member->options.interrupted_context);
 
-	if (seats > *reported)
-		ps_control_send(member, &(struct ps_message){.type = PS_SEATS, .number = *reported = seats});
+	if (logical_workers > *reported)
+		ps_control_send(member, &(struct ps_message){.type = PS_LOGICAL_WORKERS,
+		                                             .number = *reported = logical_workers});
 }
 
 /* Once accepted, the scheduler keeps the deadline, for it can name who is missing. */
@@ -145,7 +147,7 @@ static int await_welcome(const struct attempt *attempt)
 {
 	struct ps_member *member = attempt->member;
 	bool polled = member->options.interrupted || member->options.worker_seats;
-	unsigned seats = 1;
+	unsigned logical_workers = 1;
 
 	say_hello(member);
 	while (!member->welcomed && !member->failure) {
@@ -155,9 +157,9 @@ static int await_welcome(const struct attempt *attempt)
 			return til_fail(-EAGAIN, "what listens there does not answer");
 		if (check_interrupt(member))
 			return -EINTR;
-		ps_control_pump(member, polled ? til_clock_ns() + POLL_NS : until_ns);
+		ps_control_poll(member, polled ? til_clock_ns() + POLL_NS : until_ns);
 		if (!member->welcomed)
-			report_seats(member, &seats);
+			report_logical_workers(member, &logical_workers);
 	}
 	if (!member->failure)
 		return 0;
@@ -216,22 +218,22 @@ static void pause_before_retry(const struct attempt *attempt)
 	poll(NULL, 0, 1 + (int)((pause_ns < LONGEST_PAUSE_NS ? pause_ns : LONGEST_PAUSE_NS) / PS_MILLISECOND));
 }
 
-int ps_joining_meet(struct ps_member *member)
+int ps_join_scheduler(struct ps_member *member)
 {
 	const struct ps_plan *plan = &member->plan;
 	struct attempt attempt = {.member = member, .began_ns = til_clock_ns()};
 	uint64_t warn_ns = attempt.began_ns + plan->config.slow_warning_ns;
 	int status;
 
-	attempt.deadline_ns = attempt.began_ns + plan->hello.patience_ns;
-	while ((status = try_once(&attempt)) == -EAGAIN && !member->service) {
+	attempt.deadline_ns = attempt.began_ns + plan->hello.join_timeout_ns;
+	while ((status = try_once(&attempt)) == -EAGAIN && !member->scheduler_thread) {
 		hang_up(member);
 		if (til_clock_ns() >= attempt.deadline_ns)
 			return til_fail(
 			        -ETIMEDOUT,
 			        "could not join the scheduler at %s within %.3g s (join-timeout): %s; check that %s "
 			        "has started, and that the address is right",
-			        plan->address, (double)plan->hello.patience_ns / 1e9, til_last_error(),
+			        plan->address, (double)plan->hello.join_timeout_ns / 1e9, til_last_error(),
 			        plan->expected_host);
 		if (til_clock_ns() >= warn_ns) {
 			til_log(TIL_LOG_WARNING, "still waiting for %s at %s: %s", plan->expected_host, plan->address,

@@ -1,5 +1,5 @@
 /* A member's connection: heartbeats, and what the scheduler's messages mean here. */
-#include "cluster/member_parts.h"
+#include "cluster/member/internal.h"
 
 #include "protocol/placement.h"
 #include <errno.h>
@@ -28,12 +28,12 @@ void ps_control_send(struct ps_member *member, const struct ps_message *message)
 }
 
 /* With @verdict false, a cause that this process had already given is kept. */
-static void conclude(struct ps_member *member, int status, const char *why, bool verdict)
+static void conclude(struct ps_member *member, int status, const char *why, bool overrides)
 {
 	pthread_mutex_lock(&member->lock);
 	bool announce = !member->failure_is_final && member->started && !member->closing;
 
-	if (!member->failure_is_final && (verdict || !member->failure)) {
+	if (!member->failure_is_final && (overrides || !member->failure)) {
 		snprintf(member->why, sizeof(member->why), "%s", why);
 		member->failure = status < 0 ? status : -ECONNABORTED;
 	}
@@ -65,7 +65,7 @@ static void disconnect(struct ps_member *member, const char *how)
 	}
 	snprintf(why, sizeof(why), "%s%s %s", name,
 	         strncmp(name, "the scheduler", 13) ? ", which hosts the scheduler," : "", how);
-	conclude(member, -ECONNABORTED, why, member->silent_beats <= PS_BEATS_PER_TIMEOUT);
+	conclude(member, -ECONNABORTED, why, member->missed_heartbeats <= PS_HEARTBEATS_PER_TIMEOUT);
 }
 
 static bool on_welcome(struct ps_member *member, const struct ps_message *message)
@@ -172,20 +172,20 @@ static bool on_mail(struct ps_member *member, const struct ps_message *message)
 	return true;
 }
 
-static bool on_chore(struct ps_member *member, const struct ps_message *message)
+static bool on_task(struct ps_member *member, const struct ps_message *message)
 {
 	pthread_mutex_lock(&member->lock);
-	ps_message_put(&member->chores, message);
-	bool lost = member->chores.broken;
+	ps_message_put(&member->tasks, message);
+	bool lost = member->tasks.broken;
 
-	pthread_cond_signal(&member->chores_changed);
+	pthread_cond_signal(&member->tasks_changed);
 	pthread_mutex_unlock(&member->lock);
 	if (lost)
 		ps_member_fail(member, "no memory for the scheduler's orders");
 	return true;
 }
 
-static bool on_checkpoint_order(struct ps_member *member, const struct ps_message *message)
+static bool on_checkpoint_message(struct ps_member *member, const struct ps_message *message)
 {
 	const struct ps_member_events *events = &member->events;
 
@@ -218,17 +218,17 @@ static bool act_in_job(struct ps_member *member, const struct ps_message *messag
 		return on_presence(member, message);
 	case PS_MAKE_TABLE:
 	case PS_CUT:
-		return info->own_shards && message->bytes <= PS_MAX_GREETING && on_chore(member, message);
+		return info->own_shards && message->bytes <= PS_MAX_SHORT_BODY && on_task(member, message);
 	case PS_HOLD:
 	case PS_ADVANCE:
 	case PS_RELEASE:
-		return info->worker_rank >= 0 && on_checkpoint_order(member, message);
+		return info->worker_rank >= 0 && on_checkpoint_message(member, message);
 	default:
 		return false;
 	}
 }
 
-static bool act_on_greeting(struct ps_member *member, const struct ps_message *message)
+static bool act_on_hello_reply(struct ps_member *member, const struct ps_message *message)
 {
 	char text[TIL_ERROR_MAX];
 
@@ -239,8 +239,8 @@ static bool act_on_greeting(struct ps_member *member, const struct ps_message *m
 	if (message->type != PS_ACCEPTED || message->number < PS_MILLISECOND || message->number > TIL_NEVER / 16)
 		return false;
 	ps_message_text(message, member->welcome.scheduler_name, PS_NAME_SIZE);
-	member->beat_ns = message->number;
-	member->next_beat_ns = til_clock_ns() + member->beat_ns;
+	member->heartbeat_ns = message->number;
+	member->next_heartbeat_ns = til_clock_ns() + member->heartbeat_ns;
 	member->accepted = true;
 	return true;
 }
@@ -250,7 +250,7 @@ static bool act(struct ps_member *member, const struct ps_message *message)
 	char text[TIL_ERROR_MAX];
 
 	if (!member->accepted)
-		return act_on_greeting(member, message);
+		return act_on_hello_reply(member, message);
 	switch (message->type) {
 	case PS_HEARTBEAT:
 		return true;
@@ -304,9 +304,9 @@ static void receive(struct ps_member *member)
 			disconnect(member, "has become unreachable");
 		return;
 	}
-	member->silent_beats = 0;
+	member->missed_heartbeats = 0;
 	ps_bytes_append(&member->in, data, (size_t)bytes);
-	while ((whole = ps_message_peek(&member->in, member->accepted ? PS_MAX_MAIL : PS_MAX_GREETING, &message))) {
+	while ((whole = ps_message_peek(&member->in, member->accepted ? PS_MAX_MAIL : PS_MAX_SHORT_BODY, &message))) {
 		if (whole < 0 || !act(member, &message)) {
 			disconnect(member, "sent a malformed message");
 			return;
@@ -315,22 +315,22 @@ static void receive(struct ps_member *member)
 	}
 }
 
-static void beat(struct ps_member *member)
+static void on_heartbeat_timer(struct ps_member *member)
 {
 	char how[160];
 
-	member->next_beat_ns = til_clock_ns() + member->beat_ns;
-	if (++member->silent_beats <= PS_BEATS_PER_TIMEOUT) {
+	member->next_heartbeat_ns = til_clock_ns() + member->heartbeat_ns;
+	if (++member->missed_heartbeats <= PS_HEARTBEATS_PER_TIMEOUT) {
 		ps_control_send(member, &(struct ps_message){.type = PS_HEARTBEAT});
 		return;
 	}
 	snprintf(how, sizeof(how),
 	         "has been silent for %.3g s (heartbeat-timeout): it is stopped, or its host is down or unreachable",
-	         (double)member->beat_ns * PS_BEATS_PER_TIMEOUT / 1e9);
+	         (double)member->heartbeat_ns * PS_HEARTBEATS_PER_TIMEOUT / 1e9);
 	disconnect(member, how);
 }
 
-void ps_control_pump(struct ps_member *member, uint64_t deadline_ns)
+void ps_control_poll(struct ps_member *member, uint64_t deadline_ns)
 {
 	struct pollfd waits[] = {{.fd = member->fd, .events = POLLIN}, {.fd = member->wake_fd, .events = POLLIN}};
 
@@ -340,7 +340,7 @@ void ps_control_pump(struct ps_member *member, uint64_t deadline_ns)
 		ps_bytes_consume(&member->out, ps_bytes_size(&member->out));
 	if (ps_bytes_size(&member->out))
 		waits[0].events |= POLLOUT;
-	uint64_t verdict_ns = member->failure && !member->failure_is_final ? member->verdict_deadline_ns : TIL_NEVER;
+	uint64_t cause_ns = member->failure && !member->failure_is_final ? member->cause_deadline_ns : TIL_NEVER;
 	bool out_of_memory = member->out.broken || member->in.broken;
 
 	pthread_mutex_unlock(&member->lock);
@@ -349,19 +349,19 @@ void ps_control_pump(struct ps_member *member, uint64_t deadline_ns)
 		disconnect(member, "is out of reach");
 		return;
 	}
-	if (verdict_ns < deadline_ns)
-		deadline_ns = verdict_ns;
-	if (member->accepted && member->next_beat_ns < deadline_ns)
-		deadline_ns = member->next_beat_ns;
+	if (cause_ns < deadline_ns)
+		deadline_ns = cause_ns;
+	if (member->accepted && member->next_heartbeat_ns < deadline_ns)
+		deadline_ns = member->next_heartbeat_ns;
 	poll(waits, 2, ps_milliseconds_until(deadline_ns));
 	if (waits[1].revents)
 		ps_event_clear(member->wake_fd);
 	if (waits[0].revents & ~POLLOUT)
 		receive(member);
-	if (til_clock_ns() >= verdict_ns)
+	if (til_clock_ns() >= cause_ns)
 		conclude(member, 0, "", false);
-	if (member->accepted && !member->disconnected && til_clock_ns() >= member->next_beat_ns)
-		beat(member);
+	if (member->accepted && !member->disconnected && til_clock_ns() >= member->next_heartbeat_ns)
+		on_heartbeat_timer(member);
 }
 
 void *ps_control_run(void *context)
@@ -375,6 +375,6 @@ void *ps_control_run(void *context)
 		pthread_mutex_unlock(&member->lock);
 		if (done)
 			return NULL;
-		ps_control_pump(member, TIL_NEVER);
+		ps_control_poll(member, TIL_NEVER);
 	}
 }

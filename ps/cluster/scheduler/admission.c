@@ -1,5 +1,5 @@
 /* Who may join, and when everyone has. */
-#include "cluster/scheduler_parts.h"
+#include "cluster/scheduler/internal.h"
 
 #include "protocol/placement.h"
 #include <errno.h>
@@ -25,15 +25,15 @@ static bool same_token(const struct ps_scheduler_config *config, const struct ps
 	return !difference;
 }
 
-static uint32_t count_seats(const struct ps_scheduler *scheduler, unsigned role)
+static uint32_t count_joined(const struct ps_scheduler *scheduler, unsigned role)
 {
 	const struct ps_control_peer *peer;
-	uint32_t seats = 0;
+	uint32_t joined = 0;
 
 	PS_FOREACH_NODE (peer, scheduler)
 		if (peer->roles & role)
-			seats += role == TIL_PS_WORKER ? peer->seats : 1;
-	return seats;
+			joined += role == TIL_PS_WORKER ? peer->logical_workers : 1;
+	return joined;
 }
 
 static int check_room(const struct ps_scheduler *scheduler, const struct ps_control_hello *hello, unsigned role,
@@ -53,7 +53,7 @@ static int check_room(const struct ps_scheduler *scheduler, const struct ps_cont
 		if (peer->roles & role && hello->rank != PS_ANY_RANK && peer->asked_rank == hello->rank)
 			return til_fail(-EEXIST, "its rank is taken by %s; give each process its own `rank`",
 			                peer->name);
-	if (count_seats(scheduler, role) >= count)
+	if (count_joined(scheduler, role) >= count)
 		return til_fail(-EBUSY, "the job already has its %u %s%s; raise `%ss` on every process", count, noun,
 		                count == 1 ? "" : "s", noun);
 	return 0;
@@ -76,11 +76,11 @@ static int check_shape(const struct ps_scheduler *scheduler, const struct ps_con
 	/* Without a token anyone who can connect could choose where the servers write. */
 	if (*hello->checkpoints.dir && !*config->checkpoints.dir && (newcomer || !*config->token))
 		return til_fail(-EINVAL, "it has a `checkpoint-dir` and the scheduler has none; set it on %s too",
-		                scheduler->home_name);
+		                scheduler->local_name);
 	return 0;
 }
 
-static int admit_founder(struct ps_scheduler *scheduler, const struct ps_control_hello *hello)
+static int admit_initial_member(struct ps_scheduler *scheduler, const struct ps_control_hello *hello)
 {
 	struct ps_scheduler_config *config = &scheduler->config;
 	uint32_t workers = config->workers != PS_ANY_RANK ? config->workers : hello->workers;
@@ -99,15 +99,15 @@ static int admit_founder(struct ps_scheduler *scheduler, const struct ps_control
 	return 0;
 }
 
-static bool is_free(const struct ps_seat *seat)
+static bool is_free(const struct ps_worker_slot *slot)
 {
-	return seat->state != PS_SEAT_TAKEN && !seat->peer && !seat->hosts_to_see;
+	return slot->state != PS_SLOT_TAKEN && !slot->peer && !slot->unconfirmed_hosts;
 }
 
 /* Returns the rank: the one asked for, else a dead worker's, else the lowest free one. */
 static int admit_newcomer(const struct ps_scheduler *scheduler, const struct ps_control_hello *hello)
 {
-	const struct ps_seat *seats = scheduler->workers;
+	const struct ps_worker_slot *slots = scheduler->workers;
 	uint32_t capacity = scheduler->worker_capacity;
 
 	if (hello->rank != PS_ANY_RANK && hello->rank >= capacity)
@@ -115,14 +115,14 @@ static int admit_newcomer(const struct ps_scheduler *scheduler, const struct ps_
 		                capacity);
 	/* The holder may be dead and not yet missed. */
 	if (hello->rank != PS_ANY_RANK)
-		return is_free(&seats[hello->rank])
+		return is_free(&slots[hello->rank])
 		               ? (int)hello->rank
-		               : til_fail(-EAGAIN, "its rank is held by %s", seats[hello->rank].name);
+		               : til_fail(-EAGAIN, "its rank is held by %s", slots[hello->rank].name);
 	for (uint32_t rank = 0; rank < capacity; rank++)
-		if (seats[rank].state == PS_SEAT_DIED)
-			return is_free(&seats[rank]) ? (int)rank : til_fail(-EAGAIN, "rank %u is being vacated", rank);
+		if (slots[rank].state == PS_SLOT_DIED)
+			return is_free(&slots[rank]) ? (int)rank : til_fail(-EAGAIN, "rank %u is being vacated", rank);
 	for (uint32_t rank = 0; rank < capacity; rank++)
-		if (is_free(&seats[rank]))
+		if (is_free(&slots[rank]))
 			return (int)rank;
 	return til_fail(-EBUSY, "all %u ranks of the job are taken; raise `max-workers`", capacity);
 }
@@ -133,10 +133,10 @@ static int refuse_unforeseen_server(struct ps_scheduler *scheduler, const struct
 	static const char cause[] = "started a job with no servers, as it was not told `servers` (TILLITE_SERVERS); "
 	                            "give every process the same `servers`";
 
-	if (scheduler->home && scheduler->now_ns < scheduler->home->join_deadline_ns)
+	if (scheduler->local && scheduler->now_ns < scheduler->local->join_deadline_ns)
 		ps_scheduler_fail(scheduler, -EINVAL, "a server (pid %u on %s) has come, but %s %s", hello->pid,
-		                  hello->hostname, scheduler->home_name, cause);
-	return til_fail(-EINVAL, "%s %s", scheduler->home_name, cause);
+		                  hello->hostname, scheduler->local_name, cause);
+	return til_fail(-EINVAL, "%s %s", scheduler->local_name, cause);
 }
 
 /* Returns a newcomer's rank, or 0. */
@@ -149,7 +149,7 @@ static int admit(struct ps_scheduler *scheduler, const struct ps_control_peer *p
 		return til_fail(-EACCES, "its job token is wrong; give every process the same `token` (TILLITE_TOKEN)");
 	if (hello->roles & TIL_PS_SERVER && scheduler->config.servers_assumed && scheduler->phase < PS_JOB_ENDED)
 		return refuse_unforeseen_server(scheduler, hello);
-	if (hello->roles & TIL_PS_SCHEDULER && peer != scheduler->home)
+	if (hello->roles & TIL_PS_SCHEDULER && peer != scheduler->local)
 		return til_fail(-EEXIST, "the job already has a scheduler");
 	/* It may have come for the next job at this address. */
 	if (scheduler->phase >= PS_JOB_ENDED || (scheduler->workers_left && !open_to_it))
@@ -162,7 +162,7 @@ static int admit(struct ps_scheduler *scheduler, const struct ps_control_peer *p
 	if (status)
 		return status;
 	if (scheduler->phase == PS_JOB_GATHERING)
-		return admit_founder(scheduler, hello);
+		return admit_initial_member(scheduler, hello);
 	if (scheduler->phase != PS_JOB_RUNNING)
 		return til_fail(-EAGAIN, "the job is still starting");
 	return admit_newcomer(scheduler, hello);
@@ -173,42 +173,42 @@ static void record(struct ps_scheduler *scheduler, struct ps_control_peer *peer,
 	memcpy(peer->hostname, hello->hostname, sizeof(peer->hostname));
 	memcpy(peer->machine, hello->machine, sizeof(peer->machine));
 	peer->admitted = true;
-	peer->silent_beats = 0;
+	peer->missed_heartbeats = 0;
 	peer->network = hello->network;
 	peer->pid = hello->pid;
 	peer->roles = hello->roles;
 	peer->lcores = hello->lcores;
 	peer->asked_rank = hello->rank;
-	peer->seats = 1;
-	peer->patience_ns = hello->patience_ns;
-	peer->join_deadline_ns = ps_after(scheduler->now_ns, hello->patience_ns);
+	peer->logical_workers = 1;
+	peer->join_timeout_ns = hello->join_timeout_ns;
+	peer->join_deadline_ns = ps_after(scheduler->now_ns, hello->join_timeout_ns);
 	/* It is normal for a server to be early. */
 	peer->join_warning_ns = hello->roles & TIL_PS_WORKER
 	                                ? ps_after(scheduler->now_ns, scheduler->config.slow_warning_ns)
 	                                : TIL_NEVER;
-	ps_roster_name(peer);
-	if (peer == scheduler->home)
-		memcpy(scheduler->home_name, peer->name, sizeof(peer->name));
+	ps_peer_set_name(peer);
+	if (peer == scheduler->local)
+		memcpy(scheduler->local_name, peer->name, sizeof(peer->name));
 	if (*peer->address && !*scheduler->address)
 		memcpy(scheduler->address, peer->address, sizeof(peer->address));
 }
 
-static void close_if_complete(struct ps_scheduler *scheduler)
+static void start_if_complete(struct ps_scheduler *scheduler)
 {
-	uint32_t seats = count_seats(scheduler, TIL_PS_WORKER);
+	uint32_t joined = count_joined(scheduler, TIL_PS_WORKER);
 
-	if (seats > scheduler->config.workers)
+	if (joined > scheduler->config.workers)
 		ps_scheduler_fail(scheduler, -EINVAL, "%u workers have started and the job has %u; raise `workers`",
-		                  seats, scheduler->config.workers);
-	else if (seats == scheduler->config.workers &&
-	         count_seats(scheduler, TIL_PS_SERVER) == scheduler->config.servers)
-		ps_roster_close(scheduler);
+		                  joined, scheduler->config.workers);
+	else if (joined == scheduler->config.workers &&
+	         count_joined(scheduler, TIL_PS_SERVER) == scheduler->config.servers)
+		ps_startup_begin(scheduler);
 }
 
 static bool refuse(struct ps_control_peer *peer, int status)
 {
 	ps_message_put_text(&peer->out, (struct ps_message){.type = PS_REFUSED, .status = status}, til_last_error());
-	peer->dismissed = true;
+	peer->closing = true;
 	return true;
 }
 
@@ -227,12 +227,12 @@ bool ps_admission_hello(struct ps_scheduler *scheduler, struct ps_control_peer *
 		                       (unsigned long long)message->number, til_version(), PS_CONTROL_VERSION));
 	if (!ps_code_hello(&codec, &hello) || !is_well_formed(&hello))
 		return false;
-	if (peer != scheduler->home && !*scheduler->home_name)
+	if (peer != scheduler->local && !*scheduler->local_name)
 		return refuse(peer, til_fail(-EAGAIN, "the scheduler is still starting"));
 	int rank = admit(scheduler, peer, &hello);
 
 	if (rank < 0) {
-		if (rank != -EAGAIN && peer != scheduler->home)
+		if (rank != -EAGAIN && peer != scheduler->local)
 			til_log(TIL_LOG_WARNING, "refused pid %u on %s: %s", hello.pid, hello.hostname,
 			        til_last_error());
 		return refuse(peer, rank);
@@ -241,22 +241,23 @@ bool ps_admission_hello(struct ps_scheduler *scheduler, struct ps_control_peer *
 	ps_message_put_text(
 	        &peer->out,
 	        (struct ps_message){.type = PS_ACCEPTED,
-	                            .number = scheduler->config.heartbeat_timeout_ns / PS_BEATS_PER_TIMEOUT},
-	        scheduler->home_name);
+	                            .number = scheduler->config.heartbeat_timeout_ns / PS_HEARTBEATS_PER_TIMEOUT},
+	        scheduler->local_name);
 	if (scheduler->phase == PS_JOB_GATHERING)
-		close_if_complete(scheduler);
+		start_if_complete(scheduler);
 	else
-		ps_roster_seat_newcomer(scheduler, peer, (uint32_t)rank);
+		ps_startup_welcome_newcomer(scheduler, peer, (uint32_t)rank);
 	return true;
 }
 
-bool ps_admission_seats(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const struct ps_message *message)
+bool ps_admission_logical_workers(struct ps_scheduler *scheduler, struct ps_control_peer *peer,
+                                  const struct ps_message *message)
 {
 	if (!message->number || message->number > PS_MAX_WORKERS || !(peer->roles & TIL_PS_WORKER))
 		return false;
 	if (scheduler->phase == PS_JOB_GATHERING) {
-		peer->seats = (uint32_t)message->number;
-		close_if_complete(scheduler);
+		peer->logical_workers = (uint32_t)message->number;
+		start_if_complete(scheduler);
 	}
 	return true;
 }
@@ -265,7 +266,7 @@ bool ps_admission_seats(struct ps_scheduler *scheduler, struct ps_control_peer *
 static void list_missing(const struct ps_scheduler *scheduler, unsigned role, uint32_t count, struct ps_rank_list *list)
 {
 	const char *noun = role == TIL_PS_WORKER ? "worker" : "server";
-	uint32_t come = count_seats(scheduler, role), ranked = 0;
+	uint32_t come = count_joined(scheduler, role), ranked = 0;
 	size_t used = strlen(list->text);
 	bool missing[PS_MAX_WORKERS];
 	const struct ps_control_peer *peer;
@@ -315,7 +316,7 @@ uint64_t ps_admission_tick(struct ps_scheduler *scheduler)
 			        scheduler, -ETIMEDOUT,
 			        "%s did not join within %.3g s; start every node with the same `scheduler`, or "
 			        "raise `join-timeout`",
-			        list_all_missing(scheduler).text, ps_seconds(peer->patience_ns));
+			        list_all_missing(scheduler).text, ps_seconds(peer->join_timeout_ns));
 			return TIL_NEVER;
 		}
 		if (scheduler->now_ns >= peer->join_warning_ns)

@@ -1,5 +1,5 @@
 /* A member's life: joining, starting and closing. */
-#include "cluster/member_parts.h"
+#include "cluster/member/internal.h"
 
 #include <errno.h>
 #include <poll.h>
@@ -9,7 +9,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#define FAREWELL_NS (1000 * PS_MILLISECOND)
+#define LINGER_NS (1000 * PS_MILLISECOND)
 
 static pthread_mutex_t open_members_lock = PTHREAD_MUTEX_INITIALIZER;
 static LIST_HEAD(, ps_member) open_members;
@@ -64,7 +64,7 @@ struct ps_member *ps_member_new(const struct til_ps_options *options)
 		member->options = *options;
 	pthread_mutex_init(&member->lock, NULL);
 	pthread_cond_init(&member->changed, NULL);
-	pthread_cond_init(&member->chores_changed, NULL);
+	pthread_cond_init(&member->tasks_changed, NULL);
 	pthread_mutexattr_init(&recursive);
 	pthread_mutexattr_settype(&recursive, PTHREAD_MUTEX_RECURSIVE);
 	pthread_mutex_init(&member->mail_lock, &recursive);
@@ -90,7 +90,7 @@ static int adopt_job_settings(struct ps_member *member, struct til_settings *set
 }
 
 /* For `tillite run`, which must know whether a process that has exited is still waited for. */
-static void leave_mark(const struct til_settings *settings, const char *mark, int number)
+static void create_marker(const struct til_settings *settings, const char *mark, int number)
 {
 	const char *dir = til_settings_text(settings, "runtime-dir");
 	char path[PS_PATH_SIZE];
@@ -109,11 +109,11 @@ static int enter(struct ps_member *member, struct til_settings *settings)
 	if (status)
 		return status;
 	if (member->plan.hello.roles != TIL_PS_SERVER)
-		leave_mark(settings, "joining", -1);
-	if ((status = ps_joining_meet(member)))
+		create_marker(settings, "joining", -1);
+	if ((status = ps_join_scheduler(member)))
 		return status;
-	leave_mark(settings, "formed", -1);
-	leave_mark(settings, "worker", member->welcome.membership.worker_rank);
+	create_marker(settings, "formed", -1);
+	create_marker(settings, "worker", member->welcome.membership.worker_rank);
 	if ((status = adopt_job_settings(member, settings)) ||
 	    (status = til_thread_start(&member->control_thread, "til-control", ps_control_run, member))) {
 		ps_member_fail(member, til_last_error());
@@ -150,23 +150,25 @@ static bool knows_hosts(const struct ps_member *member, const void *unused)
 	return member->hosts;
 }
 
-int ps_member_start(struct ps_member *member, const char *card, const struct ps_member_events *events)
+int ps_member_start(struct ps_member *member, const char *endpoint_address, const struct ps_member_events *events)
 {
 	const struct ps_membership *info = ps_member_info(member);
 
 	member->events = *events;
 	if (info->own_shards) {
-		int status = til_thread_start(&member->chore_thread, "til-chores", ps_chores_run, member);
+		int status = til_thread_start(&member->background_thread, "til-background", ps_background_run, member);
 
 		if (status)
 			return status;
-		member->has_chore_thread = true;
+		member->has_background_thread = true;
 		for (uint32_t rank = 0; rank < info->worker_count; rank++)
 			events->presence(events->context, rank, PS_WORKER_JOINED);
 	}
 	pthread_mutex_lock(&member->lock);
 	member->started = true;
-	ps_control_send_locked(member, &(struct ps_message){.type = PS_START, .body = card, .bytes = strlen(card)});
+	ps_control_send_locked(
+	        member,
+	        &(struct ps_message){.type = PS_START, .body = endpoint_address, .bytes = strlen(endpoint_address)});
 	int status = ps_member_wait(member, knows_hosts, NULL, TIL_NEVER);
 
 	pthread_mutex_unlock(&member->lock);
@@ -186,7 +188,7 @@ static void say_goodbye(struct ps_member *member)
 
 	ps_control_send(member, &(struct ps_message){.type = PS_GOODBYE});
 	while (!member->disconnected && ps_socket_flush(member->fd, &member->out) && ps_bytes_size(&member->out) &&
-	       !member->out.broken && poll(&wait, 1, FAREWELL_NS / PS_MILLISECOND) > 0)
+	       !member->out.broken && poll(&wait, 1, LINGER_NS / PS_MILLISECOND) > 0)
 		continue;
 	ps_socket_close(member->fd);
 }
@@ -195,33 +197,33 @@ void ps_member_close(struct ps_member *member)
 {
 	pthread_mutex_lock(&member->lock);
 	member->closing = true;
-	pthread_cond_signal(&member->chores_changed);
+	pthread_cond_signal(&member->tasks_changed);
 	pthread_mutex_unlock(&member->lock);
 	if (member->has_control_thread) {
 		set_open(member, false);
 		ps_event_signal(member->wake_fd);
 		pthread_join(member->control_thread, NULL);
 	}
-	if (member->has_chore_thread)
-		pthread_join(member->chore_thread, NULL);
+	if (member->has_background_thread)
+		pthread_join(member->background_thread, NULL);
 	if (member->fd >= 0)
 		say_goodbye(member);
-	if (member->service)
-		ps_service_finish(member->service);
+	if (member->scheduler_thread)
+		ps_scheduler_thread_finish(member->scheduler_thread);
 	close(member->wake_fd);
 	ps_bytes_free(&member->in);
 	ps_bytes_free(&member->out);
-	ps_bytes_free(&member->chores);
+	ps_bytes_free(&member->tasks);
 	ps_bytes_free(&member->early_mail);
 	pthread_mutex_destroy(&member->lock);
 	pthread_mutex_destroy(&member->mail_lock);
 	pthread_cond_destroy(&member->changed);
-	pthread_cond_destroy(&member->chores_changed);
+	pthread_cond_destroy(&member->tasks_changed);
 	free(member->hosts);
 	free(member);
 }
 
-void ps_member_forget(struct ps_member *member)
+void ps_member_close_in_child(struct ps_member *member)
 {
 	/* A grandchild comes here again, when the numbers may mean other files. */
 	if (member->fd < 0)
@@ -229,6 +231,6 @@ void ps_member_forget(struct ps_member *member)
 	close(member->fd);
 	close(member->wake_fd);
 	member->fd = -1;
-	if (member->service)
-		ps_service_forget(member->service);
+	if (member->scheduler_thread)
+		ps_scheduler_thread_close_in_child(member->scheduler_thread);
 }

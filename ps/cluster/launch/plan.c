@@ -1,7 +1,7 @@
-#include "cluster/plan.h"
+#include "cluster/launch/plan.h"
 
-#include "cluster/launcher.h"
-#include "cluster/system.h"
+#include "cluster/launch/launcher.h"
+#include "cluster/sockets.h"
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
@@ -72,7 +72,7 @@ static int make_hello(const struct til_settings *settings, unsigned roles, struc
 	hello->workers = count_or_any(settings, "workers");
 	hello->servers = count_or_any(settings, "servers");
 	hello->lcores = (uint32_t)til_settings_number(settings, "lcores");
-	hello->patience_ns = duration(settings, "join-timeout");
+	hello->join_timeout_ns = duration(settings, "join-timeout");
 	if (roles & TIL_PS_SERVER && !hello->servers)
 		return til_fail(-EINVAL, "this process is a server and %s says that the job has none",
 		                til_settings_place(settings, "servers"));
@@ -89,7 +89,7 @@ static int make_config(const struct til_settings *settings, const struct ps_cont
 	config->max_workers = (uint32_t)til_settings_number(settings, "max-workers");
 	config->elastic = til_settings_number(settings, "elastic");
 	config->timeout_ns = duration(settings, "timeout");
-	config->join_timeout_ns = hello->patience_ns;
+	config->join_timeout_ns = hello->join_timeout_ns;
 	config->heartbeat_timeout_ns = duration(settings, "heartbeat-timeout");
 	config->slow_warning_ns = duration(settings, "slow-warning");
 	config->checkpoints = hello->checkpoints;

@@ -1,0 +1,414 @@
+/*
+ * A checkpoint, from the request to the manifest:
+ *
+ *   PREPARING   make its folder
+ *   HOLDING     each worker names the earliest step that it can stop at
+ *   ADVANCING   all go on to the latest of those, and report their positions
+ *   CUTTING     each host freezes its shards; then the workers are released
+ *   WRITING     each host writes, and returns receipts
+ *   COMMITTING  the manifest makes it whole; or DISCARDING, if it was given up
+ */
+#include "cluster/scheduler/internal.h"
+
+#include <errno.h>
+#include <stdarg.h>
+#include <stdlib.h>
+#include <string.h>
+
+static void ask_disk(struct ps_scheduler *scheduler, enum ps_checkpoint_phase phase, enum ps_disk_task task)
+{
+	scheduler->checkpointer.phase = phase;
+	scheduler->disk.task = task;
+	scheduler->disk_wanted = true;
+}
+
+void ps_checkpointer_free(struct ps_scheduler *scheduler)
+{
+	struct ps_disk_job *job = &scheduler->disk;
+
+	for (uint32_t shard = 0; job->receipts && shard < job->shard_count; shard++)
+		free(job->receipts[shard]);
+	free(job->receipts);
+	job->receipts = NULL;
+	ps_checkpoint_summary_free(&job->summary);
+}
+
+static void begin(struct ps_scheduler *scheduler)
+{
+	struct ps_checkpointer *checkpointer = &scheduler->checkpointer;
+
+	checkpointer->attempt++;
+	checkpointer->given_up = checkpointer->stuck = false;
+	checkpointer->step = 0;
+	checkpointer->began_ns = scheduler->now_ns;
+	checkpointer->deadline_ns = ps_after(scheduler->now_ns, scheduler->config.checkpoints.timeout_ns);
+	TAILQ_CONCAT(&checkpointer->waiters, &checkpointer->next_waiters, link);
+	ps_registry_load_unopened(scheduler);
+	ask_disk(scheduler, PS_CHECKPOINT_PREPARING, PS_DISK_PREPARE);
+}
+
+static void finish(struct ps_scheduler *scheduler)
+{
+	ps_checkpointer_free(scheduler);
+	scheduler->checkpointer.phase = PS_CHECKPOINT_IDLE;
+	scheduler->checkpointer.timer_ns = ps_after(scheduler->now_ns, scheduler->config.checkpoints.every_ns);
+	if (!TAILQ_EMPTY(&scheduler->checkpointer.next_waiters) &&
+	    scheduler->checkpointer.attempt != scheduler->checkpointer.last_attempt)
+		begin(scheduler);
+}
+
+static void release_workers(struct ps_scheduler *scheduler)
+{
+	struct ps_control_peer *peer;
+
+	PS_FOREACH_NODE (peer, scheduler) {
+		if (peer->holding)
+			ps_message_put(&peer->out, &(struct ps_message){.type = PS_RELEASE});
+		peer->holding = peer->checkpoint_awaits = false;
+	}
+	scheduler->checkpointer.awaited_count = 0;
+}
+
+/* The folder goes once nobody is writing to it. */
+TIL_PRINTF(3, 4) static void give_up(struct ps_scheduler *scheduler, int status, const char *format, ...)
+{
+	struct ps_checkpointer *checkpointer = &scheduler->checkpointer;
+	char cause[TIL_ERROR_MAX], why[TIL_ERROR_MAX];
+	va_list arguments;
+
+	if (checkpointer->given_up)
+		return;
+	va_start(arguments, format);
+	vsnprintf(cause, sizeof(cause), format, arguments);
+	va_end(arguments);
+	snprintf(why, sizeof(why), "the checkpoint was given up, and any earlier one stands: %s", cause);
+	til_log(TIL_LOG_WARNING, "%s", why);
+	checkpointer->given_up = true;
+	ps_waiters_answer_all(&checkpointer->waiters, status, why);
+	release_workers(scheduler);
+	checkpointer->deadline_ns = ps_after(scheduler->now_ns, scheduler->config.checkpoints.timeout_ns);
+	if (checkpointer->phase == PS_CHECKPOINT_HOLDING || checkpointer->phase == PS_CHECKPOINT_ADVANCING)
+		ask_disk(scheduler, PS_CHECKPOINT_DISCARDING, PS_DISK_DISCARD);
+	else if (checkpointer->phase == PS_CHECKPOINT_CUTTING)
+		checkpointer->phase = PS_CHECKPOINT_WRITING;
+}
+
+static void send_and_await(struct ps_scheduler *scheduler, struct ps_control_peer *peer,
+                           const struct ps_message *message)
+{
+	ps_message_put(&peer->out, message);
+	peer->checkpoint_awaits = true;
+	scheduler->checkpointer.awaited_count++;
+}
+
+static void hold_workers(struct ps_scheduler *scheduler)
+{
+	struct ps_control_peer *peer;
+
+	scheduler->checkpointer.phase = PS_CHECKPOINT_HOLDING;
+	PS_FOREACH_NODE (peer, scheduler) {
+		peer->holding = peer->roles & TIL_PS_WORKER && peer->has_hosts;
+		if (peer->holding)
+			send_and_await(scheduler, peer,
+			               &(struct ps_message){.type = PS_HOLD, .id = scheduler->checkpointer.attempt});
+	}
+}
+
+static void advance_workers(struct ps_scheduler *scheduler)
+{
+	struct ps_control_peer *peer;
+
+	scheduler->checkpointer.phase = PS_CHECKPOINT_ADVANCING;
+	if (!scheduler->registry.has_sync)
+		scheduler->checkpointer.step = TIL_NEVER;
+	PS_FOREACH_NODE (peer, scheduler)
+		if (peer->holding && peer->roles & TIL_PS_WORKER)
+			send_and_await(
+			        scheduler, peer,
+			        &(struct ps_message){.type = PS_ADVANCE, .number = scheduler->checkpointer.step});
+}
+
+/* The positions are copied now: a worker may report a later one while the files are written. */
+static bool summarize(struct ps_scheduler *scheduler)
+{
+	struct ps_checkpoint_summary *summary = &scheduler->disk.summary;
+	uint32_t workers = scheduler->worker_capacity;
+
+	while (workers > scheduler->worker_count && scheduler->workers[workers - 1].state == PS_SLOT_EMPTY &&
+	       !scheduler->workers[workers - 1].position.bytes)
+		workers--;
+	scheduler->disk.shard_count = scheduler->shard_count;
+	scheduler->disk.receipts = calloc(scheduler->shard_count, sizeof(char *));
+	summary->positions = calloc(workers + 1, sizeof(*summary->positions));
+	if (!scheduler->disk.receipts || !summary->positions)
+		return false;
+	summary->worker_count = workers;
+	for (uint32_t rank = 0; rank < workers; rank++) {
+		const struct ps_worker_slot *slot = &scheduler->workers[rank];
+
+		if (slot->step > summary->step)
+			summary->step = slot->step;
+		if (!ps_position_set(&summary->positions[rank], slot->position.data, slot->position.bytes))
+			return false;
+	}
+	return true;
+}
+
+static void cut_hosts(struct ps_scheduler *scheduler)
+{
+	struct ps_control_peer *peer;
+
+	if (!summarize(scheduler)) {
+		give_up(scheduler, -ENOMEM, "the scheduler ran out of memory");
+		return;
+	}
+	scheduler->checkpointer.phase = PS_CHECKPOINT_CUTTING;
+	PS_FOREACH_NODE (peer, scheduler) {
+		if (!peer->own_shards)
+			continue;
+		send_and_await(scheduler, peer,
+		               &(struct ps_message){.type = PS_CUT, .number = scheduler->disk.summary.number});
+		peer->writing = true;
+		scheduler->checkpointer.writers++;
+	}
+}
+
+/* Pass every phase that waits for nobody. */
+static void proceed(struct ps_scheduler *scheduler)
+{
+	struct ps_checkpointer *checkpointer = &scheduler->checkpointer;
+
+	if (checkpointer->phase == PS_CHECKPOINT_HOLDING && !checkpointer->awaited_count)
+		advance_workers(scheduler);
+	if (checkpointer->phase == PS_CHECKPOINT_ADVANCING && !checkpointer->awaited_count)
+		cut_hosts(scheduler);
+	if (checkpointer->phase == PS_CHECKPOINT_CUTTING && !checkpointer->awaited_count) {
+		release_workers(scheduler);
+		checkpointer->phase = PS_CHECKPOINT_WRITING;
+		checkpointer->deadline_ns = ps_after(scheduler->now_ns, PS_DISK_TIMEOUT_NS);
+	}
+	if (checkpointer->phase == PS_CHECKPOINT_WRITING && !checkpointer->writers) {
+		if (checkpointer->given_up)
+			ask_disk(scheduler, PS_CHECKPOINT_DISCARDING, PS_DISK_DISCARD);
+		else
+			ask_disk(scheduler, PS_CHECKPOINT_COMMITTING, PS_DISK_COMMIT);
+	}
+}
+
+static void stop_awaiting(struct ps_scheduler *scheduler, struct ps_control_peer *peer)
+{
+	if (!peer->checkpoint_awaits)
+		return;
+	peer->checkpoint_awaits = false;
+	scheduler->checkpointer.awaited_count--;
+	proceed(scheduler);
+}
+
+static bool is_before_the_cut(const struct ps_checkpointer *checkpointer)
+{
+	return checkpointer->phase != PS_CHECKPOINT_IDLE && checkpointer->phase < PS_CHECKPOINT_CUTTING &&
+	       !checkpointer->given_up;
+}
+
+static void stop_job(struct ps_scheduler *scheduler)
+{
+	ps_scheduler_fail(scheduler, -ECONNABORTED, "the job was stopped by SIGTERM");
+}
+
+void ps_scheduler_save_and_stop(struct ps_scheduler *scheduler)
+{
+	struct ps_checkpointer *checkpointer = &scheduler->checkpointer;
+
+	if (scheduler->phase == PS_JOB_RUNNING && *scheduler->config.checkpoints.dir)
+		checkpointer->last_attempt = checkpointer->attempt + !is_before_the_cut(checkpointer);
+	else if (scheduler->phase != PS_JOB_ENDED)
+		stop_job(scheduler);
+}
+
+void ps_checkpointer_ask(struct ps_scheduler *scheduler, struct ps_control_peer *peer, uint32_t request)
+{
+	struct ps_checkpointer *checkpointer = &scheduler->checkpointer;
+	struct ps_waiters *waiters =
+	        is_before_the_cut(checkpointer) ? &checkpointer->waiters : &checkpointer->next_waiters;
+
+	if (!*scheduler->config.checkpoints.dir)
+		ps_control_peer_reply(peer, request, -EINVAL, 0,
+		                      "the job has no place for checkpoints; set `checkpoint-dir`");
+	else if (scheduler->phase != PS_JOB_RUNNING)
+		ps_control_peer_reply(peer, request, -EPIPE, 0, "the job has ended; ask for a checkpoint before that");
+	else if (ps_waiters_add(scheduler, waiters, peer, request, TIL_NEVER) &&
+	         checkpointer->phase == PS_CHECKPOINT_IDLE)
+		begin(scheduler);
+}
+
+bool ps_checkpointer_request(struct ps_scheduler *scheduler, struct ps_control_peer *peer,
+                             const struct ps_message *message)
+{
+	ps_checkpointer_ask(scheduler, peer, message->id);
+	return true;
+}
+
+bool ps_checkpointer_held(struct ps_scheduler *scheduler, struct ps_control_peer *peer,
+                          const struct ps_message *message)
+{
+	struct ps_checkpointer *checkpointer = &scheduler->checkpointer;
+
+	if (checkpointer->phase == PS_CHECKPOINT_HOLDING && message->id == checkpointer->attempt &&
+	    peer->checkpoint_awaits) {
+		if (message->number > checkpointer->step)
+			checkpointer->step = message->number;
+		stop_awaiting(scheduler, peer);
+	}
+	return true;
+}
+
+/* Also sent unasked, by a worker that is about to leave. */
+bool ps_checkpointer_reached(struct ps_scheduler *scheduler, struct ps_control_peer *peer,
+                             const struct ps_message *message)
+{
+	struct ps_checkpointer *checkpointer = &scheduler->checkpointer;
+
+	if (peer->worker_rank < 0 || message->bytes > TIL_PS_POSITION_MAX)
+		return false;
+	struct ps_worker_slot *slot = &scheduler->workers[peer->worker_rank];
+
+	slot->step = message->number;
+	if (!ps_position_set(&slot->position, message->body, message->bytes))
+		ps_scheduler_fail(scheduler, -ENOMEM, "the scheduler ran out of memory");
+	else if (checkpointer->phase == PS_CHECKPOINT_ADVANCING &&
+	         (checkpointer->step == TIL_NEVER || slot->step >= checkpointer->step))
+		stop_awaiting(scheduler, peer);
+	return true;
+}
+
+void ps_checkpointer_worker_gone(struct ps_scheduler *scheduler, struct ps_control_peer *peer)
+{
+	if (scheduler->checkpointer.phase == PS_CHECKPOINT_HOLDING ||
+	    scheduler->checkpointer.phase == PS_CHECKPOINT_ADVANCING)
+		stop_awaiting(scheduler, peer);
+}
+
+static void give_up_for_host(struct ps_scheduler *scheduler, struct ps_control_peer *peer,
+                             const struct ps_message *message)
+{
+	char cause[TIL_ERROR_MAX];
+
+	give_up(scheduler, message->status, "%s: %s", peer->name, ps_message_text(message, cause, sizeof(cause)));
+}
+
+bool ps_checkpointer_cut_done(struct ps_scheduler *scheduler, struct ps_control_peer *peer,
+                              const struct ps_message *message)
+{
+	if (!peer->writing)
+		return false;
+	if (message->status < 0)
+		give_up_for_host(scheduler, peer, message);
+	stop_awaiting(scheduler, peer);
+	return true;
+}
+
+static bool take_receipts(struct ps_scheduler *scheduler, const struct ps_control_peer *peer,
+                          const struct ps_message *message)
+{
+	const char *next = message->body, *end = next + message->bytes;
+
+	for (uint32_t shard = peer->first_shard; shard < peer->first_shard + peer->own_shards; shard++) {
+		if (!memchr(next, '\0', (size_t)(end - next)))
+			return false;
+		scheduler->disk.receipts[shard] = strdup(next);
+		if (!scheduler->disk.receipts[shard])
+			give_up(scheduler, -ENOMEM, "the scheduler ran out of memory");
+		next += strlen(next) + 1;
+	}
+	return next == end;
+}
+
+bool ps_checkpointer_written(struct ps_scheduler *scheduler, struct ps_control_peer *peer,
+                             const struct ps_message *message)
+{
+	if (!peer->writing || peer->checkpoint_awaits)
+		return false;
+	peer->writing = false;
+	scheduler->checkpointer.writers--;
+	if (message->status < 0)
+		give_up_for_host(scheduler, peer, message);
+	else if (!take_receipts(scheduler, peer, message))
+		return false;
+	if (scheduler->phase == PS_JOB_RUNNING)
+		proceed(scheduler);
+	return true;
+}
+
+void ps_checkpointer_disk_done(struct ps_scheduler *scheduler)
+{
+	struct ps_disk_job *job = &scheduler->disk;
+	struct ps_checkpointer *checkpointer = &scheduler->checkpointer;
+
+	if (job->task != PS_DISK_DISCARD && job->status < 0)
+		give_up(scheduler, job->status, "%s", job->why);
+	if (job->task == PS_DISK_PREPARE && !checkpointer->given_up) {
+		hold_workers(scheduler);
+		proceed(scheduler);
+		return;
+	}
+	/* A failed commit may have got as far as the manifest, so its folder is left for the next PREPARE to judge. */
+	if (job->task == PS_DISK_COMMIT && job->status >= 0) {
+		til_log(TIL_LOG_INFO, "wrote checkpoint %llu, at step %llu, in %.3g s",
+		        (unsigned long long)job->summary.number, (unsigned long long)job->summary.step,
+		        ps_seconds(scheduler->now_ns - checkpointer->began_ns));
+		ps_waiters_answer_all(&checkpointer->waiters, 0, "");
+	}
+	finish(scheduler);
+}
+
+static bool is_awaited(const struct ps_control_peer *peer, const void *phase)
+{
+	return *(const enum ps_checkpoint_phase *)phase == PS_CHECKPOINT_WRITING ? peer->writing
+	                                                                         : peer->checkpoint_awaits;
+}
+
+static void time_out(struct ps_scheduler *scheduler)
+{
+	struct ps_checkpointer *checkpointer = &scheduler->checkpointer;
+	struct ps_rank_list awaited = ps_list_nodes(scheduler, is_awaited, &checkpointer->phase);
+	double seconds = ps_seconds(scheduler->now_ns - checkpointer->began_ns);
+
+	if (checkpointer->given_up) {
+		ps_waiters_answer_all(&checkpointer->next_waiters, -EBUSY,
+		                      "the disk is still busy with a checkpoint that was given up");
+		checkpointer->stuck = true;
+		checkpointer->deadline_ns = ps_after(scheduler->now_ns, scheduler->config.checkpoints.timeout_ns);
+	} else if (checkpointer->phase == PS_CHECKPOINT_ADVANCING && checkpointer->step != TIL_NEVER) {
+		give_up(scheduler, -ETIMEDOUT, "%s did not finish step %llu within %.3g s; raise `checkpoint-timeout`",
+		        awaited.text, (unsigned long long)checkpointer->step, seconds);
+	} else {
+		give_up(scheduler, -ETIMEDOUT, "it waited %.3g s for %s", seconds,
+		        *awaited.text ? awaited.text : "the scheduler's disk");
+	}
+}
+
+uint64_t ps_checkpointer_tick(struct ps_scheduler *scheduler)
+{
+	const struct ps_checkpoint_policy *policy = &scheduler->config.checkpoints;
+	struct ps_checkpointer *checkpointer = &scheduler->checkpointer;
+
+	if (checkpointer->last_attempt &&
+	    (checkpointer->phase == PS_CHECKPOINT_IDLE ? checkpointer->attempt >= checkpointer->last_attempt
+	                                               : checkpointer->stuck)) {
+		stop_job(scheduler);
+		return TIL_NEVER;
+	}
+	if (checkpointer->phase == PS_CHECKPOINT_IDLE && checkpointer->last_attempt) {
+		begin(scheduler);
+	} else if (checkpointer->phase == PS_CHECKPOINT_IDLE) {
+		if (!*policy->dir || !policy->every_ns || !scheduler->workers_present || !scheduler->registry.count ||
+		    scheduler->registry.restoring)
+			return TIL_NEVER;
+		if (scheduler->now_ns < checkpointer->timer_ns)
+			return checkpointer->timer_ns;
+		begin(scheduler);
+	} else if (scheduler->now_ns >= checkpointer->deadline_ns) {
+		time_out(scheduler);
+	}
+	return checkpointer->deadline_ns;
+}
