@@ -8,7 +8,7 @@ stack_dependencies = [threads, libm]
 engine_sources = []
 engine_dependencies = []
 
-foreach part : ['base', 'wire', 'core', 'rc', 'net', 'cm', 'settings', 'engine', 'progress', 'inspect']
+foreach part : ['base', 'wire', 'core', 'net', 'rc', 'cm', 'dispatch', 'settings', 'engine', 'progress', 'inspect']
   subdir(part)
 endforeach
 

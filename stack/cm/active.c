@@ -50,7 +50,7 @@ static void write_request(struct til_cm_id *id, const struct til_cm_options *opt
 	req->local_timeout5_retries3 = PEER_RESPONSE_TIMEOUT << 3 | attributes->retry_cnt;
 	req->pkey = htobe16(TIL_DEFAULT_PKEY);
 	req->mtu4_rdc1_rnr_retries3 = options->rnr_transmissions - 1;
-	req->cm_retries4_srq1_extended3 = PEER_CM_RETRIES << 4 | til_qp_has_srq(id->qp) << 3;
+	req->cm_retries4_srq1_extended3 = PEER_CM_RETRIES << 4 | (id->qp->srq != NULL) << 3;
 	req->ack_timeout5 = (uint8_t)(attributes->timeout << 3);
 	write_addresses(id, req);
 	if (options->private_length)
@@ -71,7 +71,7 @@ int til_cm_connect(struct til_qp *qp, const struct til_address *peer, uint16_t s
                    const struct til_cm_options *given, til_cm_handler_fn *handler, void *context,
                    struct til_cm_id **out)
 {
-	struct til_stack *stack = til_qp_stack(qp);
+	struct til_stack *stack = qp->stack;
 	struct til_address target = til_with_default_port(*peer);
 	bool routed = til_net_links_to(stack, &target) != 0;
 	struct til_cm_options options;
@@ -209,9 +209,9 @@ void cm_receive_rep(const struct cm_arrival *arrival, struct til_cm_id *id)
 	} else if (id->active) {
 		struct cm_mad ready = cm_message(id, CM_RTU);
 
-		id->stack->counters.cm_duplicates++;
+		til_counter_add(&id->stack->counters.cm_duplicates, 1);
 		cm_send(id, &ready);
 	} else {
-		id->stack->counters.drop_cm_unexpected++;
+		til_counter_add(&id->stack->counters.drop_cm_unexpected, 1);
 	}
 }

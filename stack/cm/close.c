@@ -160,7 +160,7 @@ void cm_observe_qp(void *context, const struct til_event *event)
 
 void cm_supersede(struct til_cm_id *id)
 {
-	id->stack->counters.cm_stale_connections++;
+	til_counter_add(&id->stack->counters.cm_stale_connections, 1);
 	release_qp(id, superseded);
 	cm_set_state(id, CM_SUPERSEDED);
 	til_timer_set(&id->stack->timers, &id->timer, id->stack->now_ns);
@@ -257,7 +257,7 @@ void cm_receive_dreq(const struct cm_arrival *arrival, struct til_cm_id *id)
 	char failure[sizeof(dreq->failure)], diagnosis[TIL_ERROR_MAX];
 
 	if (id && id->qp && cm_get24(dreq->remote_qp_num) != til_qp_num(id->qp)) {
-		id->stack->counters.drop_cm_unexpected++;
+		til_counter_add(&id->stack->counters.drop_cm_unexpected, 1);
 		return;
 	}
 	if (!id || !id->qp) {

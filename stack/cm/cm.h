@@ -8,7 +8,9 @@
 #define TIL_CM_CM_H
 
 #include "cm/mad.h"
+#include "net/datagram.h"
 #include "net/explain.h"
+#include "rc/qp.h"
 
 /* Before a message that has no answer first goes again. */
 #define CM_FIRST_WAIT_NS (4 * NET_MS)
@@ -95,6 +97,18 @@ struct cm_arrival {
 	const struct cm_mad *mad;
 	uint32_t sender_id;
 };
+
+/* The entry points, which stack/dispatch calls */
+
+/* Set stack->cm. Returns 0 or a til_fail() code. */
+int til_cm_create(struct til_stack *stack);
+/* Free every id, with no event. It runs before the queue pairs go, and also when stack->cm is NULL. */
+void til_cm_free(struct til_stack *stack);
+/*
+ * A datagram to QP1 that passed the ICRC, Q_Key and length checks. A frame does not carry its sender's own UDP port,
+ * so that of @source is a point-to-point link's peer's, or else 4791.
+ */
+int til_cm_receive(struct til_stack *stack, const struct til_address *source, const uint8_t mad[TIL_MAD_SIZE]);
 
 /* id.c */
 

@@ -152,7 +152,7 @@ void cm_notify(struct til_cm_id *id, struct til_cm_event event)
 void cm_establish(struct til_cm_id *id, const void *private_data, uint32_t private_length)
 {
 	cm_set_state(id, CM_ESTABLISHED);
-	id->stack->counters.cm_established++;
+	til_counter_add(&id->stack->counters.cm_established, 1);
 	cm_notify(id, (struct til_cm_event){.type = TIL_CM_ESTABLISHED,
 	                                    .private_data = private_data,
 	                                    .private_length = private_length});

@@ -48,7 +48,7 @@ int cm_read_options(struct til_cm_options *options, const struct til_cm_options 
 
 int cm_check_qp(struct til_qp *qp)
 {
-	if (!til_qp_is_rc(qp))
+	if (qp->type != TIL_QP_RC)
 		return til_fail(-EINVAL, "queue pair %#x is not an RC one; create it with TIL_QP_RC", til_qp_num(qp));
 	if (til_qp_state(qp) != TIL_QP_INIT)
 		return til_fail(-EINVAL,

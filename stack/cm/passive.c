@@ -103,7 +103,7 @@ static void read_request(struct til_cm_id *id, const struct cm_arrival *arrival,
 
 static void answer_repeated_request(const struct cm_arrival *arrival, struct til_cm_id *id)
 {
-	id->stack->counters.cm_duplicates++;
+	til_counter_add(&id->stack->counters.cm_duplicates, 1);
 	if (id->state == CM_REQ_RECEIVED) {
 		struct cm_mad wait = cm_message(id, CM_MRA);
 
@@ -164,9 +164,9 @@ int cm_receive_req(struct cm_arrival *arrival)
 	if (known)
 		answer_repeated_request(arrival, known);
 	else if (!til_net_links_to(stack, &arrival->source))
-		stack->counters.drop_cm_no_route++;
+		til_counter_add(&stack->counters.drop_cm_no_route, 1);
 	else if (stack->cm->id_count - stack->cm->established_count >= CM_MAX_UNSETTLED)
-		stack->counters.drop_cm_backlog++;
+		til_counter_add(&stack->counters.drop_cm_backlog, 1);
 	else
 		take_request(arrival);
 	return TIL_CONSUMED;
@@ -192,7 +192,7 @@ static void write_reply(struct til_cm_id *id, const struct til_cm_options *optio
 	rep->responder_resources = attributes->max_dest_rd_atomic;
 	rep->initiator_depth = attributes->max_rd_atomic;
 	rep->ack_delay5_failover2_flow1 = ACK_DELAY_33_MS << 3;
-	rep->rnr_retries3_srq1 = (uint8_t)((options->rnr_transmissions - 1) << 5 | til_qp_has_srq(id->qp) << 4);
+	rep->rnr_retries3_srq1 = (uint8_t)((options->rnr_transmissions - 1) << 5 | (id->qp->srq != NULL) << 4);
 	rep->guid = id->stack->cm->guid;
 	if (options->private_length)
 		memcpy(rep->private_data, options->private_data, options->private_length);
@@ -210,7 +210,7 @@ int til_cm_accept(struct til_cm_id *id, struct til_qp *qp, const struct til_cm_o
 		error = cm_check_qp(qp);
 	if (error)
 		return error;
-	if (til_qp_stack(qp) != id->stack)
+	if (qp->stack != id->stack)
 		return til_fail(-EINVAL, "the queue pair belongs to another lcore than the request");
 	if (options.path_mtu && options.path_mtu < attributes->path_mtu) {
 		if (id->mtu_fixed)
@@ -247,7 +247,7 @@ int til_cm_reject(struct til_cm_id *id, const void *private_data, uint32_t priva
 	cm_write_rejection(&id->sent, CM_ABOUT_REQ, TIL_CM_REJECT_BY_PROGRAM, 0);
 	if (private_length)
 		memcpy(id->sent.rej.private_data, private_data, private_length);
-	id->stack->counters.cm_rejects_sent++;
+	til_counter_add(&id->stack->counters.cm_rejects_sent, 1);
 	id->handler = NULL;
 	cm_send(id, &id->sent);
 	cm_close(id, NULL);

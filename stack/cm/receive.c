@@ -42,7 +42,7 @@ static int receive_withdrawal(const struct cm_arrival *arrival)
 	}
 	if (arrival->stack->options.lcore_count > 1)
 		return TIL_OWNER_ALL;
-	arrival->stack->counters.drop_cm_unexpected++;
+	til_counter_add(&arrival->stack->counters.drop_cm_unexpected, 1);
 	return TIL_CONSUMED;
 }
 
@@ -66,9 +66,9 @@ static void deliver(struct cm_arrival *arrival, enum cm_attribute attribute)
 	} else if (id && attribute == CM_DREP && id->state == CM_DREQ_SENT) {
 		cm_finish_disconnecting(id);
 	} else if (id) {
-		arrival->stack->counters.cm_duplicates++;
+		til_counter_add(&arrival->stack->counters.cm_duplicates, 1);
 	} else {
-		arrival->stack->counters.drop_cm_unexpected++;
+		til_counter_add(&arrival->stack->counters.drop_cm_unexpected, 1);
 	}
 }
 
@@ -82,7 +82,7 @@ int til_cm_receive(struct til_stack *stack, const struct til_address *source, co
 	if (mad.base_version != MAD_BASE_VERSION || mad.management_class != MAD_CLASS_CM ||
 	    mad.class_version != MAD_CLASS_VERSION || mad.method != MAD_METHOD_SEND || attribute < CM_REQ ||
 	    attribute > CM_SIDR_REQ) {
-		stack->counters.drop_cm_unsupported++;
+		til_counter_add(&stack->counters.drop_cm_unsupported, 1);
 	} else if (attribute == CM_REQ) {
 		read_udp_port(&arrival, &mad.req.tag_key, &mad.req.tag_context);
 		return cm_receive_req(&arrival);

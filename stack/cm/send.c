@@ -64,7 +64,7 @@ void cm_send_reply(const struct cm_arrival *arrival, const struct cm_mad *mad)
 {
 	struct til_stack *stack = arrival->stack;
 
-	stack->counters.cm_rejects_sent += be16toh(mad->attribute) == CM_REJ;
+	til_counter_add(&stack->counters.cm_rejects_sent, be16toh(mad->attribute) == CM_REJ);
 	til_stack_send_mad(stack, &arrival->source, arrival->sender_id % TIL_MAX_LCORES, stack->cm->stateless_replies++,
 	                   (const uint8_t *)mad);
 }
@@ -96,7 +96,7 @@ bool cm_wait_again(struct til_cm_id *id)
 
 void cm_resend(struct til_cm_id *id)
 {
-	id->stack->counters.cm_retries++;
+	til_counter_add(&id->stack->counters.cm_retries, 1);
 	if (id->retry.waited_ns >= SUSPECT_AFTER_NS && id->state != CM_DREQ_SENT && !id->heard_mra)
 		net_suspect_all(id->stack, &id->attributes.peer);
 	cm_send(id, &id->sent);

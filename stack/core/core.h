@@ -9,15 +9,19 @@
 #include "core/slab.h"
 #include "core/table.h"
 #include "core/timer.h"
-#include "wire/headers.h"
+#include "wire/build.h"
+#include <assert.h>
 #include <pthread.h>
 #include <sys/queue.h>
+#include <tillite/metrics.h>
 #include <tillite/prefetch.h>
 #include <tillite/stack.h>
 #include <tillite/verbs.h>
 
 #define til_likely(condition) __builtin_expect(!!(condition), 1)
 #define til_unlikely(condition) __builtin_expect(!!(condition), 0)
+/* Write a member that a report reads from another thread. It compiles to a plain store. */
+#define til_publish(member, value) __atomic_store_n(&(member), (value), __ATOMIC_RELAXED)
 #define TIL_CACHE_LINE 64
 #define TIL_MAX_INLINE 4096
 #define TIL_COLD __attribute__((cold, noinline))
@@ -95,22 +99,19 @@ static inline struct til_address til_with_default_port(struct til_address addres
 
 /* Copy a whole frame into the link's queue, which leaves before data. Returns 0, -EMSGSIZE, -ENETDOWN or -ENOBUFS. */
 int til_stack_send_frame(struct til_stack *stack, unsigned link, const void *frame, size_t length);
-
-/*
- * Send a management datagram to @peer's QP1, from the UDP source port that picks @peer_lcore. It waits a second or
- * so for its neighbour if it must. @attempt picks among several links, so count it up with each retry.
- * Returns 0, -ENETUNREACH when no link reaches the peer, or -ENOBUFS.
- */
-int til_stack_send_mad(struct til_stack *stack, const struct til_address *peer, unsigned peer_lcore, unsigned attempt,
-                       const uint8_t mad[TIL_MAD_SIZE]);
-
-/* The largest path MTU that every link to @peer carries; 0 if none reaches it or carries even the smallest. */
-uint32_t til_stack_path_mtu(struct til_stack *stack, const struct til_address *peer);
-
-/* Returns 0 if @mtu is a path MTU or 0, or else til_fail(-EINVAL). */
-int til_check_path_mtu(uint32_t mtu);
-/* Returns 0 if every link to @peer carries path MTU @mtu, or for 0 the smallest, or else til_fail(-EMSGSIZE). */
-int til_stack_check_path_fits(struct til_stack *stack, const struct til_address *peer, uint32_t mtu);
+/* Like til_stack_send_frame(), but keeps til_frame.owner, the peer's lcore that the frame is for. */
+int til_link_queue_frame(struct til_stack *stack, struct til_link *link, const struct til_frame *frame);
+/* Take @turn out of @line. Does nothing if it is not queued. */
+void til_line_leave(struct til_line *line, struct til_turn *turn);
+/* The link in @mask at position @spread, modulo how many there are. NULL if @mask is empty. */
+struct til_link *til_link_pick(struct til_stack *stack, uint64_t mask, unsigned spread);
+/* The largest path MTU whose packets fit @link, or 0 if not even the smallest does. */
+uint32_t til_link_path_mtu(const struct til_stack *stack, const struct til_link *link);
+/* The header fields of frames to queue pair @qp_num at @peer, through next hop @mac. The caller sets the source port. */
+struct til_flow til_link_flow(const struct til_stack *stack, const struct til_link *link, const uint8_t mac[6],
+                              const struct til_address *peer, uint32_t qp_num);
+/* A UDP source port whose low bits steer frames to @peer_lcore. @entropy fills the rest, for ECMP to hash. */
+uint16_t til_source_port(unsigned entropy, unsigned peer_lcore);
 
 /* Of data packets: the DSCP and the ECN bits. */
 static inline uint8_t til_stack_traffic_class(const struct til_stack *stack)
@@ -119,18 +120,16 @@ static inline uint8_t til_stack_traffic_class(const struct til_stack *stack)
 }
 
 /* The TIL_EXTENSION_ bits to offer to a peer. A connection uses those that both ends offer. */
-uint32_t til_stack_extensions(const struct til_stack *stack);
-
-/* A next hop's MAC was learnt or has changed: send what waited for it, and refresh the connections. */
-void til_stack_neighbours_changed(struct til_stack *stack);
+static inline uint32_t til_stack_extensions(const struct til_stack *stack)
+{
+	return stack->options.plain_rc ? 0 : TIL_EXTENSION_SELECTIVE_REPEAT;
+}
 
 /* Tell the driver that a connection failed, or could not be made. */
-void til_stack_report_failure(struct til_stack *stack);
-
-struct til_stack *til_qp_stack(const struct til_qp *qp);
-bool til_qp_is_rc(const struct til_qp *qp);
-bool til_qp_has_srq(const struct til_qp *qp);
-/* A second handler for the connection manager, called as, and before, the user's. NULL removes it. */
-void til_qp_observe(struct til_qp *qp, til_event_fn *observer, void *context);
+static inline void til_stack_report_failure(struct til_stack *stack)
+{
+	if (stack->options.on_failure)
+		stack->options.on_failure(stack->options.failure_context);
+}
 
 #endif

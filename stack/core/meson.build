@@ -1,4 +1,1 @@
-stack_sources += files(
-  'counters.c', 'datagram.c', 'frame_queue.c', 'receive.c', 'slab.c', 'stack.c', 'table.c',
-  'timer.c', 'transmit.c',
-)
+stack_sources += files('frame_queue.c', 'link.c', 'slab.c', 'table.c', 'timer.c')

@@ -97,7 +97,7 @@ static void advertise(struct til_stack *stack, struct til_link *link, const uint
 
 static void ask_as(struct til_stack *stack, struct til_link *link, const uint8_t source[16], const uint8_t target[16])
 {
-	link->counters.neighbour_requests++;
+	til_counter_add(&link->counters.neighbour_requests, 1);
 	if (stack->ipv4)
 		send_arp(stack, link, NULL, source, target);
 	else
@@ -132,7 +132,7 @@ void net_receive_arp(struct til_stack *stack, struct til_link *link, const uint8
 	if (length < sizeof(*arp) || arp->hardware != htobe16(ARP_ETHERNET) ||
 	    arp->protocol != htobe16(TIL_ETHERTYPE_IPV4) || arp->mac_length != 6 || arp->ip_length != 4 ||
 	    arp->sender_mac[0] & 1) {
-		link->counters.drop_bad_neighbour_message++;
+		til_counter_add(&link->counters.drop_bad_neighbour_message, 1);
 		return;
 	}
 	ip_set(sender, AF_INET, arp->sender_ip);
@@ -177,7 +177,7 @@ bool net_receive_discovery(struct til_stack *stack, const struct net_icmp *icmp)
 	/* A full hop limit shows that no router passed it on. */
 	if (!mac || icmp->length < offsetof(struct discovery, option) || icmp->hop_limit != NET_ND_HOP_LIMIT ||
 	    message->code) {
-		icmp->link->counters.drop_bad_neighbour_message++;
+		til_counter_add(&icmp->link->counters.drop_bad_neighbour_message, 1);
 	} else if (!solicitation) {
 		net_learn(stack, icmp->link, message->target, mac, false);
 	} else if (net_is_own_ip(stack, message->target) && !net_is_own_mac(stack, mac)) {

@@ -96,16 +96,16 @@ static void answer(struct til_stack *stack, const struct net_icmp *icmp)
 	uint8_t reply[TIL_MAX_FRAME];
 
 	if (icmp->length > sizeof(reply) || icmp->source_mac[0] & 1) {
-		icmp->link->counters.drop_bad_icmp++;
+		til_counter_add(&icmp->link->counters.drop_bad_icmp, 1);
 		return;
 	}
 	memcpy(reply, icmp->message, icmp->length);
 	reply[0] = stack->ipv4 ? ECHO_REPLY : V6_ECHO_REPLY;
 	if (net_send_icmp(stack, icmp->link, icmp->source_mac, stack->options.address.ip, icmp->source, reply,
 	                  icmp->length))
-		icmp->link->counters.echo_replies++;
+		til_counter_add(&icmp->link->counters.echo_replies, 1);
 	else
-		icmp->link->counters.drop_bad_icmp++;
+		til_counter_add(&icmp->link->counters.drop_bad_icmp, 1);
 }
 
 static enum net_icmp_error classify(const struct til_stack *stack, uint8_t type, uint8_t code)
@@ -135,7 +135,7 @@ static void note_error(struct til_stack *stack, const struct net_icmp *icmp, enu
 	uint8_t peer[16];
 
 	if (icmp->length < offsetof(struct echo, round) + net_ip_header_size(stack)) {
-		icmp->link->counters.drop_bad_icmp++;
+		til_counter_add(&icmp->link->counters.drop_bad_icmp, 1);
 		return;
 	}
 	if (stack->ipv4)
@@ -145,7 +145,7 @@ static void note_error(struct til_stack *stack, const struct net_icmp *icmp, enu
 
 	struct net_host *host = net_find_host(stack, icmp->link->index, peer);
 
-	icmp->link->counters.icmp_errors++;
+	til_counter_add(&icmp->link->counters.icmp_errors, 1);
 	if (!host)
 		return;
 	host->error = error;
@@ -169,7 +169,7 @@ int net_receive_icmp(struct til_stack *stack, const struct net_icmp *icmp)
 	} else if (error) {
 		note_error(stack, icmp, error);
 	} else if (stack->ipv4 || !net_receive_discovery(stack, icmp)) {
-		icmp->link->counters.drop_other_protocol++;
+		til_counter_add(&icmp->link->counters.drop_other_protocol, 1);
 		return TIL_CONSUMED;
 	}
 	return TIL_OWNER_ALL;

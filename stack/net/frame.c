@@ -168,6 +168,6 @@ bool net_parse_icmp(struct til_stack *stack, const uint8_t *packet, size_t lengt
 	if (!reason && icmp->length < ICMP_HEADER_SIZE)
 		reason = &icmp->link->counters.drop_bad_icmp;
 	if (reason)
-		++*reason;
+		til_counter_add(reason, 1);
 	return !reason;
 }

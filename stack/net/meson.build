@@ -1,3 +1,3 @@
 stack_sources += files(
-  'address.c', 'discovery.c', 'echo.c', 'explain.c', 'frame.c', 'ip.c', 'neighbour.c', 'net.c', 'route.c',
+  'address.c', 'datagram.c', 'discovery.c', 'echo.c', 'explain.c', 'frame.c', 'ip.c', 'neighbour.c', 'net.c', 'route.c',
 )

@@ -116,7 +116,7 @@ static void confirm(struct net_host *host, const uint8_t mac[6])
 	host->requests = 0;
 	host->confirmed_ns = host->stack->now_ns;
 	if (changed && host->is_used)
-		til_stack_neighbours_changed(host->stack);
+		host->stack->net->on_neighbour_change(host->stack);
 }
 
 static void note_conflict(const struct til_stack *stack, struct net_conflict *conflict, const uint8_t rival[6])
@@ -130,7 +130,7 @@ static void note_own_conflict(struct til_stack *stack, struct til_link *link, co
 	bool first = !stack->net->conflict.seen;
 	char text[TIL_ERROR_MAX];
 
-	link->counters.address_conflicts++;
+	til_counter_add(&link->counters.address_conflicts, 1);
 	note_conflict(stack, &stack->net->conflict, rival);
 	if (first && stack->options.lcore == 0 && net_explain_own_conflict(stack, text, sizeof(text)))
 		til_log(TIL_LOG_WARNING, "%s", text);

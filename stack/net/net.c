@@ -6,11 +6,12 @@
 
 #define SUSPECT_AGE_NS (100 * NET_MS)
 
-int til_net_create(struct til_stack *stack)
+int til_net_create(struct til_stack *stack, void (*on_neighbour_change)(struct til_stack *stack))
 {
 	stack->net = calloc(1, sizeof(*stack->net));
 	if (!stack->net)
 		return til_fail(-ENOMEM, "out of memory for the table of neighbours");
+	stack->net->on_neighbour_change = on_neighbour_change;
 	TAILQ_INIT(&stack->net->by_use);
 	stack->net->echo_id = (uint16_t)til_random(&stack->random_state);
 	return 0;
@@ -58,7 +59,7 @@ int til_net_receive(struct til_stack *stack, unsigned link, const struct til_eth
 		net_receive_arp(stack, icmp.link, packet, length);
 		owner = TIL_OWNER_ALL;
 	} else if (ethertype != (stack->ipv4 ? TIL_ETHERTYPE_IPV4 : TIL_ETHERTYPE_IPV6)) {
-		icmp.link->counters.drop_other_protocol++;
+		til_counter_add(&icmp.link->counters.drop_other_protocol, 1);
 	} else if (net_parse_icmp(stack, packet, length, &icmp)) {
 		owner = net_receive_icmp(stack, &icmp);
 	}

@@ -2,9 +2,8 @@
 #ifndef TIL_NET_NET_H
 #define TIL_NET_NET_H
 
-#include "core/hooks.h"
+#include "net/network.h"
 #include "net/ip.h"
-#include "wire/build.h"
 #include <tillite/neighbour.h>
 
 #define NET_MS UINT64_C(1000000)
@@ -71,6 +70,7 @@ struct til_net {
 	unsigned host_count;
 	uint16_t echo_id;
 	struct net_conflict conflict; /* Over this endpoint's own address. */
+	void (*on_neighbour_change)(struct til_stack *stack);
 	til_resolver_fn *resolver;
 	void *resolver_context;
 };

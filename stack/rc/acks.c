@@ -6,8 +6,8 @@ static uint8_t *begin_ack(struct til_qp *qp, struct til_frame *frame, uint8_t sy
 	uint8_t *at = til_frame_begin(&qp->headers, frame, TIL_OP_ACK, 0, psn & TIL_24_BITS, 4 + size);
 
 	til_store32(at, htobe32((uint32_t)syndrome << 24 | (qp->responder.msn & TIL_24_BITS)));
-	qp->counters.tx_acks++;
-	qp->counters.tx_packets++;
+	til_counter_add(&qp->counters.tx_acks, 1);
+	til_counter_add(&qp->counters.tx_packets, 1);
 	return at + 4;
 }
 

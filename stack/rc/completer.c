@@ -126,7 +126,7 @@ static bool advance(struct til_qp *qp, uint64_t psn, const struct til_packet *re
 /* The peer has gone past a READ or atomic whose response has not come. */
 TIL_COLD static void on_missing_response(struct til_qp *qp, uint64_t psn)
 {
-	qp->counters.implied_nak_seq_err++;
+	til_counter_add(&qp->counters.implied_nak_seq_err, 1);
 	if (qp->selective)
 		til_scoreboard_judge(qp, psn, (struct til_holdings){0});
 	else
@@ -158,7 +158,7 @@ static void on_response(struct til_qp *qp, uint64_t psn, const struct til_packet
 static void on_selective_nak(struct til_qp *qp, uint64_t psn, const struct til_packet *packet)
 {
 	if (packet->length < 4 || psn < qp->requester.executed_psn) {
-		qp->counters.drop_stale_response++;
+		til_counter_add(&qp->counters.drop_stale_response, 1);
 		return;
 	}
 	uint64_t seen_psn = til_min(psn + be32toh(til_load32(packet->payload)), qp->requester.unsent_psn);
@@ -175,12 +175,12 @@ static void on_fatal_nak(struct til_qp *qp, uint64_t psn, uint8_t syndrome)
 	while (psn >= til_wqe_end(wqe))
 		wqe = wqe->next;
 	if (syndrome == TIL_SYNDROME_INVALID_REQUEST) {
-		qp->counters.req_remote_invalid_request++;
+		til_counter_add(&qp->counters.req_remote_invalid_request, 1);
 		til_qp_fail(qp, wqe, TIL_WC_REM_INV_REQ_ERR,
 		            "was refused as invalid (longer than the receive, misaligned, or not allowed on the "
 		            "connection)");
 	} else if (syndrome == TIL_SYNDROME_REMOTE_ACCESS) {
-		qp->counters.req_remote_access_errors++;
+		til_counter_add(&qp->counters.req_remote_access_errors, 1);
 		til_qp_fail(qp, wqe, TIL_WC_REM_ACCESS_ERR,
 		            "was refused for its key, its range or the region's rights");
 	} else if (syndrome == TIL_SYNDROME_REMOTE_OPERATION) {
@@ -199,12 +199,12 @@ TIL_COLD static void on_nak(struct til_qp *qp, uint64_t psn, const struct til_pa
 	if (!advance(qp, psn, NULL))
 		return;
 	if (qp->requester.unacked_psn > psn) {
-		qp->counters.drop_stale_response++;
+		til_counter_add(&qp->counters.drop_stale_response, 1);
 	} else if ((syndrome & SYNDROME_KIND) == TIL_SYNDROME_RNR) {
-		qp->counters.rnr_nak_retry_err++;
+		til_counter_add(&qp->counters.rnr_nak_retry_err, 1);
 		til_retry_after_rnr(qp, syndrome & RNR_TIMER_BITS);
 	} else if (syndrome == TIL_SYNDROME_SEQUENCE) {
-		qp->counters.packet_seq_err++;
+		til_counter_add(&qp->counters.packet_seq_err, 1);
 		if (qp->selective)
 			on_selective_nak(qp, psn, packet);
 		else
@@ -220,7 +220,7 @@ void til_requester_receive(struct til_qp *qp, const struct til_packet *packet)
 	uint64_t psn = requester->unacked_psn + ((packet->psn - requester->unacked_psn) & TIL_24_BITS);
 
 	if (til_unlikely(psn >= requester->unsent_psn)) {
-		qp->counters.drop_stale_response++;
+		til_counter_add(&qp->counters.drop_stale_response, 1);
 		return;
 	}
 	if (packet->opcode != TIL_OP_ACK)

@@ -116,7 +116,7 @@ void til_congestion_apply(struct til_qp *qp)
 	}
 	if (requester->rnr_until_ns)
 		limit = 0;
-	requester->window = (uint16_t)til_min(window, limit);
+	til_publish(requester->window, (uint16_t)til_min(window, limit));
 	requester->small_window = (uint16_t)til_min(small_window, limit);
 	requester->ask_every = ask_interval(qp, requester->window, ASK_EVERY);
 	requester->small_ask_every = ask_interval(qp, requester->small_window, SMALL_ASK_EVERY);
@@ -154,7 +154,7 @@ static void measure(struct til_congestion *congestion, uint64_t rtt)
 	uint64_t error = rtt > smoothed ? rtt - smoothed : smoothed - rtt;
 
 	congestion->rtt_variation_ns = (3 * congestion->rtt_variation_ns + error) / 4;
-	congestion->smoothed_rtt_ns = (7 * smoothed + rtt) / 8;
+	til_publish(congestion->smoothed_rtt_ns, (7 * smoothed + rtt) / 8);
 	congestion->latest_rtt_ns = rtt;
 	if (!congestion->least_rtt_ns || rtt < congestion->least_rtt_ns)
 		congestion->least_rtt_ns = rtt;

@@ -24,11 +24,11 @@ void til_dcqcn_notify(struct til_qp *qp)
 	struct til_frame frame = {.data = bytes};
 	struct til_template headers;
 
-	qp->counters.np_ecn_marked_roce_packets++;
+	til_counter_add(&qp->counters.np_ecn_marked_roce_packets, 1);
 	if (stack->now_ns < qp->dcqcn.quiet_until_ns || !qp->routed)
 		return;
 	struct til_flow flow =
-	        til_path_flow(stack, qp->link, qp->headers.bytes, &qp->peer, qp->peer_qp_num | TIL_BTH_BECN);
+	        til_link_flow(stack, qp->link, qp->headers.bytes, &qp->peer, qp->peer_qp_num | TIL_BTH_BECN);
 
 	flow.source_port = qp->source_port;
 	flow.traffic_class = TIL_CNP_DSCP << 2 | TIL_ECN_CAPABLE;
@@ -38,7 +38,7 @@ void til_dcqcn_notify(struct til_qp *qp)
 
 	memset(at, 0, TIL_CNP_PAYLOAD_SIZE);
 	til_frame_seal(&headers, &frame, at + TIL_CNP_PAYLOAD_SIZE);
-	qp->counters.np_cnp_sent += !til_link_queue_frame(stack, qp->link, &frame);
+	til_counter_add(&qp->counters.np_cnp_sent, !til_link_queue_frame(stack, qp->link, &frame));
 	qp->dcqcn.quiet_until_ns = stack->now_ns + CNP_INTERVAL_NS;
 }
 
@@ -80,7 +80,7 @@ void til_dcqcn_slow_down(struct til_qp *qp)
 	dcqcn->time_steps = dcqcn->byte_steps = dcqcn->bytes = 0;
 	dcqcn->stepped_ns = qp->stack->now_ns;
 	dcqcn->limiting = qp->paced = true;
-	qp->counters.rp_cnp_handled++;
+	til_counter_add(&qp->counters.rp_cnp_handled, 1);
 }
 
 uint64_t til_dcqcn_charge(struct til_qp *qp, uint32_t bytes)

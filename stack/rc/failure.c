@@ -54,7 +54,7 @@ void til_qp_stop(struct til_qp *qp, const struct til_wqe *culprit, enum til_wc_s
 	struct til_responder *responder = &qp->responder;
 
 	til_responder_settle(qp);
-	qp->state = TIL_QP_ERROR;
+	til_publish(qp->state, TIL_QP_ERROR);
 	qp->established = false;
 	responder->answers_waiting = 0;
 	responder->ack_owed = false;

@@ -13,7 +13,7 @@ bool til_hold_add(struct til_qp *qp, struct til_hold *hold, uint64_t psn, const 
 	size_t extension_size = (size_t)(packet->payload - packet->extension);
 
 	if (!held) {
-		qp->counters.drop_hold_budget++;
+		til_counter_add(&qp->counters.drop_hold_budget, 1);
 		return false;
 	}
 	memcpy(held->bytes, packet->extension, extension_size + packet->length);
@@ -26,7 +26,7 @@ bool til_hold_add(struct til_qp *qp, struct til_hold *hold, uint64_t psn, const 
 	*at = held;
 	if (!held->next)
 		hold->last = held;
-	qp->counters.out_of_sequence_held++;
+	til_counter_add(&qp->counters.out_of_sequence_held, 1);
 	return true;
 }
 

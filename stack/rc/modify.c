@@ -1,5 +1,5 @@
 /* The queue-pair state machine. */
-#include "core/hooks.h"
+#include "net/network.h"
 #include "rc/qp.h"
 #include <errno.h>
 
@@ -61,19 +61,21 @@ static void start_receiving(struct til_qp *qp, const struct til_qp_attributes *a
 	struct til_responder *responder = &qp->responder;
 	struct til_link *link = til_path_deal(qp, til_net_links_to(stack, &attributes->peer));
 
+	pthread_mutex_lock(&stack->report_lock);
 	qp->peer = attributes->peer;
 	qp->peer_qp_num = attributes->dest_qp_num;
-	qp->source_port = til_path_source_port((unsigned)til_random(&stack->random_state), attributes->dest_qp_num);
+	qp->source_port = til_source_port((unsigned)til_random(&stack->random_state), attributes->dest_qp_num);
 	qp->path_mtu = (uint16_t)attributes->path_mtu;
 	qp->mtu_shift = (uint8_t)__builtin_ctz(attributes->path_mtu);
 	qp->selective = attributes->extensions & TIL_EXTENSION_SELECTIVE_REPEAT;
+	pthread_mutex_unlock(&stack->report_lock);
 	qp->point_to_point = link->options.point_to_point;
 	responder->expected_psn = PSN_ORIGIN + (attributes->rq_psn & TIL_24_BITS);
 	responder->ackable_psn = responder->expected_psn - 1;
 	responder->access = (uint8_t)attributes->access;
 	responder->max_dest_rd_atomic = attributes->max_dest_rd_atomic;
 	responder->min_rnr_timer = attributes->min_rnr_timer;
-	qp->state = TIL_QP_RTR;
+	til_publish(qp->state, TIL_QP_RTR);
 	qp->home_link = link->index;
 	til_path_move(qp, link);
 	til_congestion_init(qp);
@@ -91,7 +93,7 @@ static void start_sending(struct til_qp *qp, const struct til_qp_attributes *att
 	requester->rnr_retry = attributes->rnr_retry;
 	requester->ack_timeout_ns =
 	        attributes->timeout ? (uint64_t)TIMEOUT_UNIT_NS << attributes->timeout : FOR_EVER_NS;
-	qp->state = TIL_QP_RTS;
+	til_publish(qp->state, TIL_QP_RTS);
 	til_congestion_apply(qp);
 }
 
@@ -134,7 +136,7 @@ int til_qp_modify(struct til_qp *qp, enum til_qp_state state, const struct til_q
 	else if (state == TIL_QP_ERROR)
 		til_qp_abort(qp, "it was moved to the error state");
 	else if (becomes_ready || (state == TIL_QP_INIT && qp->state <= TIL_QP_INIT))
-		qp->state = (uint8_t)state;
+		til_publish(qp->state, (uint8_t)state);
 	else
 		return til_fail(-EINVAL, "a queue pair cannot go from %s to %s; reset it first", state_name(qp->state),
 		                state_name(state));

@@ -1,23 +1,12 @@
 /* Which link a connection uses. A queue pair keeps its PSNs when it moves, so nothing is lost or executed twice. */
-#include "core/hooks.h"
+#include "net/network.h"
 #include "rc/qp.h"
-#include <errno.h>
 
 enum {
-	DYNAMIC_PORTS = 0xc000,
 	/* Duplicates closer together than this are of one retry. */
 	ONE_BURST_NS = 50000,
 	REPEATS_PER_LINK = 2,
 };
-
-struct til_link *til_path_pick(struct til_stack *stack, uint64_t mask, unsigned spread)
-{
-	if (!mask)
-		return NULL;
-	for (spread %= (unsigned)__builtin_popcountll(mask); spread; spread--)
-		mask &= mask - 1;
-	return stack->links[__builtin_ctzll(mask)];
-}
 
 /* Endpoints start on different links, in case each has only one connection. */
 struct til_link *til_path_deal(struct til_qp *qp, uint64_t mask)
@@ -26,65 +15,7 @@ struct til_link *til_path_deal(struct til_qp *qp, uint64_t mask)
 	const struct til_address *self = &stack->options.address;
 	unsigned first = (unsigned)self->ip[15] + self->udp_port + stack->options.lcore;
 
-	return til_path_pick(stack, mask, first + stack->dealt[qp->urgent]++);
-}
-
-static uint32_t path_mtu_of(const struct til_stack *stack, const struct til_link *link)
-{
-	uint32_t mtu = TIL_MAX_PATH_MTU;
-
-	while (mtu >= TIL_MIN_PATH_MTU && til_ip_packet_size(stack->ipv4, mtu) > link->options.mtu)
-		mtu /= 2;
-	return mtu >= TIL_MIN_PATH_MTU ? mtu : 0;
-}
-
-uint32_t til_stack_path_mtu(struct til_stack *stack, const struct til_address *peer)
-{
-	uint64_t mask = til_net_links_to(stack, peer);
-	uint64_t mtu = mask ? TIL_MAX_PATH_MTU : 0;
-
-	for (; mask; mask &= mask - 1)
-		mtu = til_min(mtu, path_mtu_of(stack, stack->links[__builtin_ctzll(mask)]));
-	return (uint32_t)mtu;
-}
-
-int til_check_path_mtu(uint32_t mtu)
-{
-	if (mtu && (mtu < TIL_MIN_PATH_MTU || mtu > TIL_MAX_PATH_MTU || mtu & (mtu - 1)))
-		return til_fail(-EINVAL, "path MTU %u is not one of 256, 512, 1024, 2048 and 4096", mtu);
-	return 0;
-}
-
-int til_stack_check_path_fits(struct til_stack *stack, const struct til_address *peer, uint32_t mtu)
-{
-	uint32_t carried = til_stack_path_mtu(stack, peer), needed = mtu ? mtu : TIL_MIN_PATH_MTU;
-	char text[TIL_ADDRESS_TEXT_MAX];
-
-	if (carried >= needed)
-		return 0;
-	return til_fail(-EMSGSIZE,
-	                "path MTU %u needs a link MTU of %u, and the link to %s carries a path MTU of %u at most; "
-	                "raise the link's MTU, or ask for less",
-	                needed, til_ip_packet_size(stack->ipv4, needed), til_address_format(peer, text), carried);
-}
-
-struct til_flow til_path_flow(const struct til_stack *stack, const struct til_link *link, const uint8_t mac[6],
-                              const struct til_address *peer, uint32_t qp_num)
-{
-	return (struct til_flow){
-	        .source_mac = link->options.mac,
-	        .destination_mac = mac,
-	        .source = &stack->options.address,
-	        .destination = peer,
-	        .qp_num = qp_num,
-	        .vlan = link->options.vlan,
-	        .traffic_class = til_stack_traffic_class(stack),
-	};
-}
-
-uint16_t til_path_source_port(unsigned entropy, unsigned peer_lcore)
-{
-	return (uint16_t)(DYNAMIC_PORTS | entropy << TIL_LCORE_BITS | peer_lcore % TIL_MAX_LCORES);
+	return til_link_pick(stack, mask, first + stack->dealt[qp->urgent]++);
 }
 
 static bool is_connected(const struct til_qp *qp)
@@ -94,7 +25,7 @@ static bool is_connected(const struct til_qp *qp)
 
 static void route_by(struct til_qp *qp, const uint8_t mac[6])
 {
-	struct til_flow flow = til_path_flow(qp->stack, qp->link, mac, &qp->peer, qp->peer_qp_num);
+	struct til_flow flow = til_link_flow(qp->stack, qp->link, mac, &qp->peer, qp->peer_qp_num);
 
 	flow.source_port = qp->source_port;
 	til_template_init(&qp->headers, &flow);
@@ -123,13 +54,13 @@ void til_path_move(struct til_qp *qp, struct til_link *link)
 	if (qp->link) {
 		til_line_leave(til_qp_line(qp), &qp->data_turn);
 		til_line_leave(&qp->link->acks, &qp->ack_turn);
-		qp->counters.link_changes += link != NULL;
+		til_counter_add(&qp->counters.link_changes, link != NULL);
 	}
 	qp->link = link;
 	qp->routed = false;
 	if (!link)
 		return;
-	qp->link_index = link->index;
+	til_publish(qp->link_index, link->index);
 	memcpy(old_mac, qp->headers.bytes, sizeof(old_mac));
 	til_path_refresh(qp);
 	if (was_routed && !qp->routed)
@@ -150,7 +81,7 @@ static uint64_t candidates(struct til_qp *qp)
 	for (uint64_t mask = til_net_links_to(qp->stack, &qp->peer); mask; mask &= mask - 1) {
 		const struct til_link *link = qp->stack->links[__builtin_ctzll(mask)];
 
-		if (!link->options.point_to_point && path_mtu_of(qp->stack, link) >= qp->path_mtu)
+		if (!link->options.point_to_point && til_link_path_mtu(qp->stack, link) >= qp->path_mtu)
 			usable |= UINT64_C(1) << link->index;
 	}
 	return usable;
@@ -165,7 +96,7 @@ void til_path_doubt(struct til_qp *qp)
 
 	til_net_suspect(qp->stack, qp->link_index, &qp->peer);
 	if (others)
-		til_path_move(qp, til_path_pick(qp->stack, later ? later : others, 0));
+		til_path_move(qp, til_link_pick(qp->stack, later ? later : others, 0));
 	else
 		til_path_refresh(qp);
 }
@@ -184,7 +115,7 @@ void til_path_follow(struct til_qp *qp, struct til_link *link)
 	responder->repeated_psn = responder->expected_psn;
 	responder->repeated_ns = now_ns;
 	if (responder->repeats >= REPEATS_PER_LINK || !(usable >> link->index & 1))
-		link = til_path_pick(qp->stack, usable, responder->repeats / REPEATS_PER_LINK);
+		link = til_link_pick(qp->stack, usable, responder->repeats / REPEATS_PER_LINK);
 	if (link != qp->link)
 		til_path_move(qp, link);
 	else if (!qp->routed)

@@ -144,8 +144,8 @@ bool til_send_complete(struct til_qp *qp, uint64_t wr_id, enum til_wr_opcode opc
 	struct til_wc *wc = til_cq_push(qp->send_cq);
 
 	if (til_unlikely(status)) {
-		qp->counters.req_cqe_error++;
-		qp->counters.req_cqe_flush_error += status == TIL_WC_WR_FLUSH_ERR;
+		til_counter_add(&qp->counters.req_cqe_error, 1);
+		til_counter_add(&qp->counters.req_cqe_flush_error, status == TIL_WC_WR_FLUSH_ERR);
 	}
 	if (wc)
 		*wc = (struct til_wc){wr_id, qp->context, status, completed_as[opcode], length, .qp_num = qp->qp_num};

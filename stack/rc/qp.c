@@ -154,6 +154,7 @@ void til_qp_reset(struct til_qp *qp)
 	free(qp->responder.answers);
 	free(qp->diagnosis);
 	qp->diagnosis = NULL;
+	pthread_mutex_lock(&qp->stack->report_lock);
 	qp->responder = (struct til_responder){0};
 	qp->requester = (struct til_requester){
 	        .slabs = {qp->requester.slabs[0], qp->requester.slabs[1]},
@@ -171,6 +172,7 @@ void til_qp_reset(struct til_qp *qp)
 	qp->heard_ns = 0;
 	qp->path_mtu = 0;
 	qp->state = TIL_QP_RESET;
+	pthread_mutex_unlock(&qp->stack->report_lock);
 }
 
 void til_qp_destroy(struct til_qp *qp)
@@ -210,8 +212,8 @@ bool til_qp_complete_receive(struct til_qp *qp, struct til_wc wc)
 
 	qp->responder.has_receive = false;
 	if (til_unlikely(wc.status)) {
-		qp->counters.resp_cqe_error++;
-		qp->counters.resp_cqe_flush_error += wc.status == TIL_WC_WR_FLUSH_ERR;
+		til_counter_add(&qp->counters.resp_cqe_error, 1);
+		til_counter_add(&qp->counters.resp_cqe_flush_error, wc.status == TIL_WC_WR_FLUSH_ERR);
 	}
 	if (!place)
 		return false;
@@ -246,19 +248,4 @@ enum til_qp_state til_qp_state(const struct til_qp *qp)
 uint32_t til_qp_path_mtu(const struct til_qp *qp)
 {
 	return qp->path_mtu;
-}
-
-struct til_stack *til_qp_stack(const struct til_qp *qp)
-{
-	return qp->stack;
-}
-
-bool til_qp_is_rc(const struct til_qp *qp)
-{
-	return qp->type == TIL_QP_RC;
-}
-
-bool til_qp_has_srq(const struct til_qp *qp)
-{
-	return qp->srq;
 }

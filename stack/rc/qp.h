@@ -7,7 +7,6 @@
 #include "rc/receive_queue.h"
 #include "rc/responder.h"
 #include "rc/scoreboard.h"
-#include "wire/build.h"
 
 /* How often a queue pair with work to do is looked at, even if it awaits no answer. */
 #define TIL_WATCH_NS 100000000u
@@ -129,12 +128,7 @@ static inline void til_qp_fill(const struct til_qp *qp, struct til_frame *frame,
 	}
 }
 
-/* core/transmit.c */
-void til_line_leave(struct til_line *line, struct til_turn *turn);
-/* As til_stack_send_frame(), keeping the frame's owner. */
-int til_link_queue_frame(struct til_stack *stack, struct til_link *link, const struct til_frame *frame);
-
-/* core/counters.c: take the queue pair out of the stack's table, leaving its counts in the totals. */
+/* counters.c: take the queue pair out of the stack's table, leaving its counts in the totals. */
 void til_qp_retire(struct til_qp *qp);
 
 /* qp.c */
@@ -146,6 +140,8 @@ bool til_qp_complete_receive(struct til_qp *qp, struct til_wc wc);
 void til_qp_flush_receives(struct til_qp *qp);
 
 /* events.c */
+/* Set a second event handler, for the connection manager, which gets each event before the user's. NULL removes it. */
+void til_qp_observe(struct til_qp *qp, til_event_fn *observer, void *context);
 void til_qp_on_timer(struct til_timer *timer);
 /* No request is left. A short timer that nothing else needs is cheaper to cancel now than to fire out of the cache. */
 void til_qp_rest(struct til_qp *qp);
@@ -162,13 +158,8 @@ void til_qp_fail(struct til_qp *qp, const struct til_wqe *culprit, enum til_wc_s
 void til_qp_fail_on_overrun(struct til_qp *qp) TIL_COLD;
 
 /* path.c */
-/* One of the links in @mask, or NULL. */
-struct til_link *til_path_pick(struct til_stack *stack, uint64_t mask, unsigned spread);
 /* The one whose turn it is to take a connection. */
 struct til_link *til_path_deal(struct til_qp *qp, uint64_t mask);
-struct til_flow til_path_flow(const struct til_stack *stack, const struct til_link *link, const uint8_t mac[6],
-                              const struct til_address *peer, uint32_t qp_num);
-uint16_t til_path_source_port(unsigned entropy, unsigned peer_lcore);
 /* Send over @link from now on; NULL for none. */
 void til_path_move(struct til_qp *qp, struct til_link *link);
 /* Look the next hop up again. */

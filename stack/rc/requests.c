@@ -80,7 +80,7 @@ TIL_INLINE void build_data(struct til_qp *qp, const struct til_wqe *wqe, uint64_
 		if (info.traits & TIL_HAS_IMM)
 			til_store32(at - 4, wqe->imm_data);
 	}
-	qp->counters.tx_bytes += size;
+	til_counter_add(&qp->counters.tx_bytes, size);
 	if (wqe->flags & TIL_SEND_INLINE)
 		til_frame_fill(&qp->headers, frame, at, (const uint8_t *)wqe->sges + offset, size);
 	else
@@ -146,7 +146,7 @@ TIL_INLINE void note_sent(struct til_qp *qp, const struct til_wqe *wqe, uint32_t
 	if (til_likely(is_new))
 		requester->unsent_psn = psn + count;
 	else
-		qp->counters.roce_adp_retrans++;
+		til_counter_add(&qp->counters.roce_adp_retrans, 1);
 	if (psn + count == til_wqe_end(wqe))
 		requester->sending = wqe->next;
 	requester->unasked++;
@@ -272,7 +272,7 @@ static unsigned resend_lost(struct til_qp *qp, struct til_frame *frames, unsigne
 		else
 			build_data(qp, wqe, psn, true, &frames[made]);
 		til_scoreboard_resent(qp, psn, count);
-		qp->counters.roce_adp_retrans++;
+		til_counter_add(&qp->counters.roce_adp_retrans, 1);
 	}
 	return made;
 }

@@ -14,7 +14,7 @@ bool til_responder_refuse(struct til_qp *qp, uint64_t psn, enum til_syndrome syn
 	vsnprintf(cause, sizeof(cause), format, arguments);
 	va_end(arguments);
 	til_qp_diagnose(qp, cause);
-	qp->counters.resp_remote_access_errors += syndrome == TIL_SYNDROME_REMOTE_ACCESS;
+	til_counter_add(&qp->counters.resp_remote_access_errors, syndrome == TIL_SYNDROME_REMOTE_ACCESS);
 	responder->refusal = (uint8_t)syndrome;
 	responder->refused_psn = psn;
 	responder->disturbed = true;
@@ -47,7 +47,7 @@ TIL_COLD static bool refuse_for_now(struct til_qp *qp)
 {
 	struct til_responder *responder = &qp->responder;
 
-	qp->counters.out_of_buffer++;
+	til_counter_add(&qp->counters.out_of_buffer, 1);
 	til_hold_clear(qp->stack, &responder->hold);
 	responder->seen_psn = 0;
 	responder->nak = TIL_SYNDROME_RNR | responder->min_rnr_timer;
@@ -132,7 +132,7 @@ static bool receive_fits(struct til_qp *qp, uint64_t length)
 		                            "the receive for its SEND names %u bytes at %p with local key %#x, but %s",
 		                            fault->length, fault->address, fault->lkey,
 		                            til_region_fault(pd, fault->lkey, TIL_ACCESS_LOCAL_WRITE));
-	qp->counters.resp_local_length_error++;
+	til_counter_add(&qp->counters.resp_local_length_error, 1);
 	return til_responder_refuse(qp, psn, TIL_SYNDROME_INVALID_REQUEST,
 	                            "its SEND of at least %" PRIu64 " bytes is longer than the receive of %u", length,
 	                            receive->length);
@@ -221,7 +221,7 @@ static bool execute_write(struct til_qp *qp, const struct til_packet *packet)
 
 	responder->address += packet->length;
 	responder->left -= packet->length;
-	qp->counters.rx_write_requests += !responder->left;
+	til_counter_add(&qp->counters.rx_write_requests, !responder->left);
 	accept(qp, packet);
 	if (region)
 		deliver(qp, region, &payload);
@@ -279,7 +279,7 @@ static void on_early(struct til_qp *qp, const struct til_packet *packet, uint64_
 	struct til_responder *responder = &qp->responder;
 	uint64_t end_psn = psn + til_request_span(qp, packet);
 
-	qp->counters.out_of_sequence++;
+	til_counter_add(&qp->counters.out_of_sequence, 1);
 	if (responder->silent)
 		return;
 	if (!qp->selective) {
@@ -289,7 +289,7 @@ static void on_early(struct til_qp *qp, const struct til_packet *packet, uint64_
 		responder->seen_psn = til_max(responder->seen_psn, end_psn);
 		til_hold_add(qp, &responder->hold, psn, packet);
 	} else {
-		qp->counters.drop_hold_budget++;
+		til_counter_add(&qp->counters.drop_hold_budget, 1);
 		return;
 	}
 	responder->disturbed = true;
@@ -315,7 +315,7 @@ static void on_duplicate(struct til_qp *qp, struct til_link *link, const struct 
 {
 	uint64_t expected_psn = qp->responder.expected_psn;
 
-	qp->counters.duplicate_request++;
+	til_counter_add(&qp->counters.duplicate_request, 1);
 	qp->responder.repeating = true;
 	til_path_follow(qp, link);
 	if (qp->selective && packet->opcode == TIL_OP_WRITE_ONLY && expected_psn - psn >= TIL_PROBE_DISTANCE)
@@ -336,7 +336,7 @@ __attribute__((noinline)) static void receive_unusual(struct til_qp *qp, struct 
 	uint64_t psn = responder->expected_psn + (uint64_t)distance;
 
 	if (responder->refusal)
-		link->counters.drop_qp_state++;
+		til_counter_add(&link->counters.drop_qp_state, 1);
 	else if (distance < 0)
 		on_duplicate(qp, link, packet, psn);
 	else if (distance > 0)

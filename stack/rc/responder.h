@@ -64,7 +64,7 @@ bool til_responder_refuse(struct til_qp *qp, uint64_t psn, enum til_syndrome syn
 struct til_region *til_responder_authorize(struct til_qp *qp, const char *operation, uint32_t rkey, uint64_t address,
                                            uint64_t length, unsigned access);
 
-/* answers.c: READs and atomics. The first two return whether the request was executed. */
+/* responses.c: READs and atomics. The first two return whether the request was executed. */
 bool til_answer_read(struct til_qp *qp, const struct til_packet *packet);
 bool til_answer_atomic(struct til_qp *qp, const struct til_packet *packet);
 void til_answer_again(struct til_qp *qp, const struct til_packet *packet, uint64_t psn);

@@ -1,5 +1,5 @@
 /* The requester's clocks: when to send again, and when to give up. */
-#include "core/hooks.h"
+#include "net/network.h"
 #include "rc/qp.h"
 #include <stdio.h>
 
@@ -114,7 +114,7 @@ static void give_up(struct til_qp *qp, uint64_t since_ns)
 	char explanation[TIL_ERROR_MAX / 2];
 
 	explain_silence(qp, since_ns, explanation, sizeof(explanation));
-	qp->counters.req_transport_retries_exceeded++;
+	til_counter_add(&qp->counters.req_transport_retries_exceeded, 1);
 	til_qp_fail(qp, qp->requester.oldest, TIL_WC_RETRY_EXC_ERR, "was not acknowledged in %.3g s: %s",
 	            (double)(qp->stack->now_ns - since_ns) / 1e9, explanation);
 }
@@ -153,7 +153,7 @@ void til_retry_after_rnr(struct til_qp *qp, uint8_t timer_code)
 	if (requester->rnr_until_ns)
 		return;
 	if (requester->rnr_retry != UNLIMITED_RNR && requester->rnr_naks == requester->rnr_retry) {
-		qp->counters.req_rnr_retries_exceeded++;
+		til_counter_add(&qp->counters.req_rnr_retries_exceeded, 1);
 		til_qp_fail(qp, requester->oldest, TIL_WC_RNR_RETRY_EXC_ERR,
 		            "found no receive posted at the peer in %u tries", requester->rnr_naks + 1u);
 		return;
@@ -180,7 +180,7 @@ static void probe_or_give_up(struct til_qp *qp)
 		give_up(qp, requester->progress_ns);
 		return;
 	}
-	qp->counters.tail_loss_probes++;
+	til_counter_add(&qp->counters.tail_loss_probes, 1);
 	/* Silence may be only a long queue, which large packets sent again would make longer. */
 	if (stuck_payload(qp) > HARMLESS_PAYLOAD && !til_wqe_is_answered(requester->oldest)) {
 		til_scoreboard_expire(qp);
@@ -201,7 +201,7 @@ static void on_timeout(struct til_qp *qp)
 {
 	struct til_requester *requester = &qp->requester;
 
-	qp->counters.local_ack_timeout_err++;
+	til_counter_add(&qp->counters.local_ack_timeout_err, 1);
 	requester->timeouts++;
 	if (qp->selective)
 		probe_or_give_up(qp);

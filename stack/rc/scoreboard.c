@@ -26,8 +26,7 @@ static struct til_scoreboard *cover(struct til_qp *qp, uint64_t end_psn)
 		board = requester->board = til_pool_get(&qp->stack->scoreboards);
 		if (!board)
 			return NULL;
-		memset(board, 0, offsetof(struct til_scoreboard, fates));
-		board->end_psn = requester->unacked_psn;
+		*board = (struct til_scoreboard){.end_psn = requester->unacked_psn};
 	}
 	for (; board->end_psn < end_psn; board->end_psn++) {
 		board->fates[board->end_psn % TIL_SPAN] = IN_FLIGHT;

@@ -1,5 +1,6 @@
 /* Unreliable datagram queue pairs. A datagram is copied as it is posted, and completes at once. */
-#include "core/datagram.h"
+#include "net/datagram.h"
+#include "net/network.h"
 #include "rc/qp.h"
 #include <errno.h>
 
@@ -57,8 +58,8 @@ int til_ud_post(struct til_qp *qp, const struct til_send_wr *wr, uint32_t length
 	til_sges_gather(wr->sges, 0, payload, length);
 	if (til_datagram_send(qp->stack, &datagram, payload, BACKLOG_BYTES))
 		return -EAGAIN;
-	qp->counters.tx_packets++;
-	qp->counters.tx_bytes += length;
+	til_counter_add(&qp->counters.tx_packets, 1);
+	til_counter_add(&qp->counters.tx_bytes, length);
 	if ((wr->flags | qp->requester.forced_flags) & TIL_SEND_SIGNALED &&
 	    !til_send_complete(qp, wr->wr_id, wr->opcode, length, TIL_WC_SUCCESS))
 		til_qp_fail_on_overrun(qp);
@@ -95,7 +96,7 @@ static void deliver(struct til_qp *qp, const struct til_packet *packet)
 		wc.status = TIL_WC_LOC_LEN_ERR;
 	else
 		fill_receive(qp, packet);
-	qp->counters.resp_local_length_error += wc.status == TIL_WC_LOC_LEN_ERR;
+	til_counter_add(&qp->counters.resp_local_length_error, wc.status == TIL_WC_LOC_LEN_ERR);
 	if (!til_qp_complete_receive(qp, wc))
 		til_qp_fail_on_overrun(qp);
 	else if (wc.status == TIL_WC_LOC_PROT_ERR)
@@ -107,15 +108,15 @@ static void accept_datagram(struct til_qp *qp, const struct til_packet *packet)
 	uint32_t flags =
 	        TIL_PAYLOAD_FIRST | TIL_PAYLOAD_LAST | (packet->traits & TIL_HAS_IMM ? TIL_PAYLOAD_WITH_IMM : 0);
 
-	qp->counters.rx_packets++;
-	qp->counters.rx_bytes += packet->length;
+	til_counter_add(&qp->counters.rx_packets, 1);
+	til_counter_add(&qp->counters.rx_bytes, packet->length);
 	if (qp->recv_sink)
 		qp->recv_sink(qp->context, &(struct til_payload){packet->payload, packet->length, flags, 0,
 		                                                 til_packet_imm(packet), qp});
 	else if (til_qp_take_receive(qp))
 		deliver(qp, packet);
 	else
-		qp->counters.out_of_buffer++;
+		til_counter_add(&qp->counters.out_of_buffer, 1);
 }
 
 void til_ud_receive(struct til_qp *qp, struct til_link *link, const struct til_packet *packet)
@@ -123,11 +124,11 @@ void til_ud_receive(struct til_qp *qp, struct til_link *link, const struct til_p
 	const struct til_deth *deth = (const void *)packet->extension;
 
 	if (!(packet->traits & TIL_IS_DATAGRAM))
-		link->counters.drop_bad_opcode++;
+		til_counter_add(&link->counters.drop_bad_opcode, 1);
 	else if (qp->state != TIL_QP_RTR && qp->state != TIL_QP_RTS)
-		link->counters.drop_qp_state++;
+		til_counter_add(&link->counters.drop_qp_state, 1);
 	else if (be32toh(deth->qkey) != qp->qkey)
-		link->counters.drop_bad_qkey++;
+		til_counter_add(&link->counters.drop_bad_qkey, 1);
 	else
 		accept_datagram(qp, packet);
 }

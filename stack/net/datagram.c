@@ -1,7 +1,7 @@
-#include "core/datagram.h"
+#include "net/datagram.h"
 
-#include "core/hooks.h"
-#include "rc/qp.h"
+#include "net/network.h"
+#include "wire/packet.h"
 #include <errno.h>
 
 enum {
@@ -12,14 +12,14 @@ enum {
 static int emit(struct til_stack *stack, struct til_link *link, const uint8_t mac[6],
                 const struct til_datagram *datagram, const void *payload)
 {
-	struct til_flow flow = til_path_flow(stack, link, mac, &datagram->peer, datagram->qp_num);
+	struct til_flow flow = til_link_flow(stack, link, mac, &datagram->peer, datagram->qp_num);
 	uint8_t opcode = datagram->with_imm ? TIL_OP_UD_SEND_IMM : TIL_OP_UD_SEND;
 	uint32_t extension_size = til_opcodes[opcode].extension_size;
 	uint8_t bytes[TIL_MAX_FRAME];
 	struct til_frame frame = {.data = bytes};
 	struct til_template headers;
 
-	flow.source_port = til_path_source_port(datagram->spread, datagram->peer_lcore);
+	flow.source_port = til_source_port(datagram->spread, datagram->peer_lcore);
 	flow.traffic_class &= (uint8_t)~TIL_ECN_MARKED; /* Nothing would slow a datagram's sender down. */
 	til_template_init(&headers, &flow);
 
@@ -51,7 +51,7 @@ static int park(struct til_stack *stack, const struct til_datagram *datagram, co
 int til_datagram_send(struct til_stack *stack, const struct til_datagram *datagram, const void *payload,
                       uint32_t backlog)
 {
-	struct til_link *link = til_path_pick(stack, til_net_links_to(stack, &datagram->peer), datagram->spread);
+	struct til_link *link = til_link_pick(stack, til_net_links_to(stack, &datagram->peer), datagram->spread);
 	uint8_t mac[6];
 
 	if (!link)
@@ -75,7 +75,7 @@ void til_datagrams_retry(struct til_stack *stack)
 
 		if (stack->now_ns >= datagram->expiry_ns ||
 		    til_datagram_send(stack, datagram, datagram + 1, UINT32_MAX))
-			stack->counters.drop_no_neighbour++;
+			til_counter_add(&stack->counters.drop_no_neighbour, 1);
 	}
 	til_frame_queue_free(&waiting);
 }

@@ -1,6 +1,6 @@
 /* Sending unreliable datagrams, for QP1 and for UD queue pairs. */
-#ifndef TIL_CORE_DATAGRAM_H
-#define TIL_CORE_DATAGRAM_H
+#ifndef TIL_NET_DATAGRAM_H
+#define TIL_NET_DATAGRAM_H
 
 #include "core/core.h"
 
@@ -23,6 +23,15 @@ struct til_datagram {
  */
 int til_datagram_send(struct til_stack *stack, const struct til_datagram *datagram, const void *payload,
                       uint32_t backlog);
+/*
+ * Send a management datagram to @peer's QP1, from the UDP source port that picks @peer_lcore. It waits a second or
+ * so for its neighbour if it must. @attempt picks among several links, so count it up with each retry.
+ * Returns 0, -ENETUNREACH when no link reaches the peer, or -ENOBUFS.
+ */
+int til_stack_send_mad(struct til_stack *stack, const struct til_address *peer, unsigned peer_lcore, unsigned attempt,
+                       const uint8_t mad[TIL_MAD_SIZE]);
+
+/* Send the datagrams whose next hop has been resolved, and drop those that have waited too long. */
 void til_datagrams_retry(struct til_stack *stack);
 void til_datagrams_on_timer(struct til_timer *timer);
 

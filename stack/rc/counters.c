@@ -1,4 +1,7 @@
-/* Reading counters. The lcore writes them with plain stores, which are whole on every supported machine. */
+/*
+ * Reports on a running stack, for any thread. The lcore writes counters with til_counter_add(), and the other reported
+ * members with til_publish() or, when it connects or resets a queue pair, under til_stack.report_lock.
+ */
 #include "rc/qp.h"
 #include <errno.h>
 #include <tillite/counters.h>
@@ -34,7 +37,7 @@ int til_counter_find(const char *name)
 static void add(void *totals, const void *counters, size_t size)
 {
 	for (size_t i = 0; i < size / sizeof(uint64_t); i++)
-		((uint64_t *)totals)[i] += __atomic_load_n((const uint64_t *)counters + i, __ATOMIC_RELAXED);
+		((uint64_t *)totals)[i] += til_counter_read((const uint64_t *)counters + i);
 }
 
 void til_qp_retire(struct til_qp *qp)
@@ -77,20 +80,27 @@ int til_link_read_counters(struct til_stack *stack, unsigned index, struct til_c
 	return 0;
 }
 
-void til_qp_report(const struct til_qp *qp, struct til_qp_report *report)
+static void report_locked(const struct til_qp *qp, struct til_qp_report *report)
 {
 	*report = (struct til_qp_report){
 	        .qp_num = qp->qp_num,
 	        .peer_qp_num = qp->peer_qp_num,
 	        .peer = qp->peer,
-	        .state = qp->state,
+	        .state = __atomic_load_n(&qp->state, __ATOMIC_RELAXED),
 	        .path_mtu = qp->path_mtu,
 	        .extensions = qp->selective ? TIL_EXTENSION_SELECTIVE_REPEAT : 0,
-	        .link = qp->link_index,
-	        .window = qp->requester.window,
-	        .round_trip_ns = qp->congestion.smoothed_rtt_ns,
+	        .link = __atomic_load_n(&qp->link_index, __ATOMIC_RELAXED),
+	        .window = __atomic_load_n(&qp->requester.window, __ATOMIC_RELAXED),
+	        .round_trip_ns = __atomic_load_n(&qp->congestion.smoothed_rtt_ns, __ATOMIC_RELAXED),
 	};
 	add(report->counters.values, &qp->counters, sizeof(qp->counters));
+}
+
+void til_qp_report(const struct til_qp *qp, struct til_qp_report *report)
+{
+	pthread_mutex_lock(&qp->stack->report_lock);
+	report_locked(qp, report);
+	pthread_mutex_unlock(&qp->stack->report_lock);
 }
 
 size_t til_stack_report_qps(struct til_stack *stack, struct til_qp_report *reports, size_t capacity)
@@ -101,7 +111,7 @@ size_t til_stack_report_qps(struct til_stack *stack, struct til_qp_report *repor
 	size_t count = stack->qps.count;
 
 	for (size_t at = 0, made = 0; made < capacity && (qp = til_table_next(&stack->qps, &at)); made++)
-		til_qp_report(qp, &reports[made]);
+		report_locked(qp, &reports[made]);
 	pthread_mutex_unlock(&stack->report_lock);
 	return count;
 }

@@ -1,10 +1,9 @@
 /* From a burst of frames to the queue pair, the connection manager or the network layer that each is for. */
-#include "core/hooks.h"
-#include "rc/qp.h"
+#include "cm/cm.h"
 
 static int dropped(uint64_t *counter)
 {
-	++*counter;
+	til_counter_add(counter, 1);
 	return TIL_CONSUMED;
 }
 
@@ -67,7 +66,7 @@ TIL_INLINE bool is_from_peer(const struct til_qp *qp, const struct til_link *lin
 
 static bool refused(uint64_t *counter)
 {
-	++*counter;
+	til_counter_add(counter, 1);
 	return false;
 }
 
@@ -119,8 +118,8 @@ TIL_INLINE bool is_intact(const struct burst *burst)
 
 TIL_INLINE void note_heard(struct til_qp *qp, const struct til_packet *packet)
 {
-	qp->counters.rx_packets++;
-	qp->counters.rx_bytes += packet->length;
+	til_counter_add(&qp->counters.rx_packets, 1);
+	til_counter_add(&qp->counters.rx_bytes, packet->length);
 	qp->heard_psn = packet->psn;
 }
 
@@ -191,7 +190,7 @@ TIL_INLINE void receive_repeat(struct til_link *link, const struct til_frame *fr
 	packet->psn = psn & TIL_24_BITS;
 	packet->ack_requested = psn & TIL_BTH_ACK_REQUEST;
 	if (til_unlikely(!is_intact(burst))) {
-		link->counters.rx_icrc_encapsulated++;
+		til_counter_add(&link->counters.rx_icrc_encapsulated, 1);
 		return;
 	}
 	note_heard(burst->writing, packet);
@@ -256,14 +255,14 @@ uint64_t til_stack_receive(struct til_stack *stack, unsigned index, struct til_f
 	stack->now_ns = now_ns;
 	if (til_unlikely(!link || !link->up)) {
 		if (link)
-			link->counters.drop_link_down += n;
+			til_counter_add(&link->counters.drop_link_down, n);
 		return 0;
 	}
-	link->counters.port_rcv_packets += n;
+	til_counter_add(&link->counters.port_rcv_packets, n);
 	burst.writing = NULL;
 	for (unsigned i = 0; i < n; i++) {
 		burst.to_fetch = look_ahead(&frames[i], n - i);
-		link->counters.port_rcv_bytes += frames[i].length;
+		til_counter_add(&link->counters.port_rcv_bytes, frames[i].length);
 		if (burst.writing && burst.writing->established && repeats_headers(&burst, &frames[i])) {
 			receive_repeat(link, &frames[i], &burst);
 			continue;
@@ -274,7 +273,7 @@ uint64_t til_stack_receive(struct til_stack *stack, unsigned index, struct til_f
 		if (til_unlikely(owner != TIL_CONSUMED)) {
 			frames[i].owner = (uint16_t)owner;
 			strays |= UINT64_C(1) << i % 64;
-			link->counters.strays++;
+			til_counter_add(&link->counters.strays, 1);
 		}
 	}
 	return strays;

@@ -58,7 +58,7 @@ static bool has_resources(struct til_qp *qp, const char *operation, unsigned acc
 		responder->answers = calloc(1, sizeof(*responder->answers));
 	if (responder->answers && responder->answers_waiting < TIL_MAX_ANSWERS)
 		return true;
-	qp->counters.drop_no_resources++;
+	til_counter_add(&qp->counters.drop_no_resources, 1);
 	return false;
 }
 
@@ -82,7 +82,7 @@ bool til_answer_read(struct til_qp *qp, const struct til_packet *packet)
 	if (answer.length &&
 	    !til_responder_authorize(qp, "READ", answer.rkey, answer.address, answer.length, TIL_ACCESS_REMOTE_READ))
 		return false;
-	qp->counters.rx_read_requests++;
+	til_counter_add(&qp->counters.rx_read_requests, 1);
 	responder->expected_psn = end_of(qp, &answer);
 	responder->msn++;
 	enqueue(qp, answer);
@@ -116,7 +116,7 @@ bool til_answer_atomic(struct til_qp *qp, const struct til_packet *packet)
 		__atomic_compare_exchange_n(word, &result, operand, false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST);
 	responder->answers->atomics[slot].psn = responder->expected_psn;
 	responder->answers->atomics[slot].result = result;
-	qp->counters.rx_atomic_requests++;
+	til_counter_add(&qp->counters.rx_atomic_requests, 1);
 	responder->msn++;
 	enqueue(qp, (struct til_answer){responder->expected_psn++, result, .atomic = true});
 	return true;
@@ -156,7 +156,7 @@ void til_answer_again(struct til_qp *qp, const struct til_packet *packet, uint64
 
 	if (!responder->answers || !(packet->traits & TIL_IS_READ ? recall_read(qp, packet, psn, &answer)
 	                                                          : recall_atomic(responder->answers, psn, &answer))) {
-		qp->counters.drop_old_duplicate++;
+		til_counter_add(&qp->counters.drop_old_duplicate, 1);
 		return;
 	}
 	for (unsigned i = 0; i < responder->answers_waiting; i++) {
@@ -171,7 +171,7 @@ void til_answer_again(struct til_qp *qp, const struct til_packet *packet, uint64
 	if (responder->answers_waiting < MOST_WAITING_WITH_REPLAYS)
 		enqueue(qp, answer);
 	else
-		qp->counters.drop_no_resources++;
+		til_counter_add(&qp->counters.drop_no_resources, 1);
 }
 
 static uint8_t *begin_response(struct til_qp *qp, const struct til_answer *answer, uint8_t opcode, uint32_t size,
@@ -219,7 +219,7 @@ static bool send_read_response(struct til_qp *qp, struct til_answer *answer, str
 	uint8_t *at = begin_response(qp, answer, opcodes[answer->begun][size == answer->length], size, frame);
 
 	til_qp_fill(qp, frame, at, size ? til_region_memory(region, answer->address) : at, size);
-	qp->counters.tx_bytes += size;
+	til_counter_add(&qp->counters.tx_bytes, size);
 	answer->begun = true;
 	answer->psn++;
 	answer->address += size;

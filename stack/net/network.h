@@ -1,14 +1,14 @@
-/* What the stack needs from the network layer (stack/net) and the connection manager (stack/cm). */
-#ifndef TIL_CORE_HOOKS_H
-#define TIL_CORE_HOOKS_H
+/* What the network layer offers to the layers above it: routes, next hops, path MTUs and diagnoses. */
+#ifndef TIL_NET_NETWORK_H
+#define TIL_NET_NETWORK_H
 
 #include "core/core.h"
 
 /* From a receive hook: the frame is dealt with. Any other value is the frame's til_frame.owner. */
 #define TIL_CONSUMED (-1)
 
-/* Set stack->net. Returns 0 or a til_fail() code. */
-int til_net_create(struct til_stack *stack);
+/* Set stack->net. @on_neighbour_change runs when a next hop's MAC is learnt or changes. Returns 0 or -ENOMEM. */
+int til_net_create(struct til_stack *stack, void (*on_neighbour_change)(struct til_stack *stack));
 /* Also when stack->net is NULL. */
 void til_net_destroy(struct til_stack *stack);
 /* After stack->links[link] went up or down, and before the connections move. */
@@ -30,14 +30,12 @@ void til_net_suspect(struct til_stack *stack, unsigned link, const struct til_ad
 bool til_net_explain(struct til_stack *stack, const struct til_address *peer, uint32_t path_mtu, char *text,
                      size_t size);
 
-/* Set stack->cm. Returns 0 or a til_fail() code. */
-int til_cm_create(struct til_stack *stack);
-/* Free every id, with no event. It runs before the queue pairs go, and also when stack->cm is NULL. */
-void til_cm_free(struct til_stack *stack);
-/*
- * A datagram to QP1 that passed the ICRC, Q_Key and length checks. A frame does not carry its sender's own UDP port,
- * so that of @source is a point-to-point link's peer's, or else 4791.
- */
-int til_cm_receive(struct til_stack *stack, const struct til_address *source, const uint8_t mad[TIL_MAD_SIZE]);
+/* The largest path MTU that every link to @peer carries; 0 if none reaches it or carries even the smallest. */
+uint32_t til_stack_path_mtu(struct til_stack *stack, const struct til_address *peer);
+
+/* Returns 0 if @mtu is a path MTU or 0, or else til_fail(-EINVAL). */
+int til_check_path_mtu(uint32_t mtu);
+/* Returns 0 if every link to @peer carries path MTU @mtu, or for 0 the smallest, or else til_fail(-EMSGSIZE). */
+int til_stack_check_path_fits(struct til_stack *stack, const struct til_address *peer, uint32_t mtu);
 
 #endif

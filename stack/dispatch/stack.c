@@ -1,8 +1,5 @@
 /* The stack's life and its links. */
-#include "core/datagram.h"
-#include "core/hooks.h"
-#include "rc/qp.h"
-#include "rc/scoreboard.h"
+#include "cm/cm.h"
 #include <errno.h>
 
 enum {
@@ -35,11 +32,20 @@ static int settle_options(struct til_stack_options *options, const struct til_st
 	return 0;
 }
 
+static void on_neighbour_change(struct til_stack *stack)
+{
+	struct til_qp *qp;
+
+	for (size_t at = 0; (qp = til_table_next(&stack->qps, &at));)
+		til_path_refresh(qp);
+	til_datagrams_retry(stack);
+}
+
 static int create_parts(struct til_stack *stack)
 {
 	if (til_table_init(&stack->qps, 24 - TIL_LCORE_BITS) || til_table_init(&stack->regions, 32))
 		return til_fail(-ENOMEM, "no memory for a stack");
-	int error = til_net_create(stack);
+	int error = til_net_create(stack, on_neighbour_change);
 
 	return error ? error : til_cm_create(stack);
 }
@@ -192,15 +198,6 @@ void til_stack_link_down(struct til_stack *stack, unsigned index, const char *wh
 		til_path_link_down(qp, link, why ? why : "the link went down");
 }
 
-void til_stack_neighbours_changed(struct til_stack *stack)
-{
-	struct til_qp *qp;
-
-	for (size_t at = 0; (qp = til_table_next(&stack->qps, &at));)
-		til_path_refresh(qp);
-	til_datagrams_retry(stack);
-}
-
 void til_stack_advance(struct til_stack *stack, uint64_t now_ns)
 {
 	stack->now_ns = now_ns;
@@ -211,15 +208,4 @@ void til_stack_advance(struct til_stack *stack, uint64_t now_ns)
 uint64_t til_stack_next_deadline(const struct til_stack *stack)
 {
 	return til_timers_next(&stack->timers);
-}
-
-uint32_t til_stack_extensions(const struct til_stack *stack)
-{
-	return stack->options.plain_rc ? 0 : TIL_EXTENSION_SELECTIVE_REPEAT;
-}
-
-void til_stack_report_failure(struct til_stack *stack)
-{
-	if (stack->options.on_failure)
-		stack->options.on_failure(stack->options.failure_context);
 }

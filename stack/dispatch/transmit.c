@@ -1,7 +1,6 @@
 /* Who sends next on a link: control frames, one data packet, ACKs, then urgent queue pairs and the rest in turn. */
 #include "core/frame.h"
 #include "rc/qp.h"
-#include <errno.h>
 
 #define URGENCY_LASTS_NS 10000000u
 
@@ -17,44 +16,6 @@ static struct til_turn *call_next(struct til_line *line)
 	line->first = turn->next;
 	turn->waiting = false;
 	return turn;
-}
-
-void til_line_leave(struct til_line *line, struct til_turn *turn)
-{
-	struct til_turn **at = &line->first, *previous = NULL;
-
-	if (!turn->waiting)
-		return;
-	for (; *at != turn; at = &previous->next)
-		previous = *at;
-	*at = turn->next;
-	if (line->last == turn)
-		line->last = previous;
-	turn->waiting = false;
-}
-
-int til_link_queue_frame(struct til_stack *stack, struct til_link *link, const struct til_frame *frame)
-{
-	if (!link || !link->up)
-		return -ENETDOWN;
-	struct til_queued *record = til_frame_queue_push(&link->control, frame->length);
-
-	if (!record) {
-		link->counters.drop_control_queue_full++;
-		return -ENOBUFS;
-	}
-	record->tag = frame->owner;
-	memcpy(record->data, frame->data, frame->length);
-	stack->links_ready |= UINT64_C(1) << link->index;
-	return 0;
-}
-
-int til_stack_send_frame(struct til_stack *stack, unsigned link, const void *frame, size_t length)
-{
-	if (length > TIL_MAX_FRAME)
-		return -EMSGSIZE;
-	return til_link_queue_frame(stack, stack->links[link],
-	                            &(struct til_frame){.data = (uint8_t *)frame, .length = (uint16_t)length});
 }
 
 TIL_COLD static unsigned send_control(struct til_link *link, struct til_frame *frames, unsigned n)
@@ -107,7 +68,7 @@ TIL_INLINE unsigned send_data(struct til_link *link, struct til_frame *frames, u
 
 		if (line == &link->urgent)
 			link->urgent_until_ns = qp->stack->now_ns + URGENCY_LASTS_NS;
-		qp->counters.tx_packets += sent;
+		til_counter_add(&qp->counters.tx_packets, sent);
 		made += sent;
 		if (sent == share && til_qp_has_data(qp))
 			til_qp_wake(qp);
@@ -141,8 +102,8 @@ unsigned til_stack_transmit(struct til_stack *stack, unsigned index, struct til_
 	made += send_data(link, frames + made, n - made);
 	if (!link->urgent.first && !link->bulk.first && !link->acks.first && !til_frame_queue_bytes(&link->control))
 		stack->links_ready &= ~(UINT64_C(1) << index);
-	link->counters.port_xmit_packets += made;
+	til_counter_add(&link->counters.port_xmit_packets, made);
 	for (unsigned i = 0; i < made; i++)
-		link->counters.port_xmit_bytes += til_frame_wire_length(&frames[i]);
+		til_counter_add(&link->counters.port_xmit_bytes, til_frame_wire_length(&frames[i]));
 	return made;
 }
