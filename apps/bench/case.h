@@ -5,12 +5,8 @@
 #include "bench.h"
 
 #include <stdatomic.h>
-#include <sys/types.h>
 #include <tillite/ps.h>
 
-#define KiB (UINT64_C(1) << 10)
-#define MiB (UINT64_C(1) << 20)
-#define MILLISECOND UINT64_C(1000000)
 #define MAX_TABLES 192
 #define MAX_WORKERS 8
 #define TIMES_FILE "times"
@@ -20,29 +16,27 @@ struct bench_case {
 	const char *name;
 	const struct workload *workload;
 	const char *systems; /* Names, with spaces between. */
-	uint64_t size;       /* The workload's own measure: bytes, rows or requests. */
+	uint64_t size;       /* What the workload counts: bytes, rows or requests. */
 	unsigned round_ms;
 	unsigned rounds; /* 0 for a case that runs once, as long as it takes. */
-	unsigned trials; /* Of each configuration of a peer, to find its best. */
+	unsigned trials; /* How many rounds each of a system's configurations gets, to find the best. */
 	unsigned workers;
 	bool no_server;
 	bool shared_cores; /* No process is pinned, and none may spin for ever. */
 	bool over_veth;
-	bool own_job;         /* The workload starts what it measures. */
-	bool any_distance;    /* It matters little whether the cores are near. */
-	bool beside_previous; /* It takes turns with the case before it, with which it is compared. */
+	bool own_job; /* The workload starts its own job, so the harness starts no server. */
+	/* Report all rounds together, whether the two cores were near or far; see harness/distance.h. */
+	bool any_distance;
+	bool beside_previous; /* Its rounds alternate with those of the case before it, with which it is compared. */
 };
 
-extern const struct bench_case bench_cases[];
-extern const unsigned bench_case_count;
-
-/* In a node. Whatever fails there calls node_die(). */
+/* Workloads and systems run inside a node. Their functions return no errors: they call node_die(). */
 
 struct workload {
 	/* Describe the tables, to the server as well. Returns how many. */
 	unsigned (*tables)(struct til_ps_table_options *tables);
 	void (*prepare)(void);
-	/* Work for about that long, with node_metric() for each figure. Tunings are compared by the first. */
+	/* Run for about @duration_ns and call node_metric() for each figure. The first figure picks the best tuning. */
 	void (*round)(uint64_t duration_ns);
 	bool uses_urgent;
 };
@@ -64,8 +58,8 @@ struct system {
 	/* How many configurations it has. The harness tries each, as node.tuning, and keeps the best. */
 	unsigned tunings;
 	bool starts_own_workers;
-	const struct workload *workload; /* In place of the case's. */
-	/* First, in every node. It may hand the process over to another program. */
+	const struct workload *workload; /* If set, it runs instead of the case's workload. */
+	/* Called first in every node. It may exec another program, such as mpirun. */
 	void (*launch)(void);
 	void (*serve)(void);
 	void (*connect)(void);
@@ -77,71 +71,5 @@ struct system {
 	void (*allreduce)(float *values, size_t count);
 	void (*close)(void);
 };
-
-const struct system *system_named(const char *name);
-
-extern struct node {
-	const struct bench_case *bench_case;
-	const struct system *system;
-	char **argv;
-	bool is_server;
-	unsigned rank;
-	const char *folder; /* Private to this system's nodes. */
-	const char *host;   /* The server's, with its two ports. */
-	unsigned ports[2];
-	int cpus[2];
-	pid_t server_pid;
-	bool is_short;
-	unsigned tuning;
-	struct til_ps_table_options tables[MAX_TABLES];
-	unsigned table_count;
-	uint64_t wrong;
-} node;
-
-int node_main(char **argv);
-void node_metric(const char *name, const char *unit, double value);
-/* Give the harness the round's times, which it pools with those of the other rounds. */
-void node_share_times(const struct til_histogram *nanoseconds);
-_Noreturn void node_die(const char *format, ...) TIL_PRINTF(1, 2);
-/* Die of a negative @status, with til_last_error(). Returns any other. */
-int node_check(int status);
-/* Zeroed and touched, on huge pages where the kernel has them. */
-void *node_alloc(size_t bytes);
-/* The CPU that is this node's own. */
-int node_cpu(void);
-/* The path of a program or script that comes with tillite-bench. */
-char *node_companion(const char *name);
-
-static inline bool request_is_done(const struct request *request)
-{
-	return atomic_load_explicit(&request->done, memory_order_acquire);
-}
-
-static inline void request_set_done(struct request *request, bool done)
-{
-	atomic_store_explicit(&request->done, done, memory_order_release);
-}
-
-static inline void request_start(struct request *request)
-{
-	request_set_done(request, false);
-	node.system->start(request);
-}
-
-static inline void request_wait(const struct request *request)
-{
-	while (!request_is_done(request))
-		node.system->poll(TIL_NEVER);
-}
-
-static inline void request_call(struct request *request)
-{
-	if (node.system->call) {
-		node.system->call(request);
-		return;
-	}
-	request_start(request);
-	request_wait(request);
-}
 
 #endif

@@ -1,3 +1,4 @@
+#include "cases.h"
 #include "systems/systems.h"
 #include "workloads/workloads.h"
 

@@ -14,7 +14,7 @@
 #define MOST_STEPS 1000000
 #define TIMEOUT_NS UINT64_C(100000000000)
 
-struct end {
+struct host {
 	struct til_stack *stack;
 	struct ps_transport *transport;
 	struct ps_worker *worker; /* NULL at the server. */
@@ -27,7 +27,7 @@ struct burst {
 	_Alignas(64) uint8_t buffers[BURST][(TIL_MAX_FRAME + 63) / 64 * 64];
 };
 
-/* In the record, before its frames: each is its 16-bit length, then its bytes. */
+/* The header of one recorded server pass. Its frames follow, each as a 16-bit length and then the bytes. */
 struct pass {
 	uint64_t now_ns;
 	unsigned frames;
@@ -37,16 +37,16 @@ struct in_memory {
 	struct burst to_server, to_workers;
 	struct ps_shard *shard;
 	struct ps_table_spec spec;
-	float *values[2]; /* Ones, and minus ones: turns go up and down, so that sums stay small. */
+	float *values[2]; /* All 1 and all -1. Batches alternate between them, so that sums stay small. */
 	float *results;
 	uint64_t now_ns;
-	struct in_memory *twin;  /* Or NULL. It has no workers. */
-	struct ps_buffer record; /* The server's passes, for its twin to repeat. */
+	struct in_memory *replayer; /* The second server, which has no workers; or NULL. */
+	struct ps_buffer record;    /* The server's input, for the replayer. */
 	size_t recorded;
-	uint64_t sent_sum; /* Of the ICRCs that the server has sent. */
-	uint64_t turn;
+	uint64_t sent_sum; /* The sum of the ICRCs sent, which the replayer must match. */
+	uint64_t batch;
 	unsigned worker_count;
-	struct end ends[]; /* The server, then the workers. Its number is the end of each one's MAC and IP address. */
+	struct host hosts[]; /* The server, then the workers. A host's MAC and IP addresses derive from its index. */
 };
 
 static struct til_address address_of(unsigned number)
@@ -67,7 +67,7 @@ static void transmit(struct in_memory *job, struct til_stack *stack, struct burs
 void in_memory_server_pass(struct in_memory *job);
 __attribute__((noinline)) void in_memory_server_pass(struct in_memory *job)
 {
-	struct end *server = job->ends;
+	struct host *server = job->hosts;
 
 	til_stack_receive(server->stack, 0, job->to_server.frames, job->to_server.count, job->now_ns);
 	til_stack_advance(server->stack, job->now_ns);
@@ -76,7 +76,7 @@ __attribute__((noinline)) void in_memory_server_pass(struct in_memory *job)
 	transmit(job, server->stack, &job->to_workers);
 }
 
-static void deliver_to_workers(struct in_memory *job, struct end *current)
+static void deliver_to_workers(struct in_memory *job, struct host *current)
 {
 	struct burst *burst = &job->to_workers;
 
@@ -86,7 +86,7 @@ static void deliver_to_workers(struct in_memory *job, struct end *current)
 
 		for (n = 1; first + n < burst->count && !memcmp(burst->frames[first + n].data, mac, 6);)
 			n++;
-		til_stack_receive(number <= job->worker_count ? job->ends[number].stack : current->stack, 0,
+		til_stack_receive(number <= job->worker_count ? job->hosts[number].stack : current->stack, 0,
 		                  burst->frames + first, n, job->now_ns);
 	}
 }
@@ -102,7 +102,7 @@ static void sum_sent(struct in_memory *job)
 	}
 }
 
-/* Out of memory it records nothing, and the twin's replies then differ. */
+/* If memory runs out the pass is not recorded, and the replay is then counted as wrong. */
 static void record_pass(struct in_memory *job)
 {
 	const struct burst *burst = &job->to_server;
@@ -127,15 +127,15 @@ static const char *take(const char *from, void *to, size_t bytes)
 
 uint64_t in_memory_replay(struct in_memory *job, struct in_memory_totals *totals)
 {
-	struct in_memory *twin = job->twin;
-	struct burst *burst = &twin->to_server;
+	struct in_memory *replayer = job->replayer;
+	struct burst *burst = &replayer->to_server;
 	uint64_t spent_ns = 0;
 
 	for (const char *next = job->record.data, *end = next + job->recorded; next < end;) {
 		struct pass pass;
 
 		next = take(next, &pass, sizeof(pass));
-		twin->now_ns = pass.now_ns;
+		replayer->now_ns = pass.now_ns;
 		for (burst->count = 0; burst->count < pass.frames; burst->count++) {
 			struct til_frame *frame = &burst->frames[burst->count];
 
@@ -146,41 +146,41 @@ uint64_t in_memory_replay(struct in_memory *job, struct in_memory_totals *totals
 
 		uint64_t began = til_clock_ns();
 
-		in_memory_server_pass(twin);
+		in_memory_server_pass(replayer);
 		spent_ns += til_clock_ns() - began;
-		sum_sent(twin);
+		sum_sent(replayer);
 	}
 	job->recorded = 0;
-	totals->wrong += twin->sent_sum != job->sent_sum;
+	totals->wrong += replayer->sent_sum != job->sent_sum;
 	return spent_ns;
 }
 
 /* One pass of a worker, and one of the server. Returns whether any frame moved. */
-static bool step(struct in_memory *job, struct end *end)
+static bool step(struct in_memory *job, struct host *host)
 {
 	job->now_ns += STEP_NS;
-	til_stack_advance(end->stack, job->now_ns);
-	end->transport->ops->poll(end->transport);
-	ps_worker_work(end->worker, job->now_ns);
-	transmit(job, end->stack, &job->to_server);
+	til_stack_advance(host->stack, job->now_ns);
+	host->transport->ops->poll(host->transport);
+	ps_worker_work(host->worker, job->now_ns);
+	transmit(job, host->stack, &job->to_server);
 	in_memory_server_pass(job);
-	if (job->twin)
+	if (job->replayer)
 		record_pass(job);
-	deliver_to_workers(job, end);
+	deliver_to_workers(job, host);
 	return job->to_server.count || job->to_workers.count;
 }
 
-static int settle(struct in_memory *job, struct end *end)
+static int run_until_idle(struct in_memory *job, struct host *host)
 {
 	for (unsigned steps = 0; steps < MOST_STEPS; steps++)
-		if (!step(job, end) && ps_worker_is_connected(end->worker) && !ps_worker_running(end->worker))
+		if (!step(job, host) && ps_worker_is_connected(host->worker) && !ps_worker_running(host->worker))
 			return 0;
 	return til_fail(-ETIMEDOUT, "the job in memory has stalled");
 }
 
 static void worker_broke(void *context, const char *why)
 {
-	ps_worker_fail(((struct end *)context)->worker, why);
+	ps_worker_fail(((struct host *)context)->worker, why);
 }
 
 static void connection_broke(void *context, uint32_t rank, const char *why)
@@ -191,17 +191,17 @@ static void connection_broke(void *context, uint32_t rank, const char *why)
 
 static int open_end(struct in_memory *job, unsigned number)
 {
-	struct end *end = &job->ends[number];
+	struct host *host = &job->hosts[number];
 	struct til_stack_options stack = {sizeof(stack), address_of(number), .seed = number + 1};
 	struct til_link_options link = {
 	        sizeof(link), {2, [4] = number >> 8, number & 0xff}, .mtu = 4200, .prefix_length = 8};
-	int status = til_stack_create(&stack, &end->stack);
+	int status = til_stack_create(&stack, &host->stack);
 
 	if (!status)
-		status = til_stack_link_up(end->stack, 0, &link);
+		status = til_stack_link_up(host->stack, 0, &link);
 	return status ? status
-	              : ps_stack_transport_create(end->stack, number ? 1 : job->worker_count, PS_MAX_CREDITS,
-	                                          &end->transport);
+	              : ps_stack_transport_create(host->stack, number ? 1 : job->worker_count, PS_MAX_CREDITS,
+	                                          &host->transport);
 }
 
 static int open_server(struct in_memory *job)
@@ -229,34 +229,39 @@ static int open_server(struct in_memory *job)
 
 	struct ps_acceptor acceptor = ps_shard_acceptor(job->shard);
 
-	return ps_stack_transport_listen(job->ends->transport, ps_service(0, 1), &acceptor);
+	return ps_stack_transport_listen(job->hosts->transport, ps_service(0, 1), &acceptor);
 }
 
 static int open_worker(struct in_memory *job, unsigned rank)
 {
-	struct end *end = &job->ends[rank + 1];
+	struct host *host = &job->hosts[rank + 1];
 	struct ps_worker_options options = {
-	        rank,           job->worker_count,      job->worker_count, 1, .timeout_ns = TIMEOUT_NS,
-	        .context = end, .broken = worker_broke,
+	        rank,
+	        job->worker_count,
+	        job->worker_count,
+	        1,
+	        .timeout_ns = TIMEOUT_NS,
+	        .context = host,
+	        .broken = worker_broke,
 	};
 	int status = open_end(job, rank + 1);
-	struct ps_shard_address shard = {end->transport, address_of(0), ps_service(0, 1), .name = "the shard"};
+	struct ps_shard_address shard = {host->transport, address_of(0), ps_service(0, 1), .name = "the shard"};
 
 	if (!status)
-		status = ps_worker_create(&options, &end->worker);
+		status = ps_worker_create(&options, &host->worker);
 	if (status)
 		return status;
-	ps_worker_set_shards(end->worker, &shard);
-	status = ps_worker_table(end->worker, 0, &job->spec, false, &end->table);
+	ps_worker_set_shards(host->worker, &shard);
+	status = ps_worker_table(host->worker, 0, &job->spec, false, &host->table);
 	if (!status)
-		status = ps_worker_connect(end->worker, false, TIMEOUT_NS);
-	return status ? status : settle(job, end);
+		status = ps_worker_connect(host->worker, false, TIMEOUT_NS);
+	return status ? status : run_until_idle(job, host);
 }
 
 static int create_server(unsigned workers, size_t length, struct in_memory **created)
 {
 	struct til_ps_table_options table = {sizeof(table), "sums", length, .consistency = TIL_PS_ASYNC};
-	size_t size = (sizeof(struct in_memory) + (workers + 1) * sizeof(struct end) + 63) / 64 * 64;
+	size_t size = (sizeof(struct in_memory) + (workers + 1) * sizeof(struct host) + 63) / 64 * 64;
 	struct in_memory *job = aligned_alloc(64, size);
 	float *memory = calloc((2 + IN_MEMORY_DEPTH) * length, sizeof(float));
 
@@ -284,15 +289,15 @@ static int create_server(unsigned workers, size_t length, struct in_memory **cre
 	return status;
 }
 
-int in_memory_create(unsigned workers, size_t length, bool with_twin, struct in_memory **created)
+int in_memory_create(unsigned workers, size_t length, bool with_replay, struct in_memory **created)
 {
 	struct in_memory *job = NULL;
 	int status = create_server(workers, length, &job);
 
 	if (!job)
 		return status;
-	if (with_twin)
-		status = create_server(workers, length, &job->twin);
+	if (with_replay)
+		status = create_server(workers, length, &job->replayer);
 	for (unsigned rank = 0; !status && rank < workers; rank++)
 		status = open_worker(job, rank);
 	if (status)
@@ -302,25 +307,25 @@ int in_memory_create(unsigned workers, size_t length, bool with_twin, struct in_
 	return status;
 }
 
-static int start(struct in_memory *job, struct end *end, float *result)
+static int start(struct in_memory *job, struct host *host, float *result)
 {
-	struct til_ps_request *request = ps_request_create(end->worker);
+	struct til_ps_request *request = ps_request_create(host->worker);
 
 	if (!request)
 		return -ENOMEM;
 
-	int status = ps_prepare_dense(request, end->table, TIL_PS_PUSH_PULL, job->values[job->turn % 2], result);
+	int status = ps_prepare_dense(request, host->table, TIL_PS_PUSH_PULL, job->values[job->batch % 2], result);
 
 	if (status)
 		ps_request_discard(request);
 	return status ? status : ps_request_submit(request, &(struct til_ps_how){0}, false);
 }
 
-/* An async pull sees its own push and the earlier ones, and perhaps those that follow in the same turn. */
+/* An async pull sees its own push and the earlier ones, and perhaps later ones of the same batch. */
 static uint64_t count_wrong(const struct in_memory *job, unsigned depth)
 {
 	size_t length = job->spec.options.length;
-	bool down = job->turn % 2;
+	bool down = job->batch % 2;
 	uint64_t wrong = 0;
 
 	for (unsigned i = 0; i < depth; i++) {
@@ -333,22 +338,22 @@ static uint64_t count_wrong(const struct in_memory *job, unsigned depth)
 	return wrong;
 }
 
-int in_memory_run(struct in_memory *job, unsigned turns, unsigned depth, struct in_memory_totals *totals)
+int in_memory_run(struct in_memory *job, unsigned batches, unsigned depth, struct in_memory_totals *totals)
 {
 	int status = 0;
 
-	for (; !status && turns--; job->turn++) {
-		struct end *end = &job->ends[1 + job->turn % job->worker_count];
+	for (; !status && batches--; job->batch++) {
+		struct host *host = &job->hosts[1 + job->batch % job->worker_count];
 
 		for (unsigned i = 0; !status && i < depth; i++)
-			status = start(job, end, job->results + i * job->spec.options.length);
+			status = start(job, host, job->results + i * job->spec.options.length);
 		if (!status)
-			status = settle(job, end);
+			status = run_until_idle(job, host);
 		if (!status)
-			status = ps_worker_unheard_error(end->worker);
-		for (end = job->ends + 1; end <= job->ends + job->worker_count; end++)
-			if (til_stack_next_deadline(end->stack) <= job->now_ns || til_stack_links_ready(end->stack))
-				step(job, end);
+			status = ps_worker_unheard_error(host->worker);
+		for (host = job->hosts + 1; host <= job->hosts + job->worker_count; host++)
+			if (til_stack_next_deadline(host->stack) <= job->now_ns || til_stack_links_ready(host->stack))
+				step(job, host);
 		totals->requests += depth;
 		totals->wrong += count_wrong(job, depth);
 	}
@@ -357,20 +362,20 @@ int in_memory_run(struct in_memory *job, unsigned turns, unsigned depth, struct 
 
 void in_memory_destroy(struct in_memory *job)
 {
-	if (job->twin)
-		in_memory_destroy(job->twin);
+	if (job->replayer)
+		in_memory_destroy(job->replayer);
 	ps_buffer_free(&job->record);
 	if (job->shard)
 		ps_shard_destroy(job->shard);
-	for (struct end *end = job->ends; end <= job->ends + job->worker_count; end++) {
-		if (end->worker) {
-			ps_worker_fail(end->worker, "the job has ended");
-			ps_worker_destroy(end->worker);
+	for (struct host *host = job->hosts; host <= job->hosts + job->worker_count; host++) {
+		if (host->worker) {
+			ps_worker_fail(host->worker, "the job has ended");
+			ps_worker_destroy(host->worker);
 		}
-		if (end->transport)
-			end->transport->ops->destroy(end->transport);
-		if (end->stack)
-			til_stack_destroy(end->stack);
+		if (host->transport)
+			host->transport->ops->destroy(host->transport);
+		if (host->stack)
+			til_stack_destroy(host->stack);
 	}
 	free(job->values[0]);
 	free(job);

@@ -17,12 +17,12 @@ struct in_memory_totals {
 };
 
 /* Each worker has one queue pair. All push to the same async table of @length floats. */
-int in_memory_create(unsigned workers, size_t length, bool with_twin, struct in_memory **created);
-/* In each turn the next worker makes @depth push-pulls at once. Adds to @totals. */
-int in_memory_run(struct in_memory *job, unsigned turns, unsigned depth, struct in_memory_totals *totals);
+int in_memory_create(unsigned workers, size_t length, bool with_replay, struct in_memory **created);
+/* In each batch the next worker makes @depth push-pulls at once. Adds to @totals. */
+int in_memory_run(struct in_memory *job, unsigned batches, unsigned depth, struct in_memory_totals *totals);
 /*
- * Give the server's twin the frames that the server has had since the last call, and return the time that it took.
- * So it is timed with no worker evicting its state from the caches, as on a machine of its own.
+ * Replay, on a second server, the frames that the first has received since the last call, and return the time taken.
+ * This times a server whose caches no worker disturbs, as on a machine of its own. It needs @with_replay.
  */
 uint64_t in_memory_replay(struct in_memory *job, struct in_memory_totals *totals);
 void in_memory_destroy(struct in_memory *job);

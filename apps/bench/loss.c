@@ -1,6 +1,8 @@
 /* The `loss` suite: selective repeat beside go-back-N on a simulated 100 Gbit/s network with a 10 us round trip. */
-#include "bench.h"
+#include "report.h"
+#include "selection.h"
 #include "streams.h"
+#include "suites.h"
 
 struct recovery {
 	const char *name;

@@ -1,6 +1,10 @@
-#include "harness/contest.h"
-#include "harness/session.h"
+#include "cases.h"
+#include "harness/comparison.h"
+#include "node_main.h"
 #include "report.h"
+#include "selection.h"
+#include "suites.h"
+#include "targets.h"
 #include "workloads/workloads.h"
 
 #include <getopt.h>
@@ -12,7 +16,7 @@
 static const struct suite {
 	const char *name;
 	const char *summary;
-	int (*in_process)(void); /* Cases beyond those of bench_cases. */
+	int (*in_process)(void); /* If set, runs further cases that are not in bench_cases. */
 } suites[] = {
         {"latency", "a 64-byte push-pull: the median, and the open-loop tail"},
         {"rate", "64-byte push-pulls, 64 outstanding"},
@@ -31,12 +35,8 @@ static const struct suite {
 };
 
 static struct {
-	const char *cases;
-	const char *systems;
 	const char *save_path;
 	bool json;
-	bool is_short;
-	bool matched;
 } options;
 
 static void print_usage(FILE *out)
@@ -58,34 +58,6 @@ static void print_usage(FILE *out)
 	      out);
 }
 
-static bool is_listed(const char *list, const char *name)
-{
-	size_t length = strlen(name);
-
-	for (const char *at = list; at; at = strchr(at, ',') ? strchr(at, ',') + 1 : NULL)
-		if (!strncasecmp(at, name, length) && (at[length] == ',' || !at[length]))
-			return true;
-	return !list;
-}
-
-bool bench_wants(const char *case_name, const char *system)
-{
-	bool wanted = is_listed(options.cases, case_name) && (!system || is_listed(options.systems, system));
-
-	options.matched |= wanted && system;
-	return wanted && !session_interrupted;
-}
-
-bool bench_is_short(void)
-{
-	return options.is_short;
-}
-
-bool bench_is_narrowed(void)
-{
-	return options.cases || options.systems;
-}
-
 static void parse_options(int argc, char **argv)
 {
 	static const struct option known[] = {
@@ -98,16 +70,16 @@ static void parse_options(int argc, char **argv)
 	for (int option; (option = getopt_long(argc, argv, "h", known, NULL)) != -1;) {
 		switch (option) {
 		case 'c':
-			options.cases = optarg;
+			selection.cases = optarg;
 			break;
 		case 's':
-			options.systems = optarg;
+			selection.systems = optarg;
 			break;
 		case 'o':
 			options.save_path = optarg;
 			break;
 		case 'q':
-			options.is_short = true;
+			selection.is_short = true;
 			break;
 		case 'j':
 			options.json = true;
@@ -146,14 +118,14 @@ static unsigned parse_suites(char **names)
 
 static bool succeeded(int status)
 {
-	if (status && !session_interrupted)
+	if (status && !bench_interrupted)
 		fprintf(stderr, "tillite-bench: %s\n", til_last_error());
 	return !status;
 }
 
 static void note_signal(int signal_number)
 {
-	session_interrupted = signal_number;
+	bench_interrupted = signal_number;
 }
 
 static void on_signals(void (*handler)(int))
@@ -168,10 +140,11 @@ static bool run_suite(const struct suite *suite)
 	bool good = true;
 
 	report_begin_suite(suite->name);
-	on_signals(note_signal); /* While there are processes and files to clear away. */
+	/* While cases run, a signal must not skip the removal of their processes and files. */
+	on_signals(note_signal);
 	for (const struct bench_case *each = bench_cases; each < bench_cases + bench_case_count; each++)
 		if (!strcmp(each->suite, suite->name) && !each->beside_previous)
-			good &= succeeded(contest_run(each));
+			good &= succeeded(comparison_run(each));
 	on_signals(SIG_DFL);
 	if (suite->in_process)
 		good &= succeeded(suite->in_process());
@@ -207,11 +180,11 @@ int main(int argc, char **argv)
 	for (unsigned i = 0; i < COUNT_OF(suites); i++)
 		if (chosen >> i & 1)
 			good &= run_suite(&suites[i]);
-	if (session_interrupted)
-		return 128 + session_interrupted;
+	if (bench_interrupted)
+		return 128 + bench_interrupted;
 	targets_judge();
 	good &= succeeded(report_close());
-	if (good && !options.matched && bench_is_narrowed()) {
+	if (good && !selection.matched && bench_is_narrowed()) {
 		explain_no_match(chosen);
 		return EXIT_USAGE;
 	}

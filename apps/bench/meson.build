@@ -10,12 +10,13 @@ foreach peer : peers
   endif
 endforeach
 
-companions = get_option('libexecdir') / 'tillite'
+helpers_dir = get_option('libexecdir') / 'tillite'
 bench_python = import('python').find_installation(required: false)
 
 bench_sources = files(
-  'cases.c', 'in_memory.c', 'loss.c', 'main.c', 'node.c', 'report.c', 'scaling.c', 'targets.c',
-  'harness/contest.c', 'harness/distance.c', 'harness/machine.c', 'harness/session.c', 'harness/unpaced.c',
+  'cases.c', 'in_memory.c', 'loss.c', 'main.c', 'node.c', 'node_main.c', 'report.c', 'scaling.c', 'selection.c',
+  'targets.c',
+  'harness/comparison.c', 'harness/distance.c', 'harness/machine.c', 'harness/session.c', 'harness/unpaced.c',
   'harness/veth.c',
   'systems/gloo.c', 'systems/gloo_pair.cc', 'systems/jitter.c', 'systems/link.c', 'systems/mpi.c', 'systems/peer.c',
   'systems/tcp.c', 'systems/tillite.c', 'systems/zeromq.c',
@@ -25,19 +26,20 @@ bench_sources = files(
 
 programs += {'tillite-bench': {
   'sources': bench_sources,
-  # The shared libraries come first, so that tillite is measured as users get it. The archive lends the peers its tables.
+  # The shared libraries come first, so that tillite is measured as users get it. The other systems' servers take
+  # their tables from the static archive.
   'dependencies': [tillite_ps_dep, sim_job_dep, dependency('jansson'), libm] + peers,
   'include_directories': include_directories('.'),
   'c_args': [
-    '-DBENCH_LIBEXEC="@0@"'.format(companions),
+    '-DBENCH_LIBEXEC="@0@"'.format(helpers_dir),
     '-DBENCH_PYTHON="@0@"'.format(bench_python.found() ? bench_python.full_path() : '/usr/bin/python3'),
   ],
 }}
 
-configure_file(input: 'python_node.py', output: 'python_node.py', copy: true, install_dir: companions)
+configure_file(input: 'python_node.py', output: 'python_node.py', copy: true, install_dir: helpers_dir)
 executable('ps-lite-latency', 'ps_lite_latency.cc',
   dependencies: tillite_ps_dep,
   install: true,
-  install_dir: companions,
+  install_dir: helpers_dir,
   install_rpath: '$ORIGIN/../..' / get_option('libdir'),
 )

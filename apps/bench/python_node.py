@@ -1,4 +1,4 @@
-"""A worker of tillite-bench for the cases in Python. node.c describes the protocol."""
+"""A worker of tillite-bench for the cases in Python. node_main.c describes the protocol."""
 import contextlib
 import os
 import socket

@@ -1,5 +1,6 @@
 #include "report.h"
 #include "harness/machine.h"
+#include "selection.h"
 
 #include <errno.h>
 #include <inttypes.h>

@@ -1,15 +1,17 @@
 /* The scaling cases that are too large for processes: many queue pairs, and a simulated cluster. */
-#include "bench.h"
 #include "harness/machine.h"
 #include "in_memory.h"
 #include "ps_round.h"
+#include "report.h"
+#include "selection.h"
+#include "suites.h"
 
 #include <malloc.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 
 #define ROUNDS 31
-#define TURNS 4096
+#define BATCHES 4096
 #define SIMULATOR_BYTES ((size_t)2 << 30)
 #define HUGEPAGE_BYTES ((size_t)2 << 20)
 
@@ -25,15 +27,15 @@ static int measure_queue_pairs(void)
 	for (unsigned i = 0; !status && i < 2; i++)
 		if (bench_wants(names[i], "tillite"))
 			status = in_memory_create(workers[i], 16, true, &jobs[i]);
-	for (unsigned turn = 0; !status && turn < 2 * ROUNDS; turn++) {
+	for (unsigned round = 0; !status && round < 2 * ROUNDS; round++) {
 		struct in_memory_totals totals = {0};
 
-		if (!jobs[turn % 2])
+		if (!jobs[round % 2])
 			continue;
-		status = in_memory_run(jobs[turn % 2], TURNS, IN_MEMORY_DEPTH, &totals);
-		cycles[turn % 2][turn / 2] =
-		        in_memory_replay(jobs[turn % 2], &totals) * machine_cycles_per_ns() / totals.requests;
-		wrong[turn % 2] += totals.wrong;
+		status = in_memory_run(jobs[round % 2], BATCHES, IN_MEMORY_DEPTH, &totals);
+		cycles[round % 2][round / 2] =
+		        in_memory_replay(jobs[round % 2], &totals) * machine_cycles_per_ns() / totals.requests;
+		wrong[round % 2] += totals.wrong;
 	}
 	for (unsigned i = 0; i < 2; i++) {
 		if (!jobs[i])
@@ -47,7 +49,7 @@ static int measure_queue_pairs(void)
 	return status;
 }
 
-/* The simulator wanders over 1.5 GiB, and on small pages spends a quarter of its time finding them. */
+/* The simulator reads 1.5 GiB at random, and on small pages spends a quarter of its time on TLB misses. */
 static void put_heap_on_hugepages(void)
 {
 	mallopt(M_MMAP_MAX, 0);

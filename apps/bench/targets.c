@@ -1,4 +1,5 @@
 /* What tillite promises, as bounds on the figures of one run. */
+#include "targets.h"
 #include "report.h"
 
 #include <math.h>
@@ -21,7 +22,8 @@ struct target {
 	double limit;
 	const char *over_case;
 	bool by_difference;
-	bool or_near_link; /* Where the machine's jitter forbids the lead, twice the link's figure will do. */
+	/* If the machine's jitter puts the target out of reach, twice the raw link's figure passes. */
+	bool or_near_link;
 };
 
 static const struct target targets[] = {
@@ -70,7 +72,7 @@ static const struct target targets[] = {
         {"loss", "incast-64", "failed", "selective-repeat", NULL, AT_MOST, 0},
 };
 
-/* Its rounds are the fewer of the two figures'. */
+/* The figure, ratio or difference that @target bounds. A ratio has the smaller of its two figures' round counts. */
 static struct figure measure(const struct target *target)
 {
 	struct figure own = report_figure(target->suite, target->case_name, target->system, target->metric);
@@ -113,7 +115,7 @@ static void judge(const struct target *target, const char *remark)
 	report_target(name, wanted, figure.value, is_met(target));
 }
 
-/* The machine forbids a lead that the bare link, or a loop with no system under it, does not have either. */
+/* Whether the target is out of reach on this machine: the raw link, or a loop that sends nothing, misses it too. */
 static bool jitter_forbids(const struct target *target)
 {
 	struct target of_link = *target, of_loop = *target;
@@ -142,7 +144,7 @@ static bool is_against_zeromq(const struct target *target)
 	return target->over_system && (!strcmp(target->system, "zeromq") || !strcmp(target->over_system, "zeromq"));
 }
 
-/* Whether both of its figures exist, if only at different distances. */
+/* Whether the two figures of a ratio were both measured, but one with the cores near and the other with them far. */
 static bool both_ran(const struct target *near, const struct target *far)
 {
 	struct target near_over_far = *near, far_over_near = *far;
@@ -152,7 +154,10 @@ static bool both_ran(const struct target *near, const struct target *far)
 	return is_measured(&near_over_far) || is_measured(&far_over_near);
 }
 
-/* With the cores far apart tillite need only lead ZeroMQ. But far rounds stand in where no round was near. */
+/*
+ * Targets apply to rounds with the cores near, or to far rounds if there were no near ones. With the cores far apart,
+ * tillite must also be no worse than ZeroMQ.
+ */
 static void judge_near_and_far(const struct target *target)
 {
 	struct target far = *target;

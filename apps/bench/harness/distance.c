@@ -8,7 +8,10 @@ void distance_note(struct round_trips *seen, double round_trip_ns)
 	seen->counts[round_trip_ns < DISTANCE_LONGEST_NS ? (unsigned)round_trip_ns : DISTANCE_LONGEST_NS]++;
 }
 
-/* The lower decile of the trips that left a core, since a disturbed one within a core may pass for such. Or 0. */
+/*
+ * The usual round trip between two near cores, or 0 if none was seen. It is the lower decile rather than the minimum,
+ * because a delayed trip between two threads of one core can look like a fast one between cores.
+ */
 static unsigned between_cores_ns(const struct round_trips *seen)
 {
 	unsigned total = 0, quicker = 0;
@@ -29,6 +32,6 @@ enum distance distance_of_trip(const struct round_trips *seen, double round_trip
 	unsigned near_ns = between_cores_ns(seen);
 
 	if (2 * round_trip_ns < near_ns)
-		return NEITHER;
+		return UNCLEAR;
 	return near_ns && round_trip_ns > 2 * near_ns ? FAR : NEAR;
 }

@@ -10,18 +10,18 @@ enum distance {
 	NEAR,
 	FAR,
 	/* Two threads of one core, or a round during which the cores moved. */
-	NEITHER
+	UNCLEAR
 };
 
-/* Start it at zero, but for the first member. */
+/* A histogram of the round trips seen. Zero it, then set @on_amd. */
 struct round_trips {
-	/* AMD's cores either share an L3 or pay several times as much, so even a run that is far throughout shows. */
+	/* On AMD a fixed threshold is used: cores either share an L3 cache or are several times slower. */
 	bool on_amd;
 	unsigned counts[DISTANCE_LONGEST_NS + 1]; /* By nanoseconds. */
 };
 
 void distance_note(struct round_trips *seen, double round_trip_ns);
-/* The verdict on a round trip may change as more are seen. */
+/* Except on AMD, a round trip is judged against those seen so far, so the answer may change later. */
 enum distance distance_of_trip(const struct round_trips *seen, double round_trip_ns);
 
 #endif

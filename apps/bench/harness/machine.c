@@ -38,46 +38,46 @@ int machine_confine(int first, int second)
 	return 0;
 }
 
-struct rally {
-	_Alignas(128) atomic_uint ball;
+struct ping_pong {
+	_Alignas(128) atomic_uint sequence;
 	_Alignas(128) int echo_cpu;
 };
 
-static void await_ball(struct rally *rally, unsigned count)
+static void await_sequence(struct ping_pong *ping_pong, unsigned count)
 {
-	while (atomic_load_explicit(&rally->ball, memory_order_acquire) != count)
+	while (atomic_load_explicit(&ping_pong->sequence, memory_order_acquire) != count)
 		;
 }
 
 static void *echo(void *context)
 {
-	struct rally *rally = context;
+	struct ping_pong *ping_pong = context;
 
-	machine_confine(rally->echo_cpu, rally->echo_cpu);
+	machine_confine(ping_pong->echo_cpu, ping_pong->echo_cpu);
 	for (unsigned count = 1; count < 2 * BATCHES * BOUNCES; count += 2) {
-		await_ball(rally, count);
-		atomic_store_explicit(&rally->ball, count + 1, memory_order_release);
+		await_sequence(ping_pong, count);
+		atomic_store_explicit(&ping_pong->sequence, count + 1, memory_order_release);
 	}
 	return NULL;
 }
 
 double machine_ping_pong_ns(const int cpus[2])
 {
-	struct rally rally = {.echo_cpu = cpus[1]};
+	struct ping_pong ping_pong = {.echo_cpu = cpus[1]};
 	double fastest = INFINITY;
 	unsigned count = 0;
 	pthread_t thread;
 
 	machine_confine(cpus[1], cpus[1]);
-	if (pthread_create(&thread, NULL, echo, &rally))
+	if (pthread_create(&thread, NULL, echo, &ping_pong))
 		return INFINITY;
 	machine_confine(cpus[0], cpus[0]);
 	for (unsigned batch = 0; batch < BATCHES; batch++) {
 		uint64_t began = til_clock_ns();
 
 		for (unsigned i = 0; i < BOUNCES; i++, count += 2) {
-			atomic_store_explicit(&rally.ball, count + 1, memory_order_release);
-			await_ball(&rally, count + 2);
+			atomic_store_explicit(&ping_pong.sequence, count + 1, memory_order_release);
+			await_sequence(&ping_pong, count + 2);
 		}
 		fastest = fmin(fastest, (double)(til_clock_ns() - began) / BOUNCES);
 	}

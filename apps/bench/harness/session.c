@@ -1,5 +1,6 @@
 #include "harness/session.h"
 #include "harness/veth.h"
+#include "selection.h"
 
 #include <errno.h>
 #include <ftw.h>
@@ -15,8 +16,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#define PATIENCE_NS (180000 * MILLISECOND)
-#define FAREWELL_NS (5000 * MILLISECOND)
+#define REPLY_TIMEOUT_NS (180000 * MILLISECOND)
+#define EXIT_TIMEOUT_NS (5000 * MILLISECOND)
 
 struct session {
 	const struct bench_case *bench_case;
@@ -25,9 +26,9 @@ struct session {
 	char folder[72];
 	unsigned ports[2];
 	int listener;
-	pid_t server; /* Or 0, as is any child once it has been reaped. */
+	pid_t server; /* A pid here is 0 if the process was never started or has been reaped. */
 	pid_t children[MAX_WORKERS];
-	/* A launcher's workers are not children. */
+	/* With a launcher such as mpirun, the workers are its children and not ours. */
 	struct {
 		int socket;
 		pid_t pid;
@@ -36,15 +37,13 @@ struct session {
 	bool failed;
 };
 
-volatile sig_atomic_t session_interrupted;
-
 static void signal_all(const struct session *session, int signal_number)
 {
 	bool launched = session->system->starts_own_workers;
 
 	if (session->server)
 		kill(session->server, signal_number);
-	/* A launcher is idle during rounds, and would pass the signal on. */
+	/* A launcher is only ever killed: it is idle during rounds, and would forward any other signal. */
 	for (unsigned i = 0; (!launched || signal_number == SIGKILL) && i < MAX_WORKERS; i++)
 		if (session->children[i])
 			kill(session->children[i], signal_number);
@@ -62,8 +61,8 @@ static bool has_ended(pid_t *child, int options)
 
 static int await_input(struct session *session, int descriptor)
 {
-	for (uint64_t deadline = til_clock_ns() + PATIENCE_NS; til_clock_ns() < deadline;) {
-		if (session_interrupted)
+	for (uint64_t deadline = til_clock_ns() + REPLY_TIMEOUT_NS; til_clock_ns() < deadline;) {
+		if (bench_interrupted)
 			return til_fail(-EINTR, "interrupted");
 		if (poll(&(struct pollfd){descriptor, POLLIN}, 1, 1000) > 0)
 			return 0;
@@ -73,7 +72,7 @@ static int await_input(struct session *session, int descriptor)
 			if (has_ended(&session->children[i], WNOHANG))
 				return til_fail(-ECHILD, "its worker %u ended", i);
 	}
-	return til_fail(-ETIMEDOUT, "it said nothing for %" PRIu64 " s", PATIENCE_NS / 1000 / MILLISECOND);
+	return til_fail(-ETIMEDOUT, "it said nothing for %" PRIu64 " s", REPLY_TIMEOUT_NS / 1000 / MILLISECOND);
 }
 
 static int read_line(struct session *session, int descriptor, char *line, size_t size)
@@ -114,7 +113,7 @@ static int make_folder(struct session *session)
 	struct sockaddr_un address = {.sun_family = AF_UNIX};
 	const char *parent = getenv("TMPDIR");
 
-	/* Sockets go in it, and their paths are short. */
+	/* The folder will hold Unix sockets, whose paths are limited to 108 bytes. */
 	if (!parent || !*parent || strlen(parent) > 32)
 		parent = "/tmp";
 	snprintf(session->folder, sizeof(session->folder), "%s/tillite-bench.XXXXXX", parent);
@@ -141,7 +140,7 @@ TIL_PRINTF(2, 3) static void set_variable(const char *name, const char *format, 
 	setenv(name, value, 1);
 }
 
-static _Noreturn void become_node(const struct session *session, bool is_server, unsigned rank)
+static _Noreturn void exec_node(const struct session *session, bool is_server, unsigned rank)
 {
 	const struct bench_case *bench_case = session->bench_case;
 	char *self = realpath("/proc/self/exe", NULL);
@@ -175,12 +174,12 @@ static int spawn(struct session *session, bool is_server, unsigned rank)
 	if (pid < 0)
 		return til_fail(-errno, "cannot start a process: %s", strerror(errno));
 	if (!pid)
-		become_node(session, is_server, rank);
+		exec_node(session, is_server, rank);
 	*(is_server ? &session->server : &session->children[rank]) = pid;
 	return 0;
 }
 
-static int greet_worker(struct session *session)
+static int accept_worker(struct session *session)
 {
 	int status = await_input(session, session->listener);
 	struct ucred peer;
@@ -209,7 +208,7 @@ static int start_nodes(struct session *session)
 	for (unsigned rank = 0; !status && rank < (session->system->starts_own_workers ? 1 : workers); rank++)
 		status = spawn(session, false, rank);
 	while (!status && session->worker_count < workers)
-		status = greet_worker(session);
+		status = accept_worker(session);
 	return status;
 }
 
@@ -267,12 +266,12 @@ static int collect(struct session *session, int descriptor, struct round *round)
 
 int session_round(struct session *session, uint64_t duration_ns, unsigned tuning, struct round *round)
 {
-	char order[64];
-	int length = snprintf(order, sizeof(order), "go %" PRIu64 " %u\n", duration_ns, tuning), status = 0;
+	char command[64];
+	int length = snprintf(command, sizeof(command), "go %" PRIu64 " %u\n", duration_ns, tuning), status = 0;
 
 	*round = (struct round){0};
 	for (unsigned i = 0; i < session->worker_count; i++)
-		send(session->workers[i].socket, order, length, MSG_NOSIGNAL);
+		send(session->workers[i].socket, command, length, MSG_NOSIGNAL);
 	signal_all(session, SIGCONT);
 	for (unsigned i = 0; !status && i < session->worker_count; i++)
 		status = collect(session, session->workers[i].socket, round);
@@ -308,10 +307,10 @@ static int remove_entry(const char *path, const struct stat *status, int kind, s
 	return 0;
 }
 
-/* Workers leave when their socket closes, and MPI's must, to remove their shared memory. */
-static void dismiss_workers(struct session *session)
+/* Workers exit when their socket closes. Give them time: killed MPI workers would leave shared memory behind. */
+static void stop_workers(struct session *session)
 {
-	uint64_t deadline = til_clock_ns() + (session->failed ? 0 : FAREWELL_NS);
+	uint64_t deadline = til_clock_ns() + (session->failed ? 0 : EXIT_TIMEOUT_NS);
 
 	signal_all(session, session->failed ? SIGKILL : SIGCONT);
 	while (session->worker_count)
@@ -323,7 +322,7 @@ static void dismiss_workers(struct session *session)
 
 void session_end(struct session *session)
 {
-	dismiss_workers(session);
+	stop_workers(session);
 	signal_all(session, SIGKILL);
 	has_ended(&session->server, 0);
 	for (unsigned i = 0; i < MAX_WORKERS; i++)

@@ -1,10 +1,8 @@
-/* One system's processes for one case. They stand stopped between rounds, so that systems can take turns. */
+/* One system's processes for one case. They are stopped between rounds, so that another system has the cores. */
 #ifndef BENCH_SESSION_H
 #define BENCH_SESSION_H
 
 #include "case.h"
-
-#include <signal.h>
 
 #define MAX_METRICS 24
 
@@ -20,15 +18,12 @@ struct round {
 	uint64_t wrong;
 };
 
-/* Set by a signal handler to end every wait with -EINTR. */
-extern volatile sig_atomic_t session_interrupted;
-
 int session_start(const struct bench_case *bench_case, const struct system *system, const int cpus[2],
                   struct session **started);
 int session_round(struct session *session, uint64_t duration_ns, unsigned tuning, struct round *round);
 /* Add the latest round's times to @pool, if its worker shared any. */
 void session_pool_times(const struct session *session, struct til_histogram *pool);
-/* Leaves no process and no file. */
+/* End the processes and remove their files. */
 void session_end(struct session *session);
 
 #endif

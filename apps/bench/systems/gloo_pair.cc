@@ -17,8 +17,8 @@ constexpr size_t busy_polling_limit = 256 << 10;
 
 // Never destroyed, as a pair's destructor races with the other worker's exit.
 struct Mesh {
-	std::shared_ptr<gloo::Context> contexts[GLOO_WAYS];
-	std::unique_ptr<gloo::Algorithm> algorithms[GLOO_WAYS];
+	std::shared_ptr<gloo::Context> contexts[GLOO_VARIANTS];
+	std::unique_ptr<gloo::Algorithm> algorithms[GLOO_VARIANTS];
 	gloo::ReductionFunction<float> sum;
 } * mesh;
 
@@ -33,12 +33,12 @@ void reduce_as_pytorch(float *values, size_t count)
 	gloo::allreduce(options);
 }
 
-std::unique_ptr<gloo::Algorithm> make_algorithm(gloo_way way, float *values, size_t count)
+std::unique_ptr<gloo::Algorithm> make_algorithm(gloo_variant variant, float *values, size_t count)
 {
-	const auto &context = mesh->contexts[way];
+	const auto &context = mesh->contexts[variant];
 	std::vector<float *> buffers{values};
 
-	if (way == GLOO_HALVING_DOUBLING)
+	if (variant == GLOO_HALVING_DOUBLING)
 		return std::make_unique<gloo::AllreduceHalvingDoubling<float>>(context, buffers, count, &mesh->sum);
 	context->getPair(1 - context->rank)->setSync(true, true);
 	return std::make_unique<gloo::AllreduceRing<float>>(context, buffers, count, &mesh->sum);
@@ -55,27 +55,28 @@ try {
 	auto device = gloo::transport::tcp::CreateDevice(loopback);
 
 	mesh = new Mesh{{}, {}, {gloo::SUM, add}};
-	for (int way = 0; way < GLOO_WAYS; way++) {
+	for (int variant = 0; variant < GLOO_VARIANTS; variant++) {
 		auto context = std::make_shared<gloo::rendezvous::Context>(rank, 2);
-		gloo::rendezvous::PrefixStore store(std::to_string(way), files);
+		gloo::rendezvous::PrefixStore store(std::to_string(variant), files);
 
 		context->connectFullMesh(store, device);
-		mesh->contexts[way] = context;
+		mesh->contexts[variant] = context;
 	}
 	return 0;
 } catch (const std::exception &error) {
 	return til_fail(-EIO, "%s", error.what());
 }
 
-int gloo_pair_allreduce(gloo_way way, float *values, size_t count)
+int gloo_pair_allreduce(gloo_variant variant, float *values, size_t count)
 try {
-	if (way == GLOO_AS_PYTORCH || (way == GLOO_BUSY_POLLING && count * sizeof(float) > busy_polling_limit)) {
+	if (variant == GLOO_AS_PYTORCH ||
+	    (variant == GLOO_BUSY_POLLING && count * sizeof(float) > busy_polling_limit)) {
 		reduce_as_pytorch(values, count);
 		return 0;
 	}
-	if (!mesh->algorithms[way])
-		mesh->algorithms[way] = make_algorithm(way, values, count);
-	mesh->algorithms[way]->run();
+	if (!mesh->algorithms[variant])
+		mesh->algorithms[variant] = make_algorithm(variant, values, count);
+	mesh->algorithms[variant]->run();
 	return 0;
 } catch (const std::exception &error) {
 	return til_fail(-EIO, "%s", error.what());

@@ -1,4 +1,4 @@
-/* No system at all: a request is answered on the spot, so its latency is the machine's own delay in starting it. */
+/* A baseline that sends nothing: each request completes at once, so its latency is the machine's scheduling jitter. */
 #include "systems/peer.h"
 #include "systems/systems.h"
 

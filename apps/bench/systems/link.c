@@ -1,6 +1,6 @@
 /*
- * The limit: tillite's own port with no protocol. Frames are the size of RoCEv2's and get the same copy, ICRC and sum,
- * but there are no sequence numbers, acknowledgements, timers, keys or credits.
+ * The upper bound: tillite's own port with no protocol. Frames are the size of RoCEv2's and get the same copy, ICRC and
+ * sum, but there are no sequence numbers, acknowledgements, timers, keys or credits.
  */
 #include "systems/peer.h"
 #include "systems/systems.h"
@@ -27,7 +27,7 @@ static const struct tuning {
 
 static struct til_lcore *lcore;
 static unsigned link_number;
-static struct lane lane;
+static struct pipeline pipeline;
 
 static struct til_engine *open_engine(void)
 {
@@ -43,11 +43,11 @@ static struct til_engine *open_engine(void)
 	return engine;
 }
 
-static const char *card_path(void)
+static const char *address_path(void)
 {
 	static char path[128];
 
-	snprintf(path, sizeof(path), "%s/card", node.folder);
+	snprintf(path, sizeof(path), "%s/address", node.folder);
 	return path;
 }
 
@@ -60,7 +60,7 @@ static void await_link(void)
 	link_number = node_check(found);
 }
 
-/* The peer read these lines last, so owning them takes a trip between the cores, which can overlap with other work. */
+/* Claim transmit buffers and prefetch them for writing, as their cache lines were last read by the peer's core. */
 static unsigned claim(struct til_frame *frames, unsigned n)
 {
 	unsigned claimed = til_raw_claim(lcore, link_number, frames, n);
@@ -130,8 +130,8 @@ static void serve_burst(void)
 static void await_worker(void)
 {
 	peer_create_tables();
-	if (symlink(til_engine_card(open_engine()), card_path()))
-		node_die("cannot write %s: %s", card_path(), strerror(errno));
+	if (symlink(til_engine_card(open_engine()), address_path()))
+		node_die("cannot write %s: %s", address_path(), strerror(errno));
 	await_link();
 }
 
@@ -144,25 +144,25 @@ static void serve(void)
 static void reach_server(void)
 {
 	struct til_engine *engine = open_engine();
-	char card[TIL_CARD_MAX] = "";
+	char address[TIL_CARD_MAX] = "";
 	struct til_address server;
 
-	while (readlink(card_path(), card, sizeof(card) - 1) < 0)
+	while (readlink(address_path(), address, sizeof(address) - 1) < 0)
 		usleep(1000);
-	node_check(til_engine_reach(engine, card, 60000 * MILLISECOND, &server));
+	node_check(til_engine_reach(engine, address, 60000 * MILLISECOND, &server));
 	await_link();
 }
 
 static void start(struct request *request)
 {
-	lane_add(&lane, request);
+	pipeline_add(&pipeline, request);
 }
 
 static void send_burst(void)
 {
 	struct til_frame frames[TIL_RAW_BURST];
-	const struct request *next = lane.requests[lane.sent % LANE_DEPTH];
-	unsigned most = tunings[node.tuning].burst, waiting = lane.started - lane.sent, built = 0;
+	const struct request *next = pipeline.requests[pipeline.sent % PIPELINE_DEPTH];
+	unsigned most = tunings[node.tuning].burst, waiting = pipeline.started - pipeline.sent, built = 0;
 	struct iovec payload;
 	struct piece piece;
 
@@ -171,7 +171,7 @@ static void send_burst(void)
 
 	unsigned claimed = claim(frames, most);
 
-	while (built < claimed && lane_next_piece(&lane, PAYLOAD_MAX, &piece, &payload))
+	while (built < claimed && pipeline_next_piece(&pipeline, PAYLOAD_MAX, &piece, &payload))
 		build(&frames[built++], &piece, payload);
 	if (built)
 		til_raw_send(lcore, link_number, frames, built);
@@ -183,12 +183,12 @@ static void poll_link(uint64_t until_ns)
 	struct iovec place;
 
 	(void)until_ns;
-	if (lane.sent != lane.started)
+	if (pipeline.sent != pipeline.started)
 		send_burst();
 
 	unsigned n = til_raw_receive(lcore, frames, tunings[node.tuning].burst);
 
-	for (unsigned i = 0; i < n && lane_expected(&lane, &place, 1); i++) {
+	for (unsigned i = 0; i < n && pipeline_expected(&pipeline, &place, 1); i++) {
 		size_t bytes = frames[i].length - PAYLOAD_AT - ICRC_BYTES;
 
 		verify(frames, i, n);
@@ -196,11 +196,11 @@ static void poll_link(uint64_t until_ns)
 			til_copy_stream(place.iov_base, frames[i].data + PAYLOAD_AT, bytes);
 		else
 			memcpy(place.iov_base, frames[i].data + PAYLOAD_AT, bytes);
-		lane_received(&lane, bytes);
+		pipeline_received(&pipeline, bytes);
 	}
 }
 
-/* The same for small requests that share a frame, as many as the tuning's burst. Their replies share one too. */
+/* The link-packed system: small requests share a frame, up to the tuning's burst, and so do their replies. */
 
 static void send_packed(const uint8_t *payload, const uint8_t *end)
 {
@@ -243,21 +243,21 @@ static void poll_packed(uint64_t until_ns)
 	struct piece piece;
 
 	(void)until_ns;
-	while (lane.sent != lane.started) {
+	while (pipeline.sent != pipeline.started) {
 		uint8_t *end = requests;
 
-		for (unsigned n = tunings[node.tuning].burst; n && lane_next_piece(&lane, PAYLOAD_MAX, &piece, &place);
-		     n--)
+		for (unsigned n = tunings[node.tuning].burst;
+		     n && pipeline_next_piece(&pipeline, PAYLOAD_MAX, &piece, &place); n--)
 			end = mempcpy(mempcpy(end, &piece, sizeof(piece)), place.iov_base, place.iov_len);
 		send_packed(requests, end);
 	}
 	if (!til_raw_receive(lcore, &frame, 1))
 		return;
 	verify(&frame, 0, 1);
-	for (size_t at = PAYLOAD_AT; at + ICRC_BYTES < frame.length && lane_expected(&lane, &place, 1);
+	for (size_t at = PAYLOAD_AT; at + ICRC_BYTES < frame.length && pipeline_expected(&pipeline, &place, 1);
 	     at += place.iov_len) {
 		memcpy(place.iov_base, frame.data + at, place.iov_len);
-		lane_received(&lane, place.iov_len);
+		pipeline_received(&pipeline, place.iov_len);
 	}
 }
 

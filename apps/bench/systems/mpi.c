@@ -1,4 +1,4 @@
-/* Open MPI, spinning, over TCP or over shared memory, with its own choice of algorithm or the others that suit two. */
+/* Open MPI, busy-polling, over TCP or shared memory. The harness picks the fastest of several allreduce algorithms. */
 #include "harness/machine.h"
 #include "systems/systems.h"
 

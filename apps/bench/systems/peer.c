@@ -41,21 +41,21 @@ static struct iovec merge_repeats(const struct request *request, uint32_t *count
 	return (struct iovec){payload, distinct * (sizeof(uint64_t) + ROW_BYTES)};
 }
 
-void lane_add(struct lane *lane, struct request *request)
+void pipeline_add(struct pipeline *pipeline, struct request *request)
 {
-	lane->requests[lane->started++ % LANE_DEPTH] = request;
+	pipeline->requests[pipeline->started++ % PIPELINE_DEPTH] = request;
 }
 
-bool lane_next_piece(struct lane *lane, size_t piece_bytes, struct piece *piece, struct iovec *payload)
+bool pipeline_next_piece(struct pipeline *pipeline, size_t piece_bytes, struct piece *piece, struct iovec *payload)
 {
-	if (lane->sent == lane->started)
+	if (pipeline->sent == pipeline->started)
 		return false;
 
-	const struct request *request = lane->requests[lane->sent % LANE_DEPTH];
-	size_t left = node.tables[request->table].length - lane->next_element, most = piece_bytes / sizeof(float);
+	const struct request *request = pipeline->requests[pipeline->sent % PIPELINE_DEPTH];
+	size_t left = node.tables[request->table].length - pipeline->next_element, most = piece_bytes / sizeof(float);
 
 	*piece = (struct piece){request->operation, left <= most, request->table, left <= most ? left : most,
-	                        lane->next_element};
+	                        pipeline->next_element};
 	if (!request->ids) {
 		*payload = (struct iovec){(float *)request->values + piece->at, piece_payload_bytes(piece)};
 	} else if (request->operation == TIL_PS_PUSH) {
@@ -64,8 +64,8 @@ bool lane_next_piece(struct lane *lane, size_t piece_bytes, struct piece *piece,
 		piece->count = request->id_count;
 		*payload = (struct iovec){(void *)request->ids, piece_payload_bytes(piece)};
 	}
-	lane->next_element = piece->last ? 0 : lane->next_element + piece->count;
-	lane->sent += piece->last;
+	pipeline->next_element = piece->last ? 0 : pipeline->next_element + piece->count;
+	pipeline->sent += piece->last;
 	return true;
 }
 
@@ -77,29 +77,29 @@ static struct iovec reply_place(const struct request *request)
 	                                                    : node.tables[request->table].length * sizeof(float)};
 }
 
-unsigned lane_expected(const struct lane *lane, struct iovec *places, unsigned most)
+unsigned pipeline_expected(const struct pipeline *pipeline, struct iovec *places, unsigned most)
 {
 	unsigned n = 0;
 
-	for (; n < most && lane->answered + n != lane->started; n++)
-		places[n] = reply_place(lane->requests[(lane->answered + n) % LANE_DEPTH]);
+	for (; n < most && pipeline->answered + n != pipeline->started; n++)
+		places[n] = reply_place(pipeline->requests[(pipeline->answered + n) % PIPELINE_DEPTH]);
 	if (n) {
-		places[0].iov_base = (char *)places[0].iov_base + lane->bytes_received;
-		places[0].iov_len -= lane->bytes_received;
+		places[0].iov_base = (char *)places[0].iov_base + pipeline->bytes_received;
+		places[0].iov_len -= pipeline->bytes_received;
 	}
 	return n;
 }
 
-void lane_received(struct lane *lane, size_t bytes)
+void pipeline_received(struct pipeline *pipeline, size_t bytes)
 {
-	for (lane->bytes_received += bytes; lane->bytes_received;) {
-		struct request *request = lane->requests[lane->answered % LANE_DEPTH];
+	for (pipeline->bytes_received += bytes; pipeline->bytes_received;) {
+		struct request *request = pipeline->requests[pipeline->answered % PIPELINE_DEPTH];
 		size_t whole = reply_place(request).iov_len;
 
-		if (lane->bytes_received < whole)
+		if (pipeline->bytes_received < whole)
 			return;
-		lane->bytes_received -= whole;
-		lane->answered++;
+		pipeline->bytes_received -= whole;
+		pipeline->answered++;
 		request_set_done(request, true);
 	}
 }

@@ -1,12 +1,14 @@
-/* The parameter server that the peers carry: tillite's own tables and kernels, under the least protocol possible. */
+/*
+ * The parameter server used over TCP, ZeroMQ and the raw link: tillite's tables and kernels under a minimal protocol.
+ */
 #ifndef BENCH_PEER_H
 #define BENCH_PEER_H
 
-#include "case.h"
+#include "node.h"
 
 #include <sys/uio.h>
 
-#define LANE_DEPTH 512
+#define PIPELINE_DEPTH 512
 
 /* A request travels in pieces, so that the server sums one while the next is on its way. Replies keep their order. */
 struct piece {
@@ -18,24 +20,24 @@ struct piece {
 };
 
 /* The worker's side: one connection's requests, from started to answered. */
-struct lane {
-	struct request *requests[LANE_DEPTH];
+struct pipeline {
+	struct request *requests[PIPELINE_DEPTH];
 	unsigned answered, sent, started;
 	size_t next_element; /* Of the request being sent. */
 	size_t bytes_received;
 };
 
-void lane_add(struct lane *lane, struct request *request);
+void pipeline_add(struct pipeline *pipeline, struct request *request);
 /* The next piece to send, of at most @piece_bytes if it is dense. Its payload lasts until the request ends. */
-bool lane_next_piece(struct lane *lane, size_t piece_bytes, struct piece *piece, struct iovec *payload);
-/* Where the replies still due belong, in order. Returns how many places. */
-unsigned lane_expected(const struct lane *lane, struct iovec *places, unsigned most);
-/* That many more bytes are in their places. */
-void lane_received(struct lane *lane, size_t bytes);
+bool pipeline_next_piece(struct pipeline *pipeline, size_t piece_bytes, struct piece *piece, struct iovec *payload);
+/* Fill @places with the buffers of the replies still due, in order. Returns how many. */
+unsigned pipeline_expected(const struct pipeline *pipeline, struct iovec *places, unsigned most);
+/* Note that @bytes more of the replies have arrived where pipeline_expected() said. */
+void pipeline_received(struct pipeline *pipeline, size_t bytes);
 
-static inline bool lane_is_idle(const struct lane *lane)
+static inline bool pipeline_is_idle(const struct pipeline *pipeline)
 {
-	return lane->answered == lane->started;
+	return pipeline->answered == pipeline->started;
 }
 
 /* The server's side */

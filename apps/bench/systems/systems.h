@@ -1,7 +1,7 @@
 #ifndef BENCH_SYSTEMS_H
 #define BENCH_SYSTEMS_H
 
-#include "case.h"
+#include "node.h"
 
 extern const struct system tillite_system, python_system, ps_lite_system;
 extern const struct system zeromq_system, tcp_system, link_system, packed_link_system, jitter_system;

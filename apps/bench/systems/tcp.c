@@ -12,7 +12,7 @@
 #include <unistd.h>
 
 #define GATHER 128
-#define LINE_BYTES 64
+#define CACHE_LINE_BYTES 64
 #define SMALL_READ (16 * KiB)
 #define INBOX_BYTES (2 * MiB)
 
@@ -22,22 +22,25 @@ static struct connection {
 	int socket;
 	struct iovec outbox[GATHER];
 	unsigned out_next, out_count;
-	/* The worker's */
-	struct lane lane;
+	/* Used by the worker. */
+	struct pipeline pipeline;
 	struct {
-		_Alignas(LINE_BYTES) struct piece piece;
+		_Alignas(CACHE_LINE_BYTES) struct piece piece;
 	} headers[GATHER / 2];
-	/* The server's */
+	/* Used by the server. */
 	char *inbox;
 	size_t filled;
 } connections[2];
 
 static unsigned connection_count;
 
-/* The kernel's copy is several times slower on some CPUs if it moves a large payload to another place in its line. */
+/*
+ * Pad the header of a large payload: on some CPUs the kernel copies several times slower when source and destination
+ * have different offsets in a cache line.
+ */
 static size_t header_bytes(size_t payload_bytes)
 {
-	return payload_bytes > LINE_BYTES ? LINE_BYTES : sizeof(struct piece);
+	return payload_bytes > CACHE_LINE_BYTES ? CACHE_LINE_BYTES : sizeof(struct piece);
 }
 
 static size_t moved(ssize_t result)
@@ -82,16 +85,16 @@ static int accept_worker(const struct sockaddr_in *address)
 	return accepted;
 }
 
-static int dial_server(const struct sockaddr_in *address)
+static int connect_to_server(const struct sockaddr_in *address)
 {
 	for (;; usleep(10000)) {
-		int dialled = socket(AF_INET, SOCK_STREAM, 0);
+		int fd = socket(AF_INET, SOCK_STREAM, 0);
 
-		if (!connect(dialled, (const struct sockaddr *)address, sizeof(*address)))
-			return dialled;
+		if (!connect(fd, (const struct sockaddr *)address, sizeof(*address)))
+			return fd;
 		if (errno != ECONNREFUSED)
 			node_die("cannot connect: %s", strerror(errno));
-		close(dialled);
+		close(fd);
 	}
 }
 
@@ -102,7 +105,7 @@ static void open_connections(void)
 		struct sockaddr_in address = {.sin_family = AF_INET, .sin_port = htons(node.ports[i])};
 
 		inet_pton(AF_INET, node.host, &address.sin_addr);
-		connections[i].socket = node.is_server ? accept_worker(&address) : dial_server(&address);
+		connections[i].socket = node.is_server ? accept_worker(&address) : connect_to_server(&address);
 		setsockopt(connections[i].socket, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
 	}
 }
@@ -153,7 +156,7 @@ static void serve(void)
 
 static void start(struct request *request)
 {
-	lane_add(&connections[request->urgent].lane, request);
+	pipeline_add(&connections[request->urgent].pipeline, request);
 }
 
 static void fill_outbox(struct connection *connection)
@@ -164,7 +167,7 @@ static void fill_outbox(struct connection *connection)
 		struct piece *piece = &connection->headers[connection->out_count / 2].piece;
 		struct iovec *pair = &connection->outbox[connection->out_count];
 
-		if (!lane_next_piece(&connection->lane, limit, piece, &pair[1]))
+		if (!pipeline_next_piece(&connection->pipeline, limit, piece, &pair[1]))
 			return;
 		pair[0] = (struct iovec){piece, header_bytes(pair[1].iov_len)};
 		bytes += pair[1].iov_len;
@@ -184,10 +187,11 @@ static void poll_connections(uint64_t until_ns)
 		flush(connection);
 
 		struct msghdr message = {.msg_iov = places,
-		                         .msg_iovlen = lane_expected(&connection->lane, places, GATHER)};
+		                         .msg_iovlen = pipeline_expected(&connection->pipeline, places, GATHER)};
 
 		if (message.msg_iovlen)
-			lane_received(&connection->lane, moved(recvmsg(connection->socket, &message, MSG_DONTWAIT)));
+			pipeline_received(&connection->pipeline,
+			                  moved(recvmsg(connection->socket, &message, MSG_DONTWAIT)));
 	}
 }
 

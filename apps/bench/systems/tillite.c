@@ -46,7 +46,7 @@ static void describe_job(void)
 	setenv("TILLITE_IDLE", bench_case->shared_cores ? "shared" : "spin", 0);
 	if (node.is_server && !bench_case->shared_cores)
 		set_number("TILLITE_CORES", node_cpu());
-	/* The job stands stopped while the other systems run. */
+	/* The job's processes are stopped while other systems run, which must not count as a failure. */
 	setenv("TILLITE_HEARTBEAT_TIMEOUT", "10m", 1);
 	setenv("TILLITE_PEER_TIMEOUT", "10m", 1);
 	if (bench_case->workload == &growth_workload) {
@@ -57,7 +57,7 @@ static void describe_job(void)
 
 static void serve(void)
 {
-	char *program = node_companion("tillite-server");
+	char *program = node_helper_path("tillite-server");
 
 	execl(program, program, NULL);
 	node_die("cannot run %s: %s", program, strerror(errno));

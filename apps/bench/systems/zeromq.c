@@ -17,8 +17,8 @@
 static const size_t piece_sizes[] = {256 * KiB, 1 * MiB, 4 * MiB};
 static void *sockets[2];
 static struct pollfd signals[2];
-static struct lane lanes[2];
-static unsigned lane_count;
+static struct pipeline pipelines[2];
+static unsigned pipeline_count;
 
 /* Returns false if the call would have blocked. */
 static bool check(int result)
@@ -36,8 +36,8 @@ static void open_sockets(void)
 	/* ZeroMQ allocates each message. Otherwise glibc would map and fault in every large one afresh. */
 	mallopt(M_MMAP_THRESHOLD, 32 * MiB);
 	mallopt(M_TRIM_THRESHOLD, 1024 * MiB);
-	lane_count = node.bench_case->workload->uses_urgent ? 2 : 1;
-	for (unsigned i = 0; i < lane_count; i++) {
+	pipeline_count = node.bench_case->workload->uses_urgent ? 2 : 1;
+	for (unsigned i = 0; i < pipeline_count; i++) {
 		sockets[i] = zmq_socket(context, ZMQ_DEALER);
 		check(zmq_setsockopt(sockets[i], ZMQ_SNDHWM, &(int){0}, sizeof(int)));
 		check(zmq_setsockopt(sockets[i], ZMQ_RCVHWM, &(int){0}, sizeof(int)));
@@ -89,7 +89,7 @@ static void serve(void)
 {
 	peer_create_tables();
 	open_sockets();
-	while (lane_count == 1)
+	while (pipeline_count == 1)
 		serve_piece(sockets[0], 0);
 	for (;;)
 		if (!serve_piece(sockets[1], ZMQ_DONTWAIT) && !serve_piece(sockets[0], ZMQ_DONTWAIT))
@@ -98,7 +98,7 @@ static void serve(void)
 
 static void start(struct request *request)
 {
-	struct lane *lane = &lanes[request->urgent];
+	struct pipeline *pipeline = &pipelines[request->urgent];
 	void *socket = sockets[request->urgent];
 	struct {
 		struct piece piece;
@@ -106,8 +106,8 @@ static void start(struct request *request)
 	} frame;
 	struct iovec payload;
 
-	lane_add(lane, request);
-	while (lane_next_piece(lane, piece_sizes[node.tuning], &frame.piece, &payload)) {
+	pipeline_add(pipeline, request);
+	while (pipeline_next_piece(pipeline, piece_sizes[node.tuning], &frame.piece, &payload)) {
 		if (payload.iov_len > sizeof(frame.payload)) {
 			send_frame(socket, (struct iovec){&frame, sizeof(frame.piece)}, ZMQ_SNDMORE);
 			send_frame(socket, payload, 0);
@@ -118,37 +118,40 @@ static void start(struct request *request)
 	}
 }
 
-static bool receive(unsigned lane, int flags)
+static bool receive(unsigned pipeline, int flags)
 {
 	struct iovec place = {0};
 
-	lane_expected(&lanes[lane], &place, 1);
+	pipeline_expected(&pipelines[pipeline], &place, 1);
 
-	int bytes = zmq_recv(sockets[lane], place.iov_base, place.iov_len, flags);
+	int bytes = zmq_recv(sockets[pipeline], place.iov_base, place.iov_len, flags);
 
 	if (check(bytes))
-		lane_received(&lanes[lane], bytes);
+		pipeline_received(&pipelines[pipeline], bytes);
 	return bytes >= 0;
 }
 
-/* It blocks while a reply is due, as the I/O thread needs the core. Otherwise it spins, to be on time. */
+/*
+ * Block while a reply is due, as ZeroMQ's I/O thread needs the core. Otherwise spin, so that the next request starts on
+ * time.
+ */
 static void poll_replies(uint64_t until_ns)
 {
-	if (lane_is_idle(&lanes[0]) && lane_is_idle(&lanes[1])) {
+	if (pipeline_is_idle(&pipelines[0]) && pipeline_is_idle(&pipelines[1])) {
 		sched_yield();
 		return;
 	}
-	if (lane_count == 1 && until_ns == TIL_NEVER) {
+	if (pipeline_count == 1 && until_ns == TIL_NEVER) {
 		receive(0, 0);
 		return;
 	}
-	for (unsigned lane = lane_count; lane--;)
-		if (receive(lane, ZMQ_DONTWAIT))
+	for (unsigned pipeline = pipeline_count; pipeline--;)
+		if (receive(pipeline, ZMQ_DONTWAIT))
 			return;
 
 	uint64_t now = til_clock_ns(), wait_ns = until_ns > now ? until_ns - now : 0;
 
-	ppoll(signals, lane_count, &(struct timespec){wait_ns / 1000000000, wait_ns % 1000000000}, NULL);
+	ppoll(signals, pipeline_count, &(struct timespec){wait_ns / 1000000000, wait_ns % 1000000000}, NULL);
 }
 
 const struct system zeromq_system = {

@@ -8,25 +8,25 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-static struct meeting {
+static struct barrier {
 	atomic_uint arrivals;
 	atomic_uint last_step;
-} * meeting;
+} * barrier;
 
 static float *values;
-static uint32_t count, step, meetings;
+static uint32_t count, step, expected_arrivals;
 static struct til_histogram times;
 
 static void prepare(void)
 {
 	char path[128];
 
-	snprintf(path, sizeof(path), "%s/meeting", node.folder);
+	snprintf(path, sizeof(path), "%s/barrier", node.folder);
 
 	int file = open(path, O_RDWR | O_CREAT, 0600);
 
-	if (file < 0 || ftruncate(file, sizeof(*meeting)) ||
-	    (meeting = mmap(NULL, sizeof(*meeting), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0)) == MAP_FAILED)
+	if (file < 0 || ftruncate(file, sizeof(*barrier)) ||
+	    (barrier = mmap(NULL, sizeof(*barrier), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0)) == MAP_FAILED)
 		node_die("cannot share %s: %s", path, strerror(errno));
 	close(file);
 	count = node.bench_case->size / sizeof(float);
@@ -34,13 +34,13 @@ static void prepare(void)
 }
 
 /*
- * After a sum it yields, in case a system's own thread has bytes still to send. Before one it does not: whoever was in
- * the system call would start a microsecond late, and the other's time would include that.
+ * Wait for the other worker. After a sum, pass @yields, in case the system's own thread still has bytes to send. Before
+ * a sum, do not: a worker inside sched_yield() would start a microsecond late, and the other's time would include that.
  */
-static void meet(bool yields)
+static void barrier_wait(bool yields)
 {
-	meeting->arrivals++;
-	for (meetings += 2; meeting->arrivals < meetings;)
+	barrier->arrivals++;
+	for (expected_arrivals += 2; barrier->arrivals < expected_arrivals;)
 		if (yields)
 			sched_yield();
 }
@@ -73,16 +73,16 @@ static void measure(uint64_t duration_ns)
 	do {
 		fill(++step, node.rank + 1);
 		if (!node.rank && times.count >= 2 && til_clock_ns() >= end)
-			meeting->last_step = step;
-		meet(false);
+			barrier->last_step = step;
+		barrier_wait(false);
 
 		uint64_t began = til_clock_ns();
 
 		node.system->allreduce(values, count);
 		til_histogram_record(&times, til_clock_ns() - began);
-		meet(true);
+		barrier_wait(true);
 		check(step, 3);
-	} while (meeting->last_step != step);
+	} while (barrier->last_step != step);
 	/* The harness adds the workers' figures, which gives their mean. */
 	node_metric("p50", "us", til_histogram_quantile(&times, 0.5) / 2e3);
 }

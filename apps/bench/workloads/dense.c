@@ -85,7 +85,7 @@ static void check(const struct tensor *tensor)
 	node.wrong += differences != 0;
 }
 
-/* A push has no result but its effect. Then the table goes back to zero, before its sums could be rounded. */
+/* A push returns nothing, so pull the table to check it. Then zero it, before its sums grow enough to be rounded. */
 static void check_pushes(struct tensor *tensor)
 {
 	request_call(next_request(tensor, TIL_PS_PULL));

@@ -20,7 +20,7 @@ const char *run_job(const char **argv)
 	setenv("TILLITE_LOG_LEVEL", "error", 0);
 	node_check(machine_confine(node.cpus[0], node.cpus[1]));
 
-	char *tillite = node_companion("tillite");
+	char *tillite = node_helper_path("tillite");
 	pid_t pid = pipe(ends) ? -1 : fork();
 
 	if (pid < 0)
@@ -53,7 +53,7 @@ static double figure_after(const char *output, const char *label)
 
 static void measure_ps_lite(uint64_t duration_ns)
 {
-	char *program = node_companion("ps-lite-latency"), requests[32], cores[32];
+	char *program = node_helper_path("ps-lite-latency"), requests[32], cores[32];
 
 	snprintf(requests, sizeof(requests), "%ju", (uintmax_t)(duration_ns / 2000));
 	snprintf(cores, sizeof(cores), "%d,%d", node.cpus[1], node.cpus[0]);
@@ -68,7 +68,7 @@ static void measure_ps_lite(uint64_t duration_ns)
 
 void python_exec(void)
 {
-	char *script = node_companion("python_node.py");
+	char *script = node_helper_path("python_node.py");
 
 	execl(BENCH_PYTHON, BENCH_PYTHON, script, NULL);
 	node_die("cannot run " BENCH_PYTHON ": %s", strerror(errno));

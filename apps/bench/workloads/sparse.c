@@ -1,4 +1,4 @@
-/* An embedding table under Adagrad: training steps, then its growth, a checkpoint and a long life. */
+/* An embedding table under Adagrad: training steps, growth with a checkpoint, and an endurance run. */
 #include "systems/systems.h"
 #include "workloads/workloads.h"
 
@@ -12,7 +12,7 @@
 #define INITIAL 0.5f
 #define LEARNING_RATE 0.125f
 #define TOLERANCE 1e-5f
-/* An id, the values and Adagrad's sums. */
+/* A row's bytes: an id, the values and Adagrad's sums. */
 #define ROW_OWN_BYTES (sizeof(uint64_t) + 2 * ROW_LENGTH * sizeof(float))
 #define IN_FLIGHT 2
 #define AN_HOUR_NS (3600000 * MILLISECOND)
@@ -76,7 +76,7 @@ static struct request *aim(struct batch *batch, enum til_ps_operation operation,
 	return &batch->request;
 }
 
-/* Name up to a batch of the rows from *@next to @end, and move on past them. */
+/* Fill in the ids of up to one batch of rows, from *@next to @end, and advance *@next past them. */
 static size_t name_rows(struct batch *batch, uint64_t *next, uint64_t end)
 {
 	size_t count = 0;
@@ -250,7 +250,7 @@ static void measure_growth(uint64_t duration_ns)
 	node_metric("checkpoint-time", "s", seconds);
 }
 
-/* A long life: requests for one row each, which must leave nothing behind at either end. */
+/* Endurance: many requests for one row each, during which neither process's memory may grow. */
 
 static void request_single_rows(uint64_t count)
 {

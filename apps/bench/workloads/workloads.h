@@ -1,7 +1,7 @@
 #ifndef BENCH_WORKLOADS_H
 #define BENCH_WORKLOADS_H
 
-#include "case.h"
+#include "node.h"
 
 #define SMALL_LENGTH 16
 #define ROW_LENGTH 16
@@ -21,8 +21,9 @@ struct til_ps_table_options summing_table(uint64_t length);
 
 unsigned small_tables(struct til_ps_table_options *tables);
 /*
- * Start them at a fixed rate whatever is outstanding, and time each from when it should have started. @meanwhile,
- * unless NULL, keeps other traffic going, makes the requests urgent, and ends the run early by returning false.
+ * Start requests at a fixed rate however many are outstanding, and time each from when it should have started.
+ * @meanwhile, unless NULL, keeps other traffic going, makes the requests urgent, and ends the run early by returning
+ * false.
  */
 const struct til_histogram *small_open_loop(uint64_t duration_ns, bool (*meanwhile)(void));
 void report_quantile(const char *name, const struct til_histogram *nanoseconds, double quantile);
@@ -35,11 +36,11 @@ double push_gigabits(uint64_t duration_ns);
 
 /* Run `tillite run ARGUMENTS` on both cores to its end, and give what it printed. */
 const char *run_job(const char **argv);
-/* What the process has touched, but for the files that it maps. */
+/* The process's resident memory in bytes, leaving out mapped files. */
 double process_memory(pid_t pid);
 /* The whole program of the job whose start is timed. */
 int first_request_main(void);
-/* Let apps/bench/python_node.py be this worker. */
+/* Replace this worker process with python_node.py. */
 _Noreturn void python_exec(void);
 
 #endif

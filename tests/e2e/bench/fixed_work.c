@@ -7,7 +7,7 @@ static const struct work {
 	const char *name;
 	size_t length;
 	unsigned depth;
-	unsigned turns;
+	unsigned batches;
 	unsigned units_per_request;
 } works[] = {
         {"request-alone", 16, 1, 2048, 1},
@@ -18,7 +18,7 @@ static const struct work {
 int measured(struct in_memory *job, const struct work *work, struct in_memory_totals *totals);
 __attribute__((noinline)) int measured(struct in_memory *job, const struct work *work, struct in_memory_totals *totals)
 {
-	return in_memory_run(job, work->turns, work->depth, totals) || totals->wrong;
+	return in_memory_run(job, work->batches, work->depth, totals) || totals->wrong;
 }
 
 int main(void)
@@ -28,7 +28,7 @@ int main(void)
 		struct in_memory *job;
 
 		if (in_memory_create(1, work->length, false, &job) ||
-		    in_memory_run(job, work->turns, work->depth, &warm_up) || measured(job, work, &totals)) {
+		    in_memory_run(job, work->batches, work->depth, &warm_up) || measured(job, work, &totals)) {
 			fprintf(stderr, "%s failed, with %ju wrong: %s\n", work->name, (uintmax_t)totals.wrong,
 			        til_last_error());
 			return 1;

@@ -1,0 +1,13 @@
+/* The list of all cases, and of all systems. */
+#ifndef BENCH_CASES_H
+#define BENCH_CASES_H
+
+#include "case.h"
+
+extern const struct bench_case bench_cases[];
+extern const unsigned bench_case_count;
+
+/* NULL if there is no such system. */
+const struct system *system_named(const char *name);
+
+#endif
