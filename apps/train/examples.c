@@ -92,7 +92,7 @@ static int measure_norm(struct example_files *files)
 	return libsvm_rewind(&files->train);
 }
 
-/* Features too, since a fault here would otherwise show only after all the training. */
+/* Read the whole test file now, features included, since an error in it would otherwise show only after training. */
 static int survey_test(struct example_files *files)
 {
 	struct libsvm *test = &files->test;

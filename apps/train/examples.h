@@ -13,7 +13,7 @@ struct example_files {
 	uint64_t test_count;
 	double typical_norm; /* The root mean square of the first training examples' lengths. */
 	size_t class_count;
-	double labels[CLASSES_MAX]; /* Of the classes, ascending. */
+	double labels[CLASSES_MAX]; /* Each class's label, in ascending order. */
 };
 
 /* Some examples' features, end to end. Each example starts with the bias, a feature that is always 1. */
@@ -25,7 +25,7 @@ struct batch {
 	float *values;
 	struct example {
 		size_t class; /* The class count, if training never saw the label. */
-		size_t begin; /* Its features. */
+		size_t begin; /* Its features are [begin, end) of ids and values. */
 		size_t end;
 	} * examples;
 	size_t row_length;

@@ -75,7 +75,7 @@ static double value_at(const struct idx_array *array, size_t index)
 /* Finding the files */
 
 /* Whether one name is the other with ".gz". */
-static bool are_twins(const char *plain, const char *other)
+static bool is_gzipped_name_of(const char *plain, const char *other)
 {
 	return !strncmp(plain, other, strlen(plain)) && !strcasecmp(other + strlen(plain), ".gz");
 }
@@ -99,9 +99,9 @@ static int choose_file(DIR *folder, const char *dir, bool training, const char *
 	*chosen = 0;
 	rewinddir(folder);
 	for (const struct dirent *entry; (entry = readdir(folder));) {
-		if (!is_candidate(folder, entry->d_name, pattern) || are_twins(chosen, entry->d_name))
+		if (!is_candidate(folder, entry->d_name, pattern) || is_gzipped_name_of(chosen, entry->d_name))
 			continue;
-		if (*chosen && !are_twins(entry->d_name, chosen))
+		if (*chosen && !is_gzipped_name_of(entry->d_name, chosen))
 			return til_fail(-EINVAL, "%s has two files of %s %s, %s and %s; move one away", dir, purpose,
 			                content, chosen, entry->d_name);
 		snprintf(chosen, NAME_MAX + 1, "%s", entry->d_name);

@@ -7,10 +7,10 @@
 
 struct idx_array {
 	char *path;
-	uint8_t type; /* The file's code for it. */
+	uint8_t type; /* The IDX code of the element type. */
 	uint8_t dimension_count;
 	uint32_t count;     /* The first dimension. */
-	size_t item_length; /* The product of the others. */
+	size_t item_length; /* The product of the other dimensions. */
 	uint8_t *data;      /* As in the file. */
 };
 

@@ -7,7 +7,7 @@
 #include <zlib.h>
 
 struct input {
-	const char *path; /* Lent. */
+	const char *path; /* Not copied: it must outlive the input. */
 	gzFile file;
 };
 
@@ -16,7 +16,7 @@ void input_close(struct input *input);
 /* Returns how many bytes were read, fewer than @bytes only at the end, or an error. */
 ssize_t input_read(struct input *input, void *to, size_t bytes);
 int input_rewind(struct input *input);
-/* If a file that starts so is of a kind often given by mistake, what it is and what to do. Otherwise NULL. */
+/* Recognise, from its first bytes, a kind of file that is often given by mistake. Returns advice, or NULL. */
 const char *input_foreign_kind(const void *start, size_t bytes);
 
 #endif

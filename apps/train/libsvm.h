@@ -11,11 +11,11 @@ struct libsvm {
 	struct input input;
 	char *buffer;
 	size_t capacity;
-	size_t begin; /* What is read from the file and not yet taken. */
+	size_t begin; /* buffer[begin, end) has been read but not parsed. */
 	size_t end;
 	bool at_end;
 	uint64_t line_number;
-	char *rest; /* Of the current example. */
+	char *rest; /* The unparsed part of the current line. */
 };
 
 /* libsvm_close() must follow, even after an error. */

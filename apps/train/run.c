@@ -8,14 +8,14 @@
 #include <tillite/ps_collective.h>
 #include <unistd.h>
 
-/* What checkpoints keep for us. The step means the same examples only while the other two stay the same. */
+/* Saved in each checkpoint. A step names the same examples only if the example count and batch size are unchanged. */
 struct position {
 	uint64_t step;
 	uint64_t example_count;
 	uint64_t batch;
 };
 
-/* Worker 0 tells the others, so that a job may resume with more workers than it had. */
+/* Find the step to start from. Worker 0 broadcasts it, so that a job may resume with more workers than it had. */
 static int resume(struct run *run)
 {
 	struct position position = {0, run->example_count, run->options->batch};
@@ -67,7 +67,7 @@ uint64_t run_batch_size(const struct run *run)
 
 double run_annealing(const struct run *run)
 {
-	uint64_t stair = run->step - run->step % RUN_STAIR;
+	uint64_t stair = run->step - run->step % RUN_ANNEALING_STEPS;
 
 	return 1 - (double)stair / (double)(run->steps_per_epoch * run->options->epochs);
 }

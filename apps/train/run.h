@@ -7,7 +7,7 @@
 
 #include <tillite/ps.h>
 
-#define RUN_STAIR 16
+#define RUN_ANNEALING_STEPS 16
 
 struct run {
 	const struct options *options;
@@ -32,7 +32,7 @@ struct run {
 int run_begin(struct run *run, const struct options *options, uint64_t example_count);
 /* How many examples the current step has. Each worker takes those whose place, modulo the workers, is its rank. */
 uint64_t run_batch_size(const struct run *run);
-/* Falls from 1 toward 0 at the end of the last epoch, in a stair every RUN_STAIR steps. */
+/* The learning rate's factor. It falls from 1 toward 0 over the whole run, once every RUN_ANNEALING_STEPS steps. */
 double run_annealing(const struct run *run);
 /* Go on to the next step. @loss is summed over this worker's examples. */
 int run_finish_step(struct run *run, double loss);

@@ -76,7 +76,7 @@ static int train(struct trainer *trainer)
 		if (run->step == first_step || run->step % run->steps_per_epoch == 0)
 			shuffle(trainer->order, trainer->data.train.count,
 			        run->options->seed << 32 | run->step / run->steps_per_epoch);
-		if (run->step == first_step || run->step % RUN_STAIR == 0)
+		if (run->step == first_step || run->step % RUN_ANNEALING_STEPS == 0)
 			TRY(til_ps_set_learning_rate(trainer->table, run->options->learning_rate * run_annealing(run)));
 
 		double loss = compute_gradient(trainer);

@@ -83,7 +83,7 @@ static int verify_one(const struct til_ps_saved *saved)
 	return status;
 }
 
-/* A damaged checkpoint is reported, and the others still get their turn. */
+/* A damaged checkpoint is reported, and the others are still processed. */
 static int each_checkpoint(const char *path, void (*first)(void), int (*visit)(const struct til_ps_saved *))
 {
 	uint64_t *numbers;

@@ -12,7 +12,7 @@
 
 enum {
 	MOST_WORDS = 16,
-	TOOL_PATIENCE_MS = 300000
+	TOOL_TIMEOUT_MS = 300000
 };
 
 json_t *action_of(const char *const *words)
@@ -43,7 +43,7 @@ const char *machine_path(const struct machine *machine, const char *path)
 	return text_of("%s%s", machine->root, path);
 }
 
-/* Never by PATH: under another root, the real host's tools must not run. */
+/* PATH is not searched, so that with a sysfs in another root the real host's tools never run. */
 const char *find_tool(const struct machine *machine, const char *name)
 {
 	static const char *const folders[] = {"usr/local/sbin", "usr/local/bin", "usr/sbin", "usr/bin", "sbin", "bin"};
@@ -110,12 +110,12 @@ static int create_file(const char *path, const char *text)
 	return error;
 }
 
-/* Keeps the start of what the tool prints. @return false if it fell silent without ending. */
+/* Read a tool's output and keep its start. @return false if it timed out. */
 static bool read_output(int fd, char *output, size_t room)
 {
 	char chunk[1024];
 
-	while (poll(&(struct pollfd){fd, POLLIN}, 1, TOOL_PATIENCE_MS) > 0) {
+	while (poll(&(struct pollfd){fd, POLLIN}, 1, TOOL_TIMEOUT_MS) > 0) {
 		ssize_t got = read(fd, chunk, sizeof(chunk));
 		size_t used = strlen(output);
 

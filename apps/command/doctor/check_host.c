@@ -6,90 +6,81 @@
 #include <linux/capability.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
 enum {
 	FULL_MTU = 4200
 };
 
-static void check_link(const struct visit *visit, const struct til_interface *interface)
+static void check_link(const struct host_check *host, const struct til_interface *interface)
 {
 	const char *name = shell_word(interface->name);
 
 	if (interface->up)
-		report(visit->findings, "interface", VERDICT_OK,
+		report(host->findings, "interface", VERDICT_OK,
 		       text_of("%s is up%s%s", name, interface->vlan ? text_of(", on VLAN %u", interface->vlan) : "",
 		               interface->is_bond ? text_of(", a bond of %u", interface->device_count) : ""),
 		       NULL);
 	else
-		report(visit->findings, "interface",
-		       visit->machine->interface_count > 1 ? VERDICT_WARNING : VERDICT_FAILED,
+		report(host->findings, "interface",
+		       host->machine->interface_count > 1 ? VERDICT_WARNING : VERDICT_FAILED,
 		       text_of("%s is down or has no carrier", name),
 		       text_of("sudo ip link set %s up, and check the cable", name));
 	for (unsigned i = 0; interface->is_bond && i < interface->device_count; i++)
 		if (!interface->devices[i].up)
-			report(visit->findings, "interface", VERDICT_WARNING,
+			report(host->findings, "interface", VERDICT_WARNING,
 			       text_of("%s, a member of %s, is down", interface->devices[i].name, name),
 			       text_of("sudo ip link set %s up, and check the cable",
 			               shell_word(interface->devices[i].name)));
-	if (til_settings_number(visit->machine->settings, "mtu") > interface->mtu)
-		report(visit->findings, "mtu", VERDICT_FAILED,
+	if (til_settings_number(host->machine->settings, "mtu") > interface->mtu)
+		report(host->findings, "mtu", VERDICT_FAILED,
 		       text_of("%s asks for an MTU of %s, but that of %s is %u",
-		               til_settings_place(visit->machine->settings, "mtu"),
-		               til_settings_text(visit->machine->settings, "mtu"), name, interface->mtu),
-		       text_of("sudo ip link set %s mtu %s", name, til_settings_text(visit->machine->settings, "mtu")));
+		               til_settings_place(host->machine->settings, "mtu"),
+		               til_settings_text(host->machine->settings, "mtu"), name, interface->mtu),
+		       text_of("sudo ip link set %s mtu %s", name, til_settings_text(host->machine->settings, "mtu")));
 	else if (interface->mtu < FULL_MTU)
-		report(visit->findings, "mtu", visit->production ? VERDICT_WARNING : VERDICT_NOTE,
+		report(host->findings, "mtu", host->production ? VERDICT_WARNING : VERDICT_NOTE,
 		       text_of("the MTU of %s is %u, too small for 4096-byte payloads", name, interface->mtu),
 		       text_of("sudo ip link set %s mtu %d, on every host, once the switches allow it", name,
 		               FULL_MTU));
 	else
-		report(visit->findings, "mtu", VERDICT_OK, text_of("%u on %s", interface->mtu, name), NULL);
+		report(host->findings, "mtu", VERDICT_OK, text_of("%u on %s", interface->mtu, name), NULL);
 }
 
-static void check_address(const struct visit *visit)
+static void check_address(const struct host_check *host)
 {
-	const struct til_interface *interface = &visit->machine->interfaces[0];
-	const struct til_settings *settings = visit->machine->settings;
+	const struct til_interface *interface = &host->machine->interfaces[0];
+	const struct til_settings *settings = host->machine->settings;
 
 	if (til_settings_given(settings, "address"))
-		report(visit->findings, "address", VERDICT_OK,
+		report(host->findings, "address", VERDICT_OK,
 		       text_of("%s, from %s", til_settings_text(settings, "address"),
 		               til_settings_place(settings, "address")),
 		       NULL);
 	else if (interface->has_address)
-		report(visit->findings, "address", VERDICT_OK,
+		report(host->findings, "address", VERDICT_OK,
 		       text_of("%s, from %s", ip_text(&interface->address), interface->name), NULL);
 	else
-		report(visit->findings, "address", VERDICT_FAILED, text_of("%s has no IP address", interface->name),
+		report(host->findings, "address", VERDICT_FAILED, text_of("%s has no IP address", interface->name),
 		       text_of("sudo ip address add IP/PREFIX dev %s, or set TILLITE_ADDRESS",
 		               shell_word(interface->name)));
 }
 
-bool is_capable(unsigned capability)
+static void check_capabilities(const struct host_check *host)
 {
-	struct __user_cap_header_struct header = {.version = _LINUX_CAPABILITY_VERSION_3};
-	struct __user_cap_data_struct sets[2] = {0};
-
-	return syscall(SYS_capget, &header, sets) == 0 && (sets[0].effective & 1u << capability);
-}
-
-static void check_capabilities(const struct visit *visit)
-{
-	bool lacks_raw = !is_capable(CAP_NET_RAW), lacks_admin = visit->mlx5 && !is_capable(CAP_NET_ADMIN);
+	bool lacks_raw = !is_capable(CAP_NET_RAW), lacks_admin = host->mlx5 && !is_capable(CAP_NET_ADMIN);
 
 	if (!lacks_raw && !lacks_admin) {
-		report(visit->findings, "capabilities", VERDICT_OK,
-		       visit->mlx5 ? "CAP_NET_RAW and CAP_NET_ADMIN" : "CAP_NET_RAW", NULL);
+		report(host->findings, "capabilities", VERDICT_OK,
+		       host->mlx5 ? "CAP_NET_RAW and CAP_NET_ADMIN" : "CAP_NET_RAW", NULL);
 		return;
 	}
-	report(visit->findings, "capabilities", VERDICT_FAILED,
-	       text_of("the %s profile needs %s%s%s, which this process lacks", visit->profile,
+	report(host->findings, "capabilities", VERDICT_FAILED,
+	       text_of("the %s profile needs %s%s%s, which this process lacks", host->profile,
 	               lacks_raw ? "CAP_NET_RAW" : "", lacks_raw && lacks_admin ? " and " : "",
 	               lacks_admin ? "CAP_NET_ADMIN" : ""),
 	       text_of("sudo setcap %s+ep PROGRAM, or start it with tillite-launch or the systemd unit",
-	               visit->mlx5 ? "cap_net_raw,cap_net_admin" : "cap_net_raw"));
+	               host->mlx5 ? "cap_net_raw,cap_net_admin" : "cap_net_raw"));
 }
 
 /* The ports of one card that are bonded in hardware share the first one's verbs device. */
@@ -106,18 +97,18 @@ static bool is_bonded_in_hardware(const struct machine *machine, const struct ti
 	return true;
 }
 
-static void check_verbs_device(const struct visit *visit, const struct til_device *device)
+static void check_verbs_device(const struct host_check *host, const struct til_device *device)
 {
-	const struct machine *machine = visit->machine;
+	const struct machine *machine = host->machine;
 	glob_t found;
 
 	if (glob(text_of("%s/class/net/%s/device/infiniband_verbs/uverbs*", machine->sysfs, device->name), 0, NULL,
 	         &found)) {
 		if (is_bonded_in_hardware(machine, device))
-			report(visit->findings, "driver", VERDICT_OK, text_of("%s is bonded in the card", device->name),
+			report(host->findings, "driver", VERDICT_OK, text_of("%s is bonded in the card", device->name),
 			       NULL);
 		else
-			report(visit->findings, "driver", VERDICT_FAILED,
+			report(host->findings, "driver", VERDICT_FAILED,
 			       text_of("%s has no verbs device, which DPDK drives it through", device->name),
 			       "sudo modprobe -a mlx5_ib ib_uverbs");
 		return;
@@ -125,50 +116,49 @@ static void check_verbs_device(const struct visit *visit, const struct til_devic
 	const char *node = text_of("%s/dev/infiniband/%s", machine->root, strrchr(found.gl_pathv[0], '/') + 1);
 
 	if (access(node, R_OK | W_OK) != 0)
-		report(visit->findings, "driver", VERDICT_FAILED, text_of("cannot open %s", node),
+		report(host->findings, "driver", VERDICT_FAILED, text_of("cannot open %s", node),
 		       "sudo apt install rdma-core, whose rules make it; give a container --device /dev/infiniband");
 	else
-		report(visit->findings, "driver", VERDICT_OK,
+		report(host->findings, "driver", VERDICT_OK,
 		       text_of("%s is %s at %s, with %s", device->name, device->driver, device->pci_address, node),
 		       NULL);
 	globfree(&found);
 }
 
-static void check_slot(const struct visit *visit, const struct til_device *device)
+static void check_slot(const struct host_check *host, const struct til_device *device)
 {
-	const char *folder = text_of("%s/class/net/%s/device", visit->machine->sysfs, device->name);
+	const char *folder = text_of("%s/class/net/%s/device", host->machine->sysfs, device->name);
 	long long lanes = read_number(text_of("%s/current_link_width", folder));
 	long long most = read_number(text_of("%s/max_link_width", folder));
 
 	if (lanes > 0 && lanes < most)
-		report(visit->findings, "pcie", VERDICT_WARNING,
+		report(host->findings, "pcie", VERDICT_WARNING,
 		       text_of("%s runs on %lld of its %lld lanes", device->name, lanes, most),
 		       "move the card to a wider slot");
 }
 
-static void check_mlx5_device(const struct visit *visit, const struct til_device *device)
+static void check_mlx5_device(const struct host_check *host, const struct til_device *device)
 {
-	int64_t port = til_settings_number(visit->machine->settings, "udp-port");
+	int64_t port = til_settings_number(host->machine->settings, "udp-port");
 
 	if (!device_is_mlx5(device)) {
-		report(visit->findings, "driver", VERDICT_FAILED,
+		report(host->findings, "driver", VERDICT_FAILED,
 		       text_of("%s is not an mlx5 card: its driver is %s", device->name,
 		               device->driver[0] ? device->driver : "virtual"),
 		       "name the ConnectX interface in TILLITE_INTERFACE, or set TILLITE_PROFILE=kernel");
 		return;
 	}
-	check_verbs_device(visit, device);
-	check_slot(visit, device);
+	check_verbs_device(host, device);
+	check_slot(host, device);
 	if (!device->roce_enabled)
-		report(visit->findings, "roce", VERDICT_OK, text_of("the RoCE engine of %s is off", device->name),
-		       NULL);
+		report(host->findings, "roce", VERDICT_OK, text_of("the RoCE engine of %s is off", device->name), NULL);
 	else if (port && port != TIL_ROCE_UDP_PORT)
-		report(visit->findings, "roce", VERDICT_OK,
+		report(host->findings, "roce", VERDICT_OK,
 		       text_of("the RoCE engine of %s is on, and leaves UDP port %" PRId64 " alone", device->name,
 		               port),
 		       NULL);
 	else
-		report(visit->findings, "roce", VERDICT_FAILED,
+		report(host->findings, "roce", VERDICT_FAILED,
 		       text_of("RoCE is left on in %s, so the NIC itself takes UDP port 4791", device->name),
 		       text_of("sudo devlink dev param set pci/%s name enable_roce value false cmode driverinit && "
 		               "sudo devlink dev reload pci/%s",
@@ -201,24 +191,24 @@ static int find_named_devices(struct machine *machine)
 	return error;
 }
 
-static void check_bindings(const struct visit *visit)
+static void check_bindings(const struct host_check *host)
 {
-	for (unsigned i = 0; i < visit->machine->device_count; i++) {
-		const char *pci_address = visit->machine->devices[i].pci_address;
+	for (unsigned i = 0; i < host->machine->device_count; i++) {
+		const char *pci_address = host->machine->devices[i].pci_address;
 
-		if (has_kernel_driver(visit->machine, pci_address))
-			report(visit->findings, "driver", VERDICT_FAILED,
-			       text_of("%s is not bound to a driver that lends it to DPDK", pci_address), visit->setup);
+		if (has_kernel_driver(host->machine, pci_address))
+			report(host->findings, "driver", VERDICT_FAILED,
+			       text_of("%s is not bound to a driver that lends it to DPDK", pci_address), host->setup);
 		else
-			report(visit->findings, "driver", VERDICT_OK, text_of("DPDK can take %s", pci_address), NULL);
+			report(host->findings, "driver", VERDICT_OK, text_of("DPDK can take %s", pci_address), NULL);
 	}
 }
 
-/* sudo drops the variables, so the command repeats what they said. */
-static void write_setup_command(struct visit *visit)
+/* The `tillite setup` command to suggest. It repeats the settings as flags, because sudo drops TILLITE_* variables. */
+static void write_setup_command(struct host_check *host)
 {
 	static const char *const repeated[] = {"interface", "cores", "lcores", "udp-port", "dscp"};
-	const struct machine *machine = visit->machine;
+	const struct machine *machine = host->machine;
 	const char *command = "sudo tillite setup";
 
 	for (unsigned i = 0; !machine->interface_count && i < machine->device_count; i++)
@@ -227,34 +217,34 @@ static void write_setup_command(struct visit *visit)
 		if (til_settings_given(machine->settings, repeated[i]))
 			command = text_of("%s --%s %s", command, repeated[i],
 			                  shell_word(til_settings_text(machine->settings, repeated[i])));
-	snprintf(visit->setup, sizeof(visit->setup), "%s --apply", command);
+	snprintf(host->setup, sizeof(host->setup), "%s --apply", command);
 }
 
 void check_host(struct machine *machine, struct findings *findings)
 {
-	struct visit visit = {machine, findings, til_host_profile(machine->settings)};
-	bool custom = !strcmp(visit.profile, "custom");
+	struct host_check host = {machine, findings, til_host_profile(machine->settings)};
+	bool custom = !strcmp(host.profile, "custom");
 
-	report(findings, "profile", VERDICT_OK, visit.profile, NULL);
-	if (!strcmp(visit.profile, "local"))
+	report(findings, "profile", VERDICT_OK, host.profile, NULL);
+	if (!strcmp(host.profile, "local"))
 		return;
 	if (custom ? find_named_devices(machine) : machine_find_interfaces(machine)) {
 		report_failure(findings, custom ? "driver" : "interface", til_last_error());
 		return;
 	}
-	visit.mlx5 = !strcmp(visit.profile, "mlx5");
-	visit.production = machine->device_count && (custom || (visit.mlx5 && device_is_mlx5(machine->devices)));
-	write_setup_command(&visit);
+	host.mlx5 = !strcmp(host.profile, "mlx5");
+	host.production = machine->device_count && (custom || (host.mlx5 && device_is_mlx5(machine->devices)));
+	write_setup_command(&host);
 	for (unsigned i = 0; i < machine->interface_count; i++)
-		check_link(&visit, &machine->interfaces[i]);
+		check_link(&host, &machine->interfaces[i]);
 	if (machine->interface_count)
-		check_address(&visit);
+		check_address(&host);
 	if (custom)
-		check_bindings(&visit);
+		check_bindings(&host);
 	else
-		check_capabilities(&visit);
-	for (unsigned i = 0; visit.mlx5 && i < machine->device_count; i++)
-		check_mlx5_device(&visit, &machine->devices[i]);
-	if (visit.production)
-		check_tuning(&visit);
+		check_capabilities(&host);
+	for (unsigned i = 0; host.mlx5 && i < machine->device_count; i++)
+		check_mlx5_device(&host, &machine->devices[i]);
+	if (host.production)
+		check_tuning(&host);
 }

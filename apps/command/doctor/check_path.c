@@ -1,4 +1,4 @@
-/* The checks that need a port: opening it, and walking the path to a peer. */
+/* The checks that need a port: opening it, and testing the path to a peer. */
 #include "doctor/checks.h"
 #include "interrupt.h"
 
@@ -69,10 +69,10 @@ void check_path(struct til_engine *engine, const struct til_address *peer, struc
 {
 	struct til_lcore *lcore = til_engine_lcore(engine, 0);
 	struct til_path_check *walk = NULL;
-	char card[TIL_ADDRESS_TEXT_MAX];
+	char address[TIL_ADDRESS_TEXT_MAX];
 	struct til_address reached;
 	struct til_idle idle = {0};
-	int error = til_engine_reach(engine, til_address_format(peer, card), 5 * SECOND_NS, &reached);
+	int error = til_engine_reach(engine, til_address_format(peer, address), 5 * SECOND_NS, &reached);
 
 	if (!error) {
 		til_lcore_receive(lcore);

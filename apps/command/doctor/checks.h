@@ -6,7 +6,7 @@
 
 #include <tillite/engine.h>
 
-struct visit {
+struct host_check {
 	struct machine *machine;
 	struct findings *findings;
 	const char *profile;
@@ -15,8 +15,7 @@ struct visit {
 	char setup[512]; /* The command that prepares this host. */
 };
 
-bool is_capable(unsigned capability);
-void check_tuning(const struct visit *visit);
+void check_tuning(const struct host_check *host);
 /* Everything that can be told without opening a port. */
 void check_host(struct machine *machine, struct findings *findings);
 /* Open the ports as a job would. NULL after a failure, which is reported. */

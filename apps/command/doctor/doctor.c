@@ -126,7 +126,7 @@ int command_doctor(int argc, char **argv)
 
 	for (int i = 1; i < argc; i++)
 		findings.as_json |= !strcmp(argv[i], "--json");
-	/* Wrong settings are a finding: they would stop a job too. */
+	/* Report invalid settings as a failed check, as they would stop a job too. */
 	if (til_settings_load(&argc, argv, &settings)) {
 		report_failure(&findings, "settings", til_last_error());
 		return conclude(&findings);

@@ -10,7 +10,7 @@ enum {
 
 static const char *const verdict_names[] = {"ok", "skipped", "note", "warning", "failed"};
 
-/* A sentence may quote bytes that are not UTF-8, which JSON cannot hold. */
+/* A message may quote bytes that are not UTF-8, which JSON cannot hold. */
 static json_t *json_text(const char *text)
 {
 	json_t *string = text ? json_string(text) : json_null();
@@ -60,11 +60,11 @@ static const char *usual_cure(const char *check)
 	return "--log-level debug shows each step";
 }
 
-void report_failure(struct findings *findings, const char *check, const char *sentence)
+void report_failure(struct findings *findings, const char *check, const char *message)
 {
-	const char *cure = strstr(sentence, "; ");
+	const char *cure = strstr(message, "; ");
 
-	report(findings, check, VERDICT_FAILED, cure ? text_of("%.*s", (int)(cure - sentence), sentence) : sentence,
+	report(findings, check, VERDICT_FAILED, cure ? text_of("%.*s", (int)(cure - message), message) : message,
 	       cure ? cure + 2 : usual_cure(check));
 }
 

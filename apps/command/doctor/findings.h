@@ -23,8 +23,8 @@ struct findings {
 
 /* @p cure may be NULL. */
 void report(struct findings *findings, const char *check, enum verdict verdict, const char *detail, const char *cure);
-/* Report a failure from one of the library's sentences, whose cure, if it has one, follows the cause after "; ". */
-void report_failure(struct findings *findings, const char *check, const char *sentence);
+/* Report a failure from a til_last_error() message. Any text after its first "; " is shown as the cure. */
+void report_failure(struct findings *findings, const char *check, const char *message);
 /* Print the conclusion. @return The exit status. */
 int conclude(struct findings *findings);
 

@@ -10,7 +10,7 @@
 int journal_load(const struct machine *machine, json_t **changes);
 /* An empty journal is removed. */
 int journal_save(const struct machine *machine, json_t *changes);
-/* Whether the journal knows how the thing that @p change touches was at first. */
+/* Whether the journal already records the original state of what @p change modifies. */
 bool journal_has(const json_t *changes, const json_t *change);
 
 #endif

@@ -1,8 +1,10 @@
 #include "doctor/machine.h"
 
 #include <errno.h>
+#include <linux/capability.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 cpu_set_t machine_cpus(const struct machine *machine, const char *name)
@@ -29,7 +31,7 @@ void machine_init(struct machine *machine, const struct til_settings *settings)
 
 static void add_device(struct machine *machine, const struct til_device *device)
 {
-	if (machine->device_count < MOST_DEVICES)
+	if (machine->device_count < MAX_DEVICES)
 		machine->devices[machine->device_count++] = *device;
 	if (machine->nic_node < 0)
 		machine->nic_node = device->numa_node;
@@ -65,9 +67,9 @@ int machine_add_pci_device(struct machine *machine, const char *pci_address)
 	/* lspci leaves the domain out. */
 	snprintf(device.pci_address, sizeof(device.pci_address), "%s%s",
 	         strchr(pci_address, ':') == strrchr(pci_address, ':') ? "0000:" : "", pci_address);
-	for (char *letter = device.pci_address; *letter; letter++)
-		if (*letter >= 'A' && *letter <= 'F')
-			*letter += 'a' - 'A';
+	for (char *digit = device.pci_address; *digit; digit++)
+		if (*digit >= 'A' && *digit <= 'F')
+			*digit += 'a' - 'A';
 	const char *folder = text_of("%s/bus/pci/devices/%s", machine->sysfs, device.pci_address);
 	const char *class = read_text(text_of("%s/class", folder));
 
@@ -80,7 +82,7 @@ int machine_add_pci_device(struct machine *machine, const char *pci_address)
 	return 0;
 }
 
-/* A busy sibling would take half of the core. */
+/* Add the CPUs' hyperthread siblings, since other work on a sibling would take half of the core. */
 static cpu_set_t with_siblings(const struct machine *machine, const cpu_set_t *cpus)
 {
 	cpu_set_t whole = *cpus;
@@ -124,4 +126,12 @@ int machine_choose_cores(struct machine *machine)
 		cores = default_cores(machine, &online);
 	machine->cores = with_siblings(machine, &cores);
 	return 0;
+}
+
+bool is_capable(unsigned capability)
+{
+	struct __user_cap_header_struct header = {.version = _LINUX_CAPABILITY_VERSION_3};
+	struct __user_cap_data_struct sets[2] = {0};
+
+	return syscall(SYS_capget, &header, sets) == 0 && (sets[0].effective & 1u << capability);
 }

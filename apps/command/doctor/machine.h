@@ -9,7 +9,7 @@
 #include <tillite/host.h>
 
 enum {
-	MOST_DEVICES = 2 * TIL_MAX_PORTS
+	MAX_DEVICES = 2 * TIL_MAX_PORTS
 };
 
 struct machine {
@@ -19,7 +19,7 @@ struct machine {
 	char root[PATH_MAX];
 	struct til_interface interfaces[TIL_MAX_PORTS];
 	unsigned interface_count;
-	struct til_device devices[MOST_DEVICES]; /* Those under the interfaces, and any added by PCI address. */
+	struct til_device devices[MAX_DEVICES]; /* Those under the interfaces, and any added by PCI address. */
 	unsigned device_count;
 	int nic_node;    /* -1 if unknown. */
 	cpu_set_t cores; /* For lcores, with their hyperthread siblings. */
@@ -32,6 +32,8 @@ int machine_add_pci_device(struct machine *machine, const char *pci_address);
 /* Take the `cores` setting, or else isolated cores near the NIC, or else the last ones near it. */
 int machine_choose_cores(struct machine *machine);
 bool device_is_mlx5(const struct til_device *device);
+/* Whether this process has @p capability, such as CAP_NET_RAW. */
+bool is_capable(unsigned capability);
 /* @p name is a list's path under devices/system, as "cpu/isolated". */
 cpu_set_t machine_cpus(const struct machine *machine, const char *name);
 

@@ -4,7 +4,7 @@
 
 #include "doctor/actions.h"
 
-struct wishes {
+struct setup_options {
 	int64_t hugepage_bytes; /* On each node in use. */
 	const char *user;       /* Who may lock memory, besides the group tillite; NULL for nobody. */
 	const char *bind;       /* PCI addresses to hand to DPDK, or NULL. */
@@ -14,17 +14,20 @@ struct wishes {
 
 struct plan {
 	const struct machine *machine;
-	const struct wishes *wishes;
+	const struct setup_options *options;
 	/* Each an object: "key", which names what it changes; "why"; and the actions to "do" and "undo" it. */
 	json_t *changes;
 	char note[TIL_ERROR_MAX]; /* What is left for a person to do or know. */
 };
 
-/* Takes over both arrays of actions. */
+/* Add a change to the plan, which takes ownership of both arrays of actions. */
 void plan_change(struct plan *plan, const char *key, const char *why, json_t *forward, json_t *back);
-/* Set a kernel file, if it exists and differs. */
+/* Plan to write @p value to a kernel file, if that exists and holds something else. */
 void plan_value(struct plan *plan, const char *path, const char *value, const char *why);
-/* Create a file, if it differs. @p then and @p then_back, which may be NULL, make it count. */
+/*
+ * Plan to create a file, unless it already holds @p text. The action @p then, such as running update-grub, follows the
+ * change, and @p then_back follows its undoing. Either may be NULL.
+ */
 void plan_file(struct plan *plan, const char *path, const char *text, const char *why, json_t *then, json_t *then_back);
 void plan_note(struct plan *plan, const char *note);
 

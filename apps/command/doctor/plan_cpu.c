@@ -7,7 +7,10 @@
 #define GRUB_FILE "/etc/default/grub.d/tillite.cfg"
 #define KEPT_LINE "\n# Already isolated, and kept so: "
 
-/* Once our file exists, the kernel's list may hold cores that we chose earlier, so only the file can tell. */
+/*
+ * The CPUs that were isolated before `tillite setup` first ran. Once its GRUB file exists, the kernel's list includes
+ * the CPUs that it added, so the original list is read from a comment in that file.
+ */
 static cpu_set_t isolated_by_others(const char *file, const cpu_set_t *isolated)
 {
 	if (!file)

@@ -23,7 +23,7 @@ int plan_roce(struct plan *plan)
 	const struct machine *machine = plan->machine;
 	int64_t port = til_settings_number(machine->settings, "udp-port");
 
-	if (plan->wishes->keep_roce || (port && port != TIL_ROCE_UDP_PORT))
+	if (plan->options->keep_roce || (port && port != TIL_ROCE_UDP_PORT))
 		return 0;
 	for (const struct til_device *device = machine->devices; device < machine->devices + machine->device_count;
 	     device++) {
@@ -71,7 +71,7 @@ static json_t *rebind(const char *pci_address, const char *driver)
 
 static int plan_one_binding(struct plan *plan, const char *pci_address)
 {
-	const char *wanted = plan->wishes->driver, *in_use = interface_in_use(plan->machine, pci_address);
+	const char *wanted = plan->options->driver, *in_use = interface_in_use(plan->machine, pci_address);
 	char link[PATH_MAX] = "";
 	ssize_t length = readlink(text_of("%s/bus/pci/devices/%s/driver", plan->machine->sysfs, pci_address), link,
 	                          sizeof(link) - 1);
@@ -104,7 +104,7 @@ int plan_binding(struct plan *plan)
 	return error;
 }
 
-/* A DSCP that already has a priority keeps it: the site chose that. */
+/* A DSCP that already has a priority keeps it, since an administrator chose that. */
 static void plan_dscp(struct plan *plan, const char *name, const char *mapped, int dscp)
 {
 	const char *entry = text_of("%d:%d", dscp, dscp >> 3);

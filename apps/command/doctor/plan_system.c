@@ -16,7 +16,7 @@ enum {
 	LARGE_PAGE_BYTES = 1 << 30
 };
 
-/* Only ever adds, as others may be using what is there. @return Whether @p folder has hugepages at all. */
+/* Never lowers the number of hugepages, as others may be using them. @return Whether @p folder has hugepages at all. */
 static bool plan_pages_in(struct plan *plan, const char *folder, int64_t bytes, const char *where)
 {
 	const char *path = text_of("%s/hugepages/hugepages-2048kB/nr_hugepages", folder);
@@ -35,7 +35,7 @@ static bool plan_pages_in(struct plan *plan, const char *folder, int64_t bytes, 
 int plan_hugepages(struct plan *plan)
 {
 	const struct machine *machine = plan->machine;
-	int64_t wanted = plan->wishes->hugepage_bytes;
+	int64_t wanted = plan->options->hugepage_bytes;
 	bool planned = false;
 
 	for (int node = 0; node < MOST_NODES; node++) {
@@ -58,7 +58,7 @@ int plan_hugepages(struct plan *plan)
 
 int plan_memlock(struct plan *plan)
 {
-	const char *user = plan->wishes->user;
+	const char *user = plan->options->user;
 
 	plan_file(plan, "/etc/security/limits.d/tillite.conf",
 	          text_of("# Written by `tillite setup`.\n@tillite - memlock unlimited%s",
@@ -69,7 +69,7 @@ int plan_memlock(struct plan *plan)
 	return 0;
 }
 
-/* A word of ExecStart, in which systemd would otherwise expand $ and %. */
+/* Quote one word for ExecStart, in which systemd would otherwise expand $ and %. */
 static const char *unit_word(const char *word)
 {
 	char quoted[2 * CPU_LIST_MAX] = "";
@@ -95,19 +95,19 @@ static const char *boot_command(const struct plan *plan, const char *program)
 {
 	static const char *const repeated[] = {"interface", "udp-port", "dscp", "ecn"};
 	const struct til_settings *settings = plan->machine->settings;
-	const struct wishes *wishes = plan->wishes;
+	const struct setup_options *options = plan->options;
 	const char *command =
 	        text_of("%s setup --apply --hugepages %" PRId64 "M%s", unit_word(program),
-	                (wishes->hugepage_bytes + (1 << 20) - 1) >> 20, wishes->keep_roce ? " --keep-roce" : "");
+	                (options->hugepage_bytes + (1 << 20) - 1) >> 20, options->keep_roce ? " --keep-roce" : "");
 
 	for (size_t i = 0; i < sizeof(repeated) / sizeof(repeated[0]); i++)
 		if (til_settings_given(settings, repeated[i]))
 			command = text_of("%s --%s=%s", command, repeated[i],
 			                  unit_word(til_settings_text(settings, repeated[i])));
 	command = with_flag(command, "cores", cpu_list(&plan->machine->cores));
-	command = with_flag(command, "user", wishes->user);
-	command = with_flag(command, "bind", wishes->bind);
-	return with_flag(command, "driver", wishes->bind ? wishes->driver : NULL);
+	command = with_flag(command, "user", options->user);
+	command = with_flag(command, "bind", options->bind);
+	return with_flag(command, "driver", options->bind ? options->driver : NULL);
 }
 
 int plan_boot(struct plan *plan)

@@ -28,12 +28,12 @@ static const char usage[] =
 #define NAME_LETTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789._-@"
 
 enum {
-	RELOAD_PATIENCE_SECONDS = 30
+	RELOAD_TIMEOUT_SECONDS = 30
 };
 
 struct setup {
 	struct machine machine;
-	struct wishes wishes;
+	struct setup_options options;
 	bool apply, undo;
 	json_t *journal;
 	size_t changes;
@@ -62,7 +62,7 @@ static int check_name(const char *flag, const char *name)
 /* @return 1 after --help. */
 static int parse_options(struct setup *setup, int argc, char **argv)
 {
-	static const struct option options[] = {
+	static const struct option flags[] = {
 	        {"apply", no_argument, NULL, 'A'},
 	        {"undo", no_argument, NULL, 'U'},
 	        {"hugepages", required_argument, NULL, 'H'},
@@ -73,27 +73,28 @@ static int parse_options(struct setup *setup, int argc, char **argv)
 	        {"help", no_argument, NULL, 'h'},
 	        {NULL},
 	};
-	struct wishes *wishes = &setup->wishes;
+	struct setup_options *options = &setup->options;
 
-	for (int found; (found = getopt_long(argc, argv, ":h", options, NULL)) != -1;) {
+	for (int found; (found = getopt_long(argc, argv, ":h", flags, NULL)) != -1;) {
 		setup->apply |= found == 'A';
 		setup->undo |= found == 'U';
-		wishes->keep_roce |= found == 'K';
-		wishes->user = found == 'u' ? optarg : wishes->user;
-		wishes->bind = found == 'B' ? optarg : wishes->bind;
-		wishes->driver = found == 'D' ? optarg : wishes->driver;
-		if (found == 'H' && til_parse_size(optarg, &wishes->hugepage_bytes))
+		options->keep_roce |= found == 'K';
+		options->user = found == 'u' ? optarg : options->user;
+		options->bind = found == 'B' ? optarg : options->bind;
+		options->driver = found == 'D' ? optarg : options->driver;
+		if (found == 'H' && til_parse_size(optarg, &options->hugepage_bytes))
 			return til_fail(-EINVAL, "--hugepages: %s", til_last_error());
 		if (found == '?' || found == ':')
-			return refuse_flag(found, argv, options);
+			return refuse_flag(found, argv, flags);
 		if (found == 'h')
 			return 1;
 	}
 	if (optind < argc)
 		return til_settings_unknown_flag(argv[optind], NULL);
-	if (wishes->hugepage_bytes && (wishes->hugepage_bytes < 2 << 20 || wishes->hugepage_bytes > INT64_C(1) << 44))
+	if (options->hugepage_bytes &&
+	    (options->hugepage_bytes < 2 << 20 || options->hugepage_bytes > INT64_C(1) << 44))
 		return til_fail(-EINVAL, "--hugepages must be 0, or from 2M to 16T; give a unit, as in 4G");
-	return check_name("--user", wishes->user) || check_name("--driver", wishes->driver) ? -EINVAL : 0;
+	return check_name("--user", options->user) || check_name("--driver", options->driver) ? -EINVAL : 0;
 }
 
 static int find_devices(struct setup *setup)
@@ -101,18 +102,18 @@ static int find_devices(struct setup *setup)
 	char addresses[512], *rest = NULL;
 	int error = machine_find_interfaces(&setup->machine);
 
-	snprintf(addresses, sizeof(addresses), "%s", setup->wishes.bind ? setup->wishes.bind : "");
+	snprintf(addresses, sizeof(addresses), "%s", setup->options.bind ? setup->options.bind : "");
 	for (char *address = strtok_r(addresses, ",", &rest); address && !error; address = strtok_r(NULL, ",", &rest))
 		error = machine_add_pci_device(&setup->machine, address);
 	return error;
 }
 
-/* A reload makes the interface anew, with other interrupts. */
+/* Reloading the driver recreates the interface with new interrupts, so wait for it to come back. */
 static int find_devices_again(struct setup *setup)
 {
 	int error = find_devices(setup);
 
-	for (int waited = 0; error && waited < RELOAD_PATIENCE_SECONDS; waited++) {
+	for (int waited = 0; error && waited < RELOAD_TIMEOUT_SECONDS; waited++) {
 		sleep(1);
 		error = find_devices(setup);
 	}
@@ -140,8 +141,11 @@ static int carry_out(const struct setup *setup, const json_t *actions)
 	return error;
 }
 
-/* Half a change, such as a file that update-grub never read, would look like a whole one to the next run. */
-static int take_back(const struct setup *setup, const json_t *change, int error)
+/*
+ * A change that fails midway is undone: the next run would take, say, a file that update-grub never read for a finished
+ * change.
+ */
+static int roll_back(const struct setup *setup, const json_t *change, int error)
 {
 	const json_t *back = json_object_get(change, "undo");
 	char why[TIL_ERROR_MAX];
@@ -169,16 +173,19 @@ static int make_change(struct setup *setup, const char *topic, json_t *change)
 			json_array_remove(setup->journal, json_array_size(setup->journal) - 1);
 			journal_save(&setup->machine, setup->journal);
 		}
-		return take_back(setup, change, error);
+		return roll_back(setup, change, error);
 	}
 	setup->changes++;
 	return 0;
 }
 
-/* The kernel accepts a write and then does less, when memory is short or a driver will not take the device. */
+/*
+ * Check that the changes took effect: the kernel may accept a write and do less, when memory is short or a driver will
+ * not take the device.
+ */
 static int confirm(struct setup *setup, const struct topic *topic)
 {
-	struct plan plan = {&setup->machine, &setup->wishes, json_array()};
+	struct plan plan = {&setup->machine, &setup->options, json_array()};
 	int error = topic->plan == plan_roce ? find_devices_again(setup) : 0;
 
 	if (!error && topic->plan != plan_irqs)
@@ -195,7 +202,7 @@ static int confirm(struct setup *setup, const struct topic *topic)
 
 static int settle(struct setup *setup, const struct topic *topic)
 {
-	struct plan plan = {&setup->machine, &setup->wishes, json_array()};
+	struct plan plan = {&setup->machine, &setup->options, json_array()};
 	int error = topic->plan(&plan);
 	size_t count = json_array_size(plan.changes);
 
@@ -217,9 +224,9 @@ static int prepare(struct setup *setup)
 		error = til_fail(-EINVAL, "name the NIC with --interface, or with --bind for the custom profile");
 	if (!error)
 		error = machine_choose_cores(&setup->machine);
-	/* Whatever can be refused is refused before anything changes. */
+	/* Plan every topic first, so that any refusal comes before the first change. */
 	for (int i = 0; !error && i < TOPIC_COUNT; i++) {
-		struct plan plan = {&setup->machine, &setup->wishes, json_array()};
+		struct plan plan = {&setup->machine, &setup->options, json_array()};
 
 		error = topics[i].plan(&plan);
 		json_decref(plan.changes);
@@ -229,7 +236,10 @@ static int prepare(struct setup *setup)
 	return error;
 }
 
-/* Newest first. What fails stays in the journal for another try; what has gone from the host needs no undoing. */
+/*
+ * Undo the journal's changes, newest first. One that fails stays in the journal for another try; one whose file or
+ * device has gone is dropped.
+ */
 static int undo(struct setup *setup)
 {
 	size_t failures = 0;
@@ -282,8 +292,8 @@ int command_setup(int argc, char **argv)
 	struct til_settings *settings = NULL;
 	int result = til_settings_load(&argc, argv, &settings);
 
-	setup.wishes =
-	        (struct wishes){.hugepage_bytes = INT64_C(2) << 30, .user = getenv("SUDO_USER"), .driver = "vfio-pci"};
+	setup.options = (struct setup_options){
+	        .hugepage_bytes = INT64_C(2) << 30, .user = getenv("SUDO_USER"), .driver = "vfio-pci"};
 	if (!result)
 		result = parse_options(&setup, argc, argv);
 	if (result > 0) {

@@ -4,14 +4,14 @@
 
 #include <tillite/host.h>
 
-/* These results last for the next few calls, which is enough to use them as arguments. */
+/* Results live in a ring of static buffers: they are safe to pass as arguments, but not to keep. */
 const char *text_of(const char *format, ...) TIL_PRINTF(1, 2);
 /* A file's text without the last newline, or NULL. */
 const char *read_text(const char *path);
-/* @p word as a shell would need it. */
+/* @p word, quoted for a shell if it needs that. */
 const char *shell_word(const char *word);
 
-/* Without the port. */
+/* The address as text, without the port. */
 const char *ip_text(const struct til_address *address);
 
 /* The number in a file, or -1. */

@@ -176,7 +176,9 @@ static uint64_t wall_clock_ns(void)
 	return (uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec;
 }
 
-/* Once the end has come, the frames from before it that are still in the buffers are written too. */
+/*
+ * Copy frames in time order until the capture ends. Frames from before the end that are still buffered are written too.
+ */
 static int copy_frames(struct session *session)
 {
 	uint64_t end_ns = session->duration_ns ? wall_clock_ns() + (uint64_t)session->duration_ns : TIL_NEVER;
@@ -221,7 +223,7 @@ static int run(struct session *session)
 	        dropped,
 	        dropped ? " for want of room; a filter, --snap-length or a larger --buffer would keep more" : "");
 	error = error ? error : closing;
-	/* A reader that has seen enough is no failure. */
+	/* A closed pipe, as from `| head`, is not a failure. */
 	return error == -EPIPE || error == -EINTR ? 0 : error;
 }
 

@@ -25,7 +25,10 @@ static bool is_named(const struct til_process *process, const char *wanted)
 	       (!strncmp(process->name, wanted, length) && (!process->name[length] || process->name[length] == '-'));
 }
 
-/* A process shows only in its own network namespace. Root can follow it there; for others this does nothing. */
+/*
+ * A process can be attached to only from its own network namespace. Root enters that; for other users this does
+ * nothing.
+ */
 static void follow_into_namespace(long pid)
 {
 	char path[64];

@@ -16,7 +16,7 @@ static const char *label_of(const struct til_figure *figure, const char *name)
 	return "";
 }
 
-/* Another process's text must neither steer the terminal nor break the JSON. */
+/* Sanitise another process's text, so that it cannot send escape codes to the terminal or break the JSON. */
 static json_t *printable(const char *text)
 {
 	json_t *as_utf8 = json_string(text);

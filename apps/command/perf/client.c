@@ -1,4 +1,4 @@
-/* The end that measures. */
+/* The client of `tillite perf`, which runs a test and times it. */
 #include "perf.h"
 
 #include <endian.h>
@@ -95,7 +95,7 @@ static int measure_bandwidth(struct run *run, uint32_t count, uint64_t *times_ns
 	return error;
 }
 
-/* Whatever the test, the server's memory must now hold what this end can work out. */
+/* Check the test's effect, by comparing the server's memory with what it should now hold. */
 static int check_result(struct run *run)
 {
 	struct connection *connection = run->connection;
@@ -190,7 +190,7 @@ int perf_run_client(struct endpoint *endpoint, const struct perf_arguments *argu
 			report_heading(arguments, endpoint);
 		if (!error && !(error = measure(&run, times_ns))) {
 			report_row(&test, times_ns);
-			endpoint_hang_up(endpoint);
+			endpoint_disconnect(endpoint);
 		}
 	}
 	free(times_ns);

@@ -27,7 +27,7 @@ int endpoint_open(struct endpoint *endpoint, const struct til_settings *settings
 	struct til_engine_options options = {.size = sizeof(options), .settings = settings, .name = "perf"};
 	struct sigaction action = {.sa_handler = on_signal, .sa_flags = SA_RESETHAND};
 
-	*endpoint = (struct endpoint){.patience_ns = (uint64_t)til_settings_number(settings, "timeout")};
+	*endpoint = (struct endpoint){.timeout_ns = (uint64_t)til_settings_number(settings, "timeout")};
 	sigaction(SIGINT, &action, NULL);
 	sigaction(SIGTERM, &action, NULL);
 
@@ -48,11 +48,14 @@ void endpoint_close(struct endpoint *endpoint, bool failure)
 		til_qp_abort(endpoint->connection.qp, til_last_error());
 	til_cm_destroy(endpoint->next.id);
 	til_cm_destroy(endpoint->listener);
-	endpoint_hang_up(endpoint);
+	endpoint_disconnect(endpoint);
 	til_engine_close(endpoint->engine);
 }
 
-/* What the caller has posted leaves first, and the acknowledgements of what arrives leave with its answer. */
+/*
+ * One pass of the loop. It transmits before it receives, so that ACKs for what arrives wait for the next pass and leave
+ * together with the caller's reply.
+ */
 static unsigned drive(struct endpoint *endpoint)
 {
 	unsigned sent = til_lcore_transmit(endpoint->lcore), received = til_lcore_receive(endpoint->lcore);
@@ -60,7 +63,7 @@ static unsigned drive(struct endpoint *endpoint)
 	bool more_to_send = til_stack_links_ready(til_lcore_stack(endpoint->lcore)) != 0;
 
 	if (received)
-		endpoint->heard_ns = now_ns;
+		endpoint->last_received_ns = now_ns;
 	til_lcore_idle(endpoint->lcore, &endpoint->idle, sent + received + more_to_send, now_ns + SIGNAL_CHECK_NS);
 	return received;
 }
@@ -158,15 +161,15 @@ int endpoint_connect(struct endpoint *endpoint, const char *peer, uint16_t servi
                      const struct til_cm_options *options)
 {
 	struct connection *connection = &endpoint->connection;
-	struct til_cm_options terms = *options;
-	int error = til_engine_reach(endpoint->engine, peer, endpoint->patience_ns, &connection->peer);
+	struct til_cm_options with_timeout = *options;
+	int error = til_engine_reach(endpoint->engine, peer, endpoint->timeout_ns, &connection->peer);
 
 	if (error)
 		return error;
-	terms.timeout_ns = endpoint->patience_ns < CONNECT_LIMIT_NS ? endpoint->patience_ns : 0;
+	with_timeout.timeout_ns = endpoint->timeout_ns < CONNECT_LIMIT_NS ? endpoint->timeout_ns : 0;
 	til_lcore_receive(endpoint->lcore);
-	endpoint->heard_ns = til_lcore_now(endpoint->lcore);
-	error = til_cm_connect(connection->qp, &connection->peer, service, &terms, on_event, connection,
+	endpoint->last_received_ns = til_lcore_now(endpoint->lcore);
+	error = til_cm_connect(connection->qp, &connection->peer, service, &with_timeout, on_event, connection,
 	                       &connection->id);
 	while (!error && !connection->established && !connection->ended && !(error = check_signal()))
 		drive(endpoint);
@@ -175,7 +178,7 @@ int endpoint_connect(struct endpoint *endpoint, const char *peer, uint16_t servi
 	return error;
 }
 
-void endpoint_hang_up(struct endpoint *endpoint)
+void endpoint_disconnect(struct endpoint *endpoint)
 {
 	struct connection *connection = &endpoint->connection;
 
@@ -225,9 +228,9 @@ int endpoint_poll(struct endpoint *endpoint)
 		return til_fail(-ECONNRESET, "%s", connection->diagnosis);
 	if (drive(endpoint))
 		reap(connection);
-	else if (til_lcore_now(endpoint->lcore) - endpoint->heard_ns > endpoint->patience_ns)
+	else if (til_lcore_now(endpoint->lcore) - endpoint->last_received_ns > endpoint->timeout_ns)
 		return til_fail(-ETIMEDOUT, "nothing has come from %s for %.1f s; if it is only slow, raise --timeout",
-		                til_address_format(&connection->peer, peer), (double)endpoint->patience_ns / 1e9);
+		                til_address_format(&connection->peer, peer), (double)endpoint->timeout_ns / 1e9);
 	return check_signal();
 }
 

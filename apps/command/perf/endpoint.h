@@ -1,4 +1,4 @@
-/* An engine with one connection at a time, driven by calls that wait. They give 0 or a til_fail() code. */
+/* An engine with one connection at a time, driven by blocking calls. They return 0 or a til_fail() code. */
 #ifndef TILLITE_PERF_ENDPOINT_H
 #define TILLITE_PERF_ENDPOINT_H
 
@@ -34,10 +34,10 @@ struct endpoint {
 	struct til_pd *pd;
 	struct til_cm_id *listener;
 	struct til_idle idle;
-	uint64_t patience_ns;
-	uint64_t heard_ns;
+	uint64_t timeout_ns;
+	uint64_t last_received_ns;
 	struct connection connection;
-	struct connection next; /* A request that waits for its turn. */
+	struct connection next; /* A connection request that has not been accepted yet. */
 };
 
 int endpoint_open(struct endpoint *endpoint, const struct til_settings *settings);
@@ -52,12 +52,12 @@ int endpoint_prepare(struct endpoint *endpoint, size_t size, uint32_t depth);
 int endpoint_connect(struct endpoint *endpoint, const char *peer, uint16_t service,
                      const struct til_cm_options *options);
 /* Disconnect if need be, and free what the connection has. */
-void endpoint_hang_up(struct endpoint *endpoint);
+void endpoint_disconnect(struct endpoint *endpoint);
 
 /* One pass of the loop. Fails once the connection has ended, the peer has been silent too long, or on a signal. */
 int endpoint_poll(struct endpoint *endpoint);
 int endpoint_await(struct endpoint *endpoint, uint64_t sends_done, uint64_t receives_done);
-/* Waits for room in the queue. @wr's list is the one buffer given. */
+/* Post @wr with the one buffer given, first waiting for room in the send queue. */
 int endpoint_post_send(struct endpoint *endpoint, struct til_send_wr wr, void *buffer, uint32_t length);
 int endpoint_post_recv(struct endpoint *endpoint, void *buffer, uint32_t length);
 

@@ -60,9 +60,9 @@ static int read_number(const char *flag, int64_t most, uint32_t *number)
 	return error;
 }
 
-static int read_flag(int letter, char **argv, struct perf_arguments *arguments)
+static int read_flag(int option, char **argv, struct perf_arguments *arguments)
 {
-	switch (letter) {
+	switch (option) {
 	case 'l':
 		arguments->listen = true;
 		return 0;
@@ -91,7 +91,7 @@ static int read_flag(int letter, char **argv, struct perf_arguments *arguments)
 	case 'h':
 		return WANTS_HELP;
 	default:
-		return refuse_flag(letter, argv, flags);
+		return refuse_flag(option, argv, flags);
 	}
 }
 
@@ -141,8 +141,8 @@ static int settle_test(struct perf_arguments *arguments)
 
 static int read_arguments(int argc, char **argv, struct perf_arguments *arguments)
 {
-	for (int letter; (letter = getopt_long(argc, argv, ":lc:s:an:t:m:p:vh", flags, NULL)) != -1;) {
-		int status = read_flag(letter, argv, arguments);
+	for (int option; (option = getopt_long(argc, argv, ":lc:s:an:t:m:p:vh", flags, NULL)) != -1;) {
+		int status = read_flag(option, argv, arguments);
 
 		if (status)
 			return status;

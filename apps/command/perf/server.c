@@ -1,11 +1,11 @@
-/* The end that answers. The client's request names the test. */
+/* The server of `tillite perf`. The client's connection request names the test. */
 #include "perf.h"
 
 #include <endian.h>
 #include <errno.h>
 #include <string.h>
 
-/* So that a burst of SENDs finds receives although those of the burst before are not yet posted again. */
+/* Extra receives, so that a burst of SENDs finds some posted before those of the previous burst are reposted. */
 enum {
 	SPARE_RECEIVES = 128
 };
@@ -111,7 +111,7 @@ int perf_run_server(struct endpoint *endpoint, const struct perf_arguments *argu
 			        til_address_format(&endpoint->connection.peer, peer));
 		}
 		if (!error)
-			endpoint_hang_up(endpoint);
+			endpoint_disconnect(endpoint);
 	}
 	return error;
 }

@@ -14,7 +14,7 @@
 
 enum {
 	EXIT_NOT_STARTED = 127,
-	KILL_PATIENCE_MS = 10000
+	KILL_TIMEOUT_MS = 10000
 };
 
 static const char *role_name(enum til_ps_role role)
@@ -99,7 +99,7 @@ static void export_identity(const struct job *job, const struct process *process
 	export_share_of_cores(job, process);
 }
 
-/* The one installed beside this program, which is of the same release. */
+/* Prefer the tillite-server beside this program, which is of the same release, to one on the PATH. */
 static void exec_server(void)
 {
 	char name[] = "tillite-server", path[PATH_MAX];
@@ -124,8 +124,11 @@ static int cannot_start(const struct job *job, const struct process *process)
 	                strerror(errno));
 }
 
-/* It stays in the terminal's process group, so Ctrl-Z and a debugger in worker 0 work. Returns only on failure. */
-static int become(const struct job *job, const struct process *process, pid_t parent)
+/*
+ * Runs in the forked child, and returns only on failure. The child stays in the terminal's process group, so that
+ * Ctrl-Z and a debugger in worker 0 work.
+ */
+static int exec_child(const struct job *job, const struct process *process, pid_t parent)
 {
 	sigset_t none;
 
@@ -164,7 +167,7 @@ int process_start(const struct job *job, struct process *process)
 		return til_fail(-errno, "cannot make a pipe: %s", strerror(errno));
 	process->pid = fork();
 	if (!process->pid) {
-		failure.status = become(job, process, parent);
+		failure.status = exec_child(job, process, parent);
 		snprintf(failure.why, sizeof(failure.why), "%s", til_last_error());
 		_exit(write(report[1], &failure, sizeof(failure)) < 0 ? EXIT_FAILURE : EXIT_NOT_STARTED);
 	}
@@ -196,7 +199,7 @@ static pid_t parent_of(pid_t pid)
 	return name_end && strlen(name_end) > 4 ? (pid_t)strtol(name_end + 4, NULL, 10) : 0;
 }
 
-/* A child's number cannot go to another process until it has been reaped, so this never hits a stranger. */
+/* Kill this process's children. A child's pid is not reused until it is reaped, so no other process can be hit. */
 static void kill_children(void)
 {
 	DIR *all = opendir("/proc");
@@ -214,7 +217,7 @@ static void kill_children(void)
 /* As the subreaper, this process inherits each generation when the one above has died. */
 void kill_descendants(void)
 {
-	for (int waited_ms = 0; waited_ms < KILL_PATIENCE_MS; waited_ms += 2) {
+	for (int waited_ms = 0; waited_ms < KILL_TIMEOUT_MS; waited_ms += 2) {
 		pid_t reaped;
 
 		while ((reaped = waitpid(-1, NULL, WNOHANG)) > 0)

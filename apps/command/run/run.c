@@ -9,8 +9,8 @@
 #include <sys/prctl.h>
 
 enum {
-	MOST_PROCESSES = 4096,
-	MOST_RESTARTS = 1000000
+	MAX_PROCESSES = 4096,
+	MAX_RESTARTS = 1000000
 };
 
 static void print_help(void)
@@ -51,11 +51,11 @@ static int read_flag(char ***argument, struct job *job)
 	const char *flag = **argument;
 
 	if (!strncmp(flag, "-w", 2))
-		return read_count("-w", take_value(argument, "-w"), 1, MOST_PROCESSES, &job->workers);
+		return read_count("-w", take_value(argument, "-w"), 1, MAX_PROCESSES, &job->workers);
 	if (!strncmp(flag, "-s", 2))
-		return read_count("-s", take_value(argument, "-s"), 0, MOST_PROCESSES, &job->servers);
+		return read_count("-s", take_value(argument, "-s"), 0, MAX_PROCESSES, &job->servers);
 	if (!strcmp(flag, "--restarts") || !strncmp(flag, "--restarts=", 11))
-		return read_count("--restarts", take_value(argument, "--restarts"), 0, MOST_RESTARTS, &job->restarts);
+		return read_count("--restarts", take_value(argument, "--restarts"), 0, MAX_RESTARTS, &job->restarts);
 	if (!strcmp(flag, "--ps-lite")) {
 		job->ps_lite = true;
 		return 0;
@@ -86,14 +86,14 @@ static int read_job(int argc, char **argv, struct job *job)
 	if (!*argument || !argument[1])
 		return til_fail(-EINVAL, "there is no command to run; try: tillite run -w 2 -s 1 -- COMMAND");
 	job->command = argument + 1;
-	if (job->workers > MOST_PROCESSES || job->servers > MOST_PROCESSES)
-		return til_fail(-EINVAL, "one machine takes at most %d workers and as many servers", MOST_PROCESSES);
+	if (job->workers > MAX_PROCESSES || job->servers > MAX_PROCESSES)
+		return til_fail(-EINVAL, "one machine takes at most %d workers and as many servers", MAX_PROCESSES);
 	if (til_settings_number(job->settings, "elastic") && !job->servers)
 		return til_fail(-EINVAL, "--elastic needs servers: without them a worker's shard would die with it");
 	return 0;
 }
 
-/* They are then waited for, never delivered, so that no moment exists at which one skips the cleaning up. */
+/* Block the signals that the supervisor takes with sigtimedwait(), so that none can end it before it has cleaned up. */
 static void block_signals(sigset_t *signals)
 {
 	struct sigaction hangup;
@@ -113,16 +113,16 @@ static void block_signals(sigset_t *signals)
 static int run_job(struct job *job)
 {
 	int exit_status = EXIT_FAILURE;
-	struct site site;
+	struct workspace workspace;
 	sigset_t signals;
 
 	block_signals(&signals);
 	prctl(PR_SET_CHILD_SUBREAPER, 1);
-	if (site_open(job, &site))
+	if (workspace_open(job, &workspace))
 		til_log(TIL_LOG_ERROR, "%s", til_last_error());
 	else
-		exit_status = supervise(job, &site, &signals);
-	site_close(&site);
+		exit_status = supervise(job, &workspace, &signals);
+	workspace_close(&workspace);
 	if (til_settings_given(job->settings, "pcap"))
 		trim_pcap_folder(til_settings_text(job->settings, "pcap"));
 	return exit_status;

@@ -16,27 +16,30 @@ struct job {
 	bool ps_lite;
 };
 
-/* site.c: what the job's processes share. */
+/* workspace.c: the folder, ports and environment that the job's processes share. */
 
-struct site {
+struct workspace {
 	char folder[PATH_MAX];
-	int lock; /* On the folder. */
-	/* Bound and never listening: they keep two ports from other programs, yet the job can listen on them. */
+	int lock; /* A descriptor that holds a lock on the folder. */
+	/* Sockets that are bound but never listen. They reserve the two ports, on which the job can still listen. */
 	int port_holders[2];
 	char scheduler_port[8];
 	char torch_port[8];
 };
 
-/* It also puts what is common to all processes into this one's environment. */
-int site_open(struct job *job, struct site *site);
-void site_close(struct site *site);
-/* The library leaves marks: "joining" when it starts to, then "formed" and "worker-RANK" when it has. */
-bool site_has_mark(const struct site *site, const char *mark);
-void site_clear_mark(const struct site *site, const char *mark);
+/* Also exports, to this process's environment, the variables that all of the job's processes inherit. */
+int workspace_open(struct job *job, struct workspace *workspace);
+void workspace_close(struct workspace *workspace);
+/*
+ * The library reports its progress by creating marker files: "joining" when a process starts to join, then "formed" and
+ * "worker-RANK" once it has joined.
+ */
+bool workspace_has_marker(const struct workspace *workspace, const char *marker);
+void workspace_clear_marker(const struct workspace *workspace, const char *marker);
 /* Have the scheduler save a checkpoint and stop the job. False if none is listening. */
-bool site_ask_to_stop(const struct site *site);
+bool workspace_request_stop(const struct workspace *workspace);
 /* Remove what an ended job has left. */
-void site_clear(const struct site *site);
+void workspace_clear(const struct workspace *workspace);
 
 /* processes.c */
 
@@ -45,12 +48,12 @@ struct process {
 	int rank;
 	pid_t pid;
 	bool running;
-	int last_signal; /* From the supervisor. */
+	int last_signal; /* The last signal that the supervisor sent it, or 0. */
 	bool replacement;
 	int wait_status;
 };
 
-/* It dies with this process. */
+/* Start a child, which the kernel kills if this process dies. */
 int process_start(const struct job *job, struct process *process);
 const char *process_name(const struct process *process, char text[64]);
 /* As "worker 1 (pid 4242) was killed by SIGKILL". */
@@ -59,6 +62,6 @@ const char *process_describe_end(const struct process *process, char text[128]);
 void kill_descendants(void);
 
 /* supervisor.c: returns the exit status. */
-int supervise(const struct job *job, const struct site *site, const sigset_t *signals);
+int supervise(const struct job *job, const struct workspace *workspace, const sigset_t *signals);
 
 #endif

@@ -7,10 +7,12 @@
 #include <sys/wait.h>
 
 #define SECOND_NS UINT64_C(1000000000)
-/* First the processes get time to report the failure themselves, then SIGTERM, then as long again, then SIGKILL. */
+/*
+ * After a failure the other processes get this long to report it themselves, then SIGTERM, as long again, and SIGKILL.
+ */
 #define GRACE_NS (2 * SECOND_NS)
-#define SIGTERM_PATIENCE_NS (30 * SECOND_NS)
-#define MARK_POLL_NS (SECOND_NS / 10)
+#define SIGTERM_TIMEOUT_NS (30 * SECOND_NS)
+#define MARKER_POLL_NS (SECOND_NS / 10)
 
 enum {
 	EXIT_BY_SIGNAL = 128,
@@ -20,18 +22,19 @@ enum {
 
 struct supervisor {
 	const struct job *job;
-	const struct site *site;
+	const struct workspace *workspace;
 	const sigset_t *signals;
 	struct process *processes;
 	int count;
 	int restarts;
 	int stop_signal;
 	int start_error;
-	struct process *saver; /* The server that was told to save and stop, which keeps its own deadlines. */
+	/* The server that was told to checkpoint and stop. It enforces its own time-outs. */
+	struct process *saving_server;
 
-	/* Of one attempt. */
+	/* The rest is reset at each restart of the job. */
 	int running;
-	const struct process *culprit;
+	const struct process *root_cause;
 	const struct process *finished_first;
 	uint64_t terminate_at_ns;
 	uint64_t kill_at_ns;
@@ -83,16 +86,16 @@ static int count_running(const struct supervisor *supervisor, enum til_ps_role r
 	return count;
 }
 
-static const char *worker_mark(const struct process *process, char mark[32])
+static const char *worker_marker(const struct process *process, char marker[32])
 {
-	snprintf(mark, 32, "worker-%d", process->rank);
-	return mark;
+	snprintf(marker, 32, "worker-%d", process->rank);
+	return marker;
 }
 
 static bool job_can_spare(const struct supervisor *supervisor, const struct process *process)
 {
 	return process->role == TIL_PS_WORKER && til_settings_number(supervisor->job->settings, "elastic") &&
-	       supervisor->kill_at_ns == TIL_NEVER && site_has_mark(supervisor->site, "formed") &&
+	       supervisor->kill_at_ns == TIL_NEVER && workspace_has_marker(supervisor->workspace, "formed") &&
 	       count_running(supervisor, TIL_PS_SERVER) == supervisor->job->servers;
 }
 
@@ -105,23 +108,26 @@ static void carry_on_without(struct supervisor *supervisor, struct process *proc
 	if (!again)
 		return;
 	supervisor->restarts++;
-	site_clear_mark(supervisor->site, worker_mark(process, text));
+	workspace_clear_marker(supervisor->workspace, worker_marker(process, text));
 	process->replacement = true;
 	start(supervisor, process);
 }
 
-/* Survivors may be reaped first, but they mostly exit with status 1. */
-static int suspicion(const struct process *process)
+/*
+ * How likely this process is to have caused the job's failure. The order of exits does not tell, but processes that
+ * only heard of a failure usually exit with status 1.
+ */
+static int root_cause_score(const struct process *process)
 {
 	return WIFSIGNALED(process->wait_status) ? 2 : WEXITSTATUS(process->wait_status) != EXIT_FAILURE;
 }
 
-static void blame(struct supervisor *supervisor, const struct process *process)
+static void record_failure(struct supervisor *supervisor, const struct process *process)
 {
 	char text[128];
 
-	if (!supervisor->culprit || suspicion(process) > suspicion(supervisor->culprit))
-		supervisor->culprit = process;
+	if (!supervisor->root_cause || root_cause_score(process) > root_cause_score(supervisor->root_cause))
+		supervisor->root_cause = process;
 	else if (WIFSIGNALED(process->wait_status))
 		til_log(TIL_LOG_WARNING, "also, %s", process_describe_end(process, text));
 }
@@ -133,7 +139,7 @@ static void on_end(struct supervisor *supervisor, struct process *process)
 	process->running = false;
 	supervisor->running--;
 	if (supervisor->stop_signal) {
-		if (!supervisor->saver || supervisor->saver == process)
+		if (!supervisor->saving_server || supervisor->saving_server == process)
 			end_after(supervisor, GRACE_NS);
 	} else if (!process->wait_status || by_request) {
 		if (!supervisor->finished_first)
@@ -141,12 +147,12 @@ static void on_end(struct supervisor *supervisor, struct process *process)
 	} else if (job_can_spare(supervisor, process)) {
 		carry_on_without(supervisor, process);
 	} else {
-		blame(supervisor, process);
+		record_failure(supervisor, process);
 		/* Until some worker has started to join, none has anything to report. */
-		end_after(supervisor,
-		          site_has_mark(supervisor->site, "joining") || count_running(supervisor, TIL_PS_WORKER)
-		                  ? GRACE_NS
-		                  : 0);
+		end_after(supervisor, workspace_has_marker(supervisor->workspace, "joining") ||
+		                                      count_running(supervisor, TIL_PS_WORKER)
+		                              ? GRACE_NS
+		                              : 0);
 	}
 }
 
@@ -166,22 +172,24 @@ static void reap(struct supervisor *supervisor)
 	}
 }
 
-/* A checkpoint needs the workers alive, so only the first process hears of it: server 0, or the scheduler in worker 0.
+/*
+ * A checkpoint needs the workers alive, so SIGTERM is passed only to the scheduler's process: server 0, or worker 0 in
+ * a job without servers.
  */
 static void on_sigterm(struct supervisor *supervisor)
 {
 	const struct job *job = supervisor->job;
 	struct process *first = &supervisor->processes[0];
-	bool may_save = !job->ps_lite && first->running && site_has_mark(supervisor->site, "formed");
+	bool may_save = !job->ps_lite && first->running && workspace_has_marker(supervisor->workspace, "formed");
 
 	if (may_save && job->servers) {
 		signal_process(first, SIGTERM);
-		supervisor->saver = first;
-	} else if (may_save && site_ask_to_stop(supervisor->site)) {
+		supervisor->saving_server = first;
+	} else if (may_save && workspace_request_stop(supervisor->workspace)) {
 		end_after(supervisor, (uint64_t)til_settings_number(job->settings, "checkpoint-timeout"));
 	} else {
 		signal_all(supervisor, SIGTERM);
-		end_after(supervisor, SIGTERM_PATIENCE_NS);
+		end_after(supervisor, SIGTERM_TIMEOUT_NS);
 	}
 }
 
@@ -196,38 +204,41 @@ static void on_signal(struct supervisor *supervisor, const siginfo_t *info)
 			on_sigterm(supervisor);
 		return;
 	}
-	/* A terminal has signalled the whole process group. */
+	/* Pass the signal on, unless it came from the terminal, which signals the whole process group itself. */
 	if (info->si_code != SI_KERNEL || info->si_signo == SIGHUP)
 		signal_all(supervisor, info->si_signo);
 	end_after(supervisor, first ? GRACE_NS / 2 : 0);
 }
 
-/* A process that ends well while the job has not formed leaves the others waiting for it. Returns when to look again.
+/*
+ * End the job if a process exited with status 0 before the job formed, as the others would wait for it. Returns when to
+ * check again.
  */
-static uint64_t check_for_absentee(struct supervisor *supervisor)
+static uint64_t check_exit_before_join(struct supervisor *supervisor)
 {
 	if (!supervisor->finished_first || supervisor->kill_at_ns != TIL_NEVER ||
-	    site_has_mark(supervisor->site, "formed"))
+	    workspace_has_marker(supervisor->workspace, "formed"))
 		return TIL_NEVER;
-	if (site_has_mark(supervisor->site, "joining")) {
-		supervisor->culprit = supervisor->finished_first;
+	if (workspace_has_marker(supervisor->workspace, "joining")) {
+		supervisor->root_cause = supervisor->finished_first;
 		end_after(supervisor, 0);
 	} else if (!supervisor->job->ps_lite && !count_running(supervisor, TIL_PS_WORKER)) {
 		end_after(supervisor, 0);
 	}
-	return til_clock_ns() + MARK_POLL_NS;
+	return til_clock_ns() + MARKER_POLL_NS;
 }
 
-static void dismiss_late_replacements(struct supervisor *supervisor)
+static void kill_late_replacements(struct supervisor *supervisor)
 {
-	char mark[32];
+	char marker[32];
 
 	if (!supervisor->restarts || count_running(supervisor, TIL_PS_SERVER))
 		return;
 	for (int i = 0; i < supervisor->count; i++) {
 		struct process *process = &supervisor->processes[i];
 
-		if (process->replacement && !site_has_mark(supervisor->site, worker_mark(process, mark)))
+		if (process->replacement &&
+		    !workspace_has_marker(supervisor->workspace, worker_marker(process, marker)))
 			signal_process(process, SIGKILL);
 	}
 }
@@ -245,11 +256,12 @@ static void await_signal(struct supervisor *supervisor, uint64_t until_ns)
 
 static void terminate_the_rest(struct supervisor *supervisor)
 {
-	/* Members of a job hear of its failure, so it is news that one has not gone. */
-	bool news = supervisor->culprit && !supervisor->stop_signal && site_has_mark(supervisor->site, "formed");
+	/* Members of a formed job are told of its failure and should have exited, so name those that have not. */
+	bool unexpected = supervisor->root_cause && !supervisor->stop_signal &&
+	                  workspace_has_marker(supervisor->workspace, "formed");
 	char name[64];
 
-	for (int i = 0; news && i < supervisor->count; i++)
+	for (int i = 0; unexpected && i < supervisor->count; i++)
 		if (supervisor->processes[i].running)
 			til_log(TIL_LOG_INFO, "%s is still running; ending it",
 			        process_name(&supervisor->processes[i], name));
@@ -260,9 +272,9 @@ static void terminate_the_rest(struct supervisor *supervisor)
 static void watch(struct supervisor *supervisor)
 {
 	while (supervisor->running && til_clock_ns() < supervisor->kill_at_ns) {
-		uint64_t until_ns = check_for_absentee(supervisor);
+		uint64_t until_ns = check_exit_before_join(supervisor);
 
-		dismiss_late_replacements(supervisor);
+		kill_late_replacements(supervisor);
 		if (til_clock_ns() >= supervisor->terminate_at_ns)
 			terminate_the_rest(supervisor);
 		if (supervisor->kill_at_ns < until_ns)
@@ -287,20 +299,20 @@ static void run_attempt(struct supervisor *supervisor)
 	for (int rank = 0; rank < job->workers; rank++)
 		*process++ = (struct process){.role = TIL_PS_WORKER, .rank = rank};
 	supervisor->running = 0;
-	supervisor->culprit = supervisor->finished_first = NULL;
+	supervisor->root_cause = supervisor->finished_first = NULL;
 	supervisor->terminate_at_ns = supervisor->kill_at_ns = TIL_NEVER;
-	site_clear(supervisor->site);
+	workspace_clear(supervisor->workspace);
 	for (int i = 0; i < supervisor->count && !supervisor->start_error; i++)
 		start(supervisor, &supervisor->processes[i]);
 	watch(supervisor);
 }
 
-static void report_culprit(const struct supervisor *supervisor, bool again)
+static void report_root_cause(const struct supervisor *supervisor, bool again)
 {
-	const char *detail = supervisor->culprit->wait_status ? "" : " without joining the job";
+	const char *detail = supervisor->root_cause->wait_status ? "" : " without joining the job";
 	char text[128];
 
-	process_describe_end(supervisor->culprit, text);
+	process_describe_end(supervisor->root_cause, text);
 	if (again)
 		til_log(TIL_LOG_WARNING, "%s%s; restarting the job (%d of %d)", text, detail, supervisor->restarts,
 		        supervisor->job->restarts);
@@ -316,12 +328,12 @@ static int run_attempts(struct supervisor *supervisor)
 			return EXIT_BY_SIGNAL + supervisor->stop_signal;
 		if (supervisor->start_error)
 			return supervisor->start_error == -ENOENT ? EXIT_NOT_FOUND : EXIT_NOT_RUNNABLE;
-		if (!supervisor->culprit)
+		if (!supervisor->root_cause)
 			return EXIT_SUCCESS;
-		int status = supervisor->culprit->wait_status;
+		int status = supervisor->root_cause->wait_status;
 		bool again = supervisor->restarts++ < supervisor->job->restarts;
 
-		report_culprit(supervisor, again);
+		report_root_cause(supervisor, again);
 		if (!again)
 			return WIFSIGNALED(status) ? EXIT_BY_SIGNAL + WTERMSIG(status)
 			       : status            ? WEXITSTATUS(status)
@@ -329,10 +341,12 @@ static int run_attempts(struct supervisor *supervisor)
 	}
 }
 
-int supervise(const struct job *job, const struct site *site, const sigset_t *signals)
+int supervise(const struct job *job, const struct workspace *workspace, const sigset_t *signals)
 {
-	struct supervisor supervisor = {
-	        .job = job, .site = site, .signals = signals, .count = job->ps_lite + job->servers + job->workers};
+	struct supervisor supervisor = {.job = job,
+	                                .workspace = workspace,
+	                                .signals = signals,
+	                                .count = job->ps_lite + job->servers + job->workers};
 
 	supervisor.processes = calloc((size_t)supervisor.count, sizeof(*supervisor.processes));
 	if (!supervisor.processes) {

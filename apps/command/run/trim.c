@@ -27,7 +27,7 @@ static uint32_t number_at(const uint8_t *bytes)
 	return number;
 }
 
-/* Where the last whole frame ends. Anything that a cut write does not explain is left as it is. */
+/* The offset at which the last whole frame ends. Damage that an interrupted write cannot explain is left alone. */
 static size_t whole_length(const uint8_t *file, size_t size)
 {
 	size_t end = FILE_HEADER_BYTES;
@@ -50,7 +50,7 @@ static void trim(int fd, const char *name)
 {
 	struct stat status;
 
-	/* A living writer holds the lock. */
+	/* A process that is still writing the file holds this lock. */
 	if (flock(fd, LOCK_EX | LOCK_NB) != 0 || fstat(fd, &status) != 0 || status.st_size < FILE_HEADER_BYTES)
 		return;
 	size_t size = (size_t)status.st_size;

@@ -37,9 +37,9 @@ static const char *choose_parent(const struct til_settings *settings)
 	return "/tmp";
 }
 
-static void mark_path(const struct site *site, const char *mark, char path[PATH_MAX])
+static void marker_path(const struct workspace *workspace, const char *marker, char path[PATH_MAX])
 {
-	snprintf(path, PATH_MAX, "%s/marks/%s", site->folder, mark);
+	snprintf(path, PATH_MAX, "%s/marks/%s", workspace->folder, marker);
 }
 
 static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *place)
@@ -67,7 +67,10 @@ static int lock_own_folder(const char *folder, int how)
 	return -1;
 }
 
-/* Those of launchers that were killed: they have marks, which come after the lock, and nobody holds it. */
+/*
+ * Remove the folders of launchers that were killed. A launcher locks its folder before it creates "marks" there, so one
+ * that has "marks" and no lock is abandoned.
+ */
 static void remove_abandoned_folders(const char *parent)
 {
 	DIR *entries = opendir(parent);
@@ -91,20 +94,20 @@ static void remove_abandoned_folders(const char *parent)
 		closedir(entries);
 }
 
-static int make_folder(struct job *job, struct site *site)
+static int make_folder(struct job *job, struct workspace *workspace)
 {
 	const char *parent = choose_parent(job->settings);
 	char path[PATH_MAX];
 
 	remove_abandoned_folders(parent);
 	snprintf(path, sizeof(path), "%s/tillite-run-XXXXXX", parent);
-	if (!mkdtemp(path) || !realpath(path, site->folder)) {
-		*site->folder = '\0';
+	if (!mkdtemp(path) || !realpath(path, workspace->folder)) {
+		*workspace->folder = '\0';
 		return til_fail(-errno, "cannot make a folder in %s: %s; choose another place with --runtime-dir",
 		                parent, strerror(errno));
 	}
-	site->lock = lock_own_folder(site->folder, LOCK_EX);
-	return til_settings_set(job->settings, "runtime-dir", site->folder);
+	workspace->lock = lock_own_folder(workspace->folder, LOCK_EX);
+	return til_settings_set(job->settings, "runtime-dir", workspace->folder);
 }
 
 static int hold_port(int *holder, char port[8])
@@ -113,7 +116,7 @@ static int hold_port(int *holder, char port[8])
 	socklen_t size = sizeof(address);
 	int on = 1;
 
-	/* Shared only after binding: asked for earlier, the kernel might give a port that another job holds. */
+	/* Set SO_REUSEADDR only after bind(). Before, the kernel might pick a port that another job has reserved. */
 	*holder = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
 	if (*holder < 0 || bind(*holder, (struct sockaddr *)&address, size) ||
 	    setsockopt(*holder, SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on)) ||
@@ -129,7 +132,7 @@ static int set_unless_given(struct til_settings *settings, const char *name, con
 	return til_settings_given(settings, name) ? 0 : til_settings_set(settings, name, value);
 }
 
-static int choose_settings(struct job *job, const struct site *site)
+static int choose_settings(struct job *job, const struct workspace *workspace)
 {
 	unsigned long long secret[2];
 	char token[40], scheduler[32], workers[16], servers[16];
@@ -138,7 +141,7 @@ static int choose_settings(struct job *job, const struct site *site)
 	if (getrandom(secret, sizeof(secret), 0) != sizeof(secret))
 		return til_fail(-errno, "cannot get random numbers: %s", strerror(errno));
 	snprintf(token, sizeof(token), "%016llx%016llx", secret[0], secret[1]);
-	snprintf(scheduler, sizeof(scheduler), "127.0.0.1:%s", site->scheduler_port);
+	snprintf(scheduler, sizeof(scheduler), "127.0.0.1:%s", workspace->scheduler_port);
 	snprintf(workers, sizeof(workers), "%d", job->workers);
 	snprintf(servers, sizeof(servers), "%d", job->servers);
 	if ((status = set_unless_given(job->settings, "token", token)) ||
@@ -163,47 +166,48 @@ static void export_for_ps_lite(const struct til_settings *settings)
 }
 
 /* So that a PyTorch script can make its process group, as under torchrun. */
-static void export_for_torch(const struct til_settings *settings, const struct site *site)
+static void export_for_torch(const struct til_settings *settings, const struct workspace *workspace)
 {
 	unsetenv("DMLC_ROLE");
 	setenv("MASTER_ADDR", "127.0.0.1", true);
-	setenv("MASTER_PORT", site->torch_port, true);
+	setenv("MASTER_PORT", workspace->torch_port, true);
 	setenv("WORLD_SIZE", til_settings_text(settings, "workers"), true);
 	setenv("LOCAL_WORLD_SIZE", til_settings_text(settings, "workers"), true);
 }
 
-int site_open(struct job *job, struct site *site)
+int workspace_open(struct job *job, struct workspace *workspace)
 {
 	int status;
 
-	*site = (struct site){.lock = -1, .port_holders = {-1, -1}};
-	if ((status = make_folder(job, site)) || (status = hold_port(&site->port_holders[0], site->scheduler_port)) ||
-	    (status = hold_port(&site->port_holders[1], site->torch_port)) || (status = choose_settings(job, site)) ||
-	    (status = til_settings_export(job->settings)))
+	*workspace = (struct workspace){.lock = -1, .port_holders = {-1, -1}};
+	if ((status = make_folder(job, workspace)) ||
+	    (status = hold_port(&workspace->port_holders[0], workspace->scheduler_port)) ||
+	    (status = hold_port(&workspace->port_holders[1], workspace->torch_port)) ||
+	    (status = choose_settings(job, workspace)) || (status = til_settings_export(job->settings)))
 		return status;
 	if (job->ps_lite)
 		export_for_ps_lite(job->settings);
 	else
-		export_for_torch(job->settings, site);
+		export_for_torch(job->settings, workspace);
 	return 0;
 }
 
-void site_clear(const struct site *site)
+void workspace_clear(const struct workspace *workspace)
 {
 	char path[PATH_MAX];
 
-	empty_folder(site->folder);
-	mark_path(site, "", path);
+	empty_folder(workspace->folder);
+	marker_path(workspace, "", path);
 	mkdir(path, 0700);
-	mark_path(site, "stop", path);
+	marker_path(workspace, "stop", path);
 	mkfifo(path, 0600);
 }
 
-bool site_ask_to_stop(const struct site *site)
+bool workspace_request_stop(const struct workspace *workspace)
 {
 	char path[PATH_MAX];
 
-	mark_path(site, "stop", path);
+	marker_path(workspace, "stop", path);
 	int fd = open(path, O_WRONLY | O_NONBLOCK | O_CLOEXEC);
 	bool asked = fd >= 0 && write(fd, "", 1) == 1;
 
@@ -212,31 +216,31 @@ bool site_ask_to_stop(const struct site *site)
 	return asked;
 }
 
-void site_close(struct site *site)
+void workspace_close(struct workspace *workspace)
 {
 	for (int i = 0; i < 2; i++)
-		if (site->port_holders[i] >= 0)
-			close(site->port_holders[i]);
-	if (*site->folder) {
-		empty_folder(site->folder);
-		rmdir(site->folder);
+		if (workspace->port_holders[i] >= 0)
+			close(workspace->port_holders[i]);
+	if (*workspace->folder) {
+		empty_folder(workspace->folder);
+		rmdir(workspace->folder);
 	}
-	if (site->lock >= 0)
-		close(site->lock);
+	if (workspace->lock >= 0)
+		close(workspace->lock);
 }
 
-bool site_has_mark(const struct site *site, const char *mark)
+bool workspace_has_marker(const struct workspace *workspace, const char *marker)
 {
 	char path[PATH_MAX];
 
-	mark_path(site, mark, path);
+	marker_path(workspace, marker, path);
 	return !access(path, F_OK);
 }
 
-void site_clear_mark(const struct site *site, const char *mark)
+void workspace_clear_marker(const struct workspace *workspace, const char *marker)
 {
 	char path[PATH_MAX];
 
-	mark_path(site, mark, path);
+	marker_path(workspace, marker, path);
 	unlink(path);
 }
