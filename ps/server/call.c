@@ -21,7 +21,7 @@ void ps_call_release(struct ps_call *call)
 
 static void take_parts(struct ps_exchange *exchange, const uint8_t *data, size_t bytes)
 {
-	ps_scatter(((struct ps_call *)exchange->work)->incoming.message.parts, exchange->received, data, bytes);
+	ps_scatter(((struct ps_call *)exchange->work)->incoming.message.parts, exchange->body.received, data, bytes);
 }
 
 static void hand_over(struct ps_exchange *exchange)
@@ -29,7 +29,7 @@ static void hand_over(struct ps_exchange *exchange)
 	struct ps_shard *shard = exchange->connection->shard;
 	struct ps_call *call = exchange->work;
 
-	exchange->taken = NULL;
+	exchange->body.taken = NULL;
 	atomic_store_explicit(&call->host, shard->options.context, memory_order_relaxed);
 	LIST_INSERT_HEAD(&shard->calls, call, unanswered);
 	if (exchange->head.op != PS_OP_CALL)
@@ -47,6 +47,7 @@ void ps_call_begin(struct ps_exchange *exchange, const struct ps_parts_extension
 	struct ps_call *call;
 	bool fits = true;
 
+	exchange->work = NULL;
 	for (int part = 0; part < TIL_PS_MAX_PARTS; part++) {
 		fits &= parts->bytes[part] <= limit;
 		total += parts->bytes[part];
@@ -71,8 +72,8 @@ void ps_call_begin(struct ps_exchange *exchange, const struct ps_parts_extension
 	atomic_init(&call->references, 1);
 	call->exchange = exchange;
 	exchange->work = call;
-	exchange->take = take_parts;
-	exchange->taken = hand_over;
+	exchange->body.take = take_parts;
+	exchange->body.taken = hand_over;
 }
 
 void ps_call_orphan(struct ps_exchange *exchange)
@@ -80,7 +81,7 @@ void ps_call_orphan(struct ps_exchange *exchange)
 	struct ps_call *call = exchange->work;
 
 	call->exchange = NULL;
-	if (exchange->taken == hand_over)
+	if (exchange->body.taken == hand_over)
 		ps_call_release(call);
 }
 
@@ -123,7 +124,7 @@ static int copy_sources(struct ps_exchange *exchange)
 {
 	uint8_t *to;
 
-	if (ps_buffer_reserve(&exchange->owned, exchange->reply_bytes))
+	if (ps_buffer_reserve(&exchange->owned, exchange->reply.bytes))
 		return -ENOMEM;
 	to = exchange->owned.data;
 	for (int part = 0; part < TIL_PS_MAX_PARTS; part++) {
@@ -159,16 +160,16 @@ int ps_call_answer(struct ps_call *call, const struct til_ps_message *reply, voi
 	int status = 0;
 
 	if (exchange) {
-		exchange->in_parts = true;
+		exchange->reply.in_parts = true;
 		for (int part = 0; part < TIL_PS_MAX_PARTS; part++) {
 			exchange->sources[part] = reply ? reply->parts[part] : (struct til_ps_part){0};
-			exchange->reply_bytes += exchange->sources[part].bytes;
+			exchange->reply.bytes += exchange->sources[part].bytes;
 		}
 		status = sent ? ps_buffer_reserve(&exchange->owned, sizeof(loan)) : copy_sources(exchange);
 	}
 	if (exchange && !status && sent) {
-		exchange->release = end_loan;
-		exchange->release_context = memcpy(exchange->owned.data, &loan, sizeof(loan));
+		exchange->cleanup.run = end_loan;
+		exchange->cleanup.context = memcpy(exchange->owned.data, &loan, sizeof(loan));
 		ps_exchange_finish(exchange);
 		return 0;
 	}

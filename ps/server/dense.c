@@ -7,9 +7,9 @@
 static long gather_narrowed(struct ps_exchange *exchange, uint8_t *block)
 {
 	const struct ps_table *table = exchange->table;
-	size_t bytes = til_min(exchange->ready - exchange->sent, PS_CHUNK_BYTES);
+	size_t bytes = til_min(exchange->reply.ready - exchange->reply.sent, PS_CHUNK_BYTES);
 
-	ps_narrow(block, (const float *)ps_dense_values(table->store) + (exchange->sent >> table->shift),
+	ps_narrow(block, (const float *)ps_dense_values(table->store) + (exchange->reply.sent >> table->shift),
 	          bytes >> table->shift, table->options.type);
 	return (long)bytes;
 }
@@ -18,18 +18,18 @@ static void prepare_reply(struct ps_exchange *exchange)
 {
 	const struct ps_table *table = exchange->table;
 
-	exchange->reply_bytes = table->bytes;
+	exchange->reply.bytes = table->bytes;
 	if (ps_state_type(table->options.type) == table->options.type)
 		exchange->sources[0] = (struct til_ps_part){(void *)ps_dense_values(table->store), table->bytes};
 	else
-		exchange->gather = gather_narrowed;
+		exchange->reply.gather = gather_narrowed;
 }
 
 static void take_set(struct ps_exchange *exchange, const uint8_t *data, size_t bytes)
 {
 	const struct ps_table *table = exchange->table;
 
-	ps_dense_set(table->store, exchange->received >> table->shift, bytes >> table->shift, data);
+	ps_dense_set(table->store, exchange->body.received >> table->shift, bytes >> table->shift, data);
 }
 
 static void apply(struct ps_exchange *exchange, uint64_t offset, const uint8_t *data, size_t bytes)
@@ -41,16 +41,16 @@ static void apply(struct ps_exchange *exchange, uint64_t offset, const uint8_t *
 
 static void take_push(struct ps_exchange *exchange, const uint8_t *data, size_t bytes)
 {
-	apply(exchange, exchange->received, data, bytes);
+	apply(exchange, exchange->body.received, data, bytes);
 }
 
 /* The reply follows the push chunk by chunk, while each is still in the cache. */
 static void take_push_and_answer(struct ps_exchange *exchange, const uint8_t *data, size_t bytes)
 {
-	uint64_t applied = (exchange->received + bytes) / PS_CHUNK_BYTES * PS_CHUNK_BYTES;
+	uint64_t applied = (exchange->body.received + bytes) / PS_CHUNK_BYTES * PS_CHUNK_BYTES;
 
-	apply(exchange, exchange->received, data, bytes);
-	if (applied > exchange->ready)
+	apply(exchange, exchange->body.received, data, bytes);
+	if (applied > exchange->reply.ready)
 		ps_exchange_offer(exchange, applied);
 }
 
@@ -74,10 +74,10 @@ static void begin_push(struct ps_exchange *exchange)
 	bool answers_early = exchange->head.flags & PS_FLAG_WINDOW && table->options.consistency == TIL_PS_ASYNC;
 
 	ps_store_begin_update(table->store, 1, &exchange->update);
-	exchange->take = ps_updates_whole_rows(&table->options) ? take_rows
-	                 : answers_early                        ? take_push_and_answer
-	                                                        : take_push;
-	exchange->taken = pushed;
+	exchange->body.take = ps_updates_whole_rows(&table->options) ? take_rows
+	                      : answers_early                        ? take_push_and_answer
+	                                                             : take_push;
+	exchange->body.taken = pushed;
 }
 
 static void finish_elements(void *context, uint64_t at, size_t count, const void *last, void *wide_sum)
@@ -96,7 +96,7 @@ static void offer_closed_chunks(struct ps_table *table)
 	if (closed == table->offered || closed == table->bytes)
 		return;
 	table->offered = closed;
-	TAILQ_FOREACH (exchange, &table->pushes, parked)
+	TAILQ_FOREACH (exchange, &table->pushes, wait.link)
 		ps_exchange_offer(exchange, closed);
 }
 
@@ -114,7 +114,7 @@ static void take_share(struct ps_exchange *exchange, const uint8_t *data, size_t
 {
 	struct ps_table *table = exchange->table;
 
-	ps_round_add(&table->round, exchange->connection->rank, exchange->received >> table->shift,
+	ps_round_add(&table->round, exchange->connection->rank, exchange->body.received >> table->shift,
 	             bytes >> table->shift, data);
 	offer_closed_chunks(table);
 }
@@ -179,14 +179,14 @@ void ps_dense_begin(struct ps_exchange *exchange)
 	if (operation & TIL_PS_PULL)
 		prepare_reply(exchange);
 	if (operation == TIL_PS_PULL) {
-		exchange->taken = ps_table_answer_pull;
+		exchange->body.taken = ps_table_answer_pull;
 	} else if (operation == TIL_PS_SET) {
-		exchange->take = take_set;
-		exchange->taken = ps_exchange_finish;
+		exchange->body.take = take_set;
+		exchange->body.taken = ps_exchange_finish;
 	} else if (table->options.consistency != TIL_PS_SYNC) {
 		begin_push(exchange);
 	} else if (ps_table_join_round(exchange)) {
-		exchange->take = take_share;
-		exchange->taken = share_taken;
+		exchange->body.take = take_share;
+		exchange->body.taken = share_taken;
 	}
 }

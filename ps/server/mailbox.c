@@ -1,87 +1,56 @@
 /* Named tensors on their way from one worker to another, and the workers that wait for them. */
 #include "server/state.h"
 
+#include <search.h>
 #include <stdio.h>
 #include <string.h>
 
-enum {
-	FIRST_BUCKETS = 64
-};
-
-/* One sender, receiver and name. It holds tensors or takers, never both, and goes when it is empty. */
-struct slot {
-	struct slot *next;
-	uint64_t hash;
+/* The queues for one sender, receiver and name. At most one of the two holds anything, and an empty slot is freed. */
+struct ps_mailbox_slot {
 	uint32_t from;
 	uint32_t to;
+	char name[TIL_PS_NAME_MAX];
 	struct ps_call_queue tensors;
 	struct ps_call_queue takers;
-	char name[TIL_PS_NAME_MAX];
+	LIST_ENTRY(ps_mailbox_slot) link;
 };
 
-struct ps_mailbox {
-	struct slot **buckets;
-	size_t bucket_count;
-	size_t slot_count;
-};
-
-static int grow(struct ps_mailbox *mailbox)
+static int compare_slots(const void *left, const void *right)
 {
-	size_t count = mailbox->bucket_count ? mailbox->bucket_count * 2 : FIRST_BUCKETS;
-	struct slot **buckets = calloc(count, sizeof(struct slot *));
+	const struct ps_mailbox_slot *a = left, *b = right;
 
-	if (!buckets)
-		return -ENOMEM;
-	for (size_t bucket = 0; bucket < mailbox->bucket_count; bucket++) {
-		for (struct slot *slot = mailbox->buckets[bucket], *next; slot; slot = next) {
-			next = slot->next;
-			slot->next = buckets[slot->hash & (count - 1)];
-			buckets[slot->hash & (count - 1)] = slot;
-		}
+	if (a->from != b->from)
+		return a->from < b->from ? -1 : 1;
+	if (a->to != b->to)
+		return a->to < b->to ? -1 : 1;
+	return strcmp(a->name, b->name);
+}
+
+/* The slot with the sender, receiver and name of @key, which is created if need be. NULL if out of memory. */
+static struct ps_mailbox_slot *find_slot(struct ps_mailbox *mailbox, const struct ps_mailbox_slot *key)
+{
+	struct ps_mailbox_slot **found = tfind(key, &mailbox->tree, compare_slots), *slot;
+
+	if (found)
+		return *found;
+	slot = malloc(sizeof(*slot));
+	if (!slot || !tsearch(memcpy(slot, key, sizeof(*slot)), &mailbox->tree, compare_slots)) {
+		free(slot);
+		return NULL;
 	}
-	free(mailbox->buckets);
-	mailbox->buckets = buckets;
-	mailbox->bucket_count = count;
-	return 0;
+	STAILQ_INIT(&slot->tensors);
+	STAILQ_INIT(&slot->takers);
+	LIST_INSERT_HEAD(&mailbox->slots, slot, link);
+	return slot;
 }
 
-/* Returns the link that points to the slot, which is made if need be. */
-static struct slot **find_slot(struct ps_shard *shard, uint32_t from, uint32_t to, const char *name)
+static void remove_if_empty(struct ps_mailbox *mailbox, struct ps_mailbox_slot *slot)
 {
-	uint64_t hash = ps_hash_id((uint64_t)from << 32 | to);
-	struct ps_mailbox *mailbox = shard->mailbox;
-	struct slot **link;
-
-	if (!mailbox && !(mailbox = shard->mailbox = calloc(1, sizeof(*mailbox))))
-		return NULL;
-	if (mailbox->slot_count == mailbox->bucket_count && grow(mailbox))
-		return NULL;
-	for (const char *letter = name; *letter; letter++)
-		hash = ps_hash_id(hash + (uint8_t)*letter);
-	for (link = &mailbox->buckets[hash & (mailbox->bucket_count - 1)]; *link; link = &(*link)->next)
-		if ((*link)->from == from && (*link)->to == to && !strcmp((*link)->name, name))
-			return link;
-	*link = malloc(sizeof(**link));
-	if (!*link)
-		return NULL;
-	**link = (struct slot){.hash = hash, .from = from, .to = to};
-	STAILQ_INIT(&(*link)->tensors);
-	STAILQ_INIT(&(*link)->takers);
-	snprintf((*link)->name, sizeof((*link)->name), "%s", name);
-	mailbox->slot_count++;
-	return link;
-}
-
-static bool remove_if_empty(struct ps_mailbox *mailbox, struct slot **link)
-{
-	struct slot *slot = *link;
-
 	if (!STAILQ_EMPTY(&slot->tensors) || !STAILQ_EMPTY(&slot->takers))
-		return false;
-	*link = slot->next;
-	mailbox->slot_count--;
+		return;
+	tdelete(slot, &mailbox->tree, compare_slots);
+	LIST_REMOVE(slot, link);
 	free(slot);
-	return true;
 }
 
 static void release_tensor(void *context)
@@ -89,7 +58,7 @@ static void release_tensor(void *context)
 	ps_call_release(context);
 }
 
-static void match(struct slot *slot)
+static void match(struct ps_mailbox_slot *slot)
 {
 	while (!STAILQ_EMPTY(&slot->tensors) && !STAILQ_EMPTY(&slot->takers)) {
 		struct ps_call *taker = ps_call_queue_pop(&slot->takers);
@@ -103,7 +72,7 @@ static void match(struct slot *slot)
 }
 
 /* The shard, not the worker, ends a wait, so that a tensor is never sent to a request that has been given up. */
-static void review_takers(struct ps_shard *shard, struct slot *slot)
+static void review_takers(struct ps_shard *shard, struct ps_mailbox_slot *slot)
 {
 	struct ps_call_queue waiting = STAILQ_HEAD_INITIALIZER(waiting);
 	enum ps_standing sender = shard->peers[slot->from].standing;
@@ -113,11 +82,11 @@ static void review_takers(struct ps_shard *shard, struct slot *slot)
 	for (struct ps_call *taker; (taker = ps_call_queue_pop(&slot->takers));) {
 		struct ps_exchange *exchange = taker->exchange;
 
-		if (exchange && !exchange->since_ns)
-			exchange->since_ns = shard->now_ns;
-		if (exchange && !gone && shard->now_ns - exchange->since_ns < exchange->head.count) {
+		if (exchange && !exchange->wait.since_ns)
+			exchange->wait.since_ns = shard->now_ns;
+		if (exchange && !gone && shard->now_ns - exchange->wait.since_ns < exchange->head.count) {
 			STAILQ_INSERT_TAIL(&waiting, taker, queued);
-			ps_shard_review_by(shard, exchange->since_ns + til_min(exchange->head.count, INT64_MAX));
+			ps_shard_review_by(shard, exchange->wait.since_ns + til_min(exchange->head.count, INT64_MAX));
 			continue;
 		}
 		snprintf(reason, sizeof(reason), "worker %u has sent no tensor \"%s\" %s", slot->from, slot->name,
@@ -135,62 +104,50 @@ void ps_mailbox_take_call(struct ps_shard *shard, struct ps_call *call)
 	const struct til_ps_part *name_part = &call->incoming.message.parts[0];
 	bool puts = call->exchange->head.op == PS_OP_PUT;
 	uint32_t caller = (uint32_t)call->incoming.worker, other = call->service;
-	char name[TIL_PS_NAME_MAX] = "";
-	struct slot **link;
+	struct ps_mailbox_slot key = {.from = puts ? caller : other, .to = puts ? other : caller}, *slot;
 
-	if (name_part->bytes >= sizeof(name) || other >= shard->options.worker_capacity) {
+	if (name_part->bytes >= sizeof(key.name) || other >= shard->options.worker_capacity) {
 		ps_call_fail(call, -EPROTO, "a named tensor's name is too long, or its worker does not exist");
 		return;
 	}
-	memcpy(name, name_part->data, name_part->bytes);
-	link = find_slot(shard, puts ? caller : other, puts ? other : caller, name);
-	if (!link) {
+	memcpy(key.name, name_part->data, name_part->bytes);
+	slot = find_slot(&shard->mailbox, &key);
+	if (!slot) {
 		ps_call_fail(call, -ENOMEM, "the server has no memory for a named tensor");
 		return;
 	}
 	if (puts) {
 		call->references++;
-		STAILQ_INSERT_TAIL(&(*link)->tensors, call, queued);
+		STAILQ_INSERT_TAIL(&slot->tensors, call, queued);
 		ps_call_answer(call, NULL, NULL, NULL);
 	} else {
-		call->exchange->since_ns = 0;
-		STAILQ_INSERT_TAIL(&(*link)->takers, call, queued);
+		call->exchange->wait.since_ns = 0;
+		STAILQ_INSERT_TAIL(&slot->takers, call, queued);
 		ps_shard_review_by(shard, shard->now_ns + FIRST_REVIEW_NS);
 	}
-	match(*link);
-	remove_if_empty(shard->mailbox, link);
+	match(slot);
+	remove_if_empty(&shard->mailbox, slot);
 }
 
 void ps_mailbox_review(struct ps_shard *shard)
 {
-	struct ps_mailbox *mailbox = shard->mailbox;
-
-	for (size_t bucket = 0; mailbox && mailbox->slot_count && bucket < mailbox->bucket_count; bucket++) {
-		for (struct slot **link = &mailbox->buckets[bucket]; *link;) {
-			review_takers(shard, *link);
-			if (!remove_if_empty(mailbox, link))
-				link = &(*link)->next;
-		}
+	for (struct ps_mailbox_slot *slot = LIST_FIRST(&shard->mailbox.slots), *next; slot; slot = next) {
+		next = LIST_NEXT(slot, link);
+		review_takers(shard, slot);
+		remove_if_empty(&shard->mailbox, slot);
 	}
 }
 
 void ps_mailbox_destroy(struct ps_shard *shard)
 {
-	struct ps_mailbox *mailbox = shard->mailbox;
+	struct ps_mailbox_slot *slot;
 	struct ps_call *call;
 
-	if (!mailbox)
-		return;
-	for (size_t bucket = 0; bucket < mailbox->bucket_count; bucket++) {
-		for (struct slot *slot = mailbox->buckets[bucket], *next; slot; slot = next) {
-			next = slot->next;
-			while ((call = ps_call_queue_pop(&slot->tensors)))
-				ps_call_release(call);
-			while ((call = ps_call_queue_pop(&slot->takers)))
-				ps_call_refuse(call, "the server is closing");
-			free(slot);
-		}
+	LIST_FOREACH (slot, &shard->mailbox.slots, link) {
+		while ((call = ps_call_queue_pop(&slot->tensors)))
+			ps_call_release(call);
+		while ((call = ps_call_queue_pop(&slot->takers)))
+			ps_call_refuse(call, "the server is closing");
 	}
-	free(mailbox->buckets);
-	free(mailbox);
+	tdestroy(shard->mailbox.tree, free);
 }

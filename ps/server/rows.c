@@ -23,7 +23,7 @@ static size_t wide_row_bytes(const struct ps_table *table)
 static long gather_rows(struct ps_exchange *exchange, uint8_t *block)
 {
 	struct ps_table *table = exchange->table;
-	uint64_t first = exchange->sent / table->row_bytes;
+	uint64_t first = exchange->reply.sent / table->row_bytes;
 	size_t count = til_min(exchange->head.count - first, ps_batch_rows(table->row_bytes));
 	int status = ps_sparse_pull(table->store, (const uint64_t *)exchange->owned.data + first, count, block);
 
@@ -32,10 +32,10 @@ static long gather_rows(struct ps_exchange *exchange, uint8_t *block)
 
 static void take_ids(struct ps_exchange *exchange, const uint8_t *data, size_t bytes)
 {
-	if (ps_buffer_reserve(&exchange->owned, exchange->received + bytes))
+	if (ps_buffer_reserve(&exchange->owned, exchange->body.received + bytes))
 		ps_exchange_fail(exchange, -ENOMEM, "the server is %s", til_last_error());
 	else
-		memcpy((uint8_t *)exchange->owned.data + exchange->received, data, bytes);
+		memcpy((uint8_t *)exchange->owned.data + exchange->body.received, data, bytes);
 }
 
 static void apply_batch(struct ps_exchange *exchange, uint64_t offset, const uint8_t *batch, size_t bytes)
@@ -220,17 +220,17 @@ void ps_rows_begin(struct ps_exchange *exchange)
 		ps_exchange_fail(exchange, -EPROTO, "%" PRIu64 " ids in %" PRIu64 " bytes do not fit table \"%s\"",
 		                 head->count, head->bytes, table->name);
 	} else if (head->flags & PS_FLAG_PULL) {
-		exchange->reply_bytes = head->count * table->row_bytes;
-		exchange->gather = gather_rows;
-		exchange->take = take_ids;
-		exchange->taken = ps_table_answer_pull;
+		exchange->reply.bytes = head->count * table->row_bytes;
+		exchange->reply.gather = gather_rows;
+		exchange->body.take = take_ids;
+		exchange->body.taken = ps_table_answer_pull;
 	} else if (head->flags & PS_FLAG_SET || table->options.consistency != TIL_PS_SYNC) {
 		if (head->flags & PS_FLAG_PUSH)
 			ps_store_begin_update(table->store, 1, &exchange->update);
-		exchange->take = take_batches;
-		exchange->taken = ps_table_end_change;
+		exchange->body.take = take_batches;
+		exchange->body.taken = ps_table_end_change;
 	} else if (ps_table_join_round(exchange)) {
-		exchange->take = take_share;
-		exchange->taken = share_taken;
+		exchange->body.take = take_share;
+		exchange->body.taken = share_taken;
 	}
 }

@@ -9,16 +9,15 @@
 #include "server/shard.h"
 #include "transport/outbox.h"
 
-enum {
-	PS_RANKS_TEXT_MAX = 160
-};
+#define PS_RANKS_TEXT_MAX 160
+#define PS_COLLECTIVE_BUCKETS 256
 
 struct ps_exchange;
 TAILQ_HEAD(ps_exchange_list, ps_exchange);
 
-/* Takes the next piece of a request's body, at exchange->received. */
+/* Takes the next piece of a request's body, at exchange->body.received. */
 typedef void ps_body_fn(struct ps_exchange *exchange, const uint8_t *data, size_t bytes);
-/* Puts the reply's next bytes, from exchange->sent, in @block. Returns how many, or a negative errno. */
+/* Puts the reply's next bytes, from exchange->reply.sent, in @block. Returns how many, or a negative errno. */
 typedef long ps_gather_fn(struct ps_exchange *exchange, uint8_t *block);
 
 /* Reply bytes that do not lie ready in a table, held until they are acknowledged. */
@@ -30,45 +29,64 @@ struct ps_block {
 	_Alignas(64) uint8_t data[PS_CHUNK_BYTES];
 };
 
-/* One request and its answer. */
-struct ps_exchange {
-	struct ps_head head;
-	struct ps_connection *connection;
-	struct ps_table *table;
+/* The receiving of a request's body. The operation's ps_*_begin() function sets the two handlers. */
+struct ps_body {
 	uint64_t received;
-	ps_body_fn *take; /* NULL discards the body. */
-	void (*taken)(struct ps_exchange *exchange);
-	void *work; /* Its collective or call. */
+	ps_body_fn *take;                            /* NULL discards the body. */
+	void (*taken)(struct ps_exchange *exchange); /* Runs once the whole body has arrived. May be NULL. */
+};
 
-	/* The answer is reply_bytes long, from the sources in turn or else gathered, and may be sent up to ready. */
-	uint64_t reply_bytes;
-	uint64_t ready;
+/* The sending of a reply. Its bytes come from the exchange's sources, end to end, or from gather if that is set. */
+struct ps_reply {
+	uint64_t bytes;
+	uint64_t ready; /* How many leading bytes are final and may be sent. */
 	uint64_t sent;
 	ps_gather_fn *gather;
-	struct ps_block *blocks; /* Oldest first. */
+	struct ps_block *blocks; /* What gather has produced, oldest first. */
 	struct ps_block *newest_block;
-	void (*release)(void *context); /* Runs when the sources are no longer needed. */
-	void *release_context;
-	uint32_t lent;
+	uint32_t lent; /* Messages sent without a copy, whose memory must stay valid until they are acknowledged. */
 	uint32_t acknowledged;
-	uint8_t status;
-	bool complete; /* Nothing is left to wait for but the sending. */
+	uint8_t status; /* 0, or a positive errno. */
+	bool complete;  /* The operation has ended; the reply only has to be sent. */
 	bool in_parts;
-	bool announced; /* The reply's head has gone, and its body is following. */
-	bool answered;
-	bool queued;
-	struct ps_exchange_list *parked_in;
+	bool announced; /* PS_OP_REPLY has been sent, so further SENDs are PS_OP_MORE. */
+	bool answered;  /* The last message has been sent. */
+	bool queued;    /* The exchange is in its connection's outgoing list. */
+};
 
-	/* The rest is set by those who use it, not cleared for each request. */
+/* A callback for when an exchange is freed, and so no longer needs the memory that its reply was sent from. */
+struct ps_cleanup {
+	void (*run)(void *context);
+	void *context;
+};
+
+/* An exchange's place in a queue of requests that wait for other workers. */
+struct ps_wait_entry {
+	struct ps_exchange_list *queue; /* NULL unless it is waiting. */
+	uint64_t since_ns;              /* 0 until the shard's timer first sees it. */
+	TAILQ_ENTRY(ps_exchange) link;
+};
+
+/* One request and its reply. Exchanges are reused, and ps_exchange_create() clears only the first group of members. */
+struct ps_exchange {
+	struct ps_body body;
+	struct ps_reply reply;
+	struct ps_cleanup cleanup;
+
+	struct ps_head head;
+	struct ps_connection *connection;
+	struct ps_wait_entry wait;
+	TAILQ_ENTRY(ps_exchange) outgoing;
+	LIST_ENTRY(ps_exchange) sibling;
+
+	/* Each of these is valid only for the operations that set it. */
+	struct ps_table *table;
+	void *work; /* The collective or call that it belongs to. */
 	struct til_ps_part sources[TIL_PS_MAX_PARTS];
 	struct ps_window_extension window;
 	struct ps_update update;
-	uint64_t since_ns;
 	uint64_t offset;        /* Where its body goes in a collective's share. */
-	struct ps_buffer owned; /* Ids, a copied reply or an error's sentence. */
-	TAILQ_ENTRY(ps_exchange) outgoing;
-	TAILQ_ENTRY(ps_exchange) parked;
-	LIST_ENTRY(ps_exchange) sibling;
+	struct ps_buffer owned; /* The ids of a pull, a copy of the reply, or an error's text. */
 };
 
 struct ps_connection {
@@ -100,6 +118,18 @@ struct ps_peer {
 	_Atomic uint64_t times_last;
 };
 
+struct ps_collectives {
+	LIST_HEAD(, ps_collective) open[PS_COLLECTIVE_BUCKETS]; /* A hash table, by collective number. */
+	LIST_HEAD(, ps_collective) spares;
+	uint32_t spare_count;
+};
+
+/* Named tensors and the receives that wait for them, in one slot for each sender, receiver and name. */
+struct ps_mailbox {
+	void *tree; /* The slots, for tsearch(). */
+	LIST_HEAD(, ps_mailbox_slot) slots;
+};
+
 struct ps_shard {
 	struct ps_shard_options options;
 	struct ps_table *_Atomic *tables;
@@ -116,8 +146,8 @@ struct ps_shard {
 	struct ps_block *spare_blocks;
 	uint8_t *spare_bundle;
 	LIST_HEAD(, ps_call) calls;
-	struct ps_collectives *collectives;
-	struct ps_mailbox *mailbox;
+	struct ps_collectives collectives;
+	struct ps_mailbox mailbox;
 	struct {
 		uint64_t report_ns; /* 0 if there is none. */
 		uint32_t rank;
@@ -151,6 +181,11 @@ const char *ps_shard_name_ranks(const struct ps_shard *shard, bool (*is_late)(co
 /* Stop the connection and drop its requests; the next ps_shard_work() frees it. */
 void ps_connection_close(struct ps_connection *connection);
 void ps_connection_destroy(struct ps_connection *connection);
+
+/* receive.c */
+
+/* The sinks for a worker's SENDs and WRITEs. Their context is the connection. */
+til_sink_fn ps_connection_on_send, ps_connection_on_write;
 /*
  * Cut a body into records of @record_bytes, the last of which may be short, whatever pieces it arrives in.
  * @each gets one record at a time, and its offset in the body.
@@ -164,19 +199,32 @@ void ps_connection_assemble(struct ps_exchange *exchange, const uint8_t *data, s
 struct ps_exchange *ps_exchange_create(struct ps_connection *connection);
 /* Free it with no answer. Only when its connection has stopped. */
 void ps_exchange_drop(struct ps_exchange *exchange);
+/* Free an exchange whose reply has been sent and acknowledged. */
+void ps_exchange_recycle(struct ps_exchange *exchange);
 void ps_exchange_free_spares(struct ps_shard *shard);
+/* The outbox's callback: one lent message of the exchange @owner has been acknowledged. */
+void ps_exchange_acknowledged(void *owner);
+
+static inline void ps_exchange_dequeue(struct ps_exchange *exchange)
+{
+	if (exchange->reply.queued)
+		TAILQ_REMOVE(&exchange->connection->outgoing, exchange, outgoing);
+	exchange->reply.queued = false;
+}
+
+/* reply.c */
+
 /* The first @ready bytes of the reply may go. */
 void ps_exchange_offer(struct ps_exchange *exchange, uint64_t ready);
 /* The whole reply may go, once the request's body is in. The exchange may be gone on return. */
 void ps_exchange_finish(struct ps_exchange *exchange);
 /* The same, with an error in place of what is left of the reply. The rest of the body is discarded. */
 void ps_exchange_fail(struct ps_exchange *exchange, int error, const char *format, ...) TIL_PRINTF(3, 4);
-void ps_exchange_acknowledged(void *owner);
 /* Send for the connection's exchanges. Returns how many messages went. */
 unsigned ps_connection_pump(struct ps_connection *connection);
 void ps_connection_schedule(struct ps_connection *connection);
 
-/* parking.c */
+/* wait_queue.c */
 
 void ps_exchange_park(struct ps_exchange *exchange, struct ps_exchange_list *list);
 void ps_exchange_fail_all(struct ps_exchange_list *list, int error, const char *sentence);
@@ -185,9 +233,9 @@ void ps_exchange_tell_slow(struct ps_shard *shard, struct ps_exchange_list *list
 
 static inline void ps_exchange_unpark(struct ps_exchange *exchange)
 {
-	if (exchange->parked_in)
-		TAILQ_REMOVE(exchange->parked_in, exchange, parked);
-	exchange->parked_in = NULL;
+	if (exchange->wait.queue)
+		TAILQ_REMOVE(exchange->wait.queue, exchange, wait.link);
+	exchange->wait.queue = NULL;
 }
 
 /* One function for each operation's head. It sets take and taken, or fails the exchange. */
@@ -198,7 +246,7 @@ void ps_rate_begin(struct ps_exchange *exchange);
 void ps_collective_begin(struct ps_exchange *exchange, const struct ps_collective_extension *shape);
 void ps_call_begin(struct ps_exchange *exchange, const struct ps_parts_extension *parts);
 
-/* collective.c */
+/* collective.c and collective_pool.c */
 
 void ps_collectives_review(struct ps_shard *shard);
 void ps_collectives_lose_worker(struct ps_shard *shard, uint32_t rank);

@@ -108,7 +108,7 @@ static void set_rate(struct ps_exchange *exchange)
 void ps_rate_begin(struct ps_exchange *exchange)
 {
 	if (find_table(exchange))
-		exchange->taken = set_rate;
+		exchange->body.taken = set_rate;
 }
 
 static const char *describe_missing(const struct ps_table *table, char sentence[TIL_ERROR_MAX])
@@ -167,7 +167,7 @@ static int32_t pushes_lacking(const struct ps_table *table, const struct ps_exch
 static void release_pulls(struct ps_table *table)
 {
 	for (struct ps_exchange *pull = TAILQ_FIRST(&table->pulls), *next; pull; pull = next) {
-		next = TAILQ_NEXT(pull, parked);
+		next = TAILQ_NEXT(pull, wait.link);
 		if (!pushes_lacking(table, pull))
 			ps_exchange_finish(pull);
 	}
@@ -242,7 +242,7 @@ void ps_table_fail_change(struct ps_exchange *exchange, int error)
 	}
 	ps_exchange_fail(exchange, error, "%s", til_last_error());
 	/* A refused push counts too, as its worker counts it, or the two clocks would drift apart. */
-	exchange->taken = ps_table_end_change;
+	exchange->body.taken = ps_table_end_change;
 }
 
 void ps_table_gain_worker(struct ps_table *table, uint32_t rank)

@@ -56,7 +56,7 @@ static int make_room(struct ps_leg *leg, const struct ps_head *head, const struc
 static void deliver_parts(struct ps_leg *leg, const uint8_t *data, size_t bytes)
 {
 	if (leg->request->call.reply)
-		ps_scatter(leg->request->call.answer.parts, leg->received, data, bytes);
+		ps_scatter(leg->request->call.answer.parts, leg->rx.received, data, bytes);
 }
 
 static void end_call(struct til_ps_request *request)

@@ -6,10 +6,10 @@
 /* Whether the leg can be forgotten, with its shard and the caller's memory none the worse. */
 static bool may_be_given_up(const struct ps_leg *leg)
 {
-	if (!leg->head_sent)
+	if (!leg->tx.head_sent)
 		return !leg->request->changes_table && leg->head.op != PS_OP_COLLECTIVE;
 	/* The answer to a receive is the only copy of its tensor. */
-	return !leg->queued && !leg->unacknowledged && !leg->window_open && leg->head.op != PS_OP_TAKE;
+	return !leg->tx.queued && !leg->tx.unacknowledged && !leg->rx.window_open && leg->head.op != PS_OP_TAKE;
 }
 
 static void give_up(struct til_ps_request *request, int error, const char *why)
@@ -18,7 +18,7 @@ static void give_up(struct til_ps_request *request, int error, const char *why)
 
 	if (request->status)
 		return;
-	ps_request_note_error(request, error, "%s", why);
+	ps_request_note_error(request, error, why);
 	LIST_FOREACH (leg, &request->legs, sibling) {
 		if (!may_be_given_up(leg)) {
 			ps_worker_break(request->worker, "worker %u gave up: %s", request->worker->options.rank, why);
@@ -31,7 +31,7 @@ static void give_up(struct til_ps_request *request, int error, const char *why)
 		LIST_REMOVE(leg, sibling);
 		leg->request = NULL;
 		leg->route->legs--;
-		if (!leg->head_sent)
+		if (!leg->tx.head_sent)
 			ps_leg_free(leg);
 	}
 	ps_request_withdraw(request);

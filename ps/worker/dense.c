@@ -1,39 +1,5 @@
-/* Requests on dense tables, and the checks that all table requests share. */
+/* Requests on dense tables: one subrequest for each shard that holds part of the table. */
 #include "worker/state.h"
-
-#include "store/reduce.h"
-#include <string.h>
-
-int ps_check_operation(const struct til_ps_table *table, bool sparse, enum til_ps_operation operation)
-{
-	if (ps_spec_is_sparse(&table->spec) != sparse)
-		return til_fail(-EINVAL, "table \"%s\" is %s", table->spec.name,
-		                sparse ? "dense: use the calls without _rows"
-		                       : "sparse: use the calls that end in _rows");
-	if (operation < TIL_PS_PUSH || operation > TIL_PS_SET)
-		return til_fail(-EINVAL, "%d is no enum til_ps_operation", (int)operation);
-	return 0;
-}
-
-bool ps_table_checks_values(const struct til_ps_table *table)
-{
-	return table->spec.options.flags & TIL_PS_CHECK_FINITE;
-}
-
-int ps_check_finite(const struct til_ps_table *table, const void *values, size_t count)
-{
-	size_t at;
-
-	if (!ps_table_checks_values(table))
-		return 0;
-	if (ps_worker_is_device_memory(table->worker, values, 1))
-		return til_fail(-EINVAL, "table \"%s\" has TIL_PS_CHECK_FINITE, which cannot read device memory",
-		                table->spec.name);
-	at = ps_find_non_finite(values, count, table->spec.options.type);
-	return at == count ? 0
-	                   : til_fail(-EDOM, "element %zu of a push to table \"%s\" is not finite; nothing was sent",
-	                              at, table->spec.name);
-}
 
 static uint32_t next_shard(const struct ps_worker *worker, uint32_t shard)
 {
@@ -92,29 +58,7 @@ int ps_prepare_dense(struct til_ps_request *request, struct til_ps_table *table,
 	request->result = result;
 	request->pushed_bytes = request->changes_table ? bytes : 0;
 	request->pulled_bytes = operation & TIL_PS_PULL ? bytes : 0;
-	return operation & TIL_PS_PUSH ? ps_check_finite(table, values, table->spec.options.length) : 0;
-}
-
-static int issue_rate(struct til_ps_request *request)
-{
-	for (uint32_t shard = 0; shard < request->worker->options.shard_count; shard++) {
-		struct ps_leg *leg = ps_leg_create(request, shard, PS_OP_RATE, request->table->id);
-
-		if (!leg)
-			return -ENOMEM;
-		memcpy(&leg->head.count, &request->learning_rate, sizeof(leg->head.count));
-		ps_route_launch(leg);
-	}
-	return 0;
-}
-
-int ps_prepare_rate(struct til_ps_request *request, struct til_ps_table *table, double learning_rate)
-{
-	static const struct ps_request_kind kind = {"a change of learning rate", issue_rate};
-
-	request->kind = &kind;
-	request->table = table;
-	request->changes_table = true;
-	request->learning_rate = learning_rate;
-	return ps_spec_check_learning_rate(&table->spec, learning_rate);
+	if (!(table->spec.options.flags & TIL_PS_CHECK_FINITE) || !(operation & TIL_PS_PUSH))
+		return 0;
+	return ps_check_finite(table, values, table->spec.options.length);
 }

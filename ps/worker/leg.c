@@ -39,13 +39,13 @@ struct ps_leg *ps_leg_create(struct til_ps_request *request, uint32_t shard, enu
 		LIST_REMOVE(leg, sibling);
 	else if (!(leg = allocate(worker)))
 		return NULL;
-	memset(&leg->head_bytes, 0, offsetof(struct ps_leg, head) - offsetof(struct ps_leg, head_bytes));
 	leg->id += 1u << PLACE_BITS;
 	leg->request = request;
 	leg->route = &worker->routes[2 * shard + request->urgent];
 	leg->route->legs++;
 	leg->head = (struct ps_head){PS_MAGIC, (uint8_t)op, .request = leg->id, .target = target};
-	leg->head_bytes = sizeof(leg->head);
+	leg->tx = (struct ps_send_state){.head_bytes = sizeof(leg->head)};
+	leg->rx = (struct ps_receive_state){0};
 	LIST_INSERT_HEAD(&request->legs, leg, sibling);
 	return leg;
 }
@@ -53,19 +53,19 @@ struct ps_leg *ps_leg_create(struct til_ps_request *request, uint32_t shard, enu
 void ps_leg_expect(struct ps_leg *leg, void *result, uint64_t bytes)
 {
 	leg->result = result;
-	leg->result_bytes = bytes;
-	leg->windowed = bytes > PS_SEND_MAX - sizeof(struct ps_head) ||
-	                ps_worker_is_device_memory(leg->route->worker, result, bytes);
-	if (leg->windowed) {
+	leg->rx.result_bytes = bytes;
+	leg->rx.windowed = bytes > PS_SEND_MAX - sizeof(struct ps_head) ||
+	                   ps_worker_is_device_memory(leg->route->worker, result, bytes);
+	if (leg->rx.windowed) {
 		leg->head.flags |= PS_FLAG_WINDOW;
-		leg->head_bytes += sizeof(struct ps_window_extension);
+		leg->tx.head_bytes += sizeof(struct ps_window_extension);
 	}
 }
 
 void ps_leg_extend(struct ps_leg *leg, const void *extension, size_t bytes)
 {
-	memcpy(leg->head_and_extensions + leg->head_bytes, extension, bytes);
-	leg->head_bytes += (uint32_t)bytes;
+	memcpy(leg->head_and_extensions + leg->tx.head_bytes, extension, bytes);
+	leg->tx.head_bytes += (uint32_t)bytes;
 }
 
 struct ps_leg *ps_leg_find(const struct ps_route *route, uint32_t id)
@@ -74,16 +74,16 @@ struct ps_leg *ps_leg_find(const struct ps_route *route, uint32_t id)
 	uint32_t place = (id & PLACE_MASK) - 1;
 	struct ps_leg *leg = place < worker->leg_count ? places(worker)[place] : NULL;
 
-	return leg && leg->id == id && leg->route == route && leg->head_sent ? leg : NULL;
+	return leg && leg->id == id && leg->route == route && leg->tx.head_sent ? leg : NULL;
 }
 
 void ps_leg_close_window(struct ps_leg *leg, bool filled)
 {
 	struct ps_channel *channel = leg->route->channel;
 
-	if (leg->window_open)
+	if (leg->rx.window_open)
 		channel->ops->close_window(channel, &leg->window, filled);
-	leg->window_open = false;
+	leg->rx.window_open = false;
 }
 
 void ps_leg_free(struct ps_leg *leg)
@@ -91,7 +91,7 @@ void ps_leg_free(struct ps_leg *leg)
 	struct ps_route *route = leg->route;
 
 	ps_leg_close_window(leg, false);
-	if (leg->queued)
+	if (leg->tx.queued)
 		TAILQ_REMOVE(&route->outgoing, leg, outgoing);
 	if (leg->request) {
 		LIST_REMOVE(leg, sibling);
@@ -105,7 +105,7 @@ void ps_leg_settle(struct ps_leg *leg)
 {
 	struct til_ps_request *request = leg->request;
 
-	if (!leg->answered || leg->unacknowledged || leg->queued)
+	if (!leg->rx.answered || leg->tx.unacknowledged || leg->tx.queued)
 		return;
 	ps_leg_free(leg);
 	if (request && LIST_EMPTY(&request->legs))

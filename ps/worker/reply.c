@@ -23,28 +23,28 @@ __attribute__((cold)) static void take_sentence(struct ps_leg *leg, const struct
 	else if (head->status == ECONNABORTED)
 		ps_worker_break(leg->route->worker, "%s", sentence);
 	else
-		ps_request_note_error(leg->request, -head->status, "%s", sentence);
+		ps_request_note_error(leg->request, -head->status, sentence);
 }
 
 /* Returns whether the reply is well formed. An error may replace a reply that has begun. */
 static inline bool begin_reply(struct ps_leg *leg, const struct ps_head *head, const struct ps_parts_extension *parts)
 {
 	struct til_ps_request *request = leg->request;
-	bool was_replying = leg->replying;
+	bool was_replying = leg->rx.replying;
 
-	leg->replying = true;
-	leg->status = head->status;
-	leg->reply_bytes = head->bytes;
-	leg->received = head->flags & PS_FLAG_WINDOW ? head->bytes : 0;
+	leg->rx.replying = true;
+	leg->rx.status = head->status;
+	leg->rx.reply_bytes = head->bytes;
+	leg->rx.received = head->flags & PS_FLAG_WINDOW ? head->bytes : 0;
 	if (head->status || !request)
 		return true;
-	if (was_replying || leg->windowed != !!(head->flags & PS_FLAG_WINDOW))
+	if (was_replying || leg->rx.windowed != !!(head->flags & PS_FLAG_WINDOW))
 		return false;
 	if (!request->kind->begin_reply)
-		return head->bytes == leg->result_bytes;
-	leg->status = (uint8_t)-request->kind->begin_reply(leg, head, parts);
-	if (leg->status)
-		ps_request_note_error(request, -leg->status, "%s", til_last_error());
+		return head->bytes == leg->rx.result_bytes;
+	leg->rx.status = (uint8_t)-request->kind->begin_reply(leg, head, parts);
+	if (leg->rx.status)
+		ps_request_note_error(request, -leg->rx.status, til_last_error());
 	return true;
 }
 
@@ -60,7 +60,7 @@ static inline size_t begin_message(struct ps_route *route, const uint8_t *data, 
 		return 0;
 	memcpy(&head, data, sizeof(head));
 	leg = ps_leg_find(route, head.request);
-	if (head.magic != PS_MAGIC || !leg || leg->answered)
+	if (head.magic != PS_MAGIC || !leg || leg->rx.answered)
 		return 0;
 	if (head.flags & PS_FLAG_PARTS) {
 		head_bytes += sizeof(parts);
@@ -74,7 +74,7 @@ static inline size_t begin_message(struct ps_route *route, const uint8_t *data, 
 	if (head.op == PS_OP_WAITING || head.status == ECONNABORTED)
 		return head_bytes + til_min(bytes - head_bytes, head.bytes);
 	if (head.op == PS_OP_REPLY ? !begin_reply(leg, &head, found_parts)
-	                           : head.op != PS_OP_MORE || !leg->replying || head.count != leg->received)
+	                           : head.op != PS_OP_MORE || !leg->rx.replying || head.count != leg->rx.received)
 		return 0;
 	route->arriving = leg;
 	return head_bytes;
@@ -85,19 +85,19 @@ static inline size_t take_body(struct ps_route *route, const uint8_t *data, size
 {
 	struct ps_leg *leg = route->arriving;
 
-	bytes = til_min(bytes, leg->reply_bytes - leg->received);
-	if (bytes && leg->request && !leg->status) {
+	bytes = til_min(bytes, leg->rx.reply_bytes - leg->rx.received);
+	if (bytes && leg->request && !leg->rx.status) {
 		if (leg->request->kind->deliver)
 			leg->request->kind->deliver(leg, data, bytes);
 		else
-			memcpy((uint8_t *)leg->result + leg->received, data, bytes);
+			memcpy((uint8_t *)leg->result + leg->rx.received, data, bytes);
 	}
-	leg->received += bytes;
-	leg->answered = leg->received == leg->reply_bytes;
-	if (leg->answered || last_packet)
+	leg->rx.received += bytes;
+	leg->rx.answered = leg->rx.received == leg->rx.reply_bytes;
+	if (leg->rx.answered || last_packet)
 		route->arriving = NULL;
-	if (leg->answered) {
-		ps_leg_close_window(leg, !leg->status);
+	if (leg->rx.answered) {
+		ps_leg_close_window(leg, !leg->rx.status);
 		ps_leg_settle(leg);
 	}
 	return bytes;

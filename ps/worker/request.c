@@ -1,7 +1,6 @@
 /* The life of a request: its turn on its table, and its end. */
 #include "worker/state.h"
 
-#include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -14,18 +13,19 @@ struct til_ps_request *ps_request_create(struct ps_worker *worker)
 
 	if (request) {
 		TAILQ_REMOVE(&worker->spare_requests, request, link);
-		memset(&request->kind, 0,
-		       offsetof(struct til_ps_request, values) - offsetof(struct til_ps_request, kind));
-		return request;
-	}
-	request = calloc(1, sizeof(*request));
-	if (!request) {
+	} else if ((request = calloc(1, sizeof(*request)))) {
+		request->worker = worker;
+		LIST_INSERT_HEAD(&worker->every_request, request, every);
+	} else {
 		til_fail(-ENOMEM, "out of memory for a request");
 		return NULL;
 	}
-	request->worker = worker;
-	request->host = worker->options.context;
-	LIST_INSERT_HEAD(&worker->every_request, request, every);
+	request->table = NULL;
+	request->pushed_bytes = request->pulled_bytes = request->started_ns = 0;
+	request->operation = 0;
+	request->status = 0;
+	request->changes_table = false;
+	atomic_store_explicit(&request->ended, false, memory_order_relaxed);
 	return request;
 }
 
@@ -71,16 +71,10 @@ static void set_sentence(struct til_ps_request *request, const char *sentence)
 	request->sentence = strdup(sentence);
 }
 
-void ps_request_note_error(struct til_ps_request *request, int error, const char *format, ...)
+void ps_request_note_error(struct til_ps_request *request, int error, const char *sentence)
 {
-	char sentence[TIL_ERROR_MAX];
-	va_list arguments;
-
 	if (request->status)
 		return;
-	va_start(arguments, format);
-	vsnprintf(sentence, sizeof(sentence), format, arguments);
-	va_end(arguments);
 	request->status = error;
 	set_sentence(request, sentence);
 }
@@ -104,6 +98,16 @@ static bool is_its_turn(const struct til_ps_request *request)
 	return !request->table->changing && !(request->changes_table && request->table->pulling);
 }
 
+__attribute__((cold)) static void refuse_out_of_step(struct til_ps_request *request)
+{
+	char why[TIL_ERROR_MAX];
+
+	snprintf(why, sizeof(why),
+	         "an earlier push to table \"%s\" was given up, so its rounds are out of step; close the job",
+	         request->table->spec.name);
+	ps_request_note_error(request, -EPIPE, why);
+}
+
 static void issue(struct til_ps_request *request)
 {
 	request->stage = PS_ISSUED;
@@ -117,10 +121,7 @@ static void issue(struct til_ps_request *request)
 	else if (ps_takes_turns(request))
 		request->table->pulling++;
 	if (request->table && request->table->stuck)
-		ps_request_note_error(request, -EPIPE,
-		                      "an earlier push to table \"%s\" was given up, so its rounds "
-		                      "are out of step; close the job",
-		                      request->table->spec.name);
+		refuse_out_of_step(request);
 	else if (request->kind->issue(request))
 		ps_worker_break(request->worker, "worker %u failed: %s", request->worker->options.rank,
 		                til_last_error());

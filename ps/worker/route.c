@@ -50,7 +50,7 @@ static void acknowledged(void *owner)
 {
 	struct ps_leg *leg = owner;
 
-	leg->unacknowledged--;
+	leg->tx.unacknowledged--;
 	ps_leg_settle(leg);
 }
 
@@ -93,13 +93,13 @@ int ps_route_connect(struct ps_route *route, bool urgent, uint64_t timeout_ns)
 static int open_window(struct ps_leg *leg)
 {
 	struct ps_channel *channel = leg->route->channel;
-	int status = channel->ops->open_window(channel, leg->result, leg->result_bytes, &leg->window);
+	int status = channel->ops->open_window(channel, leg->result, leg->rx.result_bytes, &leg->window);
 	struct ps_window_extension extension = {leg->window.address, leg->window.rkey};
 
 	if (status && status != -EAGAIN)
 		ps_worker_break(leg->route->worker, "worker %u cannot take an answer: %s",
 		                leg->route->worker->options.rank, til_last_error());
-	leg->window_open = !status;
+	leg->rx.window_open = !status;
 	memcpy(leg->head_and_extensions + sizeof(leg->head), &extension, sizeof(extension));
 	return status;
 }
@@ -109,18 +109,18 @@ static int send_head(struct ps_leg *leg)
 	struct til_ps_part body = leg->head.bytes ? ps_parts_at(leg->body, 0) : (struct til_ps_part){0};
 	int lent;
 
-	if (leg->windowed && !leg->window_open && open_window(leg))
+	if (leg->rx.windowed && !leg->rx.window_open && open_window(leg))
 		return -EAGAIN;
-	if (body.bytes != leg->head.bytes || body.bytes > PS_SEND_MAX - leg->head_bytes ||
+	if (body.bytes != leg->head.bytes || body.bytes > PS_SEND_MAX - leg->tx.head_bytes ||
 	    ps_worker_is_device_memory(leg->route->worker, body.data, body.bytes)) {
 		leg->head.flags |= PS_FLAG_STREAMED;
 		body.bytes = 0;
 	}
-	lent = ps_outbox_send(&leg->route->outbox, &leg->head, leg->head_bytes, body.data, (uint32_t)body.bytes, true,
-	                      leg);
+	lent = ps_outbox_send(&leg->route->outbox, &leg->head, leg->tx.head_bytes, body.data, (uint32_t)body.bytes,
+	                      true, leg);
 	if (lent >= 0) {
-		leg->head_sent = true;
-		leg->body_sent = body.bytes;
+		leg->tx.head_sent = true;
+		leg->tx.body_sent = body.bytes;
 	}
 	return lent;
 }
@@ -128,12 +128,12 @@ static int send_head(struct ps_leg *leg)
 static int write_body(struct ps_leg *leg)
 {
 	struct ps_route *route = leg->route;
-	struct til_ps_part next = ps_parts_at(leg->body, leg->body_sent);
+	struct til_ps_part next = ps_parts_at(leg->body, leg->tx.body_sent);
 	uint32_t bytes = (uint32_t)til_min(next.bytes, route->outbox.write_max);
-	int lent = ps_outbox_write(&route->outbox, next.data, bytes, leg->body_sent, route->sink_rkey, leg);
+	int lent = ps_outbox_write(&route->outbox, next.data, bytes, leg->tx.body_sent, route->sink_rkey, leg);
 
 	if (lent >= 0)
-		leg->body_sent += bytes;
+		leg->tx.body_sent += bytes;
 	return lent;
 }
 
@@ -143,16 +143,16 @@ static inline unsigned send_legs(struct ps_route *route)
 	unsigned count = 0;
 
 	while ((leg = TAILQ_FIRST(&route->outgoing)) && ps_outbox_has_credit(&route->outbox)) {
-		int lent = leg->head_sent ? write_body(leg) : send_head(leg);
+		int lent = leg->tx.head_sent ? write_body(leg) : send_head(leg);
 
 		if (lent < 0) {
 			schedule(route);
 			break;
 		}
 		count++;
-		leg->unacknowledged += (uint32_t)lent;
-		if (leg->body_sent == leg->head.bytes) {
-			leg->queued = false;
+		leg->tx.unacknowledged += (uint32_t)lent;
+		if (leg->tx.body_sent == leg->head.bytes) {
+			leg->tx.queued = false;
 			TAILQ_REMOVE(&route->outgoing, leg, outgoing);
 		}
 	}
@@ -177,7 +177,7 @@ void ps_route_launch(struct ps_leg *leg)
 {
 	struct ps_route *route = leg->route;
 
-	leg->queued = true;
+	leg->tx.queued = true;
 	TAILQ_INSERT_TAIL(&route->outgoing, leg, outgoing);
 	if (!route->connected) {
 		report_closed(route);

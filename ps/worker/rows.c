@@ -165,11 +165,11 @@ static void deliver_rows(struct ps_leg *leg, const uint8_t *data, size_t bytes)
 	uint8_t *result = leg->result;
 
 	if (!leg->places) {
-		memcpy(result + leg->received, data, bytes);
+		memcpy(result + leg->rx.received, data, bytes);
 		return;
 	}
-	place = leg->places + leg->received / row_bytes;
-	for (within = leg->received % row_bytes; bytes; within = 0) {
+	place = leg->places + leg->rx.received / row_bytes;
+	for (within = leg->rx.received % row_bytes; bytes; within = 0) {
 		size_t taken = til_min(bytes, row_bytes - within);
 
 		copy_row(result + *place++ * row_bytes + within, data, taken);
@@ -243,7 +243,7 @@ static int issue_pulls(struct til_ps_request *request)
 		if (!leg)
 			return -ENOMEM;
 		leg->result = request->result;
-		leg->result_bytes = count * ps_row_bytes(&request->table->spec.options);
+		leg->rx.result_bytes = count * ps_row_bytes(&request->table->spec.options);
 		leg->places = shards > 1 ? (const uint32_t *)(ids + request->rows.count) + at : NULL;
 		ps_route_launch(leg);
 	}

@@ -16,7 +16,6 @@ TAILQ_HEAD(ps_request_list, til_ps_request);
 
 struct til_ps_table {
 	struct ps_worker *worker;
-	void *host; /* The worker's context. */
 	struct ps_table_spec spec;
 	uint32_t id;
 	uint32_t pushes;
@@ -49,7 +48,6 @@ struct ps_request_kind {
 };
 
 enum ps_request_stage {
-	PS_NEW,
 	PS_HELD_FOR_STEP,
 	PS_BEHIND_TABLE,
 	PS_ISSUED,
@@ -57,30 +55,34 @@ enum ps_request_stage {
 	PS_CALLING_BACK
 };
 
+/* Requests are reused, so each group of members says who sets it. */
 struct til_ps_request {
-	void *host; /* The worker's context. */
 	struct ps_worker *worker;
-	const struct ps_request_kind *kind;
-	struct til_ps_table *table;
+	LIST_HEAD(, ps_leg) legs;
+	char *sentence; /* The error's text or, until there is one, what a shard said that the request waits for. */
+
+	/* Cleared by ps_request_create(). */
+	struct til_ps_table *table; /* NULL for collectives and calls. */
+	uint64_t pushed_bytes;
+	uint64_t pulled_bytes;
+	uint64_t started_ns; /* 0 until the next ps_worker_work(). */
 	unsigned operation;
-	enum ps_request_stage stage;
-	atomic_bool ended;
-	bool changes_table;
-	bool urgent;
-	bool held;
-	bool streams;
 	int status;
-	char *sentence; /* The error or, before one, what a shard said it waits for. */
+	bool changes_table;
+	atomic_bool ended;
+
+	/* Set by ps_request_submit(). */
+	enum ps_request_stage stage;
+	bool urgent;
+	bool held;    /* The caller will collect it, so it is not freed when it ends. */
+	bool streams; /* It moves more than one chunk. */
 	til_ps_done_fn *done;
 	void *context;
 	uint64_t step;
 	uint64_t timeout_ns;
-	uint64_t started_ns; /* 0 until the next ps_worker_work(). */
-	uint64_t pushed_bytes;
-	uint64_t pulled_bytes;
-	LIST_HEAD(, ps_leg) legs;
 
-	/* The rest is set by those who use it, not cleared for each request. */
+	/* Set by the ps_prepare_*() functions that need them. */
+	const struct ps_request_kind *kind;
 	const void *values;
 	void *result;
 	union {
@@ -112,26 +114,35 @@ struct til_ps_request {
 	LIST_ENTRY(til_ps_request) every;
 };
 
-/* One request's exchange with one shard. */
-struct ps_leg {
-	uint32_t id; /* Its place in the worker's table, from 1, under a count of its uses. */
-	struct ps_route *route;
-	struct til_ps_request *request; /* NULL once given up: its answer is dropped. */
-	uint32_t head_bytes;
-	uint32_t unacknowledged;
+/* How much of a subrequest has been sent. */
+struct ps_send_state {
 	uint64_t body_sent;
-	uint64_t result_bytes;
-	uint64_t reply_bytes;
-	uint64_t received;
-	uint8_t status;
+	uint32_t head_bytes;     /* The header and its extensions. */
+	uint32_t unacknowledged; /* Messages sent without a copy, whose ACKs have not arrived. */
 	bool head_sent;
-	bool queued;
-	bool windowed;
-	bool window_open;
-	bool replying;
-	bool answered;
+	bool queued; /* It is in its connection's outgoing list. */
+};
 
-	/* The rest is set by those who use it, not cleared for each leg. */
+/* How much of a subrequest's reply has arrived. */
+struct ps_receive_state {
+	uint64_t result_bytes; /* The size that the worker expects. */
+	uint64_t reply_bytes;  /* The size that the reply's header gives. */
+	uint64_t received;
+	uint8_t status; /* 0, or a positive errno. */
+	bool windowed;  /* The shard WRITEs the reply straight into the result. */
+	bool window_open;
+	bool replying; /* The reply's header has arrived. */
+	bool answered; /* So has all of its body. */
+};
+
+/* The part of a request that goes to one shard. Subrequests are reused; ps_subrequest_create() clears tx and rx. */
+struct ps_leg {
+	/* On the wire. Low 24 bits: its index in the worker's array, plus 1. High bits: a generation count. */
+	uint32_t id;
+	struct ps_route *route;
+	struct til_ps_request *request; /* NULL once the request has been cancelled; the reply is then discarded. */
+	struct ps_send_state tx;
+	struct ps_receive_state rx;
 	union {
 		struct ps_head head;
 		uint8_t head_and_extensions[PS_HEAD_MAX];
@@ -254,7 +265,7 @@ static inline bool ps_worker_is_device_memory(struct ps_worker *worker, const vo
 /* request.c */
 
 /* Keep the first error. */
-void ps_request_note_error(struct til_ps_request *request, int error, const char *format, ...) TIL_PRINTF(3, 4);
+void ps_request_note_error(struct til_ps_request *request, int error, const char *sentence);
 void ps_request_note_waiting(struct til_ps_request *request, const char *sentence);
 /* Its legs have all gone. */
 void ps_request_end(struct til_ps_request *request);
@@ -297,9 +308,19 @@ unsigned ps_route_pump(struct ps_route *route);
 
 void ps_route_receive(void *context, const struct til_payload *payload);
 
-/* dense.c */
+static inline int ps_check_operation(const struct til_ps_table *table, bool sparse, enum til_ps_operation operation)
+{
+	if (ps_spec_is_sparse(&table->spec) != sparse)
+		return til_fail(-EINVAL, "table \"%s\" is %s", table->spec.name,
+		                sparse ? "dense: use the calls without _rows"
+		                       : "sparse: use the calls that end in _rows");
+	if (operation < TIL_PS_PUSH || operation > TIL_PS_SET)
+		return til_fail(-EINVAL, "%d is no enum til_ps_operation", (int)operation);
+	return 0;
+}
 
-int ps_check_operation(const struct til_ps_table *table, bool sparse, enum til_ps_operation operation);
+/* table.c */
+
 int ps_check_finite(const struct til_ps_table *table, const void *values, size_t count);
 
 #endif

@@ -118,7 +118,7 @@ static void end_everything(struct ps_worker *worker)
 	struct til_ps_request *request;
 
 	TAILQ_FOREACH (request, &worker->running, link)
-		ps_request_note_error(request, -ECONNABORTED, "%s", worker->failure);
+		ps_request_note_error(request, -ECONNABORTED, worker->failure);
 	ps_legs_free_all(worker);
 	while ((request = TAILQ_FIRST(&worker->running)))
 		ps_request_withdraw(request);
@@ -179,50 +179,7 @@ int ps_worker_unheard_error(const struct ps_worker *worker)
 	                              : 0;
 }
 
-int ps_worker_table(struct ps_worker *worker, uint32_t id, const struct ps_table_spec *spec, bool restored,
-                    struct til_ps_table **opened)
-{
-	uint32_t shards = worker->options.shard_count;
-	struct til_ps_table *table;
-
-	LIST_FOREACH (table, &worker->tables, link) {
-		if (table->id == id) {
-			*opened = table;
-			return 0;
-		}
-	}
-	table = calloc(1, sizeof(*table));
-	if (!table)
-		return til_fail(-ENOMEM, "out of memory for table \"%s\"", spec->name);
-	table->worker = worker;
-	table->host = worker->options.context;
-	table->spec = *spec;
-	table->id = id;
-	table->restored = restored;
-	TAILQ_INIT(&table->waiting);
-	table->first_shard = id % shards;
-	table->shard_span = shards;
-	if (!ps_spec_is_sparse(spec)) {
-		table->shard_span =
-		        (uint32_t)til_min((spec->options.length - 1) / ps_chunk_length(&spec->options) + 1, shards);
-		table->first_range = ps_table_range(&spec->options, id, table->first_shard, shards);
-	}
-	LIST_INSERT_HEAD(&worker->tables, table, link);
-	*opened = table;
-	return 0;
-}
-
-bool til_ps_table_restored(const struct til_ps_table *table)
-{
-	return table->restored;
-}
-
-void *ps_table_host(const struct til_ps_table *table)
-{
-	return table->host;
-}
-
 void *ps_request_host(const struct til_ps_request *request)
 {
-	return request->host;
+	return request->worker->options.context;
 }

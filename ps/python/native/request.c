@@ -108,10 +108,11 @@ struct plan {
 	PyObject *memory[MAX_BUFFERS];
 	int priority;
 	unsigned long long timeout_ns;
+	struct visit visit;
 };
 
 /* Hold the memory, and release the GIL. */
-static struct request *prepare(struct visit *visit, struct job *job, PyObject *arguments, const struct plan *plan)
+static struct request *prepare(struct job *job, PyObject *arguments, struct plan *plan)
 {
 	if (job->running_count > job->reap_at)
 		requests_reap(job, false);
@@ -135,14 +136,14 @@ static struct request *prepare(struct visit *visit, struct job *job, PyObject *a
 		if (!hold(&request->buffers[i], plan->memory[i], i == RESULT))
 			Py_CLEAR(request);
 	}
-	if (request && !visit_begin(visit, job, false))
+	if (request && !visit_begin(&plan->visit, job, false))
 		Py_CLEAR(request);
 	return request;
 }
 
-static PyObject *launched(struct visit *visit, struct request *request, int status)
+static PyObject *launched(struct plan *plan, struct request *request, int status)
 {
-	if (!visit_end(visit, status)) {
+	if (!visit_end(&plan->visit, status)) {
 		Py_DECREF((PyObject *)request);
 		return NULL;
 	}
@@ -158,14 +159,13 @@ PyObject *job_start_dense(struct job *job, PyObject *arguments)
 	struct til_ps_table *table;
 	struct request *request;
 	struct plan plan = {0};
-	struct visit visit;
 	int operation;
 
 	if (!PyArg_ParseTuple(arguments, "O&iOOiK", table_from_capsule, &table, &operation, &plan.memory[VALUES],
 	                      &plan.memory[RESULT], &plan.priority, &plan.timeout_ns) ||
-	    !(request = prepare(&visit, job, arguments, &plan)))
+	    !(request = prepare(job, arguments, &plan)))
 		return NULL;
-	return launched(&visit, request,
+	return launched(&plan, request,
 	                til_ps_start(table, operation, request->buffers[VALUES].buf, request->buffers[RESULT].buf,
 	                             &request->how, NULL));
 }
@@ -175,17 +175,16 @@ PyObject *job_start_rows(struct job *job, PyObject *arguments)
 	struct til_ps_table *table;
 	struct request *request;
 	struct plan plan = {0};
-	struct visit visit;
 	int operation;
 
 	if (!PyArg_ParseTuple(arguments, "O&iOOOiK", table_from_capsule, &table, &operation, &plan.memory[IDS],
 	                      &plan.memory[VALUES], &plan.memory[RESULT], &plan.priority, &plan.timeout_ns) ||
-	    !(request = prepare(&visit, job, arguments, &plan)))
+	    !(request = prepare(job, arguments, &plan)))
 		return NULL;
 
 	const Py_buffer *buffers = request->buffers;
 
-	return launched(&visit, request,
+	return launched(&plan, request,
 	                til_ps_start_rows(table, operation, buffers[IDS].buf, buffers[IDS].len / sizeof(uint64_t),
 	                                  buffers[VALUES].buf, buffers[RESULT].buf, &request->how, NULL));
 }
@@ -194,48 +193,46 @@ PyObject *job_start_allreduce(struct job *job, PyObject *arguments)
 {
 	struct request *request;
 	struct plan plan = {0};
-	struct visit visit;
 	Py_ssize_t count;
 	int type, reduction;
 
 	if (!PyArg_ParseTuple(arguments, "OOniiiK", &plan.memory[VALUES], &plan.memory[RESULT], &count, &type,
 	                      &reduction, &plan.priority, &plan.timeout_ns) ||
-	    !(request = prepare(&visit, job, arguments, &plan)))
+	    !(request = prepare(job, arguments, &plan)))
 		return NULL;
-	return launched(&visit, request,
-	                til_ps_allreduce(visit.ps, request->buffers[VALUES].buf, request->buffers[RESULT].buf, count,
-	                                 type, reduction, &request->how, NULL));
+	return launched(&plan, request,
+	                til_ps_allreduce(plan.visit.ps, request->buffers[VALUES].buf, request->buffers[RESULT].buf,
+	                                 count, type, reduction, &request->how, NULL));
 }
 
 PyObject *job_start_broadcast(struct job *job, PyObject *arguments)
 {
 	struct request *request;
 	struct plan plan = {0};
-	struct visit visit;
 	int root;
 
 	if (!PyArg_ParseTuple(arguments, "OOiiK", &plan.memory[VALUES], &plan.memory[RESULT], &root, &plan.priority,
 	                      &plan.timeout_ns) ||
-	    !(request = prepare(&visit, job, arguments, &plan)))
+	    !(request = prepare(job, arguments, &plan)))
 		return NULL;
 
-	const Py_buffer *data = &request->buffers[root == til_ps_rank(visit.ps) ? VALUES : RESULT];
+	const Py_buffer *data = &request->buffers[root == til_ps_rank(plan.visit.ps) ? VALUES : RESULT];
 
-	return launched(&visit, request, til_ps_broadcast(visit.ps, data->buf, data->len, root, &request->how, NULL));
+	return launched(&plan, request,
+	                til_ps_broadcast(plan.visit.ps, data->buf, data->len, root, &request->how, NULL));
 }
 
 PyObject *job_start_allgather(struct job *job, PyObject *arguments)
 {
 	struct request *request;
 	struct plan plan = {0};
-	struct visit visit;
 
 	if (!PyArg_ParseTuple(arguments, "OOiK", &plan.memory[VALUES], &plan.memory[RESULT], &plan.priority,
 	                      &plan.timeout_ns) ||
-	    !(request = prepare(&visit, job, arguments, &plan)))
+	    !(request = prepare(job, arguments, &plan)))
 		return NULL;
-	return launched(&visit, request,
-	                til_ps_allgather(visit.ps, request->buffers[VALUES].buf, request->buffers[VALUES].len,
+	return launched(&plan, request,
+	                til_ps_allgather(plan.visit.ps, request->buffers[VALUES].buf, request->buffers[VALUES].len,
 	                                 request->buffers[RESULT].buf, &request->how, NULL));
 }
 
@@ -243,15 +240,14 @@ PyObject *job_start_send(struct job *job, PyObject *arguments)
 {
 	struct request *request;
 	struct plan plan = {0};
-	struct visit visit;
 	const char *name;
 	int to;
 
 	if (!PyArg_ParseTuple(arguments, "isOiK", &to, &name, &plan.memory[VALUES], &plan.priority, &plan.timeout_ns) ||
-	    !(request = prepare(&visit, job, arguments, &plan)))
+	    !(request = prepare(job, arguments, &plan)))
 		return NULL;
-	return launched(&visit, request,
-	                til_ps_send(visit.ps, to, name, request->buffers[VALUES].buf, request->buffers[VALUES].len,
+	return launched(&plan, request,
+	                til_ps_send(plan.visit.ps, to, name, request->buffers[VALUES].buf, request->buffers[VALUES].len,
 	                            &request->how, NULL));
 }
 
@@ -259,15 +255,14 @@ PyObject *job_start_receive(struct job *job, PyObject *arguments)
 {
 	struct request *request;
 	struct plan plan = {0};
-	struct visit visit;
 	const char *name;
 	int from;
 
 	if (!PyArg_ParseTuple(arguments, "isiK", &from, &name, &plan.priority, &plan.timeout_ns) ||
-	    !(request = prepare(&visit, job, arguments, &plan)))
+	    !(request = prepare(job, arguments, &plan)))
 		return NULL;
-	return launched(&visit, request,
-	                til_ps_receive(visit.ps, from, name, &request->received, &request->received_bytes,
+	return launched(&plan, request,
+	                til_ps_receive(plan.visit.ps, from, name, &request->received, &request->received_bytes,
 	                               &request->how, NULL));
 }
 

@@ -28,6 +28,13 @@ struct stack_channel {
 	struct til_pd *pd; /* Its own, so that a peer reaches no other connection's regions. */
 	struct til_mr *sink;
 	struct til_cm_id *id;
+	/*
+	 * A work request is inline as a whole or not at all, so the header of a SEND whose body is not copied must stay
+	 * valid until the ACK. This ring holds those headers. It has one more slot than the send queue.
+	 */
+	uint32_t next_head;
+	uint32_t head_count;
+	uint8_t heads[][PS_HEAD_MAX];
 };
 
 static void channel_stop(struct ps_channel *base)
@@ -54,26 +61,10 @@ static int post(struct stack_channel *channel, const struct til_send_wr *wr)
 	return til_qp_post_send(channel->qp, wr, 1) == 1 ? 0 : -EAGAIN;
 }
 
-/*
- * A work request is inline as a whole or not at all, so the head of a lent body needs a place of its own until
- * the acknowledgement. Heads are used in turn, and there is one more than the send queue can hold.
- */
-struct head_ring {
-	uint32_t next;
-	uint32_t count;
-	uint8_t heads[][PS_HEAD_MAX];
-};
-
-static struct head_ring *head_ring_of(struct stack_channel *channel)
-{
-	return (struct head_ring *)(channel + 1);
-}
-
 static int channel_send(struct ps_channel *base, const void *head, uint32_t head_bytes, const void *body,
                         uint32_t body_bytes, void *cookie)
 {
 	struct stack_channel *channel = (struct stack_channel *)base;
-	struct head_ring *ring = head_ring_of(channel);
 	struct til_sge sges[] = {{(void *)head, head_bytes, TIL_LKEY_ANY}, {(void *)body, body_bytes, TIL_LKEY_ANY}};
 	struct til_send_wr wr = {
 	        .wr_id = (uintptr_t)cookie,
@@ -87,10 +78,10 @@ static int channel_send(struct ps_channel *base, const void *head, uint32_t head
 		wr.flags |= TIL_SEND_INLINE;
 		return post(channel, &wr);
 	}
-	sges[0].address = memcpy(ring->heads[ring->next], head, head_bytes);
+	sges[0].address = memcpy(channel->heads[channel->next_head], head, head_bytes);
 	if (post(channel, &wr))
 		return -EAGAIN;
-	ring->next = ring->next + 1 == ring->count ? 0 : ring->next + 1;
+	channel->next_head = channel->next_head + 1 == channel->head_count ? 0 : channel->next_head + 1;
 	return 0;
 }
 
@@ -187,8 +178,7 @@ static void on_connection_event(void *context, const struct til_cm_event *event)
 static int channel_create(struct stack_transport *transport, bool urgent, struct stack_channel **created)
 {
 	uint32_t heads = transport->send_depth + 1;
-	struct stack_channel *channel =
-	        malloc(sizeof(*channel) + sizeof(struct head_ring) + (size_t)heads * PS_HEAD_MAX);
+	struct stack_channel *channel = malloc(sizeof(*channel) + (size_t)heads * PS_HEAD_MAX);
 	struct til_qp_options options = {
 	        .size = sizeof(options),
 	        .send_cq = transport->cq,
@@ -203,8 +193,7 @@ static int channel_create(struct stack_transport *transport, bool urgent, struct
 
 	if (!channel)
 		return til_fail(-ENOMEM, "out of memory for a connection");
-	*channel = (struct stack_channel){.base.ops = &channel_ops};
-	*head_ring_of(channel) = (struct head_ring){.count = heads};
+	*channel = (struct stack_channel){.base.ops = &channel_ops, .head_count = heads};
 	status = til_pd_create(transport->stack, &channel->pd);
 	if (!status)
 		status = til_qp_create(channel->pd, &options, &channel->qp);

@@ -5,9 +5,9 @@ void ps_exchange_park(struct ps_exchange *exchange, struct ps_exchange_list *lis
 {
 	struct ps_shard *shard = exchange->connection->shard;
 
-	exchange->parked_in = list;
-	exchange->since_ns = 0;
-	TAILQ_INSERT_TAIL(list, exchange, parked);
+	exchange->wait.queue = list;
+	exchange->wait.since_ns = 0;
+	TAILQ_INSERT_TAIL(list, exchange, wait.link);
 	ps_shard_review_by(shard, shard->now_ns + shard->options.slow_ns / 4);
 }
 
@@ -21,19 +21,19 @@ void ps_exchange_tell_slow(struct ps_shard *shard, struct ps_exchange_list *list
 {
 	struct ps_exchange *exchange;
 
-	TAILQ_FOREACH (exchange, list, parked) {
+	TAILQ_FOREACH (exchange, list, wait.link) {
 		struct ps_outbox *outbox = &exchange->connection->outbox;
 		uint32_t bytes = (uint32_t)strnlen(sentence, PS_INLINE_MAX - sizeof(struct ps_head));
 		struct ps_head head = {PS_MAGIC, PS_OP_WAITING, .request = exchange->head.request, .bytes = bytes};
 
 		/* Its wait is counted from the first review, which spares parking a look at the clock. */
-		if (!exchange->since_ns)
-			exchange->since_ns = shard->now_ns;
+		if (!exchange->wait.since_ns)
+			exchange->wait.since_ns = shard->now_ns;
 		ps_shard_review_by(shard, shard->now_ns + shard->options.slow_ns / 4);
-		if (shard->now_ns - exchange->since_ns < shard->options.slow_ns / 4 * 3 ||
+		if (shard->now_ns - exchange->wait.since_ns < shard->options.slow_ns / 4 * 3 ||
 		    !ps_outbox_has_credit(outbox))
 			continue;
-		exchange->since_ns = shard->now_ns;
+		exchange->wait.since_ns = shard->now_ns;
 		ps_outbox_send(outbox, &head, sizeof(head), sentence, bytes, true, NULL);
 	}
 }
