@@ -5,7 +5,7 @@
 int ps_id_index_reserve(struct ps_id_index *index, size_t more)
 {
 	enum {
-		MOST_IDS = 1 << 30,
+		MAX_IDS = 1 << 30,
 		SMALL_SLOTS = 8192
 	};
 	size_t wanted = index->count + more, slots = 16;
@@ -13,9 +13,9 @@ int ps_id_index_reserve(struct ps_id_index *index, size_t more)
 
 	if (wanted * 2 <= index->mask)
 		return 0;
-	if (wanted >= MOST_IDS)
+	if (wanted >= MAX_IDS)
 		return til_fail(-E2BIG, "%zu distinct ids are more than the %d that one round may hold", wanted,
-		                MOST_IDS);
+		                MAX_IDS);
 	/* While it fits the first-level cache, a sparser table saves mispredicted probes. */
 	while (slots <= wanted * 2 || (slots < SMALL_SLOTS && slots < wanted * 8))
 		slots *= 2;

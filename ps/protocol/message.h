@@ -46,7 +46,7 @@ enum ps_flags {
 
 #define PS_FLAG_OPERATION (PS_FLAG_PUSH | PS_FLAG_PULL | PS_FLAG_SET)
 
-struct ps_head {
+struct ps_header {
 	uint8_t magic;
 	uint8_t op;
 	uint8_t flags;

@@ -19,21 +19,21 @@ void ps_call_release(struct ps_call *call)
 		free(call);
 }
 
-static void take_parts(struct ps_exchange *exchange, const uint8_t *data, size_t bytes)
+static void receive_parts(struct ps_exchange *exchange, const uint8_t *data, size_t bytes)
 {
 	ps_scatter(((struct ps_call *)exchange->work)->incoming.message.parts, exchange->body.received, data, bytes);
 }
 
-static void hand_over(struct ps_exchange *exchange)
+static void dispatch_call(struct ps_exchange *exchange)
 {
 	struct ps_shard *shard = exchange->connection->shard;
 	struct ps_call *call = exchange->work;
 
-	exchange->body.taken = NULL;
+	exchange->body.on_end = NULL;
 	atomic_store_explicit(&call->host, shard->options.context, memory_order_relaxed);
 	LIST_INSERT_HEAD(&shard->calls, call, unanswered);
-	if (exchange->head.op != PS_OP_CALL)
-		ps_mailbox_take_call(shard, call);
+	if (exchange->header.op != PS_OP_CALL)
+		ps_mailbox_handle_call(shard, call);
 	else if (shard->options.called && call->service < TIL_PS_MAX_SERVICES)
 		shard->options.called(shard->options.context, call);
 	else
@@ -52,7 +52,7 @@ void ps_call_begin(struct ps_exchange *exchange, const struct ps_parts_extension
 		fits &= parts->bytes[part] <= limit;
 		total += parts->bytes[part];
 	}
-	if (total != exchange->head.bytes) {
+	if (total != exchange->header.bytes) {
 		ps_exchange_fail(exchange, -EPROTO, "a call's parts do not add up to its size");
 		return;
 	}
@@ -68,12 +68,12 @@ void ps_call_begin(struct ps_exchange *exchange, const struct ps_parts_extension
 		call->incoming.message.parts[part] = (struct til_ps_part){(uint8_t *)call + room, parts->bytes[part]};
 		room += aligned(parts->bytes[part]);
 	}
-	call->service = exchange->head.target;
+	call->service = exchange->header.target;
 	atomic_init(&call->references, 1);
 	call->exchange = exchange;
 	exchange->work = call;
-	exchange->body.take = take_parts;
-	exchange->body.taken = hand_over;
+	exchange->body.on_data = receive_parts;
+	exchange->body.on_end = dispatch_call;
 }
 
 void ps_call_orphan(struct ps_exchange *exchange)
@@ -81,7 +81,7 @@ void ps_call_orphan(struct ps_exchange *exchange)
 	struct ps_call *call = exchange->work;
 
 	call->exchange = NULL;
-	if (exchange->body.taken == hand_over)
+	if (exchange->body.on_end == dispatch_call)
 		ps_call_release(call);
 }
 
@@ -139,24 +139,24 @@ static int copy_sources(struct ps_exchange *exchange)
 }
 
 /* What a lent reply holds on to: its memory may be the call's own. */
-struct loan {
+struct held_reply {
 	struct ps_call *call;
 	void (*sent)(void *context);
 	void *context;
 };
 
-static void end_loan(void *context)
+static void release_held_reply(void *context)
 {
-	struct loan *loan = context;
+	struct held_reply *held = context;
 
-	loan->sent(loan->context);
-	ps_call_release(loan->call);
+	held->sent(held->context);
+	ps_call_release(held->call);
 }
 
 int ps_call_answer(struct ps_call *call, const struct til_ps_message *reply, void (*sent)(void *context), void *context)
 {
 	struct ps_exchange *exchange = mark_answered(call);
-	struct loan loan = {call, sent, context};
+	struct held_reply held = {call, sent, context};
 	int status = 0;
 
 	if (exchange) {
@@ -165,11 +165,11 @@ int ps_call_answer(struct ps_call *call, const struct til_ps_message *reply, voi
 			exchange->sources[part] = reply ? reply->parts[part] : (struct til_ps_part){0};
 			exchange->reply.bytes += exchange->sources[part].bytes;
 		}
-		status = sent ? ps_buffer_reserve(&exchange->owned, sizeof(loan)) : copy_sources(exchange);
+		status = sent ? ps_buffer_reserve(&exchange->owned, sizeof(held)) : copy_sources(exchange);
 	}
 	if (exchange && !status && sent) {
-		exchange->cleanup.run = end_loan;
-		exchange->cleanup.context = memcpy(exchange->owned.data, &loan, sizeof(loan));
+		exchange->cleanup.run = release_held_reply;
+		exchange->cleanup.context = memcpy(exchange->owned.data, &held, sizeof(held));
 		ps_exchange_finish(exchange);
 		return 0;
 	}

@@ -10,12 +10,12 @@
 #include <stdio.h>
 
 /* For a smaller share, copying costs less than making the buffer's owner wait for the other workers' ACKs. */
-#define SMALLEST_LOAN_BYTES (64u << 10)
+#define MIN_IN_PLACE_BYTES (64u << 10)
 
 void ps_collective_fail(struct ps_exchange *exchange, uint32_t rank)
 {
-	ps_exchange_fail(exchange, -EPIPE, "collective %u cannot finish: worker %u %s", exchange->head.target + 1, rank,
-	                 ps_shard_how_gone(exchange->connection->shard, rank));
+	ps_exchange_fail(exchange, -EPIPE, "collective %u cannot finish: worker %u %s", exchange->header.target + 1,
+	                 rank, ps_shard_loss_reason(exchange->connection->shard, rank));
 }
 
 static void answer(const struct ps_collective *collective, struct ps_exchange *exchange)
@@ -30,25 +30,25 @@ static void release(void *context)
 {
 	struct ps_collective *collective = context;
 
-	if (--collective->references == 1 && collective->lender) {
-		struct ps_exchange *lender = collective->lender;
+	if (--collective->references == 1 && collective->buffer_owner) {
+		struct ps_exchange *buffer_owner = collective->buffer_owner;
 
-		collective->lender = NULL;
-		answer(collective, lender);
+		collective->buffer_owner = NULL;
+		answer(collective, buffer_owner);
 	} else if (!collective->references) {
 		ps_collective_recycle(&collective->shard->collectives, collective);
 	}
 }
 
-static void shut(struct ps_collective *collective)
+static void close_collective(struct ps_collective *collective)
 {
 	struct ps_exchange *member;
 
 	while ((member = TAILQ_FIRST(&collective->members))) {
-		if (member == collective->lender) {
-			ps_exchange_unpark(member);
-			member->body.take = NULL;
-			member->body.taken = NULL;
+		if (member == collective->buffer_owner) {
+			ps_exchange_stop_waiting(member);
+			member->body.on_data = NULL;
+			member->body.on_end = NULL;
 		} else {
 			answer(collective, member);
 		}
@@ -69,20 +69,20 @@ static bool takes_part(const struct ps_connection *connection, const struct ps_c
 }
 
 /* A lender goes early only when the job has failed. Its memory goes with it, so nothing may be sent from there. */
-static void release_lender(void *context)
+static void release_buffer_owner(void *context)
 {
 	struct ps_collective *collective = context;
 	const struct ps_shard *shard = collective->shard;
 
-	if (collective->lender) {
-		collective->lender = NULL;
+	if (collective->buffer_owner) {
+		collective->buffer_owner = NULL;
 		for (const struct ps_peer *peer = shard->peers; peer < shard->peers + shard->options.worker_count;
 		     peer++)
 			for (int urgent = 0; urgent < 2; urgent++)
 				if (peer->connections[urgent] && takes_part(peer->connections[urgent], collective))
 					ps_connection_close(peer->connections[urgent]);
 		if (collective->is_open)
-			shut(collective);
+			close_collective(collective);
 	}
 	release(collective);
 }
@@ -99,7 +99,7 @@ static void *result_of(const struct ps_collective *collective)
 {
 	if (!sum_is_result(collective))
 		return collective->result.data;
-	return collective->lender ? collective->round.home : collective->round.sum.data;
+	return collective->buffer_owner ? collective->round.in_place : collective->round.sum.data;
 }
 
 static void finish_elements(void *context, uint64_t at, size_t count, const void *last, void *wide_sum)
@@ -147,7 +147,7 @@ struct ps_collective *ps_collective_open(struct ps_exchange *exchange, const str
                                          struct ps_range share)
 {
 	struct ps_shard *shard = exchange->connection->shard;
-	uint32_t number = exchange->head.target;
+	uint32_t number = exchange->header.target;
 	uint64_t bytes = (share.end - share.begin) * ps_collective_element_size(shape);
 	struct ps_collective *collective;
 
@@ -190,36 +190,37 @@ static uint64_t final_bytes(const struct ps_collective *collective)
 	return collective->shape.kind == PS_BROADCAST ? collective->supplied / PS_CHUNK_BYTES * PS_CHUNK_BYTES : 0;
 }
 
-static bool can_lend(const struct ps_exchange *exchange, const uint8_t *data)
+static bool can_sum_in_place(const struct ps_exchange *exchange, const uint8_t *data)
 {
 	const struct ps_collective *collective = exchange->work;
 
-	return !exchange->body.received && !collective->lender && exchange->connection->outbox.channel->is_direct &&
-	       sum_is_result(collective) && collective->bytes >= SMALLEST_LOAN_BYTES &&
-	       exchange->head.flags & PS_FLAG_WINDOW && exchange->window.address == (uintptr_t)data;
+	return !exchange->body.received && !collective->buffer_owner &&
+	       exchange->connection->outbox.channel->is_direct && sum_is_result(collective) &&
+	       collective->bytes >= MIN_IN_PLACE_BYTES && exchange->header.flags & PS_FLAG_WINDOW &&
+	       exchange->window.address == (uintptr_t)data;
 }
 
 /* Nothing has been answered yet, as no sum is final without the lender's values. */
-static void borrow(struct ps_collective *collective, struct ps_exchange *lender)
+static void sum_in_place(struct ps_collective *collective, struct ps_exchange *buffer_owner)
 {
-	void *home = (void *)(uintptr_t)lender->window.address;
+	void *in_place = (void *)(uintptr_t)buffer_owner->window.address;
 	struct ps_exchange *member;
 
-	collective->lender = lender;
-	lender->cleanup.run = release_lender;
-	ps_round_move_to(&collective->round, home);
+	collective->buffer_owner = buffer_owner;
+	buffer_owner->cleanup.run = release_buffer_owner;
+	ps_round_sum_in_place(&collective->round, in_place);
 	TAILQ_FOREACH (member, &collective->members, wait.link)
-		member->sources[0].data = home;
+		member->sources[0].data = in_place;
 }
 
-static void take_values(struct ps_exchange *exchange, const uint8_t *data, size_t bytes)
+static void receive_values(struct ps_exchange *exchange, const uint8_t *data, size_t bytes)
 {
 	struct ps_collective *collective = exchange->work;
 	struct ps_exchange *member;
 	uint64_t final;
 
-	if (can_lend(exchange, data))
-		borrow(collective, exchange);
+	if (can_sum_in_place(exchange, data))
+		sum_in_place(collective, exchange);
 	if (collective->shape.kind == PS_ALLREDUCE) {
 		int shift = __builtin_ctzl(ps_type_size(collective->shape.type));
 
@@ -230,22 +231,22 @@ static void take_values(struct ps_exchange *exchange, const uint8_t *data, size_
 		collective->supplied += bytes;
 	}
 	final = final_bytes(collective);
-	if (final == collective->offered || final == collective->bytes)
+	if (final == collective->ready_bytes || final == collective->bytes)
 		return;
-	collective->offered = final;
+	collective->ready_bytes = final;
 	TAILQ_FOREACH (member, &collective->members, wait.link)
-		ps_exchange_offer(member, final);
+		ps_exchange_set_ready(member, final);
 }
 
 /* Nobody's collective ends before everybody's has begun, so a worker that is ahead cannot pile them up. */
-static void values_taken(struct ps_exchange *exchange)
+static void values_received(struct ps_exchange *exchange)
 {
 	struct ps_collective *collective = exchange->work;
 
 	if (collective->joined < collective->shard->options.worker_count || final_bytes(collective) < collective->bytes)
 		return;
-	ps_shard_note_last(collective->shard, exchange->connection->rank);
-	shut(collective);
+	ps_shard_count_straggler(collective->shard, exchange->connection->rank);
+	close_collective(collective);
 }
 
 void ps_collective_join(struct ps_exchange *exchange, struct ps_collective *collective, uint64_t offset)
@@ -256,12 +257,12 @@ void ps_collective_join(struct ps_exchange *exchange, struct ps_collective *coll
 	exchange->work = exchange->cleanup.context = collective;
 	exchange->cleanup.run = release;
 	exchange->offset = offset;
-	exchange->body.take = take_values;
-	exchange->body.taken = values_taken;
-	exchange->reply.bytes = exchange->head.flags & PS_FLAG_PULL ? collective->bytes : 0;
+	exchange->body.on_data = receive_values;
+	exchange->body.on_end = values_received;
+	exchange->reply.bytes = exchange->header.flags & PS_FLAG_PULL ? collective->bytes : 0;
 	exchange->sources[0] = (struct til_ps_part){result_of(collective), collective->bytes};
-	ps_exchange_park(exchange, &collective->members);
-	ps_exchange_offer(exchange, collective->offered);
+	ps_exchange_wait(exchange, &collective->members);
+	ps_exchange_set_ready(exchange, collective->ready_bytes);
 }
 
 static bool has_not_joined(const void *context, uint32_t rank)
@@ -271,28 +272,28 @@ static bool has_not_joined(const void *context, uint32_t rank)
 	return rank < collective->shard->options.worker_count && !((const bool *)collective->has_joined.data)[rank];
 }
 
-void ps_collectives_review(struct ps_shard *shard)
+void ps_collectives_on_timer(struct ps_shard *shard)
 {
-	char ranks[PS_RANKS_TEXT_MAX], sentence[TIL_ERROR_MAX];
+	char ranks[PS_RANKS_TEXT_MAX], text[TIL_ERROR_MAX];
 	struct ps_collective *collective;
 
 	for (int bucket = 0; bucket < PS_COLLECTIVE_BUCKETS; bucket++) {
 		LIST_FOREACH (collective, &shard->collectives.open[bucket], link) {
-			snprintf(sentence, sizeof(sentence), "collective %u waits for %s", collective->number + 1,
+			snprintf(text, sizeof(text), "collective %u waits for %s", collective->number + 1,
 			         ps_shard_name_ranks(shard, has_not_joined, collective, ranks));
-			ps_exchange_tell_slow(shard, &collective->members, sentence);
+			ps_exchange_report_slow(shard, &collective->members, text);
 		}
 	}
 }
 
-void ps_collectives_lose_worker(struct ps_shard *shard, uint32_t rank)
+void ps_collectives_fail_all(struct ps_shard *shard, uint32_t rank)
 {
 	for (int bucket = 0; bucket < PS_COLLECTIVE_BUCKETS; bucket++) {
 		for (struct ps_collective *collective = LIST_FIRST(&shard->collectives.open[bucket]), *next; collective;
 		     collective = next) {
 			next = LIST_NEXT(collective, link);
 			collective->lost_rank = (int)rank;
-			shut(collective);
+			close_collective(collective);
 		}
 	}
 }

@@ -13,12 +13,12 @@ struct ps_collective {
 	struct ps_range share;
 	uint64_t bytes;
 	uint64_t supplied; /* Of a broadcast or allgather, in bytes. */
-	uint64_t offered;
+	uint64_t ready_bytes;
 	uint32_t joined;
 	bool is_open;
 	uint32_t references; /* One for each exchange, and one while it is open. */
 	struct ps_exchange_list members;
-	struct ps_exchange *lender;
+	struct ps_exchange *buffer_owner;
 	int lost_rank; /* Of the worker without which it failed, or -1. */
 	struct ps_round round;
 	struct ps_pages result; /* Unless the round's sum is the result. */

@@ -1,7 +1,7 @@
 /* Finished collectives are kept for their buffers, so that a training loop allocates nothing after its first step. */
 #include "server/collective.h"
 
-#define MOST_SPARES 16
+#define MAX_SPARES 16
 
 void ps_collective_destroy(struct ps_collective *collective)
 {
@@ -34,7 +34,7 @@ struct ps_collective *ps_collective_take_spare(struct ps_collectives *all, uint6
 
 void ps_collective_recycle(struct ps_collectives *all, struct ps_collective *collective)
 {
-	if (all->spare_count == MOST_SPARES) {
+	if (all->spare_count == MAX_SPARES) {
 		ps_collective_destroy(collective);
 		return;
 	}
@@ -44,7 +44,7 @@ void ps_collective_recycle(struct ps_collectives *all, struct ps_collective *col
 
 void ps_collectives_destroy(struct ps_shard *shard)
 {
-	ps_collectives_lose_worker(shard, 0);
+	ps_collectives_fail_all(shard, 0);
 	for (struct ps_collective *spare = LIST_FIRST(&shard->collectives.spares), *next; spare; spare = next) {
 		next = LIST_NEXT(spare, link);
 		ps_collective_destroy(spare);

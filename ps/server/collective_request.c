@@ -46,7 +46,7 @@ void ps_collective_begin(struct ps_exchange *exchange, const struct ps_collectiv
 {
 	const struct ps_shard_options *options = ps_options_of(exchange);
 	uint32_t rank = exchange->connection->rank;
-	int missing = exchange->connection->shard->missing_founder;
+	int missing = exchange->connection->shard->lost_initial_member;
 	struct ps_collective *collective;
 	struct ps_range share, supply;
 	size_t size;
@@ -61,9 +61,9 @@ void ps_collective_begin(struct ps_exchange *exchange, const struct ps_collectiv
 		return;
 	}
 	size = ps_collective_element_size(shape);
-	share = ps_collective_range(shape, exchange->head.target, options->index, options->count);
+	share = ps_collective_range(shape, exchange->header.target, options->index, options->count);
 	supply = ps_collective_supply(shape, share, rank, options->worker_count);
-	if (share.begin == share.end || exchange->head.bytes != (supply.end - supply.begin) * size)
+	if (share.begin == share.end || exchange->header.bytes != (supply.end - supply.begin) * size)
 		ps_exchange_fail(exchange, -EPROTO, "worker %u sent the wrong share of a collective", rank);
 	else if ((share.end - share.begin) * size > options->message_max ||
 	         !(collective = ps_collective_open(exchange, shape, share)))

@@ -31,7 +31,7 @@ static void on_sent(void *context, void *cookie)
 {
 	struct ps_connection *connection = context;
 
-	ps_outbox_settle(&connection->outbox, cookie, ps_exchange_acknowledged);
+	ps_outbox_acknowledge(&connection->outbox, cookie, ps_exchange_acknowledged);
 	if (!TAILQ_EMPTY(&connection->outgoing))
 		ps_connection_schedule(connection);
 }
@@ -41,11 +41,11 @@ static void on_closed(void *context, const char *why)
 	struct ps_connection *connection = context;
 
 	/* Even with no request open here, an answer may have been lost, and its worker has nothing to resend. */
-	ps_shard_note_break(connection->shard, connection->rank, why);
+	ps_shard_note_disconnect(connection->shard, connection->rank, why);
 	ps_connection_close(connection);
 }
 
-static int examine(void *context, const void *request_data, size_t bytes)
+static int validate(void *context, const void *request_data, size_t bytes)
 {
 	const struct ps_shard *shard = context;
 	struct ps_hello hello = {0};
@@ -62,13 +62,13 @@ static int examine(void *context, const void *request_data, size_t bytes)
 		difference |= hello.token[i] ^ shard->options.token[i];
 	if (difference)
 		return til_fail(-EACCES, "the job token is wrong: the server belongs to another job");
-	if (hello.rank >= shard->options.worker_capacity || shard->peers[hello.rank].standing != PS_PRESENT)
+	if (hello.rank >= shard->options.worker_capacity || shard->peers[hello.rank].state != PS_PEER_PRESENT)
 		return til_fail(-ENOENT, "the job has no worker %u", hello.rank);
 	return hello.urgent != 0;
 }
 
-static int admit(void *context, const void *request_data, struct ps_channel *channel, uint32_t sink_rkey,
-                 struct ps_admission *admission)
+static int accept_channel(void *context, const void *request_data, struct ps_channel *channel, uint32_t sink_rkey,
+                          struct ps_accepted *accepted)
 {
 	static const struct ps_channel_events events = {NULL, ps_connection_on_send, on_sent, on_closed};
 	struct ps_shard *shard = context;
@@ -89,12 +89,12 @@ static int admit(void *context, const void *request_data, struct ps_channel *cha
 	if (*place)
 		ps_connection_close(*place);
 	*place = connection;
-	*admission = (struct ps_admission){&events, ps_connection_on_write, connection};
-	memcpy(admission->accept_data, &welcome, sizeof(welcome));
+	*accepted = (struct ps_accepted){&events, ps_connection_on_write, connection};
+	memcpy(accepted->accept_data, &welcome, sizeof(welcome));
 	return 0;
 }
 
 struct ps_acceptor ps_shard_acceptor(struct ps_shard *shard)
 {
-	return (struct ps_acceptor){shard, examine, admit};
+	return (struct ps_acceptor){shard, validate, accept_channel};
 }

@@ -25,7 +25,7 @@ static void prepare_reply(struct ps_exchange *exchange)
 		exchange->reply.gather = gather_narrowed;
 }
 
-static void take_set(struct ps_exchange *exchange, const uint8_t *data, size_t bytes)
+static void receive_set(struct ps_exchange *exchange, const uint8_t *data, size_t bytes)
 {
 	const struct ps_table *table = exchange->table;
 
@@ -39,30 +39,30 @@ static void apply(struct ps_exchange *exchange, uint64_t offset, const uint8_t *
 	ps_dense_update(table->store, &exchange->update, offset >> table->shift, bytes >> table->shift, data, NULL);
 }
 
-static void take_push(struct ps_exchange *exchange, const uint8_t *data, size_t bytes)
+static void receive_push(struct ps_exchange *exchange, const uint8_t *data, size_t bytes)
 {
 	apply(exchange, exchange->body.received, data, bytes);
 }
 
 /* The reply follows the push chunk by chunk, while each is still in the cache. */
-static void take_push_and_answer(struct ps_exchange *exchange, const uint8_t *data, size_t bytes)
+static void receive_push_and_reply(struct ps_exchange *exchange, const uint8_t *data, size_t bytes)
 {
 	uint64_t applied = (exchange->body.received + bytes) / PS_CHUNK_BYTES * PS_CHUNK_BYTES;
 
 	apply(exchange, exchange->body.received, data, bytes);
 	if (applied > exchange->reply.ready)
-		ps_exchange_offer(exchange, applied);
+		ps_exchange_set_ready(exchange, applied);
 }
 
-static void take_rows(struct ps_exchange *exchange, const uint8_t *data, size_t bytes)
+static void receive_rows(struct ps_exchange *exchange, const uint8_t *data, size_t bytes)
 {
 	ps_connection_assemble(exchange, data, bytes, exchange->table->row_bytes, apply);
 }
 
-static void pushed(struct ps_exchange *exchange)
+static void push_received(struct ps_exchange *exchange)
 {
 	ps_table_count_push(exchange->table, exchange->connection->rank);
-	if (exchange->head.flags & PS_FLAG_PULL)
+	if (exchange->header.flags & PS_FLAG_PULL)
 		ps_table_answer_pull(exchange);
 	else
 		ps_exchange_finish(exchange);
@@ -71,13 +71,13 @@ static void pushed(struct ps_exchange *exchange)
 static void begin_push(struct ps_exchange *exchange)
 {
 	const struct ps_table *table = exchange->table;
-	bool answers_early = exchange->head.flags & PS_FLAG_WINDOW && table->options.consistency == TIL_PS_ASYNC;
+	bool answers_early = exchange->header.flags & PS_FLAG_WINDOW && table->options.consistency == TIL_PS_ASYNC;
 
 	ps_store_begin_update(table->store, 1, &exchange->update);
-	exchange->body.take = ps_updates_whole_rows(&table->options) ? take_rows
-	                      : answers_early                        ? take_push_and_answer
-	                                                             : take_push;
-	exchange->body.taken = pushed;
+	exchange->body.on_data = ps_updates_whole_rows(&table->options) ? receive_rows
+	                         : answers_early                        ? receive_push_and_reply
+	                                                                : receive_push;
+	exchange->body.on_end = push_received;
 }
 
 static void finish_elements(void *context, uint64_t at, size_t count, const void *last, void *wide_sum)
@@ -88,16 +88,16 @@ static void finish_elements(void *context, uint64_t at, size_t count, const void
 	ps_dense_update(table->store, &table->update, at, count, last, wide_sum);
 }
 
-static void offer_closed_chunks(struct ps_table *table)
+static void send_closed_chunks(struct ps_table *table)
 {
 	uint64_t closed = ps_round_closed(&table->round) << table->shift;
 	struct ps_exchange *exchange;
 
-	if (closed == table->offered || closed == table->bytes)
+	if (closed == table->ready_bytes || closed == table->bytes)
 		return;
-	table->offered = closed;
+	table->ready_bytes = closed;
 	TAILQ_FOREACH (exchange, &table->pushes, wait.link)
-		ps_exchange_offer(exchange, closed);
+		ps_exchange_set_ready(exchange, closed);
 }
 
 static bool end_round_if_closed(struct ps_table *table)
@@ -105,34 +105,34 @@ static bool end_round_if_closed(struct ps_table *table)
 	if (table->round.finished != table->round.options.length)
 		return false;
 	ps_round_restart(&table->round);
-	table->offered = 0;
+	table->ready_bytes = 0;
 	ps_table_end_round(table);
 	return true;
 }
 
-static void take_share(struct ps_exchange *exchange, const uint8_t *data, size_t bytes)
+static void receive_round_push(struct ps_exchange *exchange, const uint8_t *data, size_t bytes)
 {
 	struct ps_table *table = exchange->table;
 
 	ps_round_add(&table->round, exchange->connection->rank, exchange->body.received >> table->shift,
 	             bytes >> table->shift, data);
-	offer_closed_chunks(table);
+	send_closed_chunks(table);
 }
 
-static void share_taken(struct ps_exchange *exchange)
+static void round_push_received(struct ps_exchange *exchange)
 {
 	struct ps_table *table = exchange->table;
 	uint32_t rank = exchange->connection->rank;
 
 	if (end_round_if_closed(table))
-		ps_shard_note_last(table->shard, rank);
+		ps_shard_count_straggler(table->shard, rank);
 }
 
-void ps_dense_excuse(struct ps_table *table, uint32_t rank)
+void ps_dense_remove_worker(struct ps_table *table, uint32_t rank)
 {
-	ps_round_excuse(&table->round, rank);
+	ps_round_remove_worker(&table->round, rank);
 	if (!end_round_if_closed(table))
-		offer_closed_chunks(table);
+		send_closed_chunks(table);
 }
 
 /* With many workers each WRITE is small, and closing chunks of that size lets answers leave while pushes arrive. */
@@ -164,29 +164,29 @@ int ps_dense_init_round(struct ps_table *table, uint32_t workers)
 void ps_dense_begin(struct ps_exchange *exchange)
 {
 	struct ps_table *table = ps_table_of(exchange, false);
-	unsigned operation = exchange->head.flags & PS_FLAG_OPERATION;
+	unsigned operation = exchange->header.flags & PS_FLAG_OPERATION;
 
 	if (!table)
 		return;
 	if (!operation || operation > TIL_PS_SET || !table->bytes ||
-	    exchange->head.bytes != (operation == TIL_PS_PULL ? 0 : table->bytes)) {
+	    exchange->header.bytes != (operation == TIL_PS_PULL ? 0 : table->bytes)) {
 		ps_exchange_fail(exchange, -EPROTO,
 		                 "operation %u with %" PRIu64 " bytes does not fit the %" PRIu64
 		                 " of table \"%s\" here",
-		                 operation, exchange->head.bytes, table->bytes, table->name);
+		                 operation, exchange->header.bytes, table->bytes, table->name);
 		return;
 	}
 	if (operation & TIL_PS_PULL)
 		prepare_reply(exchange);
 	if (operation == TIL_PS_PULL) {
-		exchange->body.taken = ps_table_answer_pull;
+		exchange->body.on_end = ps_table_answer_pull;
 	} else if (operation == TIL_PS_SET) {
-		exchange->body.take = take_set;
-		exchange->body.taken = ps_exchange_finish;
+		exchange->body.on_data = receive_set;
+		exchange->body.on_end = ps_exchange_finish;
 	} else if (table->options.consistency != TIL_PS_SYNC) {
 		begin_push(exchange);
 	} else if (ps_table_join_round(exchange)) {
-		exchange->body.take = take_share;
-		exchange->body.taken = share_taken;
+		exchange->body.on_data = receive_round_push;
+		exchange->body.on_end = round_push_received;
 	}
 }

@@ -46,10 +46,10 @@ void ps_exchange_recycle(struct ps_exchange *exchange)
 
 void ps_exchange_drop(struct ps_exchange *exchange)
 {
-	ps_exchange_unpark(exchange);
+	ps_exchange_stop_waiting(exchange);
 	ps_exchange_dequeue(exchange);
 	exchange->connection->shard->lent -= exchange->reply.lent - exchange->reply.acknowledged;
-	if (exchange->head.flags & PS_FLAG_PARTS && exchange->work)
+	if (exchange->header.flags & PS_FLAG_PARTS && exchange->work)
 		ps_call_orphan(exchange);
 	ps_exchange_recycle(exchange);
 }

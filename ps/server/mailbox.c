@@ -11,7 +11,7 @@ struct ps_mailbox_slot {
 	uint32_t to;
 	char name[TIL_PS_NAME_MAX];
 	struct ps_call_queue tensors;
-	struct ps_call_queue takers;
+	struct ps_call_queue receives;
 	LIST_ENTRY(ps_mailbox_slot) link;
 };
 
@@ -39,14 +39,14 @@ static struct ps_mailbox_slot *find_slot(struct ps_mailbox *mailbox, const struc
 		return NULL;
 	}
 	STAILQ_INIT(&slot->tensors);
-	STAILQ_INIT(&slot->takers);
+	STAILQ_INIT(&slot->receives);
 	LIST_INSERT_HEAD(&mailbox->slots, slot, link);
 	return slot;
 }
 
 static void remove_if_empty(struct ps_mailbox *mailbox, struct ps_mailbox_slot *slot)
 {
-	if (!STAILQ_EMPTY(&slot->tensors) || !STAILQ_EMPTY(&slot->takers))
+	if (!STAILQ_EMPTY(&slot->tensors) || !STAILQ_EMPTY(&slot->receives))
 		return;
 	tdelete(slot, &mailbox->tree, compare_slots);
 	LIST_REMOVE(slot, link);
@@ -60,49 +60,49 @@ static void release_tensor(void *context)
 
 static void match(struct ps_mailbox_slot *slot)
 {
-	while (!STAILQ_EMPTY(&slot->tensors) && !STAILQ_EMPTY(&slot->takers)) {
-		struct ps_call *taker = ps_call_queue_pop(&slot->takers);
-		struct ps_call *tensor = taker->exchange ? ps_call_queue_pop(&slot->tensors) : NULL;
+	while (!STAILQ_EMPTY(&slot->tensors) && !STAILQ_EMPTY(&slot->receives)) {
+		struct ps_call *receive = ps_call_queue_pop(&slot->receives);
+		struct ps_call *tensor = receive->exchange ? ps_call_queue_pop(&slot->tensors) : NULL;
 		struct til_ps_message reply = {0};
 
 		if (tensor)
 			reply.parts[0] = tensor->incoming.message.parts[1];
-		ps_call_answer(taker, &reply, tensor ? release_tensor : NULL, tensor);
+		ps_call_answer(receive, &reply, tensor ? release_tensor : NULL, tensor);
 	}
 }
 
 /* The shard, not the worker, ends a wait, so that a tensor is never sent to a request that has been given up. */
-static void review_takers(struct ps_shard *shard, struct ps_mailbox_slot *slot)
+static void expire_receives(struct ps_shard *shard, struct ps_mailbox_slot *slot)
 {
 	struct ps_call_queue waiting = STAILQ_HEAD_INITIALIZER(waiting);
-	enum ps_standing sender = shard->peers[slot->from].standing;
-	bool gone = sender == PS_LEFT || sender == PS_DIED;
+	enum ps_peer_state sender = shard->peers[slot->from].state;
+	bool gone = sender == PS_PEER_LEFT || sender == PS_PEER_DIED;
 	char reason[TIL_ERROR_MAX];
 
-	for (struct ps_call *taker; (taker = ps_call_queue_pop(&slot->takers));) {
-		struct ps_exchange *exchange = taker->exchange;
+	for (struct ps_call *receive; (receive = ps_call_queue_pop(&slot->receives));) {
+		struct ps_exchange *exchange = receive->exchange;
 
 		if (exchange && !exchange->wait.since_ns)
 			exchange->wait.since_ns = shard->now_ns;
-		if (exchange && !gone && shard->now_ns - exchange->wait.since_ns < exchange->head.count) {
-			STAILQ_INSERT_TAIL(&waiting, taker, queued);
-			ps_shard_review_by(shard, exchange->wait.since_ns + til_min(exchange->head.count, INT64_MAX));
+		if (exchange && !gone && shard->now_ns - exchange->wait.since_ns < exchange->header.count) {
+			STAILQ_INSERT_TAIL(&waiting, receive, queued);
+			ps_shard_arm_timer(shard, exchange->wait.since_ns + til_min(exchange->header.count, INT64_MAX));
 			continue;
 		}
 		snprintf(reason, sizeof(reason), "worker %u has sent no tensor \"%s\" %s", slot->from, slot->name,
 		         gone ? "and is no longer in the job" : "within the deadline");
-		ps_call_fail(taker, gone ? -EPIPE : -ETIMEDOUT, reason);
+		ps_call_fail(receive, gone ? -EPIPE : -ETIMEDOUT, reason);
 	}
-	STAILQ_CONCAT(&slot->takers, &waiting);
+	STAILQ_CONCAT(&slot->receives, &waiting);
 }
 
-void ps_mailbox_take_call(struct ps_shard *shard, struct ps_call *call)
+void ps_mailbox_handle_call(struct ps_shard *shard, struct ps_call *call)
 {
 	enum {
-		FIRST_REVIEW_NS = 1000000
+		FIRST_CHECK_NS = 1000000
 	};
 	const struct til_ps_part *name_part = &call->incoming.message.parts[0];
-	bool puts = call->exchange->head.op == PS_OP_PUT;
+	bool puts = call->exchange->header.op == PS_OP_PUT;
 	uint32_t caller = (uint32_t)call->incoming.worker, other = call->service;
 	struct ps_mailbox_slot key = {.from = puts ? caller : other, .to = puts ? other : caller}, *slot;
 
@@ -122,18 +122,18 @@ void ps_mailbox_take_call(struct ps_shard *shard, struct ps_call *call)
 		ps_call_answer(call, NULL, NULL, NULL);
 	} else {
 		call->exchange->wait.since_ns = 0;
-		STAILQ_INSERT_TAIL(&slot->takers, call, queued);
-		ps_shard_review_by(shard, shard->now_ns + FIRST_REVIEW_NS);
+		STAILQ_INSERT_TAIL(&slot->receives, call, queued);
+		ps_shard_arm_timer(shard, shard->now_ns + FIRST_CHECK_NS);
 	}
 	match(slot);
 	remove_if_empty(&shard->mailbox, slot);
 }
 
-void ps_mailbox_review(struct ps_shard *shard)
+void ps_mailbox_on_timer(struct ps_shard *shard)
 {
 	for (struct ps_mailbox_slot *slot = LIST_FIRST(&shard->mailbox.slots), *next; slot; slot = next) {
 		next = LIST_NEXT(slot, link);
-		review_takers(shard, slot);
+		expire_receives(shard, slot);
 		remove_if_empty(&shard->mailbox, slot);
 	}
 }
@@ -146,7 +146,7 @@ void ps_mailbox_destroy(struct ps_shard *shard)
 	LIST_FOREACH (slot, &shard->mailbox.slots, link) {
 		while ((call = ps_call_queue_pop(&slot->tensors)))
 			ps_call_release(call);
-		while ((call = ps_call_queue_pop(&slot->takers)))
+		while ((call = ps_call_queue_pop(&slot->receives)))
 			ps_call_refuse(call, "the server is closing");
 	}
 	tdestroy(shard->mailbox.tree, free);

@@ -8,17 +8,17 @@
 /* A mapping each would exhaust the kernel's limit in a job of many small tables. */
 enum {
 	SMALLEST_MAPPING = 256 << 10,
-	LINE = 64
+	CACHE_LINE = 64
 };
 
 int ps_pages_reserve(struct ps_pages *pages, size_t bytes, int numa_node)
 {
-	size_t capacity = (bytes + LINE - 1) / LINE * LINE;
+	size_t capacity = (bytes + CACHE_LINE - 1) / CACHE_LINE * CACHE_LINE;
 
 	if (bytes <= pages->capacity)
 		return 0;
 	ps_pages_free(pages);
-	pages->data = capacity < SMALLEST_MAPPING ? aligned_alloc(LINE, capacity)
+	pages->data = capacity < SMALLEST_MAPPING ? aligned_alloc(CACHE_LINE, capacity)
 	                                          : ps_memory_map(capacity, numa_node, PS_MEMORY_HUGE);
 	if (!pages->data)
 		return til_fail(-ENOMEM, "no memory for %zu bytes of a round's sums; add memory or servers", bytes);

@@ -7,24 +7,24 @@
 /* The fixed cost of one call of a gather function, expressed as the number of bytes that would take as long. */
 #define GATHER_OVERHEAD_BYTES 256u
 
-static void set_error(struct ps_exchange *exchange, int error, const char *sentence)
+static void set_error(struct ps_exchange *exchange, int error, const char *text)
 {
-	size_t bytes = strlen(sentence);
+	size_t bytes = strlen(text);
 
 	if (ps_buffer_reserve(&exchange->owned, bytes + 1))
 		bytes = 0;
 	else
-		memcpy(exchange->owned.data, sentence, bytes);
-	ps_exchange_unpark(exchange);
+		memcpy(exchange->owned.data, text, bytes);
+	ps_exchange_stop_waiting(exchange);
 	exchange->reply.status = (uint8_t)-error;
 	exchange->sources[0] = (struct til_ps_part){exchange->owned.data, bytes};
 	exchange->reply.bytes = exchange->reply.ready = bytes;
 	exchange->reply.sent = 0;
 	exchange->reply.gather = NULL;
-	exchange->body.take = NULL;
-	exchange->body.taken = NULL;
-	exchange->reply.in_parts = exchange->reply.announced = false;
-	exchange->head.flags &= (uint8_t)~PS_FLAG_WINDOW;
+	exchange->body.on_data = NULL;
+	exchange->body.on_end = NULL;
+	exchange->reply.in_parts = exchange->reply.header_sent = false;
+	exchange->header.flags &= (uint8_t)~PS_FLAG_WINDOW;
 	exchange->reply.complete = true;
 }
 
@@ -104,51 +104,51 @@ static int send_reply(struct ps_exchange *exchange)
 {
 	struct ps_reply *reply = &exchange->reply;
 	struct {
-		struct ps_head head;
+		struct ps_header header;
 		struct ps_parts_extension parts;
 	} message;
 	uint8_t joined[PS_INLINE_MAX - sizeof(message)];
 	struct til_ps_part next = next_bytes(exchange);
-	uint32_t head_bytes = sizeof(message.head), bytes;
+	uint32_t header_bytes = sizeof(message.header), bytes;
 	int lent;
 
-	message.head = (struct ps_head){
+	message.header = (struct ps_header){
 	        .magic = PS_MAGIC,
-	        .op = reply->announced ? PS_OP_MORE : PS_OP_REPLY,
-	        .flags = exchange->head.flags & PS_FLAG_WINDOW,
+	        .op = reply->header_sent ? PS_OP_MORE : PS_OP_REPLY,
+	        .flags = exchange->header.flags & PS_FLAG_WINDOW,
 	        .status = reply->status,
-	        .request = exchange->head.request,
-	        .target = exchange->head.target,
+	        .request = exchange->header.request,
+	        .target = exchange->header.target,
 	        .bytes = reply->bytes,
 	        .count = reply->sent,
 	};
-	if (reply->in_parts && !reply->announced) {
-		message.head.flags |= PS_FLAG_PARTS;
+	if (reply->in_parts && !reply->header_sent) {
+		message.header.flags |= PS_FLAG_PARTS;
 		for (int part = 0; part < TIL_PS_MAX_PARTS; part++)
 			message.parts.bytes[part] = exchange->sources[part].bytes;
-		head_bytes = sizeof(message);
+		header_bytes = sizeof(message);
 		/* Joined, they fit one inline message; apart they would be one message each. */
 		if (reply->bytes <= sizeof(joined)) {
 			ps_gather(joined, exchange->sources);
 			next = (struct til_ps_part){joined, reply->bytes};
 		}
 	}
-	bytes = (uint32_t)til_min(next.bytes, PS_SEND_MAX - head_bytes);
-	lent = ps_outbox_send(&exchange->connection->outbox, &message, head_bytes, next.data, bytes,
+	bytes = (uint32_t)til_min(next.bytes, PS_SEND_MAX - header_bytes);
+	lent = ps_outbox_send(&exchange->connection->outbox, &message, header_bytes, next.data, bytes,
 	                      reply->sent + bytes == reply->bytes, exchange);
 	if (lent < 0)
 		return lent;
 	count_sent(exchange, bytes, lent);
-	reply->announced = true;
+	reply->header_sent = true;
 	reply->answered = reply->sent == reply->bytes;
 	return 0;
 }
 
 static bool has_output(const struct ps_exchange *exchange)
 {
-	if (exchange->head.flags & PS_FLAG_WINDOW && exchange->reply.sent < exchange->reply.ready)
+	if (exchange->header.flags & PS_FLAG_WINDOW && exchange->reply.sent < exchange->reply.ready)
 		return true;
-	return exchange->reply.complete && exchange->body.received == exchange->head.bytes;
+	return exchange->reply.complete && exchange->body.received == exchange->header.bytes;
 }
 
 /* Send the exchange's next message, and let it go if that was its last for now. */
@@ -159,7 +159,8 @@ static int send_next(struct ps_exchange *exchange)
 	if (status)
 		set_error(exchange, status, til_last_error());
 	if (has_output(exchange)) {
-		bool to_window = exchange->head.flags & PS_FLAG_WINDOW && exchange->reply.sent < exchange->reply.ready;
+		bool to_window =
+		        exchange->header.flags & PS_FLAG_WINDOW && exchange->reply.sent < exchange->reply.ready;
 
 		if ((to_window ? write_to_window(exchange) : send_reply(exchange)) < 0)
 			return -EAGAIN;
@@ -171,7 +172,7 @@ static int send_next(struct ps_exchange *exchange)
 	return 0;
 }
 
-unsigned ps_connection_pump(struct ps_connection *connection)
+unsigned ps_connection_transmit(struct ps_connection *connection)
 {
 	struct ps_exchange *exchange;
 	unsigned count = 0;
@@ -216,7 +217,7 @@ static void enqueue(struct ps_exchange *exchange)
 	ps_connection_schedule(exchange->connection);
 }
 
-void ps_exchange_offer(struct ps_exchange *exchange, uint64_t ready)
+void ps_exchange_set_ready(struct ps_exchange *exchange, uint64_t ready)
 {
 	exchange->reply.ready = til_min(ready, exchange->reply.bytes);
 	enqueue(exchange);
@@ -224,16 +225,16 @@ void ps_exchange_offer(struct ps_exchange *exchange, uint64_t ready)
 
 static bool answers_in_one_small_message(const struct ps_exchange *exchange)
 {
-	return exchange->reply.bytes <= PS_INLINE_MAX - sizeof(struct ps_head) - sizeof(struct ps_parts_extension) &&
-	       !exchange->reply.gather && !(exchange->head.flags & PS_FLAG_WINDOW) &&
-	       exchange->body.received == exchange->head.bytes;
+	return exchange->reply.bytes <= PS_INLINE_MAX - sizeof(struct ps_header) - sizeof(struct ps_parts_extension) &&
+	       !exchange->reply.gather && !(exchange->header.flags & PS_FLAG_WINDOW) &&
+	       exchange->body.received == exchange->header.bytes;
 }
 
 void ps_exchange_finish(struct ps_exchange *exchange)
 {
 	struct ps_connection *connection = exchange->connection;
 
-	ps_exchange_unpark(exchange);
+	ps_exchange_stop_waiting(exchange);
 	exchange->reply.complete = true;
 	exchange->reply.ready = exchange->reply.bytes;
 	if (answers_in_one_small_message(exchange) && TAILQ_EMPTY(&connection->outgoing) && !exchange->reply.lent &&
@@ -245,12 +246,12 @@ void ps_exchange_finish(struct ps_exchange *exchange)
 
 void ps_exchange_fail(struct ps_exchange *exchange, int error, const char *format, ...)
 {
-	char sentence[TIL_ERROR_MAX];
+	char text[TIL_ERROR_MAX];
 	va_list arguments;
 
 	va_start(arguments, format);
-	vsnprintf(sentence, sizeof(sentence), format, arguments);
+	vsnprintf(text, sizeof(text), format, arguments);
 	va_end(arguments);
-	set_error(exchange, error, sentence);
+	set_error(exchange, error, text);
 	enqueue(exchange);
 }

@@ -12,9 +12,9 @@ static size_t wide_size(const struct ps_round *round)
 
 static void *sum_at(const struct ps_round *round, uint64_t at)
 {
-	bool is_home = round->home && (at < round->apart_begin || at >= round->apart_end);
+	bool is_in_place = round->in_place && (at < round->own_begin || at >= round->own_end);
 
-	return (is_home ? round->home : (uint8_t *)round->sum.data) + at * wide_size(round);
+	return (is_in_place ? round->in_place : (uint8_t *)round->sum.data) + at * wide_size(round);
 }
 
 static uint8_t *copy_at(const struct ps_round *round, uint32_t rank, uint64_t at)
@@ -67,7 +67,7 @@ void ps_round_free(struct ps_round *round)
 
 void ps_round_restart(struct ps_round *round)
 {
-	round->home = NULL;
+	round->in_place = NULL;
 	round->filled = round->finished = round->open_chunk = 0;
 	round->open_end = til_min(round->options.chunk_length, round->options.length);
 }
@@ -129,34 +129,34 @@ static void add_within_chunk(struct ps_round *round, uint32_t rank, uint64_t chu
 	}
 }
 
-void ps_round_move_to(struct ps_round *round, void *home)
+void ps_round_sum_in_place(struct ps_round *round, void *in_place)
 {
-	round->home = home;
-	round->apart_begin = 0;
-	round->apart_end = round->filled;
+	round->in_place = in_place;
+	round->own_begin = 0;
+	round->own_end = round->filled;
 	round->filled = round->options.length;
 }
 
 /* How many of @count sums from @at on lie together. */
-static size_t lying_together(const struct ps_round *round, uint64_t at, size_t count)
+static size_t contiguous_sums(const struct ps_round *round, uint64_t at, size_t count)
 {
-	if (!round->home || at >= round->apart_end)
+	if (!round->in_place || at >= round->own_end)
 		return count;
-	return til_min(count, (at < round->apart_begin ? round->apart_begin : round->apart_end) - at);
+	return til_min(count, (at < round->own_begin ? round->own_begin : round->own_end) - at);
 }
 
 /* Values that are home already take in what was summed apart before they came, if anything was. */
 static const uint8_t *addend_of(struct ps_round *round, uint64_t at, size_t count, const uint8_t *values)
 {
-	if (!round->home || values != round->home + at * wide_size(round))
+	if (!round->in_place || values != round->in_place + at * wide_size(round))
 		return values;
-	if (at >= round->apart_end)
+	if (at >= round->own_end)
 		return NULL;
 
-	const uint8_t *apart = sum_at(round, at);
+	const uint8_t *earlier_sums = sum_at(round, at);
 
-	round->apart_begin = at + count;
-	return apart;
+	round->own_begin = at + count;
+	return earlier_sums;
 }
 
 void ps_round_add(struct ps_round *round, uint32_t rank, uint64_t at, size_t count, const void *values)
@@ -167,7 +167,7 @@ void ps_round_add(struct ps_round *round, uint32_t rank, uint64_t at, size_t cou
 	while (count) {
 		uint64_t chunk = at < round->open_end ? round->open_chunk : at / options->chunk_length;
 		uint64_t end = til_min((chunk + 1) * options->chunk_length, options->length);
-		size_t taken = lying_together(round, at, til_min(count, end - at));
+		size_t taken = contiguous_sums(round, at, til_min(count, end - at));
 
 		add_within_chunk(round, rank, chunk, at, taken, addend_of(round, at, taken, next));
 		at += taken;
@@ -180,7 +180,7 @@ void ps_round_add(struct ps_round *round, uint32_t rank, uint64_t at, size_t cou
 	}
 }
 
-void ps_round_excuse(struct ps_round *round, uint32_t rank)
+void ps_round_remove_worker(struct ps_round *round, uint32_t rank)
 {
 	round->expected--;
 	if (round->options.in_rank_order)

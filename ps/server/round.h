@@ -33,9 +33,9 @@ struct ps_round {
 	uint64_t open_chunk; /* The first that is not closed, and its end. */
 	uint64_t open_end;
 	struct ps_pages sum;
-	uint8_t *home; /* Or NULL. The sums lie there, but for those from apart_begin up to apart_end. */
-	uint64_t apart_begin;
-	uint64_t apart_end;
+	uint8_t *in_place; /* Or NULL. The sums lie there, but for those from apart_begin up to apart_end. */
+	uint64_t own_begin;
+	uint64_t own_end;
 	struct ps_buffer arrivals; /* uint32_t per chunk. */
 	struct ps_pages copies;    /* In rank order: every worker's values. */
 	struct ps_buffer present;  /* In rank order: a bool per worker. */
@@ -51,9 +51,9 @@ void ps_round_add(struct ps_round *round, uint32_t rank, uint64_t at, size_t cou
  * Sum in @home from now on, which holds the values of a worker that has added none yet. It must still add them, from
  * there, and none is copied. Only for a round of sums as wide as their values, in any order, and without whole_chunks.
  */
-void ps_round_move_to(struct ps_round *round, void *home);
+void ps_round_sum_in_place(struct ps_round *round, void *in_place);
 /* Go on without a worker that has sent nothing to this round. */
-void ps_round_excuse(struct ps_round *round, uint32_t rank);
+void ps_round_remove_worker(struct ps_round *round, uint32_t rank);
 
 /* Elements whose chunks have closed. */
 static inline uint64_t ps_round_closed(const struct ps_round *round)

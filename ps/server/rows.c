@@ -24,13 +24,13 @@ static long gather_rows(struct ps_exchange *exchange, uint8_t *block)
 {
 	struct ps_table *table = exchange->table;
 	uint64_t first = exchange->reply.sent / table->row_bytes;
-	size_t count = til_min(exchange->head.count - first, ps_batch_rows(table->row_bytes));
+	size_t count = til_min(exchange->header.count - first, ps_batch_rows(table->row_bytes));
 	int status = ps_sparse_pull(table->store, (const uint64_t *)exchange->owned.data + first, count, block);
 
 	return status ? status : (long)(count * table->row_bytes);
 }
 
-static void take_ids(struct ps_exchange *exchange, const uint8_t *data, size_t bytes)
+static void receive_ids(struct ps_exchange *exchange, const uint8_t *data, size_t bytes)
 {
 	if (ps_buffer_reserve(&exchange->owned, exchange->body.received + bytes))
 		ps_exchange_fail(exchange, -ENOMEM, "the server is %s", til_last_error());
@@ -43,7 +43,7 @@ static void apply_batch(struct ps_exchange *exchange, uint64_t offset, const uin
 	struct ps_table *table = exchange->table;
 	size_t count = bytes / entry_bytes(table);
 	const uint8_t *rows = batch + count * sizeof(uint64_t);
-	int status = exchange->head.flags & PS_FLAG_SET
+	int status = exchange->header.flags & PS_FLAG_SET
 	                     ? ps_sparse_set(table->store, batch, count, rows)
 	                     : ps_sparse_update(table->store, &exchange->update, batch, count, rows, false);
 
@@ -52,7 +52,7 @@ static void apply_batch(struct ps_exchange *exchange, uint64_t offset, const uin
 		ps_table_fail_change(exchange, status);
 }
 
-static void take_batches(struct ps_exchange *exchange, const uint8_t *data, size_t bytes)
+static void receive_batches(struct ps_exchange *exchange, const uint8_t *data, size_t bytes)
 {
 	ps_connection_assemble(exchange, data, bytes, batch_bytes(exchange->table), apply_batch);
 }
@@ -90,7 +90,7 @@ static void add_arriving_batch(struct ps_exchange *exchange, uint64_t offset, co
 		ps_table_fail_change(exchange, status);
 }
 
-static void take_share(struct ps_exchange *exchange, const uint8_t *data, size_t bytes)
+static void receive_round_push(struct ps_exchange *exchange, const uint8_t *data, size_t bytes)
 {
 	struct ps_table *table = exchange->table;
 	struct ps_row_copy *copy = table->rows.copies ? &table->rows.copies[exchange->connection->rank] : NULL;
@@ -113,12 +113,12 @@ void ps_rows_check_round(struct ps_table *table)
 	TAILQ_INSERT_TAIL(&table->shard->closing, table, closing_link);
 }
 
-static void share_taken(struct ps_exchange *exchange)
+static void round_push_received(struct ps_exchange *exchange)
 {
 	struct ps_table *table = exchange->table;
 
 	if (++table->rows.arrived == table->members)
-		ps_shard_note_last(table->shard, exchange->connection->rank);
+		ps_shard_count_straggler(table->shard, exchange->connection->rank);
 	ps_rows_check_round(table);
 }
 
@@ -199,38 +199,38 @@ void ps_rows_free_round(struct ps_table *table)
 	ps_id_index_free(&table->rows.index);
 }
 
-static bool is_well_formed(const struct ps_table *table, const struct ps_head *head)
+static bool is_well_formed(const struct ps_table *table, const struct ps_header *header)
 {
-	unsigned operation = head->flags & PS_FLAG_OPERATION;
+	unsigned operation = header->flags & PS_FLAG_OPERATION;
 
 	if (operation != TIL_PS_PUSH && operation != TIL_PS_PULL && operation != TIL_PS_SET)
 		return false;
-	return head->count <= PS_MAX_IDS &&
-	       head->bytes == head->count * (operation == TIL_PS_PULL ? sizeof(uint64_t) : entry_bytes(table));
+	return header->count <= PS_MAX_IDS &&
+	       header->bytes == header->count * (operation == TIL_PS_PULL ? sizeof(uint64_t) : entry_bytes(table));
 }
 
 void ps_rows_begin(struct ps_exchange *exchange)
 {
 	struct ps_table *table = ps_table_of(exchange, true);
-	const struct ps_head *head = &exchange->head;
+	const struct ps_header *header = &exchange->header;
 
 	if (!table)
 		return;
-	if (!is_well_formed(table, head)) {
+	if (!is_well_formed(table, header)) {
 		ps_exchange_fail(exchange, -EPROTO, "%" PRIu64 " ids in %" PRIu64 " bytes do not fit table \"%s\"",
-		                 head->count, head->bytes, table->name);
-	} else if (head->flags & PS_FLAG_PULL) {
-		exchange->reply.bytes = head->count * table->row_bytes;
+		                 header->count, header->bytes, table->name);
+	} else if (header->flags & PS_FLAG_PULL) {
+		exchange->reply.bytes = header->count * table->row_bytes;
 		exchange->reply.gather = gather_rows;
-		exchange->body.take = take_ids;
-		exchange->body.taken = ps_table_answer_pull;
-	} else if (head->flags & PS_FLAG_SET || table->options.consistency != TIL_PS_SYNC) {
-		if (head->flags & PS_FLAG_PUSH)
+		exchange->body.on_data = receive_ids;
+		exchange->body.on_end = ps_table_answer_pull;
+	} else if (header->flags & PS_FLAG_SET || table->options.consistency != TIL_PS_SYNC) {
+		if (header->flags & PS_FLAG_PUSH)
 			ps_store_begin_update(table->store, 1, &exchange->update);
-		exchange->body.take = take_batches;
-		exchange->body.taken = ps_table_end_change;
+		exchange->body.on_data = receive_batches;
+		exchange->body.on_end = ps_table_end_change;
 	} else if (ps_table_join_round(exchange)) {
-		exchange->body.take = take_share;
-		exchange->body.taken = share_taken;
+		exchange->body.on_data = receive_round_push;
+		exchange->body.on_end = round_push_received;
 	}
 }

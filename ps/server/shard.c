@@ -2,7 +2,7 @@
 
 #include <stdio.h>
 
-#define BREAK_GRACE_NS UINT64_C(2000000000)
+#define DISCONNECT_GRACE_NS UINT64_C(2000000000)
 
 int ps_shard_create(const struct ps_shard_options *options, struct ps_shard **created)
 {
@@ -11,8 +11,8 @@ int ps_shard_create(const struct ps_shard_options *options, struct ps_shard **cr
 	if (!shard)
 		return til_fail(-ENOMEM, "out of memory for a shard");
 	shard->options = *options;
-	shard->next_review_ns = TIL_NEVER;
-	shard->missing_founder = -1;
+	shard->timer_ns = TIL_NEVER;
+	shard->lost_initial_member = -1;
 	TAILQ_INIT(&shard->scheduled);
 	TAILQ_INIT(&shard->closed);
 	TAILQ_INIT(&shard->closing);
@@ -23,7 +23,7 @@ int ps_shard_create(const struct ps_shard_options *options, struct ps_shard **cr
 		return til_fail(-ENOMEM, "out of memory for a shard");
 	}
 	for (uint32_t rank = 0; rank < options->worker_count; rank++)
-		shard->peers[rank].standing = shard->peers[rank].founder = PS_PRESENT;
+		shard->peers[rank].state = shard->peers[rank].initial_member = PS_PEER_PRESENT;
 	*created = shard;
 	return 0;
 }
@@ -71,11 +71,11 @@ void ps_shard_add_table(struct ps_shard *shard, struct ps_table *table)
 	bool sync = table->options.consistency == TIL_PS_SYNC;
 
 	for (uint32_t rank = 0; rank < shard->options.worker_capacity; rank++)
-		if (sync ? rank < shard->options.worker_count : shard->peers[rank].standing == PS_PRESENT)
-			ps_table_gain_worker(table, rank);
+		if (sync ? rank < shard->options.worker_count : shard->peers[rank].state == PS_PEER_PRESENT)
+			ps_table_add_worker(table, rank);
 	for (uint32_t rank = 0; sync && rank < shard->options.worker_count; rank++)
-		if (shard->peers[rank].founder != PS_PRESENT)
-			ps_table_lose_worker(table, rank);
+		if (shard->peers[rank].initial_member != PS_PEER_PRESENT)
+			ps_table_remove_worker(table, rank);
 	shard->tables[table->id] = table;
 	if (table->id >= shard->table_limit)
 		shard->table_limit = table->id + 1;
@@ -95,30 +95,30 @@ void ps_shard_worker_joined(struct ps_shard *shard, uint32_t rank)
 {
 	if (rank >= shard->options.worker_capacity)
 		return;
-	shard->peers[rank].standing = PS_PRESENT;
+	shard->peers[rank].state = PS_PEER_PRESENT;
 	for (uint32_t id = 0; id < shard->table_limit; id++)
 		if (shard->tables[id] && shard->tables[id]->options.consistency == TIL_PS_STALE)
-			ps_table_gain_worker(shard->tables[id], rank);
+			ps_table_add_worker(shard->tables[id], rank);
 }
 
 void ps_shard_worker_gone(struct ps_shard *shard, uint32_t rank, bool died)
 {
 	struct ps_peer *peer = rank < shard->options.worker_capacity ? &shard->peers[rank] : NULL;
 
-	if (!peer || peer->standing != PS_PRESENT)
+	if (!peer || peer->state != PS_PEER_PRESENT)
 		return;
-	peer->standing = died ? PS_DIED : PS_LEFT;
+	peer->state = died ? PS_PEER_DIED : PS_PEER_LEFT;
 	close_connections(peer);
-	if (peer->founder == PS_PRESENT) {
-		peer->founder = peer->standing;
-		if (shard->missing_founder < 0)
-			shard->missing_founder = (int)rank;
-		ps_collectives_lose_worker(shard, rank);
+	if (peer->initial_member == PS_PEER_PRESENT) {
+		peer->initial_member = peer->state;
+		if (shard->lost_initial_member < 0)
+			shard->lost_initial_member = (int)rank;
+		ps_collectives_fail_all(shard, rank);
 	}
 	for (uint32_t id = 0; id < shard->table_limit; id++)
 		if (shard->tables[id])
-			ps_table_lose_worker(shard->tables[id], rank);
-	ps_shard_review_by(shard, 0);
+			ps_table_remove_worker(shard->tables[id], rank);
+	ps_shard_arm_timer(shard, 0);
 }
 
 int ps_shard_check_rounds(const struct ps_shard *shard)
@@ -126,7 +126,7 @@ int ps_shard_check_rounds(const struct ps_shard *shard)
 	for (uint32_t id = 0; id < shard->table_limit; id++) {
 		const struct ps_table *table = shard->tables[id];
 
-		if (table && table->missing >= 0 && shard->peers[table->missing].founder == PS_DIED)
+		if (table && table->missing >= 0 && shard->peers[table->missing].initial_member == PS_PEER_DIED)
 			return til_fail(-EPIPE,
 			                "sync table \"%s\" may hold part of a round, as worker %d has died; resume "
 			                "from the previous checkpoint",
@@ -135,12 +135,12 @@ int ps_shard_check_rounds(const struct ps_shard *shard)
 	return 0;
 }
 
-const char *ps_shard_how_gone(const struct ps_shard *shard, uint32_t rank)
+const char *ps_shard_loss_reason(const struct ps_shard *shard, uint32_t rank)
 {
-	return shard->peers[rank].founder == PS_DIED ? "has died" : "has left the job";
+	return shard->peers[rank].initial_member == PS_PEER_DIED ? "has died" : "has left the job";
 }
 
-void ps_shard_note_last(struct ps_shard *shard, uint32_t rank)
+void ps_shard_count_straggler(struct ps_shard *shard, uint32_t rank)
 {
 	_Atomic uint64_t *count = &shard->peers[rank].times_last;
 
@@ -156,54 +156,54 @@ const char *ps_shard_name_ranks(const struct ps_shard *shard, bool (*is_late)(co
                                 const void *context, char text[PS_RANKS_TEXT_MAX])
 {
 	enum {
-		MOST_NAMED = 12
+		MAX_NAMED = 12
 	};
 	char list[PS_RANKS_TEXT_MAX] = "";
 	unsigned count = 0;
 	int length = 0;
 
 	for (uint32_t rank = 0; rank < shard->options.worker_capacity; rank++)
-		if (is_late(context, rank) && count++ < MOST_NAMED)
+		if (is_late(context, rank) && count++ < MAX_NAMED)
 			length += snprintf(list + length, sizeof(list) - (size_t)length, "%s%u", length ? ", " : "",
 			                   rank);
 	if (!count)
 		return "values that are still on their way";
-	if (count > MOST_NAMED)
-		snprintf(text, PS_RANKS_TEXT_MAX, "workers %s and %u more", list, count - MOST_NAMED);
+	if (count > MAX_NAMED)
+		snprintf(text, PS_RANKS_TEXT_MAX, "workers %s and %u more", list, count - MAX_NAMED);
 	else
 		snprintf(text, PS_RANKS_TEXT_MAX, "worker%s %s", count > 1 ? "s" : "", list);
 	return text;
 }
 
 /* The worker, or the scheduler, usually knows the cause better, and is given time to say so first. */
-void ps_shard_note_break(struct ps_shard *shard, uint32_t rank, const char *why)
+void ps_shard_note_disconnect(struct ps_shard *shard, uint32_t rank, const char *why)
 {
-	if (shard->first_break.report_ns || !shard->options.broken)
+	if (shard->disconnect.report_ns || !shard->options.broken)
 		return;
-	shard->first_break.report_ns = shard->now_ns + BREAK_GRACE_NS;
-	shard->first_break.rank = rank;
-	snprintf(shard->first_break.why, sizeof(shard->first_break.why), "%s", why);
-	ps_shard_review_by(shard, shard->first_break.report_ns);
+	shard->disconnect.report_ns = shard->now_ns + DISCONNECT_GRACE_NS;
+	shard->disconnect.rank = rank;
+	snprintf(shard->disconnect.why, sizeof(shard->disconnect.why), "%s", why);
+	ps_shard_arm_timer(shard, shard->disconnect.report_ns);
 }
 
-static void review_break(struct ps_shard *shard)
+static void report_disconnect(struct ps_shard *shard)
 {
-	if (shard->now_ns < shard->first_break.report_ns) {
-		ps_shard_review_by(shard, shard->first_break.report_ns);
+	if (shard->now_ns < shard->disconnect.report_ns) {
+		ps_shard_arm_timer(shard, shard->disconnect.report_ns);
 		return;
 	}
-	if (shard->first_break.report_ns && shard->peers[shard->first_break.rank].standing == PS_PRESENT)
-		shard->options.broken(shard->options.context, shard->first_break.rank, shard->first_break.why);
-	shard->first_break.report_ns = 0;
+	if (shard->disconnect.report_ns && shard->peers[shard->disconnect.rank].state == PS_PEER_PRESENT)
+		shard->options.broken(shard->options.context, shard->disconnect.rank, shard->disconnect.why);
+	shard->disconnect.report_ns = 0;
 }
 
-static void review(struct ps_shard *shard)
+static void on_timer(struct ps_shard *shard)
 {
-	shard->next_review_ns = TIL_NEVER;
-	for_each_table(shard, ps_table_review);
-	ps_collectives_review(shard);
-	ps_mailbox_review(shard);
-	review_break(shard);
+	shard->timer_ns = TIL_NEVER;
+	for_each_table(shard, ps_table_on_timer);
+	ps_collectives_on_timer(shard);
+	ps_mailbox_on_timer(shard);
+	report_disconnect(shard);
 }
 
 static unsigned close_some_rows(struct ps_shard *shard)
@@ -216,7 +216,7 @@ static unsigned close_some_rows(struct ps_shard *shard)
 	return 1;
 }
 
-static unsigned pump_connections(struct ps_shard *shard)
+static unsigned transmit_scheduled(struct ps_shard *shard)
 {
 	TAILQ_HEAD(, ps_connection) due = TAILQ_HEAD_INITIALIZER(due);
 	struct ps_connection *connection;
@@ -226,7 +226,7 @@ static unsigned pump_connections(struct ps_shard *shard)
 	while ((connection = TAILQ_FIRST(&due))) {
 		TAILQ_REMOVE(&due, connection, link);
 		connection->scheduled = false;
-		work += ps_connection_pump(connection);
+		work += ps_connection_transmit(connection);
 	}
 	return work;
 }
@@ -236,12 +236,12 @@ unsigned ps_shard_work(struct ps_shard *shard, uint64_t now_ns)
 	unsigned work = 0;
 
 	shard->now_ns = now_ns;
-	if (now_ns >= shard->next_review_ns)
-		review(shard);
+	if (now_ns >= shard->timer_ns)
+		on_timer(shard);
 	if (!TAILQ_EMPTY(&shard->closing))
 		work += close_some_rows(shard);
 	if (!TAILQ_EMPTY(&shard->scheduled))
-		work += pump_connections(shard);
+		work += transmit_scheduled(shard);
 	if (!TAILQ_EMPTY(&shard->closed))
 		destroy_closed_connections(shard);
 	return work;
@@ -249,7 +249,7 @@ unsigned ps_shard_work(struct ps_shard *shard, uint64_t now_ns)
 
 uint64_t ps_shard_next_deadline(const struct ps_shard *shard)
 {
-	return shard->next_review_ns;
+	return shard->timer_ns;
 }
 
 bool ps_shard_is_sending(const struct ps_shard *shard)

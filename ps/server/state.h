@@ -32,8 +32,8 @@ struct ps_block {
 /* The receiving of a request's body. The operation's ps_*_begin() function sets the two handlers. */
 struct ps_body {
 	uint64_t received;
-	ps_body_fn *take;                            /* NULL discards the body. */
-	void (*taken)(struct ps_exchange *exchange); /* Runs once the whole body has arrived. May be NULL. */
+	ps_body_fn *on_data;                          /* NULL discards the body. */
+	void (*on_end)(struct ps_exchange *exchange); /* Runs once the whole body has arrived. May be NULL. */
 };
 
 /* The sending of a reply. Its bytes come from the exchange's sources, end to end, or from gather if that is set. */
@@ -49,9 +49,9 @@ struct ps_reply {
 	uint8_t status; /* 0, or a positive errno. */
 	bool complete;  /* The operation has ended; the reply only has to be sent. */
 	bool in_parts;
-	bool announced; /* PS_OP_REPLY has been sent, so further SENDs are PS_OP_MORE. */
-	bool answered;  /* The last message has been sent. */
-	bool queued;    /* The exchange is in its connection's outgoing list. */
+	bool header_sent; /* PS_OP_REPLY has been sent, so further SENDs are PS_OP_MORE. */
+	bool answered;    /* The last message has been sent. */
+	bool queued;      /* The exchange is in its connection's outgoing list. */
 };
 
 /* A callback for when an exchange is freed, and so no longer needs the memory that its reply was sent from. */
@@ -73,7 +73,7 @@ struct ps_exchange {
 	struct ps_reply reply;
 	struct ps_cleanup cleanup;
 
-	struct ps_head head;
+	struct ps_header header;
 	struct ps_connection *connection;
 	struct ps_wait_entry wait;
 	TAILQ_ENTRY(ps_exchange) outgoing;
@@ -104,17 +104,17 @@ struct ps_connection {
 	TAILQ_ENTRY(ps_connection) link;
 };
 
-enum ps_standing {
-	PS_ABSENT,
-	PS_PRESENT,
-	PS_LEFT,
-	PS_DIED
+enum ps_peer_state {
+	PS_PEER_ABSENT,
+	PS_PEER_PRESENT,
+	PS_PEER_LEFT,
+	PS_PEER_DIED
 };
 
 struct ps_peer {
 	struct ps_connection *connections[2]; /* Bulk, urgent. */
-	enum ps_standing standing;
-	enum ps_standing founder; /* That of the rank's first holder: only those take part in rounds. */
+	enum ps_peer_state state;
+	enum ps_peer_state initial_member; /* That of the rank's first holder: only those take part in rounds. */
 	_Atomic uint64_t times_last;
 };
 
@@ -135,9 +135,9 @@ struct ps_shard {
 	struct ps_table *_Atomic *tables;
 	_Atomic uint32_t table_limit;
 	struct ps_peer *peers;
-	int missing_founder; /* The first that has gone, or -1. */
+	int lost_initial_member; /* The first that has gone, or -1. */
 	uint64_t now_ns;
-	uint64_t next_review_ns;
+	uint64_t timer_ns;
 	uint64_t lent;                         /* Messages whose acknowledgement its exchanges wait for. */
 	TAILQ_HEAD(, ps_connection) scheduled; /* Those with something to send. */
 	TAILQ_HEAD(, ps_connection) closed;
@@ -152,7 +152,7 @@ struct ps_shard {
 		uint64_t report_ns; /* 0 if there is none. */
 		uint32_t rank;
 		char why[TIL_ERROR_MAX];
-	} first_break;
+	} disconnect;
 };
 
 static inline const struct ps_shard_options *ps_options_of(const struct ps_exchange *exchange)
@@ -161,17 +161,17 @@ static inline const struct ps_shard_options *ps_options_of(const struct ps_excha
 }
 
 /* Have parked requests looked over no later than @when_ns. */
-static inline void ps_shard_review_by(struct ps_shard *shard, uint64_t when_ns)
+static inline void ps_shard_arm_timer(struct ps_shard *shard, uint64_t when_ns)
 {
-	if (when_ns < shard->next_review_ns)
-		shard->next_review_ns = when_ns;
+	if (when_ns < shard->timer_ns)
+		shard->timer_ns = when_ns;
 }
 
 /* shard.c */
 
-void ps_shard_note_break(struct ps_shard *shard, uint32_t rank, const char *why);
-void ps_shard_note_last(struct ps_shard *shard, uint32_t rank);
-const char *ps_shard_how_gone(const struct ps_shard *shard, uint32_t rank);
+void ps_shard_note_disconnect(struct ps_shard *shard, uint32_t rank, const char *why);
+void ps_shard_count_straggler(struct ps_shard *shard, uint32_t rank);
+const char *ps_shard_loss_reason(const struct ps_shard *shard, uint32_t rank);
 /* Write "worker 3" or "workers 1, 2 and 40 more", of the ranks that @is_late picks. */
 const char *ps_shard_name_ranks(const struct ps_shard *shard, bool (*is_late)(const void *context, uint32_t rank),
                                 const void *context, char text[PS_RANKS_TEXT_MAX]);
@@ -215,23 +215,23 @@ static inline void ps_exchange_dequeue(struct ps_exchange *exchange)
 /* reply.c */
 
 /* The first @ready bytes of the reply may go. */
-void ps_exchange_offer(struct ps_exchange *exchange, uint64_t ready);
+void ps_exchange_set_ready(struct ps_exchange *exchange, uint64_t ready);
 /* The whole reply may go, once the request's body is in. The exchange may be gone on return. */
 void ps_exchange_finish(struct ps_exchange *exchange);
 /* The same, with an error in place of what is left of the reply. The rest of the body is discarded. */
 void ps_exchange_fail(struct ps_exchange *exchange, int error, const char *format, ...) TIL_PRINTF(3, 4);
 /* Send for the connection's exchanges. Returns how many messages went. */
-unsigned ps_connection_pump(struct ps_connection *connection);
+unsigned ps_connection_transmit(struct ps_connection *connection);
 void ps_connection_schedule(struct ps_connection *connection);
 
 /* wait_queue.c */
 
-void ps_exchange_park(struct ps_exchange *exchange, struct ps_exchange_list *list);
-void ps_exchange_fail_all(struct ps_exchange_list *list, int error, const char *sentence);
+void ps_exchange_wait(struct ps_exchange *exchange, struct ps_exchange_list *list);
+void ps_exchange_fail_all(struct ps_exchange_list *list, int error, const char *text);
 /* Tell each worker in @list that has waited long what it waits for. */
-void ps_exchange_tell_slow(struct ps_shard *shard, struct ps_exchange_list *list, const char *sentence);
+void ps_exchange_report_slow(struct ps_shard *shard, struct ps_exchange_list *list, const char *text);
 
-static inline void ps_exchange_unpark(struct ps_exchange *exchange)
+static inline void ps_exchange_stop_waiting(struct ps_exchange *exchange)
 {
 	if (exchange->wait.queue)
 		TAILQ_REMOVE(exchange->wait.queue, exchange, wait.link);
@@ -248,14 +248,14 @@ void ps_call_begin(struct ps_exchange *exchange, const struct ps_parts_extension
 
 /* collective.c and collective_pool.c */
 
-void ps_collectives_review(struct ps_shard *shard);
-void ps_collectives_lose_worker(struct ps_shard *shard, uint32_t rank);
+void ps_collectives_on_timer(struct ps_shard *shard);
+void ps_collectives_fail_all(struct ps_shard *shard, uint32_t rank);
 void ps_collectives_destroy(struct ps_shard *shard);
 
 /* mailbox.c: it takes calls, as a host does. */
 
-void ps_mailbox_take_call(struct ps_shard *shard, struct ps_call *call);
-void ps_mailbox_review(struct ps_shard *shard);
+void ps_mailbox_handle_call(struct ps_shard *shard, struct ps_call *call);
+void ps_mailbox_on_timer(struct ps_shard *shard);
 void ps_mailbox_destroy(struct ps_shard *shard);
 
 /* call.c */

@@ -73,9 +73,9 @@ const char *ps_table_name(const struct ps_table *table)
 
 static struct ps_table *find_table(struct ps_exchange *exchange)
 {
-	exchange->table = ps_shard_table(exchange->connection->shard, exchange->head.target);
+	exchange->table = ps_shard_table(exchange->connection->shard, exchange->header.target);
 	if (!exchange->table)
-		ps_exchange_fail(exchange, -ENOENT, "the server has no table %u", exchange->head.target);
+		ps_exchange_fail(exchange, -ENOENT, "the server has no table %u", exchange->header.target);
 	return exchange->table;
 }
 
@@ -95,7 +95,7 @@ static void set_rate(struct ps_exchange *exchange)
 	struct ps_table_spec spec = {.options = exchange->table->options};
 	double rate;
 
-	memcpy(&rate, &exchange->head.count, sizeof(rate));
+	memcpy(&rate, &exchange->header.count, sizeof(rate));
 	memcpy(spec.name, exchange->table->name, sizeof(spec.name));
 	if (ps_spec_check_learning_rate(&spec, rate)) {
 		ps_exchange_fail(exchange, -EINVAL, "%s", til_last_error());
@@ -108,18 +108,18 @@ static void set_rate(struct ps_exchange *exchange)
 void ps_rate_begin(struct ps_exchange *exchange)
 {
 	if (find_table(exchange))
-		exchange->body.taken = set_rate;
+		exchange->body.on_end = set_rate;
 }
 
-static const char *describe_missing(const struct ps_table *table, char sentence[TIL_ERROR_MAX])
+static const char *describe_missing(const struct ps_table *table, char text[TIL_ERROR_MAX])
 {
 	uint32_t rank = (uint32_t)table->missing;
-	bool left = table->shard->peers[rank].founder == PS_LEFT;
+	bool left = table->shard->peers[rank].initial_member == PS_PEER_LEFT;
 
-	snprintf(sentence, TIL_ERROR_MAX, "round %u of table \"%s\" cannot close: worker %u %s%s", table->slowest + 1,
-	         table->name, rank, ps_shard_how_gone(table->shard, rank),
+	snprintf(text, TIL_ERROR_MAX, "round %u of table \"%s\" cannot close: worker %u %s%s", table->slowest + 1,
+	         table->name, rank, ps_shard_loss_reason(table->shard, rank),
 	         left ? "; give every worker the same number of steps, or set TIL_PS_CONTINUE_WITHOUT_LEAVERS" : "");
-	return sentence;
+	return text;
 }
 
 bool ps_table_join_round(struct ps_exchange *exchange)
@@ -127,21 +127,21 @@ bool ps_table_join_round(struct ps_exchange *exchange)
 	struct ps_table *table = exchange->table;
 	uint32_t rank = exchange->connection->rank;
 	struct ps_clock *clock = &table->clocks[rank];
-	char sentence[TIL_ERROR_MAX];
+	char text[TIL_ERROR_MAX];
 
 	if (table->missing >= 0) {
-		ps_exchange_fail(exchange, -EPIPE, "%s", describe_missing(table, sentence));
-	} else if (!clock->counts) {
+		ps_exchange_fail(exchange, -EPIPE, "%s", describe_missing(table, text));
+	} else if (!clock->is_member) {
 		ps_exchange_fail(exchange, -EPERM,
 		                 "worker %u joined a running job, so it cannot push to sync table \"%s\"", rank,
 		                 table->name);
-	} else if (clock->pushes != table->slowest || exchange->head.round != table->slowest) {
+	} else if (clock->pushes != table->slowest || exchange->header.round != table->slowest) {
 		ps_exchange_fail(exchange, -ECONNABORTED,
 		                 "worker %u pushed round %u of table \"%s\" out of turn, in round %u", rank,
-		                 exchange->head.round + 1, table->name, table->slowest + 1);
+		                 exchange->header.round + 1, table->name, table->slowest + 1);
 	} else {
 		clock->pushes++;
-		ps_exchange_park(exchange, &table->pushes);
+		ps_exchange_wait(exchange, &table->pushes);
 		return true;
 	}
 	return false;
@@ -157,8 +157,8 @@ void ps_table_begin_round_update(struct ps_table *table)
 /* How many pushes the slowest worker still lacks for this pull; 0 or less if none. */
 static int32_t pushes_lacking(const struct ps_table *table, const struct ps_exchange *pull)
 {
-	uint32_t own = table->clocks[pull->connection->rank].start + pull->head.round +
-	               (pull->head.flags & PS_FLAG_PUSH ? 1 : 0);
+	uint32_t own = table->clocks[pull->connection->rank].start + pull->header.round +
+	               (pull->header.flags & PS_FLAG_PUSH ? 1 : 0);
 	int64_t lacking = (int64_t)(int32_t)(own - table->slowest) - (is_sync(table) ? 0 : table->options.staleness);
 
 	return lacking > 0 ? (int32_t)lacking : 0;
@@ -176,14 +176,14 @@ static void release_pulls(struct ps_table *table)
 void ps_table_answer_pull(struct ps_exchange *exchange)
 {
 	struct ps_table *table = exchange->table;
-	char sentence[TIL_ERROR_MAX];
+	char text[TIL_ERROR_MAX];
 
 	if (table->options.consistency == TIL_PS_ASYNC || !pushes_lacking(table, exchange))
 		ps_exchange_finish(exchange);
 	else if (table->missing >= 0)
-		ps_exchange_fail(exchange, -EPIPE, "%s", describe_missing(table, sentence));
+		ps_exchange_fail(exchange, -EPIPE, "%s", describe_missing(table, text));
 	else
-		ps_exchange_park(exchange, &table->pulls);
+		ps_exchange_wait(exchange, &table->pulls);
 }
 
 void ps_table_end_round(struct ps_table *table)
@@ -203,7 +203,7 @@ static void find_slowest(struct ps_table *table)
 	for (uint32_t rank = 0; rank < table->shard->options.worker_capacity; rank++) {
 		uint32_t lead = table->clocks[rank].pushes - table->slowest;
 
-		if (!table->clocks[rank].counts || lead > least)
+		if (!table->clocks[rank].is_member || lead > least)
 			continue;
 		table->at_slowest = lead < least ? 1 : table->at_slowest + 1;
 		least = lead;
@@ -219,13 +219,13 @@ void ps_table_count_push(struct ps_table *table, uint32_t rank)
 
 	if (table->options.consistency != TIL_PS_STALE || clock->pushes++ != table->slowest || --table->at_slowest)
 		return;
-	ps_shard_note_last(table->shard, rank);
+	ps_shard_count_straggler(table->shard, rank);
 	find_slowest(table);
 }
 
 void ps_table_end_change(struct ps_exchange *exchange)
 {
-	if (exchange->head.flags & PS_FLAG_PUSH)
+	if (exchange->header.flags & PS_FLAG_PUSH)
 		ps_table_count_push(exchange->table, exchange->connection->rank);
 	ps_exchange_finish(exchange);
 }
@@ -235,52 +235,53 @@ void ps_table_fail_change(struct ps_exchange *exchange, int error)
 	const struct ps_table *table = exchange->table;
 
 	/* Part of a sum is lost, so the round can never be right. */
-	if (table->options.consistency == TIL_PS_SYNC && !(exchange->head.flags & PS_FLAG_SET)) {
+	if (table->options.consistency == TIL_PS_SYNC && !(exchange->header.flags & PS_FLAG_SET)) {
 		ps_exchange_fail(exchange, -ECONNABORTED, "a round of table \"%s\" failed on the server: %s",
 		                 table->name, til_last_error());
 		return;
 	}
 	ps_exchange_fail(exchange, error, "%s", til_last_error());
 	/* A refused push counts too, as its worker counts it, or the two clocks would drift apart. */
-	exchange->body.taken = ps_table_end_change;
+	exchange->body.on_end = ps_table_end_change;
 }
 
-void ps_table_gain_worker(struct ps_table *table, uint32_t rank)
+void ps_table_add_worker(struct ps_table *table, uint32_t rank)
 {
-	if (table->clocks[rank].counts || table->options.consistency == TIL_PS_ASYNC)
+	if (table->clocks[rank].is_member || table->options.consistency == TIL_PS_ASYNC)
 		return;
 	table->clocks[rank] = (struct ps_clock){table->slowest, table->slowest, true};
 	table->members++;
 	table->at_slowest++;
 }
 
-static void lose_round_member(struct ps_table *table, uint32_t rank)
+static void remove_round_member(struct ps_table *table, uint32_t rank)
 {
-	bool excused = table->options.flags & TIL_PS_CONTINUE_WITHOUT_LEAVERS &&
-	               table->shard->peers[rank].founder == PS_LEFT && table->clocks[rank].pushes == table->slowest;
-	char sentence[TIL_ERROR_MAX];
+	bool may_go_on = table->options.flags & TIL_PS_CONTINUE_WITHOUT_LEAVERS &&
+	                 table->shard->peers[rank].initial_member == PS_PEER_LEFT &&
+	                 table->clocks[rank].pushes == table->slowest;
+	char text[TIL_ERROR_MAX];
 
 	if (table->missing >= 0)
 		return;
-	if (!excused) {
+	if (!may_go_on) {
 		table->missing = (int)rank;
-		ps_exchange_fail_all(&table->pushes, -EPIPE, describe_missing(table, sentence));
-		ps_exchange_fail_all(&table->pulls, -EPIPE, sentence);
+		ps_exchange_fail_all(&table->pushes, -EPIPE, describe_missing(table, text));
+		ps_exchange_fail_all(&table->pulls, -EPIPE, text);
 	} else if (is_sparse(table)) {
 		ps_rows_check_round(table);
 	} else if (table->bytes) {
-		ps_dense_excuse(table, rank);
+		ps_dense_remove_worker(table, rank);
 	}
 }
 
-void ps_table_lose_worker(struct ps_table *table, uint32_t rank)
+void ps_table_remove_worker(struct ps_table *table, uint32_t rank)
 {
-	if (!table->clocks[rank].counts)
+	if (!table->clocks[rank].is_member)
 		return;
-	table->clocks[rank].counts = false;
+	table->clocks[rank].is_member = false;
 	table->members--;
 	if (is_sync(table))
-		lose_round_member(table, rank);
+		remove_round_member(table, rank);
 	else
 		find_slowest(table);
 }
@@ -289,16 +290,16 @@ static bool is_slowest(const void *context, uint32_t rank)
 {
 	const struct ps_table *table = context;
 
-	return table->clocks[rank].counts && table->clocks[rank].pushes == table->slowest;
+	return table->clocks[rank].is_member && table->clocks[rank].pushes == table->slowest;
 }
 
-void ps_table_review(struct ps_table *table)
+void ps_table_on_timer(struct ps_table *table)
 {
-	char ranks[PS_RANKS_TEXT_MAX], sentence[TIL_ERROR_MAX];
+	char ranks[PS_RANKS_TEXT_MAX], text[TIL_ERROR_MAX];
 
 	if (TAILQ_EMPTY(&table->pushes) && TAILQ_EMPTY(&table->pulls))
 		return;
-	snprintf(sentence, sizeof(sentence), "%s %u of table \"%.64s\" waits for %s", is_sync(table) ? "round" : "step",
+	snprintf(text, sizeof(text), "%s %u of table \"%.64s\" waits for %s", is_sync(table) ? "round" : "step",
 	         table->slowest + 1, table->name, ps_shard_name_ranks(table->shard, is_slowest, table, ranks));
-	ps_exchange_tell_slow(table->shard, is_sync(table) ? &table->pushes : &table->pulls, sentence);
+	ps_exchange_report_slow(table->shard, is_sync(table) ? &table->pushes : &table->pulls, text);
 }

@@ -10,7 +10,7 @@
 struct ps_clock {
 	uint32_t pushes; /* Sync: those begun. Bounded staleness: those applied, counted from start. */
 	uint32_t start;  /* The slowest worker's count when this one joined. */
-	bool counts;
+	bool is_member;
 };
 
 /* One round of a sparse sync table. */
@@ -44,7 +44,7 @@ struct ps_table {
 	struct ps_exchange_list pulls;  /* Those that wait for slower workers. */
 	struct ps_update update;
 	bool updating;
-	uint64_t offered;
+	uint64_t ready_bytes;
 	struct ps_round round;
 	struct ps_row_round rows;
 	TAILQ_ENTRY(ps_table) closing_link;
@@ -69,14 +69,14 @@ void ps_table_end_change(struct ps_exchange *exchange);
 void ps_table_fail_change(struct ps_exchange *exchange, int error);
 /* Answer a pull as soon as the table's consistency allows. */
 void ps_table_answer_pull(struct ps_exchange *exchange);
-void ps_table_review(struct ps_table *table);
-void ps_table_gain_worker(struct ps_table *table, uint32_t rank);
-void ps_table_lose_worker(struct ps_table *table, uint32_t rank);
+void ps_table_on_timer(struct ps_table *table);
+void ps_table_add_worker(struct ps_table *table, uint32_t rank);
+void ps_table_remove_worker(struct ps_table *table, uint32_t rank);
 
 /* dense.c and rows.c */
 
 int ps_dense_init_round(struct ps_table *table, uint32_t workers);
-void ps_dense_excuse(struct ps_table *table, uint32_t rank);
+void ps_dense_remove_worker(struct ps_table *table, uint32_t rank);
 int ps_rows_init_round(struct ps_table *table, uint32_t workers);
 void ps_rows_free_round(struct ps_table *table);
 /* Start closing the round if every member's push is in. */

@@ -4,7 +4,7 @@
 
 #include "transport/channel.h"
 
-struct ps_admission {
+struct ps_accepted {
 	const struct ps_channel_events *events; /* connected is not used. */
 	til_sink_fn *written;                   /* Takes the peer's WRITEs, with their address. */
 	void *context;
@@ -15,10 +15,10 @@ struct ps_admission {
 struct ps_acceptor {
 	void *context;
 	/* Returns whether the connection is urgent. */
-	int (*examine)(void *context, const void *request_data, size_t bytes);
+	int (*validate)(void *context, const void *request_data, size_t bytes);
 	/* The acceptor owns @channel once this succeeds. */
-	int (*admit)(void *context, const void *request_data, struct ps_channel *channel, uint32_t sink_rkey,
-	             struct ps_admission *admission);
+	int (*accept)(void *context, const void *request_data, struct ps_channel *channel, uint32_t sink_rkey,
+	              struct ps_accepted *accepted);
 };
 
 #endif

@@ -10,7 +10,7 @@
 
 /* A SEND of at most this many bytes, head and body together, is copied during the call. */
 #define PS_INLINE_MAX 256u
-#define PS_HEAD_MAX 128u
+#define PS_HEADER_MAX 128u
 #define PS_BUNDLE_MAX 2048u
 /* The largest SEND, head and body together, and the largest WRITE. */
 #define PS_SEND_MAX 8192u
@@ -40,7 +40,7 @@ struct ps_channel_events {
 /* Both return 0, or -EAGAIN when the caller must poll and try again. A NULL cookie asks for no event. */
 struct ps_channel_ops {
 	/* @head is always copied. Unless the whole is inline, @body must last until sent and @cookie is not NULL. */
-	int (*send)(struct ps_channel *channel, const void *head, uint32_t head_bytes, const void *body,
+	int (*send)(struct ps_channel *channel, const void *header, uint32_t header_bytes, const void *body,
 	            uint32_t body_bytes, void *cookie);
 	/* @cookie is not NULL. */
 	int (*write)(struct ps_channel *channel, const void *data, uint32_t bytes, uint64_t address, uint32_t rkey,

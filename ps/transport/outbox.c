@@ -65,7 +65,7 @@ int ps_outbox_send_bundle(struct ps_outbox *outbox)
 	return 0;
 }
 
-void ps_outbox_settle(struct ps_outbox *outbox, const void *cookie, void (*release)(void *owner))
+void ps_outbox_acknowledge(struct ps_outbox *outbox, const void *cookie, void (*release)(void *owner))
 {
 	while (outbox->oldest != outbox->next) {
 		struct ps_outbox_entry *entry = &outbox->entries[outbox->oldest++ & outbox->mask];

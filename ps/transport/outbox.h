@@ -33,7 +33,7 @@ struct ps_outbox {
 	uint32_t next;
 	uint32_t credits;
 	uint32_t spent;
-	uint32_t spent_silently; /* Since the newest entry. */
+	uint32_t spent_unsignalled; /* Since the newest entry. */
 	uint32_t write_max;
 	bool corked;
 	uint32_t bundled;
@@ -51,7 +51,7 @@ uint32_t ps_write_size(uint32_t credits);
 int ps_outbox_init(struct ps_outbox *outbox, struct ps_channel *channel, uint32_t credits, uint8_t **spare_bundle);
 void ps_outbox_free(struct ps_outbox *outbox);
 /* Return the credits up to @cookie, or all of them for NULL, and tell @release of each owner. */
-void ps_outbox_settle(struct ps_outbox *outbox, const void *cookie, void (*release)(void *owner));
+void ps_outbox_acknowledge(struct ps_outbox *outbox, const void *cookie, void (*release)(void *owner));
 
 /* Send the bundle, which is not empty. Fails with -EAGAIN. */
 int ps_outbox_send_bundle(struct ps_outbox *outbox);
@@ -88,25 +88,25 @@ static inline void ps_outbox_record(struct ps_outbox *outbox, void *owner, uint3
 	uint32_t credits = (bytes + PS_CREDIT_BYTES - 1) / PS_CREDIT_BYTES;
 
 	outbox->entries[outbox->next++ & outbox->mask] =
-	        (struct ps_outbox_entry){owner, credits + outbox->spent_silently};
+	        (struct ps_outbox_entry){owner, credits + outbox->spent_unsignalled};
 	outbox->spent += credits;
-	outbox->spent_silently = 0;
+	outbox->spent_unsignalled = 0;
 }
 
-static inline int ps_outbox_post(struct ps_outbox *outbox, const void *head, uint32_t head_bytes, const void *body,
+static inline int ps_outbox_post(struct ps_outbox *outbox, const void *header, uint32_t header_bytes, const void *body,
                                  uint32_t body_bytes, void *owner)
 {
-	bool lent = body_bytes && head_bytes + body_bytes > PS_INLINE_MAX;
-	bool silent = !lent && (outbox->spent_silently + 1) * 4 < outbox->credits;
-	void *cookie = silent ? NULL : &outbox->entries[outbox->next & outbox->mask];
+	bool lent = body_bytes && header_bytes + body_bytes > PS_INLINE_MAX;
+	bool unsignalled = !lent && (outbox->spent_unsignalled + 1) * 4 < outbox->credits;
+	void *cookie = unsignalled ? NULL : &outbox->entries[outbox->next & outbox->mask];
 
-	if (outbox->channel->ops->send(outbox->channel, head, head_bytes, body, body_bytes, cookie))
+	if (outbox->channel->ops->send(outbox->channel, header, header_bytes, body, body_bytes, cookie))
 		return -EAGAIN;
-	if (silent) {
+	if (unsignalled) {
 		outbox->spent++;
-		outbox->spent_silently++;
+		outbox->spent_unsignalled++;
 	} else {
-		ps_outbox_record(outbox, lent ? owner : NULL, head_bytes + body_bytes);
+		ps_outbox_record(outbox, lent ? owner : NULL, header_bytes + body_bytes);
 	}
 	return lent;
 }
@@ -115,19 +115,19 @@ static inline int ps_outbox_post(struct ps_outbox *outbox, const void *head, uin
  * The caller has credit. @whole says that the head tells where the body ends, so that another message may follow it.
  * Returns 0 if the message was copied, 1 if @owner will be released later, or -EAGAIN.
  */
-static inline int ps_outbox_send(struct ps_outbox *outbox, const void *head, uint32_t head_bytes, const void *body,
+static inline int ps_outbox_send(struct ps_outbox *outbox, const void *header, uint32_t header_bytes, const void *body,
                                  uint32_t body_bytes, bool whole, void *owner)
 {
-	uint32_t bytes = head_bytes + body_bytes;
+	uint32_t bytes = header_bytes + body_bytes;
 
 	if (!outbox->corked || !whole || bytes > PS_INLINE_MAX)
 		return ps_outbox_flush(outbox) ? -EAGAIN
-		                               : ps_outbox_post(outbox, head, head_bytes, body, body_bytes, owner);
+		                               : ps_outbox_post(outbox, header, header_bytes, body, body_bytes, owner);
 	if (outbox->bundled + bytes > outbox->channel->bundle_max && ps_outbox_send_bundle(outbox))
 		return -EAGAIN;
-	memcpy(outbox->bundle + outbox->bundled, head, head_bytes);
+	memcpy(outbox->bundle + outbox->bundled, header, header_bytes);
 	if (body_bytes)
-		memcpy(outbox->bundle + outbox->bundled + head_bytes, body, body_bytes);
+		memcpy(outbox->bundle + outbox->bundled + header_bytes, body, body_bytes);
 	outbox->bundled += bytes;
 	return 0;
 }

@@ -5,33 +5,35 @@
 #include <string.h>
 
 /* Up to this size, copying a message's parts together costs less than a WRITE for each. */
-#define JOINED_BYTES_MAX (PS_SEND_MAX - PS_HEAD_MAX)
+#define JOINED_BYTES_MAX (PS_SEND_MAX - PS_HEADER_MAX)
 
 static int issue_call(struct til_ps_request *request)
 {
-	struct ps_leg *leg = ps_leg_create(request, request->call.shard, request->call.op, request->call.target);
+	struct ps_subrequest *sub =
+	        ps_subrequest_create(request, request->call.shard, request->call.op, request->call.target);
 	struct ps_parts_extension parts;
 
-	if (!leg)
+	if (!sub)
 		return -ENOMEM;
 	for (int part = 0; part < TIL_PS_MAX_PARTS; part++) {
-		leg->body[part] = request->call.message.parts[part];
-		parts.bytes[part] = leg->body[part].bytes;
+		sub->body[part] = request->call.message.parts[part];
+		parts.bytes[part] = sub->body[part].bytes;
 	}
 	if (request->values)
-		leg->body[0] = (struct til_ps_part){(void *)request->values, request->pushed_bytes};
-	leg->head.flags = PS_FLAG_PARTS;
-	leg->head.bytes = request->pushed_bytes;
-	leg->head.count = request->timeout_ns;
-	ps_leg_extend(leg, &parts, sizeof(parts));
-	ps_route_launch(leg);
+		sub->body[0] = (struct til_ps_part){(void *)request->values, request->pushed_bytes};
+	sub->header.flags = PS_FLAG_PARTS;
+	sub->header.bytes = request->pushed_bytes;
+	sub->header.count = request->timeout_ns;
+	ps_subrequest_add_extension(sub, &parts, sizeof(parts));
+	ps_subrequest_send(sub);
 	return 0;
 }
 
-static int make_room(struct ps_leg *leg, const struct ps_head *head, const struct ps_parts_extension *parts)
+static int allocate_answer(struct ps_subrequest *sub, const struct ps_header *header,
+                           const struct ps_parts_extension *parts)
 {
-	struct til_ps_request *request = leg->request;
-	uint64_t left = head->bytes;
+	struct til_ps_request *request = sub->request;
+	uint64_t left = header->bytes;
 
 	for (int i = 0; parts && i < TIL_PS_MAX_PARTS && parts->bytes[i] <= left; i++) {
 		struct til_ps_part *part = &request->call.answer.parts[i];
@@ -41,22 +43,22 @@ static int make_room(struct ps_leg *leg, const struct ps_head *head, const struc
 			part->data = malloc(parts->bytes[i]);
 			if (!part->data)
 				return til_fail(-ENOMEM, "out of memory for an answer of %" PRIu64 " bytes",
-				                head->bytes);
+				                header->bytes);
 			request->call.allocated |= 1u << i;
 		}
 		part->bytes = parts->bytes[i];
 		if (i == TIL_PS_MAX_PARTS - 1 && !left) {
-			request->pulled_bytes = head->bytes;
+			request->pulled_bytes = header->bytes;
 			return 0;
 		}
 	}
-	return til_fail(-EPROTO, "%s sent an answer whose parts do not add up", leg->route->shard->name);
+	return til_fail(-EPROTO, "%s sent an answer whose parts do not add up", sub->conn->shard->name);
 }
 
-static void deliver_parts(struct ps_leg *leg, const uint8_t *data, size_t bytes)
+static void deliver_parts(struct ps_subrequest *sub, const uint8_t *data, size_t bytes)
 {
-	if (leg->request->call.reply)
-		ps_scatter(leg->request->call.answer.parts, leg->rx.received, data, bytes);
+	if (sub->request->call.reply)
+		ps_scatter(sub->request->call.answer.parts, sub->rx.received, data, bytes);
 }
 
 static void end_call(struct til_ps_request *request)
@@ -89,8 +91,9 @@ static int join_small_parts(struct til_ps_request *request)
 static int prepare(struct til_ps_request *request, enum ps_op op, uint32_t shard, uint32_t target,
                    const struct til_ps_message *message, struct til_ps_message *reply)
 {
-	static const struct ps_request_kind call = {"a call", issue_call, make_room, end_call, deliver_parts};
-	static const struct ps_request_kind take = {"a receive", issue_call, make_room, end_call, deliver_parts, true};
+	static const struct ps_request_kind call = {"a call", issue_call, allocate_answer, end_call, deliver_parts};
+	static const struct ps_request_kind take = {"a receive", issue_call,    allocate_answer,
+	                                            end_call,    deliver_parts, true};
 
 	request->kind = op == PS_OP_TAKE ? &take : &call;
 	request->values = NULL;

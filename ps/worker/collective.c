@@ -19,24 +19,24 @@ static int issue_collective(struct til_ps_request *request)
 		uint32_t shard = (number % options->shard_count + i) % options->shard_count;
 		struct ps_range share = ps_collective_range(shape, number, shard, options->shard_count);
 		struct ps_range supply = ps_collective_supply(shape, share, options->rank, options->worker_count);
-		struct ps_leg *leg;
+		struct ps_subrequest *sub;
 
 		if (share.begin == share.end)
 			break;
-		leg = ps_leg_create(request, shard, PS_OP_COLLECTIVE, number);
-		if (!leg)
+		sub = ps_subrequest_create(request, shard, PS_OP_COLLECTIVE, number);
+		if (!sub)
 			return -ENOMEM;
-		leg->head.bytes = (supply.end - supply.begin) * size;
-		if (leg->head.bytes)
-			leg->body[0] = (struct til_ps_part){
-			        (uint8_t *)request->values + (supply.begin - own_start) * size, leg->head.bytes};
+		sub->header.bytes = (supply.end - supply.begin) * size;
+		if (sub->header.bytes)
+			sub->body[0] = (struct til_ps_part){
+			        (uint8_t *)request->values + (supply.begin - own_start) * size, sub->header.bytes};
 		if (request->result) {
-			leg->head.flags = PS_FLAG_PULL;
-			ps_leg_expect(leg, (uint8_t *)request->result + share.begin * size,
-			              (share.end - share.begin) * size);
+			sub->header.flags = PS_FLAG_PULL;
+			ps_subrequest_set_result(sub, (uint8_t *)request->result + share.begin * size,
+			                         (share.end - share.begin) * size);
 		}
-		ps_leg_extend(leg, shape, sizeof(*shape));
-		ps_route_launch(leg);
+		ps_subrequest_add_extension(sub, shape, sizeof(*shape));
+		ps_subrequest_send(sub);
 	}
 	return 0;
 }

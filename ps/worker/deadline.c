@@ -4,35 +4,36 @@
 #include <stdio.h>
 
 /* Whether the leg can be forgotten, with its shard and the caller's memory none the worse. */
-static bool may_be_given_up(const struct ps_leg *leg)
+static bool can_cancel(const struct ps_subrequest *sub)
 {
-	if (!leg->tx.head_sent)
-		return !leg->request->changes_table && leg->head.op != PS_OP_COLLECTIVE;
+	if (!sub->tx.header_sent)
+		return !sub->request->changes_table && sub->header.op != PS_OP_COLLECTIVE;
 	/* The answer to a receive is the only copy of its tensor. */
-	return !leg->tx.queued && !leg->tx.unacknowledged && !leg->rx.window_open && leg->head.op != PS_OP_TAKE;
+	return !sub->tx.queued && !sub->tx.unacknowledged && !sub->rx.window_open && sub->header.op != PS_OP_TAKE;
 }
 
-static void give_up(struct til_ps_request *request, int error, const char *why)
+static void cancel(struct til_ps_request *request, int error, const char *why)
 {
-	struct ps_leg *leg;
+	struct ps_subrequest *sub;
 
 	if (request->status)
 		return;
 	ps_request_note_error(request, error, why);
-	LIST_FOREACH (leg, &request->legs, sibling) {
-		if (!may_be_given_up(leg)) {
-			ps_worker_break(request->worker, "worker %u gave up: %s", request->worker->options.rank, why);
+	LIST_FOREACH (sub, &request->subrequests, sibling) {
+		if (!can_cancel(sub)) {
+			ps_worker_report_fatal(request->worker, "worker %u gave up: %s", request->worker->options.rank,
+			                       why);
 			return;
 		}
 	}
-	if (ps_takes_turns(request) && request->operation & TIL_PS_PUSH)
-		request->table->stuck = true;
-	while ((leg = LIST_FIRST(&request->legs))) {
-		LIST_REMOVE(leg, sibling);
-		leg->request = NULL;
-		leg->route->legs--;
-		if (!leg->tx.head_sent)
-			ps_leg_free(leg);
+	if (ps_is_on_sync_table(request) && request->operation & TIL_PS_PUSH)
+		request->table->out_of_step = true;
+	while ((sub = LIST_FIRST(&request->subrequests))) {
+		LIST_REMOVE(sub, sibling);
+		sub->request = NULL;
+		sub->conn->subrequests--;
+		if (!sub->tx.header_sent)
+			ps_subrequest_free(sub);
 	}
 	ps_request_withdraw(request);
 }
@@ -40,19 +41,19 @@ static void give_up(struct til_ps_request *request, int error, const char *why)
 void ps_request_cancel(struct til_ps_request *request, int error, const char *why)
 {
 	if (request->stage <= PS_ISSUED)
-		give_up(request, error, why);
+		cancel(request, error, why);
 }
 
 static const char *describe_wait(const struct til_ps_request *request, char text[TIL_ERROR_MAX])
 {
-	if (request->sentence)
-		return request->sentence;
-	if (request->stage == PS_HELD_FOR_STEP)
+	if (request->error_text)
+		return request->error_text;
+	if (request->stage == PS_WAITING_FOR_CHECKPOINT)
 		return "it waits for a checkpoint to be cut";
-	if (LIST_EMPTY(&request->legs))
+	if (LIST_EMPTY(&request->subrequests))
 		return "it waits for an earlier request on the table";
-	snprintf(text, TIL_ERROR_MAX, "%s has not answered%s", LIST_FIRST(&request->legs)->route->shard->name,
-	         ps_takes_turns(request) || LIST_FIRST(&request->legs)->head.op == PS_OP_COLLECTIVE
+	snprintf(text, TIL_ERROR_MAX, "%s has not answered%s", LIST_FIRST(&request->subrequests)->conn->shard->name,
+	         ps_is_on_sync_table(request) || LIST_FIRST(&request->subrequests)->header.op == PS_OP_COLLECTIVE
 	                 ? ", or waits for other workers"
 	                 : "");
 	return text;
@@ -68,11 +69,11 @@ static void time_out(struct til_ps_request *request)
 	         request->kind->name, table, (double)request->timeout_ns / 1e9, describe_wait(request, wait));
 	/* One shard's error does not excuse another from answering in time. */
 	if (request->status && !request->worker->broken)
-		ps_worker_break(request->worker, "worker %u gave up: %s", request->worker->options.rank, why);
-	give_up(request, -ETIMEDOUT, why);
+		ps_worker_report_fatal(request->worker, "worker %u gave up: %s", request->worker->options.rank, why);
+	cancel(request, -ETIMEDOUT, why);
 }
 
-void ps_watch_deadlines(struct ps_worker *worker, uint64_t now_ns)
+void ps_check_deadlines(struct ps_worker *worker, uint64_t now_ns)
 {
 	worker->next_deadline_ns = TIL_NEVER;
 	for (struct til_ps_request *request = TAILQ_FIRST(&worker->running), *next; request; request = next) {

@@ -18,19 +18,19 @@ static int issue_dense(struct til_ps_request *request)
 		        i ? ps_table_range(&table->spec.options, table->id, shard, worker->options.shard_count)
 		          : table->first_range;
 		uint64_t offset = range.begin * size, bytes = (range.end - range.begin) * size;
-		struct ps_leg *leg = ps_leg_create(request, shard, PS_OP_DENSE, table->id);
+		struct ps_subrequest *sub = ps_subrequest_create(request, shard, PS_OP_DENSE, table->id);
 
-		if (!leg)
+		if (!sub)
 			return -ENOMEM;
-		leg->head.flags = (uint8_t)request->operation;
-		leg->head.round = table->pushes;
+		sub->header.flags = (uint8_t)request->operation;
+		sub->header.round = table->pushes;
 		if (request->changes_table) {
-			leg->head.bytes = bytes;
-			leg->body[0] = (struct til_ps_part){(uint8_t *)request->values + offset, bytes};
+			sub->header.bytes = bytes;
+			sub->body[0] = (struct til_ps_part){(uint8_t *)request->values + offset, bytes};
 		}
 		if (request->operation & TIL_PS_PULL)
-			ps_leg_expect(leg, (uint8_t *)request->result + offset, bytes);
-		ps_route_launch(leg);
+			ps_subrequest_set_result(sub, (uint8_t *)request->result + offset, bytes);
+		ps_subrequest_send(sub);
 	}
 	table->pushes += request->operation & TIL_PS_PUSH;
 	return 0;

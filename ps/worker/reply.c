@@ -4,125 +4,128 @@
 #include <stdio.h>
 #include <string.h>
 
-__attribute__((cold)) static void refuse_stream(struct ps_route *route, const char *fault)
+__attribute__((cold)) static void protocol_error(struct ps_worker_conn *conn, const char *fault)
 {
-	route->channel->ops->stop(route->channel);
-	route->connected = false;
-	ps_worker_break(route->worker, "%s sent worker %u %s", route->shard->name, route->worker->options.rank, fault);
+	conn->channel->ops->stop(conn->channel);
+	conn->connected = false;
+	ps_worker_report_fatal(conn->worker, "%s sent worker %u %s", conn->shard->name, conn->worker->options.rank,
+	                       fault);
 }
 
 /* A sentence longer than a packet is cut short. */
-__attribute__((cold)) static void take_sentence(struct ps_leg *leg, const struct ps_head *head, const uint8_t *data,
-                                                size_t bytes)
+__attribute__((cold)) static void receive_error_text(struct ps_subrequest *sub, const struct ps_header *header,
+                                                     const uint8_t *data, size_t bytes)
 {
-	char sentence[TIL_ERROR_MAX];
+	char error_text[TIL_ERROR_MAX];
 
-	snprintf(sentence, sizeof(sentence), "%.*s", (int)til_min(bytes, sizeof(sentence) - 1), (const char *)data);
-	if (head->op == PS_OP_WAITING)
-		ps_request_note_waiting(leg->request, sentence);
-	else if (head->status == ECONNABORTED)
-		ps_worker_break(leg->route->worker, "%s", sentence);
+	snprintf(error_text, sizeof(error_text), "%.*s", (int)til_min(bytes, sizeof(error_text) - 1),
+	         (const char *)data);
+	if (header->op == PS_OP_WAITING)
+		ps_request_note_waiting(sub->request, error_text);
+	else if (header->status == ECONNABORTED)
+		ps_worker_report_fatal(sub->conn->worker, "%s", error_text);
 	else
-		ps_request_note_error(leg->request, -head->status, sentence);
+		ps_request_note_error(sub->request, -header->status, error_text);
 }
 
 /* Returns whether the reply is well formed. An error may replace a reply that has begun. */
-static inline bool begin_reply(struct ps_leg *leg, const struct ps_head *head, const struct ps_parts_extension *parts)
+static inline bool begin_reply(struct ps_subrequest *sub, const struct ps_header *header,
+                               const struct ps_parts_extension *parts)
 {
-	struct til_ps_request *request = leg->request;
-	bool was_replying = leg->rx.replying;
+	struct til_ps_request *request = sub->request;
+	bool was_replying = sub->rx.replying;
 
-	leg->rx.replying = true;
-	leg->rx.status = head->status;
-	leg->rx.reply_bytes = head->bytes;
-	leg->rx.received = head->flags & PS_FLAG_WINDOW ? head->bytes : 0;
-	if (head->status || !request)
+	sub->rx.replying = true;
+	sub->rx.status = header->status;
+	sub->rx.reply_bytes = header->bytes;
+	sub->rx.received = header->flags & PS_FLAG_WINDOW ? header->bytes : 0;
+	if (header->status || !request)
 		return true;
-	if (was_replying || leg->rx.windowed != !!(head->flags & PS_FLAG_WINDOW))
+	if (was_replying || sub->rx.windowed != !!(header->flags & PS_FLAG_WINDOW))
 		return false;
 	if (!request->kind->begin_reply)
-		return head->bytes == leg->rx.result_bytes;
-	leg->rx.status = (uint8_t)-request->kind->begin_reply(leg, head, parts);
-	if (leg->rx.status)
-		ps_request_note_error(request, -leg->rx.status, til_last_error());
+		return header->bytes == sub->rx.result_bytes;
+	sub->rx.status = (uint8_t)-request->kind->begin_reply(sub, header, parts);
+	if (sub->rx.status)
+		ps_request_note_error(request, -sub->rx.status, til_last_error());
 	return true;
 }
 
 /* Returns how many bytes the head took, with route->arriving set if a body follows; or 0 if it is malformed. */
-static inline size_t begin_message(struct ps_route *route, const uint8_t *data, size_t bytes)
+static inline size_t begin_message(struct ps_worker_conn *conn, const uint8_t *data, size_t bytes)
 {
 	struct ps_parts_extension parts, *found_parts = NULL;
-	size_t head_bytes = sizeof(struct ps_head);
-	struct ps_head head;
-	struct ps_leg *leg;
+	size_t header_bytes = sizeof(struct ps_header);
+	struct ps_header header;
+	struct ps_subrequest *sub;
 
-	if (bytes < sizeof(head))
+	if (bytes < sizeof(header))
 		return 0;
-	memcpy(&head, data, sizeof(head));
-	leg = ps_leg_find(route, head.request);
-	if (head.magic != PS_MAGIC || !leg || leg->rx.answered)
+	memcpy(&header, data, sizeof(header));
+	sub = ps_subrequest_find(conn, header.request);
+	if (header.magic != PS_MAGIC || !sub || sub->rx.answered)
 		return 0;
-	if (head.flags & PS_FLAG_PARTS) {
-		head_bytes += sizeof(parts);
-		if (bytes < head_bytes)
+	if (header.flags & PS_FLAG_PARTS) {
+		header_bytes += sizeof(parts);
+		if (bytes < header_bytes)
 			return 0;
-		found_parts = memcpy(&parts, data + sizeof(head), sizeof(parts));
+		found_parts = memcpy(&parts, data + sizeof(header), sizeof(parts));
 	}
-	if ((head.status || head.op == PS_OP_WAITING) && head.op != PS_OP_MORE && leg->request)
-		take_sentence(leg, &head, data + head_bytes, til_min(bytes - head_bytes, head.bytes));
+	if ((header.status || header.op == PS_OP_WAITING) && header.op != PS_OP_MORE && sub->request)
+		receive_error_text(sub, &header, data + header_bytes, til_min(bytes - header_bytes, header.bytes));
 	/* Every request is about to end with the job's failure, which must be this one's status too. */
-	if (head.op == PS_OP_WAITING || head.status == ECONNABORTED)
-		return head_bytes + til_min(bytes - head_bytes, head.bytes);
-	if (head.op == PS_OP_REPLY ? !begin_reply(leg, &head, found_parts)
-	                           : head.op != PS_OP_MORE || !leg->rx.replying || head.count != leg->rx.received)
+	if (header.op == PS_OP_WAITING || header.status == ECONNABORTED)
+		return header_bytes + til_min(bytes - header_bytes, header.bytes);
+	if (header.op == PS_OP_REPLY ? !begin_reply(sub, &header, found_parts)
+	                             : header.op != PS_OP_MORE || !sub->rx.replying || header.count != sub->rx.received)
 		return 0;
-	route->arriving = leg;
-	return head_bytes;
+	conn->arriving = sub;
+	return header_bytes;
 }
 
 /* Returns how many of @bytes belong to the arriving reply. */
-static inline size_t take_body(struct ps_route *route, const uint8_t *data, size_t bytes, bool last_packet)
+static inline size_t receive_body(struct ps_worker_conn *conn, const uint8_t *data, size_t bytes, bool last_packet)
 {
-	struct ps_leg *leg = route->arriving;
+	struct ps_subrequest *sub = conn->arriving;
 
-	bytes = til_min(bytes, leg->rx.reply_bytes - leg->rx.received);
-	if (bytes && leg->request && !leg->rx.status) {
-		if (leg->request->kind->deliver)
-			leg->request->kind->deliver(leg, data, bytes);
+	bytes = til_min(bytes, sub->rx.reply_bytes - sub->rx.received);
+	if (bytes && sub->request && !sub->rx.status) {
+		if (sub->request->kind->deliver)
+			sub->request->kind->deliver(sub, data, bytes);
 		else
-			memcpy((uint8_t *)leg->result + leg->rx.received, data, bytes);
+			memcpy((uint8_t *)sub->result + sub->rx.received, data, bytes);
 	}
-	leg->rx.received += bytes;
-	leg->rx.answered = leg->rx.received == leg->rx.reply_bytes;
-	if (leg->rx.answered || last_packet)
-		route->arriving = NULL;
-	if (leg->rx.answered) {
-		ps_leg_close_window(leg, !leg->rx.status);
-		ps_leg_settle(leg);
+	sub->rx.received += bytes;
+	sub->rx.answered = sub->rx.received == sub->rx.reply_bytes;
+	if (sub->rx.answered || last_packet)
+		conn->arriving = NULL;
+	if (sub->rx.answered) {
+		ps_subrequest_close_window(sub, !sub->rx.status);
+		ps_subrequest_try_finish(sub);
 	}
 	return bytes;
 }
 
-void ps_route_receive(void *context, const struct til_payload *payload)
+void ps_worker_conn_receive(void *context, const struct til_payload *payload)
 {
-	struct ps_route *route = context;
+	struct ps_worker_conn *conn = context;
 	const uint8_t *data = payload->data, *end = data + payload->length;
 	bool last_packet = payload->flags & TIL_PAYLOAD_LAST;
 
 	if (!(payload->flags & TIL_PAYLOAD_FIRST)) {
-		if (route->arriving && take_body(route, data, payload->length, last_packet) != payload->length)
-			refuse_stream(route, "an answer that is longer than its head says");
+		if (conn->arriving && receive_body(conn, data, payload->length, last_packet) != payload->length)
+			protocol_error(conn, "an answer that is longer than its head says");
 		return;
 	}
 	do {
-		size_t head_bytes = begin_message(route, data, (size_t)(end - data));
+		size_t header_bytes = begin_message(conn, data, (size_t)(end - data));
 
-		if (!head_bytes) {
-			refuse_stream(route, "a malformed answer");
+		if (!header_bytes) {
+			protocol_error(conn, "a malformed answer");
 			return;
 		}
-		data += head_bytes;
-		if (route->arriving)
-			data += take_body(route, data, (size_t)(end - data), last_packet);
+		data += header_bytes;
+		if (conn->arriving)
+			data += receive_body(conn, data, (size_t)(end - data), last_packet);
 	} while (data != end);
 }

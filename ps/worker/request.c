@@ -15,7 +15,7 @@ struct til_ps_request *ps_request_create(struct ps_worker *worker)
 		TAILQ_REMOVE(&worker->spare_requests, request, link);
 	} else if ((request = calloc(1, sizeof(*request)))) {
 		request->worker = worker;
-		LIST_INSERT_HEAD(&worker->every_request, request, every);
+		LIST_INSERT_HEAD(&worker->all_requests, request, all_link);
 	} else {
 		til_fail(-ENOMEM, "out of memory for a request");
 		return NULL;
@@ -46,9 +46,9 @@ static size_t buffer_bytes(const struct til_ps_request *request)
 
 void ps_request_discard(struct til_ps_request *request)
 {
-	if (request->sentence) {
-		free(request->sentence);
-		request->sentence = NULL;
+	if (request->error_text) {
+		free(request->error_text);
+		request->error_text = NULL;
 	}
 	if (buffer_bytes(request) > KEPT_BUFFER_BYTES)
 		free_buffers(request);
@@ -57,35 +57,35 @@ void ps_request_discard(struct til_ps_request *request)
 
 void ps_requests_destroy(struct ps_worker *worker)
 {
-	for (struct til_ps_request *request = LIST_FIRST(&worker->every_request), *next; request; request = next) {
-		next = LIST_NEXT(request, every);
+	for (struct til_ps_request *request = LIST_FIRST(&worker->all_requests), *next; request; request = next) {
+		next = LIST_NEXT(request, all_link);
 		free_buffers(request);
-		free(request->sentence);
+		free(request->error_text);
 		free(request);
 	}
 }
 
-static void set_sentence(struct til_ps_request *request, const char *sentence)
+static void set_error_text(struct til_ps_request *request, const char *error_text)
 {
-	free(request->sentence);
-	request->sentence = strdup(sentence);
+	free(request->error_text);
+	request->error_text = strdup(error_text);
 }
 
-void ps_request_note_error(struct til_ps_request *request, int error, const char *sentence)
+void ps_request_note_error(struct til_ps_request *request, int error, const char *error_text)
 {
 	if (request->status)
 		return;
 	request->status = error;
-	set_sentence(request, sentence);
+	set_error_text(request, error_text);
 }
 
 /* Every shard of the request may say the same, so only news is logged. */
-void ps_request_note_waiting(struct til_ps_request *request, const char *sentence)
+void ps_request_note_waiting(struct til_ps_request *request, const char *error_text)
 {
-	if (request->status || (request->sentence && !strcmp(request->sentence, sentence)))
+	if (request->status || (request->error_text && !strcmp(request->error_text, error_text)))
 		return;
-	til_log(TIL_LOG_WARNING, "%s", sentence);
-	set_sentence(request, sentence);
+	til_log(TIL_LOG_WARNING, "%s", error_text);
+	set_error_text(request, error_text);
 }
 
 static bool is_clocked(const struct til_ps_request *request)
@@ -93,7 +93,7 @@ static bool is_clocked(const struct til_ps_request *request)
 	return request->operation & TIL_PS_PUSH && request->table->spec.options.consistency == TIL_PS_STALE;
 }
 
-static bool is_its_turn(const struct til_ps_request *request)
+static bool table_allows(const struct til_ps_request *request)
 {
 	return !request->table->changing && !(request->changes_table && request->table->pulling);
 }
@@ -116,35 +116,35 @@ static void issue(struct til_ps_request *request)
 			request->table->clocked_urgent = request->urgent;
 		request->urgent = request->table->clocked_urgent;
 	}
-	if (ps_takes_turns(request) && request->changes_table)
+	if (ps_is_on_sync_table(request) && request->changes_table)
 		request->table->changing = true;
-	else if (ps_takes_turns(request))
+	else if (ps_is_on_sync_table(request))
 		request->table->pulling++;
-	if (request->table && request->table->stuck)
+	if (request->table && request->table->out_of_step)
 		refuse_out_of_step(request);
 	else if (request->kind->issue(request))
-		ps_worker_break(request->worker, "worker %u failed: %s", request->worker->options.rank,
-		                til_last_error());
-	if (LIST_EMPTY(&request->legs) && !request->worker->broken)
+		ps_worker_report_fatal(request->worker, "worker %u failed: %s", request->worker->options.rank,
+		                       til_last_error());
+	if (LIST_EMPTY(&request->subrequests) && !request->worker->broken)
 		ps_request_end(request);
 }
 
 void ps_request_admit(struct til_ps_request *request)
 {
 	request->worker->steps.changes_running += request->changes_table;
-	if (ps_takes_turns(request) && !(TAILQ_EMPTY(&request->table->waiting) && is_its_turn(request))) {
-		request->stage = PS_BEHIND_TABLE;
+	if (ps_is_on_sync_table(request) && !(TAILQ_EMPTY(&request->table->waiting) && table_allows(request))) {
+		request->stage = PS_WAITING_FOR_TABLE;
 		TAILQ_INSERT_TAIL(&request->table->waiting, request, waiting_link);
 	} else {
 		issue(request);
 	}
 }
 
-static void issue_next_in_turn(struct til_ps_table *table)
+static void issue_waiting(struct til_ps_table *table)
 {
 	struct til_ps_request *next;
 
-	while (!table->worker->failed && (next = TAILQ_FIRST(&table->waiting)) && is_its_turn(next)) {
+	while (!table->worker->failed && (next = TAILQ_FIRST(&table->waiting)) && table_allows(next)) {
 		TAILQ_REMOVE(&table->waiting, next, waiting_link);
 		issue(next);
 	}
@@ -183,9 +183,9 @@ void ps_request_end(struct til_ps_request *request)
 {
 	if (is_clocked(request))
 		request->table->clocked_pushes--;
-	if (ps_takes_turns(request) && request->changes_table)
+	if (ps_is_on_sync_table(request) && request->changes_table)
 		request->table->changing = false;
-	else if (ps_takes_turns(request))
+	else if (ps_is_on_sync_table(request))
 		request->table->pulling--;
 	request->worker->steps.changes_running -= request->changes_table;
 	move_to_ending(request);
@@ -197,7 +197,7 @@ void ps_request_withdraw(struct til_ps_request *request)
 		ps_request_end(request);
 		return;
 	}
-	if (request->stage == PS_BEHIND_TABLE) {
+	if (request->stage == PS_WAITING_FOR_TABLE) {
 		TAILQ_REMOVE(&request->table->waiting, request, waiting_link);
 		request->worker->steps.changes_running -= request->changes_table;
 	} else {
@@ -229,16 +229,16 @@ static void retire(struct til_ps_request *request)
 		atomic_store_explicit(&request->ended, true, memory_order_release);
 		return;
 	}
-	if (request->status && !request->done && !worker->unheard_status) {
-		worker->unheard_status = request->status;
-		snprintf(worker->unheard_sentence, sizeof(worker->unheard_sentence), "%s",
-		         request->sentence ? request->sentence : "");
-		til_log(TIL_LOG_WARNING, "a request that nobody waits for failed: %s", worker->unheard_sentence);
+	if (request->status && !request->done && !worker->unreported_status) {
+		worker->unreported_status = request->status;
+		snprintf(worker->unreported_text, sizeof(worker->unreported_text), "%s",
+		         request->error_text ? request->error_text : "");
+		til_log(TIL_LOG_WARNING, "a request that nobody waits for failed: %s", worker->unreported_text);
 	}
 	ps_request_discard(request);
 }
 
-static void conclude(struct til_ps_request *request, uint64_t now_ns)
+static void complete(struct til_ps_request *request, uint64_t now_ns)
 {
 	struct ps_worker *worker = request->worker;
 
@@ -247,12 +247,12 @@ static void conclude(struct til_ps_request *request, uint64_t now_ns)
 	if (request->kind->end)
 		request->kind->end(request);
 	if (!request->status) {
-		til_histogram_record(&worker->figures.latency, request->started_ns ? now_ns - request->started_ns : 0);
-		worker->figures.pushed_bytes += request->pushed_bytes;
-		worker->figures.pulled_bytes += request->pulled_bytes;
+		til_histogram_record(&worker->stats.latency, request->started_ns ? now_ns - request->started_ns : 0);
+		worker->stats.pushed_bytes += request->pushed_bytes;
+		worker->stats.pulled_bytes += request->pulled_bytes;
 	}
-	if (ps_takes_turns(request))
-		issue_next_in_turn(request->table);
+	if (ps_is_on_sync_table(request))
+		issue_waiting(request->table);
 	if (request->done) {
 		request->stage = PS_CALLING_BACK;
 		TAILQ_INSERT_TAIL(&worker->callbacks, request, link);
@@ -267,9 +267,9 @@ unsigned ps_requests_work(struct ps_worker *worker, uint64_t now_ns)
 
 	stamp_new_requests(worker, now_ns);
 	if (now_ns >= worker->next_deadline_ns)
-		ps_watch_deadlines(worker, now_ns);
+		ps_check_deadlines(worker, now_ns);
 	for (; !TAILQ_EMPTY(&worker->ending); ended++)
-		conclude(TAILQ_FIRST(&worker->ending), now_ns);
+		complete(TAILQ_FIRST(&worker->ending), now_ns);
 	if (worker->steps.to_report)
 		ps_steps_report(worker, now_ns);
 	return ended;
@@ -280,16 +280,16 @@ bool ps_request_has_ended(const struct til_ps_request *request)
 	return atomic_load_explicit(&request->ended, memory_order_acquire);
 }
 
-static int status_with_sentence(const struct til_ps_request *request)
+static int report_status(const struct til_ps_request *request)
 {
 	if (!request->status)
 		return 0;
-	return til_fail(request->status, "%s", request->sentence ? request->sentence : strerror(-request->status));
+	return til_fail(request->status, "%s", request->error_text ? request->error_text : strerror(-request->status));
 }
 
 int ps_request_collect(struct til_ps_request *request)
 {
-	int status = status_with_sentence(request);
+	int status = report_status(request);
 
 	ps_request_discard(request);
 	return status;
@@ -314,7 +314,7 @@ void ps_worker_run_callbacks(struct ps_worker *worker)
 
 	while ((request = TAILQ_FIRST(&worker->callbacks_taken))) {
 		TAILQ_REMOVE(&worker->callbacks_taken, request, link);
-		request->done(request->context, status_with_sentence(request));
+		request->done(request->context, report_status(request));
 		TAILQ_INSERT_TAIL(&worker->callbacks_run, request, link);
 		if (request->held)
 			break;

@@ -17,14 +17,14 @@ struct shard_count {
 static inline void copy_row(uint8_t *to, const uint8_t *from, size_t bytes)
 {
 	enum {
-		LINE = 64
+		CACHE_LINE = 64
 	};
 
-	if (bytes % LINE || bytes > (size_t)4 * LINE)
+	if (bytes % CACHE_LINE || bytes > (size_t)4 * CACHE_LINE)
 		memcpy(to, from, bytes);
 	else
-		for (size_t at = 0; at < bytes; at += LINE)
-			memcpy(to + at, from + at, LINE);
+		for (size_t at = 0; at < bytes; at += CACHE_LINE)
+			memcpy(to + at, from + at, CACHE_LINE);
 }
 
 /* Put each distinct id in its shard's batches, and note in @rows_at where its row goes. */
@@ -158,18 +158,18 @@ static int stage_pull(struct til_ps_request *request)
 	return 0;
 }
 
-static void deliver_rows(struct ps_leg *leg, const uint8_t *data, size_t bytes)
+static void deliver_rows(struct ps_subrequest *sub, const uint8_t *data, size_t bytes)
 {
-	size_t row_bytes = ps_row_bytes(&leg->request->table->spec.options), within;
+	size_t row_bytes = ps_row_bytes(&sub->request->table->spec.options), within;
 	const uint32_t *place;
-	uint8_t *result = leg->result;
+	uint8_t *result = sub->result;
 
-	if (!leg->places) {
-		memcpy(result + leg->rx.received, data, bytes);
+	if (!sub->places) {
+		memcpy(result + sub->rx.received, data, bytes);
 		return;
 	}
-	place = leg->places + leg->rx.received / row_bytes;
-	for (within = leg->rx.received % row_bytes; bytes; within = 0) {
+	place = sub->places + sub->rx.received / row_bytes;
+	for (within = sub->rx.received % row_bytes; bytes; within = 0) {
 		size_t taken = til_min(bytes, row_bytes - within);
 
 		copy_row(result + *place++ * row_bytes + within, data, taken);
@@ -184,19 +184,19 @@ static bool every_shard_counts(const struct ps_table_spec *spec)
 	return spec->options.consistency != TIL_PS_ASYNC || ps_scalars_follow_step(spec);
 }
 
-static struct ps_leg *create_leg(struct til_ps_request *request, uint32_t shard, unsigned operation, uint32_t count,
-                                 struct til_ps_part body)
+static struct ps_subrequest *create_subrequest(struct til_ps_request *request, uint32_t shard, unsigned operation,
+                                               uint32_t count, struct til_ps_part body)
 {
-	struct ps_leg *leg = ps_leg_create(request, shard, PS_OP_ROWS, request->table->id);
+	struct ps_subrequest *sub = ps_subrequest_create(request, shard, PS_OP_ROWS, request->table->id);
 
-	if (leg) {
-		leg->head.flags = (uint8_t)operation;
-		leg->head.round = request->table->pushes;
-		leg->head.count = count;
-		leg->head.bytes = body.bytes;
-		leg->body[0] = body;
+	if (sub) {
+		sub->header.flags = (uint8_t)operation;
+		sub->header.round = request->table->pushes;
+		sub->header.count = count;
+		sub->header.bytes = body.bytes;
+		sub->body[0] = body;
 	}
-	return leg;
+	return sub;
 }
 
 static int issue_pushes(struct til_ps_request *request)
@@ -209,16 +209,16 @@ static int issue_pushes(struct til_ps_request *request)
 
 	for (uint32_t shard = 0; shard < request->worker->options.shard_count; shard++) {
 		struct til_ps_part body = {NULL, counts[shard].pushed * (sizeof(uint64_t) + ps_row_bytes(table))};
-		struct ps_leg *leg;
+		struct ps_subrequest *sub;
 
 		if (body.bytes)
 			body.data = (uint8_t *)request->staged.data + at;
 		else if (!to_all)
 			continue;
-		leg = create_leg(request, shard, operation, counts[shard].pushed, body);
-		if (!leg)
+		sub = create_subrequest(request, shard, operation, counts[shard].pushed, body);
+		if (!sub)
 			return -ENOMEM;
-		ps_route_launch(leg);
+		ps_subrequest_send(sub);
 		at += body.bytes;
 	}
 	request->table->pushes += operation == TIL_PS_PUSH;
@@ -234,18 +234,18 @@ static int issue_pulls(struct til_ps_request *request)
 
 	for (uint32_t shard = 0; shard < shards; at += counts[shard++].pulled) {
 		uint32_t count = counts[shard].pulled;
-		struct ps_leg *leg;
+		struct ps_subrequest *sub;
 
 		if (!count)
 			continue;
-		leg = create_leg(request, shard, TIL_PS_PULL, count,
-		                 (struct til_ps_part){(void *)(ids + at), count * sizeof(uint64_t)});
-		if (!leg)
+		sub = create_subrequest(request, shard, TIL_PS_PULL, count,
+		                        (struct til_ps_part){(void *)(ids + at), count * sizeof(uint64_t)});
+		if (!sub)
 			return -ENOMEM;
-		leg->result = request->result;
-		leg->rx.result_bytes = count * ps_row_bytes(&request->table->spec.options);
-		leg->places = shards > 1 ? (const uint32_t *)(ids + request->rows.count) + at : NULL;
-		ps_route_launch(leg);
+		sub->result = request->result;
+		sub->rx.result_bytes = count * ps_row_bytes(&request->table->spec.options);
+		sub->places = shards > 1 ? (const uint32_t *)(ids + request->rows.count) + at : NULL;
+		ps_subrequest_send(sub);
 	}
 	return 0;
 }

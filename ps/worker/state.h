@@ -11,7 +11,7 @@
 #include <stdatomic.h>
 #include <sys/queue.h>
 
-struct ps_leg;
+struct ps_subrequest;
 TAILQ_HEAD(ps_request_list, til_ps_request);
 
 struct til_ps_table {
@@ -24,7 +24,7 @@ struct til_ps_table {
 	struct ps_range first_range;
 	bool restored;
 	bool had_round;
-	bool stuck; /* A push was given up, so the rounds are out of step. */
+	bool out_of_step; /* A push was given up, so the rounds are out of step. */
 	/* A sync table runs one change or any number of pulls at a time, so that a pull sees exactly one round. */
 	bool changing;
 	uint32_t pulling;
@@ -40,16 +40,17 @@ struct ps_request_kind {
 	/* Make the legs. A failure breaks the worker, as some may have gone. */
 	int (*issue)(struct til_ps_request *request);
 	/* Both optional. begin_reply() sees a successful reply's head, and fails the leg with an error. */
-	int (*begin_reply)(struct ps_leg *leg, const struct ps_head *head, const struct ps_parts_extension *parts);
+	int (*begin_reply)(struct ps_subrequest *sub, const struct ps_header *header,
+	                   const struct ps_parts_extension *parts);
 	void (*end)(struct til_ps_request *request);
 	/* Takes a reply's bytes, at leg->received. NULL copies them to leg->result. */
-	void (*deliver)(struct ps_leg *leg, const uint8_t *data, size_t bytes);
+	void (*deliver)(struct ps_subrequest *sub, const uint8_t *data, size_t bytes);
 	bool shard_keeps_deadline;
 };
 
 enum ps_request_stage {
-	PS_HELD_FOR_STEP,
-	PS_BEHIND_TABLE,
+	PS_WAITING_FOR_CHECKPOINT,
+	PS_WAITING_FOR_TABLE,
 	PS_ISSUED,
 	PS_ENDING,
 	PS_CALLING_BACK
@@ -58,8 +59,8 @@ enum ps_request_stage {
 /* Requests are reused, so each group of members says who sets it. */
 struct til_ps_request {
 	struct ps_worker *worker;
-	LIST_HEAD(, ps_leg) legs;
-	char *sentence; /* The error's text or, until there is one, what a shard said that the request waits for. */
+	LIST_HEAD(, ps_subrequest) subrequests;
+	char *error_text; /* The error's text or, until there is one, what a shard said that the request waits for. */
 
 	/* Cleared by ps_request_create(). */
 	struct til_ps_table *table; /* NULL for collectives and calls. */
@@ -111,15 +112,15 @@ struct til_ps_request {
 	struct ps_id_index index;
 	TAILQ_ENTRY(til_ps_request) link; /* In the worker's list for its stage. */
 	TAILQ_ENTRY(til_ps_request) waiting_link;
-	LIST_ENTRY(til_ps_request) every;
+	LIST_ENTRY(til_ps_request) all_link;
 };
 
 /* How much of a subrequest has been sent. */
 struct ps_send_state {
 	uint64_t body_sent;
-	uint32_t head_bytes;     /* The header and its extensions. */
+	uint32_t header_bytes;   /* The header and its extensions. */
 	uint32_t unacknowledged; /* Messages sent without a copy, whose ACKs have not arrived. */
-	bool head_sent;
+	bool header_sent;
 	bool queued; /* It is in its connection's outgoing list. */
 };
 
@@ -136,57 +137,57 @@ struct ps_receive_state {
 };
 
 /* The part of a request that goes to one shard. Subrequests are reused; ps_subrequest_create() clears tx and rx. */
-struct ps_leg {
+struct ps_subrequest {
 	/* On the wire. Low 24 bits: its index in the worker's array, plus 1. High bits: a generation count. */
 	uint32_t id;
-	struct ps_route *route;
+	struct ps_worker_conn *conn;
 	struct til_ps_request *request; /* NULL once the request has been cancelled; the reply is then discarded. */
 	struct ps_send_state tx;
 	struct ps_receive_state rx;
 	union {
-		struct ps_head head;
-		uint8_t head_and_extensions[PS_HEAD_MAX];
+		struct ps_header header;
+		uint8_t header_and_extensions[PS_HEADER_MAX];
 	};
 	struct til_ps_part body[TIL_PS_MAX_PARTS]; /* Read until head.bytes are sent; the rest may be stale. */
 	void *result;
 	const uint32_t *places; /* Of pulled rows in the result. */
 	struct ps_window window;
-	TAILQ_ENTRY(ps_leg) outgoing;
-	LIST_ENTRY(ps_leg) sibling;
+	TAILQ_ENTRY(ps_subrequest) outgoing;
+	LIST_ENTRY(ps_subrequest) sibling;
 };
 
 /* A connection to a shard. */
-struct ps_route {
+struct ps_worker_conn {
 	struct ps_worker *worker;
 	const struct ps_shard_address *shard;
 	struct ps_channel *channel;
 	struct ps_outbox outbox;
-	TAILQ_HEAD(, ps_leg) outgoing;
-	struct ps_leg *arriving; /* The leg whose reply is in mid-message. */
+	TAILQ_HEAD(, ps_subrequest) outgoing;
+	struct ps_subrequest *arriving; /* The leg whose reply is in mid-message. */
 	uint32_t sink_rkey;
-	uint32_t legs; /* Those that have not been given up. */
+	uint32_t subrequests; /* Those that have not been given up. */
 	bool connected;
 	bool scheduled;
 	char *closed_why;
-	TAILQ_ENTRY(ps_route) link;
+	TAILQ_ENTRY(ps_worker_conn) link;
 };
 
-enum ps_counting {
-	PS_FIRST_STEP,
-	PS_BY_HAND,
-	PS_BY_ROUND
+enum ps_step_mode {
+	PS_STEPS_UNKNOWN,
+	PS_STEPS_EXPLICIT,
+	PS_STEPS_BY_ROUND
 };
 
 struct ps_steps {
 	uint64_t count;
 	uint64_t hold_at; /* Or TIL_NEVER. */
-	uint64_t patient_until_ns;
+	uint64_t first_step_deadline_ns;
 	uint32_t changes_running;
-	enum ps_counting counting;
+	enum ps_step_mode mode;
 	bool begun; /* There has been a push since the last step. */
 	bool paused;
 	bool to_report;
-	bool resting; /* It has reported, and changes nothing until it is released. */
+	bool quiesced; /* It has reported, and changes nothing until it is released. */
 	bool holds_sync;
 	struct ps_request_list held;
 };
@@ -194,23 +195,23 @@ struct ps_steps {
 struct ps_worker {
 	struct ps_worker_options options;
 	struct ps_shard_address *shards;
-	struct ps_route *routes; /* Two for each shard: bulk, urgent. */
+	struct ps_worker_conn *conns; /* Two for each shard: bulk, urgent. */
 	uint32_t connecting;
 	uint32_t running_count;
 	uint32_t streaming_count;
 	uint32_t collectives;
 	uint64_t next_deadline_ns;
-	TAILQ_HEAD(, ps_route) scheduled;
+	TAILQ_HEAD(, ps_worker_conn) scheduled;
 	struct ps_request_list running; /* In the order of their submission. */
 	struct ps_request_list ending;
 	struct ps_request_list callbacks;
 	struct ps_request_list callbacks_taken; /* These two belong to the thread that runs callbacks. */
 	struct ps_request_list callbacks_run;
 	struct ps_request_list spare_requests;
-	LIST_HEAD(, til_ps_request) every_request;
-	LIST_HEAD(, ps_leg) spare_legs;
-	struct ps_buffer legs; /* struct ps_leg *, by place. */
-	uint32_t leg_count;
+	LIST_HEAD(, til_ps_request) all_requests;
+	LIST_HEAD(, ps_subrequest) spare_subrequests;
+	struct ps_buffer subrequests; /* struct ps_leg *, by place. */
+	uint32_t subrequest_count;
 	uint8_t *spare_bundle;
 	LIST_HEAD(, til_ps_table) tables;
 	struct ps_buffer device_memory; /* struct til_ps_part */
@@ -219,10 +220,10 @@ struct ps_worker {
 	struct ps_steps steps;
 	bool broken;
 	bool failed;
-	int unheard_status;
+	int unreported_status;
 	char failure[TIL_ERROR_MAX];
-	char unheard_sentence[TIL_ERROR_MAX];
-	struct ps_worker_figures figures;
+	char unreported_text[TIL_ERROR_MAX];
+	struct ps_worker_figures stats;
 };
 
 static inline bool ps_overlap(const void *a, uint64_t a_bytes, const void *b, uint64_t b_bytes)
@@ -233,7 +234,7 @@ static inline bool ps_overlap(const void *a, uint64_t a_bytes, const void *b, ui
 /* How long after its own deadline a shard is given to end a request. */
 #define PS_SHARD_GRACE_NS UINT64_C(5000000000)
 
-static inline bool ps_takes_turns(const struct til_ps_request *request)
+static inline bool ps_is_on_sync_table(const struct til_ps_request *request)
 {
 	return request->table && request->table->spec.options.consistency == TIL_PS_SYNC;
 }
@@ -246,11 +247,11 @@ static inline uint64_t ps_deadline_of(const struct til_ps_request *request)
 
 /* deadline.c */
 
-void ps_watch_deadlines(struct ps_worker *worker, uint64_t now_ns);
+void ps_check_deadlines(struct ps_worker *worker, uint64_t now_ns);
 
 /* worker.c */
 
-void ps_worker_break(struct ps_worker *worker, const char *format, ...) TIL_PRINTF(2, 3);
+void ps_worker_report_fatal(struct ps_worker *worker, const char *format, ...) TIL_PRINTF(2, 3);
 
 /* device_memory.c */
 
@@ -265,8 +266,8 @@ static inline bool ps_worker_is_device_memory(struct ps_worker *worker, const vo
 /* request.c */
 
 /* Keep the first error. */
-void ps_request_note_error(struct til_ps_request *request, int error, const char *sentence);
-void ps_request_note_waiting(struct til_ps_request *request, const char *sentence);
+void ps_request_note_error(struct til_ps_request *request, int error, const char *error_text);
+void ps_request_note_waiting(struct til_ps_request *request, const char *error_text);
 /* Its legs have all gone. */
 void ps_request_end(struct til_ps_request *request);
 /* Take it out of any queue in which it waits, and end it. It has no legs. */
@@ -282,31 +283,32 @@ void ps_requests_destroy(struct ps_worker *worker);
 bool ps_steps_hold(struct til_ps_request *request);
 void ps_steps_report(struct ps_worker *worker, uint64_t now_ns);
 
-/* leg.c */
+/* subrequest.c */
 
 /* With its head started. Fill in the rest, then launch it. */
-struct ps_leg *ps_leg_create(struct til_ps_request *request, uint32_t shard, enum ps_op op, uint32_t target);
+struct ps_subrequest *ps_subrequest_create(struct til_ps_request *request, uint32_t shard, enum ps_op op,
+                                           uint32_t target);
 /* Where the answer goes. A large one, or one to device memory, is written there by the shard. */
-void ps_leg_expect(struct ps_leg *leg, void *result, uint64_t bytes);
-void ps_leg_extend(struct ps_leg *leg, const void *extension, size_t bytes);
-struct ps_leg *ps_leg_find(const struct ps_route *route, uint32_t id);
-void ps_leg_close_window(struct ps_leg *leg, bool filled);
+void ps_subrequest_set_result(struct ps_subrequest *sub, void *result, uint64_t bytes);
+void ps_subrequest_add_extension(struct ps_subrequest *sub, const void *extension, size_t bytes);
+struct ps_subrequest *ps_subrequest_find(const struct ps_worker_conn *conn, uint32_t id);
+void ps_subrequest_close_window(struct ps_subrequest *sub, bool filled);
 /* Free it if it is answered and acknowledged; the request ends with its last leg. */
-void ps_leg_settle(struct ps_leg *leg);
+void ps_subrequest_try_finish(struct ps_subrequest *sub);
 /* Free it whatever its state. Its channel has stopped, or it has sent nothing. */
-void ps_leg_free(struct ps_leg *leg);
-void ps_legs_free_all(struct ps_worker *worker);
-void ps_legs_destroy(struct ps_worker *worker);
+void ps_subrequest_free(struct ps_subrequest *sub);
+void ps_subrequests_free_all(struct ps_worker *worker);
+void ps_subrequests_destroy(struct ps_worker *worker);
 
-/* route.c */
+/* connection.c */
 
-int ps_route_connect(struct ps_route *route, bool urgent, uint64_t timeout_ns);
-void ps_route_launch(struct ps_leg *leg);
-unsigned ps_route_pump(struct ps_route *route);
+int ps_worker_conn_open(struct ps_worker_conn *conn, bool urgent, uint64_t timeout_ns);
+void ps_subrequest_send(struct ps_subrequest *sub);
+unsigned ps_worker_conn_transmit(struct ps_worker_conn *conn);
 
 /* reply.c */
 
-void ps_route_receive(void *context, const struct til_payload *payload);
+void ps_worker_conn_receive(void *context, const struct til_payload *payload);
 
 static inline int ps_check_operation(const struct til_ps_table *table, bool sparse, enum til_ps_operation operation)
 {

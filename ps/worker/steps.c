@@ -7,7 +7,7 @@
  */
 #include "worker/state.h"
 
-#define FIRST_STEP_PATIENCE_NS UINT64_C(2000000000)
+#define FIRST_STEP_TIMEOUT_NS UINT64_C(2000000000)
 
 static bool changes_sync_table(const struct til_ps_request *request)
 {
@@ -18,7 +18,7 @@ static bool must_wait(const struct til_ps_request *request)
 {
 	const struct ps_steps *steps = &request->worker->steps;
 
-	return request->changes_table && (request->step >= steps->hold_at || steps->resting ||
+	return request->changes_table && (request->step >= steps->hold_at || steps->quiesced ||
 	                                  (steps->holds_sync && changes_sync_table(request)));
 }
 
@@ -27,14 +27,14 @@ static void count_push(struct til_ps_request *request)
 	struct ps_steps *steps = &request->worker->steps;
 	bool is_round = changes_sync_table(request);
 
-	if (steps->counting == PS_FIRST_STEP && is_round && request->table->had_round) {
-		steps->counting = PS_BY_ROUND;
+	if (steps->mode == PS_STEPS_UNKNOWN && is_round && request->table->had_round) {
+		steps->mode = PS_STEPS_BY_ROUND;
 		request->step = ++steps->count;
 	}
 	request->table->had_round = is_round;
 	steps->paused = false;
-	steps->begun = steps->counting != PS_BY_ROUND;
-	steps->count += steps->counting == PS_BY_ROUND && is_round;
+	steps->begun = steps->mode != PS_STEPS_BY_ROUND;
+	steps->count += steps->mode == PS_STEPS_BY_ROUND && is_round;
 }
 
 bool ps_steps_hold(struct til_ps_request *request)
@@ -47,7 +47,7 @@ bool ps_steps_hold(struct til_ps_request *request)
 	/* A pull behind a held push must not overtake it. */
 	if (TAILQ_EMPTY(&steps->held) && !must_wait(request))
 		return false;
-	request->stage = PS_HELD_FOR_STEP;
+	request->stage = PS_WAITING_FOR_CHECKPOINT;
 	TAILQ_INSERT_TAIL(&steps->held, request, waiting_link);
 	return true;
 }
@@ -67,13 +67,13 @@ static bool has_stopped_in_first_step(struct ps_worker *worker, uint64_t now_ns)
 {
 	struct ps_steps *steps = &worker->steps;
 
-	if (steps->counting != PS_FIRST_STEP || steps->count + steps->begun < steps->hold_at)
+	if (steps->mode != PS_STEPS_UNKNOWN || steps->count + steps->begun < steps->hold_at)
 		return false;
-	if (!steps->patient_until_ns)
-		steps->patient_until_ns = now_ns + FIRST_STEP_PATIENCE_NS;
-	if (steps->paused || now_ns >= steps->patient_until_ns)
+	if (!steps->first_step_deadline_ns)
+		steps->first_step_deadline_ns = now_ns + FIRST_STEP_TIMEOUT_NS;
+	if (steps->paused || now_ns >= steps->first_step_deadline_ns)
 		return true;
-	worker->next_deadline_ns = til_min(worker->next_deadline_ns, steps->patient_until_ns);
+	worker->next_deadline_ns = til_min(worker->next_deadline_ns, steps->first_step_deadline_ns);
 	return false;
 }
 
@@ -82,19 +82,19 @@ void ps_steps_report(struct ps_worker *worker, uint64_t now_ns)
 	struct ps_steps *steps = &worker->steps;
 
 	if (worker->failed || steps->changes_running) {
-		steps->patient_until_ns = 0;
+		steps->first_step_deadline_ns = 0;
 	} else if (steps->count >= steps->hold_at || has_stopped_in_first_step(worker, now_ns)) {
 		steps->to_report = false;
-		steps->resting = true;
+		steps->quiesced = true;
 		worker->options.reached(worker->options.context, steps->hold_at);
 	}
 }
 
 void ps_worker_count_steps_by_hand(struct ps_worker *worker)
 {
-	if (worker->steps.counting != PS_BY_HAND)
+	if (worker->steps.mode != PS_STEPS_EXPLICIT)
 		worker->steps.count = worker->options.first_step;
-	worker->steps.counting = PS_BY_HAND;
+	worker->steps.mode = PS_STEPS_EXPLICIT;
 }
 
 void ps_worker_step(struct ps_worker *worker)
@@ -111,7 +111,7 @@ void ps_worker_pause(struct ps_worker *worker)
 
 bool ps_worker_may_step(const struct ps_worker *worker)
 {
-	return worker->steps.count < worker->steps.hold_at && !worker->steps.resting;
+	return worker->steps.count < worker->steps.hold_at && !worker->steps.quiesced;
 }
 
 uint64_t ps_worker_steps(const struct ps_worker *worker)
@@ -129,12 +129,12 @@ void ps_worker_advance_to(struct ps_worker *worker, uint64_t step)
 {
 	worker->steps.to_report = step != TIL_NEVER;
 	worker->steps.holds_sync = step == TIL_NEVER;
-	worker->steps.patient_until_ns = 0;
+	worker->steps.first_step_deadline_ns = 0;
 	move_hold(worker, step);
 }
 
 void ps_worker_release(struct ps_worker *worker)
 {
-	worker->steps.to_report = worker->steps.resting = worker->steps.holds_sync = false;
+	worker->steps.to_report = worker->steps.quiesced = worker->steps.holds_sync = false;
 	move_hold(worker, TIL_NEVER);
 }

@@ -69,12 +69,12 @@ int ps_check_finite(const struct til_ps_table *table, const void *values, size_t
 static int issue_rate(struct til_ps_request *request)
 {
 	for (uint32_t shard = 0; shard < request->worker->options.shard_count; shard++) {
-		struct ps_leg *leg = ps_leg_create(request, shard, PS_OP_RATE, request->table->id);
+		struct ps_subrequest *sub = ps_subrequest_create(request, shard, PS_OP_RATE, request->table->id);
 
-		if (!leg)
+		if (!sub)
 			return -ENOMEM;
-		memcpy(&leg->head.count, &request->learning_rate, sizeof(leg->head.count));
-		ps_route_launch(leg);
+		memcpy(&sub->header.count, &request->learning_rate, sizeof(sub->header.count));
+		ps_subrequest_send(sub);
 	}
 	return 0;
 }

@@ -4,26 +4,26 @@
 #include <stdio.h>
 #include <string.h>
 
-static struct ps_route *routes_end(const struct ps_worker *worker)
+static struct ps_worker_conn *conns_end(const struct ps_worker *worker)
 {
-	return worker->routes + (size_t)2 * worker->options.shard_count;
+	return worker->conns + (size_t)2 * worker->options.shard_count;
 }
 
 int ps_worker_create(const struct ps_worker_options *options, struct ps_worker **created)
 {
 	struct ps_worker *worker = calloc(1, sizeof(*worker));
 	struct ps_shard_address *addresses = calloc(options->shard_count, sizeof(*addresses));
-	struct ps_route *routes = calloc((size_t)2 * options->shard_count, sizeof(*routes));
+	struct ps_worker_conn *conns = calloc((size_t)2 * options->shard_count, sizeof(*conns));
 
-	if (!worker || !addresses || !routes) {
+	if (!worker || !addresses || !conns) {
 		free(worker);
 		free(addresses);
-		free(routes);
+		free(conns);
 		return til_fail(-ENOMEM, "out of memory for a worker");
 	}
 	worker->options = *options;
 	worker->shards = addresses;
-	worker->routes = routes;
+	worker->conns = conns;
 	pthread_mutex_init(&worker->device_lock, NULL);
 	worker->next_deadline_ns = TIL_NEVER;
 	worker->steps.count = options->first_step;
@@ -36,10 +36,10 @@ int ps_worker_create(const struct ps_worker_options *options, struct ps_worker *
 	TAILQ_INIT(&worker->callbacks_run);
 	TAILQ_INIT(&worker->spare_requests);
 	TAILQ_INIT(&worker->steps.held);
-	for (struct ps_route *route = routes; route < routes_end(worker); route++) {
-		route->worker = worker;
-		route->shard = &addresses[(route - routes) / 2];
-		TAILQ_INIT(&route->outgoing);
+	for (struct ps_worker_conn *conn = conns; conn < conns_end(worker); conn++) {
+		conn->worker = worker;
+		conn->shard = &addresses[(conn - conns) / 2];
+		TAILQ_INIT(&conn->outgoing);
 	}
 	*created = worker;
 	return 0;
@@ -47,22 +47,22 @@ int ps_worker_create(const struct ps_worker_options *options, struct ps_worker *
 
 void ps_worker_destroy(struct ps_worker *worker)
 {
-	for (struct ps_route *route = worker->routes; route < routes_end(worker); route++) {
-		if (route->channel)
-			route->channel->ops->destroy(route->channel);
-		ps_outbox_free(&route->outbox);
-		free(route->closed_why);
+	for (struct ps_worker_conn *conn = worker->conns; conn < conns_end(worker); conn++) {
+		if (conn->channel)
+			conn->channel->ops->destroy(conn->channel);
+		ps_outbox_free(&conn->outbox);
+		free(conn->closed_why);
 	}
 	for (struct til_ps_table *table = LIST_FIRST(&worker->tables), *next; table; table = next) {
 		next = LIST_NEXT(table, link);
 		free(table);
 	}
-	ps_legs_destroy(worker);
+	ps_subrequests_destroy(worker);
 	ps_requests_destroy(worker);
 	ps_buffer_free(&worker->device_memory);
 	pthread_mutex_destroy(&worker->device_lock);
 	free(worker->spare_bundle);
-	free(worker->routes);
+	free(worker->conns);
 	free(worker->shards);
 	free(worker);
 }
@@ -76,8 +76,8 @@ int ps_worker_connect(struct ps_worker *worker, bool urgent, uint64_t timeout_ns
 {
 	int status = 0;
 
-	for (struct ps_route *route = worker->routes + urgent; !status && route < routes_end(worker); route += 2)
-		status = ps_route_connect(route, urgent, timeout_ns);
+	for (struct ps_worker_conn *conn = worker->conns + urgent; !status && conn < conns_end(worker); conn += 2)
+		status = ps_worker_conn_open(conn, urgent, timeout_ns);
 	return status;
 }
 
@@ -86,7 +86,7 @@ bool ps_worker_is_connected(const struct ps_worker *worker)
 	return !worker->connecting;
 }
 
-void ps_worker_break(struct ps_worker *worker, const char *format, ...)
+void ps_worker_report_fatal(struct ps_worker *worker, const char *format, ...)
 {
 	char why[TIL_ERROR_MAX];
 	va_list arguments;
@@ -107,19 +107,19 @@ void ps_worker_fail(struct ps_worker *worker, const char *why)
 	worker->failed = true;
 	worker->next_deadline_ns = 0;
 	snprintf(worker->failure, sizeof(worker->failure), "%s", why);
-	for (struct ps_route *route = worker->routes; route < routes_end(worker); route++)
-		if (route->channel)
-			route->channel->ops->stop(route->channel);
+	for (struct ps_worker_conn *conn = worker->conns; conn < conns_end(worker); conn++)
+		if (conn->channel)
+			conn->channel->ops->stop(conn->channel);
 }
 
 /* Apart from ps_worker_fail(), which may be called from the midst of a leg's event. */
-static void end_everything(struct ps_worker *worker)
+static void abort_requests(struct ps_worker *worker)
 {
 	struct til_ps_request *request;
 
 	TAILQ_FOREACH (request, &worker->running, link)
 		ps_request_note_error(request, -ECONNABORTED, worker->failure);
-	ps_legs_free_all(worker);
+	ps_subrequests_free_all(worker);
 	while ((request = TAILQ_FIRST(&worker->running)))
 		ps_request_withdraw(request);
 	TAILQ_INIT(&worker->scheduled);
@@ -127,17 +127,17 @@ static void end_everything(struct ps_worker *worker)
 
 unsigned ps_worker_flush(struct ps_worker *worker)
 {
-	TAILQ_HEAD(, ps_route) due = TAILQ_HEAD_INITIALIZER(due);
-	struct ps_route *route;
+	TAILQ_HEAD(, ps_worker_conn) due = TAILQ_HEAD_INITIALIZER(due);
+	struct ps_worker_conn *conn;
 	unsigned work = 0;
 
 	if (TAILQ_EMPTY(&worker->scheduled) || worker->failed)
 		return 0;
 	TAILQ_CONCAT(&due, &worker->scheduled, link);
-	while ((route = TAILQ_FIRST(&due))) {
-		TAILQ_REMOVE(&due, route, link);
-		route->scheduled = false;
-		work += ps_route_pump(route);
+	while ((conn = TAILQ_FIRST(&due))) {
+		TAILQ_REMOVE(&due, conn, link);
+		conn->scheduled = false;
+		work += ps_worker_conn_transmit(conn);
 	}
 	return work;
 }
@@ -147,7 +147,7 @@ unsigned ps_worker_work(struct ps_worker *worker, uint64_t now_ns)
 	unsigned ended;
 
 	if (worker->failed && !TAILQ_EMPTY(&worker->running))
-		end_everything(worker);
+		abort_requests(worker);
 	ended = ps_requests_work(worker, now_ns);
 	return ended + ps_worker_flush(worker);
 }
@@ -169,14 +169,15 @@ bool ps_worker_is_streaming(const struct ps_worker *worker)
 
 const struct ps_worker_figures *ps_worker_figures(const struct ps_worker *worker)
 {
-	return &worker->figures;
+	return &worker->stats;
 }
 
 int ps_worker_unheard_error(const struct ps_worker *worker)
 {
-	return worker->unheard_status ? til_fail(worker->unheard_status, "a request that nobody waited for failed: %s",
-	                                         worker->unheard_sentence)
-	                              : 0;
+	return worker->unreported_status
+	               ? til_fail(worker->unreported_status, "a request that nobody waited for failed: %s",
+	                          worker->unreported_text)
+	               : 0;
 }
 
 void *ps_request_host(const struct til_ps_request *request)

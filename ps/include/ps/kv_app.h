@@ -36,7 +36,7 @@ public:
 	{
 		auto exchange = Prepare(til_lite::kPull, SArray<Key>(keys), cmd, cb, priority);
 
-		Aim(*exchange, vals, lens);
+		SetOutput(*exchange, vals, lens);
 		return Launch(std::move(exchange));
 	}
 	int PushPull(const std::vector<Key> &keys, const std::vector<Val> &vals, std::vector<Val> *outs,
@@ -52,7 +52,7 @@ public:
 		exchange->sent.vals.CopyFrom(vals.data(), vals.size());
 		if (lens)
 			exchange->sent.lens.CopyFrom(lens->data(), lens->size());
-		Aim(*exchange, outs, lens);
+		SetOutput(*exchange, outs, lens);
 		return Launch(std::move(exchange));
 	}
 
@@ -70,7 +70,7 @@ public:
 	{
 		auto exchange = Prepare(til_lite::kPull, keys, cmd, cb, priority);
 
-		Aim(*exchange, vals, lens);
+		SetOutput(*exchange, vals, lens);
 		return Launch(std::move(exchange));
 	}
 	int ZPushPull(const SArray<Key> &keys, const SArray<Val> &vals, SArray<Val> *outs, SArray<int> *lens = nullptr,
@@ -79,7 +79,7 @@ public:
 		auto exchange = Prepare(til_lite::kPushPull, keys, cmd, cb, priority);
 
 		exchange->sent.vals = vals;
-		Aim(*exchange, outs, lens);
+		SetOutput(*exchange, outs, lens);
 		exchange->sent.lens = exchange->lengths.storage;
 		return Launch(std::move(exchange));
 	}
@@ -104,23 +104,23 @@ private:
 		exchange->sent.priority = priority;
 		return exchange;
 	}
-	template <class Values, class Lengths> void Aim(Exchange &exchange, Values *vals, Lengths *lens)
+	template <class Values, class Lengths> void SetOutput(Exchange &exchange, Values *vals, Lengths *lens)
 	{
 		til_lite::Lock lock(til_endpoint_->mutex, std::defer_lock);
 
 		// An earlier pull may be giving the same containers their size.
 		if (til_endpoint_->resizes_containers)
 			lock.lock();
-		exchange.values.Aim(CHECK_NOTNULL(vals));
-		exchange.lengths.Aim(lens);
+		exchange.values.SetOutput(CHECK_NOTNULL(vals));
+		exchange.lengths.SetOutput(lens);
 		if (exchange.values.awaits_size() || exchange.lengths.awaits_size())
 			til_endpoint_->resizes_containers = true;
 	}
 	int Launch(std::unique_ptr<Exchange> exchange)
 	{
-		til_lite::Session::Use use;
+		til_lite::Session::Guard guard;
 
-		if (!use.InJob())
+		if (!guard.InJob())
 			return -1;
 
 		const std::vector<Range> &ranges = Postoffice::Get()->GetServerKeyRanges();
@@ -134,7 +134,7 @@ private:
 		} else {
 			exchange->SliceByRange(ranges);
 		}
-		return Exchange::Start(use.ps, std::move(exchange));
+		return Exchange::Start(guard.ps, std::move(exchange));
 	}
 
 	Slicer til_slicer_;
@@ -164,12 +164,12 @@ public:
 	                is_scheduler ? Postoffice::GetScheduler() : Postoffice::GetServer(instance_idx)),
 	      instance_idx_(instance_idx)
 	{
-		til_lite::Session::Get().switchboard.CountServer(1);
+		til_lite::Session::Get().dispatcher.CountServer(1);
 	}
 	~KVServer() override
 	{
 		til_endpoint_->Close();
-		til_lite::Session::Get().switchboard.CountServer(-1);
+		til_lite::Session::Get().dispatcher.CountServer(-1);
 	}
 
 // As in ps-lite, these two hide SimpleApp's, which are reached through a SimpleApp *.
@@ -179,23 +179,23 @@ public:
 	void set_request_handle(const ReqHandle &handle)
 	{
 		CHECK(handle) << "The request handle is empty.";
-		til_endpoint_->mailbox->SetDataHandler([this, handle](const til_lite::Letter &letter) {
-			KVPairs<Val> pairs = Unpack(letter);
+		til_endpoint_->mailbox->SetDataHandler([this, handle](const til_lite::Message &message) {
+			KVPairs<Val> pairs = Unpack(message);
 
-			handle(Describe(letter.envelope, pairs), pairs, this);
+			handle(Describe(message.envelope, pairs), pairs, this);
 		});
 	}
 
 	/** Once for each request, from any thread. Large arrays are held, not copied, until they have been sent. */
 	void Response(const KVMeta &req, const KVPairs<Val> &res = KVPairs<Val>())
 	{
-		til_lite::Session::Use use;
+		til_lite::Session::Guard guard;
 		til_lite::Kind kind;
 		til_ps_incoming *call =
 		        til_endpoint_->mailbox->TakeCall(req.sender, req.customer_id, req.timestamp, &kind);
 
 		if (!call)
-			LOG_IF(WARNING, use.ps && !til_lite::Session::Get().leaving())
+			LOG_IF(WARNING, guard.ps && !til_lite::Session::Get().leaving())
 			        << "node " << req.sender << " is owed no response to request " << req.timestamp;
 		else if (kind & til_lite::kPull && !res.keys.empty())
 			Reply(call, res);
@@ -230,13 +230,13 @@ private:
 		        << "Worker " << call->worker << " uses another type of key or value.";
 		return part.bytes ? SArray<V>(call, static_cast<V *>(part.data), part.bytes / sizeof(V)) : SArray<V>();
 	}
-	KVPairs<Val> Unpack(const til_lite::Letter &letter)
+	KVPairs<Val> Unpack(const til_lite::Message &message)
 	{
-		const til_lite::Envelope &envelope = letter.envelope;
-		std::shared_ptr<til_ps_incoming> call(letter.call, til_ps_incoming_release);
+		const til_lite::Envelope &envelope = message.envelope;
+		std::shared_ptr<til_ps_incoming> call(message.call, til_ps_incoming_release);
 		KVPairs<Val> pairs;
 
-		til_ps_incoming_retain(letter.call);
+		til_ps_incoming_retain(message.call);
 		View<Key>(call, til_lite::kKeys).swap(pairs.keys);
 		View<Val>(call, til_lite::kValues).swap(pairs.vals);
 		View<int>(call, til_lite::kLengths).swap(pairs.lens);
@@ -280,25 +280,25 @@ private:
 		return meta;
 	}
 
-	static til_ps_message Pack(const til_lite::Receipt &receipt, const KVPairs<Val> &pairs)
+	static til_ps_message Pack(const til_lite::ReplyHeader &reply_header, const KVPairs<Val> &pairs)
 	{
-		return {{til_lite::PartOf(&receipt, 1),
+		return {{til_lite::PartOf(&reply_header, 1),
 		         {nullptr, 0},
 		         til_lite::PartOf(pairs.vals.data(), pairs.vals.size()),
 		         til_lite::PartOf(pairs.lens.data(), pairs.lens.size())}};
 	}
 	static void Reply(til_ps_incoming *call, const KVPairs<Val> &pairs)
 	{
-		using Held = std::pair<til_lite::Receipt, KVPairs<Val>>;
+		using Held = std::pair<til_lite::ReplyHeader, KVPairs<Val>>;
 		const size_t cheap_to_copy = 2048;
-		til_lite::Receipt receipt = {pairs.keys.size(), pairs.keys[0]};
+		til_lite::ReplyHeader reply_header = {pairs.keys.size(), pairs.keys[0]};
 
 		if (pairs.vals.size() * sizeof(Val) + pairs.lens.size() * sizeof(int) <= cheap_to_copy) {
-			til_ps_message reply = Pack(receipt, pairs);
+			til_ps_message reply = Pack(reply_header, pairs);
 
 			til_ps_reply(call, &reply, nullptr, nullptr);
 		} else {
-			Held *held = new Held(receipt, pairs);
+			Held *held = new Held(reply_header, pairs);
 			til_ps_message reply = Pack(held->first, held->second);
 
 			til_ps_reply(

@@ -33,7 +33,7 @@ struct CommandCall {
 
 		if (status == 0) {
 			call->envelope.sender = call->server_node;
-			call->endpoint->Hear({call->envelope, nullptr, BodyOf(call->reply), 0});
+			call->endpoint->PostAnswer({call->envelope, nullptr, BodyOf(call->reply), 0});
 			for (const til_ps_part &part : call->reply.parts)
 				std::free(part.data);
 		} else {
@@ -97,12 +97,12 @@ public:
 	/** Send to a node or a group. @return A timestamp, which is finished once every addressee has answered. */
 	virtual int Request(int head, const std::string &body, int recv_id)
 	{
-		til_lite::Session::Use use;
+		til_lite::Session::Guard guard;
 
-		if (!use.InJob())
+		if (!guard.InJob())
 			return -1;
 
-		std::vector<int> nodes = Addressees(recv_id);
+		std::vector<int> nodes = Recipients(recv_id);
 		std::unique_ptr<til_lite::Request> request(new til_lite::Request);
 
 		request->is_command = true;
@@ -117,9 +117,9 @@ public:
 			til_lite::Envelope envelope = EnvelopeTo(node, til_lite::kCommand, timestamp, head);
 
 			if (Calls(node))
-				til_lite::CommandCall::Start(use.ps, {til_endpoint_, node, envelope, body, {}});
+				til_lite::CommandCall::Start(guard.ps, {til_endpoint_, node, envelope, body, {}});
 			else
-				til_lite::Mail(use.ps, node, envelope, body);
+				til_lite::Mail(guard.ps, node, envelope, body);
 		}
 		return timestamp;
 	}
@@ -129,7 +129,7 @@ public:
 	}
 	virtual void Response(const SimpleData &request, const std::string &body = "")
 	{
-		til_lite::Session::Use use;
+		til_lite::Session::Guard guard;
 		til_lite::Kind kind;
 		til_ps_incoming *call =
 		        til_endpoint_->mailbox->TakeCall(request.sender, request.customer_id, request.timestamp, &kind);
@@ -139,12 +139,12 @@ public:
 
 			reply.parts[til_lite::kValues] = til_lite::PartOf(body.data(), body.size());
 			til_ps_reply(call, &reply, nullptr, nullptr);
-		} else if (use.ps) {
+		} else if (guard.ps) {
 			til_lite::Envelope envelope =
 			        EnvelopeTo(request.sender, til_lite::kAnswer, request.timestamp, request.head);
 
 			envelope.customer = request.customer_id;
-			til_lite::Mail(use.ps, request.sender, envelope, body);
+			til_lite::Mail(guard.ps, request.sender, envelope, body);
 		}
 	}
 
@@ -169,17 +169,17 @@ protected:
 	bool til_calls_servers_ = false;
 
 private:
-	std::function<void(const til_lite::Letter &)> Adapt(const Handle &handle)
+	std::function<void(const til_lite::Message &)> Adapt(const Handle &handle)
 	{
 		// Shared, so that a functor's state is one however often the wrapper is copied.
 		auto shared = std::make_shared<Handle>(handle);
 
-		return [this, shared](const til_lite::Letter &letter) {
-			const til_lite::Envelope &envelope = letter.envelope;
+		return [this, shared](const til_lite::Message &message) {
+			const til_lite::Envelope &envelope = message.envelope;
 
-			(*shared)(
-			        {envelope.command, letter.body, envelope.sender, envelope.timestamp, envelope.customer},
-			        this);
+			(*shared)({envelope.command, message.body, envelope.sender, envelope.timestamp,
+			           envelope.customer},
+			          this);
 		};
 	}
 	bool Calls(int node) const
@@ -196,7 +196,7 @@ private:
 		return envelope;
 	}
 	/** Of a group: each process once, at this object's instance. */
-	std::vector<int> Addressees(int recv_id) const
+	std::vector<int> Recipients(int recv_id) const
 	{
 		const til_lite::Session &session = til_lite::Session::Get();
 		std::vector<int> nodes = Postoffice::Get()->GetNodeIDs(recv_id);

@@ -30,21 +30,21 @@ struct job {
 };
 
 /* A stretch of a thread's time inside the library. */
-struct visit {
+struct nogil {
 	struct job *job;
 	struct til_ps *ps;
 	PyThreadState *thread;
 	uint64_t next_check_ns;
-	bool heeds_signals;
+	bool checks_signals;
 	bool interrupted; /* An exception is set. */
 };
 
 #define SIGNAL_CHECK_NS 50000000
 
 /* Release the GIL. Returns false, with an exception and the GIL, if the job is closed. */
-bool visit_begin(struct visit *visit, struct job *job, bool heeds_signals);
+bool nogil_begin(struct nogil *nogil, struct job *job, bool checks_signals);
 /* Take the GIL back. Returns false, with an exception, if @status is an error. */
-bool visit_end(struct visit *visit, int status);
+bool nogil_end(struct nogil *nogil, int status);
 /* Raise the tillite.Error for a negative errno, and return NULL. */
 PyObject *raise_error(int status, const char *why);
 

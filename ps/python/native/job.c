@@ -3,61 +3,61 @@
 
 #include <tillite/ps_checkpoint.h>
 
-static _Thread_local struct visit *current_visit;
+static _Thread_local struct nogil *current_nogil;
 
 /* til_ps_options.interrupted: take the GIL now and then, to run signal handlers. */
 static bool is_interrupted(void *unused)
 {
-	struct visit *visit = current_visit;
+	struct nogil *nogil = current_nogil;
 
 	(void)unused;
-	if (!visit || visit->interrupted || til_clock_ns() < visit->next_check_ns)
-		return visit && visit->interrupted;
-	PyEval_RestoreThread(visit->thread);
-	if (visit->ps && visit->job->abandoned)
+	if (!nogil || nogil->interrupted || til_clock_ns() < nogil->next_check_ns)
+		return nogil && nogil->interrupted;
+	PyEval_RestoreThread(nogil->thread);
+	if (nogil->ps && nogil->job->abandoned)
 		raise_error(-EBADF, "another thread closed the job");
-	visit->interrupted = PyErr_Occurred() || PyErr_CheckSignals();
-	visit->thread = PyEval_SaveThread();
-	visit->next_check_ns = til_clock_ns() + SIGNAL_CHECK_NS;
-	current_visit = visit;
-	return visit->interrupted;
+	nogil->interrupted = PyErr_Occurred() || PyErr_CheckSignals();
+	nogil->thread = PyEval_SaveThread();
+	nogil->next_check_ns = til_clock_ns() + SIGNAL_CHECK_NS;
+	current_nogil = nogil;
+	return nogil->interrupted;
 }
 
-static void release_gil(struct visit *visit)
+static void release_gil(struct nogil *nogil)
 {
-	visit->job->callers++;
-	if (visit->heeds_signals) {
-		visit->next_check_ns = til_clock_ns() + SIGNAL_CHECK_NS;
-		current_visit = visit;
+	nogil->job->callers++;
+	if (nogil->checks_signals) {
+		nogil->next_check_ns = til_clock_ns() + SIGNAL_CHECK_NS;
+		current_nogil = nogil;
 	}
-	visit->thread = PyEval_SaveThread();
+	nogil->thread = PyEval_SaveThread();
 }
 
-bool visit_begin(struct visit *visit, struct job *job, bool heeds_signals)
+bool nogil_begin(struct nogil *nogil, struct job *job, bool checks_signals)
 {
 	if (!job->ps) {
 		raise_error(-EBADF, "the job is closed");
 		return false;
 	}
-	*visit = (struct visit){.job = job, .ps = job->ps, .heeds_signals = heeds_signals};
-	current_visit = NULL;
-	release_gil(visit);
+	*nogil = (struct nogil){.job = job, .ps = job->ps, .checks_signals = checks_signals};
+	current_nogil = NULL;
+	release_gil(nogil);
 	return true;
 }
 
-bool visit_end(struct visit *visit, int status)
+bool nogil_end(struct nogil *nogil, int status)
 {
-	current_visit = NULL;
-	PyEval_RestoreThread(visit->thread);
-	visit->job->callers--;
-	if (status < 0 && !visit->interrupted)
+	current_nogil = NULL;
+	PyEval_RestoreThread(nogil->thread);
+	nogil->job->callers--;
+	if (status < 0 && !nogil->interrupted)
 		raise_error(status, til_last_error());
-	return status >= 0 && !visit->interrupted;
+	return status >= 0 && !nogil->interrupted;
 }
 
-static PyObject *end_with_none(struct visit *visit, int status)
+static PyObject *end_with_none(struct nogil *nogil, int status)
 {
-	return visit_end(visit, status) ? Py_BuildValue("") : NULL;
+	return nogil_end(nogil, status) ? Py_BuildValue("") : NULL;
 }
 
 static struct til_settings *settings_with(PyObject *overrides)
@@ -99,20 +99,20 @@ PyObject *job_open(PyObject *module, PyObject *arguments)
 	struct job *job = settings ? (struct job *)PyType_GenericAlloc(job_type, 0) : NULL;
 
 	if (job) {
-		struct visit visit = {.job = job, .heeds_signals = true};
+		struct nogil nogil = {.job = job, .checks_signals = true};
 
 		TAILQ_INIT(&job->running);
 		job->owner = getpid();
 		options.settings = settings;
-		release_gil(&visit);
+		release_gil(&nogil);
 
 		int status = til_ps_open(&options, &job->ps);
 
-		if (status == 0 && visit.interrupted) {
+		if (status == 0 && nogil.interrupted) {
 			til_ps_abort(job->ps, "it was interrupted");
 			til_ps_close(job->ps);
 		}
-		if (!visit_end(&visit, status))
+		if (!nogil_end(&nogil, status))
 			Py_CLEAR(job);
 	}
 	if (settings)
@@ -140,10 +140,10 @@ static struct til_ps *take_handle(struct job *job)
 
 static PyObject *job_close(struct job *job, PyObject *unused)
 {
-	struct visit visit = {.job = job, .heeds_signals = true};
+	struct nogil nogil = {.job = job, .checks_signals = true};
 
 	(void)unused;
-	if (current_visit)
+	if (current_nogil)
 		return raise_error(-EBUSY,
 		                   "a signal handler cannot close the job inside one of its calls; raise instead");
 
@@ -151,9 +151,9 @@ static PyObject *job_close(struct job *job, PyObject *unused)
 
 	if (!ps)
 		Py_RETURN_NONE;
-	release_gil(&visit);
+	release_gil(&nogil);
 
-	PyObject *result = end_with_none(&visit, til_ps_close(ps));
+	PyObject *result = end_with_none(&nogil, til_ps_close(ps));
 
 	requests_reap(job, true);
 	return result;
@@ -183,17 +183,17 @@ static PyObject *job_close_at_exit(struct job *job, PyObject *unused)
 
 static PyObject *job_abort(struct job *job, PyObject *arguments)
 {
-	struct visit visit;
+	struct nogil nogil;
 	const char *reason;
 
 	if (!PyArg_ParseTuple(arguments, "s", &reason))
 		return NULL;
 	if (!job->ps || job->owner != getpid())
 		Py_RETURN_NONE;
-	if (!visit_begin(&visit, job, false))
+	if (!nogil_begin(&nogil, job, false))
 		return NULL;
-	til_ps_abort(visit.ps, reason);
-	return end_with_none(&visit, 0);
+	til_ps_abort(nogil.ps, reason);
+	return end_with_none(&nogil, 0);
 }
 
 static PyObject *job_place(struct job *job, PyObject *unused)
@@ -223,9 +223,9 @@ static PyObject *job_latency(struct job *job, PyObject *arguments)
 
 static PyObject *run(struct job *job, int (*call)(struct til_ps *ps))
 {
-	struct visit visit;
+	struct nogil nogil;
 
-	return visit_begin(&visit, job, true) ? end_with_none(&visit, call(visit.ps)) : NULL;
+	return nogil_begin(&nogil, job, true) ? end_with_none(&nogil, call(nogil.ps)) : NULL;
 }
 
 static PyObject *job_barrier(struct job *job, PyObject *unused)
@@ -254,13 +254,13 @@ static PyObject *job_checkpoint_wait(struct job *job, PyObject *unused)
 
 static PyObject *job_step(struct job *job, PyObject *arguments)
 {
-	struct visit visit;
+	struct nogil nogil;
 	const char *position;
 	Py_ssize_t bytes;
 
-	if (!PyArg_ParseTuple(arguments, "y#", &position, &bytes) || !visit_begin(&visit, job, true))
+	if (!PyArg_ParseTuple(arguments, "y#", &position, &bytes) || !nogil_begin(&nogil, job, true))
 		return NULL;
-	return end_with_none(&visit, til_ps_step(visit.ps, position, (size_t)bytes));
+	return end_with_none(&nogil, til_ps_step(nogil.ps, position, (size_t)bytes));
 }
 
 #define TABLE_CAPSULE "tillite.table"
@@ -276,7 +276,7 @@ static PyObject *job_open_table(struct job *job, PyObject *arguments)
 	struct til_ps_table_options options = {.size = sizeof(options)};
 	struct til_ps_optimizer *optimizer = &options.optimizer;
 	struct til_ps_table *table;
-	struct visit visit;
+	struct nogil nogil;
 	int nesterov;
 
 	if (!PyArg_ParseTuple(
@@ -288,13 +288,13 @@ static PyObject *job_open_table(struct job *job, PyObject *arguments)
 	            &optimizer->beta1, &optimizer->beta2, &optimizer->epsilon, &optimizer->l1, &optimizer->l2))
 		return NULL;
 	optimizer->nesterov = nesterov;
-	if (!visit_begin(&visit, job, true))
+	if (!nogil_begin(&nogil, job, true))
 		return NULL;
 
-	int status = til_ps_table_open(visit.ps, &options, &table);
+	int status = til_ps_table_open(nogil.ps, &options, &table);
 	bool restored = status == 0 && til_ps_table_restored(table);
 
-	if (!visit_end(&visit, status))
+	if (!nogil_end(&nogil, status))
 		return NULL;
 	return Py_BuildValue("NN", PyCapsule_New(table, TABLE_CAPSULE, NULL), PyBool_FromLong(restored));
 }
@@ -302,12 +302,12 @@ static PyObject *job_open_table(struct job *job, PyObject *arguments)
 static PyObject *job_set_learning_rate(struct job *job, PyObject *arguments)
 {
 	struct til_ps_table *table;
-	struct visit visit;
+	struct nogil nogil;
 	double rate;
 
-	if (!PyArg_ParseTuple(arguments, "O&d", table_from_capsule, &table, &rate) || !visit_begin(&visit, job, false))
+	if (!PyArg_ParseTuple(arguments, "O&d", table_from_capsule, &table, &rate) || !nogil_begin(&nogil, job, false))
 		return NULL;
-	return end_with_none(&visit, til_ps_set_learning_rate(table, rate));
+	return end_with_none(&nogil, til_ps_set_learning_rate(table, rate));
 }
 
 static PyMethodDef methods[] = {

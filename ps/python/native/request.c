@@ -104,15 +104,15 @@ enum {
 };
 
 /* What every start_ method takes after its own arguments. */
-struct plan {
+struct start {
 	PyObject *memory[MAX_BUFFERS];
 	int priority;
 	unsigned long long timeout_ns;
-	struct visit visit;
+	struct nogil nogil;
 };
 
 /* Hold the memory, and release the GIL. */
-static struct request *prepare(struct job *job, PyObject *arguments, struct plan *plan)
+static struct request *prepare(struct job *job, PyObject *arguments, struct start *start)
 {
 	if (job->running_count > job->reap_at)
 		requests_reap(job, false);
@@ -127,23 +127,23 @@ static struct request *prepare(struct job *job, PyObject *arguments, struct plan
 	request->arguments = arguments;
 	request->how = (struct til_ps_how){
 	        .size = sizeof(request->how),
-	        .priority = plan->priority,
-	        .timeout_ns = plan->timeout_ns,
+	        .priority = start->priority,
+	        .timeout_ns = start->timeout_ns,
 	        .done = on_done,
 	        .context = request,
 	};
 	for (int i = 0; i < MAX_BUFFERS && request; i++) {
-		if (!hold(&request->buffers[i], plan->memory[i], i == RESULT))
+		if (!hold(&request->buffers[i], start->memory[i], i == RESULT))
 			Py_CLEAR(request);
 	}
-	if (request && !visit_begin(&plan->visit, job, false))
+	if (request && !nogil_begin(&start->nogil, job, false))
 		Py_CLEAR(request);
 	return request;
 }
 
-static PyObject *launched(struct plan *plan, struct request *request, int status)
+static PyObject *launched(struct start *start, struct request *request, int status)
 {
-	if (!visit_end(&plan->visit, status)) {
+	if (!nogil_end(&start->nogil, status)) {
 		Py_DECREF((PyObject *)request);
 		return NULL;
 	}
@@ -158,14 +158,14 @@ PyObject *job_start_dense(struct job *job, PyObject *arguments)
 {
 	struct til_ps_table *table;
 	struct request *request;
-	struct plan plan = {0};
+	struct start start = {0};
 	int operation;
 
-	if (!PyArg_ParseTuple(arguments, "O&iOOiK", table_from_capsule, &table, &operation, &plan.memory[VALUES],
-	                      &plan.memory[RESULT], &plan.priority, &plan.timeout_ns) ||
-	    !(request = prepare(job, arguments, &plan)))
+	if (!PyArg_ParseTuple(arguments, "O&iOOiK", table_from_capsule, &table, &operation, &start.memory[VALUES],
+	                      &start.memory[RESULT], &start.priority, &start.timeout_ns) ||
+	    !(request = prepare(job, arguments, &start)))
 		return NULL;
-	return launched(&plan, request,
+	return launched(&start, request,
 	                til_ps_start(table, operation, request->buffers[VALUES].buf, request->buffers[RESULT].buf,
 	                             &request->how, NULL));
 }
@@ -174,17 +174,17 @@ PyObject *job_start_rows(struct job *job, PyObject *arguments)
 {
 	struct til_ps_table *table;
 	struct request *request;
-	struct plan plan = {0};
+	struct start start = {0};
 	int operation;
 
-	if (!PyArg_ParseTuple(arguments, "O&iOOOiK", table_from_capsule, &table, &operation, &plan.memory[IDS],
-	                      &plan.memory[VALUES], &plan.memory[RESULT], &plan.priority, &plan.timeout_ns) ||
-	    !(request = prepare(job, arguments, &plan)))
+	if (!PyArg_ParseTuple(arguments, "O&iOOOiK", table_from_capsule, &table, &operation, &start.memory[IDS],
+	                      &start.memory[VALUES], &start.memory[RESULT], &start.priority, &start.timeout_ns) ||
+	    !(request = prepare(job, arguments, &start)))
 		return NULL;
 
 	const Py_buffer *buffers = request->buffers;
 
-	return launched(&plan, request,
+	return launched(&start, request,
 	                til_ps_start_rows(table, operation, buffers[IDS].buf, buffers[IDS].len / sizeof(uint64_t),
 	                                  buffers[VALUES].buf, buffers[RESULT].buf, &request->how, NULL));
 }
@@ -192,91 +192,92 @@ PyObject *job_start_rows(struct job *job, PyObject *arguments)
 PyObject *job_start_allreduce(struct job *job, PyObject *arguments)
 {
 	struct request *request;
-	struct plan plan = {0};
+	struct start start = {0};
 	Py_ssize_t count;
 	int type, reduction;
 
-	if (!PyArg_ParseTuple(arguments, "OOniiiK", &plan.memory[VALUES], &plan.memory[RESULT], &count, &type,
-	                      &reduction, &plan.priority, &plan.timeout_ns) ||
-	    !(request = prepare(job, arguments, &plan)))
+	if (!PyArg_ParseTuple(arguments, "OOniiiK", &start.memory[VALUES], &start.memory[RESULT], &count, &type,
+	                      &reduction, &start.priority, &start.timeout_ns) ||
+	    !(request = prepare(job, arguments, &start)))
 		return NULL;
-	return launched(&plan, request,
-	                til_ps_allreduce(plan.visit.ps, request->buffers[VALUES].buf, request->buffers[RESULT].buf,
+	return launched(&start, request,
+	                til_ps_allreduce(start.nogil.ps, request->buffers[VALUES].buf, request->buffers[RESULT].buf,
 	                                 count, type, reduction, &request->how, NULL));
 }
 
 PyObject *job_start_broadcast(struct job *job, PyObject *arguments)
 {
 	struct request *request;
-	struct plan plan = {0};
+	struct start start = {0};
 	int root;
 
-	if (!PyArg_ParseTuple(arguments, "OOiiK", &plan.memory[VALUES], &plan.memory[RESULT], &root, &plan.priority,
-	                      &plan.timeout_ns) ||
-	    !(request = prepare(job, arguments, &plan)))
+	if (!PyArg_ParseTuple(arguments, "OOiiK", &start.memory[VALUES], &start.memory[RESULT], &root, &start.priority,
+	                      &start.timeout_ns) ||
+	    !(request = prepare(job, arguments, &start)))
 		return NULL;
 
-	const Py_buffer *data = &request->buffers[root == til_ps_rank(plan.visit.ps) ? VALUES : RESULT];
+	const Py_buffer *data = &request->buffers[root == til_ps_rank(start.nogil.ps) ? VALUES : RESULT];
 
-	return launched(&plan, request,
-	                til_ps_broadcast(plan.visit.ps, data->buf, data->len, root, &request->how, NULL));
+	return launched(&start, request,
+	                til_ps_broadcast(start.nogil.ps, data->buf, data->len, root, &request->how, NULL));
 }
 
 PyObject *job_start_allgather(struct job *job, PyObject *arguments)
 {
 	struct request *request;
-	struct plan plan = {0};
+	struct start start = {0};
 
-	if (!PyArg_ParseTuple(arguments, "OOiK", &plan.memory[VALUES], &plan.memory[RESULT], &plan.priority,
-	                      &plan.timeout_ns) ||
-	    !(request = prepare(job, arguments, &plan)))
+	if (!PyArg_ParseTuple(arguments, "OOiK", &start.memory[VALUES], &start.memory[RESULT], &start.priority,
+	                      &start.timeout_ns) ||
+	    !(request = prepare(job, arguments, &start)))
 		return NULL;
-	return launched(&plan, request,
-	                til_ps_allgather(plan.visit.ps, request->buffers[VALUES].buf, request->buffers[VALUES].len,
+	return launched(&start, request,
+	                til_ps_allgather(start.nogil.ps, request->buffers[VALUES].buf, request->buffers[VALUES].len,
 	                                 request->buffers[RESULT].buf, &request->how, NULL));
 }
 
 PyObject *job_start_send(struct job *job, PyObject *arguments)
 {
 	struct request *request;
-	struct plan plan = {0};
+	struct start start = {0};
 	const char *name;
 	int to;
 
-	if (!PyArg_ParseTuple(arguments, "isOiK", &to, &name, &plan.memory[VALUES], &plan.priority, &plan.timeout_ns) ||
-	    !(request = prepare(job, arguments, &plan)))
+	if (!PyArg_ParseTuple(arguments, "isOiK", &to, &name, &start.memory[VALUES], &start.priority,
+	                      &start.timeout_ns) ||
+	    !(request = prepare(job, arguments, &start)))
 		return NULL;
-	return launched(&plan, request,
-	                til_ps_send(plan.visit.ps, to, name, request->buffers[VALUES].buf, request->buffers[VALUES].len,
-	                            &request->how, NULL));
+	return launched(&start, request,
+	                til_ps_send(start.nogil.ps, to, name, request->buffers[VALUES].buf,
+	                            request->buffers[VALUES].len, &request->how, NULL));
 }
 
 PyObject *job_start_receive(struct job *job, PyObject *arguments)
 {
 	struct request *request;
-	struct plan plan = {0};
+	struct start start = {0};
 	const char *name;
 	int from;
 
-	if (!PyArg_ParseTuple(arguments, "isiK", &from, &name, &plan.priority, &plan.timeout_ns) ||
-	    !(request = prepare(job, arguments, &plan)))
+	if (!PyArg_ParseTuple(arguments, "isiK", &from, &name, &start.priority, &start.timeout_ns) ||
+	    !(request = prepare(job, arguments, &start)))
 		return NULL;
-	return launched(&plan, request,
-	                til_ps_receive(plan.visit.ps, from, name, &request->received, &request->received_bytes,
+	return launched(&start, request,
+	                til_ps_receive(start.nogil.ps, from, name, &request->received, &request->received_bytes,
 	                               &request->how, NULL));
 }
 
 /* Returns false with an exception. */
 static bool drive(struct request *request, uint64_t wait_ns)
 {
-	struct visit visit;
+	struct nogil nogil;
 
-	if (!visit_begin(&visit, request->job, false))
+	if (!nogil_begin(&nogil, request->job, false))
 		return false;
 
-	int status = til_ps_wait_until(visit.ps, has_ended, request, wait_ns);
+	int status = til_ps_wait_until(nogil.ps, has_ended, request, wait_ns);
 
-	return visit_end(&visit, status == -EAGAIN || has_ended(request) ? 0 : status);
+	return nogil_end(&nogil, status == -EAGAIN || has_ended(request) ? 0 : status);
 }
 
 static PyObject *request_wait(struct request *request, PyObject *unused)
@@ -308,10 +309,10 @@ static PyObject *request_done(struct request *request, PyObject *unused)
 static int request_get_buffer(struct request *request, Py_buffer *buffer, int flags)
 {
 	static char nothing;
-	bool brought = has_ended(request) && request->status == 0 && request->received;
+	bool has_data = has_ended(request) && request->status == 0 && request->received;
 
-	return PyBuffer_FillInfo(buffer, (PyObject *)request, brought ? request->received : &nothing,
-	                         brought ? (Py_ssize_t)request->received_bytes : 0, 0, flags);
+	return PyBuffer_FillInfo(buffer, (PyObject *)request, has_data ? request->received : &nothing,
+	                         has_data ? (Py_ssize_t)request->received_bytes : 0, 0, flags);
 }
 
 static PyMethodDef methods[] = {

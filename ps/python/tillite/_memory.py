@@ -68,7 +68,7 @@ def empty(shape: tuple[int, ...], dtype: str, like: Optional[Array] = None) -> A
     return np.empty(shape, dtype)
 
 
-def _stand_in(tensor: Array) -> Array:
+def _host_tensor(tensor: Array) -> Array:
     torch = sys.modules["torch"]
     if tensor.layout != torch.strided:
         raise TypeError(f"expected a dense tensor, not {tensor.layout}")
@@ -90,7 +90,7 @@ def source(array: Array) -> object:
         if array.dtype.hasobject:
             raise TypeError("an array of Python objects cannot be sent")
         return array if array.flags.c_contiguous else np.ascontiguousarray(array)
-    return _by_address(array if _is_plain(array) else _stand_in(array).copy_(array.detach()))
+    return _by_address(array if _is_plain(array) else _host_tensor(array).copy_(array.detach()))
 
 
 def destination(array: Array) -> tuple[object, Optional[Array]]:
@@ -100,19 +100,19 @@ def destination(array: Array) -> tuple[object, Optional[Array]]:
             raise TypeError("an array of Python objects cannot be received")
         if array.flags.c_contiguous:
             return array, None
-        stand_in = np.empty(array.shape, array.dtype)
-        return stand_in, stand_in
+        staging = np.empty(array.shape, array.dtype)
+        return staging, staging
     if _is_plain(array):
         return _by_address(array), None
-    stand_in = _stand_in(array)
-    return _by_address(stand_in), stand_in
+    staging = _host_tensor(array)
+    return _by_address(staging), staging
 
 
-def copy_back(array: Array, stand_in: Array) -> None:
+def copy_back(array: Array, staging: Array) -> None:
     if isinstance(array, _ndarray):
-        array[...] = stand_in
+        array[...] = staging
     else:
-        array.detach().copy_(stand_in)
+        array.detach().copy_(staging)
 
 
 def ids_of(ids: Any) -> Array:

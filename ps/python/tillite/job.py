@@ -112,10 +112,10 @@ class Job:
             out = values
         else:
             check(out, dtype, count, "this allreduce")
-        lent_out, stand_in = destination(out)
+        lent_out, staging = destination(out)
         return Request(self._native.start_allreduce(source(values), lent_out, count, _memory.type_code(dtype),
                                                     _REDUCTIONS.index(op), priority, nanoseconds(timeout)),
-                       out, stand_in)
+                       out, staging)
 
     def allreduce(self, values: Array, op: Reduction = "sum", out: Optional[Array] = None, *, priority: int = 0,
                   timeout: Optional[float] = None) -> Array:
@@ -126,9 +126,9 @@ class Job:
                         timeout: Optional[float] = None) -> Request:
         describe(array)
         lent_values = source(array) if root == self.rank else None
-        lent_out, stand_in = (None, None) if root == self.rank else destination(array)
+        lent_out, staging = (None, None) if root == self.rank else destination(array)
         return Request(self._native.start_broadcast(lent_values, lent_out, root, priority, nanoseconds(timeout)),
-                       array, stand_in)
+                       array, staging)
 
     def broadcast(self, array: Array, root: int = 0, *, priority: int = 0, timeout: Optional[float] = None) -> Array:
         """Copy worker `root`'s array into every other worker's."""
@@ -140,9 +140,9 @@ class Job:
         if out is None:
             out = _memory.empty((self.worker_count, *values.shape), dtype, values)
         check(out, dtype, self.worker_count * count, "this allgather")
-        lent_out, stand_in = destination(out)
+        lent_out, staging = destination(out)
         return Request(self._native.start_allgather(source(values), lent_out, priority, nanoseconds(timeout)),
-                       out, stand_in)
+                       out, staging)
 
     def allgather(self, values: Array, out: Optional[Array] = None, *, priority: int = 0,
                   timeout: Optional[float] = None) -> Array:

@@ -20,19 +20,19 @@ def nanoseconds(timeout: Optional[float]) -> int:
 class Request:
     """Leave its arrays alone until it has ended. It keeps them alive, even if it is dropped."""
 
-    __slots__ = ("_native", "_result", "_stand_in")
+    __slots__ = ("_native", "_result", "_staging")
 
-    def __init__(self, native: _core.Request, result: Optional[Array] = None, stand_in: Optional[Array] = None) -> None:
+    def __init__(self, native: _core.Request, result: Optional[Array] = None, staging: Optional[Array] = None) -> None:
         self._native = native
         self._result = result
-        self._stand_in = stand_in
+        self._staging = staging
 
     def wait(self) -> Array:
         """Return the result, if there is one, or raise the error. After Ctrl-C it may be waited for again."""
         self._native.wait()
-        if self._stand_in is not None:
-            _memory.copy_back(self._result, self._stand_in)
-            self._stand_in = None
+        if self._staging is not None:
+            _memory.copy_back(self._result, self._staging)
+            self._staging = None
         return self._result
 
     def done(self) -> bool:

@@ -68,7 +68,7 @@ class DenseTable(Table):
 
     def _start(self, operation: int, values: Optional[Array], out: Optional[Array], priority: int,
                timeout: Optional[float]) -> Request:
-        lent_values = lent_out = stand_in = None
+        lent_values = lent_out = staging = None
         if operation != _PULL:
             check(values, self.dtype, self.size, self._label)
             lent_values = source(values)
@@ -77,10 +77,10 @@ class DenseTable(Table):
                 out = _memory.empty(self.shape, self.dtype, values)
             elif out is not values:
                 check(out, self.dtype, self.size, self._label)
-            lent_out, stand_in = destination(out)
+            lent_out, staging = destination(out)
         timeout_ns = 0 if timeout is None else nanoseconds(timeout)
         return Request(self._job.start_dense(self._handle, operation, lent_values, lent_out, priority, timeout_ns),
-                       out, stand_in)
+                       out, staging)
 
     def push(self, values: Array, *, priority: int = 0, timeout: Optional[float] = None) -> None:
         self._start(_PUSH, values, None, priority, timeout).wait()
@@ -123,7 +123,7 @@ class SparseTable(Table):
         ids = _memory.ids_of(ids)
         shape = (*ids.shape, self.row_length)
         count = math.prod(shape)
-        lent_rows = lent_out = stand_in = None
+        lent_rows = lent_out = staging = None
         if operation != _PULL:
             check(rows, self.dtype, count, self._label)
             lent_rows = source(rows)
@@ -131,9 +131,9 @@ class SparseTable(Table):
             if out is None:
                 out = _memory.empty(shape, self.dtype, ids if rows is None else rows)
             check(out, self.dtype, count, self._label)
-            lent_out, stand_in = destination(out)
+            lent_out, staging = destination(out)
         return Request(self._job.start_rows(self._handle, operation, source(ids), lent_rows, lent_out, priority,
-                                            nanoseconds(timeout)), out, stand_in)
+                                            nanoseconds(timeout)), out, staging)
 
     def push(self, ids: Any, rows: Array, *, priority: int = 0, timeout: Optional[float] = None) -> None:
         self._start(_PUSH, ids, rows, None, priority, timeout).wait()

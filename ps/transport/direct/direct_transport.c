@@ -16,7 +16,7 @@ struct operation {
 	const void *lent;
 	uint64_t address;
 	void *cookie;
-	uint8_t copied[PS_HEAD_MAX +
+	uint8_t copied[PS_HEADER_MAX +
 	               TIL_ERROR_MAX]; /* A receiver reads an error's sentence from the first piece alone. */
 };
 
@@ -38,7 +38,7 @@ struct pair {
 	LIST_ENTRY(pair) link;
 	struct end active;
 	struct end passive;
-	struct ps_admission admission;
+	struct ps_accepted accepted;
 	bool announced;
 };
 
@@ -63,17 +63,17 @@ static struct operation *enqueue(struct end *end, bool is_write, const void *len
 	return operation;
 }
 
-static int end_send(struct ps_channel *base, const void *head, uint32_t head_bytes, const void *body,
+static int end_send(struct ps_channel *base, const void *header, uint32_t header_bytes, const void *body,
                     uint32_t body_bytes, void *cookie)
 {
 	struct operation *operation = enqueue((struct end *)base, false, body, body_bytes, cookie);
 
 	if (!operation)
 		return -EAGAIN;
-	memcpy(operation->copied, head, head_bytes);
-	operation->copied_bytes = head_bytes;
-	if (body_bytes && head_bytes + body_bytes <= sizeof(operation->copied)) {
-		memcpy(operation->copied + head_bytes, body, body_bytes);
+	memcpy(operation->copied, header, header_bytes);
+	operation->copied_bytes = header_bytes;
+	if (body_bytes && header_bytes + body_bytes <= sizeof(operation->copied)) {
+		memcpy(operation->copied + header_bytes, body, body_bytes);
 		operation->copied_bytes += body_bytes;
 		operation->lent_bytes = 0;
 	}
@@ -175,8 +175,8 @@ static unsigned transport_poll(struct ps_transport *base)
 	LIST_FOREACH (pair, &transport->pairs, link) {
 		if (!pair->announced && !pair->active.stopped) {
 			pair->announced = true;
-			pair->active.events->connected(pair->active.context, pair->admission.accept_data,
-			                               sizeof(pair->admission.accept_data));
+			pair->active.events->connected(pair->active.context, pair->accepted.accept_data,
+			                               sizeof(pair->accepted.accept_data));
 			count++;
 		}
 		count += drain(&pair->active);
@@ -201,7 +201,7 @@ static int transport_connect(struct ps_transport *base, const struct ps_connect 
 {
 	struct direct_transport *transport = (struct direct_transport *)base;
 	const struct ps_acceptor *acceptor = &transport->acceptor;
-	int status = acceptor->examine(acceptor->context, how->request_data, how->request_bytes);
+	int status = acceptor->validate(acceptor->context, how->request_data, how->request_bytes);
 	struct pair *pair;
 
 	if (status < 0)
@@ -211,16 +211,16 @@ static int transport_connect(struct ps_transport *base, const struct ps_connect 
 		return til_fail(-ENOMEM, "out of memory for a connection");
 	end_init(&pair->active, pair, &pair->passive);
 	end_init(&pair->passive, pair, &pair->active);
-	status = acceptor->admit(acceptor->context, how->request_data, &pair->passive.base, 0, &pair->admission);
+	status = acceptor->accept(acceptor->context, how->request_data, &pair->passive.base, 0, &pair->accepted);
 	if (status) {
 		free(pair);
 		return status;
 	}
 	pair->active.events = how->events;
 	pair->active.context = how->context;
-	pair->passive.events = pair->admission.events;
-	pair->passive.written = pair->admission.written;
-	pair->passive.context = pair->admission.context;
+	pair->passive.events = pair->accepted.events;
+	pair->passive.written = pair->accepted.written;
+	pair->passive.context = pair->accepted.context;
 	LIST_INSERT_HEAD(&transport->pairs, pair, link);
 	*channel = &pair->active.base;
 	return 0;

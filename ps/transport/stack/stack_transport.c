@@ -32,9 +32,9 @@ struct stack_channel {
 	 * A work request is inline as a whole or not at all, so the header of a SEND whose body is not copied must stay
 	 * valid until the ACK. This ring holds those headers. It has one more slot than the send queue.
 	 */
-	uint32_t next_head;
-	uint32_t head_count;
-	uint8_t heads[][PS_HEAD_MAX];
+	uint32_t next_header;
+	uint32_t header_count;
+	uint8_t headers[][PS_HEADER_MAX];
 };
 
 static void channel_stop(struct ps_channel *base)
@@ -61,11 +61,12 @@ static int post(struct stack_channel *channel, const struct til_send_wr *wr)
 	return til_qp_post_send(channel->qp, wr, 1) == 1 ? 0 : -EAGAIN;
 }
 
-static int channel_send(struct ps_channel *base, const void *head, uint32_t head_bytes, const void *body,
+static int channel_send(struct ps_channel *base, const void *header, uint32_t header_bytes, const void *body,
                         uint32_t body_bytes, void *cookie)
 {
 	struct stack_channel *channel = (struct stack_channel *)base;
-	struct til_sge sges[] = {{(void *)head, head_bytes, TIL_LKEY_ANY}, {(void *)body, body_bytes, TIL_LKEY_ANY}};
+	struct til_sge sges[] = {{(void *)header, header_bytes, TIL_LKEY_ANY},
+	                         {(void *)body, body_bytes, TIL_LKEY_ANY}};
 	struct til_send_wr wr = {
 	        .wr_id = (uintptr_t)cookie,
 	        .sges = sges,
@@ -74,14 +75,14 @@ static int channel_send(struct ps_channel *base, const void *head, uint32_t head
 	        .flags = cookie ? TIL_SEND_SIGNALED : 0,
 	};
 
-	if (!body_bytes || head_bytes + body_bytes <= PS_INLINE_MAX) {
+	if (!body_bytes || header_bytes + body_bytes <= PS_INLINE_MAX) {
 		wr.flags |= TIL_SEND_INLINE;
 		return post(channel, &wr);
 	}
-	sges[0].address = memcpy(channel->heads[channel->next_head], head, head_bytes);
+	sges[0].address = memcpy(channel->headers[channel->next_header], header, header_bytes);
 	if (post(channel, &wr))
 		return -EAGAIN;
-	channel->next_head = channel->next_head + 1 == channel->head_count ? 0 : channel->next_head + 1;
+	channel->next_header = channel->next_header + 1 == channel->header_count ? 0 : channel->next_header + 1;
 	return 0;
 }
 
@@ -177,8 +178,8 @@ static void on_connection_event(void *context, const struct til_cm_event *event)
 
 static int channel_create(struct stack_transport *transport, bool urgent, struct stack_channel **created)
 {
-	uint32_t heads = transport->send_depth + 1;
-	struct stack_channel *channel = malloc(sizeof(*channel) + (size_t)heads * PS_HEAD_MAX);
+	uint32_t headers = transport->send_depth + 1;
+	struct stack_channel *channel = malloc(sizeof(*channel) + (size_t)headers * PS_HEADER_MAX);
 	struct til_qp_options options = {
 	        .size = sizeof(options),
 	        .send_cq = transport->cq,
@@ -193,7 +194,7 @@ static int channel_create(struct stack_transport *transport, bool urgent, struct
 
 	if (!channel)
 		return til_fail(-ENOMEM, "out of memory for a connection");
-	*channel = (struct stack_channel){.base.ops = &channel_ops, .head_count = heads};
+	*channel = (struct stack_channel){.base.ops = &channel_ops, .header_count = headers};
 	status = til_pd_create(transport->stack, &channel->pd);
 	if (!status)
 		status = til_qp_create(channel->pd, &options, &channel->qp);
@@ -229,17 +230,17 @@ static int transport_connect(struct ps_transport *base, const struct ps_connect 
 	return status;
 }
 
-static int admit(struct stack_transport *transport, const struct til_cm_event *event)
+static int accept_channel(struct stack_transport *transport, const struct til_cm_event *event)
 {
 	const struct ps_acceptor *acceptor = &transport->acceptor;
-	struct ps_admission admission = {0};
+	struct ps_accepted accepted = {0};
 	struct til_cm_options options = {
 	        .size = sizeof(options),
-	        .private_data = admission.accept_data,
-	        .private_length = sizeof(admission.accept_data),
+	        .private_data = accepted.accept_data,
+	        .private_length = sizeof(accepted.accept_data),
 	};
 	struct stack_channel *channel = NULL;
-	int status = acceptor->examine(acceptor->context, event->private_data, event->private_length);
+	int status = acceptor->validate(acceptor->context, event->private_data, event->private_length);
 
 	if (status >= 0)
 		status = channel_create(transport, status, &channel);
@@ -247,15 +248,15 @@ static int admit(struct stack_transport *transport, const struct til_cm_event *e
 		return status;
 	status = til_mr_register_sink(channel->pd, SINK_LENGTH, on_write, channel, &channel->sink);
 	if (!status)
-		status = acceptor->admit(acceptor->context, event->private_data, &channel->base, channel->sink->rkey,
-		                         &admission);
+		status = acceptor->accept(acceptor->context, event->private_data, &channel->base, channel->sink->rkey,
+		                          &accepted);
 	if (status) {
 		channel_destroy(&channel->base);
 		return status;
 	}
-	channel->events = admission.events;
-	channel->written = admission.written;
-	channel->context = admission.context;
+	channel->events = accepted.events;
+	channel->written = accepted.written;
+	channel->context = accepted.context;
 	channel->id = event->id;
 	til_cm_set_handler(event->id, on_connection_event, channel);
 	if (til_cm_accept(event->id, channel->qp, &options))
@@ -265,7 +266,7 @@ static int admit(struct stack_transport *transport, const struct til_cm_event *e
 
 static void on_listener_event(void *context, const struct til_cm_event *event)
 {
-	if (event->type != TIL_CM_CONNECT_REQUEST || !admit(context, event))
+	if (event->type != TIL_CM_CONNECT_REQUEST || !accept_channel(context, event))
 		return;
 	til_cm_reject(event->id, til_last_error(), (uint32_t)strnlen(til_last_error(), TIL_CM_REJECT_DATA_MAX));
 	til_cm_destroy(event->id);

@@ -24,7 +24,7 @@ static bool is_blocked(const struct verbs_channel *channel)
 static int fail_later(struct verbs_channel *channel, const char *why)
 {
 	channel->failure = why;
-	channel->transport->needs_attention = true;
+	channel->transport->events_pending = true;
 	return -EAGAIN;
 }
 
@@ -41,14 +41,14 @@ static int post(struct verbs_channel *channel, struct ibv_send_wr *wr, struct ve
 	return ibv_post_send(channel->id->qp, wr, &refused) ? fail_later(channel, "the RDMA device refused a send") : 0;
 }
 
-static int channel_send(struct ps_channel *base, const void *head, uint32_t head_bytes, const void *body,
+static int channel_send(struct ps_channel *base, const void *header, uint32_t header_bytes, const void *body,
                         uint32_t body_bytes, void *cookie)
 {
 	struct verbs_channel *channel = (struct verbs_channel *)base;
 	struct verbs_pool *pool = &channel->transport->pools[VERBS_FOR_SENDS];
-	struct ibv_sge sges[] = {{(uintptr_t)head, head_bytes}, {(uintptr_t)body, body_bytes}};
+	struct ibv_sge sges[] = {{(uintptr_t)header, header_bytes}, {(uintptr_t)body, body_bytes}};
 	struct ibv_send_wr wr = {.sg_list = sges, .num_sge = body_bytes ? 2 : 1, .opcode = IBV_WR_SEND};
-	uint32_t bytes = head_bytes + body_bytes;
+	uint32_t bytes = header_bytes + body_bytes;
 	const struct verbs_region *region;
 	uint8_t *bounce;
 
@@ -60,11 +60,11 @@ static int channel_send(struct ps_channel *base, const void *head, uint32_t head
 	}
 	if (!(bounce = verbs_pool_take(pool)))
 		return -EAGAIN;
-	sges[0] = (struct ibv_sge){(uintptr_t)memcpy(bounce, head, head_bytes), head_bytes, pool->mr->lkey};
+	sges[0] = (struct ibv_sge){(uintptr_t)memcpy(bounce, header, header_bytes), header_bytes, pool->mr->lkey};
 	if (bytes > PS_INLINE_MAX && (region = verbs_region_of(channel->transport, body, body_bytes))) {
 		sges[1].lkey = region->mr->lkey;
 	} else if (body_bytes) {
-		memcpy(bounce + head_bytes, body, body_bytes);
+		memcpy(bounce + header_bytes, body, body_bytes);
 		sges[0].length = bytes;
 		wr.num_sge = 1;
 	}
@@ -83,7 +83,7 @@ static int channel_write(struct ps_channel *base, const void *data, uint32_t byt
 	void *bounce = NULL;
 
 	if (!region && verbs_touches_device(channel->transport, data, bytes))
-		return fail_later(channel, VERBS_STRADDLE);
+		return fail_later(channel, VERBS_PARTLY_DEVICE_ERROR);
 	if (is_blocked(channel) || (!region && !(bounce = verbs_pool_take(pool))))
 		return -EAGAIN;
 	if (bounce)
@@ -134,7 +134,7 @@ static void channel_destroy(struct ps_channel *base)
 	}
 	if (channel->id)
 		rdma_destroy_id(channel->id);
-	LIST_REMOVE(channel, every);
+	LIST_REMOVE(channel, link);
 	channel->transport->channel_count--;
 	free(channel);
 }

@@ -9,7 +9,7 @@
 #define RESOLVE_MS 10000
 /* 0.64 ms, where rdma_cm would have a server wait 655 ms whenever every receive buffer is in use. */
 #define RNR_TIMER 12
-#define MOST_RETRIES 7
+#define MAX_RETRIES 7
 #define REJECTED_NO_LISTENER 8
 
 static struct sockaddr *socket_address(const struct til_address *peer, uint16_t service, struct sockaddr_storage *out)
@@ -75,7 +75,7 @@ int verbs_connect(struct ps_transport *base, const struct ps_connect *how, struc
 	channel->how.request_data = memcpy(channel->request_data, how->request_data, how->request_bytes);
 	channel->deadline_ns =
 	        how->timeout_ns && how->timeout_ns < TIL_NEVER - now_ns ? now_ns + how->timeout_ns : TIL_NEVER;
-	LIST_INSERT_HEAD(&transport->channels, channel, every);
+	LIST_INSERT_HEAD(&transport->channels, channel, link);
 	transport->channel_count++;
 	transport->connecting++;
 	status = resolve_address(channel);
@@ -117,8 +117,8 @@ static int request_connection(struct verbs_channel *channel)
 	        .private_data = channel->how.request_data,
 	        .private_data_len = (uint8_t)channel->how.request_bytes,
 	        .responder_resources = 1, /* Without any, rdma_cm gives the peer no right to WRITE either. */
-	        .retry_count = MOST_RETRIES,
-	        .rnr_retry_count = MOST_RETRIES,
+	        .retry_count = MAX_RETRIES,
+	        .rnr_retry_count = MAX_RETRIES,
 	};
 	int status = verbs_device_use(channel->transport, channel->id->verbs);
 
@@ -188,7 +188,7 @@ static int handle(struct verbs_channel *channel, const struct rdma_cm_event *eve
 	}
 }
 
-unsigned verbs_attend(struct verbs_transport *transport)
+unsigned verbs_handle_events(struct verbs_transport *transport)
 {
 	uint64_t now_ns = til_clock_ns();
 	struct verbs_channel *channel;
@@ -201,7 +201,7 @@ unsigned verbs_attend(struct verbs_transport *transport)
 			verbs_channel_close(channel, "%s", til_last_error());
 		rdma_ack_cm_event(event);
 	}
-	LIST_FOREACH (channel, &transport->channels, every) {
+	LIST_FOREACH (channel, &transport->channels, link) {
 		bool is_late = channel->stage == VERBS_CONNECTING && now_ns >= channel->deadline_ns;
 
 		if (is_late)

@@ -20,7 +20,7 @@ static const struct {
         [VERBS_FOR_RECEIVES] = {PS_SEND_MAX, VERBS_RECEIVES, IBV_ACCESS_LOCAL_WRITE},
         [VERBS_FOR_SENDS] = {PS_SEND_MAX, 128, 0},
         [VERBS_FOR_WRITES] = {PS_WRITE_MAX, 32, 0},
-        [VERBS_FOR_WINDOWS] = {PS_WRITE_MAX, VERBS_STAND_INS, WRITABLE},
+        [VERBS_FOR_WINDOWS] = {PS_WRITE_MAX, VERBS_WINDOW_BUFFERS, WRITABLE},
 };
 
 static int cannot_register(size_t bytes, int error, const char *cure)
@@ -77,7 +77,7 @@ void verbs_memory_destroy(struct verbs_transport *transport)
 }
 
 /* The place of the first region that ends after @address. */
-static size_t place_after(const struct verbs_transport *transport, uintptr_t address)
+static size_t index_after(const struct verbs_transport *transport, uintptr_t address)
 {
 	size_t low = 0, high = transport->region_count;
 
@@ -95,17 +95,17 @@ static size_t place_after(const struct verbs_transport *transport, uintptr_t add
 const struct verbs_region *verbs_region_of(const struct verbs_transport *transport, const void *data, size_t bytes)
 {
 	uintptr_t begin = (uintptr_t)data;
-	size_t place = place_after(transport, begin);
-	const struct verbs_region *region = place < transport->region_count ? &regions(transport)[place] : NULL;
+	size_t index = index_after(transport, begin);
+	const struct verbs_region *region = index < transport->region_count ? &regions(transport)[index] : NULL;
 
 	return region && region->begin <= begin && bytes <= region->end - begin ? region : NULL;
 }
 
 bool verbs_touches_device(const struct verbs_transport *transport, const void *data, size_t bytes)
 {
-	for (size_t place = place_after(transport, (uintptr_t)data);
-	     place < transport->region_count && regions(transport)[place].begin < (uintptr_t)data + bytes; place++)
-		if (regions(transport)[place].is_device)
+	for (size_t index = index_after(transport, (uintptr_t)data);
+	     index < transport->region_count && regions(transport)[index].begin < (uintptr_t)data + bytes; index++)
+		if (regions(transport)[index].is_device)
 			return true;
 	return false;
 }
@@ -145,50 +145,50 @@ int verbs_register(struct ps_transport *base, void *address, size_t bytes, unsig
 	struct verbs_transport *transport = (struct verbs_transport *)base;
 	struct verbs_region region = {(uintptr_t)address, (uintptr_t)address + bytes,
 	                              .is_device = flags & TIL_PS_DEVICE_MEMORY};
-	size_t place = place_after(transport, region.begin);
+	size_t index = index_after(transport, region.begin);
 	int status;
 
 	if (!transport->has_device)
 		return til_fail(-ENOTCONN, "memory can be registered only once the worker has reached a server");
 	if (!address || region.end <= region.begin)
 		return til_fail(-EINVAL, "%zu bytes at %p are no buffer to register", bytes, address);
-	if (place < transport->region_count && regions(transport)[place].begin < region.end)
+	if (index < transport->region_count && regions(transport)[index].begin < region.end)
 		return til_fail(-EEXIST, "the buffer at %p overlaps one that is registered; unregister %p first",
-		                address, (void *)regions(transport)[place].begin);
+		                address, (void *)regions(transport)[index].begin);
 	if (ps_buffer_reserve(&transport->regions, (transport->region_count + 1) * sizeof(region)))
 		return til_fail(-ENOMEM, "out of memory for a registration");
 	status = pin(transport->pd, &region, flags, dmabuf_fd);
 	if (status)
 		return status;
-	memmove(&regions(transport)[place + 1], &regions(transport)[place],
-	        (transport->region_count++ - place) * sizeof(region));
-	regions(transport)[place] = region;
+	memmove(&regions(transport)[index + 1], &regions(transport)[index],
+	        (transport->region_count++ - index) * sizeof(region));
+	regions(transport)[index] = region;
 	return 0;
 }
 
 int verbs_unregister(struct ps_transport *base, void *address)
 {
 	struct verbs_transport *transport = (struct verbs_transport *)base;
-	size_t place = place_after(transport, (uintptr_t)address);
+	size_t index = index_after(transport, (uintptr_t)address);
 	int error;
 
-	if (place == transport->region_count || regions(transport)[place].begin != (uintptr_t)address)
+	if (index == transport->region_count || regions(transport)[index].begin != (uintptr_t)address)
 		return til_fail(-ENOENT, "no registered buffer starts at %p", address);
-	error = ibv_dereg_mr(regions(transport)[place].mr);
+	error = ibv_dereg_mr(regions(transport)[index].mr);
 	if (error)
 		return til_fail(-error, "cannot unregister the buffer at %p: %s", address, strerror(error));
-	memmove(&regions(transport)[place], &regions(transport)[place + 1],
-	        (--transport->region_count - place) * sizeof(struct verbs_region));
+	memmove(&regions(transport)[index], &regions(transport)[index + 1],
+	        (--transport->region_count - index) * sizeof(struct verbs_region));
 	return 0;
 }
 
 /* A bounce buffer that stands in for the caller's memory. Its record lies outside what the peer can write. */
-static struct verbs_stand_in *stand_in_of(struct verbs_transport *transport, uint64_t address)
+static struct verbs_bounced_window *bounced_window_at(struct verbs_transport *transport, uint64_t address)
 {
 	const struct verbs_pool *pool = &transport->pools[VERBS_FOR_WINDOWS];
 	uint64_t number = (address - (uintptr_t)pool->memory) / pool->size;
 
-	return number < pool->count ? &transport->stand_ins[number] : NULL;
+	return number < pool->count ? &transport->bounced_windows[number] : NULL;
 }
 
 /*
@@ -204,12 +204,12 @@ int verbs_open_window(struct ps_channel *base, void *data, uint64_t bytes, struc
 	void *bounce;
 
 	if (!region && verbs_touches_device(transport, data, bytes))
-		return til_fail(-EFAULT, VERBS_STRADDLE);
+		return til_fail(-EFAULT, VERBS_PARTLY_DEVICE_ERROR);
 	if (region && region->writable) {
 		*window = (struct ps_window){(uintptr_t)data, region->mr->rkey, NULL};
 	} else if (!region && bytes <= pool->size && (bounce = verbs_pool_take(pool))) {
 		*window = (struct ps_window){(uintptr_t)bounce, pool->mr->rkey, NULL};
-		*stand_in_of(transport, window->address) = (struct verbs_stand_in){data, bytes};
+		*bounced_window_at(transport, window->address) = (struct verbs_bounced_window){data, bytes};
 	} else if ((mr = ibv_reg_mr(transport->pd, data, bytes, WRITABLE))) {
 		*window = (struct ps_window){(uintptr_t)data, mr->rkey, mr};
 	} else {
@@ -222,13 +222,13 @@ int verbs_open_window(struct ps_channel *base, void *data, uint64_t bytes, struc
 void verbs_close_window(struct ps_channel *base, struct ps_window *window, bool filled)
 {
 	struct verbs_transport *transport = ((struct verbs_channel *)base)->transport;
-	const struct verbs_stand_in *stand_in = stand_in_of(transport, window->address);
+	const struct verbs_bounced_window *bounced = bounced_window_at(transport, window->address);
 
 	if (window->handle)
 		ibv_dereg_mr(window->handle);
-	if (!stand_in)
+	if (!bounced)
 		return;
 	if (filled)
-		memcpy(stand_in->data, (void *)(uintptr_t)window->address, stand_in->bytes);
+		memcpy(bounced->data, (void *)(uintptr_t)window->address, bounced->bytes);
 	verbs_pool_give(&transport->pools[VERBS_FOR_WINDOWS], (void *)(uintptr_t)window->address);
 }

@@ -10,9 +10,10 @@
 
 #define VERBS_SEND_DEPTH 256u
 #define VERBS_RECEIVES 256u
-#define VERBS_STRADDLE "a request lies only in part within a registered device buffer; register the whole as one"
+#define VERBS_PARTLY_DEVICE_ERROR                                                                                      \
+	"a request lies only in part within a registered device buffer; register the whole as one"
 #define VERBS_BUCKETS 256u
-#define VERBS_STAND_INS 16u
+#define VERBS_WINDOW_BUFFERS 16u
 /* In a wr_id, over the buffer's number. A send's wr_id is its 32-bit place in its channel's order. */
 #define VERBS_RECEIVE_TAG (UINT64_C(1) << 32)
 
@@ -57,10 +58,10 @@ struct verbs_transport {
 	struct ibv_cq *cq;
 	struct ibv_srq *srq;
 	struct verbs_pool pools[VERBS_POOLS];
-	struct verbs_stand_in {
+	struct verbs_bounced_window {
 		void *data;
 		size_t bytes;
-	} stand_ins[VERBS_STAND_INS];
+	} bounced_windows[VERBS_WINDOW_BUFFERS];
 	atomic_bool has_device;
 
 	struct ps_buffer regions; /* struct verbs_region, in address order. */
@@ -75,7 +76,7 @@ struct verbs_transport {
 	atomic_uint sleepers;
 	atomic_bool woken;
 	atomic_bool cq_is_armed;
-	atomic_bool needs_attention;
+	atomic_bool events_pending;
 };
 
 enum verbs_stage {
@@ -105,7 +106,7 @@ struct verbs_channel {
 	uint32_t next;
 	uint32_t unsignalled;
 
-	LIST_ENTRY(verbs_channel) every;
+	LIST_ENTRY(verbs_channel) link;
 	LIST_ENTRY(verbs_channel) bucket; /* Once it has a queue pair. */
 };
 
@@ -150,6 +151,6 @@ void verbs_complete(struct verbs_transport *transport, const struct ibv_wc *comp
 
 int verbs_connect(struct ps_transport *base, const struct ps_connect *how, struct ps_channel **connected);
 /* Handle the connection manager's events, deadlines and failed posts. It makes system calls. */
-unsigned verbs_attend(struct verbs_transport *transport);
+unsigned verbs_handle_events(struct verbs_transport *transport);
 
 #endif

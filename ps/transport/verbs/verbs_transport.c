@@ -13,8 +13,8 @@
 
 #define BURST 32
 /* Looking for the connection manager's events is a system call, so a busy loop seldom does. */
-#define POLLS_PER_LOOK 4096
-#define CONNECTING_NAP_NS 50000000
+#define POLLS_PER_CM_CHECK 4096
+#define CONNECTING_SLEEP_NS 50000000
 #define DEFAULT_PEER_TIMEOUT_NS 2000000000
 #define ECN_CAPABLE 2
 
@@ -28,14 +28,14 @@ static unsigned transport_poll(struct ps_transport *base)
 	for (int i = 0; i < count; i++)
 		verbs_complete(transport, &completions[i]);
 	if (count < 0)
-		LIST_FOREACH (channel, &transport->channels, every)
+		LIST_FOREACH (channel, &transport->channels, link)
 			verbs_channel_close(channel, "the RDMA device's completion queue has failed");
 	/* Completions come first, so that a peer's last answers are taken before its disconnection. */
 	if (count > 0 ||
-	    !(transport->connecting || transport->needs_attention || ++transport->polls % POLLS_PER_LOOK == 0))
+	    !(transport->connecting || transport->events_pending || ++transport->polls % POLLS_PER_CM_CHECK == 0))
 		return count > 0 ? count : 0;
-	transport->needs_attention = false;
-	return verbs_attend(transport);
+	transport->events_pending = false;
+	return verbs_handle_events(transport);
 }
 
 static void await_events(struct verbs_transport *transport, bool has_device, uint64_t timeout_ns)
@@ -53,7 +53,7 @@ static void await_events(struct verbs_transport *transport, bool has_device, uin
 	if (watched[0].revents)
 		eventfd_read(transport->wake_fd, &wakes);
 	if (watched[1].revents)
-		transport->needs_attention = true;
+		transport->events_pending = true;
 	if (watched[2].revents && !ibv_get_cq_event(transport->cq_events, &cq, &unused)) {
 		ibv_ack_cq_events(cq, 1);
 		transport->cq_is_armed = false;
@@ -68,13 +68,13 @@ void ps_verbs_transport_sleep(struct ps_transport *base, uint64_t timeout_ns)
 	struct verbs_transport *transport = (struct verbs_transport *)base;
 	bool has_device = transport->has_device;
 
-	if ((transport->connecting || !has_device) && timeout_ns > CONNECTING_NAP_NS)
-		timeout_ns = CONNECTING_NAP_NS;
+	if ((transport->connecting || !has_device) && timeout_ns > CONNECTING_SLEEP_NS)
+		timeout_ns = CONNECTING_SLEEP_NS;
 	transport->sleepers++;
 	/* Arming announces only later completions, so the caller must poll once more before it may sleep. */
 	if (has_device && !atomic_exchange(&transport->cq_is_armed, true))
 		ibv_req_notify_cq(transport->cq, 0);
-	else if (!atomic_exchange(&transport->woken, false) && !transport->needs_attention)
+	else if (!atomic_exchange(&transport->woken, false) && !transport->events_pending)
 		await_events(transport, has_device, timeout_ns);
 	transport->sleepers--;
 }
@@ -143,12 +143,12 @@ static int choose_source(const struct til_settings *settings, struct sockaddr_st
 /* The NIC tries eight times, waiting 4.096 us times 2 to this power for each. rdma_cm's own choice is 19: 2 s. */
 static uint8_t ack_timeout(const struct til_settings *settings)
 {
-	uint64_t patience_ns = til_settings_given(settings, "peer-timeout")
-	                               ? til_settings_number(settings, "peer-timeout")
-	                               : DEFAULT_PEER_TIMEOUT_NS;
+	uint64_t timeout_ns = til_settings_given(settings, "peer-timeout")
+	                              ? til_settings_number(settings, "peer-timeout")
+	                              : DEFAULT_PEER_TIMEOUT_NS;
 	uint8_t power = 1;
 
-	while (power < 31 && (UINT64_C(8) * 4096 << power) < patience_ns)
+	while (power < 31 && (UINT64_C(8) * 4096 << power) < timeout_ns)
 		power++;
 	return power;
 }

@@ -42,11 +42,11 @@ def alone(program, scenario, **variables):
 
 
 def every_combination():
-    """Each pattern runs once under each launcher, in shapes that take turns. The other shapes are the slow part."""
+    """Each pattern runs once under each launcher, in a different shape each time. The other shapes are the slow part."""
     for index, pattern in enumerate(PATTERNS):
-        for turn, launcher in enumerate((by_tillite_run, by_script)):
+        for offset, launcher in enumerate((by_tillite_run, by_script)):
             for shape in SHAPES:
-                quick = shape == SHAPES[(index + 4 * turn + 1) % len(SHAPES)]
+                quick = shape == SHAPES[(index + 4 * offset + 1) % len(SHAPES)]
                 yield pytest.param(pattern, launcher, *shape, marks=() if quick else pytest.mark.slow)
 
 

@@ -17,7 +17,7 @@ enum {
 
 struct peer {
 	struct ps_channel channel;
-	struct ps_admission admission;
+	struct ps_accepted accepted;
 	bool open;
 	void *cookie;
 	uint64_t body_at;
@@ -60,16 +60,16 @@ static int peer_write(struct ps_channel *channel, const void *data, uint32_t byt
 	return 0;
 }
 
-static int peer_send(struct ps_channel *channel, const void *head, uint32_t head_bytes, const void *body,
+static int peer_send(struct ps_channel *channel, const void *header, uint32_t header_bytes, const void *body,
                      uint32_t body_bytes, void *cookie)
 {
 	struct peer *peer = (struct peer *)channel;
 
-	if (head_bytes + body_bytes > PS_SEND_MAX)
+	if (header_bytes + body_bytes > PS_SEND_MAX)
 		abort();
-	memcpy(peer->last_reply, head, head_bytes);
+	memcpy(peer->last_reply, header, header_bytes);
 	if (body_bytes)
-		memcpy(peer->last_reply + head_bytes, body, til_min(body_bytes, PS_INLINE_MAX - head_bytes));
+		memcpy(peer->last_reply + header_bytes, body, til_min(body_bytes, PS_INLINE_MAX - header_bytes));
 	return peer_write(channel, body, body_bytes, 0, 0, cookie);
 }
 
@@ -85,12 +85,12 @@ static void connect_peer(struct ps_shard *shard, struct peer *peer, uint32_t ran
 	struct ps_hello hello = {PS_MAGIC, PS_PROTOCOL_VERSION, .rank = rank};
 
 	if (peer->open)
-		peer->admission.events->closed(peer->admission.context, "it was replaced");
+		peer->accepted.events->closed(peer->accepted.context, "it was replaced");
 	ps_shard_work(shard, 1);
 	ps_shard_worker_joined(shard, rank);
 	*peer = (struct peer){.channel = {&ops, PS_INLINE_MAX}, .open = true};
-	if (acceptor.examine(shard, &hello, sizeof(hello)) < 0 ||
-	    acceptor.admit(shard, &hello, &peer->channel, 0, &peer->admission))
+	if (acceptor.validate(shard, &hello, sizeof(hello)) < 0 ||
+	    acceptor.accept(shard, &hello, &peer->channel, 0, &peer->accepted))
 		abort();
 }
 
@@ -100,7 +100,7 @@ static void acknowledge(struct peer *peer)
 
 	peer->cookie = NULL;
 	if (cookie)
-		peer->admission.events->sent(peer->admission.context, cookie);
+		peer->accepted.events->sent(peer->accepted.context, cookie);
 }
 
 static void answer_call(void *context, struct ps_call *call)
@@ -139,20 +139,20 @@ static void ensure_table(struct ps_shard *shard, uint32_t id)
 }
 
 /* An exact allocation, so that reading past a payload's end is caught. */
-static void deliver(til_sink_fn *sink, struct peer *peer, const void *head, size_t head_bytes, struct input *input,
+static void deliver(til_sink_fn *sink, struct peer *peer, const void *header, size_t header_bytes, struct input *input,
                     struct til_payload payload)
 {
 	size_t given = til_min(payload.length, input->left);
-	uint8_t *bytes = calloc(1, head_bytes + payload.length + !(head_bytes + payload.length));
+	uint8_t *bytes = calloc(1, header_bytes + payload.length + !(header_bytes + payload.length));
 
-	if (head_bytes)
-		memcpy(bytes, head, head_bytes);
-	memcpy(bytes + head_bytes, input->data, given);
+	if (header_bytes)
+		memcpy(bytes, header, header_bytes);
+	memcpy(bytes + header_bytes, input->data, given);
 	input->data += given;
 	input->left -= given;
 	payload.data = bytes;
-	payload.length += (uint32_t)head_bytes;
-	sink(peer->admission.context, &payload);
+	payload.length += (uint32_t)header_bytes;
+	sink(peer->accepted.context, &payload);
 	free(bytes);
 }
 
@@ -160,50 +160,50 @@ static void deliver(til_sink_fn *sink, struct peer *peer, const void *head, size
 static void send_request(struct ps_shard *shard, struct peer *peer, struct input *input)
 {
 	struct {
-		struct ps_head head;
+		struct ps_header header;
 		uint8_t extensions[64];
-	} message = {.head.magic = PS_MAGIC};
+	} message = {.header.magic = PS_MAGIC};
 	struct ps_collective_extension collective = {0};
 	struct ps_parts_extension parts = {0};
 	uint8_t *end = message.extensions;
 	uint32_t body;
 
-	message.head.op = (uint8_t)draw(input, 1) % 8;
-	message.head.flags = (uint8_t)draw(input, 1) & (PS_FLAG_OPERATION | PS_FLAG_STREAMED | PS_FLAG_WINDOW);
-	message.head.target = (uint32_t)draw(input, 1);
-	message.head.round = (uint32_t)draw(input, 1);
-	message.head.count = draw(input, 1);
-	message.head.bytes = draw(input, 2);
-	end += message.head.flags & PS_FLAG_WINDOW ? sizeof(struct ps_window_extension) : 0;
-	if (message.head.op == PS_OP_COLLECTIVE) {
+	message.header.op = (uint8_t)draw(input, 1) % 8;
+	message.header.flags = (uint8_t)draw(input, 1) & (PS_FLAG_OPERATION | PS_FLAG_STREAMED | PS_FLAG_WINDOW);
+	message.header.target = (uint32_t)draw(input, 1);
+	message.header.round = (uint32_t)draw(input, 1);
+	message.header.count = draw(input, 1);
+	message.header.bytes = draw(input, 2);
+	end += message.header.flags & PS_FLAG_WINDOW ? sizeof(struct ps_window_extension) : 0;
+	if (message.header.op == PS_OP_COLLECTIVE) {
 		collective.length = draw(input, 2);
 		collective.kind = (uint8_t)draw(input, 1);
 		collective.type = (uint8_t)draw(input, 1);
 		collective.reduction = (uint8_t)draw(input, 1);
 		end = mempcpy(end, &collective, sizeof(collective));
-	} else if (message.head.op >= PS_OP_CALL) {
+	} else if (message.header.op >= PS_OP_CALL) {
 		parts.bytes[0] = draw(input, 1);
-		parts.bytes[1] = message.head.bytes - parts.bytes[0];
-		message.head.flags |= PS_FLAG_PARTS;
+		parts.bytes[1] = message.header.bytes - parts.bytes[0];
+		message.header.flags |= PS_FLAG_PARTS;
 		end = mempcpy(end, &parts, sizeof(parts));
 	} else {
-		ensure_table(shard, message.head.target);
+		ensure_table(shard, message.header.target);
 	}
-	body = message.head.flags & PS_FLAG_STREAMED ? 0 : (uint32_t)til_min(message.head.bytes, PIECE_MAX);
+	body = message.header.flags & PS_FLAG_STREAMED ? 0 : (uint32_t)til_min(message.header.bytes, PIECE_MAX);
 	peer->body_at = body;
-	deliver(peer->admission.events->received, peer, &message, (size_t)(end - (uint8_t *)&message), input,
+	deliver(peer->accepted.events->received, peer, &message, (size_t)(end - (uint8_t *)&message), input,
 	        (struct til_payload){.length = body, .flags = TIL_PAYLOAD_FIRST | TIL_PAYLOAD_LAST});
 }
 
 static void send_raw(struct peer *peer, struct input *input)
 {
 	struct til_payload payload = {.flags = (uint32_t)draw(input, 1) & 3};
-	struct ps_head head = {0};
+	struct ps_header header = {0};
 
 	payload.length = (uint32_t)draw(input, 1);
-	memcpy(&head, input->data, til_min(input->left, sizeof(head)));
-	if (head.target != HONEST_TABLE && input->left >= payload.length)
-		deliver(peer->admission.events->received, peer, NULL, 0, input, payload);
+	memcpy(&header, input->data, til_min(input->left, sizeof(header)));
+	if (header.target != HONEST_TABLE && input->left >= payload.length)
+		deliver(peer->accepted.events->received, peer, NULL, 0, input, payload);
 }
 
 static void act(struct ps_shard *shard, struct peer *peer, uint32_t rank, unsigned action, struct input *input)
@@ -217,7 +217,7 @@ static void act(struct ps_shard *shard, struct peer *peer, uint32_t rank, unsign
 	} else if (action < 11) {
 		write.length = (uint32_t)(draw(input, 2) % (PIECE_MAX + 1));
 		peer->body_at += write.length;
-		deliver(peer->admission.written, peer, NULL, 0, input, write);
+		deliver(peer->accepted.written, peer, NULL, 0, input, write);
 	} else if (action == 11) {
 		send_raw(peer, input);
 	} else if (action == 12) {
@@ -232,17 +232,17 @@ static void act(struct ps_shard *shard, struct peer *peer, uint32_t rank, unsign
 static void check_honest_worker(struct peer *honest, float *expected)
 {
 	struct {
-		struct ps_head head;
+		struct ps_header header;
 		float values[12];
 	} request = {{PS_MAGIC, PS_OP_DENSE, TIL_PS_PUSH_PULL, .target = HONEST_TABLE, .bytes = 48}, {1}}, reply;
 	struct til_payload payload = {&request, sizeof(request), TIL_PAYLOAD_FIRST | TIL_PAYLOAD_LAST};
 
 	if (!honest->open)
 		abort();
-	honest->admission.events->received(honest->admission.context, &payload);
+	honest->accepted.events->received(honest->accepted.context, &payload);
 	acknowledge(honest);
 	memcpy(&reply, honest->last_reply, sizeof(reply));
-	if (reply.head.op != PS_OP_REPLY || reply.head.status || reply.values[0] != ++*expected ||
+	if (reply.header.op != PS_OP_REPLY || reply.header.status || reply.values[0] != ++*expected ||
 	    reply.values[11] != 0)
 		abort();
 }

@@ -218,7 +218,7 @@ static void run_history(uint64_t seed, enum til_ps_consistency consistency, bool
 		        calloc(history->table.length + (size_t)IDS_PER_REQUEST * history->table.row_length, 8);
 		start_another(&lanes[i]);
 	}
-	cr_assert(sim_run_until(history->job->sim, is_quiet, history, PATIENCE), "the history hangs");
+	cr_assert(sim_run_until(history->job->sim, is_quiet, history, TIME_LIMIT), "the history hangs");
 
 	/* Now every push is complete, so one more pull shows that none was lost or applied twice. */
 	for (uint32_t rank = 0; rank < options.workers; rank++)
@@ -226,7 +226,7 @@ static void run_history(uint64_t seed, enum til_ps_consistency consistency, bool
 	history->pulls_checked = 0;
 	for (uint32_t i = 0; i < options.workers * LANES; i++)
 		start(&lanes[i], TIL_PS_PULL);
-	cr_assert(sim_run_until(history->job->sim, is_quiet, history, PATIENCE), "the last pulls hang");
+	cr_assert(sim_run_until(history->job->sim, is_quiet, history, TIME_LIMIT), "the last pulls hang");
 	cr_assert_eq(history->pulls_checked, options.workers * LANES);
 
 	sim_job_destroy(history->job);

@@ -40,7 +40,7 @@ static void pause_a_little(const struct sum *sum)
 /* Returns the request's status, having checked a result. */
 static int finish(struct sum *sum, uint32_t rank)
 {
-	int status = sim_job_wait(sum->job, sum->requests[rank], PATIENCE);
+	int status = sim_job_wait(sum->job, sum->requests[rank], TIME_LIMIT);
 	uint32_t weights = (1u << sum->job->options.workers) - 1;
 
 	for (uint32_t i = 0; !status && i < LENGTH; i++)

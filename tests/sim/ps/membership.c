@@ -175,19 +175,19 @@ Test(membership, a_newcomer_starts_level_with_the_slowest_worker)
 {
 	struct til_ps_table_options options = {.length = 1, .consistency = TIL_PS_STALE, .staleness = 1};
 	struct sim_job *job = sim_job_create(&(struct sim_job_options){.workers = 1, .shards = 1, .spare_ranks = 1});
-	struct til_ps_table *founder, *newcomer;
+	struct til_ps_table *initial, *newcomer;
 	struct til_ps_request *ahead;
 	struct ps_table_spec spec;
 	uint32_t table = sim_job_add_table(job, &options, &spec);
 	float results[2];
 
-	cr_assert_eq(ps_worker_table(job->workers[0].worker, table, &spec, false, &founder), 0);
+	cr_assert_eq(ps_worker_table(job->workers[0].worker, table, &spec, false, &initial), 0);
 	for (int i = 0; i < 10; i++)
-		expect_success(job, step(founder, false, &results[0]));
+		expect_success(job, step(initial, false, &results[0]));
 	cr_assert(sim_job_start_worker(job, 1, NULL));
 	cr_assert_eq(ps_worker_table(job->workers[1].worker, table, &spec, false, &newcomer), 0);
-	expect_success(job, step(founder, false, &results[0]));
-	ahead = step(founder, false, &results[0]);
+	expect_success(job, step(initial, false, &results[0]));
+	ahead = step(initial, false, &results[0]);
 	expect_running(job, ahead);
 	expect_success(job, step(newcomer, false, &results[1]));
 	expect_success(job, ahead);

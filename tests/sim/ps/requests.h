@@ -8,16 +8,16 @@
 #include <string.h>
 
 #define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
-#define PATIENCE (100 * SIM_S)
+#define TIME_LIMIT (100 * SIM_S)
 #define ROUGH_NETWORK ((struct sim_faults){.loss = 0.03, .duplication = 0.03, .reordering = 0.05, .corruption = 0.01})
 
 #define expect_success(job, request)                                                                                   \
-	cr_assert_eq(sim_job_wait(job, request, PATIENCE), 0, "the request failed: %s", til_last_error())
+	cr_assert_eq(sim_job_wait(job, request, TIME_LIMIT), 0, "the request failed: %s", til_last_error())
 #define expect_running(job, request)                                                                                   \
 	cr_assert_eq(sim_job_wait(job, request, 10 * SIM_MS), -EAGAIN, "the request ended early: %s", til_last_error())
 #define expect_failure(job, request, error, words)                                                                     \
 	do {                                                                                                           \
-		cr_assert_eq(sim_job_wait(job, request, PATIENCE), error, "another outcome: %s", til_last_error());    \
+		cr_assert_eq(sim_job_wait(job, request, TIME_LIMIT), error, "another outcome: %s", til_last_error());  \
 		cr_assert(strstr(til_last_error(), words), "\"%s\" lacks \"%s\"", til_last_error(), words);            \
 	} while (0)
 

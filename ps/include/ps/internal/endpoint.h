@@ -12,14 +12,14 @@ namespace til_lite
 class Endpoint : public std::enable_shared_from_this<Endpoint>
 {
 public:
-	using AnswerHandler = std::function<void(const Letter &)>;
+	using AnswerHandler = std::function<void(const Message &)>;
 
 	Endpoint(int app, int customer, ps::Postoffice *office) : office_(office)
 	{
 		bool joint_worker = session().roles() == kJoint && office->role_ == TIL_PS_WORKER;
 
 		address_ = {joint_worker, office->instance_, app, customer};
-		mailbox = session().switchboard.MailboxAt(address_);
+		mailbox = session().dispatcher.MailboxAt(address_);
 	}
 	void Open(Mailbox::Handler default_on_command)
 	{
@@ -27,7 +27,7 @@ public:
 
 		CHECK(mailbox->Attach(std::move(default_on_command)))
 		        << "App " << address_.app << " already has a customer " << address_.customer << '.';
-		session().switchboard.OnAnswer(address_, [self](const Letter &answer) { self->Hear(answer); });
+		session().dispatcher.OnAnswer(address_, [self](const Message &answer) { self->PostAnswer(answer); });
 	}
 	void Close()
 	{
@@ -94,24 +94,24 @@ public:
 		std::shared_ptr<Endpoint> last_reference;
 		Lock lock(mutex);
 
-		spent_ = open_.Take(timestamp);
+		last_finished_ = open_.Take(timestamp);
 		if (open_.empty())
 			last_reference.swap(self_);
 		if (!ReleaseWaiters(timestamp))
 			return;
-		if (spent_->by_mail) {
+		if (last_finished_->by_mail) {
 			finished_.notify_all();
 		} else if (!in_loop) {
-			Session::Use use;
+			Session::Guard guard;
 
 			lock.unlock();
-			if (use.ps)
-				til_ps_wake(use.ps);
+			if (guard.ps)
+				til_ps_wake(guard.ps);
 		}
 	}
 	void Wait(int timestamp)
 	{
-		Session::Use use;
+		Session::Guard guard;
 		Waiter waiter(timestamp);
 		Lock lock(mutex);
 		const Request *request = open_.Find(timestamp);
@@ -121,10 +121,10 @@ public:
 
 		bool by_mail = request->by_mail;
 
-		spent_.reset();
+		last_finished_.reset();
 		waiters_.push_back(&waiter);
 		lock.unlock();
-		for (int minutes = 1; !WaitAMinute(by_mail ? nullptr : use.ps, waiter); minutes++)
+		for (int minutes = 1; !WaitAMinute(by_mail ? nullptr : guard.ps, waiter); minutes++)
 			LOG(WARNING) << "request " << timestamp << " of app " << address_.app << " has waited "
 			             << minutes << " min for a node to call Response";
 		if (waiter.released)
@@ -136,11 +136,11 @@ public:
 	}
 
 	/** One addressee has answered a command. */
-	void Hear(const Letter &answer)
+	void PostAnswer(const Message &answer)
 	{
 		std::shared_ptr<Endpoint> self = shared_from_this();
 
-		mailbox->Post([self, answer] { self->TakeAnswer(answer); });
+		mailbox->Post([self, answer] { self->HandleAnswer(answer); });
 	}
 
 	std::shared_ptr<Mailbox> mailbox;
@@ -195,7 +195,7 @@ private:
 		return IsOver(&waiter);
 	}
 
-	void TakeAnswer(const Letter &answer)
+	void HandleAnswer(const Message &answer)
 	{
 		Lock lock(mutex);
 		AnswerHandler handler = on_answer_;
@@ -214,7 +214,7 @@ private:
 	AnswerHandler on_answer_;
 	std::condition_variable finished_;
 	OpenRequests open_;
-	std::unique_ptr<Request> spent_; /**< Destroyed while the next is waited for, when there is time. */
+	std::unique_ptr<Request> last_finished_; /**< Destroyed while the next is waited for, when there is time. */
 	std::vector<Waiter *> waiters_;
 	std::shared_ptr<Endpoint> self_;
 	unsigned next_timestamp_ = 0;

@@ -26,7 +26,7 @@ namespace til_lite
 template <class V> class Output
 {
 public:
-	void Aim(ps::SArray<V> *array)
+	void SetOutput(ps::SArray<V> *array)
 	{
 		wanted_ = array != nullptr;
 		if (array && array->empty())
@@ -34,7 +34,7 @@ public:
 		else if (array)
 			storage = *array;
 	}
-	void Aim(std::vector<V> *vector)
+	void SetOutput(std::vector<V> *vector)
 	{
 		wanted_ = vector != nullptr;
 		if (vector && vector->empty())
@@ -51,7 +51,7 @@ public:
 		return empty_array_ || empty_vector_;
 	}
 	/** Give an empty container its size. */
-	void Settle(size_t count, std::mutex &mutex)
+	void ResizeIfEmpty(size_t count, std::mutex &mutex)
 	{
 		if (!awaits_size())
 			return;
@@ -128,19 +128,19 @@ public:
 			if (!custom_slices_[server].first)
 				continue;
 
-			Leg &leg = AddLeg(static_cast<int>(server));
+			Subrequest &sub = AddSubrequest(static_cast<int>(server));
 
-			leg.message.parts[kKeys] = PartOf(slice.keys.data(), slice.keys.size());
-			leg.message.parts[kValues] = PartOf(slice.vals.data(), slice.vals.size());
-			leg.message.parts[kLengths] = PartOf(slice.lens.data(), slice.lens.size());
+			sub.message.parts[kKeys] = PartOf(slice.keys.data(), slice.keys.size());
+			sub.message.parts[kValues] = PartOf(slice.vals.data(), slice.vals.size());
+			sub.message.parts[kLengths] = PartOf(slice.lens.data(), slice.lens.size());
 		}
 	}
 
 	static int Start(til_ps *ps, std::unique_ptr<Exchange> owned)
 	{
 		Exchange &self = *owned;
-		Leg *legs = self.legs_.begin();
-		size_t count = self.legs_.size();
+		Subrequest *subs = self.subrequests_.begin();
+		size_t count = self.subrequests_.size();
 
 		self.unanswered.store(count, std::memory_order_relaxed);
 
@@ -148,9 +148,9 @@ public:
 
 		// Either of these may be the end of it.
 		if (!count)
-			self.Conclude(false);
+			self.Retire(false);
 		for (size_t i = 0; i < count; i++)
-			self.Send(ps, legs[i]);
+			self.Send(ps, subs[i]);
 		return timestamp;
 	}
 
@@ -160,59 +160,59 @@ public:
 
 private:
 	/** One server's share. */
-	struct Leg {
+	struct Subrequest {
 		Exchange *exchange;
 		int server;
 		Envelope envelope;
-		Receipt receipt;
+		ReplyHeader reply_header;
 		til_ps_message message;
 		til_ps_message offered; /**< Where the reply will most likely belong. */
 		til_ps_message reply;
 	};
 
-	Leg &AddLeg(int server)
+	Subrequest &AddSubrequest(int server)
 	{
-		Leg &leg = legs_.Append();
+		Subrequest &sub = subrequests_.Append();
 
-		leg.exchange = this;
-		leg.server = server;
-		return leg;
+		sub.exchange = this;
+		sub.server = server;
+		return sub;
 	}
 	/** @return How many values the keys have. */
 	size_t AddRange(int server, size_t first, size_t count, size_t first_value)
 	{
-		Leg &leg = AddLeg(server);
+		Subrequest &sub = AddSubrequest(server);
 		size_t key_count = sent.keys.size(), room = values.storage.size();
 		size_t value_count = count * (sent.vals.size() / key_count);
 
-		leg.message.parts[kKeys] = PartOf(sent.keys.data() + first, count);
+		sub.message.parts[kKeys] = PartOf(sent.keys.data() + first, count);
 		if (!sent.lens.empty()) {
 			const int *lens = sent.lens.data() + first;
 
 			value_count = std::accumulate(lens, lens + count, size_t(0));
 			CHECK(value_count <= sent.vals.size() - first_value)
 			        << "The lens add up to more than the " << sent.vals.size() << " values.";
-			leg.message.parts[kLengths] = PartOf(lens, count);
+			sub.message.parts[kLengths] = PartOf(lens, count);
 		}
-		leg.message.parts[kValues] = PartOf(sent.vals.data() + first_value, value_count);
+		sub.message.parts[kValues] = PartOf(sent.vals.data() + first_value, value_count);
 
 		if (count == key_count)
-			leg.offered.parts[kValues] = PartOf(values.storage.data(), room);
+			sub.offered.parts[kValues] = PartOf(values.storage.data(), room);
 		else if (kind_ == kPushPull && room == sent.vals.size())
-			leg.offered.parts[kValues] = PartOf(values.storage.data() + first_value, value_count);
+			sub.offered.parts[kValues] = PartOf(values.storage.data() + first_value, value_count);
 		else if (kind_ == kPull && room % key_count == 0)
-			leg.offered.parts[kValues] =
+			sub.offered.parts[kValues] =
 			        PartOf(values.storage.data() + first * (room / key_count), count * (room / key_count));
 		if (lengths.storage.size() == key_count)
-			leg.offered.parts[kLengths] = PartOf(lengths.storage.data() + first, count);
+			sub.offered.parts[kLengths] = PartOf(lengths.storage.data() + first, count);
 		return value_count;
 	}
 
-	void Send(til_ps *ps, Leg &leg)
+	void Send(til_ps *ps, Subrequest &sub)
 	{
 		const ps::SArray<Val> &labels = kind_ & kPush ? sent.vals : values.storage;
-		const til_ps_part &buffer = (kind_ & kPush ? leg.message : leg.offered).parts[kValues];
-		Envelope &envelope = leg.envelope;
+		const til_ps_part &buffer = (kind_ & kPush ? sub.message : sub.offered).parts[kValues];
+		Envelope &envelope = sub.envelope;
 
 		envelope = endpoint_->EnvelopeTo(TIL_PS_SERVER, kind_, timestamp, command_);
 		envelope.priority = sent.priority;
@@ -222,23 +222,23 @@ private:
 		envelope.source_id = static_cast<int16_t>(labels.src_device_id_);
 		envelope.destination_type = labels.dst_device_type_;
 		envelope.destination_id = static_cast<int16_t>(labels.dst_device_id_);
-		leg.message.parts[kHead] = PartOf(&envelope, 1);
-		leg.offered.parts[kHead] = PartOf(&leg.receipt, 1);
-		leg.reply = leg.offered;
-		Call(ps, leg.server, leg.message, kind_ & kPull ? &leg.reply : nullptr, sent.priority, Done, &leg);
+		sub.message.parts[kHead] = PartOf(&envelope, 1);
+		sub.offered.parts[kHead] = PartOf(&sub.reply_header, 1);
+		sub.reply = sub.offered;
+		Call(ps, sub.server, sub.message, kind_ & kPull ? &sub.reply : nullptr, sent.priority, Done, &sub);
 	}
 
 	static void Done(void *context, int status) noexcept
 	{
-		Leg &leg = *static_cast<Leg *>(context);
-		Exchange &exchange = *leg.exchange;
+		Subrequest &sub = *static_cast<Subrequest *>(context);
+		Exchange &exchange = *sub.exchange;
 
 		if (status) {
-			leg.reply = leg.offered;
+			sub.reply = sub.offered;
 			exchange.failed_ = true;
 			CallFailed(status);
 		}
-		if (exchange.legs_.size() == 1 || --exchange.unanswered == 0)
+		if (exchange.subrequests_.size() == 1 || --exchange.unanswered == 0)
 			exchange.Complete();
 	}
 	void Complete()
@@ -249,18 +249,18 @@ private:
 		// The program has abandoned it.
 		if (failed_ || endpoint_->closed) {
 			callback_ = nullptr;
-			Conclude(true);
+			Retire(true);
 			return;
 		}
 		if (kind_ & kPull)
 			JoinReplies();
 		if (callback_)
-			std::shared_ptr<Mailbox>(endpoint_->mailbox)->Post([this] { Conclude(false); });
+			std::shared_ptr<Mailbox>(endpoint_->mailbox)->Post([this] { Retire(false); });
 		else
-			Conclude(true);
+			Retire(true);
 	}
 	/** The caller's arrays are let go before its Wait() returns. */
-	void Conclude(bool in_loop)
+	void Retire(bool in_loop)
 	{
 		if (callback_ && !endpoint_->closed)
 			callback_();
@@ -276,20 +276,20 @@ private:
 
 	void JoinReplies()
 	{
-		auto by_first_key = [](const Leg &a, const Leg &b) {
-			return a.receipt.first_key < b.receipt.first_key;
+		auto by_first_key = [](const Subrequest &a, const Subrequest &b) {
+			return a.reply_header.first_key < b.reply_header.first_key;
 		};
 		bool lenient = Session::Get().fork_dialect;
 		size_t key_count = 0, value_bytes = 0, length_bytes = 0;
 
-		if (!std::is_sorted(legs_.begin(), legs_.end(), by_first_key))
-			std::stable_sort(legs_.begin(), legs_.end(), by_first_key);
-		for (const Leg &leg : legs_) {
-			CHECK(leg.receipt.key_count || !leg.message.parts[kKeys].bytes)
-			        << "Server " << leg.server << " answered a pull without keys.";
-			key_count += leg.receipt.key_count;
-			value_bytes += leg.reply.parts[kValues].bytes;
-			length_bytes += leg.reply.parts[kLengths].bytes;
+		if (!std::is_sorted(subrequests_.begin(), subrequests_.end(), by_first_key))
+			std::stable_sort(subrequests_.begin(), subrequests_.end(), by_first_key);
+		for (const Subrequest &sub : subrequests_) {
+			CHECK(sub.reply_header.key_count || !sub.message.parts[kKeys].bytes)
+			        << "Server " << sub.server << " answered a pull without keys.";
+			key_count += sub.reply_header.key_count;
+			value_bytes += sub.reply.parts[kValues].bytes;
+			length_bytes += sub.reply.parts[kLengths].bytes;
 		}
 		CHECK(key_count == sent.keys.size())
 		        << "A pull of " << sent.keys.size() << " keys got " << key_count << '.';
@@ -297,12 +297,12 @@ private:
 
 		size_t count = value_bytes / sizeof(Val);
 
-		values.Settle(count, endpoint_->mutex);
+		values.ResizeIfEmpty(count, endpoint_->mutex);
 		CHECK(lenient ? values.storage.size() >= count : values.storage.size() == count)
 		        << "A pull got " << count << " values, for an array of " << values.storage.size() << '.';
 		Join(kValues, values.storage.data());
 		if (lengths.wanted()) {
-			lengths.Settle(key_count, endpoint_->mutex);
+			lengths.ResizeIfEmpty(key_count, endpoint_->mutex);
 			CHECK(lengths.storage.size() == key_count) << "A pull of " << key_count << " keys has room for "
 			                                           << lengths.storage.size() << " lens.";
 			CHECK(length_bytes == key_count * sizeof(int) || (lenient && !length_bytes))
@@ -314,24 +314,24 @@ private:
 	/** Lay the replies' parts end to end. Usually they have landed there already. */
 	void Join(Part which, void *destination)
 	{
-		if (legs_.size() == 1 && legs_.begin()->reply.parts[which].data == destination)
+		if (subrequests_.size() == 1 && subrequests_.begin()->reply.parts[which].data == destination)
 			return;
 
 		std::vector<std::pair<char *, std::string>> misplaced;
 		char *place = static_cast<char *>(destination);
 
-		for (const Leg &leg : legs_) {
-			const til_ps_part &part = leg.reply.parts[which];
+		for (const Subrequest &sub : subrequests_) {
+			const til_ps_part &part = sub.reply.parts[which];
 
-			if (part.bytes && part.data != place && part.data == leg.offered.parts[which].data)
+			if (part.bytes && part.data != place && part.data == sub.offered.parts[which].data)
 				misplaced.emplace_back(place, std::string(static_cast<char *>(part.data), part.bytes));
 			place += part.bytes;
 		}
 		place = static_cast<char *>(destination);
-		for (const Leg &leg : legs_) {
-			const til_ps_part &part = leg.reply.parts[which];
+		for (const Subrequest &sub : subrequests_) {
+			const til_ps_part &part = sub.reply.parts[which];
 
-			if (part.bytes && part.data != leg.offered.parts[which].data)
+			if (part.bytes && part.data != sub.offered.parts[which].data)
 				std::memcpy(place, part.data, part.bytes);
 			place += part.bytes;
 		}
@@ -340,18 +340,18 @@ private:
 	}
 	void FreeReplies()
 	{
-		for (Leg &leg : legs_) {
+		for (Subrequest &sub : subrequests_) {
 			for (int which = 0; which < TIL_PS_MAX_PARTS; which++) {
-				if (leg.reply.parts[which].data != leg.offered.parts[which].data)
-					std::free(leg.reply.parts[which].data);
+				if (sub.reply.parts[which].data != sub.offered.parts[which].data)
+					std::free(sub.reply.parts[which].data);
 			}
-			leg.reply = leg.offered;
+			sub.reply = sub.offered;
 		}
 	}
 
 	Endpoint *endpoint_;
 	std::function<void()> callback_;
-	OneOrMore<Leg> legs_;
+	OneOrMore<Subrequest> subrequests_;
 	Slices custom_slices_;
 	std::atomic<bool> failed_{false};
 	int command_;

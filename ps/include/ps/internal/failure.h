@@ -38,7 +38,7 @@ public:
 			Raise("");
 	}
 	/** A program that waits for callbacks or requests never calls in to hear of it, and would wait for ever. */
-	void ExitIfUnheard()
+	void ExitIfNotRaised()
 	{
 		if (happened_ && !raised_ && Clock::now() - since_ > std::chrono::seconds(1)) {
 			LOG(ERROR) << why_;
@@ -59,7 +59,7 @@ private:
 };
 
 /** A thread that looks for the job's failure, and notes since when each watched node has been gone. */
-class Watch
+class Monitor
 {
 public:
 	void Start(til_ps *ps, Failure *failure, const std::vector<std::pair<int, int>> &ids_and_ranks)
@@ -72,7 +72,7 @@ public:
 			while (!stop_.wait_for(lock, std::chrono::milliseconds(200), [this] { return stopping_; })) {
 				if (til_ps_status(ps))
 					failure->Note(til_last_error());
-				failure->ExitIfUnheard();
+				failure->ExitIfNotRaised();
 				for (const auto &node : ids_and_ranks) {
 					if (til_ps_is_present(ps, RoleOfNode(node.first), node.second))
 						gone_since_.erase(node.first);

@@ -5,7 +5,7 @@
 #include <deque>
 #include <list>
 #include <map>
-#include <ps/internal/letter.h>
+#include <ps/internal/envelope.h>
 #include <tuple>
 
 namespace til_lite
@@ -28,7 +28,7 @@ inline std::atomic<int> &ThreadsInLibrary()
 class Mailbox : public std::enable_shared_from_this<Mailbox>
 {
 public:
-	using Handler = std::function<void(const Letter &)>;
+	using Handler = std::function<void(const Message &)>;
 	using Task = std::function<void()>;
 
 	/** @return false if it has an object already. */
@@ -39,7 +39,7 @@ public:
 		if (attached_)
 			return false;
 		attached_ = true;
-		overdue_ = closing_;
+		handler_overdue_ = closing_;
 		Replace(on_command_, std::move(default_on_command));
 		return true;
 	}
@@ -75,25 +75,25 @@ public:
 	}
 
 	/** Queue a request for the mailbox's own thread. */
-	void Deliver(Letter &&letter)
+	void Deliver(Message &&message)
 	{
 		Lock lock(mutex_);
 
-		Put(std::move(letter));
-		Rouse();
+		Put(std::move(message));
+		WakeThread();
 	}
 	/**
 	 * Queue a request and serve on this thread, until more calls have come that might outrank those here.
 	 * @return Whether they have: then the caller must come back, or call ServeElsewhere().
 	 */
-	bool DeliverAndServe(Letter &&letter, til_ps *ps)
+	bool DeliverAndServe(Message &&message, til_ps *ps)
 	{
 		Lock lock(mutex_);
 
-		Put(std::move(letter));
+		Put(std::move(message));
 		while (!til_ps_calls_waiting(ps, kService)) {
 			if (!RunOne(lock) || !HasWork()) {
-				Rouse();
+				WakeThread();
 				return false;
 			}
 		}
@@ -106,16 +106,16 @@ public:
 
 		if (attached_) {
 			tasks_.push_back(std::move(task));
-			Rouse();
+			WakeThread();
 		} else {
 			lock.unlock();
 			task();
 		}
 	}
-	void ServeElsewhere()
+	void ServeOnOwnThread()
 	{
 		Lock lock(mutex_);
-		Rouse();
+		WakeThread();
 	}
 
 	/** Claim the call that a reply answers, and learn its kind. Null if it came as mail or has been answered. */
@@ -144,8 +144,8 @@ public:
 	{
 		Lock lock(mutex_);
 
-		overdue_ = true;
-		Rouse();
+		handler_overdue_ = true;
+		WakeThread();
 		idle_.wait(lock, [this] { return runner_ == std::this_thread::get_id() || !(Busy() || Next()); });
 	}
 	/** Refuse, from now on, whatever a handler does not answer at once, so that no worker waits for it. */
@@ -156,7 +156,7 @@ public:
 		Lock lock(mutex_);
 
 		closing_ = true;
-		RefuseStranded(lock);
+		RefuseUnanswered(lock);
 	}
 
 private:
@@ -172,20 +172,20 @@ private:
 		kData
 	};
 
-	static bool ServedLater(const Letter &a, const Letter &b)
+	static bool ServedLater(const Message &a, const Message &b)
 	{
 		if (a.envelope.priority != b.envelope.priority)
 			return a.envelope.priority < b.envelope.priority;
 		return a.arrival > b.arrival;
 	}
 
-	void Put(Letter &&letter)
+	void Put(Message &&message)
 	{
-		letter.arrival = arrivals_++;
-		if (letter.envelope.kind == kCommand) {
-			commands_.push_back(std::move(letter));
+		message.arrival = arrivals_++;
+		if (message.envelope.kind == kCommand) {
+			commands_.push_back(std::move(message));
 		} else {
-			data_.push_back(std::move(letter));
+			data_.push_back(std::move(message));
 			if (data_.size() > 1)
 				std::push_heap(data_.begin(), data_.end(), ServedLater);
 		}
@@ -195,7 +195,7 @@ private:
 	{
 		handlers_.push_back(std::move(handler));
 		slot = &handlers_.back();
-		Rouse();
+		WakeThread();
 	}
 
 	bool Busy() const
@@ -214,10 +214,10 @@ private:
 		if (!attached_)
 			return kNothing;
 
-		bool data_counts = !data_.empty() && (on_data_ || !overdue_);
+		bool data_counts = !data_.empty() && (on_data_ || !handler_overdue_);
 
 		if (!commands_.empty() && (!data_counts || ServedLater(data_.front(), commands_.front())))
-			return command_handler_set_ || overdue_ ? kCommands : kNothing;
+			return command_handler_set_ || handler_overdue_ ? kCommands : kNothing;
 		return data_counts && on_data_ ? kData : kNothing;
 	}
 
@@ -233,7 +233,7 @@ private:
 		else
 			RunHandler(lock, source);
 		if (closing_)
-			RefuseStranded(lock);
+			RefuseUnanswered(lock);
 		runner_ = std::thread::id();
 		idle_.notify_all();
 		return true;
@@ -248,36 +248,36 @@ private:
 		task = nullptr;
 		lock.lock();
 	}
-	Letter TakeLetter(Source source)
+	Message TakeMessage(Source source)
 	{
 		if (source == kData)
 			std::pop_heap(data_.begin(), data_.end(), ServedLater);
 
-		Letter letter = std::move(source == kData ? data_.back() : commands_.front());
+		Message message = std::move(source == kData ? data_.back() : commands_.front());
 
 		if (source == kData)
 			data_.pop_back();
 		else
 			commands_.pop_front();
-		return letter;
+		return message;
 	}
 	void RunHandler(Lock &lock, Source source)
 	{
 		const Handler &handler = *(source == kData ? on_data_ : on_command_);
-		Letter letter = TakeLetter(source);
-		const Envelope &envelope = letter.envelope;
+		Message message = TakeMessage(source);
+		const Envelope &envelope = message.envelope;
 
 		current_name_ = CallName(envelope.sender, envelope.customer, envelope.timestamp);
-		current_ = {letter.call, envelope.kind};
+		current_ = {message.call, envelope.kind};
 		lock.unlock();
-		handler(letter);
+		handler(message);
 		lock.lock();
 		if (current_.call)
 			held_.emplace(current_name_, current_);
 		current_ = {};
 	}
 
-	void RefuseStranded(Lock &lock)
+	void RefuseUnanswered(Lock &lock)
 	{
 		std::vector<til_ps_incoming *> calls;
 
@@ -285,9 +285,9 @@ private:
 			calls.push_back(held.second.call);
 		held_.clear();
 		while (!on_data_ && !data_.empty())
-			calls.push_back(TakeLetter(kData).call);
+			calls.push_back(TakeMessage(kData).call);
 		while (!attached_ && !commands_.empty())
-			calls.push_back(TakeLetter(kCommands).call);
+			calls.push_back(TakeMessage(kCommands).call);
 		lock.unlock();
 		for (til_ps_incoming *call : calls) {
 			if (call)
@@ -296,19 +296,19 @@ private:
 		lock.lock();
 	}
 
-	void Rouse()
+	void WakeThread()
 	{
 		if (!HasWork() || !(attached_ || closing_))
 			return;
 		if (!has_thread_)
-			std::thread(&Mailbox::Attend, shared_from_this()).detach();
+			std::thread(&Mailbox::ThreadMain, shared_from_this()).detach();
 		has_thread_ = true;
 		work_.notify_one();
 	}
 	/** The thread ends when it has had nothing to do for a while. */
-	void Attend()
+	void ThreadMain()
 	{
-		const std::chrono::milliseconds tick(20), linger(2000);
+		const std::chrono::milliseconds tick(20), idle_limit(2000);
 		Clock::time_point last_run = Clock::now();
 		bool program_was_blocked = false;
 		Lock lock(mutex_);
@@ -320,11 +320,11 @@ private:
 				continue;
 			}
 			if (closing_)
-				RefuseStranded(lock);
+				RefuseUnanswered(lock);
 			if (Next() && !Busy())
 				continue;
 			if (!HasWork() || !attached_) {
-				if (work_.wait_for(lock, linger) == std::cv_status::timeout &&
+				if (work_.wait_for(lock, idle_limit) == std::cv_status::timeout &&
 				    !(HasWork() && attached_))
 					break;
 				last_run = Clock::now();
@@ -332,8 +332,8 @@ private:
 				// A program that has gone on to block is not about to set the handler.
 				bool blocked = ThreadsInLibrary() > 0;
 
-				overdue_ |= (blocked && program_was_blocked) ||
-				            Clock::now() - last_run > std::chrono::seconds(5);
+				handler_overdue_ |= (blocked && program_was_blocked) ||
+				                    Clock::now() - last_run > std::chrono::seconds(5);
 				program_was_blocked = blocked;
 			}
 		}
@@ -343,8 +343,8 @@ private:
 	std::mutex mutex_;
 	std::condition_variable work_, idle_;
 	std::deque<Task> tasks_;
-	std::deque<Letter> commands_;
-	std::vector<Letter> data_; /**< A heap. */
+	std::deque<Message> commands_;
+	std::vector<Message> data_; /**< A heap. */
 	uint64_t arrivals_ = 0;
 	std::list<Handler> handlers_;
 	Handler *on_data_ = nullptr;
@@ -355,7 +355,7 @@ private:
 	std::multimap<CallName, OpenCall> held_;
 	bool attached_ = false;
 	bool command_handler_set_ = false;
-	bool overdue_ = false;
+	bool handler_overdue_ = false;
 	bool closing_ = false;
 	bool has_thread_ = false;
 };

@@ -83,7 +83,7 @@ public:
 	}
 	std::vector<int> GetDeadNodes(int seconds = 60) const
 	{
-		return seconds ? session().watch.GoneFor(std::chrono::seconds(seconds)) : std::vector<int>();
+		return seconds ? session().monitor.GoneFor(std::chrono::seconds(seconds)) : std::vector<int>();
 	}
 
 	static int WorkerRankToID(int rank)

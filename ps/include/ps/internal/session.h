@@ -2,8 +2,8 @@
 #ifndef PS_INTERNAL_SESSION_H_
 #define PS_INTERNAL_SESSION_H_
 
+#include <ps/internal/dispatcher.h>
 #include <ps/internal/failure.h>
-#include <ps/internal/switchboard.h>
 
 namespace til_lite
 {
@@ -19,20 +19,20 @@ public:
 	}
 
 	/** Keeps the handle open while it lasts. */
-	class Use
+	class Guard
 	{
 	public:
-		Use()
+		Guard()
 		{
 			ThreadsInLibrary()++;
 			ps = Get().ps_;
 		}
-		~Use()
+		~Guard()
 		{
 			ThreadsInLibrary()--;
 		}
-		Use(const Use &) = delete;
-		Use &operator=(const Use &) = delete;
+		Guard(const Guard &) = delete;
+		Guard &operator=(const Guard &) = delete;
 
 		/** False once the node is leaving: a callback that runs so late may still try to make requests. */
 		bool InJob() const
@@ -47,7 +47,7 @@ public:
 	/** The first caller joins. Each one that comes meanwhile stands for one more of the job's workers. */
 	void Start(unsigned wanted_roles, int wanted_rank, bool as_fork)
 	{
-		seats_++;
+		worker_slots_++;
 
 		Lock lock(lifecycle_);
 
@@ -56,24 +56,24 @@ public:
 		try {
 			Join(wanted_roles, wanted_rank, as_fork);
 		} catch (...) {
-			seats_--;
+			worker_slots_--;
 			throw;
 		}
 	}
 
 	void Barrier(int group)
 	{
-		Use use;
+		Guard guard;
 
-		if (layout.CallersIn(group) > 1 && use.InJob() && ArriveAtBarrier(use.ps, group))
+		if (layout.CallersIn(group) > 1 && guard.InJob() && ArriveAtBarrier(guard.ps, group))
 			failure.Raise(til_last_error());
 	}
 	/** As each role of this process. */
 	void BarrierOfEveryone()
 	{
-		Use use;
+		Guard guard;
 
-		if (use.InJob() && ArriveAsEveryRole(use.ps))
+		if (guard.InJob() && ArriveAsEveryRole(guard.ps))
 			failure.Raise(til_last_error());
 	}
 
@@ -84,10 +84,10 @@ public:
 		if (is_last_customer)
 			finalizing_ = true;
 		if (do_barrier) {
-			Use use;
+			Guard guard;
 
 			// It also fails, harmlessly, where another node has chosen to leave without one.
-			all_arrived = use.ps && !failure.happened() && ArriveAsEveryRole(use.ps) == 0;
+			all_arrived = guard.ps && !failure.happened() && ArriveAsEveryRole(guard.ps) == 0;
 		}
 		if (is_last_customer && !Leave(all_arrived))
 			return;
@@ -137,9 +137,9 @@ public:
 	bool replacement = false;
 
 	std::function<void()> exit_callback;
-	Switchboard switchboard;
+	Dispatcher dispatcher;
 	Failure failure;
-	Watch watch;
+	Monitor monitor;
 
 private:
 	void Join(unsigned wanted_roles, int wanted_rank, bool as_fork)
@@ -168,8 +168,8 @@ private:
 		LOG_IF(INFO, verbosity > 0) << "node " << NodeId(main_role(), rank_as(main_role())) << " has joined "
 		                            << layout.workers << " workers and " << layout.servers << " servers";
 		ps_ = ps;
-		watch.Start(ps, &failure, NodesToWatch());
-		if (switchboard.Connect(ps, wanted_roles))
+		monitor.Start(ps, &failure, NodesToWatch());
+		if (dispatcher.Connect(ps, wanted_roles))
 			failure.Raise(til_last_error());
 	}
 
@@ -184,7 +184,7 @@ private:
 		options.interrupted_context = this;
 		if (roles_ == TIL_PS_WORKER)
 			options.worker_seats = [](void *self) -> unsigned {
-				return static_cast<Session *>(self)->seats_;
+				return static_cast<Session *>(self)->worker_slots_;
 			};
 		if (til_ps_open(&options, &ps))
 			failure.Raise(til_last_error());
@@ -234,29 +234,29 @@ private:
 			return false;
 		leaving_ = true;
 		if (all_arrived)
-			switchboard.Close();
+			dispatcher.Close();
 		else
-			switchboard.Drain();
+			dispatcher.Drain();
 		if (!(roles_ & TIL_PS_WORKER))
 			til_ps_serve(ps, TIL_NEVER);
 		if (roles_ != kJoint || til_ps_status(ps))
-			switchboard.Close();
-		watch.Stop();
+			dispatcher.Close();
+		monitor.Stop();
 		ps_ = nullptr;
 		for (; ThreadsInLibrary() > 0; std::this_thread::sleep_for(std::chrono::microseconds(200)))
 			til_ps_wake(ps);
 		if (til_ps_close(ps))
 			failure.Note(til_last_error());
-		switchboard.Drain();
-		switchboard.Forget();
-		seats_ = 0;
+		dispatcher.Drain();
+		dispatcher.Reset();
+		worker_slots_ = 0;
 		leaving_ = false;
 		return true;
 	}
 
 	std::mutex lifecycle_;
 	std::atomic<til_ps *> ps_{nullptr};
-	std::atomic<unsigned> seats_{0};
+	std::atomic<unsigned> worker_slots_{0};
 	std::atomic<unsigned> roles_{0};
 	std::atomic<bool> finalizing_{false};
 	std::atomic<bool> leaving_{false};

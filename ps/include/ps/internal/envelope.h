@@ -1,6 +1,6 @@
 /** @file What ps-lite's objects send each other: as calls where a KVWorker addresses a server, otherwise as mail. */
-#ifndef PS_INTERNAL_LETTER_H_
-#define PS_INTERNAL_LETTER_H_
+#ifndef PS_INTERNAL_ENVELOPE_H_
+#define PS_INTERNAL_ENVELOPE_H_
 
 #include <ps/base.h>
 #include <tillite/ps_call.h>
@@ -45,12 +45,12 @@ struct Envelope {
 };
 
 /** The head of the reply to a pull. The keys themselves need not travel back. */
-struct Receipt {
+struct ReplyHeader {
 	uint64_t key_count;
 	uint64_t first_key;
 };
 
-struct Letter {
+struct Message {
 	Envelope envelope;
 	til_ps_incoming *call; /**< Null for mail. */
 	std::string body;      /**< Of a command or an answer. */

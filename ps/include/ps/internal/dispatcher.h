@@ -1,6 +1,6 @@
 /** @file Hands what arrives to the mailbox of the object that it is for. */
-#ifndef PS_INTERNAL_SWITCHBOARD_H_
-#define PS_INTERNAL_SWITCHBOARD_H_
+#ifndef PS_INTERNAL_DISPATCHER_H_
+#define PS_INTERNAL_DISPATCHER_H_
 
 #include <ps/internal/launch.h>
 #include <ps/internal/mailbox.h>
@@ -21,10 +21,10 @@ struct Address {
 	}
 };
 
-class Switchboard
+class Dispatcher
 {
 public:
-	using AnswerHandler = std::function<void(const Letter &)>;
+	using AnswerHandler = std::function<void(const Message &)>;
 
 	std::shared_ptr<Mailbox> MailboxAt(const Address &address)
 	{
@@ -67,7 +67,7 @@ public:
 			entry.second->Close();
 	}
 	/** The next start begins with no objects, even if the program never destroys the old ones. */
-	void Forget()
+	void Reset()
 	{
 		Lock lock(mutex_);
 
@@ -86,7 +86,7 @@ private:
 		return mailboxes_;
 	}
 
-	Address Addressee(const Envelope &envelope) const
+	Address DestinationOf(const Envelope &envelope) const
 	{
 		bool at_worker = envelope.to_role == TIL_PS_WORKER;
 		int customer = at_worker || envelope.kind == kAnswer ? envelope.customer : envelope.app;
@@ -96,64 +96,64 @@ private:
 
 	static void OnMail(void *context, const void *data, size_t bytes) noexcept
 	{
-		auto *self = static_cast<Switchboard *>(context);
-		Letter letter = {};
+		auto *self = static_cast<Dispatcher *>(context);
+		Message message = {};
 
 		if (bytes < sizeof(Envelope))
 			return;
-		std::memcpy(&letter.envelope, data, sizeof(Envelope));
-		letter.body.assign(static_cast<const char *>(data) + sizeof(Envelope), bytes - sizeof(Envelope));
+		std::memcpy(&message.envelope, data, sizeof(Envelope));
+		message.body.assign(static_cast<const char *>(data) + sizeof(Envelope), bytes - sizeof(Envelope));
 
-		Address address = self->Addressee(letter.envelope);
+		Address address = self->DestinationOf(message.envelope);
 
-		if (letter.envelope.kind == kCommand) {
-			self->MailboxAt(address)->Deliver(std::move(letter));
-		} else if (letter.envelope.kind == kAnswer) {
+		if (message.envelope.kind == kCommand) {
+			self->MailboxAt(address)->Deliver(std::move(message));
+		} else if (message.envelope.kind == kAnswer) {
 			Lock lock(self->mutex_);
 
 			if (const AnswerHandler &handler = self->answer_handlers_[address])
-				handler(letter);
+				handler(message);
 		}
 	}
 
 	static void OnCall(void *context, til_ps_incoming *call) noexcept
 	{
-		auto *self = static_cast<Switchboard *>(context);
+		auto *self = static_cast<Dispatcher *>(context);
 		const til_ps_part &head = call->message.parts[kHead];
-		Letter letter = {};
+		Message message = {};
 
 		if (head.bytes == sizeof(Envelope))
-			std::memcpy(&letter.envelope, head.data, sizeof(Envelope));
-		if (letter.envelope.kind < kPush || letter.envelope.kind > kCommand) {
+			std::memcpy(&message.envelope, head.data, sizeof(Envelope));
+		if (message.envelope.kind < kPush || message.envelope.kind > kCommand) {
 			til_ps_refuse(call, "this service takes only the requests of ps/ps.h");
-			self->LeaveLatest();
+			self->HandOffLatest();
 			return;
 		}
-		letter.call = call;
-		if (letter.envelope.kind == kCommand)
-			letter.body = BodyOf(call->message);
-		self->Serve(std::move(letter));
+		message.call = call;
+		if (message.envelope.kind == kCommand)
+			message.body = BodyOf(call->message);
+		self->Serve(std::move(message));
 	}
 
 	/** A process's only KVServer may block the library's handler thread; several must not block each other. */
-	void Serve(Letter &&letter)
+	void Serve(Message &&message)
 	{
-		Address address = Addressee(letter.envelope);
+		Address address = DestinationOf(message.envelope);
 
 		if (!latest_ || address < latest_address_ || latest_address_ < address) {
-			LeaveLatest();
+			HandOffLatest();
 			latest_ = MailboxAt(address);
 			latest_address_ = address;
 		}
 		if (servers_ == 1)
-			latest_is_unserved_ = latest_->DeliverAndServe(std::move(letter), ps_);
+			latest_is_unserved_ = latest_->DeliverAndServe(std::move(message), ps_);
 		else
-			latest_->Deliver(std::move(letter));
+			latest_->Deliver(std::move(message));
 	}
-	void LeaveLatest()
+	void HandOffLatest()
 	{
 		if (latest_is_unserved_)
-			latest_->ServeElsewhere();
+			latest_->ServeOnOwnThread();
 		latest_is_unserved_ = false;
 	}
 

@@ -1,0 +1,128 @@
+#include "worker/state.h"
+
+#include <string.h>
+
+enum {
+	INDEX_BITS = 24,
+	INDEX_MASK = (1 << INDEX_BITS) - 1
+};
+
+static struct ps_subrequest **subrequests_of(const struct ps_worker *worker)
+{
+	return worker->subrequests.data;
+}
+
+static struct ps_subrequest *allocate(struct ps_worker *worker)
+{
+	struct ps_subrequest *sub;
+
+	if (worker->subrequest_count == INDEX_MASK) {
+		til_fail(-E2BIG, "more than %d exchanges are open at once; wait for some requests", INDEX_MASK);
+		return NULL;
+	}
+	if (ps_buffer_reserve(&worker->subrequests, (worker->subrequest_count + 1) * sizeof(struct ps_subrequest *)) ||
+	    !(sub = calloc(1, sizeof(*sub)))) {
+		til_fail(-ENOMEM, "out of memory for a request");
+		return NULL;
+	}
+	sub->id = worker->subrequest_count + 1;
+	subrequests_of(worker)[worker->subrequest_count++] = sub;
+	return sub;
+}
+
+struct ps_subrequest *ps_subrequest_create(struct til_ps_request *request, uint32_t shard, enum ps_op op,
+                                           uint32_t target)
+{
+	struct ps_worker *worker = request->worker;
+	struct ps_subrequest *sub = LIST_FIRST(&worker->spare_subrequests);
+
+	if (sub)
+		LIST_REMOVE(sub, sibling);
+	else if (!(sub = allocate(worker)))
+		return NULL;
+	sub->id += 1u << INDEX_BITS;
+	sub->request = request;
+	sub->conn = &worker->conns[2 * shard + request->urgent];
+	sub->conn->subrequests++;
+	sub->header = (struct ps_header){PS_MAGIC, (uint8_t)op, .request = sub->id, .target = target};
+	sub->tx = (struct ps_send_state){.header_bytes = sizeof(sub->header)};
+	sub->rx = (struct ps_receive_state){0};
+	LIST_INSERT_HEAD(&request->subrequests, sub, sibling);
+	return sub;
+}
+
+void ps_subrequest_set_result(struct ps_subrequest *sub, void *result, uint64_t bytes)
+{
+	sub->result = result;
+	sub->rx.result_bytes = bytes;
+	sub->rx.windowed = bytes > PS_SEND_MAX - sizeof(struct ps_header) ||
+	                   ps_worker_is_device_memory(sub->conn->worker, result, bytes);
+	if (sub->rx.windowed) {
+		sub->header.flags |= PS_FLAG_WINDOW;
+		sub->tx.header_bytes += sizeof(struct ps_window_extension);
+	}
+}
+
+void ps_subrequest_add_extension(struct ps_subrequest *sub, const void *extension, size_t bytes)
+{
+	memcpy(sub->header_and_extensions + sub->tx.header_bytes, extension, bytes);
+	sub->tx.header_bytes += (uint32_t)bytes;
+}
+
+struct ps_subrequest *ps_subrequest_find(const struct ps_worker_conn *conn, uint32_t id)
+{
+	const struct ps_worker *worker = conn->worker;
+	uint32_t index = (id & INDEX_MASK) - 1;
+	struct ps_subrequest *sub = index < worker->subrequest_count ? subrequests_of(worker)[index] : NULL;
+
+	return sub && sub->id == id && sub->conn == conn && sub->tx.header_sent ? sub : NULL;
+}
+
+void ps_subrequest_close_window(struct ps_subrequest *sub, bool filled)
+{
+	struct ps_channel *channel = sub->conn->channel;
+
+	if (sub->rx.window_open)
+		channel->ops->close_window(channel, &sub->window, filled);
+	sub->rx.window_open = false;
+}
+
+void ps_subrequest_free(struct ps_subrequest *sub)
+{
+	struct ps_worker_conn *conn = sub->conn;
+
+	ps_subrequest_close_window(sub, false);
+	if (sub->tx.queued)
+		TAILQ_REMOVE(&conn->outgoing, sub, outgoing);
+	if (sub->request) {
+		LIST_REMOVE(sub, sibling);
+		conn->subrequests--;
+	}
+	sub->conn = NULL;
+	LIST_INSERT_HEAD(&conn->worker->spare_subrequests, sub, sibling);
+}
+
+void ps_subrequest_try_finish(struct ps_subrequest *sub)
+{
+	struct til_ps_request *request = sub->request;
+
+	if (!sub->rx.answered || sub->tx.unacknowledged || sub->tx.queued)
+		return;
+	ps_subrequest_free(sub);
+	if (request && LIST_EMPTY(&request->subrequests))
+		ps_request_end(request);
+}
+
+void ps_subrequests_free_all(struct ps_worker *worker)
+{
+	for (uint32_t index = 0; index < worker->subrequest_count; index++)
+		if (subrequests_of(worker)[index]->conn)
+			ps_subrequest_free(subrequests_of(worker)[index]);
+}
+
+void ps_subrequests_destroy(struct ps_worker *worker)
+{
+	for (uint32_t index = 0; index < worker->subrequest_count; index++)
+		free(subrequests_of(worker)[index]);
+	ps_buffer_free(&worker->subrequests);
+}
