@@ -24,15 +24,15 @@ struct sim_worker {
 	struct sim_node *node;
 	struct ps_transport *transport;
 	struct ps_worker *worker;
-	struct sim_shard *own_shard; /**< Or NULL. Its node and transport are then the worker's too. */
-	char failure[TIL_ERROR_MAX]; /**< Empty unless it has broken. */
-	uint64_t reached_step;       /**< TIL_NEVER until it has come to rest at one. */
+	struct sim_shard *own_shard; /**< The shard that it hosts and shares a node with, or NULL. */
+	char failure[TIL_ERROR_MAX]; /**< Why the worker failed, or empty. */
+	uint64_t reached_step;       /**< The step at which it has stopped for a checkpoint, or TIL_NEVER. */
 };
 
 struct sim_shard {
 	struct sim_node *node;
 	struct ps_transport *transport;
-	struct ps_transport *direct; /**< Or NULL. */
+	struct ps_transport *direct; /**< The transport to the hosting worker, or NULL. */
 	struct ps_shard *shard;
 	char name[32];
 	char failure[TIL_ERROR_MAX]; /**< Empty unless it has reported a broken connection. */

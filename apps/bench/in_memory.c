@@ -350,7 +350,7 @@ int in_memory_run(struct in_memory *job, unsigned batches, unsigned depth, struc
 		if (!status)
 			status = run_until_idle(job, host);
 		if (!status)
-			status = ps_worker_unheard_error(host->worker);
+			status = ps_worker_unreported_error(host->worker);
 		for (host = job->hosts + 1; host <= job->hosts + job->worker_count; host++)
 			if (til_stack_next_deadline(host->stack) <= job->now_ns || til_stack_links_ready(host->stack))
 				step(job, host);

@@ -182,7 +182,7 @@ static int create_worker(struct til_ps *ps)
 	ps->position_bytes = info->restored_position_bytes <= TIL_PS_POSITION_MAX ? info->restored_position_bytes : 0;
 	if (ps->position_bytes) {
 		memcpy(ps->position, info->restored_position, ps->position_bytes);
-		ps_worker_count_steps_by_hand(loop->worker);
+		ps_worker_use_explicit_steps(loop->worker);
 	}
 	return 0;
 }

@@ -223,7 +223,7 @@ int til_ps_close(struct til_ps *ps)
 	if (status)
 		fail_job(ps, status);
 	else if (is_worker)
-		status = ps_worker_unheard_error(ps->loops->worker);
+		status = ps_worker_unreported_error(ps->loops->worker);
 	snprintf(cause, sizeof(cause), "%s", til_last_error());
 	if (is_worker)
 		end_requests(ps);

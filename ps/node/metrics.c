@@ -3,12 +3,12 @@
 
 #include <stdio.h>
 
-static void report_worker(const struct ps_worker_figures *figures, struct til_metrics *metrics)
+static void report_worker(const struct ps_worker_stats *stats, struct til_metrics *metrics)
 {
-	til_metrics_latency(metrics, "ps_request_latency", NULL, &figures->latency);
-	til_metrics_counter(metrics, "ps_requests_total", NULL, figures->latency.count);
-	til_metrics_counter(metrics, "ps_pushed_bytes_total", NULL, figures->pushed_bytes);
-	til_metrics_counter(metrics, "ps_pulled_bytes_total", NULL, figures->pulled_bytes);
+	til_metrics_latency(metrics, "ps_request_latency", NULL, &stats->latency);
+	til_metrics_counter(metrics, "ps_requests_total", NULL, til_counter_read(&stats->latency.count));
+	til_metrics_counter(metrics, "ps_pushed_bytes_total", NULL, til_counter_read(&stats->pushed_bytes));
+	til_metrics_counter(metrics, "ps_pulled_bytes_total", NULL, til_counter_read(&stats->pulled_bytes));
 }
 
 static void report_table(const struct ps_table *table, const char *shard, struct til_metrics *metrics)
@@ -44,7 +44,7 @@ void ps_node_report(void *context, struct til_metrics *metrics)
 	const struct til_ps *ps = context;
 
 	if (ps->loops->worker)
-		report_worker(ps_worker_figures(ps->loops->worker), metrics);
+		report_worker(ps_worker_stats(ps->loops->worker), metrics);
 	for (uint32_t index = 0; index < ps->info->own_shards; index++)
 		report_shard(ps, index, metrics);
 }

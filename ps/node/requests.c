@@ -149,5 +149,5 @@ const struct til_histogram *til_ps_latency(const struct til_ps *ps)
 {
 	static const struct til_histogram none;
 
-	return ps->options.roles & TIL_PS_WORKER ? &ps_worker_figures(ps->loops->worker)->latency : &none;
+	return ps->options.roles & TIL_PS_WORKER ? &ps_worker_stats(ps->loops->worker)->latency : &none;
 }

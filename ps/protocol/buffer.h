@@ -11,7 +11,7 @@ struct ps_buffer {
 	size_t capacity;
 };
 
-/* The contents are kept. */
+/* Make room for @bytes, keeping the contents. Fails with -ENOMEM. */
 static inline int ps_buffer_reserve(struct ps_buffer *buffer, size_t bytes)
 {
 	size_t capacity = bytes + bytes / 4;

@@ -1,4 +1,4 @@
-/* How tables and collectives are cut up. Workers and shards must work these out alike. */
+/* How tables and collectives are divided among shards. Workers and shards must compute the same layout. */
 #ifndef PS_LAYOUT_H
 #define PS_LAYOUT_H
 
@@ -38,7 +38,7 @@ static inline struct ps_range ps_table_range(const struct til_ps_table_options *
 	return ps_dense_range(table->length, ps_chunk_length(table), id, shard, shard_count);
 }
 
-/* Pushed rows travel in batches of this many ids, a power of two, and then their rows. */
+/* How many rows are in one batch of a push: a power of two. A batch holds its ids, then their rows. */
 static inline uint32_t ps_batch_rows(size_t row_bytes)
 {
 	uint32_t rows = PS_SLICE_IDS;
@@ -58,7 +58,7 @@ static inline struct ps_range ps_collective_range(const struct ps_collective_ext
 {
 	size_t size = ps_collective_element_size(collective), chunk_bytes = PS_CHUNK_BYTES;
 
-	/* A small one is quicker when a few shards work on it at once. */
+	/* Use smaller chunks for a small collective, which is quicker when a few shards work on it at once. */
 	while (chunk_bytes > PS_SMALLEST_SHARE_BYTES && PS_FEW_SHARES * chunk_bytes > collective->length * size)
 		chunk_bytes /= 2;
 	return ps_dense_range(collective->length, chunk_bytes / size, number, shard, shard_count);

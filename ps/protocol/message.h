@@ -1,7 +1,7 @@
 /*
  * The messages between a worker and a shard. Every field is little-endian, and so is every value.
  *
- * Each SEND starts with a head, then the extensions that its flags and operation call for, in the order window,
+ * Each SEND starts with a header, then the extensions that its flags and operation call for, in the order window,
  * collective, parts. A request's body follows in the same SEND or, with PS_FLAG_STREAMED, in RDMA WRITEs to the
  * connection's sink, whose addresses count from the start of the body. Requests on a connection never interleave.
  * An answer is one PS_OP_REPLY, after WRITEs into the request's window if it named one. A reply's body that
@@ -30,9 +30,9 @@ enum ps_op {
 	PS_OP_CALL = 5,       /* target: the service. Body: the parts, joined. */
 	PS_OP_PUT = 6,        /* A named tensor. target: its receiver. Parts: the name, the bytes. */
 	PS_OP_TAKE = 7,       /* target: its sender; count: nanoseconds to wait. Parts: the name. */
-	PS_OP_REPLY = 0x80,   /* With a status, the body is a sentence. */
+	PS_OP_REPLY = 0x80,   /* If status is not 0, the body is an error message. */
 	PS_OP_MORE = 0x81,    /* count: the offset in the reply's body. */
-	PS_OP_WAITING = 0x82, /* Not the answer. Body: a sentence on what the request waits for. */
+	PS_OP_WAITING = 0x82, /* A progress report; the reply is still to come. Body: text on what it waits for. */
 };
 
 enum ps_flags {
@@ -52,11 +52,13 @@ struct ps_header {
 	uint8_t flags;
 	uint8_t status; /* In a reply: 0, or a Linux errno. ECONNABORTED fails the job. */
 	uint32_t target;
-	uint32_t round; /* The worker's earlier pushes to the table. */
-	/* The worker's number for it, which answers repeat. Its low 24 bits are never all zero, or Wireshark would take
-	 * the message for RPC over RDMA. */
+	uint32_t round; /* How many pushes the worker has made to the table before this request. */
+	/*
+	 * The subrequest's id, which replies repeat. Its low 24 bits are never all zero, or Wireshark would take the
+	 * message for RPC over RDMA.
+	 */
 	uint32_t request;
-	uint64_t bytes; /* Of the whole body. */
+	uint64_t bytes; /* The size of the whole body. */
 	uint64_t count;
 };
 
@@ -73,7 +75,7 @@ enum ps_collective_kind {
 };
 
 struct ps_collective_extension {
-	uint64_t length; /* Of the whole result: elements of an allreduce, else bytes. */
+	uint64_t length; /* The whole result's size: in elements for an allreduce, otherwise in bytes. */
 	uint8_t kind;
 	uint8_t type;
 	uint8_t reduction;
@@ -85,7 +87,7 @@ struct ps_parts_extension {
 	uint64_t bytes[TIL_PS_MAX_PARTS];
 };
 
-/* The connection manager's private data in a request. A rejection's is a sentence. */
+/* The private data of a connection request. That of a rejection is an error message. */
 struct ps_hello {
 	uint8_t magic;
 	uint8_t version;
@@ -95,7 +97,7 @@ struct ps_hello {
 	uint8_t token[PS_TOKEN_BYTES];
 };
 
-/* The same in an acceptance. */
+/* The private data with which a shard accepts a connection. */
 struct ps_welcome {
 	uint8_t magic;
 	uint8_t version;

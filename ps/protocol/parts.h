@@ -5,7 +5,7 @@
 #include <string.h>
 #include <tillite/ps_call.h>
 
-/* From @offset, which lies within the parts, to the end of the part that holds it. */
+/* The bytes from @offset to the end of the part that contains it. @offset must be less than the total size. */
 static inline struct til_ps_part ps_parts_at(const struct til_ps_part *parts, uint64_t offset)
 {
 	for (; offset >= parts->bytes; parts++)

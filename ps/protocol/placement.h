@@ -8,7 +8,7 @@
 /* Ids hash to these, whatever the cluster's shape, and each shard owns a run of them. */
 #define PS_VIRTUAL_SHARDS 4096u
 
-/* Half open. */
+/* A half-open range: [begin, end). */
 struct ps_range {
 	uint64_t begin;
 	uint64_t end;

@@ -2,11 +2,11 @@
 #ifndef PS_TABLE_SPEC_H
 #define PS_TABLE_SPEC_H
 
-#include <tillite/ps.h>
+#include <tillite/ps_checkpoint_files.h>
 
 #define PS_LENGTH_MAX (UINT64_C(1) << 48)
 
-/* Holds no pointer: options.name is NULL. */
+/* A table's name and options. It may be copied or sent as bytes, because options.name is always NULL. */
 struct ps_table_spec {
 	char name[TIL_PS_NAME_MAX];
 	struct til_ps_table_options options;
@@ -30,8 +30,6 @@ static inline enum til_ps_type ps_state_type(enum til_ps_type type)
 	return type == TIL_PS_FLOAT16 || type == TIL_PS_BFLOAT16 ? TIL_PS_FLOAT32 : type;
 }
 
-const char *ps_type_name(enum til_ps_type type);
-
 /* Fails with -EINVAL on options that make no table. */
 int ps_spec_from_options(const struct til_ps_table_options *options, struct ps_table_spec *spec);
 /* The same checks, for a spec that came from the network or a file. */
@@ -41,7 +39,7 @@ int ps_spec_check_learning_rate(const struct ps_table_spec *spec, double learnin
 /* Fails with -EEXIST and the first difference, naming each side's owner, as "worker 0". */
 int ps_spec_compare(const struct ps_table_spec *first, const char *first_owner, const struct ps_table_spec *second,
                     const char *second_owner);
-/* The same, but only for what shapes the stored state: a resumed job may change its limit, rates or consistency. */
+/* Compare only the options that determine the stored state. A resumed job may change the others. */
 int ps_spec_compare_stored(const struct ps_table_spec *first, const char *first_owner,
                            const struct ps_table_spec *second, const char *second_owner);
 
@@ -64,7 +62,7 @@ struct ps_spec_field {
 	const char *const *choices; /* Ended by NULL. */
 };
 
-/* Ended by one without a name. */
+/* The last entry has a NULL name. */
 extern const struct ps_spec_field ps_spec_fields[];
 
 /* Text that ps_spec_field_parse() turns back into the same bits, in any locale. */

@@ -7,7 +7,6 @@
 #include <locale.h>
 #include <stdlib.h>
 #include <string.h>
-#include <tillite/ps_checkpoint_files.h>
 
 static const char *const types[] = {"float32", "float64", "float16", "bfloat16", "int32", "int64", NULL};
 static const char *const consistencies[] = {"sync", "async", "stale", NULL};
@@ -47,14 +46,9 @@ const struct ps_spec_field ps_spec_fields[] = {
         {NULL},
 };
 
-const char *ps_type_name(enum til_ps_type type)
-{
-	return (unsigned)type <= TIL_PS_INT64 ? types[type] : "an unknown type";
-}
-
 const char *til_ps_type_name(enum til_ps_type type)
 {
-	return ps_type_name(type);
+	return (unsigned)type <= TIL_PS_INT64 ? types[type] : "an unknown type";
 }
 
 const char *til_ps_rule_name(enum til_ps_rule rule)

@@ -138,7 +138,7 @@ static int copy_sources(struct ps_exchange *exchange)
 	return 0;
 }
 
-/* What a lent reply holds on to: its memory may be the call's own. */
+/* A reply sent without a copy keeps a reference to its call, because it may point into the call's message. */
 struct held_reply {
 	struct ps_call *call;
 	void (*sent)(void *context);

@@ -1,4 +1,6 @@
-/* A call or named tensor that has arrived. It is counted, so its bytes can outlive its answer and its shard. */
+/*
+ * A call or named tensor that has arrived. It is reference-counted, so its bytes can outlive its answer and its shard.
+ */
 #ifndef PS_CALL_H
 #define PS_CALL_H
 
@@ -13,7 +15,7 @@ struct ps_call {
 	void *_Atomic host;           /* The shard's context while the call is unanswered and the shard exists. */
 	struct ps_exchange *exchange; /* NULL once answered, or if its worker has gone. */
 	LIST_ENTRY(ps_call) unanswered;
-	STAILQ_ENTRY(ps_call) queued; /* For the host. */
+	STAILQ_ENTRY(ps_call) queued; /* For the host's or the mailbox's queues. */
 };
 
 STAILQ_HEAD(ps_call_queue, ps_call);
@@ -28,11 +30,11 @@ static inline struct ps_call *ps_call_queue_pop(struct ps_call_queue *queue)
 	return call;
 }
 
-/* Both give up the host's reference. They mean what til_ps_reply() and til_ps_refuse() do. */
+/* These implement til_ps_reply() and til_ps_refuse(). Both release the host's reference. */
 int ps_call_answer(struct ps_call *call, const struct til_ps_message *reply, void (*sent)(void *context),
                    void *context);
 void ps_call_refuse(struct ps_call *call, const char *reason);
-/* Any thread. */
+/* Drop one reference. May be called from any thread. */
 void ps_call_release(struct ps_call *call);
 
 #endif

@@ -1,8 +1,9 @@
 /*
  * A shard's share of each collective: it gathers the workers' values in a buffer and answers them all from it.
  *
- * A worker in the shard's own process may lend its memory as the buffer (see can_lend()), which saves two copies. The
- * lender's request then ends last, since the other answers may have to be sent again until they are acknowledged.
+ * For a worker in the shard's own process, that buffer may be the worker's own (see can_sum_in_place()), which saves
+ * two copies. The request of the buffer's owner then ends last, because the replies to the others may be retransmitted
+ * from the buffer until they are acknowledged.
  */
 #include "server/collective.h"
 
@@ -30,6 +31,7 @@ static void release(void *context)
 {
 	struct ps_collective *collective = context;
 
+	assert(collective->references);
 	if (--collective->references == 1 && collective->buffer_owner) {
 		struct ps_exchange *buffer_owner = collective->buffer_owner;
 
@@ -68,7 +70,10 @@ static bool takes_part(const struct ps_connection *connection, const struct ps_c
 	return false;
 }
 
-/* A lender goes early only when the job has failed. Its memory goes with it, so nothing may be sent from there. */
+/*
+ * The buffer's owner is freed before the other requests only if the job has failed. Its memory is then invalid, so
+ * close every connection that might still send from it.
+ */
 static void release_buffer_owner(void *context)
 {
 	struct ps_collective *collective = context;
@@ -180,7 +185,9 @@ struct ps_collective *ps_collective_open(struct ps_exchange *exchange, const str
 	return collective;
 }
 
-/* How much of the result is final. An allgather's pieces come in any order, so none is until all are. */
+/*
+ * How many leading bytes of the result are final. An allgather's parts arrive in any order, so it waits for them all.
+ */
 static uint64_t final_bytes(const struct ps_collective *collective)
 {
 	if (collective->shape.kind == PS_ALLREDUCE)
@@ -200,7 +207,7 @@ static bool can_sum_in_place(const struct ps_exchange *exchange, const uint8_t *
 	       exchange->window.address == (uintptr_t)data;
 }
 
-/* Nothing has been answered yet, as no sum is final without the lender's values. */
+/* Switching buffers is safe: no sum is final without the owner's values, so no reply has been sent yet. */
 static void sum_in_place(struct ps_collective *collective, struct ps_exchange *buffer_owner)
 {
 	void *in_place = (void *)(uintptr_t)buffer_owner->window.address;
@@ -238,7 +245,7 @@ static void receive_values(struct ps_exchange *exchange, const uint8_t *data, si
 		ps_exchange_set_ready(member, final);
 }
 
-/* Nobody's collective ends before everybody's has begun, so a worker that is ahead cannot pile them up. */
+/* A collective ends only once every worker has joined it, which limits how far one worker can run ahead. */
 static void values_received(struct ps_exchange *exchange)
 {
 	struct ps_collective *collective = exchange->work;

@@ -12,16 +12,16 @@ struct ps_collective {
 	uint32_t first_rank;
 	struct ps_range share;
 	uint64_t bytes;
-	uint64_t supplied; /* Of a broadcast or allgather, in bytes. */
+	uint64_t supplied; /* How many bytes of a broadcast or allgather have arrived. */
 	uint64_t ready_bytes;
 	uint32_t joined;
 	bool is_open;
 	uint32_t references; /* One for each exchange, and one while it is open. */
 	struct ps_exchange_list members;
 	struct ps_exchange *buffer_owner;
-	int lost_rank; /* Of the worker without which it failed, or -1. */
+	int lost_rank; /* The rank of the worker whose loss failed the collective, or -1. */
 	struct ps_round round;
-	struct ps_pages result; /* Unless the round's sum is the result. */
+	struct ps_pages result; /* Unused if the round's sums can be sent as they are. */
 	struct ps_buffer has_joined;
 	LIST_ENTRY(ps_collective) link;
 };

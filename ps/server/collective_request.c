@@ -10,7 +10,7 @@ static const char *describe(const struct ps_collective_extension *shape, char te
 
 	if (shape->kind == PS_ALLREDUCE)
 		snprintf(text, 96, "an allreduce (%s) of %" PRIu64 " %s", reductions[shape->reduction], shape->length,
-		         ps_type_name(shape->type));
+		         til_ps_type_name(shape->type));
 	else if (shape->kind == PS_BROADCAST)
 		snprintf(text, 96, "a broadcast of %" PRIu64 " bytes from worker %u", shape->length, shape->root);
 	else

@@ -20,6 +20,7 @@ void ps_connection_close(struct ps_connection *connection)
 
 void ps_connection_destroy(struct ps_connection *connection)
 {
+	assert(connection->closed && LIST_EMPTY(&connection->exchanges));
 	TAILQ_REMOVE(&connection->shard->closed, connection, link);
 	connection->outbox.channel->ops->destroy(connection->outbox.channel);
 	ps_outbox_free(&connection->outbox);
@@ -40,7 +41,7 @@ static void on_closed(void *context, const char *why)
 {
 	struct ps_connection *connection = context;
 
-	/* Even with no request open here, an answer may have been lost, and its worker has nothing to resend. */
+	/* Report it even if no request is open: a reply may have been lost, which the worker would never notice. */
 	ps_shard_note_disconnect(connection->shard, connection->rank, why);
 	ps_connection_close(connection);
 }

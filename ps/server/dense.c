@@ -122,7 +122,7 @@ static void receive_round_push(struct ps_exchange *exchange, const uint8_t *data
 static void round_push_received(struct ps_exchange *exchange)
 {
 	struct ps_table *table = exchange->table;
-	uint32_t rank = exchange->connection->rank;
+	uint32_t rank = exchange->connection->rank; /* Ending the round may free the exchange. */
 
 	if (end_round_if_closed(table))
 		ps_shard_count_straggler(table->shard, rank);

@@ -34,6 +34,7 @@ static void free_oldest_block(struct ps_exchange *exchange)
 
 void ps_exchange_recycle(struct ps_exchange *exchange)
 {
+	assert(!exchange->wait.queue && !exchange->reply.queued);
 	while (exchange->reply.blocks)
 		free_oldest_block(exchange);
 	if (exchange->cleanup.run)
@@ -71,6 +72,7 @@ void ps_exchange_acknowledged(void *owner)
 {
 	struct ps_exchange *exchange = owner;
 
+	assert(exchange->reply.acknowledged != exchange->reply.lent && exchange->connection->shard->lent);
 	exchange->reply.acknowledged++;
 	exchange->connection->shard->lent--;
 	while (exchange->reply.blocks && exchange->reply.blocks->sent == exchange->reply.blocks->bytes &&

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <tillite/base.h>
 
-/* A mapping each would exhaust the kernel's limit in a job of many small tables. */
+/* Small buffers come from the heap: with many small tables, one mapping each would exceed vm.max_map_count. */
 enum {
 	SMALLEST_MAPPING = 256 << 10,
 	CACHE_LINE = 64

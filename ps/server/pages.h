@@ -1,4 +1,4 @@
-/* Room for a round's values, placed as a table's own are: aligned, on the lcore's NUMA node, in hugepages. */
+/* Memory for a round's values. Like a table's, it is aligned, on the lcore's NUMA node, and in hugepages if large. */
 #ifndef PS_PAGES_H
 #define PS_PAGES_H
 
@@ -9,7 +9,7 @@ struct ps_pages {
 	size_t capacity;
 };
 
-/* It only ever grows, and growing loses the contents. Fails with -ENOMEM. */
+/* Make room for @bytes. Growing discards the contents. Fails with -ENOMEM. */
 int ps_pages_reserve(struct ps_pages *pages, size_t bytes, int numa_node);
 void ps_pages_free(struct ps_pages *pages);
 

@@ -39,7 +39,9 @@ void ps_connection_assemble(struct ps_exchange *exchange, const uint8_t *data, s
 	}
 }
 
-/* Pieces hold whole elements, as every head and MTU is a multiple of the widest. Calls are bytes, and exempt. */
+/*
+ * Every header size and MTU is a multiple of 8 bytes, so a valid piece ends between elements. Calls carry plain bytes.
+ */
 static bool splits_an_element(const struct ps_exchange *exchange, size_t bytes)
 {
 	return bytes % sizeof(uint64_t) && exchange->body.received + bytes != exchange->header.bytes &&
@@ -51,7 +53,7 @@ static inline void receive_body(struct ps_connection *connection, const uint8_t 
 	struct ps_exchange *exchange = connection->arriving;
 
 	if (bytes > exchange->header.bytes - exchange->body.received || splits_an_element(exchange, bytes)) {
-		protocol_error(connection, "a body that does not fit its head");
+		protocol_error(connection, "a body that does not fit its header");
 		return;
 	}
 	if (exchange->body.on_data && bytes)
@@ -71,7 +73,7 @@ static bool has_parts(uint8_t op)
 	return op == PS_OP_CALL || op == PS_OP_PUT || op == PS_OP_TAKE;
 }
 
-/* Returns the size of the head and its extensions, or 0 if they are malformed. */
+/* Returns the size of the header and its extensions, or 0 if they are malformed. */
 static inline size_t measure_header(const struct ps_header *header)
 {
 	bool windowed = header->flags & PS_FLAG_WINDOW, in_parts = header->flags & PS_FLAG_PARTS;
@@ -105,7 +107,7 @@ static void begin_other(struct ps_exchange *exchange, const uint8_t *extension)
 	}
 }
 
-/* Returns how many bytes the head took, or 0 if the connection is closed for it. */
+/* Returns the size of the header and its extensions. If they are malformed, closes the connection and returns 0. */
 static inline size_t begin_request(struct ps_connection *connection, const uint8_t *data, size_t bytes)
 {
 	const uint8_t *extension = data + sizeof(struct ps_header);
@@ -118,7 +120,7 @@ static inline size_t begin_request(struct ps_connection *connection, const uint8
 		header_bytes = measure_header(&header);
 	}
 	if (!header_bytes || header_bytes > bytes || connection->arriving) {
-		protocol_error(connection, connection->arriving ? "a request inside another" : "a malformed head");
+		protocol_error(connection, connection->arriving ? "a request inside another" : "a malformed header");
 		return 0;
 	}
 	exchange = ps_exchange_create(connection);
@@ -149,7 +151,7 @@ static inline size_t receive_message(struct ps_connection *connection, const uin
 		return bytes;
 	header = &connection->arriving->header;
 	body_bytes = header->flags & PS_FLAG_STREAMED ? 0 : til_min(bytes - header_bytes, header->bytes);
-	/* The answers to a bundle go back as one. */
+	/* More requests follow in this packet, so bundle their replies into one packet too. */
 	if (header_bytes + body_bytes < bytes && !connection->outbox.corked)
 		ps_outbox_cork(&connection->outbox);
 	receive_body(connection, data + header_bytes, body_bytes);
@@ -170,11 +172,11 @@ void ps_connection_on_send(void *context, const struct til_payload *payload)
 	} else if (connection->arriving) {
 		receive_body(connection, data, payload->length);
 	} else {
-		protocol_error(connection, "a body that is longer than its head says");
+		protocol_error(connection, "a body that is longer than its header says");
 	}
 	if (payload->flags & TIL_PAYLOAD_LAST && connection->arriving &&
 	    !(connection->arriving->header.flags & PS_FLAG_STREAMED))
-		protocol_error(connection, "a body that is shorter than its head says");
+		protocol_error(connection, "a body that is shorter than its header says");
 }
 
 void ps_connection_on_write(void *context, const struct til_payload *payload)

@@ -60,7 +60,7 @@ static bool needs_gathering(const struct ps_reply *reply)
 	return reply->gather && reply->sent < reply->ready && (!block || block->sent == block->bytes);
 }
 
-/* The reply's next bytes that lie together and may go. */
+/* The next contiguous bytes of the reply that are ready to send. */
 static struct til_ps_part next_bytes(const struct ps_exchange *exchange)
 {
 	struct til_ps_part next;
@@ -81,6 +81,7 @@ static void count_sent(struct ps_exchange *exchange, uint32_t bytes, int lent)
 	exchange->reply.lent += (uint32_t)lent;
 	exchange->connection->shard->lent += (uint32_t)lent;
 	exchange->reply.sent += bytes;
+	assert(exchange->reply.sent <= exchange->reply.ready);
 	if (exchange->reply.gather && bytes) {
 		exchange->reply.newest_block->sent += bytes;
 		exchange->reply.newest_block->until = exchange->reply.lent;
@@ -127,7 +128,7 @@ static int send_reply(struct ps_exchange *exchange)
 		for (int part = 0; part < TIL_PS_MAX_PARTS; part++)
 			message.parts.bytes[part] = exchange->sources[part].bytes;
 		header_bytes = sizeof(message);
-		/* Joined, they fit one inline message; apart they would be one message each. */
+		/* Copy small parts together, so that they go as one inline message and not one message each. */
 		if (reply->bytes <= sizeof(joined)) {
 			ps_gather(joined, exchange->sources);
 			next = (struct til_ps_part){joined, reply->bytes};
@@ -144,27 +145,25 @@ static int send_reply(struct ps_exchange *exchange)
 	return 0;
 }
 
-static bool has_output(const struct ps_exchange *exchange)
+static bool can_write(const struct ps_exchange *exchange)
 {
-	if (exchange->header.flags & PS_FLAG_WINDOW && exchange->reply.sent < exchange->reply.ready)
-		return true;
-	return exchange->reply.complete && exchange->body.received == exchange->header.bytes;
+	return exchange->header.flags & PS_FLAG_WINDOW && exchange->reply.sent < exchange->reply.ready;
 }
 
-/* Send the exchange's next message, and let it go if that was its last for now. */
+static bool has_output(const struct ps_exchange *exchange)
+{
+	return can_write(exchange) || (exchange->reply.complete && exchange->body.received == exchange->header.bytes);
+}
+
+/* Send the exchange's next message, and dequeue the exchange if nothing more is ready. */
 static int send_next(struct ps_exchange *exchange)
 {
 	int status = needs_gathering(&exchange->reply) ? gather_block(exchange) : 0;
 
 	if (status)
 		set_error(exchange, status, til_last_error());
-	if (has_output(exchange)) {
-		bool to_window =
-		        exchange->header.flags & PS_FLAG_WINDOW && exchange->reply.sent < exchange->reply.ready;
-
-		if ((to_window ? write_to_window(exchange) : send_reply(exchange)) < 0)
-			return -EAGAIN;
-	}
+	if (has_output(exchange) && (can_write(exchange) ? write_to_window(exchange) : send_reply(exchange)) < 0)
+		return -EAGAIN;
 	if (exchange->reply.answered || !has_output(exchange))
 		ps_exchange_dequeue(exchange);
 	if (exchange->reply.answered && exchange->reply.acknowledged == exchange->reply.lent)
@@ -184,7 +183,10 @@ unsigned ps_connection_transmit(struct ps_connection *connection)
 		const struct ps_reply *reply = &exchange->reply;
 		uint64_t gathers = needs_gathering(reply) ? reply->ready - reply->sent + GATHER_OVERHEAD_BYTES : 0;
 
-		/* One slice of gathering a pass: it takes microseconds, and the worker unpacks it meanwhile. */
+		/*
+		 * Gather about one batch per pass of the loop. That takes microseconds, in which the worker unpacks the
+		 * last one.
+		 */
 		if ((gathers && gathered >= PS_BATCH_BYTES) || send_next(exchange)) {
 			ps_connection_schedule(connection);
 			break;

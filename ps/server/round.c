@@ -3,6 +3,7 @@
 #include "protocol/layout.h"
 #include "store/memory.h"
 #include "store/reduce.h"
+#include <assert.h>
 #include <string.h>
 
 static size_t wide_size(const struct ps_round *round)
@@ -37,7 +38,7 @@ int ps_round_init(struct ps_round *round, const struct ps_round_options *options
 	int status;
 
 	round->options = *options;
-	/* Two values have one sum in either order. */
+	/* Addition is commutative, so the order matters only with three workers or more. */
 	round->options.in_rank_order &= options->workers > 2;
 	round->expected = options->workers;
 	status = ps_buffer_reserve(&round->arrivals, chunks * sizeof(uint32_t));
@@ -131,13 +132,14 @@ static void add_within_chunk(struct ps_round *round, uint32_t rank, uint64_t chu
 
 void ps_round_sum_in_place(struct ps_round *round, void *in_place)
 {
+	assert(!round->options.in_rank_order && !round->options.whole_chunks && !round->finished);
 	round->in_place = in_place;
 	round->own_begin = 0;
 	round->own_end = round->filled;
 	round->filled = round->options.length;
 }
 
-/* How many of @count sums from @at on lie together. */
+/* How many of the @count sums from @at on are in the same buffer. */
 static size_t contiguous_sums(const struct ps_round *round, uint64_t at, size_t count)
 {
 	if (!round->in_place || at >= round->own_end)
@@ -145,7 +147,10 @@ static size_t contiguous_sums(const struct ps_round *round, uint64_t at, size_t 
 	return til_min(count, (at < round->own_begin ? round->own_begin : round->own_end) - at);
 }
 
-/* Values that are home already take in what was summed apart before they came, if anything was. */
+/*
+ * What to add to the sums at @at. Normally that is @values. If they are the in-place buffer itself, it is whatever was
+ * summed in the round's own buffer before they arrived, or NULL if nothing was.
+ */
 static const uint8_t *addend_of(struct ps_round *round, uint64_t at, size_t count, const uint8_t *values)
 {
 	if (!round->in_place || values != round->in_place + at * wide_size(round))
@@ -164,6 +169,7 @@ void ps_round_add(struct ps_round *round, uint32_t rank, uint64_t at, size_t cou
 	const struct ps_round_options *options = &round->options;
 	const uint8_t *next = values;
 
+	assert(at + count <= options->length);
 	while (count) {
 		uint64_t chunk = at < round->open_end ? round->open_chunk : at / options->chunk_length;
 		uint64_t end = til_min((chunk + 1) * options->chunk_length, options->length);
@@ -182,6 +188,7 @@ void ps_round_add(struct ps_round *round, uint32_t rank, uint64_t at, size_t cou
 
 void ps_round_remove_worker(struct ps_round *round, uint32_t rank)
 {
+	assert(round->expected);
 	round->expected--;
 	if (round->options.in_rank_order)
 		((bool *)round->present.data)[rank] = false;

@@ -183,7 +183,7 @@ bool ps_rows_close_round(struct ps_table *table)
 
 int ps_rows_init_round(struct ps_table *table, uint32_t workers)
 {
-	/* Two values have one sum in either order. */
+	/* Addition is commutative, so the order matters only with three workers or more. */
 	if (!(table->options.flags & TIL_PS_DETERMINISTIC) || workers <= 2)
 		return 0;
 	table->rows.copies = calloc(workers, sizeof(*table->rows.copies));

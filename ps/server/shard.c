@@ -55,6 +55,7 @@ void ps_shard_destroy(struct ps_shard *shard)
 	for (uint32_t rank = 0; shard->peers && rank < shard->options.worker_capacity; rank++)
 		close_connections(&shard->peers[rank]);
 	destroy_closed_connections(shard);
+	assert(!shard->lent);
 	ps_collectives_destroy(shard);
 	ps_mailbox_destroy(shard);
 	ps_calls_detach(shard);
@@ -142,14 +143,12 @@ const char *ps_shard_loss_reason(const struct ps_shard *shard, uint32_t rank)
 
 void ps_shard_count_straggler(struct ps_shard *shard, uint32_t rank)
 {
-	_Atomic uint64_t *count = &shard->peers[rank].times_last;
-
-	atomic_store_explicit(count, atomic_load_explicit(count, memory_order_relaxed) + 1, memory_order_relaxed);
+	til_counter_add(&shard->peers[rank].times_last, 1);
 }
 
 uint64_t ps_shard_times_last(const struct ps_shard *shard, uint32_t rank)
 {
-	return atomic_load_explicit(&shard->peers[rank].times_last, memory_order_relaxed);
+	return til_counter_read(&shard->peers[rank].times_last);
 }
 
 const char *ps_shard_name_ranks(const struct ps_shard *shard, bool (*is_late)(const void *context, uint32_t rank),
@@ -175,7 +174,7 @@ const char *ps_shard_name_ranks(const struct ps_shard *shard, bool (*is_late)(co
 	return text;
 }
 
-/* The worker, or the scheduler, usually knows the cause better, and is given time to say so first. */
+/* Report a broken connection after a delay, since the worker or the scheduler can usually name the cause better. */
 void ps_shard_note_disconnect(struct ps_shard *shard, uint32_t rank, const char *why)
 {
 	if (shard->disconnect.report_ns || !shard->options.broken)
@@ -206,7 +205,7 @@ static void on_timer(struct ps_shard *shard)
 	report_disconnect(shard);
 }
 
-static unsigned close_some_rows(struct ps_shard *shard)
+static unsigned advance_closing_round(struct ps_shard *shard)
 {
 	struct ps_table *table = TAILQ_FIRST(&shard->closing);
 
@@ -239,7 +238,7 @@ unsigned ps_shard_work(struct ps_shard *shard, uint64_t now_ns)
 	if (now_ns >= shard->timer_ns)
 		on_timer(shard);
 	if (!TAILQ_EMPTY(&shard->closing))
-		work += close_some_rows(shard);
+		work += advance_closing_round(shard);
 	if (!TAILQ_EMPTY(&shard->scheduled))
 		work += transmit_scheduled(shard);
 	if (!TAILQ_EMPTY(&shard->closed))

@@ -1,7 +1,7 @@
 /*
- * A shard: one lcore's part of every table, its workers' connections, and the rounds, collectives and calls on them.
- * It reads no clock and has no thread but the stores' helper, so a server, a worker or the simulator can host it.
- * One thread at a time.
+ * A shard: one lcore's part of every table, its connections to workers, and the rounds, collectives and calls on them.
+ * It reads no clock and starts no thread, except that its stores allocate memory in the background. So a server, a
+ * worker or the simulator can host it. Only one thread at a time may use it.
  */
 #ifndef PS_SHARD_H
 #define PS_SHARD_H
@@ -22,12 +22,12 @@ struct ps_shard_options {
 	uint32_t credits; /* For each connection. */
 	int numa_node;
 	uint8_t token[PS_TOKEN_BYTES];
-	uint64_t slow_ns;     /* A wait this long says whom it waits for. */
+	uint64_t slow_ns;     /* A request that waits this long is told which workers it waits for. */
 	uint64_t message_max; /* The largest call, tensor or share of a collective. */
 	void *context;
-	/* A connection ended a while ago, and its worker, which is still in the job, may never hear of it. */
+	/* A worker's connection broke some time ago, yet the worker is still in the job and may not have noticed. */
 	void (*broken)(void *context, uint32_t rank, const char *why);
-	/* A call has arrived whole. The host owes it ps_call_answer() or ps_call_refuse(). */
+	/* A whole call has arrived. The host must pass it to ps_call_answer() or ps_call_refuse(), now or later. */
 	void (*called)(void *context, struct ps_call *call);
 };
 
@@ -36,7 +36,7 @@ int ps_shard_create(const struct ps_shard_options *options, struct ps_shard **sh
 void ps_shard_destroy(struct ps_shard *shard);
 struct ps_acceptor ps_shard_acceptor(struct ps_shard *shard);
 
-/* Send what is ready and do a slice of each long job. Returns how much it did; call it after every receive. */
+/* Send ready replies and advance long tasks by one step. Call it after every receive. Returns 0 if it was idle. */
 unsigned ps_shard_work(struct ps_shard *shard, uint64_t now_ns);
 uint64_t ps_shard_next_deadline(const struct ps_shard *shard);
 /* Whether answers are ready that are not yet all sent and acknowledged. */
@@ -47,18 +47,18 @@ void ps_shard_worker_gone(struct ps_shard *shard, uint32_t rank, bool died);
 /* Fails if a worker's death may have left a round of some table half applied, here or on another shard. */
 int ps_shard_check_rounds(const struct ps_shard *shard);
 
-/* Slow, and safe on any thread: it only reads the shard's options. */
+/* Allocate and initialize a table. This is slow, so it may run on any thread; it only reads the shard's options. */
 int ps_table_create(const struct ps_shard *shard, uint32_t id, const struct ps_table_spec *spec,
                     struct ps_table **table);
 void ps_table_destroy(struct ps_table *table);
 struct ps_store *ps_table_store(const struct ps_table *table);
 const char *ps_table_name(const struct ps_table *table);
-/* The shard owns @table from here. */
+/* Start serving @table, which the shard now owns. */
 void ps_shard_add_table(struct ps_shard *shard, struct ps_table *table);
-/* Safe on any thread, as are the two that follow. Ids lie below the limit. */
+/* One more than the highest table id. This and the next two functions may be called from any thread. */
 uint32_t ps_shard_table_limit(const struct ps_shard *shard);
 struct ps_table *ps_shard_table(const struct ps_shard *shard, uint32_t id);
-/* In how many rounds that worker came last. */
+/* The number of rounds in which worker @rank was the last to arrive. */
 uint64_t ps_shard_times_last(const struct ps_shard *shard, uint32_t rank);
 
 #endif

@@ -1,4 +1,4 @@
-/* What the parts of a shard share. */
+/* The types and functions that the files of ps/server share. */
 #ifndef PS_SERVER_STATE_H
 #define PS_SERVER_STATE_H
 
@@ -8,6 +8,7 @@
 #include "server/call.h"
 #include "server/shard.h"
 #include "transport/outbox.h"
+#include <assert.h>
 
 #define PS_RANKS_TEXT_MAX 160
 #define PS_COLLECTIVE_BUCKETS 256
@@ -15,17 +16,17 @@
 struct ps_exchange;
 TAILQ_HEAD(ps_exchange_list, ps_exchange);
 
-/* Takes the next piece of a request's body, at exchange->body.received. */
+/* Handles the next piece of a request's body. exchange->body.received is the piece's offset in the body. */
 typedef void ps_body_fn(struct ps_exchange *exchange, const uint8_t *data, size_t bytes);
-/* Puts the reply's next bytes, from exchange->reply.sent, in @block. Returns how many, or a negative errno. */
+/* Fills @block with the reply from offset exchange->reply.sent on. Returns the byte count, or a negative errno. */
 typedef long ps_gather_fn(struct ps_exchange *exchange, uint8_t *block);
 
-/* Reply bytes that do not lie ready in a table, held until they are acknowledged. */
+/* A buffer for reply bytes that cannot be sent straight from a table. It is kept until they are acknowledged. */
 struct ps_block {
 	struct ps_block *next;
 	uint32_t bytes;
 	uint32_t sent;
-	uint32_t until; /* Free once the exchange has this many acknowledgements. */
+	uint32_t until; /* It may be freed when reply.acknowledged reaches this count. */
 	_Alignas(64) uint8_t data[PS_CHUNK_BYTES];
 };
 
@@ -79,14 +80,14 @@ struct ps_exchange {
 	TAILQ_ENTRY(ps_exchange) outgoing;
 	LIST_ENTRY(ps_exchange) sibling;
 
-	/* Each of these is valid only for the operations that set it. */
+	/* Only some operations set these; for the others they hold stale values. */
 	struct ps_table *table;
 	void *work; /* The collective or call that it belongs to. */
 	struct til_ps_part sources[TIL_PS_MAX_PARTS];
 	struct ps_window_extension window;
 	struct ps_update update;
 	uint64_t offset;        /* Where its body goes in a collective's share. */
-	struct ps_buffer owned; /* The ids of a pull, a copy of the reply, or an error's text. */
+	struct ps_buffer owned; /* Holds a pull's ids, a copy of the reply, or an error message. */
 };
 
 struct ps_connection {
@@ -112,10 +113,11 @@ enum ps_peer_state {
 };
 
 struct ps_peer {
-	struct ps_connection *connections[2]; /* Bulk, urgent. */
+	struct ps_connection *connections[2]; /* The bulk connection, then the urgent one. */
 	enum ps_peer_state state;
-	enum ps_peer_state initial_member; /* That of the rank's first holder: only those take part in rounds. */
-	_Atomic uint64_t times_last;
+	/* The state of the process that started the job with this rank. A replacement takes no part in rounds. */
+	enum ps_peer_state initial_member;
+	uint64_t times_last;
 };
 
 struct ps_collectives {
@@ -135,11 +137,11 @@ struct ps_shard {
 	struct ps_table *_Atomic *tables;
 	_Atomic uint32_t table_limit;
 	struct ps_peer *peers;
-	int lost_initial_member; /* The first that has gone, or -1. */
+	int lost_initial_member; /* The rank of the first initial worker to leave or die, or -1. */
 	uint64_t now_ns;
 	uint64_t timer_ns;
-	uint64_t lent;                         /* Messages whose acknowledgement its exchanges wait for. */
-	TAILQ_HEAD(, ps_connection) scheduled; /* Those with something to send. */
+	uint64_t lent;                         /* Replies sent without a copy and not yet acknowledged. */
+	TAILQ_HEAD(, ps_connection) scheduled; /* Connections with something to send. */
 	TAILQ_HEAD(, ps_connection) closed;
 	TAILQ_HEAD(, ps_table) closing; /* Sparse tables that are applying a round. */
 	LIST_HEAD(, ps_exchange) spare_exchanges;
@@ -149,7 +151,7 @@ struct ps_shard {
 	struct ps_collectives collectives;
 	struct ps_mailbox mailbox;
 	struct {
-		uint64_t report_ns; /* 0 if there is none. */
+		uint64_t report_ns; /* When to report a broken connection; 0 if none has broken. */
 		uint32_t rank;
 		char why[TIL_ERROR_MAX];
 	} disconnect;
@@ -160,7 +162,7 @@ static inline const struct ps_shard_options *ps_options_of(const struct ps_excha
 	return &exchange->connection->shard->options;
 }
 
-/* Have parked requests looked over no later than @when_ns. */
+/* Make the shard check its waiting requests no later than @when_ns. */
 static inline void ps_shard_arm_timer(struct ps_shard *shard, uint64_t when_ns)
 {
 	if (when_ns < shard->timer_ns)
@@ -172,7 +174,7 @@ static inline void ps_shard_arm_timer(struct ps_shard *shard, uint64_t when_ns)
 void ps_shard_note_disconnect(struct ps_shard *shard, uint32_t rank, const char *why);
 void ps_shard_count_straggler(struct ps_shard *shard, uint32_t rank);
 const char *ps_shard_loss_reason(const struct ps_shard *shard, uint32_t rank);
-/* Write "worker 3" or "workers 1, 2 and 40 more", of the ranks that @is_late picks. */
+/* List the ranks for which @is_late returns true, as "worker 3" or "workers 1, 2 and 40 more". */
 const char *ps_shard_name_ranks(const struct ps_shard *shard, bool (*is_late)(const void *context, uint32_t rank),
                                 const void *context, char text[PS_RANKS_TEXT_MAX]);
 
@@ -187,8 +189,8 @@ void ps_connection_destroy(struct ps_connection *connection);
 /* The sinks for a worker's SENDs and WRITEs. Their context is the connection. */
 til_sink_fn ps_connection_on_send, ps_connection_on_write;
 /*
- * Cut a body into records of @record_bytes, the last of which may be short, whatever pieces it arrives in.
- * @each gets one record at a time, and its offset in the body.
+ * Reassemble a body into records of @record_bytes, however the network has split it. The last record may be short.
+ * @each is called for each whole record, with the record's offset in the body.
  */
 void ps_connection_assemble(struct ps_exchange *exchange, const uint8_t *data, size_t bytes, size_t record_bytes,
                             void (*each)(struct ps_exchange *exchange, uint64_t offset, const uint8_t *data,
@@ -197,7 +199,7 @@ void ps_connection_assemble(struct ps_exchange *exchange, const uint8_t *data, s
 /* exchange.c */
 
 struct ps_exchange *ps_exchange_create(struct ps_connection *connection);
-/* Free it with no answer. Only when its connection has stopped. */
+/* Free an exchange without replying. Its connection must have stopped. */
 void ps_exchange_drop(struct ps_exchange *exchange);
 /* Free an exchange whose reply has been sent and acknowledged. */
 void ps_exchange_recycle(struct ps_exchange *exchange);
@@ -214,13 +216,13 @@ static inline void ps_exchange_dequeue(struct ps_exchange *exchange)
 
 /* reply.c */
 
-/* The first @ready bytes of the reply may go. */
+/* Allow the first @ready bytes of the reply to be sent. */
 void ps_exchange_set_ready(struct ps_exchange *exchange, uint64_t ready);
-/* The whole reply may go, once the request's body is in. The exchange may be gone on return. */
+/* Send the whole reply, as soon as the request's body has arrived. This may free the exchange. */
 void ps_exchange_finish(struct ps_exchange *exchange);
-/* The same, with an error in place of what is left of the reply. The rest of the body is discarded. */
+/* Reply with an error in place of whatever has not been sent, and discard the rest of the request's body. */
 void ps_exchange_fail(struct ps_exchange *exchange, int error, const char *format, ...) TIL_PRINTF(3, 4);
-/* Send for the connection's exchanges. Returns how many messages went. */
+/* Send the connection's queued replies, as far as credits allow. Returns the number of messages sent. */
 unsigned ps_connection_transmit(struct ps_connection *connection);
 void ps_connection_schedule(struct ps_connection *connection);
 
@@ -228,7 +230,7 @@ void ps_connection_schedule(struct ps_connection *connection);
 
 void ps_exchange_wait(struct ps_exchange *exchange, struct ps_exchange_list *list);
 void ps_exchange_fail_all(struct ps_exchange_list *list, int error, const char *text);
-/* Tell each worker in @list that has waited long what it waits for. */
+/* Send @text, which says what the requests in @list wait for, to each worker that has waited too long. */
 void ps_exchange_report_slow(struct ps_shard *shard, struct ps_exchange_list *list, const char *text);
 
 static inline void ps_exchange_stop_waiting(struct ps_exchange *exchange)
@@ -238,7 +240,9 @@ static inline void ps_exchange_stop_waiting(struct ps_exchange *exchange)
 	exchange->wait.queue = NULL;
 }
 
-/* One function for each operation's head. It sets take and taken, or fails the exchange. */
+/*
+ * One function for each operation, called when its header arrives. It sets the body's handlers or fails the exchange.
+ */
 
 void ps_dense_begin(struct ps_exchange *exchange);
 void ps_rows_begin(struct ps_exchange *exchange);
@@ -252,7 +256,7 @@ void ps_collectives_on_timer(struct ps_shard *shard);
 void ps_collectives_fail_all(struct ps_shard *shard, uint32_t rank);
 void ps_collectives_destroy(struct ps_shard *shard);
 
-/* mailbox.c: it takes calls, as a host does. */
+/* mailbox.c: named tensors arrive as calls, which the shard answers itself. */
 
 void ps_mailbox_handle_call(struct ps_shard *shard, struct ps_call *call);
 void ps_mailbox_on_timer(struct ps_shard *shard);
@@ -262,7 +266,7 @@ void ps_mailbox_destroy(struct ps_shard *shard);
 
 /* As ps_call_refuse(), with an errno of the caller's choice. */
 void ps_call_fail(struct ps_call *call, int error, const char *reason);
-/* The exchange of an unanswered call is going. */
+/* Detach an unanswered call from its exchange, which is being freed. A later answer is discarded. */
 void ps_call_orphan(struct ps_exchange *exchange);
 void ps_calls_detach(struct ps_shard *shard);
 

@@ -137,7 +137,7 @@ bool ps_table_join_round(struct ps_exchange *exchange)
 		                 table->name);
 	} else if (clock->pushes != table->slowest || exchange->header.round != table->slowest) {
 		ps_exchange_fail(exchange, -ECONNABORTED,
-		                 "worker %u pushed round %u of table \"%s\" out of turn, in round %u", rank,
+		                 "worker %u pushed round %u of table \"%s\" out of order, in round %u", rank,
 		                 exchange->header.round + 1, table->name, table->slowest + 1);
 	} else {
 		clock->pushes++;
@@ -154,21 +154,20 @@ void ps_table_begin_round_update(struct ps_table *table)
 	table->updating = true;
 }
 
-/* How many pushes the slowest worker still lacks for this pull; 0 or less if none. */
-static int32_t pushes_lacking(const struct ps_table *table, const struct ps_exchange *pull)
+/* Whether the slowest worker is too far behind for this pull to be answered. */
+static bool must_wait(const struct ps_table *table, const struct ps_exchange *pull)
 {
 	uint32_t own = table->clocks[pull->connection->rank].start + pull->header.round +
 	               (pull->header.flags & PS_FLAG_PUSH ? 1 : 0);
-	int64_t lacking = (int64_t)(int32_t)(own - table->slowest) - (is_sync(table) ? 0 : table->options.staleness);
 
-	return lacking > 0 ? (int32_t)lacking : 0;
+	return (int64_t)(int32_t)(own - table->slowest) > (is_sync(table) ? 0 : table->options.staleness);
 }
 
 static void release_pulls(struct ps_table *table)
 {
 	for (struct ps_exchange *pull = TAILQ_FIRST(&table->pulls), *next; pull; pull = next) {
 		next = TAILQ_NEXT(pull, wait.link);
-		if (!pushes_lacking(table, pull))
+		if (!must_wait(table, pull))
 			ps_exchange_finish(pull);
 	}
 }
@@ -178,7 +177,7 @@ void ps_table_answer_pull(struct ps_exchange *exchange)
 	struct ps_table *table = exchange->table;
 	char text[TIL_ERROR_MAX];
 
-	if (table->options.consistency == TIL_PS_ASYNC || !pushes_lacking(table, exchange))
+	if (table->options.consistency == TIL_PS_ASYNC || !must_wait(table, exchange))
 		ps_exchange_finish(exchange);
 	else if (table->missing >= 0)
 		ps_exchange_fail(exchange, -EPIPE, "%s", describe_missing(table, text));
@@ -188,6 +187,7 @@ void ps_table_answer_pull(struct ps_exchange *exchange)
 
 void ps_table_end_round(struct ps_table *table)
 {
+	assert(is_sync(table));
 	table->slowest++;
 	table->updating = false;
 	while (!TAILQ_EMPTY(&table->pushes))
@@ -234,14 +234,14 @@ void ps_table_fail_change(struct ps_exchange *exchange, int error)
 {
 	const struct ps_table *table = exchange->table;
 
-	/* Part of a sum is lost, so the round can never be right. */
+	/* Part of the round's sum is lost, so its result would be wrong. */
 	if (table->options.consistency == TIL_PS_SYNC && !(exchange->header.flags & PS_FLAG_SET)) {
 		ps_exchange_fail(exchange, -ECONNABORTED, "a round of table \"%s\" failed on the server: %s",
 		                 table->name, til_last_error());
 		return;
 	}
 	ps_exchange_fail(exchange, error, "%s", til_last_error());
-	/* A refused push counts too, as its worker counts it, or the two clocks would drift apart. */
+	/* The worker counts a refused push, so the shard must too, or their clocks would disagree. */
 	exchange->body.on_end = ps_table_end_change;
 }
 
@@ -279,6 +279,7 @@ void ps_table_remove_worker(struct ps_table *table, uint32_t rank)
 	if (!table->clocks[rank].is_member)
 		return;
 	table->clocks[rank].is_member = false;
+	assert(table->members);
 	table->members--;
 	if (is_sync(table))
 		remove_round_member(table, rank);

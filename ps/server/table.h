@@ -6,9 +6,9 @@
 #include "server/round.h"
 #include "server/state.h"
 
-/* A worker's place in a sync or bounded-staleness table. */
+/* Counts one worker's pushes to a sync or bounded-staleness table. */
 struct ps_clock {
-	uint32_t pushes; /* Sync: those begun. Bounded staleness: those applied, counted from start. */
+	uint32_t pushes; /* Sync: pushes that have begun. Bounded staleness: start, plus the pushes applied. */
 	uint32_t start;  /* The slowest worker's count when this one joined. */
 	bool is_member;
 };
@@ -20,7 +20,7 @@ struct ps_row_round {
 	struct ps_row_copy {
 		struct ps_buffer batches;
 		uint64_t bytes;
-	} * copies; /* By rank, in a deterministic table. */
+	} * copies; /* Each rank's buffered push, if the table is deterministic. */
 	uint32_t arrived;
 	uint32_t summed_ranks;
 	uint64_t summed_bytes;
@@ -32,16 +32,16 @@ struct ps_table {
 	struct til_ps_table_options options;
 	struct ps_store *store;
 	struct ps_shard *shard;
-	uint64_t bytes; /* Of a dense table's share, on the wire. */
+	uint64_t bytes; /* The size on the wire of this shard's share of a dense table. */
 	unsigned shift; /* log2 of an element's size. */
 	size_t row_bytes;
-	uint32_t slowest; /* Sync: the open round. Bounded staleness: the least of the clocks. */
-	uint32_t members; /* The workers whose clocks count. */
+	uint32_t slowest; /* Sync: the number of the open round. Bounded staleness: the lowest clock. */
+	uint32_t members; /* How many workers' clocks count. */
 	uint32_t at_slowest;
-	int missing; /* The worker without which no round can close, or -1. */
+	int missing; /* The rank of a lost worker that keeps every round from closing, or -1. */
 	struct ps_clock *clocks;
-	struct ps_exchange_list pushes; /* Of the open round. */
-	struct ps_exchange_list pulls;  /* Those that wait for slower workers. */
+	struct ps_exchange_list pushes; /* The pushes of the open round. */
+	struct ps_exchange_list pulls;  /* Pulls that wait for slower workers. */
 	struct ps_update update;
 	bool updating;
 	uint64_t ready_bytes;
@@ -54,18 +54,20 @@ struct ps_table {
 
 /* table.c */
 
-/* The exchange's table if it is of that kind; otherwise NULL, and the exchange has failed. */
+/*
+ * The table that the request names. If there is none, or it is not of this kind, fails the exchange and returns NULL.
+ */
 struct ps_table *ps_table_of(struct ps_exchange *exchange, bool sparse);
-/* Enter a push in the open round. If it may not join, the exchange has failed. */
+/* Add a push to the open round. If that is not allowed, fails the exchange and returns false. */
 bool ps_table_join_round(struct ps_exchange *exchange);
 /* Answer the round's pushes and the pulls that waited for it, and open the next. */
 void ps_table_end_round(struct ps_table *table);
 void ps_table_begin_round_update(struct ps_table *table);
-/* A push that is part of no round has been applied. */
+/* Advance the clock of worker @rank, whose push to an async or bounded-staleness table has been applied. */
 void ps_table_count_push(struct ps_table *table, uint32_t rank);
-/* Count and answer a set, or a push that is part of no round, whose body has all come. */
+/* Finish a set, or a push to an async or bounded-staleness table, once its whole body has arrived. */
 void ps_table_end_change(struct ps_exchange *exchange);
-/* Fail a push or set in the midst of its body, with til_last_error(). A round's push fails the job. */
+/* Fail a partly received push or set with til_last_error(). A push to a sync table also fails the job. */
 void ps_table_fail_change(struct ps_exchange *exchange, int error);
 /* Answer a pull as soon as the table's consistency allows. */
 void ps_table_answer_pull(struct ps_exchange *exchange);
@@ -81,7 +83,7 @@ int ps_rows_init_round(struct ps_table *table, uint32_t workers);
 void ps_rows_free_round(struct ps_table *table);
 /* Start closing the round if every member's push is in. */
 void ps_rows_check_round(struct ps_table *table);
-/* A slice of closing. Returns whether more is waiting. */
+/* Apply the next batch of a closing round's sums. Returns whether more remain. */
 bool ps_rows_close_round(struct ps_table *table);
 
 #endif

@@ -5,6 +5,7 @@ void ps_exchange_wait(struct ps_exchange *exchange, struct ps_exchange_list *lis
 {
 	struct ps_shard *shard = exchange->connection->shard;
 
+	assert(!exchange->wait.queue);
 	exchange->wait.queue = list;
 	exchange->wait.since_ns = 0;
 	TAILQ_INSERT_TAIL(list, exchange, wait.link);
@@ -27,7 +28,7 @@ void ps_exchange_report_slow(struct ps_shard *shard, struct ps_exchange_list *li
 		struct ps_header header = {PS_MAGIC, PS_OP_WAITING, .request = exchange->header.request,
 		                           .bytes = bytes};
 
-		/* Its wait is counted from the first review, which spares parking a look at the clock. */
+		/* The wait is timed from the first check, so that starting to wait needs no clock read. */
 		if (!exchange->wait.since_ns)
 			exchange->wait.since_ns = shard->now_ns;
 		ps_shard_arm_timer(shard, shard->now_ns + shard->options.slow_ns / 4);

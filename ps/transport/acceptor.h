@@ -11,10 +11,10 @@ struct ps_accepted {
 	uint8_t accept_data[16];
 };
 
-/* Both fail with a sentence, which the peer is told. */
+/* If either function fails, the connection is rejected and the peer is sent til_last_error(). */
 struct ps_acceptor {
 	void *context;
-	/* Returns whether the connection is urgent. */
+	/* Check a connection request. Returns 1 if it is urgent, 0 if it is bulk, or a negative errno. */
 	int (*validate)(void *context, const void *request_data, size_t bytes);
 	/* The acceptor owns @channel once this succeeds. */
 	int (*accept)(void *context, const void *request_data, struct ps_channel *channel, uint32_t sink_rkey,

@@ -1,18 +1,18 @@
 /*
- * The narrow verbs interface: reliable, ordered SENDs and RDMA WRITEs on a connection, and nothing else.
- * A worker uses no more, so it runs on tillite's stack, on libibverbs, or against a shard in its own process.
- * One thread at a time uses a transport and its channels. Events come only from within poll.
+ * A channel: reliable, ordered SENDs and RDMA WRITEs on one connection. A worker needs nothing more, so it runs on
+ * tillite's stack, on libibverbs, or against a shard in its own process. Only one thread at a time may use a transport
+ * and its channels. Events are delivered only while the loop polls.
  */
 #ifndef PS_CHANNEL_H
 #define PS_CHANNEL_H
 
 #include <tillite/verbs.h>
 
-/* A SEND of at most this many bytes, head and body together, is copied during the call. */
+/* A SEND of at most this many bytes, header and body together, is copied during the call. */
 #define PS_INLINE_MAX 256u
 #define PS_HEADER_MAX 128u
 #define PS_BUNDLE_MAX 2048u
-/* The largest SEND, head and body together, and the largest WRITE. */
+/* The largest SEND, header and body together, and the largest WRITE. */
 #define PS_SEND_MAX 8192u
 #define PS_WRITE_MAX 65536u
 
@@ -39,7 +39,7 @@ struct ps_channel_events {
 
 /* Both return 0, or -EAGAIN when the caller must poll and try again. A NULL cookie asks for no event. */
 struct ps_channel_ops {
-	/* @head is always copied. Unless the whole is inline, @body must last until sent and @cookie is not NULL. */
+	/* @header is always copied. Above PS_INLINE_MAX, @body must stay valid until `sent`, and needs a @cookie. */
 	int (*send)(struct ps_channel *channel, const void *header, uint32_t header_bytes, const void *body,
 	            uint32_t body_bytes, void *cookie);
 	/* @cookie is not NULL. */
@@ -47,17 +47,20 @@ struct ps_channel_ops {
 	             void *cookie);
 	/* Let this channel's peer write to @data. */
 	int (*open_window)(struct ps_channel *channel, void *data, uint64_t bytes, struct ps_window *window);
-	/* With @filled, the buffer holds what the peer wrote on return. Also allowed once the channel has closed. */
+	/*
+	 * Revoke the peer's access. With @filled, the caller's buffer holds the peer's data on return. Allowed on a
+	 * closed channel.
+	 */
 	void (*close_window)(struct ps_channel *channel, struct ps_window *window, bool filled);
-	/* Stop at once, with no event; also allowed from inside one. */
+	/* Stop the channel at once, without a `closed` event. May be called from an event handler. */
 	void (*stop)(struct ps_channel *channel);
-	/* Stop and free, with no window open. Not from inside an event. */
+	/* Stop and free the channel, which must have no open window. Must not be called from an event handler. */
 	void (*destroy)(struct ps_channel *channel);
 };
 
 struct ps_channel {
 	const struct ps_channel_ops *ops;
-	/* Once connected: a head this long, with no body, is copied too and is one packet. Or 0. */
+	/* The largest header that send() copies and sends as one packet, if there is no body. 0 disables bundling. */
 	uint32_t bundle_max;
 	/* The peer is in this process: a window's address is a pointer, and a WRITE's payload is the peer's memory. */
 	bool is_direct;
@@ -83,7 +86,7 @@ struct ps_transport_ops {
 	int (*register_memory)(struct ps_transport *transport, void *address, size_t bytes, unsigned flags,
 	                       int dmabuf_fd);
 	int (*unregister_memory)(struct ps_transport *transport, void *address);
-	/* After its channels. */
+	/* Call it after destroying the transport's channels. */
 	void (*destroy)(struct ps_transport *transport);
 };
 

@@ -12,7 +12,7 @@ uint32_t ps_credit_share(uint32_t ring_slots, uint32_t senders)
 	return clamp_credits(ring_slots / (senders ? senders : 1));
 }
 
-/* Two in flight keep the link busy while one is acknowledged. */
+/* The credits must cover two WRITEs, so that the link stays busy while one is being acknowledged. */
 uint32_t ps_write_size(uint32_t credits)
 {
 	uint32_t bytes = PS_WRITE_MAX;
@@ -27,7 +27,7 @@ int ps_outbox_init(struct ps_outbox *outbox, struct ps_channel *channel, uint32_
 	uint32_t capacity = PS_MIN_CREDITS;
 
 	credits = clamp_credits(credits);
-	/* A bundle is paid for when it is sent, which may overdraw the credits by one. */
+	/* A bundle uses its credit only when it is sent, which may exceed the limit by one. */
 	while (capacity < credits + 1)
 		capacity *= 2;
 	*outbox = (struct ps_outbox){
@@ -70,6 +70,7 @@ void ps_outbox_acknowledge(struct ps_outbox *outbox, const void *cookie, void (*
 	while (outbox->oldest != outbox->next) {
 		struct ps_outbox_entry *entry = &outbox->entries[outbox->oldest++ & outbox->mask];
 
+		assert(outbox->spent >= entry->credits);
 		outbox->spent -= entry->credits;
 		if (entry->owner)
 			release(entry->owner);

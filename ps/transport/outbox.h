@@ -1,15 +1,16 @@
 /*
- * One connection's credits, and what it has sent that is not yet acknowledged.
+ * Flow control for one connection: its credits, and the messages that are not yet acknowledged.
  *
- * Sinks consume a message before the stack acknowledges it, so the acknowledgement itself returns the credits.
- * Small messages ask for none until a quarter of the credits has gone that way.
+ * The receiver consumes a message before its stack acknowledges it, so the ACK itself returns the credits. Small
+ * messages request an ACK only when they have used a quarter of the credits.
  *
- * While it is corked, small messages are bundled, as a packet costs more than a message does.
+ * While the outbox is corked, small messages are bundled into one packet, since packets cost more than messages.
  */
 #ifndef PS_OUTBOX_H
 #define PS_OUTBOX_H
 
 #include "transport/channel.h"
+#include <assert.h>
 #include <errno.h>
 #include <string.h>
 
@@ -33,13 +34,13 @@ struct ps_outbox {
 	uint32_t next;
 	uint32_t credits;
 	uint32_t spent;
-	uint32_t spent_unsignalled; /* Since the newest entry. */
+	uint32_t spent_unsignalled; /* Credits spent, since the newest entry, on messages that requested no ACK. */
 	uint32_t write_max;
 	bool corked;
 	uint32_t bundled;
-	uint8_t *bundle;        /* Borrowed while it is needed. */
-	uint8_t **spare_bundle; /* The owner's, to free(). With many connections, one that they share stays in the
-	                           cache. */
+	uint8_t *bundle; /* The buffer for a bundle, taken from *spare_bundle while corked. */
+	/* One buffer that all the owner's outboxes share, so it stays in the cache. The owner frees it. */
+	uint8_t **spare_bundle;
 };
 
 /* An even share of a receive ring of @ring_slots for each of @senders. */
@@ -50,7 +51,7 @@ uint32_t ps_write_size(uint32_t credits);
 
 int ps_outbox_init(struct ps_outbox *outbox, struct ps_channel *channel, uint32_t credits, uint8_t **spare_bundle);
 void ps_outbox_free(struct ps_outbox *outbox);
-/* Return the credits up to @cookie, or all of them for NULL, and tell @release of each owner. */
+/* Take back the credits of the messages up to @cookie, or of all if it is NULL. Calls @release for each lent one. */
 void ps_outbox_acknowledge(struct ps_outbox *outbox, const void *cookie, void (*release)(void *owner));
 
 /* Send the bundle, which is not empty. Fails with -EAGAIN. */
@@ -87,6 +88,7 @@ static inline void ps_outbox_record(struct ps_outbox *outbox, void *owner, uint3
 {
 	uint32_t credits = (bytes + PS_CREDIT_BYTES - 1) / PS_CREDIT_BYTES;
 
+	assert(outbox->next - outbox->oldest <= outbox->mask);
 	outbox->entries[outbox->next++ & outbox->mask] =
 	        (struct ps_outbox_entry){owner, credits + outbox->spent_unsignalled};
 	outbox->spent += credits;
@@ -112,8 +114,8 @@ static inline int ps_outbox_post(struct ps_outbox *outbox, const void *header, u
 }
 
 /*
- * The caller has credit. @whole says that the head tells where the body ends, so that another message may follow it.
- * Returns 0 if the message was copied, 1 if @owner will be released later, or -EAGAIN.
+ * Send a message; ps_outbox_has_credit() must be true. @whole means that the body ends in this message, so another may
+ * be bundled after it. Returns 0 if the message was copied, 1 if @body is lent until @owner is released, or -EAGAIN.
  */
 static inline int ps_outbox_send(struct ps_outbox *outbox, const void *header, uint32_t header_bytes, const void *body,
                                  uint32_t body_bytes, bool whole, void *owner)
@@ -132,10 +134,11 @@ static inline int ps_outbox_send(struct ps_outbox *outbox, const void *header, u
 	return 0;
 }
 
-/* The same, for at most write_max bytes: 1 or -EAGAIN. */
+/* As ps_outbox_send(), for a WRITE of at most write_max bytes. Returns 1 or -EAGAIN. */
 static inline int ps_outbox_write(struct ps_outbox *outbox, const void *data, uint32_t bytes, uint64_t address,
                                   uint32_t rkey, void *owner)
 {
+	assert(bytes <= outbox->write_max);
 	if (ps_outbox_flush(outbox) || outbox->channel->ops->write(outbox->channel, data, bytes, address, rkey,
 	                                                           &outbox->entries[outbox->next & outbox->mask]))
 		return -EAGAIN;

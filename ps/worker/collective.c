@@ -1,7 +1,7 @@
 /* Collectives: each shard takes its share from the workers that supply it, and answers everyone with the result. */
 #include "worker/state.h"
 
-/* Where this worker's values lie in the whole. */
+/* The offset of this worker's values in the result. */
 static uint64_t own_start_of(const struct ps_collective_extension *shape, const struct ps_worker_options *options)
 {
 	return shape->kind == PS_ALLGATHER ? options->rank * (shape->length / options->worker_count) : 0;
@@ -57,7 +57,7 @@ int ps_prepare_collective(struct til_ps_request *request, const struct ps_collec
 	request->result = result;
 	request->pushed_bytes = !values ? 0 : shape->kind == PS_ALLGATHER ? bytes / options->worker_count : bytes;
 	request->pulled_bytes = result ? bytes : 0;
-	/* A shard overwrites only values that it already has. */
+	/* In place is safe only at the same offset: a shard's reply then overwrites values that it has received. */
 	if (ps_overlap(values, request->pushed_bytes, result, request->pulled_bytes) &&
 	    (uintptr_t)values != (uintptr_t)result + own_start_of(shape, options))
 		return til_fail(-EINVAL,

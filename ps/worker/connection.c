@@ -1,4 +1,4 @@
-/* A connection to a shard: making it, and sending legs on it in order. */
+/* A connection to a shard: opening it, and sending subrequests on it in order. */
 #include "worker/state.h"
 
 #include <string.h>
@@ -50,6 +50,7 @@ static void acknowledged(void *owner)
 {
 	struct ps_subrequest *sub = owner;
 
+	assert(sub->tx.unacknowledged);
 	sub->tx.unacknowledged--;
 	ps_subrequest_try_finish(sub);
 }
@@ -89,7 +90,7 @@ int ps_worker_conn_open(struct ps_worker_conn *conn, bool urgent, uint64_t timeo
 	return 0;
 }
 
-/* A window is opened only now, as one may hold a bounce buffer or pinned pages. */
+/* A window may hold a bounce buffer or pinned pages, so it is opened only just before the request is sent. */
 static int open_window(struct ps_subrequest *sub)
 {
 	struct ps_channel *channel = sub->conn->channel;
@@ -177,6 +178,7 @@ void ps_subrequest_send(struct ps_subrequest *sub)
 {
 	struct ps_worker_conn *conn = sub->conn;
 
+	assert(!sub->tx.queued && !sub->tx.header_sent);
 	sub->tx.queued = true;
 	TAILQ_INSERT_TAIL(&conn->outgoing, sub, outgoing);
 	if (!conn->connected) {

@@ -1,9 +1,9 @@
-/* Giving a request up, at its deadline or when its wait is interrupted. */
+/* Cancelling a request, at its deadline or when its wait is interrupted. */
 #include "worker/state.h"
 
 #include <stdio.h>
 
-/* Whether the leg can be forgotten, with its shard and the caller's memory none the worse. */
+/* Whether the subrequest can be abandoned without leaving its shard inconsistent or the caller's memory in use. */
 static bool can_cancel(const struct ps_subrequest *sub)
 {
 	if (!sub->tx.header_sent)
@@ -12,11 +12,11 @@ static bool can_cancel(const struct ps_subrequest *sub)
 	return !sub->tx.queued && !sub->tx.unacknowledged && !sub->rx.window_open && sub->header.op != PS_OP_TAKE;
 }
 
-static void cancel(struct til_ps_request *request, int error, const char *why)
+void ps_request_cancel(struct til_ps_request *request, int error, const char *why)
 {
 	struct ps_subrequest *sub;
 
-	if (request->status)
+	if (request->status || request->stage > PS_ISSUED)
 		return;
 	ps_request_note_error(request, error, why);
 	LIST_FOREACH (sub, &request->subrequests, sibling) {
@@ -38,18 +38,12 @@ static void cancel(struct til_ps_request *request, int error, const char *why)
 	ps_request_withdraw(request);
 }
 
-void ps_request_cancel(struct til_ps_request *request, int error, const char *why)
-{
-	if (request->stage <= PS_ISSUED)
-		cancel(request, error, why);
-}
-
 static const char *describe_wait(const struct til_ps_request *request, char text[TIL_ERROR_MAX])
 {
 	if (request->error_text)
 		return request->error_text;
 	if (request->stage == PS_WAITING_FOR_CHECKPOINT)
-		return "it waits for a checkpoint to be cut";
+		return "it waits for a checkpoint";
 	if (LIST_EMPTY(&request->subrequests))
 		return "it waits for an earlier request on the table";
 	snprintf(text, TIL_ERROR_MAX, "%s has not answered%s", LIST_FIRST(&request->subrequests)->conn->shard->name,
@@ -67,10 +61,10 @@ static void time_out(struct til_ps_request *request)
 		snprintf(table, sizeof(table), " on table \"%s\"", request->table->spec.name);
 	snprintf(why, sizeof(why), "%s%s timed out after %g s: %s; the `timeout` setting allows more",
 	         request->kind->name, table, (double)request->timeout_ns / 1e9, describe_wait(request, wait));
-	/* One shard's error does not excuse another from answering in time. */
+	/* One shard has replied with an error and another not at all. The request cannot end safely. */
 	if (request->status && !request->worker->broken)
 		ps_worker_report_fatal(request->worker, "worker %u gave up: %s", request->worker->options.rank, why);
-	cancel(request, -ETIMEDOUT, why);
+	ps_request_cancel(request, -ETIMEDOUT, why);
 }
 
 void ps_check_deadlines(struct ps_worker *worker, uint64_t now_ns)

@@ -1,4 +1,4 @@
-/* The buffers that only the NIC may touch. Requests are prepared beside the worker's thread, hence the lock. */
+/* The buffers that only the NIC may access. The list has its own lock, as requests are prepared without the loop's. */
 #include "worker/state.h"
 
 int ps_worker_add_device_memory(struct ps_worker *worker, void *address, size_t bytes)

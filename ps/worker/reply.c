@@ -12,7 +12,7 @@ __attribute__((cold)) static void protocol_error(struct ps_worker_conn *conn, co
 	                       fault);
 }
 
-/* A sentence longer than a packet is cut short. */
+/* Only the part of the text that is in the first packet is kept. */
 __attribute__((cold)) static void receive_error_text(struct ps_subrequest *sub, const struct ps_header *header,
                                                      const uint8_t *data, size_t bytes)
 {
@@ -51,7 +51,7 @@ static inline bool begin_reply(struct ps_subrequest *sub, const struct ps_header
 	return true;
 }
 
-/* Returns how many bytes the head took, with route->arriving set if a body follows; or 0 if it is malformed. */
+/* Returns the size of the header, or 0 if it is malformed. Sets conn->arriving if a body follows. */
 static inline size_t begin_message(struct ps_worker_conn *conn, const uint8_t *data, size_t bytes)
 {
 	struct ps_parts_extension parts, *found_parts = NULL;
@@ -73,7 +73,7 @@ static inline size_t begin_message(struct ps_worker_conn *conn, const uint8_t *d
 	}
 	if ((header.status || header.op == PS_OP_WAITING) && header.op != PS_OP_MORE && sub->request)
 		receive_error_text(sub, &header, data + header_bytes, til_min(bytes - header_bytes, header.bytes));
-	/* Every request is about to end with the job's failure, which must be this one's status too. */
+	/* Neither ends the subrequest. After ECONNABORTED the job fails, which ends every request with one cause. */
 	if (header.op == PS_OP_WAITING || header.status == ECONNABORTED)
 		return header_bytes + til_min(bytes - header_bytes, header.bytes);
 	if (header.op == PS_OP_REPLY ? !begin_reply(sub, &header, found_parts)
@@ -114,7 +114,7 @@ void ps_worker_conn_receive(void *context, const struct til_payload *payload)
 
 	if (!(payload->flags & TIL_PAYLOAD_FIRST)) {
 		if (conn->arriving && receive_body(conn, data, payload->length, last_packet) != payload->length)
-			protocol_error(conn, "an answer that is longer than its head says");
+			protocol_error(conn, "an answer that is longer than its header says");
 		return;
 	}
 	do {

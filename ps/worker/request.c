@@ -1,4 +1,4 @@
-/* The life of a request: its turn on its table, and its end. */
+/* The life cycle of a request: creation, ordering on its table, completion and callbacks. */
 #include "worker/state.h"
 
 #include <stdio.h>
@@ -79,7 +79,7 @@ void ps_request_note_error(struct til_ps_request *request, int error, const char
 	set_error_text(request, error_text);
 }
 
-/* Every shard of the request may say the same, so only news is logged. */
+/* Several shards may send the same report, so it is logged only when it changes. */
 void ps_request_note_waiting(struct til_ps_request *request, const char *error_text)
 {
 	if (request->status || (request->error_text && !strcmp(request->error_text, error_text)))
@@ -110,6 +110,7 @@ __attribute__((cold)) static void refuse_out_of_step(struct til_ps_request *requ
 
 static void issue(struct til_ps_request *request)
 {
+	assert(!ps_is_on_sync_table(request) || table_allows(request));
 	request->stage = PS_ISSUED;
 	if (is_clocked(request)) {
 		if (!request->table->clocked_pushes++)
@@ -174,6 +175,7 @@ int ps_request_submit(struct til_ps_request *request, const struct til_ps_how *h
 
 static void move_to_ending(struct til_ps_request *request)
 {
+	assert(request->stage <= PS_ISSUED && LIST_EMPTY(&request->subrequests));
 	request->stage = PS_ENDING;
 	TAILQ_REMOVE(&request->worker->running, request, link);
 	TAILQ_INSERT_TAIL(&request->worker->ending, request, link);
@@ -206,15 +208,13 @@ void ps_request_withdraw(struct til_ps_request *request)
 	move_to_ending(request);
 }
 
-/* Starting a request reads no clock: it is stamped on the next pass, after it has been sent. */
+/* To keep a clock read off the path to the wire, a request gets its start time on the loop's next pass. */
 static void stamp_new_requests(struct ps_worker *worker, uint64_t now_ns)
 {
 	struct til_ps_request *request;
 
-	TAILQ_FOREACH_REVERSE(request, &worker->running, ps_request_list, link)
-	{
-		if (request->started_ns)
-			break;
+	for (request = TAILQ_LAST(&worker->running, ps_request_list); request && !request->started_ns;
+	     request = TAILQ_PREV(request, ps_request_list, link)) {
 		request->started_ns = now_ns;
 		worker->next_deadline_ns = til_min(worker->next_deadline_ns, ps_deadline_of(request));
 	}
@@ -224,6 +224,7 @@ static void retire(struct til_ps_request *request)
 {
 	struct ps_worker *worker = request->worker;
 
+	assert(worker->running_count);
 	worker->running_count--;
 	if (request->held) {
 		atomic_store_explicit(&request->ended, true, memory_order_release);
@@ -248,8 +249,8 @@ static void complete(struct til_ps_request *request, uint64_t now_ns)
 		request->kind->end(request);
 	if (!request->status) {
 		til_histogram_record(&worker->stats.latency, request->started_ns ? now_ns - request->started_ns : 0);
-		worker->stats.pushed_bytes += request->pushed_bytes;
-		worker->stats.pulled_bytes += request->pulled_bytes;
+		til_counter_add(&worker->stats.pushed_bytes, request->pushed_bytes);
+		til_counter_add(&worker->stats.pulled_bytes, request->pulled_bytes);
 	}
 	if (ps_is_on_sync_table(request))
 		issue_waiting(request->table);
@@ -307,7 +308,7 @@ bool ps_worker_gather_callbacks(struct ps_worker *worker)
 	return !TAILQ_EMPTY(&worker->callbacks_taken);
 }
 
-/* It stops after a held request, whose waiter must not be kept by the callbacks behind it. */
+/* Returns early after a request that has a waiter, so that later callbacks do not delay that waiter. */
 void ps_worker_run_callbacks(struct ps_worker *worker)
 {
 	struct til_ps_request *request;

@@ -10,7 +10,7 @@ struct shard_count {
 	uint32_t pushed;
 	uint32_t pulled;
 	uint32_t placed;
-	uint64_t start; /* While staging, of its part of the buffer. */
+	uint64_t start; /* While staging: where this shard's part of the buffer starts. */
 };
 
 /* Rows are mostly short, and a call of memcpy() would cost more than the copy. */
@@ -178,7 +178,7 @@ static void deliver_rows(struct ps_subrequest *sub, const uint8_t *data, size_t 
 	}
 }
 
-/* Rounds, clocks and an optimizer's step count need to hear of a push even on shards that hold none of its ids. */
+/* Rounds, clocks and an optimizer's step count advance with each push, even on a shard that holds none of its ids. */
 static bool every_shard_counts(const struct ps_table_spec *spec)
 {
 	return spec->options.consistency != TIL_PS_ASYNC || ps_scalars_follow_step(spec);

@@ -1,4 +1,4 @@
-/* What the parts of a worker share. */
+/* The types and functions that the files of ps/worker share. */
 #ifndef PS_WORKER_STATE_H
 #define PS_WORKER_STATE_H
 
@@ -7,6 +7,7 @@
 #include "protocol/parts.h"
 #include "transport/outbox.h"
 #include "worker/worker.h"
+#include <assert.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <sys/queue.h>
@@ -19,17 +20,17 @@ struct til_ps_table {
 	struct ps_table_spec spec;
 	uint32_t id;
 	uint32_t pushes;
-	uint32_t first_shard; /* A dense table lies on this many shards from here, round the end. */
+	uint32_t first_shard; /* A dense table is on shard_span shards, starting with this one and wrapping around. */
 	uint32_t shard_span;
 	struct ps_range first_range;
 	bool restored;
 	bool had_round;
 	bool out_of_step; /* A push was given up, so the rounds are out of step. */
-	/* A sync table runs one change or any number of pulls at a time, so that a pull sees exactly one round. */
+	/* A sync table runs either one change or any number of pulls at a time, so a pull sees exactly one round. */
 	bool changing;
 	uint32_t pulling;
 	struct ps_request_list waiting;
-	/* Clocks count pushes, so those to a bounded-staleness table must not overtake each other. */
+	/* Pushes to a bounded-staleness table must arrive in order, so those in flight share one priority. */
 	uint32_t clocked_pushes;
 	bool clocked_urgent;
 	LIST_ENTRY(til_ps_table) link;
@@ -37,13 +38,16 @@ struct til_ps_table {
 
 struct ps_request_kind {
 	const char *name;
-	/* Make the legs. A failure breaks the worker, as some may have gone. */
+	/* Create and send the subrequests. A failure is fatal to the worker, because some may have been sent. */
 	int (*issue)(struct til_ps_request *request);
-	/* Both optional. begin_reply() sees a successful reply's head, and fails the leg with an error. */
+	/*
+	 * Both may be NULL. begin_reply() gets the header of a successful reply, and may fail the subrequest. end()
+	 * runs when the whole request has ended.
+	 */
 	int (*begin_reply)(struct ps_subrequest *sub, const struct ps_header *header,
 	                   const struct ps_parts_extension *parts);
 	void (*end)(struct til_ps_request *request);
-	/* Takes a reply's bytes, at leg->received. NULL copies them to leg->result. */
+	/* Handles the next piece of a reply, at offset sub->rx.received. If NULL, it is copied to sub->result. */
 	void (*deliver)(struct ps_subrequest *sub, const uint8_t *data, size_t bytes);
 	bool shard_keeps_deadline;
 };
@@ -60,7 +64,7 @@ enum ps_request_stage {
 struct til_ps_request {
 	struct ps_worker *worker;
 	LIST_HEAD(, ps_subrequest) subrequests;
-	char *error_text; /* The error's text or, until there is one, what a shard said that the request waits for. */
+	char *error_text; /* The error message or, before any error, a shard's report of what it waits for. */
 
 	/* Cleared by ps_request_create(). */
 	struct til_ps_table *table; /* NULL for collectives and calls. */
@@ -100,7 +104,7 @@ struct til_ps_request {
 			struct til_ps_message message;
 			struct til_ps_message answer;
 			struct til_ps_message *reply;
-			unsigned allocated; /* A bit for each part of the answer. */
+			unsigned allocated; /* A bit for each part of the answer that the library allocated. */
 			size_t *taken_bytes;
 			char name[TIL_PS_NAME_MAX];
 		} call;
@@ -148,9 +152,9 @@ struct ps_subrequest {
 		struct ps_header header;
 		uint8_t header_and_extensions[PS_HEADER_MAX];
 	};
-	struct til_ps_part body[TIL_PS_MAX_PARTS]; /* Read until head.bytes are sent; the rest may be stale. */
+	struct til_ps_part body[TIL_PS_MAX_PARTS]; /* Only the parts that cover header.bytes are valid. */
 	void *result;
-	const uint32_t *places; /* Of pulled rows in the result. */
+	const uint32_t *places; /* The index in the result of each pulled row. */
 	struct ps_window window;
 	TAILQ_ENTRY(ps_subrequest) outgoing;
 	LIST_ENTRY(ps_subrequest) sibling;
@@ -163,9 +167,9 @@ struct ps_worker_conn {
 	struct ps_channel *channel;
 	struct ps_outbox outbox;
 	TAILQ_HEAD(, ps_subrequest) outgoing;
-	struct ps_subrequest *arriving; /* The leg whose reply is in mid-message. */
+	struct ps_subrequest *arriving; /* The subrequest whose reply is partly received. */
 	uint32_t sink_rkey;
-	uint32_t subrequests; /* Those that have not been given up. */
+	uint32_t subrequests; /* How many are open and not cancelled. */
 	bool connected;
 	bool scheduled;
 	char *closed_why;
@@ -180,14 +184,14 @@ enum ps_step_mode {
 
 struct ps_steps {
 	uint64_t count;
-	uint64_t hold_at; /* Or TIL_NEVER. */
+	uint64_t hold_at; /* Changes of this step and later wait for a checkpoint. TIL_NEVER if none is due. */
 	uint64_t first_step_deadline_ns;
 	uint32_t changes_running;
 	enum ps_step_mode mode;
 	bool begun; /* There has been a push since the last step. */
 	bool paused;
 	bool to_report;
-	bool quiesced; /* It has reported, and changes nothing until it is released. */
+	bool quiesced; /* It has told the host that it has stopped, and changes no table until released. */
 	bool holds_sync;
 	struct ps_request_list held;
 };
@@ -210,7 +214,7 @@ struct ps_worker {
 	struct ps_request_list spare_requests;
 	LIST_HEAD(, til_ps_request) all_requests;
 	LIST_HEAD(, ps_subrequest) spare_subrequests;
-	struct ps_buffer subrequests; /* struct ps_leg *, by place. */
+	struct ps_buffer subrequests; /* struct ps_subrequest *, by the index in its id. */
 	uint32_t subrequest_count;
 	uint8_t *spare_bundle;
 	LIST_HEAD(, til_ps_table) tables;
@@ -223,7 +227,7 @@ struct ps_worker {
 	int unreported_status;
 	char failure[TIL_ERROR_MAX];
 	char unreported_text[TIL_ERROR_MAX];
-	struct ps_worker_figures stats;
+	struct ps_worker_stats stats;
 };
 
 static inline bool ps_overlap(const void *a, uint64_t a_bytes, const void *b, uint64_t b_bytes)
@@ -231,7 +235,7 @@ static inline bool ps_overlap(const void *a, uint64_t a_bytes, const void *b, ui
 	return (uintptr_t)a < (uintptr_t)b + b_bytes && (uintptr_t)b < (uintptr_t)a + a_bytes;
 }
 
-/* How long after its own deadline a shard is given to end a request. */
+/* Where the shard enforces a request's deadline, the worker waits this much longer before it gives up. */
 #define PS_SHARD_GRACE_NS UINT64_C(5000000000)
 
 static inline bool ps_is_on_sync_table(const struct til_ps_request *request)
@@ -265,37 +269,37 @@ static inline bool ps_worker_is_device_memory(struct ps_worker *worker, const vo
 
 /* request.c */
 
-/* Keep the first error. */
+/* Record an error, unless the request has one already. */
 void ps_request_note_error(struct til_ps_request *request, int error, const char *error_text);
 void ps_request_note_waiting(struct til_ps_request *request, const char *error_text);
-/* Its legs have all gone. */
+/* End an issued request that has no subrequests left. */
 void ps_request_end(struct til_ps_request *request);
-/* Take it out of any queue in which it waits, and end it. It has no legs. */
+/* End a request that has no subrequests, at any stage, removing it from the queue in which it waits. */
 void ps_request_withdraw(struct til_ps_request *request);
-/* It is past any hold for a checkpoint. */
+/* Issue a request that no checkpoint holds back, or queue it behind earlier requests on its sync table. */
 void ps_request_admit(struct til_ps_request *request);
 unsigned ps_requests_work(struct ps_worker *worker, uint64_t now_ns);
 void ps_requests_destroy(struct ps_worker *worker);
 
 /* steps.c */
 
-/* Returns whether the request must wait for a checkpoint's cut. */
+/* Count the request's step. If it must wait for a checkpoint, queue it and return true. */
 bool ps_steps_hold(struct til_ps_request *request);
 void ps_steps_report(struct ps_worker *worker, uint64_t now_ns);
 
 /* subrequest.c */
 
-/* With its head started. Fill in the rest, then launch it. */
+/* Create a subrequest for @shard. The caller completes its header and body, then calls ps_subrequest_send(). */
 struct ps_subrequest *ps_subrequest_create(struct til_ps_request *request, uint32_t shard, enum ps_op op,
                                            uint32_t target);
-/* Where the answer goes. A large one, or one to device memory, is written there by the shard. */
+/* Say where the reply's body goes. If it is large or goes to device memory, the shard WRITEs it there directly. */
 void ps_subrequest_set_result(struct ps_subrequest *sub, void *result, uint64_t bytes);
 void ps_subrequest_add_extension(struct ps_subrequest *sub, const void *extension, size_t bytes);
 struct ps_subrequest *ps_subrequest_find(const struct ps_worker_conn *conn, uint32_t id);
 void ps_subrequest_close_window(struct ps_subrequest *sub, bool filled);
-/* Free it if it is answered and acknowledged; the request ends with its last leg. */
+/* Free the subrequest if it is answered and acknowledged. Freeing the last one ends the request. */
 void ps_subrequest_try_finish(struct ps_subrequest *sub);
-/* Free it whatever its state. Its channel has stopped, or it has sent nothing. */
+/* Free the subrequest at once. Either its channel has stopped, or it has sent nothing. */
 void ps_subrequest_free(struct ps_subrequest *sub);
 void ps_subrequests_free_all(struct ps_worker *worker);
 void ps_subrequests_destroy(struct ps_worker *worker);

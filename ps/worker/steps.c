@@ -1,9 +1,10 @@
 /*
- * Counting steps, and coming to rest between two of them so that a checkpoint can be cut.
+ * Counting training steps, and stopping between two of them so that a checkpoint can be taken.
  *
- * Until its first step ends, a program has not shown whether it marks its steps, and a cut in that step would lose
- * its position. The step ends with ps_worker_step(), or with a second round on some table, after which each round is
- * a step. Only a program that does neither for a while is taken to be at rest.
+ * A program either marks its steps with ps_worker_step(), or never does, and then each sync round is a step. Which it
+ * is becomes known at the first ps_worker_step() or at the second round on some table. A checkpoint taken before then
+ * could lose the program's position, so it waits for one of the two, or for FIRST_STEP_TIMEOUT_NS without any change to
+ * a table.
  */
 #include "worker/state.h"
 
@@ -90,7 +91,7 @@ void ps_steps_report(struct ps_worker *worker, uint64_t now_ns)
 	}
 }
 
-void ps_worker_count_steps_by_hand(struct ps_worker *worker)
+void ps_worker_use_explicit_steps(struct ps_worker *worker)
 {
 	if (worker->steps.mode != PS_STEPS_EXPLICIT)
 		worker->steps.count = worker->options.first_step;
@@ -99,7 +100,7 @@ void ps_worker_count_steps_by_hand(struct ps_worker *worker)
 
 void ps_worker_step(struct ps_worker *worker)
 {
-	ps_worker_count_steps_by_hand(worker);
+	ps_worker_use_explicit_steps(worker);
 	worker->steps.count++;
 	worker->steps.begun = false;
 }

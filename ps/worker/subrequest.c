@@ -65,6 +65,7 @@ void ps_subrequest_set_result(struct ps_subrequest *sub, void *result, uint64_t 
 
 void ps_subrequest_add_extension(struct ps_subrequest *sub, const void *extension, size_t bytes)
 {
+	assert(sub->tx.header_bytes + bytes <= PS_HEADER_MAX);
 	memcpy(sub->header_and_extensions + sub->tx.header_bytes, extension, bytes);
 	sub->tx.header_bytes += (uint32_t)bytes;
 }

@@ -1,5 +1,4 @@
-/* A worker's table handles, and what dense and sparse tables share: the check for non-finite values, and the learning
- * rate. */
+/* Table handles, and what dense and sparse tables share: the check for non-finite values and the learning rate. */
 #include "worker/state.h"
 
 #include "store/reduce.h"

@@ -112,7 +112,7 @@ void ps_worker_fail(struct ps_worker *worker, const char *why)
 			conn->channel->ops->stop(conn->channel);
 }
 
-/* Apart from ps_worker_fail(), which may be called from the midst of a leg's event. */
+/* This is not done in ps_worker_fail(), whose caller may be handling an event of one of these subrequests. */
 static void abort_requests(struct ps_worker *worker)
 {
 	struct til_ps_request *request;
@@ -167,12 +167,12 @@ bool ps_worker_is_streaming(const struct ps_worker *worker)
 	return worker->streaming_count;
 }
 
-const struct ps_worker_figures *ps_worker_figures(const struct ps_worker *worker)
+const struct ps_worker_stats *ps_worker_stats(const struct ps_worker *worker)
 {
 	return &worker->stats;
 }
 
-int ps_worker_unheard_error(const struct ps_worker *worker)
+int ps_worker_unreported_error(const struct ps_worker *worker)
 {
 	return worker->unreported_status
 	               ? til_fail(worker->unreported_status, "a request that nobody waited for failed: %s",

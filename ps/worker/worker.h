@@ -1,6 +1,7 @@
 /*
- * A worker: it cuts requests into one leg per shard, sends them as credits allow, and puts the answers in place.
- * It reads no clock and starts no thread, and reaches the network only through channels. One thread at a time.
+ * A worker: it splits each request into one subrequest per shard, sends those as credits allow, and stores the replies
+ * in the caller's memory. It reads no clock, starts no thread, and reaches the network only through channels. Only one
+ * thread at a time may use it.
  */
 #ifndef PS_WORKER_H
 #define PS_WORKER_H
@@ -20,7 +21,7 @@ struct ps_shard_address {
 	struct til_address peer;
 	uint16_t service;
 	uint16_t lcore;
-	const char *name; /* Of its process, for errors. It must outlast the worker. */
+	const char *name; /* Names the shard's process in errors. It must outlive the worker. */
 };
 
 struct ps_worker_options {
@@ -34,12 +35,12 @@ struct ps_worker_options {
 	void *context;
 	/* The worker cannot go on. The host answers with ps_worker_fail(), now or soon. */
 	void (*broken)(void *context, const char *why);
-	/* It has come to rest at the step that ps_worker_advance_to() named. */
+	/* The worker has finished every change before the step given to ps_worker_advance_to(), and has stopped. */
 	void (*reached)(void *context, uint64_t step);
 };
 
-/* One thread writes these; any may read. */
-struct ps_worker_figures {
+/* Other threads read these with til_counter_read(). */
+struct ps_worker_stats {
 	uint64_t pushed_bytes;
 	uint64_t pulled_bytes;
 	struct til_histogram latency;
@@ -48,7 +49,7 @@ struct ps_worker_figures {
 int ps_worker_create(const struct ps_worker_options *options, struct ps_worker **worker);
 /* Also destroys its channels, tables and requests. Call ps_worker_fail() first if any is running. */
 void ps_worker_destroy(struct ps_worker *worker);
-/* One for each shard, before connecting. */
+/* Give the address of every shard, before connecting. */
 void ps_worker_set_shards(struct ps_worker *worker, const struct ps_shard_address *shards);
 /* Start the connections of one priority to every shard. */
 int ps_worker_connect(struct ps_worker *worker, bool urgent, uint64_t timeout_ns);
@@ -56,20 +57,22 @@ bool ps_worker_is_connected(const struct ps_worker *worker);
 /* Stop the channels and end every request, now and in future, with -ECONNABORTED and @why. */
 void ps_worker_fail(struct ps_worker *worker, const char *why);
 
-/* Send what credits allow, end requests and watch deadlines. Returns how much it did; call it after every receive. */
+/*
+ * Send queued messages, complete requests and check deadlines. Call it after every receive. Returns 0 if it was idle.
+ */
 unsigned ps_worker_work(struct ps_worker *worker, uint64_t now_ns);
-/* Only the sending. */
+/* Send queued messages, as far as credits allow. */
 unsigned ps_worker_flush(struct ps_worker *worker);
 uint64_t ps_worker_next_deadline(const struct ps_worker *worker);
 /* Requests that have started and not ended, counting those whose callback has not returned. */
 uint32_t ps_worker_running(const struct ps_worker *worker);
 /* Whether some request that has not ended moves more than a chunk, pushed and pulled together. */
 bool ps_worker_is_streaming(const struct ps_worker *worker);
-const struct ps_worker_figures *ps_worker_figures(const struct ps_worker *worker);
+const struct ps_worker_stats *ps_worker_stats(const struct ps_worker *worker);
 /* 0, or the first error of a request that had neither a handle nor a callback. */
-int ps_worker_unheard_error(const struct ps_worker *worker);
+int ps_worker_unreported_error(const struct ps_worker *worker);
 
-/* Gives the same table for the same id. */
+/* The handle of table @id, which is created on the first call. */
 int ps_worker_table(struct ps_worker *worker, uint32_t id, const struct ps_table_spec *spec, bool restored,
                     struct til_ps_table **table);
 /* Whether preparing a dense push reads all its values. */
@@ -77,28 +80,28 @@ bool ps_table_checks_values(const struct til_ps_table *table);
 /* The context of the worker's options. */
 void *ps_table_host(const struct til_ps_table *table);
 void *ps_request_host(const struct til_ps_request *request);
-/* Memory that only the NIC may touch. */
+/* Record or forget a buffer that only the NIC may access, such as GPU memory. */
 int ps_worker_add_device_memory(struct ps_worker *worker, void *address, size_t bytes);
 void ps_worker_remove_device_memory(struct ps_worker *worker, void *address);
 
 /*
- * A request is made, prepared by one of the ps_prepare_*() calls, and submitted or discarded. Preparing touches
- * only the request, so it may run beside the worker's thread.
+ * Create a request, fill it in with one of the ps_prepare_*() functions, then submit or discard it. Preparing touches
+ * only the request, so it needs no lock.
  */
 struct til_ps_request *ps_request_create(struct ps_worker *worker);
-/* @held: the caller keeps the request, to collect. On failure the request is gone. */
+/* With @held, the caller must later call ps_request_collect(). On failure the request is freed. */
 int ps_request_submit(struct til_ps_request *request, const struct til_ps_how *how, bool held);
 void ps_request_discard(struct til_ps_request *request);
-/* Any thread. */
+/* May be called from any thread. */
 bool ps_request_has_ended(const struct til_ps_request *request);
-/* Free an ended request and return its status, with its sentence. */
+/* Free an ended request and return its status. If that is an error, til_last_error() says why. */
 int ps_request_collect(struct til_ps_request *request);
-/* End it early. If it still uses the caller's memory, the worker breaks with @why. */
+/* End a request early with @error. If the network may still access the caller's memory, the whole worker fails. */
 void ps_request_cancel(struct til_ps_request *request, int error, const char *why);
 
 /*
- * Callbacks, by one thread at a time: retire those that have run and say whether more are due; then run some.
- * Running touches nothing else of the worker's, so it needs no lock, and a callback may do both in turn.
+ * Completion callbacks, for one thread at a time. The first function retires the requests whose callbacks have run, and
+ * returns whether more are due. The second runs some of those and needs no lock. A callback may itself call both.
  */
 bool ps_worker_gather_callbacks(struct ps_worker *worker);
 void ps_worker_run_callbacks(struct ps_worker *worker);
@@ -116,20 +119,23 @@ int ps_prepare_call(struct til_ps_request *request, uint32_t shard, unsigned ser
 int ps_prepare_put(struct til_ps_request *request, int to, const char *name, const void *data, size_t bytes);
 int ps_prepare_take(struct til_ps_request *request, int from, const char *name, void **data, size_t *bytes);
 
-/* Steps, for checkpoints: from a hold to its release, whatever would change a table at a later step waits. */
+/* Steps, for checkpoints. Between ps_worker_hold() and ps_worker_release(), changes of later steps wait. */
 
-/* Count a step. Only when ps_worker_may_step(). */
+/* End a step. Call it only if ps_worker_may_step(). */
 void ps_worker_step(struct ps_worker *worker);
 bool ps_worker_may_step(const struct ps_worker *worker);
-/* The caller waits for a checkpoint, so it is not going to mark a step first. */
+/* The application is waiting for a checkpoint, so the checkpoint must not wait for it to end its first step. */
 void ps_worker_pause(struct ps_worker *worker);
 uint64_t ps_worker_steps(const struct ps_worker *worker);
 /* Hold at the earliest step that has not begun, and return it. */
 uint64_t ps_worker_hold(struct ps_worker *worker);
-/* TIL_NEVER, for a job with no sync table, reports nothing and holds only a sync table made meanwhile. */
+/*
+ * Run up to @step, then call options.reached. A job with no sync table passes TIL_NEVER: then nothing is reported, and
+ * only changes to a sync table that is created meanwhile wait.
+ */
 void ps_worker_advance_to(struct ps_worker *worker, uint64_t step);
 void ps_worker_release(struct ps_worker *worker);
 /* From now on only ps_worker_step() counts, not pushes. */
-void ps_worker_count_steps_by_hand(struct ps_worker *worker);
+void ps_worker_use_explicit_steps(struct ps_worker *worker);
 
 #endif

@@ -17,19 +17,19 @@
 #include <tillite/metrics.h>
 #include <tillite/settings.h>
 
-/** The longest name of a table or tensor, with its terminator. */
+/** The size of a buffer for the longest name of a table or tensor, including the terminating NUL. */
 #define TIL_PS_NAME_MAX 128
 
 TIL_BEGIN_DECLS
 
-/** This process's place in a job. */
+/** This process's handle to a job. */
 struct til_ps;
 struct til_ps_table;
 struct til_ps_request;
 
 /* The job */
 
-/** A process may hold several roles; a set of them also names a barrier's members. */
+/** A process may have several roles, ORed together. A set of roles also selects who takes part in a barrier. */
 enum til_ps_role {
 	TIL_PS_SCHEDULER = 1,
 	TIL_PS_SERVER = 2,
@@ -40,10 +40,13 @@ struct til_ps_options {
 	size_t size;                         /**< sizeof(struct til_ps_options). */
 	const struct til_settings *settings; /**< Copied. NULL reads the environment and the INI file. */
 	unsigned roles;                      /**< Default: TIL_PS_WORKER. */
-	/** Polled while joining and in blocking calls: true ends the wait with -EINTR. For Ctrl-C. */
+	/** Polled while joining and in blocking calls. Returning true ends the wait with -EINTR, as for Ctrl-C. */
 	bool (*interrupted)(void *context);
 	void *interrupted_context;
-	/** Polled while joining, with the same context: how many of the job's `workers` this process stands for. */
+	/**
+	 * For a process that runs several workers as threads: returns how many of the `workers` setting it accounts
+	 * for. Polled while joining, with interrupted_context. NULL means one.
+	 */
 	unsigned (*worker_seats)(void *context);
 };
 
@@ -57,23 +60,23 @@ TIL_API int til_ps_open(const struct til_ps_options *options, struct til_ps **ps
 TIL_API int til_ps_close(struct til_ps *ps);
 /** Fail the whole job, with @p reason in every node's error. Requests end at once. til_ps_close() must follow. */
 TIL_API void til_ps_abort(struct til_ps *ps, const char *reason);
-/** A server's or scheduler's main call: wait until every worker has left. @retval -EAGAIN @p wait_ns passed first. */
+/** Serve until every worker has left. For servers and the scheduler. @retval -EAGAIN @p wait_ns passed first. */
 TIL_API int til_ps_serve(struct til_ps *ps, uint64_t wait_ns);
 
-/** The rank as a worker or, in a process that is none, as a server. */
+/** This process's rank as a worker or, if it is not a worker, its rank as a server. */
 TIL_API int til_ps_rank(const struct til_ps *ps);
-/** The rank as a server, or -1. */
+/** This process's rank as a server, or -1 if it is not one. */
 TIL_API int til_ps_server_rank(const struct til_ps *ps);
 TIL_API int til_ps_worker_count(const struct til_ps *ps);
 TIL_API int til_ps_server_count(const struct til_ps *ps);
 /** Wait until every worker has called it. */
 TIL_API int til_ps_barrier(struct til_ps *ps);
-/** The times of this worker's finished requests, in nanoseconds. */
+/** A histogram of how long this worker's successful requests took, in nanoseconds. */
 TIL_API const struct til_histogram *til_ps_latency(const struct til_ps *ps);
 
 /* Tables */
 
-/** What callers hold and the wire carries. The 16-bit floats have float32 state on the server. */
+/** The type of a table's elements in the caller's memory and on the wire. Servers store 16-bit floats as float32. */
 enum til_ps_type {
 	TIL_PS_FLOAT32,
 	TIL_PS_FLOAT64,
@@ -89,7 +92,7 @@ enum til_ps_consistency {
 	TIL_PS_STALE, /**< Applied on arrival; a pull waits for workers more than `staleness` pushes behind. */
 };
 
-/** What a push does with g: one worker's values or, in a sync table, the round's sum. */
+/** How a push updates the table. g is one worker's values or, in a sync table, the sum of the round. */
 enum til_ps_rule {
 	TIL_PS_SUM,    /**< value += g */
 	TIL_PS_ASSIGN, /**< value = g */
@@ -112,7 +115,7 @@ struct til_ps_optimizer {
 	double weight_decay;
 	double learning_rate_decay;
 	double initial_accumulator;
-	double beta1; /**< FTRL's beta too. */
+	double beta1; /**< For FTRL, this is its beta. */
 	double beta2;
 	double epsilon;
 	double l1;
@@ -122,7 +125,9 @@ struct til_ps_optimizer {
 
 TIL_API struct til_ps_optimizer til_ps_optimizer_defaults(enum til_ps_rule rule, double learning_rate);
 
-/** A value before its first push depends only on these, the seed and its place: not on the cluster's shape. */
+/**
+ * How values start. They depend only on these options, the seed, and their index or id, not on the number of servers.
+ */
 enum til_ps_initializer {
 	TIL_PS_CONSTANT, /**< initial_mean */
 	TIL_PS_UNIFORM,  /**< initial_mean, give or take initial_scale */
@@ -130,10 +135,11 @@ enum til_ps_initializer {
 };
 
 enum til_ps_table_flags {
-	TIL_PS_AVERAGE = 1 << 0,                  /**< Divide a round's sum by its workers before the optimizer. */
-	TIL_PS_DETERMINISTIC = 1 << 1,            /**< Sum a round in rank order, at the price of buffering it. */
-	TIL_PS_CHECK_FINITE = 1 << 2,             /**< Refuse a push that holds a NaN or an infinity, with -EDOM. */
-	TIL_PS_EVICT = 1 << 3,                    /**< At the memory limit drop rows long unused, instead of -ENOSPC. */
+	TIL_PS_AVERAGE = 1 << 0,       /**< Divide a round's sum by its workers before the optimizer. */
+	TIL_PS_DETERMINISTIC = 1 << 1, /**< Sum a round in rank order, at the price of buffering it. */
+	TIL_PS_CHECK_FINITE = 1 << 2,  /**< Refuse a push that holds a NaN or an infinity, with -EDOM. */
+	/** At the memory limit, drop rows that have long been unused instead of failing with -ENOSPC. */
+	TIL_PS_EVICT = 1 << 3,
 	TIL_PS_CONTINUE_WITHOUT_LEAVERS = 1 << 4, /**< Rounds go on without a worker that has closed its handle. */
 };
 
@@ -155,41 +161,46 @@ struct til_ps_table_options {
 };
 
 /**
- * Make the table, or open it if another worker or a checkpoint has. The handle lasts until til_ps_close().
+ * Create a table, or open it if another worker has created it or a checkpoint holds it. The handle is valid until
+ * til_ps_close().
  * @retval -EEXIST It exists with other options; the error names both workers and the difference.
  */
 TIL_API int til_ps_table_open(struct til_ps *ps, const struct til_ps_table_options *options,
                               struct til_ps_table **table);
-/** Whether its values came from a checkpoint. */
+/** Whether the table's values were restored from a checkpoint. */
 TIL_API bool til_ps_table_restored(const struct til_ps_table *table);
-/** For this worker's later pushes and, from then on, everyone's. */
+/** Change the optimizer's learning rate. It applies to every worker's pushes that arrive after this call returns. */
 TIL_API int til_ps_set_learning_rate(struct til_ps_table *table, double learning_rate);
 
-/* Blocking requests. A dense one covers the whole table. */
+/* Blocking requests. A request on a dense table always covers the whole table. */
 
 TIL_API int til_ps_push(struct til_ps_table *table, const void *values);
 TIL_API int til_ps_pull(struct til_ps_table *table, void *result);
 /** Push, then pull, in one exchange. @p result may be @p values. */
 TIL_API int til_ps_push_pull(struct til_ps_table *table, const void *values, void *result);
-/** Overwrite the values, outside any round and past the optimizer: to load initial weights, before a barrier. */
+/**
+ * Overwrite the values, bypassing rounds and the optimizer. To load initial weights, call it on one worker and then
+ * call til_ps_barrier() on all.
+ */
 TIL_API int til_ps_set(struct til_ps_table *table, const void *values);
 
-/** Ids may be in any order. The rows of a repeated id are summed first. */
+/** Push @p count rows to a sparse table. Ids may be in any order; the rows of a repeated id are summed first. */
 TIL_API int til_ps_push_rows(struct til_ps_table *table, const uint64_t *ids, size_t count, const void *rows);
 TIL_API int til_ps_pull_rows(struct til_ps_table *table, const uint64_t *ids, size_t count, void *rows);
 
 /* Asynchronous requests */
 
 /**
- * Runs once, on a thread that is waiting in the library or on the library's own, with no lock held. It may start
- * requests. Where @p status is negative, til_last_error() says why.
+ * A request's completion callback. It runs once, with no lock held, on a thread that is waiting in the library or on
+ * the library's own thread. It may start requests. If @p status is negative, til_last_error() says why.
  */
 typedef void til_ps_done_fn(void *context, int status);
 
 /** How to run a request. All zeros, or NULL, is the default. */
 struct til_ps_how {
-	size_t size;         /**< sizeof(struct til_ps_how). */
-	int priority;        /**< Above 0 is urgent, and overtakes the rest. Order holds within each of the two. */
+	size_t size; /**< sizeof(struct til_ps_how). */
+	/** Above 0 is urgent: it overtakes other requests. Requests of the same urgency stay in order. */
+	int priority;
 	uint64_t timeout_ns; /**< Default: the `timeout` setting. */
 	til_ps_done_fn *done;
 	void *context;
@@ -208,20 +219,26 @@ enum til_ps_operation {
  */
 TIL_API int til_ps_start(struct til_ps_table *table, enum til_ps_operation operation, const void *values, void *result,
                          const struct til_ps_how *how, struct til_ps_request **request);
-/** The same on a sparse table. */
+/** As til_ps_start(), for @p count rows of a sparse table. */
 TIL_API int til_ps_start_rows(struct til_ps_table *table, enum til_ps_operation operation, const uint64_t *ids,
                               size_t count, const void *rows, void *result, const struct til_ps_how *how,
                               struct til_ps_request **request);
 /**
- * Drive the loop until the request has ended and its callback has run, then free it. @return Its status.
- * After -EINTR the request is still running and the handle still good.
+ * Wait until the request has ended and its callback has run, then free it. The calling thread polls the network
+ * meanwhile.
+ * @return The request's status.
+ * @retval -EINTR The wait was interrupted. The request is still running, and its handle is still valid.
  */
 TIL_API int til_ps_wait(struct til_ps_request *request);
-/** As til_ps_wait(), but -EAGAIN after @p wait_ns, with the handle still good. 0 makes one pass of the loop. */
+/**
+ * As til_ps_wait(), but for at most @p wait_ns. With 0 it polls the network once.
+ * @retval -EAGAIN The request is still running, and its handle is still valid.
+ */
 TIL_API int til_ps_wait_for(struct til_ps_request *request, uint64_t wait_ns);
 /**
- * Drive the loop, running callbacks, until @p ready returns true. It is called often and with no lock held; only a
- * callback, or a thread that then calls til_ps_wake(), should change its answer. @retval -EAGAIN @p wait_ns passed.
+ * Poll the network and run callbacks until @p ready returns true. @p ready is called often, with no lock held. Its
+ * result should change only in a callback, or in a thread that then calls til_ps_wake().
+ * @retval -EAGAIN @p wait_ns passed first.
  */
 TIL_API int til_ps_wait_until(struct til_ps *ps, bool (*ready)(void *context), void *context, uint64_t wait_ns);
 TIL_API void til_ps_wake(struct til_ps *ps);
@@ -229,7 +246,7 @@ TIL_API void til_ps_wake(struct til_ps *ps);
 /* Registered memory */
 
 enum til_ps_memory_flags {
-	/** The CPU must not touch it: for dense requests and collectives, on the `verbs` transport only. */
+	/** The CPU must not access it. Only for dense requests and collectives on the `verbs` transport. */
 	TIL_PS_DEVICE_MEMORY = 1 << 0,
 };
 
@@ -238,7 +255,7 @@ enum til_ps_memory_flags {
  * @param dmabuf_fd The dma-buf that @p address maps, from its start, or -1.
  */
 TIL_API int til_ps_register(struct til_ps *ps, void *address, size_t bytes, unsigned flags, int dmabuf_fd);
-/** No running request may use the buffer. */
+/** Undo til_ps_register(). No running request may be using the buffer. */
 TIL_API int til_ps_unregister(struct til_ps *ps, void *address);
 
 TIL_END_DECLS

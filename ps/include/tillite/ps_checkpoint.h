@@ -20,14 +20,19 @@ TIL_BEGIN_DECLS
  * that in its first step should also call it once before the first push.
  */
 TIL_API int til_ps_step(struct til_ps *ps, const void *position, size_t bytes);
-/** What this rank gave til_ps_step() last before the restored checkpoint. @return Its size; 0 if there is none. */
+/**
+ * Get the position that this rank last gave til_ps_step() before the checkpoint from which the job resumed.
+ * @return The position's size, or 0 if there is none.
+ */
 TIL_API size_t til_ps_restored_position(const struct til_ps *ps, const void **position);
 
 /** Ask for a checkpoint at the next step that all workers can stop at, and return at once. Any node may. */
 TIL_API int til_ps_checkpoint_begin(struct til_ps *ps);
-/** Wait until the checkpoint that this node asked for is whole on disk. On an error the previous one stands. */
+/**
+ * Wait until the checkpoint that this node asked for is complete on disk. If it fails, the previous one stays valid.
+ */
 TIL_API int til_ps_checkpoint_wait(struct til_ps *ps);
-/** Called by every worker between two steps: cut a checkpoint there and wait until it is whole. */
+/** Take a checkpoint and wait until it is complete. Every worker must call it, between the same two steps. */
 TIL_API int til_ps_checkpoint(struct til_ps *ps);
 
 TIL_END_DECLS

@@ -27,9 +27,9 @@ struct til_ps_saved_info {
 };
 
 struct til_ps_saved_table {
-	const struct til_ps_table_options *options; /**< As it was opened, with its name. */
-	uint64_t steps;                             /**< Of its optimizer. */
-	double learning_rate;                       /**< The latest. */
+	const struct til_ps_table_options *options; /**< The options that the table was opened with, and its name. */
+	uint64_t steps;                             /**< How many steps its optimizer has taken. */
+	double learning_rate;                       /**< The learning rate when the checkpoint was taken. */
 	uint32_t tensor_count;
 };
 

@@ -1,9 +1,9 @@
 /**
  * @file Collectives among all workers, and named tensors from one worker to another.
  *
- * Every worker starts the same collectives in the same order; several may run at once. Each call starts a request
- * as til_ps_start() does. The values may lie at their own place in @p result. After a failure the result is undefined,
- * and so are values that lie in it.
+ * Every worker must start the same collectives in the same order; several may run at once. Each call starts a request,
+ * as til_ps_start() does. A collective may run in place: the input may be this worker's own part of @p result. After a
+ * failure the result is undefined, including any input that was in it.
  */
 #ifndef TILLITE_PS_COLLECTIVE_H
 #define TILLITE_PS_COLLECTIVE_H
@@ -29,10 +29,13 @@ TIL_API int til_ps_broadcast(struct til_ps *ps, void *data, size_t bytes, int ro
 TIL_API int til_ps_allgather(struct til_ps *ps, const void *data, size_t bytes, void *result,
                              const struct til_ps_how *how, struct til_ps_request **request);
 
-/** Leave a tensor for worker @p to. Those of one name, sender and priority are received in the order sent. */
+/**
+ * Send a tensor to worker @p to, without waiting for it to be received. Tensors with the same name, sender and priority
+ * are received in the order sent.
+ */
 TIL_API int til_ps_send(struct til_ps *ps, int to, const char *name, const void *data, size_t bytes,
                         const struct til_ps_how *how, struct til_ps_request **request);
-/** Take the next tensor of that name from worker @p from. Once the request succeeds, free() @p *data when done. */
+/** Receive the next tensor of that name from worker @p from. If the request succeeds, the caller must free() *data. */
 TIL_API int til_ps_receive(struct til_ps *ps, int from, const char *name, void **data, size_t *bytes,
                            const struct til_ps_how *how, struct til_ps_request **request);
 

@@ -1,4 +1,7 @@
-/** @file The control plane, for layers such as ps/ps.h: barriers of any roles, and mail between any two nodes. */
+/**
+ * @file The control plane, for layers such as ps/ps.h: barriers among any roles, and mail (short messages) between
+ * nodes.
+ */
 #ifndef TILLITE_PS_CONTROL_H
 #define TILLITE_PS_CONTROL_H
 
@@ -12,10 +15,10 @@ TIL_BEGIN_DECLS
  */
 TIL_API int til_ps_barrier_of(struct til_ps *ps, unsigned roles, unsigned calls, uint64_t timeout_ns);
 
-/** Runs on the control thread and must not block. @p data is lent. */
+/** Receives mail. It runs on the control thread and must not block. @p data is valid only during the call. */
 typedef void til_ps_mail_fn(void *context, const void *data, size_t bytes);
 
-/** Mail that came earlier is delivered now, in order. */
+/** Set the handler for mail. Mail that arrived before this call is delivered now, in order. */
 TIL_API void til_ps_on_mail(struct til_ps *ps, til_ps_mail_fn *handler, void *context);
 /** Send a copy of @p data through the scheduler to one node, perhaps this one. Mail keeps its order with barriers. */
 TIL_API int til_ps_mail(struct til_ps *ps, enum til_ps_role role, int rank, const void *data, size_t bytes);

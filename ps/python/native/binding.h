@@ -24,12 +24,12 @@ struct job {
 	pid_t owner;
 	unsigned callers; /* Threads that are using the handle without the GIL. */
 	bool abandoned;   /* Closing has begun: waits give up. */
-	/* Each holds a reference, so that its memory outlives a request that nobody waits for. */
+	/* The list holds a reference to each request, which keeps its arrays alive even if Python drops it. */
 	TAILQ_HEAD(, request) running;
 	size_t running_count, reap_at;
 };
 
-/* A stretch of a thread's time inside the library. */
+/* The state of one call into the library, made without the GIL. */
 struct nogil {
 	struct job *job;
 	struct til_ps *ps;

@@ -170,7 +170,10 @@ static void close_with_exit_status(int status, void *ps)
 		til_log(TIL_LOG_ERROR, "%s", til_last_error());
 }
 
-/* Python's exit handlers cannot see the exit status, and closing as if all were well could wait on stuck peers. */
+/*
+ * Defer closing to a C exit handler, which unlike Python's can see the exit status. After a failure, a normal close
+ * could wait for peers that will never finish.
+ */
 static PyObject *job_close_at_exit(struct job *job, PyObject *unused)
 {
 	struct til_ps *ps = take_handle(job);

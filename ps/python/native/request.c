@@ -56,7 +56,7 @@ void requests_reap(struct job *job, bool all)
 	TAILQ_HEAD(, request) ended = TAILQ_HEAD_INITIALIZER(ended);
 	struct request *request, *next;
 
-	/* Releasing memory can run Python code, which can use the list: so pick first. */
+	/* Releasing memory can run Python code that changes the list, so unlink the requests first. */
 	for (request = TAILQ_FIRST(&job->running); request; request = next) {
 		next = TAILQ_NEXT(request, link);
 		if (all || has_ended(request)) {
@@ -305,7 +305,7 @@ static PyObject *request_done(struct request *request, PyObject *unused)
 	return PyBool_FromLong(has_ended(request));
 }
 
-/* What a receive brought, lent for as long as the request lives. */
+/* The buffer protocol: exposes a received tensor, which is valid while the request exists. */
 static int request_get_buffer(struct request *request, Py_buffer *buffer, int flags)
 {
 	static char nothing;

@@ -16,8 +16,8 @@ struct operation {
 	const void *lent;
 	uint64_t address;
 	void *cookie;
-	uint8_t copied[PS_HEADER_MAX +
-	               TIL_ERROR_MAX]; /* A receiver reads an error's sentence from the first piece alone. */
+	/* Large enough for an error reply, whose text must arrive in one piece. */
+	uint8_t copied[PS_HEADER_MAX + TIL_ERROR_MAX];
 };
 
 struct end {
@@ -141,7 +141,7 @@ static void deliver(const struct operation *operation, struct end *to)
 	}
 }
 
-/* Stops after a WRITE, so that a large transfer leaves the loop's ports their turn. */
+/* Deliver queued operations. It stops after one WRITE, so that a large transfer does not starve the loop's ports. */
 static unsigned drain(struct end *end)
 {
 	unsigned count = 0;

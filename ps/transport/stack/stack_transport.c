@@ -25,7 +25,7 @@ struct stack_channel {
 	til_sink_fn *written;
 	void *context;
 	bool stopped;
-	struct til_pd *pd; /* Its own, so that a peer reaches no other connection's regions. */
+	struct til_pd *pd; /* One for each channel, so that a peer cannot reach another connection's regions. */
 	struct til_mr *sink;
 	struct til_cm_id *id;
 	/*

@@ -4,7 +4,7 @@
 
 #include "transport/acceptor.h"
 
-/* @channels and @credits, the most that any of them has, size the queues. */
+/* The queues are sized for @channels channels, of at most @credits credits each. */
 int ps_stack_transport_create(struct til_stack *stack, uint32_t channels, uint32_t credits,
                               struct ps_transport **transport);
 int ps_stack_transport_listen(struct ps_transport *transport, uint16_t service, const struct ps_acceptor *acceptor);

@@ -150,7 +150,8 @@ static const char *explain(enum ibv_wc_status status)
 		return "it acknowledged nothing for the whole peer-timeout. It has died or stalled, or the path drops "
 		       "large frames; try `tillite doctor --peer`";
 	case IBV_WC_WR_FLUSH_ERR:
-		return "the RDMA device ended the connection, as it does when the peer disconnects or writes astray";
+		return "the RDMA device ended the connection, as it does when the peer disconnects or WRITEs to a bad "
+		       "address";
 	case IBV_WC_LOC_PROT_ERR:
 		return "the RDMA device could not read a buffer; one was freed or unregistered while in use";
 	default:

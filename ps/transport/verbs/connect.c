@@ -56,7 +56,6 @@ static int resolve_address(struct verbs_channel *channel)
 int verbs_connect(struct ps_transport *base, const struct ps_connect *how, struct ps_channel **connected)
 {
 	struct verbs_transport *transport = (struct verbs_transport *)base;
-	uint64_t now_ns = til_clock_ns();
 	struct verbs_channel *channel;
 	int status;
 
@@ -73,8 +72,7 @@ int verbs_connect(struct ps_transport *base, const struct ps_connect *how, struc
 	channel->transport = transport;
 	channel->how = *how;
 	channel->how.request_data = memcpy(channel->request_data, how->request_data, how->request_bytes);
-	channel->deadline_ns =
-	        how->timeout_ns && how->timeout_ns < TIL_NEVER - now_ns ? now_ns + how->timeout_ns : TIL_NEVER;
+	channel->deadline_ns = how->timeout_ns ? ps_after(til_clock_ns(), how->timeout_ns) : TIL_NEVER;
 	LIST_INSERT_HEAD(&transport->channels, channel, link);
 	transport->channel_count++;
 	transport->connecting++;

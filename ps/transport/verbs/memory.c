@@ -76,7 +76,7 @@ void verbs_memory_destroy(struct verbs_transport *transport)
 	ps_buffer_free(&transport->regions);
 }
 
-/* The place of the first region that ends after @address. */
+/* The index of the first region that ends after @address. */
 static size_t index_after(const struct verbs_transport *transport, uintptr_t address)
 {
 	size_t low = 0, high = transport->region_count;
@@ -182,7 +182,7 @@ int verbs_unregister(struct ps_transport *base, void *address)
 	return 0;
 }
 
-/* A bounce buffer that stands in for the caller's memory. Its record lies outside what the peer can write. */
+/* Which caller's buffer the bounce buffer at @address replaces, or NULL if @address is not a bounce buffer. */
 static struct verbs_bounced_window *bounced_window_at(struct verbs_transport *transport, uint64_t address)
 {
 	const struct verbs_pool *pool = &transport->pools[VERBS_FOR_WINDOWS];
@@ -192,8 +192,8 @@ static struct verbs_bounced_window *bounced_window_at(struct verbs_transport *tr
 }
 
 /*
- * It never waits for a bounce buffer: those that are open may wait for a round that needs this very request.
- * Where none is free or large enough, the caller's memory is registered for the one answer.
+ * If no bounce buffer is free or large enough, the caller's memory is registered for this one reply. Waiting could
+ * deadlock: the requests that hold the buffers may be waiting for a round that needs this request.
  */
 int verbs_open_window(struct ps_channel *base, void *data, uint64_t bytes, struct ps_window *window)
 {

@@ -3,6 +3,7 @@
 #define PS_VERBS_STATE_H
 
 #include "protocol/buffer.h"
+#include "protocol/nanoseconds.h"
 #include "transport/verbs/verbs_transport.h"
 #include <rdma/rdma_cma.h>
 #include <stdatomic.h>
@@ -14,7 +15,7 @@
 	"a request lies only in part within a registered device buffer; register the whole as one"
 #define VERBS_BUCKETS 256u
 #define VERBS_WINDOW_BUFFERS 16u
-/* In a wr_id, over the buffer's number. A send's wr_id is its 32-bit place in its channel's order. */
+/* Marks a receive's wr_id, whose low bits are the buffer's index. A send's wr_id is a 32-bit sequence number. */
 #define VERBS_RECEIVE_TAG (UINT64_C(1) << 32)
 
 /* Registered buffers of one size. */
@@ -52,7 +53,7 @@ struct verbs_transport {
 	struct rdma_event_channel *cm_events;
 	int wake_fd;
 
-	/* These come with the first connection. */
+	/* Created with the first connection. */
 	struct ibv_pd *pd;
 	struct ibv_comp_channel *cq_events;
 	struct ibv_cq *cq;
@@ -94,7 +95,7 @@ struct verbs_channel {
 	uint8_t request_data[56];
 	uint64_t deadline_ns;
 	uint32_t max_inline;
-	const char *failure; /* Of a post, to report at the next poll, as events come only from there. */
+	const char *failure; /* Why a post failed. It is reported by the next poll, the only source of events. */
 
 	/* Work requests that are not known to be complete. */
 	struct verbs_posted {
@@ -112,7 +113,7 @@ struct verbs_channel {
 
 /* device.c */
 
-/* Make the shared objects on @context, or check that they are there; and make room for one more queue pair. */
+/* Prepare for one more queue pair on @context, creating the shared queues and buffers if it is the first. */
 int verbs_device_use(struct verbs_transport *transport, struct ibv_context *context);
 void verbs_device_close(struct verbs_transport *transport);
 int verbs_post_receive(struct verbs_transport *transport, uint32_t number);
@@ -123,7 +124,7 @@ int verbs_pools_create(struct verbs_transport *transport);
 void verbs_memory_destroy(struct verbs_transport *transport);
 /* The registered region that holds all of those bytes, or NULL. */
 const struct verbs_region *verbs_region_of(const struct verbs_transport *transport, const void *data, size_t bytes);
-/* Whether any of those bytes is one that the CPU must not copy. */
+/* Whether the range overlaps device memory, which the CPU must not access. */
 bool verbs_touches_device(const struct verbs_transport *transport, const void *data, size_t bytes);
 int verbs_register(struct ps_transport *base, void *address, size_t bytes, unsigned flags, int dmabuf_fd);
 int verbs_unregister(struct ps_transport *base, void *address);

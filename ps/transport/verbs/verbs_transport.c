@@ -12,7 +12,7 @@
 #include <unistd.h>
 
 #define BURST 32
-/* Looking for the connection manager's events is a system call, so a busy loop seldom does. */
+/* Checking for connection events takes a system call, so a busy loop does it only once in this many polls. */
 #define POLLS_PER_CM_CHECK 4096
 #define CONNECTING_SLEEP_NS 50000000
 #define DEFAULT_PEER_TIMEOUT_NS 2000000000

@@ -1,4 +1,4 @@
-/* Workers coming to rest at one step, so that a checkpoint can be cut there. */
+/* Workers stopping at the same step, so that a checkpoint can be taken there. */
 #include "requests.h"
 
 static const float one = 1;

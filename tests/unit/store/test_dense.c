@@ -127,7 +127,7 @@ static struct ps_store *train_beside_reference(enum til_ps_type type, int rule, 
 		if (!(fabs(wide_at(ps_dense_values(store), i, type) - reference.p[i]) <
 		      (type == TIL_PS_FLOAT64 ? 1e-12 : 2e-5)))
 			cr_assert_fail("%s, %s, rule case %d: element %zu is %g, not %g", ps_kernels->name,
-			               ps_type_name(type), rule, i, wide_at(ps_dense_values(store), i, type),
+			               til_ps_type_name(type), rule, i, wide_at(ps_dense_values(store), i, type),
 			               reference.p[i]);
 	return store;
 }
@@ -147,7 +147,7 @@ Test(dense, every_rule_matches_the_reference_with_the_same_bits_in_any_set_and_a
 
 				cr_expect(!memcmp(ps_dense_values(first), ps_dense_values(other),
 				                  LENGTH * ps_type_size(ps_state_type(type))),
-				          "%s, %s, rule case %d", ps_kernels->name, ps_type_name(type), rule);
+				          "%s, %s, rule case %d", ps_kernels->name, til_ps_type_name(type), rule);
 				ps_store_destroy(other);
 			}
 			ps_store_destroy(first);

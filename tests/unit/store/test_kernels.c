@@ -79,7 +79,7 @@ Test(kernels, every_16_bit_float_widens_exactly_and_narrows_to_the_nearest_even)
 		for (enum til_ps_type type = TIL_PS_FLOAT16; type <= TIL_PS_BFLOAT16; type++) {
 			for (uint32_t bits = 0; bits <= UINT16_MAX; bits++)
 				if (!converts_exactly((uint16_t)bits, type))
-					cr_assert_fail("%s: %s %#x", ps_kernels->name, ps_type_name(type), bits);
+					cr_assert_fail("%s: %s %#x", ps_kernels->name, til_ps_type_name(type), bits);
 
 			float low_nan;
 
@@ -148,13 +148,13 @@ Test(kernels, reductions_match_scalar_arithmetic_at_every_length_and_stay_in_bou
 			for (size_t i = 0; i < count; i++)
 				if (!reduced_rightly(before, from, wide, i, type, reduction))
 					cr_assert_fail("%s: %s, reduction %d, element %zu of %zu", ps_kernels->name,
-					               ps_type_name(type), reduction, i, count);
+					               til_ps_type_name(type), reduction, i, count);
 			memcpy(before, from, count * ps_type_size(type));
 			ps_widen(wide, from, count, type);
 			ps_narrow(memset(from, 0, count * ps_type_size(type)), wide, count, type);
 			if (memcmp(from, before, count * ps_type_size(type)))
 				cr_assert_fail("%s: %zu of %s do not come back", ps_kernels->name, count,
-				               ps_type_name(type));
+				               til_ps_type_name(type));
 		}
 	}
 }
@@ -208,7 +208,7 @@ Test(kernels, the_first_non_finite_value_is_found_wherever_it_is)
 		for (size_t i = sizeof(places) / sizeof(places[0]); i--;) {
 			memcpy(values + places[i] * size, &(uint64_t){i % 2 ? largest[type] + 1 : UINT64_MAX}, size);
 			cr_expect_eq(ps_find_non_finite(values, COUNT, type), places[i], "%s, %s", ps_kernels->name,
-			             ps_type_name(type));
+			             til_ps_type_name(type));
 			cr_expect_eq(ps_find_non_finite(values, places[i], type), places[i],
 			             "nothing past the count is read");
 		}

@@ -214,7 +214,8 @@ private:
 	AnswerHandler on_answer_;
 	std::condition_variable finished_;
 	OpenRequests open_;
-	std::unique_ptr<Request> last_finished_; /**< Destroyed while the next is waited for, when there is time. */
+	/** Its destruction is deferred to the next wait, off the critical path. */
+	std::unique_ptr<Request> last_finished_;
 	std::vector<Waiter *> waiters_;
 	std::shared_ptr<Endpoint> self_;
 	unsigned next_timestamp_ = 0;

@@ -44,7 +44,7 @@ struct Envelope {
 	int16_t source_type, source_id, destination_type, destination_id;
 };
 
-/** The head of the reply to a pull. The keys themselves need not travel back. */
+/** The header of the reply to a pull. The keys themselves need not travel back. */
 struct ReplyHeader {
 	uint64_t key_count;
 	uint64_t first_key;

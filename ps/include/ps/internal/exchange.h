@@ -146,7 +146,7 @@ public:
 
 		int timestamp = self.endpoint_->Begin(std::move(owned));
 
-		// Either of these may be the end of it.
+		// Either of these calls may finish the exchange and destroy it.
 		if (!count)
 			self.Retire(false);
 		for (size_t i = 0; i < count; i++)
@@ -166,7 +166,7 @@ private:
 		Envelope envelope;
 		ReplyHeader reply_header;
 		til_ps_message message;
-		til_ps_message offered; /**< Where the reply will most likely belong. */
+		til_ps_message offered; /**< The buffers offered for the reply: its most likely final position. */
 		til_ps_message reply;
 	};
 
@@ -243,7 +243,7 @@ private:
 	}
 	void Complete()
 	{
-		// It stays open, so that no Wait() takes it for a success.
+		// Leave the request open, so that no Wait() mistakes it for a success.
 		if (failed_ && Session::Get().failure.happened())
 			return;
 		// The program has abandoned it.
@@ -259,7 +259,7 @@ private:
 		else
 			Retire(true);
 	}
-	/** The caller's arrays are let go before its Wait() returns. */
+	/** Release the caller's arrays before its Wait() returns. */
 	void Retire(bool in_loop)
 	{
 		if (callback_ && !endpoint_->closed)
@@ -311,7 +311,7 @@ private:
 		}
 		FreeReplies();
 	}
-	/** Lay the replies' parts end to end. Usually they have landed there already. */
+	/** Concatenate the replies in the caller's arrays. Usually they were received in the right place already. */
 	void Join(Part which, void *destination)
 	{
 		if (subrequests_.size() == 1 && subrequests_.begin()->reply.parts[which].data == destination)

@@ -1,4 +1,4 @@
-/** @file How a failed job reaches a program that was written for a library in which jobs only hang. */
+/** @file Reports a failed job to a ps-lite program. ps-lite has no error returns: its jobs hang instead. */
 #ifndef PS_INTERNAL_FAILURE_H_
 #define PS_INTERNAL_FAILURE_H_
 
@@ -11,7 +11,7 @@ namespace til_lite
 class Failure
 {
 public:
-	/** The first cause stands. */
+	/** Only the first cause is kept. */
 	void Note(const std::string &why)
 	{
 		Lock lock(mutex_);
@@ -37,7 +37,7 @@ public:
 		if (happened_)
 			Raise("");
 	}
-	/** A program that waits for callbacks or requests never calls in to hear of it, and would wait for ever. */
+	/** A program that only waits for callbacks or requests makes no call that could report the failure. */
 	void ExitIfNotRaised()
 	{
 		if (happened_ && !raised_ && Clock::now() - since_ > std::chrono::seconds(1)) {

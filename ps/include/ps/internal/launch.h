@@ -18,7 +18,7 @@ constexpr int kEveryone = ps::kScheduler + ps::kServerGroup + ps::kWorkerGroup;
 	std::_Exit(EXIT_FAILURE);
 }
 
-/** Throw dmlc::Error for what is no fault of the program's. Uncaught, it ends the process with status 1. */
+/** Throw dmlc::Error for a failure that is not a bug in the program. Uncaught, it exits with status 1. */
 [[noreturn]] inline void Throw(const std::string &why)
 {
 	std::set_terminate(ExitWithFailure);

@@ -99,7 +99,7 @@ public:
 		}
 		return true;
 	}
-	/** Every task runs: here and now, if the object has gone. */
+	/** Queue a task. If the mailbox's object has been destroyed, run the task at once instead. */
 	void Post(Task task)
 	{
 		Lock lock(mutex_);
@@ -206,7 +206,7 @@ private:
 	{
 		return !tasks_.empty() || !commands_.empty() || !data_.empty();
 	}
-	/** Requests keep their order while a handler is awaited, until it is overdue. */
+	/** While no handler is set, requests wait in order, up to a deadline. */
 	Source Next() const
 	{
 		if (!tasks_.empty())

@@ -44,7 +44,7 @@ public:
 		til_ps *ps; /**< Null outside a job. */
 	};
 
-	/** The first caller joins. Each one that comes meanwhile stands for one more of the job's workers. */
+	/** The first caller joins the job. Each thread that calls meanwhile counts as one more of its workers. */
 	void Start(unsigned wanted_roles, int wanted_rank, bool as_fork)
 	{
 		worker_slots_++;
@@ -68,7 +68,7 @@ public:
 		if (layout.CallersIn(group) > 1 && guard.InJob() && ArriveAtBarrier(guard.ps, group))
 			failure.Raise(til_last_error());
 	}
-	/** As each role of this process. */
+	/** Wait at a barrier once for each role of this process. */
 	void BarrierOfEveryone()
 	{
 		Guard guard;
@@ -120,7 +120,7 @@ public:
 	{
 		return finalizing_;
 	}
-	/** Past that barrier, when other nodes may be gone. */
+	/** Whether the last barrier has passed, after which other nodes may have exited. */
 	bool leaving() const
 	{
 		return leaving_;
