@@ -41,8 +41,8 @@ static void on_signal(int number)
 		got_sigterm = true;
 }
 
-/* The library polls this in every wait, the first of which is the one for the workers: that is being ready. */
-static bool tend(void *context)
+/* The library calls this in every wait. Its first wait is for the other nodes, which is when systemd is told READY. */
+static bool poll_signals(void *context)
 {
 	struct server *server = context;
 
@@ -72,7 +72,7 @@ static int save(struct server *server, struct til_ps *ps)
 	server->saving = true;
 	int status = til_ps_checkpoint_begin(ps);
 
-	/* The job keeps no checkpoints. */
+	/* The job has no `checkpoint-dir`. */
 	if (status == -EINVAL)
 		return 0;
 	sd_notify(false, "STATUS=saving a checkpoint");
@@ -109,7 +109,7 @@ static int run(const struct til_settings *settings)
 	struct til_ps_options options = {.size = sizeof(options),
 	                                 .settings = settings,
 	                                 .roles = TIL_PS_SERVER,
-	                                 .interrupted = tend,
+	                                 .interrupted = poll_signals,
 	                                 .interrupted_context = &server};
 	uint64_t watchdog_us;
 	struct til_ps *ps;

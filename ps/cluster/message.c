@@ -1,5 +1,6 @@
 #include "cluster/message.h"
 
+#include <assert.h>
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
@@ -17,7 +18,7 @@ static bool make_room(struct ps_bytes *buffer, size_t bytes)
 
 	if (buffer->capacity - buffer->end >= bytes)
 		return true;
-	/* Only when it frees more than it moves, which keeps the cost linear. */
+	/* Compact only when that frees more bytes than it moves, which keeps the total cost linear. */
 	if (buffer->begin > size) {
 		memmove(buffer->data, buffer->data + buffer->begin, size);
 		buffer->begin = 0;
@@ -49,6 +50,7 @@ void ps_bytes_append(struct ps_bytes *buffer, const void *data, size_t bytes)
 
 void ps_bytes_consume(struct ps_bytes *buffer, size_t bytes)
 {
+	assert(bytes <= ps_bytes_size(buffer));
 	buffer->begin += bytes;
 	if (buffer->begin < buffer->end)
 		return;
@@ -77,7 +79,7 @@ static void code_bytes(struct ps_codec *codec, void *data, size_t bytes)
 	}
 }
 
-/* For a field of which every bit pattern is a value. */
+/* Copies a field as raw bytes. Not for a bool, of which only two bit patterns are valid. */
 #define CODE(codec, field) code_bytes(codec, &(field), sizeof(field))
 
 static void code_flag(struct ps_codec *codec, bool *flag)

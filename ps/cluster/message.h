@@ -3,6 +3,7 @@
 #define PS_CLUSTER_MESSAGE_H
 
 #include "cluster/member/member.h"
+#include "protocol/nanoseconds.h"
 #include <tillite/ps_checkpoint.h>
 
 /* The header, HELLO's first two fields and REFUSED never change, so that any two releases can refuse by name. */
@@ -18,8 +19,14 @@
 #define PS_PATH_SIZE 4096
 #define PS_ADDRESS_SIZE 48
 #define PS_ANY_RANK UINT32_MAX
-/* Silence is counted in beats, not in time, so that a listener that was itself stalled accuses nobody. */
+/* A timeout counts missed heartbeats, not time, so a process that was itself suspended blames nobody on waking. */
 #define PS_HEARTBEATS_PER_TIMEOUT 5u
+
+/* How a node was lost, in the same words whether the scheduler or a member notices. Each follows the node's name. */
+#define PS_LOST_CRASHED "died: it was killed or it crashed"
+#define PS_LOST_EXITED "exited with status %d without calling til_ps_close()"
+#define PS_LOST_SILENT                                                                                                 \
+	"has been silent for %.3g s (heartbeat-timeout): it is stopped, or its host is down or unreachable"
 
 /* Each comment lists the fields in use. A request has an id, and gets one REPLY with the same. */
 enum ps_message_type {
@@ -27,8 +34,8 @@ enum ps_message_type {
 	PS_HELLO = 1,       /* id: the magic; number: the version; body: ps_control_hello */
 	PS_REFUSED,         /* To a node. status (-EAGAIN: try again); body: why */
 	PS_HEARTBEAT,       /* Both ways. */
-	PS_LOGICAL_WORKERS, /* number: how many workers the process stands for */
-	PS_START,           /* body: the card */
+	PS_LOGICAL_WORKERS, /* number: how many of the job's `workers` the process counts as */
+	PS_START,           /* body: its endpoint address */
 	PS_LEAVE,           /* A request. */
 	PS_GOODBYE,         /* The connection is about to close, on purpose. */
 	PS_EXITING,         /* A request. status: the exit status. Passed on if the scheduler goes with the process. */
@@ -88,17 +95,17 @@ static inline size_t ps_bytes_size(const struct ps_bytes *buffer)
 }
 
 void ps_bytes_append(struct ps_bytes *buffer, const void *data, size_t bytes);
-/* Ends the life of any message that was peeked at. */
+/* Remove @bytes from the front. This invalidates any message that ps_message_peek() has returned. */
 void ps_bytes_consume(struct ps_bytes *buffer, size_t bytes);
 void ps_bytes_free(struct ps_bytes *buffer);
 
 void ps_message_put(struct ps_bytes *out, const struct ps_message *message);
 void ps_message_put_text(struct ps_bytes *out, struct ps_message message, const char *text);
-/* With @body, which it frees. */
+/* Append a message with @body as its body, and free @body. */
 void ps_message_put_body(struct ps_bytes *out, struct ps_message message, struct ps_bytes *body);
-/* The first message of @in: 1 if it is whole, 0 if not yet, -EPROTO if it cannot be one. */
+/* Read the first message of @in without consuming it. Returns 1, 0 if it is incomplete, or -EPROTO if it is invalid. */
 int ps_message_peek(const struct ps_bytes *in, size_t max_body, struct ps_message *message);
-/* The body as one printable line, cut to @size. */
+/* Copy the body to @text with control characters replaced by spaces, truncated to @size. */
 const char *ps_message_text(const struct ps_message *message, char *text, size_t size);
 
 /* Bodies */
@@ -126,15 +133,15 @@ struct ps_control_hello {
 };
 
 struct ps_control_welcome {
-	struct ps_membership membership; /* But for restored_position. */
+	struct ps_membership membership; /* Its restored_position is not sent; see `position`. */
 	char scheduler_name[PS_NAME_SIZE];
-	char scheduler_address[PS_ADDRESS_SIZE]; /* Where a node on another host reached it, or "". */
+	char scheduler_address[PS_ADDRESS_SIZE]; /* The IP address at which other hosts reach it, or "". */
 	char checkpoint_dir[PS_PATH_SIZE];
-	bool one_machine; /* Though perhaps in several network namespaces. */
+	bool one_machine; /* All nodes share a kernel, even if not a network namespace. */
 	uint8_t position[TIL_PS_POSITION_MAX];
 };
 
-/* One function describes a body for both directions: it appends to @out or, if that is NULL, reads. */
+/* One function both encodes and decodes each body. It appends to `out` or, if that is NULL, reads from `next`. */
 struct ps_codec {
 	struct ps_bytes *out;
 	const uint8_t *next;
@@ -147,7 +154,7 @@ static inline struct ps_codec ps_codec_reading(const struct ps_message *message)
 	return (struct ps_codec){.next = message->body, .left = message->bytes};
 }
 
-/* Each returns whether all is well so far. */
+/* Each returns false if the input was too short or invalid. */
 bool ps_code_hello(struct ps_codec *codec, struct ps_control_hello *hello);
 bool ps_code_welcome(struct ps_codec *codec, struct ps_control_welcome *welcome);
 bool ps_code_host(struct ps_codec *codec, struct ps_host *host);

@@ -6,7 +6,6 @@
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <string.h>
-#include <sys/eventfd.h>
 #include <unistd.h>
 
 int ps_resolve(const char *host, const char *port, struct addrinfo **addresses)
@@ -17,7 +16,7 @@ int ps_resolve(const char *host, const char *port, struct addrinfo **addresses)
 	return error ? til_fail(-EAGAIN, "%s", gai_strerror(error)) : 0;
 }
 
-bool ps_is_loopback(const struct sockaddr *address)
+static bool is_loopback(const struct sockaddr *address)
 {
 	if (address->sa_family == AF_INET)
 		return ntohl(((const struct sockaddr_in *)address)->sin_addr.s_addr) >> 24 == IN_LOOPBACKNET;
@@ -37,7 +36,7 @@ static int open_socket(const struct addrinfo *address)
 	if (fd < 0)
 		return -errno;
 	set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
-	/* On clients too: one that happens to get the scheduler's port must not keep the scheduler from it. */
+	/* On clients too: the kernel may give one the scheduler's port, which must not stop the scheduler binding. */
 	set_option(fd, SOL_SOCKET, SO_REUSEADDR, 1);
 	return fd;
 }
@@ -88,7 +87,7 @@ int ps_socket_finish_connect(int fd)
 	if (getsockname(fd, (struct sockaddr *)&own, &own_size) ||
 	    getpeername(fd, (struct sockaddr *)&other, &other_size))
 		return -errno;
-	/* Tried often enough, a local port on which nobody listens connects to itself. */
+	/* TCP can connect a socket to itself, if the kernel picks the target port as its source port. */
 	return memcmp(&own, &other, sizeof(own)) ? 0 : -ECONNREFUSED;
 }
 
@@ -97,7 +96,7 @@ static void format_address(const struct sockaddr *address, char text[PS_ADDRESS_
 	static const char mapped[] = "::ffff:";
 	socklen_t size = address->sa_family == AF_INET ? sizeof(struct sockaddr_in) : sizeof(struct sockaddr_in6);
 
-	if (ps_is_loopback(address) || getnameinfo(address, size, text, PS_ADDRESS_SIZE, NULL, 0, NI_NUMERICHOST))
+	if (is_loopback(address) || getnameinfo(address, size, text, PS_ADDRESS_SIZE, NULL, 0, NI_NUMERICHOST))
 		*text = '\0';
 	if (!strncmp(text, mapped, strlen(mapped)) && strchr(text, '.'))
 		memmove(text, text + strlen(mapped), strlen(text) - strlen(mapped) + 1);
@@ -114,16 +113,15 @@ void ps_socket_address(int fd, char text[PS_ADDRESS_SIZE])
 	format_address((struct sockaddr *)&own, text);
 }
 
-bool ps_socket_flush(int fd, struct ps_bytes *out)
+void ps_socket_flush(int fd, struct ps_bytes *out)
 {
 	while (ps_bytes_size(out) && !out->broken) {
 		ssize_t sent = send(fd, out->data + out->begin, ps_bytes_size(out), MSG_NOSIGNAL | MSG_DONTWAIT);
 
-		if (sent < 0)
-			return errno == EAGAIN || errno == EINTR;
-		ps_bytes_consume(out, (size_t)sent);
+		if (sent < 0 && (errno == EAGAIN || errno == EINTR))
+			return;
+		ps_bytes_consume(out, sent < 0 ? ps_bytes_size(out) : (size_t)sent);
 	}
-	return true;
 }
 
 void ps_socket_close(int fd)
@@ -146,7 +144,7 @@ static bool find_interface(const struct ifaddrs *interfaces, const char *wanted,
 			continue;
 		format_address(interface->ifa_addr, text);
 		if (*text && !strcmp(text, wanted)) {
-			/* An alias, as eth0:1, is no interface. */
+			/* Strip the label of an alias such as eth0:1. */
 			snprintf(name, IF_NAMESIZE, "%.*s", (int)strcspn(interface->ifa_name, ":"),
 			         interface->ifa_name);
 			return true;
@@ -184,16 +182,4 @@ int ps_milliseconds_until(uint64_t deadline_ns)
 	uint64_t milliseconds = (deadline_ns - now_ns) / 1000000 + 1;
 
 	return milliseconds > INT_MAX ? INT_MAX : (int)milliseconds;
-}
-
-void ps_event_signal(int fd)
-{
-	eventfd_write(fd, 1);
-}
-
-void ps_event_clear(int fd)
-{
-	eventfd_t count;
-
-	eventfd_read(fd, &count);
 }

@@ -9,11 +9,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-static uint64_t duration(const struct til_ps *ps, const char *name)
-{
-	return (uint64_t)til_settings_number(ps->settings, name);
-}
-
 static bool is_worker(const struct til_ps *ps)
 {
 	return ps->info->worker_rank >= 0;
@@ -69,7 +64,7 @@ static int add_shard(struct til_ps *ps, uint32_t index)
 	        /* On one host each worker has a link, and so a ring, of its own. */
 	        .credits = ps_credit_share(PS_SHARED_RING_SLOTS, info->one_host ? 1 : info->worker_count),
 	        .numa_node = til_lcore_numa_node(loop->lcore),
-	        .slow_ns = duration(ps, "slow-warning"),
+	        .slow_ns = ps_setting_ns(ps->settings, "slow-warning"),
 	        .message_max = PS_MAX_MESSAGE_BYTES,
 	        .context = loop,
 	        .broken = on_broken_connection,
@@ -124,15 +119,15 @@ static int build_loops(struct til_ps *ps)
 	return status;
 }
 
-static int reach(struct til_ps *ps, const struct ps_host *host, struct til_address *address)
+static int resolve_host(struct til_ps *ps, const struct ps_host *host, struct til_address *address)
 {
 	char text[TIL_CARD_MAX];
 	int status;
 
 	snprintf(text, sizeof(text), "%.*s", (int)strcspn(host->endpoint_address, " "), host->endpoint_address);
-	status = ps->engine
-	                 ? til_engine_reach(ps->engine, host->endpoint_address, duration(ps, "join-timeout"), address)
-	                 : til_address_parse(text, address);
+	status = ps->engine ? til_engine_reach(ps->engine, host->endpoint_address,
+	                                       ps_setting_ns(ps->settings, "join-timeout"), address)
+	                    : til_address_parse(text, address);
 	return status ? til_fail(status, "cannot reach %s: %s", host->name, til_last_error()) : 0;
 }
 
@@ -140,7 +135,7 @@ static int address_shards(struct til_ps *ps, const struct ps_host *host, struct 
 {
 	bool is_own = ps->info->own_shards && host->first_shard == ps->info->first_shard;
 	struct til_address peer = {0};
-	int status = is_own && host->shard_count == 1 ? 0 : reach(ps, host, &peer);
+	int status = is_own && host->shard_count == 1 ? 0 : resolve_host(ps, host, &peer);
 
 	for (uint32_t index = 0; index < host->shard_count; index++)
 		shards[host->first_shard + index] = (struct ps_shard_address){
@@ -167,7 +162,7 @@ static int create_worker(struct til_ps *ps)
 	        .worker_count = info->worker_count,
 	        .worker_capacity = info->worker_capacity,
 	        .shard_count = info->shard_count,
-	        .timeout_ns = duration(ps, "timeout"),
+	        .timeout_ns = ps_setting_ns(ps->settings, "timeout"),
 	        .first_step = info->restored_step,
 	        .context = ps,
 	        .broken = on_broken_worker,
@@ -225,7 +220,7 @@ static int connect_worker(struct til_ps *ps)
 	if (loop->lcore)
 		til_lcore_receive(loop->lcore);
 	for (int urgent = 0; !status && urgent < 2; urgent++)
-		status = ps_worker_connect(loop->worker, urgent, duration(ps, "heartbeat-timeout"));
+		status = ps_worker_connect(loop->worker, urgent, ps_setting_ns(ps->settings, "heartbeat-timeout"));
 	ps_loop_flush(loop);
 	til_progress_unlock(loop->progress);
 	return status ? status : ps_node_await(ps, is_connected, loop->worker, "the connections to the servers");
@@ -259,7 +254,7 @@ static void dismantle_loop(struct ps_loop *loop)
 		loop->direct->ops->destroy(loop->direct);
 	if (loop->network)
 		loop->network->ops->destroy(loop->network);
-	/* The peers are told, rather than left to time out. */
+	/* Send the disconnect messages now, so that the peers need not time out. */
 	if (loop->lcore)
 		til_lcore_transmit(loop->lcore);
 }

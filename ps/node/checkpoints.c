@@ -1,4 +1,4 @@
-/* A node's part in a checkpoint: its worker comes to rest, and its shards are cut and written. */
+/* A node's part in a checkpoint: its worker pauses at the agreed step, and its shards are snapshotted and written. */
 #include "node/node.h"
 
 #include <stdlib.h>

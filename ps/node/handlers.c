@@ -16,12 +16,6 @@ int til_ps_call(struct til_ps *ps, int server, unsigned service, const struct ti
 	return ps_node_launch(request, status, how, handle);
 }
 
-static void count_waiting(struct ps_service *service, size_t change)
-{
-	atomic_store_explicit(&service->waiting, atomic_load_explicit(&service->waiting, memory_order_relaxed) + change,
-	                      memory_order_relaxed);
-}
-
 void ps_node_take_call(void *context, struct ps_call *call)
 {
 	struct ps_loop *loop = context;
@@ -35,7 +29,7 @@ void ps_node_take_call(void *context, struct ps_call *call)
 		service->handler(service->context, &call->incoming);
 		ps_handling_loop = NULL;
 	} else {
-		count_waiting(service, 1);
+		til_counter_add(&service->waiting, 1);
 		STAILQ_INSERT_TAIL(&ps->calls, call, queued);
 		til_progress_wake(loop->progress, TIL_WAKE_WAITERS);
 	}
@@ -48,7 +42,7 @@ static bool has_call_or_must_stop(void *context)
 	return !STAILQ_EMPTY(&ps->calls) || atomic_load_explicit(&ps->closing, memory_order_relaxed);
 }
 
-/* Like a worker's own thread, it drives the loop while it waits, so a call reaches it with no hand-off. */
+/* The handler thread polls the loop while it waits, so a call reaches it without a switch of threads. */
 static void *run_handlers(void *context)
 {
 	struct til_ps *ps = context;
@@ -60,7 +54,7 @@ static void *run_handlers(void *context)
 		struct ps_call *call = ps_call_queue_pop(&ps->calls);
 		struct ps_service *service = &ps->services[call->service];
 
-		count_waiting(service, (size_t)-1);
+		til_counter_add(&service->waiting, (uint64_t)-1);
 		til_progress_unlock(ps->loops->progress);
 		service->handler(service->context, &call->incoming);
 		til_progress_lock(ps->loops->progress);
@@ -110,9 +104,7 @@ int til_ps_handle(struct til_ps *ps, unsigned service, enum til_ps_handler_kind 
 
 size_t til_ps_calls_waiting(struct til_ps *ps, unsigned service)
 {
-	if (!ps || service >= TIL_PS_MAX_SERVICES)
-		return 0;
-	return atomic_load_explicit(&ps->services[service].waiting, memory_order_relaxed);
+	return ps && service < TIL_PS_MAX_SERVICES ? til_counter_read(&ps->services[service].waiting) : 0;
 }
 
 void ps_node_stop_handlers(struct til_ps *ps)

@@ -32,9 +32,24 @@ static void close_nodes_in_child(void)
 	unlock_nodes();
 }
 
-static void watch_forks(void)
+/* Lets the other nodes tell an exit from a crash. */
+static void announce_exit(int status, void *unused)
+{
+	struct til_ps *ps;
+
+	(void)unused;
+	/* exit() may come from a signal handler, on a thread that holds the lock. */
+	if (pthread_mutex_trylock(&nodes_lock))
+		return;
+	LIST_FOREACH (ps, &nodes, link)
+		ps_member_announce_exit(ps->member, status & 0xff);
+	unlock_nodes();
+}
+
+static void watch_fork_and_exit(void)
 {
 	pthread_atfork(lock_nodes, unlock_nodes, close_nodes_in_child);
+	on_exit(announce_exit, NULL);
 }
 
 int ps_node_refuse(const struct til_ps *ps, unsigned role)
@@ -46,39 +61,6 @@ int ps_node_refuse(const struct til_ps *ps, unsigned role)
 	if (ps_handling_loop)
 		return til_fail(-EDEADLK, "a TIL_PS_IN_LOOP handler may only answer calls; use TIL_PS_ON_THREAD");
 	return til_fail(-EINVAL, "this process is not a %s", role == TIL_PS_WORKER ? "worker" : "server");
-}
-
-struct awaited {
-	struct til_ps *ps;
-	bool (*ready)(void *context);
-	void *context;
-};
-
-static bool is_ready_or_failed(void *context)
-{
-	const struct awaited *awaited = context;
-
-	return awaited->ready(awaited->context) || awaited->ps->failed;
-}
-
-int ps_node_await(struct til_ps *ps, bool (*ready)(void *context), void *context, const char *what)
-{
-	struct awaited awaited = {ps, ready, context};
-	struct til_wait wait = {
-	        .ready = is_ready_or_failed,
-	        .context = &awaited,
-	        .timeout_ns = (uint64_t)til_settings_number(ps->settings, "timeout"),
-	        .interruptible = true,
-	};
-	int status;
-
-	til_progress_lock(ps->loops->progress);
-	status = til_progress_wait(ps->loops->progress, &wait);
-	til_progress_unlock(ps->loops->progress);
-	if (status == -EAGAIN)
-		return til_fail(-ETIMEDOUT, "timed out after %g s, waiting for %s; the `timeout` setting allows more",
-		                (double)wait.timeout_ns / 1e9, what);
-	return status ? status : ps_member_status(ps->member);
 }
 
 static void destroy(struct til_ps *ps)
@@ -104,7 +86,7 @@ static void name_process(const struct til_ps *ps)
 	til_log_set_name(name);
 }
 
-/* Fail the job for this thread's error, which stays the caller's. */
+/* Fails the job with this thread's last error, and keeps that error for the caller. */
 static void fail_job(struct til_ps *ps, int status)
 {
 	char cause[TIL_ERROR_MAX];
@@ -124,12 +106,10 @@ static int join(struct til_ps *ps)
 		return status;
 	ps->options.settings = ps->settings;
 	status = ps_member_join(ps->settings, &ps->options, &ps->member);
-	if (status) {
-		ps->member = NULL;
+	if (status)
 		return status;
-	}
 	ps->info = ps_member_info(ps->member);
-	pthread_once(&once, watch_forks);
+	pthread_once(&once, watch_fork_and_exit);
 	lock_nodes();
 	LIST_INSERT_HEAD(&nodes, ps, link);
 	unlock_nodes();
@@ -142,7 +122,6 @@ static int join(struct til_ps *ps)
 
 int til_ps_open(const struct til_ps_options *options, struct til_ps **opened)
 {
-	const unsigned all_roles = TIL_PS_SCHEDULER | TIL_PS_SERVER | TIL_PS_WORKER;
 	char cause[TIL_ERROR_MAX];
 	struct til_ps *ps;
 	int status;
@@ -158,7 +137,7 @@ int til_ps_open(const struct til_ps_options *options, struct til_ps **opened)
 	for (int service = 0; service < TIL_PS_MAX_SERVICES; service++)
 		STAILQ_INIT(&ps->services[service].early);
 	status = til_options_copy(&ps->options, sizeof(ps->options), options, "til_ps_options");
-	if (!status && ps->options.roles & ~all_roles)
+	if (!status && ps->options.roles & ~PS_ALL_ROLES)
 		status = til_fail(-EINVAL, "%u is no set of enum til_ps_role", ps->options.roles);
 	ps->options.size = sizeof(ps->options);
 	if (!ps->options.roles)

@@ -1,6 +1,7 @@
 #include "node/loop.h"
 
 #include "transport/verbs/verbs_transport.h"
+#include <assert.h>
 
 /* Small requests that may be held back to leave in one burst. More would delay the first for little gain. */
 #define LARGEST_BATCH 16
@@ -11,7 +12,7 @@ static inline unsigned transmit(struct ps_loop *loop)
 	return loop->lcore ? til_lcore_transmit(loop->lcore) : 0;
 }
 
-/* Sending less than is received would starve the peer, and answers that fell behind would leave the cache. */
+/* Sends about as many frames as arrived. Fewer would starve the peer, and let queued answers leave the cache. */
 static inline unsigned transmit_as_much_as(struct ps_loop *loop, unsigned received)
 {
 	unsigned sent = 0, burst;
@@ -57,7 +58,7 @@ static unsigned poll_once(void *context, uint64_t *now_ns)
 
 	*now_ns = loop->now_ns = loop->lcore ? til_lcore_now(loop->lcore) : til_clock_ns();
 	work += loop->network->ops->poll(loop->network);
-	/* Before the worker runs: a shard must learn that its worker has failed while it may still use its memory. */
+	/* Before the worker runs: the shard must learn of a failed request before the worker gives its memory back. */
 	if (loop->direct)
 		work += loop->direct->ops->poll(loop->direct);
 	if (loop->shard)
@@ -118,6 +119,7 @@ int ps_loop_start(struct ps_loop *loop, const struct til_ps_options *options)
 	        .interrupted_context = options->interrupted_context,
 	};
 
+	assert(loop->network && (loop->worker || loop->shard));
 	return til_progress_start(&progress, &loop->progress);
 }
 

@@ -1,5 +1,4 @@
-/* One poll loop: the transports, the worker and the shard that it runs. tillite/progress.h decides which thread polls.
- */
+/* One poll loop: the transports, worker and shard that it runs. tillite/progress.h decides which thread polls. */
 #ifndef PS_LOOP_H
 #define PS_LOOP_H
 
@@ -9,8 +8,8 @@
 
 /* Aligned, so that the lcores of a server share no cache line. */
 struct ps_loop {
-	_Alignas(64) struct til_progress
-	        *progress;       /* Its lock covers all that the loop runs, and the last three fields. */
+	/* Its lock guards all that the loop runs, and the last three fields. */
+	_Alignas(64) struct til_progress *progress;
 	struct til_lcore *lcore; /* NULL on the verbs transport. */
 	struct ps_transport *network;
 	struct ps_transport *direct;

@@ -19,7 +19,7 @@ int til_ps_register(struct til_ps *ps, void *address, size_t bytes, unsigned fla
 			network->ops->unregister_memory(network, address);
 	}
 	til_progress_unlock(ps->loops->progress);
-	/* Only a NIC gains from this, and without it the buffer is still sent, by copy. */
+	/* Registering with the NIC is optional: if it fails, the buffer is still sent, by copying. */
 	if (!status && ps->engine && !flags && til_engine_register_memory(ps->engine, address, bytes))
 		til_log(TIL_LOG_INFO, "a registered buffer will be copied: %s", til_last_error());
 	return status;

@@ -1,4 +1,4 @@
-/* The parameter server's figures, for `tillite top`, Prometheus and telemetry. They are read without the lock. */
+/* The parameter server's metrics, for `tillite top`, Prometheus and telemetry. They are read without the lock. */
 #include "node/node.h"
 
 #include <stdio.h>

@@ -1,10 +1,11 @@
-/* A process's place in a job: its membership, its loops, and the worker and shards on them. */
+/* One process's part in a job: its membership, its loops, and the worker and shards that run on them. */
 #ifndef PS_NODE_H
 #define PS_NODE_H
 
 #include "checkpoint/checkpoint.h"
 #include "cluster/member/member.h"
 #include "node/loop.h"
+#include "protocol/nanoseconds.h"
 #include "server/call.h"
 #include <errno.h>
 #include <stdatomic.h>
@@ -14,13 +15,13 @@ struct ps_service {
 	til_ps_handler_fn *handler;
 	void *context;
 	enum til_ps_handler_kind kind;
-	atomic_size_t waiting;
+	uint64_t waiting;           /* Calls queued for the handler thread. Any thread may read it. */
 	struct ps_call_queue early; /* Calls that came before the handler. */
 };
 
 struct til_ps {
-	/* The first has the worker, takes the calls, and its lock covers the rest of this struct. */
-	struct ps_loop *loops; /* A scheduler has none. */
+	/* The first loop has the worker and takes the calls. Its lock also guards the calls, services and position. */
+	struct ps_loop *loops; /* NULL in a process that is only the scheduler. */
 	uint32_t loop_count;
 	bool forked;
 	atomic_bool failed;
@@ -30,7 +31,8 @@ struct til_ps {
 	struct til_settings *settings;
 	struct ps_member *member;
 	struct til_engine *engine;
-	struct ps_host *hosts; /* A copy, as the worker uses their names and outlasts the member. */
+	struct ps_host
+	        *hosts; /* Copied from the member, because the worker uses the names and is destroyed after it. */
 	bool shows_metrics;
 
 	struct ps_call_queue calls; /* For the handler thread. */
@@ -46,12 +48,13 @@ struct til_ps {
 	LIST_ENTRY(til_ps) link;
 };
 
-/* The loop whose handler this thread is running, with its lock held. */
+/* Set while this thread runs a TIL_PS_IN_LOOP handler, and so already holds that loop's lock. */
 extern _Thread_local struct ps_loop *ps_handling_loop __attribute__((tls_model("initial-exec")));
 
+/* Returns the error that explains why ps_node_check() failed. */
 int ps_node_refuse(const struct til_ps *ps, unsigned role);
 
-/* 0 if the handle can be used here, by a process that has @role; 0 stands for any. */
+/* Returns 0 if this thread may use the handle, and the process has @role. A @role of 0 accepts any. */
 static inline int ps_node_check(const struct til_ps *ps, unsigned role)
 {
 	if (ps && !ps->forked && !ps_handling_loop && (ps->options.roles & role) == role)
@@ -59,12 +62,12 @@ static inline int ps_node_check(const struct til_ps *ps, unsigned role)
 	return ps_node_refuse(ps, role);
 }
 
-/* Lock the first loop and wait on it. Fails as the job does, and with -ETIMEDOUT and @what after the timeout. */
+/* Poll the first loop until @ready, which runs under its lock. @what names the wait in the error after `timeout`. */
 int ps_node_await(struct til_ps *ps, bool (*ready)(void *context), void *context, const char *what);
 
 /* assemble.c */
 
-/* Open the ports, build the loops and connect. On failure ps_node_dismantle() still applies. */
+/* Open the ports, build the loops and connect. Call ps_node_dismantle() afterwards even if it fails. */
 int ps_node_assemble(struct til_ps *ps);
 void ps_node_dismantle(struct til_ps *ps);
 
@@ -72,13 +75,18 @@ void ps_node_dismantle(struct til_ps *ps);
 
 struct ps_member_events ps_node_events(struct til_ps *ps);
 
-/* requests.c: a request is begun, which takes the lock; prepared; and launched with the outcome, which drops it. */
+/*
+ * requests.c
+ *
+ * ps_node_begin() takes the loop's lock and makes a request. The caller prepares it, and passes the status of that as
+ * @prepared to ps_node_launch() or ps_node_run(). Both drop the lock, and discard the request if @prepared is an error.
+ */
 
 int ps_node_begin(struct til_ps *ps, struct til_ps_request **request);
 int ps_node_launch(struct til_ps_request *request, int prepared, const struct til_ps_how *how,
                    struct til_ps_request **handle);
 
-/* Launch it and wait for it. */
+/* Unlike ps_node_launch(), this waits for the request to end. */
 int ps_node_run(struct til_ps_request *request, int prepared);
 
 /* handlers.c */

@@ -62,7 +62,7 @@ int ps_node_run(struct til_ps_request *request, int prepared)
 		status = ps_request_submit(request, &plain, true);
 	if (!status) {
 		ps_loop_flush(ps->loops);
-		/* The caller has no handle to wait on again, and its memory must be free on return. */
+		/* Interrupted: cancel and wait again, since the caller has no handle and may reuse its buffers. */
 		if (til_progress_wait(ps->loops->progress, &wait)) {
 			ps_request_cancel(request, -EINTR, "the wait was interrupted");
 			wait.interruptible = false;
@@ -112,10 +112,33 @@ static bool holds_or_job_failed(void *context)
 	return condition->held || atomic_load_explicit(&condition->ps->failed, memory_order_relaxed);
 }
 
+/* @unlocked calls the condition without the loop's lock, as the user's code needs. */
+static int await_condition(struct condition *condition, uint64_t wait_ns, bool unlocked)
+{
+	struct til_progress *progress = condition->ps->loops->progress;
+	struct til_wait wait = {holds_or_job_failed, condition, wait_ns, .interruptible = true, .unlocked = unlocked};
+
+	til_progress_lock(progress);
+	int status = til_progress_wait(progress, &wait);
+
+	til_progress_unlock(progress);
+	return status;
+}
+
+int ps_node_await(struct til_ps *ps, bool (*ready)(void *context), void *context, const char *what)
+{
+	uint64_t timeout_ns = ps_setting_ns(ps->settings, "timeout");
+	int status = await_condition(&(struct condition){ps, ready, context}, timeout_ns, false);
+
+	if (status == -EAGAIN)
+		return til_fail(-ETIMEDOUT, "timed out after %g s, waiting for %s; the `timeout` setting allows more",
+		                ps_seconds(timeout_ns), what);
+	return status ? status : ps_member_status(ps->member);
+}
+
 int til_ps_wait_until(struct til_ps *ps, bool (*ready)(void *context), void *context, uint64_t wait_ns)
 {
 	struct condition condition = {ps, ready, context};
-	struct til_wait wait = {holds_or_job_failed, &condition, wait_ns, .interruptible = true, .unlocked = true};
 	int status = ps_node_check(ps, 0);
 
 	if (status)
@@ -124,9 +147,7 @@ int til_ps_wait_until(struct til_ps *ps, bool (*ready)(void *context), void *con
 		return til_fail(-EINVAL, "til_ps_wait_until() needs a condition, and a worker's or server's handle");
 	if (ready(context))
 		return 0;
-	til_progress_lock(ps->loops->progress);
-	status = til_progress_wait(ps->loops->progress, &wait);
-	til_progress_unlock(ps->loops->progress);
+	status = await_condition(&condition, wait_ns, true);
 	if (status == -EAGAIN)
 		return til_fail(status, "the condition does not hold yet");
 	return status || condition.held ? status : ps_member_status(ps->member);

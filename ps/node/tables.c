@@ -28,18 +28,17 @@ static int begin(const struct til_ps_table *table, struct til_ps_request **reque
 	return ps_node_begin(table ? ps_table_host(table) : NULL, request);
 }
 
-/* These two let the loop run while they read the caller's values. */
+/* These two drop the lock while they scan the caller's values, so that the loop keeps running meanwhile. */
 static int prepare_dense(struct til_ps_request *request, struct til_ps_table *table, enum til_ps_operation operation,
                          const void *values, void *result)
 {
-	struct ps_loop *loop;
-	int status;
-
 	if (!ps_table_checks_values(table))
 		return ps_prepare_dense(request, table, operation, values, result);
-	loop = ((struct til_ps *)ps_table_host(table))->loops;
+	struct ps_loop *loop = ((struct til_ps *)ps_table_host(table))->loops;
+
 	til_progress_unlock(loop->progress);
-	status = ps_prepare_dense(request, table, operation, values, result);
+	int status = ps_prepare_dense(request, table, operation, values, result);
+
 	til_progress_lock(loop->progress);
 	return status;
 }

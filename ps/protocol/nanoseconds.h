@@ -2,7 +2,7 @@
 #ifndef PS_NANOSECONDS_H
 #define PS_NANOSECONDS_H
 
-#include <tillite/base.h>
+#include <tillite/settings.h>
 #include <time.h>
 
 /* A deadline, which stops at TIL_NEVER. */
@@ -14,6 +14,16 @@ static inline uint64_t ps_after(uint64_t now_ns, uint64_t wait_ns)
 static inline struct timespec ps_timespec(uint64_t ns)
 {
 	return (struct timespec){.tv_sec = (time_t)(ns / 1000000000), .tv_nsec = (long)(ns % 1000000000)};
+}
+
+static inline double ps_seconds(uint64_t ns)
+{
+	return (double)ns / 1e9;
+}
+
+static inline uint64_t ps_setting_ns(const struct til_settings *settings, const char *name)
+{
+	return (uint64_t)til_settings_number(settings, name);
 }
 
 #endif

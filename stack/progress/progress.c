@@ -141,7 +141,7 @@ void til_progress_hand_off(struct til_progress *progress, enum til_handoff urgen
 {
 	assert(PEEK(progress->locked));
 	if (!PEEK(progress->on_standby) || PEEK(progress->has_leader)) {
-		/* Long transfers come in runs. The progress thread may share the caller's core, so it lets the run end.
+		/* More transfers often follow, and the progress thread may share the caller's core: keep it on standby.
 		 */
 		if (urgency == TIL_HANDOFF_STREAM && !progress->thread_is_in_pass)
 			progress->on_standby = true;

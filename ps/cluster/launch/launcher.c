@@ -5,14 +5,17 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* Derived ports lie below the kernel's ephemeral ones. The span divides neither, so none equals its MASTER_PORT. */
+/*
+ * The scheduler's port is derived from the launcher's variables, in a range below the kernel's ephemeral ports.
+ * FIRST_DERIVED_PORT is no multiple of DERIVED_PORTS, so the result never equals the MASTER_PORT that it came from.
+ */
 enum {
 	FIRST_DERIVED_PORT = 20000,
 	DERIVED_PORTS = 9000,
 	HOST_SIZE = 256
 };
 
-/* Launchers nest and the outer variables stay set, so the innermost comes first. */
+/* In order of precedence. One launcher can start another, whose tasks then have the variables of both. */
 static const struct launcher {
 	const char *name;
 	const char *rank;
@@ -88,7 +91,7 @@ static const struct launcher *find_launcher(void)
 	return NULL;
 }
 
-/* The first of a list such as "n[01-03,07],gpu7" or "rack[1-2]-n[0-3]". */
+/* Extracts the first host of a Slurm node list, such as "n[01-03,07],gpu7" or "rack[1-2]-n[0-3]". */
 static void first_slurm_host(const char *list, char host[HOST_SIZE])
 {
 	size_t used = 0;
@@ -126,12 +129,12 @@ static void choose_host(const struct launcher *launcher, char host[HOST_SIZE])
 		first_slurm_host(variable("SLURM_STEP_NODELIST"), host);
 	else
 		first_slurm_host(variable("SLURM_JOB_NODELIST"), host);
-	/* With no word on where the others are, they can only be here. */
+	/* The launcher says nothing about hosts, so assume that the job is on this one. */
 	if (!*host && !*variable(launcher->size_on_host))
 		snprintf(host, HOST_SIZE, "127.0.0.1");
 }
 
-/* The same in every process of the job, and likely not in another job. */
+/* Gives the same port in every process of the job, and probably a different one in another job. */
 static unsigned choose_port(const struct launcher *launcher)
 {
 	const char *parts[] = {variable("SLURM_JOB_ID"), variable(launcher->job)};
@@ -151,7 +154,7 @@ static int apply_launcher(struct til_settings *settings, const struct launcher *
 	char host[HOST_SIZE], port[8];
 	int status;
 
-	/* Then the launcher started this process, or its parent, as something other than one of those. */
+	/* The count differs from the launcher's, so the launcher's tasks are not this job's nodes. */
 	if (til_settings_given(settings, count) &&
 	    til_settings_number(settings, count) != strtol(variable(launcher->size), NULL, 10))
 		return 0;
@@ -177,7 +180,7 @@ int ps_launcher_apply(struct til_settings *settings, unsigned roles)
 
 	if (*variable("DMLC_ROLE"))
 		return apply_dmlc(settings);
-	/* A rank with a count is a whole answer, as from `tillite run` inside an allocation. */
+	/* Given both `rank` and `workers`, as by `tillite run` in an allocation, the launcher is ignored. */
 	if (!launcher || roles == TIL_PS_SCHEDULER || til_settings_number(settings, "scheduler-process") ||
 	    (til_settings_given(settings, "rank") && til_settings_given(settings, "workers")))
 		return 0;

@@ -4,7 +4,7 @@
 
 #include <tillite/ps.h>
 
-/* Give @settings what they lack, of `scheduler`, `workers`, `servers` and `rank`, for a process with @roles. */
+/* Fill in whichever of `scheduler`, `workers`, `servers` and `rank` the user has not set, for a process with @roles. */
 int ps_launcher_apply(struct til_settings *settings, unsigned roles);
 
 #endif

@@ -15,11 +15,6 @@ static uint32_t count_or_any(const struct til_settings *settings, const char *na
 	return til_settings_given(settings, name) ? (uint32_t)til_settings_number(settings, name) : PS_ANY_RANK;
 }
 
-static uint64_t duration(const struct til_settings *settings, const char *name)
-{
-	return (uint64_t)til_settings_number(settings, name);
-}
-
 static void describe_process(struct ps_control_hello *hello)
 {
 	FILE *boot_id = fopen("/proc/sys/kernel/random/boot_id", "re");
@@ -42,8 +37,8 @@ static int read_policy(const struct til_settings *settings, struct ps_checkpoint
 	const char *dir = til_settings_text(settings, "checkpoint-dir");
 	char here[PS_PATH_SIZE] = "";
 
-	policy->every_ns = duration(settings, "checkpoint-every");
-	policy->timeout_ns = duration(settings, "checkpoint-timeout");
+	policy->every_ns = ps_setting_ns(settings, "checkpoint-every");
+	policy->timeout_ns = ps_setting_ns(settings, "checkpoint-timeout");
 	policy->keep = (uint32_t)til_settings_number(settings, "checkpoint-keep");
 	if (!*dir)
 		return policy->every_ns ? til_fail(-EINVAL, "`checkpoint-every` needs a `checkpoint-dir`") : 0;
@@ -58,7 +53,7 @@ static int make_hello(const struct til_settings *settings, unsigned roles, struc
 {
 	const char *token = til_settings_text(settings, "token");
 
-	if (!roles || roles > (TIL_PS_SCHEDULER | TIL_PS_SERVER | TIL_PS_WORKER))
+	if (!roles || roles > PS_ALL_ROLES)
 		return til_fail(-EINVAL, "%#x is not a set of roles", roles);
 	if (strlen(token) >= sizeof(hello->token))
 		return til_fail(-EINVAL, "`token` is longer than %zu bytes", sizeof(hello->token) - 1);
@@ -72,7 +67,7 @@ static int make_hello(const struct til_settings *settings, unsigned roles, struc
 	hello->workers = count_or_any(settings, "workers");
 	hello->servers = count_or_any(settings, "servers");
 	hello->lcores = (uint32_t)til_settings_number(settings, "lcores");
-	hello->join_timeout_ns = duration(settings, "join-timeout");
+	hello->join_timeout_ns = ps_setting_ns(settings, "join-timeout");
 	if (roles & TIL_PS_SERVER && !hello->servers)
 		return til_fail(-EINVAL, "this process is a server and %s says that the job has none",
 		                til_settings_place(settings, "servers"));
@@ -88,10 +83,10 @@ static int make_config(const struct til_settings *settings, const struct ps_cont
 	config->servers_assumed = hello->servers == PS_ANY_RANK && hello->roles == TIL_PS_WORKER;
 	config->max_workers = (uint32_t)til_settings_number(settings, "max-workers");
 	config->elastic = til_settings_number(settings, "elastic");
-	config->timeout_ns = duration(settings, "timeout");
+	config->timeout_ns = ps_setting_ns(settings, "timeout");
 	config->join_timeout_ns = hello->join_timeout_ns;
-	config->heartbeat_timeout_ns = duration(settings, "heartbeat-timeout");
-	config->slow_warning_ns = duration(settings, "slow-warning");
+	config->heartbeat_timeout_ns = ps_setting_ns(settings, "heartbeat-timeout");
+	config->slow_warning_ns = ps_setting_ns(settings, "slow-warning");
 	config->checkpoints = hello->checkpoints;
 	if (getrandom(config->data_token, PS_TOKEN_BYTES, 0) != PS_TOKEN_BYTES)
 		return til_fail(-errno, "cannot get random numbers: %s", strerror(errno));
@@ -114,7 +109,7 @@ static enum ps_hosting choose_hosting(const struct til_settings *settings, const
 		return PS_NEVER_HOSTS;
 	if (!has_address && (hello->workers == PS_ANY_RANK || hello->workers == 1))
 		return PS_ALONE;
-	/* A worker that is told only where to go is joining somebody else's job. */
+	/* A worker that has an address but neither count is joining a job that another process starts. */
 	if (hello->workers == PS_ANY_RANK && hello->servers == PS_ANY_RANK)
 		return PS_NEVER_HOSTS;
 	return !hello->rank && !hello->servers ? PS_MUST_HOST : PS_MAY_HOST;

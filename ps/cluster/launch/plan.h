@@ -1,4 +1,4 @@
-/* From the settings to what this process says to the scheduler, where it finds it, and whether it hosts it. */
+/* Works out from the settings what this process tells the scheduler, where to find it, and whether to host it. */
 #ifndef PS_PLAN_H
 #define PS_PLAN_H
 
@@ -10,7 +10,7 @@ enum ps_hosting {
 	PS_NEVER_HOSTS,
 	PS_MAY_HOST, /* If the address is this host's, and no other process has taken it. */
 	PS_MUST_HOST,
-	PS_ALONE, /* The whole job, with no address. */
+	PS_ALONE, /* This process is the whole job, and listens on no address. */
 };
 
 struct ps_plan {
@@ -18,16 +18,19 @@ struct ps_plan {
 	char address[288]; /* For messages. */
 	char host[256];
 	char port[8];
-	char listen_host[256];        /* "" unless it differs. */
-	const char *expected_host;    /* Whose process the scheduler should be in, for messages. */
-	char stop_path[PS_PATH_SIZE]; /* Where `tillite run` would have its FIFO, or "". */
+	char listen_host[256];        /* `scheduler-listen`, or "" to listen on `host`. */
+	const char *expected_host;    /* Which node should host the scheduler, for errors. */
+	char stop_path[PS_PATH_SIZE]; /* The FIFO by which `tillite run` stops the job, or "". */
 	struct ps_control_hello hello;
 	struct ps_scheduler_config config;
 };
 
-/* It fills in @settings what the launcher's variables imply. */
+/* Also fills in the @settings that the launcher's variables imply. */
 int ps_plan_make(struct til_settings *settings, unsigned roles, struct ps_plan *plan);
-/* Fill in the port that suits where the nodes turned out to be. @own_address reaches the scheduler, or is "". */
+/*
+ * Set `profile` or `interface`, if the user has not, now that it is known whether the job spans hosts.
+ * @own_address is the local IP address of the connection to the scheduler, or "".
+ */
 int ps_plan_choose_port(struct til_settings *settings, const struct ps_control_welcome *welcome,
                         const char *own_address);
 

@@ -1,4 +1,4 @@
-/* A host's slow work, in the order that the scheduler gave it: making tables and writing checkpoints. */
+/* A host's background thread, which makes tables and writes checkpoints in the order that the scheduler asked. */
 #include "cluster/member/internal.h"
 
 #include <errno.h>
@@ -14,17 +14,17 @@ static void report(struct ps_member *member, enum ps_message_type type, uint64_t
 	                        .type = type, .number = number, .status = status, .body = why, .bytes = strlen(why)});
 }
 
-static void make_table(struct ps_member *member, const struct ps_message *order)
+static void make_table(struct ps_member *member, const struct ps_message *task)
 {
-	struct ps_codec codec = ps_codec_reading(order);
+	struct ps_codec codec = ps_codec_reading(task);
 	struct ps_table_spec spec;
-	int status = ps_code_spec(&codec, &spec) && order->number < PS_MAX_TABLES
+	int status = ps_code_spec(&codec, &spec) && task->number < PS_MAX_TABLES
 	                     ? ps_spec_check(&spec)
-	                     : til_fail(-EPROTO, "the scheduler's order is malformed");
+	                     : til_fail(-EPROTO, "the scheduler's table definition is malformed");
 
 	if (!status)
-		status = member->events.create_table(member->events.context, (uint32_t)order->number, &spec);
-	report(member, PS_TABLE_MADE, order->number, status);
+		status = member->events.create_table(member->events.context, (uint32_t)task->number, &spec);
+	report(member, PS_TABLE_MADE, task->number, status);
 }
 
 static int write_shards(struct ps_member *member, uint64_t number, char **receipts)
@@ -64,21 +64,21 @@ void *ps_background_run(void *context)
 {
 	struct ps_member *member = context;
 	uint8_t body[PS_MAX_SHORT_BODY];
-	struct ps_message order;
+	struct ps_message task;
 
 	pthread_mutex_lock(&member->lock);
 	while (!member->closing && !member->failure) {
-		if (ps_message_peek(&member->tasks, sizeof(body), &order) <= 0) {
+		if (ps_message_peek(&member->tasks, sizeof(body), &task) <= 0) {
 			pthread_cond_wait(&member->tasks_changed, &member->lock);
 			continue;
 		}
-		order.body = memcpy(body, order.body, order.bytes);
-		ps_bytes_consume(&member->tasks, PS_HEADER_BYTES + order.bytes);
+		task.body = memcpy(body, task.body, task.bytes);
+		ps_bytes_consume(&member->tasks, PS_HEADER_BYTES + task.bytes);
 		pthread_mutex_unlock(&member->lock);
-		if (order.type == PS_MAKE_TABLE)
-			make_table(member, &order);
+		if (task.type == PS_MAKE_TABLE)
+			make_table(member, &task);
 		else
-			save(member, order.number);
+			save(member, task.number);
 		pthread_mutex_lock(&member->lock);
 	}
 	pthread_mutex_unlock(&member->lock);

@@ -1,7 +1,10 @@
-/* What a member's callers ask of the job. The scheduler keeps the deadlines, and heartbeats keep the scheduler's. */
+/*
+ * The requests that a member makes of the scheduler. They wait with no deadline of their own: the scheduler times
+ * each one out, and missed heartbeats end the wait if the scheduler is lost.
+ */
 #include "cluster/member/internal.h"
 
-#include "protocol/nanoseconds.h"
+#include <assert.h>
 #include <errno.h>
 #include <string.h>
 
@@ -33,12 +36,11 @@ static bool is_interrupted(struct ps_member *member)
 	return interrupted;
 }
 
-int ps_member_wait(struct ps_member *member, bool (*ready)(const struct ps_member *member, const void *context),
-                   const void *context, uint64_t deadline_ns)
+int ps_member_wait(struct ps_member *member, const bool *done, uint64_t deadline_ns)
 {
 	uint64_t poll_ns = member->options.interrupted ? deadline_after(INTERRUPT_POLL_NS) : TIL_NEVER;
 
-	while (!ready(member, context)) {
+	while (!*done) {
 		if (member->failure_is_final || (member->failure && member->disconnected))
 			return til_fail(-ECONNABORTED, "%s", member->why);
 		if (member->disconnected && member->ended)
@@ -50,16 +52,10 @@ int ps_member_wait(struct ps_member *member, bool (*ready)(const struct ps_membe
 		} else if (til_clock_ns() >= deadline_ns) {
 			return til_fail(-EAGAIN, "the job is still running");
 		} else {
-			sleep_until(member, poll_ns < deadline_ns ? poll_ns : deadline_ns);
+			sleep_until(member, til_min(poll_ns, deadline_ns));
 		}
 	}
 	return 0;
-}
-
-static bool is_answered(const struct ps_member *member, const void *request)
-{
-	(void)member;
-	return ((const struct ps_control_request *)request)->answered;
 }
 
 static void send_request(struct ps_member *member, struct ps_control_request *request, struct ps_message message)
@@ -73,7 +69,7 @@ static void send_request(struct ps_member *member, struct ps_control_request *re
 
 static int await_answer(struct ps_member *member, const struct ps_control_request *request)
 {
-	int status = ps_member_wait(member, is_answered, request, TIL_NEVER);
+	int status = ps_member_wait(member, &request->answered, TIL_NEVER);
 
 	if (status)
 		return status;
@@ -98,7 +94,7 @@ static int ask(struct ps_member *member, struct ps_message message, uint64_t *nu
 	return status;
 }
 
-/* It polls no callback: the application may be half gone. */
+/* Unlike other waits it never calls `interrupted`, because the application may be partly destroyed by now. */
 void ps_member_announce_exit(struct ps_member *member, int status)
 {
 	uint64_t deadline_ns = deadline_after(EXIT_NOTICE_NS);
@@ -126,16 +122,10 @@ int ps_member_leave(struct ps_member *member)
 	return first ? ask(member, (struct ps_message){.type = PS_LEAVE}, NULL) : ps_member_status(member);
 }
 
-static bool has_ended(const struct ps_member *member, const void *unused)
-{
-	(void)unused;
-	return member->ended;
-}
-
 int ps_member_await_end(struct ps_member *member, uint64_t wait_ns)
 {
 	pthread_mutex_lock(&member->lock);
-	int status = ps_member_wait(member, has_ended, NULL, deadline_after(wait_ns));
+	int status = ps_member_wait(member, &member->ended, deadline_after(wait_ns));
 
 	pthread_mutex_unlock(&member->lock);
 	return status;
@@ -151,7 +141,7 @@ void ps_member_fail(struct ps_member *member, const char *why)
 		ps_control_send_locked(
 		        member,
 		        &(struct ps_message){.type = PS_FAIL, .body = member->why, .bytes = strlen(member->why)});
-		ps_event_signal(member->wake_fd);
+		eventfd_write(member->wake_fd, 1);
 	}
 	pthread_mutex_unlock(&member->lock);
 }
@@ -211,7 +201,7 @@ int ps_member_open_table(struct ps_member *member, const struct ps_table_spec *s
 
 int ps_member_barrier(struct ps_member *member, unsigned roles, unsigned calls, uint64_t timeout_ns)
 {
-	if (!roles || roles > (TIL_PS_SCHEDULER | TIL_PS_SERVER | TIL_PS_WORKER))
+	if (!roles || roles > PS_ALL_ROLES)
 		return til_fail(-EINVAL, "%#x is not a set of roles", roles);
 	return ask(member,
 	           (struct ps_message){.type = PS_BARRIER,
@@ -231,7 +221,7 @@ void ps_member_on_mail(struct ps_member *member, til_ps_mail_fn *handler, void *
 	member->mail_handler = handler;
 	member->mail_context = context;
 	member->early_mail = (struct ps_bytes){0};
-	/* The handler may replace itself meanwhile. */
+	/* The handler is read anew for each message, because it may replace itself. */
 	while (ps_message_peek(&early, PS_MAX_MAIL, &message) > 0) {
 		if (member->mail_handler)
 			member->mail_handler(member->mail_context, message.body, message.bytes);
@@ -286,6 +276,7 @@ int ps_member_checkpoint_together(struct ps_member *member)
 
 void ps_member_checkpoint_reached(struct ps_member *member, uint64_t step, const void *position, size_t bytes)
 {
+	assert(bytes <= TIL_PS_POSITION_MAX);
 	ps_control_send(member,
 	                &(struct ps_message){.type = PS_REACHED, .number = step, .body = position, .bytes = bytes});
 }

@@ -1,4 +1,4 @@
-/* A member's connection: heartbeats, and what the scheduler's messages mean here. */
+/* A member's connection to the scheduler: sends heartbeats, and acts on each message that arrives. */
 #include "cluster/member/internal.h"
 
 #include "protocol/placement.h"
@@ -7,17 +7,14 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum {
-	READ_BYTES = 1 << 16
-};
-
 void ps_control_send_locked(struct ps_member *member, const struct ps_message *message)
 {
 	if (member->disconnected)
 		return;
 	ps_message_put(&member->out, message);
-	if (!ps_socket_flush(member->fd, &member->out) || ps_bytes_size(&member->out) || member->out.broken)
-		ps_event_signal(member->wake_fd);
+	ps_socket_flush(member->fd, &member->out);
+	if (ps_bytes_size(&member->out) || member->out.broken)
+		eventfd_write(member->wake_fd, 1);
 }
 
 void ps_control_send(struct ps_member *member, const struct ps_message *message)
@@ -27,8 +24,8 @@ void ps_control_send(struct ps_member *member, const struct ps_message *message)
 	pthread_mutex_unlock(&member->lock);
 }
 
-/* With @verdict false, a cause that this process had already given is kept. */
-static void conclude(struct ps_member *member, int status, const char *why, bool overrides)
+/* Makes the failure final and ends every wait. @why replaces a cause from ps_member_fail() only if @overrides. */
+static void finalize_failure(struct ps_member *member, int status, const char *why, bool overrides)
 {
 	pthread_mutex_lock(&member->lock);
 	bool announce = !member->failure_is_final && member->started && !member->closing;
@@ -44,7 +41,7 @@ static void conclude(struct ps_member *member, int status, const char *why, bool
 		member->events.failed(member->events.context, member->why);
 }
 
-/* @how completes a sentence that starts with the name of the scheduler's process. */
+/* The connection is lost. @how follows the name of the scheduler's process in the error. */
 static void disconnect(struct ps_member *member, const char *how)
 {
 	const char *name = member->welcome.scheduler_name;
@@ -60,12 +57,12 @@ static void disconnect(struct ps_member *member, const char *how)
 	if (expected)
 		return;
 	if (!member->accepted) {
-		conclude(member, -EAGAIN, "what listens there does not answer as a tillite scheduler", false);
+		finalize_failure(member, -EAGAIN, "what listens there does not answer as a tillite scheduler", false);
 		return;
 	}
 	snprintf(why, sizeof(why), "%s%s %s", name,
 	         strncmp(name, "the scheduler", 13) ? ", which hosts the scheduler," : "", how);
-	conclude(member, -ECONNABORTED, why, member->missed_heartbeats <= PS_HEARTBEATS_PER_TIMEOUT);
+	finalize_failure(member, -ECONNABORTED, why, member->missed_heartbeats <= PS_HEARTBEATS_PER_TIMEOUT);
 }
 
 static bool on_welcome(struct ps_member *member, const struct ps_message *message)
@@ -107,6 +104,7 @@ static bool on_hosts(struct ps_member *member, const struct ps_message *message)
 	}
 	pthread_mutex_lock(&member->lock);
 	member->hosts = hosts;
+	member->has_hosts = true;
 	member->host_count = message->rank;
 	pthread_cond_broadcast(&member->changed);
 	pthread_mutex_unlock(&member->lock);
@@ -181,7 +179,7 @@ static bool on_task(struct ps_member *member, const struct ps_message *message)
 	pthread_cond_signal(&member->tasks_changed);
 	pthread_mutex_unlock(&member->lock);
 	if (lost)
-		ps_member_fail(member, "no memory for the scheduler's orders");
+		ps_member_fail(member, "no memory for the scheduler's requests");
 	return true;
 }
 
@@ -200,7 +198,7 @@ static bool on_checkpoint_message(struct ps_member *member, const struct ps_mess
 	return true;
 }
 
-/* The messages that run events. */
+/* Handles the messages that call ps_member_events, which are valid only once the member has started. */
 static bool act_in_job(struct ps_member *member, const struct ps_message *message)
 {
 	const struct ps_membership *info = &member->welcome.membership;
@@ -233,7 +231,7 @@ static bool act_on_hello_reply(struct ps_member *member, const struct ps_message
 	char text[TIL_ERROR_MAX];
 
 	if (message->type == PS_REFUSED) {
-		conclude(member, message->status, ps_message_text(message, text, sizeof(text)), true);
+		finalize_failure(member, message->status, ps_message_text(message, text, sizeof(text)), true);
 		return true;
 	}
 	if (message->type != PS_ACCEPTED || message->number < PS_MILLISECOND || message->number > TIL_NEVER / 16)
@@ -263,8 +261,8 @@ static bool act(struct ps_member *member, const struct ps_message *message)
 		til_log(TIL_LOG_WARNING, "%s", ps_message_text(message, text, sizeof(text)));
 		return true;
 	case PS_FAILED:
-		conclude(member, message->status == -EAGAIN ? 0 : message->status,
-		         ps_message_text(message, text, sizeof(text)), true);
+		finalize_failure(member, message->status == -EAGAIN ? 0 : message->status,
+		                 ps_message_text(message, text, sizeof(text)), true);
 		return true;
 	case PS_EXITING:
 		member->scheduler_exiting = true;
@@ -282,17 +280,16 @@ static bool act(struct ps_member *member, const struct ps_message *message)
 
 static void on_hang_up(struct ps_member *member)
 {
-	char how[96] = "died: it was killed or it crashed";
+	char how[96] = PS_LOST_CRASHED;
 
 	if (member->scheduler_exiting)
-		snprintf(how, sizeof(how), "exited with status %d without calling til_ps_close()",
-		         member->scheduler_exit_status);
+		snprintf(how, sizeof(how), PS_LOST_EXITED, member->scheduler_exit_status);
 	disconnect(member, how);
 }
 
 static void receive(struct ps_member *member)
 {
-	char data[READ_BYTES];
+	char data[PS_READ_BYTES];
 	ssize_t bytes = recv(member->fd, data, sizeof(data), MSG_DONTWAIT);
 	struct ps_message message;
 	int whole;
@@ -324,9 +321,7 @@ static void on_heartbeat_timer(struct ps_member *member)
 		ps_control_send(member, &(struct ps_message){.type = PS_HEARTBEAT});
 		return;
 	}
-	snprintf(how, sizeof(how),
-	         "has been silent for %.3g s (heartbeat-timeout): it is stopped, or its host is down or unreachable",
-	         (double)member->heartbeat_ns * PS_HEARTBEATS_PER_TIMEOUT / 1e9);
+	snprintf(how, sizeof(how), PS_LOST_SILENT, ps_seconds(member->heartbeat_ns * PS_HEARTBEATS_PER_TIMEOUT));
 	disconnect(member, how);
 }
 
@@ -335,9 +330,8 @@ void ps_control_poll(struct ps_member *member, uint64_t deadline_ns)
 	struct pollfd waits[] = {{.fd = member->fd, .events = POLLIN}, {.fd = member->wake_fd, .events = POLLIN}};
 
 	pthread_mutex_lock(&member->lock);
-	/* A broken connection is left for receive() to find, after the scheduler's last words. */
-	if (!ps_socket_flush(member->fd, &member->out))
-		ps_bytes_consume(&member->out, ps_bytes_size(&member->out));
+
+	ps_socket_flush(member->fd, &member->out);
 	if (ps_bytes_size(&member->out))
 		waits[0].events |= POLLOUT;
 	uint64_t cause_ns = member->failure && !member->failure_is_final ? member->cause_deadline_ns : TIL_NEVER;
@@ -345,21 +339,18 @@ void ps_control_poll(struct ps_member *member, uint64_t deadline_ns)
 
 	pthread_mutex_unlock(&member->lock);
 	if (out_of_memory) {
-		conclude(member, -ENOMEM, "no memory for the job's mail", false);
+		finalize_failure(member, -ENOMEM, "no memory for the job's mail", false);
 		disconnect(member, "is out of reach");
 		return;
 	}
-	if (cause_ns < deadline_ns)
-		deadline_ns = cause_ns;
-	if (member->accepted && member->next_heartbeat_ns < deadline_ns)
-		deadline_ns = member->next_heartbeat_ns;
+	deadline_ns = til_min(til_min(deadline_ns, cause_ns), member->accepted ? member->next_heartbeat_ns : TIL_NEVER);
 	poll(waits, 2, ps_milliseconds_until(deadline_ns));
 	if (waits[1].revents)
-		ps_event_clear(member->wake_fd);
+		eventfd_read(member->wake_fd, &(eventfd_t){0});
 	if (waits[0].revents & ~POLLOUT)
 		receive(member);
 	if (til_clock_ns() >= cause_ns)
-		conclude(member, 0, "", false);
+		finalize_failure(member, 0, "", false);
 	if (member->accepted && !member->disconnected && til_clock_ns() >= member->next_heartbeat_ns)
 		on_heartbeat_timer(member);
 }

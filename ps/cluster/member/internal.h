@@ -1,4 +1,4 @@
-/* A member's state, and what its parts (joining, the control thread, chores, the calls) offer each other. */
+/* A member's state, and the functions that the files of this folder share. */
 #ifndef PS_MEMBER_INTERNAL_H
 #define PS_MEMBER_INTERNAL_H
 
@@ -30,9 +30,8 @@ struct ps_member {
 	uint64_t heartbeat_ns;
 	pthread_t control_thread;
 	bool has_control_thread;
-	LIST_ENTRY(ps_member) open_link;
 
-	/* The connection's driver alone uses these: the joining thread, then the control thread. */
+	/* Used only by the thread that reads the connection: the joining thread, and later the control thread. */
 	struct ps_bytes in;
 	uint64_t next_heartbeat_ns;
 	unsigned missed_heartbeats;
@@ -41,17 +40,18 @@ struct ps_member {
 	bool scheduler_exiting;
 	int scheduler_exit_status;
 
-	pthread_mutex_t lock; /* For all that follows. No event runs with it held. */
+	pthread_mutex_t lock; /* Guards the fields from here to `mail_lock`. No event is called with it held. */
 	pthread_cond_t changed;
 	struct ps_bytes out;
 	struct ps_member_events events;
 	bool started;
+	bool has_hosts;
 	bool left;
 	bool ended;
 	bool disconnected;
 	bool closing;
 	atomic_int failure;    /* 0, or a negative errno. */
-	bool failure_is_final; /* Until then it is only this process's own view. */
+	bool failure_is_final; /* False while the scheduler may still name an earlier cause than this process's. */
 	uint64_t cause_deadline_ns;
 	char why[TIL_ERROR_MAX];
 	struct ps_host *hosts;
@@ -62,7 +62,7 @@ struct ps_member {
 	uint32_t last_request;
 	struct ps_control_request checkpoint;
 
-	struct ps_bytes tasks; /* Messages that may take long. */
+	struct ps_bytes tasks; /* MAKE_TABLE and CUT messages, queued for the background thread. */
 	pthread_cond_t tasks_changed;
 	pthread_t background_thread;
 	bool has_background_thread;
@@ -73,10 +73,10 @@ struct ps_member {
 	struct ps_bytes early_mail;
 };
 
-/* member.c: one with no connection yet. */
+/* member.c: a member that has no connection yet. */
 struct ps_member *ps_member_new(const struct til_ps_options *options);
 
-/* control.c */
+/* connection.c */
 /* Queue a message and send what the kernel takes. */
 void ps_control_send(struct ps_member *member, const struct ps_message *message);
 void ps_control_send_locked(struct ps_member *member, const struct ps_message *message);
@@ -84,16 +84,13 @@ void ps_control_send_locked(struct ps_member *member, const struct ps_message *m
 void ps_control_poll(struct ps_member *member, uint64_t deadline_ns);
 void *ps_control_run(void *context);
 
-/* joining.c: until WELCOME. */
+/* join.c: connect to the scheduler, or start it here, and wait for WELCOME. */
 int ps_join_scheduler(struct ps_member *member);
 
-/* chores.c */
+/* background.c */
 void *ps_background_run(void *context);
 
-/* member_calls.c. With `lock` held, until @ready: 0, the job's failure, -EINTR, or -EAGAIN at @deadline_ns. */
-int ps_member_wait(struct ps_member *member, bool (*ready)(const struct ps_member *member, const void *context),
-                   const void *context, uint64_t deadline_ns);
-/* Warn the scheduler that the process is exiting, and give it a moment to pass that on. */
-void ps_member_announce_exit(struct ps_member *member, int status);
+/* calls.c: wait, with `lock` held, until *@done. Returns 0, the job's failure, -EINTR, or -EAGAIN at @deadline_ns. */
+int ps_member_wait(struct ps_member *member, const bool *done, uint64_t deadline_ns);
 
 #endif

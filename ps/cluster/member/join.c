@@ -65,7 +65,7 @@ static int explain_listen_failure(const struct ps_plan *plan, int error)
 	                strerror(-error), cure);
 }
 
-/* 1 if this process now hosts the scheduler, 0 if another should. */
+/* Returns 1 if this process now hosts the scheduler, 0 if another should, or a negative errno. */
 static int try_to_host(struct ps_member *member)
 {
 	struct ps_plan *plan = &member->plan;
@@ -142,7 +142,7 @@ static void report_logical_workers(struct ps_member *member, unsigned *reported)
 		                                             .number = *reported = logical_workers});
 }
 
-/* Once accepted, the scheduler keeps the deadline, for it can name who is missing. */
+/* Once this process is accepted it has no deadline here. The scheduler enforces one, as it can name who is missing. */
 static int await_welcome(const struct attempt *attempt)
 {
 	struct ps_member *member = attempt->member;
@@ -181,8 +181,9 @@ static void hang_up(struct ps_member *member)
 }
 
 /*
- * If a worker that was not told `servers` has taken this server's address, both should hear of it.
- * Any other scheduler refuses a second one, and its job goes on.
+ * This server cannot bind the scheduler's address. It says HELLO to whoever has, claiming to be a scheduler too.
+ * A worker that started a job without being told `servers` then fails with an error that both print. Any other
+ * scheduler just refuses, and its job goes on.
  */
 static int ask_who_has_the_address(struct ps_member *member)
 {
@@ -197,7 +198,7 @@ static int ask_who_has_the_address(struct ps_member *member)
 	return status == -EINVAL || status == -EINTR ? status : explain_listen_failure(&member->plan, -EADDRINUSE);
 }
 
-/* -EAGAIN if it is worth another. */
+/* One attempt to join. Returns -EAGAIN if another attempt may succeed. */
 static int try_once(const struct attempt *attempt)
 {
 	struct ps_member *member = attempt->member;
@@ -210,12 +211,12 @@ static int try_once(const struct attempt *attempt)
 	return status < 0 ? status : await_welcome(attempt);
 }
 
-/* A sixteenth of the wait so far: a scheduler that is a moment late costs next to nothing. */
+/* Pauses for a sixteenth of the time waited so far, so that a slightly late scheduler is found almost at once. */
 static void pause_before_retry(const struct attempt *attempt)
 {
 	uint64_t pause_ns = (til_clock_ns() - attempt->began_ns) / 16;
 
-	poll(NULL, 0, 1 + (int)((pause_ns < LONGEST_PAUSE_NS ? pause_ns : LONGEST_PAUSE_NS) / PS_MILLISECOND));
+	poll(NULL, 0, 1 + (int)(til_min(pause_ns, LONGEST_PAUSE_NS) / PS_MILLISECOND));
 }
 
 int ps_join_scheduler(struct ps_member *member)
@@ -233,7 +234,7 @@ int ps_join_scheduler(struct ps_member *member)
 			        -ETIMEDOUT,
 			        "could not join the scheduler at %s within %.3g s (join-timeout): %s; check that %s "
 			        "has started, and that the address is right",
-			        plan->address, (double)plan->hello.join_timeout_ns / 1e9, til_last_error(),
+			        plan->address, ps_seconds(plan->hello.join_timeout_ns), til_last_error(),
 			        plan->expected_host);
 		if (til_clock_ns() >= warn_ns) {
 			til_log(TIL_LOG_WARNING, "still waiting for %s at %s: %s", plan->expected_host, plan->address,

@@ -5,70 +5,25 @@
 #include <poll.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/eventfd.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #define LINGER_NS (1000 * PS_MILLISECOND)
 
-static pthread_mutex_t open_members_lock = PTHREAD_MUTEX_INITIALIZER;
-static LIST_HEAD(, ps_member) open_members;
-
-/* So that the others can tell an exit from a crash. */
-static void announce_exit(int status, void *unused)
-{
-	struct ps_member *member;
-
-	(void)unused;
-	/* A forked child may have inherited the lock taken. */
-	if (pthread_mutex_trylock(&open_members_lock))
-		return;
-	LIST_FOREACH (member, &open_members, open_link)
-		if (member->plan.hello.pid == (uint32_t)getpid())
-			ps_member_announce_exit(member, status & 0xff);
-	pthread_mutex_unlock(&open_members_lock);
-}
-
-static void register_exit_handler(void)
-{
-	on_exit(announce_exit, NULL);
-}
-
-static void set_open(struct ps_member *member, bool open)
-{
-	static pthread_once_t once = PTHREAD_ONCE_INIT;
-
-	pthread_once(&once, register_exit_handler);
-	pthread_mutex_lock(&open_members_lock);
-	if (open)
-		LIST_INSERT_HEAD(&open_members, member, open_link);
-	else
-		LIST_REMOVE(member, open_link);
-	pthread_mutex_unlock(&open_members_lock);
-}
-
 struct ps_member *ps_member_new(const struct til_ps_options *options)
 {
 	struct ps_member *member = calloc(1, sizeof(*member));
-	pthread_mutexattr_t recursive;
 
-	if (!member)
-		return NULL;
-	member->fd = -1;
-	member->wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-	if (member->wake_fd < 0) {
+	if (!member || (member->wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) < 0) {
 		free(member);
 		return NULL;
 	}
+	member->fd = -1;
 	if (options)
 		member->options = *options;
-	pthread_mutex_init(&member->lock, NULL);
-	pthread_cond_init(&member->changed, NULL);
-	pthread_cond_init(&member->tasks_changed, NULL);
-	pthread_mutexattr_init(&recursive);
-	pthread_mutexattr_settype(&recursive, PTHREAD_MUTEX_RECURSIVE);
-	pthread_mutex_init(&member->mail_lock, &recursive);
-	pthread_mutexattr_destroy(&recursive);
+	member->lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+	member->mail_lock = (pthread_mutex_t)PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
+	member->changed = member->tasks_changed = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
 	LIST_INSERT_HEAD(&member->requests, &member->checkpoint, link);
 	return member;
 }
@@ -78,7 +33,7 @@ static int adopt_job_settings(struct ps_member *member, struct til_settings *set
 	const struct ps_control_welcome *welcome = &member->welcome;
 	char own_address[PS_ADDRESS_SIZE];
 
-	/* A host may have the shared folder mounted elsewhere, and say so. */
+	/* This process's own `checkpoint-dir` wins, because its host may mount the shared folder elsewhere. */
 	const char *dir =
 	        *member->plan.hello.checkpoints.dir ? member->plan.hello.checkpoints.dir : welcome->checkpoint_dir;
 	int status = *dir ? til_settings_set(settings, "checkpoint-dir", dir) : 0;
@@ -89,7 +44,7 @@ static int adopt_job_settings(struct ps_member *member, struct til_settings *set
 	return ps_plan_choose_port(settings, welcome, own_address);
 }
 
-/* For `tillite run`, which must know whether a process that has exited is still waited for. */
+/* Records how far joining has come, so that `tillite run` knows if the job still waits for a process that exited. */
 static void create_marker(const struct til_settings *settings, const char *mark, int number)
 {
 	const char *dir = til_settings_text(settings, "runtime-dir");
@@ -120,7 +75,6 @@ static int enter(struct ps_member *member, struct til_settings *settings)
 		return status;
 	}
 	member->has_control_thread = true;
-	set_open(member, true);
 	return 0;
 }
 
@@ -144,12 +98,6 @@ const struct ps_membership *ps_member_info(const struct ps_member *member)
 	return &member->welcome.membership;
 }
 
-static bool knows_hosts(const struct ps_member *member, const void *unused)
-{
-	(void)unused;
-	return member->hosts;
-}
-
 int ps_member_start(struct ps_member *member, const char *endpoint_address, const struct ps_member_events *events)
 {
 	const struct ps_membership *info = ps_member_info(member);
@@ -169,7 +117,7 @@ int ps_member_start(struct ps_member *member, const char *endpoint_address, cons
 	ps_control_send_locked(
 	        member,
 	        &(struct ps_message){.type = PS_START, .body = endpoint_address, .bytes = strlen(endpoint_address)});
-	int status = ps_member_wait(member, knows_hosts, NULL, TIL_NEVER);
+	int status = ps_member_wait(member, &member->has_hosts, TIL_NEVER);
 
 	pthread_mutex_unlock(&member->lock);
 	return status;
@@ -181,15 +129,15 @@ const struct ps_host *ps_member_hosts(const struct ps_member *member, uint32_t *
 	return member->hosts;
 }
 
-/* Mail may still be queued, so it waits for as long as bytes keep moving. */
+/* Sends GOODBYE and closes. Mail may be queued before it, so this waits for as long as the socket takes bytes. */
 static void say_goodbye(struct ps_member *member)
 {
 	struct pollfd wait = {.fd = member->fd, .events = POLLOUT};
 
 	ps_control_send(member, &(struct ps_message){.type = PS_GOODBYE});
-	while (!member->disconnected && ps_socket_flush(member->fd, &member->out) && ps_bytes_size(&member->out) &&
-	       !member->out.broken && poll(&wait, 1, LINGER_NS / PS_MILLISECOND) > 0)
-		continue;
+	while (!member->disconnected && ps_bytes_size(&member->out) && !member->out.broken &&
+	       poll(&wait, 1, LINGER_NS / PS_MILLISECOND) > 0)
+		ps_socket_flush(member->fd, &member->out);
 	ps_socket_close(member->fd);
 }
 
@@ -200,8 +148,7 @@ void ps_member_close(struct ps_member *member)
 	pthread_cond_signal(&member->tasks_changed);
 	pthread_mutex_unlock(&member->lock);
 	if (member->has_control_thread) {
-		set_open(member, false);
-		ps_event_signal(member->wake_fd);
+		eventfd_write(member->wake_fd, 1);
 		pthread_join(member->control_thread, NULL);
 	}
 	if (member->has_background_thread)
@@ -215,17 +162,13 @@ void ps_member_close(struct ps_member *member)
 	ps_bytes_free(&member->out);
 	ps_bytes_free(&member->tasks);
 	ps_bytes_free(&member->early_mail);
-	pthread_mutex_destroy(&member->lock);
-	pthread_mutex_destroy(&member->mail_lock);
-	pthread_cond_destroy(&member->changed);
-	pthread_cond_destroy(&member->tasks_changed);
 	free(member->hosts);
 	free(member);
 }
 
 void ps_member_close_in_child(struct ps_member *member)
 {
-	/* A grandchild comes here again, when the numbers may mean other files. */
+	/* Already closed by an earlier fork. The descriptor numbers may belong to other files by now. */
 	if (member->fd < 0)
 		return;
 	close(member->fd);

@@ -11,6 +11,8 @@
 #include <tillite/engine.h>
 #include <tillite/ps_control.h>
 
+#define PS_ALL_ROLES (TIL_PS_SCHEDULER | TIL_PS_SERVER | TIL_PS_WORKER)
+
 struct ps_member;
 
 /* Fixed once the process has joined. */
@@ -48,32 +50,35 @@ enum ps_presence {
 	PS_WORKER_DIED
 };
 
-/* These run on the control thread and return promptly, except where said. None runs before ps_member_start(). */
+/*
+ * Callbacks. They run on the control thread and must return promptly, except those that run on the background
+ * thread. None runs before ps_member_start(). A host is a process that has shards.
+ */
 struct ps_member_events {
 	void *context;
 	/* The job is over: @why names the node and the cause. */
 	void (*failed)(void *context, const char *why);
 	/* On hosts. A joining worker's connections come only after this has returned. */
 	void (*presence)(void *context, uint32_t rank, enum ps_presence presence);
-	/* On hosts, on a thread that may take long: create the table on each own shard. Returns 1 if restored. */
+	/* On hosts, background thread: create the table on each own shard. Returns 1 if it was restored. */
 	int (*create_table)(void *context, uint32_t id, const struct ps_table_spec *spec);
 
-	/* A checkpoint, in order. On workers: hold at the earliest step that this worker can stop at, and return it. */
+	/* The steps of a checkpoint follow, in order. On workers: stop at the earliest possible step, and return it. */
 	uint64_t (*checkpoint_hold)(void *context);
-	/* On workers: go on to @step, then call ps_member_checkpoint_reached(). TIL_NEVER: call it now, wherever. */
+	/* On workers: run on to @step, then call ps_member_checkpoint_reached(). For TIL_NEVER, call it at once. */
 	void (*checkpoint_advance)(void *context, uint64_t step);
-	/* On hosts, on a thread that may take long: cut every own shard, and return once they are cut. */
+	/* On hosts, background thread: take the cut, a frozen snapshot of every own shard. */
 	int (*checkpoint_cut)(void *context);
 	/* On workers, after the cut or when the checkpoint is given up: carry on. */
 	void (*checkpoint_release)(void *context);
-	/* On hosts, on that thread, after each cut that succeeded: write, with a receipt to free() per own shard. */
+	/* On hosts, background thread: write the snapshots. Each shard gets a receipt for the manifest, to free(). */
 	int (*checkpoint_write)(void *context, uint64_t number, char **receipts);
 };
 
-/* Meet the other nodes and learn the ranks. It fills in @settings what the launcher's variables imply. */
+/* Join the job and wait for its other nodes. It fills in the @settings that the launcher's variables imply. */
 int ps_member_join(struct til_settings *settings, const struct til_ps_options *options, struct ps_member **member);
 const struct ps_membership *ps_member_info(const struct ps_member *member);
-/* Publish this process's @card ("" if it hosts no shard), start the events, and wait for every host's card. */
+/* Publish @endpoint_address ("" if this process hosts no shard), enable the events, and wait for every host's. */
 int ps_member_start(struct ps_member *member, const char *endpoint_address, const struct ps_member_events *events);
 const struct ps_host *ps_member_hosts(const struct ps_member *member, uint32_t *count);
 
@@ -83,10 +88,12 @@ int ps_member_leave(struct ps_member *member);
 int ps_member_await_end(struct ps_member *member, uint64_t wait_ns);
 /* No event runs after this. */
 void ps_member_close(struct ps_member *member);
+/* From an exit handler: tell the scheduler the exit status, and give it a moment to pass that on. */
+void ps_member_announce_exit(struct ps_member *member, int status);
 /* In a forked child: close the descriptors and touch nothing else. */
 void ps_member_close_in_child(struct ps_member *member);
 
-/* Fail the job. Never blocks, and an earlier cause wins: the failed event brings the one that counts. */
+/* Fail the job. Never blocks. If another node has failed it first, the `failed` event gives that node's cause. */
 void ps_member_fail(struct ps_member *member, const char *why);
 /* 0, or -ECONNABORTED with the cause. */
 int ps_member_status(struct ps_member *member);
@@ -102,7 +109,7 @@ int ps_member_checkpoint_begin(struct ps_member *member);
 int ps_member_checkpoint_wait(struct ps_member *member);
 /* A barrier of the workers, then one checkpoint that they all wait for. */
 int ps_member_checkpoint_together(struct ps_member *member);
-/* Never blocks. */
+/* Report this worker's step and data position to the scheduler. Never blocks. */
 void ps_member_checkpoint_reached(struct ps_member *member, uint64_t step, const void *position, size_t bytes);
 
 #endif

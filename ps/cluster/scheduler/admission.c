@@ -1,21 +1,19 @@
-/* Who may join, and when everyone has. */
+/* Decides whether a process that says HELLO may join the job, and notices when all the initial members have. */
 #include "cluster/scheduler/internal.h"
 
 #include "protocol/placement.h"
 #include <errno.h>
 #include <string.h>
 
-#define ALL_ROLES (TIL_PS_SCHEDULER | TIL_PS_SERVER | TIL_PS_WORKER)
-
 static bool is_well_formed(const struct ps_control_hello *hello)
 {
-	return hello->roles && !(hello->roles & ~ALL_ROLES) && hello->lcores && hello->lcores <= PS_VIRTUAL_SHARDS &&
+	return hello->roles && !(hello->roles & ~PS_ALL_ROLES) && hello->lcores && hello->lcores <= PS_VIRTUAL_SHARDS &&
 	       (hello->workers == PS_ANY_RANK || (hello->workers && hello->workers <= PS_MAX_WORKERS)) &&
 	       (hello->servers == PS_ANY_RANK || hello->servers <= PS_MAX_SERVERS) &&
 	       (!*hello->checkpoints.dir || *hello->checkpoints.dir == '/');
 }
 
-/* In constant time. Both are padded with zeros. */
+/* Compares in constant time, so that timing reveals nothing. Both tokens are padded with zeros. */
 static bool same_token(const struct ps_scheduler_config *config, const struct ps_control_hello *hello)
 {
 	unsigned difference = 0;
@@ -50,7 +48,7 @@ static int check_room(const struct ps_scheduler *scheduler, const struct ps_cont
 		return til_fail(-EINVAL, "rank %u is out of range: the job has %u %s%s", hello->rank, count, noun,
 		                count == 1 ? "" : "s");
 	PS_FOREACH_NODE (peer, scheduler)
-		if (peer->roles & role && hello->rank != PS_ANY_RANK && peer->asked_rank == hello->rank)
+		if (peer->roles & role && hello->rank != PS_ANY_RANK && peer->hello.rank == hello->rank)
 			return til_fail(-EEXIST, "its rank is taken by %s; give each process its own `rank`",
 			                peer->name);
 	if (count_joined(scheduler, role) >= count)
@@ -73,7 +71,7 @@ static int check_shape(const struct ps_scheduler *scheduler, const struct ps_con
 		return til_fail(-EINVAL,
 		                "it expects %u servers and the job has %u; give every process the same `servers`",
 		                hello->servers, config->servers);
-	/* Without a token anyone who can connect could choose where the servers write. */
+	/* A worker may name the folder only if the job has a token: otherwise anyone could make the servers write. */
 	if (*hello->checkpoints.dir && !*config->checkpoints.dir && (newcomer || !*config->token))
 		return til_fail(-EINVAL, "it has a `checkpoint-dir` and the scheduler has none; set it on %s too",
 		                scheduler->local_name);
@@ -104,7 +102,7 @@ static bool is_free(const struct ps_worker_slot *slot)
 	return slot->state != PS_SLOT_TAKEN && !slot->peer && !slot->unconfirmed_hosts;
 }
 
-/* Returns the rank: the one asked for, else a dead worker's, else the lowest free one. */
+/* Chooses the rank of a worker that joins a running job: the one asked for, else a dead worker's, else the lowest. */
 static int admit_newcomer(const struct ps_scheduler *scheduler, const struct ps_control_hello *hello)
 {
 	const struct ps_worker_slot *slots = scheduler->workers;
@@ -113,7 +111,7 @@ static int admit_newcomer(const struct ps_scheduler *scheduler, const struct ps_
 	if (hello->rank != PS_ANY_RANK && hello->rank >= capacity)
 		return til_fail(-EINVAL, "rank %u is not below the job's %u; raise `max-workers`", hello->rank,
 		                capacity);
-	/* The holder may be dead and not yet missed. */
+	/* The newcomer is told to retry, because the worker in that rank may be dead and not yet noticed. */
 	if (hello->rank != PS_ANY_RANK)
 		return is_free(&slots[hello->rank])
 		               ? (int)hello->rank
@@ -127,7 +125,10 @@ static int admit_newcomer(const struct ps_scheduler *scheduler, const struct ps_
 	return til_fail(-EBUSY, "all %u ranks of the job are taken; raise `max-workers`", capacity);
 }
 
-/* A server that comes in time shows that the job was meant to have one. A later one must not end a long run. */
+/*
+ * A server has come to a job that a worker started without knowing of any. Within `join-timeout` that shows a
+ * mistake in the settings, and the job fails. Later only the server is refused, so that it cannot end a long run.
+ */
 static int refuse_unforeseen_server(struct ps_scheduler *scheduler, const struct ps_control_hello *hello)
 {
 	static const char cause[] = "started a job with no servers, as it was not told `servers` (TILLITE_SERVERS); "
@@ -139,7 +140,7 @@ static int refuse_unforeseen_server(struct ps_scheduler *scheduler, const struct
 	return til_fail(-EINVAL, "%s %s", scheduler->local_name, cause);
 }
 
-/* Returns a newcomer's rank, or 0. */
+/* Returns a negative errno to refuse, the rank of a worker that joins a running job, or else 0. */
 static int admit(struct ps_scheduler *scheduler, const struct ps_control_peer *peer,
                  const struct ps_control_hello *hello)
 {
@@ -151,7 +152,7 @@ static int admit(struct ps_scheduler *scheduler, const struct ps_control_peer *p
 		return refuse_unforeseen_server(scheduler, hello);
 	if (hello->roles & TIL_PS_SCHEDULER && peer != scheduler->local)
 		return til_fail(-EEXIST, "the job already has a scheduler");
-	/* It may have come for the next job at this address. */
+	/* The process is told to retry, because it may belong to the next job at this address. */
 	if (scheduler->phase >= PS_JOB_ENDED || (scheduler->workers_left && !open_to_it))
 		return til_fail(-EAGAIN, "an earlier job there has not finished");
 	if (scheduler->phase != PS_JOB_GATHERING && !open_to_it)
@@ -170,25 +171,17 @@ static int admit(struct ps_scheduler *scheduler, const struct ps_control_peer *p
 
 static void record(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const struct ps_control_hello *hello)
 {
-	memcpy(peer->hostname, hello->hostname, sizeof(peer->hostname));
-	memcpy(peer->machine, hello->machine, sizeof(peer->machine));
+	peer->hello = *hello;
 	peer->admitted = true;
 	peer->missed_heartbeats = 0;
-	peer->network = hello->network;
-	peer->pid = hello->pid;
 	peer->roles = hello->roles;
-	peer->lcores = hello->lcores;
-	peer->asked_rank = hello->rank;
 	peer->logical_workers = 1;
-	peer->join_timeout_ns = hello->join_timeout_ns;
 	peer->join_deadline_ns = ps_after(scheduler->now_ns, hello->join_timeout_ns);
-	/* It is normal for a server to be early. */
+	/* Only workers are warned of a slow start: a server is often started long before its job. */
 	peer->join_warning_ns = hello->roles & TIL_PS_WORKER
 	                                ? ps_after(scheduler->now_ns, scheduler->config.slow_warning_ns)
 	                                : TIL_NEVER;
-	ps_peer_set_name(peer);
-	if (peer == scheduler->local)
-		memcpy(scheduler->local_name, peer->name, sizeof(peer->name));
+	ps_peer_set_name(scheduler, peer);
 	if (*peer->address && !*scheduler->address)
 		memcpy(scheduler->address, peer->address, sizeof(peer->address));
 }
@@ -262,7 +255,7 @@ bool ps_admission_logical_workers(struct ps_scheduler *scheduler, struct ps_cont
 	return true;
 }
 
-/* By rank if all that came have asked for theirs; otherwise only their number is known. */
+/* Names the missing nodes by rank if every node so far asked for its rank. Otherwise it can only count them. */
 static void list_missing(const struct ps_scheduler *scheduler, unsigned role, uint32_t count, struct ps_rank_list *list)
 {
 	const char *noun = role == TIL_PS_WORKER ? "worker" : "server";
@@ -273,8 +266,8 @@ static void list_missing(const struct ps_scheduler *scheduler, unsigned role, ui
 
 	memset(missing, true, sizeof(missing));
 	PS_FOREACH_NODE (peer, scheduler) {
-		if (peer->roles & role && peer->asked_rank != PS_ANY_RANK) {
-			missing[peer->asked_rank] = false;
+		if (peer->roles & role && peer->hello.rank != PS_ANY_RANK) {
+			missing[peer->hello.rank] = false;
 			ranked++;
 		}
 	}
@@ -316,7 +309,7 @@ uint64_t ps_admission_tick(struct ps_scheduler *scheduler)
 			        scheduler, -ETIMEDOUT,
 			        "%s did not join within %.3g s; start every node with the same `scheduler`, or "
 			        "raise `join-timeout`",
-			        list_all_missing(scheduler).text, ps_seconds(peer->join_timeout_ns));
+			        list_all_missing(scheduler).text, ps_seconds(peer->hello.join_timeout_ns));
 			return TIL_NEVER;
 		}
 		if (scheduler->now_ns >= peer->join_warning_ns)

@@ -1,10 +1,10 @@
-/* Barriers: one for each set of roles. */
+/* Barriers. There is one for each set of roles, and it opens when enough calls have arrived. */
 #include "cluster/scheduler/internal.h"
 
 #include <errno.h>
 #include <stdlib.h>
 
-/* One call from each node for each of its roles in the set. */
+/* By default a barrier needs one call from each node, for each of its roles that is in the set. */
 static uint32_t default_calls(const struct ps_scheduler *scheduler, unsigned roles)
 {
 	uint32_t calls = 0;
@@ -29,7 +29,7 @@ static void fail_barrier(struct ps_barrier *barrier, int status, const char *why
 	barrier->arrived = 0;
 }
 
-/* Those who want a checkpoint ask at one moment, so that they all wait for the same one. */
+/* Opens the barrier. Callers of til_ps_checkpoint() all ask for theirs here, so that they share one checkpoint. */
 static void pass(struct ps_scheduler *scheduler, struct ps_barrier *barrier)
 {
 	struct ps_waiter *waiter;
@@ -41,9 +41,10 @@ static void pass(struct ps_scheduler *scheduler, struct ps_barrier *barrier)
 			ps_control_peer_reply(waiter->peer, waiter->request, 0, 0, "");
 	}
 	barrier->arrived -= ps_waiters_drop(&barrier->waiters, NULL);
+	assert(!barrier->arrived);
 }
 
-/* Whether a node that the barrier needs will never call. */
+/* Whether a node that the barrier needs has left the job. If so, @why names it. */
 static bool can_never_finish(const struct ps_scheduler *scheduler, unsigned roles, char why[TIL_ERROR_MAX])
 {
 	if (needed_calls(scheduler, roles) < default_calls(scheduler, roles))
@@ -76,11 +77,11 @@ static void review(struct ps_scheduler *scheduler, unsigned roles)
 
 void ps_barriers_review(struct ps_scheduler *scheduler)
 {
-	for (unsigned roles = 1; roles < 8; roles++)
+	for (unsigned roles = 1; roles <= PS_ALL_ROLES; roles++)
 		review(scheduler, roles);
 }
 
-/* Servers may sit in a last barrier for the whole job, so only a waiting worker makes a barrier of workers slow. */
+/* A waiting server starts no slow-barrier timer: it may enter the final barrier long before the workers finish. */
 static void note_arrival(struct ps_scheduler *scheduler, unsigned roles, const struct ps_control_peer *peer)
 {
 	struct ps_barrier *barrier = &scheduler->barriers[roles];
@@ -94,7 +95,7 @@ bool ps_barriers_enter(struct ps_scheduler *scheduler, struct ps_control_peer *p
 {
 	char why[TIL_ERROR_MAX];
 
-	if (!message->role || message->role >= 8)
+	if (!message->role || message->role > PS_ALL_ROLES)
 		return false;
 	struct ps_barrier *barrier = &scheduler->barriers[message->role];
 
@@ -125,7 +126,7 @@ bool ps_barriers_withdraw(struct ps_scheduler *scheduler, struct ps_control_peer
 {
 	struct ps_waiter *waiter;
 
-	for (unsigned roles = 1; roles < 8; roles++) {
+	for (unsigned roles = 1; roles <= PS_ALL_ROLES; roles++) {
 		struct ps_barrier *barrier = &scheduler->barriers[roles];
 
 		TAILQ_FOREACH (waiter, &barrier->waiters, link) {
@@ -162,7 +163,7 @@ static struct ps_rank_list list_absent(struct ps_scheduler *scheduler, unsigned 
 	return list;
 }
 
-/* In the log of the worker that has waited longest, and ever more rarely. */
+/* Names the absent nodes in the log of the worker that has waited longest. The interval doubles each time. */
 static void warn(struct ps_scheduler *scheduler, unsigned roles)
 {
 	struct ps_barrier *barrier = &scheduler->barriers[roles];
@@ -179,7 +180,7 @@ static void warn(struct ps_scheduler *scheduler, unsigned roles)
 	barrier->warn_at_ns = ps_after(scheduler->now_ns, waited_ns + scheduler->config.slow_warning_ns);
 }
 
-/* One caller's timeout ends it for all: the others would otherwise go on to blame that caller. */
+/* One caller's timeout fails the barrier for all, or the others would later blame that caller for being absent. */
 static void time_out(struct ps_scheduler *scheduler, unsigned roles, const struct ps_waiter *waiter)
 {
 	char why[TIL_ERROR_MAX];
@@ -193,7 +194,7 @@ uint64_t ps_barriers_tick(struct ps_scheduler *scheduler)
 {
 	uint64_t next_ns = TIL_NEVER;
 
-	for (unsigned roles = 1; roles < 8; roles++) {
+	for (unsigned roles = 1; roles <= PS_ALL_ROLES; roles++) {
 		struct ps_barrier *barrier = &scheduler->barriers[roles];
 		struct ps_waiter *waiter, *first_due = TAILQ_FIRST(&barrier->waiters);
 

@@ -1,5 +1,5 @@
 /*
- * A checkpoint, from the request to the manifest:
+ * Takes a checkpoint through its phases. The cut is the moment at which every shard's state is frozen.
  *
  *   PREPARING   make its folder
  *   HOLDING     each worker names the earliest step that it can stop at
@@ -15,8 +15,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-static void ask_disk(struct ps_scheduler *scheduler, enum ps_checkpoint_phase phase, enum ps_disk_task task)
+static void start_disk_phase(struct ps_scheduler *scheduler, enum ps_checkpoint_phase phase, enum ps_disk_task task)
 {
+	assert(!scheduler->disk_wanted);
 	scheduler->checkpointer.phase = phase;
 	scheduler->disk.task = task;
 	scheduler->disk_wanted = true;
@@ -37,6 +38,7 @@ static void begin(struct ps_scheduler *scheduler)
 {
 	struct ps_checkpointer *checkpointer = &scheduler->checkpointer;
 
+	assert(checkpointer->phase == PS_CHECKPOINT_IDLE && !checkpointer->awaited_count && !checkpointer->writers);
 	checkpointer->attempt++;
 	checkpointer->given_up = checkpointer->stuck = false;
 	checkpointer->step = 0;
@@ -44,7 +46,7 @@ static void begin(struct ps_scheduler *scheduler)
 	checkpointer->deadline_ns = ps_after(scheduler->now_ns, scheduler->config.checkpoints.timeout_ns);
 	TAILQ_CONCAT(&checkpointer->waiters, &checkpointer->next_waiters, link);
 	ps_registry_load_unopened(scheduler);
-	ask_disk(scheduler, PS_CHECKPOINT_PREPARING, PS_DISK_PREPARE);
+	start_disk_phase(scheduler, PS_CHECKPOINT_PREPARING, PS_DISK_PREPARE);
 }
 
 static void finish(struct ps_scheduler *scheduler)
@@ -69,7 +71,7 @@ static void release_workers(struct ps_scheduler *scheduler)
 	scheduler->checkpointer.awaited_count = 0;
 }
 
-/* The folder goes once nobody is writing to it. */
+/* Abandons the checkpoint and lets training go on. Its folder is removed once no host is writing to it. */
 TIL_PRINTF(3, 4) static void give_up(struct ps_scheduler *scheduler, int status, const char *format, ...)
 {
 	struct ps_checkpointer *checkpointer = &scheduler->checkpointer;
@@ -88,7 +90,7 @@ TIL_PRINTF(3, 4) static void give_up(struct ps_scheduler *scheduler, int status,
 	release_workers(scheduler);
 	checkpointer->deadline_ns = ps_after(scheduler->now_ns, scheduler->config.checkpoints.timeout_ns);
 	if (checkpointer->phase == PS_CHECKPOINT_HOLDING || checkpointer->phase == PS_CHECKPOINT_ADVANCING)
-		ask_disk(scheduler, PS_CHECKPOINT_DISCARDING, PS_DISK_DISCARD);
+		start_disk_phase(scheduler, PS_CHECKPOINT_DISCARDING, PS_DISK_DISCARD);
 	else if (checkpointer->phase == PS_CHECKPOINT_CUTTING)
 		checkpointer->phase = PS_CHECKPOINT_WRITING;
 }
@@ -128,7 +130,7 @@ static void advance_workers(struct ps_scheduler *scheduler)
 			        &(struct ps_message){.type = PS_ADVANCE, .number = scheduler->checkpointer.step});
 }
 
-/* The positions are copied now: a worker may report a later one while the files are written. */
+/* Fills in the manifest's step and positions. It copies them, as a worker may report newer ones during the write. */
 static bool summarize(struct ps_scheduler *scheduler)
 {
 	struct ps_checkpoint_summary *summary = &scheduler->disk.summary;
@@ -146,8 +148,7 @@ static bool summarize(struct ps_scheduler *scheduler)
 	for (uint32_t rank = 0; rank < workers; rank++) {
 		const struct ps_worker_slot *slot = &scheduler->workers[rank];
 
-		if (slot->step > summary->step)
-			summary->step = slot->step;
+		summary->step = til_max(summary->step, slot->step);
 		if (!ps_position_set(&summary->positions[rank], slot->position.data, slot->position.bytes))
 			return false;
 	}
@@ -173,7 +174,7 @@ static void cut_hosts(struct ps_scheduler *scheduler)
 	}
 }
 
-/* Pass every phase that waits for nobody. */
+/* Moves on through every phase that has no node left to wait for. */
 static void proceed(struct ps_scheduler *scheduler)
 {
 	struct ps_checkpointer *checkpointer = &scheduler->checkpointer;
@@ -189,9 +190,9 @@ static void proceed(struct ps_scheduler *scheduler)
 	}
 	if (checkpointer->phase == PS_CHECKPOINT_WRITING && !checkpointer->writers) {
 		if (checkpointer->given_up)
-			ask_disk(scheduler, PS_CHECKPOINT_DISCARDING, PS_DISK_DISCARD);
+			start_disk_phase(scheduler, PS_CHECKPOINT_DISCARDING, PS_DISK_DISCARD);
 		else
-			ask_disk(scheduler, PS_CHECKPOINT_COMMITTING, PS_DISK_COMMIT);
+			start_disk_phase(scheduler, PS_CHECKPOINT_COMMITTING, PS_DISK_COMMIT);
 	}
 }
 
@@ -199,6 +200,7 @@ static void stop_awaiting(struct ps_scheduler *scheduler, struct ps_control_peer
 {
 	if (!peer->checkpoint_awaits)
 		return;
+	assert(scheduler->checkpointer.awaited_count);
 	peer->checkpoint_awaits = false;
 	scheduler->checkpointer.awaited_count--;
 	proceed(scheduler);
@@ -255,14 +257,13 @@ bool ps_checkpointer_held(struct ps_scheduler *scheduler, struct ps_control_peer
 
 	if (checkpointer->phase == PS_CHECKPOINT_HOLDING && message->id == checkpointer->attempt &&
 	    peer->checkpoint_awaits) {
-		if (message->number > checkpointer->step)
-			checkpointer->step = message->number;
+		checkpointer->step = til_max(checkpointer->step, message->number);
 		stop_awaiting(scheduler, peer);
 	}
 	return true;
 }
 
-/* Also sent unasked, by a worker that is about to leave. */
+/* A worker reports its step and data position: in answer to ADVANCE, and also just before it leaves. */
 bool ps_checkpointer_reached(struct ps_scheduler *scheduler, struct ps_control_peer *peer,
                              const struct ps_message *message)
 {
@@ -351,7 +352,7 @@ void ps_checkpointer_disk_done(struct ps_scheduler *scheduler)
 		proceed(scheduler);
 		return;
 	}
-	/* A failed commit may have got as far as the manifest, so its folder is left for the next PREPARE to judge. */
+	/* A failed commit may have written the manifest, so its folder stays until the next PREPARE checks it. */
 	if (job->task == PS_DISK_COMMIT && job->status >= 0) {
 		til_log(TIL_LOG_INFO, "wrote checkpoint %llu, at step %llu, in %.3g s",
 		        (unsigned long long)job->summary.number, (unsigned long long)job->summary.step,

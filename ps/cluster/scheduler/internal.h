@@ -1,37 +1,28 @@
-/* The scheduler's state, and what its parts (roster, presence, barriers, registry, cuts) offer each other. */
+/* The scheduler's state, and the functions that the files of this folder share. Only one thread uses them. */
 #ifndef PS_SCHEDULER_INTERNAL_H
 #define PS_SCHEDULER_INTERNAL_H
 
 #include "cluster/scheduler/scheduler.h"
-#include "protocol/nanoseconds.h"
+#include <assert.h>
 #include <sys/queue.h>
-
-enum {
-	PS_RANK_LIST_SIZE = 200
-};
 
 /* How long hosts may take to read or write a checkpoint, whose size is unknown here. */
 #define PS_DISK_TIMEOUT_NS (UINT64_C(3600) * 1000000000)
 
+/* A connection to the scheduler, and the node at its other end. */
 struct ps_control_peer {
 	TAILQ_ENTRY(ps_control_peer) link;
 	struct ps_bytes in;
 	struct ps_bytes out;
-	char address[PS_ADDRESS_SIZE];
-	char name[PS_NAME_SIZE];
+	char address[PS_ADDRESS_SIZE]; /* The scheduler's own IP address on this connection. */
+	char name[PS_NAME_SIZE];       /* For errors, as "worker 3 (pid 4242 on node7)". */
 	unsigned missed_heartbeats;
-	bool closing;
+	bool closing; /* The scheduler wants the connection closed, and ignores its input. */
 
-	/* From its hello. */
-	bool admitted; /* And not yet gone. */
-	char hostname[48];
-	char machine[48];
-	uint64_t network;
-	uint32_t pid;
-	uint32_t lcores;
-	uint32_t asked_rank;
-	uint32_t logical_workers;
-	uint64_t join_timeout_ns;
+	/* Set when the node is admitted. */
+	bool admitted; /* It is a member of the job now. */
+	struct ps_control_hello hello;
+	uint32_t logical_workers; /* How many of the job's `workers` it counts as. Above 1 only for ps-lite programs. */
 	uint64_t join_deadline_ns;
 	uint64_t join_warning_ns;
 
@@ -40,20 +31,20 @@ struct ps_control_peer {
 	int server_rank;
 	uint32_t first_shard;
 	uint32_t own_shards;
-	bool started;
-	bool has_hosts;
+	bool started;   /* It has sent START. */
+	bool has_hosts; /* It has been sent HOSTS, and so may use the job. */
 	bool said_goodbye;
 	bool exiting;
 	int exit_status;
 	char endpoint_address[TIL_CARD_MAX];
 
-	bool in_barrier; /* Scratch, for naming the absent. */
+	bool in_barrier; /* Used only while listing the nodes that a barrier waits for. */
 	uint32_t leave_request;
 	uint32_t presences_unconfirmed;
 	uint32_t tables_made;
-	bool holding;           /* It has had HOLD and no RELEASE. */
-	bool checkpoint_awaits; /* The checkpoint's present phase waits for it. */
-	bool writing;
+	bool holding;           /* It has been sent HOLD, and no RELEASE since. */
+	bool checkpoint_awaits; /* The checkpoint's current phase waits for its answer. */
+	bool writing;           /* It has been sent CUT, and has not yet answered WRITTEN. */
 };
 
 enum ps_slot_state {
@@ -63,12 +54,12 @@ enum ps_slot_state {
 	PS_SLOT_DIED
 };
 
-/* A worker's rank, which in an elastic job outlives its holders. */
+/* The state of one worker rank. In an elastic job several processes may hold it, one after another. */
 struct ps_worker_slot {
 	enum ps_slot_state state;
 	struct ps_control_peer *peer; /* While it is connected. */
 	char name[PS_NAME_SIZE];
-	uint32_t unconfirmed_hosts; /* Hosts that have not yet seen its latest changes. */
+	uint32_t unconfirmed_hosts; /* PRESENCE messages about this rank that hosts have yet to confirm. */
 	uint64_t step;
 	struct ps_position position;
 };
@@ -79,7 +70,7 @@ struct ps_waiter {
 	struct ps_control_peer *peer;
 	uint32_t request;
 	uint32_t table;
-	bool wants_checkpoint; /* When its barrier is passed. */
+	bool wants_checkpoint; /* Once the barrier opens, the reply waits for a checkpoint too. */
 	uint64_t since_ns;
 	uint64_t deadline_ns;
 };
@@ -88,19 +79,19 @@ TAILQ_HEAD(ps_waiters, ps_waiter);
 struct ps_barrier {
 	struct ps_waiters waiters;
 	uint32_t arrived;
-	uint32_t calls; /* As the first caller gave it. */
+	uint32_t calls; /* How many calls the first caller said it needs, or 0 for the default. */
 	uint64_t warn_at_ns;
 };
 
 struct ps_registered_table {
 	struct ps_table_spec spec;
 	uint32_t id;
-	char owner[PS_NAME_SIZE];
+	char owner[PS_NAME_SIZE]; /* Who defined it, for errors. */
 	uint32_t hosts_to_answer;
 	uint32_t refusals;
 	bool restored;
-	bool requested; /* From the hosts. It has no id before. */
-	bool unopened;  /* Ordered for a checkpoint, and no worker has opened it since. */
+	bool requested; /* The hosts have been told to make it. Until then it has no id. */
+	bool unopened;  /* It was loaded only so that a checkpoint would include it. */
 	bool withdrawn; /* No host could make it, so its name is free again. */
 	int status;
 	char *why;
@@ -109,7 +100,7 @@ struct ps_registered_table {
 struct ps_registry {
 	struct ps_registered_table **tables; /* By id. */
 	uint32_t count;
-	uint32_t names; /* Ever added. */
+	uint32_t names; /* Tables ever added, including withdrawn ones and those not yet requested. */
 	void *by_name;  /* A tsearch() tree. */
 	struct ps_waiters waiters;
 	uint32_t restoring;
@@ -130,7 +121,7 @@ enum ps_checkpoint_phase {
 struct ps_checkpointer {
 	enum ps_checkpoint_phase phase;
 	uint32_t attempt;
-	uint32_t last_attempt; /* The job stops after this one; or 0. */
+	uint32_t last_attempt; /* The attempt after which the job stops, once SIGTERM has come; else 0. */
 	uint32_t awaited_count;
 	uint32_t writers;
 	uint64_t step;
@@ -138,9 +129,9 @@ struct ps_checkpointer {
 	uint64_t deadline_ns;
 	uint64_t timer_ns;
 	bool given_up;
-	bool stuck; /* Given up long ago, and the disk has still not let go. */
+	bool stuck; /* It was given up a whole timeout ago, and a host or the disk is still busy with it. */
 	struct ps_waiters waiters;
-	struct ps_waiters next_waiters; /* Asked after the cut. */
+	struct ps_waiters next_waiters; /* Requests that came after the cut, and so need the next checkpoint. */
 };
 
 enum ps_job_phase {
@@ -160,7 +151,7 @@ struct ps_scheduler {
 	uint64_t start_deadline_ns;
 
 	TAILQ_HEAD(, ps_control_peer) peers;
-	struct ps_control_peer *local; /* The scheduler's own process. */
+	struct ps_control_peer *local; /* The process that the scheduler runs in, or NULL once that has closed. */
 	bool has_had_local;
 	char local_name[PS_NAME_SIZE];
 	char address[PS_ADDRESS_SIZE];
@@ -175,7 +166,7 @@ struct ps_scheduler {
 	struct ps_worker_slot *workers;
 	struct ps_control_peer **servers;
 
-	struct ps_barrier barriers[8]; /* By the set of roles. */
+	struct ps_barrier barriers[PS_ALL_ROLES + 1]; /* By the set of roles. */
 	struct ps_registry registry;
 	struct ps_checkpointer checkpointer;
 	struct ps_checkpoint_summary restored;
@@ -186,11 +177,6 @@ struct ps_scheduler {
 #define PS_FOREACH_NODE(peer, scheduler)                                                                               \
 	TAILQ_FOREACH (peer, &(scheduler)->peers, link)                                                                \
 		if ((peer)->admitted)
-
-static inline double ps_seconds(uint64_t ns)
-{
-	return (double)ns / 1e9;
-}
 
 /* A handler returns false if the message breaks the protocol. */
 typedef bool ps_handler_fn(struct ps_scheduler *scheduler, struct ps_control_peer *peer,
@@ -211,22 +197,24 @@ void ps_waiters_answer(struct ps_waiters *waiters, struct ps_waiter *waiter, int
 void ps_waiters_answer_all(struct ps_waiters *waiters, int status, const char *why);
 /* Drop the requests of @peer, or with NULL everyone's, and return how many there were. */
 uint32_t ps_waiters_drop(struct ps_waiters *waiters, const struct ps_control_peer *peer);
-/* As "workers 1, 3-7 and server 0". */
+/* Drop every request of @peer, or with NULL everyone's, whatever it waits for. */
+void ps_waiters_drop_everywhere(struct ps_scheduler *scheduler, const struct ps_control_peer *peer);
+/* Nodes named for a message, as "workers 1, 3-7 and server 0". */
 struct ps_rank_list {
-	char text[PS_RANK_LIST_SIZE];
+	char text[200];
 };
 void ps_rank_list_add(struct ps_rank_list *list, const char *role, const bool *listed, uint32_t count);
-/* Name the nodes for which @listed holds. */
+/* Name the nodes for which @listed returns true. */
 struct ps_rank_list ps_list_nodes(struct ps_scheduler *scheduler,
                                   bool (*listed)(const struct ps_control_peer *peer, const void *context),
                                   const void *context);
 
-/* admission.c: who may join. */
+/* admission.c */
 ps_handler_fn ps_admission_hello, ps_admission_logical_workers;
 uint64_t ps_admission_tick(struct ps_scheduler *scheduler);
 
-/* roster.c: ranks, shards and the start. */
-void ps_peer_set_name(struct ps_control_peer *peer);
+/* startup.c */
+void ps_peer_set_name(struct ps_scheduler *scheduler, struct ps_control_peer *peer);
 void ps_startup_begin(struct ps_scheduler *scheduler);
 void ps_startup_restored(struct ps_scheduler *scheduler);
 void ps_startup_welcome_newcomer(struct ps_scheduler *scheduler, struct ps_control_peer *peer, uint32_t rank);
@@ -235,28 +223,28 @@ ps_handler_fn ps_startup_started;
 uint64_t ps_startup_tick(struct ps_scheduler *scheduler);
 bool ps_position_set(struct ps_position *position, const void *data, size_t bytes);
 
-/* presence.c: nodes that come and go while the job runs. */
+/* presence.c */
 void ps_presence_newcomer_started(struct ps_scheduler *scheduler, struct ps_control_peer *peer);
-/* @how completes a sentence that starts with the node's name. */
+/* A node's connection has ended. @how follows its name in the error, as "died: it was killed or it crashed". */
 void ps_presence_gone(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const char *how);
 void ps_presence_check_end(struct ps_scheduler *scheduler);
 ps_handler_fn ps_presence_leave, ps_presence_seen;
 
 /* barriers.c */
 ps_handler_fn ps_barriers_enter, ps_barriers_withdraw;
-/* After a node has left. */
+/* Call when a node has left: a barrier may now be complete, or impossible. */
 void ps_barriers_review(struct ps_scheduler *scheduler);
 uint64_t ps_barriers_tick(struct ps_scheduler *scheduler);
 
-/* registry.c */
+/* tables.c */
 ps_handler_fn ps_registry_open, ps_registry_made;
 void ps_registry_note_restored(struct ps_scheduler *scheduler);
-/* Before a cut, which would otherwise lose them. */
+/* Have the hosts load the restored tables that no worker has opened. The next checkpoint would otherwise lack them. */
 void ps_registry_load_unopened(struct ps_scheduler *scheduler);
 uint64_t ps_registry_tick(struct ps_scheduler *scheduler);
 void ps_registry_free(struct ps_registry *registry);
 
-/* cuts.c: checkpoints. */
+/* checkpoints.c */
 ps_handler_fn ps_checkpointer_request, ps_checkpointer_held, ps_checkpointer_reached, ps_checkpointer_cut_done,
         ps_checkpointer_written;
 void ps_checkpointer_ask(struct ps_scheduler *scheduler, struct ps_control_peer *peer, uint32_t request);

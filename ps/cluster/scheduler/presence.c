@@ -18,8 +18,11 @@ static void tell_presence(struct ps_control_peer *to, unsigned role, uint32_t ra
 	                       .type = PS_PRESENCE, .id = confirm, .role = role, .rank = rank, .number = presence});
 }
 
-/* A worker connects to the hosts, or disconnects from them, only once they all expect it. */
-static void settle(struct ps_scheduler *scheduler, struct ps_worker_slot *slot)
+/*
+ * Lets a worker finish joining or leaving, once every host has confirmed the change and so expects its connections
+ * to open or close.
+ */
+static void finish_change(struct ps_scheduler *scheduler, struct ps_worker_slot *slot)
 {
 	if (slot->unconfirmed_hosts || !slot->peer)
 		return;
@@ -34,11 +37,9 @@ static void change_slot(struct ps_scheduler *scheduler, uint32_t rank, enum ps_s
 	struct ps_worker_slot *slot = &scheduler->workers[rank];
 	struct ps_control_peer *peer;
 
+	assert(rank < scheduler->worker_capacity && (slot->state == PS_SLOT_TAKEN) != (state == PS_SLOT_TAKEN));
 	slot->state = state;
-	if (state == PS_SLOT_TAKEN)
-		scheduler->workers_present++;
-	else
-		scheduler->workers_present--;
+	scheduler->workers_present += state == PS_SLOT_TAKEN ? 1 : -1;
 	scheduler->workers_left += state == PS_SLOT_LEFT;
 	PS_FOREACH_NODE (peer, scheduler) {
 		bool is_host = peer->own_shards;
@@ -48,7 +49,7 @@ static void change_slot(struct ps_scheduler *scheduler, uint32_t rank, enum ps_s
 		peer->presences_unconfirmed += is_host;
 		slot->unconfirmed_hosts += is_host;
 	}
-	settle(scheduler, slot);
+	finish_change(scheduler, slot);
 }
 
 bool ps_presence_seen(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const struct ps_message *message)
@@ -58,7 +59,7 @@ bool ps_presence_seen(struct ps_scheduler *scheduler, struct ps_control_peer *pe
 		return false;
 	peer->presences_unconfirmed--;
 	scheduler->workers[message->rank].unconfirmed_hosts--;
-	settle(scheduler, &scheduler->workers[message->rank]);
+	finish_change(scheduler, &scheduler->workers[message->rank]);
 	return true;
 }
 
@@ -69,7 +70,7 @@ void ps_presence_newcomer_started(struct ps_scheduler *scheduler, struct ps_cont
 		                    "the job ended while this worker was joining it");
 		return;
 	}
-	/* A node starts out believing that the job's first workers are there, and no others. */
+	/* A new node assumes that exactly the initial workers are present, so it is told of every difference. */
 	for (uint32_t rank = 0; rank < scheduler->worker_capacity; rank++)
 		if ((scheduler->workers[rank].state == PS_SLOT_TAKEN) != (rank < scheduler->worker_count))
 			tell_presence(peer, TIL_PS_WORKER, rank, presence_of(&scheduler->workers[rank]), false);
@@ -96,11 +97,7 @@ static void forget(struct ps_scheduler *scheduler, struct ps_control_peer *peer)
 		scheduler->workers[peer->worker_rank].peer = NULL;
 	if (peer->server_rank >= 0)
 		scheduler->servers[peer->server_rank] = NULL;
-	for (int roles = 0; roles < 8; roles++)
-		scheduler->barriers[roles].arrived -= ps_waiters_drop(&scheduler->barriers[roles].waiters, peer);
-	ps_waiters_drop(&scheduler->registry.waiters, peer);
-	ps_waiters_drop(&scheduler->checkpointer.waiters, peer);
-	ps_waiters_drop(&scheduler->checkpointer.next_waiters, peer);
+	ps_waiters_drop_everywhere(scheduler, peer);
 }
 
 static bool is_needed(const struct ps_scheduler *scheduler, const struct ps_control_peer *peer)

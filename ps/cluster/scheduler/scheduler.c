@@ -1,4 +1,4 @@
-/* Connections, heartbeats, mail and failure; everything else is passed to a part. */
+/* The scheduler's connections, heartbeats, mail and failure. Other messages go to the other files of this folder. */
 #include "cluster/scheduler/internal.h"
 
 #include <errno.h>
@@ -22,7 +22,7 @@ struct ps_scheduler *ps_scheduler_new(const struct ps_scheduler_config *config, 
 	scheduler->next_heartbeat_ns = ps_after(now_ns, heartbeat_ns(scheduler));
 	scheduler->disk.policy = &scheduler->config.checkpoints;
 	TAILQ_INIT(&scheduler->peers);
-	for (int roles = 0; roles < 8; roles++)
+	for (int roles = 0; roles <= PS_ALL_ROLES; roles++)
 		TAILQ_INIT(&scheduler->barriers[roles].waiters);
 	TAILQ_INIT(&scheduler->registry.waiters);
 	TAILQ_INIT(&scheduler->checkpointer.waiters);
@@ -37,18 +37,9 @@ static void free_peer(struct ps_control_peer *peer)
 	free(peer);
 }
 
-static void drop_all_waiters(struct ps_scheduler *scheduler)
-{
-	for (int roles = 0; roles < 8; roles++)
-		ps_waiters_drop(&scheduler->barriers[roles].waiters, NULL);
-	ps_waiters_drop(&scheduler->registry.waiters, NULL);
-	ps_waiters_drop(&scheduler->checkpointer.waiters, NULL);
-	ps_waiters_drop(&scheduler->checkpointer.next_waiters, NULL);
-}
-
 void ps_scheduler_free(struct ps_scheduler *scheduler)
 {
-	drop_all_waiters(scheduler);
+	ps_waiters_drop_everywhere(scheduler, NULL);
 	for (struct ps_control_peer *peer = TAILQ_FIRST(&scheduler->peers), *next; peer; peer = next) {
 		next = TAILQ_NEXT(peer, link);
 		free_peer(peer);
@@ -119,7 +110,7 @@ void ps_scheduler_fail(struct ps_scheduler *scheduler, int status, const char *f
 	        &(struct ps_message){.type = PS_FAILED, .status = status, .body = why, .bytes = strlen(why)});
 }
 
-/* Should the node still be listening, it learns why. */
+/* Removes a node from the job, and tells it why in case it is still listening. */
 static void disconnect(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const char *how)
 {
 	char why[TIL_ERROR_MAX];
@@ -134,13 +125,13 @@ static void disconnect(struct ps_scheduler *scheduler, struct ps_control_peer *p
 
 void ps_scheduler_lose(struct ps_scheduler *scheduler, struct ps_control_peer *peer, uint64_t now_ns)
 {
-	char how[96] = "died: it was killed or it crashed";
+	char how[96] = PS_LOST_CRASHED;
 
 	scheduler->now_ns = now_ns;
 	if (peer->said_goodbye)
 		snprintf(how, sizeof(how), "was closed before the job had ended");
 	else if (peer->exiting)
-		snprintf(how, sizeof(how), "exited with status %d without calling til_ps_close()", peer->exit_status);
+		snprintf(how, sizeof(how), PS_LOST_EXITED, peer->exit_status);
 	if (peer->admitted)
 		ps_presence_gone(scheduler, peer, how);
 	if (scheduler->local == peer)
@@ -162,7 +153,7 @@ static bool on_goodbye(struct ps_scheduler *scheduler, struct ps_control_peer *p
 	return true;
 }
 
-/* Only a warning: a later exit handler may yet close properly. */
+/* The node stays in the job, because a later exit handler of its process may still close properly. */
 static bool on_exiting(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const struct ps_message *message)
 {
 	peer->exiting = true;
@@ -202,7 +193,7 @@ static bool on_mail(struct ps_scheduler *scheduler, struct ps_control_peer *peer
 
 static const struct route {
 	ps_handler_fn *handler;
-	bool needs_start; /* Only from a node that has been told the hosts. */
+	bool needs_start; /* The message is valid only from a node that has been sent HOSTS. */
 } routes[PS_MESSAGE_TYPES] = {
         [PS_HEARTBEAT] = {on_heartbeat},
         [PS_LOGICAL_WORKERS] = {ps_admission_logical_workers},
@@ -243,7 +234,7 @@ void ps_scheduler_receive(struct ps_scheduler *scheduler, struct ps_control_peer
 	scheduler->now_ns = now_ns;
 	if (peer->closing)
 		return;
-	/* A stranger cannot hold its connection by trickling. */
+	/* Bytes count as a heartbeat only after admission, so that a slow trickle cannot hold a connection open. */
 	if (peer->admitted)
 		peer->missed_heartbeats = 0;
 	ps_bytes_append(&peer->in, data, bytes);
@@ -264,9 +255,7 @@ static void on_heartbeat_timer(struct ps_scheduler *scheduler)
 	struct ps_control_peer *peer;
 	char how[160];
 
-	snprintf(how, sizeof(how),
-	         "has been silent for %.3g s (heartbeat-timeout): it is stopped, or its host is down or unreachable",
-	         ps_seconds(scheduler->config.heartbeat_timeout_ns));
+	snprintf(how, sizeof(how), PS_LOST_SILENT, ps_seconds(scheduler->config.heartbeat_timeout_ns));
 	TAILQ_FOREACH (peer, &scheduler->peers, link) {
 		if (peer->closing)
 			continue;
@@ -312,6 +301,7 @@ struct ps_disk_job *ps_scheduler_take_disk_job(struct ps_scheduler *scheduler)
 
 void ps_scheduler_disk_done(struct ps_scheduler *scheduler, uint64_t now_ns)
 {
+	assert(!scheduler->disk_wanted);
 	scheduler->now_ns = now_ns;
 	if (scheduler->disk.task == PS_DISK_FIND_NEWEST) {
 		scheduler->restored = scheduler->disk.summary;

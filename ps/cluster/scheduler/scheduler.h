@@ -15,7 +15,7 @@ struct ps_scheduler_config {
 	uint32_t workers; /* PS_ANY_RANK: as the first worker says. */
 	uint32_t servers;
 	uint32_t max_workers; /* Of an elastic job; 0 for the default. */
-	bool servers_assumed; /* Its host is a worker that was not told `servers`. */
+	bool servers_assumed; /* `servers` is 0 only because the worker that hosts the scheduler was not told it. */
 	bool elastic;
 	uint64_t timeout_ns;
 	uint64_t join_timeout_ns;
@@ -31,11 +31,11 @@ enum ps_disk_task {
 	PS_DISK_DISCARD
 };
 
-/* A call of checkpoint.h to make. The scheduler leaves it alone until ps_scheduler_disk_done(). */
+/* A call of checkpoint.h that the scheduler wants made. It does not touch the job until ps_scheduler_disk_done(). */
 struct ps_disk_job {
 	enum ps_disk_task task;
 	const struct ps_checkpoint_policy *policy;
-	struct ps_checkpoint_summary summary; /* Out for FIND_NEWEST; its number alone for PREPARE and DISCARD. */
+	struct ps_checkpoint_summary summary; /* FIND_NEWEST fills it in. PREPARE and DISCARD use only its number. */
 	char **receipts;
 	uint32_t shard_count;
 	int status;
@@ -52,13 +52,13 @@ void ps_scheduler_receive(struct ps_scheduler *scheduler, struct ps_control_peer
                           uint64_t now_ns);
 /* The connection has closed, for whatever reason. It frees @peer. */
 void ps_scheduler_lose(struct ps_scheduler *scheduler, struct ps_control_peer *peer, uint64_t now_ns);
-/* Call after every batch of the others, and at the time that it returns. */
+/* Runs the timers. Call it after any of the calls above, and again at the time that it returns. */
 uint64_t ps_scheduler_tick(struct ps_scheduler *scheduler, uint64_t now_ns);
 
 /* Save a checkpoint, if the job keeps any, and then stop it. */
 void ps_scheduler_save_and_stop(struct ps_scheduler *scheduler);
 
-/* What is to be sent. Consume it as it goes. */
+/* The bytes to send to @peer. The caller consumes what it has sent. */
 struct ps_bytes *ps_control_peer_output(struct ps_control_peer *peer);
 /* Whether to close the connection, after one more try at sending its output. */
 bool ps_control_peer_is_closing(const struct ps_control_peer *peer);

@@ -1,4 +1,7 @@
-/* From a complete roster to a running job: ranks, shards, the checkpoint to resume, and the hosts' cards. */
+/*
+ * Starts a job once all its nodes have joined: assigns ranks and shards, finds the checkpoint to resume, and gives
+ * every node the hosts' endpoint addresses.
+ */
 #include "cluster/scheduler/internal.h"
 
 #include "protocol/placement.h"
@@ -7,17 +10,17 @@
 #include <string.h>
 
 enum {
-	LEAST_ELASTIC_CAPACITY = 64
+	LEAST_ELASTIC_CAPACITY = 64 /* The default of `max-workers` is twice `workers`, and at least this. */
 };
 
-void ps_peer_set_name(struct ps_control_peer *peer)
+void ps_peer_set_name(struct ps_scheduler *scheduler, struct ps_control_peer *peer)
 {
 	const char *noun = peer->roles & TIL_PS_SERVER ? "server" : "worker";
 	int rank = peer->server_rank >= 0 ? peer->server_rank : peer->worker_rank;
 	char role[40];
 
 	if (rank < 0)
-		rank = (int)peer->asked_rank;
+		rank = (int)peer->hello.rank;
 	if (peer->roles == TIL_PS_SCHEDULER)
 		snprintf(role, sizeof(role), "the scheduler");
 	else if (peer->server_rank >= 0 && peer->worker_rank >= 0)
@@ -26,7 +29,11 @@ void ps_peer_set_name(struct ps_control_peer *peer)
 		snprintf(role, sizeof(role), "a %s", noun);
 	else
 		snprintf(role, sizeof(role), "%s %d", noun, rank);
-	snprintf(peer->name, sizeof(peer->name), "%s (pid %u on %s)", role, peer->pid, peer->hostname);
+	snprintf(peer->name, sizeof(peer->name), "%s (pid %u on %s)", role, peer->hello.pid, peer->hello.hostname);
+	if (peer->worker_rank >= 0)
+		memcpy(scheduler->workers[peer->worker_rank].name, peer->name, sizeof(peer->name));
+	if (peer == scheduler->local)
+		memcpy(scheduler->local_name, peer->name, sizeof(peer->name));
 }
 
 bool ps_position_set(struct ps_position *position, const void *data, size_t bytes)
@@ -42,7 +49,7 @@ bool ps_position_set(struct ps_position *position, const void *data, size_t byte
 	return true;
 }
 
-/* Those who asked get their rank, and the rest follow in order of arrival, the scheduler's process first. */
+/* Nodes that asked for a rank get it. The rest follow in order of arrival, the scheduler's process first. */
 static int assign_ranks(struct ps_scheduler *scheduler, unsigned role, uint32_t count)
 {
 	bool taken[PS_MAX_WORKERS] = {0};
@@ -50,19 +57,19 @@ static int assign_ranks(struct ps_scheduler *scheduler, unsigned role, uint32_t 
 	uint32_t next = 0;
 
 	PS_FOREACH_NODE (peer, scheduler) {
-		if (!(peer->roles & role) || peer->asked_rank == PS_ANY_RANK)
+		if (!(peer->roles & role) || peer->hello.rank == PS_ANY_RANK)
 			continue;
-		if (peer->asked_rank >= count)
+		if (peer->hello.rank >= count)
 			return til_fail(-EINVAL, "%s is out of range: the job's workers are %u processes", peer->name,
 			                count);
-		taken[peer->asked_rank] = true;
+		taken[peer->hello.rank] = true;
 	}
 	PS_FOREACH_NODE (peer, scheduler) {
-		uint32_t rank = peer->asked_rank;
+		uint32_t rank = peer->hello.rank;
 
 		if (!(peer->roles & role))
 			continue;
-		while (rank == PS_ANY_RANK || (peer->asked_rank == PS_ANY_RANK && taken[rank]))
+		while (rank == PS_ANY_RANK || (peer->hello.rank == PS_ANY_RANK && taken[rank]))
 			rank = next++;
 		if (role == TIL_PS_SERVER) {
 			peer->server_rank = (int)rank;
@@ -89,7 +96,7 @@ static int assign_shards(struct ps_scheduler *scheduler)
 		struct ps_control_peer *host = host_at(scheduler, index);
 
 		host->first_shard = shards;
-		host->own_shards = scheduler->config.servers ? host->lcores : 1;
+		host->own_shards = scheduler->config.servers ? host->hello.lcores : 1;
 		shards += host->own_shards;
 	}
 	if (shards > PS_VIRTUAL_SHARDS)
@@ -107,17 +114,8 @@ static uint32_t capacity_for(const struct ps_scheduler_config *config, uint32_t 
 	if (!config->elastic)
 		return workers;
 	if (!capacity)
-		capacity = 2 * workers > LEAST_ELASTIC_CAPACITY ? 2 * workers : LEAST_ELASTIC_CAPACITY;
-	return capacity < workers ? workers : capacity > PS_MAX_WORKERS ? PS_MAX_WORKERS : capacity;
-}
-
-static void rename_node(struct ps_scheduler *scheduler, struct ps_control_peer *peer)
-{
-	ps_peer_set_name(peer);
-	if (peer->worker_rank >= 0)
-		memcpy(scheduler->workers[peer->worker_rank].name, peer->name, sizeof(peer->name));
-	if (peer == scheduler->local)
-		memcpy(scheduler->local_name, peer->name, sizeof(peer->name));
+		capacity = (uint32_t)til_max(2 * (uint64_t)workers, LEAST_ELASTIC_CAPACITY);
+	return (uint32_t)til_min(til_max(capacity, workers), PS_MAX_WORKERS);
 }
 
 static int assign_ranks_and_shards(struct ps_scheduler *scheduler)
@@ -141,27 +139,28 @@ static int assign_ranks_and_shards(struct ps_scheduler *scheduler)
 	if (status)
 		return status;
 	PS_FOREACH_NODE (peer, scheduler)
-		rename_node(scheduler, peer);
+		ps_peer_set_name(scheduler, peer);
 	return assign_shards(scheduler);
 }
 
-static void survey_hosts(const struct ps_scheduler *scheduler, const struct ps_control_peer *peer,
-                         struct ps_control_welcome *welcome)
+static void describe_placement(const struct ps_scheduler *scheduler, const struct ps_control_peer *peer,
+                               struct ps_control_welcome *welcome)
 {
 	const struct ps_control_peer *other;
 
 	welcome->one_machine = welcome->membership.one_host = true;
 	PS_FOREACH_NODE (other, scheduler) {
-		bool same_machine = !strcmp(other->machine, peer->machine);
+		bool same_machine = !strcmp(other->hello.machine, peer->hello.machine);
 
-		/* A scheduler of its own moves no data, so it may be anywhere. */
+		/* A process that is only the scheduler moves no tensors, so its host does not matter. */
 		if (other->roles == TIL_PS_SCHEDULER)
 			continue;
 		welcome->one_machine &= same_machine;
-		welcome->membership.one_host &= same_machine && other->network == peer->network;
+		welcome->membership.one_host &= same_machine && other->hello.network == peer->hello.network;
 		if (same_machine)
 			welcome->membership.busy_threads_on_host +=
-			        !!(other->roles & TIL_PS_WORKER) + (other->roles & TIL_PS_SERVER ? other->lcores : 0);
+			        !!(other->roles & TIL_PS_WORKER) +
+			        (other->roles & TIL_PS_SERVER ? other->hello.lcores : 0);
 	}
 }
 
@@ -181,7 +180,7 @@ static void welcome_node(struct ps_scheduler *scheduler, struct ps_control_peer 
 	                                                    .restored_number = scheduler->restored.number,
 	                                                    .restored_step = scheduler->restored.step}};
 
-	survey_hosts(scheduler, peer, &welcome);
+	describe_placement(scheduler, peer, &welcome);
 	memcpy(welcome.membership.token, scheduler->config.data_token, PS_TOKEN_BYTES);
 	memcpy(welcome.scheduler_name, scheduler->local_name, PS_NAME_SIZE);
 	memcpy(welcome.scheduler_address, scheduler->address, PS_ADDRESS_SIZE);
@@ -209,6 +208,7 @@ static void welcome_everyone(struct ps_scheduler *scheduler)
 
 void ps_startup_begin(struct ps_scheduler *scheduler)
 {
+	assert(scheduler->phase == PS_JOB_GATHERING);
 	int status = assign_ranks_and_shards(scheduler);
 
 	if (status) {
@@ -250,9 +250,10 @@ void ps_startup_restored(struct ps_scheduler *scheduler)
 
 void ps_startup_welcome_newcomer(struct ps_scheduler *scheduler, struct ps_control_peer *peer, uint32_t rank)
 {
+	assert(!scheduler->workers[rank].peer && scheduler->workers[rank].state != PS_SLOT_TAKEN);
 	scheduler->workers[rank].peer = peer;
 	peer->worker_rank = (int)rank;
-	rename_node(scheduler, peer);
+	ps_peer_set_name(scheduler, peer);
 	welcome_node(scheduler, peer, scheduler->workers[rank].state == PS_SLOT_DIED);
 }
 

@@ -1,4 +1,4 @@
-/* Tables: the workers agree on each by name, and every host makes it, in the order of their ids. */
+/* The job's tables. Workers must agree on the definition of each name, and every host makes them in order of id. */
 #include "cluster/scheduler/internal.h"
 
 #include <errno.h>
@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* A table starts with its name, so a name is a key. */
+/* The name is the first member of a table, so a bare name also serves as a search key. */
 static int compare_names(const void *a, const void *b)
 {
 	return strcmp(a, b);
@@ -61,6 +61,7 @@ static void request_from_hosts(struct ps_scheduler *scheduler, struct ps_registe
 	struct ps_registry *registry = &scheduler->registry;
 	struct ps_control_peer *peer;
 
+	assert(!table->requested && registry->count < PS_MAX_TABLES);
 	table->requested = true;
 	table->id = registry->count++;
 	registry->tables[table->id] = table;
@@ -76,7 +77,7 @@ static void request_from_hosts(struct ps_scheduler *scheduler, struct ps_registe
 	}
 }
 
-/* They are loaded when first opened, so that a worker can change what is not stored, such as a memory limit. */
+/* Registers the checkpoint's tables. Each is loaded when first opened, so a worker can still set its memory limit. */
 void ps_registry_note_restored(struct ps_scheduler *scheduler)
 {
 	for (uint32_t index = 0; index < scheduler->restored.table_count; index++) {
@@ -103,7 +104,7 @@ void ps_registry_load_unopened(struct ps_scheduler *scheduler)
 	}
 }
 
-/* The hosts have made it with its saved options, and cannot change them. */
+/* A worker opens a table that the hosts have already loaded with its saved options, which therefore must match. */
 static int adopt(struct ps_registered_table *table, const struct ps_table_spec *spec, const char *owner)
 {
 	int status = ps_spec_compare_stored(&table->spec, table->owner, spec, owner);
@@ -219,7 +220,7 @@ static bool lacks_table(const struct ps_control_peer *peer, const void *id)
 uint64_t ps_registry_tick(struct ps_scheduler *scheduler)
 {
 	struct ps_registry *registry = &scheduler->registry;
-	/* Hosts make tables on the thread that reads and writes checkpoints. */
+	/* A host makes tables on the thread that reads and writes checkpoints, so disk work extends the timeout. */
 	uint64_t grace_ns = registry->restoring || scheduler->checkpointer.writers ? PS_DISK_TIMEOUT_NS : 0;
 	char why[TIL_ERROR_MAX];
 

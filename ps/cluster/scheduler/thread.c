@@ -7,16 +7,16 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/eventfd.h>
 #include <unistd.h>
 
+/* The fixed places in `fds`. Connections follow, this process's own first. */
 enum {
 	LISTENER,
 	DISK_EVENT,
 	STOP,
 	LOCAL,
 	MAX_FDS = 16384,
-	READ_BYTES = 1 << 16,
+
 	DISK_LINGER_SECONDS = 60
 };
 
@@ -30,13 +30,13 @@ struct ps_scheduler_thread {
 	struct ps_disk_job *disk_job; /* While that thread runs. */
 	uint64_t accept_again_ns;
 	bool local_lost;
-	/* Never moved, so that a forked child can read them whatever this thread was doing. */
+	/* A fixed array, so that a forked child can close these whatever this thread was doing at the fork. */
 	atomic_uint fd_count;
 	struct pollfd fds[MAX_FDS];
 	struct ps_control_peer *peers[MAX_FDS];
 };
 
-/* A job that counts on its timer learns now, and not hours later from a warning, that it cannot save. */
+/* With timed checkpoints, an unusable folder fails the start, rather than giving a warning hours later. */
 static int try_folder(const struct ps_checkpoint_policy *policy)
 {
 	uint64_t number;
@@ -74,11 +74,11 @@ static void *do_disk_job(void *context)
 	else
 		ps_checkpoint_discard(dir, job->summary.number);
 	snprintf(job->why, sizeof(job->why), "%s", til_last_error());
-	ps_event_signal(thread->fds[DISK_EVENT].fd);
+	eventfd_write(thread->fds[DISK_EVENT].fd, 1);
 	return NULL;
 }
 
-/* Returns whether the scheduler has more to say. */
+/* Returns true if the job failed to start, in which case the scheduler may have new output. */
 static bool start_disk_job(struct ps_scheduler_thread *thread)
 {
 	struct ps_disk_job *job = ps_scheduler_take_disk_job(thread->scheduler);
@@ -99,7 +99,7 @@ static bool start_disk_job(struct ps_scheduler_thread *thread)
 
 static void finish_disk_job(struct ps_scheduler_thread *thread)
 {
-	ps_event_clear(thread->fds[DISK_EVENT].fd);
+	eventfd_read(thread->fds[DISK_EVENT].fd, &(eventfd_t){0});
 	pthread_join(thread->disk_thread, NULL);
 	thread->disk_job = NULL;
 	ps_scheduler_disk_done(thread->scheduler, til_clock_ns());
@@ -155,7 +155,7 @@ static void accept_connections(struct ps_scheduler_thread *thread)
 
 static void receive(struct ps_scheduler_thread *thread, unsigned index)
 {
-	char data[READ_BYTES];
+	char data[PS_READ_BYTES];
 	ssize_t bytes = recv(thread->fds[index].fd, data, sizeof(data), MSG_DONTWAIT);
 
 	if (bytes > 0)
@@ -164,7 +164,7 @@ static void receive(struct ps_scheduler_thread *thread, unsigned index)
 		drop_connection(thread, index);
 }
 
-/* Returns whether a connection went, which may give the others more output. */
+/* Returns whether it closed a connection, which may give the other connections more output. */
 static bool transmit(struct ps_scheduler_thread *thread, bool *pending)
 {
 	bool dropped = false;
@@ -173,9 +173,7 @@ static bool transmit(struct ps_scheduler_thread *thread, bool *pending)
 	for (unsigned index = thread->fd_count; index-- > LOCAL;) {
 		struct ps_bytes *out = ps_control_peer_output(thread->peers[index]);
 
-		/* A broken connection is left for receive() to find, after the peer's last words. */
-		if (!ps_socket_flush(thread->fds[index].fd, out))
-			ps_bytes_consume(out, ps_bytes_size(out));
+		ps_socket_flush(thread->fds[index].fd, out);
 		thread->fds[index].events = ps_bytes_size(out) ? POLLIN | POLLOUT : POLLIN;
 		*pending |= ps_bytes_size(out) > 0;
 		if (ps_control_peer_is_closing(thread->peers[index])) {
@@ -223,17 +221,16 @@ static void *serve(void *context)
 			linger_until_ns = til_clock_ns() + LINGER_NS;
 		if (thread->local_lost && (!pending || til_clock_ns() >= linger_until_ns))
 			break;
-		await_events(thread, deadline_ns < linger_until_ns ? deadline_ns : linger_until_ns);
+		await_events(thread, til_min(deadline_ns, linger_until_ns));
 	}
 	return NULL;
 }
 
 static void destroy(struct ps_scheduler_thread *thread)
 {
-	if (thread->fds[DISK_EVENT].fd >= 0)
-		close(thread->fds[DISK_EVENT].fd);
-	if (thread->fds[STOP].fd >= 0)
-		close(thread->fds[STOP].fd);
+	for (unsigned index = DISK_EVENT; index <= STOP; index++)
+		if (thread->fds[index].fd >= 0)
+			close(thread->fds[index].fd);
 	if (thread->scheduler)
 		ps_scheduler_free(thread->scheduler);
 	free(thread);
@@ -276,7 +273,7 @@ int ps_scheduler_thread_start(const struct ps_scheduler_config *config, int list
 		return til_fail(-ENOMEM, "no memory for the scheduler");
 	}
 	thread->fds[LISTENER].fd = listener;
-	/* For writing too, or it would poll as hung up. */
+	/* Opened for writing too, because a FIFO with no writer polls as hung up. */
 	thread->fds[STOP] = (struct pollfd){.fd = open(stop_path, O_RDWR | O_NONBLOCK | O_CLOEXEC), .events = POLLIN};
 	thread->fd_count = LOCAL;
 	int status = open_parts(thread, config, local);
@@ -302,7 +299,7 @@ void ps_scheduler_thread_finish(struct ps_scheduler_thread *thread)
 		destroy(thread);
 		return;
 	}
-	/* The thread still uses the service, which is therefore never freed. */
+	/* The disk thread is stuck and still uses this memory, which is therefore never freed. */
 	til_log(TIL_LOG_WARNING, "%s does not answer; leaving its checkpoint unfinished",
 	        thread->disk_job->policy->dir);
 	pthread_detach(thread->disk_thread);

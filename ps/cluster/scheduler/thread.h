@@ -1,4 +1,4 @@
-/* The scheduler at work: a thread that carries its bytes, and another for its disk jobs. */
+/* Runs the scheduler: one thread does its socket I/O, and a short-lived one does each of its disk jobs. */
 #ifndef PS_SCHEDULER_THREAD_H
 #define PS_SCHEDULER_THREAD_H
 
@@ -7,12 +7,12 @@
 struct ps_scheduler_thread;
 
 /*
- * It takes @listener, which is -1 for a job of one process. A byte in the FIFO @stop_path, if there is one, makes it
- * save and stop the job. @home gets this process's own connection.
+ * Takes ownership of @listener, which is -1 for a job of one process. A byte in the FIFO @stop_path, if that exists,
+ * saves and stops the job. @local gets this process's own connection to the scheduler.
  */
 int ps_scheduler_thread_start(const struct ps_scheduler_config *config, int listener, const char *stop_path, int *local,
                               struct ps_scheduler_thread **thread);
-/* Once @home is closed: send the last messages and free it. */
+/* Call once @local is closed. It sends the last messages, ends the thread and frees it. */
 void ps_scheduler_thread_finish(struct ps_scheduler_thread *thread);
 /* In a forked child: close the descriptors. */
 void ps_scheduler_thread_close_in_child(struct ps_scheduler_thread *thread);

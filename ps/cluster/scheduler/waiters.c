@@ -1,4 +1,4 @@
-/* Requests that wait, and the words for whom they wait. */
+/* Requests that wait for a reply, and the lists of ranks that name in an error whom they waited for. */
 #include "cluster/scheduler/internal.h"
 
 #include <errno.h>
@@ -15,6 +15,7 @@ struct ps_waiter *ps_waiters_add(struct ps_scheduler *scheduler, struct ps_waite
 {
 	struct ps_waiter *waiter = malloc(sizeof(*waiter));
 
+	assert(peer->admitted);
 	if (!waiter) {
 		ps_scheduler_fail(scheduler, -ENOMEM, "the scheduler ran out of memory");
 		return NULL;
@@ -37,12 +38,11 @@ void ps_waiters_answer(struct ps_waiters *waiters, struct ps_waiter *waiter, int
 
 void ps_waiters_answer_all(struct ps_waiters *waiters, int status, const char *why)
 {
-	for (struct ps_waiter *waiter = TAILQ_FIRST(waiters), *next; waiter; waiter = next) {
-		next = TAILQ_NEXT(waiter, link);
+	struct ps_waiter *waiter;
+
+	TAILQ_FOREACH (waiter, waiters, link)
 		ps_control_peer_reply(waiter->peer, waiter->request, status, 0, why);
-		free(waiter);
-	}
-	TAILQ_INIT(waiters);
+	ps_waiters_drop(waiters, NULL);
 }
 
 uint32_t ps_waiters_drop(struct ps_waiters *waiters, const struct ps_control_peer *peer)
@@ -61,6 +61,15 @@ uint32_t ps_waiters_drop(struct ps_waiters *waiters, const struct ps_control_pee
 		}
 	}
 	return dropped;
+}
+
+void ps_waiters_drop_everywhere(struct ps_scheduler *scheduler, const struct ps_control_peer *peer)
+{
+	for (int roles = 0; roles <= PS_ALL_ROLES; roles++)
+		scheduler->barriers[roles].arrived -= ps_waiters_drop(&scheduler->barriers[roles].waiters, peer);
+	ps_waiters_drop(&scheduler->registry.waiters, peer);
+	ps_waiters_drop(&scheduler->checkpointer.waiters, peer);
+	ps_waiters_drop(&scheduler->checkpointer.next_waiters, peer);
 }
 
 TIL_PRINTF(2, 3) static void append(struct ps_rank_list *list, const char *format, ...)
