@@ -127,6 +127,9 @@ public:
 	{
 		til_endpoint_->Wait(timestamp);
 	}
+// KVServer hides these on purpose. gcc 13 and later report that here, and clang there.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Woverloaded-virtual"
 	virtual void Response(const SimpleData &request, const std::string &body = "")
 	{
 		til_lite::Session::Guard guard;
@@ -153,6 +156,7 @@ public:
 		CHECK(handle) << "The request handle is empty.";
 		til_endpoint_->mailbox->SetCommandHandler(Adapt(handle));
 	}
+#pragma GCC diagnostic pop
 	virtual void set_response_handle(const Handle &handle)
 	{
 		CHECK(handle) << "The response handle is empty.";
