@@ -15,7 +15,7 @@ struct ps_snapshot;
 int ps_snapshot_cut(struct ps_store *const *stores, size_t count, struct ps_snapshot **snapshot);
 /*
  * On another thread, whatever the lcore is doing: write the shard's files of checkpoint @number in @dir.
- * @receipt gets text for ps_checkpoint_commit(), to free().
+ * @receipt gets the shard's part of the manifest, as JSON, for ps_checkpoint_commit(). The caller frees it.
  */
 int ps_snapshot_write(struct ps_snapshot *snapshot, const char *dir, uint64_t number, uint32_t shard, char **receipt);
 /* Any thread: make ps_snapshot_write() return soon, with -ECANCELED. */

@@ -9,7 +9,7 @@
 #include <string.h>
 #include <unistd.h>
 
-/* It lies at the start of one mapping, before the stores' rooms, so that the lcore makes one system call. */
+/* It shares one mapping with the stores' shadow areas, which follow it, so that the lcore makes one system call. */
 struct ps_snapshot {
 	struct ps_helper_task unmapping;
 	size_t mapped_bytes;
@@ -41,7 +41,7 @@ int ps_snapshot_cut(struct ps_store *const *stores, size_t count, struct ps_snap
 		if (ps_store_is_frozen(stores[i]))
 			return til_fail(-EBUSY, "table \"%s\" is still being saved by the previous checkpoint",
 			                ps_store_spec(stores[i])->name);
-		bytes += ps_store_room_bytes(stores[i]);
+		bytes += ps_store_shadow_bytes(stores[i]);
 	}
 
 	struct ps_snapshot *made = ps_memory_map(bytes, -1, PS_MEMORY_SPARSE);
@@ -56,10 +56,10 @@ int ps_snapshot_cut(struct ps_store *const *stores, size_t count, struct ps_snap
 	made->mapped_bytes = bytes;
 	made->count = count;
 
-	char *room = (char *)made + own_bytes;
+	char *shadow = (char *)made + own_bytes;
 
-	for (size_t i = 0; i < count; room += ps_store_room_bytes(stores[i++]))
-		ps_store_freeze(stores[i], room, &made->stores[i]);
+	for (size_t i = 0; i < count; shadow += ps_store_shadow_bytes(stores[i++]))
+		ps_store_freeze(stores[i], shadow, &made->stores[i]);
 	*snapshot = made;
 	return 0;
 }

@@ -54,7 +54,7 @@ static void touch_ahead(struct ps_helper_task *task)
 		uint64_t end = til_min(wanted, chunk_end(chunk));
 
 		end = til_min(end, array->touched + AHEAD_MOST_BYTES / array->stride);
-		/* Small arrays are spared the cost of asking. */
+		/* ps_memory_headroom() reads several files, which is not worth it for a small array. */
 		array->starved = end * array->stride > PS_HUGEPAGE_BYTES && ps_memory_headroom() < AHEAD_MOST_BYTES;
 		if (array->starved || !map_chunk(array, chunk))
 			break;

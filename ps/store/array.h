@@ -1,6 +1,6 @@
 /*
- * An array of up to 2^32 elements that grows without moving. Each chunk is as long as all before it, and is only
- * address space until the helper thread touches it, a little ahead of the owner's need.
+ * An array of up to 2^32 elements that grows without moving. Each chunk is as long as all before it together. The
+ * helper thread faults its pages in a little ahead of their use, so that the lcore takes no page fault.
  */
 #ifndef PS_ARRAY_H
 #define PS_ARRAY_H
@@ -21,7 +21,7 @@ struct ps_array {
 	uint64_t usable;   /* Up to this count, ps_array_reserve() has nothing to do. */
 	uint64_t expected; /* Memory past this count is not touched in advance. */
 	_Atomic uint64_t wanted;
-	uint64_t touched; /* The helper thread's. */
+	uint64_t touched; /* How many elements the helper thread has faulted in, on its way to @wanted. */
 	atomic_bool task_posted;
 	atomic_bool starved; /* The machine has no memory to spare, as the helper thread last saw. */
 	/* By the highest bit of the index: where element 0 would lie if the chunk began there. 0 until it is mapped. */

@@ -43,18 +43,10 @@ static size_t column_stride(size_t bytes)
 	return bytes < PAGE ? bytes / 64 * 64 + 64 : (bytes + PAGE - 1) / PAGE * PAGE + STAGGER;
 }
 
-/* With a page each, small tables would all compete for the same cache sets, and crowd the TLB. */
+/* Small tables come from the heap. With a page each, they would compete for the same cache sets and fill the TLB. */
 static bool is_small(const struct ps_dense *dense)
 {
 	return dense->mapped_bytes <= SMALL_BYTES;
-}
-
-static void *allocate_small(size_t bytes)
-{
-	size_t rounded = (bytes + 63) / 64 * 64;
-	void *memory = aligned_alloc(64, rounded);
-
-	return memory ? memset(memory, 0, rounded) : NULL;
 }
 
 static int allocate(struct ps_store *store)
@@ -69,12 +61,12 @@ static int allocate(struct ps_store *store)
 		                " for its values and optimizer state, but its "
 		                "machine or control group has %" PRIu64 " MiB to spare; add servers or memory",
 		                store->spec.name, mib, store->place.shard, headroom >> 20);
-	dense->values = is_small(dense) ? allocate_small(dense->mapped_bytes)
+	dense->values = is_small(dense) ? ps_memory_allocate(dense->mapped_bytes)
 	                                : ps_memory_map(dense->mapped_bytes, store->place.numa_node, PS_MEMORY_HUGE);
 	if (dense->values)
-		dense->marks =
+		dense->bitmap =
 		        calloc(dense->item_count / ps_unit_items(&store->layout) / PS_WORD_BITS + 1, sizeof(uint64_t));
-	if (!dense->marks)
+	if (!dense->bitmap)
 		return til_blame_address_space(
 		        til_fail(-ENOMEM, "table \"%s\" needs %zu MiB on shard %" PRIu32 ", which the system refuses",
 		                 store->spec.name, mib, store->place.shard),
@@ -112,15 +104,15 @@ void ps_dense_free(struct ps_store *store)
 		free(store->dense.values);
 	else
 		ps_memory_unmap(store->dense.values, store->dense.mapped_bytes);
-	free(store->dense.marks);
+	free(store->dense.bitmap);
 }
 
-static void keep_frozen(struct ps_store *store, uint64_t at, size_t count)
+static void copy_on_write(struct ps_store *store, uint64_t at, size_t count)
 {
 	if (store->frozen && count) {
 		uint64_t first = at / store->layout.item_length, last = (at + count - 1) / store->layout.item_length;
 
-		ps_frozen_keep_items(store->frozen, first, last - first + 1);
+		ps_frozen_copy_items(store->frozen, first, last - first + 1);
 	}
 }
 
@@ -143,11 +135,11 @@ static void update_wide(struct ps_store *store, const struct ps_update *update, 
 		              addend ? addend + done : NULL, row_bytes);
 }
 
-/* Snapshots, 16-bit gradients and row-wise state. */
+/* The slow path: a snapshot is being saved, the gradients have 16 bits, or the optimizer's state is row-wise. */
 __attribute__((noinline)) static void update_rare(struct ps_store *store, const struct ps_update *update, uint64_t at,
                                                   size_t count, const char *pushed, const char *wide_sum)
 {
-	keep_frozen(store, at, count);
+	copy_on_write(store, at, count);
 	if (!pushed || store->is_wide) {
 		update_wide(store, update, at, count, pushed ? pushed : wide_sum, pushed ? wide_sum : NULL);
 		return;
@@ -165,6 +157,7 @@ void ps_dense_update(struct ps_store *store, const struct ps_update *update, uin
 {
 	const struct ps_dense *dense = &store->dense;
 
+	assert(at + count <= store->place.range.end - store->place.range.begin);
 	if (__builtin_expect(store->frozen || !store->is_wide || store->formula == PS_FORMULA_ROWWISE, 0))
 		update_rare(store, update, at, count, pushed, wide_sum);
 	else
@@ -174,7 +167,8 @@ void ps_dense_update(struct ps_store *store, const struct ps_update *update, uin
 
 void ps_dense_set(struct ps_store *store, uint64_t at, size_t count, const void *values)
 {
-	keep_frozen(store, at, count);
+	assert(at + count <= store->place.range.end - store->place.range.begin);
+	copy_on_write(store, at, count);
 	store->pushed_kernels->widen(store->dense.values + at * store->state_size, values, count);
 }
 

@@ -4,10 +4,12 @@
 #include <sched.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 enum {
 	BLOCK_BYTES = 1 << 20,
-	ROOM_AHEAD_BYTES = 1 << 20,
+	SHADOW_AHEAD_BYTES = 1 << 20, /* How much of the shadow area the reader faults in before the lcore needs it. */
+	SPINS_BEFORE_SLEEP = 10000,   /* Outlasts a usual copy. After that, the reader may need this CPU to finish. */
 };
 
 int ps_item_block_init(struct ps_item_block *block, const struct ps_table_spec *spec, uint64_t most_items)
@@ -34,7 +36,7 @@ void ps_item_block_free(struct ps_item_block *block)
 	free(block->ids);
 }
 
-/* The room holds a sparse table's rows in the order copied, each after its id; it mirrors a dense table's memory. */
+/* A sparse table's shadow area is a log of such records, an id and its row. A dense table's mirrors its memory. */
 static size_t record_bytes(const struct ps_layout *layout)
 {
 	return sizeof(uint64_t) + layout->item_bytes;
@@ -45,7 +47,7 @@ bool ps_store_is_frozen(const struct ps_store *store)
 	return store->frozen;
 }
 
-size_t ps_store_room_bytes(const struct ps_store *store)
+size_t ps_store_shadow_bytes(const struct ps_store *store)
 {
 	size_t bytes =
 	        store->sparse ? store->sparse->row_count * record_bytes(&store->layout) : store->dense.mapped_bytes;
@@ -53,12 +55,13 @@ size_t ps_store_room_bytes(const struct ps_store *store)
 	return (bytes + 63) / 64 * 64;
 }
 
-void ps_store_freeze(struct ps_store *store, char *room, struct ps_frozen *frozen)
+void ps_store_freeze(struct ps_store *store, char *shadow, struct ps_frozen *frozen)
 {
 	uint64_t items = store->sparse ? store->sparse->row_count : store->dense.item_count;
 	uint64_t unit = store->sparse ? 1 : ps_unit_items(&store->layout);
 
-	store->turned = ~store->turned;
+	assert(!store->frozen);
+	store->all_copied = ~store->all_copied;
 	store->frozen = frozen;
 	*frozen = (struct ps_frozen){
 	        .store = store,
@@ -69,8 +72,8 @@ void ps_store_freeze(struct ps_store *store, char *room, struct ps_frozen *froze
 	        .first_item = store->sparse ? 0 : store->place.range.begin / store->layout.item_length,
 	        .item_count = items,
 	        .unit_count = (items + unit - 1) / unit,
-	        .turned = store->turned,
-	        .room = room,
+	        .all_copied = store->all_copied,
+	        .shadow = shadow,
 	};
 }
 
@@ -80,37 +83,43 @@ void ps_store_thaw(struct ps_frozen *frozen)
 	frozen->store->frozen = NULL;
 }
 
-static _Atomic uint64_t *mark_word(const struct ps_frozen *frozen, uint64_t unit)
+static _Atomic uint64_t *bitmap_word(const struct ps_frozen *frozen, uint64_t unit)
 {
 	const struct ps_store *store = frozen->store;
 
 	if (store->sparse)
-		return ps_array_at(&store->sparse->marks, (uint32_t)(unit / PS_WORD_BITS));
-	return &store->dense.marks[unit / PS_WORD_BITS];
+		return ps_array_at(&store->sparse->bitmap, (uint32_t)(unit / PS_WORD_BITS));
+	return &store->dense.bitmap[unit / PS_WORD_BITS];
 }
 
-static bool is_turned(const struct ps_frozen *frozen, uint64_t unit)
+static bool is_copied(const struct ps_frozen *frozen, uint64_t unit)
 {
-	return !((atomic_load_explicit(mark_word(frozen, unit), memory_order_acquire) ^ frozen->turned) >>
-	                 unit % PS_WORD_BITS &
-	         1);
+	return !((*bitmap_word(frozen, unit) ^ frozen->all_copied) >> unit % PS_WORD_BITS & 1);
 }
 
-/* Turn the marks of @count units in one word. Returns a bit for each, from bit 0, set where the caller was first. */
-static uint64_t turn(const struct ps_frozen *frozen, uint64_t unit, uint64_t count)
+/* The reader sets @reading before it marks a unit, so an lcore that has seen the mark also sees the copy under way. */
+static void await_reader(const struct ps_frozen *frozen, uint64_t place)
 {
-	_Atomic uint64_t *word = mark_word(frozen, unit);
+	for (unsigned spins = 0; frozen->reading == place + 1; spins++)
+		if (spins > SPINS_BEFORE_SLEEP)
+			usleep(1);
+}
+
+/* Mark @count units of one word as copied. Returns a bit for each, from bit 0, set where the caller was first. */
+static uint64_t mark_copied(const struct ps_frozen *frozen, uint64_t unit, uint64_t count)
+{
+	_Atomic uint64_t *word = bitmap_word(frozen, unit);
 	uint64_t mask = UINT64_MAX >> (PS_WORD_BITS - count) << unit % PS_WORD_BITS;
-	uint64_t before = frozen->turned ? atomic_fetch_or(word, mask) : atomic_fetch_and(word, ~mask);
+	uint64_t before = frozen->all_copied ? atomic_fetch_or(word, mask) : atomic_fetch_and(word, ~mask);
 
-	return ((before ^ frozen->turned) & mask) >> unit % PS_WORD_BITS;
+	return ((before ^ frozen->all_copied) & mask) >> unit % PS_WORD_BITS;
 }
 
 void ps_frozen_abandon(struct ps_frozen *frozen)
 {
 	for (uint64_t unit = frozen->next_unit / PS_WORD_BITS * PS_WORD_BITS; unit < frozen->unit_count;
 	     unit += PS_WORD_BITS)
-		turn(frozen, unit, PS_WORD_BITS);
+		mark_copied(frozen, unit, PS_WORD_BITS);
 	frozen->next_unit = frozen->unit_count;
 }
 
@@ -129,21 +138,22 @@ static size_t unit_offset(const struct ps_frozen *frozen, uint64_t unit, uint32_
 	       unit * ps_unit_items(frozen->layout) * frozen->layout->columns[column].bytes;
 }
 
-void ps_frozen_keep_items(struct ps_frozen *frozen, uint64_t first, uint64_t count)
+void ps_frozen_copy_items(struct ps_frozen *frozen, uint64_t first, uint64_t count)
 {
 	const struct ps_layout *layout = frozen->layout;
 	uint64_t items = ps_unit_items(layout);
 
 	for (uint64_t unit = first / items; unit * items < first + count; unit++) {
-		if (is_turned(frozen, unit))
-			continue;
-		for (uint32_t i = 0; i < layout->column_count; i++) {
+		bool is_first = !is_copied(frozen, unit);
+
+		for (uint32_t i = 0; is_first && i < layout->column_count; i++) {
 			size_t offset = unit_offset(frozen, unit, i);
 
-			memcpy(frozen->room + offset, frozen->store->dense.values + offset,
+			memcpy(frozen->shadow + offset, frozen->store->dense.values + offset,
 			       unit_length(frozen, unit) * layout->columns[i].bytes);
 		}
-		turn(frozen, unit, 1);
+		if (!is_first || !mark_copied(frozen, unit, 1))
+			await_reader(frozen, unit);
 	}
 }
 
@@ -160,79 +170,79 @@ static void read_unit(const struct ps_frozen *frozen, uint64_t unit, const char 
 static void read_dense(struct ps_frozen *frozen, struct ps_item_block *block)
 {
 	uint64_t first = frozen->next_unit;
-	bool used_room = false;
+	bool used_shadow = false;
 
 	for (; frozen->next_unit < frozen->unit_count && block->count < block->capacity; frozen->next_unit++) {
 		uint64_t unit = frozen->next_unit;
 
-		if (!is_turned(frozen, unit))
+		frozen->reading = unit + 1;
+		bool is_live = mark_copied(frozen, unit, 1);
+
+		if (is_live)
 			read_unit(frozen, unit, frozen->store->dense.values, block);
-		if (!turn(frozen, unit, 1)) {
-			read_unit(frozen, unit, frozen->room, block);
-			used_room = true;
-		}
+		frozen->reading = 0;
+		if (!is_live)
+			read_unit(frozen, unit, frozen->shadow, block);
+		used_shadow |= !is_live;
 		block->count += unit_length(frozen, unit);
 	}
-	for (uint32_t i = 0; used_room && i < frozen->layout->column_count; i++)
-		ps_memory_forget(frozen->room + unit_offset(frozen, first, i),
+	for (uint32_t i = 0; used_shadow && i < frozen->layout->column_count; i++)
+		ps_memory_forget(frozen->shadow + unit_offset(frozen, first, i),
 		                 block->count * frozen->layout->columns[i].bytes);
 }
 
 /* Sparse */
 
-void ps_frozen_keep_row(struct ps_frozen *frozen, uint32_t row)
+/* Returns false if the reader marked the row first. */
+static bool log_row(struct ps_frozen *frozen, uint32_t row)
 {
-	if (row >= frozen->unit_count || is_turned(frozen, row))
-		return;
-
 	const struct ps_sparse *sparse = frozen->store->sparse;
 	uint64_t copied = ps_peek(&frozen->rows_copied);
-	char *record = frozen->room + copied * record_bytes(frozen->layout);
+	char *record = frozen->shadow + copied * record_bytes(frozen->layout);
 
 	memcpy(record, ps_array_at(&sparse->ids, row), sizeof(uint64_t));
 	memcpy(record + sizeof(uint64_t), ps_array_at(&sparse->rows, row), frozen->layout->item_bytes);
-	if (turn(frozen, row, 1))
-		atomic_store_explicit(&frozen->rows_copied, copied + 1, memory_order_release);
+	if (!mark_copied(frozen, row, 1))
+		return false;
+	atomic_store_explicit(&frozen->rows_copied, copied + 1, memory_order_release);
+	return true;
 }
 
-static void put_row(const struct ps_layout *layout, struct ps_item_block *block, size_t place, const void *id,
-                    const char *row)
+void ps_frozen_copy_row(struct ps_frozen *frozen, uint32_t row)
 {
+	if (row < frozen->unit_count && (is_copied(frozen, row) || !log_row(frozen, row)))
+		await_reader(frozen, row / PS_WORD_BITS);
+}
+
+static void put_row(const struct ps_layout *layout, struct ps_item_block *block, const void *id, const char *row)
+{
+	size_t place = block->count++;
+
 	memcpy(&block->ids[place], id, sizeof(uint64_t));
 	for (uint32_t i = 0; i < layout->column_count; row += layout->columns[i++].bytes)
 		memcpy(block->columns[i] + place * layout->columns[i].bytes, row, layout->columns[i].bytes);
 }
 
-static void move_row(const struct ps_layout *layout, struct ps_item_block *block, size_t to, size_t from)
-{
-	block->ids[to] = block->ids[from];
-	for (uint32_t i = 0; i < layout->column_count; i++) {
-		size_t bytes = layout->columns[i].bytes;
-
-		memcpy(block->columns[i] + to * bytes, block->columns[i] + from * bytes, bytes);
-	}
-}
-
-/* Take the lcore's copies, give back their memory, and touch what it will copy into next. */
+/* Take the rows that the lcore copied, release their pages, and fault in the pages that it will copy into next. */
 static void read_copies(struct ps_frozen *frozen, struct ps_item_block *block)
 {
-	size_t bytes = record_bytes(frozen->layout), room_bytes = frozen->item_count * bytes;
+	size_t bytes = record_bytes(frozen->layout), shadow_bytes = frozen->item_count * bytes;
 	uint64_t copied = atomic_load_explicit(&frozen->rows_copied, memory_order_acquire);
-	size_t begin = frozen->copies_read * bytes / ROOM_AHEAD_BYTES * ROOM_AHEAD_BYTES;
+	size_t begin = frozen->copies_read * bytes / SHADOW_AHEAD_BYTES * SHADOW_AHEAD_BYTES;
 
 	for (; frozen->copies_read < copied && block->count < block->capacity; frozen->copies_read++) {
-		const char *record = frozen->room + frozen->copies_read * bytes;
+		const char *record = frozen->shadow + frozen->copies_read * bytes;
 
-		put_row(frozen->layout, block, block->count++, record, record + sizeof(uint64_t));
+		put_row(frozen->layout, block, record, record + sizeof(uint64_t));
 	}
-	ps_memory_forget(frozen->room + begin,
-	                 frozen->copies_read * bytes / ROOM_AHEAD_BYTES * ROOM_AHEAD_BYTES - begin);
+	ps_memory_forget(frozen->shadow + begin,
+	                 frozen->copies_read * bytes / SHADOW_AHEAD_BYTES * SHADOW_AHEAD_BYTES - begin);
 
-	size_t from = frozen->room_touched > copied * bytes ? frozen->room_touched : copied * bytes;
+	size_t from = frozen->shadow_touched > copied * bytes ? frozen->shadow_touched : copied * bytes;
 
-	frozen->room_touched = til_min(copied * bytes + ROOM_AHEAD_BYTES, room_bytes);
-	if (from < frozen->room_touched)
-		ps_memory_touch(frozen->room + from, frozen->room_touched - from);
+	frozen->shadow_touched = til_min(copied * bytes + SHADOW_AHEAD_BYTES, shadow_bytes);
+	if (from < frozen->shadow_touched)
+		ps_memory_touch(frozen->shadow + from, frozen->shadow_touched - from);
 }
 
 static void read_live_rows(struct ps_frozen *frozen, struct ps_item_block *block)
@@ -241,18 +251,16 @@ static void read_live_rows(struct ps_frozen *frozen, struct ps_item_block *block
 
 	while (frozen->next_unit < frozen->unit_count && block->count < block->capacity) {
 		uint32_t first = (uint32_t)frozen->next_unit;
-		size_t start = block->count, count = til_min(frozen->unit_count - first, block->capacity - start);
+		size_t count = til_min(frozen->unit_count - first, block->capacity - block->count);
 
 		count = til_min(count, PS_WORD_BITS - first % PS_WORD_BITS);
-		for (uint32_t i = 0; i < count; i++)
-			put_row(frozen->layout, block, start + i, ps_array_at(&sparse->ids, first + i),
-			        ps_array_at(&sparse->rows, first + i));
-		for (uint64_t won = turn(frozen, first, count); won; won &= won - 1, block->count++) {
-			size_t place = start + (size_t)__builtin_ctzll(won);
+		frozen->reading = first / PS_WORD_BITS + 1;
+		for (uint64_t won = mark_copied(frozen, first, count); won; won &= won - 1) {
+			uint32_t row = first + (uint32_t)__builtin_ctzll(won);
 
-			if (place != block->count)
-				move_row(frozen->layout, block, block->count, place);
+			put_row(frozen->layout, block, ps_array_at(&sparse->ids, row), ps_array_at(&sparse->rows, row));
 		}
+		frozen->reading = 0;
 		frozen->next_unit += count;
 	}
 }
@@ -268,9 +276,10 @@ bool ps_frozen_read(struct ps_frozen *frozen, struct ps_item_block *block)
 	} else {
 		read_dense(frozen, block);
 	}
-	/* The lcore has turned a mark and is about to count its copy. */
+	/* Nothing was ready: the lcore has marked a row as copied, and has yet to count it in rows_copied. */
 	if (!block->count)
 		sched_yield();
 	frozen->items_read += block->count;
+	assert(frozen->items_read <= frozen->item_count);
 	return true;
 }

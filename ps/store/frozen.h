@@ -1,9 +1,12 @@
 /*
- * A store as it was at one moment, which another thread reads while the lcore goes on changing it.
+ * A copy-on-write snapshot of a store, which a reader thread saves while the lcore goes on changing the store.
  *
- * Each unit (a sparse row, or about 4 KiB of a dense table) has a mark, and whoever turns the mark first supplies the
- * unit. Both sides copy first and turn afterwards: the reader from live memory, throwing its copy away if it loses;
- * the lcore into spare room, just before its first change. So the lcore never waits and copies only what it changes.
+ * Each unit (a sparse row, or about 4 KiB of a dense table) has a bit, and whoever marks it first supplies the unit.
+ * The lcore copies a unit into the shadow area and marks it, just before it first changes it. The reader marks a unit
+ * and then copies it from live memory.
+ *
+ * The reader announces what it is copying in @reading, like a hazard pointer. The lcore waits only if it must change
+ * that very unit during that one copy, so no byte is ever read and written at once.
  */
 #ifndef PS_FROZEN_H
 #define PS_FROZEN_H
@@ -21,17 +24,18 @@ struct ps_frozen {
 	uint64_t first_item; /* In the whole of a dense table. */
 	uint64_t item_count;
 	uint64_t unit_count;
-	uint64_t turned; /* A word of turned marks. It flips at each freeze, so that marks need no clearing. */
-	char *room;
-	_Alignas(64) _Atomic uint64_t rows_copied; /* By the lcore, into the room. */
-	/* The reader's. */
-	_Alignas(64) uint64_t next_unit;
+	uint64_t all_copied; /* A bitmap word that says "copied": 0 or ~0 by turns, so the bitmap needs no clearing. */
+	char *shadow;
+	_Alignas(64) _Atomic uint64_t rows_copied; /* How many rows the lcore has put in @shadow. */
+	/* Only the reader writes the rest. */
+	_Alignas(64) _Atomic uint64_t reading; /* One more than the dense unit, or the word of rows; 0 for none. */
+	uint64_t next_unit;
 	uint64_t items_read;
 	uint64_t copies_read;
-	size_t room_touched;
+	size_t shadow_touched;
 };
 
-/* Items, column by column. A dense table's come in order, and a sparse table's in any. */
+/* A batch of items (see struct ps_layout), column by column. Those of a sparse table are in no particular order. */
 struct ps_item_block {
 	size_t capacity;
 	size_t count;
@@ -39,20 +43,20 @@ struct ps_item_block {
 	char *columns[PS_COLUMNS_MAX];
 };
 
-/* Off the lcore. One allocation holds the ids and columns, and ps_item_block_free() ends it. */
+/* Allocate a block of about 1 MiB, or less if @most_items fit in less. Not on the lcore. */
 int ps_item_block_init(struct ps_item_block *block, const struct ps_table_spec *spec, uint64_t most_items);
 void ps_item_block_free(struct ps_item_block *block);
 
-/* On the lcore. The room is address space of ps_store_room_bytes(), which is 0 or a multiple of 64. */
+/* On the lcore. @shadow is untouched memory of ps_store_shadow_bytes(), which is 0 or a multiple of 64. */
 bool ps_store_is_frozen(const struct ps_store *store);
-size_t ps_store_room_bytes(const struct ps_store *store);
-void ps_store_freeze(struct ps_store *store, char *room, struct ps_frozen *frozen);
-/* Once the reader has stopped. */
+size_t ps_store_shadow_bytes(const struct ps_store *store);
+void ps_store_freeze(struct ps_store *store, char *shadow, struct ps_frozen *frozen);
+/* End the snapshot, on the lcore, once the reader has stopped. */
 void ps_store_thaw(struct ps_frozen *frozen);
 
-/* The reader's. Fill @block, perhaps with nothing. Returns false instead once every item has been read. */
+/* On the reader's thread: fill @block with the next items, perhaps none. Returns false once all have been read. */
 bool ps_frozen_read(struct ps_frozen *frozen, struct ps_item_block *block);
-/* Give up on the rest, so that the lcore stops copying. */
+/* On the reader's thread: mark the unread units as copied, so that the lcore stops copying. */
 void ps_frozen_abandon(struct ps_frozen *frozen);
 
 /* Restoring, before the store goes to its lcore. */

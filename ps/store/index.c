@@ -1,5 +1,7 @@
 #include "index.h"
 
+#include <assert.h>
+
 enum {
 	IDS_PER_BUCKET = 3,
 	SPLIT_LOOKAHEAD = 8,
@@ -102,17 +104,19 @@ static void split(struct ps_index *index)
 
 void ps_index_insert(struct ps_index *index, uint64_t id, uint32_t row)
 {
+	assert(ps_index_find(index, id) == PS_NO_ROW);
 	place(index, id, row + 1);
 	if (++index->id_count > (uint64_t)index->bucket_count * IDS_PER_BUCKET)
 		split(index);
 }
 
-/* The chain's last id fills the hole. */
+/* The last id of the chain moves into the freed slot, so that buckets stay filled from the front. */
 void ps_index_remove(struct ps_index *index, uint64_t id)
 {
 	struct ps_bucket *holder = ps_index_bucket(index, id), *last = holder, *before_last = NULL;
 	int hole = 0;
 
+	assert(ps_index_find(index, id) != PS_NO_ROW);
 	while (ps_bucket_find(holder, id) == PS_NO_ROW)
 		holder = overflow_at(index, holder->next);
 	while (holder->ids[hole] != id)

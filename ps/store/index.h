@@ -9,7 +9,7 @@
 #include "bucket.h"
 #include "protocol/placement.h"
 
-/* With the overflow buckets, at their most. */
+/* The most memory that the index takes for each id, with its overflow buckets. */
 #define PS_INDEX_BYTES_PER_ID 24
 
 struct ps_index {
@@ -26,9 +26,9 @@ bool ps_index_init(struct ps_index *index, uint64_t expected_ids, int numa_node)
 void ps_index_free(struct ps_index *index);
 /* Make room for one insertion. Returns false if memory is short. */
 bool ps_index_reserve(struct ps_index *index);
-/* @id is absent, and there is room. */
+/* @id must be absent, and ps_index_reserve() must have succeeded. */
 void ps_index_insert(struct ps_index *index, uint64_t id, uint32_t row);
-/* @id is present. */
+/* @id must be present. */
 void ps_index_remove(struct ps_index *index, uint64_t id);
 
 /* The ids of a bucket that is yet to be made are in the one without its top bit. kernels/lookup.h does the same. */

@@ -5,7 +5,9 @@
 #include "frozen.h"
 #include "index.h"
 
-/* Marks come in words. */
+#include <assert.h>
+
+/* The size of a word of a snapshot's bitmap; see frozen.h. */
 #define PS_WORD_BITS 64
 
 struct ps_dense {
@@ -14,18 +16,18 @@ struct ps_dense {
 	ps_span_fn *update;
 	size_t mapped_bytes;
 	uint64_t item_count;
-	_Atomic uint64_t *marks;
+	_Atomic uint64_t *bitmap;
 };
 
 struct ps_sparse {
 	struct ps_index index;
 	struct ps_array rows;   /* Values, then state. */
 	struct ps_array ids;    /* By row. */
-	struct ps_array marks;  /* Words of them. */
+	struct ps_array bitmap; /* The words of the snapshot's bitmap. */
 	struct ps_array stamps; /* With eviction, a byte per row: the epoch of its last use. */
 	uint32_t row_count;
 	uint32_t capacity;
-	uint32_t hand;
+	uint32_t hand; /* Where eviction looks next, as in the CLOCK algorithm. */
 	uint32_t made_in_epoch;
 	uint8_t epoch;
 	bool evicts;
@@ -49,7 +51,7 @@ struct ps_store {
 	char *scratch; /* For 16-bit gradients, widened. */
 	size_t scratch_items;
 	double learning_rate;
-	uint64_t turned; /* The value of every word of marks between snapshots. */
+	uint64_t all_copied; /* The value of every word of the snapshot's bitmap between snapshots. */
 	_Atomic uint64_t rows;
 	_Atomic uint64_t bytes;
 	_Atomic uint64_t evictions;
@@ -65,7 +67,7 @@ int ps_sparse_init(struct ps_store *store);
 void ps_sparse_free(struct ps_store *store);
 int ps_sparse_load(struct ps_store *store, const struct ps_item_block *block);
 
-/* The items in a unit of a dense table. */
+/* How many items of a dense table a snapshot copies at a time. */
 static inline uint64_t ps_unit_items(const struct ps_layout *layout)
 {
 	enum {
@@ -75,11 +77,11 @@ static inline uint64_t ps_unit_items(const struct ps_layout *layout)
 	return (UNIT_BYTES + layout->columns[0].bytes - 1) / layout->columns[0].bytes;
 }
 
-/* On the lcore, before a change to a frozen store. */
-void ps_frozen_keep_items(struct ps_frozen *frozen, uint64_t first, uint64_t count);
-void ps_frozen_keep_row(struct ps_frozen *frozen, uint32_t row);
+/* Copy on write: the lcore calls these before it changes items, or a row, of a frozen store. */
+void ps_frozen_copy_items(struct ps_frozen *frozen, uint64_t first, uint64_t count);
+void ps_frozen_copy_row(struct ps_frozen *frozen, uint32_t row);
 
-/* For counters that only the lcore writes. */
+/* Relaxed store and load, for counters that the lcore writes and any thread reads. */
 static inline void ps_publish(_Atomic uint64_t *counter, uint64_t value)
 {
 	atomic_store_explicit(counter, value, memory_order_relaxed);

@@ -6,6 +6,8 @@
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -64,6 +66,13 @@ void *ps_memory_map(size_t bytes, int numa_node, unsigned flags)
 		madvise(mapping, length, huge ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
 	prefer_node(mapping, length, numa_node);
 	return mapping;
+}
+
+void *ps_memory_allocate(size_t bytes)
+{
+	void *memory = aligned_alloc(64, round_up(bytes, 64));
+
+	return memory ? memset(memory, 0, bytes) : NULL;
 }
 
 size_t ps_memory_refused(void)

@@ -13,6 +13,8 @@ enum ps_memory_flags {
 
 /* Zeroed and untouched, on @numa_node if that is not -1 and has room. NULL if the kernel refuses. */
 void *ps_memory_map(size_t bytes, int numa_node, unsigned flags);
+/* Zeroed heap memory that shares no cache line with anything else, to free(). NULL if memory is short. */
+void *ps_memory_allocate(size_t bytes);
 /* The size of the last mapping that this thread was refused. */
 size_t ps_memory_refused(void);
 void ps_memory_unmap(void *memory, size_t bytes);

@@ -11,7 +11,7 @@
 #include <string.h>
 
 enum {
-	BATCH = 256, /* A multiple of 8, whose places fit a byte. */
+	BATCH = 256, /* A multiple of 8, for the vector kernels; at most 256, so that a position fits a byte. */
 	CACHE_LINE = 64,
 	PREFETCH_MOST_BYTES = 256, /* Of a row. The CPU follows a longer one by itself. */
 };
@@ -53,7 +53,7 @@ int ps_sparse_init(struct ps_store *store)
 	if (!sparse || !ps_index_init(&sparse->index, capacity, node) ||
 	    !ps_array_init(&sparse->rows, store->layout.item_bytes, capacity, node) ||
 	    !ps_array_init(&sparse->ids, sizeof(uint64_t), capacity, node) ||
-	    !ps_array_init(&sparse->marks, sizeof(uint64_t), words, node) ||
+	    !ps_array_init(&sparse->bitmap, sizeof(uint64_t), words, node) ||
 	    (evicts && !ps_array_init(&sparse->stamps, 1, capacity, node)))
 		return til_blame_address_space(
 		        til_fail(-ENOMEM, "no memory for table \"%s\"; add memory or servers", store->spec.name),
@@ -72,7 +72,7 @@ void ps_sparse_free(struct ps_store *store)
 	ps_index_free(&sparse->index);
 	ps_array_free(&sparse->rows);
 	ps_array_free(&sparse->ids);
-	ps_array_free(&sparse->marks);
+	ps_array_free(&sparse->bitmap);
 	ps_array_free(&sparse->stamps);
 	free(sparse);
 }
@@ -96,15 +96,15 @@ static bool batch_holds(const struct batch *batch, uint32_t row)
 	return found;
 }
 
-/* Close to the golden section of the table, so that successive leaps land far from all earlier ones. */
-static uint32_t leap_rows(const struct ps_sparse *sparse)
+/* How far the CLOCK hand jumps: about the golden section of the table, so that it lands far from earlier jumps. */
+static uint32_t jump_rows(const struct ps_sparse *sparse)
 {
 	return sparse->row_count / 34 * 13;
 }
 
 /*
  * The first old row after the hand or, after a short search, the oldest seen. Rows in heavy use tend to lie together,
- * so the hand leaps out of a run of young ones. A batch is no longer than the capacity, so some row is outside it.
+ * so the hand jumps out of a run of young ones. A batch is no longer than the capacity, so some row is outside it.
  */
 static uint32_t choose_victim(struct ps_sparse *sparse, const struct batch *batch)
 {
@@ -113,8 +113,8 @@ static uint32_t choose_victim(struct ps_sparse *sparse, const struct batch *batc
 
 	for (int seen = 1; victim == PS_NO_ROW || (victim_age < OLD_AGE && seen <= SEARCH_MOST); seen++) {
 		int age = (uint8_t)(sparse->epoch - *stamp_of_row(sparse, sparse->hand));
-		bool leaps = seen % SEARCH_RUN == 0 && seen <= SEARCH_MOST;
-		uint64_t next = sparse->hand + UINT64_C(1) + (leaps ? leap_rows(sparse) : 0);
+		bool jumps = seen % SEARCH_RUN == 0 && seen <= SEARCH_MOST;
+		uint64_t next = sparse->hand + UINT64_C(1) + (jumps ? jump_rows(sparse) : 0);
 
 		if (age > victim_age && !batch_holds(batch, sparse->hand)) {
 			victim = sparse->hand;
@@ -142,7 +142,7 @@ static uint32_t evict_row(struct ps_store *store, const struct batch *batch)
 	if (row + EVICT_LOOKAHEAD < sparse->row_count)
 		__builtin_prefetch(ps_index_bucket(&sparse->index, *id_of_row(sparse, row + EVICT_LOOKAHEAD)));
 	if (store->frozen)
-		ps_frozen_keep_row(store->frozen, row);
+		ps_frozen_copy_row(store->frozen, row);
 	ps_index_remove(&sparse->index, *id_of_row(sparse, row));
 	ps_publish(&store->evictions, ps_peek(&store->evictions) + 1);
 	return row;
@@ -153,7 +153,8 @@ static bool reserve_row(struct ps_sparse *sparse)
 	uint64_t count = sparse->row_count + UINT64_C(1), words = sparse->row_count / PS_WORD_BITS + 1;
 
 	return ps_array_reserve(&sparse->rows, count) && ps_array_reserve(&sparse->ids, count) &&
-	       ps_array_reserve(&sparse->marks, words) && (!sparse->evicts || ps_array_reserve(&sparse->stamps, count));
+	       ps_array_reserve(&sparse->bitmap, words) &&
+	       (!sparse->evicts || ps_array_reserve(&sparse->stamps, count));
 }
 
 static uint32_t append_row(struct ps_store *store)
@@ -162,7 +163,7 @@ static uint32_t append_row(struct ps_store *store)
 	uint32_t row = sparse->row_count++;
 
 	if (row % PS_WORD_BITS == 0)
-		ps_publish(ps_array_at(&sparse->marks, row / PS_WORD_BITS), store->turned);
+		ps_publish(ps_array_at(&sparse->bitmap, row / PS_WORD_BITS), store->all_copied);
 	return row;
 }
 
@@ -217,7 +218,7 @@ static int make_row(struct ps_store *store, uint64_t id, const struct batch *bat
 	return 0;
 }
 
-/* The first line of each row is on its way already. */
+/* Prefetch each row from its second cache line on. ps_array_locate() has prefetched the first. */
 static void prefetch_rest(const struct batch *batch, size_t bytes, size_t stride)
 {
 	size_t reach = til_min(bytes, PREFETCH_MOST_BYTES);
@@ -279,7 +280,7 @@ static int resolve_to_change(struct ps_store *store, const char *ids, size_t cou
 	int status = resolve(store, ids, count, store->layout.item_bytes, batch);
 
 	for (size_t i = 0; store->frozen && i < batch->count; i++)
-		ps_frozen_keep_row(store->frozen, batch->numbers[i]);
+		ps_frozen_copy_row(store->frozen, batch->numbers[i]);
 	return status;
 }
 

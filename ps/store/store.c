@@ -3,7 +3,6 @@
 
 #include <errno.h>
 #include <stdlib.h>
-#include <string.h>
 
 enum {
 	SCRATCH_BYTES = 8192
@@ -14,17 +13,14 @@ static int make_scratch(struct ps_store *store)
 	size_t item_bytes = store->layout.columns[0].bytes;
 
 	store->scratch_items = (SCRATCH_BYTES + item_bytes - 1) / item_bytes;
-	store->scratch = aligned_alloc(64, (store->scratch_items * item_bytes + 63) / 64 * 64);
-	if (!store->scratch)
-		return til_fail(-ENOMEM, "no memory for table \"%s\"", store->spec.name);
-	memset(store->scratch, 0, store->scratch_items * item_bytes);
-	return 0;
+	store->scratch = ps_memory_allocate(store->scratch_items * item_bytes);
+	return store->scratch ? 0 : til_fail(-ENOMEM, "no memory for table \"%s\"", store->spec.name);
 }
 
 int ps_store_create(const struct ps_table_spec *spec, const struct ps_store_place *place, struct ps_store **store)
 {
 	enum til_ps_type type = spec->options.type;
-	struct ps_store *made = aligned_alloc(64, (sizeof(*made) + 63) / 64 * 64);
+	struct ps_store *made = ps_memory_allocate(sizeof(*made));
 
 	if (!made)
 		return til_fail(-ENOMEM, "no memory for table \"%s\"", spec->name);

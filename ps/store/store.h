@@ -1,7 +1,7 @@
 /*
  * One shard's part of one table: values, optimizer state and snapshots. It knows nothing of workers or the network.
- * Once created it belongs to one lcore. No call of the lcore's blocks, and each takes time in proportion to its
- * count, so the caller slices long jobs. Growth and snapshots need no other help from it.
+ * Once created it belongs to one lcore. Each call takes time in proportion to its count, so the caller slices long
+ * jobs. None blocks, except on a snapshot's copy of the very rows that it changes; see frozen.h.
  * Ids, gradients and results may be unaligned.
  */
 #ifndef PS_STORE_H

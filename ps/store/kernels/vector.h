@@ -46,8 +46,8 @@ typedef uint64_t vu64 __attribute__((vector_size(VECTOR_BYTES)));
 	} while (0)
 
 /*
- * A large range comes a packet at a time, and between packets the CPU's own prefetcher loses the thread. So each step
- * through one packet's memory asks for the same place in the next one's.
+ * A large range arrives one packet at a time, and the CPU's own prefetcher stops between packets. So each step through
+ * one packet's part of the table prefetches the same offset in the next packet's part.
  */
 #define STREAM_MIN_BYTES 1024
 #define STREAM_AHEAD_BYTES 4096
