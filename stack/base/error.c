@@ -15,13 +15,13 @@ const char *til_last_error(void)
 
 int til_fail(int code, const char *format, ...)
 {
-	char sentence[TIL_ERROR_MAX];
+	char message[TIL_ERROR_MAX];
 	va_list arguments;
 
 	va_start(arguments, format);
-	vsnprintf(sentence, sizeof(sentence), format, arguments);
+	vsnprintf(message, sizeof(message), format, arguments);
 	va_end(arguments);
-	memcpy(last_error, sentence, strlen(sentence) + 1);
+	memcpy(last_error, message, strlen(message) + 1);
 	return code;
 }
 

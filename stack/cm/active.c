@@ -4,10 +4,10 @@
 #include <errno.h>
 #include <stdio.h>
 
-/* A driver may still be bringing up the link that it was just asked for. */
+/* How long a connect waits for a route to appear, since the driver may still be bringing up the peer's link. */
 #define ROUTE_GRACE_NS (250 * NET_MS)
 
-/* For a Linux listener, which repeats its REP and DREQ by these: every half second, 15 times. */
+/* Sent in the REQ. They make a Linux listener retransmit its REP and DREQ every half second, 15 times. */
 enum {
 	PEER_RESPONSE_TIMEOUT = 17,
 	PEER_CM_RETRIES = 15,
@@ -57,8 +57,8 @@ static void write_request(struct til_cm_id *id, const struct til_cm_options *opt
 		memcpy(req->private_data, options->private_data, options->private_length);
 }
 
-/* Once there is a route. The path MTU then stays, so that every copy of the request says the same. */
-static void settle_path_mtu(struct til_cm_id *id)
+/* Choose the path MTU as soon as there is a route. It then stays, so that retransmitted requests are identical. */
+static void choose_path_mtu(struct til_cm_id *id)
 {
 	uint8_t *field = &id->sent.req.mtu4_rdc1_rnr_retries3;
 
@@ -104,7 +104,7 @@ int til_cm_connect(struct til_qp *qp, const struct til_address *peer, uint16_t s
 	til_qp_observe(qp, cm_observe_qp, id);
 	cm_start_retries(id, CM_FIRST_WAIT_NS, id->retry.limit_ns);
 	if (routed) {
-		settle_path_mtu(id);
+		choose_path_mtu(id);
 		cm_send(id, &id->sent);
 	}
 	*out = id;
@@ -134,7 +134,7 @@ void cm_on_request_timer(struct til_cm_id *id)
 	} else if (routed && til_stack_check_path_fits(id->stack, peer, id->attributes.path_mtu)) {
 		cm_abandon(id, TIL_CM_REJECT_PATH_MTU, TIL_CM_UNREACHABLE, "%s", til_last_error());
 	} else if (routed) {
-		settle_path_mtu(id);
+		choose_path_mtu(id);
 		cm_resend(id);
 	}
 }
@@ -149,13 +149,13 @@ bool cm_adapt_to_rejection(struct til_cm_id *id, const struct cm_rej *rej)
 		return id->retry.waited_ns + id->retry.wait_ns < id->retry.limit_ns;
 	if (be16toh(rej->reason) != TIL_CM_REJECT_PATH_MTU || id->mtu_fixed)
 		return false;
-	if (offered >= current && offered) /* It answers a copy from before the latest step down. */
+	if (offered >= current && offered) /* This rejects an earlier request, which had a larger MTU. */
 		return true;
 	if (smaller < TIL_MIN_PATH_MTU)
 		return false;
 	id->attributes.path_mtu = offered ? offered : smaller;
 	cm_note_mtus(id, current, id->attributes.path_mtu);
-	settle_path_mtu(id);
+	choose_path_mtu(id);
 	cm_send(id, &id->sent);
 	return true;
 }
@@ -166,7 +166,7 @@ static void read_reply(struct til_cm_id *id, const struct cm_rep *rep)
 
 	attributes->dest_qp_num = cm_get24(rep->qp_num);
 	attributes->sq_psn = cm_get24(rep->psn);
-	attributes->max_rd_atomic = CM_MIN(attributes->max_rd_atomic, rep->responder_resources);
+	attributes->max_rd_atomic = til_min(attributes->max_rd_atomic, rep->responder_resources);
 	attributes->rnr_retry = rep->rnr_retries3_srq1 >> 5;
 	id->tillite_peer = cm_is_tagged(&rep->tag_key);
 	if (!id->tillite_peer)

@@ -5,7 +5,7 @@
 #include <stdarg.h>
 #include <stdio.h>
 
-/* After refusing a request the DREQ waits, so that a lost NAK can be repeated and tell the peer which one it was. */
+/* After a fatal NAK the DREQ waits this long, so that a lost NAK can be repeated: only it names the failed request. */
 #define NAK_HEAD_START_NS (20 * NET_MS)
 #define DISCONNECT_LIMIT_NS (2 * NET_S)
 #define LINGER_NS (2 * NET_S)
@@ -44,7 +44,7 @@ static void end(struct til_cm_id *id, struct til_cm_event event)
 
 static void send_rejection(struct til_cm_id *id, enum til_cm_reject_reason reason)
 {
-	/* Linux finds a request whose sender never learnt its id by the GUID in a rejection for timeout. */
+	/* Without the listener's id, Linux finds the request only by our GUID, in a REJ for a timeout. */
 	bool unanswered = id->active && !id->remote_id;
 
 	id->sent = cm_message(id, CM_REJ);
@@ -92,7 +92,7 @@ static void start_disconnecting(struct til_cm_id *id, const char *failure, bool 
 		cm_send(id, &id->sent);
 }
 
-/* A queue pair may have failed, or been aborted, before the id has heard of it. */
+/* The queue pair's diagnosis if it is in error, whose event the id may not have received yet; else NULL. */
 static const char *failure_of(const struct til_cm_id *id)
 {
 	return til_qp_state(id->qp) == TIL_QP_ERROR ? til_qp_diagnosis(id->qp) : NULL;
@@ -104,7 +104,7 @@ int til_cm_disconnect(struct til_cm_id *id)
 		return til_fail(-ENOTCONN, "this id is not connected; til_cm_destroy() withdraws it");
 	if (id->state == CM_REP_SENT || id->state == CM_ESTABLISHED)
 		start_disconnecting(id, failure_of(id), false);
-	/* The program may be about to exit. */
+	/* Send a delayed DREQ now, since the program may be about to exit. */
 	if (id->state == CM_DREQ_SENT && id->dreq_held)
 		cm_send(id, &id->sent);
 	id->dreq_held = false;
@@ -240,7 +240,7 @@ void cm_receive_rej(const struct cm_arrival *arrival, struct til_cm_id *id)
 	end(id, event);
 }
 
-/* The peer's words go into logs, so they must stay one printable line. */
+/* Copy the peer's failure message. It goes into logs, so it is made one printable line. */
 static void copy_failure(char *to, const struct cm_dreq *dreq)
 {
 	size_t length = cm_is_tagged(&dreq->tag_key) ? strnlen(dreq->failure, sizeof(dreq->failure) - 1) : 0;
@@ -269,7 +269,7 @@ void cm_receive_dreq(const struct cm_arrival *arrival, struct til_cm_id *id)
 	copy_failure(failure, dreq);
 	snprintf(diagnosis, sizeof(diagnosis), "%s disconnected%s%s", net_address_text(&id->attributes.peer).text,
 	         failure[0] ? " after a failure on its side: " : "", failure);
-	/* The queue pair's last acknowledgement leaves first. */
+	/* Close before replying, so that the queue pair's last ACK is sent ahead of the DREP. */
 	cm_close(id, diagnosis);
 	cm_send_reply(arrival, &reply);
 	cm_notify(id,

@@ -12,13 +12,12 @@
 #include "net/explain.h"
 #include "rc/qp.h"
 
-/* Before a message that has no answer first goes again. */
+/* The first retransmission timeout of a message. */
 #define CM_FIRST_WAIT_NS (4 * NET_MS)
-#define CM_MIN(a, b) ((a) < (b) ? (a) : (b))
 
 enum {
 	CM_BUCKETS = 1024,
-	CM_MAX_UNSETTLED = 16384,
+	CM_MAX_PENDING = 16384,
 	CM_PATH_SERVICE = 0,
 	CM_RETRIES_FOREVER = 7,
 };
@@ -29,12 +28,12 @@ enum cm_state {
 	CM_REQ_RECEIVED,
 	CM_REP_SENT,
 	CM_ESTABLISHED,
-	CM_SUPERSEDED, /* The peer has reused its queue pair. The timer will say so. */
+	CM_SUPERSEDED, /* The peer has reused its queue pair. The id's timer is about to report the disconnection. */
 	CM_DREQ_SENT,
 	CM_CLOSED,
 };
 
-/* Time is counted in waits that have run out, so a stack that was not polled for a while does not give up unasked. */
+/* @waited_ns sums expired timeouts, not elapsed time, so a stack that was not polled for a while still retries. */
 struct cm_retry {
 	uint64_t wait_ns;
 	uint64_t waited_ns;
@@ -67,10 +66,10 @@ struct til_cm_id {
 
 	struct til_timer timer;
 	struct cm_retry retry;
-	struct cm_mad sent; /* The latest message that may have to go again. */
+	struct cm_mad sent; /* The latest message, kept for retransmission. */
 
 	LIST_ENTRY(til_cm_id) among_all;
-	LIST_ENTRY(til_cm_id) by_remote_id; /* Or among the listeners. */
+	LIST_ENTRY(til_cm_id) by_remote_id; /* A listener uses this link for til_cm.listeners. */
 	LIST_ENTRY(til_cm_id) by_remote_qp;
 };
 
@@ -112,16 +111,16 @@ int til_cm_receive(struct til_stack *stack, const struct til_address *source, co
 
 /* id.c */
 
-/* NULL, after til_fail(), without memory. */
+/* Returns NULL if memory is short; til_last_error() says so. */
 struct til_cm_id *cm_new_id(struct til_stack *stack, enum cm_state state, til_cm_handler_fn *handler, void *context);
 void cm_free_id(struct til_cm_id *id);
 void cm_set_state(struct til_cm_id *id, enum cm_state state);
-/* Once the peer's id and queue pair are known. Ends any older connection to that queue pair. */
+/* Enter @id in the tables by the peer's id and queue pair. This ends any older connection to that queue pair. */
 void cm_index(struct til_cm_id *id);
 void cm_unindex(struct til_cm_id *id);
 struct til_cm_id *cm_find_local(const struct cm_arrival *arrival);
 struct til_cm_id *cm_find_remote(const struct cm_arrival *arrival);
-/* Fills in the id and the peer. */
+/* Call the id's handler with @event, after filling in its id and peer. */
 void cm_notify(struct til_cm_id *id, struct til_cm_event event);
 void cm_establish(struct til_cm_id *id, const void *private_data, uint32_t private_length);
 
@@ -130,7 +129,7 @@ void cm_establish(struct til_cm_id *id, const void *private_data, uint32_t priva
 /* Copy, check and fill in the defaults, but for the path MTU and the two timeouts. */
 int cm_read_options(struct til_cm_options *options, const struct til_cm_options *given, uint32_t private_max);
 int cm_check_qp(struct til_qp *qp);
-/* What the options and the stack alone decide. */
+/* Set those attributes of @id that do not depend on the peer. */
 void cm_apply_options(struct til_cm_id *id, const struct til_cm_options *options);
 /* Take @qp to RTS on the terms agreed. */
 int cm_ready_qp(const struct til_cm_id *id, struct til_qp *qp);
@@ -146,18 +145,18 @@ void cm_write_rejection(struct cm_mad *mad, enum cm_subject subject, enum til_cm
                         uint32_t acceptable_mtu);
 void cm_send(struct til_cm_id *id, const struct cm_mad *mad);
 void cm_send_reply(const struct cm_arrival *arrival, const struct cm_mad *mad);
-/* Start the timer by which id->sent goes again. */
+/* Start the timer that retransmits id->sent. */
 void cm_start_retries(struct til_cm_id *id, uint64_t first_wait_ns, uint64_t limit_ns);
 /* From the timer: wait again, for longer. Returns false, with no timer set, once the limit is reached. */
 bool cm_wait_again(struct til_cm_id *id);
-/* From the timer: send id->sent again, and look into the path if this goes on. */
+/* From the timer: retransmit id->sent. After several tries, also probe the path for a diagnosis. */
 void cm_resend(struct til_cm_id *id);
 
 /* active.c and passive.c */
 
 void cm_on_request_timer(struct til_cm_id *id);
 void cm_receive_rep(const struct cm_arrival *arrival, struct til_cm_id *id);
-/* Returns whether the request goes on in another form. */
+/* If a changed request, such as one with a smaller path MTU, may overcome @rej, go on with that and return true. */
 bool cm_adapt_to_rejection(struct til_cm_id *id, const struct cm_rej *rej);
 int cm_receive_req(struct cm_arrival *arrival);
 /* As til_cm_listen(), with no check of the service. */
@@ -186,7 +185,7 @@ enum {
 	PATH_TRANSFER_BYTES = 64 * 1024
 };
 
-/* In the private data of its REP: where to READ the pattern. */
+/* The private data of the path service's REP: where the peer may READ the test pattern. */
 struct path_offer {
 	uint64_t address;
 	uint32_t rkey;

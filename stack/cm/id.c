@@ -75,7 +75,7 @@ void cm_set_state(struct til_cm_id *id, enum cm_state state)
 	til_timer_cancel(&id->stack->timers, &id->timer);
 }
 
-/* Linux hosts all start with the same queue-pair numbers, so the address counts too. */
+/* The hash includes the address, because all Linux hosts start with the same queue-pair numbers. */
 static unsigned bucket_of(const struct til_address *peer, uint32_t number)
 {
 	return (unsigned)((number + ((uint64_t)be32toh(til_load32(peer->ip + 12)) << 24)) *

@@ -66,7 +66,7 @@ void cm_apply_options(struct til_cm_id *id, const struct til_cm_options *options
 	attributes->rq_psn = til_random(&id->stack->random_state) & TIL_24_BITS;
 	attributes->access = TIL_ACCESS_REMOTE_WRITE | TIL_ACCESS_REMOTE_READ | TIL_ACCESS_REMOTE_ATOMIC;
 	attributes->min_rnr_timer = RNR_TIMER_640_US;
-	/* A tillite requester's timeout was chosen; rdma_cm's is a default of two seconds. */
+	/* A tillite requester's timeout is kept. Any other is capped, since rdma_cm's default is two seconds. */
 	if (options->ack_timeout)
 		attributes->timeout = options->ack_timeout;
 	else if (!attributes->timeout || (!id->tillite_peer && attributes->timeout > DEFAULT_ACK_TIMEOUT))
@@ -77,7 +77,7 @@ int cm_ready_qp(const struct til_cm_id *id, struct til_qp *qp)
 {
 	struct til_qp_attributes attributes = id->attributes;
 
-	/* Soft-RoCE rounds the depth that it was granted up to a power of two. Serving more than promised is free. */
+	/* Soft-RoCE rounds the depth that it was granted up to a power of two. So serve more than was promised. */
 	if (!id->tillite_peer && attributes.max_dest_rd_atomic)
 		attributes.max_dest_rd_atomic = TIL_MAX_RD_ATOMIC;
 	return til_qp_modify(qp, TIL_QP_RTS, &attributes);

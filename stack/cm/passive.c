@@ -90,7 +90,7 @@ static void read_request(struct til_cm_id *id, const struct cm_arrival *arrival,
 	attributes->peer = arrival->source;
 	attributes->dest_qp_num = cm_get24(req->qp_num);
 	attributes->sq_psn = cm_get24(req->psn);
-	attributes->path_mtu = CM_MIN(requested_mtu(req), own_mtu);
+	attributes->path_mtu = til_min(requested_mtu(req), own_mtu);
 	attributes->extensions = id->tillite_peer ? til_stack_extensions(id->stack) & req->tag_key.extensions : 0;
 	attributes->max_dest_rd_atomic = req->initiator_depth;
 	attributes->max_rd_atomic = req->responder_resources;
@@ -165,7 +165,7 @@ int cm_receive_req(struct cm_arrival *arrival)
 		answer_repeated_request(arrival, known);
 	else if (!til_net_links_to(stack, &arrival->source))
 		til_counter_add(&stack->counters.drop_cm_no_route, 1);
-	else if (stack->cm->id_count - stack->cm->established_count >= CM_MAX_UNSETTLED)
+	else if (stack->cm->id_count - stack->cm->established_count >= CM_MAX_PENDING)
 		til_counter_add(&stack->counters.drop_cm_backlog, 1);
 	else
 		take_request(arrival);
@@ -219,8 +219,8 @@ int til_cm_accept(struct til_cm_id *id, struct til_qp *qp, const struct til_cm_o
 			                options.path_mtu);
 		attributes->path_mtu = options.path_mtu;
 	}
-	attributes->max_dest_rd_atomic = CM_MIN(attributes->max_dest_rd_atomic, options.responder_resources);
-	attributes->max_rd_atomic = CM_MIN(attributes->max_rd_atomic, options.initiator_depth);
+	attributes->max_dest_rd_atomic = til_min(attributes->max_dest_rd_atomic, options.responder_resources);
+	attributes->max_rd_atomic = til_min(attributes->max_rd_atomic, options.initiator_depth);
 	cm_apply_options(id, &options);
 	error = cm_ready_qp(id, qp);
 	if (error)

@@ -1,4 +1,4 @@
-/* The walk of <tillite/path.h>. A timer runs the current step again and again, until it gives a verdict. */
+/* The path check of <tillite/path.h>. A timer repeats the current step until that has passed or failed. */
 #include "cm/cm.h"
 
 #include <errno.h>
@@ -9,8 +9,8 @@
 
 #define TICK_NS (2 * NET_MS)
 #define DEFAULT_STEP_NS NET_S
-/* Long enough for a second owner of an address to speak up. */
-#define RIVAL_WAIT_NS (50 * NET_MS)
+/* How long to wait for a second ARP reply, which would show that two hosts have the address. */
+#define CONFLICT_WAIT_NS (50 * NET_MS)
 
 struct til_path_check {
 	struct til_stack *stack;
@@ -31,7 +31,7 @@ struct til_path_check {
 	uint8_t read[PATH_TRANSFER_BYTES];
 };
 
-/* Give the current step its verdict. Nothing follows a failure but that of the echo, which networks often filter. */
+/* Record the current step's result. A failure ends the check, except that of the ping, which networks often filter. */
 TIL_PRINTF(3, 4)
 static void conclude(struct til_path_check *check, enum til_path_verdict verdict, const char *format, ...)
 {
@@ -88,7 +88,7 @@ static void check_neighbour(struct til_path_check *check, const struct net_path 
 
 	if (!path->next_hop)
 		conclude(check, TIL_PATH_SKIPPED, "this link needs none");
-	else if (net_is_silent(path->next_hop) ? !is_overdue(check) : check->waited_ns < RIVAL_WAIT_NS)
+	else if (net_is_silent(path->next_hop) ? !is_overdue(check) : check->waited_ns < CONFLICT_WAIT_NS)
 		return;
 	else if (net_explain_neighbour(path, cause, sizeof(cause)))
 		conclude(check, TIL_PATH_FAILED, "%s", cause);

@@ -4,13 +4,13 @@
 #include <errno.h>
 #include <stdlib.h>
 
-#define VISIT_LIMIT_NS (30 * NET_S)
+#define SESSION_LIMIT_NS (30 * NET_S)
 
 enum {
-	MAX_VISITS = 8
+	MAX_SESSIONS = 8
 };
 
-struct visit {
+struct session {
 	struct til_cm_id *id;
 	struct til_qp *qp;
 	struct til_timer expiry;
@@ -19,12 +19,12 @@ struct visit {
 struct path_service {
 	struct til_stack *stack;
 	struct til_cm_id *listener;
-	/* Made for the first visit. */
+	/* These are created when the first peer connects. */
 	struct til_pd *pd;
 	struct til_cq *cq;
 	struct til_mr *mr;
 	uint8_t *pattern;
-	struct visit visits[MAX_VISITS];
+	struct session sessions[MAX_SESSIONS];
 };
 
 void path_fill_pattern(uint8_t bytes[PATH_TRANSFER_BYTES])
@@ -33,23 +33,23 @@ void path_fill_pattern(uint8_t bytes[PATH_TRANSFER_BYTES])
 		bytes[i] = (uint8_t)(i % 251);
 }
 
-static void end_visit(struct til_timer *expiry)
+static void end_session(struct til_timer *expiry)
 {
-	struct visit *visit = til_container_of(expiry, struct visit, expiry);
+	struct session *session = til_container_of(expiry, struct session, expiry);
 
-	til_timer_cancel(&visit->id->stack->timers, expiry);
-	til_cm_destroy(visit->id);
-	if (visit->qp)
-		til_qp_destroy(visit->qp);
-	*visit = (struct visit){0};
+	til_timer_cancel(&session->id->stack->timers, expiry);
+	til_cm_destroy(session->id);
+	if (session->qp)
+		til_qp_destroy(session->qp);
+	*session = (struct session){0};
 }
 
-static void on_visit_event(void *context, const struct til_cm_event *event)
+static void on_session_event(void *context, const struct til_cm_event *event)
 {
-	struct visit *visit = context;
+	struct session *session = context;
 
 	if (event->type != TIL_CM_ESTABLISHED)
-		end_visit(&visit->expiry);
+		end_session(&session->expiry);
 }
 
 static void discard(void *context, const struct til_payload *payload)
@@ -72,34 +72,34 @@ static bool prepare(struct path_service *service)
 	                        &service->mr);
 }
 
-static int accept_visit(struct path_service *service, struct visit *visit)
+static int accept_session(struct path_service *service, struct session *session)
 {
 	struct path_offer offer = {htobe64((uintptr_t)service->pattern), htobe32(service->mr->rkey)};
 	struct til_qp_options queues = {
 	        .size = sizeof(queues), .send_cq = service->cq, .recv_sink = discard, .send_depth = 1};
 	struct til_cm_options options = {
 	        .size = sizeof(options), .private_data = &offer, .private_length = sizeof(offer)};
-	int error = til_qp_create(service->pd, &queues, &visit->qp);
+	int error = til_qp_create(service->pd, &queues, &session->qp);
 
-	return error ? error : til_cm_accept(visit->id, visit->qp, &options);
+	return error ? error : til_cm_accept(session->id, session->qp, &options);
 }
 
 static void on_request(void *context, const struct til_cm_event *event)
 {
 	struct path_service *service = context;
-	struct visit *visit = service->visits;
+	struct session *session = service->sessions;
 
-	while (visit < service->visits + MAX_VISITS && visit->id)
-		visit++;
-	if (visit == service->visits + MAX_VISITS || !prepare(service)) {
+	while (session < service->sessions + MAX_SESSIONS && session->id)
+		session++;
+	if (session == service->sessions + MAX_SESSIONS || !prepare(service)) {
 		til_cm_destroy(event->id);
 		return;
 	}
-	*visit = (struct visit){.id = event->id, .expiry.fire = end_visit};
-	til_cm_set_handler(event->id, on_visit_event, visit);
-	til_timer_set(&service->stack->timers, &visit->expiry, service->stack->now_ns + VISIT_LIMIT_NS);
-	if (accept_visit(service, visit))
-		end_visit(&visit->expiry);
+	*session = (struct session){.id = event->id, .expiry.fire = end_session};
+	til_cm_set_handler(event->id, on_session_event, session);
+	til_timer_set(&service->stack->timers, &session->expiry, service->stack->now_ns + SESSION_LIMIT_NS);
+	if (accept_session(service, session))
+		end_session(&session->expiry);
 }
 
 int path_service_start(struct til_stack *stack)
@@ -119,8 +119,8 @@ void path_service_free(struct til_stack *stack)
 
 	if (!service)
 		return;
-	for (unsigned i = 0; i < MAX_VISITS; i++)
-		til_timer_cancel(&stack->timers, &service->visits[i].expiry);
+	for (unsigned i = 0; i < MAX_SESSIONS; i++)
+		til_timer_cancel(&stack->timers, &service->sessions[i].expiry);
 	free(service->pattern);
 	free(service);
 }

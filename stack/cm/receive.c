@@ -4,7 +4,7 @@
 #define CM_TIME_UNIT_NS UINT64_C(4096)
 #define LONGEST_MRA_NS (120 * NET_S)
 
-/* The messages that may be answered without an id say where to. */
+/* Read the sender's UDP port from tillite's tag, in messages that may need a reply before there is an id. */
 static void read_udp_port(struct cm_arrival *arrival, const struct cm_tag_key *key,
                           const struct cm_tag_context *context)
 {
@@ -14,14 +14,14 @@ static void read_udp_port(struct cm_arrival *arrival, const struct cm_tag_key *k
 
 static void receive_mra(const struct cm_mra *mra, struct til_cm_id *id)
 {
-	uint64_t asked_ns = CM_MIN(CM_TIME_UNIT_NS << (mra->service_timeout5 >> 3), LONGEST_MRA_NS);
+	uint64_t asked_ns = til_min(CM_TIME_UNIT_NS << (mra->service_timeout5 >> 3), LONGEST_MRA_NS);
 
 	if (!id->heard_mra && !id->limit_fixed)
 		id->retry.limit_ns += asked_ns;
 	id->heard_mra = true;
 }
 
-/* rdma_cm looks up UD queue pairs this way. Saying no spares it a long wait. */
+/* Refuse a SIDR request, with which rdma_cm looks up UD queue pairs. Ignoring it would leave the peer waiting long. */
 static void refuse_lookup(const struct cm_arrival *arrival)
 {
 	struct cm_mad reply = cm_reply_to(arrival, CM_SIDR_REP);
@@ -31,7 +31,7 @@ static void refuse_lookup(const struct cm_arrival *arrival)
 	cm_send_reply(arrival, &reply);
 }
 
-/* A requester that gives up before any answer cannot name the id, nor therefore the lcore. */
+/* A REJ from a requester that gave up before any reply. It names no id of ours, and so no lcore either. */
 static int receive_withdrawal(const struct cm_arrival *arrival)
 {
 	struct til_cm_id *id = cm_find_remote(arrival);

@@ -1,4 +1,4 @@
-/* Sending messages, once and again. */
+/* Sending and retransmitting the connection manager's messages. */
 #include "cm/cm.h"
 
 #define LONGEST_WAIT_NS (256 * NET_MS)
@@ -73,7 +73,7 @@ void cm_send_reply(const struct cm_arrival *arrival, const struct cm_mad *mad)
 static void set_timer(struct til_cm_id *id, uint64_t wait_ns)
 {
 	wait_ns += til_random(&id->stack->random_state) % (wait_ns / 4 + 1);
-	id->retry.wait_ns = CM_MIN(wait_ns, id->retry.limit_ns - id->retry.waited_ns);
+	id->retry.wait_ns = til_min(wait_ns, id->retry.limit_ns - id->retry.waited_ns);
 	til_timer_set(&id->stack->timers, &id->timer, id->stack->now_ns + id->retry.wait_ns);
 }
 
@@ -90,7 +90,7 @@ bool cm_wait_again(struct til_cm_id *id)
 	if (id->retry.waited_ns >= id->retry.limit_ns)
 		return false;
 	set_timer(id, id->heard_mra && id->state != CM_DREQ_SENT ? LONGEST_WAIT_NS
-	                                                         : CM_MIN(2 * id->retry.wait_ns, LONGEST_WAIT_NS));
+	                                                         : til_min(2 * id->retry.wait_ns, LONGEST_WAIT_NS));
 	return true;
 }
 

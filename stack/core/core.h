@@ -1,4 +1,4 @@
-/* The stack object, and what it offers to the network layer and the connection manager. */
+/* One lcore's stack and its links: the state that net, rc, cm and dispatch build on. Nothing here calls them. */
 #ifndef TIL_CORE_CORE_H
 #define TIL_CORE_CORE_H
 
@@ -33,18 +33,19 @@ TIL_INLINE void til_prefetch(const void *memory, size_t size)
 		__builtin_prefetch((const uint8_t *)memory + at, 1);
 }
 
-/* A queue pair's place in a line of those that wait to transmit. */
-struct til_turn {
-	struct til_turn *next;
-	bool waiting;
+/* A queue pair's node in a til_tx_queue. */
+struct til_tx_entry {
+	struct til_tx_entry *next;
+	bool queued;
 };
 
-struct til_line {
-	struct til_turn *first, *last;
+/* The queue pairs that have something to send on a link, served in round robin. */
+struct til_tx_queue {
+	struct til_tx_entry *first, *last;
 };
 
-/* How many connections send full packets to a link at once. */
-struct til_crowd {
+/* The incast degree of a link: how many connections sent it a full packet in this epoch, and in the one before. */
+struct til_incast {
 	uint64_t epoch;
 	uint32_t current, earlier;
 };
@@ -53,12 +54,12 @@ struct til_link {
 	bool up;
 	bool bypasses_cache;
 	uint8_t index;
-	struct til_line acks, urgent, bulk;
-	uint64_t urgent_until_ns; /* Until then, another urgent packet is expected. */
+	struct til_tx_queue acks, urgent, bulk;
+	uint64_t urgent_until_ns; /* Urgent traffic is recent until then, and bulk senders keep a small window. */
 	struct til_frame_queue control;
 	struct til_link_counters counters;
 	struct til_link_options options;
-	struct til_crowd crowd;
+	struct til_incast incast;
 };
 
 struct til_stack {
@@ -68,7 +69,7 @@ struct til_stack {
 	struct til_timers timers;
 	struct til_table qps;
 	struct til_table regions;
-	uint32_t latest_qp_num; /* Of the last packet, so that queue pair is in the cache. */
+	uint32_t latest_qp_num; /* Of the last packet received. That queue pair needs no prefetch. */
 	bool ipv4;
 	struct til_stack_options options; /* With the defaults filled in. */
 	uint64_t random_state;
@@ -82,11 +83,11 @@ struct til_stack {
 	LIST_HEAD(, til_pd) pds;
 	LIST_HEAD(, til_cq) cqs;
 	LIST_HEAD(, til_srq) srqs;
-	unsigned dealt[2]; /* Bulk and urgent connections given a link so far, so that each kind spreads. */
-	struct til_frame_queue unrouted; /* Datagrams that wait for a neighbour. */
+	unsigned next_link[2]; /* Round-robin counters that spread bulk and urgent connections over the links. */
+	struct til_frame_queue unrouted; /* Datagrams that wait for their next hop's MAC address. */
 	struct til_timer unrouted_timer;
-	struct til_qp_counters retired; /* Of queue pairs that are gone. */
-	pthread_mutex_t report_lock;    /* Keeps @qps and @links still for a reader of counters. */
+	struct til_qp_counters retired; /* The sums of destroyed queue pairs. */
+	pthread_mutex_t report_lock;    /* Held to change @qps or @links, and by other threads to read them. */
 };
 
 /* A caller's UDP port of 0 stands for the standard one. */
@@ -101,19 +102,19 @@ static inline struct til_address til_with_default_port(struct til_address addres
 int til_stack_send_frame(struct til_stack *stack, unsigned link, const void *frame, size_t length);
 /* Like til_stack_send_frame(), but keeps til_frame.owner, the peer's lcore that the frame is for. */
 int til_link_queue_frame(struct til_stack *stack, struct til_link *link, const struct til_frame *frame);
-/* Take @turn out of @line. Does nothing if it is not queued. */
-void til_line_leave(struct til_line *line, struct til_turn *turn);
+/* Does nothing if @entry is not queued. */
+void til_tx_queue_remove(struct til_tx_queue *queue, struct til_tx_entry *entry);
 /* The link in @mask at position @spread, modulo how many there are. NULL if @mask is empty. */
 struct til_link *til_link_pick(struct til_stack *stack, uint64_t mask, unsigned spread);
 /* The largest path MTU whose packets fit @link, or 0 if not even the smallest does. */
 uint32_t til_link_path_mtu(const struct til_stack *stack, const struct til_link *link);
-/* The header fields of frames to queue pair @qp_num at @peer, through next hop @mac. The caller sets the source port. */
+/* The headers of frames to queue pair @qp_num at @peer, through next hop @mac. The caller sets the source port. */
 struct til_flow til_link_flow(const struct til_stack *stack, const struct til_link *link, const uint8_t mac[6],
                               const struct til_address *peer, uint32_t qp_num);
 /* A UDP source port whose low bits steer frames to @peer_lcore. @entropy fills the rest, for ECMP to hash. */
 uint16_t til_source_port(unsigned entropy, unsigned peer_lcore);
 
-/* Of data packets: the DSCP and the ECN bits. */
+/* The IP traffic class of data packets: the DSCP and the ECN bits. */
 static inline uint8_t til_stack_traffic_class(const struct til_stack *stack)
 {
 	return (uint8_t)(stack->options.dscp << 2 | (stack->options.no_ecn ? 0 : TIL_ECN_CAPABLE));

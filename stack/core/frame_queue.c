@@ -13,7 +13,7 @@ static uint32_t record_size(size_t length)
 	return (uint32_t)((sizeof(struct til_queued) + length + 7) & ~(size_t)7);
 }
 
-/* Leaving half of the buffer free keeps the moves rare. */
+/* Compact the buffer or grow it. Half of it is left free, so that this is seldom needed. */
 static bool make_room(struct til_frame_queue *queue, uint32_t size)
 {
 	uint32_t used = til_frame_queue_bytes(queue);

@@ -5,18 +5,20 @@
 
 #define DYNAMIC_PORTS 0xc000u
 
-void til_line_leave(struct til_line *line, struct til_turn *turn)
+void til_tx_queue_remove(struct til_tx_queue *queue, struct til_tx_entry *entry)
 {
-	struct til_turn **at = &line->first, *previous = NULL;
+	struct til_tx_entry **at = &queue->first, *previous = NULL;
 
-	if (!turn->waiting)
+	if (!entry->queued)
 		return;
-	for (; *at != turn; at = &previous->next)
+	for (; *at != entry; at = &previous->next) {
+		assert(*at);
 		previous = *at;
-	*at = turn->next;
-	if (line->last == turn)
-		line->last = previous;
-	turn->waiting = false;
+	}
+	*at = entry->next;
+	if (queue->last == entry)
+		queue->last = previous;
+	entry->queued = false;
 }
 
 int til_link_queue_frame(struct til_stack *stack, struct til_link *link, const struct til_frame *frame)
@@ -26,7 +28,7 @@ int til_link_queue_frame(struct til_stack *stack, struct til_link *link, const s
 	struct til_queued *record = til_frame_queue_push(&link->control, frame->length);
 
 	if (!record) {
-		link->counters.drop_control_queue_full++;
+		til_counter_add(&link->counters.drop_control_queue_full, 1);
 		return -ENOBUFS;
 	}
 	record->tag = frame->owner;

@@ -7,7 +7,7 @@
 struct til_pool {
 	size_t object_size;
 	size_t allowance; /* How many more may be allocated. */
-	void *spare;      /* A list through each object's first word. */
+	void *spare;      /* The free list, linked through each object's first word. */
 };
 
 /* The object is not cleared. NULL at the pool's limit, or with no memory. */
@@ -30,7 +30,7 @@ static inline void til_pool_put(struct til_pool *pool, void *object)
 	pool->spare = object;
 }
 
-/* Every object must be back. */
+/* Free the pool's memory. Every object must have been put back. */
 static inline void til_pool_free(struct til_pool *pool)
 {
 	while (pool->spare)

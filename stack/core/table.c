@@ -1,6 +1,7 @@
 #include "core/table.h"
 
 #include "core/random.h"
+#include <assert.h>
 #include <errno.h>
 #include <stdlib.h>
 
@@ -24,7 +25,7 @@ void til_table_free(struct til_table *table)
 	table->slots = NULL;
 }
 
-/* Keys that differ in their low bits still differ with one bit more. */
+/* Doubling causes no collision: keys that differ in their low n bits also differ in their low n + 1. */
 static int grow(struct til_table *table)
 {
 	if (table->mask == table->key_mask)
@@ -59,6 +60,7 @@ int til_table_insert(struct til_table *table, void *object, uint64_t *random_sta
 
 void til_table_remove(struct til_table *table, uint32_t key)
 {
+	assert(til_table_find(table, key));
 	table->slots[key & table->mask] = (struct til_table_slot){0};
 	table->count--;
 }

@@ -1,5 +1,7 @@
 #include "core/timer.h"
 
+#include <assert.h>
+
 /* Make the later of two roots the first child of the earlier. */
 static struct til_timer *meld(struct til_timer *a, struct til_timer *b)
 {
@@ -8,6 +10,7 @@ static struct til_timer *meld(struct til_timer *a, struct til_timer *b)
 	struct til_timer *parent = b->due_ns < a->due_ns ? b : a;
 	struct til_timer *child = parent == a ? b : a;
 
+	assert(a != b && a->is_set && b->is_set);
 	child->previous = parent;
 	child->next = parent->child;
 	if (parent->child)

@@ -35,7 +35,7 @@ static inline uint64_t til_timers_next(const struct til_timers *timers)
 	return timers->first ? timers->first->due_ns : TIL_NEVER;
 }
 
-/* For an owner that checks its true deadline on firing, and so need not move the timer each time that slips. */
+/* Set @timer, or move it earlier but never later. It may so fire early, and its owner must check its own deadlines. */
 static inline void til_timer_no_later(struct til_timers *timers, struct til_timer *timer, uint64_t due_ns)
 {
 	if (!timer->is_set || due_ns < timer->due_ns)

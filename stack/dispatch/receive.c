@@ -7,24 +7,16 @@ static int dropped(uint64_t *counter)
 	return TIL_CONSUMED;
 }
 
-static uint64_t *counter_for(struct til_link_counters *counters, enum til_verdict verdict)
+TIL_COLD static uint64_t *counter_for(struct til_link_counters *counters, enum til_verdict verdict)
 {
-	switch (verdict) {
-	case TIL_TRUNCATED:
-		return &counters->drop_truncated;
-	case TIL_WRONG_ADDRESS:
-		return &counters->drop_wrong_address;
-	case TIL_BAD_IP_HEADER:
-		return &counters->drop_ip_header;
-	case TIL_BAD_VERSION:
-		return &counters->drop_bad_version;
-	case TIL_BAD_PKEY:
-		return &counters->drop_bad_pkey;
-	case TIL_BAD_OPCODE:
-		return &counters->drop_bad_opcode;
-	default:
-		return &counters->drop_bad_length;
-	}
+	uint64_t *const by_verdict[] = {
+	        [TIL_TRUNCATED] = &counters->drop_truncated,     [TIL_WRONG_ADDRESS] = &counters->drop_wrong_address,
+	        [TIL_BAD_IP_HEADER] = &counters->drop_ip_header, [TIL_BAD_LENGTH] = &counters->drop_bad_length,
+	        [TIL_BAD_VERSION] = &counters->drop_bad_version, [TIL_BAD_PKEY] = &counters->drop_bad_pkey,
+	        [TIL_BAD_OPCODE] = &counters->drop_bad_opcode,
+	};
+
+	return by_verdict[verdict];
 }
 
 static int receive_mad(struct til_stack *stack, struct til_link *link, const struct til_packet *packet)
@@ -64,48 +56,42 @@ TIL_INLINE bool is_from_peer(const struct til_qp *qp, const struct til_link *lin
 	return !memcmp(packet->ip + offsetof(struct til_ipv6, source), qp->peer.ip, 16);
 }
 
-static bool refused(uint64_t *counter)
-{
-	til_counter_add(counter, 1);
-	return false;
-}
-
-/* Whether the packet goes on to the requester or the responder. */
-TIL_COLD static bool admit_unusual(struct til_qp *qp, struct til_link *link, const struct til_ethernet *ethernet,
+/* Datagrams, congestion signals, first packets and wrong senders. Returns TIL_CONSUMED, or 0 to pass it on to RC. */
+TIL_COLD static int filter_unusual(struct til_qp *qp, struct til_link *link, const struct til_ethernet *ethernet,
                                    const struct til_packet *packet)
 {
 	if (qp->type == TIL_QP_UD) {
 		til_ud_receive(qp, link, packet);
-		return false;
+		return TIL_CONSUMED;
 	}
 	if (packet->traits & TIL_IS_DATAGRAM)
-		return refused(&link->counters.drop_bad_opcode);
+		return dropped(&link->counters.drop_bad_opcode);
 	if (qp->state != TIL_QP_RTR && qp->state != TIL_QP_RTS) {
 		if (packet->traits & TIL_IS_REQUEST && is_from_peer(qp, link, packet))
 			til_responder_repeat_refusal(qp);
-		return refused(&link->counters.drop_qp_state);
+		return dropped(&link->counters.drop_qp_state);
 	}
 	if (!is_from_peer(qp, link, packet))
-		return refused(&link->counters.drop_wrong_peer);
+		return dropped(&link->counters.drop_wrong_peer);
 	if (packet->traits & TIL_IS_CNP) {
 		til_dcqcn_slow_down(qp);
-		return false;
+		return TIL_CONSUMED;
 	}
 	if (packet->congested && packet->opcode != TIL_OP_ACK)
 		til_dcqcn_notify(qp);
 	if (!qp->established) {
 		qp->established = true;
-		til_path_overhear(qp, link, ethernet->source);
+		til_path_learn_mac(qp, link, ethernet->source);
 		til_qp_raise(qp, TIL_EVENT_COMM_EST);
 	}
-	return true;
+	return 0;
 }
 
-/* What the frames of a burst hand on to each other. */
+/* State kept from one frame of a burst to the next. */
 struct burst {
-	const uint8_t *to_fetch;  /* While this frame is checked. */
+	const uint8_t *to_fetch;  /* A later frame, prefetched while this one's ICRC is computed. */
 	struct til_packet packet; /* The latest that was parsed. */
-	struct til_qp *writing; /* Its queue pair, if it was the middle of a WRITE and nothing about it was unusual. */
+	struct til_qp *writing;   /* Its queue pair, if it was a WRITE Middle on the fast path; else NULL. */
 };
 
 TIL_INLINE bool is_intact(const struct burst *burst)
@@ -129,7 +115,7 @@ TIL_INLINE int receive_packet(struct til_stack *stack, struct til_link *link, co
 	const struct til_packet *packet = &burst->packet;
 	struct til_qp *qp = til_table_find(&stack->qps, packet->qp_num >> TIL_LCORE_BITS);
 
-	/* It arrives while the ICRC is worked out. */
+	/* The queue pair's cache misses overlap with the ICRC's computation. */
 	if (qp && packet->qp_num != stack->latest_qp_num)
 		til_prefetch(qp, offsetof(struct til_qp, counters.roce_adp_retrans));
 	if (til_unlikely(!is_intact(burst)))
@@ -141,7 +127,7 @@ TIL_INLINE int receive_packet(struct til_stack *stack, struct til_link *link, co
 	bool unusual = !qp->established | packet->congested | !!(packet->traits & (TIL_IS_DATAGRAM | TIL_IS_CNP));
 
 	if (til_unlikely(unusual || !is_from_peer(qp, link, packet))) {
-		if (!admit_unusual(qp, link, ethernet, packet))
+		if (filter_unusual(qp, link, ethernet, packet) == TIL_CONSUMED)
 			return TIL_CONSUMED;
 	} else if (packet->opcode == TIL_OP_WRITE_MIDDLE) {
 		burst->writing = qp;
@@ -150,7 +136,7 @@ TIL_INLINE int receive_packet(struct til_stack *stack, struct til_link *link, co
 	qp->heard_ns = stack->now_ns;
 	qp->heard_opcode = packet->opcode;
 	if (packet->length == qp->path_mtu && !qp->point_to_point)
-		til_congestion_join_crowd(qp, link, packet->traits & TIL_IS_RESPONSE);
+		til_congestion_count_sender(qp, link, packet->traits & TIL_IS_RESPONSE);
 	if (packet->traits & TIL_IS_RESPONSE)
 		til_requester_receive(qp, packet);
 	else
@@ -167,13 +153,13 @@ TIL_INLINE uint64_t difference(const uint8_t *left, const uint8_t *right, size_t
 	return bits;
 }
 
-/* Whether @frame has the headers of the one before it up to the PSN, the BTH's last word, so that it parses alike. */
+/* Header prediction: a frame whose headers equal the previous frame's, up to the PSN, needs no parsing. */
 TIL_INLINE bool repeats_headers(const struct burst *burst, const struct til_frame *frame)
 {
 	const uint8_t *before = frame[-1].data;
 	size_t psn_at = (size_t)(burst->packet.payload - before) - sizeof(uint32_t);
 
-	/* That is 50 bytes with IPv4, and 74 with IPv6 and a VLAN. */
+	/* Two overlapping ranges cover the headers, which are from 50 bytes (IPv4) to 74 (IPv6 with a VLAN tag). */
 	return frame->length == frame[-1].length &&
 	       !(difference(frame->data, before, 0, 48) | difference(frame->data, before, psn_at - 32, 32));
 }
@@ -233,7 +219,7 @@ TIL_INLINE int receive_frame(struct til_stack *stack, struct til_link *link, con
 	return dropped(counter_for(&link->counters, verdict));
 }
 
-/* Ask for the headers after the first of @n frames. Returns the rest of the next large one, even if an ACK is first. */
+/* Prefetch the headers of frames[1]. Returns the payload to prefetch next: that of frames[1] or frames[2], if large. */
 TIL_INLINE const uint8_t *look_ahead(const struct til_frame *frames, unsigned n)
 {
 	if (n < 2)

@@ -1,4 +1,4 @@
-/* The stack's life and its links. */
+/* Creating and destroying a stack with all its layers, and bringing its links up and down. */
 #include "cm/cm.h"
 #include <errno.h>
 
@@ -12,7 +12,7 @@ enum {
 #define DEFAULT_PEER_TIMEOUT_NS UINT64_C(10000000000)
 #define LONGEST_PEER_TIMEOUT_NS (UINT64_C(1) << 62)
 
-static int settle_options(struct til_stack_options *options, const struct til_stack_options *given)
+static int read_options(struct til_stack_options *options, const struct til_stack_options *given)
 {
 	int error = til_options_copy(options, sizeof(*options), given, "til_stack_options");
 
@@ -52,8 +52,8 @@ static int create_parts(struct til_stack *stack)
 
 int til_stack_create(const struct til_stack_options *options, struct til_stack **created)
 {
-	struct til_stack_options settled;
-	int error = settle_options(&settled, options);
+	struct til_stack_options checked;
+	int error = read_options(&checked, options);
 
 	if (error)
 		return error;
@@ -61,10 +61,10 @@ int til_stack_create(const struct til_stack_options *options, struct til_stack *
 
 	if (!stack)
 		return til_fail(-ENOMEM, "no memory for a stack");
-	stack->options = settled;
-	stack->ipv4 = til_address_is_ipv4(&settled.address);
-	stack->random_state = settled.seed;
-	stack->random_state = til_random(&stack->random_state) ^ (uint64_t)settled.lcore << 56;
+	stack->options = checked;
+	stack->ipv4 = til_address_is_ipv4(&checked.address);
+	stack->random_state = checked.seed;
+	stack->random_state = til_random(&stack->random_state) ^ (uint64_t)checked.lcore << 56;
 	stack->region_pool = (struct til_pool){sizeof(struct til_region), SIZE_MAX};
 	stack->held_packets = (struct til_pool){sizeof(struct til_held), HELD_PACKET_BUDGET};
 	stack->scoreboards = (struct til_pool){sizeof(struct til_scoreboard), SIZE_MAX};
@@ -120,7 +120,7 @@ void til_stack_destroy(struct til_stack *stack)
 	free(stack);
 }
 
-static int settle_link_options(struct til_link_options *options, const struct til_link_options *given)
+static int read_link_options(struct til_link_options *options, const struct til_link_options *given)
 {
 	int error = til_options_copy(options, sizeof(*options), given, "til_link_options");
 
@@ -136,8 +136,8 @@ static int settle_link_options(struct til_link_options *options, const struct ti
 
 int til_stack_link_up(struct til_stack *stack, unsigned index, const struct til_link_options *options)
 {
-	struct til_link_options settled;
-	int error = settle_link_options(&settled, options);
+	struct til_link_options checked;
+	int error = read_link_options(&checked, options);
 	struct til_qp *qp;
 
 	if (error)
@@ -155,7 +155,7 @@ int til_stack_link_up(struct til_stack *stack, unsigned index, const struct til_
 	if (!link)
 		return til_fail(-ENOMEM, "no memory for a link");
 	link->index = (uint8_t)index;
-	link->options = settled;
+	link->options = checked;
 	link->up = true;
 	link->bypasses_cache = false;
 	stack->links_up |= UINT64_C(1) << index;
@@ -166,11 +166,11 @@ int til_stack_link_up(struct til_stack *stack, unsigned index, const struct til_
 	return 0;
 }
 
-static void dismiss(struct til_line *line)
+static void clear_tx_queue(struct til_tx_queue *queue)
 {
-	for (struct til_turn *turn = line->first; turn; turn = turn->next)
-		turn->waiting = false;
-	*line = (struct til_line){0};
+	for (struct til_tx_entry *entry = queue->first; entry; entry = entry->next)
+		entry->queued = false;
+	*queue = (struct til_tx_queue){0};
 }
 
 void til_stack_link_bypass_cache(struct til_stack *stack, unsigned index, bool bypass)
@@ -189,9 +189,9 @@ void til_stack_link_down(struct til_stack *stack, unsigned index, const char *wh
 	link->up = false;
 	stack->links_up &= ~(UINT64_C(1) << index);
 	stack->links_ready &= stack->links_up;
-	dismiss(&link->acks);
-	dismiss(&link->urgent);
-	dismiss(&link->bulk);
+	clear_tx_queue(&link->acks);
+	clear_tx_queue(&link->urgent);
+	clear_tx_queue(&link->bulk);
 	til_frame_queue_free(&link->control);
 	til_net_link_changed(stack, index);
 	for (size_t at = 0; (qp = til_table_next(&stack->qps, &at));)

@@ -1,21 +1,23 @@
-/* Who sends next on a link: control frames, one data packet, ACKs, then urgent queue pairs and the rest in turn. */
+/* A link's transmit scheduler. It sends control frames, one data packet, ACKs, urgent queue pairs, then the rest. */
 #include "core/frame.h"
 #include "rc/qp.h"
 
+/* How long bulk senders keep a small window after an urgent packet. Longer trades their throughput for its latency. */
 #define URGENCY_LASTS_NS 10000000u
 
-/* Packets that a queue pair may send before the next in line. */
+/* Packets that a queue pair may send before the next is served. More is cheaper for each packet, and less fair. */
 enum {
 	QUANTUM = 16
 };
 
-static struct til_turn *call_next(struct til_line *line)
+static struct til_tx_entry *pop_entry(struct til_tx_queue *queue)
 {
-	struct til_turn *turn = line->first;
+	struct til_tx_entry *entry = queue->first;
 
-	line->first = turn->next;
-	turn->waiting = false;
-	return turn;
+	assert(entry->queued);
+	queue->first = entry->next;
+	entry->queued = false;
+	return entry;
 }
 
 TIL_COLD static unsigned send_control(struct til_link *link, struct til_frame *frames, unsigned n)
@@ -37,12 +39,12 @@ static unsigned send_acks(struct til_link *link, struct til_frame *frames, unsig
 	unsigned made = 0;
 
 	while (made < n && link->acks.first)
-		made += til_responder_transmit_ack(til_container_of(call_next(&link->acks), struct til_qp, ack_turn),
+		made += til_responder_transmit_ack(til_container_of(pop_entry(&link->acks), struct til_qp, ack_entry),
 		                                   &frames[made]);
 	return made;
 }
 
-/* Responses and requests take turns to go first, so that neither starves however small the bursts are. */
+/* Responses and requests alternate in going first, so that neither starves however small the bursts are. */
 TIL_COLD static unsigned send_both_ways(struct til_qp *qp, struct til_frame *frames, unsigned n)
 {
 	qp->requests_first = !qp->requests_first;
@@ -59,14 +61,14 @@ TIL_INLINE unsigned send_data(struct til_link *link, struct til_frame *frames, u
 	unsigned made = 0;
 
 	while (made < n && (link->urgent.first || link->bulk.first)) {
-		struct til_line *line = link->urgent.first ? &link->urgent : &link->bulk;
-		struct til_qp *qp = til_container_of(call_next(line), struct til_qp, data_turn);
+		struct til_tx_queue *queue = link->urgent.first ? &link->urgent : &link->bulk;
+		struct til_qp *qp = til_container_of(pop_entry(queue), struct til_qp, data_entry);
 		unsigned share = (unsigned)til_min(n - made, QUANTUM);
-		unsigned sent = til_unlikely(qp->responder.answers_waiting)
+		unsigned sent = til_unlikely(qp->responder.responses_waiting)
 		                        ? send_both_ways(qp, frames + made, share)
 		                        : til_requester_transmit(qp, frames + made, share);
 
-		if (line == &link->urgent)
+		if (queue == &link->urgent)
 			link->urgent_until_ns = qp->stack->now_ns + URGENCY_LASTS_NS;
 		til_counter_add(&qp->counters.tx_packets, sent);
 		made += sent;
@@ -94,7 +96,7 @@ unsigned til_stack_transmit(struct til_stack *stack, unsigned index, struct til_
 	if (til_unlikely(til_frame_queue_bytes(&link->control)))
 		made = send_control(link, frames, n);
 	if (link->acks.first) {
-		/* Someone waits for a reply, and seldom for the ACK beside it. */
+		/* One data packet goes before the ACKs: it may be a reply, on which a caller's latency depends. */
 		if (made + 1 < n)
 			made += send_data(link, frames + made, 1);
 		made += send_acks(link, frames + made, n - made);

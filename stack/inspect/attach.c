@@ -103,7 +103,7 @@ static int receive_reply_head(const struct til_process *process, int fd, struct 
 	                         .msg_control = control,
 	                         .msg_controllen = sizeof(control)};
 	ssize_t got = TEMP_FAILURE_RETRY(recvmsg(fd, &message, MSG_CMSG_CLOEXEC));
-	char sentence[TIL_ERROR_MAX] = "";
+	char error[TIL_ERROR_MAX] = "";
 
 	if (got != sizeof(*reply))
 		return fail_from_errno(process, got);
@@ -113,8 +113,8 @@ static int receive_reply_head(const struct til_process *process, int fd, struct 
 		memcpy(passed, CMSG_DATA(rights), sizeof(*passed));
 	if (reply->error >= 0)
 		return 0;
-	receive_all(process, fd, sentence, reply->length < sizeof(sentence) ? reply->length : sizeof(sentence) - 1);
-	return fail_about(process, reply->error, sentence);
+	receive_all(process, fd, error, reply->length < sizeof(error) ? reply->length : sizeof(error) - 1);
+	return fail_about(process, reply->error, error);
 }
 
 static int connect_to(const struct til_process *process, int fd)

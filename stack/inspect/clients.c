@@ -1,4 +1,4 @@
-/* The inspector's readers: those that attach, and Prometheus. None can hold up another. */
+/* The inspector's clients: tools that attach through its Unix socket, and Prometheus. None can hold up another. */
 #include "inspect/figures.h"
 #include "inspect/state.h"
 
@@ -10,7 +10,7 @@
 
 #define PATIENCE_NS UINT64_C(10000000000)
 
-/* Prometheus's side is open to anyone, so it may fill only the upper slots. */
+/* Any host can connect to the Prometheus port, so those clients may fill only the upper slots. */
 enum {
 	FIRST_HTTP_CLIENT = MOST_CLIENTS / 2
 };
@@ -110,7 +110,7 @@ static bool answer_http(struct inspector *inspector, struct client *client)
 	return length >= 0;
 }
 
-/* A capture's reader says nothing more, so whatever happens on its socket is the end. */
+/* A capture's client sends nothing after its request, so any later event on its socket ends the capture. */
 static bool receive_request(struct inspector *inspector, struct client *client)
 {
 	size_t room = sizeof(client->request) - client->received;
@@ -145,7 +145,7 @@ static bool is_owner(int fd)
 	return getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &length) == 0 && (peer.uid == geteuid() || peer.uid == 0);
 }
 
-/* A free slot, or else that of the reader who has dawdled longest. A capture never loses its own. */
+/* A free slot, or else that of the oldest unfinished client, which is dropped. A running capture is never dropped. */
 static struct client *make_room(struct inspector *inspector, struct client *first, struct client *end)
 {
 	struct client *oldest = first;

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* A figure is its kind and name, its value, its labels' names and values, and an empty field. */
+/* A metric is encoded as fields: its kind and name, its value, its labels' names and values, and an empty field. */
 static const char kind_letters[] = "cgl";
 
 struct til_figures {

@@ -1,4 +1,4 @@
-/* The sources of figures, and running them all for whoever looks. */
+/* The registered sources of metrics, and collecting from all of them for a scrape. */
 #include "inspect/figures.h"
 #include "inspect/state.h"
 

@@ -154,7 +154,7 @@ void inspector_forget(struct inspector *inspector)
 		inspector->clients[i].fd = -1;
 	}
 	if (inspector->pcap.dumper) {
-		/* Or the child's exit() would write the parent's unflushed frames again. */
+		/* Discard the buffer, or the child's exit() would write the parent's unflushed frames again. */
 		FILE *stream = pcap_dump_file(inspector->pcap.dumper);
 
 		__fpurge(stream);

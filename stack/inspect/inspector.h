@@ -1,4 +1,4 @@
-/* An engine's window: one thread that serves metrics and captures to the process's owner. Needs no DPDK. */
+/* The inspector: an engine's thread that serves metrics and packet captures to the process's owner. */
 #ifndef TILLITE_INSPECT_INSPECTOR_H
 #define TILLITE_INSPECT_INSPECTOR_H
 

@@ -14,7 +14,7 @@ enum {
 	MOST_NAMESAKES = 10000
 };
 
-/* A failure shows when the file is created. */
+/* Like `mkdir -p`. Errors are ignored here, since creating the file then fails with the reason. */
 static void make_folders(const char *folder)
 {
 	char path[PATH_MAX];

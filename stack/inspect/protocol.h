@@ -30,7 +30,7 @@ struct attach_request {
 	uint64_t filter[ATTACH_MAX_FILTER]; /* Each a struct bpf_insn. */
 };
 
-/* Followed by the figures or the error's sentence. A capture's rings come with it as a descriptor. */
+/* Followed by the figures or the error's message. A capture's rings come with it as a descriptor. */
 struct attach_reply {
 	int32_t error;
 	uint32_t lcores;

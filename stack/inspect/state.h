@@ -15,7 +15,7 @@ enum {
 	MOST_FAILURE_FILES = 4
 };
 
-/* In tap.watchers, above a bit for each live capture. */
+/* The bit of tap.watchers for the pcap setting's file. The bits below it are those of the live captures. */
 #define WATCHER_PCAP_SETTING (1u << MOST_CAPTURES)
 
 struct live_capture {

@@ -1,4 +1,4 @@
-/* Where one lcore shows its frames: always to a small ring of recent headers, and whole to any capture. */
+/* One lcore's packet tap. It always keeps a small ring of recent headers, and copies whole frames for any capture. */
 #ifndef TILLITE_INSPECT_TAP_H
 #define TILLITE_INSPECT_TAP_H
 

@@ -20,7 +20,7 @@ static int emit(struct til_stack *stack, struct til_link *link, const uint8_t ma
 	struct til_template headers;
 
 	flow.source_port = til_source_port(datagram->spread, datagram->peer_lcore);
-	flow.traffic_class &= (uint8_t)~TIL_ECN_MARKED; /* Nothing would slow a datagram's sender down. */
+	flow.traffic_class &= (uint8_t)~TIL_ECN_MARKED; /* No ECN: datagrams have no congestion control. */
 	til_template_init(&headers, &flow);
 
 	uint8_t *at = til_frame_begin(&headers, &frame, opcode, datagram->solicited ? TIL_BTH_SOLICITED : 0,

@@ -79,7 +79,7 @@ static void solicit(struct til_stack *stack, struct til_link *link, const uint8_
 	              ip_is_set(source) ? sizeof(message) : offsetof(struct discovery, option));
 }
 
-/* To @asker, or with NULL to everybody. */
+/* Send a neighbour advertisement to @asker, or to all nodes if that is NULL. */
 static void advertise(struct til_stack *stack, struct til_link *link, const uint8_t *asker, const uint8_t *asker_mac)
 {
 	struct discovery message = {
@@ -111,7 +111,7 @@ void net_ask(struct til_stack *stack, struct til_link *link, const uint8_t ip[16
 
 void net_probe_own_address(struct til_stack *stack, struct til_link *link)
 {
-	/* A kernel that is still testing its own IPv6 address would take the probe for a rival's and give it up. */
+	/* A kernel that is still in duplicate address detection would take an IPv6 probe for a conflict. */
 	if (!link->options.driver_resolves && (stack->ipv4 || !link->options.kernel_answers))
 		ask_as(stack, link, unspecified, stack->options.address.ip);
 }

@@ -20,13 +20,13 @@ struct echo {
 	uint8_t code;
 	uint16_t checksum;
 	uint16_t id;
-	uint16_t rung;
+	uint16_t size_index;
 	uint32_t round;
 } TIL_WIRE;
 
-static uint32_t path_mtu_of(unsigned rung)
+static uint32_t path_mtu_of(unsigned size_index)
 {
-	return rung ? TIL_MIN_PATH_MTU << (rung - 1) : 0;
+	return size_index ? TIL_MIN_PATH_MTU << (size_index - 1) : 0;
 }
 
 void net_send_echoes(struct til_stack *stack, struct til_link *link, const struct til_address *peer)
@@ -46,16 +46,16 @@ void net_send_echoes(struct til_stack *stack, struct til_link *link, const struc
 
 	uint8_t message[TIL_MAX_FRAME] = {0};
 
-	/* The small one goes last: once it is back, the others have had their chance. */
-	for (unsigned rung = NET_RUNGS; rung--;) {
+	/* The smallest goes last, so when its reply is here, any larger one without a reply was dropped. */
+	for (unsigned size_index = NET_ECHO_SIZES; size_index--;) {
 		*(struct echo *)message = (struct echo){
 		        .type = stack->ipv4 ? ECHO_REQUEST : V6_ECHO_REQUEST,
 		        .id = stack->net->echo_id,
-		        .rung = htobe16((uint16_t)rung),
+		        .size_index = htobe16((uint16_t)size_index),
 		        .round = htobe32(host->echo_round),
 		};
 		net_send_icmp(stack, link, mac, stack->options.address.ip, peer->ip, message,
-		              til_ip_packet_size(stack->ipv4, path_mtu_of(rung)) - net_ip_header_size(stack));
+		              til_ip_packet_size(stack->ipv4, path_mtu_of(size_index)) - net_ip_header_size(stack));
 	}
 }
 
@@ -66,12 +66,12 @@ bool net_echoes_answered(const struct net_host *host)
 
 uint32_t net_echoed_path_mtu(const struct net_host *host)
 {
-	unsigned rung = NET_RUNGS - 1;
+	unsigned size_index = NET_ECHO_SIZES - 1;
 
-	while (rung && !(host->answered_round[rung] &&
-	                 host->answered_round[rung] + ROUNDS_REMEMBERED > host->answered_round[0]))
-		rung--;
-	return path_mtu_of(rung);
+	while (size_index && !(host->answered_round[size_index] &&
+	                       host->answered_round[size_index] + ROUNDS_REMEMBERED > host->answered_round[0]))
+		size_index--;
+	return path_mtu_of(size_index);
 }
 
 static void note_reply(struct til_stack *stack, const struct net_icmp *icmp)
@@ -82,12 +82,12 @@ static void note_reply(struct til_stack *stack, const struct net_icmp *icmp)
 	if (!host || icmp->length < sizeof(*echo) || echo->id != stack->net->echo_id)
 		return;
 
-	uint32_t rung = be16toh(echo->rung), round = be32toh(echo->round);
+	uint32_t size_index = be16toh(echo->size_index), round = be32toh(echo->round);
 
-	if (rung >= NET_RUNGS || round > host->echo_round || round <= host->answered_round[rung])
+	if (size_index >= NET_ECHO_SIZES || round > host->echo_round || round <= host->answered_round[size_index])
 		return;
-	host->answered_round[rung] = round;
-	if (rung == 0 && round == host->echo_round)
+	host->answered_round[size_index] = round;
+	if (size_index == 0 && round == host->echo_round)
 		host->echo_round_trip_ns = stack->now_ns - host->echo_sent_ns;
 }
 

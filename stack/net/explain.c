@@ -63,7 +63,7 @@ bool net_explain_own_conflict(const struct til_stack *stack, char *text, size_t 
 		return false;
 	snprintf(text, size,
 	         "duplicate address: this endpoint's %s is also used by %s; give one of the two another address",
-	         net_ip_text(stack->options.address.ip).text, net_mac_text(stack->net->conflict.rival).text);
+	         net_ip_text(stack->options.address.ip).text, net_mac_text(stack->net->conflict.other_mac).text);
 	return true;
 }
 
@@ -123,9 +123,10 @@ bool net_explain_neighbour(const struct net_path *path, char *text, size_t size)
 		return true;
 	}
 	if (is_recent(stack, &hop->conflict)) {
-		snprintf(
-		        text, size, "duplicate address: both %s and %s answer for %s; give one of them another address",
-		        net_mac_text(hop->conflict.rival).text, net_mac_text(hop->mac).text, net_ip_text(hop->ip).text);
+		snprintf(text, size,
+		         "duplicate address: both %s and %s answer for %s; give one of them another address",
+		         net_mac_text(hop->conflict.other_mac).text, net_mac_text(hop->mac).text,
+		         net_ip_text(hop->ip).text);
 		return true;
 	}
 	return false;

@@ -1,10 +1,10 @@
-/* Sentences on what is wrong with a path. Each function returns false, and writes nothing, if its step is sound. */
+/* Messages on what is wrong with a path. Each function returns false, and writes nothing, if it finds no fault. */
 #ifndef TIL_NET_EXPLAIN_H
 #define TIL_NET_EXPLAIN_H
 
 #include "net/net.h"
 
-/* Values, so that they can be made among a call's arguments. */
+/* Text returned by value, so that it can be formatted inside the arguments of printf(). */
 struct net_text {
 	char text[TIL_ADDRESS_TEXT_MAX];
 };

@@ -63,7 +63,7 @@ uint8_t *net_begin_frame(uint8_t *frame, const struct til_link *link, const uint
 	return (uint8_t *)(vlan + 1);
 }
 
-/* These two return what the header adds to the message's checksum. */
+/* write_ipv4() and write_ipv6() return the pseudo-header's share of the ICMP checksum. */
 static uint32_t write_ipv4(struct til_ipv4 *ip, const uint8_t source[16], const uint8_t destination[16], size_t length)
 {
 	*ip = (struct til_ipv4){
@@ -116,7 +116,7 @@ bool net_send_icmp(struct til_stack *stack, struct til_link *link, const uint8_t
 	return true;
 }
 
-/* These two return the counter of the reason to drop the packet, or NULL. */
+/* parse_ipv4() and parse_ipv6() return the counter of the reason to drop the packet, or NULL. */
 static uint64_t *parse_ipv4(struct til_stack *stack, const struct til_ipv4 *ip, size_t length, struct net_icmp *icmp)
 {
 	struct til_link_counters *counters = &icmp->link->counters;

@@ -12,7 +12,7 @@ union socket_address {
 };
 
 int ip_family(const uint8_t ip[16]);
-/* The 4 or 16 bytes that the kernel knows, and how many they are. */
+/* The address as the kernel takes it, and its length: 4 bytes for IPv4, 16 for IPv6. */
 const uint8_t *ip_bytes(const uint8_t ip[16]);
 size_t ip_size(const uint8_t ip[16]);
 void ip_set(uint8_t ip[16], int family, const void *bytes);

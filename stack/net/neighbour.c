@@ -1,6 +1,6 @@
 /*
- * The table of hosts, and the life of a next hop in it. Ageing is lazy, so that an idle stack has no timer: an old
- * answer is still used while it is asked for again, and is forgotten only if a whole series of requests fails.
+ * The neighbour cache. Entries age only when they are used, so that an idle stack has no timer. A stale MAC address is
+ * still used while it is resolved again, and is forgotten only if a whole series of requests fails.
  */
 #include "net/explain.h"
 
@@ -10,7 +10,7 @@
 #define FIRST_WAIT_NS (2 * NET_MS)
 #define LONGEST_WAIT_NS (256 * NET_MS)
 /* Two different answers this close together are two machines, not one that moved. */
-#define RIVAL_WINDOW_NS (50 * NET_MS)
+#define CONFLICT_WINDOW_NS (50 * NET_MS)
 
 enum {
 	REQUESTS_IN_SERIES = 16,
@@ -119,19 +119,19 @@ static void confirm(struct net_host *host, const uint8_t mac[6])
 		host->stack->net->on_neighbour_change(host->stack);
 }
 
-static void note_conflict(const struct til_stack *stack, struct net_conflict *conflict, const uint8_t rival[6])
+static void note_conflict(const struct til_stack *stack, struct net_conflict *conflict, const uint8_t other_mac[6])
 {
 	*conflict = (struct net_conflict){.seen = true, .seen_ns = stack->now_ns};
-	memcpy(conflict->rival, rival, 6);
+	memcpy(conflict->other_mac, other_mac, 6);
 }
 
-static void note_own_conflict(struct til_stack *stack, struct til_link *link, const uint8_t rival[6])
+static void note_own_conflict(struct til_stack *stack, struct til_link *link, const uint8_t other_mac[6])
 {
 	bool first = !stack->net->conflict.seen;
 	char text[TIL_ERROR_MAX];
 
 	til_counter_add(&link->counters.address_conflicts, 1);
-	note_conflict(stack, &stack->net->conflict, rival);
+	note_conflict(stack, &stack->net->conflict, other_mac);
 	if (first && stack->options.lcore == 0 && net_explain_own_conflict(stack, text, sizeof(text)))
 		til_log(TIL_LOG_WARNING, "%s", text);
 }
@@ -148,12 +148,12 @@ void net_learn(struct til_stack *stack, struct til_link *link, const uint8_t ip[
 
 	struct net_host *host = net_find_host(stack, link->index, ip);
 
-	/* Strangers must not push out the next hops in use. */
+	/* Hosts that only ask for our address may fill half of the cache, so they cannot evict next hops in use. */
 	if (!host && asking_us && stack->net->host_count < NET_MAX_HOSTS / 2)
 		host = net_get_host(stack, link->index, ip);
 	if (!host)
 		return;
-	if (host->resolved && memcmp(host->mac, mac, 6) != 0 && stack->now_ns - host->confirmed_ns < RIVAL_WINDOW_NS)
+	if (host->resolved && memcmp(host->mac, mac, 6) != 0 && stack->now_ns - host->confirmed_ns < CONFLICT_WINDOW_NS)
 		note_conflict(stack, &host->conflict, host->mac);
 	confirm(host, mac);
 }

@@ -2,8 +2,8 @@
 #ifndef TIL_NET_NET_H
 #define TIL_NET_NET_H
 
-#include "net/network.h"
 #include "net/ip.h"
+#include "net/network.h"
 #include <tillite/neighbour.h>
 
 #define NET_MS UINT64_C(1000000)
@@ -13,8 +13,8 @@ enum {
 	NET_IPV4_OFFSET = 12, /* Of the address within its GID. */
 	NET_HOST_BUCKETS = 256,
 	NET_MAX_HOSTS = 8192,
-	/* Echoes come in a ladder of sizes: a small one, then the largest packet of each path MTU. */
-	NET_RUNGS = 6,
+	/* A path is pinged with this many sizes: a small one, then the largest packet of each path MTU. */
+	NET_ECHO_SIZES = 6,
 	NET_ICMP = 1,
 	NET_ICMPV6 = 58,
 	NET_ND_HOP_LIMIT = 255,
@@ -32,7 +32,7 @@ enum net_icmp_error {
 /* Two MAC addresses that claimed one IP address. */
 struct net_conflict {
 	bool seen;
-	uint8_t rival[6];
+	uint8_t other_mac[6];
 	uint64_t seen_ns;
 };
 
@@ -45,16 +45,16 @@ struct net_host {
 	uint8_t link;
 
 	bool resolved;
-	bool is_used; /* As a next hop. Until then no connection cares what it is. */
+	bool is_used; /* A connection has asked for it as a next hop, so a change of @mac must be announced. */
 	bool gave_up; /* The latest series of requests had no answer. */
 	uint8_t mac[6];
-	uint8_t requests; /* In the series under way. */
+	uint8_t requests; /* ARP requests or solicitations sent since the last answer. */
 	uint64_t confirmed_ns;
 	struct til_timer retry;
 	struct net_conflict conflict;
 
 	uint32_t echo_round;
-	uint32_t answered_round[NET_RUNGS];
+	uint32_t answered_round[NET_ECHO_SIZES];
 	uint64_t echo_sent_ns;
 	uint64_t echo_round_trip_ns;
 
@@ -69,7 +69,7 @@ struct til_net {
 	TAILQ_HEAD(, net_host) by_use; /* Least recently used first. */
 	unsigned host_count;
 	uint16_t echo_id;
-	struct net_conflict conflict; /* Over this endpoint's own address. */
+	struct net_conflict conflict; /* Another host that claims this endpoint's own address. */
 	void (*on_neighbour_change)(struct til_stack *stack);
 	til_resolver_fn *resolver;
 	void *resolver_context;
@@ -106,12 +106,12 @@ const uint8_t *net_next_hop(const struct til_stack *stack, const struct til_link
 /* neighbour.c */
 
 struct net_host *net_find_host(struct til_stack *stack, unsigned link, const uint8_t ip[16]);
-/* Makes it if need be, which may evict the one least recently used. NULL without memory. */
+/* Find or add the host. Adding may evict the least recently used. NULL without memory. */
 struct net_host *net_get_host(struct til_stack *stack, unsigned link, const uint8_t ip[16]);
 void net_forget_link(struct til_stack *stack, unsigned link);
-/* Ask again, unless it answered within @age_ns. */
+/* Resolve the host's MAC address again, unless it was confirmed within @age_ns. */
 void net_refresh(struct net_host *host, uint64_t age_ns);
-/* @ip has claimed @mac. A stranger is remembered only if it is @asking_us. */
+/* @ip has claimed @mac. An unknown host is added to the table only if it is @asking_us. */
 void net_learn(struct til_stack *stack, struct til_link *link, const uint8_t ip[16], const uint8_t mac[6],
                bool asking_us);
 bool net_is_silent(const struct net_host *host);
@@ -130,9 +130,9 @@ bool net_receive_discovery(struct til_stack *stack, const struct net_icmp *icmp)
 
 /* echo.c */
 
-/* Returns as til_net_receive() does, but for TIL_OWNER_ALL whenever other lcores would care. */
+/* Returns TIL_OWNER_ALL if the other lcores need a copy of the message, or else TIL_CONSUMED. */
 int net_receive_icmp(struct til_stack *stack, const struct net_icmp *icmp);
-/* Send one round of the ladder, unless one left a moment ago. */
+/* Ping @peer once with each size, unless that was done a moment ago. */
 void net_send_echoes(struct til_stack *stack, struct til_link *link, const struct til_address *peer);
 bool net_echoes_answered(const struct net_host *host);
 /* The largest path MTU whose packets came back lately, or 0. */

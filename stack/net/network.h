@@ -9,9 +9,9 @@
 
 /* Set stack->net. @on_neighbour_change runs when a next hop's MAC is learnt or changes. Returns 0 or -ENOMEM. */
 int til_net_create(struct til_stack *stack, void (*on_neighbour_change)(struct til_stack *stack));
-/* Also when stack->net is NULL. */
+/* Does nothing if stack->net is NULL. */
 void til_net_destroy(struct til_stack *stack);
-/* After stack->links[link] went up or down, and before the connections move. */
+/* Call after stack->links[link] went up or down, and before connections move to or from it. */
 void til_net_link_changed(struct til_stack *stack, unsigned link);
 /* A frame on the link's VLAN that is not UDP to this endpoint's port. @packet follows the Ethernet header and tag. */
 int til_net_receive(struct til_stack *stack, unsigned link, const struct til_ethernet *ethernet, uint16_t ethertype,
@@ -20,7 +20,7 @@ int til_net_receive(struct til_stack *stack, unsigned link, const struct til_eth
 uint64_t til_net_links_to(struct til_stack *stack, const struct til_address *peer);
 /* The next hop's MAC on @link. If it is unknown, ask for it (not too often) and return false. */
 bool til_net_resolve(struct til_stack *stack, unsigned link, const struct til_address *peer, uint8_t mac[6]);
-/* A connection over @link hears nothing: check that the next hop is still where it was (not too often). */
+/* A connection over @link gets no replies: resolve its next hop again and ping the peer. It is rate-limited. */
 void til_net_suspect(struct til_stack *stack, unsigned link, const struct til_address *peer);
 /*
  * After calls to til_net_suspect(), say in a clause what is wrong with the path of a connection with @path_mtu (0 for

@@ -1,4 +1,4 @@
-/* The responder's ACKs and NAKs. Each is built when its turn comes, so it covers all that has arrived by then. */
+/* The responder's ACKs and NAKs. Each is built only as it is sent, so it covers all that has arrived by then. */
 #include "rc/qp.h"
 
 static uint8_t *begin_ack(struct til_qp *qp, struct til_frame *frame, uint8_t syndrome, uint64_t psn, uint32_t size)
@@ -16,14 +16,14 @@ static void build_ack(struct til_qp *qp, struct til_frame *frame, uint8_t syndro
 	til_frame_seal(&qp->headers, frame, begin_ack(qp, frame, syndrome, psn, 0));
 }
 
-/* The crowd stands in place of the MSN, which a tillite requester has no use for. */
+/* The incast degree takes the place of the MSN, which a tillite requester does not use. */
 static void build_timely_ack(struct til_qp *qp, struct til_frame *frame)
 {
 	uint8_t *end = begin_ack(qp, frame, TIL_SYNDROME_TIMELY_ACK, qp->responder.ackable_psn, 0);
 
-	til_store32(end - 4, htobe32(qp->congestion.crowd_to_report));
+	til_store32(end - 4, htobe32(qp->congestion.incast_to_report));
 	til_frame_seal(&qp->headers, frame, end);
-	qp->congestion.crowd_to_report = 0;
+	qp->congestion.incast_to_report = 0;
 }
 
 TIL_COLD static void build_selective_nak(struct til_qp *qp, struct til_frame *frame)
@@ -33,7 +33,7 @@ TIL_COLD static void build_selective_nak(struct til_qp *qp, struct til_frame *fr
 	uint8_t *at = begin_ack(qp, frame, TIL_SYNDROME_SEQUENCE, responder->expected_psn, 4 + bitmap_size);
 	uint8_t *bitmap = at + 4;
 
-	til_store32(at - 4, htobe32((uint32_t)TIL_SYNDROME_SEQUENCE << 24 | qp->congestion.crowd_to_report));
+	til_store32(at - 4, htobe32((uint32_t)TIL_SYNDROME_SEQUENCE << 24 | qp->congestion.incast_to_report));
 	til_store32(at, htobe32(seen));
 	memset(bitmap, 0, bitmap_size);
 	for (const struct til_held *held = responder->hold.first; held; held = held->next) {
@@ -50,7 +50,7 @@ unsigned til_responder_transmit_ack(struct til_qp *qp, struct til_frame *frame)
 {
 	struct til_responder *responder = &qp->responder;
 
-	if (til_unlikely(!responder->ack_owed || responder->answers_waiting))
+	if (til_unlikely(!responder->ack_owed || responder->responses_waiting))
 		return 0;
 	if (til_unlikely(responder->nak))
 		build_ack(qp, frame, responder->nak, responder->expected_psn);
@@ -62,7 +62,7 @@ unsigned til_responder_transmit_ack(struct til_qp *qp, struct til_frame *frame)
 		build_ack(qp, frame, TIL_SYNDROME_ACK, responder->ackable_psn);
 	responder->ack_owed = responder->repeating = false;
 	responder->nak = 0;
-	responder->lazy_ack_ns = 0;
+	responder->delayed_ack_ns = 0;
 	responder->acked_ns = qp->stack->now_ns;
 	return 1;
 }
@@ -78,11 +78,11 @@ void til_responder_send_now(struct til_qp *qp, uint8_t syndrome, uint64_t psn)
 	til_link_queue_frame(qp->stack, qp->link, &frame);
 }
 
-void til_responder_settle(struct til_qp *qp)
+void til_responder_flush_ack(struct til_qp *qp)
 {
 	const struct til_responder *responder = &qp->responder;
 
-	if ((responder->ack_owed || responder->lazy_ack_ns) && !responder->answers_waiting && !responder->refusal)
+	if ((responder->ack_owed || responder->delayed_ack_ns) && !responder->responses_waiting && !responder->refusal)
 		til_responder_send_now(qp, TIL_SYNDROME_ACK, responder->ackable_psn);
 }
 

@@ -1,4 +1,4 @@
-/* What a requester makes of ACKs, NAKs and responses. */
+/* The requester's handling of ACKs, NAKs and responses, which completes its work requests. */
 #include "rc/qp.h"
 
 enum {
@@ -70,7 +70,7 @@ TIL_INLINE bool retire_oldest(struct til_qp *qp)
 	return reported;
 }
 
-/* Complete, in order, all that is executed and needs no response, or has its responses. */
+/* Complete requests in order: SENDs and WRITEs that the peer has executed, READs and atomics whose data is here. */
 static void complete_requests(struct til_qp *qp)
 {
 	struct til_requester *requester = &qp->requester;
@@ -79,7 +79,7 @@ static void complete_requests(struct til_qp *qp)
 	while ((wqe = requester->oldest)) {
 		uint64_t end = til_wqe_end(wqe);
 
-		if (til_likely(!til_wqe_is_answered(wqe)))
+		if (til_likely(!til_wqe_needs_response(wqe)))
 			requester->unacked_psn = til_min(til_max(requester->unacked_psn, requester->executed_psn), end);
 		else
 			while (requester->unacked_psn < end && store_held_response(qp))
@@ -99,7 +99,7 @@ TIL_INLINE void note_arrival(struct til_qp *qp, uint64_t seen_psn)
 	}
 }
 
-/* The peer has executed all before @psn. With @response, that is the one for @psn. False if the queue pair failed. */
+/* The peer has executed every packet before @psn. @response, if any, has that PSN. False if the queue pair failed. */
 static bool advance(struct til_qp *qp, uint64_t psn, const struct til_packet *response)
 {
 	struct til_requester *requester = &qp->requester;
@@ -117,6 +117,7 @@ static bool advance(struct til_qp *qp, uint64_t psn, const struct til_packet *re
 		requester->next_psn = requester->unacked_psn;
 		requester->sending = requester->oldest;
 	}
+	assert(requester->next_psn <= requester->unsent_psn && requester->unsent_psn <= requester->unassigned_psn);
 	if (til_unlikely(requester->board))
 		til_scoreboard_advance(qp, old_psn);
 	til_retry_on_progress(qp);
@@ -128,7 +129,7 @@ TIL_COLD static void on_missing_response(struct til_qp *qp, uint64_t psn)
 {
 	til_counter_add(&qp->counters.implied_nak_seq_err, 1);
 	if (qp->selective)
-		til_scoreboard_judge(qp, psn, (struct til_holdings){0});
+		til_scoreboard_detect_loss(qp, psn, (struct til_sack){0});
 	else
 		til_retry_go_back(qp);
 }
@@ -138,7 +139,7 @@ static void on_ack(struct til_qp *qp, uint64_t psn, uint32_t aeth)
 	if (aeth >> 24 != TIL_SYNDROME_TIMELY_ACK)
 		qp->requester.timing &= qp->requester.timed_psn > psn;
 	else if (qp->selective)
-		til_congestion_on_crowd(qp, aeth);
+		til_congestion_on_incast(qp, aeth);
 	note_arrival(qp, psn + 1);
 	if (advance(qp, psn + 1, NULL) && til_unlikely(qp->requester.unacked_psn <= psn))
 		on_missing_response(qp, psn + 1);
@@ -154,7 +155,7 @@ static void on_response(struct til_qp *qp, uint64_t psn, const struct til_packet
 	on_missing_response(qp, psn + 1);
 }
 
-/* After its AETH: how many PSNs from @psn on have been seen, then a bitmap of those that are held. */
+/* A selective NAK's payload says how many PSNs from @psn on the peer has seen, and in a bitmap which it holds. */
 static void on_selective_nak(struct til_qp *qp, uint64_t psn, const struct til_packet *packet)
 {
 	if (packet->length < 4 || psn < qp->requester.executed_psn) {
@@ -163,9 +164,9 @@ static void on_selective_nak(struct til_qp *qp, uint64_t psn, const struct til_p
 	}
 	uint64_t seen_psn = til_min(psn + be32toh(til_load32(packet->payload)), qp->requester.unsent_psn);
 
-	til_congestion_on_crowd(qp, be32toh(til_load32(packet->extension)) & TIL_24_BITS);
+	til_congestion_on_incast(qp, be32toh(til_load32(packet->extension)) & TIL_24_BITS);
 	note_arrival(qp, seen_psn);
-	til_scoreboard_judge(qp, seen_psn, (struct til_holdings){packet->payload + 4, (packet->length - 4) * 8});
+	til_scoreboard_detect_loss(qp, seen_psn, (struct til_sack){packet->payload + 4, (packet->length - 4) * 8});
 }
 
 static void on_fatal_nak(struct til_qp *qp, uint64_t psn, uint8_t syndrome)

@@ -1,8 +1,11 @@
 /*
- * The window is the smaller of two. One is a share: a receiver says how many senders crowd its link, and they split
- * a fixed amount evenly. That is fair from the first ACK, which delay alone cannot be to a flow that never saw the
- * queue empty. The other covers congestion elsewhere: once a round trip it grows a little, or shrinks by the part of
- * that round trip which lies above a target. A loss counts as congestion only beside delay or many other losses.
+ * The congestion window between two tillite ends is the smaller of two.
+ *
+ * The fair share handles incast. The receiver reports how many connections are sending to its link, and each takes
+ * an equal part of SHARED_BYTES. That is fair from the first ACK, even to a flow that has never seen an empty queue.
+ *
+ * The delay-based window handles congestion elsewhere. Once a round trip it grows a little, or shrinks by the fraction
+ * of that round trip which lies above a target. A loss cuts it only together with delay or with many other losses.
  */
 #include "rc/qp.h"
 #include <math.h>
@@ -12,20 +15,21 @@ enum {
 	/* On a lossless link the window only bounds what an urgent packet can find ahead of it in the ring. */
 	LOSSLESS_WINDOW = 112,
 	LOSSLESS_SMALL_WINDOW = 512,
-	LOSSLESS_PATIENCE_NS = 250000000,
+	LOSSLESS_RTO_NS = 250000000,
 	ASK_EVERY = 16,
 	SMALL_ASK_EVERY = 32,
 	FIRST_WINDOW = 16,
 	LARGEST_WINDOW = TIL_SPAN / 2,
+	/* In flight to one receiver, over all senders. More fills longer paths, and needs deeper switch buffers. */
 	SHARED_BYTES = 512 << 10,
 	TARGET_QUEUE_BYTES = 704 << 10,
-	/* A sender belongs to the crowd for one or two epochs of 262 us after a full packet. */
+	/* A connection counts as a sender for one or two epochs of 262 us after a full packet. */
 	EPOCH_SHIFT = 18,
 	SHORTEST_TARGET_NS = 20000,
-	/* On a software link most delay is the scheduler's, which no window can cure. */
+	/* On a software link most delay comes from the CPU scheduler, and a smaller window would not reduce it. */
 	SOFTWARE_TARGET_NS = 1000000,
 	SOFTWARE_FLOOR = 64,
-	SOFTWARE_PATIENCE_NS = 250000,
+	SOFTWARE_RTO_NS = 250000,
 	ROUNDS_TO_LEARN = 16,
 	/* The pacer makes up for a late wake-up of at most this long. */
 	PACING_SLACK_NS = 4000,
@@ -56,7 +60,7 @@ void til_congestion_init(struct til_qp *qp)
 	congestion->starting = true;
 }
 
-static uint64_t patience_for(const struct til_qp *qp)
+static uint64_t rto_for(const struct til_qp *qp)
 {
 	const struct til_congestion *congestion = &qp->congestion;
 	uint64_t rtt = congestion->smoothed_rtt_ns;
@@ -64,14 +68,14 @@ static uint64_t patience_for(const struct til_qp *qp)
 	if (!qp->selective)
 		return qp->requester.ack_timeout_ns;
 	if (qp->point_to_point)
-		return LOSSLESS_PATIENCE_NS;
+		return LOSSLESS_RTO_NS;
 	if (!rtt)
 		return 2 * congestion->target_rtt_ns;
 	return til_max(rtt + til_max(rtt, 4 * congestion->rtt_variation_ns),
-	               is_software(congestion) ? SOFTWARE_PATIENCE_NS : congestion->target_rtt_ns);
+	               is_software(congestion) ? SOFTWARE_RTO_NS : congestion->target_rtt_ns);
 }
 
-/* Often enough that neither the window nor the send queue fills for want of an ACK. */
+/* Packets between requests for an ACK: few enough that neither the window nor the send queue fills while waiting. */
 static uint16_t ask_interval(const struct til_qp *qp, uint64_t window, uint64_t longest)
 {
 	if (qp->requester.backoff)
@@ -81,7 +85,7 @@ static uint16_t ask_interval(const struct til_qp *qp, uint64_t window, uint64_t 
 	return (uint16_t)til_max(til_min(window / 2, longest), 1);
 }
 
-/* The round trip at which the shares just fill the link. After an overflow the least one seen may be all queue. */
+/* The round trip at which the fair shares just fill the link. After an overflow, least_rtt_ns may be all queue. */
 static float full_round_trip(const struct til_qp *qp)
 {
 	float rtt = 8.0f * SHARED_BYTES / qp->dcqcn.line_rate;
@@ -92,13 +96,13 @@ static float full_round_trip(const struct til_qp *qp)
 static float share_of(const struct til_qp *qp)
 {
 	const struct til_congestion *congestion = &qp->congestion;
-	uint64_t crowd = til_max(congestion->peer_crowd, congestion->own_crowd);
+	uint64_t incast = til_max(congestion->peer_incast, congestion->own_incast);
 
-	if (crowd < 2 || is_software(congestion))
+	if (incast < 2 || is_software(congestion))
 		return LARGEST_WINDOW;
 	float bytes = full_round_trip(qp) * qp->dcqcn.line_rate / 8 + 1;
 
-	return fmaxf(bytes / (float)(crowd * qp->path_mtu), SMALLEST_WINDOW);
+	return fmaxf(bytes / (float)(incast * qp->path_mtu), SMALLEST_WINDOW);
 }
 
 void til_congestion_apply(struct til_qp *qp)
@@ -120,31 +124,32 @@ void til_congestion_apply(struct til_qp *qp)
 	requester->small_window = (uint16_t)til_min(small_window, limit);
 	requester->ask_every = ask_interval(qp, requester->window, ASK_EVERY);
 	requester->small_ask_every = ask_interval(qp, requester->small_window, SMALL_ASK_EVERY);
-	requester->patience_ns = patience_for(qp);
+	requester->rto_ns = rto_for(qp);
 	qp->paced = qp->dcqcn.limiting || qp->congestion.window < 1;
 }
 
-void til_congestion_join_crowd(struct til_qp *qp, struct til_link *link, bool is_response)
+void til_congestion_count_sender(struct til_qp *qp, struct til_link *link, bool is_response)
 {
-	struct til_crowd *crowd = &link->crowd;
+	struct til_incast *incast = &link->incast;
 	uint64_t epoch = qp->stack->now_ns >> EPOCH_SHIFT;
 
-	if (qp->congestion.crowd_epoch != epoch) {
-		qp->congestion.crowd_epoch = epoch;
-		if (crowd->epoch != epoch)
-			*crowd = (struct til_crowd){epoch, .earlier = crowd->epoch + 1 == epoch ? crowd->current : 0};
-		crowd->current++;
+	if (qp->congestion.incast_epoch != epoch) {
+		qp->congestion.incast_epoch = epoch;
+		if (incast->epoch != epoch)
+			*incast =
+			        (struct til_incast){epoch, .earlier = incast->epoch + 1 == epoch ? incast->current : 0};
+		incast->current++;
 	}
-	*(is_response ? &qp->congestion.own_crowd : &qp->congestion.crowd_to_report) =
-	        (uint32_t)til_max(crowd->current, crowd->earlier);
+	*(is_response ? &qp->congestion.own_incast : &qp->congestion.incast_to_report) =
+	        (uint32_t)til_max(incast->current, incast->earlier);
 }
 
-void til_congestion_on_crowd(struct til_qp *qp, uint32_t crowd)
+void til_congestion_on_incast(struct til_qp *qp, uint32_t incast)
 {
-	if (qp->point_to_point || crowd == qp->congestion.peer_crowd)
+	if (qp->point_to_point || incast == qp->congestion.peer_incast)
 		return;
-	qp->congestion.peer_crowd = crowd;
-	qp->congestion.overflowed &= crowd != 1;
+	qp->congestion.peer_incast = incast;
+	qp->congestion.overflowed &= incast != 1;
 	til_congestion_apply(qp);
 }
 
@@ -165,7 +170,7 @@ static uint64_t target_of(const struct til_congestion *congestion)
 	return til_max(congestion->target_rtt_ns, congestion->least_rtt_ns + congestion->least_rtt_ns / 4);
 }
 
-/* Growing by less than in proportion, and shrinking in proportion, is what evens the flows out. */
+/* Windows grow with their square root and shrink in proportion, so competing flows converge to equal ones. */
 static void grow(struct til_qp *qp)
 {
 	struct til_congestion *congestion = &qp->congestion;
@@ -183,7 +188,7 @@ static void shrink(struct til_congestion *congestion, uint64_t rtt)
 
 	congestion->window = fmaxf(congestion->window * (1 - fminf(excess, 0.5f)), floor);
 	congestion->starting = false;
-	/* Delay that the smallest window has not cured is the path's own, or a busy peer's. */
+	/* Delay that persists at the smallest window is not this flow's doing, so it becomes the new baseline. */
 	if (congestion->window < 2 && ++congestion->delayed_rounds >= ROUNDS_TO_LEARN)
 		congestion->least_rtt_ns = rtt;
 }
@@ -200,7 +205,7 @@ void til_congestion_on_round_trip(struct til_qp *qp, uint64_t rtt_ns)
 	congestion->limited = false;
 	qp->requester.backoff = 0;
 	til_congestion_apply(qp);
-	congestion->own_crowd = 0;
+	congestion->own_incast = 0;
 }
 
 void til_congestion_on_loss(struct til_qp *qp, uint64_t psn, uint32_t count)
@@ -225,7 +230,7 @@ void til_congestion_on_loss(struct til_qp *qp, uint64_t psn, uint32_t count)
 	til_congestion_apply(qp);
 }
 
-/* It leans so as to keep the queue where the shares want it. */
+/* The round trip to pace by. It follows the measured one a little, so that senders slow down as the queue grows. */
 static float pacing_round_trip(const struct til_qp *qp)
 {
 	float full = full_round_trip(qp);
@@ -240,7 +245,7 @@ bool til_congestion_admit(struct til_qp *qp, uint32_t payload_size, bool is_requ
 
 	if (now_ns < congestion->release_ns) {
 		congestion->resume_ns = congestion->release_ns;
-		til_qp_remind(qp, congestion->resume_ns);
+		til_qp_arm_timer(qp, congestion->resume_ns);
 		return false;
 	}
 	if (qp->dcqcn.limiting)

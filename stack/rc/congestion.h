@@ -5,21 +5,21 @@
 #include "core/core.h"
 
 struct til_congestion {
-	float window; /* Packets. Below 1, it spaces them out. */
+	float window; /* In packets. Below 1, packets are paced more than a round trip apart. */
 	float loss_rate;
-	bool limited; /* The window held something back in this round. */
-	bool starting;
+	bool limited;    /* The window held something back in this round. */
+	bool starting;   /* Slow start: the window doubles with each round trip. */
 	bool overflowed; /* Congestion has lost packets since the flow was last alone. */
 	uint8_t delayed_rounds;
-	uint32_t peer_crowd, own_crowd; /* How many send beside this end's requests, and its READs' responses. */
-	uint32_t crowd_to_report;       /* In the next ACK. */
-	uint64_t crowd_epoch;
-	uint64_t target_rtt_ns; /* What the link's speed allows a path to queue. */
+	uint32_t peer_incast, own_incast; /* The incast degree of the peer's link, and of this end's for READs. */
+	uint32_t incast_to_report;        /* This end's incast degree, for the next ACK. */
+	uint64_t incast_epoch;            /* The latest epoch in which the link counted this connection. */
+	uint64_t target_rtt_ns;           /* A longer round trip means congestion. It follows from the link's speed. */
 	uint64_t least_rtt_ns, latest_rtt_ns, smoothed_rtt_ns, rtt_variation_ns;
 	uint64_t counted_psn; /* @loss_rate covers the packets before it. */
-	uint64_t cut_psn;     /* The loss of a packet before it has been answered. */
+	uint64_t cut_psn;     /* The window has been cut already for any loss before this PSN. */
 	uint64_t release_ns;  /* When the pacer lets the next packet go. */
-	uint64_t resume_ns;   /* The same, while a packet waits for it; else 0. */
+	uint64_t resume_ns;   /* Equals @release_ns while a packet waits for the pacer; else 0. */
 };
 
 /* Rates are in bits per nanosecond. */
@@ -33,12 +33,12 @@ struct til_dcqcn {
 
 /* congestion.c */
 void til_congestion_init(struct til_qp *qp);
-/* Work out the requester's windows and patience again, after a change in what they depend on. */
+/* Recompute the requester's windows and retransmission timeout, after a change in what they depend on. */
 void til_congestion_apply(struct til_qp *qp);
-/* A full packet came over a shared link. */
-void til_congestion_join_crowd(struct til_qp *qp, struct til_link *link, bool is_response);
-
-void til_congestion_on_crowd(struct til_qp *qp, uint32_t crowd);
+/* Count the peer towards the incast degree of @link, a shared link on which a full packet has arrived. */
+void til_congestion_count_sender(struct til_qp *qp, struct til_link *link, bool is_response);
+/* An ACK or NAK reported the incast degree at the peer. */
+void til_congestion_on_incast(struct til_qp *qp, uint32_t incast);
 void til_congestion_on_round_trip(struct til_qp *qp, uint64_t rtt_ns);
 /* @count packets were found lost, the newest of them at @psn. */
 void til_congestion_on_loss(struct til_qp *qp, uint64_t psn, uint32_t count);
@@ -46,11 +46,11 @@ void til_congestion_on_loss(struct til_qp *qp, uint64_t psn, uint32_t count);
 bool til_congestion_admit(struct til_qp *qp, uint32_t payload_size, bool is_request);
 
 /* dcqcn.c */
-/* A packet arrived marked. */
+/* A packet arrived with an ECN mark: send the peer a CNP, unless one was sent a moment ago. */
 void til_dcqcn_notify(struct til_qp *qp);
-/* A CNP arrived. */
+/* A CNP arrived: cut the sending rate. */
 void til_dcqcn_slow_down(struct til_qp *qp);
-/* How long @bytes take at the current rate, which this also lets recover. */
+/* Run the rate increases that are due, and return how many nanoseconds @bytes take at the resulting rate. */
 uint64_t til_dcqcn_charge(struct til_qp *qp, uint32_t bytes);
 
 #endif

@@ -39,7 +39,7 @@ int til_cq_poll(struct til_cq *cq, struct til_wc *wcs, uint32_t n)
 		                cq->depth);
 	for (; taken < n && cq->count; taken++) {
 		wcs[taken] = cq->entries[cq->head++];
-		/* Starting over whenever it is empty keeps a deep queue in a few cache lines. */
+		/* Restarting at entry 0 whenever the queue is empty keeps a deep queue in a few cache lines. */
 		if (!--cq->count || cq->head == cq->depth)
 			cq->head = 0;
 	}

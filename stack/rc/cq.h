@@ -23,6 +23,7 @@ static inline struct til_wc *til_cq_push(struct til_cq *cq)
 		cq->overran = true;
 		return NULL;
 	}
+	assert(cq->head < cq->depth);
 	uint32_t at = cq->head + cq->count++;
 
 	return &cq->entries[at < cq->depth ? at : at - cq->depth];

@@ -7,7 +7,7 @@ enum {
 	STEP_NS = 55000,
 	STEP_BYTES = 10000000,
 	FAST_RECOVERY_STEPS = 5,
-	/* Any rate has recovered by then. */
+	/* After this many increase steps any rate is back at the line rate, so no more are computed. */
 	MOST_STEPS = 2048,
 };
 

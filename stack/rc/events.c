@@ -1,4 +1,4 @@
-/* How a queue pair tells its owner, and the one timer that serves all its deadlines. */
+/* A queue pair's asynchronous events, and the one timer that serves all its deadlines. */
 #include "rc/qp.h"
 #include <stdio.h>
 
@@ -16,10 +16,10 @@ void til_qp_raise(struct til_qp *qp, enum til_event_type type)
 	if (qp->event_handler)
 		qp->events_for_user |= (uint8_t)(1u << type);
 	if (qp->events_for_observer | qp->events_for_user)
-		til_qp_remind(qp, qp->stack->now_ns);
+		til_qp_arm_timer(qp, qp->stack->now_ns);
 }
 
-/* One event for each firing, as the last act, since the handler may destroy the queue pair. */
+/* Deliver one event, and rearm the timer for the rest. The handler runs last, since it may destroy the queue pair. */
 static void deliver_event(struct til_qp *qp)
 {
 	bool to_observer = qp->events_for_observer;
@@ -29,22 +29,22 @@ static void deliver_event(struct til_qp *qp)
 
 	*events &= (uint8_t)(*events - 1);
 	snprintf(diagnosis, sizeof(diagnosis), "%s", til_qp_diagnosis(qp));
-	til_qp_remind(qp, qp->stack->now_ns);
+	til_qp_arm_timer(qp, qp->stack->now_ns);
 	if (to_observer)
 		qp->observer(qp->observer_context, &event);
 	else
 		qp->event_handler(qp->context, &event);
 }
 
-void til_qp_rest(struct til_qp *qp)
+void til_qp_disarm_if_idle(struct til_qp *qp)
 {
-	if (!qp->responder.lazy_ack_ns && !qp->congestion.resume_ns && !qp->requester.rnr_until_ns &&
+	if (!qp->responder.delayed_ack_ns && !qp->congestion.resume_ns && !qp->requester.rnr_until_ns &&
 	    !qp->events_for_observer && !qp->events_for_user)
 		til_timer_cancel(&qp->stack->timers, &qp->timer);
 }
 
-/* Whether *@deadline_ns has come, which clears it. One that is still ahead lowers *@next_ns. */
-static bool has_come(uint64_t *deadline_ns, uint64_t now_ns, uint64_t *next_ns)
+/* If *@deadline_ns has passed, clear it and return true. If it is still ahead, lower *@next_ns to it. */
+static bool has_expired(uint64_t *deadline_ns, uint64_t now_ns, uint64_t *next_ns)
 {
 	if (*deadline_ns > now_ns)
 		*next_ns = til_min(*next_ns, *deadline_ns);
@@ -67,10 +67,10 @@ void til_qp_on_timer(struct til_timer *timer)
 		return;
 	uint64_t next_ns = til_retry_on_timer(qp);
 
-	if (has_come(&qp->responder.lazy_ack_ns, now_ns, &next_ns))
+	if (has_expired(&qp->responder.delayed_ack_ns, now_ns, &next_ns))
 		til_qp_owe_ack(qp);
-	if (has_come(&qp->congestion.resume_ns, now_ns, &next_ns))
+	if (has_expired(&qp->congestion.resume_ns, now_ns, &next_ns))
 		til_qp_wake(qp);
 	if (next_ns != TIL_NEVER)
-		til_qp_remind(qp, next_ns);
+		til_qp_arm_timer(qp, next_ns);
 }

@@ -53,12 +53,12 @@ void til_qp_stop(struct til_qp *qp, const struct til_wqe *culprit, enum til_wc_s
 {
 	struct til_responder *responder = &qp->responder;
 
-	til_responder_settle(qp);
+	til_responder_flush_ack(qp);
 	til_publish(qp->state, TIL_QP_ERROR);
 	qp->established = false;
-	responder->answers_waiting = 0;
+	responder->responses_waiting = 0;
 	responder->ack_owed = false;
-	responder->lazy_ack_ns = 0;
+	responder->delayed_ack_ns = 0;
 	til_hold_clear(qp->stack, &responder->hold);
 	til_requester_flush(qp, culprit, status);
 	til_qp_flush_receives(qp);

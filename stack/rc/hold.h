@@ -16,7 +16,7 @@ struct til_hold {
 	struct til_held *first, *last;
 };
 
-/* Whether a packet with this PSN is held now. */
+/* Keep a copy of @packet, unless there is one. Returns false if the budget is used up. */
 bool til_hold_add(struct til_qp *qp, struct til_hold *hold, uint64_t psn, const struct til_packet *packet);
 /* Discard what lies before @psn, and take out the packet at it, if any. Give that to til_hold_release(). */
 struct til_held *til_hold_take(struct til_stack *stack, struct til_hold *hold, uint64_t psn);

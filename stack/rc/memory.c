@@ -108,8 +108,8 @@ const struct til_sge *til_sges_find_fault(const struct til_pd *pd, const struct 
 	return NULL;
 }
 
-/* The next stretch of at most @length bytes, which is not empty. It moves *@sge and *@offset past it. */
-static uint8_t *next_stretch(const struct til_sge **sge, uint32_t *offset, uint32_t length, uint32_t *size)
+/* The next contiguous piece of a scatter-gather list, of 1 to @length bytes. It moves *@sge and *@offset past it. */
+static uint8_t *next_segment(const struct til_sge **sge, uint32_t *offset, uint32_t length, uint32_t *size)
 {
 	while (*offset >= (*sge)->length)
 		*offset -= (*sge)++->length;
@@ -123,7 +123,7 @@ static uint8_t *next_stretch(const struct til_sge **sge, uint32_t *offset, uint3
 void til_sges_scatter(const struct til_sge *sges, uint32_t offset, const void *data, uint32_t length)
 {
 	for (uint32_t done = 0, size; done < length; done += size) {
-		uint8_t *stretch = next_stretch(&sges, &offset, length - done, &size);
+		uint8_t *stretch = next_segment(&sges, &offset, length - done, &size);
 
 		memcpy(stretch, (const uint8_t *)data + done, size);
 	}
@@ -132,7 +132,7 @@ void til_sges_scatter(const struct til_sge *sges, uint32_t offset, const void *d
 void til_sges_gather(const struct til_sge *sges, uint32_t offset, uint8_t *to, uint32_t length)
 {
 	for (uint32_t done = 0, size; done < length; done += size) {
-		const uint8_t *stretch = next_stretch(&sges, &offset, length - done, &size);
+		const uint8_t *stretch = next_segment(&sges, &offset, length - done, &size);
 
 		memcpy(to + done, stretch, size);
 	}
@@ -141,7 +141,7 @@ void til_sges_gather(const struct til_sge *sges, uint32_t offset, uint8_t *to, u
 uint32_t til_sges_gather_crc(const struct til_sge *sges, uint32_t offset, uint8_t *to, uint32_t length, uint32_t crc)
 {
 	for (uint32_t done = 0, size; done < length; done += size) {
-		const uint8_t *stretch = next_stretch(&sges, &offset, length - done, &size);
+		const uint8_t *stretch = next_segment(&sges, &offset, length - done, &size);
 
 		crc = til_crc32_copy(crc, to + done, stretch, size);
 	}

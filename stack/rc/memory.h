@@ -43,7 +43,7 @@ const char *til_region_fault(const struct til_pd *pd, uint32_t key, unsigned acc
 /* The first entry that its local key does not cover with @access, or NULL. */
 const struct til_sge *til_sges_find_fault(const struct til_pd *pd, const struct til_sge *sges, uint32_t count,
                                           unsigned access);
-/* The list must reach to @offset + @length. */
+/* Copy into, or out of, a scatter-gather list that holds at least @offset + @length bytes. */
 void til_sges_scatter(const struct til_sge *sges, uint32_t offset, const void *data, uint32_t length);
 void til_sges_gather(const struct til_sge *sges, uint32_t offset, uint8_t *to, uint32_t length);
 /* As til_sges_gather(), going on from the raw state @crc. */

@@ -10,7 +10,7 @@ enum {
 };
 
 #define FOR_EVER_NS (UINT64_C(1) << 62)
-/* Room below the first PSN, so that a duplicate's 64-bit PSN never wraps. */
+/* 64-bit PSNs start here and not at 0, so that those of duplicates and probes never wrap below zero. */
 #define PSN_ORIGIN (UINT64_C(1) << 32)
 
 static int check_path(struct til_stack *stack, struct til_qp_attributes *attributes)
@@ -59,7 +59,7 @@ static void start_receiving(struct til_qp *qp, const struct til_qp_attributes *a
 {
 	struct til_stack *stack = qp->stack;
 	struct til_responder *responder = &qp->responder;
-	struct til_link *link = til_path_deal(qp, til_net_links_to(stack, &attributes->peer));
+	struct til_link *link = til_path_choose(qp, til_net_links_to(stack, &attributes->peer));
 
 	pthread_mutex_lock(&stack->report_lock);
 	qp->peer = attributes->peer;

@@ -3,19 +3,19 @@
 #include "rc/qp.h"
 
 enum {
-	/* Duplicates closer together than this are of one retry. */
+	/* Duplicates that arrive closer together than this belong to one retransmission. */
 	ONE_BURST_NS = 50000,
 	REPEATS_PER_LINK = 2,
 };
 
-/* Endpoints start on different links, in case each has only one connection. */
-struct til_link *til_path_deal(struct til_qp *qp, uint64_t mask)
+/* The first link depends on the endpoint's address, so that endpoints with one connection each spread too. */
+struct til_link *til_path_choose(struct til_qp *qp, uint64_t mask)
 {
 	struct til_stack *stack = qp->stack;
 	const struct til_address *self = &stack->options.address;
 	unsigned first = (unsigned)self->ip[15] + self->udp_port + stack->options.lcore;
 
-	return til_link_pick(stack, mask, first + stack->dealt[qp->urgent]++);
+	return til_link_pick(stack, mask, first + stack->next_link[qp->urgent]++);
 }
 
 static bool is_connected(const struct til_qp *qp)
@@ -45,15 +45,15 @@ void til_path_refresh(struct til_qp *qp)
 		route_by(qp, mac);
 }
 
-/* The members of a bond share their next hop, so the old one serves until the new link has found its own. */
+/* The links of a bond share their next hop, so the old MAC address is used until the new link has resolved it. */
 void til_path_move(struct til_qp *qp, struct til_link *link)
 {
 	bool was_routed = qp->routed;
 	uint8_t old_mac[6];
 
 	if (qp->link) {
-		til_line_leave(til_qp_line(qp), &qp->data_turn);
-		til_line_leave(&qp->link->acks, &qp->ack_turn);
+		til_tx_queue_remove(til_qp_tx_queue(qp), &qp->data_entry);
+		til_tx_queue_remove(&qp->link->acks, &qp->ack_entry);
 		til_counter_add(&qp->counters.link_changes, link != NULL);
 	}
 	qp->link = link;
@@ -67,7 +67,7 @@ void til_path_move(struct til_qp *qp, struct til_link *link)
 		route_by(qp, old_mac);
 }
 
-void til_path_overhear(struct til_qp *qp, const struct til_link *link, const uint8_t source_mac[6])
+void til_path_learn_mac(struct til_qp *qp, const struct til_link *link, const uint8_t source_mac[6])
 {
 	if (!qp->routed && qp->link == link)
 		route_by(qp, source_mac);
@@ -87,7 +87,7 @@ static uint64_t candidates(struct til_qp *qp)
 	return usable;
 }
 
-void til_path_doubt(struct til_qp *qp)
+void til_path_suspect(struct til_qp *qp)
 {
 	if (qp->point_to_point || !qp->link)
 		return;
@@ -101,7 +101,7 @@ void til_path_doubt(struct til_qp *qp)
 		til_path_refresh(qp);
 }
 
-/* A switch may deliver over a link that carries nothing back, so if the peer still repeats itself, try them all. */
+/* A link may receive and yet fail to send, so if duplicates keep coming, every candidate link is tried in order. */
 void til_path_follow(struct til_qp *qp, struct til_link *link)
 {
 	struct til_responder *responder = &qp->responder;
@@ -134,7 +134,7 @@ void til_path_link_down(struct til_qp *qp, struct til_link *link, const char *wh
 	if (qp->link != link)
 		return;
 	if (is_connected(qp) && !qp->point_to_point) {
-		til_path_move(qp, til_path_deal(qp, candidates(qp)));
+		til_path_move(qp, til_path_choose(qp, candidates(qp)));
 		return;
 	}
 	til_path_move(qp, NULL);

@@ -86,12 +86,12 @@ TIL_INLINE int post_one(struct til_qp *qp, const struct til_send_wr *wr)
 		return error;
 	if (til_unlikely(qp->state != TIL_QP_RTS || qp->type != TIL_QP_RC))
 		return post_unusual(qp, wr, length);
-	if (til_unlikely(!requester->vacancies))
+	if (til_unlikely(!requester->free_slots))
 		return -EAGAIN;
 	bool is_large = wr->flags & TIL_SEND_INLINE && sizeof(struct til_wqe) + length > TIL_SMALL_WQE_SIZE;
 	struct til_wqe *wqe = til_slab_take(requester->slabs[is_large]);
 
-	requester->vacancies--;
+	requester->free_slots--;
 	wqe->is_large = is_large;
 	wqe->next = NULL;
 	wqe->wr_id = wr->wr_id;
@@ -114,7 +114,7 @@ TIL_INLINE int post_one(struct til_qp *qp, const struct til_send_wr *wr)
 		requester->sending = wqe;
 	til_qp_wake(qp);
 	if (til_unlikely(!qp->timer.is_set))
-		til_qp_remind(qp, qp->stack->now_ns + TIL_WATCH_NS);
+		til_qp_arm_timer(qp, qp->stack->now_ns + TIL_WATCH_NS);
 	return 0;
 }
 
@@ -170,5 +170,5 @@ void til_requester_flush(struct til_qp *qp, const struct til_wqe *culprit, enum 
 	til_requester_discard(requester);
 	requester->unacked_psn = requester->next_psn = requester->unsent_psn;
 	requester->deadline_ns = requester->rnr_until_ns = 0;
-	requester->echo_due = false;
+	requester->probe_due = false;
 }

@@ -8,12 +8,12 @@ enum {
 	DEFAULT_MAX_INLINE = 256,
 };
 
-static size_t whole_lines(size_t size)
+static size_t round_to_cache_line(size_t size)
 {
 	return (size + TIL_CACHE_LINE - 1) / TIL_CACHE_LINE * TIL_CACHE_LINE;
 }
 
-static int settle_options(struct til_qp_options *options, const struct til_qp_options *given, struct til_stack *stack)
+static int read_options(struct til_qp_options *options, const struct til_qp_options *given, struct til_stack *stack)
 {
 	int error = til_options_copy(options, sizeof(*options), given, "til_qp_options");
 
@@ -54,9 +54,9 @@ static bool reserve_wqes(struct til_qp *qp, bool is_large, size_t size)
 
 static int make_queues(struct til_qp *qp, const struct til_qp_options *options)
 {
-	size_t largest = whole_lines(sizeof(struct til_wqe) + options->max_inline);
+	size_t largest = round_to_cache_line(sizeof(struct til_wqe) + options->max_inline);
 
-	qp->requester.vacancies = qp->send_depth = options->send_depth;
+	qp->requester.free_slots = qp->send_depth = options->send_depth;
 	if (options->type == TIL_QP_RC && (!reserve_wqes(qp, false, TIL_SMALL_WQE_SIZE) ||
 	                                   (largest > TIL_SMALL_WQE_SIZE && !reserve_wqes(qp, true, largest))))
 		return til_fail(-ENOMEM, "no memory for a send queue of %u requests", qp->send_depth);
@@ -102,11 +102,11 @@ static void count_uses(struct til_qp *qp, size_t change)
 int til_qp_create(struct til_pd *pd, const struct til_qp_options *given, struct til_qp **created)
 {
 	struct til_qp_options options;
-	int error = settle_options(&options, given, pd->stack);
+	int error = read_options(&options, given, pd->stack);
 
 	if (error)
 		return error;
-	struct til_qp *qp = aligned_alloc(TIL_CACHE_LINE, whole_lines(sizeof(*qp)));
+	struct til_qp *qp = aligned_alloc(TIL_CACHE_LINE, round_to_cache_line(sizeof(*qp)));
 
 	if (!qp)
 		return til_fail(-ENOMEM, "no memory for a queue pair");
@@ -142,7 +142,7 @@ int til_qp_create(struct til_pd *pd, const struct til_qp_options *given, struct 
 
 void til_qp_reset(struct til_qp *qp)
 {
-	til_responder_settle(qp);
+	til_responder_flush_ack(qp);
 	til_path_move(qp, NULL);
 	til_timer_cancel(&qp->stack->timers, &qp->timer);
 	til_scoreboard_drop(qp);
@@ -151,14 +151,14 @@ void til_qp_reset(struct til_qp *qp)
 	til_cq_purge(qp->send_cq, qp->qp_num);
 	if (qp->recv_cq)
 		til_cq_purge(qp->recv_cq, qp->qp_num);
-	free(qp->responder.answers);
+	free(qp->responder.responses);
 	free(qp->diagnosis);
 	qp->diagnosis = NULL;
 	pthread_mutex_lock(&qp->stack->report_lock);
 	qp->responder = (struct til_responder){0};
 	qp->requester = (struct til_requester){
 	        .slabs = {qp->requester.slabs[0], qp->requester.slabs[1]},
-	        .vacancies = qp->send_depth,
+	        .free_slots = qp->send_depth,
 	        .max_sge = qp->requester.max_sge,
 	        .max_inline = qp->requester.max_inline,
 	        .forced_flags = qp->requester.forced_flags,

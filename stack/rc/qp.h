@@ -8,10 +8,10 @@
 #include "rc/responder.h"
 #include "rc/scoreboard.h"
 
-/* How often a queue pair with work to do is looked at, even if it awaits no answer. */
+/* How often the timer checks a queue pair that has requests queued but none in flight, to notice a stuck link. */
 #define TIL_WATCH_NS 100000000u
 
-/* What packets commonly touch comes first, up to the first counters. */
+/* The members that every packet uses come first, up to the first few counters: receive.c prefetches that far. */
 struct til_qp {
 	struct til_stack *stack;
 	struct til_link *link; /* NULL while it has none. */
@@ -25,9 +25,9 @@ struct til_qp {
 	uint8_t heard_opcode;
 	uint8_t state;
 	uint8_t type;
-	bool established; /* In RTR or RTS, and the peer has been heard. */
-	bool routed;      /* @headers lead to the peer over @link. */
-	bool selective;
+	bool established; /* In RTR or RTS, and a packet has come from the peer. */
+	bool routed;      /* The next hop on @link is known, and @headers are filled in. */
+	bool selective;   /* Both ends agreed on selective repeat. */
 	bool point_to_point;
 	bool urgent;
 	bool paced;
@@ -35,11 +35,11 @@ struct til_qp {
 	uint8_t link_index;
 	struct til_address peer;
 	struct til_template headers;
-	struct til_turn data_turn;
+	struct til_tx_entry data_entry;
 	struct til_timer timer;
 	struct til_responder responder;
 	struct til_requester requester;
-	struct til_turn ack_turn;
+	struct til_tx_entry ack_entry;
 	uint8_t events_for_observer, events_for_user; /* A bit for each enum til_event_type. */
 	struct til_pd *pd;
 	struct til_cq *send_cq, *recv_cq;
@@ -49,13 +49,13 @@ struct til_qp {
 	struct til_dcqcn dcqcn;
 	struct til_srq *srq;
 	struct til_receive_queue receives;
-	struct til_receive receive; /* The one that the arriving message fills. */
+	struct til_receive receive; /* The receive that the arriving message is filling. */
 
 	uint32_t send_depth;
 	uint32_t peer_qp_num;
 	uint32_t qkey;
 	uint16_t source_port;
-	uint8_t home_link; /* Where it returns when that link is back. */
+	uint8_t home_link; /* The link first chosen. After a failover the connection returns to it when it is up. */
 	til_event_fn *observer, *event_handler;
 	void *observer_context;
 	char *diagnosis;
@@ -66,35 +66,36 @@ static inline uint32_t til_packets_for(const struct til_qp *qp, uint32_t length)
 	return length ? ((length - 1) >> qp->mtu_shift) + 1 : 1;
 }
 
-static inline void til_line_join(struct til_line *line, struct til_turn *turn)
+static inline void til_tx_queue_push(struct til_tx_queue *queue, struct til_tx_entry *entry)
 {
-	turn->next = NULL;
-	turn->waiting = true;
-	*(line->first ? &line->last->next : &line->first) = turn;
-	line->last = turn;
+	assert(!entry->queued);
+	entry->next = NULL;
+	entry->queued = true;
+	*(queue->first ? &queue->last->next : &queue->first) = entry;
+	queue->last = entry;
 }
 
-static inline struct til_line *til_qp_line(const struct til_qp *qp)
+static inline struct til_tx_queue *til_qp_tx_queue(const struct til_qp *qp)
 {
 	return qp->urgent ? &qp->link->urgent : &qp->link->bulk;
 }
 
-/* Line up to send requests or responses. */
+/* Schedule the queue pair to send its requests or responses. */
 static inline void til_qp_wake(struct til_qp *qp)
 {
-	if (qp->data_turn.waiting || til_unlikely(!qp->routed))
+	if (qp->data_entry.queued || til_unlikely(!qp->routed))
 		return;
-	til_line_join(til_qp_line(qp), &qp->data_turn);
+	til_tx_queue_push(til_qp_tx_queue(qp), &qp->data_entry);
 	qp->stack->links_ready |= UINT64_C(1) << qp->link_index;
 }
 
-/* Line up to send an ACK, which will cover whatever else has arrived by then. */
+/* Schedule an ACK. It is built when it is sent, so it also covers whatever arrives until then. */
 static inline void til_qp_owe_ack(struct til_qp *qp)
 {
 	qp->responder.ack_owed = true;
-	if (qp->ack_turn.waiting || til_unlikely(!qp->routed))
+	if (qp->ack_entry.queued || til_unlikely(!qp->routed))
 		return;
-	til_line_join(&qp->link->acks, &qp->ack_turn);
+	til_tx_queue_push(&qp->link->acks, &qp->ack_entry);
 	qp->stack->links_ready |= UINT64_C(1) << qp->link_index;
 }
 
@@ -102,15 +103,15 @@ static inline bool til_qp_has_data(const struct til_qp *qp)
 {
 	const struct til_requester *requester = &qp->requester;
 
-	return requester->sending || qp->responder.answers_waiting || (requester->board && requester->board->lost);
+	return requester->sending || qp->responder.responses_waiting || (requester->board && requester->board->lost);
 }
 
-static inline void til_qp_remind(struct til_qp *qp, uint64_t due_ns)
+static inline void til_qp_arm_timer(struct til_qp *qp, uint64_t due_ns)
 {
 	til_timer_no_later(&qp->stack->timers, &qp->timer, due_ns);
 }
 
-/* Put a payload that is one stretch of the caller's memory into a frame, or leave it for the device to fetch. */
+/* Finish a frame with a contiguous payload: by a copy or, where the link can read that memory, by reference. */
 static inline void til_qp_fill(const struct til_qp *qp, struct til_frame *frame, uint8_t *at, const void *payload,
                                uint32_t size)
 {
@@ -135,7 +136,7 @@ void til_qp_retire(struct til_qp *qp);
 /* Forget requests, completions and the connection. */
 void til_qp_reset(struct til_qp *qp);
 bool til_qp_take_receive(struct til_qp *qp);
-/* Complete the receive that was taken, as @wc says. False if the completion queue overran. */
+/* Complete the receive from til_qp_take_receive(), as @wc says. False if the completion queue overran. */
 bool til_qp_complete_receive(struct til_qp *qp, struct til_wc wc);
 void til_qp_flush_receives(struct til_qp *qp);
 
@@ -143,32 +144,32 @@ void til_qp_flush_receives(struct til_qp *qp);
 /* Set a second event handler, for the connection manager, which gets each event before the user's. NULL removes it. */
 void til_qp_observe(struct til_qp *qp, til_event_fn *observer, void *context);
 void til_qp_on_timer(struct til_timer *timer);
-/* No request is left. A short timer that nothing else needs is cheaper to cancel now than to fire out of the cache. */
-void til_qp_rest(struct til_qp *qp);
+/* Call when the send queue empties. It cancels an unneeded timer, which is cheaper than firing on a cold queue pair. */
+void til_qp_disarm_if_idle(struct til_qp *qp);
 void til_qp_raise(struct til_qp *qp, enum til_event_type type);
 
 /* failure.c */
-/* Set the diagnosis, unless there is one: @cause, between the peer and what was last heard from it. */
+/* Set the diagnosis, unless there is one. It gives the peer's address, @cause, and the last packet received. */
 void til_qp_diagnose(struct til_qp *qp, const char *cause);
-/* Enter TIL_QP_ERROR and flush, with no event but that of a shared receive queue. */
+/* Enter TIL_QP_ERROR and flush the queues. The only event raised is TIL_EVENT_QP_LAST_WQE_REACHED. */
 void til_qp_stop(struct til_qp *qp, const struct til_wqe *culprit, enum til_wc_status status);
-/* Diagnose, stop and tell everybody. The sentence names @culprit, if there is one, before the cause. */
+/* Set the diagnosis, stop, and raise the events. The message follows a description of @culprit, unless that is NULL. */
 void til_qp_fail(struct til_qp *qp, const struct til_wqe *culprit, enum til_wc_status status, const char *format, ...)
         TIL_PRINTF(4, 5) TIL_COLD;
 void til_qp_fail_on_overrun(struct til_qp *qp) TIL_COLD;
 
 /* path.c */
-/* The one whose turn it is to take a connection. */
-struct til_link *til_path_deal(struct til_qp *qp, uint64_t mask);
+/* Choose a link of @mask for a connection, in round robin. */
+struct til_link *til_path_choose(struct til_qp *qp, uint64_t mask);
 /* Send over @link from now on; NULL for none. */
 void til_path_move(struct til_qp *qp, struct til_link *link);
 /* Look the next hop up again. */
 void til_path_refresh(struct til_qp *qp);
-/* The peer was heard. Until the next hop is resolved, answer to where that frame came from. */
-void til_path_overhear(struct til_qp *qp, const struct til_link *link, const uint8_t source_mac[6]);
+/* While the next hop is unresolved, send to the source MAC address of a frame that came from the peer. */
+void til_path_learn_mac(struct til_qp *qp, const struct til_link *link, const uint8_t source_mac[6]);
 /* The peer is silent: check the next hop, and try another link if there is one. */
-void til_path_doubt(struct til_qp *qp);
-/* The peer repeats itself over @link, so it may not hear this end's. */
+void til_path_suspect(struct til_qp *qp);
+/* A duplicate request came over @link, so this end's ACKs may be getting lost: consider moving to that link. */
 void til_path_follow(struct til_qp *qp, struct til_link *link);
 void til_path_link_up(struct til_qp *qp, struct til_link *link);
 void til_path_link_down(struct til_qp *qp, struct til_link *link, const char *why);

@@ -7,7 +7,7 @@
 /* For sends and receives alike. */
 #define TIL_DEFAULT_MAX_SGE 4
 
-/* In a queue, only as many of @sges as its limit exist. */
+/* A posted receive. Inside a til_receive_queue it is cut short after max_sge entries of @sges. */
 struct til_receive {
 	uint64_t wr_id;
 	uint32_t length;

@@ -4,14 +4,14 @@
 /* Half of the PSN space: any more in flight, and a duplicate would look like a new packet. */
 #define MOST_PSNS_IN_FLIGHT (1u << 23)
 
-/* Unacknowledged requests of all queue pairs that take more of the cache than this are worth an early ACK. */
-#define CROWDED_CACHE_BYTES (64u << 10)
+/* When the stack's unacknowledged requests take more memory than this, early ACKs free them to keep the cache warm. */
+#define WQE_CACHE_BYTES (64u << 10)
 #define FEW_PACKETS 4
 #define WINDOW_BESIDE_URGENT 32
 
 bool til_wqe_check_keys(struct til_qp *qp, const struct til_wqe *wqe)
 {
-	unsigned access = til_wqe_is_answered(wqe) ? TIL_ACCESS_LOCAL_WRITE : 0;
+	unsigned access = til_wqe_needs_response(wqe) ? TIL_ACCESS_LOCAL_WRITE : 0;
 	const struct til_sge *sge = til_sges_find_fault(qp->pd, wqe->sges, wqe->sge_count, access);
 
 	if (sge && wqe == qp->requester.oldest)
@@ -31,7 +31,7 @@ TIL_INLINE bool may_send(struct til_qp *qp, const struct til_wqe *wqe, uint64_t 
 	if (til_unlikely(wqe->flags & TIL_WQE_KEYED) && !til_wqe_check_keys(qp, wqe))
 		return false;
 	return til_likely(!qp->paced) ||
-	       til_congestion_admit(qp, til_wqe_is_answered(wqe) ? 0 : payload_size(qp, wqe, psn), true);
+	       til_congestion_admit(qp, til_wqe_needs_response(wqe) ? 0 : payload_size(qp, wqe, psn), true);
 }
 
 static void fill_from_list(struct til_qp *qp, const struct til_wqe *wqe, uint32_t offset, uint32_t size,
@@ -49,7 +49,7 @@ static void fill_from_list(struct til_qp *qp, const struct til_wqe *wqe, uint32_
 	}
 }
 
-/* The packet of a SEND or WRITE that has @psn. */
+/* Build the packet with @psn of a SEND or WRITE. @ask requests an ACK. */
 TIL_INLINE void build_data(struct til_qp *qp, const struct til_wqe *wqe, uint64_t psn, bool ask,
                            struct til_frame *frame)
 {
@@ -112,9 +112,9 @@ static void build_atomic(struct til_qp *qp, const struct til_wqe *wqe, struct ti
 	til_frame_seal(&qp->headers, frame, at + sizeof(struct til_atomic_eth));
 }
 
-/* The request for @count responses from @psn on. */
-static void build_question(struct til_qp *qp, const struct til_wqe *wqe, uint64_t psn, uint32_t count,
-                           struct til_frame *frame)
+/* Build an atomic request, or a READ request for the @count response packets from @psn on. */
+static void build_rd_atomic(struct til_qp *qp, const struct til_wqe *wqe, uint64_t psn, uint32_t count,
+                            struct til_frame *frame)
 {
 	uint64_t offset = (psn - wqe->first_psn) << qp->mtu_shift;
 	uint32_t length = (uint32_t)til_min(wqe->length - offset, (uint64_t)count << qp->mtu_shift);
@@ -131,7 +131,7 @@ static void build_question(struct til_qp *qp, const struct til_wqe *wqe, uint64_
 TIL_INLINE uint64_t in_flight(const struct til_requester *requester)
 {
 	return requester->next_psn - requester->unacked_psn -
-	       (til_unlikely(requester->board) ? requester->board->landed : 0);
+	       (til_unlikely(requester->board) ? requester->board->left_network : 0);
 }
 
 /* Account for a packet that took @count PSNs from next_psn on. */
@@ -142,6 +142,7 @@ TIL_INLINE void note_sent(struct til_qp *qp, const struct til_wqe *wqe, uint32_t
 	bool is_new = psn >= requester->unsent_psn;
 	bool first_to_ask = asked && requester->asked_psn <= requester->unacked_psn;
 
+	assert(psn >= requester->unacked_psn && psn + count <= til_wqe_end(wqe));
 	requester->next_psn = psn + count;
 	if (til_likely(is_new))
 		requester->unsent_psn = psn + count;
@@ -160,14 +161,14 @@ TIL_INLINE void note_sent(struct til_qp *qp, const struct til_wqe *wqe, uint32_t
 		}
 	}
 	if (til_unlikely(!requester->deadline_ns || first_to_ask))
-		til_retry_restart_clock(qp);
+		til_retry_restart_timer(qp);
 }
 
 /*
  * How many PSNs the next request of a READ or atomic takes; 0 if it must wait. A tillite peer is asked for a long
  * READ in parts, which puts its responses under this end's window.
  */
-static uint32_t question_size(struct til_qp *qp, const struct til_wqe *wqe, uint64_t room)
+static uint32_t rd_atomic_span(struct til_qp *qp, const struct til_wqe *wqe, uint64_t room)
 {
 	const struct til_requester *requester = &qp->requester;
 	uint64_t psn = requester->next_psn, span = psn - requester->unacked_psn, left = til_wqe_end(wqe) - psn;
@@ -183,37 +184,38 @@ static uint32_t question_size(struct til_qp *qp, const struct til_wqe *wqe, uint
 	return room >= til_min(left, requester->window / 4u) ? (uint32_t)til_min(left, room) : 0;
 }
 
-static bool send_question(struct til_qp *qp, const struct til_wqe *wqe, uint64_t room, struct til_frame *frame)
+static bool send_rd_atomic(struct til_qp *qp, const struct til_wqe *wqe, uint64_t room, struct til_frame *frame)
 {
 	struct til_requester *requester = &qp->requester;
 	uint64_t psn = requester->next_psn;
-	uint32_t count = question_size(qp, wqe, room);
+	uint32_t count = rd_atomic_span(qp, wqe, room);
 
 	if (!count || !may_send(qp, wqe, psn))
 		return false;
+	assert(psn < requester->unsent_psn || requester->open_count < TIL_MAX_RD_ATOMIC);
 	if (psn >= requester->unsent_psn)
 		requester->open_ends[(requester->open_head + requester->open_count++) % TIL_MAX_RD_ATOMIC] =
 		        psn + count;
-	build_question(qp, wqe, psn, count, frame);
+	build_rd_atomic(qp, wqe, psn, count, frame);
 	note_sent(qp, wqe, count, true);
 	return true;
 }
 
-TIL_INLINE bool crowds_the_cache(const struct til_requester *requester, const struct til_wqe *wqe)
+TIL_INLINE bool wqes_exceed_cache(const struct til_requester *requester, const struct til_wqe *wqe)
 {
 	const struct til_slab *slab = requester->slabs[wqe->is_large];
 
-	return (wqe->is_large || requester->unasked >= FEW_PACKETS) &&
-	       slab->taken * slab->entry_size > CROWDED_CACHE_BYTES;
+	return (wqe->is_large || requester->unasked >= FEW_PACKETS) && slab->taken * slab->entry_size > WQE_CACHE_BYTES;
 }
 
 /*
- * A point-to-point link is one queue, in which an urgent packet waits behind all that is in flight. A READ's data
- * travels the other way, and it could be left waiting for room behind packets that asked for no ACK.
+ * A point-to-point link is one FIFO, so bulk senders shrink their window while urgent traffic shares it. READs are
+ * exempt: their data travels the other way, and they could stall behind packets that requested no ACK.
  */
 TIL_INLINE uint32_t bulk_window(const struct til_qp *qp, const struct til_wqe *wqe)
 {
-	bool yields = qp->point_to_point && qp->stack->now_ns < qp->link->urgent_until_ns && !til_wqe_is_answered(wqe);
+	bool yields =
+	        qp->point_to_point && qp->stack->now_ns < qp->link->urgent_until_ns && !til_wqe_needs_response(wqe);
 
 	return yields ? (uint32_t)til_min(qp->requester.window, WINDOW_BESIDE_URGENT) : qp->requester.window;
 }
@@ -232,8 +234,8 @@ TIL_INLINE bool send_next(struct til_qp *qp, const struct til_wqe *wqe, struct t
 	if (til_unlikely(wqe->flags & TIL_SEND_FENCE) && requester->open_count &&
 	    wqe->first_psn == requester->unsent_psn)
 		return false;
-	if (til_unlikely(til_wqe_is_answered(wqe)))
-		return send_question(qp, wqe, window - flight, frame);
+	if (til_unlikely(til_wqe_needs_response(wqe)))
+		return send_rd_atomic(qp, wqe, window - flight, frame);
 	if (!may_send(qp, wqe, psn))
 		return false;
 
@@ -241,7 +243,7 @@ TIL_INLINE bool send_next(struct til_qp *qp, const struct til_wqe *wqe, struct t
 
 	ask |= (wqe->flags & TIL_SEND_SIGNALED || !qp->selective) && psn + 1 == til_wqe_end(wqe);
 	ask |= flight + 1 >= window && requester->asked_psn <= requester->unacked_psn;
-	ask |= !wqe->next && psn + 1 == til_wqe_end(wqe) && crowds_the_cache(requester, wqe);
+	ask |= !wqe->next && psn + 1 == til_wqe_end(wqe) && wqes_exceed_cache(requester, wqe);
 	build_data(qp, wqe, psn, ask, frame);
 	note_sent(qp, wqe, 1, ask);
 	return true;
@@ -264,11 +266,11 @@ static unsigned resend_lost(struct til_qp *qp, struct til_frame *frames, unsigne
 		if (!may_send(qp, wqe, psn))
 			break;
 		uint64_t room = til_max(requester->window - til_min(in_flight(requester), requester->window), 1);
-		uint64_t end_psn = til_wqe_is_answered(wqe) ? til_min(til_wqe_end(wqe), psn + room) : psn + 1;
+		uint64_t end_psn = til_wqe_needs_response(wqe) ? til_min(til_wqe_end(wqe), psn + room) : psn + 1;
 		uint32_t count = til_scoreboard_lost_run(board, psn, end_psn);
 
-		if (til_wqe_is_answered(wqe))
-			build_question(qp, wqe, psn, count, &frames[made]);
+		if (til_wqe_needs_response(wqe))
+			build_rd_atomic(qp, wqe, psn, count, &frames[made]);
 		else
 			build_data(qp, wqe, psn, true, &frames[made]);
 		til_scoreboard_resent(qp, psn, count);
@@ -281,12 +283,12 @@ static unsigned resend_lost(struct til_qp *qp, struct til_frame *frames, unsigne
  * An empty WRITE with a PSN already acknowledged: any responder answers it, and none executes it. To a tillite peer it
  * also says how far this end has sent, so that the answer shows what is missing.
  */
-static void build_echo(struct til_qp *qp, struct til_frame *frame)
+static void build_probe(struct til_qp *qp, struct til_frame *frame)
 {
 	struct til_requester *requester = &qp->requester;
 	struct til_reth reth = {.address = qp->selective ? htobe64(requester->next_psn & TIL_24_BITS) : 0};
 
-	requester->echo_due = false;
+	requester->probe_due = false;
 	build_with_reth(qp, TIL_OP_WRITE_ONLY, requester->unacked_psn - (qp->selective ? TIL_PROBE_DISTANCE : 1), reth,
 	                frame);
 }
@@ -295,8 +297,8 @@ __attribute__((noinline)) static unsigned send_repairs(struct til_qp *qp, struct
 {
 	unsigned made = 0;
 
-	if (n && qp->requester.echo_due)
-		build_echo(qp, &frames[made++]);
+	if (n && qp->requester.probe_due)
+		build_probe(qp, &frames[made++]);
 	return qp->requester.board ? made + resend_lost(qp, frames + made, n - made) : made;
 }
 
@@ -305,7 +307,7 @@ unsigned til_requester_transmit(struct til_qp *qp, struct til_frame *frames, uns
 	struct til_requester *requester = &qp->requester;
 	unsigned made = 0;
 
-	if (til_unlikely(requester->board || requester->echo_due)) {
+	if (til_unlikely(requester->board || requester->probe_due)) {
 		made = send_repairs(qp, frames, n);
 		if (requester->board && requester->board->lost)
 			return made;

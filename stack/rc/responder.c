@@ -17,8 +17,8 @@ bool til_responder_refuse(struct til_qp *qp, uint64_t psn, enum til_syndrome syn
 	til_counter_add(&qp->counters.resp_remote_access_errors, syndrome == TIL_SYNDROME_REMOTE_ACCESS);
 	responder->refusal = (uint8_t)syndrome;
 	responder->refused_psn = psn;
-	responder->disturbed = true;
-	if (!responder->answers_waiting)
+	responder->slow_path = true;
+	if (!responder->responses_waiting)
 		til_responder_conclude_refusal(qp);
 	return false;
 }
@@ -42,8 +42,8 @@ TIL_COLD static bool refuse_as_invalid(struct til_qp *qp, const struct til_packe
 	                            packet->length, qp->path_mtu, fault);
 }
 
-/* Whatever follows is dropped, as the requester will go back to this packet. */
-TIL_COLD static bool refuse_for_now(struct til_qp *qp)
+/* Send an RNR NAK. Later packets are dropped, as the requester will go back to this one. */
+TIL_COLD static bool refuse_with_rnr(struct til_qp *qp)
 {
 	struct til_responder *responder = &qp->responder;
 
@@ -51,23 +51,23 @@ TIL_COLD static bool refuse_for_now(struct til_qp *qp)
 	til_hold_clear(qp->stack, &responder->hold);
 	responder->seen_psn = 0;
 	responder->nak = TIL_SYNDROME_RNR | responder->min_rnr_timer;
-	responder->silent = responder->disturbed = true;
+	responder->nak_sent = responder->slow_path = true;
 	til_qp_owe_ack(qp);
 	return false;
 }
 
-/* Where packets come too seldom for an ACK to cover several, one sent now saves a timer. */
-static void put_ack_off(struct til_qp *qp)
+/* Start the delayed ACK. If packets come too seldom for one ACK to cover several, send it now and save the timer. */
+static void delay_ack(struct til_qp *qp)
 {
 	struct til_responder *responder = &qp->responder;
 	uint64_t now_ns = qp->stack->now_ns;
 
-	if (qp->selective && !qp->point_to_point && now_ns - responder->acked_ns > TIL_LAZY_ACK_NS) {
+	if (qp->selective && !qp->point_to_point && now_ns - responder->acked_ns > TIL_DELAYED_ACK_NS) {
 		til_qp_owe_ack(qp);
 		return;
 	}
-	responder->lazy_ack_ns = now_ns + (qp->point_to_point ? TIL_LAZY_ACK_LOSSLESS_NS : TIL_LAZY_ACK_NS);
-	til_qp_remind(qp, responder->lazy_ack_ns);
+	responder->delayed_ack_ns = now_ns + (qp->point_to_point ? TIL_DELAYED_ACK_LOSSLESS_NS : TIL_DELAYED_ACK_NS);
+	til_qp_arm_timer(qp, responder->delayed_ack_ns);
 }
 
 /* Count a SEND or WRITE packet as executed. This comes before its sink, which may stop the queue pair. */
@@ -86,8 +86,8 @@ TIL_INLINE void accept(struct til_qp *qp, const struct til_packet *packet)
 	}
 	if (packet->ack_requested)
 		til_qp_owe_ack(qp);
-	else if (til_unlikely(!responder->lazy_ack_ns && !responder->ack_owed))
-		put_ack_off(qp);
+	else if (til_unlikely(!responder->delayed_ack_ns && !responder->ack_owed))
+		delay_ack(qp);
 }
 
 TIL_INLINE struct til_payload payload_of(struct til_qp *qp, const struct til_packet *packet, uint64_t address)
@@ -143,7 +143,7 @@ static bool send_to_receive(struct til_qp *qp, const struct til_packet *packet)
 	uint32_t offset = qp->responder.done;
 
 	if (packet->traits & TIL_IS_FIRST && !til_qp_take_receive(qp))
-		return refuse_for_now(qp);
+		return refuse_with_rnr(qp);
 	if (!receive_fits(qp, (uint64_t)offset + packet->length))
 		return false;
 	til_sges_scatter(qp->receive.sges, offset, packet->payload, packet->length);
@@ -187,7 +187,7 @@ TIL_INLINE void deliver(const struct til_qp *qp, const struct til_region *region
 		memcpy(til_region_memory(region, payload->address), payload->data, payload->length);
 }
 
-/* The region is looked up for each packet, since it may go in mid-message. */
+/* The region is looked up for each packet, since it may be deregistered in the middle of a message. */
 static bool execute_write(struct til_qp *qp, const struct til_packet *packet)
 {
 	struct til_responder *responder = &qp->responder;
@@ -213,7 +213,7 @@ static bool execute_write(struct til_qp *qp, const struct til_packet *packet)
 			return false;
 	}
 	if (til_unlikely(packet->traits & TIL_HAS_IMM) && !qp->recv_sink && !til_qp_take_receive(qp))
-		return refuse_for_now(qp);
+		return refuse_with_rnr(qp);
 
 	struct til_payload payload = payload_of(qp, packet, responder->address);
 	uint32_t length = responder->done + packet->length;
@@ -230,7 +230,7 @@ static bool execute_write(struct til_qp *qp, const struct til_packet *packet)
 	return true;
 }
 
-/* The packet that bears expected_psn. Returns whether it was executed. */
+/* Execute the packet that has expected_psn. Returns false if it was refused. */
 TIL_INLINE bool execute(struct til_qp *qp, const struct til_packet *packet)
 {
 	unsigned traits = packet->traits, continues = traits & TIL_IS_FIRST ? 0 : traits & TIL_IS_REQUEST;
@@ -247,7 +247,7 @@ TIL_INLINE bool execute(struct til_qp *qp, const struct til_packet *packet)
 		return execute_write(qp, packet);
 	if (packet->length)
 		return refuse_as_invalid(qp, packet, "is a READ or atomic request with a payload");
-	return traits & TIL_IS_READ ? til_answer_read(qp, packet) : til_answer_atomic(qp, packet);
+	return traits & TIL_IS_READ ? til_respond_to_read(qp, packet) : til_respond_to_atomic(qp, packet);
 }
 
 static bool execute_slowly(struct til_qp *qp, const struct til_packet *packet)
@@ -261,7 +261,7 @@ static void close_gap(struct til_qp *qp, const struct til_packet *packet)
 	struct til_responder *responder = &qp->responder;
 	struct til_held *held;
 
-	responder->silent = false;
+	responder->nak_sent = false;
 	responder->nak = 0;
 	bool going = !packet || execute_slowly(qp, packet);
 
@@ -269,7 +269,8 @@ static void close_gap(struct til_qp *qp, const struct til_packet *packet)
 		going = execute_slowly(qp, &held->packet);
 		til_hold_release(qp->stack, held);
 	}
-	responder->disturbed = responder->silent || responder->refusal || responder->seen_psn > responder->expected_psn;
+	responder->slow_path =
+	        responder->nak_sent || responder->refusal || responder->seen_psn > responder->expected_psn;
 	if (qp->selective && qp->state != TIL_QP_ERROR)
 		til_qp_owe_ack(qp);
 }
@@ -280,11 +281,11 @@ static void on_early(struct til_qp *qp, const struct til_packet *packet, uint64_
 	uint64_t end_psn = psn + til_request_span(qp, packet);
 
 	til_counter_add(&qp->counters.out_of_sequence, 1);
-	if (responder->silent)
+	if (responder->nak_sent)
 		return;
 	if (!qp->selective) {
 		responder->nak = TIL_SYNDROME_SEQUENCE;
-		responder->silent = true;
+		responder->nak_sent = true;
 	} else if (end_psn - responder->expected_psn <= TIL_SPAN) {
 		responder->seen_psn = til_max(responder->seen_psn, end_psn);
 		til_hold_add(qp, &responder->hold, psn, packet);
@@ -292,11 +293,11 @@ static void on_early(struct til_qp *qp, const struct til_packet *packet, uint64_
 		til_counter_add(&qp->counters.drop_hold_budget, 1);
 		return;
 	}
-	responder->disturbed = true;
+	responder->slow_path = true;
 	til_qp_owe_ack(qp);
 }
 
-/* All that its sender sent before the probe has arrived by now, or is lost. */
+/* A probe says how far the peer has sent. What has not arrived before it is lost, and the next NAK will say so. */
 static void on_probe(struct til_qp *qp, struct til_link *link, const struct til_packet *packet)
 {
 	struct til_responder *responder = &qp->responder;
@@ -305,10 +306,10 @@ static void on_probe(struct til_qp *qp, struct til_link *link, const struct til_
 
 	if (!ahead || ahead > TIL_SPAN)
 		return;
-	til_congestion_join_crowd(qp, link, false);
+	til_congestion_count_sender(qp, link, false);
 	responder->seen_psn = til_max(responder->seen_psn, responder->expected_psn + ahead);
-	responder->silent = false;
-	responder->disturbed = true;
+	responder->nak_sent = false;
+	responder->slow_path = true;
 }
 
 static void on_duplicate(struct til_qp *qp, struct til_link *link, const struct til_packet *packet, uint64_t psn)
@@ -321,7 +322,7 @@ static void on_duplicate(struct til_qp *qp, struct til_link *link, const struct 
 	if (qp->selective && packet->opcode == TIL_OP_WRITE_ONLY && expected_psn - psn >= TIL_PROBE_DISTANCE)
 		on_probe(qp, link, packet);
 	if (packet->traits & (TIL_IS_READ | TIL_IS_ATOMIC))
-		til_answer_again(qp, packet, psn);
+		til_respond_again(qp, packet, psn);
 	else
 		til_qp_owe_ack(qp);
 	if (qp->responder.expected_psn != expected_psn)
@@ -347,7 +348,7 @@ __attribute__((noinline)) static void receive_unusual(struct til_qp *qp, struct 
 
 void til_responder_receive(struct til_qp *qp, struct til_link *link, const struct til_packet *packet)
 {
-	if (til_unlikely(packet->psn != (qp->responder.expected_psn & TIL_24_BITS) || qp->responder.disturbed))
+	if (til_unlikely(packet->psn != (qp->responder.expected_psn & TIL_24_BITS) || qp->responder.slow_path))
 		receive_unusual(qp, link, packet);
 	else
 		execute(qp, packet);
@@ -358,7 +359,7 @@ void til_responder_receive_middle(struct til_qp *qp, struct til_link *link, cons
 	struct til_responder *responder = &qp->responder;
 	const struct til_region *region = til_region_find(qp->stack, qp->pd, responder->rkey, responder->address,
 	                                                  responder->left, TIL_ACCESS_REMOTE_WRITE);
-	bool rare = packet->psn != (responder->expected_psn & TIL_24_BITS) || responder->disturbed;
+	bool rare = packet->psn != (responder->expected_psn & TIL_24_BITS) || responder->slow_path;
 
 	rare |= responder->open != TIL_IS_WRITE;
 	rare |= packet->length != qp->path_mtu;

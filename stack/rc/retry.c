@@ -1,4 +1,4 @@
-/* The requester's clocks: when to send again, and when to give up. */
+/* The requester's timeouts: when to retransmit, and when to give up. */
 #include "net/network.h"
 #include "rc/qp.h"
 #include <stdio.h>
@@ -8,35 +8,35 @@ enum {
 	LONGEST_BACKOFF_NS = 250000000,
 	LONGEST_RNR_BACKOFF_NS = 1000000,
 	MOST_DOUBLINGS = 16,
-	/* So many timeouts in a row are more than a loss or two. */
+	/* After this many timeouts in a row, the path is suspected and not just a lost packet. */
 	SUSPICIOUS_TIMEOUTS = 3,
-	/* No link drops a frame with so small a payload for its size. */
-	HARMLESS_PAYLOAD = 255,
+	/* A payload up to this size fits every MTU, so its loss says nothing about an MTU mismatch. */
+	MTU_SAFE_PAYLOAD = 255,
 };
 
-static uint64_t selective_patience(const struct til_qp *qp)
+static uint64_t selective_rto(const struct til_qp *qp)
 {
 	const struct til_requester *requester = &qp->requester;
 	uint64_t longest = til_min(LONGEST_BACKOFF_NS, qp->stack->options.peer_timeout_ns / 8 + 1);
-	uint64_t patience = til_min(requester->patience_ns << requester->backoff, longest);
+	uint64_t rto = til_min(requester->rto_ns << requester->backoff, longest);
 
-	return requester->asked_psn > requester->unacked_psn ? patience : patience + TIL_LAZY_ACK_NS;
+	return requester->asked_psn > requester->unacked_psn ? rto : rto + TIL_DELAYED_ACK_NS;
 }
 
-void til_retry_restart_clock(struct til_qp *qp)
+void til_retry_restart_timer(struct til_qp *qp)
 {
 	struct til_requester *requester = &qp->requester;
 	uint64_t now_ns = qp->stack->now_ns;
 
 	if (!requester->timeouts)
 		requester->progress_ns = now_ns;
-	/* A plain responder answers only when asked. */
+	/* Without selective repeat, the responder acknowledges only packets that request it. */
 	if ((qp->selective ? requester->next_psn : requester->asked_psn) <= requester->unacked_psn) {
 		requester->deadline_ns = 0;
 		return;
 	}
-	requester->deadline_ns = now_ns + (qp->selective ? selective_patience(qp) : requester->patience_ns);
-	til_qp_remind(qp, requester->deadline_ns);
+	requester->deadline_ns = now_ns + (qp->selective ? selective_rto(qp) : requester->rto_ns);
+	til_qp_arm_timer(qp, requester->deadline_ns);
 }
 
 void til_retry_on_progress(struct til_qp *qp)
@@ -44,16 +44,16 @@ void til_retry_on_progress(struct til_qp *qp)
 	struct til_requester *requester = &qp->requester;
 
 	requester->timeouts = requester->retries = requester->rnr_naks = 0;
-	requester->rewound = requester->echo_due = false;
+	requester->rewound = requester->probe_due = false;
 	if (til_unlikely(requester->ramp)) {
 		requester->ramp = requester->ramp < TIL_SPAN ? 2 * requester->ramp : 0;
 		til_congestion_apply(qp);
 	}
-	til_retry_restart_clock(qp);
+	til_retry_restart_timer(qp);
 	if (requester->oldest && !requester->deadline_ns)
-		til_qp_remind(qp, qp->stack->now_ns + TIL_WATCH_NS);
+		til_qp_arm_timer(qp, qp->stack->now_ns + TIL_WATCH_NS);
 	else if (!requester->oldest && !qp->point_to_point)
-		til_qp_rest(qp);
+		til_qp_disarm_if_idle(qp);
 }
 
 static void rewind_to_unacked(struct til_qp *qp)
@@ -67,10 +67,10 @@ static void rewind_to_unacked(struct til_qp *qp)
 	requester->timing = false;
 	requester->rewound = true;
 	requester->deadline_ns = 0;
-	til_qp_remind(qp, qp->stack->now_ns + TIL_WATCH_NS);
+	til_qp_arm_timer(qp, qp->stack->now_ns + TIL_WATCH_NS);
 }
 
-/* The payload of the packet, or of the response, that the requester is stuck on. */
+/* The payload size of the oldest unacknowledged packet, or of the READ response that is awaited. */
 static uint32_t stuck_payload(const struct til_qp *qp)
 {
 	const struct til_wqe *wqe = qp->requester.oldest;
@@ -83,13 +83,13 @@ static bool only_small_frames_pass(const struct til_qp *qp, uint64_t since_ns)
 {
 	bool peer_answers = qp->established && qp->heard_ns > since_ns + (qp->stack->now_ns - since_ns) / 2;
 
-	return peer_answers && qp->requester.timeouts > 1 && stuck_payload(qp) > HARMLESS_PAYLOAD;
+	return peer_answers && qp->requester.timeouts > 1 && stuck_payload(qp) > MTU_SAFE_PAYLOAD;
 }
 
 static void explain_silence(struct til_qp *qp, uint64_t since_ns, char *text, size_t size)
 {
 	const struct til_requester *requester = &qp->requester;
-	uint32_t path_mtu = stuck_payload(qp) > HARMLESS_PAYLOAD ? qp->path_mtu : 0;
+	uint32_t path_mtu = stuck_payload(qp) > MTU_SAFE_PAYLOAD ? qp->path_mtu : 0;
 
 	if (!qp->link)
 		snprintf(text, size, "no link to the peer is up");
@@ -167,10 +167,10 @@ void til_retry_after_rnr(struct til_qp *qp, uint8_t timer_code)
 	requester->ramp = 1;
 	requester->rnr_until_ns = qp->stack->now_ns + wait_ns;
 	til_congestion_apply(qp);
-	til_qp_remind(qp, requester->rnr_until_ns);
+	til_qp_arm_timer(qp, requester->rnr_until_ns);
 }
 
-/* Elapsed time alone is no proof: this process may be the one that stood still. */
+/* Giving up takes several timeouts as well as the elapsed time, since this process may itself have been suspended. */
 static void probe_or_give_up(struct til_qp *qp)
 {
 	struct til_requester *requester = &qp->requester;
@@ -181,20 +181,20 @@ static void probe_or_give_up(struct til_qp *qp)
 		return;
 	}
 	til_counter_add(&qp->counters.tail_loss_probes, 1);
-	/* Silence may be only a long queue, which large packets sent again would make longer. */
-	if (stuck_payload(qp) > HARMLESS_PAYLOAD && !til_wqe_is_answered(requester->oldest)) {
+	/* The timeout may be due only to a long queue, so probe with an empty packet and do not resend large ones. */
+	if (stuck_payload(qp) > MTU_SAFE_PAYLOAD && !til_wqe_needs_response(requester->oldest)) {
 		til_scoreboard_expire(qp);
-		requester->echo_due = true;
+		requester->probe_due = true;
 	} else {
 		til_scoreboard_probe(qp);
 		requester->timing = false;
 	}
 	requester->asked_psn = requester->next_psn;
-	/* It stays until a round trip is measured, and the next packet asks for that. */
+	/* The backoff lasts until the next round-trip sample. Meanwhile every packet requests an ACK. */
 	if (requester->backoff < MOST_DOUBLINGS && !qp->point_to_point)
 		requester->backoff++;
 	til_congestion_apply(qp);
-	til_retry_restart_clock(qp);
+	til_retry_restart_timer(qp);
 }
 
 static void on_timeout(struct til_qp *qp)
@@ -209,15 +209,15 @@ static void on_timeout(struct til_qp *qp)
 		spend_retry(qp);
 	if (qp->state != TIL_QP_RTS)
 		return;
-	requester->echo_due |= stuck_payload(qp) > HARMLESS_PAYLOAD &&
-	                       (requester->timeouts >= SUSPICIOUS_TIMEOUTS ||
-	                        (!qp->selective && requester->retries == requester->retry_cnt));
+	requester->probe_due |= stuck_payload(qp) > MTU_SAFE_PAYLOAD &&
+	                        (requester->timeouts >= SUSPICIOUS_TIMEOUTS ||
+	                         (!qp->selective && requester->retries == requester->retry_cnt));
 	if (requester->timeouts % SUSPICIOUS_TIMEOUTS == 0)
-		til_path_doubt(qp);
+		til_path_suspect(qp);
 	til_qp_wake(qp);
 }
 
-/* Work waits and no answer is due: the link may be gone, unresolved or stuck. */
+/* Requests are queued but no ACK is awaited. Give up if nothing is sent for long: the link is down or stuck. */
 static void watch_for_stall(struct til_qp *qp)
 {
 	struct til_requester *requester = &qp->requester;
@@ -226,13 +226,13 @@ static void watch_for_stall(struct til_qp *qp)
 	if (!requester->stalled_ns || requester->stalled_packets != qp->counters.tx_packets) {
 		requester->stalled_ns = now_ns;
 		requester->stalled_packets = qp->counters.tx_packets;
-		requester->stalled_looks = 0;
+		requester->stalled_checks = 0;
 	}
-	if (++requester->stalled_looks > SUSPICIOUS_TIMEOUTS &&
+	if (++requester->stalled_checks > SUSPICIOUS_TIMEOUTS &&
 	    now_ns - requester->stalled_ns >= qp->stack->options.peer_timeout_ns)
 		give_up(qp, requester->stalled_ns);
 	else if (!qp->routed)
-		til_path_doubt(qp);
+		til_path_suspect(qp);
 }
 
 uint64_t til_retry_on_timer(struct til_qp *qp)

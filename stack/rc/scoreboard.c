@@ -1,27 +1,28 @@
 #include "rc/qp.h"
 
-enum fate {
+enum packet_state {
 	IN_FLIGHT,
 	AT_PEER, /* Held there behind a gap. */
 	LOST,
 	DONE, /* Executed, or its response is held here. */
 };
 
-static void set_fate(struct til_scoreboard *board, uint64_t psn, enum fate fate)
+static void set_state(struct til_scoreboard *board, uint64_t psn, enum packet_state state)
 {
-	uint8_t *old = &board->fates[psn % TIL_SPAN];
+	uint8_t *old = &board->states[psn % TIL_SPAN];
 
-	board->landed += (uint32_t)((fate != IN_FLIGHT) - (*old != IN_FLIGHT));
-	board->lost += (uint32_t)((fate == LOST) - (*old == LOST));
-	*old = (uint8_t)fate;
+	board->left_network += (uint32_t)((state != IN_FLIGHT) - (*old != IN_FLIGHT));
+	board->lost += (uint32_t)((state == LOST) - (*old == LOST));
+	*old = (uint8_t)state;
 }
 
-/* The board, reaching at least to @end_psn. NULL with no memory, which leaves the loss to a later timeout. */
+/* Make or extend the scoreboard to reach @end_psn. NULL without memory; a later timeout then repairs the loss. */
 static struct til_scoreboard *cover(struct til_qp *qp, uint64_t end_psn)
 {
 	struct til_requester *requester = &qp->requester;
 	struct til_scoreboard *board = requester->board;
 
+	assert(end_psn <= requester->unacked_psn + TIL_SPAN);
 	if (!board) {
 		board = requester->board = til_pool_get(&qp->stack->scoreboards);
 		if (!board)
@@ -29,19 +30,19 @@ static struct til_scoreboard *cover(struct til_qp *qp, uint64_t end_psn)
 		*board = (struct til_scoreboard){.end_psn = requester->unacked_psn};
 	}
 	for (; board->end_psn < end_psn; board->end_psn++) {
-		board->fates[board->end_psn % TIL_SPAN] = IN_FLIGHT;
-		board->proofs[board->end_psn % TIL_SPAN] = 0;
+		board->states[board->end_psn % TIL_SPAN] = IN_FLIGHT;
+		board->loss_distances[board->end_psn % TIL_SPAN] = 0;
 	}
 	return board;
 }
 
-static bool holds(struct til_holdings holdings, uint64_t index)
+static bool holds(struct til_sack sack, uint64_t index)
 {
-	return index < holdings.count && holdings.bits[index / 8] >> index % 8 & 1;
+	return index < sack.count && sack.bits[index / 8] >> index % 8 & 1;
 }
 
 /* Frames of a flow keep their order, so a packet is lost as soon as one that left after it has arrived. */
-void til_scoreboard_judge(struct til_qp *qp, uint64_t seen_psn, struct til_holdings holdings)
+void til_scoreboard_detect_loss(struct til_qp *qp, uint64_t seen_psn, struct til_sack sack)
 {
 	struct til_requester *requester = &qp->requester;
 	const struct til_wqe *wqe = requester->oldest;
@@ -50,20 +51,20 @@ void til_scoreboard_judge(struct til_qp *qp, uint64_t seen_psn, struct til_holdi
 	uint32_t newly_lost = 0;
 
 	for (uint64_t psn = requester->unacked_psn; board && psn < end_psn; psn++) {
-		enum fate fate = board->fates[psn % TIL_SPAN];
+		enum packet_state state = board->states[psn % TIL_SPAN];
 
 		if (psn == til_wqe_end(wqe))
 			wqe = wqe->next;
-		if (fate == DONE)
+		if (state == DONE)
 			continue;
-		if (psn < requester->executed_psn && !til_wqe_is_answered(wqe)) {
-			set_fate(board, psn, DONE);
-		} else if (holds(holdings, psn - requester->executed_psn)) {
-			set_fate(board, psn, AT_PEER);
-		} else if (fate != LOST && seen_psn > psn + board->proofs[psn % TIL_SPAN]) {
-			set_fate(board, psn, LOST);
-			/* A run of responses may be missing for one lost request. */
-			newly_lost += !til_wqe_is_answered(wqe) || psn != newest_lost + 1;
+		if (psn < requester->executed_psn && !til_wqe_needs_response(wqe)) {
+			set_state(board, psn, DONE);
+		} else if (holds(sack, psn - requester->executed_psn)) {
+			set_state(board, psn, AT_PEER);
+		} else if (state != LOST && seen_psn > psn + board->loss_distances[psn % TIL_SPAN]) {
+			set_state(board, psn, LOST);
+			/* A run of missing READ responses counts once: perhaps only their request was lost. */
+			newly_lost += !til_wqe_needs_response(wqe) || psn != newest_lost + 1;
 			newest_lost = psn;
 		}
 	}
@@ -76,13 +77,13 @@ void til_scoreboard_hold(struct til_qp *qp, uint64_t psn, const struct til_packe
 	struct til_scoreboard *board = psn < qp->requester.next_psn ? cover(qp, psn + 1) : NULL;
 
 	if (board && til_hold_add(qp, &board->responses, psn, packet))
-		set_fate(board, psn, DONE);
+		set_state(board, psn, DONE);
 }
 
 void til_scoreboard_expire(struct til_qp *qp)
 {
 	if (qp->requester.board)
-		memset(qp->requester.board->proofs, 0, sizeof(qp->requester.board->proofs));
+		memset(qp->requester.board->loss_distances, 0, sizeof(qp->requester.board->loss_distances));
 }
 
 void til_scoreboard_probe(struct til_qp *qp)
@@ -93,15 +94,16 @@ void til_scoreboard_probe(struct til_qp *qp)
 	if (!board)
 		return;
 	til_scoreboard_expire(qp);
-	set_fate(board, requester->unacked_psn, LOST);
-	if (board->fates[(requester->next_psn - 1) % TIL_SPAN] != DONE)
-		set_fate(board, requester->next_psn - 1, LOST);
+	set_state(board, requester->unacked_psn, LOST);
+	if (board->states[(requester->next_psn - 1) % TIL_SPAN] != DONE)
+		set_state(board, requester->next_psn - 1, LOST);
 	board->probes = (uint32_t)til_min(board->lost, 2);
 }
 
 uint64_t til_scoreboard_next_lost(const struct til_scoreboard *board, uint64_t psn)
 {
-	while (board->fates[psn % TIL_SPAN] != LOST)
+	assert(board->lost);
+	while (board->states[psn % TIL_SPAN] != LOST)
 		psn++;
 	return psn;
 }
@@ -110,7 +112,7 @@ uint32_t til_scoreboard_lost_run(const struct til_scoreboard *board, uint64_t ps
 {
 	uint32_t count = 0;
 
-	while (psn + count < til_min(end_psn, board->end_psn) && board->fates[(psn + count) % TIL_SPAN] == LOST)
+	while (psn + count < til_min(end_psn, board->end_psn) && board->states[(psn + count) % TIL_SPAN] == LOST)
 		count++;
 	return count;
 }
@@ -120,15 +122,15 @@ void til_scoreboard_resent(struct til_qp *qp, uint64_t psn, uint32_t count)
 	struct til_requester *requester = &qp->requester;
 	struct til_scoreboard *board = requester->board;
 
-	/* An answer could be to either copy. */
+	/* Karn's rule: an ACK could be for either copy, so it is no round-trip sample. */
 	if (requester->timed_psn - psn < count)
 		requester->timing = false;
 	if (psn == requester->unacked_psn)
-		til_retry_restart_clock(qp);
+		til_retry_restart_timer(qp);
 	board->probes -= board->probes > 0;
 	for (uint64_t end_psn = psn + count; psn < end_psn; psn++) {
-		set_fate(board, psn, IN_FLIGHT);
-		board->proofs[psn % TIL_SPAN] = (uint16_t)(requester->next_psn - psn);
+		set_state(board, psn, IN_FLIGHT);
+		board->loss_distances[psn % TIL_SPAN] = (uint16_t)(requester->next_psn - psn);
 	}
 }
 
@@ -141,7 +143,7 @@ void til_scoreboard_advance(struct til_qp *qp, uint64_t old_psn)
 		return;
 	}
 	for (uint64_t psn = old_psn; psn < requester->unacked_psn; psn++)
-		set_fate(requester->board, psn, IN_FLIGHT);
+		set_state(requester->board, psn, IN_FLIGHT);
 }
 
 void til_scoreboard_drop(struct til_qp *qp)

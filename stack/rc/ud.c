@@ -92,7 +92,7 @@ static void deliver(struct til_qp *qp, const struct til_packet *packet)
 	if (til_sges_find_fault(qp->srq ? qp->srq->pd : qp->pd, receive->sges, receive->sge_count,
 	                        TIL_ACCESS_LOCAL_WRITE))
 		wc.status = TIL_WC_LOC_PROT_ERR;
-	else if (wc.byte_len > receive->length) /* Anybody may send one, so it costs only this receive. */
+	else if (wc.byte_len > receive->length) /* Any host may send it, so only this receive fails. */
 		wc.status = TIL_WC_LOC_LEN_ERR;
 	else
 		fill_receive(qp, packet);

@@ -1,4 +1,4 @@
-/* The INI file. inih parses it; this file feeds it clean lines and turns its findings into sentences. */
+/* The INI file. inih parses it; this file feeds it clean lines and turns its errors into messages. */
 #include "settings/table.h"
 
 #include <errno.h>
@@ -54,7 +54,7 @@ static size_t length_before_comment(const char *line, size_t length)
 	return length;
 }
 
-/* Indentation goes too, which inih would take for the previous value's continuation. */
+/* Give inih the next line, without its comment or indentation: inih would take an indented line for a continuation. */
 static char *next_line(char *line, int room, void *context)
 {
 	struct reading *reading = context;

@@ -4,12 +4,12 @@
 #include <limits.h>
 #include <string.h>
 
-/* Not tolower(), which follows the host program's locale. */
-static char plain(char letter)
+/* Fold case and separators, for comparing names. tolower() would follow the host program's locale. */
+static char plain(char c)
 {
-	if (letter >= 'A' && letter <= 'Z')
-		return (char)(letter - 'A' + 'a');
-	return (char)(letter == '_' || letter == ' ' ? '-' : letter);
+	if (c >= 'A' && c <= 'Z')
+		return (char)(c - 'A' + 'a');
+	return (char)(c == '_' || c == ' ' ? '-' : c);
 }
 
 const struct setting *setting_find(const char *name, size_t length)
@@ -27,7 +27,7 @@ const struct setting *setting_find(const char *name, size_t length)
 }
 
 /* Twice the edit distance with swaps. A name that holds the other counts as between one edit and two. */
-static unsigned unlikeness(const char *typed, const char *known)
+static unsigned name_distance(const char *typed, const char *known)
 {
 	size_t rows = strlen(typed), columns = strnlen(known, SETTING_NAME_MAX - 1);
 	unsigned cost[SETTING_NAME_MAX][SETTING_NAME_MAX];
@@ -61,7 +61,7 @@ const char *setting_nearest(const char *name, size_t length, const char *const *
 		const char *known = others && *others ? *others++ : settings_table[row++].name;
 
 		known += strspn(known, "-");
-		unsigned score = unlikeness(typed, known);
+		unsigned score = name_distance(typed, known);
 
 		if (score < least) {
 			least = score;
@@ -74,11 +74,11 @@ const char *setting_nearest(const char *name, size_t length, const char *const *
 const char *setting_variable(const char *name, char variable[SETTING_NAME_MAX])
 {
 	snprintf(variable, SETTING_NAME_MAX, "TILLITE_%s", name);
-	for (char *letter = variable; *letter; letter++) {
-		if (*letter == '-')
-			*letter = '_';
-		else if (*letter >= 'a' && *letter <= 'z')
-			*letter = (char)(*letter - 'a' + 'A');
+	for (char *c = variable; *c; c++) {
+		if (*c == '-')
+			*c = '_';
+		else if (*c >= 'a' && *c <= 'z')
+			*c = (char)(*c - 'a' + 'A');
 	}
 	return variable;
 }

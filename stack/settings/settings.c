@@ -7,7 +7,7 @@
 
 #define PREFIX "TILLITE_"
 
-/* A later one wins. */
+/* Where a value came from, in rising order of precedence. */
 enum source {
 	FROM_DEFAULT,
 	FROM_FALLBACK,

@@ -6,8 +6,7 @@
 #include "wire/headers.h"
 #include <tillite/stack.h>
 
-/* From this size on, a gathered payload's copy is fused with its CRC. Below it one pass over the whole frame is
- * quicker. */
+/* From this size on, a gathered payload is copied and summed in one pass. Below it, summing afterwards is quicker. */
 #define TIL_FUSED_COPY_MIN 320
 
 struct til_flow {
@@ -20,7 +19,7 @@ struct til_flow {
 };
 
 struct til_template {
-	uint16_t ipv4_sum; /* With a total length of zero. */
+	uint16_t ipv4_sum; /* The IPv4 header's checksum sum, taken with a total length of zero. */
 	uint8_t ip_at;
 	uint8_t bth_at;
 	uint8_t peer_lcore;

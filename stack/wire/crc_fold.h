@@ -73,7 +73,7 @@ CRC_INLINE vec advance(vec value, size_t bytes)
 	return vec_multiply(value, vec_broadcast(crc_multipliers.advance[bytes]));
 }
 
-/* The multiplies leave the memory system idle, and a run of prefetches on its own would stall the core. */
+/* Prefetches are spread among the multiplies, which leave the memory system idle. All at once they would stall. */
 CRC_INLINE void fetch_ahead(const struct cursor *at)
 {
 	for (size_t line = 0; at->fetching && line < 4 * WIDTH; line += 64)
@@ -112,7 +112,7 @@ CRC_INLINE uint32_t reduce(__m128i value)
 	return (uint32_t)_mm_extract_epi32(value ^ _mm_clmulepi64_si128(quotient, constants, 0x10), 2);
 }
 
-/* The register after all that is left and then up to three more @p zeros. */
+/* Fold the remaining bytes and then @p zeros bytes of padding, at most three. Returns the CRC register. */
 CRC_INLINE uint32_t fold_rest(vec carry, struct cursor at, size_t zeros)
 {
 	if (at.left >= 6 * WIDTH)
@@ -125,7 +125,7 @@ CRC_INLINE uint32_t fold_rest(vec carry, struct cursor at, size_t zeros)
 	return reduce(vec_xor_lanes(vec_multiply(vec_xor(carry, take_part(&at, at.left)), finish)));
 }
 
-/* The carry after the masked part of a packet. */
+/* Fold the start of a packet, with the header fields that the ICRC ignores set to ones. */
 CRC_INLINE vec fold_headers(struct cursor *at)
 {
 	const uint8_t *mask = icrc_mask_of(at->from);

@@ -77,8 +77,8 @@ struct til_bth {
 	uint8_t opcode;
 	uint8_t flags;
 	uint16_t pkey;
-	uint32_t qp_num; /* Under the congestion bits. */
-	uint32_t psn;    /* Under TIL_BTH_ACK_REQUEST. */
+	uint32_t qp_num; /* The low 24 bits. The top byte holds the congestion bits. */
+	uint32_t psn;    /* The low 24 bits. The top bit is TIL_BTH_ACK_REQUEST. */
 } TIL_WIRE;
 
 #define TIL_BTH_SOLICITED 0x80u
@@ -107,9 +107,9 @@ struct til_deth {
 
 /* The top byte of an AETH, above the message sequence number. */
 enum til_syndrome {
-	TIL_SYNDROME_TIMELY_ACK = 0x00, /* With selective repeat: one that measures the round trip and the crowd. */
+	TIL_SYNDROME_TIMELY_ACK = 0x00, /* With selective repeat: a round-trip sample, with the incast degree. */
 	TIL_SYNDROME_ACK = 0x1f,        /* With credits "not counted". */
-	TIL_SYNDROME_RNR = 0x20,        /* Above a timer code. */
+	TIL_SYNDROME_RNR = 0x20,        /* The low five bits are the RNR timer's code. */
 	TIL_SYNDROME_SEQUENCE = 0x60,
 	TIL_SYNDROME_INVALID_REQUEST = 0x61,
 	TIL_SYNDROME_REMOTE_ACCESS = 0x62,

@@ -67,7 +67,7 @@ static inline uint16_t til_ipv4_sum(const uint8_t *ip)
 	return (uint16_t)(sum + (sum >> 16));
 }
 
-/* @size is what the IP header says, and at least that much is there. */
+/* Parse from the UDP header on. @size is the IP packet's length, already checked against the frame's. */
 static inline enum til_verdict til_parse_transport(const uint8_t *ip, size_t ip_header_size, size_t size,
                                                    struct til_packet *packet)
 {
@@ -102,7 +102,7 @@ static inline enum til_verdict til_parse_transport(const uint8_t *ip, size_t ip_
 	return TIL_PARSED;
 }
 
-/* Everything but the ICRC, of the @available bytes at @ip, for the endpoint @self. */
+/* Parse the @available bytes at @ip as a RoCEv2 packet for @self, checking everything but the ICRC. */
 static inline enum til_verdict til_parse_ipv4(const uint8_t *ip, size_t available, const struct til_address *self,
                                               struct til_packet *packet)
 {
@@ -131,7 +131,7 @@ enum til_verdict til_parse_ipv6(const uint8_t *ip, size_t available, const struc
 /* The sender's IP address, as a GID. */
 void til_packet_source(const struct til_packet *packet, uint8_t ip[16]);
 
-/* As it lies in memory; zero if there is none. */
+/* The immediate data, with its bytes in wire order; zero if there is none. */
 static inline uint32_t til_packet_imm(const struct til_packet *packet)
 {
 	return packet->traits & TIL_HAS_IMM ? til_load32(packet->payload - 4) : 0;

@@ -1,4 +1,4 @@
-/** @file What every part of tillite shares: symbol export, error sentences, the log and the clock. */
+/** @file What every part of tillite shares: symbol export, error messages, the log and the clock. */
 #ifndef TILLITE_BASE_H
 #define TILLITE_BASE_H
 
@@ -18,7 +18,7 @@
 #define TIL_API __attribute__((visibility("default")))
 #define TIL_PRINTF(format_at, first_at) __attribute__((format(printf, format_at, first_at)))
 
-/** The longest error sentence, with its terminator. */
+/** The longest error message, with its terminator. */
 #define TIL_ERROR_MAX 512
 /** A time that never comes. */
 #define TIL_NEVER UINT64_MAX
@@ -34,7 +34,7 @@ TIL_API const char *til_version(void);
  */
 TIL_API const char *til_last_error(void);
 
-/** Set this thread's error sentence and return @p code, a negative errno. An argument may be til_last_error(). */
+/** Set this thread's error message and return @p code, a negative errno. An argument may be til_last_error(). */
 TIL_API int til_fail(int code, const char *format, ...) TIL_PRINTF(2, 3) __attribute__((cold));
 /**
  * If the process's address space is limited, add the need, the limit and the cure to this thread's last error.

@@ -41,7 +41,7 @@ enum til_cm_reject_reason {
 	TIL_CM_REJECT_BY_PROGRAM = 28,
 };
 
-/** Lent for the duration of the handler. */
+/** The event, and what it points to, is valid only until the handler returns. */
 struct til_cm_event {
 	enum til_cm_event_type type;
 	struct til_cm_id *id;
@@ -49,7 +49,7 @@ struct til_cm_event {
 	const void *private_data; /**< The whole field, zero-filled: the wire carries no length. */
 	uint32_t private_length;
 	uint16_t reject_reason;
-	const char *diagnosis; /**< A sentence, for the last three types. */
+	const char *diagnosis; /**< Why it ended, for TIL_CM_REJECTED, _UNREACHABLE and _DISCONNECTED. */
 	bool orderly;          /**< TIL_CM_DISCONNECTED: one end asked for it, and nothing failed. */
 };
 
@@ -67,7 +67,7 @@ struct til_cm_options {
 	uint8_t responder_resources; /**< READs and atomics served at once. Default: TIL_MAX_RD_ATOMIC. */
 	uint8_t initiator_depth;     /**< READs and atomics issued at once, if the peer serves as many. Likewise. */
 	uint8_t ack_timeout;         /**< For plain RC, as til_qp_attributes.timeout. Default: 16, which is 268 ms. */
-	uint8_t transmissions;       /**< For plain RC, of one packet: 1 to 8, the default. The requester's counts. */
+	uint8_t transmissions;       /**< Plain RC: tries of a packet, 1 to 8 (default). Set by the connecting end. */
 	uint8_t rnr_transmissions;   /**< Of a message that finds no receive here: 1 to 7. Default: no limit. */
 };
 

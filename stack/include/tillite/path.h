@@ -1,5 +1,5 @@
 /**
- * @file A walk along the path to a peer that names the first step to fail. Threading is as in verbs.h.
+ * @file Checks the path to a peer step by step, and names the first to fail. Threading is as in verbs.h.
  *
  * Every tillite endpoint answers the last two steps by itself, while it is polled.
  */
@@ -35,10 +35,10 @@ struct til_path_result {
 
 struct til_path_check;
 
-/** Start the walk, which advances as the stack is polled. A step waits up to @p step_timeout_ns; 0 means 1 s. */
+/** Start the check, which advances as the stack is polled. A step waits up to @p step_timeout_ns; 0 means 1 s. */
 TIL_API int til_path_check_start(struct til_stack *stack, const struct til_address *peer, uint64_t step_timeout_ns,
                                  struct til_path_check **check);
-/** NULL until the walk is over. It lasts as long as @p check. */
+/** A step's result, which lasts as long as @p check. NULL until the whole check is over. */
 TIL_API const struct til_path_result *til_path_check_result(const struct til_path_check *check,
                                                             enum til_path_step step);
 /** At any time, but before the stack is destroyed. */

@@ -1,4 +1,4 @@
-/** @file Asking the cache for memory before it is needed. None of it has to be readable. */
+/** @file Prefetching. The memory that is prefetched does not have to be readable. */
 #ifndef TILLITE_PREFETCH_H
 #define TILLITE_PREFETCH_H
 

@@ -41,7 +41,7 @@ TIL_API void til_settings_print_help(FILE *out);
 /**
  * Refuse @p flag, which neither the settings nor the program know, suggesting the nearest valid one.
  * @param own_flags The program's own long flags, as "epochs" or "--epochs", ended by NULL. May be NULL.
- * @return -EINVAL, with the sentence in til_last_error().
+ * @return -EINVAL, with the message in til_last_error().
  */
 TIL_API int til_settings_unknown_flag(const char *flag, const char *const *own_flags);
 

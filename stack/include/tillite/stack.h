@@ -62,7 +62,7 @@ struct til_link_options {
 struct til_frame {
 	uint8_t *data;
 	uint16_t length;
-	uint16_t owner; /**< Of a stray, its lcore. Of a frame to send, a tillite peer's lcore. */
+	uint16_t owner; /**< The lcore that it is for: another of this endpoint if received, the peer's if sent. */
 	/**
 	 * Of a frame to send, unless 0: @ref data holds @ref length bytes of headers and then the 4 of the ICRC, and on
 	 * the wire this many bytes at @ref external come between them.
@@ -84,7 +84,7 @@ TIL_API void til_stack_link_bypass_cache(struct til_stack *stack, unsigned link,
 
 /**
  * Process up to 64 frames from @p link, running sinks and handlers. The frames are only read, and not kept.
- * @return A mask of the strays: frames that the driver must hand to the lcore in their @ref til_frame.owner.
+ * @return A mask of the frames that are for another lcore. The driver must hand each to its @ref til_frame.owner.
  */
 TIL_API uint64_t til_stack_receive(struct til_stack *stack, unsigned link, struct til_frame *frames, unsigned n,
                                    uint64_t now_ns);

@@ -32,7 +32,7 @@ enum til_payload_flags {
 	TIL_PAYLOAD_WRITTEN = 1 << 3,
 };
 
-/** One packet's payload, lent for the duration of the call. It may be unaligned. */
+/** One packet's payload, valid only until the sink returns. It may be unaligned. */
 struct til_payload {
 	const void *data;
 	uint32_t length;
@@ -195,7 +195,7 @@ enum til_event_type {
 	TIL_EVENT_SRQ_LIMIT_REACHED,
 };
 
-/** Lent for the duration of the handler. */
+/** The event, and what it points to, is valid only until the handler returns. */
 struct til_event {
 	enum til_event_type type;
 	struct til_qp *qp;
@@ -259,7 +259,7 @@ struct til_qp_options {
 
 /** What two tillite ends may agree on beyond plain RC; docs/rocev2.md specifies them. */
 enum til_extension {
-	/** With timeouts that follow the round trip, probes, lazy ACKs, a window, and failure by elapsed silence. */
+	/** With timeouts that follow the round trip, probes, delayed ACKs, a window, and failure after a silence. */
 	TIL_EXTENSION_SELECTIVE_REPEAT = 1 << 0,
 };
 
@@ -308,7 +308,7 @@ TIL_API enum til_qp_state til_qp_state(const struct til_qp *qp);
 TIL_API uint32_t til_qp_path_mtu(const struct til_qp *qp);
 /** Enter TIL_QP_ERROR and flush both queues. @p reason becomes the diagnosis. */
 TIL_API void til_qp_abort(struct til_qp *qp, const char *reason);
-/** One sentence on why it failed: the peer, the operation, its key and range, what was last heard and when. */
+/** Why the queue pair failed: the peer, the operation, its key and range, what was last heard and when. */
 TIL_API const char *til_qp_diagnosis(const struct til_qp *qp);
 
 /**

@@ -103,13 +103,13 @@ Test(cm_foreign, a_flood_of_requests_takes_bounded_memory)
 	set_scene((struct scene){0});
 	server.hesitates = true;
 	start_connecting();
-	for (uint32_t i = 1; i <= 2 * CM_MAX_UNSETTLED; i++) {
+	for (uint32_t i = 1; i <= 2 * CM_MAX_PENDING; i++) {
 		struct cm_mad request = client.id->sent;
 
 		request.sender_id = i;
 		cm_put24(request.req.qp_num, i);
 		til_cm_receive(server.stack, sim_address(client.node), (const uint8_t *)&request);
 	}
-	cr_expect_eq(server.stack->cm->id_count, CM_MAX_UNSETTLED);
-	cr_expect_geq(counter(&server, "drop_cm_backlog"), CM_MAX_UNSETTLED);
+	cr_expect_eq(server.stack->cm->id_count, CM_MAX_PENDING);
+	cr_expect_geq(counter(&server, "drop_cm_backlog"), CM_MAX_PENDING);
 }

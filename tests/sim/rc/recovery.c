@@ -148,7 +148,7 @@ static struct pair *start_rally(struct rally *rally, bool direct)
 	return pair;
 }
 
-Test(lazy_acks, leave_a_ping_pong_little_more_than_one_frame_each_way)
+Test(delayed_acks, leave_a_ping_pong_little_more_than_one_frame_each_way)
 {
 	for (int direct = 0; direct < 2; direct++) {
 		struct rally rally = {2000};
@@ -162,7 +162,7 @@ Test(lazy_acks, leave_a_ping_pong_little_more_than_one_frame_each_way)
 	}
 }
 
-Test(lazy_acks, do_not_keep_a_lost_ping_waiting_long)
+Test(delayed_acks, do_not_keep_a_lost_ping_waiting_long)
 {
 	struct rally rally = {100};
 	struct pair *pair = start_rally(&rally, false);
