@@ -22,6 +22,10 @@ add_project_arguments(cc.get_supported_arguments('-mstringop-strategy=libcall'),
 if get_option('b_sanitize') != 'none'
   add_project_arguments('-fno-sanitize-recover=all', language: ['c', 'cpp'])
 endif
+# gcc does not instrument a memcpy() that it inlines, which would hide most payloads from ThreadSanitizer.
+if get_option('b_sanitize') == 'thread'
+  add_project_arguments('-fno-builtin', language: ['c', 'cpp'])
+endif
 
 threads = dependency('threads')
 libm = cc.find_library('m')
