@@ -7,6 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
+#include <tillite/stack.h>
 
 enum {
 	MAX_PROCESSES = 4096,
@@ -18,8 +19,9 @@ static void print_help(void)
 	puts("usage: tillite run [OPTION...] -- COMMAND [ARGUMENT...]\n\n"
 	     "Run a whole job on this machine: COMMAND as each worker, beside tillite-server. If a part fails\n"
 	     "the rest are ended, and no process is left behind. Every setting is passed on to all of them.\n\n"
-	     "  -w, --workers N   how many workers to start (default 1)\n"
-	     "  -s, --servers N   how many servers to start (default 1); with 0, each worker hosts a shard\n"
+	     "  -w, --workers N   how many workers to start (default 1, at most 64)\n"
+	     "  -s, --servers N   how many servers to start (default 1, at most 64); with 0, each worker hosts a "
+	     "shard\n"
 	     "  --ps-lite         start COMMAND as the scheduler, servers and workers, under DMLC_* variables\n"
 	     "  --restarts N      after a failure, start the job again from its last checkpoint, up to N times;\n"
 	     "                    with --elastic, a lost worker alone is started again\n"
@@ -70,6 +72,41 @@ static int count_or_one(const struct til_settings *settings, const char *name)
 	return til_settings_given(settings, name) ? (int)til_settings_number(settings, name) : 1;
 }
 
+/* How many of an endpoint's links its network ports take at the least. A bond may take more. */
+static int count_port_links(const struct til_settings *settings)
+{
+	const char *profile = til_settings_text(settings, "profile");
+	int count = 1;
+
+	if (!strcmp(profile, "local"))
+		return 0;
+	/* On one host the auto profile opens no port for DMLC_INTERFACE's sake. */
+	if (!strcmp(profile, "auto") && (!til_settings_given(settings, "interface") ||
+	                                 !strcmp(til_settings_place(settings, "interface"), "DMLC_INTERFACE")))
+		return 0;
+	for (const char *at = til_settings_text(settings, "interface"); *at; at++)
+		count += *at == ',';
+	return count;
+}
+
+/*
+ * A process needs a shared-memory link to each process that it talks to. Without servers a worker has one peer fewer,
+ * but needs a spare link for when two ask each other at once. Workers on the verbs transport use none.
+ */
+static int check_link_limit(const struct job *job)
+{
+	int most = TIL_MAX_LINKS - count_port_links(job->settings);
+	bool workers_fit = job->workers <= most;
+
+	if ((workers_fit && job->servers <= most) || !strcmp(til_settings_text(job->settings, "transport"), "verbs"))
+		return 0;
+	return til_fail(-EMLINK,
+	                "%d %s are too many for one host, which takes %d, as a process has at most %d links; "
+	                "start fewer, or spread the job over several hosts",
+	                workers_fit ? job->servers : job->workers, workers_fit ? "servers" : "workers", most,
+	                TIL_MAX_LINKS);
+}
+
 static int read_job(int argc, char **argv, struct job *job)
 {
 	int status = til_settings_load(&argc, argv, &job->settings);
@@ -90,7 +127,7 @@ static int read_job(int argc, char **argv, struct job *job)
 		return til_fail(-EINVAL, "one machine takes at most %d workers and as many servers", MAX_PROCESSES);
 	if (til_settings_number(job->settings, "elastic") && !job->servers)
 		return til_fail(-EINVAL, "--elastic needs servers: without them a worker's shard would die with it");
-	return 0;
+	return check_link_limit(job);
 }
 
 /* Block the signals that the supervisor takes with sigtimedwait(), so that none can end it before it has cleaned up. */

@@ -150,6 +150,10 @@ def test_under_a_small_address_space_it_runs_or_gives_the_need_the_limit_and_the
     ("--restarts -- true", 2, "--restarts needs"),
     ("--restart 1 -- true", 2, "--restarts"),
     ("-s 0 --elastic -- true", 2, "needs servers"),
+    ("-w 65 -- echo started", 2, "65 workers are too many for one host, which takes 64"),
+    ("-w 65 -s 0 -- echo started", 2, "65 workers are too many for one host, which takes 64"),
+    ("-s 65 --ps-lite -- echo started", 2, "65 servers are too many for one host, which takes 64"),
+    ("-w 63 --interface eth0,eth1 -- echo started", 2, "63 workers are too many for one host, which takes 62"),
     ("--restarts 3 -- ./missing", 127, "cannot start ./missing: No such file"),
     ("--runtime-dir /dev/null -- true", 1, "cannot make a folder in /dev/null"),
 ])
@@ -157,6 +161,12 @@ def test_mistakes_are_explained(arguments, status, message):
     with Process(["tillite", "run", *arguments.split()]) as job:
         assert job.finish() == status
     assert message in job.output and len(job.output.splitlines()) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("workers, servers", [(64, 1), (1, 64), (64, 0)])
+def test_the_largest_job_that_is_accepted_runs(probe, workers, servers):
+    run_job([probe, "--steps", "1"], workers, servers, timeout=600)
 
 
 def test_a_command_that_keeps_failing_is_restarted_only_so_often():
