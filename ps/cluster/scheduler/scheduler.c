@@ -130,6 +130,9 @@ void ps_scheduler_lose(struct ps_scheduler *scheduler, struct ps_control_peer *p
 	scheduler->now_ns = now_ns;
 	if (peer->said_goodbye)
 		snprintf(how, sizeof(how), "was closed before the job had ended");
+	else if (peer->exiting && scheduler->config.elastic && peer->roles == TIL_PS_WORKER)
+		/* This goes to the log, where ps/ps.h and Python cannot put their own name for til_ps_close(). */
+		snprintf(how, sizeof(how), "exited with status %d without leaving the job", peer->exit_status);
 	else if (peer->exiting)
 		snprintf(how, sizeof(how), PS_LOST_EXITED, peer->exit_status);
 	if (peer->admitted)

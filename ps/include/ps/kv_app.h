@@ -25,6 +25,10 @@ public:
 	{
 		til_calls_servers_ = true;
 	}
+	/** From before customer ids; see SimpleApp. */
+	explicit KVWorker(int app_id) : KVWorker(app_id, app_id)
+	{
+	}
 
 	int Push(const std::vector<Key> &keys, const std::vector<Val> &vals, const std::vector<int> &lens = {},
 	         int cmd = 0, const Callback &cb = nullptr, int priority = 0)
@@ -190,6 +194,12 @@ public:
 	void Response(const KVMeta &req, const KVPairs<Val> &res = KVPairs<Val>())
 	{
 		til_lite::Session::Guard guard;
+
+		if (til_lite::RoleOfNode(req.sender) != TIL_PS_WORKER) {
+			ReplyByMail(guard.ps, req, res);
+			return;
+		}
+
 		til_lite::Kind kind;
 		til_ps_incoming *call =
 		        til_endpoint_->mailbox->TakeCall(req.sender, req.customer_id, req.timestamp, &kind);
@@ -230,16 +240,35 @@ private:
 		        << "Worker " << call->worker << " uses another type of key or value.";
 		return part.bytes ? SArray<V>(call, static_cast<V *>(part.data), part.bytes / sizeof(V)) : SArray<V>();
 	}
+	template <class V> static SArray<V> Copy(const til_ps_part &part)
+	{
+		CHECK(part.bytes % sizeof(V) == 0) << "A KVWorker uses another type of key or value.";
+
+		SArray<V> array(part.bytes / sizeof(V));
+
+		if (part.bytes)
+			std::memcpy(array.data(), part.data, part.bytes);
+		return array;
+	}
 	KVPairs<Val> Unpack(const til_lite::Message &message)
 	{
 		const til_lite::Envelope &envelope = message.envelope;
-		std::shared_ptr<til_ps_incoming> call(message.call, til_ps_incoming_release);
 		KVPairs<Val> pairs;
 
-		til_ps_incoming_retain(message.call);
-		View<Key>(call, til_lite::kKeys).swap(pairs.keys);
-		View<Val>(call, til_lite::kValues).swap(pairs.vals);
-		View<int>(call, til_lite::kLengths).swap(pairs.lens);
+		if (message.call) {
+			std::shared_ptr<til_ps_incoming> call(message.call, til_ps_incoming_release);
+
+			til_ps_incoming_retain(message.call);
+			View<Key>(call, til_lite::kKeys).swap(pairs.keys);
+			View<Val>(call, til_lite::kValues).swap(pairs.vals);
+			View<int>(call, til_lite::kLengths).swap(pairs.lens);
+		} else {
+			til_ps_message mailed = til_lite::MailedParts(message.body);
+
+			pairs.keys = Copy<Key>(mailed.parts[til_lite::kKeys]);
+			pairs.vals = Copy<Val>(mailed.parts[til_lite::kValues]);
+			pairs.lens = Copy<int>(mailed.parts[til_lite::kLengths]);
+		}
 		if (til_has_buffers_ && envelope.kind & til_lite::kPush && !pairs.keys.empty())
 			MoveToBuffer(envelope.sender, pairs);
 		pairs.vals.src_device_type_ = static_cast<DeviceType>(envelope.source_type);
@@ -304,6 +333,19 @@ private:
 			til_ps_reply(
 			        call, &reply, [](void *context) { delete static_cast<Held *>(context); }, held);
 		}
+	}
+	void ReplyByMail(til_ps *ps, const KVMeta &req, const KVPairs<Val> &pairs)
+	{
+		til_lite::Session &session = til_lite::Session::Get();
+		til_lite::ReplyHeader reply_header = {pairs.keys.size(), pairs.keys.empty() ? 0 : pairs.keys[0]};
+		til_lite::Envelope envelope =
+		        til_endpoint_->EnvelopeTo(TIL_PS_SERVER, til_lite::kReply, req.timestamp, 0);
+		til_ps_message reply = !req.pull || pairs.keys.empty() ? til_ps_message{} : Pack(reply_header, pairs);
+
+		envelope.sender = Postoffice::ServerRankToID(session.rank_as(TIL_PS_SERVER));
+		envelope.customer = req.customer_id;
+		if (ps && til_lite::MailParts(ps, req.sender, envelope, reply) && !session.leaving())
+			session.failure.Raise(til_lite::LastError());
 	}
 
 	std::map<std::pair<int, Key>, SArray<Val>> til_buffers_;

@@ -53,7 +53,10 @@ inline void StartAsync(int customer_id, const char *argv0 = nullptr)
 	Postoffice::Get()->Start(customer_id, argv0, false);
 }
 
-/** Customer 0 also leaves the job and runs the exit callback. A server serves until the workers have left. */
+/**
+ * Customer 0, or the last customer of a process that has no customer 0, also leaves the job and runs the exit callback.
+ * A server serves until the workers have left.
+ */
 inline void Finalize(int customer_id, bool do_barrier = true)
 {
 	Postoffice::Get()->Finalize(customer_id, do_barrier);
@@ -62,6 +65,23 @@ inline void Finalize(int customer_id, bool do_barrier = true)
 inline void RegisterExitCallback(const std::function<void()> &callback)
 {
 	Postoffice::Get()->RegisterExitCallback(callback);
+}
+
+// The same calls as they were before ps-lite had customer ids.
+
+template <class Text = const char *, til_lite::IfText<Text> = 0> void Start(Text argv0 = nullptr)
+{
+	Start(0, argv0);
+}
+
+template <class Text = const char *, til_lite::IfText<Text> = 0> void StartAsync(Text argv0 = nullptr)
+{
+	StartAsync(0, argv0);
+}
+
+template <class Flag = bool, til_lite::IfBool<Flag> = 0> void Finalize(Flag do_barrier = true)
+{
+	Finalize(0, do_barrier);
 }
 
 // The ByteDance fork's start and stop.
@@ -81,12 +101,12 @@ inline Node::Role GetRole(const std::string &name)
 }
 
 /** @p rank is the one to ask for, or -1 for any. */
-inline void StartPS(int /*customer_id*/, Node::Role role, int rank, bool do_barrier, const char * /*argv0*/ = nullptr)
+inline void StartPS(int customer_id, Node::Role role, int rank, bool do_barrier, const char * /*argv0*/ = nullptr)
 {
 	static const unsigned roles[] = {TIL_PS_SERVER, TIL_PS_WORKER, TIL_PS_SCHEDULER, til_lite::kJoint};
 	til_lite::Session &session = til_lite::Session::Get();
 
-	session.Start(roles[role], rank, true);
+	session.Start(customer_id, roles[role], rank, true);
 	if (do_barrier && !session.replacement)
 		session.BarrierOfEveryone();
 }

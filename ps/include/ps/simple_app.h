@@ -86,6 +86,10 @@ public:
 	{
 		til_endpoint_->Open(Adapt([](const SimpleData &request, SimpleApp *app) { app->Response(request); }));
 	}
+	/** From before customer ids. The app id serves as one, as it does on servers, so that every role reaches it. */
+	explicit SimpleApp(int app_id) : SimpleApp(app_id, app_id)
+	{
+	}
 	SimpleApp(const SimpleApp &) = delete;
 	SimpleApp &operator=(const SimpleApp &) = delete;
 	virtual ~SimpleApp()

@@ -12,7 +12,8 @@ LAUNCH = pathlib.Path(__file__).with_name("launch.sh")
 PATTERNS = [
     "default_handle", "variable_lengths", "zero_copy", "callbacks_and_threads", "custom_slicer", "priorities",
     "held_requests", "commands_to_everyone", "commands_without_a_handler", "start_twice", "finalize_without_a_barrier",
-    "finalize_with_open_requests", "mxnet", "byteps",
+    "finalize_with_open_requests", "mxnet", "byteps", "without_customer_ids", "one_customer_that_is_not_0",
+    "the_scheduler_pushes_and_pulls", "the_scheduler_sends_lengths",
 ]
 WORKER = {"DMLC_ROLE": "worker", "DMLC_NUM_WORKER": "1", "DMLC_NUM_SERVER": "1", "DMLC_PS_ROOT_URI": "127.0.0.1"}
 SHAPES = [(workers, servers) for workers in (1, 2, 3) for servers in (1, 2, 3)]
@@ -42,7 +43,7 @@ def alone(program, scenario, **variables):
 
 
 def every_combination():
-    """Each pattern runs once under each launcher, in a different shape each time. The other shapes are the slow part."""
+    """Each pattern runs once under each launcher, in a different shape each time. The other shapes are slow tests."""
     for index, pattern in enumerate(PATTERNS):
         for offset, launcher in enumerate((by_tillite_run, by_script)):
             for shape in SHAPES:
@@ -67,8 +68,9 @@ def test_ranks_are_dense_in_each_role(program):
 
 
 @pytest.mark.parametrize("processes", [1, 2])
-def test_each_start_call_counts_as_a_worker(program, processes):
-    output = by_script(program, "two_customers", processes, 2, DMLC_NUM_WORKER=str(2 * processes))
+@pytest.mark.parametrize("scenario", ["two_customers", "two_customers_that_are_not_0"])
+def test_each_start_call_counts_as_a_worker(program, scenario, processes):
+    output = by_script(program, scenario, processes, 2, DMLC_NUM_WORKER=str(2 * processes))
     assert output.count("worker passed") == processes
 
 
@@ -95,6 +97,30 @@ def test_a_dead_server_ends_every_node_with_its_name(program):
         job.finish(30)
     assert sorted(re.findall(r"^status (\d+)$", job.output, re.MULTILINE)) == ["1", "1", "1", "9"], job.output
     assert len(re.findall(r"^\[\d\d:\d\d:\d\d\] .*server 0", job.output, re.MULTILINE)) == 3, job.output
+
+
+@pytest.mark.parametrize("variables, cause", [({"HASTY": "1"}, "before it left the job"),
+                                              ({"TILLITE_TIMEOUT": "2s"}, "within the `timeout` setting")])
+def test_the_scheduler_does_not_wait_for_ever_for_a_reply(program, variables, cause):
+    with launch(program, "the_scheduler_is_not_answered", 1, 1, **variables) as job:
+        assert job.finish(30) != 0
+    assert f"server 0 did not answer request 0 {cause}" in job.output, job.output
+
+
+@pytest.mark.parametrize("variables", [{}, {"PS_HEARTBEAT_TIMEOUT": "5"}], ids=["fixed", "elastic"])
+def test_a_missing_finalize_is_named_in_the_words_of_ps_lite(program, variables):
+    with launch(program, "a_worker_forgets_to_finalize", 2, 1, **variables) as job:
+        job.await_output("worker 0 .* exited with status 0 without")
+        if not variables:
+            assert job.finish(30) != 0 and "without calling ps::Finalize()" in job.output
+    assert "til_ps" not in job.output, job.output
+
+
+def test_a_wrong_number_of_servers_is_named_by_its_variable(program):
+    variables = WORKER | {"DMLC_PS_ROOT_PORT": str(free_port())}
+    with Process([program, "topology"], env=os.environ | variables | {"DMLC_ROLE": "scheduler"}):
+        result = alone(program, "topology", **variables | {"DMLC_NUM_SERVER": "2"})
+    assert result.returncode == 1 and "the same DMLC_NUM_SERVER" in result.stderr, result.stderr
 
 
 def test_a_newcomer_takes_over_from_a_dead_worker(program):

@@ -2,8 +2,7 @@
 #ifndef PS_INTERNAL_DISPATCHER_H_
 #define PS_INTERNAL_DISPATCHER_H_
 
-#include <ps/internal/launch.h>
-#include <ps/internal/mailbox.h>
+#include <ps/internal/mailed_calls.h>
 
 namespace til_lite
 {
@@ -77,6 +76,8 @@ public:
 		closing_ = latest_is_unserved_ = false;
 	}
 
+	MailedCalls mailed_calls;
+
 private:
 	std::map<Address, std::shared_ptr<Mailbox>> Snapshot(bool closing)
 	{
@@ -106,9 +107,11 @@ private:
 
 		Address address = self->DestinationOf(message.envelope);
 
-		if (message.envelope.kind == kCommand) {
+		if (message.envelope.kind == kReply) {
+			self->mailed_calls.OnReply(message);
+		} else if (message.envelope.kind != kAnswer) {
 			self->MailboxAt(address)->Deliver(std::move(message));
-		} else if (message.envelope.kind == kAnswer) {
+		} else {
 			Lock lock(self->mutex_);
 
 			if (const AnswerHandler &handler = self->answer_handlers_[address])

@@ -184,7 +184,7 @@ private:
 			int status = til_ps_wait_until(loop, IsOver, &waiter, minute.count());
 
 			if (status && status != -EAGAIN)
-				session().failure.Note(til_last_error());
+				session().failure.Note(LastError());
 		} else {
 			Clock::time_point deadline = Clock::now() + minute;
 			Lock lock(mutex);
@@ -232,10 +232,16 @@ inline void Mail(til_ps *ps, int node, const Envelope &envelope, const std::stri
 	if (role == TIL_PS_WORKER)
 		rank %= session.worker_processes;
 	if (til_ps_mail(ps, role, rank, bytes.data(), bytes.size()) && !session.leaving())
-		session.failure.Raise(til_last_error());
+		session.failure.Raise(LastError());
 }
 
-/** Start a call. Its completion, @p done, must pass a failure to CallFailed(). */
+/** Whether this process's requests to servers travel as mail. */
+inline bool CallsByMail()
+{
+	return !(Session::Get().roles() & TIL_PS_WORKER);
+}
+
+/** Start a call, whose kHead part is an Envelope. Its completion, @p done, must pass a failure to CallFailed(). */
 inline void Call(til_ps *ps, int server, const til_ps_message &message, til_ps_message *reply, int priority,
                  til_ps_done_fn *done, void *context)
 {
@@ -247,8 +253,9 @@ inline void Call(til_ps *ps, int server, const til_ps_message &message, til_ps_m
 	how.timeout_ns = session.timeout_ns;
 	how.done = done;
 	how.context = context;
-	if (til_ps_call(ps, server, kService, &message, reply, &how, nullptr))
-		session.failure.Raise(til_last_error());
+	if (CallsByMail() ? session.dispatcher.mailed_calls.Start(ps, server, message, reply, how)
+	                  : til_ps_call(ps, server, kService, &message, reply, &how, nullptr))
+		session.failure.Raise(LastError());
 }
 
 inline void CallFailed(int status)
@@ -256,7 +263,7 @@ inline void CallFailed(int status)
 	Session &session = Session::Get();
 
 	if (status != -EREMOTEIO || !session.finalizing())
-		session.failure.Note(til_last_error());
+		session.failure.Note(LastError());
 }
 
 } // namespace til_lite

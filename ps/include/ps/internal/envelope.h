@@ -1,4 +1,5 @@
-/** @file What ps-lite's objects send each other: as calls where a KVWorker addresses a server, otherwise as mail. */
+/** @file What ps-lite's objects send each other: as calls where a worker's KVWorker addresses a server, otherwise as
+ * mail. */
 #ifndef PS_INTERNAL_ENVELOPE_H_
 #define PS_INTERNAL_ENVELOPE_H_
 
@@ -25,7 +26,8 @@ enum Kind : uint8_t {
 	kPull = 2,
 	kPushPull = 3,
 	kCommand = 4,
-	kAnswer = 8
+	kAnswer = 8,
+	kReply = 16 /**< To a push or pull that came as mail. */
 };
 
 struct Envelope {
@@ -53,7 +55,7 @@ struct ReplyHeader {
 struct Message {
 	Envelope envelope;
 	til_ps_incoming *call; /**< Null for mail. */
-	std::string body;      /**< Of a command or an answer. */
+	std::string body;      /**< Of a command or an answer, or the parts of a mailed push, pull or reply. */
 	uint64_t arrival;
 };
 

@@ -143,6 +143,7 @@ public:
 		size_t count = self.subrequests_.size();
 
 		self.unanswered.store(count, std::memory_order_relaxed);
+		self.by_mail = CallsByMail();
 
 		int timestamp = self.endpoint_->Begin(std::move(owned));
 

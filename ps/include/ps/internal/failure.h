@@ -2,8 +2,7 @@
 #ifndef PS_INTERNAL_FAILURE_H_
 #define PS_INTERNAL_FAILURE_H_
 
-#include <ps/internal/launch.h>
-#include <ps/internal/mailbox.h>
+#include <ps/internal/mailed_calls.h>
 
 namespace til_lite
 {
@@ -62,16 +61,21 @@ private:
 class Monitor
 {
 public:
-	void Start(til_ps *ps, Failure *failure, const std::vector<std::pair<int, int>> &ids_and_ranks)
+	void Start(til_ps *ps, Failure *failure, MailedCalls *calls,
+	           const std::vector<std::pair<int, int>> &ids_and_ranks)
 	{
 		stopping_ = false;
 		gone_since_.clear();
-		thread_ = std::thread([this, ps, failure, ids_and_ranks] {
+		thread_ = std::thread([this, ps, failure, calls, ids_and_ranks] {
 			Lock lock(mutex_);
 
 			while (!stop_.wait_for(lock, std::chrono::milliseconds(200), [this] { return stopping_; })) {
+				std::string overdue = calls->FindOverdue(ps);
+
 				if (til_ps_status(ps))
-					failure->Note(til_last_error());
+					failure->Note(LastError());
+				else if (!overdue.empty())
+					failure->Note(overdue);
 				failure->ExitIfNotRaised();
 				for (const auto &node : ids_and_ranks) {
 					if (til_ps_is_present(ps, RoleOfNode(node.first), node.second))

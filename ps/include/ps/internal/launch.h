@@ -26,6 +26,28 @@ constexpr int kEveryone = ps::kScheduler + ps::kServerGroup + ps::kWorkerGroup;
 	std::abort();
 }
 
+/** til_last_error(), with the C calls and the settings that ps-lite has its own names for replaced by those names. */
+inline std::string LastError()
+{
+	static const char *const translations[][2] = {
+	        {"til_ps_close()", "ps::Finalize()"},
+	        {"`workers`", "DMLC_NUM_WORKER"},
+	        {"`servers`", "DMLC_NUM_SERVER"},
+	        {"`scheduler` address", "DMLC_PS_ROOT_PORT"},
+	        {"`elastic`", "PS_HEARTBEAT_TIMEOUT"},
+	        {"`interface` (TILLITE_INTERFACE)", "DMLC_INTERFACE"},
+	        {"mail of", "a message of"},
+	        {"use a call or a table", "send it in parts, or from a worker's KVWorker"},
+	};
+	std::string text = til_last_error();
+
+	for (const auto &pair : translations) {
+		for (size_t at; (at = text.find(pair[0])) != std::string::npos;)
+			text.replace(at, std::string(pair[0]).size(), pair[1]);
+	}
+	return text;
+}
+
 inline std::string Variable(const char *name)
 {
 	return ps::GetEnv(name, "");
@@ -147,7 +169,7 @@ using Settings = std::unique_ptr<til_settings, void (*)(til_settings *)>;
 inline void Set(const Settings &settings, const char *name, const std::string &value, const char *origin)
 {
 	if (til_settings_set(settings.get(), name, value.c_str()))
-		Throw(std::string(origin) + ": " + til_last_error());
+		Throw(std::string(origin) + ": " + LastError());
 }
 
 inline void SetUnlessGiven(const Settings &settings, const char *name, const std::string &value, const char *origin)
@@ -171,7 +193,7 @@ inline Settings SettingsFor(const Layout &layout, int rank)
 	til_settings *loaded = nullptr;
 
 	if (til_settings_load(nullptr, nullptr, &loaded))
-		Throw(til_last_error());
+		Throw(LastError());
 
 	Settings settings(loaded, til_settings_free);
 

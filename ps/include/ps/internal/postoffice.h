@@ -9,7 +9,11 @@
 namespace til_lite
 {
 class Endpoint;
-}
+
+// The calls without a customer id are templates, so that an id of any integer type still selects the call with one.
+template <class T> using IfBool = typename std::enable_if<std::is_same<T, bool>::value, int>::type;
+template <class T> using IfText = typename std::enable_if<std::is_convertible<T, const char *>::value, int>::type;
+} // namespace til_lite
 
 namespace ps
 {
@@ -47,15 +51,16 @@ public:
 		return Instance(TIL_PS_SCHEDULER, 0);
 	}
 
-	void Start(int /*customer_id*/, const char * /*argv0*/, bool do_barrier)
+	void Start(int customer_id, const char * /*argv0*/, bool do_barrier)
 	{
-		session().Start(til_lite::RequiredRoles(til_lite::RequiredVariable("DMLC_ROLE")), -1, false);
+		session().Start(customer_id, til_lite::RequiredRoles(til_lite::RequiredVariable("DMLC_ROLE")), -1,
+		                false);
 		if (do_barrier && !is_recovery())
 			session().BarrierOfEveryone();
 	}
 	void Finalize(int customer_id, bool do_barrier = true)
 	{
-		session().Finalize(customer_id == 0, do_barrier);
+		session().Finalize(customer_id, do_barrier);
 	}
 	void RegisterExitCallback(const Callback &callback)
 	{
@@ -68,6 +73,20 @@ public:
 			        << "A " << role_str() << " is not in the barrier's group, " << node_group << '.';
 			session().Barrier(node_group);
 		}
+	}
+
+	// The same calls as they were before ps-lite had customer ids.
+	void Start(const char *argv0, bool do_barrier)
+	{
+		Start(0, argv0, do_barrier);
+	}
+	template <class Flag = bool, til_lite::IfBool<Flag> = 0> void Finalize(Flag do_barrier = true)
+	{
+		Finalize(0, do_barrier);
+	}
+	void Barrier(int node_group)
+	{
+		Barrier(0, node_group);
 	}
 
 	const std::vector<Range> &GetServerKeyRanges() const

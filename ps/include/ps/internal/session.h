@@ -4,9 +4,44 @@
 
 #include <ps/internal/dispatcher.h>
 #include <ps/internal/failure.h>
+#include <set>
 
 namespace til_lite
 {
+
+/** The customer ids that have called Start(), which decide whose Finalize() takes the process out of the job. */
+class Customers
+{
+public:
+	void Add(int id)
+	{
+		Lock lock(mutex_);
+
+		running_.insert(id);
+		had_zero_ |= id == 0;
+	}
+	/** @return Whether it is customer 0, as in ps-lite, or else the last one of a process that has no customer 0.
+	 */
+	bool Remove(int id)
+	{
+		Lock lock(mutex_);
+		bool was_running = running_.erase(id) != 0;
+
+		return id == 0 || (was_running && running_.empty() && !had_zero_);
+	}
+	void Clear()
+	{
+		Lock lock(mutex_);
+
+		running_.clear();
+		had_zero_ = false;
+	}
+
+private:
+	std::mutex mutex_;
+	std::set<int> running_;
+	bool had_zero_ = false;
+};
 
 class Session
 {
@@ -45,8 +80,9 @@ public:
 	};
 
 	/** The first caller joins the job. Each thread that calls meanwhile counts as one more of its workers. */
-	void Start(unsigned wanted_roles, int wanted_rank, bool as_fork)
+	void Start(int customer, unsigned wanted_roles, int wanted_rank, bool as_fork)
 	{
+		customers_.Add(customer);
 		worker_slots_++;
 
 		Lock lock(lifecycle_);
@@ -57,6 +93,7 @@ public:
 			Join(wanted_roles, wanted_rank, as_fork);
 		} catch (...) {
 			worker_slots_--;
+			customers_.Remove(customer);
 			throw;
 		}
 	}
@@ -66,7 +103,7 @@ public:
 		Guard guard;
 
 		if (layout.CallersIn(group) > 1 && guard.InJob() && ArriveAtBarrier(guard.ps, group))
-			failure.Raise(til_last_error());
+			failure.Raise(LastError());
 	}
 	/** Wait at a barrier once for each role of this process. */
 	void BarrierOfEveryone()
@@ -74,15 +111,17 @@ public:
 		Guard guard;
 
 		if (guard.InJob() && ArriveAsEveryRole(guard.ps))
-			failure.Raise(til_last_error());
+			failure.Raise(LastError());
 	}
 
-	void Finalize(bool is_last_customer, bool do_barrier)
+	void Finalize(int customer, bool do_barrier)
 	{
-		bool all_arrived = false;
+		bool is_last_customer = customers_.Remove(customer), all_arrived = false;
 
-		if (is_last_customer)
+		if (is_last_customer) {
 			finalizing_ = true;
+			dispatcher.mailed_calls.BeginFinalize();
+		}
 		if (do_barrier) {
 			Guard guard;
 
@@ -168,9 +207,9 @@ private:
 		LOG_IF(INFO, verbosity > 0) << "node " << NodeId(main_role(), rank_as(main_role())) << " has joined "
 		                            << layout.workers << " workers and " << layout.servers << " servers";
 		ps_ = ps;
-		monitor.Start(ps, &failure, NodesToWatch());
+		monitor.Start(ps, &failure, &dispatcher.mailed_calls, NodesToWatch());
 		if (dispatcher.Connect(ps, wanted_roles))
-			failure.Raise(til_last_error());
+			failure.Raise(LastError());
 	}
 
 	til_ps *Open(const Settings &settings)
@@ -187,7 +226,7 @@ private:
 				return static_cast<Session *>(self)->worker_slots_;
 			};
 		if (til_ps_open(&options, &ps))
-			failure.Raise(til_last_error());
+			failure.Raise(LastError());
 		return ps;
 	}
 
@@ -246,14 +285,17 @@ private:
 		for (; ThreadsInLibrary() > 0; std::this_thread::sleep_for(std::chrono::microseconds(200)))
 			til_ps_wake(ps);
 		if (til_ps_close(ps))
-			failure.Note(til_last_error());
+			failure.Note(LastError());
+		dispatcher.mailed_calls.Abandon();
 		dispatcher.Drain();
 		dispatcher.Reset();
+		customers_.Clear();
 		worker_slots_ = 0;
 		leaving_ = false;
 		return true;
 	}
 
+	Customers customers_;
 	std::mutex lifecycle_;
 	std::atomic<til_ps *> ps_{nullptr};
 	std::atomic<unsigned> worker_slots_{0};
