@@ -1,14 +1,14 @@
 stack_public_include = include_directories('include')
 stack_private_include = include_directories('.')
 
-# The protocol and its helpers, which need no DPDK.
+# The protocol and its helpers, which do no I/O.
 stack_sources = []
 stack_dependencies = [threads, libm]
 # What drives it on real ports.
 engine_sources = []
 engine_dependencies = []
 
-foreach part : ['base', 'wire', 'core', 'net', 'rc', 'cm', 'dispatch', 'settings', 'engine', 'progress', 'inspect']
+foreach part : ['base', 'wire', 'core', 'net', 'rc', 'cm', 'dispatch', 'settings', 'host', 'port', 'engine', 'progress', 'inspect']
   subdir(part)
 endforeach
 
@@ -30,6 +30,11 @@ libtillite = shared_library('tillite',
   version: meson.project_version(),
   install: true,
 )
+
+subdir('port/dpdk')
+if dpdk.found()
+  subdir('tillite')
+endif
 
 tillite_dep = declare_dependency(link_with: libtillite, include_directories: stack_public_include)
 # With the private headers and hidden symbols, for tests and the simulator.

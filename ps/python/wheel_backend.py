@@ -38,7 +38,7 @@ def metadata() -> str:
 
 def meson(*arguments: object) -> None:
     if not shutil.which("meson"):
-        sys.exit("Building tillite needs Meson, DPDK and a few more system packages: `./dev build` installs them.")
+        sys.exit("Building tillite needs Meson and a few more system packages: `./dev build` installs them.")
     # pip's isolation would hide Meson's own modules from it.
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     subprocess.run(["meson", *map(str, arguments)], env=environment, check=True)
@@ -63,6 +63,8 @@ def contents(build: Path, stage: Path) -> Iterator[tuple[str, Path]]:
     for file in sorted((prefix / options["libdir"]).glob("libtillite*.so.*")):
         if file.suffixes[-2] == ".so":
             yield f"tillite/native/{options['libdir']}/{file.name}", file
+    for file in (prefix / options["libdir"]).glob("tillite/*.so"):
+        yield f"tillite/native/{options['libdir']}/tillite/{file.name}", file
     for program in PROGRAMS:
         yield f"tillite/native/bin/{program}", prefix / options["bindir"] / program
 

@@ -2,6 +2,7 @@
 #ifndef TIL_CORE_CORE_H
 #define TIL_CORE_CORE_H
 
+#include "base/likely.h"
 #include "core/counter_list.h"
 #include "core/frame_queue.h"
 #include "core/pool.h"
@@ -18,8 +19,6 @@
 #include <tillite/stack.h>
 #include <tillite/verbs.h>
 
-#define til_likely(condition) __builtin_expect(!!(condition), 1)
-#define til_unlikely(condition) __builtin_expect(!!(condition), 0)
 /* Write a member that a report reads from another thread. It compiles to a plain store. */
 #define til_publish(member, value) __atomic_store_n(&(member), (value), __ATOMIC_RELAXED)
 #define TIL_CACHE_LINE 64

@@ -1,149 +1,65 @@
-#include "engine/guest.h"
-#include "engine/state.h"
-#include "engine/sysfs.h"
+/* The control thread: it watches carriers, resolves neighbours, serves the ports' events, and wakes lcores. */
+#include "engine/engine.h"
+#include "host/descriptors.h"
 
 #include <errno.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <sys/socket.h>
-#include <unistd.h>
 
 enum {
 	CARRIER_CHECK_MS = 50,
 	NEIGHBOUR_CHECK_MS = 2,
-	SWEEP_MS = 20,
-	OUT_OF_FILES_US = 20000
 };
 
-static struct epoll_event event_for(enum watch watch, unsigned index)
+/* An event carries the queue whose wake_fd is readable, or NULL if the thread need only run its tasks again. */
+static int watch(struct til_engine *engine, int operation, int fd, struct port_queue *queue)
 {
-	return (struct epoll_event){
-	        .events = watch == WATCH_FRAMES ? EPOLLIN | EPOLLONESHOT : EPOLLIN,
-	        .data.u64 = (uint64_t)watch << 32 | index,
-	};
-}
+	struct epoll_event event = {queue ? EPOLLIN | EPOLLONESHOT : EPOLLIN, {.ptr = queue}};
 
-int control_watch(struct til_engine *engine, int fd, enum watch watch, unsigned index)
-{
-	struct epoll_event event = event_for(watch, index);
-
-	if (epoll_ctl(engine->control.epoll, EPOLL_CTL_ADD, fd, &event))
+	if (fd >= 0 && epoll_ctl(engine->control.epoll, operation, fd, &event))
 		return til_fail(-errno, "cannot watch a socket: %s", strerror(errno));
 	return 0;
 }
 
-void control_unwatch(struct til_engine *engine, int fd)
-{
-	epoll_ctl(engine->control.epoll, EPOLL_CTL_DEL, fd, NULL);
-}
-
 void control_wake_on_frames(struct til_lcore *lcore)
 {
-	for (unsigned link = 0; link < lcore->wire_count; link++) {
-		struct epoll_event event = event_for(WATCH_FRAMES, lcore->index * TIL_MAX_PORTS + link);
-
-		if (lcore->wires[link]->socket.rings)
-			epoll_ctl(lcore->engine->control.epoll, EPOLL_CTL_MOD, lcore->wires[link]->socket.fd, &event);
-	}
+	for (struct port_queue **queue = lcore->ports.queues; *queue; queue++)
+		watch(lcore->engine, EPOLL_CTL_MOD, (*queue)->wake_fd, *queue);
 }
 
-void control_nudge(struct til_engine *engine)
+void control_wake(struct til_engine *engine)
 {
-	eventfd_write(engine->control.nudge, 1);
-}
-
-/* A caller that never speaks loses its place to a later one. */
-static void accept_caller(struct til_engine *engine)
-{
-	struct control *control = &engine->control;
-	int fd = greeting_accept(engine->site.listener);
-
-	if (fd == -EMFILE || fd == -ENFILE)
-		usleep(OUT_OF_FILES_US);
-	if (fd < 0)
-		return;
-
-	unsigned place = control->next_caller++ % MAX_CALLERS;
-
-	guest_close(&control->callers[place]);
-	if (control_watch(engine, fd, WATCH_CALLER, place))
-		guest_close(&fd);
-	control->callers[place] = fd;
-}
-
-static void hear_caller(struct til_engine *engine, unsigned place)
-{
-	int fd = engine->control.callers[place];
-
-	if (fd < 0)
-		return;
-	engine->control.callers[place] = -1;
-	control_unwatch(engine, fd);
-	peers_answer(engine, fd);
-}
-
-static void wake_for_frames(struct til_lcore *lcore, unsigned link, uint32_t events)
-{
-	int error;
-
-	/* An interface that went down leaves an error, which would end every sleep until it is read. */
-	if (events & EPOLLERR)
-		getsockopt(lcore->wires[link]->socket.fd, SOL_SOCKET, SO_ERROR, &error, &(socklen_t){sizeof(error)});
-	doorbell_wake(lcore->bell);
+	eventfd_write(engine->control.wake_fd, 1);
 }
 
 static void handle(struct til_engine *engine, const struct epoll_event *event)
 {
-	unsigned index = (uint32_t)event->data.u64;
-	eventfd_t nudges;
+	const struct port_queue *queue = event->data.ptr;
 
-	switch ((enum watch)(event->data.u64 >> 32)) {
-	case WATCH_NUDGE:
-		eventfd_read(engine->control.nudge, &nudges);
-		break;
-	case WATCH_LISTENER:
-		accept_caller(engine);
-		break;
-	case WATCH_CALLER:
-		hear_caller(engine, index);
-		break;
-	case WATCH_PEER:
-		peers_hang_up(engine, index);
-		break;
-	case WATCH_FRAMES:
-		wake_for_frames(engine->lcores[index / TIL_MAX_PORTS], index % TIL_MAX_PORTS, event->events);
-		break;
+	if (!queue) {
+		eventfd_read(engine->control.wake_fd, &(eventfd_t){0});
+		return;
 	}
-}
-
-static void check_carriers(struct til_engine *engine)
-{
-	for (unsigned link = 0; link < engine->wire_count; link++) {
-		struct wire *wire = &engine->wires[link];
-		bool up = wire_has_carrier(wire, sysfs_root(engine->settings));
-
-		if (up == wire->up)
-			continue;
-		wire->up = up;
-		engine_announce_link(engine, link);
-		til_log(up ? TIL_LOG_INFO : TIL_LOG_WARNING, "link %s is %s", wire->name, up ? "up" : "down");
-	}
+	/* An interface that went down leaves an error, which would end every sleep until it is read. */
+	if (event->events & EPOLLERR)
+		getsockopt(queue->wake_fd, SOL_SOCKET, SO_ERROR, &(int){0}, &(socklen_t){sizeof(int)});
+	doorbell_wake(engine->lcores[queue->lcore]->doorbell);
 }
 
 /* @return How many milliseconds may pass before the next call, or -1 for any number. */
-static int do_chores(struct til_engine *engine, uint64_t *carriers_due_ns)
+static int run_tasks(struct til_engine *engine, uint64_t *carriers_due_ns)
 {
-	int pause = engine->wire_count ? CARRIER_CHECK_MS : -1;
+	unsigned due_ms = engine->network_ports ? CARRIER_CHECK_MS : -1;
 
-	if (engine->wire_count && til_clock_ns() >= *carriers_due_ns) {
-		check_carriers(engine);
+	if (til_clock_ns() >= *carriers_due_ns) {
+		ports_check_carriers(engine, true);
 		*carriers_due_ns = til_clock_ns() + CARRIER_CHECK_MS * UINT64_C(1000000);
 	}
-	if (peers_sweep(engine))
-		pause = SWEEP_MS;
-	if (engine->wire_count && neighbours_look_up(engine))
-		pause = NEIGHBOUR_CHECK_MS;
-	return pause;
+	for (struct port **port = engine->ports.ports; port < engine->ports.ports + engine->ports.count; port++)
+		if ((*port)->ops->service)
+			due_ms = (unsigned)til_min(due_ms, (unsigned)(*port)->ops->service(*port));
+	return engine->network_ports && neighbours_look_up(engine) ? NEIGHBOUR_CHECK_MS : (int)due_ms;
 }
 
 static void *run(void *context)
@@ -154,42 +70,36 @@ static void *run(void *context)
 	while (!engine->control.stopping) {
 		struct epoll_event event;
 
-		if (epoll_wait(engine->control.epoll, &event, 1, do_chores(engine, &carriers_due_ns)) == 1)
+		if (epoll_wait(engine->control.epoll, &event, 1, run_tasks(engine, &carriers_due_ns)) == 1)
 			handle(engine, &event);
 	}
 	return NULL;
 }
 
-static int watch_packet_sockets(struct til_lcore *lcore)
+static int watch_port(struct til_engine *engine, struct port *port)
 {
-	int status = 0;
+	int status = watch(engine, EPOLL_CTL_ADD, port->event_fd, NULL);
 
-	for (unsigned link = 0; link < lcore->wire_count && !status; link++)
-		if (lcore->wires[link]->socket.rings)
-			status = control_watch(lcore->engine, lcore->wires[link]->socket.fd, WATCH_FRAMES,
-			                       lcore->index * TIL_MAX_PORTS + link);
+	for (unsigned lcore = 0; lcore < engine->lcore_count && !status; lcore++)
+		status = watch(engine, EPOLL_CTL_ADD, port->queues[lcore]->wake_fd, port->queues[lcore]);
 	return status;
 }
 
 int control_start(struct til_engine *engine)
 {
 	struct control *control = &engine->control;
-	int status;
 
-	memset(control->callers, -1, sizeof(control->callers));
-	control->epoll = guest_adopt(epoll_create1(EPOLL_CLOEXEC));
-	control->nudge = guest_adopt(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
-	if (control->epoll < 0 || control->nudge < 0)
-		status = til_fail(-errno, "cannot open the control thread's descriptors: %s; check ulimit -n",
-		                  strerror(errno));
-	else if (!(status = control_watch(engine, control->nudge, WATCH_NUDGE, 0)))
-		status = control_watch(engine, engine->site.listener, WATCH_LISTENER, 0);
-	for (unsigned index = 0; index < engine->lcore_count && !status; index++)
-		status = watch_packet_sockets(engine->lcores[index]);
-	if (status || (status = til_thread_start(&control->thread, "til-engine", run, engine))) {
-		guest_close(&control->epoll);
-		guest_close(&control->nudge);
-	}
+	if ((control->epoll = close_on_fork(epoll_create1(EPOLL_CLOEXEC))) < 0 ||
+	    (control->wake_fd = close_on_fork(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK))) < 0)
+		return til_fail(-errno, "cannot open the control thread's descriptors: %s; check ulimit -n",
+		                strerror(errno));
+
+	int status = watch(engine, EPOLL_CTL_ADD, control->wake_fd, NULL);
+
+	for (unsigned index = 0; index < engine->ports.count && !status; index++)
+		status = watch_port(engine, engine->ports.ports[index]);
+	if (!status)
+		status = til_thread_start(&control->thread, "til-engine", run, engine);
 	control->running = !status;
 	return status;
 }
@@ -198,13 +108,11 @@ void control_stop(struct til_engine *engine)
 {
 	struct control *control = &engine->control;
 
-	if (!control->running)
-		return;
-	control->stopping = true;
-	control_nudge(engine);
-	pthread_join(control->thread, NULL);
-	for (unsigned place = 0; place < MAX_CALLERS; place++)
-		guest_close(&control->callers[place]);
-	guest_close(&control->epoll);
-	guest_close(&control->nudge);
+	if (control->running) {
+		control->stopping = true;
+		control_wake(engine);
+		pthread_join(control->thread, NULL);
+	}
+	fd_close(&control->epoll);
+	fd_close(&control->wake_fd);
 }

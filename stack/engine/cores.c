@@ -1,6 +1,6 @@
-/* Cores of an lcore's own. */
-#include "engine/guest.h"
-#include "engine/state.h"
+/* Gives an lcore a core of its own, and keeps tillite's other threads off it. */
+#include "engine/engine.h"
+#include "host/descriptors.h"
 
 #include <errno.h>
 #include <sched.h>
@@ -31,33 +31,34 @@ bool cores_keep_clear(const struct til_settings *settings, cpu_set_t *before)
 	return CPU_COUNT(&housekeeping) && sched_setaffinity(0, sizeof(housekeeping), &housekeeping) == 0;
 }
 
-/* The name of an abstract socket is a claim that ends with its process. @return The socket, or -1. */
+/* Bind an abstract socket named after the core: only one process can, and the name goes when it does.
+ * @return The socket, or -1. */
 static int claim(unsigned core)
 {
 	struct sockaddr_un name = {.sun_family = AF_UNIX};
 	int length = snprintf(name.sun_path + 1, sizeof(name.sun_path) - 1, "tillite/core/%u", core);
-	int fd = guest_socket(AF_UNIX, SOCK_DGRAM, 0);
+	int fd = fd_socket(AF_UNIX, SOCK_DGRAM, 0);
 
 	if (fd >= 0 &&
 	    bind(fd, (struct sockaddr *)&name, (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + length)))
-		guest_close(&fd);
+		fd_close(&fd);
 	return fd;
 }
 
-/* The first of @p cores that no other lcore on the host has. */
+/* Pin to the first of @p cores that no other lcore on the host has. @p refused gets one that Linux would not allow. */
 static void take_free_core(struct til_lcore *lcore, const uint16_t *cores, int count, int *refused)
 {
-	for (int i = 0; i < count && lcore->core < 0; i++) {
-		/* Starting from its own place keeps the lcores in the list's order. */
+	for (int i = 0; i < count && lcore->core.number < 0; i++) {
+		/* Starting at the lcore's own index keeps the lcores in the list's order. */
 		unsigned core = cores[(lcore->index + i) % count];
 
-		if ((lcore->core_claim = claim(core)) < 0)
+		if ((lcore->core.claim = claim(core)) < 0)
 			continue;
 		if (pin_to(core) == 0) {
-			lcore->core = (int)core;
+			lcore->core.number = (int)core;
 		} else {
 			*refused = (int)core;
-			guest_close(&lcore->core_claim);
+			fd_close(&lcore->core.claim);
 		}
 	}
 }
@@ -69,36 +70,36 @@ int til_lcore_pin(struct til_lcore *lcore)
 	uint16_t cores[TIL_MAX_CPUS];
 	int refused = -1;
 
-	if (lcore->core >= 0)
-		return pin_to((unsigned)lcore->core)
-		               ? til_fail(-errno, "cannot pin to core %d: %s", lcore->core, strerror(errno))
+	if (lcore->core.number >= 0)
+		return pin_to((unsigned)lcore->core.number)
+		               ? til_fail(-errno, "cannot pin to core %d: %s", lcore->core.number, strerror(errno))
 		               : 0;
 
-	int count = til_host_cores(engine->settings, engine->site.numa_node, cores);
+	int count = til_host_cores(engine->settings, engine->endpoint.numa_node, cores);
 
 	if (count <= 0)
 		return count;
 	take_free_core(lcore, cores, count, &refused);
-	if (lcore->core < 0 && given && refused >= 0)
+	if (lcore->core.number < 0 && given && refused >= 0)
 		return til_fail(-EINVAL,
 		                "%s names core %d, which is offline or outside this process's cpuset; choose another",
 		                til_settings_place(engine->settings, "cores"), refused);
-	if (lcore->core < 0) {
+	if (lcore->core.number < 0) {
 		til_log(TIL_LOG_WARNING, "no %s core is free for lcore %u, which will share the others",
 		        given ? "listed" : "isolated", lcore->index);
 		return 0;
 	}
 
-	int node = til_host_core_node(engine->settings, (unsigned)lcore->core);
+	int node = til_host_core_node(engine->settings, (unsigned)lcore->core.number);
 
-	if (node >= 0 && engine->site.numa_node >= 0 && node != engine->site.numa_node)
+	if (node >= 0 && engine->endpoint.numa_node >= 0 && node != engine->endpoint.numa_node)
 		til_log(TIL_LOG_WARNING,
 		        "core %d is on the wrong NUMA node: it is on node %d and %s on node %d; isolate cores there, "
 		        "or set `cores`",
-		        lcore->core, node, engine->wires[0].name, engine->site.numa_node);
+		        lcore->core.number, node, engine->ports.ports[0]->name, engine->endpoint.numa_node);
 	if (!strcmp(til_settings_text(engine->settings, "idle"), "auto"))
-		lcore->policy = IDLE_SPIN;
-	til_log(TIL_LOG_INFO, "lcore %u is on core %d", lcore->index, lcore->core);
+		lcore->idle.policy = IDLE_SPIN;
+	til_log(TIL_LOG_INFO, "lcore %u is on core %d", lcore->index, lcore->core.number);
 	return 0;
 }
 
@@ -107,9 +108,9 @@ int til_lcore_numa_node(const struct til_lcore *lcore)
 	const struct til_engine *engine = lcore->engine;
 	uint16_t cores[TIL_MAX_CPUS];
 
-	if (lcore->core >= 0)
-		return til_host_core_node(engine->settings, (unsigned)lcore->core);
-	if (til_host_cores(engine->settings, engine->site.numa_node, cores) > lcore->index)
+	if (lcore->core.number >= 0)
+		return til_host_core_node(engine->settings, (unsigned)lcore->core.number);
+	if (til_host_cores(engine->settings, engine->endpoint.numa_node, cores) > lcore->index)
 		return til_host_core_node(engine->settings, cores[lcore->index]);
-	return engine->site.numa_node;
+	return engine->endpoint.numa_node;
 }

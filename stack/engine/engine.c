@@ -1,6 +1,7 @@
-/* An engine's life. */
-#include "engine/guest.h"
-#include "engine/state.h"
+/* Opening and closing an engine, and keeping a forked child away from its parent's. */
+#include "engine/engine.h"
+#include "host/descriptors.h"
+#include "host/shared_memory.h"
 
 #include <errno.h>
 #include <inttypes.h>
@@ -11,15 +12,15 @@ static pthread_mutex_t open_lock = PTHREAD_MUTEX_INITIALIZER;
 static LIST_HEAD(, til_engine) open_engines;
 
 /* The child has none of the threads, and shares the rings with its parent: it must leave them alone. */
-static void orphan_engines(void)
+static void mark_inherited(void)
 {
 	struct til_engine *engine;
 
 	LIST_FOREACH (engine, &open_engines, open) {
-		engine->orphaned = true;
+		engine->inherited = true;
 		inspector_forget(engine->inspector);
 		for (unsigned index = 0; index < engine->lcore_count; index++)
-			engine->lcores[index]->attention = engine->lcores[index]->orphaned = true;
+			engine->lcores[index]->ports.has_news = engine->lcores[index]->inherited = true;
 	}
 	LIST_INIT(&open_engines);
 	pthread_mutex_init(&open_lock, NULL);
@@ -27,38 +28,38 @@ static void orphan_engines(void)
 
 static void install_fork_handler(void)
 {
-	pthread_atfork(NULL, NULL, orphan_engines);
+	pthread_atfork(NULL, NULL, mark_inherited);
 }
 
-int engine_refuse_orphan(void)
+int engine_refuse_inherited(void)
 {
 	return til_fail(-ECHILD, "this engine belongs to the process that forked this one");
 }
 
-void engine_each(void (*visit)(struct til_engine *engine, void *context), void *context)
+void engine_each_metric(telemetry_metric_fn *visit, void *context)
 {
 	struct til_engine *engine;
 
 	pthread_mutex_lock(&open_lock);
 	LIST_FOREACH (engine, &open_engines, open)
-		visit(engine, context);
+		inspector_each_figure(engine->inspector, visit, context);
 	pthread_mutex_unlock(&open_lock);
 }
 
 static int create_lcores(struct til_engine *engine, unsigned busy_threads)
 {
-	size_t size = engine->lcore_count * sizeof(*engine->bells);
-	int status = engine->bells_fd = guest_memory_create("tillite-doorbells", size);
+	size_t size = engine->lcore_count * sizeof(*engine->port_config.doorbells);
+	int status = engine->port_config.doorbells_fd = shared_memory_create("tillite-doorbells", size);
 
 	if (status < 0)
 		return status;
-	if (!(engine->bells = guest_memory_map(engine->bells_fd, size)))
+	if (!(engine->port_config.doorbells = shared_memory_map(engine->port_config.doorbells_fd, size)))
 		return -ENOMEM;
 	for (unsigned index = 0; index < engine->lcore_count; index++) {
 		if ((status = lcore_create(engine, index, &engine->lcores[index])))
 			return status;
-		engine->lcores[index]->policy =
-		        idle_choose_policy(engine->settings, RTE_MAX(busy_threads, engine->lcore_count));
+		engine->lcores[index]->idle.policy =
+		        idle_choose_policy(engine->settings, (unsigned)til_max(busy_threads, engine->lcore_count));
 	}
 	return 0;
 }
@@ -69,7 +70,7 @@ static int start_threads_and_ports(struct til_engine *engine)
 	bool narrowed = cores_keep_clear(engine->settings, &callers);
 	int status;
 
-	if (!(status = ports_open(engine)) && !(status = report_open(engine)))
+	if (!(status = ports_open(engine)) && !(status = metrics_open(engine)))
 		status = control_start(engine);
 	if (narrowed)
 		sched_setaffinity(0, sizeof(callers), &callers);
@@ -81,34 +82,38 @@ static int build(struct til_engine *engine, const struct til_engine_options *opt
 	char address[TIL_ADDRESS_TEXT_MAX];
 	int status;
 
-	snprintf(engine->name, sizeof(engine->name), "%s",
+	snprintf(engine->endpoint.name, sizeof(engine->endpoint.name), "%s",
 	         options->name ? options->name : program_invocation_short_name);
 	engine->lcore_count = options->lcores ? options->lcores : 1;
-	engine->bells_fd = engine->site.listener = engine->site.port_socket = -1;
-	pthread_mutex_init(&engine->peers.lock, NULL);
+	engine->port_config.doorbells_fd = engine->endpoint.listener = engine->endpoint.port_socket = -1;
+	engine->control.epoll = engine->control.wake_fd = -1;
 	pthread_mutex_init(&engine->neighbours.lock, NULL);
-	if ((status = til_settings_copy(options->settings, &engine->settings)) ||
-	    (status = site_open(&engine->site, engine->settings)) ||
+	if ((status = til_settings_copy(options->settings, &engine->settings)))
+		return status;
+	engine->profile = profile_chosen(engine->settings);
+	engine->port_config.settings = engine->settings;
+	engine->port_config.endpoint = &engine->endpoint;
+	engine->port_config.lcores = engine->lcore_count;
+	if ((status = endpoint_open(&engine->endpoint, engine->profile, engine->settings)) ||
 	    (status = create_lcores(engine, options->busy_threads_on_host)))
 		return status;
-	snprintf(engine->card, sizeof(engine->card), "%s host=%016" PRIx64,
-	         til_address_format(&engine->site.address, address), engine->site.host);
+	snprintf(engine->locator, sizeof(engine->locator), "%s host=%016" PRIx64,
+	         til_address_format(&engine->endpoint.address, address), engine->endpoint.host_id);
 	return start_threads_and_ports(engine);
 }
 
-static void take_apart(struct til_engine *engine)
+static void destroy(struct til_engine *engine)
 {
 	control_stop(engine);
 	if (engine->inspector)
 		inspector_close(engine->inspector);
-	site_close(&engine->site);
-	peers_close(engine);
+	endpoint_close(&engine->endpoint);
 	ports_close(engine);
 	for (unsigned index = 0; index < engine->lcore_count; index++)
 		lcore_destroy(engine->lcores[index]);
-	if (engine->bells)
-		munmap(engine->bells, engine->lcore_count * sizeof(*engine->bells));
-	guest_close(&engine->bells_fd);
+	if (engine->port_config.doorbells)
+		munmap(engine->port_config.doorbells, engine->lcore_count * sizeof(*engine->port_config.doorbells));
+	fd_close(&engine->port_config.doorbells_fd);
 	til_settings_free(engine->settings);
 	free(engine);
 }
@@ -133,7 +138,7 @@ int til_engine_open(const struct til_engine_options *given, struct til_engine **
 		char cause[TIL_ERROR_MAX];
 
 		snprintf(cause, sizeof(cause), "%s", til_last_error());
-		take_apart(engine);
+		destroy(engine);
 		return til_fail(status, "%s", cause);
 	}
 	pthread_once(&fork_handler, install_fork_handler);
@@ -146,12 +151,12 @@ int til_engine_open(const struct til_engine_options *given, struct til_engine **
 
 void til_engine_close(struct til_engine *engine)
 {
-	if (!engine || engine->orphaned)
+	if (!engine || engine->inherited)
 		return;
 	pthread_mutex_lock(&open_lock);
 	LIST_REMOVE(engine, open);
 	pthread_mutex_unlock(&open_lock);
-	take_apart(engine);
+	destroy(engine);
 }
 
 struct til_lcore *til_engine_lcore(struct til_engine *engine, unsigned index)
@@ -161,10 +166,10 @@ struct til_lcore *til_engine_lcore(struct til_engine *engine, unsigned index)
 
 const struct til_address *til_engine_address(const struct til_engine *engine)
 {
-	return &engine->site.address;
+	return &engine->endpoint.address;
 }
 
 const char *til_engine_card(const struct til_engine *engine)
 {
-	return engine->card;
+	return engine->locator;
 }

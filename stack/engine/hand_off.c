@@ -1,85 +1,90 @@
-/* Frames that arrive on one lcore and belong to another. */
-#include "engine/burst.h"
+/* Frames that arrive on one lcore and belong to another, because the port could not steer them. */
+#include "engine/engine.h"
 
 #include <errno.h>
-#include <rte_ring.h>
 #include <stdlib.h>
 
 enum {
-	RING_PLACES = 512
+	RING_SLOTS = 512
+};
+
+/* Any lcore adds frames, and only the owner takes them. Positions count up for ever, and wrap round. */
+struct hand_off_ring {
+	_Alignas(64) _Atomic uint32_t reserved;
+	_Alignas(64) _Atomic uint32_t consumed;
+	struct hand_off_slot {
+		_Alignas(64) _Atomic uint32_t published; /* One more than its position, once the frame is there. */
+		uint16_t length;
+		uint8_t link;
+		_Alignas(64) uint8_t bytes[PORT_FRAME_OFFSET + TIL_MAX_FRAME];
+	} slots[RING_SLOTS];
 };
 
 int hand_off_open(struct til_lcore *lcore)
 {
 	if (lcore->engine->lcore_count == 1)
 		return 0;
-	if (!(lcore->handed = aligned_alloc(RTE_CACHE_LINE_SIZE, (size_t)rte_ring_get_memsize(RING_PLACES))))
+	if (!(lcore->hand_off.ring = aligned_alloc(_Alignof(struct hand_off_ring), sizeof(struct hand_off_ring))))
 		return til_fail(-ENOMEM, "out of memory for an lcore's ring");
-	/* In this mode a producer that loses its core does not hold up the others. */
-	return rte_ring_init(lcore->handed, "hand-off", RING_PLACES, RING_F_MP_RTS_ENQ | RING_F_SC_DEQ);
+	memset(lcore->hand_off.ring, 0, sizeof(struct hand_off_ring));
+	return 0;
 }
 
-static struct rte_mbuf *copy_frame(struct til_lcore *lcore, const struct til_frame *frame)
+static bool enqueue(struct hand_off_ring *ring, unsigned link, const struct til_frame *frame)
 {
-	struct rte_mbuf *mbuf = rte_pktmbuf_alloc(lcore->engine->local.pool);
+	uint32_t position = ring->reserved;
 
-	if (mbuf)
-		memcpy(rte_pktmbuf_append(mbuf, frame->length), frame->data, frame->length);
-	return mbuf;
+	do {
+		if ((int32_t)(position - ring->consumed) >= RING_SLOTS)
+			return false;
+	} while (!atomic_compare_exchange_weak(&ring->reserved, &position, position + 1));
+
+	struct hand_off_slot *slot = &ring->slots[position % RING_SLOTS];
+
+	slot->length = (uint16_t)til_min(frame->length, TIL_MAX_FRAME);
+	slot->link = (uint8_t)link;
+	memcpy(slot->bytes + PORT_FRAME_OFFSET, frame->data, slot->length);
+	atomic_store_explicit(&slot->published, position + 1, memory_order_release);
+	return true;
 }
 
-static void give(struct til_lcore *lcore, struct til_lcore *owner, struct rte_mbuf *mbuf)
+void hand_off(struct til_lcore *lcore, unsigned link, const struct til_frame *frames, uint64_t strays)
 {
-	rte_mbuf_refcnt_update(mbuf, 1);
-	if (rte_ring_enqueue(owner->handed, mbuf) == 0) {
-		lcore->handed_over++;
-	} else {
-		rte_mbuf_refcnt_update(mbuf, -1);
-		lcore->hand_off_drops++;
-	}
-	doorbell_ring(owner->bell);
-}
+	for (; strays && lcore->hand_off.ring; strays &= strays - 1) {
+		const struct til_frame *frame = &frames[__builtin_ctzll(strays)];
 
-void hand_off(struct til_lcore *lcore, unsigned link, const struct til_frame *frames, struct rte_mbuf *const *mbufs,
-              uint64_t strays)
-{
-	struct til_engine *engine = lcore->engine;
+		for (unsigned index = 0; index < lcore->engine->lcore_count; index++) {
+			struct til_lcore *owner = lcore->engine->lcores[index];
 
-	for (; strays && lcore->handed; strays &= strays - 1) {
-		unsigned i = (unsigned)__builtin_ctzll(strays), owner = frames[i].owner;
-		struct rte_mbuf *mbuf = mbufs ? mbufs[i] : copy_frame(lcore, &frames[i]);
-
-		if (!mbuf) {
-			lcore->hand_off_drops++;
-			continue;
+			if (owner == lcore || (frame->owner != index && frame->owner != TIL_OWNER_ALL))
+				continue;
+			til_counter_add(enqueue(owner->hand_off.ring, link, frame) ? &lcore->hand_off.handed_over
+			                                                           : &lcore->hand_off.drops,
+			                1);
+			doorbell_ring(owner->doorbell);
 		}
-		mbuf->port = (uint16_t)link;
-		if (owner < engine->lcore_count)
-			give(lcore, engine->lcores[owner], mbuf);
-		for (unsigned other = 0; owner == TIL_OWNER_ALL && other < engine->lcore_count; other++)
-			if (other != lcore->index)
-				give(lcore, engine->lcores[other], mbuf);
-		if (!mbufs)
-			rte_pktmbuf_free(mbuf);
 	}
 }
 
 unsigned hand_off_receive(struct til_lcore *lcore)
 {
-	struct rte_mbuf *mbufs[WIRE_BURST];
-	struct til_frame frames[WIRE_BURST];
-	unsigned n = rte_ring_sc_dequeue_burst(lcore->handed, (void **)mbufs, WIRE_BURST, NULL);
+	struct hand_off_ring *ring = lcore->hand_off.ring;
+	uint32_t first = atomic_load_explicit(&ring->consumed, memory_order_relaxed);
+	struct til_frame frames[PORT_BURST];
+	uint8_t links[PORT_BURST];
+	unsigned n = 0;
 
-	if (!n)
-		return 0;
-	for (unsigned first = 0, end = 0; first < n; first = end) {
-		unsigned link = mbufs[first]->port;
+	for (; n < PORT_BURST; n++) {
+		struct hand_off_slot *slot = &ring->slots[(first + n) % RING_SLOTS];
 
-		for (; end < n && mbufs[end]->port == link; end++)
-			frames[end] = frame_of(mbufs[end]);
-		if ((lcore->wires_up | lcore->local.attached) & link_bit(link))
-			til_stack_receive(lcore->stack, link, frames + first, end - first, til_lcore_now(lcore));
+		if (atomic_load_explicit(&slot->published, memory_order_acquire) != first + n + 1)
+			break;
+		frames[n] = (struct til_frame){slot->bytes + PORT_FRAME_OFFSET, slot->length};
+		links[n] = slot->link;
 	}
-	rte_pktmbuf_free_bulk(mbufs, n);
+	if (n) {
+		lcore_deliver(lcore, frames, links, n, false);
+		atomic_store_explicit(&ring->consumed, first + n, memory_order_release);
+	}
 	return n;
 }

@@ -1,24 +1,31 @@
-/* What a thread does when its lcore has no work. It touches only the lcore's atomic members. */
-#include "engine/state.h"
-#include "engine/sysfs.h"
+/*
+ * What a thread does when its lcore has no work: it spins, then yields, then sleeps on the doorbell.
+ * Another thread may be driving the lcore meanwhile, so this touches only struct lcore_idle and the doorbell.
+ */
+#include "engine/engine.h"
+#include "host/sysfs.h"
 
-#include <rte_pause.h>
 #include <sched.h>
 #include <unistd.h>
 
 enum {
-	/* Far longer than a store stays in a sender's buffer: see doorbell.h. */
+	/* From arming the doorbell to the last poll. Far longer than a store stays in its buffer: see doorbell.h. */
 	ARMING_NS = 3000,
-	SPOKE_AWAKE_NS = 15000,
-	SHORTEST_NAP_NS = 20000,
-	LONGEST_NAP_NS = 1000000,
+	/* Where no port can end a sleep, it lasts an eighth of the time idle so far: latency against CPU time. */
+	SHORTEST_POLLING_SLEEP_NS = 20000,
+	LONGEST_POLLING_SLEEP_NS = 1000000,
 	LONGEST_SLEEP_NS = 100000000,
+	/* A thread is latency-bound if, over this window, most of its work came in stretches shorter than this. */
+	BRIEF_WORK_WINDOW_NS = 2000000,
 	BRIEF_WORK_NS = 60000,
-	CHATTER_MEMORY_NS = 2000000,
-	HUB_SPIN_NS = 10000,
-	COSTLY_YIELD_NS = 1500000,
-	COSTLY_AGAIN_NS = 5000000,
-	SHUNNING_YIELDS_NS = 50000000,
+	/* With too few cores, a server spins for this long, because if it yields it queues behind all its clients. */
+	SERVER_SPIN_NS = 10000,
+	/* And a client soon sleeps, because the kernel shares a core evenly among threads that only yield. */
+	CLIENT_AWAKE_NS = 15000,
+	/* Two yields that each lose the core for SLOW_YIELD_NS, within the window, stop yielding for the back-off. */
+	SLOW_YIELD_NS = 1500000,
+	SLOW_YIELD_WINDOW_NS = 5000000,
+	YIELD_BACKOFF_NS = 50000000,
 };
 
 /* The members of til_idle.state. */
@@ -26,17 +33,18 @@ enum {
 	IDLE_SINCE,
 	LATEST_NOW,
 	TICKET,
-	BESIDE_PEER
+	ON_PEERS_CPU
 };
 
+/* Longer times answer sooner, and take more CPU time from other threads. */
 static const struct {
 	uint64_t spin_ns;
-	uint64_t awake_ns;
-	unsigned rounds_before_moving;
+	uint64_t awake_ns; /* Spinning and yielding together. */
+	unsigned waits_before_moving;
 	uint64_t between_moves_ns;
-} patience[] = {
-        [IDLE_ROOMY] = {100000, 1000000, 8, 10000000},
-        [IDLE_CROWDED] = {2000, 100000, 2, 1000000},
+} limits[] = {
+        [IDLE_SHARED] = {100000, 1000000, 8, 10000000},
+        [IDLE_OVERSUBSCRIBED] = {2000, 100000, 2, 1000000},
 };
 
 /* A container may see every core of the host, yet have the time of only a few. */
@@ -47,7 +55,7 @@ static long apply_quota(const struct til_settings *settings, long cores)
 
 	if (sysfs_text(sysfs_root(settings), text, "fs/cgroup/cpu.max") &&
 	    sscanf(text, "%ld %ld", &quota, &period) == 2 && period > 0)
-		return RTE_MIN(cores, quota / period);
+		return quota / period < cores ? quota / period : cores;
 	return cores;
 }
 
@@ -63,41 +71,41 @@ enum idle_policy idle_choose_policy(const struct til_settings *settings, unsigne
 	/* A process that is held to one core was placed there, and the job's others are likely elsewhere. */
 	if (cores == 1)
 		cores = sysconf(_SC_NPROCESSORS_ONLN);
-	return busy_threads > apply_quota(settings, cores) ? IDLE_CROWDED : IDLE_ROOMY;
+	return busy_threads > apply_quota(settings, cores) ? IDLE_OVERSUBSCRIBED : IDLE_SHARED;
 }
 
 bool til_lcore_is_dedicated(const struct til_lcore *lcore)
 {
-	return lcore->policy == IDLE_SPIN;
+	return lcore->idle.policy == IDLE_SPIN;
 }
 
 void til_lcore_wake(struct til_lcore *lcore)
 {
 	atomic_thread_fence(memory_order_seq_cst);
-	doorbell_ring(lcore->bell);
+	doorbell_ring(lcore->doorbell);
 }
 
 /* Sleep if the doorbell has been armed, and silent, for a whole pass. Otherwise arm it, and return for that pass. */
 static void sleep_or_arm(struct til_lcore *lcore, uint64_t *ticket, uint64_t until_ns, uint64_t idle_ns)
 {
-	if (!*ticket || doorbell_rang_since(lcore->bell, (uint32_t)*ticket)) {
-		*ticket = doorbell_arm(lcore->bell);
+	if (!*ticket || doorbell_rang_since(lcore->doorbell, (uint32_t)*ticket)) {
+		*ticket = doorbell_arm(lcore->doorbell);
 		for (uint64_t armed = til_clock_ns(); til_clock_ns() - armed < ARMING_NS;)
-			rte_pause();
+			cpu_relax();
 		return;
 	}
 
 	uint64_t now = til_clock_ns(), longest = LONGEST_SLEEP_NS;
 
-	if (!lcore->engine->frames_wake)
-		longest = RTE_MIN(RTE_MAX(idle_ns / 8, (uint64_t)SHORTEST_NAP_NS), (uint64_t)LONGEST_NAP_NS);
-	until_ns = RTE_MIN(RTE_MIN(until_ns, now + longest), atomic_load(&lcore->wake_at));
+	if (!lcore->idle.frames_wake)
+		longest = til_min(til_max(idle_ns / 8, SHORTEST_POLLING_SLEEP_NS), LONGEST_POLLING_SLEEP_NS);
+	until_ns = til_min(til_min(until_ns, now + longest), atomic_load(&lcore->idle.wake_at));
 	if (until_ns <= now)
 		return;
-	if (!lcore->orphaned)
+	if (!lcore->inherited)
 		control_wake_on_frames(lcore);
-	lcore->sleeps++;
-	doorbell_sleep(lcore->bell, (uint32_t)*ticket, until_ns);
+	lcore->idle.sleeps++;
+	doorbell_sleep(lcore->doorbell, (uint32_t)*ticket, until_ns);
 }
 
 void til_lcore_sleep(struct til_lcore *lcore, uint64_t until_ns)
@@ -116,75 +124,78 @@ static void move_to_another_core(struct til_lcore *lcore, enum idle_policy polic
 {
 	cpu_set_t allowed, others;
 
-	if (now < lcore->may_move_at)
+	if (now < lcore->idle.may_move_at)
 		return;
-	lcore->may_move_at = now + patience[policy].between_moves_ns;
+	lcore->idle.may_move_at = now + limits[policy].between_moves_ns;
 	if (sched_getaffinity(0, sizeof(allowed), &allowed) || CPU_COUNT(&allowed) < 2)
 		return;
 	others = allowed;
 	CPU_CLR(cpu, &others);
-	lcore->bell->cpu = -1;
+	lcore->doorbell->cpu = -1;
 	if (sched_setaffinity(0, sizeof(others), &others) == 0)
 		sched_setaffinity(0, sizeof(allowed), &allowed);
 }
 
-static bool is_hub(const struct til_lcore *lcore)
+/* Several peers on this host have connected to it. */
+static bool is_server(const struct til_lcore *lcore)
 {
-	return atomic_load_explicit(&lcore->callers, memory_order_relaxed) > 1;
+	return atomic_load_explicit(&lcore->idle.local_queue->accepted_links, memory_order_relaxed) > 1;
 }
 
 /* Call it as a wait begins. @return Whether this thread has lately done little but exchange messages. */
-static bool is_chattering(struct til_lcore *lcore, uint64_t now)
+static bool is_latency_bound(struct til_lcore *lcore, uint64_t now)
 {
-	uint64_t worked_ns = now - RTE_MIN(now, atomic_load_explicit(&lcore->idled_at, memory_order_relaxed));
-	uint64_t chatter_ns = atomic_load_explicit(&lcore->chatter_ns, memory_order_relaxed);
+	uint64_t worked_ns = now - til_min(now, atomic_load_explicit(&lcore->idle.idled_at, memory_order_relaxed));
+	uint64_t brief_ns = atomic_load_explicit(&lcore->idle.brief_work_ns, memory_order_relaxed);
 
 	if (worked_ns < BRIEF_WORK_NS)
-		chatter_ns = RTE_MIN(chatter_ns + worked_ns, (uint64_t)CHATTER_MEMORY_NS);
+		brief_ns = til_min(brief_ns + worked_ns, BRIEF_WORK_WINDOW_NS);
 	else
-		chatter_ns -= RTE_MIN(chatter_ns, worked_ns);
-	atomic_store_explicit(&lcore->chatter_ns, chatter_ns, memory_order_relaxed);
-	return chatter_ns > CHATTER_MEMORY_NS / 2;
+		brief_ns -= til_min(brief_ns, worked_ns);
+	atomic_store_explicit(&lcore->idle.brief_work_ns, brief_ns, memory_order_relaxed);
+	return brief_ns > BRIEF_WORK_WINDOW_NS / 2;
 }
 
 /* Publish this thread's core. @return Whether the peer that it waits for needs that very core to answer. */
-static bool is_beside_peer(struct til_lcore *lcore, enum idle_policy policy, uint64_t now)
+static bool is_on_peers_cpu(struct til_lcore *lcore, enum idle_policy policy, uint64_t now)
 {
 	int cpu = sched_getcpu();
-	bool beside = cpu >= 0 && cpu == atomic_load_explicit(&lcore->local.peer_cpu, memory_order_relaxed);
-	unsigned rounds = beside ? atomic_load_explicit(&lcore->rounds_beside_peer, memory_order_relaxed) + 1 : 0;
-	/* In a crowd, threads that compute need every core. Those that only talk gain more by leaving the hub its own.
-	 */
-	bool may_move = policy == IDLE_ROOMY || (is_chattering(lcore, now) && !is_hub(lcore));
-	bool is_due = rounds >= patience[policy].rounds_before_moving;
+	bool same_cpu =
+	        cpu >= 0 && cpu == atomic_load_explicit(&lcore->idle.local_queue->peer_cpu, memory_order_relaxed);
+	unsigned waits = same_cpu ? atomic_load_explicit(&lcore->idle.waits_on_peers_cpu, memory_order_relaxed) + 1 : 0;
+	/* With too few cores, threads that compute stay where they are. Latency-bound clients leave the server its
+	 * core. */
+	bool may_move = policy == IDLE_SHARED || (is_latency_bound(lcore, now) && !is_server(lcore));
+	bool is_due = waits >= limits[policy].waits_before_moving;
 
-	if (cpu != atomic_load_explicit(&lcore->bell->cpu, memory_order_relaxed))
-		atomic_store_explicit(&lcore->bell->cpu, cpu, memory_order_relaxed);
-	atomic_store_explicit(&lcore->rounds_beside_peer, is_due ? 0 : rounds, memory_order_relaxed);
+	if (cpu != atomic_load_explicit(&lcore->doorbell->cpu, memory_order_relaxed))
+		atomic_store_explicit(&lcore->doorbell->cpu, cpu, memory_order_relaxed);
+	atomic_store_explicit(&lcore->idle.waits_on_peers_cpu, is_due ? 0 : waits, memory_order_relaxed);
 	if (is_due && may_move)
 		move_to_another_core(lcore, policy, cpu, now);
-	return beside;
+	return same_cpu;
 }
 
 /*
  * A thread that yields to a long computation waits out its time slice, while one that sleeps is let back in when it is
- * woken. So yielding stops for a while once it has been costly twice in a short time.
+ * woken. So yielding stops for a while once it has been slow twice in a short time.
  */
 static void yield(struct til_lcore *lcore, uint64_t now)
 {
-	lcore->yields++;
+	lcore->idle.yields++;
 	sched_yield();
 
 	uint64_t after = til_clock_ns();
 
-	if (after < now + COSTLY_YIELD_NS)
+	if (after < now + SLOW_YIELD_NS)
 		return;
-	lcore->may_yield_at = now < lcore->may_yield_at + COSTLY_AGAIN_NS ? after + SHUNNING_YIELDS_NS : after;
+	lcore->idle.may_yield_at =
+	        now < lcore->idle.may_yield_at + SLOW_YIELD_WINDOW_NS ? after + YIELD_BACKOFF_NS : after;
 }
 
-static void wait_politely(struct til_lcore *lcore, uint64_t *state, enum idle_policy policy, uint64_t until_ns)
+static void wait_for_work(struct til_lcore *lcore, uint64_t *state, enum idle_policy policy, uint64_t until_ns)
 {
-	uint64_t now = atomic_load_explicit(&lcore->now, memory_order_relaxed);
+	uint64_t now = lcore_now(lcore);
 	bool clock_is_fresh = now != state[LATEST_NOW];
 
 	state[LATEST_NOW] = now;
@@ -193,34 +204,33 @@ static void wait_politely(struct til_lcore *lcore, uint64_t *state, enum idle_po
 	if (!state[IDLE_SINCE]) {
 		state[IDLE_SINCE] = now;
 		state[TICKET] = 0;
-		state[BESIDE_PEER] = is_beside_peer(lcore, policy, now);
+		state[ON_PEERS_CPU] = is_on_peers_cpu(lcore, policy, now);
 	}
 
-	uint64_t idle_ns = now - RTE_MIN(now, state[IDLE_SINCE]);
+	uint64_t idle_ns = now - til_min(now, state[IDLE_SINCE]);
 
-	atomic_store_explicit(&lcore->idled_at, now, memory_order_relaxed);
-	if (idle_ns < patience[policy].spin_ns && !state[BESIDE_PEER])
+	atomic_store_explicit(&lcore->idle.idled_at, now, memory_order_relaxed);
+	if (idle_ns < limits[policy].spin_ns && !state[ON_PEERS_CPU])
 		return;
 
-	/* The kernel shares a core evenly among threads that only yield, which would starve their hub. */
-	uint64_t awake_ns = policy == IDLE_CROWDED && !is_hub(lcore) ? SPOKE_AWAKE_NS : patience[policy].awake_ns;
+	uint64_t awake_ns =
+	        policy == IDLE_OVERSUBSCRIBED && !is_server(lcore) ? CLIENT_AWAKE_NS : limits[policy].awake_ns;
 
-	/* Many wait for this lcore, and if it yields it queues behind them all. */
-	if (policy == IDLE_CROWDED && is_hub(lcore) && idle_ns < HUB_SPIN_NS)
+	if (policy == IDLE_OVERSUBSCRIBED && is_server(lcore) && idle_ns < SERVER_SPIN_NS)
 		return;
-	if (idle_ns < awake_ns && now >= atomic_load_explicit(&lcore->may_yield_at, memory_order_relaxed))
+	if (idle_ns < awake_ns && now >= atomic_load_explicit(&lcore->idle.may_yield_at, memory_order_relaxed))
 		yield(lcore, now);
 	else
 		sleep_or_arm(lcore, &state[TICKET], until_ns, idle_ns);
-	atomic_store_explicit(&lcore->idled_at, til_clock_ns(), memory_order_relaxed);
+	atomic_store_explicit(&lcore->idle.idled_at, til_clock_ns(), memory_order_relaxed);
 }
 
 void til_lcore_idle(struct til_lcore *lcore, struct til_idle *idle, unsigned work, uint64_t until_ns)
 {
-	enum idle_policy policy = atomic_load_explicit(&lcore->policy, memory_order_relaxed);
+	enum idle_policy policy = atomic_load_explicit(&lcore->idle.policy, memory_order_relaxed);
 
 	if (work)
 		idle->state[IDLE_SINCE] = 0;
 	else if (policy != IDLE_SPIN)
-		wait_politely(lcore, idle->state, policy, until_ns);
+		wait_for_work(lcore, idle->state, policy, until_ns);
 }

@@ -1,6 +1,6 @@
 /* An lcore, and its pass through the ports and the stack. */
-#include "engine/burst.h"
-#include "engine/guest.h"
+#include "engine/engine.h"
+#include "host/descriptors.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -8,9 +8,9 @@
 #include <tillite/neighbour.h>
 
 enum {
-	WIRE_TX_BURST = 16,
-	SHORTEST_TX_BURST = 4,
-	BLOCKED_RETRY_NS = 50000
+	TX_BURST = 16,
+	SHORTEST_TX_BURST = 4,   /* On a port that shares its buffers, where bursts grow from this to PORT_BURST. */
+	BLOCKED_RETRY_NS = 50000 /* How long an lcore may sleep while a full link holds up its frames. */
 };
 
 static void note_failure(void *lcore)
@@ -24,7 +24,7 @@ static int create_stack(struct til_lcore *lcore)
 	const struct til_settings *settings = lcore->engine->settings;
 	struct til_stack_options options = {
 	        .size = sizeof(options),
-	        .address = lcore->engine->site.address,
+	        .address = lcore->engine->endpoint.address,
 	        .lcore = lcore->index,
 	        .lcore_count = (uint16_t)lcore->engine->lcore_count,
 	        .dscp = (uint8_t)til_settings_number(settings, "dscp"),
@@ -56,12 +56,11 @@ int lcore_create(struct til_engine *engine, unsigned index, struct til_lcore **c
 	memset(lcore, 0, sizeof(*lcore));
 	lcore->engine = engine;
 	lcore->index = (uint16_t)index;
-	lcore->bell = &engine->bells[index];
-	lcore->bell->cpu = -1;
-	lcore->now = til_clock_ns();
-	lcore->wake_at = TIL_NEVER;
-	lcore->core = lcore->core_claim = -1;
-	shm_queue_init(&lcore->local, lcore->bell);
+	lcore->doorbell = &engine->port_config.doorbells[index];
+	lcore->doorbell->cpu = -1;
+	lcore->clock.now = til_clock_ns();
+	lcore->idle.wake_at = TIL_NEVER;
+	lcore->core.number = lcore->core.claim = -1;
 
 	int status = hand_off_open(lcore);
 
@@ -75,8 +74,8 @@ void lcore_destroy(struct til_lcore *lcore)
 	lcore->tap = NULL; /* The inspector has closed. */
 	if (lcore->stack)
 		til_stack_destroy(lcore->stack);
-	guest_close(&lcore->core_claim);
-	free(lcore->handed);
+	fd_close(&lcore->core.claim);
+	free(lcore->hand_off.ring);
 	free(lcore);
 }
 
@@ -87,115 +86,89 @@ struct til_stack *til_lcore_stack(struct til_lcore *lcore)
 
 uint64_t til_lcore_now(const struct til_lcore *lcore)
 {
-	return atomic_load_explicit(&lcore->now, memory_order_relaxed);
+	return lcore_now(lcore);
 }
 
-unsigned lcore_receive_local(struct til_lcore *lcore)
+unsigned lcore_receive_from(struct til_lcore *lcore, struct port_queue *queue)
 {
-	struct rte_mbuf *mbufs[SHM_BURST];
-	struct til_frame frames[SHM_BURST];
-	unsigned n =
-	        burst_receive(lcore->local_port, lcore->index, mbufs, frames, SHM_BURST, &lcore->local_counters.rx);
-	uint64_t now = til_lcore_now(lcore);
+	struct til_frame frames[PORT_BURST];
+	uint8_t links[PORT_BURST];
+	unsigned n = queue_receive(queue, frames, links, PORT_BURST);
 
-	if (!n)
-		return 0;
-	tap_frames(lcore->tap, frames, n, now);
-	for (unsigned first = 0, end = 0; first < n; first = end) {
-		unsigned link = SHM_MBUF_LINK(mbufs[first]);
-
-		while (end < n && SHM_MBUF_LINK(mbufs[end]) == link)
-			end++;
-
-		uint64_t strays = til_stack_receive(lcore->stack, link, frames + first, end - first, now);
-
-		if (unlikely(strays))
-			hand_off(lcore, link, frames + first, NULL, strays);
+	if (n) {
+		tap_frames(lcore->tap, frames, n, lcore_now(lcore));
+		lcore_deliver(lcore, frames, links, n, true);
 	}
-	return n;
-}
-
-static unsigned receive_wire(struct til_lcore *lcore, unsigned link)
-{
-	const struct wire_queue *queue = lcore->wires[link];
-	struct rte_mbuf *mbufs[WIRE_BURST];
-	struct til_frame frames[WIRE_BURST];
-	unsigned n;
-
-	if (!queue->receives ||
-	    !(n = burst_receive(queue->port, queue->index, mbufs, frames, WIRE_BURST, &lcore->wire_counters[link].rx)))
-		return 0;
-	for (unsigned i = 0; i < n; i++)
-		rte_prefetch0(frames[i].data);
-	tap_frames(lcore->tap, frames, n, til_lcore_now(lcore));
-	if (likely(lcore->wires_up & link_bit(link)))
-		hand_off(lcore, link, frames, mbufs,
-		         til_stack_receive(lcore->stack, link, frames, n, til_lcore_now(lcore)));
-	rte_pktmbuf_free_bulk(mbufs, n);
 	return n;
 }
 
 unsigned til_lcore_receive(struct til_lcore *lcore)
 {
-	if (!burst_begin(lcore))
+	unsigned n = 0;
+
+	loop_clock_update(&lcore->clock);
+	if (!lcore_check_news(lcore))
 		return 0;
-
-	unsigned n = lcore_receive_local(lcore);
-
-	for (unsigned link = 0; link < lcore->wire_count; link++)
-		n += receive_wire(lcore, link);
-	if (lcore->handed)
+	for (struct port_queue **queue = lcore->ports.queues; *queue; queue++)
+		n += lcore_receive_from(lcore, *queue);
+	if (lcore->hand_off.ring)
 		n += hand_off_receive(lcore);
-	til_stack_advance(lcore->stack, til_lcore_now(lcore));
+	til_stack_advance(lcore->stack, lcore_now(lcore));
 	return n;
 }
 
-/* A local peer sees nothing of a burst until it is whole, and unused buffers delay a lone request. So bursts grow. */
-static unsigned local_burst(const struct til_lcore *lcore)
+/*
+ * A peer that shares the buffers sees nothing of a burst until all of it is built, and claiming buffers that go unused
+ * delays a lone request. So such bursts start short, and double while they are filled.
+ */
+static unsigned burst_limit(const struct til_lcore *lcore, bool shares_buffers)
 {
-	return RTE_MIN(RTE_MAX(2 * lcore->latest_burst, (unsigned)SHORTEST_TX_BURST), (unsigned)SHM_BURST);
+	return shares_buffers ? (unsigned)til_min(til_max(2 * lcore->ports.latest_burst, SHORTEST_TX_BURST), PORT_BURST)
+	                      : TX_BURST;
 }
 
 static unsigned transmit_link(struct til_lcore *lcore, unsigned link)
 {
-	struct til_frame frames[SHM_BURST];
-	unsigned n = burst_claim(lcore, link, frames, link < lcore->wire_count ? WIRE_TX_BURST : local_burst(lcore));
+	struct port_queue *queue = lcore->ports.by_link[link];
+	struct til_frame frames[PORT_BURST];
+	bool shares_buffers = queue->port->can.shares_buffers;
+	unsigned n = queue->ops->claim(queue, link, frames, burst_limit(lcore, shares_buffers));
 
-	if (!n || !(n = til_stack_transmit(lcore->stack, link, frames, n, til_lcore_now(lcore))))
+	if (!n || !(n = til_stack_transmit(lcore->stack, link, frames, n, lcore_now(lcore))))
 		return 0;
-	/* A local link's frames stay as they are until the next claim, so the peer need not wait for the tap. */
-	if (link < lcore->wire_count)
-		tap_frames(lcore->tap, frames, n, til_lcore_now(lcore));
-	burst_send(lcore, link, frames, n);
-	lcore->latest_burst = n;
-	if (link < lcore->wire_count)
+	/* Shared buffers stay as they are until the next claim, so their peer need not wait for the capture. */
+	if (!shares_buffers)
+		tap_frames(lcore->tap, frames, n, lcore_now(lcore));
+	lcore_send(lcore, link, frames, n);
+	lcore->ports.latest_burst = n;
+	if (!shares_buffers)
 		return n;
 	if (n >= SHORTEST_TX_BURST)
-		til_stack_link_bypass_cache(lcore->stack, link, lcore->local.lanes[link]->bypass.on);
-	tap_frames(lcore->tap, frames, n, til_lcore_now(lcore));
+		til_stack_link_bypass_cache(lcore->stack, link, queue->ops->bypasses_cache(queue, link));
+	tap_frames(lcore->tap, frames, n, lcore_now(lcore));
 	return n;
 }
 
-/* A full local link rings the doorbell when it has room again; a full wire must be tried. */
+/* Tell a thread that is about to sleep when it must wake. */
 static void publish_wake_time(struct til_lcore *lcore)
 {
 	uint64_t deadline = til_stack_next_deadline(lcore->stack);
 
-	if (lcore->wires_blocked || til_stack_links_ready(lcore->stack) & lcore->wires_up)
-		deadline = RTE_MIN(deadline, til_lcore_now(lcore) + BLOCKED_RETRY_NS);
-	atomic_store_explicit(&lcore->wake_at, deadline, memory_order_relaxed);
+	if (lcore->ports.blocked || til_stack_links_ready(lcore->stack) & lcore->ports.lossy_links)
+		deadline = til_min(deadline, lcore_now(lcore) + BLOCKED_RETRY_NS);
+	atomic_store_explicit(&lcore->idle.wake_at, deadline, memory_order_relaxed);
 }
 
 unsigned til_lcore_transmit(struct til_lcore *lcore)
 {
 	unsigned n = 0;
 
-	if (unlikely(lcore->orphaned))
+	if (til_unlikely(lcore->inherited))
 		return 0;
-	burst_flush(lcore);
-	for (uint64_t ready = til_stack_links_ready(lcore->stack); ready; ready &= ready - 1)
+	lcore_flush(lcore);
+	for (uint64_t ready = til_stack_links_ready(lcore->stack) & lcore->ports.links_up; ready; ready &= ready - 1)
 		n += transmit_link(lcore, (unsigned)__builtin_ctzll(ready));
-	if (unlikely(doorbell_is_armed(lcore->bell)))
+	if (til_unlikely(doorbell_is_armed(lcore->doorbell)))
 		publish_wake_time(lcore);
 	return n;
 }

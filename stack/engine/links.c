@@ -1,121 +1,66 @@
-/* How news of links gets from other threads to an lcore, and from there to its stack. */
-#include "engine/state.h"
+/* Keeps an lcore's stack up to date with the links that other threads bring up and down. */
+#include "engine/engine.h"
 
-enum {
-	DRAINING_BURSTS = 4 * TIL_MAX_LCORES * SHM_SLOTS / SHM_BURST
-};
-
-void lcore_alert(struct til_lcore *lcore)
+void lcore_notify(struct til_lcore *lcore)
 {
-	lcore->attention = true;
+	lcore->ports.has_news = true;
 	til_lcore_wake(lcore);
 }
 
-void engine_announce_link(struct til_engine *engine, unsigned link)
+static void attach(struct til_lcore *lcore, struct port_queue *queue, unsigned link)
 {
-	for (unsigned index = 0; index < engine->lcore_count; index++) {
-		engine->lcores[index]->changed_links |= link_bit(link);
-		lcore_alert(engine->lcores[index]);
-	}
-}
+	const struct port *port = queue->port;
+	struct til_link_options options = port->link_options;
 
-static void tell_stack(struct til_lcore *lcore, unsigned link, const struct til_link_options *options)
-{
-	if (til_stack_link_up(lcore->stack, link, options))
+	options.mtu = port->can.mtu;
+	options.point_to_point = port->can.lossless;
+	options.reads_in_place = port->can.zero_copy ? port->ops->reads_in_place : NULL;
+	options.context = queue;
+	/* With no subnet, the stack asks the kernel about each peer, and so the kernel's routes decide. */
+	if (options.driver_resolves)
+		options.prefix_length = 0;
+	if (port->ops->attach && !port->ops->attach(queue, link, &options))
+		return;
+	lcore->ports.by_link[link] = queue;
+	lcore->ports.links_up |= link_bit(link);
+	lcore->ports.lossy_links |= port->can.lossless ? 0 : link_bit(link);
+	if (til_stack_link_up(lcore->stack, link, &options))
 		til_log(TIL_LOG_ERROR, "%s", til_last_error());
 }
 
-static void update_wire(struct til_lcore *lcore, unsigned link)
+static void detach(struct til_lcore *lcore, unsigned link)
 {
-	struct wire *wire = &lcore->engine->wires[link];
+	struct port_queue *queue = lcore->ports.by_link[link];
+	unsigned bursts = 4 * TIL_MAX_LCORES * queue->port->can.ring_depth / PORT_BURST;
 	char why[TIL_ERROR_MAX];
 
-	if (wire->up == !!(lcore->wires_up & link_bit(link)))
-		return;
-	lcore->wires_up ^= link_bit(link);
-	if (lcore->wires_up & link_bit(link)) {
-		struct til_link_options options = wire->link;
-
-		options.reads_in_place = wire->gathers ? zero_copy_reads_in_place : NULL;
-		options.context = lcore;
-		tell_stack(lcore, link, &options);
-		return;
-	}
-	wire_queue_discard(lcore->wires[link]);
-	snprintf(why, sizeof(why), "link %s is down", wire->name);
+	/* What the peer sent before it went still counts, such as its last acknowledgement. */
+	while (queue->port->can.lossless && bursts-- && queue->ops->has_frames(queue, link))
+		lcore_receive_from(lcore, queue);
+	snprintf(why, sizeof(why), "link %s is down", queue->port->name);
+	queue->ops->detach(queue, link, why);
+	lcore->ports.by_link[link] = NULL;
+	lcore->ports.links_up &= ~link_bit(link);
+	lcore->ports.lossy_links &= ~link_bit(link);
+	lcore->ports.blocked &= ~link_bit(link);
 	til_stack_link_down(lcore->stack, link, why);
 }
 
-static void make_up_mac(const struct til_address *address, uint8_t mac[6])
+bool lcore_apply_news(struct til_lcore *lcore)
 {
-	mac[0] = 0x02; /* Locally administered. */
-	mac[1] = (uint8_t)(address->udp_port - TIL_ROCE_UDP_PORT);
-	memcpy(mac + 2, address->ip + 12, 4);
-}
-
-static void attach(struct til_lcore *lcore, unsigned link, const struct peer *peer)
-{
-	uint32_t mtu = (uint32_t)til_settings_number(lcore->engine->settings, "mtu");
-	struct til_link_options options = {
-	        .size = sizeof(options),
-	        .mtu = mtu && !lcore->wire_count ? RTE_MIN(mtu, (uint32_t)FULL_LINK_MTU) : FULL_LINK_MTU,
-	        .point_to_point = true,
-	        .peer = peer->greeting.address,
-	};
-
-	make_up_mac(&lcore->engine->site.address, options.mac);
-	make_up_mac(&options.peer, options.peer_mac);
-	shm_queue_attach(&lcore->local, link, peer->link.lanes[lcore->index]);
-	lcore->callers += lcore->local.lanes[link]->was_accepted;
-	tell_stack(lcore, link, &options);
-}
-
-/* What the peer sent before it went still counts, such as its last acknowledgement. */
-static void detach(struct til_lcore *lcore, unsigned link, const struct peer *peer)
-{
-	char why[TIL_ERROR_MAX], address[TIL_ADDRESS_TEXT_MAX];
-
-	for (unsigned left = DRAINING_BURSTS; left && shm_queue_prefer(&lcore->local, link); left--)
-		lcore_receive_local(lcore);
-	lcore->callers -= lcore->local.lanes[link]->was_accepted;
-	shm_queue_detach(&lcore->local, link);
-	snprintf(why, sizeof(why), "peer down: %s (pid %d, %s) has exited or closed its local link",
-	         peer->greeting.name, peer->greeting.pid, til_address_format(&peer->greeting.address, address));
-	til_stack_link_down(lcore->stack, link, why);
-}
-
-static void update_peer(struct til_lcore *lcore, unsigned link, enum peer_state wanted)
-{
-	struct peer *peer = &lcore->engine->peers.by_link[link];
-	bool attached = lcore->local.attached & link_bit(link);
-
-	if (peer->state != wanted || !(peer->holders & link_bit(lcore->index)))
-		return;
-	if (wanted == PEER_UP && !attached)
-		attach(lcore, link, peer);
-	if (wanted == PEER_GONE && attached)
-		detach(lcore, link, peer);
-	if (wanted == PEER_GONE)
-		peer->holders &= ~link_bit(lcore->index);
-}
-
-bool lcore_attend(struct til_lcore *lcore)
-{
-	if (lcore->orphaned)
+	if (lcore->inherited)
 		return false;
-	lcore->attention = false;
+	lcore->ports.has_news = false;
+	for (struct port_queue **queue = lcore->ports.queues; *queue; queue++) {
+		uint64_t up = (*queue)->port->links_up;
 
-	uint64_t changed = atomic_exchange(&lcore->changed_links, 0);
-
-	/* Departures first: a newcomer may have the address of a peer that has gone. */
-	for (unsigned link = lcore->wire_count; link < TIL_MAX_LINKS; link++)
-		if (changed & link_bit(link))
-			update_peer(lcore, link, PEER_GONE);
-	for (unsigned link = lcore->wire_count; link < TIL_MAX_LINKS; link++)
-		if (changed & link_bit(link))
-			update_peer(lcore, link, PEER_UP);
-	for (unsigned link = 0; link < lcore->wire_count; link++)
-		update_wire(lcore, link);
+		/* Departures come first, because a new peer may have the address of one that has gone. */
+		for (uint64_t gone = lcore->ports.links_up & ~up; gone; gone &= gone - 1)
+			if (lcore->ports.by_link[__builtin_ctzll(gone)] == *queue)
+				detach(lcore, (unsigned)__builtin_ctzll(gone));
+		for (uint64_t added = up & ~lcore->ports.links_up; added; added &= added - 1)
+			attach(lcore, *queue, (unsigned)__builtin_ctzll(added));
+	}
 	neighbours_deliver(lcore);
 	return true;
 }

@@ -1,15 +1,15 @@
 #include "engine/loop_clock.h"
 
 enum {
-	TRUSTED_NS = 1000000,
-	SHORTEST_BASELINE_NS = 2000000,
+	TRUSTED_NS = 1000000,           /* Between comparisons. Longer is cheaper, but lets the clocks drift apart. */
+	SHORTEST_BASELINE_NS = 2000000, /* Over less time than this, the counter's rate cannot be measured well. */
 	LONGEST_READING_NS = 2000
 };
 
 uint64_t loop_clock_compare(struct loop_clock *clock)
 {
 	uint64_t before = til_clock_ns();
-	uint64_t cycles = rte_rdtsc();
+	uint64_t cycles = cpu_cycles();
 	uint64_t now = til_clock_ns();
 
 	clock->trusted_cycles = 0;

@@ -1,12 +1,12 @@
-#include "engine/guest.h"
-#include "engine/netlink.h"
-#include "engine/state.h"
+#include "engine/engine.h"
+#include "host/descriptors.h"
+#include "host/netlink.h"
 #include "net/ip.h"
 
 #include <tillite/neighbour.h>
 
 enum {
-	PATIENCE_NS = 1000000000,
+	LOOKUP_TIMEOUT_NS = 1000000000,
 	DISCARD_PORT = 9
 };
 
@@ -14,27 +14,26 @@ void neighbours_ask(void *context, unsigned link, const uint8_t ip[16])
 {
 	struct til_lcore *lcore = context;
 	struct neighbours *neighbours = &lcore->engine->neighbours;
-	struct neighbour_question *place = NULL;
+	struct neighbour_lookup *slot = NULL;
 
 	pthread_mutex_lock(&neighbours->lock);
-	for (unsigned i = 0; i < NEIGHBOUR_QUESTIONS; i++) {
-		struct neighbour_question *question = &neighbours->questions[i];
+	for (unsigned i = 0; i < NEIGHBOUR_LOOKUPS; i++) {
+		struct neighbour_lookup *lookup = &neighbours->lookups[i];
 
-		if (question->state == QUESTION_FREE) {
-			place = question;
-		} else if (question->lcore == lcore->index && question->link == link && !memcmp(question->ip, ip, 16)) {
-			place = NULL;
+		if (lookup->state == LOOKUP_FREE) {
+			slot = lookup;
+		} else if (lookup->lcore == lcore->index && lookup->link == link && !memcmp(lookup->ip, ip, 16)) {
+			slot = NULL;
 			break;
 		}
 	}
-	if (place) {
-		*place = (struct neighbour_question){
-		        .state = QUESTION_ASKED, .lcore = lcore->index, .link = (uint16_t)link};
-		memcpy(place->ip, ip, sizeof(place->ip));
+	if (slot) {
+		*slot = (struct neighbour_lookup){.state = LOOKUP_ASKED, .lcore = lcore->index, .link = (uint16_t)link};
+		memcpy(slot->ip, ip, sizeof(slot->ip));
 	}
 	pthread_mutex_unlock(&neighbours->lock);
-	if (place)
-		control_nudge(lcore->engine);
+	if (slot)
+		control_wake(lcore->engine);
 }
 
 /* An empty datagram makes the kernel resolve a new neighbour or confirm a stale one, and needs no privilege. */
@@ -42,40 +41,40 @@ static void prompt_kernel(const struct til_interface *interface, const uint8_t i
 {
 	union socket_address address;
 	socklen_t length = ip_socket_address(ip, DISCARD_PORT, &address);
-	int fd = guest_socket(address.any.sa_family, SOCK_DGRAM, 0);
+	int fd = fd_socket(address.any.sa_family, SOCK_DGRAM, 0);
 
 	setsockopt(fd, SOL_SOCKET, SO_BINDTODEVICE, interface->name, (socklen_t)strlen(interface->name));
 	sendto(fd, "", 0, 0, &address.any, length);
-	guest_close(&fd);
+	fd_close(&fd);
 }
 
-static void find_next_hop(const struct til_engine *engine, struct neighbour_question *question)
+static void find_next_hop(const struct til_engine *engine, struct neighbour_lookup *lookup)
 {
-	const struct site *site = &engine->site;
+	const struct endpoint_config *endpoint = &engine->endpoint;
 	struct til_address peer = {0};
 	struct til_route route;
 
-	memcpy(peer.ip, question->ip, sizeof(peer.ip));
-	if (site->gateway_given && !ip_in_subnet(peer.ip, site->address.ip, site->prefix_length))
-		memcpy(route.next_hop.ip, site->gateway, sizeof(site->gateway));
+	memcpy(peer.ip, lookup->ip, sizeof(peer.ip));
+	if (endpoint->gateway_given && !ip_in_subnet(peer.ip, endpoint->address.ip, endpoint->prefix_length))
+		memcpy(route.next_hop.ip, endpoint->gateway, sizeof(endpoint->gateway));
 	else
-		til_host_route(&peer, engine->wires[question->link].interface->name, &route);
-	memcpy(question->next_hop, route.next_hop.ip, sizeof(question->next_hop));
+		til_host_route(&peer, engine->ports.ports[lookup->link]->interface->name, &route);
+	memcpy(lookup->next_hop, route.next_hop.ip, sizeof(lookup->next_hop));
 }
 
-static void look_up(const struct til_engine *engine, struct neighbour_question *question)
+static void look_up(const struct til_engine *engine, struct neighbour_lookup *lookup)
 {
-	const struct til_interface *interface = engine->wires[question->link].interface;
+	const struct til_interface *interface = engine->ports.ports[lookup->link]->interface;
 
-	if (question->state == QUESTION_ASKED) {
-		find_next_hop(engine, question);
-		prompt_kernel(interface, question->next_hop);
-		question->give_up_ns = til_clock_ns() + PATIENCE_NS;
+	if (lookup->state == LOOKUP_ASKED) {
+		find_next_hop(engine, lookup);
+		prompt_kernel(interface, lookup->next_hop);
+		lookup->give_up_ns = til_clock_ns() + LOOKUP_TIMEOUT_NS;
 	}
-	if (netlink_neighbour(interface->index, question->next_hop, question->mac))
-		question->state = QUESTION_ANSWERED;
+	if (netlink_neighbour(interface->index, lookup->next_hop, lookup->mac))
+		lookup->state = LOOKUP_ANSWERED;
 	else
-		question->state = til_clock_ns() < question->give_up_ns ? QUESTION_PENDING : QUESTION_FREE;
+		lookup->state = til_clock_ns() < lookup->give_up_ns ? LOOKUP_PENDING : LOOKUP_FREE;
 }
 
 bool neighbours_look_up(struct til_engine *engine)
@@ -84,19 +83,19 @@ bool neighbours_look_up(struct til_engine *engine)
 	bool pending = false;
 
 	pthread_mutex_lock(&neighbours->lock);
-	for (unsigned i = 0; i < NEIGHBOUR_QUESTIONS; i++) {
-		struct neighbour_question question = neighbours->questions[i];
+	for (unsigned i = 0; i < NEIGHBOUR_LOOKUPS; i++) {
+		struct neighbour_lookup lookup = neighbours->lookups[i];
 
-		if (question.state != QUESTION_ASKED && question.state != QUESTION_PENDING)
+		if (lookup.state != LOOKUP_ASKED && lookup.state != LOOKUP_PENDING)
 			continue;
 		pthread_mutex_unlock(&neighbours->lock);
-		look_up(engine, &question);
+		look_up(engine, &lookup);
 		pthread_mutex_lock(&neighbours->lock);
-		neighbours->questions[i] = question;
-		pending |= question.state == QUESTION_PENDING;
-		if (question.state == QUESTION_ANSWERED) {
+		neighbours->lookups[i] = lookup;
+		pending |= lookup.state == LOOKUP_PENDING;
+		if (lookup.state == LOOKUP_ANSWERED) {
 			pthread_mutex_unlock(&neighbours->lock);
-			lcore_alert(engine->lcores[question.lcore]);
+			lcore_notify(engine->lcores[lookup.lcore]);
 			pthread_mutex_lock(&neighbours->lock);
 		}
 	}
@@ -109,14 +108,14 @@ void neighbours_deliver(struct til_lcore *lcore)
 	struct neighbours *neighbours = &lcore->engine->neighbours;
 
 	pthread_mutex_lock(&neighbours->lock);
-	for (unsigned i = 0; i < NEIGHBOUR_QUESTIONS; i++) {
-		struct neighbour_question question = neighbours->questions[i];
+	for (unsigned i = 0; i < NEIGHBOUR_LOOKUPS; i++) {
+		struct neighbour_lookup lookup = neighbours->lookups[i];
 
-		if (question.state != QUESTION_ANSWERED || question.lcore != lcore->index)
+		if (lookup.state != LOOKUP_ANSWERED || lookup.lcore != lcore->index)
 			continue;
-		neighbours->questions[i].state = QUESTION_FREE;
+		neighbours->lookups[i].state = LOOKUP_FREE;
 		pthread_mutex_unlock(&neighbours->lock);
-		til_stack_set_neighbour(lcore->stack, question.link, question.ip, question.mac);
+		til_stack_set_neighbour(lcore->stack, lookup.link, lookup.ip, lookup.mac);
 		pthread_mutex_lock(&neighbours->lock);
 	}
 	pthread_mutex_unlock(&neighbours->lock);

@@ -1,4 +1,4 @@
-/* Next hops from the kernel's routes and neighbours, for wires whose ARP and neighbour discovery stay with it. */
+/* Next hops from the kernel's routes and neighbours, for ports that leave ARP and neighbour discovery to it. */
 #ifndef TILLITE_ENGINE_NEIGHBOURS_H
 #define TILLITE_ENGINE_NEIGHBOURS_H
 
@@ -6,15 +6,15 @@
 #include <tillite/engine.h>
 
 enum {
-	NEIGHBOUR_QUESTIONS = 256
+	NEIGHBOUR_LOOKUPS = 256
 };
 
-struct neighbour_question {
+struct neighbour_lookup {
 	enum {
-		QUESTION_FREE,
-		QUESTION_ASKED,
-		QUESTION_PENDING,
-		QUESTION_ANSWERED
+		LOOKUP_FREE,
+		LOOKUP_ASKED,
+		LOOKUP_PENDING,
+		LOOKUP_ANSWERED
 	} state;
 	uint16_t lcore;
 	uint16_t link;
@@ -26,10 +26,10 @@ struct neighbour_question {
 
 struct neighbours {
 	pthread_mutex_t lock; /* Never held across a system call. */
-	struct neighbour_question questions[NEIGHBOUR_QUESTIONS];
+	struct neighbour_lookup lookups[NEIGHBOUR_LOOKUPS];
 };
 
-/* The stack's resolver; @p context is the lcore. A question that finds no room is asked again later. */
+/* The stack's resolver; @p context is the lcore. If the table is full, the stack asks again later. */
 void neighbours_ask(void *context, unsigned link, const uint8_t ip[16]);
 /* On the control thread. @return Whether some answers are still to come. */
 bool neighbours_look_up(struct til_engine *engine);

@@ -1,9 +1,7 @@
-/* Opening an engine's ports: the local one, and the wires of its profile. */
-#include "engine/duplicate.h"
-#include "engine/eal_files.h"
-#include "engine/host_interface.h"
-#include "engine/state.h"
-#include "engine/sysfs.h"
+/* An engine's ports: the network ports of its profile, and the one for peers on this host. */
+#include "engine/engine.h"
+#include "host/interface.h"
+#include "host/sysfs.h"
 #include "net/ip.h"
 
 #include <errno.h>
@@ -12,183 +10,140 @@
 enum {
 	CARRIER_POLL_US = 10000,
 	KERNEL_CARRIER_POLLS = 100,
-	OWN_CARRIER_POLLS = 1000
+	OWN_CARRIER_POLLS = 1000 /* A port that the kernel does not drive has only just begun to negotiate its link. */
 };
 
-static const struct wire_driver *const drivers[] = {
-        [PROFILE_LOCAL] = NULL,
-        [PROFILE_KERNEL] = &kernel_driver,
-        [PROFILE_MLX5] = &mlx5_driver,
-        [PROFILE_CUSTOM] = &custom_driver,
-};
-
-static int plan_wire(struct til_engine *engine, struct wire_setup *setup, const struct til_interface *interface,
-                     const struct til_device *device)
+bool ports_check_carriers(struct til_engine *engine, bool log)
 {
-	const struct wire_driver *driver = drivers[engine->site.profile];
-	const struct til_device *joined =
-	        driver == &mlx5_driver ? host_hardware_bond(sysfs_root(engine->settings), interface, device) : NULL;
+	bool any = false;
 
-	if (joined && joined != device)
-		return 0;
+	for (unsigned link = 0; link < engine->network_ports; link++) {
+		struct port *port = engine->ports.ports[link];
+		bool up = port->interface ? host_device_is_usable(sysfs_root(engine->settings), port->name)
+		                          : port->ops->has_carrier(port);
 
-	struct wire *wire = &engine->wires[engine->wire_count++];
-	int status = wire_init(wire, setup, interface, device);
-
-	if (status || (status = driver->check(wire, setup)))
-		return status;
-	/* The card fails over by itself, so the wire is the bond, whatever becomes of this member's link. */
-	if (joined) {
-		snprintf(wire->name, sizeof(wire->name), "%s", interface->name);
-		memcpy(wire->link.mac, interface->mac, sizeof(wire->link.mac));
+		any |= up;
+		if (up == !!port->links_up)
+			continue;
+		port_set_link(port, link, up);
+		if (log)
+			til_log(up ? TIL_LOG_INFO : TIL_LOG_WARNING, "link %s is %s", port->name, up ? "up" : "down");
 	}
-	setup->planned_bytes += wire_buffer_bytes(wire, driver, setup->lcores);
-	wire->link.kernel_answers = engine->site.kernel_has_address && interface == engine->site.interfaces;
-	wire->link.driver_resolves = wire->uses_kernel_neighbours;
-	if (wire->uses_kernel_neighbours)
-		wire->link.prefix_length = 0; /* The stack then asks for each peer, and the kernel's routes decide. */
-	return 0;
+	return any;
 }
 
-static int plan_wires(struct til_engine *engine, struct wire_setup *setup, struct eal_needs *needs)
-{
-	const struct site *site = &engine->site;
-	const struct wire_driver *driver = drivers[site->profile];
-	int status = 0;
-
-	*needs = (struct eal_needs){.mode = driver ? driver->mode : EAL_VIRTUAL, .numa_node = site->numa_node};
-	for (const struct til_interface *at = site->interfaces; at < site->interfaces + site->interface_count; at++)
-		for (unsigned i = 0; i < at->device_count && !status; i++)
-			status = plan_wire(engine, setup, at, &at->devices[i]);
-	needs->buffer_bytes = setup->planned_bytes;
-	if (site->profile == PROFILE_CUSTOM)
-		needs->buffer_bytes = 2 * wire_buffer_bytes(NULL, driver, setup->lcores);
-	return status;
-}
-
-static int open_custom_wires(struct til_engine *engine, const struct wire_setup *setup)
-{
-	int status = 0;
-
-	while (!status && engine->wire_count < TIL_MAX_PORTS) {
-		struct wire *wire = &engine->wires[engine->wire_count++];
-
-		if (!(status = wire_init(wire, setup, NULL, NULL)))
-			status = wire_open(wire, &custom_driver, setup);
-	}
-	if (status == -ENOENT)
-		status = --engine->wire_count ? 0 : -ENODEV;
-	if (!status)
-		engine->site.numa_node = rte_eth_dev_socket_id(engine->wires[0].port);
-	return status;
-}
-
-static int open_all(struct til_engine *engine, const struct wire_setup *setup, const struct eal_needs *needs)
-{
-	int status = eal_start(engine->settings, needs);
-
-	for (unsigned link = 0; link < engine->wire_count && !status; link++)
-		status = wire_open(&engine->wires[link], drivers[engine->site.profile], setup);
-	if (!status && engine->site.profile == PROFILE_CUSTOM)
-		status = open_custom_wires(engine, setup);
-	for (unsigned index = 0; index < engine->lcore_count; index++)
-		engine->local.queues[index] = &engine->lcores[index]->local;
-	return status ? status : shm_port_open(&engine->local, engine->lcore_count);
-}
-
-/* A port that DPDK drives by itself has only just begun to negotiate its link. */
 static int await_carrier(struct til_engine *engine)
 {
-	unsigned polls = engine->site.profile == PROFILE_CUSTOM ? OWN_CARRIER_POLLS : KERNEL_CARRIER_POLLS;
-	bool any = !engine->wire_count;
+	const struct port *first = engine->ports.ports[0];
 
-	for (; polls; polls--) {
-		for (struct wire *wire = engine->wires; wire < engine->wires + engine->wire_count; wire++) {
-			wire->up = wire_has_carrier(wire, sysfs_root(engine->settings));
-			any = any || wire->up;
-		}
-		if (any)
+	for (unsigned polls = first->interface ? KERNEL_CARRIER_POLLS : OWN_CARRIER_POLLS; polls; polls--) {
+		if (ports_check_carriers(engine, false))
 			return 0;
 		usleep(CARRIER_POLL_US);
 	}
 	return til_fail(-ENETDOWN,
 	                "link down: %s has no carrier; check the cable and the other end, and `ip link set %s up`",
-	                engine->wires[0].name, engine->wires[0].name);
+	                first->name, first->name);
 }
 
-static void give_ports_to_lcores(struct til_engine *engine)
+static void log_port(const struct til_engine *engine, const struct port *port)
 {
-	engine->frames_wake = engine->site.profile == PROFILE_LOCAL || engine->site.profile == PROFILE_KERNEL;
-	for (unsigned index = 0; index < engine->lcore_count; index++) {
-		struct til_lcore *lcore = engine->lcores[index];
+	bool is_member = port->interface && strcmp(port->interface->name, port->name) != 0;
+	char address[TIL_ADDRESS_TEXT_MAX], vlan[16] = "";
 
-		lcore->local_port = engine->local.id;
-		lcore->wire_count = engine->wire_count;
-		for (unsigned link = 0; link < engine->wire_count; link++) {
-			lcore->wires[link] = &engine->wires[link].queues[index];
-			lcore->wires[link]->zero_copy = &engine->zero_copy;
-		}
-		lcore_attend(lcore);
-	}
+	if (port->link_options.vlan)
+		snprintf(vlan, sizeof(vlan), ", VLAN %u", port->link_options.vlan);
+	til_log(TIL_LOG_INFO, "%s profile on %s%s%s: address %s/%u, UDP port %u, MTU %u%s%s", engine->profile->name,
+	        port->name, is_member ? " of " : "", is_member ? port->interface->name : "",
+	        ip_format(engine->endpoint.address.ip, address), engine->endpoint.prefix_length,
+	        engine->endpoint.address.udp_port, port->can.mtu, vlan, port->links_up ? "" : ", link down");
 }
 
-static void log_choice(const struct til_engine *engine)
+static int open_network_ports(struct til_engine *engine)
 {
-	char address[TIL_ADDRESS_TEXT_MAX];
+	int status = engine->profile->open(&engine->port_config, &engine->ports);
 
-	ip_format(engine->site.address.ip, address);
-	for (const struct wire *wire = engine->wires; wire < engine->wires + engine->wire_count; wire++) {
-		bool below = wire->interface && strcmp(wire->interface->name, wire->name) != 0;
-		char vlan[16] = "";
+	engine->network_ports = engine->ports.count;
+	if (status || (status = await_carrier(engine)))
+		return status;
 
-		if (wire->link.vlan)
-			snprintf(vlan, sizeof(vlan), ", VLAN %u", wire->link.vlan);
-		til_log(TIL_LOG_INFO, "%s profile on %s%s%s: address %s/%u, UDP port %u, MTU %u%s%s",
-		        til_host_profile(engine->settings), wire->name, below ? " of " : "",
-		        below ? wire->interface->name : "", address, engine->site.prefix_length,
-		        engine->site.address.udp_port, wire->link.mtu, vlan, wire->up ? "" : ", link down");
+	const struct port *first = engine->ports.ports[0];
+
+	engine->endpoint.numa_node = first->numa_node;
+	/* With the setting `vlan`, the kernel would send the probe into another VLAN than tillite's frames go to. */
+	if (first->interface && first->link_options.vlan == first->interface->vlan &&
+	    (status = host_check_duplicate(first->interface, engine->endpoint.address.ip)))
+		return status;
+	for (unsigned index = 0; index < engine->network_ports; index++)
+		log_port(engine, engine->ports.ports[index]);
+	return 0;
+}
+
+static void notify_lcores(void *context)
+{
+	struct til_engine *engine = context;
+
+	for (unsigned index = 0; index < engine->lcore_count; index++)
+		lcore_notify(engine->lcores[index]);
+}
+
+static void give_queues(const struct til_engine *engine, struct til_lcore *lcore)
+{
+	lcore->idle.frames_wake = true;
+	lcore->idle.local_queue = engine_local_port(engine)->queues[lcore->index];
+	for (unsigned index = 0; index < engine->ports.count; index++) {
+		lcore->ports.queues[index] = engine->ports.ports[index]->queues[lcore->index];
+		lcore->idle.frames_wake &= engine->ports.ports[index]->can.wakes;
 	}
-	if (!engine->wire_count)
-		til_log(TIL_LOG_DEBUG, "local profile: address %s", address);
+	lcore_apply_news(lcore);
 }
 
 int ports_open(struct til_engine *engine)
 {
-	struct wire_setup setup = {.settings = engine->settings, .site = &engine->site, .lcores = engine->lcore_count};
-	struct duplicate_probe probe = {.socket = -1};
-	struct eal_needs needs;
-	int status = plan_wires(engine, &setup, &needs);
+	char address[TIL_ADDRESS_TEXT_MAX];
+	int status = 0;
 
-	if (status)
+	engine->port_config.on_link_change = notify_lcores;
+	engine->port_config.context = engine;
+	if (engine->profile->open)
+		status = open_network_ports(engine);
+	else
+		til_log(TIL_LOG_DEBUG, "local profile: address %s", ip_format(engine->endpoint.address.ip, address));
+	if (status || (status = shm_port_open(&engine->port_config, &engine->ports)))
 		return status;
-	/* The kernel would send the probe into another VLAN than a tag of tillite's own leads to. */
-	if (engine->wire_count && engine->wires[0].link.vlan == engine->site.interfaces[0].vlan)
-		duplicate_probe_send(&probe, &engine->site);
-	eal_lock();
-	eal_files_before();
-	status = open_all(engine, &setup, &needs);
-	eal_files_after();
-	eal_unlock();
-	if (!status)
-		status = duplicate_probe_await(&probe, &engine->site);
-	duplicate_probe_close(&probe);
-	if (status || (status = await_carrier(engine)))
-		return status;
-	give_ports_to_lcores(engine);
-	log_choice(engine);
+	for (unsigned index = 0; index < engine->lcore_count; index++)
+		give_queues(engine, engine->lcores[index]);
 	return 0;
 }
 
 void ports_close(struct til_engine *engine)
 {
-	eal_lock();
-	eal_files_before();
-	for (unsigned link = 0; link < engine->wire_count; link++)
-		wire_stop(&engine->wires[link]);
-	zero_copy_close(engine);
-	for (unsigned link = 0; link < engine->wire_count; link++)
-		wire_close(&engine->wires[link]);
-	shm_port_close(&engine->local);
-	eal_files_after();
-	eal_unlock();
+	while (engine->ports.count) {
+		struct port *port = engine->ports.ports[--engine->ports.count];
+
+		port->ops->close(port);
+	}
+}
+
+static struct port *zero_copy_port(const struct til_engine *engine)
+{
+	for (unsigned index = 0; index < engine->ports.count && !engine->inherited; index++)
+		if (engine->ports.ports[index]->can.zero_copy)
+			return engine->ports.ports[index];
+	return NULL;
+}
+
+int til_engine_register_memory(struct til_engine *engine, const void *address, size_t length)
+{
+	struct port *port = zero_copy_port(engine);
+
+	return port ? port->ops->register_memory(port, address, length) : 0;
+}
+
+void til_engine_deregister_memory(struct til_engine *engine, const void *address)
+{
+	struct port *port = zero_copy_port(engine);
+
+	if (port)
+		port->ops->deregister_memory(port, address);
 }

@@ -1,59 +1,60 @@
-#include "engine/burst.h"
+#include "engine/engine.h"
 
 #include <errno.h>
 
+static struct port_queue *queue_for(const struct til_lcore *lcore, unsigned link)
+{
+	return link < TIL_MAX_LINKS && !lcore->inherited ? lcore->ports.by_link[link] : NULL;
+}
+
 int til_raw_link(struct til_lcore *lcore, const struct til_address *peer)
 {
-	if (!burst_begin(lcore))
-		return engine_refuse_orphan();
-	for (unsigned link = lcore->wire_count; link < TIL_MAX_LINKS; link++)
-		if (lcore->local.attached & link_bit(link) &&
-		    (!peer || !address_compare(peer, &lcore->engine->peers.by_link[link].greeting.address)))
+	if (!lcore_check_news(lcore))
+		return engine_refuse_inherited();
+	for (unsigned link = 0; link < TIL_MAX_LINKS; link++) {
+		const struct port_queue *queue = lcore->ports.by_link[link];
+
+		if (queue && queue->ops->peer && (!peer || !address_compare(peer, queue->ops->peer(queue->port, link))))
 			return (int)link;
-	return lcore->wires_up ? __builtin_ctzll(lcore->wires_up) : til_fail(-ENOTCONN, "no link leads there yet");
+	}
+	if (!lcore->ports.lossy_links)
+		return til_fail(-ENOTCONN, "no link leads there yet");
+	return __builtin_ctzll(lcore->ports.lossy_links);
 }
 
 unsigned til_raw_receive(struct til_lcore *lcore, struct til_frame *frames, unsigned n)
 {
-	struct rte_mbuf *mbufs[TIL_RAW_BURST];
+	uint8_t links[PORT_BURST];
+	unsigned count = 0;
 
-	if (unlikely(atomic_load_explicit(&lcore->attention, memory_order_relaxed)) && !burst_begin(lcore))
+	if (!lcore_check_news(lcore))
 		return 0;
-	n = RTE_MIN(n, (unsigned)TIL_RAW_BURST);
-
-	unsigned count = burst_receive(lcore->local_port, lcore->index, mbufs, frames, n, &lcore->local_counters.rx);
-
-	if (!lcore->wire_count)
-		return count;
-	burst_flush(lcore);
-	rte_pktmbuf_free_bulk(lcore->lent, lcore->lent_count);
-	lcore->lent_count = 0;
-	for (unsigned link = 0; link < lcore->wire_count && count + lcore->lent_count < n; link++) {
-		const struct wire_queue *queue = lcore->wires[link];
-		unsigned taken = count + lcore->lent_count;
-
-		if (queue->receives)
-			lcore->lent_count += burst_receive(queue->port, queue->index, lcore->lent + lcore->lent_count,
-			                                   frames + taken, n - taken, &lcore->wire_counters[link].rx);
-	}
-	return count + lcore->lent_count;
+	lcore_flush(lcore);
+	n = (unsigned)til_min(n, PORT_BURST);
+	for (struct port_queue **queue = lcore->ports.queues; *queue; queue++)
+		count += queue_receive(*queue, frames + count, links, n - count);
+	return count;
 }
 
 unsigned til_raw_claim(struct til_lcore *lcore, unsigned link, struct til_frame *frames, unsigned n)
 {
-	if (link >= TIL_MAX_LINKS || lcore->orphaned)
+	struct port_queue *queue = queue_for(lcore, link);
+
+	if (!queue)
 		return 0;
-	burst_flush(lcore);
-	return burst_claim(lcore, link, frames, RTE_MIN(n, (unsigned)TIL_RAW_BURST));
+	lcore_flush(lcore);
+	return queue->ops->claim(queue, link, frames, (unsigned)til_min(n, PORT_BURST));
 }
 
 bool til_raw_bypasses_cache(const struct til_lcore *lcore, unsigned link)
 {
-	return link < TIL_MAX_LINKS && lcore->local.attached & link_bit(link) && lcore->local.lanes[link]->bypass.on;
+	const struct port_queue *queue = queue_for(lcore, link);
+
+	return queue && queue->port->can.shares_buffers && queue->ops->bypasses_cache(queue, link);
 }
 
 void til_raw_send(struct til_lcore *lcore, unsigned link, const struct til_frame *frames, unsigned n)
 {
-	if (n && (link < lcore->wire_count || lcore->local.attached & link_bit(link)))
-		burst_send(lcore, link, frames, n);
+	if (n && queue_for(lcore, link))
+		lcore_send(lcore, link, frames, n);
 }

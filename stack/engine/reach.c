@@ -1,65 +1,65 @@
 /* Choosing the way to a peer, and saying what is wrong when there is none. */
-#include "engine/host_interface.h"
-#include "engine/state.h"
+#include "engine/engine.h"
+#include "host/interface.h"
 #include "net/ip.h"
 
 #include <errno.h>
 #include <stdlib.h>
 
-static bool is_own_interface(const struct site *site, const char *name)
+static bool is_own_interface(const struct endpoint_config *endpoint, const char *name)
 {
-	for (unsigned i = 0; i < site->interface_count; i++)
-		if (!strcmp(site->interfaces[i].name, name))
+	for (unsigned i = 0; i < endpoint->interface_count; i++)
+		if (!strcmp(endpoint->interfaces[i].name, name))
 			return true;
 	return false;
 }
 
 static int check_route(const struct til_engine *engine, const struct til_address *peer)
 {
-	const struct site *site = &engine->site;
-	const char *interface = site->interface_count ? site->interfaces[0].name : engine->wires[0].name;
+	const struct endpoint_config *endpoint = &engine->endpoint;
+	const char *interface = endpoint->interface_count ? endpoint->interfaces[0].name : engine->ports.ports[0]->name;
 	char own[TIL_ADDRESS_TEXT_MAX], other[TIL_ADDRESS_TEXT_MAX], source[TIL_ADDRESS_TEXT_MAX];
 	struct til_route route;
 
-	ip_format(site->address.ip, own);
+	ip_format(endpoint->address.ip, own);
 	ip_format(peer->ip, other);
-	if (ip_family(peer->ip) != ip_family(site->address.ip))
+	if (ip_family(peer->ip) != ip_family(endpoint->address.ip))
 		return til_fail(-ENETUNREACH,
 		                "no route to %s from %s: one is IPv4 and the other IPv6; set `address` alike on both",
 		                other, own);
-	if (ip_in_subnet(peer->ip, site->address.ip, site->prefix_length))
+	if (ip_in_subnet(peer->ip, endpoint->address.ip, endpoint->prefix_length))
 		return 0;
 
-	bool kernel_routes = site->interface_count && til_host_route(peer, NULL, &route) == 0;
-	bool elsewhere = kernel_routes && !is_own_interface(site, route.interface);
+	bool kernel_routes = endpoint->interface_count && til_host_route(peer, NULL, &route) == 0;
+	bool elsewhere = kernel_routes && !is_own_interface(endpoint, route.interface);
 	bool directly = kernel_routes && !memcmp(route.next_hop.ip, peer->ip, sizeof(peer->ip));
 
-	if (elsewhere && !site->gateway_given && (directly || !ip_is_set(site->gateway)))
+	if (elsewhere && !endpoint->gateway_given && (directly || !ip_is_set(endpoint->gateway)))
 		return til_fail(-EXDEV,
 		                "wrong interface: %s (%s/%u) has no route to %s, which the kernel reaches by %s (%s); "
 		                "set `interface` to %s, unless the peer names the wrong one",
-		                interface, own, site->prefix_length, other, route.interface,
+		                interface, own, endpoint->prefix_length, other, route.interface,
 		                ip_format(route.source.ip, source), route.interface);
-	if (ip_is_set(site->gateway) || (kernel_routes && engine->wires[0].uses_kernel_neighbours))
+	if (ip_is_set(endpoint->gateway) || (kernel_routes && engine->ports.ports[0]->link_options.driver_resolves))
 		return 0;
 	return til_fail(-ENETUNREACH,
 	                "no route to %s from %s (%s/%u): it is on another subnet and there is no gateway; "
 	                "add a route or set `gateway`, and check `interface` at both ends",
-	                other, interface, own, site->prefix_length);
+	                other, interface, own, endpoint->prefix_length);
 }
 
-static int reach_by_wire(const struct til_engine *engine, const struct til_address *peer, bool is_elsewhere)
+static int reach_by_network(const struct til_engine *engine, const struct til_address *peer, bool is_elsewhere)
 {
 	char text[TIL_ADDRESS_TEXT_MAX];
 
 	til_address_format(peer, text);
-	if (!engine->wire_count)
+	if (!engine->network_ports)
 		return til_fail(
 		        -ENETUNREACH,
 		        "no route to %s: it is not a process of this user in this network namespace, and the local "
 		        "profile reaches no other; set `interface` at both ends",
 		        text);
-	if (is_elsewhere && !memcmp(peer->ip, engine->site.address.ip, sizeof(peer->ip)))
+	if (is_elsewhere && !memcmp(peer->ip, engine->endpoint.address.ip, sizeof(peer->ip)))
 		return til_fail(
 		        -EADDRINUSE,
 		        "duplicate address: %s has this endpoint's IP address, but is on another host or of another "
@@ -68,24 +68,24 @@ static int reach_by_wire(const struct til_engine *engine, const struct til_addre
 	return check_route(engine, peer);
 }
 
-int til_engine_reach(struct til_engine *engine, const char *card, uint64_t timeout_ns, struct til_address *address)
+int til_engine_reach(struct til_engine *engine, const char *locator, uint64_t timeout_ns, struct til_address *address)
 {
-	const char *host = strstr(card, " host=");
-	bool is_elsewhere = host && strtoull(host + strlen(" host="), NULL, 16) != engine->site.host;
+	const char *host = strstr(locator, " host=");
+	bool is_elsewhere = host && strtoull(host + strlen(" host="), NULL, 16) != engine->endpoint.host_id;
 	char text[TIL_CARD_MAX];
 
-	if (engine->orphaned)
-		return engine_refuse_orphan();
-	snprintf(text, sizeof(text), "%.*s", (int)strcspn(card, " \r\n"), card);
+	if (engine->inherited)
+		return engine_refuse_inherited();
+	snprintf(text, sizeof(text), "%.*s", (int)strcspn(locator, " \r\n"), locator);
 
 	int status = til_address_parse(text, address);
 
 	if (status)
 		return status;
 	if (!is_elsewhere) {
-		status = peers_connect(engine, address, timeout_ns);
+		status = engine_local_port(engine)->ops->connect(engine_local_port(engine), address, timeout_ns);
 		if (status != -ECONNREFUSED || host)
 			return status;
 	}
-	return reach_by_wire(engine, address, is_elsewhere);
+	return reach_by_network(engine, address, is_elsewhere);
 }

@@ -3,9 +3,9 @@
 #include <arpa/inet.h>
 #include <errno.h>
 #include <net/if.h>
-#include <sched.h>
 #include <string.h>
 #include <strings.h>
+#include <tillite/cpus.h>
 
 #define DIGITS "0123456789"
 #define SECOND INT64_C(1000000000)
@@ -159,17 +159,6 @@ static int check_host_port(const char *text)
 	return 0;
 }
 
-static bool is_core_range(char *item)
-{
-	char *dash = strchr(item, '-');
-	int64_t first, last;
-
-	if (dash)
-		*dash = '\0';
-	return read_quantity(item, no_units, &first) && read_quantity(dash ? dash + 1 : item, no_units, &last) &&
-	       first <= last && last < CPU_SETSIZE;
-}
-
 /* Commas or spaces part the items; the spelling kept has commas alone. */
 static int parse_list(const struct setting *setting, const char *text, char *spelling)
 {
@@ -180,8 +169,8 @@ static int parse_list(const struct setting *setting, const char *text, char *spe
 	spelling[0] = '\0';
 	for (char *item = strtok_r(copy, ", \t", &rest); item; item = strtok_r(NULL, ", \t", &rest)) {
 		used += (size_t)snprintf(spelling + used, SETTING_VALUE_MAX - used, "%s%s", used ? "," : "", item);
-		if (setting->kind == SETTING_CORES && !is_core_range(item))
-			return til_fail(-EINVAL, "must list CPUs below %d, such as 4-7 or 4,6", CPU_SETSIZE);
+		if (setting->kind == SETTING_CORES && til_parse_cpus(item, (uint16_t[TIL_MAX_CPUS]){0}) <= 0)
+			return til_fail(-EINVAL, "must list CPUs below %d, such as 4-7 or 4,6", TIL_MAX_CPUS);
 		if (setting->kind == SETTING_INTERFACES && (strlen(item) >= IFNAMSIZ || strchr(item, '/')))
 			return til_fail(-EINVAL, "must list interfaces as `ip link` names them, such as eth0,eth1");
 	}

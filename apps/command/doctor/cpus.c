@@ -3,19 +3,16 @@
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <tillite/cpus.h>
 
 cpu_set_t parse_cpus(const char *list)
 {
+	uint16_t numbers[TIL_MAX_CPUS];
 	cpu_set_t cpus;
 
 	CPU_ZERO(&cpus);
-	for (char *end; list && *list >= '0' && *list <= '9'; list = end + (*end == ',')) {
-		unsigned long first = strtoul(list, &end, 10);
-		unsigned long last = *end == '-' ? strtoul(end + 1, &end, 10) : first;
-
-		for (unsigned long cpu = first; cpu <= last && cpu < CPU_SETSIZE; cpu++)
-			CPU_SET(cpu, &cpus);
-	}
+	for (int i = list ? til_parse_cpus(list, numbers) : 0; i > 0; i--)
+		CPU_SET(numbers[i - 1], &cpus);
 	return cpus;
 }
 

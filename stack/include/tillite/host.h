@@ -3,22 +3,22 @@
 #define TILLITE_HOST_H
 
 #include <tillite/address.h>
+#include <tillite/cpus.h>
 #include <tillite/settings.h>
 
 #define TIL_INTERFACE_NAME_MAX 16
-/** The most wire ports of one engine, and so the most members of a bond. */
+/** The most network ports of one engine, and so the most members of a bond. */
 #define TIL_MAX_PORTS 8
-#define TIL_MAX_CPUS 1024
 
 TIL_BEGIN_DECLS
 
-/** A network device that frames really leave by. */
+/** A device that sends frames: a NIC's port or a virtual one, but not a VLAN or a bond on top of it. */
 struct til_device {
 	char name[TIL_INTERFACE_NAME_MAX];
 	char driver[32];      /**< As "mlx5_core"; "" for a virtual device. */
 	char pci_address[32]; /**< As "0000:3b:00.0"; "" if it has none. */
 	int numa_node;        /**< -1 if unknown. */
-	unsigned index;       /**< The kernel's. */
+	unsigned index;       /**< The kernel's interface index. */
 	uint32_t mtu;
 	uint8_t mac[6];
 	bool up;
@@ -39,7 +39,7 @@ struct til_interface {
 	bool has_address;
 	struct til_address address; /**< Its first IPv4 address, or else its first global IPv6 one. */
 	uint8_t prefix_length;
-	uint8_t gateway[16]; /**< Of its widest route through a gateway; all zeros for none. */
+	uint8_t gateway[16]; /**< From its route with the shortest prefix; all zeros for none. */
 	unsigned device_count;
 	struct til_device devices[TIL_MAX_PORTS]; /**< Itself, the device under a VLAN, or a bond's members. */
 };
@@ -57,7 +57,7 @@ struct til_route {
  * @retval -ENODEV There is no such interface; the error lists those that there are.
  */
 TIL_API int til_host_interface(const struct til_settings *settings, const char *name, struct til_interface *interface);
-/** What `profile` comes to: "local", "kernel", "mlx5" or "custom". */
+/** The profile that the settings choose, with `auto` resolved: "local", "kernel", "mlx5" or "custom". */
 TIL_API const char *til_host_profile(const struct til_settings *settings);
 /**
  * The cores that pinned lcores take, in order: those of the `cores` setting, or else the isolated ones, with those on

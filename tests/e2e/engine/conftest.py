@@ -11,7 +11,7 @@ class Peer(Process):
     """One end of engine-peer's checked stream."""
 
     @property
-    def card(self):
+    def locator(self):
         return self.await_output(r"^\S+ host=\w+$")[0]
 
     def await_flow(self):
@@ -49,7 +49,7 @@ class Peers:
         return self.start("serve", **options)
 
     def stream(self, server, lcore=0, words=16384, **options):
-        return self.start("stream", server.card, lcore, words, **options)
+        return self.start("stream", server.locator, lcore, words, **options)
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@
  *
  * A stream is the numbers 0, 1, 2... in messages of WORDS numbers. The server confirms each message with its count.
  */
-#include "engine/state.h"
+#include "engine/engine.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -148,12 +148,11 @@ static void serve(struct til_engine *engine)
 	for (unsigned index = 0; index < engine->lcore_count; index++) {
 		pthread_join(loops[index].thread, NULL);
 		printf("%s%" PRIu64, index ? ", " : "", loops[index].words);
-		handed_over += loops[index].lcore->handed_over;
-		local_packets += loops[index].lcore->local_counters.rx.packets;
+		handed_over += loops[index].lcore->hand_off.handed_over;
+		local_packets += engine_local_port(engine)->queues[index]->rx.packets;
 	}
-	printf("], \"wrong\": %u, \"connections\": %u, \"handed_over\": %" PRIu64 ", \"local_packets\": %" PRIu64
-	       ", \"ports\": %u}\n",
-	       wrong_words, connections, handed_over, local_packets, rte_eth_dev_count_avail());
+	printf("], \"wrong\": %u, \"connections\": %u, \"handed_over\": %" PRIu64 ", \"local_packets\": %" PRIu64 "}\n",
+	       wrong_words, connections, handed_over, local_packets);
 }
 
 static void take_confirmation(void *context, const struct til_payload *payload)

@@ -30,7 +30,7 @@ def test_a_server_outlives_peers_killed_in_mid_stream_and_leaks_nothing(peers):
     survivor.kill(signal.SIGCONT)
     survivor.await_flow().report()
     seen = server.report()
-    assert (seen["wrong"], seen["connections"], seen["ports"]) == (0, KILLS + 1, 1)
+    assert (seen["wrong"], seen["connections"]) == (0, KILLS + 1)
 
 
 def test_a_killed_server_is_named_to_its_client(peers):
@@ -71,8 +71,8 @@ def test_an_idle_server_sleeps(peers):
 
 
 @pytest.mark.parametrize("limit, advice", [("--as=100000000", "ulimit -v"), ("--fsize=1000000", "ulimit -f")])
-def test_a_small_limit_gets_one_line_with_the_need_and_the_cure(peers, limit, advice):
+def test_a_limit_too_small_for_dpdk_gets_one_line_with_the_need_and_the_cure(peers, limit, advice):
     if "--as" in limit and b"__asan_init" in peers.program.read_bytes():
         pytest.skip("SKIPPED: AddressSanitizer cannot start under a limit on address space")
-    (line,) = peers.serve(prefix=["prlimit", limit]).failure().splitlines()
+    (line,) = peers.serve(prefix=["prlimit", limit], telemetry="on").failure().splitlines()
     assert advice in line and "MiB" in line and "`memory`" in line

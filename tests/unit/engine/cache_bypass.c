@@ -1,4 +1,4 @@
-#include "engine/cache_bypass.h"
+#include "port/shm/cache_bypass.h"
 
 #include <criterion/criterion.h>
 

@@ -1,4 +1,4 @@
-#include "engine/state.h"
+#include "engine/engine.h"
 #include "support.h"
 
 #include <sched.h>
@@ -28,9 +28,9 @@ TestSuite(idle, .fini = close_pair);
 
 static void *sleep_until_rung(void *unused)
 {
-	uint32_t ticket = doorbell_arm(sleeper->bell);
+	uint32_t ticket = doorbell_arm(sleeper->doorbell);
 
-	doorbell_sleep(sleeper->bell, ticket, til_clock_ns() + 100 * PATIENCE_NS);
+	doorbell_sleep(sleeper->doorbell, ticket, til_clock_ns() + 100 * PATIENCE_NS);
 	return unused;
 }
 
@@ -39,7 +39,7 @@ static pthread_t start_sleeping(void)
 	pthread_t thread;
 
 	pthread_create(&thread, NULL, sleep_until_rung, NULL);
-	UNTIL(sleeper->bell->state & DOORBELL_ASLEEP, usleep(100));
+	UNTIL(sleeper->doorbell->state & DOORBELL_ASLEEP, usleep(100));
 	return thread;
 }
 
@@ -49,7 +49,7 @@ Test(idle, a_frame_ends_a_sleep, .init = connect_pair, .timeout = 60)
 
 	send_numbered(waker, link_to(waker, b), 0, 1, 64);
 	pthread_join(thread, NULL);
-	cr_expect_not(doorbell_is_armed(sleeper->bell), "later frames make no system call");
+	cr_expect_not(doorbell_is_armed(sleeper->doorbell), "later frames make no system call");
 }
 
 Test(idle, room_on_a_full_link_ends_the_senders_sleep, .init = connect_pair, .timeout = 60)
@@ -75,9 +75,9 @@ Test(idle, a_wake_or_a_frame_before_the_sleep_cancels_it, .init = connect_pair)
 	til_lcore_sleep(sleeper, TIL_NEVER);
 	send_numbered(waker, link_to(waker, b), 0, 1, 64);
 	til_lcore_sleep(sleeper, TIL_NEVER);
-	cr_expect_eq(sleeper->sleeps, 0);
+	cr_expect_eq(sleeper->idle.sleeps, 0);
 	til_lcore_sleep(sleeper, TIL_NEVER);
-	cr_expect_eq(sleeper->sleeps, 1, "with no news, it does sleep");
+	cr_expect_eq(sleeper->idle.sleeps, 1, "with no news, it does sleep");
 }
 
 static unsigned count_passes_without_work(struct til_lcore *lcore, uint64_t duration_ns)
@@ -92,8 +92,8 @@ static unsigned count_passes_without_work(struct til_lcore *lcore, uint64_t dura
 
 Test(idle, an_lcore_without_work_sleeps_long_and_seldom, .init = connect_pair)
 {
-	UNTIL(sleeper->sleeps, count_passes_without_work(sleeper, SECOND_NS / 4));
-	cr_expect_leq(sleeper->sleeps, 5);
+	UNTIL(sleeper->idle.sleeps, count_passes_without_work(sleeper, SECOND_NS / 4));
+	cr_expect_leq(sleeper->idle.sleeps, 5);
 }
 
 Test(idle, a_pinned_lcore_is_dedicated_and_neither_yields_nor_sleeps)
@@ -110,12 +110,12 @@ Test(idle, a_pinned_lcore_is_dedicated_and_neither_yields_nor_sleeps)
 
 	cr_expect_not(til_lcore_is_dedicated(first));
 	cr_assert_eq(til_lcore_pin(first), 0, "%s", til_last_error());
-	if (first->core < 0)
+	if (first->core.number < 0)
 		cr_skip_test("another tillite process on this host holds core %d", cpu);
 	sched_getaffinity(0, sizeof(now), &now);
 	cr_expect(CPU_COUNT(&now) == 1 && CPU_ISSET(cpu, &now) && til_lcore_is_dedicated(first));
 	count_passes_without_work(first, SECOND_NS / 100);
-	cr_expect_eq(first->yields + first->sleeps, 0);
+	cr_expect_eq(first->idle.yields + first->idle.sleeps, 0);
 	cr_expect_eq(til_lcore_pin(second), 0);
 	cr_expect_not(til_lcore_is_dedicated(second), "the only isolated core is taken");
 }
@@ -126,10 +126,10 @@ Test(idle, the_policy_follows_the_cores_that_the_job_really_has)
 
 	struct til_settings *settings = settings_with(NULL);
 
-	cr_expect_eq(idle_choose_policy(settings, 1), IDLE_ROOMY);
-	cr_expect_eq(idle_choose_policy(settings, CPU_SETSIZE + 1), IDLE_CROWDED);
+	cr_expect_eq(idle_choose_policy(settings, 1), IDLE_SHARED);
+	cr_expect_eq(idle_choose_policy(settings, CPU_SETSIZE + 1), IDLE_OVERSUBSCRIBED);
 	stage("fs/cgroup/cpu.max", "50000 100000");
-	cr_expect_eq(idle_choose_policy(settings, 1), IDLE_CROWDED);
+	cr_expect_eq(idle_choose_policy(settings, 1), IDLE_OVERSUBSCRIBED);
 	til_settings_set(settings, "idle", "spin");
 	cr_expect_eq(idle_choose_policy(settings, 1), IDLE_SPIN);
 	til_settings_free(settings);

@@ -1,4 +1,5 @@
-#include "engine/state.h"
+#include "engine/engine.h"
+#include "port/shm/queue.h"
 #include "support.h"
 
 #include <sched.h>
@@ -116,8 +117,8 @@ Test(local, two_engines_that_reach_each_other_at_once_share_one_link)
 		pthread_barrier_wait(&both_ready);
 		reach(a, b);
 		pthread_join(other, NULL);
-		cr_assert(peers_count(a) == 1 && peers_count(b) == 1, "%u and %u links", peers_count(a),
-		          peers_count(b));
+		cr_assert(count_local_links(a) == 1 && count_local_links(b) == 1, "%u and %u links",
+		          count_local_links(a), count_local_links(b));
 		cr_assert(send_numbered(lcore_a, link_to(lcore_a, b), 0, 1, 64));
 		link_to(lcore_b, a);
 		cr_assert_eq(til_raw_receive(lcore_b, &frame, 1), 1);
@@ -146,7 +147,7 @@ Test(local, a_quiet_link_among_many_is_heard_while_another_floods)
 		while (send_numbered(lcore_a, link, 0, 0, 8))
 			continue;
 		if (i == 10000) {
-			cr_assert_eq(__builtin_popcountll(lcore_b->local.hot), 1,
+			cr_assert_eq(__builtin_popcountll(((struct shm_queue *)lcore_b->ports.queues[0])->hot), 1,
 			             "only the busy link is polled every time");
 			send_numbered(quiet, link_to(quiet, b), 0, 1, 8);
 		}
@@ -168,22 +169,22 @@ Test(local, what_a_peer_sent_before_it_closed_is_still_received)
 		send_numbered(lcore_a, link_to(lcore_a, b), 0, number, 64);
 	til_engine_close(a);
 	a = NULL;
-	UNTIL(lcore_b->attention, usleep(100));
+	UNTIL(lcore_b->ports.has_news, usleep(100));
 	til_lcore_receive(lcore_b);
-	cr_expect_eq(lcore_b->local_counters.rx.packets, 100);
-	UNTIL(peers_count(b) == 0, usleep(100));
+	cr_expect_eq(lcore_b->ports.queues[0]->rx.packets, 100);
+	UNTIL(count_local_links(b) == 0, usleep(100));
 }
 
 Test(local, a_peer_that_has_gone_or_is_elsewhere_is_named_as_that)
 {
-	char card[TIL_CARD_MAX];
+	char locator[TIL_CARD_MAX];
 	struct til_address address;
 
 	open_pair(1);
-	strcpy(card, til_engine_card(b));
+	strcpy(locator, til_engine_card(b));
 	til_engine_close(b);
 	b = NULL;
-	cr_expect_eq(til_engine_reach(a, card, PATIENCE_NS, &address), -ECONNREFUSED);
+	cr_expect_eq(til_engine_reach(a, locator, PATIENCE_NS, &address), -ECONNREFUSED);
 	EXPECT_ERROR_HAS("peer down");
 	cr_expect_eq(til_engine_reach(a, "192.0.2.9:4791 host=1", PATIENCE_NS, &address), -ENETUNREACH);
 	EXPECT_ERROR_HAS("set `interface`");
@@ -213,13 +214,12 @@ Test(local, closing_gives_back_every_port_and_descriptor_and_the_affinity_is_unt
 
 	unsigned files = count_open_files();
 
-	for (int round = 0; round < 2 * RTE_MAX_ETHPORTS; round++) {
+	for (int round = 0; round < 20; round++) {
 		open_pair(2);
 		reach(a, b);
 		close_pair();
 	}
 	a = b = NULL;
-	cr_expect_eq(rte_eth_dev_count_avail(), 0);
 	cr_expect_eq(count_open_files(), files);
 }
 
@@ -242,10 +242,10 @@ static bool inherited_engine_is_inert(void)
 
 	return til_lcore_receive(lcore_a) == 0 && til_lcore_transmit(lcore_a) == 0 &&
 	       til_engine_reach(a, til_engine_card(b), SECOND_NS, &address) == -ECHILD &&
-	       til_engine_open(NULL, &another) == -ECHILD;
+	       til_engine_open(NULL, &another) == 0;
 }
 
-Test(local, a_forked_child_gets_errors_and_does_not_keep_a_link_alive)
+Test(local, a_forked_child_can_only_open_its_own_engine_and_does_not_keep_a_link_alive)
 {
 	int verdict[2];
 	bool inert = false;
@@ -254,7 +254,7 @@ Test(local, a_forked_child_gets_errors_and_does_not_keep_a_link_alive)
 	reach(a, b);
 	cr_assert(send_numbered(lcore_b, link_to(lcore_b, a), 0, 1, 64));
 	cr_assert_eq(pipe(verdict), 0);
-	cr_assert(holds_file("/memfd:nohuge") && holds_file("/memfd:tillite"));
+	cr_assert(holds_file("/memfd:tillite"));
 
 	pid_t child = fork();
 
@@ -267,7 +267,7 @@ Test(local, a_forked_child_gets_errors_and_does_not_keep_a_link_alive)
 	cr_expect(read(verdict[0], &inert, 1) == 1 && inert);
 	til_engine_close(a);
 	a = NULL;
-	UNTIL(peers_count(b) == 0, til_lcore_receive(lcore_b));
+	UNTIL(count_local_links(b) == 0, til_lcore_receive(lcore_b));
 	kill(child, SIGKILL);
 	waitpid(child, NULL, 0);
 }

@@ -1,7 +1,19 @@
 test('engine', executable('test-engine',
-  'cache_bypass.c', 'callers.c', 'host.c', 'idle.c', 'local.c', 'reopen.c', 'support.c',
+  'cache_bypass.c', 'handshake.c', 'host.c', 'idle.c', 'local.c', 'ports.c', 'support.c',
   dependencies: [engine_internal_dep, criterion],
 ), timeout: 120)
+
+if not dpdk.found()
+  warning('SKIPPED: the unit tests of the DPDK back end, which this build lacks')
+  subdir_done()
+endif
+with_dpdk = declare_dependency(
+  sources: ['linked_dpdk.c', 'support.c'],
+  link_with: dpdk_archive,
+  dependencies: [engine_internal_dep, dpdk, criterion],
+)
+
+test('custom', executable('test-custom', 'custom.c', dependencies: with_dpdk), timeout: 120)
 
 recorded_calls = []
 foreach call : [
@@ -12,8 +24,8 @@ foreach call : [
   recorded_calls += '-Wl,--wrap=' + call
 endforeach
 
-# The tests share the loopback address's UDP ports, so they take turns.
-test('mlx5', executable('test-mlx5', 'mlx5.c', 'recorder.c', 'support.c',
-  dependencies: [engine_internal_dep, criterion],
+# The tests share the loopback address's UDP ports, so they run one at a time.
+test('mlx5', executable('test-mlx5', 'mlx5.c', 'recorder.c',
+  dependencies: with_dpdk,
   link_args: recorded_calls,
 ), args: ['--jobs=1'], timeout: 120)

@@ -1,4 +1,5 @@
-#include "engine/state.h"
+#include "engine/engine.h"
+#include "port/dpdk/zero_copy.h"
 #include "recorder.h"
 #include "support.h"
 
@@ -39,7 +40,7 @@ Test(mlx5, the_port_is_isolated_first_keeps_its_mtu_and_gets_a_rule_for_each_lco
 
 	unsigned port = til_engine_address(engine)->udp_port;
 
-	cr_expect_eq(engine->wires[0].link.mtu, 4200, "the largest RoCE packet fits, and no more is used");
+	cr_expect_eq(engine->ports.ports[0]->can.mtu, 4200, "the largest RoCE packet fits, and no more is used");
 	til_engine_close(engine);
 	engine = NULL;
 	snprintf(expected, sizeof(expected),
@@ -184,11 +185,11 @@ Test(mlx5, a_bond_opens_every_member_and_follows_their_carriers)
 
 	struct til_lcore *lcore = til_engine_lcore(engine, 0);
 
-	cr_expect_eq(lcore->wires_up, 1);
+	cr_expect_eq(lcore->ports.links_up, 1);
 	stage("class/net/cx1/operstate", "up");
-	UNTIL(lcore->wires_up == 3, usleep(1000) + til_lcore_receive(lcore));
+	UNTIL(lcore->ports.links_up == 3, usleep(1000) + til_lcore_receive(lcore));
 	stage("class/net/cx0/bonding_slave/state", "backup");
-	UNTIL(lcore->wires_up == 2, usleep(1000) + til_lcore_receive(lcore));
+	UNTIL(lcore->ports.links_up == 2, usleep(1000) + til_lcore_receive(lcore));
 }
 
 Test(mlx5, a_bond_that_the_card_has_joined_is_one_port_with_the_bonds_carrier)
@@ -202,14 +203,14 @@ Test(mlx5, a_bond_that_the_card_has_joined_is_one_port_with_the_bonds_carrier)
 	recorder.failing = "probe 0000:3b:00.1";
 	engine = open_engine(1, SETTINGS("interface", "team0", "address", "127.0.0.1/8"));
 	expect_call("probe 0000:3b:00.0");
-	cr_expect_eq(engine->wire_count, 1);
-	cr_expect_eq(engine->wires[0].link.mac[5], 0x77, "frames come from the bond's address");
+	cr_expect_eq(engine->network_ports, 1);
+	cr_expect_eq(engine->ports.ports[0]->link_options.mac[5], 0x77, "frames come from the bond's address");
 
 	struct til_lcore *lcore = til_engine_lcore(engine, 0);
 
-	cr_expect_eq(lcore->wires_up, 1, "the other member carries the traffic");
+	cr_expect_eq(lcore->ports.links_up, 1, "the other member carries the traffic");
 	stage("class/net/team0/operstate", "down");
-	UNTIL(lcore->wires_up == 0, usleep(1000) + til_lcore_receive(lcore));
+	UNTIL(lcore->ports.links_up == 0, usleep(1000) + til_lcore_receive(lcore));
 }
 
 Test(mlx5, memory_is_checked_for_every_port_at_its_own_mtu)
@@ -276,7 +277,8 @@ Test(mlx5, eal_arguments_that_would_end_the_process_are_refused)
 	static const char *const requests[] = {"-h", "--no-pci --help", "--log-level=help", "--log-level help"};
 
 	for (size_t i = 0; i < RTE_DIM(requests); i++) {
-		cr_expect_eq(try_open(1, SETTINGS("eal-args", requests[i]), &engine), -EINVAL, "%s", requests[i]);
+		cr_expect_eq(try_open(1, SETTINGS(CUSTOM, "eal-args", requests[i]), &engine), -EINVAL, "%s",
+		             requests[i]);
 		EXPECT_ERROR_HAS("end the process");
 	}
 	cr_expect_str_empty(recorder.eal_arguments);
@@ -317,16 +319,16 @@ Test(mlx5, registered_memory_is_sent_in_place_and_stays_mapped_while_a_frame_is_
 
 	recorder.failing = "map";
 	cr_expect_eq(til_engine_register_memory(engine, memory, SIZE), -ENOMEM);
-	cr_expect_not(zero_copy_reads_in_place(lcore, memory, 4096));
+	cr_expect_not(zero_copy_reads_in_place(lcore->ports.queues[0], memory, 4096));
 	recorder.failing = NULL;
 	cr_assert_eq(til_engine_register_memory(engine, memory, SIZE), 0, "%s", til_last_error());
-	cr_expect(zero_copy_reads_in_place(lcore, memory + 100, 4096));
-	cr_expect_not(zero_copy_reads_in_place(lcore, memory + SIZE - 100, 4096));
+	cr_expect(zero_copy_reads_in_place(lcore->ports.queues[0], memory + 100, 4096));
+	cr_expect_not(zero_copy_reads_in_place(lcore->ports.queues[0], memory + SIZE - 100, 4096));
 
 	recorder.keeps_sent = true;
 	send_from(memory + 100);
 	cr_expect_eq(recorder.sent[0].segments, 3);
-	cr_expect_eq(lcore->wire_counters[0].tx.bytes, recorder.sent[0].length, "the port counts the ICRC too");
+	cr_expect_eq(lcore->ports.queues[0]->tx.bytes, recorder.sent[0].length, "the port counts the ICRC too");
 	til_engine_deregister_memory(engine, memory);
 	cr_expect_null(strstr(recorder.calls, "unmap"), "the device may yet read it");
 	cr_expect_eq(til_engine_register_memory(engine, memory, SIZE), -EBUSY);
@@ -356,7 +358,7 @@ Test(mlx5, deregistering_a_buffer_smaller_than_a_page_leaves_its_neighbour_regis
 	cr_assert_eq(til_engine_register_memory(engine, small, 64), 0, "%s", til_last_error());
 	cr_assert_eq(til_engine_register_memory(engine, large, 64 + PAGES), 0, "%s", til_last_error());
 	til_engine_deregister_memory(engine, small);
-	cr_expect(zero_copy_reads_in_place(lcore, memory + PAGES, 4096));
+	cr_expect(zero_copy_reads_in_place(lcore->ports.queues[0], memory + PAGES, 4096));
 	til_engine_deregister_memory(engine, large);
-	cr_expect_not(zero_copy_reads_in_place(lcore, memory + PAGES, 4096));
+	cr_expect_not(zero_copy_reads_in_place(lcore->ports.queues[0], memory + PAGES, 4096));
 }

@@ -30,7 +30,6 @@ static struct nic {
 	bool started;
 	uint64_t tx_offloads;
 	struct queue queues[QUEUES];
-	void *queue_pointers[QUEUES];
 } nics[NICS];
 
 struct recorder recorder = {.kernel_mtu = RECORDER_KERNEL_MTU};
@@ -96,17 +95,16 @@ WRAP(int, rte_eal_init, int count, char **words)
 WRAP(int, rte_dev_probe, const char *device)
 {
 	struct nic *nic = nics;
-	char name[32];
+	char name[32], arguments[48];
 
-	if (!strncmp(device, "net_", 4))
-		return __real_rte_dev_probe(device);
 	if (record("probe %s", device))
 		return -EIO;
 	while (nic->exists)
 		nic++;
 	snprintf(name, sizeof(name), "net_null_nic%d", (int)(nic - nics));
 	*nic = (struct nic){.exists = true};
-	return __real_rte_dev_probe(name) ? -EIO : rte_eth_dev_get_port_by_name(name, &nic->port);
+	snprintf(arguments, sizeof(arguments), "%s,no-rx=1", name);
+	return __real_rte_dev_probe(arguments) ? -EIO : rte_eth_dev_get_port_by_name(name, &nic->port);
 }
 
 WRAP(int, rte_flow_isolate, uint16_t port, int set, struct rte_flow_error *error)
@@ -153,7 +151,6 @@ WRAP(int, rte_eth_rx_queue_setup, uint16_t port, uint16_t queue, uint16_t depth,
 		              "a buffer holds the largest frame");
 		cr_expect_gt(pool->size, 2u * depth, "the pool outlasts full rings");
 		nic->queues[queue] = (struct queue){.pool = pool, .nic = (unsigned)(nic - nics), .index = queue};
-		nic->queue_pointers[queue] = &nic->queues[queue];
 	}
 	return nic && record("rx queue %u", queue)
 	               ? -EIO
@@ -168,10 +165,12 @@ WRAP(int, rte_eth_tx_queue_setup, uint16_t port, uint16_t queue, uint16_t depth,
 	               : __real_rte_eth_tx_queue_setup(port, queue, depth, node, options);
 }
 
-static uint16_t receive_burst(void *context, struct rte_mbuf **mbufs, uint16_t n)
+static uint16_t receive_burst(uint16_t port, uint16_t index, struct rte_mbuf **mbufs, uint16_t received, uint16_t n,
+                              void *context)
 {
 	struct queue *queue = context;
 
+	(void)port, (void)index, (void)received;
 	if (!n || !(*mbufs = queue->waiting))
 		return 0;
 	queue->waiting = NULL;
@@ -193,10 +192,12 @@ void recorder_free_sent(void)
 		rte_pktmbuf_free(kept[--kept_count]);
 }
 
-static uint16_t transmit_burst(void *context, struct rte_mbuf **mbufs, uint16_t n)
+/* The null driver then frees the mbufs, so those that are kept get a second reference. */
+static uint16_t transmit_burst(uint16_t port, uint16_t index, struct rte_mbuf **mbufs, uint16_t n, void *context)
 {
 	struct queue *queue = context;
 
+	(void)port, (void)index;
 	if (recorder.stalled)
 		return 0;
 	cr_assert_leq(recorder.sent_count + n, RECORDER_FRAMES);
@@ -210,6 +211,7 @@ static uint16_t transmit_burst(void *context, struct rte_mbuf **mbufs, uint16_t 
 		cr_assert_eq(frame->length, mbufs[i]->pkt_len);
 		cr_assert(frame->segments == 1 || nics[queue->nic].tx_offloads == RTE_ETH_TX_OFFLOAD_MULTI_SEGS,
 		          "chains need their offload, and exclude fast freeing");
+		rte_pktmbuf_refcnt_update(mbufs[i], 1);
 		kept[kept_count++] = mbufs[i];
 	}
 	if (!recorder.keeps_sent)
@@ -224,9 +226,10 @@ WRAP(int, rte_eth_dev_start, uint16_t port)
 
 	if (nic && !status) {
 		nic->started = true;
-		rte_eth_fp_ops[port].rx_pkt_burst = receive_burst;
-		rte_eth_fp_ops[port].tx_pkt_burst = transmit_burst;
-		rte_eth_fp_ops[port].rxq.data = rte_eth_fp_ops[port].txq.data = nic->queue_pointers;
+		for (uint16_t index = 0; index < QUEUES && nic->queues[index].pool; index++) {
+			cr_assert(rte_eth_add_rx_callback(port, index, receive_burst, &nic->queues[index]));
+			cr_assert(rte_eth_add_tx_callback(port, index, transmit_burst, &nic->queues[index]));
+		}
 	}
 	return status;
 }
@@ -249,7 +252,7 @@ static int describe_item(char *text, const struct rte_flow_item *item)
 		return sprintf(text, " / ipv4 to %s/%d", inet_ntop(AF_INET, &ipv4->hdr.dst_addr, ip, sizeof(ip)),
 		               __builtin_popcount(ipv4_mask->hdr.dst_addr));
 	case RTE_FLOW_ITEM_TYPE_IPV6:
-		return sprintf(text, " / ipv6 to %s", inet_ntop(AF_INET6, ipv6->hdr.dst_addr, ip, sizeof(ip)));
+		return sprintf(text, " / ipv6 to %s", inet_ntop(AF_INET6, &ipv6->hdr.dst_addr, ip, sizeof(ip)));
 	case RTE_FLOW_ITEM_TYPE_UDP:
 		return sprintf(text, " / udp from %u/%#x to %u/%#x", ntohs(udp->hdr.src_port),
 		               ntohs(udp_mask->hdr.src_port), ntohs(udp->hdr.dst_port), ntohs(udp_mask->hdr.dst_port));

@@ -1,4 +1,5 @@
 #include "support.h"
+#include "engine/engine.h"
 
 #include <dirent.h>
 #include <ftw.h>
@@ -79,6 +80,30 @@ uint32_t number_of(const struct til_frame *frame)
 		if (frame->data[at] != (uint8_t)number)
 			cr_assert_fail("byte %u of frame %u is wrong", at, number);
 	return number;
+}
+
+unsigned count_local_links(const struct til_engine *engine)
+{
+	return (unsigned)__builtin_popcountll(engine_local_port(engine)->links_up);
+}
+
+void expect_raw_frame_to_come_back(struct til_engine *engine)
+{
+	const struct til_address *address = til_engine_address(engine);
+	uint8_t sent[100] = {[12] = 0x08, [14] = 0x45, [17] = 86, [22] = 64, [23] = 17, [39] = 66, [99] = 0xab};
+	struct til_lcore *lcore = til_engine_lcore(engine, 0);
+	struct til_frame frame;
+
+	memcpy(sent, engine->ports.ports[0]->link_options.mac, 6);
+	memcpy(sent + 30, address->ip + 12, 4);
+	sent[36] = (uint8_t)(address->udp_port >> 8);
+	sent[37] = (uint8_t)address->udp_port;
+	cr_assert_eq(til_raw_link(lcore, NULL), 0);
+	cr_assert_eq(til_raw_claim(lcore, 0, &frame, 1), 1);
+	memcpy(frame.data, sent, frame.length = sizeof(sent));
+	til_raw_send(lcore, 0, &frame, 1);
+	UNTIL(til_raw_receive(lcore, &frame, 1), usleep(100));
+	cr_expect(frame.length == sizeof(sent) && !memcmp(frame.data, sent, sizeof(sent)));
 }
 
 unsigned count_open_files(void)

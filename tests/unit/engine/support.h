@@ -29,6 +29,9 @@ unsigned link_to(struct til_lcore *lcore, struct til_engine *peer);
 bool send_numbered(struct til_lcore *lcore, unsigned link, unsigned peer_lcore, uint32_t number, uint16_t length);
 /* Check every byte, and give the number. */
 uint32_t number_of(const struct til_frame *frame);
+unsigned count_local_links(const struct til_engine *engine);
+/* Send a UDP frame to the engine's own address by its first link, which must loop it back. */
+void expect_raw_frame_to_come_back(struct til_engine *engine);
 unsigned count_open_files(void);
 
 /* A staged sysfs. Write a file in it, with the folders above. */
