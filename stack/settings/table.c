@@ -3,7 +3,7 @@
 /* clang-format off */
 const struct setting settings_table[] = {
 	{"port", "profile", SETTING_CHOICE, "auto|local|kernel|mlx5|custom", "auto",
-	 "Which DPDK driver carries the frames; auto chooses from the interface."},
+	 "Which kind of port carries the frames; auto chooses from the interface."},
 	{"port", "interface", SETTING_INTERFACES, "NAME[,NAME...]", "",
 	 "The network interfaces, VLAN or bond to use. DMLC_INTERFACE is read if this is not set."},
 	{"port", "address", SETTING_CIDR, "IP[/PREFIX]", "",

@@ -39,7 +39,7 @@ struct til_engine *check_port(const struct til_settings *settings, struct findin
 		return NULL;
 	}
 	report(findings, "port", VERDICT_OK,
-	       text_of("DPDK starts, and the endpoint is %s", til_address_format(til_engine_address(engine), address)),
+	       text_of("it opens, and the endpoint is %s", til_address_format(til_engine_address(engine), address)),
 	       NULL);
 	return engine;
 }

@@ -1,7 +1,7 @@
 /**
- * @file The engine: DPDK ports, lcores and the idle policy, driving one stack per lcore.
+ * @file The engine: an endpoint with its ports, and a poll loop (an lcore) for each core, each with a stack of its own.
  *
- * The caller owns the threads. An lcore is a loop's state, and one thread at a time may drive it:
+ * The caller owns the threads. One thread at a time may drive an lcore, like this:
  *
  *     struct til_idle idle = {0};
  *     while (running) {
@@ -15,7 +15,7 @@
 #include <tillite/address.h>
 #include <tillite/settings.h>
 
-/** The longest card, with its terminator. */
+/** The size of the longest text that til_engine_card() returns, with its terminator. */
 #define TIL_CARD_MAX 256
 
 TIL_BEGIN_DECLS
@@ -33,7 +33,8 @@ struct til_engine_options {
 };
 
 /**
- * Start DPDK if this process has not, and open the profile's ports. Several engines may be open at once.
+ * Open the profile's ports. Several engines may be open at once. DPDK is loaded and started only for the `mlx5` and
+ * `custom` profiles, and for `telemetry`.
  *
  * @retval -ENODEV        No such interface, or it is not what the profile drives.
  * @retval -ENETDOWN      No interface has a carrier.
@@ -41,6 +42,7 @@ struct til_engine_options {
  * @retval -EADDRINUSE    Another host has the address, or another process the UDP port.
  * @retval -EPERM         A capability is missing.
  * @retval -ENOMEM        Hugepages or a memory limit fall short.
+ * @retval -ENOTSUP       DPDK is needed, but is not installed, or tillite was built without it.
  * @retval -EBUSY         The NIC's own RoCE engine takes the UDP port.
  */
 TIL_API int til_engine_open(const struct til_engine_options *options, struct til_engine **engine);
@@ -51,13 +53,13 @@ TIL_API const struct til_address *til_engine_address(const struct til_engine *en
 
 /**
  * One line of text that tells another engine how to reach this one. It starts with the endpoint's address, which
- * a space ends; an address alone is the card of a foreign peer.
+ * a space ends. For a peer that is not tillite, give til_engine_reach() its address alone.
  */
 TIL_API const char *til_engine_card(const struct til_engine *engine);
 /**
- * Make the endpoint on @p card reachable, and give its address for til_cm_connect(). On the same host this makes a
- * `local` link, unless there is one; both ends may ask at once. Any thread; it needs no lcore to be driven meanwhile.
- * A stack learns of the link in its lcore's next til_lcore_receive(), so call that before til_cm_connect().
+ * Make the endpoint that @p card describes reachable, and give its address for til_cm_connect(). On the same host this
+ * makes a `local` link, unless there is one; both ends may ask at once. Any thread; it needs no lcore to be driven
+ * meanwhile. A stack learns of the link in its lcore's next til_lcore_receive(), so call that before til_cm_connect().
  *
  * @retval -ECONNREFUSED The endpoint was on this host and is gone.
  * @retval -ENETUNREACH  No route leads there.
@@ -101,7 +103,7 @@ struct til_idle {
 /**
  * Call after each pass with the work that it did. With none, it spins, then yields, then sleeps until a frame, a
  * timer, til_lcore_wake() or @p until_ns. Safe while another thread drives the lcore, so call it with no lock held.
- * It sleeps only after announcing so in one call and finding no work in the pass before the next.
+ * Before it sleeps it returns once, so that the caller's next pass can find work that came in the meantime.
  */
 TIL_API void til_lcore_idle(struct til_lcore *lcore, struct til_idle *idle, unsigned work, uint64_t until_ns);
 /**

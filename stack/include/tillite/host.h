@@ -1,4 +1,4 @@
-/** @file What the engine finds out about this machine before it opens a port. None of it starts DPDK. */
+/** @file What the engine finds out about this machine before it opens a port. */
 #ifndef TILLITE_HOST_H
 #define TILLITE_HOST_H
 

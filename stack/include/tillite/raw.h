@@ -2,7 +2,7 @@
  * @file An lcore's ports with no protocol, to measure what the link alone can do.
  *
  * Use these in place of til_lcore_receive() and til_lcore_transmit(), under the same rules for threads. A `local` link
- * carries any bytes, and byte @ref TIL_RAW_ALIGNED_AT of each frame starts a cache line. A wire needs real headers.
+ * carries any bytes, and byte @ref TIL_RAW_ALIGNED_AT of each frame starts a cache line. Other links need real headers.
  */
 #ifndef TILLITE_RAW_H
 #define TILLITE_RAW_H

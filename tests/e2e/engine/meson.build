@@ -1,1 +1,1 @@
-executable('engine-peer', 'peer.c', dependencies: engine_internal_dep)
+executable('engine-peer', 'peer.c', dependencies: dpdk.found() ? engine_with_dpdk_dep : engine_internal_dep)

@@ -105,7 +105,7 @@ static void on_client_event(void *context, const struct til_cm_event *event)
 static void on_request(void *loop, const struct til_cm_event *event)
 {
 	static struct connection recent[1024];
-	struct connection *connection = &recent[connections++ % RTE_DIM(recent)];
+	struct connection *connection = &recent[connections++ % (sizeof(recent) / sizeof(*recent))];
 
 	*connection = (struct connection){.loop = loop};
 	create_qp(connection, check_payload);

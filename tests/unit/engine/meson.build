@@ -7,13 +7,15 @@ if not dpdk.found()
   warning('SKIPPED: the unit tests of the DPDK back end, which this build lacks')
   subdir_done()
 endif
-with_dpdk = declare_dependency(
-  sources: ['linked_dpdk.c', 'support.c'],
+engine_with_dpdk_dep = declare_dependency(
+  sources: files('linked_dpdk.c'),
   link_with: dpdk_archive,
-  dependencies: [engine_internal_dep, dpdk, criterion],
+  dependencies: [engine_internal_dep, dpdk],
 )
 
-test('custom', executable('test-custom', 'custom.c', dependencies: with_dpdk), timeout: 120)
+test('custom', executable('test-custom', 'custom.c', 'support.c',
+  dependencies: [engine_with_dpdk_dep, criterion],
+), timeout: 120)
 
 recorded_calls = []
 foreach call : [
@@ -25,7 +27,7 @@ foreach call : [
 endforeach
 
 # The tests share the loopback address's UDP ports, so they run one at a time.
-test('mlx5', executable('test-mlx5', 'mlx5.c', 'recorder.c',
-  dependencies: with_dpdk,
+test('mlx5', executable('test-mlx5', 'mlx5.c', 'recorder.c', 'support.c',
+  dependencies: [engine_with_dpdk_dep, criterion],
   link_args: recorded_calls,
 ), args: ['--jobs=1'], timeout: 120)

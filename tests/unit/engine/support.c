@@ -90,7 +90,8 @@ unsigned count_local_links(const struct til_engine *engine)
 void expect_raw_frame_to_come_back(struct til_engine *engine)
 {
 	const struct til_address *address = til_engine_address(engine);
-	uint8_t sent[100] = {[12] = 0x08, [14] = 0x45, [17] = 86, [22] = 64, [23] = 17, [39] = 66, [99] = 0xab};
+	uint8_t sent[100] = {
+	        [6] = 0x02, [12] = 0x08, [14] = 0x45, [17] = 86, [22] = 64, [23] = 17, [39] = 66, [99] = 0xab};
 	struct til_lcore *lcore = til_engine_lcore(engine, 0);
 	struct til_frame frame;
 
