@@ -5,7 +5,7 @@ local tillite = Proto("tillite", "tillite parameter server")
 
 local MAGIC, HEAD_BYTES = 0xb5, 32
 local DENSE, ROWS, RATE, COLLECTIVE, CALL, PUT, TAKE, REPLY, MORE, WAITING = 1, 2, 3, 4, 5, 6, 7, 0x80, 0x81, 0x82
-local PUSH, PULL, SET, STREAMED, WINDOW, PARTS = 1, 2, 4, 8, 16, 32
+local PUSH, PULL, SET, STREAMED, WINDOW, PARTS, ROUND, AFTER_PUSH = 1, 2, 4, 8, 16, 32, 64, 128
 
 local operations = {
     [DENSE] = "dense", [ROWS] = "rows", [RATE] = "rate", [COLLECTIVE] = "collective", [CALL] = "call",
@@ -28,6 +28,8 @@ local fields = {
     streamed = ProtoField.bool("tillite.streamed", "Body follows in RDMA WRITEs", 8, nil, STREAMED),
     has_window = ProtoField.bool("tillite.has_window", "Names a window", 8, nil, WINDOW),
     has_parts = ProtoField.bool("tillite.has_parts", "Has parts", 8, nil, PARTS),
+    names_round = ProtoField.bool("tillite.names_round", "Names the round of its values", 8, nil, ROUND),
+    after_push = ProtoField.bool("tillite.after_push", "Second half of a push-pull", 8, nil, AFTER_PUSH),
     status = ProtoField.uint8("tillite.status", "Status (errno)"),
     request = ProtoField.uint32("tillite.request", "Request", base.HEX),
     target = ProtoField.uint32("tillite.target", "Target"),
@@ -57,7 +59,7 @@ end
 local function add_head(tree, buffer, op)
     tree:add(fields.op, buffer(1, 1))
     local flags = tree:add(fields.flags, buffer(2, 1))
-    for _, name in ipairs({ "push", "pull", "set", "streamed", "has_window", "has_parts" }) do
+    for _, name in ipairs({ "push", "pull", "set", "streamed", "has_window", "has_parts", "names_round", "after_push" }) do
         flags:add(fields[name], buffer(2, 1))
     end
     tree:add(fields.status, buffer(3, 1))

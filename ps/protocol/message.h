@@ -16,7 +16,7 @@
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "messages are laid out as a little-endian CPU holds them");
 
 #define PS_MAGIC 0xb5
-#define PS_PROTOCOL_VERSION 2
+#define PS_PROTOCOL_VERSION 3
 #define PS_TOKEN_BYTES 16
 #define PS_MAX_TABLES 65536u
 #define PS_MAX_IDS (UINT32_C(1) << 28)
@@ -42,6 +42,8 @@ enum ps_flags {
 	PS_FLAG_STREAMED = 1 << 3,
 	PS_FLAG_WINDOW = 1 << 4,
 	PS_FLAG_PARTS = 1 << 5,
+	PS_FLAG_ROUND = 1 << 6,      /* In a reply: its values are those after `round` rounds of a sync table. */
+	PS_FLAG_AFTER_PUSH = 1 << 7, /* In a pull of rows: it is the second half of a push-pull. */
 };
 
 #define PS_FLAG_OPERATION (PS_FLAG_PUSH | PS_FLAG_PULL | PS_FLAG_SET)
@@ -50,7 +52,11 @@ struct ps_header {
 	uint8_t magic;
 	uint8_t op;
 	uint8_t flags;
-	uint8_t status; /* In a reply: 0, or a Linux errno. ECONNABORTED fails the job. */
+	union {
+		uint8_t status; /* In a reply: 0, or a Linux errno. ECONNABORTED fails the job. */
+		/* In an observer's pull, unless 0: wait up to 2^this ns for the table to complete `round` rounds. */
+		uint8_t wait_log2_ns;
+	};
 	uint32_t target;
 	uint32_t round; /* How many pushes the worker has made to the table before this request. */
 	/*

@@ -93,8 +93,7 @@ void ps_calls_detach(struct ps_shard *shard)
 		call->host = NULL;
 }
 
-/* Returns the exchange to answer on, if its worker is still there. */
-static struct ps_exchange *mark_answered(struct ps_call *call)
+struct ps_exchange *ps_call_take_exchange(struct ps_call *call)
 {
 	struct ps_exchange *exchange = call->exchange;
 
@@ -108,7 +107,7 @@ static struct ps_exchange *mark_answered(struct ps_call *call)
 
 void ps_call_fail(struct ps_call *call, int error, const char *reason)
 {
-	struct ps_exchange *exchange = mark_answered(call);
+	struct ps_exchange *exchange = ps_call_take_exchange(call);
 
 	if (exchange)
 		ps_exchange_fail(exchange, error, "%s", reason);
@@ -155,7 +154,7 @@ static void release_held_reply(void *context)
 
 int ps_call_answer(struct ps_call *call, const struct til_ps_message *reply, void (*sent)(void *context), void *context)
 {
-	struct ps_exchange *exchange = mark_answered(call);
+	struct ps_exchange *exchange = ps_call_take_exchange(call);
 	struct held_reply held = {call, sent, context};
 	int status = 0;
 

@@ -57,6 +57,8 @@ static void close_collective(struct ps_collective *collective)
 	}
 	collective->is_open = false;
 	LIST_REMOVE(collective, link);
+	LIST_REMOVE(collective, bucket_link);
+	collective->shard->collectives.open_count--;
 	release(collective);
 }
 
@@ -148,18 +150,42 @@ static int prepare(struct ps_collective *collective)
 	return collective->shape.kind == PS_ALLREDUCE ? ps_round_init(&collective->round, &round, false) : 0;
 }
 
+static struct ps_collective_bucket *bucket_of(const struct ps_collectives *all, uint32_t number)
+{
+	return &all->buckets[number & (all->bucket_count - 1)];
+}
+
+static int grow_buckets(struct ps_collectives *all)
+{
+	uint32_t count = all->bucket_count ? 2 * all->bucket_count : 64;
+	struct ps_collective_bucket *buckets = calloc(count, sizeof(*buckets));
+	struct ps_collective *collective;
+
+	if (!buckets)
+		return -ENOMEM;
+	free(all->buckets);
+	all->buckets = buckets;
+	all->bucket_count = count;
+	LIST_FOREACH (collective, &all->open, link)
+		LIST_INSERT_HEAD(bucket_of(all, collective->number), collective, bucket_link);
+	return 0;
+}
+
 struct ps_collective *ps_collective_open(struct ps_exchange *exchange, const struct ps_collective_extension *shape,
                                          struct ps_range share)
 {
 	struct ps_shard *shard = exchange->connection->shard;
 	uint32_t number = exchange->header.target;
 	uint64_t bytes = (share.end - share.begin) * ps_collective_element_size(shape);
+	struct ps_collectives *all = &shard->collectives;
 	struct ps_collective *collective;
 
-	LIST_FOREACH (collective, &shard->collectives.open[number % PS_COLLECTIVE_BUCKETS], link)
+	if (all->open_count == all->bucket_count && grow_buckets(all))
+		return NULL;
+	LIST_FOREACH (collective, bucket_of(all, number), bucket_link)
 		if (collective->number == number)
 			return collective;
-	collective = ps_collective_take_spare(&shard->collectives, bytes);
+	collective = ps_collective_take_spare(all, bytes);
 	if (!collective)
 		return NULL;
 	*collective = (struct ps_collective){
@@ -181,7 +207,9 @@ struct ps_collective *ps_collective_open(struct ps_exchange *exchange, const str
 		ps_collective_destroy(collective);
 		return NULL;
 	}
-	LIST_INSERT_HEAD(&shard->collectives.open[number % PS_COLLECTIVE_BUCKETS], collective, link);
+	LIST_INSERT_HEAD(&all->open, collective, link);
+	LIST_INSERT_HEAD(bucket_of(all, number), collective, bucket_link);
+	all->open_count++;
 	return collective;
 }
 
@@ -284,23 +312,19 @@ void ps_collectives_on_timer(struct ps_shard *shard)
 	char ranks[PS_RANKS_TEXT_MAX], text[TIL_ERROR_MAX];
 	struct ps_collective *collective;
 
-	for (int bucket = 0; bucket < PS_COLLECTIVE_BUCKETS; bucket++) {
-		LIST_FOREACH (collective, &shard->collectives.open[bucket], link) {
-			snprintf(text, sizeof(text), "collective %u waits for %s", collective->number + 1,
-			         ps_shard_name_ranks(shard, has_not_joined, collective, ranks));
-			ps_exchange_report_slow(shard, &collective->members, text);
-		}
+	LIST_FOREACH (collective, &shard->collectives.open, link) {
+		snprintf(text, sizeof(text), "collective %u waits for %s", collective->number + 1,
+		         ps_shard_name_ranks(shard, has_not_joined, collective, ranks));
+		ps_exchange_report_slow(shard, &collective->members, text);
 	}
 }
 
 void ps_collectives_fail_all(struct ps_shard *shard, uint32_t rank)
 {
-	for (int bucket = 0; bucket < PS_COLLECTIVE_BUCKETS; bucket++) {
-		for (struct ps_collective *collective = LIST_FIRST(&shard->collectives.open[bucket]), *next; collective;
-		     collective = next) {
-			next = LIST_NEXT(collective, link);
-			collective->lost_rank = (int)rank;
-			close_collective(collective);
-		}
+	for (struct ps_collective *collective = LIST_FIRST(&shard->collectives.open), *next; collective;
+	     collective = next) {
+		next = LIST_NEXT(collective, link);
+		collective->lost_rank = (int)rank;
+		close_collective(collective);
 	}
 }

@@ -23,7 +23,8 @@ struct ps_collective {
 	struct ps_round round;
 	struct ps_pages result; /* Unused if the round's sums can be sent as they are. */
 	struct ps_buffer has_joined;
-	LIST_ENTRY(ps_collective) link;
+	LIST_ENTRY(ps_collective) link; /* In the open or the spare list. */
+	LIST_ENTRY(ps_collective) bucket_link;
 };
 
 /* collective.c */

@@ -45,6 +45,7 @@ void ps_collective_recycle(struct ps_collectives *all, struct ps_collective *col
 void ps_collectives_destroy(struct ps_shard *shard)
 {
 	ps_collectives_fail_all(shard, 0);
+	free(shard->collectives.buckets);
 	for (struct ps_collective *spare = LIST_FIRST(&shard->collectives.spares), *next; spare; spare = next) {
 		next = LIST_NEXT(spare, link);
 		ps_collective_destroy(spare);

@@ -85,6 +85,8 @@ static void finish_elements(void *context, uint64_t at, size_t count, const void
 	struct ps_table *table = context;
 
 	ps_table_begin_round_update(table);
+	if (table->snapshot)
+		ps_observer_save(table, at + count);
 	ps_dense_update(table->store, &table->update, at, count, last, wide_sum);
 }
 

@@ -11,7 +11,7 @@ struct ps_mailbox_slot {
 	uint32_t to;
 	char name[TIL_PS_NAME_MAX];
 	struct ps_call_queue tensors;
-	struct ps_call_queue receives;
+	struct ps_exchange_list receives;
 	LIST_ENTRY(ps_mailbox_slot) link;
 };
 
@@ -39,14 +39,14 @@ static struct ps_mailbox_slot *find_slot(struct ps_mailbox *mailbox, const struc
 		return NULL;
 	}
 	STAILQ_INIT(&slot->tensors);
-	STAILQ_INIT(&slot->receives);
+	TAILQ_INIT(&slot->receives);
 	LIST_INSERT_HEAD(&mailbox->slots, slot, link);
 	return slot;
 }
 
 static void remove_if_empty(struct ps_mailbox *mailbox, struct ps_mailbox_slot *slot)
 {
-	if (!STAILQ_EMPTY(&slot->tensors) || !STAILQ_EMPTY(&slot->receives))
+	if (!STAILQ_EMPTY(&slot->tensors) || !TAILQ_EMPTY(&slot->receives))
 		return;
 	tdelete(slot, &mailbox->tree, compare_slots);
 	LIST_REMOVE(slot, link);
@@ -60,47 +60,42 @@ static void release_tensor(void *context)
 
 static void match(struct ps_mailbox_slot *slot)
 {
-	while (!STAILQ_EMPTY(&slot->tensors) && !STAILQ_EMPTY(&slot->receives)) {
-		struct ps_call *receive = ps_call_queue_pop(&slot->receives);
-		struct ps_call *tensor = receive->exchange ? ps_call_queue_pop(&slot->tensors) : NULL;
-		struct til_ps_message reply = {0};
+	while (!STAILQ_EMPTY(&slot->tensors) && !TAILQ_EMPTY(&slot->receives)) {
+		struct ps_exchange *receive = TAILQ_FIRST(&slot->receives);
+		struct ps_call *tensor = ps_call_queue_pop(&slot->tensors);
 
-		if (tensor)
-			reply.parts[0] = tensor->incoming.message.parts[1];
-		ps_call_answer(receive, &reply, tensor ? release_tensor : NULL, tensor);
+		memset(receive->sources, 0, sizeof(receive->sources));
+		receive->sources[0] = tensor->incoming.message.parts[1];
+		receive->reply.bytes = receive->sources[0].bytes;
+		receive->reply.in_parts = true;
+		receive->cleanup = (struct ps_cleanup){release_tensor, tensor};
+		ps_exchange_finish(receive);
 	}
 }
 
 /* The shard, not the worker, ends a wait, so that a tensor is never sent to a request that has been given up. */
-static void expire_receives(struct ps_shard *shard, struct ps_mailbox_slot *slot)
+static void time_out(struct ps_exchange *receive)
 {
-	struct ps_call_queue waiting = STAILQ_HEAD_INITIALIZER(waiting);
+	struct ps_mailbox *mailbox = &receive->connection->shard->mailbox;
+	struct ps_mailbox_slot *slot = receive->slot;
+
+	ps_exchange_fail(receive, -ETIMEDOUT, "worker %u has sent no tensor \"%s\" within the deadline", slot->from,
+	                 slot->name);
+	remove_if_empty(mailbox, slot);
+}
+
+static void fail_if_sender_is_gone(const struct ps_shard *shard, struct ps_mailbox_slot *slot)
+{
 	enum ps_peer_state sender = shard->peers[slot->from].state;
-	bool gone = sender == PS_PEER_LEFT || sender == PS_PEER_DIED;
-	char reason[TIL_ERROR_MAX];
 
-	for (struct ps_call *receive; (receive = ps_call_queue_pop(&slot->receives));) {
-		struct ps_exchange *exchange = receive->exchange;
-
-		if (exchange && !exchange->wait.since_ns)
-			exchange->wait.since_ns = shard->now_ns;
-		if (exchange && !gone && shard->now_ns - exchange->wait.since_ns < exchange->header.count) {
-			STAILQ_INSERT_TAIL(&waiting, receive, queued);
-			ps_shard_arm_timer(shard, exchange->wait.since_ns + til_min(exchange->header.count, INT64_MAX));
-			continue;
-		}
-		snprintf(reason, sizeof(reason), "worker %u has sent no tensor \"%s\" %s", slot->from, slot->name,
-		         gone ? "and is no longer in the job" : "within the deadline");
-		ps_call_fail(receive, gone ? -EPIPE : -ETIMEDOUT, reason);
-	}
-	STAILQ_CONCAT(&slot->receives, &waiting);
+	while ((sender == PS_PEER_LEFT || sender == PS_PEER_DIED) && !TAILQ_EMPTY(&slot->receives))
+		ps_exchange_fail(TAILQ_FIRST(&slot->receives), -EPIPE,
+		                 "worker %u has sent no tensor \"%s\" and is no longer in the job", slot->from,
+		                 slot->name);
 }
 
 void ps_mailbox_handle_call(struct ps_shard *shard, struct ps_call *call)
 {
-	enum {
-		FIRST_CHECK_NS = 1000000
-	};
 	const struct til_ps_part *name_part = &call->incoming.message.parts[0];
 	bool puts = call->exchange->header.op == PS_OP_PUT;
 	uint32_t caller = (uint32_t)call->incoming.worker, other = call->service;
@@ -121,19 +116,24 @@ void ps_mailbox_handle_call(struct ps_shard *shard, struct ps_call *call)
 		STAILQ_INSERT_TAIL(&slot->tensors, call, queued);
 		ps_call_answer(call, NULL, NULL, NULL);
 	} else {
-		call->exchange->wait.since_ns = 0;
-		STAILQ_INSERT_TAIL(&slot->receives, call, queued);
-		ps_shard_arm_timer(shard, shard->now_ns + FIRST_CHECK_NS);
+		struct ps_exchange *receive = ps_call_take_exchange(call);
+
+		ps_call_release(call);
+		receive->slot = slot;
+		ps_exchange_wait(receive, &slot->receives);
+		ps_exchange_set_deadline(receive, receive->header.count, time_out);
 	}
 	match(slot);
+	fail_if_sender_is_gone(shard, slot);
 	remove_if_empty(&shard->mailbox, slot);
 }
 
-void ps_mailbox_on_timer(struct ps_shard *shard)
+/* This also frees the slots that the departed worker's own receives have left empty. */
+void ps_mailbox_worker_gone(struct ps_shard *shard)
 {
 	for (struct ps_mailbox_slot *slot = LIST_FIRST(&shard->mailbox.slots), *next; slot; slot = next) {
 		next = LIST_NEXT(slot, link);
-		expire_receives(shard, slot);
+		fail_if_sender_is_gone(shard, slot);
 		remove_if_empty(&shard->mailbox, slot);
 	}
 }
@@ -146,8 +146,7 @@ void ps_mailbox_destroy(struct ps_shard *shard)
 	LIST_FOREACH (slot, &shard->mailbox.slots, link) {
 		while ((call = ps_call_queue_pop(&slot->tensors)))
 			ps_call_release(call);
-		while ((call = ps_call_queue_pop(&slot->receives)))
-			ps_call_refuse(call, "the server is closing");
+		assert(TAILQ_EMPTY(&slot->receives));
 	}
 	tdestroy(shard->mailbox.tree, free);
 }

@@ -116,10 +116,11 @@ static int send_reply(struct ps_exchange *exchange)
 	message.header = (struct ps_header){
 	        .magic = PS_MAGIC,
 	        .op = reply->header_sent ? PS_OP_MORE : PS_OP_REPLY,
-	        .flags = exchange->header.flags & PS_FLAG_WINDOW,
+	        .flags = exchange->header.flags & (PS_FLAG_WINDOW | PS_FLAG_ROUND),
 	        .status = reply->status,
 	        .request = exchange->header.request,
 	        .target = exchange->header.target,
+	        .round = exchange->header.round,
 	        .bytes = reply->bytes,
 	        .count = reply->sent,
 	};

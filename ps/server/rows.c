@@ -20,14 +20,28 @@ static size_t wide_row_bytes(const struct ps_table *table)
 	return table->options.row_length * ps_type_size(ps_state_type(table->options.type));
 }
 
-static long gather_rows(struct ps_exchange *exchange, uint8_t *block)
+long ps_rows_read(struct ps_exchange *exchange, uint64_t offset, uint8_t *rows)
 {
 	struct ps_table *table = exchange->table;
-	uint64_t first = exchange->reply.sent / table->row_bytes;
+	uint64_t first = offset / table->row_bytes;
 	size_t count = til_min(exchange->header.count - first, ps_batch_rows(table->row_bytes));
-	int status = ps_sparse_pull(table->store, (const uint64_t *)exchange->owned.data + first, count, block);
+	bool must_exist = table->options.flags & TIL_PS_EVICT && exchange->header.flags & PS_FLAG_AFTER_PUSH;
+	uint64_t evictions = must_exist ? ps_store_usage(table->store).evictions : 0;
+	int status = ps_sparse_pull(table->store, (const uint64_t *)exchange->owned.data + first, count, rows);
 
+	/* A table that has evicted a row is full, so making that row again evicts another. */
+	if (!status && must_exist && ps_store_usage(table->store).evictions != evictions)
+		return til_fail(
+		        -ENOSPC,
+		        "table \"%s\" evicted rows of a push-pull before they could be pulled, as shard %u holds "
+		        "only %" PRIu64 " rows; raise memory_limit, or push fewer ids at a time",
+		        table->name, table->shard->options.index, ps_store_usage(table->store).rows);
 	return status ? status : (long)(count * table->row_bytes);
+}
+
+static long gather_rows(struct ps_exchange *exchange, uint8_t *block)
+{
+	return ps_rows_read(exchange, exchange->reply.sent, block);
 }
 
 static void receive_ids(struct ps_exchange *exchange, const uint8_t *data, size_t bytes)
@@ -110,7 +124,7 @@ void ps_rows_check_round(struct ps_table *table)
 	if (table->rows.closing || !table->rows.arrived || table->rows.arrived != table->members)
 		return;
 	table->rows.closing = true;
-	TAILQ_INSERT_TAIL(&table->shard->closing, table, closing_link);
+	ps_shard_schedule_table(table);
 }
 
 static void round_push_received(struct ps_exchange *exchange)

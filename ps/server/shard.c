@@ -15,7 +15,7 @@ int ps_shard_create(const struct ps_shard_options *options, struct ps_shard **cr
 	shard->lost_initial_member = -1;
 	TAILQ_INIT(&shard->scheduled);
 	TAILQ_INIT(&shard->closed);
-	TAILQ_INIT(&shard->closing);
+	TAILQ_INIT(&shard->busy_tables);
 	shard->tables = calloc(PS_MAX_TABLES, sizeof(struct ps_table *));
 	shard->peers = calloc(options->worker_capacity, sizeof(*shard->peers));
 	if (!shard->tables || !shard->peers) {
@@ -119,7 +119,7 @@ void ps_shard_worker_gone(struct ps_shard *shard, uint32_t rank, bool died)
 	for (uint32_t id = 0; id < shard->table_limit; id++)
 		if (shard->tables[id])
 			ps_table_remove_worker(shard->tables[id], rank);
-	ps_shard_arm_timer(shard, 0);
+	ps_mailbox_worker_gone(shard);
 }
 
 int ps_shard_check_rounds(const struct ps_shard *shard)
@@ -199,19 +199,36 @@ static void report_disconnect(struct ps_shard *shard)
 static void on_timer(struct ps_shard *shard)
 {
 	shard->timer_ns = TIL_NEVER;
+	ps_exchange_expire_deadlines(shard);
+	report_disconnect(shard);
+	/* Reporting visits every table and waiting request, so it must not run for each deadline. */
+	if (shard->now_ns < shard->next_report_ns) {
+		ps_shard_arm_timer(shard, shard->next_report_ns);
+		return;
+	}
+	shard->next_report_ns = shard->now_ns + shard->options.slow_ns / 4;
 	for_each_table(shard, ps_table_on_timer);
 	ps_collectives_on_timer(shard);
-	ps_mailbox_on_timer(shard);
-	report_disconnect(shard);
 }
 
-static unsigned advance_closing_round(struct ps_shard *shard)
+void ps_shard_schedule_table(struct ps_table *table)
 {
-	struct ps_table *table = TAILQ_FIRST(&shard->closing);
+	if (!table->is_busy)
+		TAILQ_INSERT_TAIL(&table->shard->busy_tables, table, busy_link);
+	table->is_busy = true;
+}
 
-	TAILQ_REMOVE(&shard->closing, table, closing_link);
-	if (ps_rows_close_round(table))
-		TAILQ_INSERT_TAIL(&shard->closing, table, closing_link);
+static unsigned advance_busy_table(struct ps_shard *shard)
+{
+	struct ps_table *table = TAILQ_FIRST(&shard->busy_tables);
+	bool is_copying = !TAILQ_EMPTY(&table->copying);
+
+	TAILQ_REMOVE(&shard->busy_tables, table, busy_link);
+	table->is_busy = false;
+	if (is_copying)
+		ps_observer_copy_rows(table);
+	if (is_copying || (table->rows.closing && ps_rows_close_round(table)))
+		ps_shard_schedule_table(table);
 	return 1;
 }
 
@@ -237,8 +254,8 @@ unsigned ps_shard_work(struct ps_shard *shard, uint64_t now_ns)
 	shard->now_ns = now_ns;
 	if (now_ns >= shard->timer_ns)
 		on_timer(shard);
-	if (!TAILQ_EMPTY(&shard->closing))
-		work += advance_closing_round(shard);
+	if (!TAILQ_EMPTY(&shard->busy_tables))
+		work += advance_busy_table(shard);
 	if (!TAILQ_EMPTY(&shard->scheduled))
 		work += transmit_scheduled(shard);
 	if (!TAILQ_EMPTY(&shard->closed))

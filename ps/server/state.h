@@ -3,6 +3,7 @@
 #define PS_SERVER_STATE_H
 
 #include "protocol/buffer.h"
+#include "protocol/heap.h"
 #include "protocol/layout.h"
 #include "protocol/parts.h"
 #include "server/call.h"
@@ -11,7 +12,6 @@
 #include <assert.h>
 
 #define PS_RANKS_TEXT_MAX 160
-#define PS_COLLECTIVE_BUCKETS 256
 
 struct ps_exchange;
 TAILQ_HEAD(ps_exchange_list, ps_exchange);
@@ -66,6 +66,10 @@ struct ps_wait_entry {
 	struct ps_exchange_list *queue; /* NULL unless it is waiting. */
 	uint64_t since_ns;              /* 0 until the shard's timer first sees it. */
 	TAILQ_ENTRY(ps_exchange) link;
+	struct ps_heap_node by_round;    /* A pull's place in its table's pulls_by_round. */
+	struct ps_heap_node by_deadline; /* Its place in the shard's deadlines, if it has one. */
+	uint64_t timeout_ns;             /* What is still to be added to that deadline. */
+	void (*on_deadline)(struct ps_exchange *exchange);
 };
 
 /* One request and its reply. Exchanges are reused, and ps_exchange_create() clears only the first group of members. */
@@ -82,7 +86,8 @@ struct ps_exchange {
 
 	/* Only some operations set these; for the others they hold stale values. */
 	struct ps_table *table;
-	void *work; /* The collective or call that it belongs to. */
+	struct ps_mailbox_slot *slot;
+	void *work; /* The collective, call or snapshot that it belongs to. */
 	struct til_ps_part sources[TIL_PS_MAX_PARTS];
 	struct ps_window_extension window;
 	struct ps_update update;
@@ -121,7 +126,11 @@ struct ps_peer {
 };
 
 struct ps_collectives {
-	LIST_HEAD(, ps_collective) open[PS_COLLECTIVE_BUCKETS]; /* A hash table, by collective number. */
+	LIST_HEAD(, ps_collective) open;
+	/* The same ones, hashed by number. There are at least as many buckets as collectives, and a power of two. */
+	LIST_HEAD(ps_collective_bucket, ps_collective) * buckets;
+	uint32_t bucket_count;
+	uint32_t open_count;
 	LIST_HEAD(, ps_collective) spares;
 	uint32_t spare_count;
 };
@@ -140,10 +149,12 @@ struct ps_shard {
 	int lost_initial_member; /* The rank of the first initial worker to leave or die, or -1. */
 	uint64_t now_ns;
 	uint64_t timer_ns;
+	uint64_t next_report_ns;               /* Waiting requests are checked for slowness no sooner than this. */
+	struct ps_heap_node *deadlines;        /* Of waiting exchanges. */
 	uint64_t lent;                         /* Replies sent without a copy and not yet acknowledged. */
 	TAILQ_HEAD(, ps_connection) scheduled; /* Connections with something to send. */
 	TAILQ_HEAD(, ps_connection) closed;
-	TAILQ_HEAD(, ps_table) closing; /* Sparse tables that are applying a round. */
+	TAILQ_HEAD(, ps_table) busy_tables; /* Sparse tables that are applying a round or copying rows. */
 	LIST_HEAD(, ps_exchange) spare_exchanges;
 	struct ps_block *spare_blocks;
 	uint8_t *spare_bundle;
@@ -229,6 +240,11 @@ void ps_connection_schedule(struct ps_connection *connection);
 /* wait_queue.c */
 
 void ps_exchange_wait(struct ps_exchange *exchange, struct ps_exchange_list *list);
+/* If the waiting exchange still waits after @timeout_ns, end its wait and call @on_deadline. */
+void ps_exchange_set_deadline(struct ps_exchange *exchange, uint64_t timeout_ns,
+                              void (*on_deadline)(struct ps_exchange *exchange));
+void ps_exchange_expire_deadlines(struct ps_shard *shard);
+void ps_exchange_leave_queue(struct ps_exchange *exchange);
 void ps_exchange_fail_all(struct ps_exchange_list *list, int error, const char *text);
 /* Send @text, which says what the requests in @list wait for, to each worker that has waited too long. */
 void ps_exchange_report_slow(struct ps_shard *shard, struct ps_exchange_list *list, const char *text);
@@ -236,8 +252,7 @@ void ps_exchange_report_slow(struct ps_shard *shard, struct ps_exchange_list *li
 static inline void ps_exchange_stop_waiting(struct ps_exchange *exchange)
 {
 	if (exchange->wait.queue)
-		TAILQ_REMOVE(exchange->wait.queue, exchange, wait.link);
-	exchange->wait.queue = NULL;
+		ps_exchange_leave_queue(exchange);
 }
 
 /*
@@ -259,11 +274,14 @@ void ps_collectives_destroy(struct ps_shard *shard);
 /* mailbox.c: named tensors arrive as calls, which the shard answers itself. */
 
 void ps_mailbox_handle_call(struct ps_shard *shard, struct ps_call *call);
-void ps_mailbox_on_timer(struct ps_shard *shard);
+/* Fail the receives that wait for a worker that has left or died. */
+void ps_mailbox_worker_gone(struct ps_shard *shard);
 void ps_mailbox_destroy(struct ps_shard *shard);
 
 /* call.c */
 
+/* Mark the call as answered. Returns the exchange on which to reply, or NULL if its worker has gone. */
+struct ps_exchange *ps_call_take_exchange(struct ps_call *call);
 /* As ps_call_refuse(), with an errno of the caller's choice. */
 void ps_call_fail(struct ps_call *call, int error, const char *reason);
 /* Detach an unanswered call from its exchange, which is being freed. A later answer is discarded. */

@@ -37,6 +37,7 @@ int ps_table_create(const struct ps_shard *shard, uint32_t id, const struct ps_t
 	memcpy(table->name, spec->name, sizeof(table->name));
 	TAILQ_INIT(&table->pushes);
 	TAILQ_INIT(&table->pulls);
+	TAILQ_INIT(&table->copying);
 	if (!is_sparse(table))
 		place.range = ps_table_range(&spec->options, id, options->index, options->count);
 	table->bytes = (place.range.end - place.range.begin) << table->shift;
@@ -111,15 +112,17 @@ void ps_rate_begin(struct ps_exchange *exchange)
 		exchange->body.on_end = set_rate;
 }
 
-static const char *describe_missing(const struct ps_table *table, char text[TIL_ERROR_MAX])
+void ps_table_fail_for_missing(struct ps_exchange *exchange)
 {
+	const struct ps_table *table = exchange->table;
 	uint32_t rank = (uint32_t)table->missing;
 	bool left = table->shard->peers[rank].initial_member == PS_PEER_LEFT;
 
-	snprintf(text, TIL_ERROR_MAX, "round %u of table \"%s\" cannot close: worker %u %s%s", table->slowest + 1,
-	         table->name, rank, ps_shard_loss_reason(table->shard, rank),
-	         left ? "; give every worker the same number of steps, or set TIL_PS_CONTINUE_WITHOUT_LEAVERS" : "");
-	return text;
+	ps_exchange_fail(exchange, -EPIPE, "round %u of table \"%s\" cannot close: worker %u %s%s", table->slowest + 1,
+	                 table->name, rank, ps_shard_loss_reason(table->shard, rank),
+	                 left ? "; give every worker the same number of steps, or the table the option "
+	                        "continue_without_leavers"
+	                      : "");
 }
 
 bool ps_table_join_round(struct ps_exchange *exchange)
@@ -127,10 +130,9 @@ bool ps_table_join_round(struct ps_exchange *exchange)
 	struct ps_table *table = exchange->table;
 	uint32_t rank = exchange->connection->rank;
 	struct ps_clock *clock = &table->clocks[rank];
-	char text[TIL_ERROR_MAX];
 
 	if (table->missing >= 0) {
-		ps_exchange_fail(exchange, -EPIPE, "%s", describe_missing(table, text));
+		ps_table_fail_for_missing(exchange);
 	} else if (!clock->is_member) {
 		ps_exchange_fail(exchange, -EPERM,
 		                 "worker %u joined a running job, so it cannot push to sync table \"%s\"", rank,
@@ -154,35 +156,46 @@ void ps_table_begin_round_update(struct ps_table *table)
 	table->updating = true;
 }
 
-/* Whether the slowest worker is too far behind for this pull to be answered. */
-static bool must_wait(const struct ps_table *table, const struct ps_exchange *pull)
+void ps_table_wait_for_round(struct ps_exchange *exchange, uint32_t round)
 {
-	uint32_t own = table->clocks[pull->connection->rank].start + pull->header.round +
-	               (pull->header.flags & PS_FLAG_PUSH ? 1 : 0);
-
-	return (int64_t)(int32_t)(own - table->slowest) > (is_sync(table) ? 0 : table->options.staleness);
+	ps_exchange_wait(exchange, &exchange->table->pulls);
+	/* In the key's high half, a round wraps around as the key does. */
+	ps_heap_insert(&exchange->table->pulls_by_round, &exchange->wait.by_round, (uint64_t)round << 32);
 }
 
 static void release_pulls(struct ps_table *table)
 {
-	for (struct ps_exchange *pull = TAILQ_FIRST(&table->pulls), *next; pull; pull = next) {
-		next = TAILQ_NEXT(pull, wait.link);
-		if (!must_wait(table, pull))
-			ps_exchange_finish(pull);
+	while (table->pulls_by_round && (int32_t)((uint32_t)(table->pulls_by_round->key >> 32) - table->slowest) <= 0) {
+		struct ps_exchange *pull = PS_OWNER_OF(table->pulls_by_round, struct ps_exchange, wait.by_round);
+
+		ps_exchange_leave_queue(pull);
+		ps_table_answer_pull(pull);
 	}
+}
+
+__attribute__((noinline)) static void answer_clocked_pull(struct ps_exchange *exchange)
+{
+	const struct ps_table *table = exchange->table;
+	const struct ps_clock *clock = &table->clocks[exchange->connection->rank];
+	uint32_t own = clock->start + exchange->header.round + (exchange->header.flags & PS_FLAG_PUSH ? 1 : 0);
+	uint32_t staleness = is_sync(table) ? 0 : table->options.staleness;
+
+	if (is_sync(table) && !clock->is_member)
+		ps_observer_pull(exchange);
+	else if ((int64_t)(int32_t)(own - table->slowest) <= staleness)
+		ps_exchange_finish(exchange);
+	else if (table->missing >= 0)
+		ps_table_fail_for_missing(exchange);
+	else
+		ps_table_wait_for_round(exchange, own - staleness);
 }
 
 void ps_table_answer_pull(struct ps_exchange *exchange)
 {
-	struct ps_table *table = exchange->table;
-	char text[TIL_ERROR_MAX];
-
-	if (table->options.consistency == TIL_PS_ASYNC || !must_wait(table, exchange))
+	if (exchange->table->options.consistency == TIL_PS_ASYNC)
 		ps_exchange_finish(exchange);
-	else if (table->missing >= 0)
-		ps_exchange_fail(exchange, -EPIPE, "%s", describe_missing(table, text));
 	else
-		ps_exchange_wait(exchange, &table->pulls);
+		answer_clocked_pull(exchange);
 }
 
 void ps_table_end_round(struct ps_table *table)
@@ -254,19 +267,34 @@ void ps_table_add_worker(struct ps_table *table, uint32_t rank)
 	table->at_slowest++;
 }
 
+static void stop_rounds(struct ps_table *table, uint32_t missing)
+{
+	struct ps_exchange *last = TAILQ_LAST(&table->pulls, ps_exchange_list);
+
+	table->missing = (int)missing;
+	while (!TAILQ_EMPTY(&table->pushes))
+		ps_table_fail_for_missing(TAILQ_FIRST(&table->pushes));
+	/* Members' pulls now fail. An observer's may rejoin the queue, so stop at the one that is last now. */
+	while (last) {
+		struct ps_exchange *pull = TAILQ_FIRST(&table->pulls);
+
+		if (pull == last)
+			last = NULL;
+		ps_exchange_leave_queue(pull);
+		ps_table_answer_pull(pull);
+	}
+}
+
 static void remove_round_member(struct ps_table *table, uint32_t rank)
 {
 	bool may_go_on = table->options.flags & TIL_PS_CONTINUE_WITHOUT_LEAVERS &&
 	                 table->shard->peers[rank].initial_member == PS_PEER_LEFT &&
 	                 table->clocks[rank].pushes == table->slowest;
-	char text[TIL_ERROR_MAX];
 
 	if (table->missing >= 0)
 		return;
 	if (!may_go_on) {
-		table->missing = (int)rank;
-		ps_exchange_fail_all(&table->pushes, -EPIPE, describe_missing(table, text));
-		ps_exchange_fail_all(&table->pulls, -EPIPE, text);
+		stop_rounds(table, rank);
 	} else if (is_sparse(table)) {
 		ps_rows_check_round(table);
 	} else if (table->bytes) {
@@ -283,7 +311,7 @@ void ps_table_remove_worker(struct ps_table *table, uint32_t rank)
 	table->members--;
 	if (is_sync(table))
 		remove_round_member(table, rank);
-	else
+	else if (table->clocks[rank].pushes == table->slowest && !--table->at_slowest)
 		find_slowest(table);
 }
 

@@ -40,14 +40,19 @@ struct ps_table {
 	uint32_t at_slowest;
 	int missing; /* The rank of a lost worker that keeps every round from closing, or -1. */
 	struct ps_clock *clocks;
-	struct ps_exchange_list pushes; /* The pushes of the open round. */
-	struct ps_exchange_list pulls;  /* Pulls that wait for slower workers. */
+	struct ps_exchange_list pushes;      /* The pushes of the open round. */
+	struct ps_exchange_list pulls;       /* Pulls that wait for slower workers. */
+	struct ps_heap_node *pulls_by_round; /* The same pulls, by the value of slowest that releases each. */
+	struct ps_exchange_list copying; /* Observers' pulls whose rows must be copied before the next round closes. */
+	struct ps_pull_snapshot
+	        *snapshot; /* For observers' dense pulls, until the next round has filled it. Or NULL. */
 	struct ps_update update;
 	bool updating;
 	uint64_t ready_bytes;
 	struct ps_round round;
 	struct ps_row_round rows;
-	TAILQ_ENTRY(ps_table) closing_link;
+	bool is_busy; /* It is in the shard's busy_tables. */
+	TAILQ_ENTRY(ps_table) busy_link;
 	uint32_t id;
 	char name[TIL_PS_NAME_MAX];
 };
@@ -71,9 +76,27 @@ void ps_table_end_change(struct ps_exchange *exchange);
 void ps_table_fail_change(struct ps_exchange *exchange, int error);
 /* Answer a pull as soon as the table's consistency allows. */
 void ps_table_answer_pull(struct ps_exchange *exchange);
+/* Call ps_table_answer_pull() again once the table's slowest has reached @round. */
+void ps_table_wait_for_round(struct ps_exchange *exchange, uint32_t round);
+/* Fail a request that needs a round which can never close. */
+void ps_table_fail_for_missing(struct ps_exchange *exchange);
 void ps_table_on_timer(struct ps_table *table);
 void ps_table_add_worker(struct ps_table *table, uint32_t rank);
 void ps_table_remove_worker(struct ps_table *table, uint32_t rank);
+
+/* shard.c */
+
+/* Have the shard's next passes advance the sparse table's copying and its closing round. */
+void ps_shard_schedule_table(struct ps_table *table);
+
+/* observer.c */
+
+/* Answer a pull of a sync table by a worker that takes no part in its rounds. */
+void ps_observer_pull(struct ps_exchange *exchange);
+/* Save the elements before @end in table->snapshot, as the round is about to change them. */
+void ps_observer_save(struct ps_table *table, uint64_t end);
+/* Copy one batch of rows for the first pull in table->copying. */
+void ps_observer_copy_rows(struct ps_table *table);
 
 /* dense.c and rows.c */
 
@@ -81,6 +104,8 @@ int ps_dense_init_round(struct ps_table *table, uint32_t workers);
 void ps_dense_remove_worker(struct ps_table *table, uint32_t rank);
 int ps_rows_init_round(struct ps_table *table, uint32_t workers);
 void ps_rows_free_round(struct ps_table *table);
+/* Read one batch of a pull's rows, from byte @offset of its reply. Returns the byte count, or a negative errno. */
+long ps_rows_read(struct ps_exchange *exchange, uint64_t offset, uint8_t *rows);
 /* Start closing the round if every member's push is in. */
 void ps_rows_check_round(struct ps_table *table);
 /* Apply the next batch of a closing round's sums. Returns whether more remain. */

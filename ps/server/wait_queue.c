@@ -12,6 +12,48 @@ void ps_exchange_wait(struct ps_exchange *exchange, struct ps_exchange_list *lis
 	ps_shard_arm_timer(shard, shard->now_ns + shard->options.slow_ns / 4);
 }
 
+void ps_exchange_leave_queue(struct ps_exchange *exchange)
+{
+	TAILQ_REMOVE(exchange->wait.queue, exchange, wait.link);
+	exchange->wait.queue = NULL;
+	if (exchange->wait.by_round.link)
+		ps_heap_remove(&exchange->wait.by_round);
+	if (exchange->wait.by_deadline.link)
+		ps_heap_remove(&exchange->wait.by_deadline);
+}
+
+/* The shard's time is that of its last pass, perhaps long ago. So the next pass adds the timeout to its own time. */
+void ps_exchange_set_deadline(struct ps_exchange *exchange, uint64_t timeout_ns,
+                              void (*on_deadline)(struct ps_exchange *exchange))
+{
+	struct ps_shard *shard = exchange->connection->shard;
+
+	assert(exchange->wait.queue);
+	exchange->wait.timeout_ns = til_min(timeout_ns, PS_MAX_WAIT_NS);
+	exchange->wait.on_deadline = on_deadline;
+	ps_heap_insert(&shard->deadlines, &exchange->wait.by_deadline, shard->now_ns);
+	ps_shard_arm_timer(shard, shard->now_ns);
+}
+
+void ps_exchange_expire_deadlines(struct ps_shard *shard)
+{
+	while (shard->deadlines && shard->deadlines->key <= shard->now_ns) {
+		struct ps_exchange *exchange = PS_OWNER_OF(shard->deadlines, struct ps_exchange, wait.by_deadline);
+		struct ps_wait_entry *wait = &exchange->wait;
+
+		ps_heap_remove(&wait->by_deadline);
+		if (wait->timeout_ns) {
+			ps_heap_insert(&shard->deadlines, &wait->by_deadline, shard->now_ns + wait->timeout_ns);
+			wait->timeout_ns = 0;
+		} else {
+			ps_exchange_leave_queue(exchange);
+			wait->on_deadline(exchange);
+		}
+	}
+	if (shard->deadlines)
+		ps_shard_arm_timer(shard, shard->deadlines->key);
+}
+
 void ps_exchange_fail_all(struct ps_exchange_list *list, int error, const char *text)
 {
 	while (!TAILQ_EMPTY(list))

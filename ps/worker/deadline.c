@@ -67,14 +67,18 @@ static void time_out(struct til_ps_request *request)
 	ps_request_cancel(request, -ETIMEDOUT, why);
 }
 
+/* Most requests end before any deadline is checked, so they enter the heap only here. The newest are last in running.
+ */
 void ps_check_deadlines(struct ps_worker *worker, uint64_t now_ns)
 {
-	worker->next_deadline_ns = TIL_NEVER;
-	for (struct til_ps_request *request = TAILQ_FIRST(&worker->running), *next; request; request = next) {
-		next = TAILQ_NEXT(request, link);
-		if (ps_deadline_of(request) <= now_ns)
-			time_out(request);
-		else
-			worker->next_deadline_ns = til_min(worker->next_deadline_ns, ps_deadline_of(request));
+	struct til_ps_request *request = TAILQ_LAST(&worker->running, ps_request_list);
+
+	for (; request && !request->by_deadline.link; request = TAILQ_PREV(request, ps_request_list, link))
+		ps_heap_insert(&worker->deadlines, &request->by_deadline, ps_deadline_of(request));
+	while (worker->deadlines && worker->deadlines->key <= now_ns) {
+		request = PS_OWNER_OF(worker->deadlines, struct til_ps_request, by_deadline);
+		ps_heap_remove(&request->by_deadline);
+		time_out(request);
 	}
+	worker->next_deadline_ns = worker->deadlines ? worker->deadlines->key : TIL_NEVER;
 }

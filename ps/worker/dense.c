@@ -30,6 +30,8 @@ static int issue_dense(struct til_ps_request *request)
 		}
 		if (request->operation & TIL_PS_PULL)
 			ps_subrequest_set_result(sub, (uint8_t *)request->result + offset, bytes);
+		if (request->operation == TIL_PS_PULL)
+			ps_observer_ask_for_round(sub);
 		ps_subrequest_send(sub);
 	}
 	table->pushes += request->operation & TIL_PS_PUSH;

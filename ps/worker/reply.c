@@ -43,6 +43,8 @@ static inline bool begin_reply(struct ps_subrequest *sub, const struct ps_header
 		return true;
 	if (was_replying || sub->rx.windowed != !!(header->flags & PS_FLAG_WINDOW))
 		return false;
+	if (header->flags & PS_FLAG_ROUND)
+		ps_observer_note_round(request, header->round);
 	if (!request->kind->begin_reply)
 		return header->bytes == sub->rx.result_bytes;
 	sub->rx.status = (uint8_t)-request->kind->begin_reply(sub, header, parts);

@@ -38,10 +38,11 @@ static void free_buffers(struct til_ps_request *request)
 	ps_id_index_free(&request->index);
 }
 
+/* An estimate from the buffers that grow with the number of ids. The index's two are the same size. */
 static size_t buffer_bytes(const struct til_ps_request *request)
 {
-	return request->staged.capacity + request->sorted.capacity + request->counts.capacity +
-	       request->scratch.capacity + request->index.ids.capacity + request->index.slots.capacity;
+	return request->staged.capacity + request->sorted.capacity + request->scratch.capacity +
+	       2 * request->index.slots.capacity;
 }
 
 void ps_request_discard(struct til_ps_request *request)
@@ -88,9 +89,10 @@ void ps_request_note_waiting(struct til_ps_request *request, const char *error_t
 	set_error_text(request, error_text);
 }
 
-static bool is_clocked(const struct til_ps_request *request)
+/* Whether it is on a sync or bounded-staleness table, where the order of requests matters. */
+static bool is_ordered(const struct til_ps_request *request)
 {
-	return request->operation & TIL_PS_PUSH && request->table->spec.options.consistency == TIL_PS_STALE;
+	return request->table && request->table->spec.options.consistency != TIL_PS_ASYNC;
 }
 
 static bool table_allows(const struct til_ps_request *request)
@@ -108,24 +110,56 @@ __attribute__((cold)) static void refuse_out_of_step(struct til_ps_request *requ
 	ps_request_note_error(request, -EPIPE, why);
 }
 
-static void issue(struct til_ps_request *request)
+static inline void send_subrequests(struct til_ps_request *request)
 {
-	assert(!ps_is_on_sync_table(request) || table_allows(request));
-	request->stage = PS_ISSUED;
-	if (is_clocked(request)) {
-		if (!request->table->clocked_pushes++)
-			request->table->clocked_urgent = request->urgent;
-		request->urgent = request->table->clocked_urgent;
-	}
-	if (ps_is_on_sync_table(request) && request->changes_table)
-		request->table->changing = true;
-	else if (ps_is_on_sync_table(request))
-		request->table->pulling++;
-	if (request->table && request->table->out_of_step)
-		refuse_out_of_step(request);
-	else if (request->kind->issue(request))
+	if (request->kind->issue(request))
 		ps_worker_report_fatal(request->worker, "worker %u failed: %s", request->worker->options.rank,
 		                       til_last_error());
+}
+
+/* Count an ordered request as running on its table. Returns false if it has failed instead. */
+__attribute__((noinline)) static bool enter_table(struct til_ps_request *request)
+{
+	struct til_ps_table *table = request->table;
+
+	if (ps_is_on_sync_table(request)) {
+		assert(table_allows(request));
+		table->changing = request->changes_table;
+		table->pulling += !request->changes_table;
+		request->rounds = (struct ps_pull_rounds){0};
+	} else if (request->operation & TIL_PS_PUSH) {
+		if (!table->clocked_pushes++)
+			table->clocked_urgent = request->urgent;
+		request->urgent = table->clocked_urgent;
+	}
+	if (table->out_of_step)
+		refuse_out_of_step(request);
+	return !table->out_of_step;
+}
+
+/* Undo enter_table(). Returns false if the request goes on instead, as a pull that has to be repeated. */
+__attribute__((noinline)) static bool leave_table(struct til_ps_request *request)
+{
+	struct til_ps_table *table = request->table;
+
+	if (!ps_is_on_sync_table(request)) {
+		table->clocked_pushes -= request->operation & TIL_PS_PUSH;
+	} else if (request->changes_table) {
+		table->changing = false;
+	} else if (ps_observer_must_repeat(request)) {
+		send_subrequests(request);
+		return false;
+	} else {
+		table->pulling--;
+	}
+	return true;
+}
+
+static void issue(struct til_ps_request *request)
+{
+	request->stage = PS_ISSUED;
+	if (!is_ordered(request) || enter_table(request))
+		send_subrequests(request);
 	if (LIST_EMPTY(&request->subrequests) && !request->worker->broken)
 		ps_request_end(request);
 }
@@ -161,7 +195,7 @@ int ps_request_submit(struct til_ps_request *request, const struct til_ps_how *h
 	}
 	request->held = held;
 	request->urgent = how->priority > 0;
-	request->timeout_ns = til_min(how->timeout_ns ? how->timeout_ns : worker->options.timeout_ns, INT64_MAX / 2);
+	request->timeout_ns = how->timeout_ns ? til_min(how->timeout_ns, PS_MAX_WAIT_NS) : worker->options.timeout_ns;
 	request->done = how->done;
 	request->context = how->context;
 	request->streams = request->pushed_bytes + request->pulled_bytes > PS_CHUNK_BYTES;
@@ -173,22 +207,20 @@ int ps_request_submit(struct til_ps_request *request, const struct til_ps_how *h
 	return 0;
 }
 
-static void move_to_ending(struct til_ps_request *request)
+static inline void move_to_ending(struct til_ps_request *request)
 {
 	assert(request->stage <= PS_ISSUED && LIST_EMPTY(&request->subrequests));
 	request->stage = PS_ENDING;
 	TAILQ_REMOVE(&request->worker->running, request, link);
 	TAILQ_INSERT_TAIL(&request->worker->ending, request, link);
+	if (request->by_deadline.link)
+		ps_heap_remove(&request->by_deadline);
 }
 
 void ps_request_end(struct til_ps_request *request)
 {
-	if (is_clocked(request))
-		request->table->clocked_pushes--;
-	if (ps_is_on_sync_table(request) && request->changes_table)
-		request->table->changing = false;
-	else if (ps_is_on_sync_table(request))
-		request->table->pulling--;
+	if (is_ordered(request) && !leave_table(request))
+		return;
 	request->worker->steps.changes_running -= request->changes_table;
 	move_to_ending(request);
 }
@@ -266,6 +298,7 @@ unsigned ps_requests_work(struct ps_worker *worker, uint64_t now_ns)
 {
 	unsigned ended = 0;
 
+	worker->now_ns = now_ns;
 	stamp_new_requests(worker, now_ns);
 	if (now_ns >= worker->next_deadline_ns)
 		ps_check_deadlines(worker, now_ns);

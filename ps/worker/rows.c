@@ -184,13 +184,13 @@ static bool every_shard_counts(const struct ps_table_spec *spec)
 	return spec->options.consistency != TIL_PS_ASYNC || ps_scalars_follow_step(spec);
 }
 
-static struct ps_subrequest *create_subrequest(struct til_ps_request *request, uint32_t shard, unsigned operation,
+static struct ps_subrequest *create_subrequest(struct til_ps_request *request, uint32_t shard, unsigned flags,
                                                uint32_t count, struct til_ps_part body)
 {
 	struct ps_subrequest *sub = ps_subrequest_create(request, shard, PS_OP_ROWS, request->table->id);
 
 	if (sub) {
-		sub->header.flags = (uint8_t)operation;
+		sub->header.flags = (uint8_t)flags;
 		sub->header.round = request->table->pushes;
 		sub->header.count = count;
 		sub->header.bytes = body.bytes;
@@ -230,6 +230,7 @@ static int issue_pulls(struct til_ps_request *request)
 	uint32_t shards = request->worker->options.shard_count;
 	const struct shard_count *counts = request->counts.data;
 	const uint64_t *ids = shards > 1 ? request->sorted.data : request->rows.ids;
+	unsigned flags = PS_FLAG_PULL | (request->changes_table ? PS_FLAG_AFTER_PUSH : 0);
 	uint64_t at = 0;
 
 	for (uint32_t shard = 0; shard < shards; at += counts[shard++].pulled) {
@@ -238,13 +239,14 @@ static int issue_pulls(struct til_ps_request *request)
 
 		if (!count)
 			continue;
-		sub = create_subrequest(request, shard, TIL_PS_PULL, count,
+		sub = create_subrequest(request, shard, flags, count,
 		                        (struct til_ps_part){(void *)(ids + at), count * sizeof(uint64_t)});
 		if (!sub)
 			return -ENOMEM;
 		sub->result = request->result;
 		sub->rx.result_bytes = count * ps_row_bytes(&request->table->spec.options);
 		sub->places = shards > 1 ? (const uint32_t *)(ids + request->rows.count) + at : NULL;
+		ps_observer_ask_for_round(sub);
 		ps_subrequest_send(sub);
 	}
 	return 0;

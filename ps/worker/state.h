@@ -2,6 +2,7 @@
 #ifndef PS_WORKER_STATE_H
 #define PS_WORKER_STATE_H
 
+#include "protocol/heap.h"
 #include "protocol/id_index.h"
 #include "protocol/layout.h"
 #include "protocol/parts.h"
@@ -33,7 +34,6 @@ struct til_ps_table {
 	/* Pushes to a bounded-staleness table must arrive in order, so those in flight share one priority. */
 	uint32_t clocked_pushes;
 	bool clocked_urgent;
-	LIST_ENTRY(til_ps_table) link;
 };
 
 struct ps_request_kind {
@@ -58,6 +58,16 @@ enum ps_request_stage {
 	PS_ISSUED,
 	PS_ENDING,
 	PS_CALLING_BACK
+};
+
+/* The rounds from which shards have answered an observer's pull of a sync table. */
+struct ps_pull_rounds {
+	uint32_t first;  /* The lowest in the first attempt. */
+	uint32_t lowest; /* These two are of the current attempt, if has_reply. */
+	uint32_t highest;
+	uint32_t wanted;      /* What the current attempt asks for. */
+	uint8_t wait_log2_ns; /* As in struct ps_header. 0 in the first attempt. */
+	bool has_reply;
 };
 
 /* Requests are reused, so each group of members says who sets it. */
@@ -114,6 +124,8 @@ struct til_ps_request {
 	struct ps_buffer counts; /* For each shard, the ids pushed and pulled. */
 	struct ps_buffer scratch;
 	struct ps_id_index index;
+	struct ps_pull_rounds rounds; /* Cleared when a request on a sync table is issued. */
+	struct ps_heap_node by_deadline;
 	TAILQ_ENTRY(til_ps_request) link; /* In the worker's list for its stage. */
 	TAILQ_ENTRY(til_ps_request) waiting_link;
 	LIST_ENTRY(til_ps_request) all_link;
@@ -204,7 +216,9 @@ struct ps_worker {
 	uint32_t running_count;
 	uint32_t streaming_count;
 	uint32_t collectives;
+	uint64_t now_ns; /* As of the last ps_worker_work(). */
 	uint64_t next_deadline_ns;
+	struct ps_heap_node *deadlines; /* Of the requests that were running at the last ps_check_deadlines(). */
 	TAILQ_HEAD(, ps_worker_conn) scheduled;
 	struct ps_request_list running; /* In the order of their submission. */
 	struct ps_request_list ending;
@@ -217,8 +231,9 @@ struct ps_worker {
 	struct ps_buffer subrequests; /* struct ps_subrequest *, by the index in its id. */
 	uint32_t subrequest_count;
 	uint8_t *spare_bundle;
-	LIST_HEAD(, til_ps_table) tables;
-	struct ps_buffer device_memory; /* struct til_ps_part */
+	struct ps_buffer tables; /* struct til_ps_table *, by id. NULL for those that this worker has not opened. */
+	uint32_t table_limit;
+	void *device_memory; /* A tsearch() tree of struct til_ps_part. */
 	atomic_size_t device_count;
 	pthread_mutex_t device_lock;
 	struct ps_steps steps;
@@ -252,6 +267,15 @@ static inline uint64_t ps_deadline_of(const struct til_ps_request *request)
 /* deadline.c */
 
 void ps_check_deadlines(struct ps_worker *worker, uint64_t now_ns);
+
+/* observer.c */
+
+/* A shard has answered the request from @round. */
+__attribute__((cold)) void ps_observer_note_round(struct til_ps_request *request, uint32_t round);
+/* If @sub belongs to a repeated pull, put the wanted round in its header. */
+void ps_observer_ask_for_round(struct ps_subrequest *sub);
+/* Whether an answered pull of a sync table mixes rounds. If so, this also chooses the round to ask for next. */
+bool ps_observer_must_repeat(struct til_ps_request *request);
 
 /* worker.c */
 

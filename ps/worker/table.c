@@ -7,13 +7,18 @@ int ps_worker_table(struct ps_worker *worker, uint32_t id, const struct ps_table
                     struct til_ps_table **opened)
 {
 	uint32_t shards = worker->options.shard_count;
-	struct til_ps_table *table;
+	struct til_ps_table *table, **tables;
 
-	LIST_FOREACH (table, &worker->tables, link) {
-		if (table->id == id) {
-			*opened = table;
-			return 0;
-		}
+	if (id >= PS_MAX_TABLES)
+		return til_fail(-E2BIG, "a job holds at most %u tables", PS_MAX_TABLES);
+	if (ps_buffer_reserve(&worker->tables, (id + 1) * sizeof(struct til_ps_table *)))
+		return -ENOMEM;
+	tables = worker->tables.data;
+	while (worker->table_limit <= id)
+		tables[worker->table_limit++] = NULL;
+	if (tables[id]) {
+		*opened = tables[id];
+		return 0;
 	}
 	table = calloc(1, sizeof(*table));
 	if (!table)
@@ -30,8 +35,7 @@ int ps_worker_table(struct ps_worker *worker, uint32_t id, const struct ps_table
 		        (uint32_t)til_min((spec->options.length - 1) / ps_chunk_length(&spec->options) + 1, shards);
 		table->first_range = ps_table_range(&spec->options, id, table->first_shard, shards);
 	}
-	LIST_INSERT_HEAD(&worker->tables, table, link);
-	*opened = table;
+	*opened = tables[id] = table;
 	return 0;
 }
 
@@ -57,7 +61,7 @@ int ps_check_finite(const struct til_ps_table *table, const void *values, size_t
 	if (!ps_table_checks_values(table))
 		return 0;
 	if (ps_worker_is_device_memory(table->worker, values, 1))
-		return til_fail(-EINVAL, "table \"%s\" has TIL_PS_CHECK_FINITE, which cannot read device memory",
+		return til_fail(-EINVAL, "table \"%s\" has the option check_finite, which cannot read device memory",
 		                table->spec.name);
 	at = ps_find_non_finite(values, count, table->spec.options.type);
 	return at == count ? 0

@@ -1,5 +1,6 @@
 #include "worker/state.h"
 
+#include <search.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
@@ -22,6 +23,7 @@ int ps_worker_create(const struct ps_worker_options *options, struct ps_worker *
 		return til_fail(-ENOMEM, "out of memory for a worker");
 	}
 	worker->options = *options;
+	worker->options.timeout_ns = til_min(options->timeout_ns, PS_MAX_WAIT_NS);
 	worker->shards = addresses;
 	worker->conns = conns;
 	pthread_mutex_init(&worker->device_lock, NULL);
@@ -53,13 +55,12 @@ void ps_worker_destroy(struct ps_worker *worker)
 		ps_outbox_free(&conn->outbox);
 		free(conn->closed_why);
 	}
-	for (struct til_ps_table *table = LIST_FIRST(&worker->tables), *next; table; table = next) {
-		next = LIST_NEXT(table, link);
-		free(table);
-	}
+	for (uint32_t id = 0; id < worker->table_limit; id++)
+		free(((struct til_ps_table **)worker->tables.data)[id]);
+	ps_buffer_free(&worker->tables);
 	ps_subrequests_destroy(worker);
 	ps_requests_destroy(worker);
-	ps_buffer_free(&worker->device_memory);
+	tdestroy(worker->device_memory, free);
 	pthread_mutex_destroy(&worker->device_lock);
 	free(worker->spare_bundle);
 	free(worker->conns);

@@ -172,7 +172,10 @@ TIL_API bool til_ps_table_restored(const struct til_ps_table *table);
 /** Change the optimizer's learning rate. It applies to every worker's pushes that arrive after this call returns. */
 TIL_API int til_ps_set_learning_rate(struct til_ps_table *table, double learning_rate);
 
-/* Blocking requests. A request on a dense table always covers the whole table. */
+/*
+ * Blocking requests. A request on a dense table always covers the whole table. A pull of a sync table gives the result
+ * of exactly one round, even to a worker that joined later and takes no part in the rounds.
+ */
 
 TIL_API int til_ps_push(struct til_ps_table *table, const void *values);
 TIL_API int til_ps_pull(struct til_ps_table *table, void *result);

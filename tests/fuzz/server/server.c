@@ -169,7 +169,8 @@ static void send_request(struct ps_shard *shard, struct peer *peer, struct input
 	uint32_t body;
 
 	message.header.op = (uint8_t)draw(input, 1) % 8;
-	message.header.flags = (uint8_t)draw(input, 1) & (PS_FLAG_OPERATION | PS_FLAG_STREAMED | PS_FLAG_WINDOW);
+	message.header.flags = (uint8_t)draw(input, 1) & ~PS_FLAG_PARTS;
+	message.header.wait_log2_ns = (uint8_t)draw(input, 1);
 	message.header.target = (uint32_t)draw(input, 1);
 	message.header.round = (uint32_t)draw(input, 1);
 	message.header.count = draw(input, 1);

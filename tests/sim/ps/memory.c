@@ -96,3 +96,34 @@ Test(memory, a_sync_push_that_the_server_has_no_memory_for_fails_the_job)
 	expect_failure(job, push, -ECONNABORTED, "a round of table");
 	sim_job_destroy(job);
 }
+
+Test(memory, a_push_pull_whose_rows_are_evicted_before_they_are_pulled_fails)
+{
+	enum {
+		COUNT = 4000,
+		FEW = 100
+	};
+	static uint64_t ids[COUNT];
+	static float ones[COUNT], rows[COUNT];
+
+	for (size_t i = 0; i < COUNT; i++) {
+		ids[i] = i;
+		ones[i] = 1;
+	}
+	for (int consistency = TIL_PS_SYNC; consistency <= TIL_PS_STALE; consistency++) {
+		struct sim_job *job = sim_job_create(&(struct sim_job_options){.workers = 1, .shards = 2});
+		struct til_ps_table_options options = {
+		        .row_length = 1, .consistency = consistency, .flags = TIL_PS_EVICT, .memory_limit = 40000};
+		struct til_ps_table *table;
+
+		sim_job_open_table(job, &options, &table);
+		expect_failure(job, start_rows(table, TIL_PS_PUSH_PULL, ids, COUNT, ones, rows, NULL), -ENOSPC,
+		               "raise memory_limit, or push fewer ids");
+		expect_success(job, start_rows(table, TIL_PS_PULL, ids, COUNT, NULL, rows, NULL));
+		for (size_t at = 0; at < COUNT; at += FEW)
+			expect_success(job, start_rows(table, TIL_PS_PUSH_PULL, ids + at, FEW, ones, rows + at, NULL));
+		for (size_t i = 0; i < COUNT; i++)
+			cr_assert_geq(rows[i], 1, "row %zu lacks its push, although its request fitted", i);
+		sim_job_destroy(job);
+	}
+}
