@@ -15,7 +15,7 @@ int til_ps_step(struct til_ps *ps, const void *position, size_t bytes)
 	bool stepped = false;
 
 	if (!status && (bytes > TIL_PS_POSITION_MAX || (bytes && !position)))
-		return til_fail(-EINVAL, "a position is NULL, or longer than %d bytes", TIL_PS_POSITION_MAX);
+		return til_fail(-EINVAL, "a position is missing, or longer than %d bytes", TIL_PS_POSITION_MAX);
 	while (!status && !stepped) {
 		struct ps_loop *loop = ps->loops;
 

@@ -6,6 +6,7 @@
 #include <errno.h>
 #include <inttypes.h>
 #include <math.h>
+#include <stdio.h>
 #include <string.h>
 
 #define KNOWN_FLAGS                                                                                                    \
@@ -130,7 +131,7 @@ static const char *integer_fault(const struct til_ps_table_options *options)
 	if (options->type != TIL_PS_INT32 && options->type != TIL_PS_INT64)
 		return NULL;
 	if (options->optimizer.rule > TIL_PS_ASSIGN || options->flags & TIL_PS_AVERAGE)
-		return "integers can only be summed or assigned; use a float type for means and optimizers";
+		return "integers can only be summed or assigned; means and optimizers need floats";
 	if (options->initializer != TIL_PS_CONSTANT || start != floor(start) || start < -bound || start >= bound)
 		return "integers need the constant initializer, with an initial_mean that their type holds";
 	return NULL;
@@ -153,7 +154,7 @@ static const char *optimizer_fault(const struct til_ps_table_options *options)
 	if (adam && (optimizer->beta1 >= 1 || optimizer->beta2 >= 1))
 		return "Adam's beta1 and beta2 must be below 1";
 	if ((adam || adagrad) && optimizer->epsilon == 0)
-		return "epsilon is 0, which turns a zero gradient into NaN; start from til_ps_optimizer_defaults()";
+		return "epsilon is 0, which turns a zero gradient into NaN; use a small value such as 1e-8";
 	return NULL;
 }
 
@@ -217,20 +218,35 @@ static bool shapes_state(const struct ps_table_spec *first, const struct ps_tabl
 	}
 }
 
+/* Describe the first flag in which two tables differ, in place of the numbers that manifests store. */
+static const char *describe_flags(uint32_t first, uint32_t second, char *one, char *other)
+{
+	static const char *const names[] = {"average", "deterministic", "check_finite", "evict",
+	                                    "continue_without_leavers"};
+	unsigned bit = (unsigned)__builtin_ctz(first ^ second);
+
+	snprintf(one, PS_FIELD_TEXT_MAX, "%s", first >> bit & 1 ? "on" : "off");
+	snprintf(other, PS_FIELD_TEXT_MAX, "%s", second >> bit & 1 ? "on" : "off");
+	return bit < sizeof(names) / sizeof(*names) ? names[bit] : "an unknown flag";
+}
+
 static int compare(const struct ps_table_spec *first, const char *first_owner, const struct ps_table_spec *second,
                    const char *second_owner, bool stored_only)
 {
 	for (const struct ps_spec_field *field = ps_spec_fields; field->name; field++) {
 		char one[PS_FIELD_TEXT_MAX], other[PS_FIELD_TEXT_MAX];
+		const char *name = field->name;
 
 		if (stored_only && !shapes_state(first, second, field))
 			continue;
 		ps_spec_field_format(first, field, one);
 		ps_spec_field_format(second, field, other);
-		if (strcmp(one, other) != 0)
-			return til_fail(-EEXIST,
-			                "table \"%s\": %s has %s %s but %s has %s %s; give both the same options",
-			                first->name, first_owner, field->name, one, second_owner, field->name, other);
+		if (!strcmp(one, other))
+			continue;
+		if (field->offset == offsetof(struct til_ps_table_options, flags))
+			name = describe_flags(first->options.flags, second->options.flags, one, other);
+		return til_fail(-EEXIST, "table \"%s\": %s has %s %s but %s has %s %s; give both the same options",
+		                first->name, first_owner, name, one, second_owner, name, other);
 	}
 	return 0;
 }

@@ -16,8 +16,20 @@ PyObject *raise_error(int status, const char *why)
 	return NULL;
 }
 
+static PyObject *parse_size(PyObject *module, PyObject *arguments)
+{
+	const char *text;
+	int64_t bytes;
+
+	(void)module;
+	if (!PyArg_ParseTuple(arguments, "s", &text))
+		return NULL;
+	return til_parse_size(text, &bytes) ? raise_error(-EINVAL, til_last_error()) : PyLong_FromLongLong(bytes);
+}
+
 static PyMethodDef functions[] = {
         {"open", job_open, METH_VARARGS, NULL},
+        {"parse_size", parse_size, METH_VARARGS, NULL},
         {"read_checkpoint", checkpoint_read, METH_VARARGS, NULL},
         {NULL},
 };

@@ -1,6 +1,9 @@
 """Lending NumPy arrays and PyTorch tensors to the library. PyTorch is never imported from here."""
 from __future__ import annotations
 
+import itertools
+import math
+import operator
 import sys
 from typing import Any, Optional
 
@@ -50,12 +53,24 @@ def describe(array: Array) -> tuple[str, int]:
     return _names_of_dtypes.get(array.dtype) or dtype_name(array.dtype), count
 
 
-def check(array: Array, dtype: str, count: int, owner: str) -> None:
+def _block_sizes(shape: tuple[int, ...]) -> set[int]:
+    """The number of elements in a row, in a matrix of rows, and so on up to the whole array."""
+    return set(itertools.accumulate(reversed(shape), operator.mul)) - {1}
+
+
+def check(array: Array, dtype: str, shape: tuple[int, ...], owner: str) -> None:
+    """Accept `shape`, or that shape with axes merged or split. Any other, such as a transpose, would mix values up."""
     own_dtype, own_count = describe(array)
     if own_dtype != dtype:
         raise TypeError(f"{owner} takes {dtype}, but the array is {own_dtype}")
-    if own_count != count:
-        raise ValueError(f"{owner} takes {count} elements, but the array has shape {tuple(array.shape)}")
+    if array.shape == shape:
+        return
+    if own_count != math.prod(shape):
+        raise ValueError(f"{owner} takes {math.prod(shape)} elements, but the array has shape {tuple(array.shape)}")
+    own, wanted = _block_sizes(array.shape), _block_sizes(shape)
+    if own_count and not (own <= wanted or wanted <= own):
+        raise ValueError(f"{owner} takes shape {tuple(shape)}, but the array has shape {tuple(array.shape)}; "
+                         "transpose or reshape it")
 
 
 def empty(shape: tuple[int, ...], dtype: str, like: Optional[Array] = None) -> Array:

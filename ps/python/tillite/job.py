@@ -23,7 +23,19 @@ _REDUCTIONS = ("sum", "mean", "min", "max")
 def _setting_text(value: Setting) -> str:
     if isinstance(value, bool):
         return "on" if value else "off"
+    if isinstance(value, float):
+        return np.format_float_positional(value, trim="-")
     return os.fspath(value) if isinstance(value, os.PathLike) else str(value)
+
+
+def _open(settings: dict[str, Setting]) -> _core.Job:
+    try:
+        return _core.open({name.replace("_", "-"): _setting_text(value) for name, value in settings.items()})
+    except Error as error:
+        # The library blames a setting that a program has set on the command-line flag of that name.
+        for name in settings:
+            error.args = (str(error).replace(f"--{name.replace('_', '-')}:", f"Job({name}=...):"),)
+        raise
 
 
 class Job:
@@ -34,7 +46,7 @@ class Job:
     """
 
     def __init__(self, **settings: Setting) -> None:
-        self._native = _core.open({name.replace("_", "-"): _setting_text(value) for name, value in settings.items()})
+        self._native = _open(settings)
         atexit.register(self._close_at_exit)
         self._close_with_its_process()
         self.rank, self.worker_count, self.server_count, self.restored_position = self._native.place()
@@ -111,7 +123,7 @@ class Job:
         if out is None:
             out = values
         else:
-            check(out, dtype, count, "this allreduce")
+            check(out, dtype, values.shape, "this allreduce")
         lent_out, staging = destination(out)
         return Request(self._native.start_allreduce(source(values), lent_out, count, _memory.type_code(dtype),
                                                     _REDUCTIONS.index(op), priority, nanoseconds(timeout)),
@@ -136,10 +148,11 @@ class Job:
 
     def start_allgather(self, values: Array, out: Optional[Array] = None, *, priority: int = 0,
                         timeout: Optional[float] = None) -> Request:
-        dtype, count = describe(values)
+        dtype, _ = describe(values)
+        shape = (self.worker_count, *values.shape)
         if out is None:
-            out = _memory.empty((self.worker_count, *values.shape), dtype, values)
-        check(out, dtype, self.worker_count * count, "this allgather")
+            out = _memory.empty(shape, dtype, values)
+        check(out, dtype, shape, "this allgather")
         lent_out, staging = destination(out)
         return Request(self._native.start_allgather(source(values), lent_out, priority, nanoseconds(timeout)),
                        out, staging)

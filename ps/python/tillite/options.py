@@ -128,4 +128,6 @@ def initializer_fields(initializer: Initializer) -> tuple[int, float, float]:
         return 1, (initializer.low + initializer.high) / 2, (initializer.high - initializer.low) / 2
     if isinstance(initializer, Normal):
         return 2, initializer.mean, initializer.std
+    if not hasattr(initializer, "__float__"):
+        raise TypeError(f"the initializer is {initializer!r}; it must be a number, tillite.Uniform or tillite.Normal")
     return 0, initializer, 0

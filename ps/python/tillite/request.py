@@ -12,8 +12,8 @@ from ._memory import Array
 def nanoseconds(timeout: Optional[float]) -> int:
     if timeout is None:
         return 0
-    if not timeout > 0:
-        raise ValueError(f"the timeout is {timeout}; it must be a positive number of seconds")
+    if isinstance(timeout, str) or not timeout > 0:
+        raise ValueError(f"the timeout is {timeout!r}; it must be a positive number of seconds")
     return max(1, int(min(timeout, 1e9) * 1e9))
 
 

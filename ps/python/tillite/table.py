@@ -5,8 +5,9 @@ import math
 import operator
 from typing import TYPE_CHECKING, Any, Literal, Optional, Sequence, Union
 
-from . import _memory
+from . import _core, _memory
 from ._memory import Array, check, destination, source
+from .errors import InvalidArgument, with_python_names
 from .options import Initializer, Optimizer, Sum, initializer_fields
 from .request import Request, nanoseconds
 
@@ -20,9 +21,19 @@ _PUSH, _PULL, _PUSH_PULL, _SET = 1, 2, 3, 4
 
 
 def _unsigned(name: str, value: int, bits: int, least: int = 0) -> int:
+    if not hasattr(value, "__index__"):
+        raise TypeError(f"{name} is {value!r}; it must be an int")
     if not least <= operator.index(value) < 2**bits:
         raise ValueError(f"{name} is {value}; it must be from {least} to 2**{bits} - 1")
     return operator.index(value)
+
+
+def _bytes(name: str, size: Union[int, str]) -> int:
+    try:
+        return _unsigned(name, _core.parse_size(size) if isinstance(size, str) else size, 64)
+    except (InvalidArgument, TypeError):
+        kind = ValueError if isinstance(size, str) else TypeError
+        raise kind(f'{name} is {size!r}; it must be an int of bytes, or a size such as "64M" or "1G"') from None
 
 
 class Table:
@@ -31,7 +42,8 @@ class Table:
     def __init__(self, job: Job, name: str, *, dtype: Any = "float32", optimizer: Optimizer = Sum(),
                  consistency: Consistency = "sync", staleness: int = 0, initializer: Initializer = 0, seed: int = 0,
                  average: bool = False, deterministic: bool = False, check_finite: bool = False, evict: bool = False,
-                 continue_without_leavers: bool = False, memory_limit: int = 0, _length: int, _row_length: int) -> None:
+                 continue_without_leavers: bool = False, memory_limit: Union[int, str] = 0, _length: int,
+                 _row_length: int) -> None:
         if consistency not in _CONSISTENCIES:
             raise ValueError(f"the consistency is {consistency!r}; it must be one of {', '.join(_CONSISTENCIES)}")
         if not isinstance(optimizer, Optimizer):
@@ -41,11 +53,15 @@ class Table:
         self._job = job._native
         self._label = f'table "{name}"'
         switches = (average, deterministic, check_finite, evict, continue_without_leavers)
-        self._handle, self.restored = self._job.open_table(
-            name, _unsigned("the size", _length, 64), _unsigned("the row length", _row_length, 32),
-            _memory.type_code(self.dtype), _CONSISTENCIES.index(consistency), _unsigned("staleness", staleness, 32),
-            sum(1 << bit for bit, on in enumerate(switches) if on), initializer_fields(initializer),
-            _unsigned("seed", seed, 64), _unsigned("memory_limit", memory_limit, 64), optimizer._fields())
+        try:
+            self._handle, self.restored = self._job.open_table(
+                name, _unsigned("the size", _length, 64), _unsigned("the row length", _row_length, 32),
+                _memory.type_code(self.dtype), _CONSISTENCIES.index(consistency), _unsigned("staleness", staleness, 32),
+                sum(1 << bit for bit, on in enumerate(switches) if on), initializer_fields(initializer),
+                _unsigned("seed", seed, 64), _bytes("memory_limit", memory_limit), optimizer._fields())
+        except InvalidArgument as error:
+            error.args = (with_python_names(str(error), name),)
+            raise
 
     def __deepcopy__(self, memo: object) -> Table:
         """A copy of a model shares its tables."""
@@ -60,7 +76,7 @@ class DenseTable(Table):
     """A tensor that is spread over the servers, and pushed or pulled whole."""
 
     def __init__(self, job: Job, name: str, shape: Union[int, Sequence[int]], **options: Any) -> None:
-        sizes = shape if isinstance(shape, Sequence) else (shape,)
+        sizes = shape if isinstance(shape, Sequence) and not isinstance(shape, str) else (shape,)
         self.shape = tuple(_unsigned("a dimension", size, 64, least=1) for size in sizes)
         self.size = math.prod(self.shape)
         rowwise = getattr(options.get("optimizer"), "rowwise", False) and self.shape
@@ -70,13 +86,13 @@ class DenseTable(Table):
                timeout: Optional[float]) -> Request:
         lent_values = lent_out = staging = None
         if operation != _PULL:
-            check(values, self.dtype, self.size, self._label)
+            check(values, self.dtype, self.shape, self._label)
             lent_values = source(values)
         if operation == _PULL or operation == _PUSH_PULL:
             if out is None:
                 out = _memory.empty(self.shape, self.dtype, values)
             elif out is not values:
-                check(out, self.dtype, self.size, self._label)
+                check(out, self.dtype, self.shape, self._label)
             lent_out, staging = destination(out)
         timeout_ns = 0 if timeout is None else nanoseconds(timeout)
         return Request(self._job.start_dense(self._handle, operation, lent_values, lent_out, priority, timeout_ns),
@@ -118,19 +134,23 @@ class SparseTable(Table):
         self.row_length = _unsigned("the row length", row_length, 32, least=1)
         super().__init__(job, name, _length=0, _row_length=row_length, **options)
 
+    def _check(self, rows: Array, shape: tuple[int, ...]) -> None:
+        check(rows, self.dtype, shape, self._label)
+        if len(shape) > 2:
+            check(rows, self.dtype, (math.prod(shape[:-1]), self.row_length), self._label)
+
     def _start(self, operation: int, ids: Any, rows: Optional[Array], out: Optional[Array], priority: int,
                timeout: Optional[float]) -> Request:
         ids = _memory.ids_of(ids)
         shape = (*ids.shape, self.row_length)
-        count = math.prod(shape)
         lent_rows = lent_out = staging = None
         if operation != _PULL:
-            check(rows, self.dtype, count, self._label)
+            self._check(rows, shape)
             lent_rows = source(rows)
         if operation == _PULL or operation == _PUSH_PULL:
             if out is None:
                 out = _memory.empty(shape, self.dtype, ids if rows is None else rows)
-            check(out, self.dtype, count, self._label)
+            self._check(out, shape)
             lent_out, staging = destination(out)
         return Request(self._job.start_rows(self._handle, operation, source(ids), lent_rows, lent_out, priority,
                                             nanoseconds(timeout)), out, staging)

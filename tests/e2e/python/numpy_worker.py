@@ -1,4 +1,5 @@
 """Workers for test_python_package.py: numpy_worker.py FUNCTION... runs each function in one job."""
+import ctypes
 import gc
 import os
 import signal
@@ -85,12 +86,69 @@ def bad_arguments(job):
     refuses(ValueError, "read-only", table.pull, read_only)
     refuses(ValueError, "positive", table.pull, timeout=0)
     refuses(tillite.InvalidArgument, "strict", table.push, np.array([1, np.nan, 3, 4], "f"))
-    refuses(tillite.InvalidArgument, "length", tillite.DenseTable, job, "strict", 5, check_finite=True)
+    refuses(tillite.InvalidArgument, "has size 5", tillite.DenseTable, job, "strict", 5, check_finite=True)
     refuses(ValueError, "a dimension is -1", tillite.DenseTable, job, "negative", (-1, -1))
     refuses(TypeError, "one of float32", tillite.DenseTable, job, "bytes", 1, dtype="uint8")
     refuses(TypeError, "integers", tillite.SparseTable(job, "ids", 1).pull, [1.5])
     refuses(TypeError, "objects", job.broadcast, np.array([None]))
     assert_array_equal(table.push_pull(read_only), 0)
+
+
+def transposed_arrays_are_refused(job):
+    sparse = tillite.SparseTable(job, "shapes", 4, consistency="async")
+    dense = tillite.DenseTable(job, "matrix", (6, 4), consistency="async")
+    ids = np.arange(6) + 6 * job.rank
+    rows = np.arange(24, dtype="f").reshape(6, 4)
+    for call, arguments in [(sparse.push, [ids]), (sparse.set, [ids]), (sparse.pull, [ids]), (dense.push, []),
+                            (dense.pull, []), (job.allreduce, [rows, "sum"])]:
+        refuses(ValueError, "takes shape (6, 4), but the array has shape (4, 6)", call, *arguments, rows.T)
+    refuses(ValueError, "transpose", sparse.push, ids.reshape(2, 3), rows.reshape(3, 2, 4))
+    refuses(ValueError, "transpose", sparse.push, ids[:4].reshape(2, 2), rows[:4].reshape(2, 8))
+    refuses(ValueError, "transpose", job.allgather, rows[:5], np.empty((5, 4, job.worker_count), "f"))
+    for id_shape, row_shape in [(6, 24), (6, (6, 2, 2)), (6, (2, 3, 4)), ((2, 3), (6, 4)), ((2, 3), (2, 3, 4))]:
+        sparse.push(ids.reshape(id_shape), rows.reshape(row_shape))
+    assert_array_equal(sparse.pull(ids), 5 * rows)
+
+
+def errors_use_python_names(job):
+    def differs(words, **options):
+        refuses(tillite.InvalidArgument, words, tillite.SparseTable, job, "type", 2, **{**agreed, **options})
+
+    agreed = {"optimizer": tillite.Adam(), "memory_limit": "1G"}
+    tillite.SparseTable(job, "type", 2, **agreed)
+    tillite.SparseTable(job, "type", 2, optimizer=tillite.Adam(), memory_limit=2**30)
+    differs("has average False but", average=True)
+    differs("has evict True;", evict=True)
+    differs('table "type": worker', dtype="float64")
+    differs("has dtype float64", dtype="float64")
+    differs("has optimizer adamw", optimizer=tillite.AdamW())
+    differs("has lr 0.5", optimizer=tillite.Adam(lr=0.5))
+    differs("eps is 0", optimizer=tillite.Adam(eps=0))
+    differs("betas[0] and betas[1] must be below 1", optimizer=tillite.Adam(betas=(1, 1)))
+    refuses(ValueError, "memory_limit is 'a lot'; it must be", tillite.SparseTable, job, "x", 1, memory_limit="a lot")
+    refuses(TypeError, 'such as "64M"', tillite.SparseTable, job, "x", 1, memory_limit=1e9)
+    refuses(TypeError, "a dimension is '1G'; it must be an int", tillite.DenseTable, job, "x", "1G")
+    refuses(tillite.InvalidArgument, "Job(memory=...): memory must be a size", tillite.Job, memory="1X")
+    refuses(ValueError, "longer than 4096 bytes", job.step, bytes(5000))
+    refuses(TypeError, "tillite.Normal", tillite.DenseTable, job, "x", 1, initializer="normal")
+    refuses(ValueError, "number of seconds", job.allreduce, np.ones(1), timeout="30s")
+
+
+def a_newcomer_pulls_whole_rounds(job):
+    length = 300000
+    table = tillite.DenseTable(job, "rounds", length, dtype="int32")
+    stop = tillite.DenseTable(job, "stop", 1, dtype="int32", consistency="async")
+    if job.rank == 0:
+        print("training", flush=True)
+        while not stop.pull()[0]:
+            table.push(np.ones(length, "int32"))
+        return
+    rounds = set()
+    while len(rounds) < 30:
+        values = table.pull()
+        assert values.min() == values.max(), np.unique(values)
+        rounds.add(values[0])
+    stop.push(np.ones(1, "int32"))
 
 
 def dropped_requests_keep_their_arrays(job):
@@ -178,6 +236,13 @@ def one_worker_exits(job):
         time.sleep(60)
     except KeyboardInterrupt:
         refuses(tillite.JobFailed, "exited with status 3", job.barrier)
+
+
+def one_worker_skips_closing(job):
+    job.barrier()
+    if job.rank == 1:
+        ctypes.CDLL(None).exit(0)
+    refuses(tillite.JobFailed, "without calling Job.close()", job.barrier)
 
 
 def a_deadline_passes(job):

@@ -9,7 +9,8 @@ from support.jobs import Processes, free_address, run_job
 
 WORKER = [sys.executable, pathlib.Path(__file__).with_name("numpy_worker.py")]
 CHECKS = ["dense_tables", "sparse_tables", "collectives", "bad_arguments", "dropped_requests_keep_their_arrays",
-          "threads_run_while_one_waits", "ctrl_c_ends_a_wait", "a_forked_child_is_refused"]
+          "threads_run_while_one_waits", "ctrl_c_ends_a_wait", "a_forked_child_is_refused",
+          "transposed_arrays_are_refused", "errors_use_python_names"]
 
 
 @pytest.mark.parametrize("workers, servers", [(2, 2), (3, 0)])
@@ -22,6 +23,17 @@ def test_a_checkpoint_is_read_and_resumed_on_other_servers(tmp_path):
                      for servers in (2, 1))
     assert "restored False at None" in first and "saved 2" in first
     assert "restored True at b'step one'" in second and "saved 4" in second
+
+
+def test_a_newcomer_pulls_whole_rounds_from_two_servers_while_training_goes_on():
+    with Processes(scheduler=free_address(), workers=1, servers=2, elastic="on") as job:
+        for rank in range(2):
+            job.start("tillite-server", rank=rank)
+        trainer = job.start(*WORKER, "a_newcomer_pulls_whole_rounds")
+        trainer.await_output("training")
+        newcomer = job.start(*WORKER, "a_newcomer_pulls_whole_rounds")
+        assert newcomer.finish() == 0, newcomer.output
+        assert trainer.finish() == 0, trainer.output
 
 
 def pair(job, check):
@@ -43,6 +55,11 @@ def test_a_failing_exit_does_not_wait_for_the_others_to_leave_its_shard():
         busy.await_output("busy")
         busy.kill(signal.SIGINT)
         busy.await_output("one_worker_exits passed")
+
+
+def test_an_exit_without_closing_is_explained_in_python_terms():
+    with Processes(scheduler=free_address(), workers=2, servers=0) as job:
+        pair(job, "one_worker_skips_closing")[0].await_output("one_worker_skips_closing passed")
 
 
 def test_a_deadline_raises_timeout():

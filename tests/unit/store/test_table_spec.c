@@ -30,7 +30,7 @@ Test(table_spec, options_that_make_no_table_are_refused_with_the_cause)
 	expect_refused("initial_scale is nan", .length = 1, .initial_scale = NAN);
 	expect_refused("learning_rate is -1", .length = 1, .optimizer.learning_rate = -1);
 	expect_refused("Nesterov", .length = 1, .optimizer = {.rule = TIL_PS_SGD, .nesterov = true});
-	expect_refused("til_ps_optimizer_defaults", .length = 1, .optimizer.rule = TIL_PS_ADAM);
+	expect_refused("epsilon is 0", .length = 1, .optimizer.rule = TIL_PS_ADAM);
 	expect_refused("below 1", .length = 1, .optimizer = {.rule = TIL_PS_ADAM, .beta2 = 1});
 	expect_refused("needs a row_length", .length = 1, .optimizer.rule = TIL_PS_ROWWISE_ADAGRAD);
 	expect_refused("above 0", .length = 1, .optimizer.rule = TIL_PS_FTRL);
