@@ -49,7 +49,12 @@ enum til_log_level {
 	TIL_LOG_DEBUG
 };
 
-/** Write one line to standard error, unless @p level is finer than the configured one. */
+/**
+ * Write one line to standard error, unless @p level is finer than the configured one.
+ *
+ * A warning that is repeated within a minute is only counted. The count is written with the first warning after that
+ * minute, or when the process exits.
+ */
 TIL_API void til_log(enum til_log_level level, const char *format, ...) TIL_PRINTF(2, 3) __attribute__((cold));
 TIL_API void til_log_set_level(enum til_log_level level);
 /** Name this process in its log lines, as "worker 3". */

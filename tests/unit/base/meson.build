@@ -1,0 +1,1 @@
+test('base', executable('test-base', 'test_log.c', dependencies: [stack_internal_dep, criterion]), suite: 'unit')
