@@ -2,10 +2,14 @@
 
 #include "headroom.h"
 
+#include <stdlib.h>
 #include <tillite/base.h>
 #include <unistd.h>
 
 enum {
+	FIRST_CHUNK_BYTES = 256,
+	/* Chunks up to this size come from the heap, where they share pages, so that a small table stays small. */
+	HEAP_CHUNK_BYTES = 4 << 10,
 	AHEAD_LEAST_BYTES = 32 << 10,
 	AHEAD_MOST_BYTES = 8 << 20,
 };
@@ -30,18 +34,28 @@ static size_t chunk_bytes(const struct ps_array *array, int chunk)
 	return chunk_end(chunk) * array->stride - chunk_offset(array, chunk);
 }
 
-/* The owner and the helper thread may race here. The first chunk has small pages, so that small tables stay small. */
+static void free_chunk(void *base, size_t bytes)
+{
+	if (bytes <= HEAP_CHUNK_BYTES)
+		free(base);
+	else
+		ps_memory_unmap(base, bytes);
+}
+
+/* The owner and the helper thread may race here; the loser frees its chunk. */
 static bool map_chunk(struct ps_array *array, int chunk)
 {
 	if (array->origins[chunk])
 		return true;
 
 	size_t offset = chunk_offset(array, chunk), bytes = chunk_bytes(array, chunk);
-	char *base = ps_memory_map(bytes, array->numa_node, PS_MEMORY_SPARSE | (offset ? PS_MEMORY_HUGE : 0));
+	char *base = bytes <= HEAP_CHUNK_BYTES
+	                     ? ps_memory_allocate(bytes)
+	                     : ps_memory_map(bytes, array->numa_node, PS_MEMORY_SPARSE | PS_MEMORY_HUGE);
 	uintptr_t none = 0, origin = (uintptr_t)base - offset;
 
 	if (base && (!origin || !atomic_compare_exchange_strong(&array->origins[chunk], &none, origin)))
-		ps_memory_unmap(base, bytes);
+		free_chunk(base, bytes);
 	return array->origins[chunk];
 }
 
@@ -58,19 +72,21 @@ static void touch_ahead(struct ps_helper_task *task)
 		array->starved = end * array->stride > PS_HUGEPAGE_BYTES && ps_memory_headroom() < AHEAD_MOST_BYTES;
 		if (array->starved || !map_chunk(array, chunk))
 			break;
-		ps_memory_touch(ps_array_at(array, (uint32_t)array->touched), (end - array->touched) * array->stride);
+		if (chunk_bytes(array, chunk) > HEAP_CHUNK_BYTES)
+			ps_memory_touch(ps_array_at(array, (uint32_t)array->touched),
+			                (end - array->touched) * array->stride);
 		array->touched = end;
 	}
 	array->task_posted = false;
 }
 
-/* How many elements to have ready beyond @count: as many again while that is little, and later a sixteenth. */
+/* How many elements to have ready beyond @count: eight times as many at first, then as many, and later a sixteenth. */
 static uint64_t margin(const struct ps_array *array, uint64_t count)
 {
 	uint64_t used = count * array->stride;
 	uint64_t bytes = til_max(til_min(used, PS_HUGEPAGE_BYTES), til_min(used / 16, AHEAD_MOST_BYTES));
 
-	return til_max(bytes, AHEAD_LEAST_BYTES) / array->stride + 1;
+	return til_max(bytes, til_min(8 * used, AHEAD_LEAST_BYTES)) / array->stride + 1;
 }
 
 bool ps_array_extend(struct ps_array *array, uint64_t count)
@@ -97,22 +113,18 @@ bool ps_array_init(struct ps_array *array, size_t stride, uint64_t expected, int
 {
 	int first = 0;
 
-	while (chunk_end(first) * stride < PS_HUGEPAGE_BYTES)
+	while (chunk_end(first) * stride < FIRST_CHUNK_BYTES)
 		first++;
 	*array = (struct ps_array){
 	        .task.run = touch_ahead,
 	        .stride = stride,
 	        .first_mask = (uint32_t)(chunk_end(first) - 1),
 	        .numa_node = numa_node,
+	        .usable = chunk_end(first),
 	        .expected = til_min(expected, UINT32_MAX),
 	};
-	if (!map_chunk(array, first))
-		return false;
-	array->wanted = til_min(margin(array, 0), array->expected);
-	array->usable = array->wanted / 2;
-	touch_ahead(&array->task);
 	ps_helper_start();
-	return true;
+	return map_chunk(array, first);
 }
 
 void ps_array_free(struct ps_array *array)
@@ -122,6 +134,6 @@ void ps_array_free(struct ps_array *array)
 		usleep(100);
 	for (int chunk = 0; chunk < PS_ARRAY_CHUNKS; chunk++)
 		if (array->origins[chunk])
-			ps_memory_unmap((void *)(array->origins[chunk] + chunk_offset(array, chunk)),
-			                chunk_bytes(array, chunk));
+			free_chunk((void *)(array->origins[chunk] + chunk_offset(array, chunk)),
+			           chunk_bytes(array, chunk));
 }
