@@ -26,6 +26,9 @@ void ps_snapshot_free(struct ps_snapshot *snapshot);
 /* Off the lcore, on a new store: load its part of checkpoint @number. Returns 1, or 0 if that has no such table. */
 int ps_checkpoint_restore(const char *dir, uint64_t number, struct ps_store *store);
 
+/* Check that this host can write to the very folder that the scheduler has locked. */
+int ps_checkpoint_check_shared(const char *dir);
+
 /* The scheduler's side */
 
 struct ps_position {
@@ -42,6 +45,12 @@ struct ps_checkpoint_summary {
 	struct ps_table_spec *tables; /* Filled by ps_checkpoint_newest() only. */
 };
 
+/*
+ * Make @dir if need be, check that checkpoints can be written there, and lock it against other jobs.
+ * Returns the descriptor that holds the lock, for ps_checkpoint_unlock(); -EBUSY if another job has it; or an error.
+ */
+int ps_checkpoint_lock(const char *dir);
+void ps_checkpoint_unlock(int fd);
 /* Make the folder for the next checkpoint, clearing away unfinished ones. */
 int ps_checkpoint_prepare(const char *dir, uint64_t *number);
 /* Make it whole, atomically and durably, then remove all but the newest @keep. */

@@ -50,7 +50,8 @@ static int add_receipt(json_t *manifest, const char *text, uint32_t shard)
 	if (!receipt || json_unpack(receipt, "{s:I, s:o, s:o}", "shard", &from, "file", &file, "tables", &tables) ||
 	    from != shard || !json_is_array(tables))
 		status = til_fail(-EBADMSG, "the receipt of shard %" PRIu32 " is malformed", shard);
-	else if (json_array_append(json_object_get(manifest, "shards"), file))
+	else if (json_array_append(json_object_get(manifest, "shards"), file) ||
+	         (json_object_get(file, "wide_bytes") && json_integer_set(json_object_get(manifest, "version"), 2)))
 		status = ps_fail_memory();
 	else
 		status = merge_tables(json_object_get(manifest, "tables"), tables, shard);
@@ -58,13 +59,14 @@ static int add_receipt(json_t *manifest, const char *text, uint32_t shard)
 	return status;
 }
 
+/* It has version 1, which every release reads, unless a shard's file needs more. */
 static int compose(const struct ps_checkpoint_summary *summary, char *const *receipts, uint32_t shard_count,
                    char **text)
 {
-	json_t *manifest = json_pack(
-	        "{s:o, s:s, s:i, s:I, s:I, s:I, s:[], s:[], s:[]}", "checksum", ps_checksum_to_json(0), "format",
-	        PS_MANIFEST_FORMAT, "version", PS_MANIFEST_VERSION, "number", (json_int_t)summary->number, "step",
-	        (json_int_t)summary->step, "time", (json_int_t)time(NULL), "positions", "shards", "tables");
+	json_t *manifest =
+	        json_pack("{s:o, s:s, s:i, s:I, s:I, s:I, s:[], s:[], s:[]}", "checksum", ps_checksum_to_json(0),
+	                  "format", PS_MANIFEST_FORMAT, "version", 1, "number", (json_int_t)summary->number, "step",
+	                  (json_int_t)summary->step, "time", (json_int_t)time(NULL), "positions", "shards", "tables");
 	int status = manifest ? 0 : ps_fail_memory();
 
 	for (uint32_t rank = 0; !status && rank < summary->worker_count; rank++)

@@ -20,22 +20,14 @@ struct export_job {
 	uint64_t offset;
 };
 
-static bool is_named(const char *const *names, const char *name)
-{
-	for (; names && *names; names++)
-		if (!strcmp(*names, name))
-			return true;
-	return !names;
-}
-
-/* Wider types go first, so that every tensor is aligned in the file. */
-static void choose(struct export_job *job, const char *const *names, unsigned flags, size_t element_bytes)
+/* Wider types go first, so that every tensor is aligned in the file. @is_named is by table, or NULL for all. */
+static void choose(struct export_job *job, const bool *is_named, unsigned flags, size_t element_bytes)
 {
 	const struct til_ps_saved *saved = job->saved;
 
 	for (const struct ps_saved_table *table = saved->tables; table < saved->tables + saved->info.table_count;
 	     table++) {
-		uint32_t count = is_named(names, table->spec.name) ? table->view.tensor_count : 0;
+		uint32_t count = !is_named || is_named[table - saved->tables] ? table->view.tensor_count : 0;
 
 		for (uint32_t i = 0; i < count; i++) {
 			bool is_state = i > 0 && i < count - ps_spec_is_sparse(&table->spec);
@@ -61,7 +53,7 @@ static int write_file(struct export_job *job, const char *path)
 	size_t header_bytes;
 	char *text;
 
-	ps_safetensors_begin(&header);
+	ps_safetensors_begin(&header, 0);
 	for (const struct choice *choice = job->choices; choice < job->choices + job->count; choice++)
 		ps_safetensors_add(&header, choice->table->spec.name, &choice->table->tensors[choice->tensor],
 		                   choice->tensor == 0 && !ps_spec_is_sparse(&choice->table->spec));
@@ -109,10 +101,17 @@ int til_ps_saved_export(const struct til_ps_saved *saved, const char *file, cons
 	if (status || (status = ps_path_format(partial, "%s.%ld.partial", file, (long)gettid())))
 		return status;
 	job.choices = calloc(saved->info.table_count + 1, PS_TENSORS_MAX * sizeof(*job.choices));
-	if (!job.choices)
+	bool *is_named = tables && job.choices ? calloc(saved->info.table_count + 1, sizeof(bool)) : NULL;
+
+	if (!job.choices || (tables && !is_named)) {
+		free(job.choices);
 		return ps_fail_memory();
-	choose(&job, tables, flags, sizeof(uint64_t));
-	choose(&job, tables, flags, sizeof(uint32_t));
+	}
+	for (; tables && *tables; tables++)
+		is_named[ps_saved_find(saved, *tables) - saved->tables] = true;
+	choose(&job, is_named, flags, sizeof(uint64_t));
+	choose(&job, is_named, flags, sizeof(uint32_t));
+	free(is_named);
 	unlink(partial); /* Left by an export that was killed. */
 	status = write_file(&job, partial);
 	if (!status && rename(partial, file)) {

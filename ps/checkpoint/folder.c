@@ -4,14 +4,19 @@
 
 #include <dirent.h>
 #include <errno.h>
+#include <fcntl.h>
 #include <fnmatch.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <tillite/ps_checkpoint_files.h>
 #include <unistd.h>
 
+#define LOCK_NAME ".lock"
+/* How long a job waits for the lock, since the job before it may be just exiting. */
+#define LOCK_WAIT_NS UINT64_C(2000000000)
 #define PREFIX "checkpoint-"
 #define NAME_FORMAT PREFIX "%06" PRIu64 "%s"
 
@@ -112,6 +117,66 @@ static int make_folders(const char *dir)
 		*slash = '/';
 	}
 	return status;
+}
+
+/* The lock file names its holder, for the message that refuses another job. */
+static int take_lock(int fd, const char *dir)
+{
+	char holder[HOST_NAME_MAX + 32] = "", host[HOST_NAME_MAX + 1] = "";
+
+	for (uint64_t deadline_ns = til_clock_ns() + LOCK_WAIT_NS; flock(fd, LOCK_EX | LOCK_NB); usleep(20000)) {
+		if (errno != EWOULDBLOCK) {
+			til_log(TIL_LOG_WARNING, "cannot lock %s: %s; make sure that no other job uses it", dir,
+			        strerror(errno));
+			break;
+		}
+		if (til_clock_ns() >= deadline_ns)
+			return til_fail(-EBUSY,
+			                "%s is in use by another job (%s); end that job, or choose another folder", dir,
+			                read(fd, holder, sizeof(holder) - 1) > 0 ? holder : "unknown");
+	}
+	gethostname(host, sizeof(host) - 1);
+	if (ftruncate(fd, 0) || dprintf(fd, "pid %d on %s", getpid(), host) < 0)
+		return ps_fail_errno("write to", dir);
+	return 0;
+}
+
+int ps_checkpoint_lock(const char *dir)
+{
+	char path[PATH_MAX];
+	int status = make_folders(dir);
+
+	if (status || (status = ps_path_format(path, "%s/" LOCK_NAME, dir)))
+		return status;
+	int fd = eaccess(dir, W_OK) ? -1 : open(path, O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0666);
+
+	if (fd < 0)
+		return ps_fail_errno("write to", dir);
+	status = take_lock(fd, dir);
+	if (status)
+		close(fd);
+	return status ? status : fd;
+}
+
+/* The lock is released explicitly, since a process that is being started may still have a copy of the descriptor. */
+void ps_checkpoint_unlock(int fd)
+{
+	flock(fd, LOCK_UN);
+	close(fd);
+}
+
+int ps_checkpoint_check_shared(const char *dir)
+{
+	char path[PATH_MAX];
+
+	if (ps_path_format(path, "%s/" LOCK_NAME, dir))
+		return -ENAMETOOLONG;
+	if (eaccess(path, F_OK))
+		return til_fail(-errno,
+		                "%s is not the folder that the scheduler sees; every server must see the same "
+		                "checkpoint-dir, on a shared file system",
+		                dir);
+	return eaccess(dir, W_OK) ? ps_fail_errno("write to", dir) : 0;
 }
 
 /* Raise @highest to the highest number in use. Unfinished checkpoints are cleared away on the way. */

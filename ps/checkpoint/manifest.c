@@ -82,6 +82,8 @@ static int parse_shard(const json_t *json, struct ps_saved_shard *shard)
 {
 	if (!get_count(json, "bytes", BYTES_MAX, &shard->bytes) ||
 	    !get_count(json, "header_bytes", shard->bytes, &shard->header_bytes) ||
+	    (json_object_get(json, "wide_bytes") &&
+	     !get_count(json, "wide_bytes", shard->bytes, &shard->cursor.wide_bytes)) ||
 	    !get_checksum(json_object_get(json, "header_checksum"), &shard->header_checksum))
 		return til_fail(-EBADMSG, "a shard's entry is malformed");
 	shard->listed_bytes = shard->header_bytes;
@@ -108,6 +110,7 @@ static int parse_spec(const json_t *json, struct ps_table_spec *spec)
 static bool parse_part(const json_t *json, const struct ps_saved_table *table, struct ps_saved_shard *shard,
                        struct ps_part *part)
 {
+	struct til_ps_saved_tensor tensors[PS_TENSORS_MAX];
 	const json_t *checksums = json_object_get(json, "checksums");
 	const char *learning_rate = json_string_value(json_object_get(json, "learning_rate"));
 	uint64_t item_bytes =
@@ -119,10 +122,12 @@ static bool parse_part(const json_t *json, const struct ps_saved_table *table, s
 	    !ps_parse_real(learning_rate, &part->learning_rate) ||
 	    ps_spec_check_learning_rate(&table->spec, part->learning_rate))
 		return false;
-	for (uint32_t i = 0; i < table->view.tensor_count; i++)
+	ps_tensors_of(&table->spec, part->item_count, tensors);
+	for (uint32_t i = 0; i < table->view.tensor_count; i++) {
 		if (!get_checksum(json_array_get(checksums, i), &part->checksums[i]))
 			return false;
-	part->offset = shard->listed_bytes;
+		part->offsets[i] = shard->header_bytes + ps_tensor_place(&shard->cursor, &tensors[i]);
+	}
 	shard->listed_bytes += part->item_count * item_bytes;
 	return true;
 }
@@ -238,7 +243,8 @@ static int parse_body(const json_t *root, struct til_ps_saved *saved)
 	for (uint32_t i = 0; !status && i < info->table_count; i++)
 		status = parse_table(json_array_get(tables, i), saved, &saved->tables[i]);
 	for (uint32_t i = 0; !status && i < info->shard_count; i++)
-		if (saved->shards[i].listed_bytes != saved->shards[i].bytes)
+		if (saved->shards[i].listed_bytes != saved->shards[i].bytes ||
+		    saved->shards[i].cursor.wide_used != saved->shards[i].cursor.wide_bytes)
 			status = til_fail(-EBADMSG, "its tables do not fill shard %" PRIu32, i);
 	return status;
 }

@@ -10,15 +10,15 @@
 #include <xxhash.h>
 
 #define PS_MANIFEST_FORMAT "tillite-checkpoint"
-#define PS_MANIFEST_VERSION 1
+#define PS_MANIFEST_VERSION 2 /* The newest that this release reads. */
 #define PS_CHECKSUM_DIGITS 16
 
-/* What one shard saved of one table. Its tensors lie end to end from @offset. */
+/* What one shard saved of one table. */
 struct ps_part {
 	uint32_t shard;
 	uint64_t first_item;
 	uint64_t item_count;
-	uint64_t offset;
+	uint64_t offsets[PS_TENSORS_MAX]; /* In the shard's file. */
 	uint64_t steps;
 	double learning_rate;
 	uint64_t checksums[PS_TENSORS_MAX];
@@ -38,6 +38,7 @@ struct ps_saved_shard {
 	uint64_t header_bytes;
 	uint64_t header_checksum;
 	uint64_t listed_bytes; /* The header and the parts. */
+	struct ps_tensor_cursor cursor;
 };
 
 struct til_ps_saved {

@@ -33,10 +33,20 @@ uint32_t ps_tensors_of(const struct ps_table_spec *spec, uint64_t items, struct 
 	return count;
 }
 
-/* Loaders built on PyTorch look for this format in the metadata. */
-void ps_safetensors_begin(struct ps_safetensors *header)
+uint64_t ps_tensor_place(struct ps_tensor_cursor *cursor, const struct til_ps_saved_tensor *tensor)
 {
-	*header = (struct ps_safetensors){.entries = json_pack("{s:{s:s}}", "__metadata__", "format", "pt")};
+	bool is_wide = cursor->wide_bytes && ps_type_size(tensor->type) == sizeof(uint64_t);
+	uint64_t offset = is_wide ? cursor->wide_used : cursor->wide_bytes + cursor->rest_used;
+
+	*(is_wide ? &cursor->wide_used : &cursor->rest_used) += tensor->bytes;
+	return offset;
+}
+
+/* Loaders built on PyTorch look for this format in the metadata. */
+void ps_safetensors_begin(struct ps_safetensors *header, uint64_t wide_bytes)
+{
+	*header = (struct ps_safetensors){.entries = json_pack("{s:{s:s}}", "__metadata__", "format", "pt"),
+	                                  .cursor.wide_bytes = wide_bytes};
 	if (!header->entries)
 		header->status = ps_fail_memory();
 }
@@ -45,7 +55,8 @@ void ps_safetensors_add(struct ps_safetensors *header, const char *table, const 
                         bool bare)
 {
 	static const char *const dtypes[] = {"F32", "F64", "F16", "BF16", "I32", "I64"};
-	json_int_t begin = (json_int_t)header->data_bytes, end = begin + (json_int_t)tensor->bytes;
+	json_int_t begin = (json_int_t)ps_tensor_place(&header->cursor, tensor),
+	           end = begin + (json_int_t)tensor->bytes;
 	char name[2 * TIL_PS_NAME_MAX];
 
 	if (header->status)

@@ -15,14 +15,28 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "tensors are stored as
 /* Describe the tensors of @items of a table. Returns how many there are. */
 uint32_t ps_tensors_of(const struct ps_table_spec *spec, uint64_t items, struct til_ps_saved_tensor *tensors);
 
+/*
+ * Gives tensors their offsets in a file's data, which may have no gaps. If @wide_bytes is 0 they lie in the order
+ * given. Otherwise those with 8-byte elements fill the first @wide_bytes and the rest follow, so that every one is
+ * aligned.
+ */
+struct ps_tensor_cursor {
+	uint64_t wide_bytes;
+	uint64_t wide_used, rest_used;
+};
+
+uint64_t ps_tensor_place(struct ps_tensor_cursor *cursor, const struct til_ps_saved_tensor *tensor);
+
 struct ps_safetensors {
 	json_t *entries;
+	struct ps_tensor_cursor cursor;
 	uint64_t data_bytes;
 	int status; /* The first error. */
 };
 
-void ps_safetensors_begin(struct ps_safetensors *header);
-/* Its data follows the previous tensor's. It is called TABLE/TENSOR, or just TABLE if @bare. */
+/* @wide_bytes is as in struct ps_tensor_cursor. */
+void ps_safetensors_begin(struct ps_safetensors *header, uint64_t wide_bytes);
+/* List one more tensor. It is called TABLE/TENSOR, or just TABLE if @bare. */
 void ps_safetensors_add(struct ps_safetensors *header, const char *table, const struct til_ps_saved_tensor *tensor,
                         bool bare);
 /* The bytes that precede the data, to free(). */

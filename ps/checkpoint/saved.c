@@ -122,12 +122,10 @@ void ps_tensor_reader_init(struct ps_tensor_reader *reader, const struct ps_file
 	        .file = file,
 	        .table = table->spec.name,
 	        .tensor = tensors[tensor].name,
-	        .offset = part->offset,
+	        .offset = part->offsets[tensor],
 	        .left = tensors[tensor].bytes,
 	        .checksum = part->checksums[tensor],
 	};
-	for (uint32_t i = 0; i < tensor; i++)
-		reader->offset += tensors[i].bytes;
 	XXH3_64bits_reset(&reader->hash);
 }
 

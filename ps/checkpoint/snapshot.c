@@ -22,7 +22,8 @@ struct writer {
 	struct ps_snapshot *snapshot;
 	struct ps_frozen **stores; /* By name. */
 	struct ps_file file;
-	uint64_t offset;
+	uint64_t header_bytes;
+	struct ps_tensor_cursor cursor;
 	json_t *tables;
 };
 
@@ -115,8 +116,8 @@ static int describe_table(struct writer *writer, const struct ps_frozen *frozen,
 
 static int write_table(struct writer *writer, struct ps_frozen *frozen)
 {
-	struct til_ps_saved_tensor of_one_item[PS_TENSORS_MAX];
-	uint32_t count = ps_tensors_of(frozen->spec, 1, of_one_item);
+	struct til_ps_saved_tensor tensors[PS_TENSORS_MAX];
+	uint32_t count = ps_tensors_of(frozen->spec, frozen->item_count, tensors);
 	XXH3_state_t hashes[PS_TENSORS_MAX] = {0};
 	uint64_t offsets[PS_TENSORS_MAX];
 	struct ps_item_block block;
@@ -124,13 +125,12 @@ static int write_table(struct writer *writer, struct ps_frozen *frozen)
 
 	for (uint32_t i = 0; i < count; i++) {
 		XXH3_64bits_reset(&hashes[i]);
-		offsets[i] = writer->offset;
-		writer->offset += frozen->item_count * of_one_item[i].bytes;
+		offsets[i] = writer->header_bytes + ps_tensor_place(&writer->cursor, &tensors[i]);
 	}
 	while (!status && !writer->snapshot->cancelled && ps_frozen_read(frozen, &block)) {
 		for (uint32_t i = 0; !status && i < count; i++) {
 			const void *data = i < frozen->layout->column_count ? block.columns[i] : (char *)block.ids;
-			size_t bytes = block.count * of_one_item[i].bytes;
+			size_t bytes = block.count * (tensors[i].bytes / frozen->item_count);
 
 			XXH3_64bits_update(&hashes[i], data, bytes);
 			status = ps_file_write(&writer->file, offsets[i], data, bytes);
@@ -143,11 +143,30 @@ static int write_table(struct writer *writer, struct ps_frozen *frozen)
 	return status ? status : describe_table(writer, frozen, hashes, count);
 }
 
+/* Returns 0 if the tensors are all aligned in their plain order, which a reader of format version 1 expects. */
+static uint64_t choose_wide_bytes(const struct writer *writer)
+{
+	uint64_t offset = 0, wide_bytes = 0;
+	bool aligned = true;
+
+	for (size_t i = 0; i < writer->snapshot->count; i++) {
+		struct til_ps_saved_tensor tensors[PS_TENSORS_MAX];
+		uint32_t count = ps_tensors_of(writer->stores[i]->spec, writer->stores[i]->item_count, tensors);
+
+		for (const struct til_ps_saved_tensor *tensor = tensors; tensor < tensors + count; tensor++) {
+			aligned &= offset % ps_type_size(tensor->type) == 0;
+			offset += tensor->bytes;
+			wide_bytes += ps_type_size(tensor->type) == sizeof(uint64_t) ? tensor->bytes : 0;
+		}
+	}
+	return aligned ? 0 : wide_bytes;
+}
+
 static int make_header(const struct writer *writer, char **text, size_t *bytes, uint64_t *data_bytes)
 {
 	struct ps_safetensors header;
 
-	ps_safetensors_begin(&header);
+	ps_safetensors_begin(&header, writer->cursor.wide_bytes);
 	for (size_t i = 0; i < writer->snapshot->count; i++) {
 		const struct ps_frozen *frozen = writer->stores[i];
 		struct til_ps_saved_tensor tensors[PS_TENSORS_MAX];
@@ -167,8 +186,11 @@ static int make_receipt(const struct writer *writer, uint32_t shard, const char 
 	        json_pack("{s:I, s:{s:I, s:I, s:o}, s:O}", "shard", (json_int_t)shard, "file", "bytes",
 	                  (json_int_t)writer->file.bytes, "header_bytes", (json_int_t)header_bytes, "header_checksum",
 	                  ps_checksum_to_json(XXH3_64bits(header, header_bytes)), "tables", writer->tables);
+	bool failed =
+	        writer->cursor.wide_bytes && json_object_set_new(json_object_get(json, "file"), "wide_bytes",
+	                                                         json_integer((json_int_t)writer->cursor.wide_bytes));
 
-	*receipt = json_dumps(json, JSON_COMPACT);
+	*receipt = failed ? NULL : json_dumps(json, JSON_COMPACT);
 	json_decref(json);
 	return *receipt ? 0 : ps_fail_memory();
 }
@@ -188,7 +210,7 @@ static int write_file(struct writer *writer, const char *path, uint32_t shard, c
 		         til_last_error());
 	if (!status) {
 		status = ps_file_write(&writer->file, 0, header, header_bytes);
-		writer->offset = header_bytes;
+		writer->header_bytes = header_bytes;
 		for (size_t i = 0; !status && i < writer->snapshot->count; i++)
 			status = write_table(writer, writer->stores[i]);
 		status = ps_file_finish(&writer->file, status);
@@ -219,6 +241,7 @@ int ps_snapshot_write(struct ps_snapshot *snapshot, const char *dir, uint64_t nu
 		for (size_t i = 0; i < snapshot->count; i++)
 			writer.stores[i] = &snapshot->stores[i];
 		qsort(writer.stores, snapshot->count, sizeof(struct ps_frozen *), by_name);
+		writer.cursor.wide_bytes = choose_wide_bytes(&writer);
 		status = write_file(&writer, path, shard, receipt);
 	}
 	for (size_t i = 0; i < snapshot->count; i++)

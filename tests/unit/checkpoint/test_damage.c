@@ -120,7 +120,7 @@ static int parse_with(const char *old, const char *replacement)
 Test(damage, a_well_sealed_manifest_is_still_checked)
 {
 	expect_ok(parse_with("\"step\": 20", "\"step\": 21"));
-	expect_error(parse_with("\"version\": 1", "\"version\": 2"), -ENOTSUP, "version 2");
+	expect_error(parse_with("\"version\": 1", "\"version\": 3"), -ENOTSUP, "version 3");
 	expect_error(parse_with("\"first\": 10", "\"first\": 11"), -EBADMSG, "do not fit");
 	expect_error(parse_with("\"length\": \"20\"", "\"length\": \"21\""), -EBADMSG, "do not cover");
 	expect_error(parse_with("\"count\": 10", "\"count\": -1"), -EBADMSG, "malformed");

@@ -177,3 +177,69 @@ Test(restore, old_and_unfinished_checkpoints_go_but_never_a_users_files)
 	free(numbers);
 	cluster_free(&empty);
 }
+
+/* Checks the offsets in the safetensors header, which other programs go by, and returns the manifest's version. */
+static json_int_t save_and_check_alignment(struct cluster *cluster)
+{
+	static char text[4096];
+	const char *name;
+	json_t *entry;
+	uint64_t length;
+
+	cluster_step(cluster, 0);
+	cluster_save(cluster);
+	snprintf(text, sizeof(text), "checkpoint-%06d/shard-0000.safetensors", (int)cluster->number);
+	FILE *file = fopen(in_scratch(text), "r");
+
+	cr_assert(fread(&length, sizeof(length), 1, file) && length % 8 == 0 && fread(text, length, 1, file));
+	fclose(file);
+	json_t *header = json_loadb(text, length, 0, NULL);
+
+	json_object_del(header, "__metadata__");
+	cr_assert_geq(json_object_size(header), cluster->table_count);
+	json_object_foreach (header, name, entry) {
+		int size = strstr(json_string_value(json_object_get(entry, "dtype")), "64") ? 8 : 4;
+
+		cr_expect_eq(json_integer_value(json_array_get(json_object_get(entry, "data_offsets"), 0)) % size, 0,
+		             "%s is misaligned", name);
+	}
+	json_decref(header);
+	snprintf(text, sizeof(text), "checkpoint-%06d/" PS_MANIFEST_NAME, (int)cluster->number);
+	json_t *manifest = json_load_file(in_scratch(text), 0, NULL);
+	json_int_t version = json_integer_value(json_object_get(manifest, "version"));
+
+	json_decref(manifest);
+	return version;
+}
+
+Test(restore, every_tensor_is_aligned_and_version_2_is_used_only_where_that_needs_it)
+{
+	for (uint64_t length = 2; length <= 3; length++) {
+		struct ps_table_spec specs[] = {
+		        spec_of((struct til_ps_table_options){.name = "a", .length = length}),
+		        spec_of((struct til_ps_table_options){.name = "b", .length = 5, .type = TIL_PS_FLOAT64}),
+		        spec_of((struct til_ps_table_options){.name = "c", .row_length = 2}),
+		};
+		struct cluster saved = cluster_of(specs, 3, 1), resumed = cluster_of(specs, 3, 2);
+
+		cr_expect_eq(save_and_check_alignment(&saved), length == 2 ? 1 : 2);
+		cr_assert_eq(cluster_restore(&resumed, scratch), 1, "%s", til_last_error());
+		cr_expect_eq(cluster_digest(&resumed), cluster_digest(&saved));
+		cluster_free(&saved);
+		cluster_free(&resumed);
+	}
+}
+
+Test(restore, a_folder_has_one_job_at_a_time_and_hosts_can_tell_that_they_see_it)
+{
+	expect_error(ps_checkpoint_check_shared(scratch), -ENOENT, "shared file system");
+	int lock = ps_checkpoint_lock(scratch);
+
+	cr_assert_geq(lock, 0, "%s", til_last_error());
+	expect_ok(ps_checkpoint_check_shared(scratch));
+	expect_error(ps_checkpoint_lock(scratch), -EBUSY, "in use by another job (pid ");
+	ps_checkpoint_unlock(lock);
+	lock = ps_checkpoint_lock(scratch);
+	cr_assert_geq(lock, 0, "%s", til_last_error());
+	ps_checkpoint_unlock(lock);
+}
