@@ -52,6 +52,18 @@ static void on_broken_connection(void *context, uint32_t rank, const char *why)
 		ps_member_fail(ps->member, text);
 }
 
+/* Workers on other hosts share the port's receive buffer. On one host each has a link, and so a ring, of its own. */
+static uint32_t choose_credits(const struct til_ps *ps)
+{
+	uint64_t slots = til_engine_receive_bytes(ps->engine) / PS_CREDIT_BYTES;
+
+	if (ps->info->one_host)
+		return ps_credit_share(PS_SHARED_RING_SLOTS, 1);
+	if (!slots)
+		return ps_credit_share(PS_SHARED_RING_SLOTS, ps->info->worker_count);
+	return ps_credit_share((uint32_t)slots, ps->info->worker_count - is_worker(ps));
+}
+
 static int add_shard(struct til_ps *ps, uint32_t index)
 {
 	const struct ps_membership *info = ps->info;
@@ -61,8 +73,7 @@ static int add_shard(struct til_ps *ps, uint32_t index)
 	        .count = info->shard_count,
 	        .worker_count = info->worker_count,
 	        .worker_capacity = info->worker_capacity,
-	        /* On one host each worker has a link, and so a ring, of its own. */
-	        .credits = ps_credit_share(PS_SHARED_RING_SLOTS, info->one_host ? 1 : info->worker_count),
+	        .credits = choose_credits(ps),
 	        .numa_node = til_lcore_numa_node(loop->lcore),
 	        .slow_ns = ps_setting_ns(ps->settings, "slow-warning"),
 	        .message_max = PS_MAX_MESSAGE_BYTES,

@@ -175,6 +175,7 @@ static void read_reply(struct til_cm_id *id, const struct cm_rep *rep)
 	uint32_t agreed = cm_mtu_of_code(rep->tag_context.mtu);
 
 	id->peer_lcore = id->remote_id % TIL_MAX_LCORES;
+	id->unbatched = rep->tag_key.extensions & CM_TAG_UNBATCHED;
 	attributes->extensions = til_stack_extensions(id->stack) & rep->tag_key.extensions;
 	if (agreed && agreed < attributes->path_mtu)
 		attributes->path_mtu = agreed;

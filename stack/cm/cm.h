@@ -52,6 +52,7 @@ struct til_cm_id {
 	bool released;
 	bool indexed;
 	bool tillite_peer;
+	bool unbatched; /* The peer set CM_TAG_UNBATCHED. */
 	bool mtu_fixed;
 	bool limit_fixed;
 	bool heard_mra;
@@ -85,7 +86,7 @@ struct til_cm {
 	unsigned established_count;
 	unsigned stateless_replies;
 	uint64_t guid;
-	bool warned_of_mtu;
+	bool warned_of_mtu, warned_of_translation;
 	struct path_service *path_service;
 };
 
@@ -108,6 +109,8 @@ void til_cm_free(struct til_stack *stack);
  * so that of @source is a point-to-point link's peer's, or else 4791.
  */
 int til_cm_receive(struct til_stack *stack, const struct til_address *source, const uint8_t mad[TIL_MAD_SIZE]);
+/* A MAD came with a wrong ICRC. Warn, once, if it is a request whose addresses were translated on the way. */
+void til_cm_check_translation(struct til_stack *stack, const struct til_packet *packet);
 
 /* id.c */
 

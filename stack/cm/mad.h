@@ -13,6 +13,7 @@ enum {
 	CM_PERMISSIVE_LID = 0xffff,
 	CM_TAG_MAGIC = 0x74696c, /* "til" */
 	CM_TAG_MTU_FIXED = 1,
+	CM_TAG_UNBATCHED = 0x80, /* Among the extensions: the sender of the tag cannot take merged datagrams. */
 	CM_SIDR_UNSUPPORTED = 1,
 };
 

@@ -80,6 +80,7 @@ int cm_ready_qp(const struct til_cm_id *id, struct til_qp *qp)
 	/* Soft-RoCE rounds the depth that it was granted up to a power of two. So serve more than was promised. */
 	if (!id->tillite_peer && attributes.max_dest_rd_atomic)
 		attributes.max_dest_rd_atomic = TIL_MAX_RD_ATOMIC;
+	qp->unbatched = id->unbatched;
 	return til_qp_modify(qp, TIL_QP_RTS, &attributes);
 }
 

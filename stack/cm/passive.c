@@ -87,6 +87,7 @@ static void read_request(struct til_cm_id *id, const struct cm_arrival *arrival,
 	id->tillite_peer = cm_is_tagged(&req->tag_key);
 	id->peer_lcore = id->remote_id % TIL_MAX_LCORES;
 	id->mtu_fixed = mtu_is_fixed(req);
+	id->unbatched = id->tillite_peer && req->tag_key.extensions & CM_TAG_UNBATCHED;
 	attributes->peer = arrival->source;
 	attributes->dest_qp_num = cm_get24(req->qp_num);
 	attributes->sq_psn = cm_get24(req->psn);

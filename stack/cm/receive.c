@@ -97,3 +97,22 @@ int til_cm_receive(struct til_stack *stack, const struct til_address *source, co
 	}
 	return TIL_CONSUMED;
 }
+
+void til_cm_check_translation(struct til_stack *stack, const struct til_packet *packet)
+{
+	struct cm_mad mad;
+	uint8_t source[16];
+
+	memcpy(&mad, packet->payload, sizeof(mad));
+	til_packet_source(packet, source);
+	if (stack->cm->warned_of_translation || be16toh(mad.attribute) != CM_REQ ||
+	    (!memcmp(mad.req.local_gid, source, 16) && net_is_own_ip(stack, mad.req.remote_gid)))
+		return;
+	stack->cm->warned_of_translation = true;
+	til_log(TIL_LOG_WARNING,
+	        "address translation: a request from %s to %s arrived as one from %s to %s. RoCEv2's checksum covers "
+	        "the "
+	        "addresses, so it cannot cross NAT; route between the two, or use the host's network in containers",
+	        net_ip_text(mad.req.local_gid).text, net_ip_text(mad.req.remote_gid).text, net_ip_text(source).text,
+	        net_ip_text(stack->options.address.ip).text);
+}

@@ -59,6 +59,7 @@ struct til_link {
 	struct til_link_counters counters;
 	struct til_link_options options;
 	struct til_incast incast;
+	uint32_t buffer_report; /* options.receive_bytes, as ACKs carry it. */
 };
 
 struct til_stack {
@@ -105,13 +106,14 @@ int til_link_queue_frame(struct til_stack *stack, struct til_link *link, const s
 void til_tx_queue_remove(struct til_tx_queue *queue, struct til_tx_entry *entry);
 /* The link in @mask at position @spread, modulo how many there are. NULL if @mask is empty. */
 struct til_link *til_link_pick(struct til_stack *stack, uint64_t mask, unsigned spread);
-/* The largest path MTU whose packets fit @link, or 0 if not even the smallest does. */
-uint32_t til_link_path_mtu(const struct til_stack *stack, const struct til_link *link);
+/* The largest path MTU whose packets reach @peer over @link, or 0 if not even the smallest does. */
+uint32_t til_link_path_mtu(const struct til_stack *stack, const struct til_link *link, const struct til_address *peer);
 /* The headers of frames to queue pair @qp_num at @peer, through next hop @mac. The caller sets the source port. */
 struct til_flow til_link_flow(const struct til_stack *stack, const struct til_link *link, const uint8_t mac[6],
                               const struct til_address *peer, uint32_t qp_num);
-/* A UDP source port whose low bits steer frames to @peer_lcore. @entropy fills the rest, for ECMP to hash. */
-uint16_t til_source_port(unsigned entropy, unsigned peer_lcore);
+/* A UDP source port whose low bits steer frames to @peer_lcore. @entropy fills the rest, for ECMP to hash,
+ * unless the link has only the ports of its sockets. */
+uint16_t til_source_port(const struct til_link *link, unsigned entropy, unsigned peer_lcore);
 
 /* The IP traffic class of data packets: the DSCP and the ECN bits. */
 static inline uint8_t til_stack_traffic_class(const struct til_stack *stack)

@@ -54,11 +54,13 @@ struct til_link *til_link_pick(struct til_stack *stack, uint64_t mask, unsigned 
 	return stack->links[__builtin_ctzll(mask)];
 }
 
-uint32_t til_link_path_mtu(const struct til_stack *stack, const struct til_link *link)
+uint32_t til_link_path_mtu(const struct til_stack *stack, const struct til_link *link, const struct til_address *peer)
 {
+	const struct til_link_options *options = &link->options;
+	uint32_t largest = options->sockets ? options->sockets->mtu_to(options->context, peer) : options->mtu;
 	uint32_t mtu = TIL_MAX_PATH_MTU;
 
-	while (mtu >= TIL_MIN_PATH_MTU && til_ip_packet_size(stack->ipv4, mtu) > link->options.mtu)
+	while (mtu >= TIL_MIN_PATH_MTU && til_ip_packet_size(stack->ipv4, mtu) > largest)
 		mtu /= 2;
 	return mtu >= TIL_MIN_PATH_MTU ? mtu : 0;
 }
@@ -77,7 +79,9 @@ struct til_flow til_link_flow(const struct til_stack *stack, const struct til_li
 	};
 }
 
-uint16_t til_source_port(unsigned entropy, unsigned peer_lcore)
+uint16_t til_source_port(const struct til_link *link, unsigned entropy, unsigned peer_lcore)
 {
+	if (link->options.sockets)
+		return link->options.sockets->source_port(link->options.context, peer_lcore % TIL_MAX_LCORES);
 	return (uint16_t)(DYNAMIC_PORTS | entropy << TIL_LCORE_BITS | peer_lcore % TIL_MAX_LCORES);
 }

@@ -47,6 +47,13 @@ TIL_COLD static int receive_for_no_qp(struct til_stack *stack, struct til_link *
 	return dropped(&link->counters.drop_unknown_qp);
 }
 
+TIL_COLD static int receive_damaged(struct til_stack *stack, struct til_link *link, const struct til_packet *packet)
+{
+	if (packet->qp_num == TIL_CM_QPN && packet->length == TIL_MAD_SIZE)
+		til_cm_check_translation(stack, packet);
+	return dropped(&link->counters.rx_icrc_encapsulated);
+}
+
 TIL_INLINE bool is_from_peer(const struct til_qp *qp, const struct til_link *link, const struct til_packet *packet)
 {
 	if (til_unlikely(link != qp->link) && (qp->point_to_point || link->options.point_to_point))
@@ -74,7 +81,7 @@ TIL_COLD static int filter_unusual(struct til_qp *qp, struct til_link *link, con
 	if (!is_from_peer(qp, link, packet))
 		return dropped(&link->counters.drop_wrong_peer);
 	if (packet->traits & TIL_IS_CNP) {
-		til_dcqcn_slow_down(qp);
+		til_congestion_on_cnp(qp);
 		return TIL_CONSUMED;
 	}
 	if (packet->congested && packet->opcode != TIL_OP_ACK)
@@ -89,15 +96,18 @@ TIL_COLD static int filter_unusual(struct til_qp *qp, struct til_link *link, con
 
 /* State kept from one frame of a burst to the next. */
 struct burst {
-	const uint8_t *to_fetch;  /* A later frame, prefetched while this one's ICRC is computed. */
+	const uint8_t *to_fetch; /* A later frame, prefetched while this one's ICRC is computed. */
+	bool driver_checks_icrc;
 	struct til_packet packet; /* The latest that was parsed. */
 	struct til_qp *writing;   /* Its queue pair, if it was a WRITE Middle on the fast path; else NULL. */
 };
 
-TIL_INLINE bool is_intact(const struct burst *burst)
+TIL_INLINE bool is_intact(const struct burst *burst, const struct til_frame *frame)
 {
 	const struct til_packet *packet = &burst->packet;
 
+	if (burst->driver_checks_icrc)
+		return frame->owner != TIL_OWNER_DAMAGED;
 	return til_icrc_fetching(packet->ip, packet->icrc_at, burst->to_fetch) ==
 	       le32toh(til_load32(packet->ip + packet->icrc_at));
 }
@@ -109,7 +119,7 @@ TIL_INLINE void note_heard(struct til_qp *qp, const struct til_packet *packet)
 	qp->heard_psn = packet->psn;
 }
 
-TIL_INLINE int receive_packet(struct til_stack *stack, struct til_link *link, const struct til_ethernet *ethernet,
+TIL_INLINE int receive_packet(struct til_stack *stack, struct til_link *link, const struct til_frame *frame,
                               struct burst *burst)
 {
 	const struct til_packet *packet = &burst->packet;
@@ -118,8 +128,8 @@ TIL_INLINE int receive_packet(struct til_stack *stack, struct til_link *link, co
 	/* The queue pair's cache misses overlap with the ICRC's computation. */
 	if (qp && packet->qp_num != stack->latest_qp_num)
 		til_prefetch(qp, offsetof(struct til_qp, counters.roce_adp_retrans));
-	if (til_unlikely(!is_intact(burst)))
-		return dropped(&link->counters.rx_icrc_encapsulated);
+	if (til_unlikely(!is_intact(burst, frame)))
+		return receive_damaged(stack, link, packet);
 	if (til_unlikely(!qp || qp->qp_num != packet->qp_num))
 		return receive_for_no_qp(stack, link, packet);
 	stack->latest_qp_num = packet->qp_num;
@@ -127,7 +137,7 @@ TIL_INLINE int receive_packet(struct til_stack *stack, struct til_link *link, co
 	bool unusual = !qp->established | packet->congested | !!(packet->traits & (TIL_IS_DATAGRAM | TIL_IS_CNP));
 
 	if (til_unlikely(unusual || !is_from_peer(qp, link, packet))) {
-		if (filter_unusual(qp, link, ethernet, packet) == TIL_CONSUMED)
+		if (filter_unusual(qp, link, (const void *)frame->data, packet) == TIL_CONSUMED)
 			return TIL_CONSUMED;
 	} else if (packet->opcode == TIL_OP_WRITE_MIDDLE) {
 		burst->writing = qp;
@@ -175,7 +185,7 @@ TIL_INLINE void receive_repeat(struct til_link *link, const struct til_frame *fr
 
 	packet->psn = psn & TIL_24_BITS;
 	packet->ack_requested = psn & TIL_BTH_ACK_REQUEST;
-	if (til_unlikely(!is_intact(burst))) {
+	if (til_unlikely(!is_intact(burst, frame))) {
 		til_counter_add(&link->counters.rx_icrc_encapsulated, 1);
 		return;
 	}
@@ -213,7 +223,7 @@ TIL_INLINE int receive_frame(struct til_stack *stack, struct til_link *link, con
 	else if (ethertype == TIL_ETHERTYPE_IPV6 && !stack->ipv4)
 		verdict = til_parse_ipv6(ip, available, &stack->options.address, &burst->packet);
 	if (til_likely(verdict == TIL_PARSED))
-		return receive_packet(stack, link, ethernet, burst);
+		return receive_packet(stack, link, frame, burst);
 	if (verdict == TIL_NOT_ROCE)
 		return til_net_receive(stack, link->index, ethernet, ethertype, ip, available);
 	return dropped(counter_for(&link->counters, verdict));
@@ -246,6 +256,7 @@ uint64_t til_stack_receive(struct til_stack *stack, unsigned index, struct til_f
 	}
 	til_counter_add(&link->counters.port_rcv_packets, n);
 	burst.writing = NULL;
+	burst.driver_checks_icrc = link->options.sockets;
 	for (unsigned i = 0; i < n; i++) {
 		burst.to_fetch = look_ahead(&frames[i], n - i);
 		til_counter_add(&link->counters.port_rcv_bytes, frames[i].length);

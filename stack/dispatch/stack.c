@@ -156,6 +156,7 @@ int til_stack_link_up(struct til_stack *stack, unsigned index, const struct til_
 		return til_fail(-ENOMEM, "no memory for a link");
 	link->index = (uint8_t)index;
 	link->options = checked;
+	link->buffer_report = til_congestion_report_buffer(checked.receive_bytes);
 	link->up = true;
 	link->bypasses_cache = false;
 	stack->links_up |= UINT64_C(1) << index;

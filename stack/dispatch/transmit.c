@@ -5,7 +5,8 @@
 /* How long bulk senders keep a small window after an urgent packet. Longer trades their throughput for its latency. */
 #define URGENCY_LASTS_NS 10000000u
 
-/* Packets that a queue pair may send before the next is served. More is cheaper for each packet, and less fair. */
+/* Packets that a queue pair may send before the next is served. More is cheaper for each packet, and less fair.
+ * On a socket link it is a whole burst. */
 enum {
 	QUANTUM = 16
 };
@@ -63,7 +64,7 @@ TIL_INLINE unsigned send_data(struct til_link *link, struct til_frame *frames, u
 	while (made < n && (link->urgent.first || link->bulk.first)) {
 		struct til_tx_queue *queue = link->urgent.first ? &link->urgent : &link->bulk;
 		struct til_qp *qp = til_container_of(pop_entry(queue), struct til_qp, data_entry);
-		unsigned share = (unsigned)til_min(n - made, QUANTUM);
+		unsigned share = (unsigned)til_min(n - made, link->options.sockets ? n : QUANTUM);
 		unsigned sent = til_unlikely(qp->responder.responses_waiting)
 		                        ? send_both_ways(qp, frames + made, share)
 		                        : til_requester_transmit(qp, frames + made, share);
@@ -96,9 +97,12 @@ unsigned til_stack_transmit(struct til_stack *stack, unsigned index, struct til_
 	if (til_unlikely(til_frame_queue_bytes(&link->control)))
 		made = send_control(link, frames, n);
 	if (link->acks.first) {
-		/* One data packet goes before the ACKs: it may be a reply, on which a caller's latency depends. */
+		/*
+		 * One data packet goes before the ACKs: it may be a reply, on which a caller's latency depends. On a
+		 * socket link all do, since an ACK can end a run of frames at no cost, but splits it anywhere else.
+		 */
 		if (made + 1 < n)
-			made += send_data(link, frames + made, 1);
+			made += send_data(link, frames + made, link->options.sockets ? n - made - 1 : 1);
 		made += send_acks(link, frames + made, n - made);
 	}
 	made += send_data(link, frames + made, n - made);

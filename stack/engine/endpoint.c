@@ -7,7 +7,6 @@
 #include "net/ip.h"
 #include "port/shm/handshake.h"
 
-#include <arpa/inet.h>
 #include <errno.h>
 #include <linux/filter.h>
 #include <stdlib.h>
@@ -55,26 +54,12 @@ static int find_interfaces(struct endpoint_config *endpoint, const struct til_se
 	return 0;
 }
 
-/* The settings have checked the text. @return The prefix length, or -1 if there is none. */
-static int read_ip(const char *cidr, uint8_t ip[16])
-{
-	const char *slash = strchr(cidr, '/');
-	int family = strchr(cidr, ':') ? AF_INET6 : AF_INET;
-	char text[TIL_ADDRESS_TEXT_MAX];
-	uint8_t bytes[16] = {0};
-
-	snprintf(text, sizeof(text), "%.*s", (int)strcspn(cidr, "/"), cidr);
-	inet_pton(family, text, bytes);
-	ip_set(ip, family, bytes);
-	return slash ? (int)strtol(slash + 1, NULL, 10) : -1;
-}
-
 /* @return false if @p cidr is empty, 0.0.0.0 or ::, none of which names an address. */
 static bool take_given_address(struct endpoint_config *endpoint, const char *cidr)
 {
 	const struct til_interface *first = &endpoint->interfaces[0];
 	uint8_t *ip = endpoint->address.ip;
-	int prefix = *cidr ? read_ip(cidr, ip) : -1;
+	int prefix = *cidr ? ip_parse(cidr, ip) : -1;
 
 	if (!ip_is_set(ip))
 		return false;
@@ -116,7 +101,7 @@ static int choose_address(struct endpoint_config *endpoint, const struct profile
 static void choose_gateway(struct endpoint_config *endpoint, const char *given)
 {
 	if (*given)
-		read_ip(given, endpoint->gateway);
+		ip_parse(given, endpoint->gateway);
 	else if (endpoint->interfaces[0].index)
 		netlink_gateway(endpoint->interfaces[0].index, ip_family(endpoint->address.ip), endpoint->gateway);
 	endpoint->gateway_given = *given && ip_is_set(endpoint->gateway);
@@ -158,16 +143,26 @@ static void make_up_address(struct endpoint_config *endpoint)
 	       (uint8_t[]){198, 18 + (random >> 31), (uint8_t)(random >> 16), 1 + random % 254});
 }
 
-static int reserve_address(struct endpoint_config *endpoint, const struct til_settings *settings)
+static bool has_roce_engine(const struct til_interface *interface)
 {
+	for (unsigned i = 0; i < interface->device_count; i++)
+		if (interface->devices[i].roce_enabled)
+			return true;
+	return false;
+}
+
+static int reserve_address(struct endpoint_config *endpoint, const struct profile *profile,
+                           const struct til_settings *settings)
+{
+	/* A NIC's own RoCE engine takes the standard port's packets before any socket can. */
+	unsigned first_port = TIL_ROCE_UDP_PORT + (profile->binds_udp_port && has_roce_engine(endpoint->interfaces));
 	uint16_t given_port = (uint16_t)til_settings_number(settings, "udp-port");
 	bool made_up = !ip_is_set(endpoint->address.ip);
 	char text[TIL_ADDRESS_TEXT_MAX];
 	int status = -EADDRINUSE;
 
 	for (unsigned try = 0; try < (given_port && !made_up ? 1 : ADDRESS_TRIES) && status == -EADDRINUSE; try++) {
-		endpoint->address.udp_port =
-		        given_port ? given_port : (uint16_t)(TIL_ROCE_UDP_PORT + (made_up ? 0 : try));
+		endpoint->address.udp_port = given_port ? given_port : (uint16_t)(first_port + (made_up ? 0 : try));
 		if (made_up)
 			make_up_address(endpoint);
 		status = try_address(endpoint);
@@ -191,7 +186,11 @@ int endpoint_open(struct endpoint_config *endpoint, const struct profile *profil
 		return status;
 	choose_gateway(endpoint, til_settings_text(settings, "gateway"));
 	endpoint->kernel_has_address = endpoint->interface_count && host_prefix_of(endpoint->address.ip) >= 0;
-	return reserve_address(endpoint, settings);
+	status = reserve_address(endpoint, profile, settings);
+	/* The listener, whose name has the address in it, keeps other endpoints off the port meanwhile. */
+	if (profile->binds_udp_port)
+		fd_close(&endpoint->port_socket);
+	return status;
 }
 
 void endpoint_close(struct endpoint_config *endpoint)

@@ -1,6 +1,7 @@
 /* Opening and closing an engine, and keeping a forked child away from its parent's. */
 #include "engine/engine.h"
 #include "host/descriptors.h"
+#include "host/interface.h"
 #include "host/shared_memory.h"
 
 #include <errno.h>
@@ -77,7 +78,8 @@ static int start_threads_and_ports(struct til_engine *engine)
 	return status;
 }
 
-static int build(struct til_engine *engine, const struct til_engine_options *options)
+/* @p profile is NULL for the one that the settings choose. */
+static int build(struct til_engine *engine, const struct til_engine_options *options, const char *profile)
 {
 	char address[TIL_ADDRESS_TEXT_MAX];
 	int status;
@@ -90,7 +92,7 @@ static int build(struct til_engine *engine, const struct til_engine_options *opt
 	pthread_mutex_init(&engine->neighbours.lock, NULL);
 	if ((status = til_settings_copy(options->settings, &engine->settings)))
 		return status;
-	engine->profile = profile_chosen(engine->settings);
+	engine->profile = profile_named(profile ? profile : til_host_profile(engine->settings));
 	engine->port_config.settings = engine->settings;
 	engine->port_config.endpoint = &engine->endpoint;
 	engine->port_config.lcores = engine->lcore_count;
@@ -118,6 +120,37 @@ static void destroy(struct til_engine *engine)
 	free(engine);
 }
 
+static const char *fallback_of(const struct til_engine *engine)
+{
+	bool is_auto = engine->profile && !strcmp(til_settings_text(engine->settings, "profile"), "auto");
+
+	return is_auto && host_kernel_can_route(engine->settings) ? engine->profile->fallback : NULL;
+}
+
+static int create(const struct til_engine_options *options, struct til_engine **created)
+{
+	char cause[TIL_ERROR_MAX];
+
+	for (const char *profile = NULL;;) {
+		struct til_engine *engine = calloc(1, sizeof(*engine));
+		int status = engine ? build(engine, options, profile) : -ENOMEM;
+
+		if (!engine)
+			return til_fail(status, "out of memory for an engine");
+		if (!status) {
+			*created = engine;
+			return 0;
+		}
+		snprintf(cause, sizeof(cause), "%s", til_last_error());
+		if ((profile = fallback_of(engine)))
+			til_log(TIL_LOG_WARNING, "using the %s profile, which is slower than %s, because: %s", profile,
+			        engine->profile->name, cause);
+		destroy(engine);
+		if (!profile)
+			return til_fail(status, "%s", cause);
+	}
+}
+
 int til_engine_open(const struct til_engine_options *given, struct til_engine **opened)
 {
 	static pthread_once_t fork_handler = PTHREAD_ONCE_INIT;
@@ -129,23 +162,12 @@ int til_engine_open(const struct til_engine_options *given, struct til_engine **
 		return status;
 	if (options.lcores > TIL_MAX_LCORES)
 		return til_fail(-EINVAL, "an engine has at most %d lcores, not %u", TIL_MAX_LCORES, options.lcores);
-
-	struct til_engine *engine = calloc(1, sizeof(*engine));
-
-	if (!engine)
-		return til_fail(-ENOMEM, "out of memory for an engine");
-	if ((status = build(engine, &options))) {
-		char cause[TIL_ERROR_MAX];
-
-		snprintf(cause, sizeof(cause), "%s", til_last_error());
-		destroy(engine);
-		return til_fail(status, "%s", cause);
-	}
+	if ((status = create(&options, opened)))
+		return status;
 	pthread_once(&fork_handler, install_fork_handler);
 	pthread_mutex_lock(&open_lock);
-	LIST_INSERT_HEAD(&open_engines, engine, open);
+	LIST_INSERT_HEAD(&open_engines, (*opened), open);
 	pthread_mutex_unlock(&open_lock);
-	*opened = engine;
 	return 0;
 }
 

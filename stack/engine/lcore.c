@@ -8,8 +8,7 @@
 #include <tillite/neighbour.h>
 
 enum {
-	TX_BURST = 16,
-	SHORTEST_TX_BURST = 4,   /* On a port that shares its buffers, where bursts grow from this to PORT_BURST. */
+	SHORTEST_TX_BURST = 4,   /* On a port that shares its buffers, where bursts grow from this. */
 	BLOCKED_RETRY_NS = 50000 /* How long an lcore may sleep while a full link holds up its frames. */
 };
 
@@ -91,9 +90,9 @@ uint64_t til_lcore_now(const struct til_lcore *lcore)
 
 unsigned lcore_receive_from(struct til_lcore *lcore, struct port_queue *queue)
 {
-	struct til_frame frames[PORT_BURST];
-	uint8_t links[PORT_BURST];
-	unsigned n = queue_receive(queue, frames, links, PORT_BURST);
+	struct til_frame frames[PORT_MAX_BURST];
+	uint8_t links[PORT_MAX_BURST];
+	unsigned n = queue_receive(queue, frames, links, queue->port->can.rx_burst);
 
 	if (n) {
 		tap_frames(lcore->tap, frames, n, lcore_now(lcore));
@@ -121,18 +120,19 @@ unsigned til_lcore_receive(struct til_lcore *lcore)
  * A peer that shares the buffers sees nothing of a burst until all of it is built, and claiming buffers that go unused
  * delays a lone request. So such bursts start short, and double while they are filled.
  */
-static unsigned burst_limit(const struct til_lcore *lcore, bool shares_buffers)
+static unsigned burst_limit(const struct til_lcore *lcore, const struct port_capabilities *can)
 {
-	return shares_buffers ? (unsigned)til_min(til_max(2 * lcore->ports.latest_burst, SHORTEST_TX_BURST), PORT_BURST)
-	                      : TX_BURST;
+	if (!can->shares_buffers)
+		return can->tx_burst;
+	return (unsigned)til_min(til_max(2 * lcore->ports.latest_burst, SHORTEST_TX_BURST), can->tx_burst);
 }
 
 static unsigned transmit_link(struct til_lcore *lcore, unsigned link)
 {
 	struct port_queue *queue = lcore->ports.by_link[link];
-	struct til_frame frames[PORT_BURST];
+	struct til_frame frames[PORT_MAX_BURST];
 	bool shares_buffers = queue->port->can.shares_buffers;
-	unsigned n = queue->ops->claim(queue, link, frames, burst_limit(lcore, shares_buffers));
+	unsigned n = queue->ops->claim(queue, link, frames, burst_limit(lcore, &queue->port->can));
 
 	if (!n || !(n = til_stack_transmit(lcore->stack, link, frames, n, lcore_now(lcore))))
 		return 0;

@@ -14,11 +14,13 @@ static void report_port(struct port *port, struct til_metrics *metrics)
 	const char *const labels[] = {"port", port->name, NULL};
 	struct port_drops drops = port->can.lossless ? (struct port_drops){0} : port->ops->read_drops(port);
 	struct port_traffic rx = {0}, tx = {0};
+	uint64_t unexpected_ids = 0;
 
 	for (unsigned lcore = 0; lcore < port->config->lcores; lcore++) {
 		add_traffic(&rx, &port->queues[lcore]->rx);
 		add_traffic(&tx, &port->queues[lcore]->tx);
 		drops.tx_errors += til_counter_read(&port->queues[lcore]->tx_dropped);
+		unexpected_ids += til_counter_read(&port->queues[lcore]->rx_unexpected_ip_id);
 	}
 	til_metrics_counter(metrics, "port_rx_packets_total", labels, rx.packets);
 	til_metrics_counter(metrics, "port_rx_bytes_total", labels, rx.bytes);
@@ -30,6 +32,8 @@ static void report_port(struct port *port, struct til_metrics *metrics)
 	til_metrics_counter(metrics, "port_rx_missed_total", labels, drops.rx_missed);
 	til_metrics_counter(metrics, "port_rx_nombuf_total", labels, drops.rx_nombuf);
 	til_metrics_counter(metrics, "port_tx_errors_total", labels, drops.tx_errors);
+	if (port->link_options.sockets)
+		til_metrics_counter(metrics, "port_rx_unexpected_ip_id_total", labels, unexpected_ids);
 }
 
 static void report_lcore(const struct til_lcore *lcore, struct til_metrics *metrics)

@@ -71,7 +71,7 @@ static int open_network_ports(struct til_engine *engine)
 
 	engine->endpoint.numa_node = first->numa_node;
 	/* With the setting `vlan`, the kernel would send the probe into another VLAN than tillite's frames go to. */
-	if (first->interface && first->link_options.vlan == first->interface->vlan &&
+	if (first->interface && !first->link_options.sockets && first->link_options.vlan == first->interface->vlan &&
 	    (status = host_check_duplicate(first->interface, engine->endpoint.address.ip)))
 		return status;
 	for (unsigned index = 0; index < engine->network_ports; index++)
@@ -123,6 +123,11 @@ void ports_close(struct til_engine *engine)
 
 		port->ops->close(port);
 	}
+}
+
+uint64_t til_engine_receive_bytes(const struct til_engine *engine)
+{
+	return engine->ports.ports[0]->link_options.receive_bytes;
 }
 
 static struct port *zero_copy_port(const struct til_engine *engine)

@@ -48,6 +48,18 @@ static int check_route(const struct til_engine *engine, const struct til_address
 	                other, interface, own, endpoint->prefix_length);
 }
 
+/* The kernel may send by any interface, and to this host too. */
+static int reach_by_sockets(const struct til_engine *engine, const struct til_address *peer)
+{
+	struct port *port = engine->ports.ports[0];
+	struct til_route route;
+	int status = til_host_route(peer, NULL, &route);
+
+	if (!status && memcmp(route.next_hop.ip, peer->ip, sizeof(peer->ip)) != 0)
+		port->ops->probe_path(port, peer);
+	return status;
+}
+
 static int reach_by_network(const struct til_engine *engine, const struct til_address *peer, bool is_elsewhere)
 {
 	char text[TIL_ADDRESS_TEXT_MAX];
@@ -59,6 +71,9 @@ static int reach_by_network(const struct til_engine *engine, const struct til_ad
 		        "no route to %s: it is not a process of this user in this network namespace, and the local "
 		        "profile reaches no other; set `interface` at both ends",
 		        text);
+	if (engine->ports.ports[0]->link_options.sockets && address_compare(peer, &engine->endpoint.address) &&
+	    ip_family(peer->ip) == ip_family(engine->endpoint.address.ip))
+		return reach_by_sockets(engine, peer);
 	if (is_elsewhere && !memcmp(peer->ip, engine->endpoint.address.ip, sizeof(peer->ip)))
 		return til_fail(
 		        -EADDRINUSE,

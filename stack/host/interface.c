@@ -2,6 +2,7 @@
 #include "host/interface.h"
 #include "host/descriptors.h"
 #include "host/sysfs.h"
+#include "net/ip.h"
 
 #include <errno.h>
 #include <limits.h>
@@ -223,9 +224,19 @@ int til_host_interface(const struct til_settings *settings, const char *name, st
 	return status;
 }
 
+bool host_kernel_can_route(const struct til_settings *settings)
+{
+	uint8_t gateway[16], address[16];
+
+	ip_parse(til_settings_text(settings, "gateway"), gateway);
+	ip_parse(til_settings_text(settings, "address"), address);
+	return !til_settings_number(settings, "vlan") && !strchr(til_settings_text(settings, "interface"), ',') &&
+	       !ip_is_set(gateway) && (!ip_is_set(address) || host_prefix_of(address) >= 0);
+}
+
 const char *til_host_profile(const struct til_settings *settings)
 {
-	static const char *const named[] = {"local", "kernel", "mlx5", "custom"};
+	static const char *const named[] = {"local", "udp", "kernel", "mlx5", "custom"};
 	struct til_interface interface = {.size = sizeof(interface)};
 
 	for (size_t i = 0; settings && i < sizeof(named) / sizeof(*named); i++)
@@ -233,10 +244,12 @@ const char *til_host_profile(const struct til_settings *settings)
 			return named[i];
 	if (!settings || !*til_settings_text(settings, "interface"))
 		return "local";
-	if (til_host_interface(settings, NULL, &interface))
-		return "kernel";
-	if (interface.is_loopback)
+
+	bool is_known = til_host_interface(settings, NULL, &interface) == 0;
+
+	if (is_known && interface.is_loopback)
 		return "local";
-	return !strncmp(interface.devices[0].driver, "mlx5", 4) && *interface.devices[0].pci_address ? "mlx5"
-	                                                                                             : "kernel";
+	if (is_known && !strncmp(interface.devices[0].driver, "mlx5", 4) && *interface.devices[0].pci_address)
+		return "mlx5";
+	return host_kernel_can_route(settings) ? "udp" : "kernel";
 }

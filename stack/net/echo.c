@@ -129,6 +129,18 @@ static enum net_icmp_error classify(const struct til_stack *stack, uint8_t type,
 }
 
 /* Anybody can forge an error, so it changes nothing but the words of a later diagnosis. */
+static void keep_error(struct til_link *link, struct net_host *host, enum net_icmp_error error, const uint8_t from[16],
+                       uint32_t mtu)
+{
+	til_counter_add(&link->counters.icmp_errors, 1);
+	if (!host)
+		return;
+	host->error = error;
+	host->error_ns = host->stack->now_ns;
+	host->error_mtu = mtu;
+	memcpy(host->error_from, from, 16);
+}
+
 static void note_error(struct til_stack *stack, const struct net_icmp *icmp, enum net_icmp_error error)
 {
 	const uint8_t *quoted = icmp->message + offsetof(struct echo, round);
@@ -142,16 +154,17 @@ static void note_error(struct til_stack *stack, const struct net_icmp *icmp, enu
 		ip_set(peer, AF_INET, ((const struct til_ipv4 *)quoted)->destination);
 	else
 		memcpy(peer, ((const struct til_ipv6 *)quoted)->destination, 16);
+	keep_error(icmp->link, net_find_host(stack, icmp->link->index, peer), error, icmp->source,
+	           be32toh(til_load32(icmp->message + 4)) & UINT16_MAX);
+}
 
-	struct net_host *host = net_find_host(stack, icmp->link->index, peer);
+void net_read_socket_errors(struct til_stack *stack, struct til_link *link)
+{
+	struct til_icmp_error error;
 
-	til_counter_add(&icmp->link->counters.icmp_errors, 1);
-	if (!host)
-		return;
-	host->error = error;
-	host->error_ns = stack->now_ns;
-	host->error_mtu = be32toh(til_load32(icmp->message + 4)) & UINT16_MAX;
-	memcpy(host->error_from, icmp->source, 16);
+	while (link->options.sockets->read_error(link->options.context, &error))
+		keep_error(link, net_get_host(stack, link->index, error.peer.ip),
+		           classify(stack, error.type, error.code), error.from.ip, error.mtu);
 }
 
 int net_receive_icmp(struct til_stack *stack, const struct net_icmp *icmp)

@@ -38,7 +38,9 @@ struct net_path net_path_to(struct til_stack *stack, const struct til_address *p
 		path.link = stack->links[__builtin_ctzll(rest)];
 		if (path.link->options.point_to_point)
 			break;
-		path.next_hop = net_find_host(stack, path.link->index, net_next_hop(stack, path.link, peer->ip));
+		if (!path.link->options.sockets)
+			path.next_hop =
+			        net_find_host(stack, path.link->index, net_next_hop(stack, path.link, peer->ip));
 		path.far_end = net_find_host(stack, path.link->index, peer->ip);
 		if (path.next_hop && !net_is_silent(path.next_hop))
 			break;
@@ -187,7 +189,14 @@ void net_explain_silence(const struct net_path *path, char *text, size_t size)
 	struct net_text peer = net_ip_text(path->peer->ip);
 	bool routed = path->next_hop && memcmp(path->next_hop->ip, path->peer->ip, 16) != 0;
 
-	if (!path->next_hop)
+	if (path->link && path->link->options.sockets)
+		snprintf(text, size,
+		         "nothing comes from UDP port %u of %s: the port is blocked by a firewall (open it, and %u for "
+		         "the "
+		         "answers), the peer is down, or addresses are translated on the way (NAT), which RoCEv2 "
+		         "cannot cross",
+		         path->peer->udp_port, peer.text, path->stack->options.address.udp_port);
+	else if (!path->next_hop)
 		snprintf(text, size, "its process is stopped or is not polling");
 	else if (routed && !net_echoes_answered(path->far_end))
 		snprintf(text, size,

@@ -1,6 +1,8 @@
 #include "net/ip.h"
 
 #include <arpa/inet.h>
+#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 static const uint8_t ipv4_prefix[12] = {[10] = 0xff, [11] = 0xff};
@@ -57,4 +59,25 @@ socklen_t ip_socket_address(const uint8_t ip[16], uint16_t port, union socket_ad
 	address->v6 = (struct sockaddr_in6){.sin6_family = AF_INET6, .sin6_port = htons(port)};
 	memcpy(&address->v6.sin6_addr, ip, 16);
 	return sizeof(address->v6);
+}
+
+void ip_from_socket_address(const union socket_address *address, struct til_address *result)
+{
+	bool ipv4 = address->any.sa_family == AF_INET;
+
+	ip_set(result->ip, address->any.sa_family, ipv4 ? (const void *)&address->v4.sin_addr : &address->v6.sin6_addr);
+	result->udp_port = ntohs(ipv4 ? address->v4.sin_port : address->v6.sin6_port);
+}
+
+int ip_parse(const char *cidr, uint8_t ip[16])
+{
+	const char *slash = strchr(cidr, '/');
+	int family = strchr(cidr, ':') ? AF_INET6 : AF_INET;
+	char text[TIL_ADDRESS_TEXT_MAX];
+	uint8_t bytes[16] = {0};
+
+	snprintf(text, sizeof(text), "%.*s", (int)strcspn(cidr, "/"), cidr);
+	inet_pton(family, text, bytes);
+	ip_set(ip, family, bytes);
+	return slash ? (int)strtol(slash + 1, NULL, 10) : -1;
 }

@@ -167,7 +167,7 @@ bool til_net_resolve(struct til_stack *stack, unsigned link, const struct til_ad
 {
 	const struct til_link *over = stack->links[link];
 
-	if (over->options.point_to_point || net_is_own_ip(stack, peer->ip)) {
+	if (over->options.point_to_point || over->options.sockets || net_is_own_ip(stack, peer->ip)) {
 		memcpy(mac, over->options.point_to_point ? over->options.peer_mac : over->options.mac, 6);
 		return true;
 	}

@@ -70,6 +70,10 @@ void til_net_suspect(struct til_stack *stack, unsigned link, const struct til_ad
 {
 	struct til_link *over = stack->links[link];
 
+	if (over->up && over->options.sockets) {
+		net_read_socket_errors(stack, over);
+		return;
+	}
 	if (!over->up || over->options.point_to_point || net_is_own_ip(stack, peer->ip))
 		return;
 

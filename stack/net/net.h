@@ -132,6 +132,8 @@ bool net_receive_discovery(struct til_stack *stack, const struct net_icmp *icmp)
 
 /* Returns TIL_OWNER_ALL if the other lcores need a copy of the message, or else TIL_CONSUMED. */
 int net_receive_icmp(struct til_stack *stack, const struct net_icmp *icmp);
+/* Keep, for diagnoses, the ICMP errors that the driver of a socket link has collected. */
+void net_read_socket_errors(struct til_stack *stack, struct til_link *link);
 /* Ping @peer once with each size, unless that was done a moment ago. */
 void net_send_echoes(struct til_stack *stack, struct til_link *link, const struct til_address *peer);
 bool net_echoes_answered(const struct net_host *host);

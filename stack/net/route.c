@@ -7,7 +7,8 @@ const uint8_t *net_next_hop(const struct til_stack *stack, const struct til_link
 {
 	bool link_local = peer[0] == 0xfe && (peer[1] & 0xc0) == 0x80;
 
-	if (link_local || ip_in_subnet(peer, stack->options.address.ip, link->options.prefix_length))
+	if (link_local || link->options.sockets ||
+	    ip_in_subnet(peer, stack->options.address.ip, link->options.prefix_length))
 		return peer;
 	return ip_is_set(link->options.gateway) ? link->options.gateway : NULL;
 }
@@ -36,7 +37,7 @@ uint32_t til_stack_path_mtu(struct til_stack *stack, const struct til_address *p
 	uint64_t mtu = mask ? TIL_MAX_PATH_MTU : 0;
 
 	for (; mask; mask &= mask - 1)
-		mtu = til_min(mtu, til_link_path_mtu(stack, stack->links[__builtin_ctzll(mask)]));
+		mtu = til_min(mtu, til_link_path_mtu(stack, stack->links[__builtin_ctzll(mask)], peer));
 	return (uint32_t)mtu;
 }
 

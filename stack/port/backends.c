@@ -19,14 +19,14 @@ static int open_custom(const struct port_config *config, struct port_list *list)
 
 static const struct profile profiles[] = {
         {"local"},
+        {"udp", udp_port_open, .uses_interfaces = true, .binds_udp_port = true},
         {"kernel", packet_ports_open, .uses_interfaces = true},
-        {"mlx5", open_mlx5, .uses_interfaces = true, .uses_dpdk = true},
+        {"mlx5", open_mlx5, .fallback = "udp", .uses_interfaces = true, .uses_dpdk = true},
         {"custom", open_custom, .uses_dpdk = true},
 };
 
-const struct profile *profile_chosen(const struct til_settings *settings)
+const struct profile *profile_named(const char *name)
 {
-	const char *name = til_host_profile(settings);
 	const struct profile *profile = profiles;
 
 	while (strcmp(profile->name, name) != 0) {

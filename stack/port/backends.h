@@ -6,17 +6,21 @@
 
 /* The one port for every peer on this host. */
 port_open_fn shm_port_open;
+/* UDP sockets on the endpoint's address. */
+port_open_fn udp_port_open;
 /* A packet socket on each device of the endpoint's interfaces. */
 port_open_fn packet_ports_open;
 
 struct profile {
 	const char *name;
 	port_open_fn *open;   /* Opens the network ports; NULL if the profile has none. */
+	const char *fallback; /* The profile to try if `auto` chose this one and it does not open; or NULL. */
 	bool uses_interfaces; /* They are on interfaces that the kernel knows. */
 	bool uses_dpdk;
+	bool binds_udp_port; /* The port receives on a socket of its own, so nothing else may hold that UDP port. */
 };
 
-const struct profile *profile_chosen(const struct til_settings *settings);
+const struct profile *profile_named(const char *name);
 
 /* Receives one metric. @p key holds only letters, digits, '_' and '/'. */
 typedef void telemetry_metric_fn(void *context, const char *key, uint64_t value);

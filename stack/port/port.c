@@ -18,6 +18,7 @@ void *port_create(const struct port_config *config, struct port_list *list, cons
 		return NULL;
 	}
 	*port = (struct port){.ops = ops, .config = config, .numa_node = -1, .first_link = list->count, .event_fd = -1};
+	port->can = (struct port_capabilities){.rx_burst = PORT_BURST, .tx_burst = PORT_BURST / 2};
 	port->link_options.size = sizeof(port->link_options);
 	port->queues[0] = memset(queues, 0, config->lcores * queue_size);
 	for (unsigned lcore = 0; lcore < config->lcores; lcore++) {

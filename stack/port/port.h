@@ -14,7 +14,8 @@
 #include <tillite/raw.h>
 
 enum {
-	PORT_BURST = TIL_RAW_BURST,
+	PORT_BURST = TIL_RAW_BURST, /* The usual. */
+	PORT_MAX_BURST = 64,
 	PORT_NAME_MAX = 64,
 	PORT_MAX_MTU = 4200, /* Carries the largest RoCE packet, so no link uses more. */
 	PORT_MIN_FRAME = 60, /* Ethernet's, without the frame check sequence. */
@@ -36,6 +37,8 @@ struct port_config {
 struct port_capabilities {
 	uint32_t mtu;        /* The largest IP packet. */
 	unsigned ring_depth; /* How many frames can wait in one receive ring. */
+	unsigned rx_burst;   /* The most frames to ask for at once, up to PORT_MAX_BURST. */
+	unsigned tx_burst;
 	bool lossless;       /* A full link makes its sender wait, and rings the sender's doorbell when it has room. */
 	bool zero_copy;      /* It can send payloads straight from registered memory. */
 	bool wakes;          /* A frame can end an lcore's sleep, by the doorbell or through port_queue.wake_fd. */
@@ -62,6 +65,7 @@ struct port_queue {
 	struct port_traffic rx;
 	struct port_traffic tx;
 	uint64_t tx_dropped;
+	uint64_t rx_unexpected_ip_id; /* Frames whose ICRC was right only for an IPv4 ID that had to be worked out. */
 	unsigned lcore;
 	int wake_fd; /* Readable when frames wait; -1 if there is none. */
 	/* Hints for the idle policy, from a port whose peers run on this host. */
@@ -115,6 +119,8 @@ struct port_ops {
 	int (*connect)(struct port *port, const struct til_address *peer, uint64_t timeout_ns);
 	/* With connect(): the address at the other end of a link that the calling lcore has attached. */
 	const struct til_address *(*peer)(const struct port *port, unsigned link);
+	/* Optional, any thread: find out, within a moment, the MTU of the path to a peer beyond a router. */
+	void (*probe_path)(struct port *port, const struct til_address *peer);
 	/* Optional, on the control thread: handle events. @return Milliseconds until the next call is due, or -1. */
 	int (*service)(struct port *port);
 	/* Of a network port without an interface, on the control thread. */

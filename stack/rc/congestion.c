@@ -6,6 +6,10 @@
  *
  * The delay-based window handles congestion elsewhere. Once a round trip it grows a little, or shrinks by the fraction
  * of that round trip which lies above a target. A loss cuts it only together with delay or with many other losses.
+ *
+ * A socket link is likely to share its network with TCP, which fills queues and would starve a window that yields to
+ * delay. So there the second window behaves as TCP's does: any loss or ECN mark cuts it, and delay does not. The first
+ * is then a share of the receiver's socket buffer, whose size the receiver reports too.
  */
 #include "rc/qp.h"
 #include <math.h>
@@ -34,12 +38,20 @@ enum {
 	/* The pacer makes up for a late wake-up of at most this long. */
 	PACING_SLACK_NS = 4000,
 	FRAME_OVERHEAD = 82,
+	/* A receiver's report has the incast degree in its low bits, and above them its buffer in these units, or 0. */
+	REPORT_INCAST_MASK = 0xffff,
+	REPORT_BUFFER_SHIFT = 16,
+	REPORT_BUFFER_UNIT = 16 << 10,
+	FIRST_SOCKET_BYTES = 64 << 10,
 };
 
 #define SMALLEST_WINDOW (1.0f / 64)
 #define GROWTH 0.125f
 #define LOSS_GAIN (1.0f / 128)
 #define CONGESTED_LOSS_RATE 0.125f
+/* As CUBIC keeps after a loss, and about what it adds in each round trip on a short path. */
+#define TCP_DECREASE 0.7f
+#define TCP_INCREASE_BYTES 1024.0f
 #define UNKNOWN_LINE_RATE 10.0f
 
 static bool is_software(const struct til_congestion *congestion)
@@ -57,6 +69,9 @@ void til_congestion_init(struct til_qp *qp)
 	if (rate > 0)
 		congestion->target_rtt_ns = til_max((uint64_t)(8.0f * TARGET_QUEUE_BYTES / rate), SHORTEST_TARGET_NS);
 	congestion->window = is_software(congestion) ? SOFTWARE_FLOOR : FIRST_WINDOW;
+	congestion->like_tcp = qp->link->options.sockets;
+	if (congestion->like_tcp)
+		congestion->window = (float)FIRST_SOCKET_BYTES / (float)qp->path_mtu;
 	congestion->starting = true;
 }
 
@@ -97,12 +112,15 @@ static float share_of(const struct til_qp *qp)
 {
 	const struct til_congestion *congestion = &qp->congestion;
 	uint64_t incast = til_max(congestion->peer_incast, congestion->own_incast);
+	float in_buffer = LARGEST_WINDOW;
 
+	if (congestion->peer_buffer)
+		in_buffer = fmaxf((float)congestion->peer_buffer / (float)(til_max(incast, 1) * qp->path_mtu), 2);
 	if (incast < 2 || is_software(congestion))
-		return LARGEST_WINDOW;
+		return in_buffer;
 	float bytes = full_round_trip(qp) * qp->dcqcn.line_rate / 8 + 1;
 
-	return fmaxf(bytes / (float)(incast * qp->path_mtu), SMALLEST_WINDOW);
+	return fminf(fmaxf(bytes / (float)(incast * qp->path_mtu), SMALLEST_WINDOW), in_buffer);
 }
 
 void til_congestion_apply(struct til_qp *qp)
@@ -128,6 +146,11 @@ void til_congestion_apply(struct til_qp *qp)
 	qp->paced = qp->dcqcn.limiting || qp->congestion.window < 1;
 }
 
+uint32_t til_congestion_report_buffer(uint64_t bytes)
+{
+	return bytes ? (uint32_t)til_min(til_max(bytes / REPORT_BUFFER_UNIT, 1), UINT8_MAX) << REPORT_BUFFER_SHIFT : 0;
+}
+
 void til_congestion_count_sender(struct til_qp *qp, struct til_link *link, bool is_response)
 {
 	struct til_incast *incast = &link->incast;
@@ -140,14 +163,23 @@ void til_congestion_count_sender(struct til_qp *qp, struct til_link *link, bool 
 			        (struct til_incast){epoch, .earlier = incast->epoch + 1 == epoch ? incast->current : 0};
 		incast->current++;
 	}
-	*(is_response ? &qp->congestion.own_incast : &qp->congestion.incast_to_report) =
-	        (uint32_t)til_max(incast->current, incast->earlier);
+
+	uint32_t degree = (uint32_t)til_max(incast->current, incast->earlier);
+
+	if (is_response)
+		qp->congestion.own_incast = degree;
+	else
+		qp->congestion.incast_to_report = (degree & REPORT_INCAST_MASK) | link->buffer_report;
 }
 
-void til_congestion_on_incast(struct til_qp *qp, uint32_t incast)
+void til_congestion_on_incast(struct til_qp *qp, uint32_t report)
 {
+	uint32_t incast = report & REPORT_INCAST_MASK, buffer = (report >> REPORT_BUFFER_SHIFT) * REPORT_BUFFER_UNIT;
+
 	if (qp->point_to_point || incast == qp->congestion.peer_incast)
 		return;
+	if (buffer)
+		qp->congestion.peer_buffer = buffer;
 	qp->congestion.peer_incast = incast;
 	qp->congestion.overflowed &= incast != 1;
 	til_congestion_apply(qp);
@@ -175,7 +207,8 @@ static void grow(struct til_qp *qp)
 {
 	struct til_congestion *congestion = &qp->congestion;
 	float window = congestion->window;
-	float step = GROWTH * sqrtf(window * TIL_MAX_PATH_MTU / (float)qp->path_mtu);
+	float step = congestion->like_tcp ? TCP_INCREASE_BYTES / (float)qp->path_mtu
+	                                  : GROWTH * sqrtf(window * TIL_MAX_PATH_MTU / (float)qp->path_mtu);
 
 	congestion->window = fminf(window + (congestion->starting || window < 1 ? window : step), LARGEST_WINDOW);
 	congestion->delayed_rounds = 0;
@@ -198,7 +231,7 @@ void til_congestion_on_round_trip(struct til_qp *qp, uint64_t rtt_ns)
 	struct til_congestion *congestion = &qp->congestion;
 
 	measure(congestion, til_max(rtt_ns, 1));
-	if (congestion->limited && rtt_ns <= target_of(congestion))
+	if (congestion->limited && (congestion->like_tcp || rtt_ns <= target_of(congestion)))
 		grow(qp);
 	else if (congestion->limited)
 		shrink(congestion, rtt_ns);
@@ -208,6 +241,30 @@ void til_congestion_on_round_trip(struct til_qp *qp, uint64_t rtt_ns)
 	congestion->own_incast = 0;
 }
 
+/* Cut the window once for all that was in flight with @psn. */
+static void cut_like_tcp(struct til_qp *qp, uint64_t psn)
+{
+	struct til_congestion *congestion = &qp->congestion;
+
+	if (psn < congestion->cut_psn)
+		return;
+	congestion->cut_psn = qp->requester.unsent_psn;
+	congestion->starting = false;
+	congestion->window = fmaxf(congestion->window * TCP_DECREASE, 2);
+	til_congestion_apply(qp);
+}
+
+/* DCQCN needs the line rate, which a socket link does not know. But only its pacer can slow READ responses. */
+void til_congestion_on_cnp(struct til_qp *qp)
+{
+	if (!qp->congestion.like_tcp || !qp->selective || !qp->requester.oldest) {
+		til_dcqcn_slow_down(qp);
+		return;
+	}
+	til_counter_add(&qp->counters.rp_cnp_handled, 1);
+	cut_like_tcp(qp, qp->requester.unacked_psn);
+}
+
 void til_congestion_on_loss(struct til_qp *qp, uint64_t psn, uint32_t count)
 {
 	struct til_congestion *congestion = &qp->congestion;
@@ -215,6 +272,10 @@ void til_congestion_on_loss(struct til_qp *qp, uint64_t psn, uint32_t count)
 
 	if (qp->point_to_point)
 		return;
+	if (congestion->like_tcp) {
+		cut_like_tcp(qp, psn);
+		return;
+	}
 	congestion->loss_rate *= expf(-LOSS_GAIN * (float)(sent_psn - congestion->counted_psn));
 	congestion->loss_rate = fminf(congestion->loss_rate + LOSS_GAIN * (float)count, 1);
 	congestion->counted_psn = sent_psn;

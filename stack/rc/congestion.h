@@ -10,9 +10,11 @@ struct til_congestion {
 	bool limited;    /* The window held something back in this round. */
 	bool starting;   /* Slow start: the window doubles with each round trip. */
 	bool overflowed; /* Congestion has lost packets since the flow was last alone. */
+	bool like_tcp;   /* On a socket link: losses and marks cut the window, and delay does not. */
 	uint8_t delayed_rounds;
+	uint32_t peer_buffer;             /* How many bytes the peer can hold unread; 0 if it has not said. */
 	uint32_t peer_incast, own_incast; /* The incast degree of the peer's link, and of this end's for READs. */
-	uint32_t incast_to_report;        /* This end's incast degree, for the next ACK. */
+	uint32_t incast_to_report;        /* This end's incast degree and buffer, for the next ACK. */
 	uint64_t incast_epoch;            /* The latest epoch in which the link counted this connection. */
 	uint64_t target_rtt_ns;           /* A longer round trip means congestion. It follows from the link's speed. */
 	uint64_t least_rtt_ns, latest_rtt_ns, smoothed_rtt_ns, rtt_variation_ns;
@@ -37,8 +39,11 @@ void til_congestion_init(struct til_qp *qp);
 void til_congestion_apply(struct til_qp *qp);
 /* Count the peer towards the incast degree of @link, a shared link on which a full packet has arrived. */
 void til_congestion_count_sender(struct til_qp *qp, struct til_link *link, bool is_response);
-/* An ACK or NAK reported the incast degree at the peer. */
-void til_congestion_on_incast(struct til_qp *qp, uint32_t incast);
+/* The bits with which an ACK reports a receive buffer of @bytes. */
+uint32_t til_congestion_report_buffer(uint64_t bytes);
+/* An ACK or NAK reported the incast degree at the peer, and its buffer. */
+void til_congestion_on_incast(struct til_qp *qp, uint32_t report);
+void til_congestion_on_cnp(struct til_qp *qp);
 void til_congestion_on_round_trip(struct til_qp *qp, uint64_t rtt_ns);
 /* @count packets were found lost, the newest of them at @psn. */
 void til_congestion_on_loss(struct til_qp *qp, uint64_t psn, uint32_t count);

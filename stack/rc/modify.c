@@ -64,7 +64,7 @@ static void start_receiving(struct til_qp *qp, const struct til_qp_attributes *a
 	pthread_mutex_lock(&stack->report_lock);
 	qp->peer = attributes->peer;
 	qp->peer_qp_num = attributes->dest_qp_num;
-	qp->source_port = til_source_port((unsigned)til_random(&stack->random_state), attributes->dest_qp_num);
+	qp->source_port = til_source_port(link, (unsigned)til_random(&stack->random_state), attributes->dest_qp_num);
 	qp->path_mtu = (uint16_t)attributes->path_mtu;
 	qp->mtu_shift = (uint8_t)__builtin_ctz(attributes->path_mtu);
 	qp->selective = attributes->extensions & TIL_EXTENSION_SELECTIVE_REPEAT;

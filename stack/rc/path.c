@@ -29,6 +29,8 @@ static void route_by(struct til_qp *qp, const uint8_t mac[6])
 
 	flow.source_port = qp->source_port;
 	til_template_init(&qp->headers, &flow);
+	if (qp->unbatched && qp->link->options.sockets)
+		qp->headers.peer_lcore |= TIL_OWNER_UNBATCHED;
 	qp->routed = true;
 	if (til_qp_has_data(qp))
 		til_qp_wake(qp);
@@ -81,7 +83,8 @@ static uint64_t candidates(struct til_qp *qp)
 	for (uint64_t mask = til_net_links_to(qp->stack, &qp->peer); mask; mask &= mask - 1) {
 		const struct til_link *link = qp->stack->links[__builtin_ctzll(mask)];
 
-		if (!link->options.point_to_point && til_link_path_mtu(qp->stack, link) >= qp->path_mtu)
+		if (!link->options.point_to_point &&
+		    (link->options.sockets || til_link_path_mtu(qp->stack, link, &qp->peer) >= qp->path_mtu))
 			usable |= UINT64_C(1) << link->index;
 	}
 	return usable;

@@ -55,6 +55,7 @@ struct til_qp {
 	uint32_t peer_qp_num;
 	uint32_t qkey;
 	uint16_t source_port;
+	bool unbatched;    /* The peer reads frames off a virtual cable, where merged ones would arrive still merged. */
 	uint8_t home_link; /* The link first chosen. After a failover the connection returns to it when it is up. */
 	til_event_fn *observer, *event_handler;
 	void *observer_context;

@@ -2,7 +2,7 @@
 
 /* clang-format off */
 const struct setting settings_table[] = {
-	{"port", "profile", SETTING_CHOICE, "auto|local|kernel|mlx5|custom", "auto",
+	{"port", "profile", SETTING_CHOICE, "auto|local|kernel|mlx5|custom|udp", "auto",
 	 "Which kind of port carries the frames; auto chooses from the interface."},
 	{"port", "interface", SETTING_INTERFACES, "NAME[,NAME...]", "",
 	 "The network interfaces, VLAN or bond to use. DMLC_INTERFACE is read if this is not set."},
@@ -24,6 +24,8 @@ const struct setting settings_table[] = {
 	 "Offer no extensions to tillite peers: go-back-N only."},
 	{"port", "peer-timeout", SETTING_DURATION, "TIME", "10s",
 	 "How long a tillite peer may stay silent before its connection fails.", "1ms", "24h"},
+	{"port", "socket-buffer", SETTING_SIZE, "SIZE", "4M",
+	 "The receive buffer that the udp profile asks for; net.core.rmem_max limits it.", "16K", "512M"},
 	{"port", "tune", SETTING_CHOICE, "latency|throughput", "latency",
 	 "What the mlx5 device arguments favour."},
 	{"port", "eal-args", SETTING_TEXT, "ARGUMENTS", "",

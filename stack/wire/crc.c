@@ -6,8 +6,6 @@
 #include <string.h>
 #include <tillite/prefetch.h>
 
-#define POLYNOMIAL 0xedb88320u
-
 struct crc_multipliers crc_multipliers;
 
 _Alignas(64) const uint8_t icrc_masks[2][ICRC_MASK_BYTES] = {
@@ -92,34 +90,24 @@ const struct crc_kernels *crc_kernels_supported(unsigned rank)
 	return rank < count ? supported[rank] : NULL;
 }
 
-/* Multiply by x^exponent modulo the polynomial, bit-reflected. The exponent may be negative. */
-static uint32_t times_x(uint32_t value, int exponent)
-{
-	for (; exponent > 0; exponent--)
-		value = value & 1 ? value >> 1 ^ POLYNOMIAL : value >> 1;
-	for (; exponent < 0; exponent++)
-		value = value >> 31 ? (value ^ POLYNOMIAL) << 1 | 1 : value << 1;
-	return value;
-}
-
 /* Fill a pair that moves a lane by some distance, and give the low power for one byte more. */
 static uint32_t fill_pair(uint64_t pair[2], uint32_t power)
 {
-	pair[0] = times_x(power, 64);
+	pair[0] = crc_times_x(power, 64);
 	pair[1] = power;
-	return times_x(power, 8);
+	return crc_times_x(power, 8);
 }
 
 __attribute__((constructor)) static void choose_kernels(void)
 {
 	/* A reflected product of 64 by 32 bits comes out multiplied by x^33. */
-	const uint32_t unmoved = times_x(UINT32_C(1) << 31, -33);
+	const uint32_t unmoved = crc_times_x(UINT32_C(1) << 31, -33);
 	uint32_t power = unmoved;
 
 	for (int bytes = 0; bytes <= 4 * CRC_WIDEST_VECTOR; bytes++)
 		power = fill_pair(crc_multipliers.advance[bytes], power);
 	for (int lane = 0; lane < CRC_WIDEST_VECTOR / 16; lane++) {
-		power = times_x(unmoved, 64 - 128 * (lane + 1));
+		power = crc_times_x(unmoved, 64 - 128 * (lane + 1));
 		for (int bytes = 0; bytes < CRC_WIDEST_VECTOR + 4; bytes++)
 			power = fill_pair(crc_multipliers.finish[bytes][lane], power);
 	}

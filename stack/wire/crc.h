@@ -4,6 +4,7 @@
 
 #include <tillite/crc.h>
 
+#define CRC_POLYNOMIAL 0xedb88320u
 /* The register after the eight bytes of ones that stand for InfiniBand's local route header. */
 #define ICRC_START 0xdebb20e3u
 #define ICRC_MASK_BYTES 64
@@ -35,6 +36,16 @@ struct crc_multipliers {
 extern struct crc_multipliers crc_multipliers __attribute__((visibility("hidden")));
 /* Ones over the fields that may change on the way: [0] for IPv4, [1] for IPv6. */
 extern const uint8_t icrc_masks[2][ICRC_MASK_BYTES] __attribute__((visibility("hidden")));
+
+/* Multiply by x^exponent modulo the polynomial, bit-reflected. The exponent may be negative. */
+static inline uint32_t crc_times_x(uint32_t value, int exponent)
+{
+	for (; exponent > 0; exponent--)
+		value = value & 1 ? value >> 1 ^ CRC_POLYNOMIAL : value >> 1;
+	for (; exponent < 0; exponent++)
+		value = value >> 31 ? (value ^ CRC_POLYNOMIAL) << 1 | 1 : value << 1;
+	return value;
+}
 
 static inline const uint8_t *icrc_mask_of(const uint8_t *ip)
 {

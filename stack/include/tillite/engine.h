@@ -50,6 +50,8 @@ TIL_API int til_engine_open(const struct til_engine_options *options, struct til
 TIL_API void til_engine_close(struct til_engine *engine);
 TIL_API struct til_lcore *til_engine_lcore(struct til_engine *engine, unsigned index);
 TIL_API const struct til_address *til_engine_address(const struct til_engine *engine);
+/** How much payload from other hosts can wait, unread, for one lcore. 0 if the port does not say. */
+TIL_API uint64_t til_engine_receive_bytes(const struct til_engine *engine);
 
 /**
  * One line of text that tells another engine how to reach this one. It starts with the endpoint's address, which

@@ -57,7 +57,10 @@ struct til_route {
  * @retval -ENODEV There is no such interface; the error lists those that there are.
  */
 TIL_API int til_host_interface(const struct til_settings *settings, const char *name, struct til_interface *interface);
-/** The profile that the settings choose, with `auto` resolved: "local", "kernel", "mlx5" or "custom". */
+/**
+ * The profile that the settings choose, with `auto` resolved: "local", "udp", "kernel", "mlx5" or "custom". Where
+ * `auto` gives "mlx5", an engine that cannot open it uses "udp" instead, and logs why.
+ */
 TIL_API const char *til_host_profile(const struct til_settings *settings);
 /**
  * The cores that pinned lcores take, in order: those of the `cores` setting, or else the isolated ones, with those on

@@ -17,6 +17,10 @@
 #define TIL_MAX_FRAME 4198
 /** In til_frame.owner: every other lcore needs a copy, as of a neighbour's answer. */
 #define TIL_OWNER_ALL 0xffff
+/** In til_frame.owner, from the driver of a socket link: the frame's ICRC is wrong. */
+#define TIL_OWNER_DAMAGED 0xfffe
+/** A bit of til_frame.owner, to the driver of a socket link: the peer cannot take this frame merged with others. */
+#define TIL_OWNER_UNBATCHED 0x80
 
 TIL_BEGIN_DECLS
 
@@ -38,6 +42,28 @@ struct til_stack_options {
 	void *failure_context;
 };
 
+struct til_icmp_error {
+	struct til_address peer; /**< Where the packet was going. */
+	struct til_address from;
+	uint8_t type; /**< As in ICMP or ICMPv6. */
+	uint8_t code;
+	uint32_t mtu; /**< If the packet was too large. */
+};
+
+/**
+ * The driver of a socket link, which carries frames through the kernel's UDP sockets. The kernel finds the way to any
+ * peer, the driver checks the ICRC of what it receives, and long runs of frames to one peer are cheapest to send.
+ * The stack calls these, with til_link_options.context, only to connect and to diagnose.
+ */
+struct til_socket_ops {
+	/** The UDP source port for frames to that lcore of any peer. */
+	uint16_t (*source_port)(void *context, unsigned peer_lcore);
+	/** The largest IP packet that is known to reach @p peer. */
+	uint32_t (*mtu_to)(void *context, const struct til_address *peer);
+	/** Take the next error that has come back. @return false if there is none. */
+	bool (*read_error)(void *context, struct til_icmp_error *error);
+};
+
 /** What the driver moves frames over: a port's queue, or a simulated cable. */
 struct til_link_options {
 	size_t size; /**< sizeof(struct til_link_options). */
@@ -57,6 +83,9 @@ struct til_link_options {
 	void *context;
 	bool kernel_answers;  /**< The kernel has the address too: leave ARP requests and echoes to it. */
 	bool driver_resolves; /**< No ARP or ICMP crosses the link: next hops come as in neighbour.h. */
+	const struct til_socket_ops *sockets; /**< NULL unless it is a socket link. */
+	/** How much payload can wait to be received, or 0 if unknown. Tillite peers keep their windows within it. */
+	uint64_t receive_bytes;
 };
 
 struct til_frame {

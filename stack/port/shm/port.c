@@ -77,6 +77,8 @@ int shm_port_open(const struct port_config *config, struct port_list *list)
 	port->can = (struct port_capabilities){
 	        .mtu = mtu ? (uint32_t)til_min(mtu, PORT_MAX_MTU) : PORT_MAX_MTU,
 	        .ring_depth = SHM_SLOTS,
+	        .rx_burst = PORT_BURST,
+	        .tx_burst = PORT_BURST,
 	        .lossless = true,
 	        .wakes = true,
 	        .shares_buffers = true,
