@@ -11,6 +11,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <tillite/cm.h>
+#include <unistd.h>
 
 enum {
 	WINDOW = 8,
@@ -124,7 +125,8 @@ static void *serve_lcore(void *context)
 
 static void *read_input(void *unused)
 {
-	for (int byte; (byte = getchar()) != EOF;)
+	/* Not stdio: with a recent glibc, exit() would wait for the lock that a blocked getchar() holds. */
+	for (char byte; read(STDIN_FILENO, &byte, 1) == 1;)
 		lines += byte == '\n';
 	input_closed = true;
 	for (struct loop *loop = loops; loop < loops + TIL_MAX_LCORES && loop->lcore; loop++)
