@@ -21,10 +21,11 @@ struct bench_case {
 	unsigned rounds; /* 0 for a case that runs once, as long as it takes. */
 	unsigned trials; /* How many rounds each of a system's configurations gets, to find the best. */
 	unsigned workers;
+	unsigned veth_mtu; /* If set, the two ends are network namespaces joined by a veth pair. */
 	bool no_server;
 	bool shared_cores; /* No process is pinned, and none may spin for ever. */
-	bool over_veth;
-	bool own_job; /* The workload starts its own job, so the harness starts no server. */
+	bool unprivileged; /* Over a veth pair: no process has a capability, and tillite uses the udp profile. */
+	bool own_job;      /* The workload starts its own job, so the harness starts no server. */
 	/* Report all rounds together, whether the two cores were near or far; see harness/distance.h. */
 	bool any_distance;
 	bool beside_previous; /* Its rounds alternate with those of the case before it, with which it is compared. */

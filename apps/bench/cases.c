@@ -6,6 +6,7 @@
 
 #define SERVERS "tillite zeromq tcp link"
 #define COLLECTIVES "tillite gloo mpi mpi-shm"
+#define NETWORK(mtu) .veth_mtu = (mtu), .unprivileged = true
 
 /* The machine's speed drifts from second to second, so many short rounds give steadier ratios than a few long ones. */
 const struct bench_case bench_cases[] = {
@@ -42,10 +43,25 @@ const struct bench_case bench_cases[] = {
 
         {"interfaces", "64B", &round_trip_workload, "tillite python ps-lite", .round_ms = 60, .rounds = 21},
 
+        {"network", "64B", &round_trip_workload, "tillite zeromq tcp", .round_ms = 30, .rounds = 21, .trials = 3,
+         NETWORK(1500)},
+        {"network", "4MiB@1500", &push_workload, "tillite tcp link", 4 * MiB, .round_ms = 30, .rounds = 21, .trials = 3,
+         NETWORK(1500)},
+        {"network", "4MiB@4200", &push_workload, "tillite tcp link", 4 * MiB, .round_ms = 30, .rounds = 21, .trials = 3,
+         NETWORK(4200)},
+        {"network", "allreduce-64KiB", &python_workload, "tillite gloo", 64 * KiB, .round_ms = 30, .rounds = 15,
+         .workers = 2, .no_server = true, NETWORK(1500)},
+        {"network", "allreduce-4MiB", &python_workload, "tillite gloo", 4 * MiB, .round_ms = 50, .rounds = 15,
+         .workers = 2, .no_server = true, NETWORK(1500)},
+        {"network", "allreduce-25MiB", &python_workload, "tillite gloo", 25 * MiB, .round_ms = 120, .rounds = 11,
+         .workers = 2, .no_server = true, NETWORK(1500)},
+        {"network", "ddp", &python_workload, "tillite gloo", .round_ms = 300, .rounds = 9, .workers = 2,
+         .no_server = true, NETWORK(1500)},
+
         {"veth", "64B", &round_trip_workload, "tillite tcp", .round_ms = 150, .rounds = 7, .trials = 3,
-         .over_veth = true},
+         .veth_mtu = 4200},
         {"veth", "4MiB", &push_workload, "tillite tcp", 4 * MiB, .round_ms = 150, .rounds = 7, .trials = 3,
-         .over_veth = true},
+         .veth_mtu = 4200},
 
         {"cost", "64B", &request_cost_workload, "tillite link link-packed", .round_ms = 50, .rounds = 15, .trials = 3},
         {"cost", "4MiB", &byte_cost_workload, "tillite link", 4 * MiB, .round_ms = 50, .rounds = 15, .trials = 3},
@@ -63,13 +79,15 @@ const struct bench_case bench_cases[] = {
 
 const unsigned bench_case_count = COUNT_OF(bench_cases);
 
-const struct system *system_named(const char *name)
+const struct system *system_named(const struct bench_case *bench_case, const char *name)
 {
 	static const struct system *const systems[] = {
 	        &tillite_system,     &python_system, &ps_lite_system, &zeromq_system, &tcp_system,     &link_system,
 	        &packed_link_system, &jitter_system, &gloo_system,    &mpi_system,    &mpi_shm_system,
 	};
 
+	if (bench_case->veth_mtu && !strcmp(name, udp_link_system.name))
+		return &udp_link_system;
 	for (unsigned i = 0; i < COUNT_OF(systems); i++)
 		if (!strcmp(name, systems[i]->name))
 			return systems[i];

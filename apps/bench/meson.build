@@ -17,9 +17,9 @@ bench_sources = files(
   'cases.c', 'in_memory.c', 'loss.c', 'main.c', 'node.c', 'node_main.c', 'report.c', 'scaling.c', 'selection.c',
   'targets.c',
   'harness/comparison.c', 'harness/distance.c', 'harness/machine.c', 'harness/session.c', 'harness/unpaced.c',
-  'harness/veth.c',
+  'harness/unprivileged.c', 'harness/veth.c',
   'systems/gloo.c', 'systems/gloo_pair.cc', 'systems/jitter.c', 'systems/link.c', 'systems/mpi.c', 'systems/peer.c',
-  'systems/tcp.c', 'systems/tillite.c', 'systems/zeromq.c',
+  'systems/tcp.c', 'systems/tillite.c', 'systems/udp_link.c', 'systems/zeromq.c',
   'workloads/allreduce.c', 'workloads/dense.c', 'workloads/footprint.c', 'workloads/models.c', 'workloads/programs.c',
   'workloads/small.c', 'workloads/sparse.c',
 )

@@ -34,8 +34,7 @@ static void read_identity(char **argv)
 	for (unsigned i = 0; i < bench_case_count; i++)
 		if (!strcmp(bench_cases[i].suite, suite) && !strcmp(bench_cases[i].name, name))
 			node.bench_case = &bench_cases[i];
-	node.system = system_named(from_harness("BENCH_SYSTEM"));
-	if (!node.bench_case || !node.system)
+	if (!node.bench_case || !(node.system = system_named(node.bench_case, from_harness("BENCH_SYSTEM"))))
 		node_die("the program changed while it ran; start again");
 	node.argv = argv;
 	node.is_server = !strcmp(from_harness("BENCH_ROLE"), "server");

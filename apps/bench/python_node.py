@@ -1,5 +1,7 @@
 """A worker of tillite-bench for the cases in Python. node_main.c describes the protocol."""
 import contextlib
+import itertools
+import mmap
 import os
 import socket
 import statistics
@@ -16,6 +18,7 @@ import tillite  # noqa: E402
 
 FOLDER = os.environ["BENCH_FOLDER"]
 RANK = int(os.environ["BENCH_RANK"])
+SYSTEM = os.environ["BENCH_SYSTEM"]
 TCP_CONGESTION = getattr(socket, "TCP_CONGESTION")  # The type checker's stubs lack it.
 
 # Given nanoseconds to work for, it returns a metric's name, unit and value, and the number of wrong results.
@@ -42,11 +45,64 @@ def round_trip() -> Round:
     return measure
 
 
-def unpace_sockets() -> None:
-    """Give Gloo's connections Reno, as harness/unpaced.c does for the other peers."""
+def connect_gloo() -> None:
+    """Form PyTorch's process group. Its connections get Reno, as harness/unpaced.c gives the other peers'."""
+    import torch.distributed as dist
+
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["BENCH_INTERFACE"]
+    dist.init_process_group("gloo", init_method=f"file://{FOLDER}/store", rank=RANK, world_size=2)
+    dist.barrier()
     for descriptor in map(int, os.listdir("/proc/self/fd")):
         with contextlib.suppress(OSError), socket.fromfd(descriptor, socket.AF_INET, socket.SOCK_STREAM) as copy:
             copy.setsockopt(socket.IPPROTO_TCP, TCP_CONGESTION, b"reno")
+
+
+def allreduce() -> Round:
+    """The method of workloads/allreduce.c, on a PyTorch tensor, so that both systems pay for a call from Python."""
+    import torch
+    import torch.distributed as dist
+
+    torch.set_num_threads(1)
+    if SYSTEM == "gloo":
+        connect_gloo()
+    sum_in_place: Callable[[torch.Tensor], object] = dist.all_reduce if SYSTEM == "gloo" else tillite.Job().allreduce
+    tensor = torch.zeros(int(os.environ["BENCH_SIZE"]) // 4)
+    values = tensor.numpy()
+    pattern = (np.arange(len(values)) % 65521).astype(np.float32)
+    with open(f"{FOLDER}/barrier", "a+b") as file:
+        file.truncate(mmap.PAGESIZE)
+        # How often each worker has come to the barrier, and then the step at which the round ends.
+        shared = memoryview(mmap.mmap(file.fileno(), 0)).cast("Q")
+    steps = itertools.count(1)
+
+    def barrier_wait(yields: bool) -> None:
+        shared[RANK] += 1
+        while shared[1 - RANK] < shared[RANK]:
+            if yields:
+                os.sched_yield()
+
+    def measure(duration_ns: int) -> tuple[str, str, float, int]:
+        end = time.perf_counter_ns() + duration_ns
+        times: list[int] = []
+        wrong = 0
+        for step in steps:
+            scale = 1 + step % 64  # A result left from the step before is wrong, and every sum is exact.
+            np.multiply(pattern, scale + RANK, out=values)
+            if RANK == 0 and len(times) >= 2 and time.perf_counter_ns() >= end:
+                shared[2] = step
+            barrier_wait(False)
+            began = time.perf_counter_ns()
+            sum_in_place(tensor)
+            times.append(time.perf_counter_ns() - began)
+            barrier_wait(True)
+            values[:] /= 2 * scale + 1
+            wrong += not np.array_equal(values, pattern)
+            if shared[2] == step:
+                break
+        # The harness adds the workers' figures, which gives their mean.
+        return "p50", "us", statistics.median(times) / 2e3, wrong
+
+    return measure
 
 
 def data_parallel() -> Round:
@@ -73,10 +129,9 @@ def data_parallel() -> Round:
             yield torch.randint(rows, (2, batch, fields), generator=generator)
 
     torch.set_num_threads(1)
-    dist.init_process_group("gloo", init_method=f"file://{FOLDER}/store", rank=RANK, world_size=2)
+    connect_gloo()
     model = torch.nn.parallel.DistributedDataParallel(Recommender(), gradient_as_bucket_view=True)
-    unpace_sockets()
-    if os.environ["BENCH_SYSTEM"] == "tillite":
+    if SYSTEM == "tillite":
         tillite.torch.register_hook(model)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
     alone, data = Recommender(), batches()
@@ -109,8 +164,8 @@ def data_parallel() -> Round:
 
 
 def main() -> None:
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    measure = data_parallel() if os.environ["BENCH_SUITE"] == "train" else round_trip()
+    workloads = {"64B": round_trip, "allreduce": allreduce, "ddp": data_parallel}
+    measure = workloads[os.environ["BENCH_CASE"].partition("-")[0]]()
     with socket.socket(socket.AF_UNIX) as control:
         control.connect(f"{FOLDER}/control")
         control.sendall(b"ready\n")

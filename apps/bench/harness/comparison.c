@@ -245,7 +245,7 @@ static void start_systems(struct comparison *comparison, const struct bench_case
 		struct candidate *candidate = &comparison->candidates[comparison->candidate_count++];
 
 		candidate->bench_case = bench_case;
-		candidate->system = system_named(name);
+		candidate->system = system_named(bench_case, name);
 
 		int status = session_start(bench_case, candidate->system, comparison->cpus, &candidate->session);
 
@@ -270,8 +270,8 @@ int comparison_run(const struct bench_case *bench_case)
 
 	int status = machine_choose_cpus(comparison.cpus);
 
-	if (!status && bench_case->over_veth)
-		status = veth_create();
+	if (!status && bench_case->veth_mtu)
+		status = veth_create(bench_case->veth_mtu);
 	if (status == -EPERM) {
 		fprintf(stderr, "tillite-bench: SKIPPED %s %s: %s\n", bench_case->suite, bench_case->name,
 		        til_last_error());

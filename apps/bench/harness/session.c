@@ -1,4 +1,5 @@
 #include "harness/session.h"
+#include "harness/unprivileged.h"
 #include "harness/veth.h"
 #include "selection.h"
 
@@ -126,7 +127,12 @@ static int make_folder(struct session *session)
 	if (bind(session->listener, (struct sockaddr *)&address, sizeof(address)) ||
 	    listen(session->listener, MAX_WORKERS))
 		return til_fail(-errno, "cannot listen on %s: %s", address.sun_path, strerror(errno));
-	return 0;
+	if (!session->bench_case->unprivileged)
+		return 0;
+
+	int status = unprivileged_give(address.sun_path);
+
+	return status ? status : unprivileged_give(session->folder);
 }
 
 TIL_PRINTF(2, 3) static void set_variable(const char *name, const char *format, ...)
@@ -154,16 +160,24 @@ static _Noreturn void exec_node(const struct session *session, bool is_server, u
 	set_variable("BENCH_ROLE", "%s", is_server ? "server" : "worker");
 	set_variable("BENCH_RANK", "%u", rank);
 	set_variable("BENCH_FOLDER", "%s", session->folder);
-	set_variable("BENCH_HOST", "%s", bench_case->over_veth ? VETH_SERVER_IP : "127.0.0.1");
+	set_variable("BENCH_HOST", "%s", bench_case->veth_mtu ? VETH_SERVER_IP : "127.0.0.1");
 	set_variable("BENCH_PORTS", "%u,%u", session->ports[0], session->ports[1]);
 	set_variable("BENCH_CPUS", "%d,%d", session->cpus[0], session->cpus[1]);
 	set_variable("BENCH_SERVER_PID", "%d", session->server);
 	set_variable("BENCH_SHORT", "%d", bench_is_short());
-	if (bench_case->over_veth)
-		execlp("ip", "ip", "netns", "exec", veth_namespace(is_server), self, "--node", NULL);
-	else if (self)
-		execl(self, self, "--node", NULL);
-	perror("tillite-bench: cannot start a node");
+	set_variable("BENCH_SIZE", "%" PRIu64, bench_case->size);
+	set_variable("BENCH_INTERFACE", "%s", bench_case->veth_mtu ? VETH_INTERFACE : "lo");
+
+	int status = self ? 0 : til_fail(-errno, "cannot find this program: %s", strerror(errno));
+
+	/* With no server, worker 0 has the server's address. */
+	if (self && bench_case->veth_mtu)
+		status = veth_enter(is_server || (bench_case->no_server && !rank));
+	if (!status && bench_case->unprivileged)
+		status = unprivileged_become(session->folder, &self);
+	if (self && !status && execl(self, self, "--node", NULL))
+		til_fail(-errno, "cannot run %s: %s", self, strerror(errno));
+	fprintf(stderr, "tillite-bench: cannot start a node: %s\n", til_last_error());
 	_exit(1);
 }
 

@@ -40,8 +40,8 @@ static void describe_job(void)
 	set_number("TILLITE_WORKERS", bench_case->workers ? bench_case->workers : 1);
 	set_number("TILLITE_SERVERS", !bench_case->no_server);
 	set_number("TILLITE_RANK", node.rank);
-	setenv("TILLITE_PROFILE", bench_case->over_veth ? "kernel" : "local", 1);
-	if (bench_case->over_veth)
+	setenv("TILLITE_PROFILE", bench_case->unprivileged ? "udp" : bench_case->veth_mtu ? "kernel" : "local", 1);
+	if (bench_case->veth_mtu)
 		setenv("TILLITE_INTERFACE", VETH_INTERFACE, 1);
 	setenv("TILLITE_IDLE", bench_case->shared_cores ? "shared" : "spin", 0);
 	if (node.is_server && !bench_case->shared_cores)
