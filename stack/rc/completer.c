@@ -128,6 +128,7 @@ static bool advance(struct til_qp *qp, uint64_t psn, const struct til_packet *re
 TIL_COLD static void on_missing_response(struct til_qp *qp, uint64_t psn)
 {
 	til_counter_add(&qp->counters.implied_nak_seq_err, 1);
+	qp->requester.answered_ns = qp->stack->now_ns;
 	if (qp->selective)
 		til_scoreboard_detect_loss(qp, psn, (struct til_sack){0});
 	else
@@ -197,6 +198,7 @@ TIL_COLD static void on_nak(struct til_qp *qp, uint64_t psn, const struct til_pa
 	uint8_t syndrome = packet->extension[0];
 
 	qp->requester.timing &= !qp->requester.timeouts;
+	qp->requester.answered_ns = qp->stack->now_ns;
 	if (!advance(qp, psn, NULL))
 		return;
 	if (qp->requester.unacked_psn > psn) {
@@ -221,6 +223,7 @@ void til_requester_receive(struct til_qp *qp, const struct til_packet *packet)
 	uint64_t psn = requester->unacked_psn + ((packet->psn - requester->unacked_psn) & TIL_24_BITS);
 
 	if (til_unlikely(psn >= requester->unsent_psn)) {
+		requester->answered_ns = qp->stack->now_ns;
 		til_counter_add(&qp->counters.drop_stale_response, 1);
 		return;
 	}

@@ -79,6 +79,7 @@ struct til_requester {
 	uint8_t open_head;
 	uint8_t max_rd_atomic, retry_cnt, rnr_retry;
 	uint64_t rnr_until_ns;
+	uint64_t answered_ns; /* When the latest ACK, NAK or response arrived that may have completed nothing. */
 	uint64_t ack_timeout_ns;
 	uint64_t stalled_ns, stalled_packets; /* Since when tx_packets has stayed at this value with work queued. */
 	uint32_t stalled_checks;

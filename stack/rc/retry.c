@@ -79,11 +79,16 @@ static uint32_t stuck_payload(const struct til_qp *qp)
 	                         qp->path_mtu);
 }
 
+static bool is_in_second_half(const struct til_qp *qp, uint64_t since_ns, uint64_t event_ns)
+{
+	return qp->established && event_ns > since_ns + (qp->stack->now_ns - since_ns) / 2;
+}
+
+/* Only an answer shows that small frames reach the peer. Its own requests arrive even if nothing does. */
 static bool only_small_frames_pass(const struct til_qp *qp, uint64_t since_ns)
 {
-	bool peer_answers = qp->established && qp->heard_ns > since_ns + (qp->stack->now_ns - since_ns) / 2;
-
-	return peer_answers && qp->requester.timeouts > 1 && stuck_payload(qp) > MTU_SAFE_PAYLOAD;
+	return is_in_second_half(qp, since_ns, qp->requester.answered_ns) && qp->requester.timeouts > 1 &&
+	       stuck_payload(qp) > MTU_SAFE_PAYLOAD;
 }
 
 static void explain_silence(struct til_qp *qp, uint64_t since_ns, char *text, size_t size)
@@ -104,6 +109,12 @@ static void explain_silence(struct til_qp *qp, uint64_t since_ns, char *text, si
 		         "MTU mismatch: the path drops large frames, as small ones are answered (raise every hop's MTU "
 		         "to %u, or lower the path MTU of %u)",
 		         til_ip_packet_size(qp->stack->ipv4, qp->path_mtu), qp->path_mtu);
+	else if (is_in_second_half(qp, since_ns, qp->heard_ns) &&
+	         !is_in_second_half(qp, since_ns, requester->answered_ns))
+		snprintf(text, size,
+		         "the peer's packets arrive and this end's do not, as when a firewall blocks one direction "
+		         "(open UDP port %u towards the peer)",
+		         qp->peer.udp_port);
 	else
 		snprintf(text, size, "it was sent %u times (is the peer running, and UDP port %u open?)",
 		         qp->selective ? requester->timeouts : requester->retries + 1u, qp->peer.udp_port);
@@ -201,6 +212,10 @@ static void on_timeout(struct til_qp *qp)
 {
 	struct til_requester *requester = &qp->requester;
 
+	/* A timer this late means that the process was suspended. Its peer may have been too, and needs time to wake.
+	 */
+	if (qp->stack->now_ns - requester->deadline_ns > LONGEST_BACKOFF_NS)
+		requester->progress_ns += qp->stack->now_ns - requester->deadline_ns;
 	til_counter_add(&qp->counters.local_ack_timeout_err, 1);
 	requester->timeouts++;
 	if (qp->selective)

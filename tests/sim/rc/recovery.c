@@ -221,6 +221,35 @@ Test(silence, of_this_end_is_not_held_against_the_peer)
 	pair_destroy(pair);
 }
 
+Test(silence, of_both_ends_is_not_held_against_the_one_that_wakes_later)
+{
+	struct pair *pair = pair_create(&(struct pair_options){.selective = true});
+
+	sim_freeze(pair->b.node, 32 * SIM_S);
+	post(&pair->a, &pair->b, TIL_WR_RDMA_WRITE, 0, 8);
+	sim_run_for(pair->sim, SIM_US);
+	sim_freeze(pair->a.node, 30 * SIM_S);
+	await_send(&pair->a, TIL_WC_SUCCESS);
+	pair_destroy(pair);
+}
+
+static bool drop_udp_from(void *node, struct sim_frame *frame)
+{
+	return !frame->bth || frame->from != node;
+}
+
+Test(silence, in_one_direction_is_blamed_on_a_firewall_and_not_on_the_mtu)
+{
+	struct pair *pair = pair_create(&(struct pair_options){.selective = true});
+
+	sim_set_filter(pair->sim, drop_udp_from, pair->a.node);
+	post(&pair->a, &pair->b, TIL_WR_RDMA_WRITE, 0, 4096);
+	post(&pair->b, &pair->a, TIL_WR_RDMA_WRITE, 8192, 4096);
+	await_send(&pair->a, TIL_WC_RETRY_EXC_ERR);
+	expect_text(til_qp_diagnosis(pair->a.qp), "a firewall blocks one direction");
+	pair_destroy(pair);
+}
+
 static bool pass_only_small_roce(void *context, struct sim_frame *frame)
 {
 	(void)context;
