@@ -21,7 +21,10 @@ int til_fail(int code, const char *format, ...)
 	va_start(arguments, format);
 	vsnprintf(message, sizeof(message), format, arguments);
 	va_end(arguments);
-	memcpy(last_error, message, strlen(message) + 1);
+	/* Any call that opens a descriptor can meet this limit, and the cure is always the same. */
+	bool lacks_cure = code == -EMFILE && !strstr(message, "ulimit -n");
+
+	snprintf(last_error, sizeof(last_error), "%s%s", message, lacks_cure ? "; raise `ulimit -n`" : "");
 	return code;
 }
 

@@ -1,3 +1,4 @@
+#include <fcntl.h>
 #include <stdarg.h>
 #include <stdatomic.h>
 #include <stdio.h>
@@ -95,4 +96,14 @@ void til_log(enum til_log_level level, const char *format, ...)
 	}
 	if (!repeated)
 		fprintf(stderr, "tillite%s: %s%s\n", process_name, prefixes[level], line);
+}
+
+void til_reserve_standard_descriptors(void)
+{
+	int fd;
+
+	while ((fd = open("/", O_PATH | O_CLOEXEC)) >= 0 && fd <= STDERR_FILENO)
+		continue;
+	if (fd >= 0)
+		close(fd);
 }

@@ -70,6 +70,13 @@ TIL_API uint64_t til_clock_ns(void);
  */
 TIL_API int til_thread_start(pthread_t *thread, const char *name, void *(*run)(void *context), void *context);
 
+/**
+ * Occupy whichever of descriptors 0 to 2 is closed, so that no socket or file gets that number and with it the log's
+ * lines. Reads and writes there still fail with EBADF, and a program that is executed finds them closed. Opening an
+ * engine or a job calls this.
+ */
+TIL_API void til_reserve_standard_descriptors(void);
+
 static inline uint64_t til_min(uint64_t a, uint64_t b)
 {
 	return a < b ? a : b;

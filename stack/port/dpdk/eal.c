@@ -2,6 +2,7 @@
 #include "port/dpdk/eal_arguments.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <inttypes.h>
 #include <libgen.h>
 #include <limits.h>
@@ -88,6 +89,24 @@ static int check_limits(uint64_t heap)
 	                need / MIB, (uint64_t)limit.rlim_cur / MIB);
 }
 
+/* DPDK aborts the process if its interrupt thread cannot open a descriptor. */
+static int check_descriptors(void)
+{
+	enum {
+		NEEDED_DESCRIPTORS = 16
+	};
+	int fds[NEEDED_DESCRIPTORS], count = 0;
+
+	while (count < NEEDED_DESCRIPTORS && (fds[count] = open("/", O_PATH | O_CLOEXEC)) >= 0)
+		count++;
+	for (int i = 0; i < count; i++)
+		close(fds[i]);
+	if (count < NEEDED_DESCRIPTORS)
+		return til_fail(-EMFILE, "DPDK needs %d free descriptors and this process has %d", NEEDED_DESCRIPTORS,
+		                count);
+	return 0;
+}
+
 /* On a thread of its own, which DPDK pins and whose blocked signals DPDK's threads inherit. */
 static void *initialise(void *result)
 {
@@ -132,7 +151,7 @@ int eal_start(const struct til_settings *settings, const struct eal_needs *needs
 		return check_started(needs);
 	if ((status = eal_arguments_build(settings, needs, heap)) ||
 	    (status = check_hugepages(settings, needs, heap)) || (status = eal_arguments_check_cpu(settings, needs)) ||
-	    (status = check_limits(heap)))
+	    (status = check_limits(heap)) || (status = check_descriptors()))
 		return status;
 	eal_log_divert();
 	if ((status = til_thread_start(&thread, "til-eal", initialise, &failure)))

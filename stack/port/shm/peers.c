@@ -269,8 +269,10 @@ static void accept_socket(struct shm_port *port)
 {
 	int fd = handshake_accept(endpoint_of(port)->listener);
 
-	if (fd == -EMFILE || fd == -ENFILE)
+	if (fd == -EMFILE || fd == -ENFILE) {
+		til_log(TIL_LOG_WARNING, "cannot accept a local link: %s; raise ulimit -n", strerror(-fd));
 		usleep(OUT_OF_FILES_US);
+	}
 	if (fd < 0)
 		return;
 
