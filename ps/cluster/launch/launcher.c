@@ -80,13 +80,21 @@ static int apply_dmlc(struct til_settings *settings)
 	                     "DMLC_PS_ROOT_URI and DMLC_PS_ROOT_PORT");
 }
 
+/* `srun --mpi=pmi2` sets MPICH's rank and size too, to its own. Only MPICH's mpiexec gives the size on the host. */
+static bool is_set_by_srun(const struct launcher *launcher)
+{
+	return !strcmp(launcher->name, "MPICH") && !*variable(launcher->size_on_host) &&
+	       !strcmp(variable(launcher->rank), variable("SLURM_PROCID")) &&
+	       !strcmp(variable(launcher->size), variable("SLURM_STEP_NUM_TASKS"));
+}
+
 static const struct launcher *find_launcher(void)
 {
 	/* A batch script has a task's variables without being one of the tasks. */
 	bool batch_script = !strcmp(variable("ENVIRONMENT"), "BATCH") && !*variable("SLURM_STEP_ID");
 
 	for (size_t i = 0; i < sizeof(launchers) / sizeof(launchers[0]); i++)
-		if (*variable(launchers[i].rank) && *variable(launchers[i].size))
+		if (*variable(launchers[i].rank) && *variable(launchers[i].size) && !is_set_by_srun(&launchers[i]))
 			return batch_script && !strcmp(launchers[i].name, "Slurm") ? NULL : &launchers[i];
 	return NULL;
 }

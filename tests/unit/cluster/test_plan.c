@@ -96,6 +96,19 @@ Test(plan, slurm_steps_count_and_the_batch_script_does_not)
 	cr_expect(plan.hello.rank == 1 && plan.hello.servers == 2 && plan.hello.workers == 8);
 }
 
+Test(plan, srun_with_pmi2_is_slurm_and_mpiexec_inside_a_step_is_mpich)
+{
+	expect_plan(TIL_PS_WORKER,
+	            "PMI_RANK=0 PMI_SIZE=2 SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=2 SLURM_STEP_TASKS_PER_NODE=1(x2) "
+	            "SLURM_JOB_NODELIST=n[1-4] SLURM_STEP_NODELIST=n[3-4]",
+	            PS_MUST_HOST, "n3");
+	expect_plan(TIL_PS_WORKER,
+	            "PMI_RANK=5 PMI_SIZE=8 MPI_LOCALNRANKS=4 SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=2 "
+	            "SLURM_JOB_NODELIST=n[1-2] SLURM_STEP_NODELIST=n2",
+	            PS_NEVER_HOSTS, "n1");
+	cr_expect(plan.hello.rank == 5 && plan.hello.workers == 8);
+}
+
 Test(plan, under_dmlc_the_scheduler_is_a_process_of_its_own)
 {
 	static const char job[] = "DMLC_ROLE=server DMLC_NUM_WORKER=2 DMLC_NUM_SERVER=1 DMLC_PS_ROOT_URI=root "
