@@ -144,7 +144,7 @@ bool sim_job_start_worker(struct sim_job *job, uint32_t rank, const char *token)
 
 	snprintf((char *)options.token, sizeof(options.token), "%s", token ? token : TOKEN);
 	for (uint32_t index = 0; index < job->options.shards; index++)
-		ps_shard_worker_joined(job->shards[index].shard, rank);
+		ps_shard_worker_joined(job->shards[index].shard, rank, job->incarnation);
 	if (host->node)
 		sim_set_app(host->node, NULL, NULL);
 	if (job->options.hosted && !rank) {

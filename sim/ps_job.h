@@ -44,6 +44,7 @@ struct sim_job {
 	struct sim_worker *workers;
 	struct sim_shard *shards;
 	uint32_t table_count;
+	uint32_t incarnation; /**< The one that the shards expect of the next worker to start. Every worker claims 0. */
 };
 
 /** Every worker is connected on return, and only then do the faults begin. Like the simulator, it aborts on misuse. */

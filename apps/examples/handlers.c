@@ -93,7 +93,7 @@ int main(int argc, char **argv)
 
 	if (status == 0) {
 		if (is_server ? serve(ps) : work(ps))
-			til_ps_abort(ps, til_last_error());
+			til_ps_fail(ps, til_last_error());
 		status = til_ps_close(ps);
 	}
 	if (status)

@@ -43,7 +43,7 @@ int main(void)
 
 	if (status == 0) {
 		if (train(ps))
-			til_ps_abort(ps, til_last_error());
+			til_ps_fail(ps, til_last_error());
 		status = til_ps_close(ps);
 	}
 	if (status)

@@ -150,7 +150,7 @@ int run_end(struct run *run, int status)
 		return status;
 	if (status) {
 		snprintf(reason, sizeof(reason), "%s", til_last_error());
-		til_ps_abort(run->ps, reason);
+		til_ps_fail(run->ps, reason);
 		til_ps_close(run->ps);
 		return til_fail(status, "%s", reason);
 	}

@@ -40,6 +40,8 @@ void ps_bytes_append(struct ps_bytes *buffer, const void *data, size_t bytes)
 {
 	if (!bytes || buffer->broken)
 		return;
+	if (buffer->on_append)
+		buffer->on_append(buffer);
 	if (!make_room(buffer, bytes)) {
 		buffer->broken = true;
 		return;
@@ -62,7 +64,7 @@ void ps_bytes_consume(struct ps_bytes *buffer, size_t bytes)
 void ps_bytes_free(struct ps_bytes *buffer)
 {
 	free(buffer->data);
-	*buffer = (struct ps_bytes){0};
+	*buffer = (struct ps_bytes){.on_append = buffer->on_append};
 }
 
 static void code_bytes(struct ps_codec *codec, void *data, size_t bytes)
@@ -143,8 +145,8 @@ void ps_message_put_body(struct ps_bytes *out, struct ps_message message, struct
 {
 	message.body = body->data;
 	message.bytes = body->end;
-	out->broken |= body->broken;
 	ps_message_put(out, &message);
+	out->broken |= body->broken;
 	ps_bytes_free(body);
 }
 
@@ -201,6 +203,7 @@ bool ps_code_welcome(struct ps_codec *codec, struct ps_control_welcome *welcome)
 
 	CODE(codec, membership->worker_rank);
 	CODE(codec, membership->server_rank);
+	CODE(codec, membership->incarnation);
 	CODE(codec, membership->worker_count);
 	CODE(codec, membership->worker_capacity);
 	CODE(codec, membership->server_count);

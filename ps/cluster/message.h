@@ -8,7 +8,7 @@
 
 /* The header, HELLO's first two fields and REFUSED never change, so that any two releases can refuse by name. */
 #define PS_CONTROL_MAGIC 0x434c4954u /* "TILC" */
-#define PS_CONTROL_VERSION 1u
+#define PS_CONTROL_VERSION 2u
 #define PS_HEADER_BYTES 32u
 
 #define PS_MAX_SHORT_BODY 8192u
@@ -39,12 +39,13 @@ enum ps_message_type {
 	PS_LEAVE,           /* A request. */
 	PS_GOODBYE,         /* The connection is about to close, on purpose. */
 	PS_EXITING,         /* A request. status: the exit status. Passed on if the scheduler goes with the process. */
-	PS_FAIL,            /* body: why */
-	PS_BARRIER,       /* A request. role: the set; rank: the calls; number: the timeout; status: 1 to checkpoint */
-	PS_WITHDRAW,      /* id: a barrier that is no longer waited for */
-	PS_MAIL,          /* Both ways. role, rank: the addressee; body */
-	PS_OPEN_TABLE,    /* A request. body: the spec. The reply's number is the table's id. */
-	PS_TABLE_MADE,    /* number: the table; status; body: why */
+	PS_FAIL,       /* The sender cannot go on. status: 1 if it aborts the job, even an elastic one; body: why */
+	PS_DROP,       /* From a host of an elastic job. rank: a worker whose data connection has broken; body: why */
+	PS_BARRIER,    /* A request. role: the set; rank: the calls; number: the timeout; status: 1 to checkpoint */
+	PS_WITHDRAW,   /* id: a barrier that is no longer waited for */
+	PS_MAIL,       /* Both ways. role, rank: the addressee; body */
+	PS_OPEN_TABLE, /* A request. body: the spec. The reply's number is the table's id. */
+	PS_TABLE_MADE, /* number: the table; status; body: why */
 	PS_PRESENCE_SEEN, /* rank */
 	PS_CHECKPOINT,    /* A request. */
 	PS_HELD,          /* id: the attempt; number: the step */
@@ -60,7 +61,7 @@ enum ps_message_type {
 	PS_NOTICE,     /* body: a warning for the log */
 	PS_FAILED,     /* status; body: why */
 	PS_END,        /* Every worker has left. */
-	PS_PRESENCE,   /* role; rank; number: a ps_presence; id: 1 if it wants PRESENCE_SEEN */
+	PS_PRESENCE,   /* role; rank; number: a ps_presence; status: the incarnation; id: 1 for PRESENCE_SEEN */
 	PS_MAKE_TABLE, /* number: the table; body: the spec */
 	PS_HOLD,       /* id: the attempt */
 	PS_ADVANCE,    /* number: the step */
@@ -87,6 +88,7 @@ struct ps_bytes {
 	size_t end;
 	size_t capacity;
 	bool broken;
+	void (*on_append)(struct ps_bytes *buffer); /* Or NULL. */
 };
 
 static inline size_t ps_bytes_size(const struct ps_bytes *buffer)

@@ -47,9 +47,9 @@ static void on_broken_connection(void *context, uint32_t rank, const char *why)
 	         ps->info->server_rank >= 0 ? "server" : "worker",
 	         ps->info->server_rank >= 0 ? ps->info->server_rank : ps->info->worker_rank, rank, why);
 	if (ps->info->elastic)
-		til_log(TIL_LOG_DEBUG, "%s", text);
+		ps_member_drop_worker(ps->member, rank, text);
 	else
-		ps_member_fail(ps->member, text);
+		ps_member_fail(ps->member, text, false);
 }
 
 /* Workers on other hosts share the port's receive buffer. On one host each has a link, and so a ring, of its own. */
@@ -161,7 +161,7 @@ static int address_shards(struct til_ps *ps, const struct ps_host *host, struct 
 
 static void on_broken_worker(void *context, const char *why)
 {
-	ps_member_fail(((struct til_ps *)context)->member, why);
+	ps_member_fail(((struct til_ps *)context)->member, why, false);
 }
 
 static int create_worker(struct til_ps *ps)
@@ -174,6 +174,7 @@ static int create_worker(struct til_ps *ps)
 	        .worker_capacity = info->worker_capacity,
 	        .shard_count = info->shard_count,
 	        .timeout_ns = ps_setting_ns(ps->settings, "timeout"),
+	        .incarnation = info->incarnation,
 	        .first_step = info->restored_step,
 	        .context = ps,
 	        .broken = on_broken_worker,
@@ -245,7 +246,7 @@ int ps_node_assemble(struct til_ps *ps)
 	if (!status && is_worker(ps))
 		status = create_worker(ps);
 	for (uint32_t index = 0; !status && index < ps->loop_count; index++)
-		status = ps_loop_start(&ps->loops[index], &ps->options);
+		status = ps_loop_start(&ps->loops[index]);
 	if (!status && ps->engine) {
 		status = til_engine_add_metrics(ps->engine, ps_node_report, ps);
 		ps->shows_metrics = !status;

@@ -18,14 +18,14 @@ static void on_failure(void *context, const char *why)
 	til_progress_unlock(ps->loops->progress);
 }
 
-static void on_presence(void *context, uint32_t rank, enum ps_presence presence)
+static void on_presence(void *context, uint32_t rank, enum ps_presence presence, uint32_t incarnation)
 {
 	struct til_ps *ps = context;
 
 	for (struct ps_loop *loop = ps->loops; loop < ps->loops + ps->info->own_shards; loop++) {
 		til_progress_lock(loop->progress);
 		if (presence == PS_WORKER_JOINED)
-			ps_shard_worker_joined(loop->shard, rank);
+			ps_shard_worker_joined(loop->shard, rank, incarnation);
 		else
 			ps_shard_worker_gone(loop->shard, rank, presence == PS_WORKER_DIED);
 		til_progress_wake(loop->progress, TIL_WAKE_ALL);

@@ -48,6 +48,7 @@ static void *run_handlers(void *context)
 	struct til_ps *ps = context;
 	struct til_wait wait = {has_call_or_must_stop, ps, .timeout_ns = TIL_NEVER};
 
+	ps_calling_back = ps->member;
 	til_progress_lock(ps->loops->progress);
 	while (!til_progress_wait(ps->loops->progress, &wait) &&
 	       !atomic_load_explicit(&ps->closing, memory_order_relaxed)) {

@@ -86,14 +86,14 @@ static void name_process(const struct til_ps *ps)
 	til_log_set_name(name);
 }
 
-/* Fails the job with this thread's last error, and keeps that error for the caller. */
-static void fail_job(struct til_ps *ps, int status)
+/* Reports this thread's last error to the job as this process's failure, and keeps that error for the caller. */
+static void report_failure(struct til_ps *ps, int status)
 {
 	char cause[TIL_ERROR_MAX];
 
 	snprintf(cause, sizeof(cause), "%s", til_last_error());
 	if (status != -ECONNABORTED)
-		til_ps_abort(ps, cause);
+		til_ps_fail(ps, cause);
 	til_fail(status, "%s", cause);
 }
 
@@ -116,7 +116,7 @@ static int join(struct til_ps *ps)
 	name_process(ps);
 	status = ps_node_assemble(ps);
 	if (status)
-		fail_job(ps, status);
+		report_failure(ps, status);
 	return status;
 }
 
@@ -129,6 +129,7 @@ int til_ps_open(const struct til_ps_options *options, struct til_ps **opened)
 	if (!opened)
 		return til_fail(-EINVAL, "til_ps_open() needs somewhere to put the handle");
 	*opened = NULL;
+	til_reserve_standard_descriptors();
 	ps = calloc(1, sizeof(*ps));
 	if (!ps)
 		return til_fail(-ENOMEM, "out of memory");
@@ -197,10 +198,13 @@ int til_ps_close(struct til_ps *ps)
 	status = ps_node_check(ps, 0);
 	if (status)
 		return status;
+	if (ps_calling_back == ps->member)
+		return til_fail(-EDEADLK, "a job cannot be closed from one of its own callbacks or handlers; close it "
+		                          "after that has returned");
 	is_worker = ps->options.roles & TIL_PS_WORKER;
 	status = is_worker ? leave(ps) : ps_member_status(ps->member);
 	if (status)
-		fail_job(ps, status);
+		report_failure(ps, status);
 	else if (is_worker)
 		status = ps_worker_unreported_error(ps->loops->worker);
 	snprintf(cause, sizeof(cause), "%s", til_last_error());
@@ -210,10 +214,20 @@ int til_ps_close(struct til_ps *ps)
 	return status ? til_fail(status, "%s", cause) : 0;
 }
 
-void til_ps_abort(struct til_ps *ps, const char *reason)
+static void fail(struct til_ps *ps, const char *reason, bool aborts)
 {
 	if (ps && !ps->forked)
-		ps_member_fail(ps->member, reason ? reason : "it gave no reason");
+		ps_member_fail(ps->member, reason ? reason : "it gave no reason", aborts);
+}
+
+void til_ps_abort(struct til_ps *ps, const char *reason)
+{
+	fail(ps, reason, true);
+}
+
+void til_ps_fail(struct til_ps *ps, const char *reason)
+{
+	fail(ps, reason, false);
 }
 
 int til_ps_serve(struct til_ps *ps, uint64_t wait_ns)

@@ -1,4 +1,4 @@
-#include "node/loop.h"
+#include "node/node.h"
 
 #include "transport/verbs/verbs_transport.h"
 #include <assert.h>
@@ -42,7 +42,7 @@ static inline unsigned run_callbacks(struct ps_loop *loop)
 	for (bool more = true; more;) {
 		loop->callback_thread = &this_thread;
 		til_progress_unlock(loop->progress);
-		ps_worker_run_callbacks(loop->worker);
+		PS_CALL_BACK(loop->node->member, ps_worker_run_callbacks(loop->worker));
 		til_progress_lock(loop->progress);
 		loop->callback_thread = outer;
 		more = ps_worker_gather_callbacks(loop->worker);
@@ -55,6 +55,7 @@ static unsigned poll_once(void *context, uint64_t *now_ns)
 {
 	struct ps_loop *loop = context;
 	unsigned received = loop->lcore ? til_lcore_receive(loop->lcore) : 0, work = received, ended;
+	uint64_t previous_ns = loop->now_ns;
 
 	*now_ns = loop->now_ns = loop->lcore ? til_lcore_now(loop->lcore) : til_clock_ns();
 	work += loop->network->ops->poll(loop->network);
@@ -65,6 +66,8 @@ static unsigned poll_once(void *context, uint64_t *now_ns)
 		work += ps_shard_work(loop->shard, loop->now_ns);
 	if (!loop->worker)
 		return work + transmit_as_much_as(loop, received);
+	if (ps_suspended_ns(previous_ns, loop->now_ns))
+		ps_worker_extend_deadlines(loop->worker, ps_suspended_ns(previous_ns, loop->now_ns));
 	ended = ps_worker_work(loop->worker, loop->now_ns);
 	work += ended + transmit_as_much_as(loop, received);
 	if (ended)
@@ -75,9 +78,13 @@ static unsigned poll_once(void *context, uint64_t *now_ns)
 static uint64_t next_deadline(void *context)
 {
 	const struct ps_loop *loop = context;
+	uint64_t next_ns = loop->shard ? ps_shard_next_deadline(loop->shard) : TIL_NEVER;
 
-	return til_min(loop->worker ? ps_worker_next_deadline(loop->worker) : TIL_NEVER,
-	               loop->shard ? ps_shard_next_deadline(loop->shard) : TIL_NEVER);
+	if (!loop->worker)
+		return next_ns;
+	if (ps_worker_running(loop->worker))
+		next_ns = til_min(next_ns, loop->now_ns + PS_CLOCK_CHECK_NS);
+	return til_min(next_ns, ps_worker_next_deadline(loop->worker));
 }
 
 static bool is_streaming(void *context)
@@ -102,7 +109,12 @@ static void wake_on_verbs(void *loop)
 	ps_verbs_transport_wake(((struct ps_loop *)loop)->network);
 }
 
-int ps_loop_start(struct ps_loop *loop, const struct til_ps_options *options)
+static bool is_interrupted(void *member)
+{
+	return ps_member_is_interrupted(member);
+}
+
+int ps_loop_start(struct ps_loop *loop)
 {
 	struct til_progress_options progress = {
 	        .size = sizeof(progress),
@@ -115,8 +127,8 @@ int ps_loop_start(struct ps_loop *loop, const struct til_ps_options *options)
 	        .is_answering = loop->shard ? is_answering : NULL,
 	        .sleep = sleep_on_verbs,
 	        .wake = wake_on_verbs,
-	        .interrupted = options->interrupted,
-	        .interrupted_context = options->interrupted_context,
+	        .interrupted = loop->node->options.interrupted ? is_interrupted : NULL,
+	        .interrupted_context = loop->node->member,
 	};
 
 	assert(loop->network && (loop->worker || loop->shard));

@@ -22,8 +22,8 @@ struct ps_loop {
 	const void *callback_thread; /* Identifies the one thread that is running completion callbacks, or NULL. */
 };
 
-/* Start the progress thread, once the rest of the loop is built. @options says how a wait is interrupted. */
-int ps_loop_start(struct ps_loop *loop, const struct til_ps_options *options);
+/* Start the progress thread, once the rest of the loop is built. */
+int ps_loop_start(struct ps_loop *loop);
 
 /* The rest are called with the lock held. */
 

@@ -108,7 +108,7 @@ static bool holds_or_job_failed(void *context)
 {
 	struct condition *condition = context;
 
-	condition->held = condition->ready(condition->context);
+	PS_CALL_BACK(condition->ps->member, condition->held = condition->ready(condition->context));
 	return condition->held || atomic_load_explicit(&condition->ps->failed, memory_order_relaxed);
 }
 
@@ -145,7 +145,7 @@ int til_ps_wait_until(struct til_ps *ps, bool (*ready)(void *context), void *con
 		return status;
 	if (!ready || !ps->loops)
 		return til_fail(-EINVAL, "til_ps_wait_until() needs a condition, and a worker's or server's handle");
-	if (ready(context))
+	if (holds_or_job_failed(&condition) && condition.held)
 		return 0;
 	status = await_condition(&condition, wait_ns, true);
 	if (status == -EAGAIN)

@@ -101,6 +101,7 @@ struct ps_hello {
 	uint8_t unused;
 	uint32_t rank;
 	uint8_t token[PS_TOKEN_BYTES];
+	uint32_t incarnation; /* Tells the worker from earlier ones of its rank, which may only have been paused. */
 };
 
 /* The private data with which a shard accepts a connection. */

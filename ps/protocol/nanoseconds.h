@@ -5,6 +5,17 @@
 #include <tillite/settings.h>
 #include <time.h>
 
+/*
+ * Time for which a process is suspended does not count against a deadline. To notice it, whoever watches a deadline
+ * reads the clock at least this often, and discounts whatever exceeds twice that between two readings.
+ */
+#define PS_CLOCK_CHECK_NS UINT64_C(100000000)
+
+static inline uint64_t ps_suspended_ns(uint64_t earlier_ns, uint64_t now_ns)
+{
+	return now_ns > earlier_ns + 2 * PS_CLOCK_CHECK_NS ? now_ns - earlier_ns - 2 * PS_CLOCK_CHECK_NS : 0;
+}
+
 /* A deadline, which stops at TIL_NEVER. */
 static inline uint64_t ps_after(uint64_t now_ns, uint64_t wait_ns)
 {

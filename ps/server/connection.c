@@ -65,6 +65,8 @@ static int validate(void *context, const void *request_data, size_t bytes)
 		return til_fail(-EACCES, "the job token is wrong: the server belongs to another job");
 	if (hello.rank >= shard->options.worker_capacity || shard->peers[hello.rank].state != PS_PEER_PRESENT)
 		return til_fail(-ENOENT, "the job has no worker %u", hello.rank);
+	if (hello.incarnation != shard->peers[hello.rank].incarnation)
+		return til_fail(-ESTALE, "this process was dropped from the job, and another is worker %u", hello.rank);
 	return hello.urgent != 0;
 }
 

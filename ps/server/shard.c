@@ -28,8 +28,17 @@ int ps_shard_create(const struct ps_shard_options *options, struct ps_shard **cr
 	return 0;
 }
 
-static void close_connections(struct ps_peer *peer)
+static void forget_disconnect(struct ps_shard *shard, struct ps_peer *peer)
 {
+	shard->disconnects -= peer->disconnect_report_ns != 0;
+	free(peer->disconnect_why);
+	peer->disconnect_why = NULL;
+	peer->disconnect_report_ns = 0;
+}
+
+static void close_connections(struct ps_shard *shard, struct ps_peer *peer)
+{
+	forget_disconnect(shard, peer);
 	for (int urgent = 0; urgent < 2; urgent++)
 		if (peer->connections[urgent])
 			ps_connection_close(peer->connections[urgent]);
@@ -53,7 +62,7 @@ static void for_each_table(struct ps_shard *shard, void (*visit)(struct ps_table
 void ps_shard_destroy(struct ps_shard *shard)
 {
 	for (uint32_t rank = 0; shard->peers && rank < shard->options.worker_capacity; rank++)
-		close_connections(&shard->peers[rank]);
+		close_connections(shard, &shard->peers[rank]);
 	destroy_closed_connections(shard);
 	assert(!shard->lent);
 	ps_collectives_destroy(shard);
@@ -92,11 +101,12 @@ struct ps_table *ps_shard_table(const struct ps_shard *shard, uint32_t id)
 	return id < PS_MAX_TABLES ? shard->tables[id] : NULL;
 }
 
-void ps_shard_worker_joined(struct ps_shard *shard, uint32_t rank)
+void ps_shard_worker_joined(struct ps_shard *shard, uint32_t rank, uint32_t incarnation)
 {
 	if (rank >= shard->options.worker_capacity)
 		return;
 	shard->peers[rank].state = PS_PEER_PRESENT;
+	shard->peers[rank].incarnation = incarnation;
 	for (uint32_t id = 0; id < shard->table_limit; id++)
 		if (shard->tables[id] && shard->tables[id]->options.consistency == TIL_PS_STALE)
 			ps_table_add_worker(shard->tables[id], rank);
@@ -109,7 +119,7 @@ void ps_shard_worker_gone(struct ps_shard *shard, uint32_t rank, bool died)
 	if (!peer || peer->state != PS_PEER_PRESENT)
 		return;
 	peer->state = died ? PS_PEER_DIED : PS_PEER_LEFT;
-	close_connections(peer);
+	close_connections(shard, peer);
 	if (peer->initial_member == PS_PEER_PRESENT) {
 		peer->initial_member = peer->state;
 		if (shard->lost_initial_member < 0)
@@ -177,30 +187,37 @@ const char *ps_shard_name_ranks(const struct ps_shard *shard, bool (*is_late)(co
 /* Report a broken connection after a delay, since the worker or the scheduler can usually name the cause better. */
 void ps_shard_note_disconnect(struct ps_shard *shard, uint32_t rank, const char *why)
 {
-	if (shard->disconnect.report_ns || !shard->options.broken)
+	struct ps_peer *peer = &shard->peers[rank];
+
+	if (peer->disconnect_report_ns || !shard->options.broken)
 		return;
-	shard->disconnect.report_ns = shard->now_ns + DISCONNECT_GRACE_NS;
-	shard->disconnect.rank = rank;
-	snprintf(shard->disconnect.why, sizeof(shard->disconnect.why), "%s", why);
-	ps_shard_arm_timer(shard, shard->disconnect.report_ns);
+	peer->disconnect_report_ns = shard->now_ns + DISCONNECT_GRACE_NS;
+	peer->disconnect_why = strdup(why);
+	shard->disconnects++;
+	ps_shard_arm_timer(shard, peer->disconnect_report_ns);
 }
 
-static void report_disconnect(struct ps_shard *shard)
+static void report_disconnects(struct ps_shard *shard)
 {
-	if (shard->now_ns < shard->disconnect.report_ns) {
-		ps_shard_arm_timer(shard, shard->disconnect.report_ns);
-		return;
+	for (uint32_t rank = 0; rank < shard->options.worker_capacity; rank++) {
+		struct ps_peer *peer = &shard->peers[rank];
+
+		if (shard->now_ns < peer->disconnect_report_ns) {
+			ps_shard_arm_timer(shard, peer->disconnect_report_ns);
+		} else if (peer->disconnect_report_ns) {
+			shard->options.broken(shard->options.context, rank,
+			                      peer->disconnect_why ? peer->disconnect_why : "it is closed");
+			forget_disconnect(shard, peer);
+		}
 	}
-	if (shard->disconnect.report_ns && shard->peers[shard->disconnect.rank].state == PS_PEER_PRESENT)
-		shard->options.broken(shard->options.context, shard->disconnect.rank, shard->disconnect.why);
-	shard->disconnect.report_ns = 0;
 }
 
 static void on_timer(struct ps_shard *shard)
 {
 	shard->timer_ns = TIL_NEVER;
 	ps_exchange_expire_deadlines(shard);
-	report_disconnect(shard);
+	if (shard->disconnects)
+		report_disconnects(shard);
 	/* Reporting visits every table and waiting request, so it must not run for each deadline. */
 	if (shard->now_ns < shard->next_report_ns) {
 		ps_shard_arm_timer(shard, shard->next_report_ns);

@@ -42,7 +42,7 @@ uint64_t ps_shard_next_deadline(const struct ps_shard *shard);
 /* Whether answers are ready that are not yet all sent and acknowledged. */
 bool ps_shard_is_sending(const struct ps_shard *shard);
 
-void ps_shard_worker_joined(struct ps_shard *shard, uint32_t rank);
+void ps_shard_worker_joined(struct ps_shard *shard, uint32_t rank, uint32_t incarnation);
 void ps_shard_worker_gone(struct ps_shard *shard, uint32_t rank, bool died);
 /* Fails if a worker's death may have left a round of some table half applied, here or on another shard. */
 int ps_shard_check_rounds(const struct ps_shard *shard);

@@ -122,7 +122,10 @@ struct ps_peer {
 	enum ps_peer_state state;
 	/* The state of the process that started the job with this rank. A replacement takes no part in rounds. */
 	enum ps_peer_state initial_member;
+	uint32_t incarnation;
 	uint64_t times_last;
+	uint64_t disconnect_report_ns; /* When to report a broken connection; 0 if none has broken. */
+	char *disconnect_why;
 };
 
 struct ps_collectives {
@@ -161,11 +164,7 @@ struct ps_shard {
 	LIST_HEAD(, ps_call) calls;
 	struct ps_collectives collectives;
 	struct ps_mailbox mailbox;
-	struct {
-		uint64_t report_ns; /* When to report a broken connection; 0 if none has broken. */
-		uint32_t rank;
-		char why[TIL_ERROR_MAX];
-	} disconnect;
+	uint32_t disconnects; /* Peers whose broken connection is yet to be reported. */
 };
 
 static inline const struct ps_shard_options *ps_options_of(const struct ps_exchange *exchange)

@@ -68,7 +68,8 @@ int ps_worker_conn_open(struct ps_worker_conn *conn, bool urgent, uint64_t timeo
 {
 	static const struct ps_channel_events events = {on_connected, ps_worker_conn_receive, on_sent, on_closed};
 	const struct ps_shard_address *shard = conn->shard;
-	struct ps_hello hello = {PS_MAGIC, PS_PROTOCOL_VERSION, urgent, .rank = conn->worker->options.rank};
+	struct ps_hello hello = {PS_MAGIC, PS_PROTOCOL_VERSION, urgent, .rank = conn->worker->options.rank,
+	                         .incarnation = conn->worker->options.incarnation};
 	struct ps_connect how = {
 	        .peer = shard->peer,
 	        .service = shard->service,

@@ -82,3 +82,12 @@ void ps_check_deadlines(struct ps_worker *worker, uint64_t now_ns)
 	}
 	worker->next_deadline_ns = worker->deadlines ? worker->deadlines->key : TIL_NEVER;
 }
+
+void ps_worker_extend_deadlines(struct ps_worker *worker, uint64_t extra_ns)
+{
+	struct til_ps_request *request;
+
+	TAILQ_FOREACH (request, &worker->running, link)
+		if (request->started_ns)
+			request->started_ns += extra_ns;
+}

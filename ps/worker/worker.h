@@ -26,6 +26,7 @@ struct ps_shard_address {
 
 struct ps_worker_options {
 	uint32_t rank;
+	uint32_t incarnation;
 	uint32_t worker_count;
 	uint32_t worker_capacity;
 	uint32_t shard_count;
@@ -64,6 +65,8 @@ unsigned ps_worker_work(struct ps_worker *worker, uint64_t now_ns);
 /* Send queued messages, as far as credits allow. */
 unsigned ps_worker_flush(struct ps_worker *worker);
 uint64_t ps_worker_next_deadline(const struct ps_worker *worker);
+/* The process was suspended for @extra_ns since the last ps_worker_work(): that time counts against no request. */
+void ps_worker_extend_deadlines(struct ps_worker *worker, uint64_t extra_ns);
 /* Requests that have started and not ended, counting those whose callback has not returned. */
 uint32_t ps_worker_running(const struct ps_worker *worker);
 /* Whether some request that has not ended moves more than a chunk, pushed and pulled together. */

@@ -265,6 +265,9 @@ int til_progress_wait(struct til_progress *progress, const struct til_wait *wait
 		if (is_ready_locked(wait))
 			break;
 		if (now >= check_ns) {
+			/* A check this late means that the process was suspended, which does not count as waiting. */
+			if (now - check_ns > INTERRUPT_CHECK_NS)
+				end_ns += til_min(now - check_ns, TIL_NEVER - end_ns);
 			check_ns = now + INTERRUPT_CHECK_NS;
 			if (wait->interruptible && options->interrupted && is_interrupted(progress)) {
 				status = til_fail(-EINTR, "the wait was interrupted");

@@ -35,7 +35,6 @@ struct supervisor {
 	/* The rest is reset at each restart of the job. */
 	int running;
 	const struct process *root_cause;
-	const struct process *finished_first;
 	uint64_t terminate_at_ns;
 	uint64_t kill_at_ns;
 };
@@ -95,13 +94,14 @@ static const char *worker_marker(const struct process *process, char marker[32])
 static bool job_can_spare(const struct supervisor *supervisor, const struct process *process)
 {
 	return process->role == TIL_PS_WORKER && til_settings_number(supervisor->job->settings, "elastic") &&
-	       supervisor->kill_at_ns == TIL_NEVER && workspace_has_marker(supervisor->workspace, "formed") &&
-	       count_running(supervisor, TIL_PS_SERVER) == supervisor->job->servers;
+	       supervisor->kill_at_ns == TIL_NEVER &&
+	       (workspace_has_marker(supervisor->workspace, "formed") || count_running(supervisor, TIL_PS_WORKER));
 }
 
 static void carry_on_without(struct supervisor *supervisor, struct process *process)
 {
-	bool again = supervisor->restarts < supervisor->job->restarts && count_running(supervisor, TIL_PS_WORKER);
+	bool again = supervisor->restarts < supervisor->job->restarts && count_running(supervisor, TIL_PS_WORKER) &&
+	             count_running(supervisor, TIL_PS_SERVER) == supervisor->job->servers;
 	char text[128];
 
 	til_log(TIL_LOG_WARNING, "%s%s", process_describe_end(process, text), again ? "; starting it again" : "");
@@ -135,18 +135,16 @@ static void record_failure(struct supervisor *supervisor, const struct process *
 static void on_end(struct supervisor *supervisor, struct process *process)
 {
 	bool by_request = WIFSIGNALED(process->wait_status) && WTERMSIG(process->wait_status) == process->last_signal;
+	bool failed = process->wait_status && !by_request;
 
 	process->running = false;
 	supervisor->running--;
 	if (supervisor->stop_signal) {
 		if (!supervisor->saving_server || supervisor->saving_server == process)
 			end_after(supervisor, GRACE_NS);
-	} else if (!process->wait_status || by_request) {
-		if (!supervisor->finished_first)
-			supervisor->finished_first = process;
-	} else if (job_can_spare(supervisor, process)) {
+	} else if (failed && job_can_spare(supervisor, process)) {
 		carry_on_without(supervisor, process);
-	} else {
+	} else if (failed) {
 		record_failure(supervisor, process);
 		/* Until some worker has started to join, none has anything to report. */
 		end_after(supervisor, workspace_has_marker(supervisor->workspace, "joining") ||
@@ -211,16 +209,25 @@ static void on_signal(struct supervisor *supervisor, const siginfo_t *info)
 }
 
 /*
- * End the job if a process exited with status 0 before the job formed, as the others would wait for it. Returns when to
- * check again.
+ * Until the job has formed, the others wait for a process that has exited. End the job or, if it is elastic, have it
+ * start without that worker. Returns when to check again.
  */
 static uint64_t check_exit_before_join(struct supervisor *supervisor)
 {
-	if (!supervisor->finished_first || supervisor->kill_at_ns != TIL_NEVER ||
+	const struct process *needed = NULL;
+
+	if (supervisor->running == supervisor->count || supervisor->kill_at_ns != TIL_NEVER ||
 	    workspace_has_marker(supervisor->workspace, "formed"))
 		return TIL_NEVER;
-	if (workspace_has_marker(supervisor->workspace, "joining")) {
-		supervisor->root_cause = supervisor->finished_first;
+	for (const struct process *process = supervisor->processes; process < supervisor->processes + supervisor->count;
+	     process++) {
+		if (!process->running && job_can_spare(supervisor, process))
+			workspace_give_up_on(supervisor->workspace, process->rank);
+		else if (!process->running && (!needed || process->wait_status))
+			needed = process;
+	}
+	if (needed && (needed->wait_status || workspace_has_marker(supervisor->workspace, "joining"))) {
+		supervisor->root_cause = needed;
 		end_after(supervisor, 0);
 	} else if (!supervisor->job->ps_lite && !count_running(supervisor, TIL_PS_WORKER)) {
 		end_after(supervisor, 0);
@@ -299,7 +306,7 @@ static void run_attempt(struct supervisor *supervisor)
 	for (int rank = 0; rank < job->workers; rank++)
 		*process++ = (struct process){.role = TIL_PS_WORKER, .rank = rank};
 	supervisor->running = 0;
-	supervisor->root_cause = supervisor->finished_first = NULL;
+	supervisor->root_cause = NULL;
 	supervisor->terminate_at_ns = supervisor->kill_at_ns = TIL_NEVER;
 	workspace_clear(supervisor->workspace);
 	for (int i = 0; i < supervisor->count && !supervisor->start_error; i++)

@@ -199,21 +199,31 @@ void workspace_clear(const struct workspace *workspace)
 	empty_folder(workspace->folder);
 	marker_path(workspace, "", path);
 	mkdir(path, 0700);
-	marker_path(workspace, "stop", path);
+	marker_path(workspace, "requests", path);
 	mkfifo(path, 0600);
 }
 
-bool workspace_request_stop(const struct workspace *workspace)
+static bool request(const struct workspace *workspace, int32_t what)
 {
 	char path[PATH_MAX];
 
-	marker_path(workspace, "stop", path);
+	marker_path(workspace, "requests", path);
 	int fd = open(path, O_WRONLY | O_NONBLOCK | O_CLOEXEC);
-	bool asked = fd >= 0 && write(fd, "", 1) == 1;
+	bool asked = fd >= 0 && write(fd, &what, sizeof(what)) > 0;
 
 	if (fd >= 0)
 		close(fd);
 	return asked;
+}
+
+bool workspace_request_stop(const struct workspace *workspace)
+{
+	return request(workspace, -1);
+}
+
+void workspace_give_up_on(const struct workspace *workspace, int rank)
+{
+	request(workspace, rank);
 }
 
 void workspace_close(struct workspace *workspace)

@@ -155,7 +155,8 @@ int ps_plan_make(struct til_settings *settings, unsigned roles, struct ps_plan *
 		return til_fail(-EINVAL,
 		                "an elastic job needs servers: without them a worker's shard would die with it");
 	if (til_settings_given(settings, "runtime-dir"))
-		snprintf(plan->stop_path, PS_PATH_SIZE, "%s/marks/stop", til_settings_text(settings, "runtime-dir"));
+		snprintf(plan->launcher_path, PS_PATH_SIZE, "%s/marks/requests",
+		         til_settings_text(settings, "runtime-dir"));
 	plan->hosting = choose_hosting(settings, plan);
 	if (plan->hosting == PS_MAY_HOST && *plan->listen_host && plan->hello.rank)
 		return til_fail(-EINVAL,

@@ -18,9 +18,9 @@ struct ps_plan {
 	char address[288]; /* For messages. */
 	char host[256];
 	char port[8];
-	char listen_host[256];        /* `scheduler-listen`, or "" to listen on `host`. */
-	const char *expected_host;    /* Which node should host the scheduler, for errors. */
-	char stop_path[PS_PATH_SIZE]; /* The FIFO by which `tillite run` stops the job, or "". */
+	char listen_host[256];            /* `scheduler-listen`, or "" to listen on `host`. */
+	const char *expected_host;        /* Which node should host the scheduler, for errors. */
+	char launcher_path[PS_PATH_SIZE]; /* The FIFO for requests from `tillite run`, or "". */
 	struct ps_control_hello hello;
 	struct ps_scheduler_config config;
 };

@@ -12,6 +12,8 @@
 #define CAUSE_WAIT_NS (1000 * PS_MILLISECOND)
 #define EXIT_NOTICE_NS (500 * PS_MILLISECOND)
 
+_Thread_local const struct ps_member *ps_calling_back;
+
 static uint64_t deadline_after(uint64_t wait_ns)
 {
 	return ps_after(til_clock_ns(), wait_ns);
@@ -27,13 +29,27 @@ static void sleep_until(struct ps_member *member, uint64_t until_ns)
 		pthread_cond_clockwait(&member->changed, &member->lock, CLOCK_MONOTONIC, &until);
 }
 
+bool ps_member_is_interrupted(const struct ps_member *member)
+{
+	bool interrupted = false;
+
+	if (member->options.interrupted)
+		PS_CALL_BACK(member, interrupted = member->options.interrupted(member->options.interrupted_context));
+	return interrupted;
+}
+
 static bool is_interrupted(struct ps_member *member)
 {
 	pthread_mutex_unlock(&member->lock);
-	bool interrupted = member->options.interrupted(member->options.interrupted_context);
+	bool interrupted = ps_member_is_interrupted(member);
 
 	pthread_mutex_lock(&member->lock);
 	return interrupted;
+}
+
+static bool is_control_thread(const struct ps_member *member)
+{
+	return ps_calling_back == member && pthread_equal(pthread_self(), member->control_thread);
 }
 
 int ps_member_wait(struct ps_member *member, const bool *done, uint64_t deadline_ns)
@@ -43,6 +59,9 @@ int ps_member_wait(struct ps_member *member, const bool *done, uint64_t deadline
 	while (!*done) {
 		if (member->failure_is_final || (member->failure && member->disconnected))
 			return til_fail(-ECONNABORTED, "%s", member->why);
+		if (is_control_thread(member))
+			return til_fail(-EDEADLK,
+			                "a mail handler cannot wait for the job, as its thread reads the answer");
 		if (member->disconnected && member->ended)
 			return til_fail(-EPIPE, "the job has ended");
 		if (til_clock_ns() >= poll_ns) {
@@ -131,19 +150,25 @@ int ps_member_await_end(struct ps_member *member, uint64_t wait_ns)
 	return status;
 }
 
-void ps_member_fail(struct ps_member *member, const char *why)
+void ps_member_fail(struct ps_member *member, const char *why, bool aborts)
 {
 	pthread_mutex_lock(&member->lock);
 	if (!member->failure) {
 		snprintf(member->why, sizeof(member->why), "%s", why);
 		member->failure = -ECONNABORTED;
 		member->cause_deadline_ns = deadline_after(CAUSE_WAIT_NS);
-		ps_control_send_locked(
-		        member,
-		        &(struct ps_message){.type = PS_FAIL, .body = member->why, .bytes = strlen(member->why)});
+		ps_control_send_locked(member, &(struct ps_message){.type = PS_FAIL,
+		                                                    .status = aborts,
+		                                                    .body = member->why,
+		                                                    .bytes = strlen(member->why)});
 		eventfd_write(member->wake_fd, 1);
 	}
 	pthread_mutex_unlock(&member->lock);
+}
+
+void ps_member_drop_worker(struct ps_member *member, uint32_t rank, const char *why)
+{
+	ps_control_send(member, &(struct ps_message){.type = PS_DROP, .rank = rank, .body = why, .bytes = strlen(why)});
 }
 
 int ps_member_status(struct ps_member *member)
@@ -224,7 +249,7 @@ void ps_member_on_mail(struct ps_member *member, til_ps_mail_fn *handler, void *
 	/* The handler is read anew for each message, because it may replace itself. */
 	while (ps_message_peek(&early, PS_MAX_MAIL, &message) > 0) {
 		if (member->mail_handler)
-			member->mail_handler(member->mail_context, message.body, message.bytes);
+			PS_CALL_BACK(member, member->mail_handler(member->mail_context, message.body, message.bytes));
 		else
 			ps_message_put(&member->early_mail, &message);
 		ps_bytes_consume(&early, PS_HEADER_BYTES + message.bytes);

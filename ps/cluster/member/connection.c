@@ -149,7 +149,8 @@ static bool on_presence(struct ps_member *member, const struct ps_message *messa
 	        message->number == PS_WORKER_JOINED;
 	pthread_mutex_unlock(&member->lock);
 	if (is_worker && info->own_shards)
-		member->events.presence(member->events.context, message->rank, (enum ps_presence)message->number);
+		member->events.presence(member->events.context, message->rank, (enum ps_presence)message->number,
+		                        (uint32_t)message->status);
 	if (message->id)
 		ps_control_send(member, &(struct ps_message){.type = PS_PRESENCE_SEEN, .rank = message->rank});
 	return true;
@@ -159,14 +160,14 @@ static bool on_mail(struct ps_member *member, const struct ps_message *message)
 {
 	pthread_mutex_lock(&member->mail_lock);
 	if (member->mail_handler)
-		member->mail_handler(member->mail_context, message->body, message->bytes);
+		PS_CALL_BACK(member, member->mail_handler(member->mail_context, message->body, message->bytes));
 	else
 		ps_message_put(&member->early_mail, message);
 	bool lost = member->early_mail.broken;
 
 	pthread_mutex_unlock(&member->mail_lock);
 	if (lost)
-		ps_member_fail(member, "no memory for mail that has no handler yet");
+		ps_member_fail(member, "no memory for mail that has no handler yet", false);
 	return true;
 }
 
@@ -179,7 +180,7 @@ static bool on_task(struct ps_member *member, const struct ps_message *message)
 	pthread_cond_signal(&member->tasks_changed);
 	pthread_mutex_unlock(&member->lock);
 	if (lost)
-		ps_member_fail(member, "no memory for the scheduler's requests");
+		ps_member_fail(member, "no memory for the scheduler's requests", false);
 	return true;
 }
 

@@ -8,7 +8,7 @@
 
 #define POLL_NS (10 * PS_MILLISECOND)
 #define CONNECT_NS (3000 * PS_MILLISECOND)
-#define LONGEST_PAUSE_NS (250 * PS_MILLISECOND)
+#define BRIEF_ATTEMPT_NS (250 * PS_MILLISECOND)
 
 struct attempt {
 	struct ps_member *member;
@@ -18,7 +18,7 @@ struct attempt {
 
 static int check_interrupt(const struct ps_member *member)
 {
-	if (member->options.interrupted && member->options.interrupted(member->options.interrupted_context))
+	if (ps_member_is_interrupted(member))
 		return til_fail(-EINTR, "interrupted while joining the job");
 	return 0;
 }
@@ -76,9 +76,11 @@ static int try_to_host(struct ps_member *member)
 	if (plan->hosting != PS_ALONE) {
 		listener = listen_on(*plan->listen_host ? plan->listen_host : plan->host, plan->port);
 		if (listener < 0)
-			return plan->hosting == PS_MUST_HOST ? explain_listen_failure(plan, listener) : 0;
+			return plan->hosting == PS_MUST_HOST || listener == -EMFILE
+			               ? explain_listen_failure(plan, listener)
+			               : 0;
 	}
-	int status = ps_scheduler_thread_start(&plan->config, listener, plan->stop_path, &member->fd,
+	int status = ps_scheduler_thread_start(&plan->config, listener, plan->launcher_path, &member->fd,
 	                                       &member->scheduler_thread);
 
 	return status ? status : 1;
@@ -118,6 +120,8 @@ static int connect_to_scheduler(const struct attempt *attempt)
 			break;
 	}
 	freeaddrinfo(addresses);
+	if (status == -EMFILE)
+		return til_fail(status, "cannot connect to the scheduler: %s", strerror(-status));
 	return !status || status == -EINTR ? status : til_fail(-EAGAIN, "%s", strerror(-status));
 }
 
@@ -187,7 +191,7 @@ static void hang_up(struct ps_member *member)
  */
 static int ask_who_has_the_address(struct ps_member *member)
 {
-	struct attempt brief = {.member = member, .deadline_ns = til_clock_ns() + LONGEST_PAUSE_NS};
+	struct attempt brief = {.member = member, .deadline_ns = til_clock_ns() + BRIEF_ATTEMPT_NS};
 
 	member->plan.hello.roles |= TIL_PS_SCHEDULER;
 
@@ -212,11 +216,12 @@ static int try_once(const struct attempt *attempt)
 }
 
 /* Pauses for a sixteenth of the time waited so far, so that a slightly late scheduler is found almost at once. */
-static void pause_before_retry(const struct attempt *attempt)
+static void pause_before_retry(struct attempt *attempt)
 {
-	uint64_t pause_ns = (til_clock_ns() - attempt->began_ns) / 16;
+	uint64_t now_ns = til_clock_ns();
 
-	poll(NULL, 0, 1 + (int)(til_min(pause_ns, LONGEST_PAUSE_NS) / PS_MILLISECOND));
+	poll(NULL, 0, 1 + (int)(til_min((now_ns - attempt->began_ns) / 16, PS_CLOCK_CHECK_NS) / PS_MILLISECOND));
+	attempt->deadline_ns += ps_suspended_ns(now_ns, til_clock_ns());
 }
 
 int ps_join_scheduler(struct ps_member *member)

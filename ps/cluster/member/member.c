@@ -71,7 +71,7 @@ static int enter(struct ps_member *member, struct til_settings *settings)
 	create_marker(settings, "worker", member->welcome.membership.worker_rank);
 	if ((status = adopt_job_settings(member, settings)) ||
 	    (status = til_thread_start(&member->control_thread, "til-control", ps_control_run, member))) {
-		ps_member_fail(member, til_last_error());
+		ps_member_fail(member, til_last_error(), false);
 		return status;
 	}
 	member->has_control_thread = true;
@@ -110,7 +110,7 @@ int ps_member_start(struct ps_member *member, const char *endpoint_address, cons
 			return status;
 		member->has_background_thread = true;
 		for (uint32_t rank = 0; rank < info->worker_count; rank++)
-			events->presence(events->context, rank, PS_WORKER_JOINED);
+			events->presence(events->context, rank, PS_WORKER_JOINED, 0);
 	}
 	pthread_mutex_lock(&member->lock);
 	member->started = true;

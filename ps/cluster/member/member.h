@@ -29,6 +29,7 @@ struct ps_membership {
 	bool one_host;
 	bool elastic;
 	bool replacement;
+	uint32_t incarnation;          /* Tells this worker from earlier ones of its rank. 0 for an initial member. */
 	uint8_t token[PS_TOKEN_BYTES]; /* Guards the data connections. */
 	uint64_t restored_number;      /* The checkpoint that the job resumes, or 0. */
 	uint64_t restored_step;
@@ -56,10 +57,10 @@ enum ps_presence {
  */
 struct ps_member_events {
 	void *context;
-	/* The job is over: @why names the node and the cause. */
+	/* The job is over, or has dropped this worker: @why names the node and the cause. */
 	void (*failed)(void *context, const char *why);
 	/* On hosts. A joining worker's connections come only after this has returned. */
-	void (*presence)(void *context, uint32_t rank, enum ps_presence presence);
+	void (*presence)(void *context, uint32_t rank, enum ps_presence presence, uint32_t incarnation);
 	/* On hosts, background thread: create the table on each own shard. Returns 1 if it was restored. */
 	int (*create_table)(void *context, uint32_t id, const struct ps_table_spec *spec);
 
@@ -75,12 +76,27 @@ struct ps_member_events {
 	int (*checkpoint_write)(void *context, uint64_t number, char **receipts);
 };
 
+/* The member whose user's callback this thread is running, or NULL. Closing it there would wait for that callback. */
+extern _Thread_local const struct ps_member *ps_calling_back __attribute__((tls_model("initial-exec")));
+
+/* Run @call, which calls the user, with ps_calling_back set. */
+#define PS_CALL_BACK(member, call)                                                                                     \
+	do {                                                                                                           \
+		const struct ps_member *outer_member = ps_calling_back;                                                \
+		ps_calling_back = (member);                                                                            \
+		call;                                                                                                  \
+		ps_calling_back = outer_member;                                                                        \
+	} while (0)
+
 /* Join the job and wait for its other nodes. It fills in the @settings that the launcher's variables imply. */
 int ps_member_join(struct til_settings *settings, const struct til_ps_options *options, struct ps_member **member);
 const struct ps_membership *ps_member_info(const struct ps_member *member);
 /* Publish @endpoint_address ("" if this process hosts no shard), enable the events, and wait for every host's. */
 int ps_member_start(struct ps_member *member, const char *endpoint_address, const struct ps_member_events *events);
 const struct ps_host *ps_member_hosts(const struct ps_member *member, uint32_t *count);
+
+/* Ask the options' `interrupted`, if there is one. */
+bool ps_member_is_interrupted(const struct ps_member *member);
 
 /* Tell the job that this worker has finished. Its shards, if any, still serve. */
 int ps_member_leave(struct ps_member *member);
@@ -93,8 +109,13 @@ void ps_member_announce_exit(struct ps_member *member, int status);
 /* In a forked child: close the descriptors and touch nothing else. */
 void ps_member_close_in_child(struct ps_member *member);
 
-/* Fail the job. Never blocks. If another node has failed it first, the `failed` event gives that node's cause. */
-void ps_member_fail(struct ps_member *member, const char *why);
+/*
+ * This process cannot go on. That fails the job, unless it is a worker of an elastic job and @aborts is false: then it
+ * alone is dropped. Never blocks. If the job has failed already, the `failed` event gives that earlier cause.
+ */
+void ps_member_fail(struct ps_member *member, const char *why, bool aborts);
+/* On a host of an elastic job: have a worker dropped. Never blocks. */
+void ps_member_drop_worker(struct ps_member *member, uint32_t rank, const char *why);
 /* 0, or -ECONNABORTED with the cause. */
 int ps_member_status(struct ps_member *member);
 bool ps_member_is_present(struct ps_member *member, enum til_ps_role role, int rank);

@@ -5,6 +5,9 @@
 #include <errno.h>
 #include <string.h>
 
+/* Deadlines that fall closer together than this are served by one walk of the nodes. */
+#define CHECK_INTERVAL_NS UINT64_C(100000000)
+
 static bool is_well_formed(const struct ps_control_hello *hello)
 {
 	return hello->roles && !(hello->roles & ~PS_ALL_ROLES) && hello->lcores && hello->lcores <= PS_VIRTUAL_SHARDS &&
@@ -25,20 +28,45 @@ static bool same_token(const struct ps_scheduler_config *config, const struct ps
 
 static uint32_t count_joined(const struct ps_scheduler *scheduler, unsigned role)
 {
-	const struct ps_control_peer *peer;
-	uint32_t joined = 0;
+	return role == TIL_PS_WORKER ? scheduler->gathering.workers : scheduler->gathering.servers;
+}
 
-	PS_FOREACH_NODE (peer, scheduler)
-		if (peer->roles & role)
-			joined += role == TIL_PS_WORKER ? peer->logical_workers : 1;
-	return joined;
+static const struct ps_control_peer *who_asked_for(const struct ps_scheduler *scheduler, unsigned role, uint32_t rank)
+{
+	if (rank == PS_ANY_RANK)
+		return NULL;
+	return role == TIL_PS_WORKER ? scheduler->gathering.worker_asking[rank]
+	                             : scheduler->gathering.server_asking[rank];
+}
+
+/* Counts a node that has joined or, if @holder is NULL, one that has gone again. */
+static void tally(struct ps_gathering *gathering, const struct ps_control_peer *peer, struct ps_control_peer *holder)
+{
+	uint32_t rank = peer->hello.rank;
+
+	if (peer->roles & TIL_PS_WORKER)
+		gathering->workers += holder ? peer->logical_workers : -peer->logical_workers;
+	if (peer->roles & TIL_PS_SERVER)
+		gathering->servers += holder ? 1 : -1;
+	if (peer->roles & TIL_PS_WORKER && rank != PS_ANY_RANK)
+		gathering->worker_asking[rank] = holder;
+	if (peer->roles & TIL_PS_SERVER && rank != PS_ANY_RANK)
+		gathering->server_asking[rank] = holder;
+}
+
+static void set_lost(struct ps_gathering *gathering, uint32_t rank, bool lost)
+{
+	bool was_lost = rank != PS_ANY_RANK && gathering->is_lost[rank];
+
+	gathering->workers_lost += lost - was_lost;
+	if (rank != PS_ANY_RANK)
+		gathering->is_lost[rank] = lost;
 }
 
 static int check_room(const struct ps_scheduler *scheduler, const struct ps_control_hello *hello, unsigned role,
                       uint32_t count)
 {
 	const char *noun = role == TIL_PS_WORKER ? "worker" : "server";
-	const struct ps_control_peer *peer;
 
 	if (!(hello->roles & role))
 		return 0;
@@ -47,10 +75,9 @@ static int check_room(const struct ps_scheduler *scheduler, const struct ps_cont
 	if (hello->rank != PS_ANY_RANK && hello->rank >= count)
 		return til_fail(-EINVAL, "rank %u is out of range: the job has %u %s%s", hello->rank, count, noun,
 		                count == 1 ? "" : "s");
-	PS_FOREACH_NODE (peer, scheduler)
-		if (peer->roles & role && hello->rank != PS_ANY_RANK && peer->hello.rank == hello->rank)
-			return til_fail(-EEXIST, "its rank is taken by %s; give each process its own `rank`",
-			                peer->name);
+	if (who_asked_for(scheduler, role, hello->rank))
+		return til_fail(-EEXIST, "its rank is taken by %s; give each process its own `rank`",
+		                who_asked_for(scheduler, role, hello->rank)->name);
 	if (count_joined(scheduler, role) >= count)
 		return til_fail(-EBUSY, "the job already has its %u %s%s; raise `%ss` on every process", count, noun,
 		                count == 1 ? "" : "s", noun);
@@ -176,6 +203,7 @@ static void record(struct ps_scheduler *scheduler, struct ps_control_peer *peer,
 	peer->missed_heartbeats = 0;
 	peer->roles = hello->roles;
 	peer->logical_workers = 1;
+	scheduler->workers_admitted += !!(hello->roles & TIL_PS_WORKER);
 	peer->join_deadline_ns = ps_after(scheduler->now_ns, hello->join_timeout_ns);
 	/* Only workers are warned of a slow start: a server is often started long before its job. */
 	peer->join_warning_ns = hello->roles & TIL_PS_WORKER
@@ -186,16 +214,49 @@ static void record(struct ps_scheduler *scheduler, struct ps_control_peer *peer,
 		memcpy(scheduler->address, peer->address, sizeof(peer->address));
 }
 
+/* Whether an elastic job could start now, without the workers that have not come. */
+static bool can_start_short(const struct ps_scheduler *scheduler)
+{
+	return scheduler->config.elastic && scheduler->config.servers &&
+	       scheduler->gathering.servers == scheduler->config.servers && scheduler->gathering.workers;
+}
+
 static void start_if_complete(struct ps_scheduler *scheduler)
 {
-	uint32_t joined = count_joined(scheduler, TIL_PS_WORKER);
+	const struct ps_gathering *gathering = &scheduler->gathering;
+	uint32_t lost = can_start_short(scheduler) ? gathering->workers_lost : 0;
 
-	if (joined > scheduler->config.workers)
-		ps_scheduler_fail(scheduler, -EINVAL, "%u workers have started and the job has %u; raise `workers`",
-		                  joined, scheduler->config.workers);
-	else if (joined == scheduler->config.workers &&
-	         count_joined(scheduler, TIL_PS_SERVER) == scheduler->config.servers)
+	if (gathering->workers + lost >= scheduler->config.workers && gathering->servers == scheduler->config.servers)
 		ps_startup_begin(scheduler);
+}
+
+static void gather(struct ps_scheduler *scheduler, struct ps_control_peer *peer)
+{
+	struct ps_gathering *gathering = &scheduler->gathering;
+
+	tally(gathering, peer, peer);
+	if (peer->roles & TIL_PS_WORKER)
+		set_lost(gathering, peer->hello.rank, false);
+	gathering->next_check_ns =
+	        til_min(gathering->next_check_ns, til_min(peer->join_deadline_ns, peer->join_warning_ns));
+	start_if_complete(scheduler);
+}
+
+void ps_admission_gone(struct ps_scheduler *scheduler, const struct ps_control_peer *peer, bool lost)
+{
+	tally(&scheduler->gathering, peer, NULL);
+	if (lost)
+		set_lost(&scheduler->gathering, peer->hello.rank, true);
+}
+
+void ps_scheduler_give_up_on(struct ps_scheduler *scheduler, uint32_t rank, uint64_t now_ns)
+{
+	scheduler->now_ns = now_ns;
+	if (scheduler->phase != PS_JOB_GATHERING || rank >= PS_MAX_WORKERS ||
+	    who_asked_for(scheduler, TIL_PS_WORKER, rank))
+		return;
+	set_lost(&scheduler->gathering, rank, true);
+	start_if_complete(scheduler);
 }
 
 static bool refuse(struct ps_control_peer *peer, int status)
@@ -237,7 +298,7 @@ bool ps_admission_hello(struct ps_scheduler *scheduler, struct ps_control_peer *
 	                            .number = scheduler->config.heartbeat_timeout_ns / PS_HEARTBEATS_PER_TIMEOUT},
 	        scheduler->local_name);
 	if (scheduler->phase == PS_JOB_GATHERING)
-		start_if_complete(scheduler);
+		gather(scheduler, peer);
 	else
 		ps_startup_welcome_newcomer(scheduler, peer, (uint32_t)rank);
 	return true;
@@ -248,10 +309,15 @@ bool ps_admission_logical_workers(struct ps_scheduler *scheduler, struct ps_cont
 {
 	if (!message->number || message->number > PS_MAX_WORKERS || !(peer->roles & TIL_PS_WORKER))
 		return false;
-	if (scheduler->phase == PS_JOB_GATHERING) {
-		peer->logical_workers = (uint32_t)message->number;
+	if (scheduler->phase != PS_JOB_GATHERING)
+		return true;
+	scheduler->gathering.workers += (uint32_t)message->number - peer->logical_workers;
+	peer->logical_workers = (uint32_t)message->number;
+	if (scheduler->gathering.workers > scheduler->config.workers)
+		ps_scheduler_fail(scheduler, -EINVAL, "%u workers have started and the job has %u; raise `workers`",
+		                  scheduler->gathering.workers, scheduler->config.workers);
+	else
 		start_if_complete(scheduler);
-	}
 	return true;
 }
 
@@ -289,13 +355,35 @@ static struct ps_rank_list list_all_missing(const struct ps_scheduler *scheduler
 	return missing;
 }
 
-static void warn(const struct ps_scheduler *scheduler, struct ps_control_peer *peer)
+static void warn(struct ps_control_peer *peer, const char *missing)
 {
 	char text[TIL_ERROR_MAX];
 
-	snprintf(text, sizeof(text), "still waiting for %s to join", list_all_missing(scheduler).text);
+	snprintf(text, sizeof(text), "still waiting for %s to join", missing);
 	ps_message_put_text(&peer->out, (struct ps_message){.type = PS_NOTICE}, text);
 	peer->join_warning_ns = TIL_NEVER;
+}
+
+/* A worker of an elastic job gives up alone. When a server's time is up, that job starts with the workers it has. */
+static void time_out(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const char *missing)
+{
+	char cause[TIL_ERROR_MAX];
+
+	snprintf(cause, sizeof(cause), "%s did not join within %.3g s", missing,
+	         ps_seconds(peer->hello.join_timeout_ns));
+	if (!ps_peer_is_expendable(scheduler, peer) && can_start_short(scheduler)) {
+		til_log(TIL_LOG_WARNING, "%s; the job is elastic and starts with the others", cause);
+		ps_startup_begin(scheduler);
+		return;
+	}
+	til_fail(-ETIMEDOUT, "%s; start every node with the same `scheduler`, or raise `join-timeout`", cause);
+	if (ps_peer_is_expendable(scheduler, peer)) {
+		ps_message_put_text(&peer->out, (struct ps_message){.type = PS_FAILED, .status = -ETIMEDOUT},
+		                    til_last_error());
+		ps_scheduler_disconnect(scheduler, peer, "reached its `join-timeout`");
+	} else {
+		ps_scheduler_fail(scheduler, -ETIMEDOUT, "%s", til_last_error());
+	}
 }
 
 uint64_t ps_admission_tick(struct ps_scheduler *scheduler)
@@ -303,18 +391,18 @@ uint64_t ps_admission_tick(struct ps_scheduler *scheduler)
 	uint64_t next_ns = TIL_NEVER;
 	struct ps_control_peer *peer;
 
+	if (scheduler->now_ns < scheduler->gathering.next_check_ns)
+		return scheduler->gathering.next_check_ns;
+	struct ps_rank_list missing = list_all_missing(scheduler);
+
 	PS_FOREACH_NODE (peer, scheduler) {
-		if (scheduler->now_ns >= peer->join_deadline_ns) {
-			ps_scheduler_fail(
-			        scheduler, -ETIMEDOUT,
-			        "%s did not join within %.3g s; start every node with the same `scheduler`, or "
-			        "raise `join-timeout`",
-			        list_all_missing(scheduler).text, ps_seconds(peer->hello.join_timeout_ns));
+		if (scheduler->now_ns >= peer->join_deadline_ns)
+			time_out(scheduler, peer, missing.text);
+		else if (scheduler->now_ns >= peer->join_warning_ns)
+			warn(peer, missing.text);
+		if (scheduler->phase != PS_JOB_GATHERING)
 			return TIL_NEVER;
-		}
-		if (scheduler->now_ns >= peer->join_warning_ns)
-			warn(scheduler, peer);
 		next_ns = til_min(next_ns, til_min(peer->join_deadline_ns, peer->join_warning_ns));
 	}
-	return next_ns;
+	return scheduler->gathering.next_check_ns = til_max(next_ns, scheduler->now_ns + CHECK_INTERVAL_NS);
 }

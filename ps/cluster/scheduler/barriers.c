@@ -87,6 +87,7 @@ static void note_arrival(struct ps_scheduler *scheduler, unsigned roles, const s
 	struct ps_barrier *barrier = &scheduler->barriers[roles];
 
 	barrier->arrived++;
+	barrier->deadline_ns = til_min(barrier->deadline_ns, TAILQ_LAST(&barrier->waiters, ps_waiters)->deadline_ns);
 	if (barrier->warn_at_ns == TIL_NEVER && (peer->roles & TIL_PS_WORKER || !(roles & TIL_PS_WORKER)))
 		barrier->warn_at_ns = ps_after(scheduler->now_ns, scheduler->config.slow_warning_ns);
 }
@@ -180,14 +181,38 @@ static void warn(struct ps_scheduler *scheduler, unsigned roles)
 	barrier->warn_at_ns = ps_after(scheduler->now_ns, waited_ns + scheduler->config.slow_warning_ns);
 }
 
-/* One caller's timeout fails the barrier for all, or the others would later blame that caller for being absent. */
-static void time_out(struct ps_scheduler *scheduler, unsigned roles, const struct ps_waiter *waiter)
+/*
+ * One caller's timeout fails the barrier for all, or the others would later blame that caller for being absent. An
+ * elastic job can go on without that caller, so there it fails alone.
+ */
+static void time_out(struct ps_scheduler *scheduler, unsigned roles, struct ps_waiter *waiter)
 {
 	char why[TIL_ERROR_MAX];
 
 	snprintf(why, sizeof(why), "the barrier waited %.3g s for %s; raise `timeout` if that is normal",
 	         ps_seconds(waiter->deadline_ns - waiter->since_ns), list_absent(scheduler, roles).text);
-	fail_barrier(&scheduler->barriers[roles], -ETIMEDOUT, why);
+	if (!ps_peer_is_expendable(scheduler, waiter->peer)) {
+		fail_barrier(&scheduler->barriers[roles], -ETIMEDOUT, why);
+		return;
+	}
+	ps_waiters_answer(&scheduler->barriers[roles].waiters, waiter, -ETIMEDOUT, 0, why);
+	scheduler->barriers[roles].arrived--;
+}
+
+/* Times out the callers that are due, and finds the deadline of the next. */
+static void check_deadlines(struct ps_scheduler *scheduler, unsigned roles)
+{
+	struct ps_barrier *barrier = &scheduler->barriers[roles];
+
+	barrier->deadline_ns = TIL_NEVER;
+	for (struct ps_waiter *waiter = TAILQ_FIRST(&barrier->waiters), *next; barrier->arrived && waiter;
+	     waiter = next) {
+		next = TAILQ_NEXT(waiter, link);
+		if (scheduler->now_ns >= waiter->deadline_ns)
+			time_out(scheduler, roles, waiter);
+		else
+			barrier->deadline_ns = til_min(barrier->deadline_ns, waiter->deadline_ns);
+	}
 }
 
 uint64_t ps_barriers_tick(struct ps_scheduler *scheduler)
@@ -196,20 +221,14 @@ uint64_t ps_barriers_tick(struct ps_scheduler *scheduler)
 
 	for (unsigned roles = 1; roles <= PS_ALL_ROLES; roles++) {
 		struct ps_barrier *barrier = &scheduler->barriers[roles];
-		struct ps_waiter *waiter, *first_due = TAILQ_FIRST(&barrier->waiters);
 
-		if (!first_due)
+		if (scheduler->now_ns >= barrier->deadline_ns)
+			check_deadlines(scheduler, roles);
+		if (!barrier->arrived)
 			continue;
-		TAILQ_FOREACH (waiter, &barrier->waiters, link)
-			if (waiter->deadline_ns < first_due->deadline_ns)
-				first_due = waiter;
-		if (scheduler->now_ns >= first_due->deadline_ns) {
-			time_out(scheduler, roles, first_due);
-			continue;
-		}
 		if (scheduler->now_ns >= barrier->warn_at_ns)
 			warn(scheduler, roles);
-		next_ns = til_min(next_ns, til_min(first_due->deadline_ns, barrier->warn_at_ns));
+		next_ns = til_min(next_ns, til_min(barrier->deadline_ns, barrier->warn_at_ns));
 	}
 	return next_ns;
 }

@@ -12,6 +12,10 @@
 /* A connection to the scheduler, and the node at its other end. */
 struct ps_control_peer {
 	TAILQ_ENTRY(ps_control_peer) link;
+	TAILQ_ENTRY(ps_control_peer) pending_link;
+	bool is_pending;
+	struct ps_scheduler *scheduler;
+	void *connection;
 	struct ps_bytes in;
 	struct ps_bytes out;
 	char address[PS_ADDRESS_SIZE]; /* The scheduler's own IP address on this connection. */
@@ -31,6 +35,7 @@ struct ps_control_peer {
 	int server_rank;
 	uint32_t first_shard;
 	uint32_t own_shards;
+	uint32_t busy_threads_on_host;
 	bool started;   /* It has sent START. */
 	bool has_hosts; /* It has been sent HOSTS, and so may use the job. */
 	bool said_goodbye;
@@ -60,6 +65,7 @@ struct ps_worker_slot {
 	struct ps_control_peer *peer; /* While it is connected. */
 	char name[PS_NAME_SIZE];
 	uint32_t unconfirmed_hosts; /* PRESENCE messages about this rank that hosts have yet to confirm. */
+	uint32_t incarnation;       /* How many workers have joined the running job in this rank. */
 	uint64_t step;
 	struct ps_position position;
 };
@@ -81,6 +87,7 @@ struct ps_barrier {
 	uint32_t arrived;
 	uint32_t calls; /* How many calls the first caller said it needs, or 0 for the default. */
 	uint64_t warn_at_ns;
+	uint64_t deadline_ns; /* No waiter's deadline is earlier. */
 };
 
 struct ps_registered_table {
@@ -104,6 +111,7 @@ struct ps_registry {
 	void *by_name;  /* A tsearch() tree. */
 	struct ps_waiters waiters;
 	uint32_t restoring;
+	uint64_t disk_busy_ns; /* When the hosts were last seen restoring or writing a checkpoint. */
 	bool has_sync;
 };
 
@@ -134,6 +142,18 @@ struct ps_checkpointer {
 	struct ps_waiters next_waiters; /* Requests that came after the cut, and so need the next checkpoint. */
 };
 
+/* Who has joined so far, while the job is in PS_JOB_GATHERING. */
+struct ps_gathering {
+	uint32_t workers; /* Logical ones. */
+	uint32_t servers;
+	uint32_t workers_lost; /* They failed, and an elastic job does not wait for them. */
+	uint64_t next_check_ns;
+	/* By the rank that the node asked for. */
+	struct ps_control_peer *worker_asking[PS_MAX_WORKERS];
+	struct ps_control_peer *server_asking[PS_MAX_SERVERS];
+	bool is_lost[PS_MAX_WORKERS];
+};
+
 enum ps_job_phase {
 	PS_JOB_GATHERING,
 	PS_JOB_RESTORING,
@@ -151,6 +171,7 @@ struct ps_scheduler {
 	uint64_t start_deadline_ns;
 
 	TAILQ_HEAD(, ps_control_peer) peers;
+	TAILQ_HEAD(, ps_control_peer) pending; /* Peers that have new output, or are to be closed. */
 	struct ps_control_peer *local; /* The process that the scheduler runs in, or NULL once that has closed. */
 	bool has_had_local;
 	char local_name[PS_NAME_SIZE];
@@ -159,6 +180,7 @@ struct ps_scheduler {
 	uint32_t worker_count;
 	uint32_t worker_capacity;
 	uint32_t workers_present;
+	uint32_t workers_admitted; /* Those present, and those that are still opening their ports. */
 	uint32_t workers_left;
 	uint32_t shard_count;
 	uint32_t host_count;
@@ -166,6 +188,10 @@ struct ps_scheduler {
 	struct ps_worker_slot *workers;
 	struct ps_control_peer **servers;
 
+	bool one_machine;
+	bool one_host;
+
+	struct ps_gathering gathering;
 	struct ps_barrier barriers[PS_ALL_ROLES + 1]; /* By the set of roles. */
 	struct ps_registry registry;
 	struct ps_checkpointer checkpointer;
@@ -178,12 +204,21 @@ struct ps_scheduler {
 	TAILQ_FOREACH (peer, &(scheduler)->peers, link)                                                                \
 		if ((peer)->admitted)
 
+/* Whether the job can go on without this node. */
+static inline bool ps_peer_is_expendable(const struct ps_scheduler *scheduler, const struct ps_control_peer *peer)
+{
+	return scheduler->config.elastic && scheduler->config.servers && peer->hello.roles == TIL_PS_WORKER &&
+	       peer != scheduler->local;
+}
+
 /* A handler returns false if the message breaks the protocol. */
 typedef bool ps_handler_fn(struct ps_scheduler *scheduler, struct ps_control_peer *peer,
                            const struct ps_message *message);
 
 /* scheduler.c */
 void ps_scheduler_fail(struct ps_scheduler *scheduler, int status, const char *format, ...) TIL_PRINTF(3, 4);
+/* Remove a node from the job and tell it why, in case it is still listening. @how is as for ps_presence_gone(). */
+void ps_scheduler_disconnect(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const char *how);
 void ps_scheduler_broadcast(struct ps_scheduler *scheduler, const struct ps_message *message);
 void ps_control_peer_reply(struct ps_control_peer *peer, uint32_t request, int status, uint64_t number,
                            const char *why);
@@ -211,6 +246,8 @@ struct ps_rank_list ps_list_nodes(struct ps_scheduler *scheduler,
 
 /* admission.c */
 ps_handler_fn ps_admission_hello, ps_admission_logical_workers;
+/* A node has gone before the job was complete. If it is @lost, the job does not wait for another in its place. */
+void ps_admission_gone(struct ps_scheduler *scheduler, const struct ps_control_peer *peer, bool lost);
 uint64_t ps_admission_tick(struct ps_scheduler *scheduler);
 
 /* startup.c */
@@ -220,6 +257,10 @@ void ps_startup_restored(struct ps_scheduler *scheduler);
 void ps_startup_welcome_newcomer(struct ps_scheduler *scheduler, struct ps_control_peer *peer, uint32_t rank);
 void ps_startup_send_hosts(struct ps_scheduler *scheduler, struct ps_control_peer *peer);
 ps_handler_fn ps_startup_started;
+/* The job no longer waits for one node to open its port. */
+void ps_startup_count_down(struct ps_scheduler *scheduler);
+/* Drop a worker that has joined an elastic job and then opened no port in time. */
+void ps_startup_drop_late(struct ps_scheduler *scheduler, struct ps_control_peer *peer);
 uint64_t ps_startup_tick(struct ps_scheduler *scheduler);
 bool ps_position_set(struct ps_position *position, const void *data, size_t bytes);
 
@@ -227,6 +268,8 @@ bool ps_position_set(struct ps_position *position, const void *data, size_t byte
 void ps_presence_newcomer_started(struct ps_scheduler *scheduler, struct ps_control_peer *peer);
 /* A node's connection has ended. @how follows its name in the error, as "died: it was killed or it crashed". */
 void ps_presence_gone(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const char *how);
+/* As the job starts to run: announce the death of each initial worker that is no longer there. */
+void ps_presence_announce_missing(struct ps_scheduler *scheduler);
 void ps_presence_check_end(struct ps_scheduler *scheduler);
 ps_handler_fn ps_presence_leave, ps_presence_seen;
 

@@ -10,12 +10,14 @@ static enum ps_presence presence_of(const struct ps_worker_slot *slot)
 	                                     : PS_WORKER_LEFT;
 }
 
-static void tell_presence(struct ps_control_peer *to, unsigned role, uint32_t rank, enum ps_presence presence,
-                          bool confirm)
+static void tell_presence(const struct ps_scheduler *scheduler, struct ps_control_peer *to, uint32_t rank, bool confirm)
 {
-	ps_message_put(&to->out,
-	               &(struct ps_message){
-	                       .type = PS_PRESENCE, .id = confirm, .role = role, .rank = rank, .number = presence});
+	ps_message_put(&to->out, &(struct ps_message){.type = PS_PRESENCE,
+	                                              .id = confirm,
+	                                              .status = (int32_t)scheduler->workers[rank].incarnation,
+	                                              .role = TIL_PS_WORKER,
+	                                              .rank = rank,
+	                                              .number = presence_of(&scheduler->workers[rank])});
 }
 
 /*
@@ -40,12 +42,13 @@ static void change_slot(struct ps_scheduler *scheduler, uint32_t rank, enum ps_s
 	assert(rank < scheduler->worker_capacity && (slot->state == PS_SLOT_TAKEN) != (state == PS_SLOT_TAKEN));
 	slot->state = state;
 	scheduler->workers_present += state == PS_SLOT_TAKEN ? 1 : -1;
+	slot->incarnation += state == PS_SLOT_TAKEN;
 	scheduler->workers_left += state == PS_SLOT_LEFT;
 	PS_FOREACH_NODE (peer, scheduler) {
 		bool is_host = peer->own_shards;
 
 		if (peer->started)
-			tell_presence(peer, TIL_PS_WORKER, rank, presence_of(slot), is_host);
+			tell_presence(scheduler, peer, rank, is_host);
 		peer->presences_unconfirmed += is_host;
 		slot->unconfirmed_hosts += is_host;
 	}
@@ -73,7 +76,7 @@ void ps_presence_newcomer_started(struct ps_scheduler *scheduler, struct ps_cont
 	/* A new node assumes that exactly the initial workers are present, so it is told of every difference. */
 	for (uint32_t rank = 0; rank < scheduler->worker_capacity; rank++)
 		if ((scheduler->workers[rank].state == PS_SLOT_TAKEN) != (rank < scheduler->worker_count))
-			tell_presence(peer, TIL_PS_WORKER, rank, presence_of(&scheduler->workers[rank]), false);
+			tell_presence(scheduler, peer, rank, false);
 	til_log(TIL_LOG_INFO, "%s has joined", peer->name);
 	change_slot(scheduler, (uint32_t)peer->worker_rank, PS_SLOT_TAKEN);
 }
@@ -84,6 +87,7 @@ bool ps_presence_leave(struct ps_scheduler *scheduler, struct ps_control_peer *p
 		return false;
 	peer->roles &= ~TIL_PS_WORKER;
 	peer->leave_request = message->id;
+	scheduler->workers_admitted--;
 	change_slot(scheduler, (uint32_t)peer->worker_rank, PS_SLOT_LEFT);
 	ps_barriers_review(scheduler);
 	ps_checkpointer_worker_gone(scheduler, peer);
@@ -93,6 +97,7 @@ bool ps_presence_leave(struct ps_scheduler *scheduler, struct ps_control_peer *p
 static void forget(struct ps_scheduler *scheduler, struct ps_control_peer *peer)
 {
 	peer->admitted = false;
+	scheduler->workers_admitted -= !!(peer->roles & TIL_PS_WORKER);
 	if (peer->worker_rank >= 0)
 		scheduler->workers[peer->worker_rank].peer = NULL;
 	if (peer->server_rank >= 0)
@@ -102,38 +107,55 @@ static void forget(struct ps_scheduler *scheduler, struct ps_control_peer *peer)
 
 static bool is_needed(const struct ps_scheduler *scheduler, const struct ps_control_peer *peer)
 {
-	if (scheduler->phase >= PS_JOB_ENDED)
+	if (scheduler->phase >= PS_JOB_ENDED || ps_peer_is_expendable(scheduler, peer))
 		return false;
 	if (peer == scheduler->local || peer->own_shards)
 		return true;
 	if (scheduler->phase == PS_JOB_GATHERING)
 		return !peer->said_goodbye;
-	return scheduler->phase != PS_JOB_RUNNING || (peer->roles & TIL_PS_WORKER && !scheduler->config.elastic);
+	return scheduler->phase != PS_JOB_RUNNING || peer->roles & TIL_PS_WORKER;
 }
 
-static void drop_worker(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const char *how)
+static void go_on_without(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const char *how)
 {
-	if (scheduler->workers_present == 1 && !scheduler->workers_left) {
+	if (!scheduler->workers_admitted && !scheduler->workers_left) {
 		ps_scheduler_fail(scheduler, -ECONNABORTED, "%s %s, and it was the last worker", peer->name, how);
 		return;
 	}
 	til_log(TIL_LOG_WARNING, "%s %s; the job is elastic and goes on", peer->name, how);
-	change_slot(scheduler, (uint32_t)peer->worker_rank, PS_SLOT_DIED);
-	ps_checkpointer_worker_gone(scheduler, peer);
+	if (scheduler->phase == PS_JOB_RUNNING && peer->started) {
+		change_slot(scheduler, (uint32_t)peer->worker_rank, PS_SLOT_DIED);
+		ps_checkpointer_worker_gone(scheduler, peer);
+	} else if (scheduler->phase != PS_JOB_RUNNING && !peer->started) {
+		ps_startup_count_down(scheduler);
+	}
+}
+
+void ps_presence_announce_missing(struct ps_scheduler *scheduler)
+{
+	for (uint32_t rank = 0; rank < scheduler->worker_count; rank++)
+		if (!scheduler->workers[rank].peer)
+			change_slot(scheduler, rank, PS_SLOT_DIED);
 }
 
 void ps_presence_gone(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const char *how)
 {
-	struct ps_control_peer *other;
-
 	forget(scheduler, peer);
-	if (is_needed(scheduler, peer))
+	if (is_needed(scheduler, peer)) {
 		ps_scheduler_fail(scheduler, -ECONNABORTED, "%s %s", peer->name, how);
-	if (scheduler->phase == PS_JOB_RUNNING && peer->roles & TIL_PS_WORKER && peer->started)
-		drop_worker(scheduler, peer, how);
+	} else if (scheduler->phase == PS_JOB_GATHERING) {
+		if (!peer->said_goodbye)
+			til_log(TIL_LOG_WARNING, "%s %s; the job is elastic and will start without it", peer->name,
+			        how);
+		ps_admission_gone(scheduler, peer, !peer->said_goodbye);
+	} else if (scheduler->phase < PS_JOB_ENDED && peer->roles & TIL_PS_WORKER) {
+		go_on_without(scheduler, peer, how);
+	}
 	if (scheduler->phase == PS_JOB_ENDED && peer->server_rank >= 0)
-		PS_FOREACH_NODE (other, scheduler)
-			tell_presence(other, TIL_PS_SERVER, (uint32_t)peer->server_rank, PS_WORKER_LEFT, false);
+		ps_scheduler_broadcast(scheduler, &(struct ps_message){.type = PS_PRESENCE,
+		                                                       .role = TIL_PS_SERVER,
+		                                                       .rank = (uint32_t)peer->server_rank,
+		                                                       .number = PS_WORKER_LEFT});
 	if (scheduler->phase == PS_JOB_RUNNING || scheduler->phase == PS_JOB_ENDED)
 		ps_barriers_review(scheduler);
 }
@@ -142,7 +164,7 @@ void ps_presence_check_end(struct ps_scheduler *scheduler)
 {
 	const struct ps_checkpointer *checkpointer = &scheduler->checkpointer;
 
-	if (scheduler->phase != PS_JOB_RUNNING || scheduler->workers_present)
+	if (scheduler->phase != PS_JOB_RUNNING || scheduler->workers_admitted)
 		return;
 	if (checkpointer->phase != PS_CHECKPOINT_IDLE && !checkpointer->stuck)
 		return;

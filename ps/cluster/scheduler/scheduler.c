@@ -6,6 +6,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#define OUT_OF_MEMORY "has more mail under way than the scheduler has memory for"
+
 static uint64_t heartbeat_ns(const struct ps_scheduler *scheduler)
 {
 	return scheduler->config.heartbeat_timeout_ns / PS_HEARTBEATS_PER_TIMEOUT;
@@ -22,6 +24,7 @@ struct ps_scheduler *ps_scheduler_new(const struct ps_scheduler_config *config, 
 	scheduler->next_heartbeat_ns = ps_after(now_ns, heartbeat_ns(scheduler));
 	scheduler->disk.policy = &scheduler->config.checkpoints;
 	TAILQ_INIT(&scheduler->peers);
+	TAILQ_INIT(&scheduler->pending);
 	for (int roles = 0; roles <= PS_ALL_ROLES; roles++)
 		TAILQ_INIT(&scheduler->barriers[roles].waiters);
 	TAILQ_INIT(&scheduler->registry.waiters);
@@ -54,13 +57,45 @@ void ps_scheduler_free(struct ps_scheduler *scheduler)
 	free(scheduler);
 }
 
-struct ps_control_peer *ps_scheduler_accept(struct ps_scheduler *scheduler, const char *address)
+static void set_pending(struct ps_control_peer *peer, bool pending)
+{
+	if (pending && !peer->is_pending)
+		TAILQ_INSERT_TAIL(&peer->scheduler->pending, peer, pending_link);
+	else if (!pending && peer->is_pending)
+		TAILQ_REMOVE(&peer->scheduler->pending, peer, pending_link);
+	peer->is_pending = pending;
+}
+
+static void on_output(struct ps_bytes *out)
+{
+	set_pending((struct ps_control_peer *)(void *)((char *)out - offsetof(struct ps_control_peer, out)), true);
+}
+
+void *ps_scheduler_take_pending(struct ps_scheduler *scheduler)
+{
+	struct ps_control_peer *peer = TAILQ_FIRST(&scheduler->pending);
+
+	if (!peer)
+		return NULL;
+	/* The scheduler's own process hears last, because it may exit on hearing, and take the scheduler with it. */
+	if (peer == scheduler->local && TAILQ_NEXT(peer, pending_link))
+		peer = TAILQ_NEXT(peer, pending_link);
+	if (peer->out.broken && !peer->closing)
+		ps_scheduler_disconnect(scheduler, peer, OUT_OF_MEMORY);
+	set_pending(peer, false);
+	return peer->connection;
+}
+
+struct ps_control_peer *ps_scheduler_accept(struct ps_scheduler *scheduler, const char *address, void *connection)
 {
 	struct ps_control_peer *peer = calloc(1, sizeof(*peer));
 
 	if (!peer)
 		return NULL;
 	snprintf(peer->address, sizeof(peer->address), "%s", address);
+	peer->scheduler = scheduler;
+	peer->connection = connection;
+	peer->out.on_append = on_output;
 	peer->worker_rank = peer->server_rank = -1;
 	TAILQ_INSERT_TAIL(&scheduler->peers, peer, link);
 	if (!scheduler->has_had_local)
@@ -110,15 +145,16 @@ void ps_scheduler_fail(struct ps_scheduler *scheduler, int status, const char *f
 	        &(struct ps_message){.type = PS_FAILED, .status = status, .body = why, .bytes = strlen(why)});
 }
 
-/* Removes a node from the job, and tells it why in case it is still listening. */
-static void disconnect(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const char *how)
+void ps_scheduler_disconnect(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const char *how)
 {
 	char why[TIL_ERROR_MAX];
 
 	peer->closing = true;
+	set_pending(peer, true);
 	if (!peer->admitted)
 		return;
-	snprintf(why, sizeof(why), "%s %s", peer->name, how);
+	snprintf(why, sizeof(why), "%s%s %s", peer->name,
+	         ps_peer_is_expendable(scheduler, peer) ? " was dropped from the job: it" : "", how);
 	ps_message_put_text(&peer->out, (struct ps_message){.type = PS_FAILED, .status = -ECONNABORTED}, why);
 	ps_presence_gone(scheduler, peer, how);
 }
@@ -139,6 +175,7 @@ void ps_scheduler_lose(struct ps_scheduler *scheduler, struct ps_control_peer *p
 		ps_presence_gone(scheduler, peer, how);
 	if (scheduler->local == peer)
 		scheduler->local = NULL;
+	set_pending(peer, false);
 	TAILQ_REMOVE(&scheduler->peers, peer, link);
 	free_peer(peer);
 }
@@ -169,10 +206,28 @@ static bool on_exiting(struct ps_scheduler *scheduler, struct ps_control_peer *p
 
 static bool on_fail(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const struct ps_message *message)
 {
-	char why[TIL_ERROR_MAX];
+	char why[TIL_ERROR_MAX], how[TIL_ERROR_MAX];
 
-	ps_scheduler_fail(scheduler, -ECONNABORTED, "%s stopped the job: %s", peer->name,
-	                  ps_message_text(message, why, sizeof(why)));
+	snprintf(how, sizeof(how), "failed: %s", ps_message_text(message, why, sizeof(why)));
+	if (!message->status && ps_peer_is_expendable(scheduler, peer))
+		ps_scheduler_disconnect(scheduler, peer, how);
+	else
+		ps_scheduler_fail(scheduler, -ECONNABORTED, "%s stopped the job: %s", peer->name, why);
+	return true;
+}
+
+/* A rank is given out again only once this host has confirmed the death, so this cannot hit a replacement. */
+static bool on_drop(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const struct ps_message *message)
+{
+	char why[TIL_ERROR_MAX], how[TIL_ERROR_MAX];
+
+	if (!peer->own_shards || !scheduler->config.elastic || message->rank >= scheduler->worker_capacity)
+		return false;
+	const struct ps_worker_slot *slot = &scheduler->workers[message->rank];
+
+	snprintf(how, sizeof(how), "stopped answering: %s", ps_message_text(message, why, sizeof(why)));
+	if (slot->state == PS_SLOT_TAKEN && slot->peer)
+		ps_scheduler_disconnect(scheduler, slot->peer, how);
 	return true;
 }
 
@@ -204,6 +259,7 @@ static const struct route {
         [PS_GOODBYE] = {on_goodbye},
         [PS_EXITING] = {on_exiting},
         [PS_FAIL] = {on_fail},
+        [PS_DROP] = {on_drop, true},
         [PS_LEAVE] = {ps_presence_leave, true},
         [PS_BARRIER] = {ps_barriers_enter, true},
         [PS_WITHDRAW] = {ps_barriers_withdraw, true},
@@ -241,13 +297,15 @@ void ps_scheduler_receive(struct ps_scheduler *scheduler, struct ps_control_peer
 	if (peer->admitted)
 		peer->missed_heartbeats = 0;
 	ps_bytes_append(&peer->in, data, bytes);
+	if (peer->in.broken)
+		ps_scheduler_disconnect(scheduler, peer, OUT_OF_MEMORY);
 	while (!peer->closing) {
 		int whole = ps_message_peek(&peer->in, peer->admitted ? PS_MAX_MAIL : PS_MAX_SHORT_BODY, &message);
 
 		if (!whole)
 			return;
 		if (whole < 0 || !dispatch(scheduler, peer, &message))
-			disconnect(scheduler, peer, "sent the scheduler a malformed message");
+			ps_scheduler_disconnect(scheduler, peer, "sent the scheduler a malformed message");
 		else
 			ps_bytes_consume(&peer->in, PS_HEADER_BYTES + message.bytes);
 	}
@@ -263,7 +321,10 @@ static void on_heartbeat_timer(struct ps_scheduler *scheduler)
 		if (peer->closing)
 			continue;
 		if (++peer->missed_heartbeats > PS_HEARTBEATS_PER_TIMEOUT)
-			disconnect(scheduler, peer, how);
+			ps_scheduler_disconnect(scheduler, peer, how);
+		else if (peer->admitted && !peer->started && scheduler->phase == PS_JOB_RUNNING &&
+		         scheduler->now_ns >= peer->join_deadline_ns)
+			ps_startup_drop_late(scheduler, peer);
 		else if (peer->admitted)
 			ps_message_put(&peer->out, &(struct ps_message){.type = PS_HEARTBEAT});
 	}
@@ -273,7 +334,6 @@ static void on_heartbeat_timer(struct ps_scheduler *scheduler)
 uint64_t ps_scheduler_tick(struct ps_scheduler *scheduler, uint64_t now_ns)
 {
 	uint64_t next_ns = TIL_NEVER;
-	struct ps_control_peer *peer;
 
 	scheduler->now_ns = now_ns;
 	if (now_ns >= scheduler->next_heartbeat_ns)
@@ -288,9 +348,6 @@ uint64_t ps_scheduler_tick(struct ps_scheduler *scheduler, uint64_t now_ns)
 	}
 	if (scheduler->phase == PS_JOB_RUNNING || scheduler->phase == PS_JOB_ENDED)
 		next_ns = til_min(next_ns, til_min(ps_barriers_tick(scheduler), ps_registry_tick(scheduler)));
-	TAILQ_FOREACH (peer, &scheduler->peers, link)
-		if ((peer->in.broken || peer->out.broken) && !peer->closing)
-			disconnect(scheduler, peer, "has more mail under way than the scheduler has memory for");
 	return til_min(next_ns, scheduler->next_heartbeat_ns);
 }
 

@@ -46,8 +46,11 @@ struct ps_scheduler *ps_scheduler_new(const struct ps_scheduler_config *config, 
 /* No disk job may be running. */
 void ps_scheduler_free(struct ps_scheduler *scheduler);
 
-/* @address is the scheduler's own on this connection, "" on loopback. The first peer is the scheduler's own process. */
-struct ps_control_peer *ps_scheduler_accept(struct ps_scheduler *scheduler, const char *address);
+/*
+ * @address is the scheduler's own on this connection, "" on loopback. @connection is the caller's name for it.
+ * The first peer must be the scheduler's own process.
+ */
+struct ps_control_peer *ps_scheduler_accept(struct ps_scheduler *scheduler, const char *address, void *connection);
 void ps_scheduler_receive(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const void *data, size_t bytes,
                           uint64_t now_ns);
 /* The connection has closed, for whatever reason. It frees @peer. */
@@ -58,6 +61,11 @@ uint64_t ps_scheduler_tick(struct ps_scheduler *scheduler, uint64_t now_ns);
 /* Save a checkpoint, if the job keeps any, and then stop it. */
 void ps_scheduler_save_and_stop(struct ps_scheduler *scheduler);
 
+/* The launcher says that this worker has ended for good. An elastic job that has not started stops waiting for it. */
+void ps_scheduler_give_up_on(struct ps_scheduler *scheduler, uint32_t rank, uint64_t now_ns);
+
+/* The connection of a peer that has new output or is to be closed, or NULL. Call it until it returns NULL. */
+void *ps_scheduler_take_pending(struct ps_scheduler *scheduler);
 /* The bytes to send to @peer. The caller consumes what it has sent. */
 struct ps_bytes *ps_control_peer_output(struct ps_control_peer *peer);
 /* Whether to close the connection, after one more try at sending its output. */

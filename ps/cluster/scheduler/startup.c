@@ -76,7 +76,7 @@ static int assign_ranks(struct ps_scheduler *scheduler, unsigned role, uint32_t 
 			scheduler->servers[rank] = peer;
 		} else {
 			peer->worker_rank = (int)rank;
-			scheduler->workers[rank] = (struct ps_worker_slot){.state = PS_SLOT_TAKEN, .peer = peer};
+			scheduler->workers[rank].peer = peer;
 		}
 	}
 	return 0;
@@ -122,16 +122,21 @@ static int assign_ranks_and_shards(struct ps_scheduler *scheduler)
 {
 	struct ps_control_peer *peer;
 
-	PS_FOREACH_NODE (peer, scheduler) {
-		scheduler->worker_count += !!(peer->roles & TIL_PS_WORKER);
+	PS_FOREACH_NODE (peer, scheduler)
 		scheduler->unstarted++;
-	}
+	/* Each process has a rank, and so has each worker that an elastic job starts without. */
+	scheduler->worker_count =
+	        scheduler->workers_admitted + scheduler->config.workers - scheduler->gathering.workers;
 	scheduler->workers_present = scheduler->worker_count;
 	scheduler->worker_capacity = capacity_for(&scheduler->config, scheduler->worker_count);
 	scheduler->workers = calloc(scheduler->worker_capacity + 1, sizeof(*scheduler->workers));
 	scheduler->servers = calloc(scheduler->config.servers + 1, sizeof(struct ps_control_peer *));
 	if (!scheduler->workers || !scheduler->servers)
 		return til_fail(-ENOMEM, "the scheduler ran out of memory");
+	for (uint32_t rank = 0; rank < scheduler->worker_count; rank++) {
+		scheduler->workers[rank].state = PS_SLOT_TAKEN;
+		snprintf(scheduler->workers[rank].name, PS_NAME_SIZE, "worker %u", rank);
+	}
 	int status = assign_ranks(scheduler, TIL_PS_WORKER, scheduler->worker_count);
 
 	if (!status)
@@ -143,24 +148,35 @@ static int assign_ranks_and_shards(struct ps_scheduler *scheduler)
 	return assign_shards(scheduler);
 }
 
-static void describe_placement(const struct ps_scheduler *scheduler, const struct ps_control_peer *peer,
-                               struct ps_control_welcome *welcome)
+static int compare_machines(const void *a, const void *b)
 {
-	const struct ps_control_peer *other;
+	return strcmp((*(struct ps_control_peer *const *)a)->hello.machine,
+	              (*(struct ps_control_peer *const *)b)->hello.machine);
+}
 
-	welcome->one_machine = welcome->membership.one_host = true;
-	PS_FOREACH_NODE (other, scheduler) {
-		bool same_machine = !strcmp(other->hello.machine, peer->hello.machine);
+/* Finds out whether the job spans machines or network namespaces, and how many busy threads each machine has. */
+static void survey_machines(struct ps_scheduler *scheduler)
+{
+	struct ps_control_peer *nodes[PS_MAX_WORKERS + PS_MAX_SERVERS], *peer;
+	size_t count = 0;
 
-		/* A process that is only the scheduler moves no tensors, so its host does not matter. */
-		if (other->roles == TIL_PS_SCHEDULER)
-			continue;
-		welcome->one_machine &= same_machine;
-		welcome->membership.one_host &= same_machine && other->hello.network == peer->hello.network;
-		if (same_machine)
-			welcome->membership.busy_threads_on_host +=
-			        !!(other->roles & TIL_PS_WORKER) +
-			        (other->roles & TIL_PS_SERVER ? other->hello.lcores : 0);
+	/* A process that is only the scheduler moves no tensors, so its machine does not matter. */
+	PS_FOREACH_NODE (peer, scheduler)
+		if (peer->roles & ~TIL_PS_SCHEDULER)
+			nodes[count++] = peer;
+	qsort(nodes, count, sizeof(struct ps_control_peer *), compare_machines);
+	scheduler->one_host = scheduler->one_machine = !count || !compare_machines(&nodes[0], &nodes[count - 1]);
+	for (size_t first = 0, end = 0; first < count;) {
+		uint32_t busy_threads = 0;
+
+		for (; end < count && !compare_machines(&nodes[first], &nodes[end]); end++) {
+			peer = nodes[end];
+			scheduler->one_host &= peer->hello.network == nodes[0]->hello.network;
+			busy_threads += !!(peer->roles & TIL_PS_WORKER) +
+			                (peer->roles & TIL_PS_SERVER ? peer->hello.lcores : 0);
+		}
+		while (first < end)
+			nodes[first++]->busy_threads_on_host = busy_threads;
 	}
 }
 
@@ -175,12 +191,14 @@ static void welcome_node(struct ps_scheduler *scheduler, struct ps_control_peer 
 	                                                    .shard_count = scheduler->shard_count,
 	                                                    .first_shard = peer->first_shard,
 	                                                    .own_shards = peer->own_shards,
+	                                                    .busy_threads_on_host = peer->busy_threads_on_host,
+	                                                    .one_host = scheduler->one_host,
 	                                                    .elastic = scheduler->config.elastic,
 	                                                    .replacement = replacement,
 	                                                    .restored_number = scheduler->restored.number,
 	                                                    .restored_step = scheduler->restored.step}};
 
-	describe_placement(scheduler, peer, &welcome);
+	welcome.one_machine = scheduler->one_machine;
 	memcpy(welcome.membership.token, scheduler->config.data_token, PS_TOKEN_BYTES);
 	memcpy(welcome.scheduler_name, scheduler->local_name, PS_NAME_SIZE);
 	memcpy(welcome.scheduler_address, scheduler->address, PS_ADDRESS_SIZE);
@@ -188,6 +206,8 @@ static void welcome_node(struct ps_scheduler *scheduler, struct ps_control_peer 
 	if (peer->worker_rank >= 0) {
 		const struct ps_position *position = &scheduler->workers[peer->worker_rank].position;
 
+		if (scheduler->phase == PS_JOB_RUNNING)
+			welcome.membership.incarnation = scheduler->workers[peer->worker_rank].incarnation + 1;
 		welcome.membership.restored_position_bytes = position->bytes;
 		if (position->bytes)
 			memcpy(welcome.position, position->data, position->bytes);
@@ -202,6 +222,7 @@ static void welcome_everyone(struct ps_scheduler *scheduler)
 
 	scheduler->phase = PS_JOB_STARTING;
 	scheduler->start_deadline_ns = ps_after(scheduler->now_ns, scheduler->config.join_timeout_ns);
+	survey_machines(scheduler);
 	PS_FOREACH_NODE (peer, scheduler)
 		welcome_node(scheduler, peer, false);
 }
@@ -254,6 +275,7 @@ void ps_startup_welcome_newcomer(struct ps_scheduler *scheduler, struct ps_contr
 	scheduler->workers[rank].peer = peer;
 	peer->worker_rank = (int)rank;
 	ps_peer_set_name(scheduler, peer);
+	survey_machines(scheduler);
 	welcome_node(scheduler, peer, scheduler->workers[rank].state == PS_SLOT_DIED);
 }
 
@@ -279,9 +301,22 @@ static void run(struct ps_scheduler *scheduler)
 
 	scheduler->phase = PS_JOB_RUNNING;
 	scheduler->checkpointer.timer_ns = ps_after(scheduler->now_ns, scheduler->config.checkpoints.every_ns);
+	ps_presence_announce_missing(scheduler);
 	PS_FOREACH_NODE (peer, scheduler)
 		ps_startup_send_hosts(scheduler, peer);
 	ps_registry_note_restored(scheduler);
+}
+
+void ps_startup_count_down(struct ps_scheduler *scheduler)
+{
+	assert(scheduler->unstarted);
+	if (!--scheduler->unstarted)
+		run(scheduler);
+}
+
+void ps_startup_drop_late(struct ps_scheduler *scheduler, struct ps_control_peer *peer)
+{
+	ps_scheduler_disconnect(scheduler, peer, "joined but opened no port within `join-timeout`");
 }
 
 bool ps_startup_started(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const struct ps_message *message)
@@ -292,8 +327,8 @@ bool ps_startup_started(struct ps_scheduler *scheduler, struct ps_control_peer *
 	peer->started = true;
 	if (scheduler->phase != PS_JOB_STARTING)
 		ps_presence_newcomer_started(scheduler, peer);
-	else if (!--scheduler->unstarted)
-		run(scheduler);
+	else
+		ps_startup_count_down(scheduler);
 	return true;
 }
 
@@ -306,13 +341,17 @@ static bool is_unstarted(const struct ps_control_peer *peer, const void *context
 uint64_t ps_startup_tick(struct ps_scheduler *scheduler)
 {
 	double seconds = ps_seconds(scheduler->config.join_timeout_ns);
+	struct ps_control_peer *peer;
 
 	if (scheduler->now_ns < scheduler->start_deadline_ns)
 		return scheduler->start_deadline_ns;
+	PS_FOREACH_NODE (peer, scheduler)
+		if (scheduler->phase == PS_JOB_STARTING && !peer->started && ps_peer_is_expendable(scheduler, peer))
+			ps_startup_drop_late(scheduler, peer);
 	if (scheduler->phase == PS_JOB_RESTORING)
 		ps_scheduler_fail(scheduler, -ETIMEDOUT, "could not read %.300s within %.3g s (join-timeout)",
 		                  scheduler->config.checkpoints.dir, seconds);
-	else
+	else if (scheduler->phase == PS_JOB_STARTING)
 		ps_scheduler_fail(scheduler, -ETIMEDOUT, "%s joined but opened no port within %.3g s (join-timeout)",
 		                  ps_list_nodes(scheduler, is_unstarted, NULL).text, seconds);
 	return TIL_NEVER;

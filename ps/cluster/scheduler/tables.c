@@ -217,25 +217,31 @@ static bool lacks_table(const struct ps_control_peer *peer, const void *id)
 	return peer->own_shards && peer->tables_made <= *(const uint32_t *)id;
 }
 
+/* A host makes tables on the thread that reads and writes checkpoints, so disk work extends the timeout. */
+static uint64_t deadline_of(const struct ps_scheduler *scheduler, const struct ps_waiter *waiter)
+{
+	return til_max(waiter->deadline_ns,
+	               til_min(ps_after(scheduler->registry.disk_busy_ns, scheduler->config.timeout_ns),
+	                       ps_after(waiter->since_ns, PS_DISK_TIMEOUT_NS)));
+}
+
 uint64_t ps_registry_tick(struct ps_scheduler *scheduler)
 {
 	struct ps_registry *registry = &scheduler->registry;
-	/* A host makes tables on the thread that reads and writes checkpoints, so disk work extends the timeout. */
-	uint64_t grace_ns = registry->restoring || scheduler->checkpointer.writers ? PS_DISK_TIMEOUT_NS : 0;
 	char why[TIL_ERROR_MAX];
 
+	if (registry->restoring || scheduler->checkpointer.writers)
+		registry->disk_busy_ns = scheduler->now_ns;
+	/* All wait equally long, so they are in the order of their deadlines. */
 	for (struct ps_waiter *waiter = TAILQ_FIRST(&registry->waiters), *next; waiter; waiter = next) {
 		next = TAILQ_NEXT(waiter, link);
-		if (grace_ns)
-			waiter->deadline_ns = til_min(ps_after(scheduler->now_ns, scheduler->config.timeout_ns),
-			                              ps_after(waiter->since_ns, grace_ns));
-		if (scheduler->now_ns < waiter->deadline_ns)
-			continue;
+		if (scheduler->now_ns < deadline_of(scheduler, waiter))
+			return deadline_of(scheduler, waiter);
 		snprintf(why, sizeof(why), "waited %.3g s for %s to make table \"%s\"; raise `timeout` for a large one",
 		         ps_seconds(scheduler->now_ns - waiter->since_ns),
 		         ps_list_nodes(scheduler, lacks_table, &waiter->table).text,
 		         registry->tables[waiter->table]->spec.name);
 		ps_waiters_answer(&registry->waiters, waiter, -ETIMEDOUT, 0, why);
 	}
-	return TAILQ_EMPTY(&registry->waiters) ? TIL_NEVER : TAILQ_FIRST(&registry->waiters)->deadline_ns;
+	return TIL_NEVER;
 }

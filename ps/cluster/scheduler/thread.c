@@ -3,38 +3,67 @@
 #include "cluster/sockets.h"
 #include <errno.h>
 #include <fcntl.h>
-#include <poll.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/epoll.h>
 #include <unistd.h>
 
-/* The fixed places in `fds`. Connections follow, this process's own first. */
+/* The fixed places in `sources`. Connections follow, this process's own first. */
 enum {
+	EPOLL,
 	LISTENER,
 	DISK_EVENT,
-	STOP,
+	LAUNCHER,
 	LOCAL,
-	MAX_FDS = 16384,
-
+	MAX_SOURCES = 16384,
+	EVENT_BATCH = 256,
 	DISK_LINGER_SECONDS = 60
 };
 
 #define LINGER_NS UINT64_C(1000000000)
 #define ACCEPT_PAUSE_NS UINT64_C(1000000000)
 
+struct source {
+	int fd;           /* Or -1. */
+	bool awaits_room; /* It has output that the kernel has not taken. */
+	struct ps_control_peer *peer;
+	struct source *next_free;
+};
+
 struct ps_scheduler_thread {
 	struct ps_scheduler *scheduler;
 	pthread_t thread;
 	pthread_t disk_thread;
 	struct ps_disk_job *disk_job; /* While that thread runs. */
-	uint64_t accept_again_ns;
+	uint64_t clock_ns;            /* The latest reading of the system's clock. */
+	uint64_t suspended_ns;
+	uint64_t accept_again_ns; /* While accepting is paused; else TIL_NEVER. */
+	unsigned awaiting_room;
+	bool has_warned;
 	bool local_lost;
+	struct source *free_sources;
 	/* A fixed array, so that a forked child can close these whatever this thread was doing at the fork. */
-	atomic_uint fd_count;
-	struct pollfd fds[MAX_FDS];
-	struct ps_control_peer *peers[MAX_FDS];
+	atomic_uint source_count;
+	struct source sources[MAX_SOURCES];
 };
+
+/* The scheduler's time, which stands still while the process is suspended. */
+static uint64_t now(struct ps_scheduler_thread *thread)
+{
+	uint64_t clock_ns = til_clock_ns();
+
+	thread->suspended_ns += ps_suspended_ns(thread->clock_ns, clock_ns);
+	thread->clock_ns = clock_ns;
+	return clock_ns - thread->suspended_ns;
+}
+
+/* Returns whether it succeeded. */
+static bool watch(struct ps_scheduler_thread *thread, int operation, struct source *source, uint32_t events)
+{
+	return source->fd < 0 || !epoll_ctl(thread->sources[EPOLL].fd, operation, source->fd,
+	                                    &(struct epoll_event){events, {.ptr = source}});
+}
 
 /* With timed checkpoints, an unusable folder fails the start, rather than giving a warning hours later. */
 static int try_folder(const struct ps_checkpoint_policy *policy)
@@ -74,7 +103,7 @@ static void *do_disk_job(void *context)
 	else
 		ps_checkpoint_discard(dir, job->summary.number);
 	snprintf(job->why, sizeof(job->why), "%s", til_last_error());
-	eventfd_write(thread->fds[DISK_EVENT].fd, 1);
+	eventfd_write(thread->sources[DISK_EVENT].fd, 1);
 	return NULL;
 }
 
@@ -93,117 +122,153 @@ static bool start_disk_job(struct ps_scheduler_thread *thread)
 	thread->disk_job = NULL;
 	job->status = status;
 	snprintf(job->why, sizeof(job->why), "%s", til_last_error());
-	ps_scheduler_disk_done(thread->scheduler, til_clock_ns());
+	ps_scheduler_disk_done(thread->scheduler, now(thread));
 	return true;
 }
 
 static void finish_disk_job(struct ps_scheduler_thread *thread)
 {
-	eventfd_read(thread->fds[DISK_EVENT].fd, &(eventfd_t){0});
+	eventfd_read(thread->sources[DISK_EVENT].fd, &(eventfd_t){0});
 	pthread_join(thread->disk_thread, NULL);
 	thread->disk_job = NULL;
-	ps_scheduler_disk_done(thread->scheduler, til_clock_ns());
+	ps_scheduler_disk_done(thread->scheduler, now(thread));
 }
 
 static bool add_connection(struct ps_scheduler_thread *thread, int fd)
 {
-	unsigned index = thread->fd_count;
+	bool reuses = thread->free_sources;
+	struct source *source = reuses ? thread->free_sources : &thread->sources[thread->source_count];
 	char address[PS_ADDRESS_SIZE];
 
-	ps_socket_address(fd, address);
-	struct ps_control_peer *peer = index < MAX_FDS ? ps_scheduler_accept(thread->scheduler, address) : NULL;
-
-	if (!peer) {
-		close(fd);
-		return false;
+	if (source < thread->sources + MAX_SOURCES) {
+		ps_socket_address(fd, address);
+		source->fd = fd;
+		if (watch(thread, EPOLL_CTL_ADD, source, EPOLLIN) &&
+		    (source->peer = ps_scheduler_accept(thread->scheduler, address, source))) {
+			thread->free_sources = source->next_free;
+			thread->source_count += !reuses;
+			return true;
+		}
+		watch(thread, EPOLL_CTL_DEL, source, 0);
+		source->fd = -1;
 	}
-	thread->fds[index] = (struct pollfd){.fd = fd, .events = POLLIN};
-	thread->peers[index] = peer;
-	thread->fd_count = index + 1;
-	return true;
+	close(fd);
+	return false;
 }
 
-static void drop_connection(struct ps_scheduler_thread *thread, unsigned index)
+static void await_room(struct ps_scheduler_thread *thread, struct source *source, bool awaits)
 {
-	unsigned last = thread->fd_count - 1;
-	struct ps_control_peer *peer = thread->peers[index];
-	int fd = thread->fds[index].fd;
+	if (source->awaits_room == awaits)
+		return;
+	source->awaits_room = awaits;
+	thread->awaiting_room += awaits ? 1 : -1;
+	watch(thread, EPOLL_CTL_MOD, source, awaits ? EPOLLIN | EPOLLOUT : EPOLLIN);
+}
 
-	thread->local_lost |= index == LOCAL;
-	thread->fds[index] = thread->fds[last];
-	thread->peers[index] = thread->peers[last];
-	thread->fd_count = last;
-	ps_socket_close(fd);
-	ps_scheduler_lose(thread->scheduler, peer, til_clock_ns());
+static void drop_connection(struct ps_scheduler_thread *thread, struct source *source)
+{
+	struct source gone = *source;
+
+	thread->local_lost |= source == &thread->sources[LOCAL];
+	await_room(thread, source, false);
+	/* Closing alone would leave it watched for as long as a child process has a copy. */
+	watch(thread, EPOLL_CTL_DEL, source, 0);
+	*source = (struct source){.fd = -1, .next_free = thread->free_sources};
+	thread->free_sources = source;
+	ps_socket_close(gone.fd);
+	ps_scheduler_lose(thread->scheduler, gone.peer, now(thread));
+}
+
+static void pause_accepting(struct ps_scheduler_thread *thread, uint64_t until_ns)
+{
+	thread->accept_again_ns = until_ns;
+	watch(thread, EPOLL_CTL_MOD, &thread->sources[LISTENER], 0);
 }
 
 static void accept_connections(struct ps_scheduler_thread *thread)
 {
 	int fd;
 
-	while ((fd = ps_socket_accept(thread->fds[LISTENER].fd)) >= 0)
+	if (thread->local_lost) {
+		pause_accepting(thread, TIL_NEVER);
+		return;
+	}
+	while ((fd = ps_socket_accept(thread->sources[LISTENER].fd)) >= 0)
 		if (!add_connection(thread, fd))
 			return;
 	if (fd == -EMFILE || fd == -ENFILE || fd == -ENOMEM || fd == -ENOBUFS) {
-		if (!thread->accept_again_ns)
+		if (!thread->has_warned)
 			til_log(TIL_LOG_WARNING,
 			        "the scheduler cannot take more than %u connections: %s; raise `ulimit -n`",
-			        thread->fd_count - LOCAL, strerror(-fd));
-		thread->accept_again_ns = til_clock_ns() + ACCEPT_PAUSE_NS;
+			        thread->source_count - LOCAL, strerror(-fd));
+		thread->has_warned = true;
+		pause_accepting(thread, now(thread) + ACCEPT_PAUSE_NS);
 	}
 }
 
-static void receive(struct ps_scheduler_thread *thread, unsigned index)
+/* Returns false if it has closed the connection. */
+static bool transmit(struct ps_scheduler_thread *thread, struct source *source)
+{
+	struct ps_bytes *out = ps_control_peer_output(source->peer);
+	bool closes = ps_control_peer_is_closing(source->peer);
+
+	ps_socket_flush(source->fd, out);
+	await_room(thread, source, ps_bytes_size(out));
+	if (closes)
+		drop_connection(thread, source);
+	return !closes;
+}
+
+static void serve_connection(struct ps_scheduler_thread *thread, struct source *source, uint32_t events)
 {
 	char data[PS_READ_BYTES];
-	ssize_t bytes = recv(thread->fds[index].fd, data, sizeof(data), MSG_DONTWAIT);
+
+	if (events & EPOLLOUT && !transmit(thread, source))
+		return;
+	ssize_t bytes = recv(source->fd, data, sizeof(data), MSG_DONTWAIT);
 
 	if (bytes > 0)
-		ps_scheduler_receive(thread->scheduler, thread->peers[index], data, (size_t)bytes, til_clock_ns());
+		ps_scheduler_receive(thread->scheduler, source->peer, data, (size_t)bytes, now(thread));
 	else if (!bytes || (errno != EAGAIN && errno != EINTR))
-		drop_connection(thread, index);
+		drop_connection(thread, source);
 }
 
-/* Returns whether it closed a connection, which may give the other connections more output. */
-static bool transmit(struct ps_scheduler_thread *thread, bool *pending)
+static void serve_launcher(struct ps_scheduler_thread *thread)
 {
-	bool dropped = false;
+	int32_t request;
 
-	*pending = false;
-	for (unsigned index = thread->fd_count; index-- > LOCAL;) {
-		struct ps_bytes *out = ps_control_peer_output(thread->peers[index]);
-
-		ps_socket_flush(thread->fds[index].fd, out);
-		thread->fds[index].events = ps_bytes_size(out) ? POLLIN | POLLOUT : POLLIN;
-		*pending |= ps_bytes_size(out) > 0;
-		if (ps_control_peer_is_closing(thread->peers[index])) {
-			drop_connection(thread, index);
-			dropped = true;
-		}
+	while (read(thread->sources[LAUNCHER].fd, &request, sizeof(request)) > 0) {
+		if (request < 0)
+			ps_scheduler_save_and_stop(thread->scheduler);
+		else
+			ps_scheduler_give_up_on(thread->scheduler, (uint32_t)request, now(thread));
 	}
-	return dropped;
 }
 
 static void await_events(struct ps_scheduler_thread *thread, uint64_t deadline_ns)
 {
-	bool accepting = !thread->local_lost && til_clock_ns() >= thread->accept_again_ns;
+	struct epoll_event events[EVENT_BATCH];
+	uint64_t now_ns = now(thread);
 
-	if (!accepting && !thread->local_lost && thread->accept_again_ns < deadline_ns)
-		deadline_ns = thread->accept_again_ns;
-	thread->fds[LISTENER].events = accepting ? POLLIN : 0;
-	if (poll(thread->fds, thread->fd_count, ps_milliseconds_until(deadline_ns)) <= 0)
-		return;
-	for (unsigned index = thread->fd_count; index-- > LOCAL;)
-		if (thread->fds[index].revents & ~POLLOUT)
-			receive(thread, index);
-	if (thread->fds[DISK_EVENT].revents)
-		finish_disk_job(thread);
-	if (thread->fds[STOP].revents) {
-		thread->fds[STOP].events = 0;
-		ps_scheduler_save_and_stop(thread->scheduler);
+	if (now_ns >= thread->accept_again_ns) {
+		thread->accept_again_ns = TIL_NEVER;
+		watch(thread, EPOLL_CTL_MOD, &thread->sources[LISTENER], EPOLLIN);
 	}
-	if (thread->fds[LISTENER].revents)
-		accept_connections(thread);
+	deadline_ns = til_min(deadline_ns, now_ns + PS_CLOCK_CHECK_NS) + thread->suspended_ns;
+	int count = epoll_wait(thread->sources[EPOLL].fd, events, EVENT_BATCH, ps_milliseconds_until(deadline_ns));
+
+	for (int i = 0; i < count; i++) {
+		struct source *source = events[i].data.ptr;
+
+		if (source == &thread->sources[LISTENER])
+			accept_connections(thread);
+		else if (source == &thread->sources[DISK_EVENT])
+			finish_disk_job(thread);
+		else if (source == &thread->sources[LAUNCHER])
+			serve_launcher(thread);
+		else
+			serve_connection(thread, source, events[i].events);
+	}
 }
 
 static void *serve(void *context)
@@ -212,46 +277,59 @@ static void *serve(void *context)
 	uint64_t linger_until_ns = TIL_NEVER;
 
 	for (;;) {
-		uint64_t deadline_ns = ps_scheduler_tick(thread->scheduler, til_clock_ns());
-		bool pending;
+		uint64_t deadline_ns = ps_scheduler_tick(thread->scheduler, now(thread));
+		bool ticks_again = start_disk_job(thread);
 
-		if (start_disk_job(thread) || transmit(thread, &pending))
+		for (struct source *source; (source = ps_scheduler_take_pending(thread->scheduler));)
+			ticks_again |= !transmit(thread, source);
+		if (ticks_again)
 			continue;
 		if (thread->local_lost && linger_until_ns == TIL_NEVER)
-			linger_until_ns = til_clock_ns() + LINGER_NS;
-		if (thread->local_lost && (!pending || til_clock_ns() >= linger_until_ns))
-			break;
-		await_events(thread, til_min(deadline_ns, linger_until_ns));
+			linger_until_ns = now(thread) + LINGER_NS;
+		if (thread->local_lost && (!thread->awaiting_room || now(thread) >= linger_until_ns))
+			return NULL;
+		await_events(thread, deadline_ns);
 	}
-	return NULL;
+}
+
+static void close_source(struct source *source, bool is_connection)
+{
+	if (source->fd >= 0 && is_connection)
+		ps_socket_close(source->fd);
+	else if (source->fd >= 0)
+		close(source->fd);
+	source->fd = -1;
+}
+
+/* All but DISK_EVENT, which the disk thread may still use. */
+static void close_sources(struct ps_scheduler_thread *thread)
+{
+	for (unsigned index = 0; index < thread->source_count; index++)
+		if (index != DISK_EVENT)
+			close_source(&thread->sources[index], index >= LOCAL);
 }
 
 static void destroy(struct ps_scheduler_thread *thread)
 {
-	for (unsigned index = DISK_EVENT; index <= STOP; index++)
-		if (thread->fds[index].fd >= 0)
-			close(thread->fds[index].fd);
+	close_source(&thread->sources[DISK_EVENT], false);
 	if (thread->scheduler)
 		ps_scheduler_free(thread->scheduler);
 	free(thread);
 }
 
-static void close_sockets(struct ps_scheduler_thread *thread)
-{
-	if (thread->fds[LISTENER].fd >= 0)
-		close(thread->fds[LISTENER].fd);
-	while (thread->fd_count > LOCAL)
-		ps_socket_close(thread->fds[--thread->fd_count].fd);
-}
-
 static int open_parts(struct ps_scheduler_thread *thread, const struct ps_scheduler_config *config, int *local)
 {
+	struct source *sources = thread->sources;
 	int pair[2];
 
-	thread->fds[DISK_EVENT] = (struct pollfd){.fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), .events = POLLIN};
-	thread->scheduler = ps_scheduler_new(config, til_clock_ns());
-	if (thread->fds[DISK_EVENT].fd < 0 || !thread->scheduler ||
-	    socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, pair))
+	sources[EPOLL].fd = epoll_create1(EPOLL_CLOEXEC);
+	sources[DISK_EVENT].fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+	thread->scheduler = ps_scheduler_new(config, now(thread));
+	bool ready = sources[EPOLL].fd >= 0 && sources[DISK_EVENT].fd >= 0 && thread->scheduler;
+
+	for (unsigned index = LISTENER; ready && index < LOCAL; index++)
+		ready = watch(thread, EPOLL_CTL_ADD, &sources[index], EPOLLIN);
+	if (!ready || socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, pair))
 		return til_fail(-errno, "cannot start the scheduler: %s", strerror(errno));
 	int status = add_connection(thread, pair[0]) ? til_thread_start(&thread->thread, "til-scheduler", serve, thread)
 	                                             : til_fail(-ENOMEM, "no memory for the scheduler");
@@ -263,8 +341,8 @@ static int open_parts(struct ps_scheduler_thread *thread, const struct ps_schedu
 	return status;
 }
 
-int ps_scheduler_thread_start(const struct ps_scheduler_config *config, int listener, const char *stop_path, int *local,
-                              struct ps_scheduler_thread **result)
+int ps_scheduler_thread_start(const struct ps_scheduler_config *config, int listener, const char *launcher_path,
+                              int *local, struct ps_scheduler_thread **result)
 {
 	struct ps_scheduler_thread *thread = calloc(1, sizeof(*thread));
 
@@ -272,14 +350,16 @@ int ps_scheduler_thread_start(const struct ps_scheduler_config *config, int list
 		close(listener);
 		return til_fail(-ENOMEM, "no memory for the scheduler");
 	}
-	thread->fds[LISTENER].fd = listener;
+	thread->clock_ns = til_clock_ns();
+	thread->accept_again_ns = TIL_NEVER;
+	thread->sources[LISTENER].fd = listener;
 	/* Opened for writing too, because a FIFO with no writer polls as hung up. */
-	thread->fds[STOP] = (struct pollfd){.fd = open(stop_path, O_RDWR | O_NONBLOCK | O_CLOEXEC), .events = POLLIN};
-	thread->fd_count = LOCAL;
+	thread->sources[LAUNCHER].fd = open(launcher_path, O_RDWR | O_NONBLOCK | O_CLOEXEC);
+	thread->source_count = LOCAL;
 	int status = open_parts(thread, config, local);
 
 	if (status) {
-		close_sockets(thread);
+		close_sources(thread);
 		destroy(thread);
 		return status;
 	}
@@ -292,7 +372,7 @@ void ps_scheduler_thread_finish(struct ps_scheduler_thread *thread)
 	struct timespec deadline;
 
 	pthread_join(thread->thread, NULL);
-	close_sockets(thread);
+	close_sources(thread);
 	clock_gettime(CLOCK_REALTIME, &deadline);
 	deadline.tv_sec += DISK_LINGER_SECONDS;
 	if (!thread->disk_job || !pthread_timedjoin_np(thread->disk_thread, NULL, &deadline)) {
@@ -307,6 +387,6 @@ void ps_scheduler_thread_finish(struct ps_scheduler_thread *thread)
 
 void ps_scheduler_thread_close_in_child(struct ps_scheduler_thread *thread)
 {
-	for (unsigned index = 0; index < thread->fd_count; index++)
-		close(thread->fds[index].fd);
+	for (unsigned index = 0; index < thread->source_count; index++)
+		close_source(&thread->sources[index], false);
 }

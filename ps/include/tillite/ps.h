@@ -4,7 +4,7 @@
  * Errors: a call returns a negative errno, and til_last_error() gives the cause and the cure. Any call may return
  *   -EINVAL        a bad argument; nothing was sent.
  *   -ETIMEDOUT     its deadline passed; the error says what it waited for.
- *   -ECONNABORTED  the job has failed; the error names the node and the cause. Only til_ps_close() is left.
+ *   -ECONNABORTED  the job has failed or dropped this worker; the error says why. Only til_ps_close() is left.
  *   -ECHILD        the handle came from the parent of this forked process.
  * Threading: every call but til_ps_close() may come from any thread.
  * Memory: any memory may be pushed or pulled into. It must stay valid, and a source unchanged, until the request ends.
@@ -56,10 +56,16 @@ TIL_API int til_ps_open(const struct til_ps_options *options, struct til_ps **ps
  * Finish this process's requests, leave the job and free the handle and its tables. A worker that hosts a shard
  * serves until the others have left.
  * @return 0, the job's failure, or else the first error of a request that had neither a handle nor a callback.
+ * @retval -EDEADLK It was called from one of the handle's callbacks or handlers, and has done nothing.
  */
 TIL_API int til_ps_close(struct til_ps *ps);
 /** Fail the whole job, with @p reason in every node's error. Requests end at once. til_ps_close() must follow. */
 TIL_API void til_ps_abort(struct til_ps *ps, const char *reason);
+/**
+ * Say that this process cannot go on. An elastic job drops this worker alone and logs @p reason; for any other job or
+ * role it is til_ps_abort(). Requests end at once. til_ps_close() must follow.
+ */
+TIL_API void til_ps_fail(struct til_ps *ps, const char *reason);
 /** Serve until every worker has left. For servers and the scheduler. @retval -EAGAIN @p wait_ns passed first. */
 TIL_API int til_ps_serve(struct til_ps *ps, uint64_t wait_ns);
 

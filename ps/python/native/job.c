@@ -109,7 +109,7 @@ PyObject *job_open(PyObject *module, PyObject *arguments)
 		int status = til_ps_open(&options, &job->ps);
 
 		if (status == 0 && nogil.interrupted) {
-			til_ps_abort(job->ps, "it was interrupted");
+			til_ps_fail(job->ps, "it was interrupted");
 			til_ps_close(job->ps);
 		}
 		if (!nogil_end(&nogil, status))
@@ -165,7 +165,7 @@ static void close_with_exit_status(int status, void *ps)
 
 	snprintf(reason, sizeof(reason), "it exited with status %d", status);
 	if (status)
-		til_ps_abort(ps, reason);
+		til_ps_fail(ps, reason);
 	if (til_ps_close(ps) && !status)
 		til_log(TIL_LOG_ERROR, "%s", til_last_error());
 }
@@ -184,7 +184,7 @@ static PyObject *job_close_at_exit(struct job *job, PyObject *unused)
 	Py_RETURN_NONE;
 }
 
-static PyObject *job_abort(struct job *job, PyObject *arguments)
+static PyObject *give_reason(struct job *job, PyObject *arguments, void (*call)(struct til_ps *ps, const char *reason))
 {
 	struct nogil nogil;
 	const char *reason;
@@ -195,8 +195,18 @@ static PyObject *job_abort(struct job *job, PyObject *arguments)
 		Py_RETURN_NONE;
 	if (!nogil_begin(&nogil, job, false))
 		return NULL;
-	til_ps_abort(nogil.ps, reason);
+	call(nogil.ps, reason);
 	return end_with_none(&nogil, 0);
+}
+
+static PyObject *job_abort(struct job *job, PyObject *arguments)
+{
+	return give_reason(job, arguments, til_ps_abort);
+}
+
+static PyObject *job_fail(struct job *job, PyObject *arguments)
+{
+	return give_reason(job, arguments, til_ps_fail);
 }
 
 static PyObject *job_place(struct job *job, PyObject *unused)
@@ -317,6 +327,7 @@ static PyMethodDef methods[] = {
         {"close", (PyCFunction)job_close, METH_NOARGS, NULL},
         {"close_at_exit", (PyCFunction)job_close_at_exit, METH_NOARGS, NULL},
         {"abort", (PyCFunction)job_abort, METH_VARARGS, NULL},
+        {"fail", (PyCFunction)job_fail, METH_VARARGS, NULL},
         {"place", (PyCFunction)job_place, METH_NOARGS, NULL},
         {"latency", (PyCFunction)job_latency, METH_VARARGS, NULL},
         {"barrier", (PyCFunction)job_barrier, METH_NOARGS, NULL},

@@ -5,7 +5,7 @@ import atexit
 import contextlib
 import os
 import sys
-from typing import Any, Literal, Optional, Union
+from typing import Any, Callable, Literal, Optional, Union
 
 import numpy as np
 
@@ -42,7 +42,8 @@ class Job:
     """Join the job that the launcher describes, and wait for its other nodes.
 
     Keywords are settings, such as `checkpoint_dir="saved"`, and win over TILLITE_* variables. Any thread may use
-    the job. Leaving its `with` block, or the program, closes it; leaving by an error fails the whole job.
+    the job. Leaving its `with` block, or the program, closes it. Leaving by an error fails the whole job or, if
+    that is elastic, this worker alone.
     """
 
     def __init__(self, **settings: Setting) -> None:
@@ -58,7 +59,10 @@ class Job:
 
     def abort(self, reason: str) -> None:
         """Fail the whole job, with `reason` in every node's error, and close it."""
-        self._native.abort(reason.replace("\0", " ").encode(errors="replace").decode())
+        self._close_after(self._native.abort, reason)
+
+    def _close_after(self, report: Callable[[str], None], reason: str) -> None:
+        report(reason.replace("\0", " ").encode(errors="replace").decode())
         with contextlib.suppress(Error):
             self.close()
 
@@ -72,7 +76,7 @@ class Job:
         if error is None or (isinstance(error, SystemExit) and not error.code):
             self.close()
         else:
-            self.abort(f"{type(error).__name__}: {error}")
+            self._close_after(self._native.fail, f"{type(error).__name__}: {error}")
 
     def _close_at_exit(self) -> None:
         uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)

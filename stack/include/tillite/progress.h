@@ -75,7 +75,8 @@ struct til_wait {
 /**
  * Lead or follow until `ready` returns true. Whoever makes it true for another thread must call til_progress_wake().
  *
- * @retval -EAGAIN The timeout passed. til_last_error() is not set.
+ * @retval -EAGAIN The timeout passed, not counting time for which the process was suspended.
+ *                 til_last_error() is not set.
  * @retval -EINTR  The options' `interrupted` returned true.
  */
 TIL_API int til_progress_wait(struct til_progress *progress, const struct til_wait *wait);

@@ -144,6 +144,25 @@ def test_a_stopped_process_is_found_by_heartbeats(probe, job, victim):
     assert stopped.finish() == 1
 
 
+@pytest.mark.parametrize("wait", ["request", "barrier", "condition"])
+def test_time_spent_suspended_does_not_count_against_the_timeout(build, wait):
+    with Processes(scheduler=free_address(), workers=2, servers=1, timeout="2s") as job:
+        server = job.start("tillite-server")
+        waiting, late = [job.start(build / "tests/e2e/ps/scenarios", f"late-for-a-{wait}", rank=rank)
+                         for rank in range(2)]
+        waiting.await_output("waiting")
+        time.sleep(0.05)
+        for process in job.started:
+            process.kill(signal.SIGSTOP)
+        time.sleep(2.2)
+        for process in waiting, server, late:
+            process.kill(signal.SIGCONT)
+            time.sleep(0.05)
+        late.kill(signal.SIGUSR1)
+        for process in job.started:
+            process.succeed()
+
+
 def test_a_job_that_is_suspended_as_a_whole_carries_on(probe, job, tmp_path):
     job.settings |= {"heartbeat_timeout": "1s", "peer_timeout": "1s"}
     job.start("tillite-server")
@@ -177,3 +196,29 @@ def test_the_server_tells_systemd_when_it_is_ready_and_feeds_the_watchdog(probe,
         hear(b"STOPPING=1")
     server.succeed()
     assert worker.finish() == 1 and "stopped by SIGTERM" in worker.output
+
+
+@pytest.mark.parametrize("closed", ["<&- >&- 2>&-", "2>&-"])
+def test_the_log_stays_out_of_sockets_and_files_when_standard_descriptors_are_closed(probe, tmp_path, closed):
+    with Processes(checkpoint_dir=tmp_path) as job:
+        job.start("sh", "-c", f"exec {probe} --save-at 2 --jobs 2 {closed}").succeed()
+        assert "starts at step" in job.start(probe).succeed() and "resuming" in job.started[1].output
+
+
+@pytest.mark.parametrize("starved, telemetry", [("worker", "off"), ("server", "off"), ("server", "on")])
+def test_too_few_descriptors_give_an_error_that_names_the_limit(build, probe, starved, telemetry):
+    if telemetry == "on" and not (build / "stack/tillite/port-dpdk.so").exists():
+        pytest.skip("SKIPPED: telemetry needs the DPDK back end")
+    for limit in itertools.count(4):
+        prefix = {"worker": [], "server": [], starved: ["prlimit", f"--nofile={limit}"]}
+        with Processes(scheduler=free_address(), workers=1, servers=1, failure_dir="none") as job:
+            nodes = {"server": job.start(*prefix["server"], "tillite-server", telemetry=telemetry),
+                     "worker": job.start(*prefix["worker"], probe)}
+            node = nodes[starved]
+            wait_until(lambda: node.returncode is not None or "ulimit -n" in node.output, lambda: node.output)
+            if node.returncode == 0:
+                break
+            assert node.returncode in (None, 1), f"{limit}: {node.output}"
+            assert "ulimit -n" in node.output or "Too many open files" in node.output, f"{limit}: {node.output}"
+        assert limit < 100
+    assert limit > 4

@@ -41,14 +41,25 @@ int main(int argc, char **argv)
 		const char *name;
 		void (*run)(void);
 	} scenarios[] = {
-	        {"exact-sums", exact_sums},     {"threads", threads},
-	        {"callbacks", callbacks},       {"overlap", overlap},
-	        {"beyond-4-gib", beyond_4_gib}, {"bad-arguments", bad_arguments},
-	        {"uneven-steps", uneven_steps}, {"early-finisher", early_finisher},
-	        {"collectives", collectives},   {"handlers", handlers},
-	        {"forked-child", forked_child}, {"reopen", reopen},
-	        {"deadline", deadline},         {"interruption", interruption},
+	        {"exact-sums", exact_sums},
+	        {"threads", threads},
+	        {"callbacks", callbacks},
+	        {"overlap", overlap},
+	        {"beyond-4-gib", beyond_4_gib},
+	        {"bad-arguments", bad_arguments},
+	        {"uneven-steps", uneven_steps},
+	        {"early-finisher", early_finisher},
+	        {"collectives", collectives},
+	        {"handlers", handlers},
+	        {"forked-child", forked_child},
+	        {"reopen", reopen},
+	        {"deadline", deadline},
+	        {"interruption", interruption},
 	        {"key-counts", key_counts},
+	        {"close-from-callbacks", close_from_callbacks},
+	        {"late-for-a-request", late_for_a_request},
+	        {"late-for-a-barrier", late_for_a_barrier},
+	        {"late-for-a-condition", late_for_a_condition},
 	};
 
 	for (size_t i = 0; argc == 2 && i < sizeof(scenarios) / sizeof(scenarios[0]); i++) {

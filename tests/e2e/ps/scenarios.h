@@ -34,5 +34,9 @@ void forked_child(void);
 void reopen(void);
 void deadline(void);
 void interruption(void);
+void close_from_callbacks(void);
+void late_for_a_request(void);
+void late_for_a_barrier(void);
+void late_for_a_condition(void);
 
 #endif

@@ -68,6 +68,11 @@ def test_a_process_can_join_one_job_after_another(scenario):
     scenario("reopen", 2, 0)
 
 
+def test_closing_from_any_kind_of_callback_is_refused(build):
+    with Processes(scheduler=free_address(), workers=1, servers=1) as job:
+        assert "scenario passed" in job.start(build / "tests/e2e/ps/scenarios", "close-from-callbacks").succeed()
+
+
 def test_a_slow_round_says_whom_it_waits_for(scenario):
     output = scenario("deadline", 2, 1, "--slow-warning", "100ms")
     assert output.count('warning: round 1 of table "t" waits for worker 1') == 1

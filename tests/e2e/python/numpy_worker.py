@@ -227,6 +227,14 @@ def one_worker_raises(job):
     refuses(tillite.JobFailed, "the data is gone", tillite.DenseTable(job, "lonely", 1).push, np.ones(1, "f"))
 
 
+def one_worker_raises_alone(job):
+    job.barrier()
+    if job.rank == 1:
+        raise OSError("the data is gone")
+    job.barrier()
+    assert tillite.DenseTable(job, "t", 1, consistency="async").push_pull(np.ones(1, "f"))[0] == 1
+
+
 def one_worker_exits(job):
     job.barrier()
     if job.rank == 1:

@@ -48,6 +48,15 @@ def test_an_uncaught_exception_reaches_the_other_workers():
         assert "the data is gone" in waiting.output
 
 
+def test_in_an_elastic_job_an_uncaught_exception_drops_one_worker_alone():
+    with Processes(scheduler=free_address(), workers=2, servers=1, elastic="on") as job:
+        server = job.start("tillite-server")
+        steady, raising = pair(job, "one_worker_raises_alone")
+        assert raising.finish() == 1
+        assert "one_worker_raises_alone passed" in steady.succeed()
+        assert "failed: OSError: the data is gone" in server.succeed()
+
+
 def test_a_failing_exit_does_not_wait_for_the_others_to_leave_its_shard():
     with Processes(scheduler=free_address(), workers=2, servers=0) as job:
         busy, exiting = pair(job, "one_worker_exits")

@@ -115,16 +115,16 @@ static void collect_output(struct world *world)
 
 	if (ps_scheduler_tick(world->scheduler, world->now_ns) <= world->now_ns)
 		abort();
-	for (struct node *node = world->nodes; node < world->nodes + NODES; node++) {
-		struct ps_bytes *out = node->peer ? ps_control_peer_output(node->peer) : NULL;
+	for (struct node *node; (node = ps_scheduler_take_pending(world->scheduler));) {
+		struct ps_bytes *out = ps_control_peer_output(node->peer);
 
-		while (out && ps_bytes_size(out)) {
+		while (ps_bytes_size(out)) {
 			if (ps_message_peek(out, PS_MAX_MAIL, &message) != 1)
 				abort();
 			owe_answer(node, &message);
 			ps_bytes_consume(out, PS_HEADER_BYTES + message.bytes);
 		}
-		if (out && ps_control_peer_is_closing(node->peer))
+		if (ps_control_peer_is_closing(node->peer))
 			hang_up(world, node);
 	}
 }
@@ -161,7 +161,7 @@ static void greet(struct world *world, struct node *node)
 	hello.roles = choice % 8;
 	hello.rank = choice & 8 ? (uint32_t)choice >> 4 & 3 : PS_ANY_RANK;
 	if (!node->peer)
-		node->peer = ps_scheduler_accept(world->scheduler, choice & 64 ? "192.0.2.1" : "");
+		node->peer = ps_scheduler_accept(world->scheduler, choice & 64 ? "192.0.2.1" : "", node);
 	ps_code_hello(&(struct ps_codec){.out = &body}, &hello);
 	say_body(world, node,
 	         (struct ps_message){.type = PS_HELLO, .id = PS_CONTROL_MAGIC, .number = PS_CONTROL_VERSION}, &body);
@@ -248,6 +248,8 @@ static void play_step(struct world *world)
 	case 5:
 		if (choice & 128 && node == world->nodes)
 			ps_scheduler_save_and_stop(world->scheduler);
+		if (choice & 128 && node > world->nodes)
+			ps_scheduler_give_up_on(world->scheduler, choice % NODES - 1, world->now_ns);
 		pass_time(world);
 		break;
 	case 6:
@@ -307,8 +309,9 @@ static void ignore_failure(void *context, const char *why)
 	(void)context, (void)why;
 }
 
-static void check_presence(void *member, uint32_t rank, enum ps_presence presence)
+static void check_presence(void *member, uint32_t rank, enum ps_presence presence, uint32_t incarnation)
 {
+	(void)incarnation;
 	if (rank >= ps_member_info(member)->worker_capacity || presence > PS_WORKER_DIED)
 		abort();
 }

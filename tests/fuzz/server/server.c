@@ -87,7 +87,7 @@ static void connect_peer(struct ps_shard *shard, struct peer *peer, uint32_t ran
 	if (peer->open)
 		peer->accepted.events->closed(peer->accepted.context, "it was replaced");
 	ps_shard_work(shard, 1);
-	ps_shard_worker_joined(shard, rank);
+	ps_shard_worker_joined(shard, rank, 0);
 	*peer = (struct peer){.channel = {&ops, PS_INLINE_MAX}, .open = true};
 	if (acceptor.validate(shard, &hello, sizeof(hello)) < 0 ||
 	    acceptor.accept(shard, &hello, &peer->channel, 0, &peer->accepted))

@@ -205,6 +205,17 @@ Test(membership, a_worker_with_the_wrong_token_is_refused_by_name)
 	sim_job_destroy(job);
 }
 
+Test(membership, a_dropped_worker_cannot_connect_in_the_place_of_its_replacement)
+{
+	struct sim_job *job = sim_job_create(&(struct sim_job_options){.workers = 1, .shards = 1, .spare_ranks = 1});
+
+	job->incarnation = 1;
+	cr_expect_not(sim_job_start_worker(job, 1, NULL));
+	cr_expect(strstr(job->workers[1].failure, "dropped from the job, and another is worker 1"), "%s",
+	          job->workers[1].failure);
+	sim_job_destroy(job);
+}
+
 Test(membership, a_server_that_falls_silent_is_named)
 {
 	struct til_ps_table *tables[1];

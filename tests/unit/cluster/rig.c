@@ -37,15 +37,14 @@ static uint64_t deliver(void)
 {
 	uint64_t next_ns = ps_scheduler_tick(rig.scheduler, rig.now_ns);
 
-	for (int i = 0; i < rig.node_count; i++) {
-		struct node *node = rig.nodes[i];
-		struct ps_bytes *out = node->peer ? ps_control_peer_output(node->peer) : NULL;
+	for (struct node *node; (node = ps_scheduler_take_pending(rig.scheduler));) {
+		struct ps_bytes *out = ps_control_peer_output(node->peer);
 
-		if (out && ps_bytes_size(out)) {
+		if (ps_bytes_size(out)) {
 			ps_bytes_append(&node->inbox, out->data + out->begin, ps_bytes_size(out));
 			ps_bytes_consume(out, ps_bytes_size(out));
 		}
-		if (out && ps_control_peer_is_closing(node->peer)) {
+		if (ps_control_peer_is_closing(node->peer)) {
 			ps_scheduler_lose(rig.scheduler, node->peer, rig.now_ns);
 			node->peer = NULL;
 		}
@@ -84,7 +83,7 @@ struct node *connect_node(void)
 {
 	struct node *node = calloc(1, sizeof(*node));
 
-	node->peer = ps_scheduler_accept(rig.scheduler, "");
+	node->peer = ps_scheduler_accept(rig.scheduler, "", node);
 	return rig.nodes[rig.node_count++] = node;
 }
 

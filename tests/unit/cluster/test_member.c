@@ -55,9 +55,9 @@ static void on_failed(void *context, const char *why)
 	sem_post(&process->failed);
 }
 
-static void on_presence(void *context, uint32_t rank, enum ps_presence presence)
+static void on_presence(void *context, uint32_t rank, enum ps_presence presence, uint32_t incarnation)
 {
-	(void)rank;
+	(void)rank, (void)incarnation;
 	((struct process *)context)->workers_present += presence == PS_WORKER_JOINED ? 1 : -1;
 }
 
@@ -191,7 +191,7 @@ static void fail_in_worker_1(struct process *process)
 {
 	meet_all(process);
 	if (process->rank)
-		ps_member_fail(process->member, "no more data");
+		ps_member_fail(process->member, "no more data", false);
 	else
 		cr_expect_eq(ps_member_barrier(process->member, TIL_PS_WORKER | TIL_PS_SERVER, 0, 0), -ECONNABORTED);
 	sem_wait(&process->failed);
