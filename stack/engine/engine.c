@@ -162,6 +162,7 @@ int til_engine_open(const struct til_engine_options *given, struct til_engine **
 		return status;
 	if (options.lcores > TIL_MAX_LCORES)
 		return til_fail(-EINVAL, "an engine has at most %d lcores, not %u", TIL_MAX_LCORES, options.lcores);
+	til_reserve_standard_descriptors();
 	if ((status = create(&options, opened)))
 		return status;
 	pthread_once(&fork_handler, install_fork_handler);
