@@ -8,14 +8,24 @@ import math
 import pathlib
 import re
 import sys
-from typing import Any, Iterable
+from typing import Any, Iterable, Iterator
 
 Row = dict[str, Any]
+Headline = tuple[str, str, str, str, tuple[str, ...]]  # A title, suite, case, metric and peers.
 
 COLOURS = {"tillite": "#c2410c", "zeromq": "#1d4ed8", "tcp": "#047857", "link": "#374151", "jitter": "#9ca3af"}
 NAMES = {"zeromq": "ZeroMQ", "tcp": "busy-polled TCP", "gloo": "Gloo", "mpi": "Open MPI on TCP",
          "mpi-shm": "Open MPI on shared memory"}
-HEADLINES = [
+ACROSS_A_NETWORK: list[Headline] = [
+    ("64-byte push-pull, median, µs", "network", "64B", "p50", ("zeromq", "tcp")),
+    ("4 MiB push, Gbit/s", "network", "4MiB@1500", "Gbit/s", ("tcp",)),
+    ("4 MiB push at MTU 4200, Gbit/s", "network", "4MiB@4200", "Gbit/s", ("tcp",)),
+    ("64 KiB allreduce from PyTorch, µs", "network", "allreduce-64KiB", "p50", ("gloo",)),
+    ("4 MiB allreduce from PyTorch, µs", "network", "allreduce-4MiB", "p50", ("gloo",)),
+    ("25 MiB allreduce from PyTorch, µs", "network", "allreduce-25MiB", "p50", ("gloo",)),
+    ("DDP training, samples a second", "network", "ddp", "samples/s", ("gloo",)),
+]
+WITHIN_A_HOST: list[Headline] = [
     ("64-byte push-pull, median, µs", "latency", "64B", "p50", ("zeromq", "tcp")),
     ("The same, open-loop p99 of a typical 0.1 s, µs", "latency", "64B", "p99", ("zeromq", "tcp")),
     ("The same, with every stall of the machine, µs", "latency", "64B", "pooled-p99", ("zeromq", "tcp")),
@@ -23,6 +33,7 @@ HEADLINES = [
     ("4 MiB push, Gbit/s", "dense", "4MiB", "Gbit/s", ("zeromq", "tcp")),
     ("Embedding keys a second", "sparse", "1024x16", "keys/s", ("zeromq", "tcp")),
     ("4 MiB allreduce, µs", "allreduce", "4MiB", "p50", ("gloo", "mpi", "mpi-shm")),
+    ("DDP training, samples a second", "train", "ddp", "samples/s", ("gloo",)),
 ]
 SIZES = {"KiB": 2**10, "MiB": 2**20}
 
@@ -59,22 +70,27 @@ def figures_table(rows: list[Row]) -> str:
                  ([*key, *(cells.get(system, "") for system in systems)] for key, cells in lines.items()))
 
 
-def headline(run: list[Row]) -> str:
+def headline_lines(run: list[Row], headlines: list[Headline]) -> Iterator[list[str]]:
     figures = {(row["suite"], row["case"], row["metric"], row["system"]): row["value"] for row in run if "suite" in row}
-    lines = []
-    for title, suite, case, metric, peers in HEADLINES:
+    for title, suite, case, metric, peers in headlines:
         for suffix, remark in (("", ""), ("/far", " (cores far apart)")):
             values = [figures.get((suite, case + suffix, metric, system), 0) for system in ("tillite", *peers)]
             if all(values):
                 ours, *theirs = values
                 leads = [ours / value if "/s" in metric else value / ours for value in theirs]
-                lines.append([title + remark, number(ours),
-                              "; ".join(f"{NAMES[peer]}: {number(value)} ({number(lead)}×)"
-                                        for peer, value, lead in zip(peers, theirs, leads))])
+                yield [title + remark, number(ours),
+                       "; ".join(f"{NAMES[peer]}: {number(value)} ({number(lead)}×)"
+                                 for peer, value, lead in zip(peers, theirs, leads))]
                 break
-    return (table(["", "tillite", "Peers (tillite's lead)"], lines)
-            + f"\n\nOn {run[0]['machine']}. There is no wire: tillite's frames cross shared memory, and the peers' "
-            "cross loopback unless it says otherwise.")
+
+
+def headline(run: list[Row]) -> str:
+    sides = (("Across a network", ACROSS_A_NETWORK), ("Within a host", WITHIN_A_HOST))
+    lines = [line for title, side in sides for line in ([f"**{title}**", "", ""], *headline_lines(run, side))]
+    return (table(["", "tillite", "Peers (tillite's lead; under 1× is a loss)"], lines)
+            + f"\n\nOn {run[0]['machine']}. There is no NIC. The network is a veth pair between two namespaces, at MTU "
+            "1500 unless it says otherwise, and tillite uses the `udp` profile with no privilege. Within a host, "
+            "tillite's frames cross shared memory, and the peers' cross loopback unless it says otherwise.")
 
 
 def verdict(row: Row) -> list[str]:
@@ -96,7 +112,7 @@ def section(name: str, run: list[Row]) -> str:
     suite, *cases = name.split()
     rows = [row for row in rows if row["suite"] == suite and (not cases or row["case"].removesuffix("/far") in cases)]
     if not rows:
-        sys.exit(f"the run has no figures for {name}, so it is not published; run every suite, as root")
+        sys.exit(f"the run has no figures for {name}, so it is not published; run every suite, with none skipped")
     return figures_table([row for row in rows if not row["case"].endswith("/far")])
 
 

@@ -1,6 +1,9 @@
 """tillite-bench as a program: every system gives right results in the promised form. No figure is judged here."""
+import importlib.util
 import json
 import os
+import pathlib
+import shutil
 import signal
 import subprocess
 
@@ -10,11 +13,19 @@ from support.jobs import Process, wait_until
 
 pytestmark = pytest.mark.usefixtures("bench_is_built")
 
+ORDINARY_USER = ["unshare", "--map-user=1000", "--map-group=1000"]
+
 
 @pytest.fixture
 def bench_is_built(build):
     if not (build / "apps/tillite-bench").exists() or len(os.sched_getaffinity(0)) < 2:
         pytest.skip("SKIPPED tillite-bench: it needs ZeroMQ, Gloo, Open MPI and two CPUs")
+
+
+def need_namespaces(*as_user):
+    as_root = ["unshare"] if os.geteuid() == 0 and not as_user else [*as_user, "unshare", "--map-root-user"]
+    if subprocess.run([*as_root, "--net", "ip", "link", "add", "type", "veth"], capture_output=True).returncode:
+        pytest.skip("SKIPPED the network suite: this user cannot make a veth pair in a namespace")
 
 
 def bench(*arguments, status=0, **variables):
@@ -32,10 +43,17 @@ def bench(*arguments, status=0, **variables):
     ("mixed", "64B", "tillite zeromq tcp", "pooled-p99"),
     ("allreduce", "256KiB", "tillite gloo mpi mpi-shm", "p50"),
     ("interfaces", "64B", "tillite python ps-lite", "p50"),
+    ("network", "64B", "tillite zeromq tcp", "p50"),
+    ("network", "4MiB@1500", "tillite tcp link", "Gbit/s"),
+    ("network", "allreduce-64KiB", "tillite gloo", "p50"),
     ("scaling", "256-queue-pairs", "tillite", "cycles/request"),
     ("footprint", "start", "tillite", "seconds"),
 ])
 def test_every_system_reports_checked_figures(suite, case, systems, metric):
+    if suite == "network":
+        need_namespaces()
+    if case.startswith("allreduce") and not importlib.util.find_spec("torch"):
+        pytest.skip("SKIPPED PyTorch's allreduce: it needs python3-torch")
     rows = [json.loads(line) for line in bench(suite, "--case", case, "--short", "--json").stdout.splitlines()]
 
     assert {row["system"] for row in rows if row["metric"] == metric} == set(systems.split())
@@ -74,6 +92,48 @@ def test_ctrl_c_leaves_no_process():
         run.kill(signal.SIGINT)
         assert run.finish() == 128 + signal.SIGINT
     assert not [pid for pid in nodes if os.path.exists(f"/proc/{pid}")]
+
+
+def identity(pid):
+    """A node's user, capabilities and network namespace, once it runs the server's or the worker's program."""
+    process = pathlib.Path(f"/proc/{pid}")
+    try:
+        if not (process / "cmdline").read_bytes().endswith((b"--node\0", b"tillite-server\0")):
+            return None
+    except OSError:  # It was one of the commands that set up the pair.
+        return None
+    status = dict(line.split(":", 1) for line in (process / "status").read_text().splitlines())
+    return set(status["Uid"].split()), int(status["CapPrm"], 16), os.readlink(process / "ns/net")
+
+
+@pytest.mark.parametrize("as_user", [[], ORDINARY_USER], ids=["as-started", "ordinary-user"])
+def test_the_network_suite_has_no_privilege_and_a_namespace_for_each_end(build, tmp_path, as_user):
+    need_namespaces(*as_user)
+    # The programs are in a folder that only their owner may enter, as a home often is.
+    for file in [*build.glob("*/lib*.so*"), build / "apps/tillite-bench", build / "apps/tillite-server"]:
+        if file.is_file():
+            (copy := tmp_path / "build" / file.relative_to(build)).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(file, copy)
+    tmp_path.chmod(0o700)
+
+    def both_ends():
+        nodes = [identity(pid) for pid in children_of(run)]
+        return len(nodes) == 2 and all(nodes) and nodes
+
+    with Process([*as_user, tmp_path / "build/apps/tillite-bench", "network", "--case", "64B", "--system", "tillite",
+                  "--json"]) as run:
+        users, capabilities, namespaces = zip(*wait_until(both_ends, "both ends to start"))
+        run.succeed(timeout=300)
+    assert users == ({str(os.geteuid() or (0 if as_user else 65534))},) * 2 and capabilities == (0, 0)
+    assert len({*namespaces, os.readlink("/proc/self/ns/net")}) == 3
+
+
+def test_without_namespaces_the_network_suite_says_that_it_is_skipped():
+    need_namespaces(*ORDINARY_USER)
+    # A user that has no number in its own user namespace may not make another.
+    run = subprocess.run(["unshare", "--user", "tillite-bench", "network", "--json"], capture_output=True, text=True)
+    assert (run.returncode, run.stdout) == (0, "")
+    assert "SKIPPED network 64B: cannot make a network namespace" in run.stderr and "user namespaces" in run.stderr
 
 
 def test_a_system_that_dies_is_named_and_fails_the_run():

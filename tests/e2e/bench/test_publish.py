@@ -36,6 +36,20 @@ def test_tables_and_plots_are_redrawn_and_the_prose_stays(root, tmp_path):
     assert "99%" in (tmp_path / "plots/latency.svg").read_text()
 
 
+def test_the_headline_shows_both_sides_with_wins_and_losses(root, tmp_path):
+    rows = [row("dense", "4MiB", system, "Gbit/s", value) for system, value in dict(tillite=8, zeromq=2, tcp=4).items()]
+    rows += [row("network", "4MiB@1500", "tillite", "Gbit/s", 30), row("network", "4MiB@1500", "tcp", "Gbit/s", 40),
+             row("network", "allreduce-4MiB", "tillite", "p50", 5), row("network", "allreduce-4MiB", "gloo", "p50", 15)]
+    run, page = publish(root, tmp_path, rows)
+
+    assert run.returncode == 0, run.stderr
+    assert ("| **Across a network** |  |  |\n"
+            "| 4 MiB push, Gbit/s | 30 | busy-polled TCP: 40 (0.75×) |\n"
+            "| 4 MiB allreduce from PyTorch, µs | 5 | Gloo: 15 (3×) |\n"
+            "| **Within a host** |  |  |\n"
+            "| 4 MiB push, Gbit/s | 8 | ZeroMQ: 2 (4×); busy-polled TCP: 4 (2×) |\n") in page
+
+
 @pytest.mark.parametrize("kind, case, wrong", [({"short": True}, "4MiB", 0), ({"narrowed": True}, "4MiB", 0),
                                                ({}, "4MiB", 1), ({}, "vgg16", 0)])
 def test_a_short_partial_or_wrong_run_is_not_published(root, tmp_path, kind, case, wrong):
