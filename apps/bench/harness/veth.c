@@ -21,8 +21,9 @@ static int user_namespace = -1, ends[2] = {-1, -1};
 static bool write_file(const char *path, const char *text)
 {
 	FILE *file = fopen(path, "we");
+	bool written = file && fputs(text, file) >= 0;
 
-	return file && (fputs(text, file) >= 0) & !fclose(file);
+	return file && !fclose(file) && written;
 }
 
 static bool unshare_user(void)
