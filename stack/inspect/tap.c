@@ -20,7 +20,10 @@ static void copy_to_ring(const struct live_capture *capture, unsigned lcore, con
 		uint32_t kept = frame->length < capture->snap_length ? frame->length : capture->snap_length;
 		struct capture_record *record = (void *)&ring->records[written & (capture->ring_bytes - 64)];
 
-		if (capture->filter_length && !bpf_filter(capture->filter, frame->data, frame->length, frame->length))
+		if (capture->filter_length &&
+		    !pcap_offline_filter(&(struct bpf_program){capture->filter_length, capture->filter},
+		                         &(struct pcap_pkthdr){.caplen = frame->length, .len = frame->length},
+		                         frame->data))
 			continue;
 		if (written - taken + capture_record_bytes(kept) > capture->ring_bytes) {
 			dropped++;

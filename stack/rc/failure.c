@@ -19,15 +19,15 @@ static const char *packet_name(uint8_t opcode)
 	return "an unsupported request";
 }
 
-static void set_diagnosis(struct til_qp *qp, const char *sentence)
+static void set_diagnosis(struct til_qp *qp, const char *text)
 {
 	if (!qp->diagnosis)
-		qp->diagnosis = strndup(sentence, TIL_ERROR_MAX - 1);
+		qp->diagnosis = strndup(text, TIL_ERROR_MAX - 1);
 }
 
 void til_qp_diagnose(struct til_qp *qp, const char *cause)
 {
-	char sentence[TIL_ERROR_MAX], peer[TIL_ADDRESS_TEXT_MAX], heard[96] = "nothing was ever heard from it";
+	char text[TIL_ERROR_MAX], peer[TIL_ADDRESS_TEXT_MAX], heard[96] = "nothing was ever heard from it";
 
 	if (qp->type == TIL_QP_UD) {
 		set_diagnosis(qp, cause);
@@ -37,9 +37,9 @@ void til_qp_diagnose(struct til_qp *qp, const char *cause)
 		snprintf(heard, sizeof(heard), "last heard %.3f ms ago: %s, PSN %u",
 		         (double)(qp->stack->now_ns - til_min(qp->heard_ns, qp->stack->now_ns)) / 1e6,
 		         packet_name(qp->heard_opcode), qp->heard_psn);
-	snprintf(sentence, sizeof(sentence), "connection to %s (queue pair %#x) failed: %s; %s",
+	snprintf(text, sizeof(text), "connection to %s (queue pair %#x) failed: %s; %s",
 	         til_address_format(&qp->peer, peer), qp->peer_qp_num, cause, heard);
-	set_diagnosis(qp, sentence);
+	set_diagnosis(qp, text);
 }
 
 const char *til_qp_diagnosis(const struct til_qp *qp)
