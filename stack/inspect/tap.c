@@ -21,9 +21,9 @@ static void copy_to_ring(const struct live_capture *capture, unsigned lcore, con
 		struct capture_record *record = (void *)&ring->records[written & (capture->ring_bytes - 64)];
 
 		if (capture->filter_length &&
-		    !pcap_offline_filter(&(struct bpf_program){capture->filter_length, capture->filter},
-		                         &(struct pcap_pkthdr){.caplen = frame->length, .len = frame->length},
-		                         frame->data))
+		    !pcap_offline_filter(
+		            &(struct bpf_program){capture->filter_length, (struct bpf_insn *)capture->filter},
+		            &(struct pcap_pkthdr){.caplen = frame->length, .len = frame->length}, frame->data))
 			continue;
 		if (written - taken + capture_record_bytes(kept) > capture->ring_bytes) {
 			dropped++;
