@@ -129,7 +129,7 @@ static void push_dense(uint64_t expected, bool racy)
 	struct til_ps_how how = {.size = sizeof(how), .done = note_done, .context = &done};
 
 	OK(til_ps_start(dense, TIL_PS_PUSH_PULL, ones, result, &how, NULL));
-	for (; !done; usleep(500))
+	for (; !atomic_load(&done); usleep(500))
 		EXPECT(!racy || result[0] >= 0);
 	EXPECT(all_equal(result, LENGTH, expected));
 }
