@@ -236,10 +236,10 @@ static int open_worker(struct in_memory *job, unsigned rank)
 {
 	struct host *host = &job->hosts[rank + 1];
 	struct ps_worker_options options = {
-	        rank,
-	        job->worker_count,
-	        job->worker_count,
-	        1,
+	        .rank = rank,
+	        .worker_count = job->worker_count,
+	        .worker_capacity = job->worker_count,
+	        .shard_count = 1,
 	        .timeout_ns = TIMEOUT_NS,
 	        .context = host,
 	        .broken = worker_broke,
