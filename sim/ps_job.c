@@ -70,6 +70,15 @@ static void on_broken_connection(void *context, uint32_t rank, const char *why)
 	snprintf(host->failure, sizeof(host->failure), "worker %u: %s", rank, why);
 }
 
+static void on_held(void *context, uint64_t step, const struct ps_round *rounds, size_t count)
+{
+	struct sim_worker *worker = context;
+
+	worker->held_step = step;
+	for (size_t i = 0; i < count && rounds[i].table < SIM_ANNOUNCED_TABLES; i++)
+		worker->announced_rounds[rounds[i].table] = rounds[i].number;
+}
+
 static void on_reached(void *context, uint64_t step)
 {
 	((struct sim_worker *)context)->reached_step = step;
@@ -139,6 +148,7 @@ bool sim_job_start_worker(struct sim_job *job, uint32_t rank, const char *token)
 	        .timeout_ns = job->options.timeout_ns,
 	        .context = host,
 	        .broken = on_broken,
+	        .held = on_held,
 	        .reached = on_reached,
 	};
 

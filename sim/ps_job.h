@@ -20,13 +20,17 @@ struct sim_job_options {
 	void (*called)(void *context, struct ps_call *call);
 };
 
+#define SIM_ANNOUNCED_TABLES 4
+
 struct sim_worker {
 	struct sim_node *node;
 	struct ps_transport *transport;
 	struct ps_worker *worker;
 	struct sim_shard *own_shard; /**< The shard that it hosts and shares a node with, or NULL. */
 	char failure[TIL_ERROR_MAX]; /**< Why the worker failed, or empty. */
-	uint64_t reached_step;       /**< The step at which it has stopped for a checkpoint, or TIL_NEVER. */
+	uint64_t held_step;          /**< The step that it last announced during a hold. */
+	uint64_t announced_rounds[SIM_ANNOUNCED_TABLES]; /**< The same for the first tables' sync rounds, by id. */
+	uint64_t reached_step; /**< The step at which it has stopped for a checkpoint, or TIL_NEVER. */
 };
 
 struct sim_shard {

@@ -78,8 +78,13 @@ static int save(struct server *server, struct til_ps *ps)
 	sd_notify(false, "STATUS=saving a checkpoint");
 	if (!status)
 		status = til_ps_checkpoint_wait(ps);
-	/* The job finished by itself meanwhile. */
-	return status == -EPIPE ? 0 : status;
+	/* -EPIPE is no failure if the job has finished by itself meanwhile. */
+	if (status != -EPIPE)
+		return status;
+	char cause[TIL_ERROR_MAX];
+
+	snprintf(cause, sizeof(cause), "%s", til_last_error());
+	return til_ps_serve(ps, 0) ? til_fail(status, "%s", cause) : 0;
 }
 
 static int serve(struct server *server, struct til_ps *ps)

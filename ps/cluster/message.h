@@ -48,8 +48,8 @@ enum ps_message_type {
 	PS_TABLE_MADE, /* number: the table; status; body: why */
 	PS_PRESENCE_SEEN, /* rank */
 	PS_CHECKPOINT,    /* A request. */
-	PS_HELD,          /* id: the attempt; number: the step */
-	PS_REACHED,       /* number: the step; body: the position */
+	PS_HELD,          /* id: the latest order; number: the step; body: struct ps_round[] */
+	PS_REACHED,       /* id: the latest order; number: the step; status: 1 after changes; body: the position */
 	PS_CUT_DONE,      /* status; body: why */
 	PS_WRITTEN,       /* status; body: a receipt per shard, each with its terminator, or why */
 
@@ -63,8 +63,8 @@ enum ps_message_type {
 	PS_END,        /* Every worker has left. */
 	PS_PRESENCE,   /* role; rank; number: a ps_presence; status: the incarnation; id: 1 for PRESENCE_SEEN */
 	PS_MAKE_TABLE, /* number: the table; body: the spec */
-	PS_HOLD,       /* id: the attempt */
-	PS_ADVANCE,    /* number: the step */
+	PS_HOLD,       /* id: numbers this order */
+	PS_ADVANCE,    /* id: numbers this order; number: the step; body: struct ps_round[] */
 	PS_CUT,        /* number: the checkpoint */
 	PS_RELEASE,
 	PS_MESSAGE_TYPES

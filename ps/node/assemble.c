@@ -178,6 +178,7 @@ static int create_worker(struct til_ps *ps)
 	        .first_step = info->restored_step,
 	        .context = ps,
 	        .broken = on_broken_worker,
+	        .held = ps_node_held,
 	        .reached = ps_node_reached_step,
 	};
 	int status;
@@ -241,8 +242,10 @@ static int connect_worker(struct til_ps *ps)
 int ps_node_assemble(struct til_ps *ps)
 {
 	struct ps_member_events events = ps_node_events(ps);
-	int status = is_worker(ps) || ps->info->own_shards ? build_loops(ps) : 0;
+	int status = ps_node_check_checkpoint_dir(ps);
 
+	if (!status && (is_worker(ps) || ps->info->own_shards))
+		status = build_loops(ps);
 	if (!status && is_worker(ps))
 		status = create_worker(ps);
 	for (uint32_t index = 0; !status && index < ps->loop_count; index++)

@@ -77,29 +77,49 @@ int til_ps_checkpoint(struct til_ps *ps)
 	return status ? status : ps_member_checkpoint_together(ps->member);
 }
 
+/* A resumed job may have a read-only folder, and its hosts show that they see it by loading their tables. */
+int ps_node_check_checkpoint_dir(const struct til_ps *ps)
+{
+	const char *dir = til_settings_text(ps->settings, "checkpoint-dir");
+	bool only_reads = ps->info->restored_number && !til_settings_number(ps->settings, "checkpoint-every");
+
+	return *dir && ps->info->own_shards && !only_reads ? ps_checkpoint_check_shared(dir) : 0;
+}
+
+void ps_node_held(void *context, uint64_t step, const struct ps_round *rounds, size_t count)
+{
+	struct til_ps *ps = context;
+
+	ps_member_checkpoint_held(ps->member, ps->checkpoint_order, step, rounds, count);
+}
+
 void ps_node_reached_step(void *context, uint64_t step)
 {
 	struct til_ps *ps = context;
 
-	ps_member_checkpoint_reached(ps->member, step, ps->position, ps->position_bytes);
+	ps_member_checkpoint_reached(ps->member, ps->checkpoint_order, step, ps_worker_take_changed(ps->loops->worker),
+	                             ps->position, ps->position_bytes);
 }
 
-static uint64_t on_hold(void *context)
+static void on_hold(void *context, uint32_t order)
 {
-	struct ps_loop *loop = ((struct til_ps *)context)->loops;
-	uint64_t step;
+	struct til_ps *ps = context;
 
-	til_progress_lock(loop->progress);
-	step = ps_worker_hold(loop->worker);
-	til_progress_unlock(loop->progress);
-	return step;
+	til_progress_lock(ps->loops->progress);
+	ps->checkpoint_order = order;
+	ps_worker_hold(ps->loops->worker);
+	til_progress_unlock(ps->loops->progress);
 }
 
-static void on_advance(void *context, uint64_t step)
+static void on_advance(void *context, uint32_t order, uint64_t step, const void *rounds, size_t count)
 {
-	struct ps_loop *loop = ((struct til_ps *)context)->loops;
+	struct til_ps *ps = context;
+	struct ps_loop *loop = ps->loops;
 
 	til_progress_lock(loop->progress);
+	ps->checkpoint_order = order;
+	for (size_t i = 0; i < count; i++)
+		ps_worker_expect_round(loop->worker, ps_round_at(rounds, i));
 	ps_worker_advance_to(loop->worker, step);
 	if (step == TIL_NEVER)
 		ps_node_reached_step(context, ps_worker_steps(loop->worker));

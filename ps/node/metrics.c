@@ -1,6 +1,7 @@
 /* The parameter server's metrics, for `tillite top`, Prometheus and telemetry. They are read without the lock. */
 #include "node/node.h"
 
+#include "cluster/scheduler/scheduler.h"
 #include <stdio.h>
 
 static void report_worker(const struct ps_worker_stats *stats, struct til_metrics *metrics)
@@ -39,10 +40,21 @@ static void report_shard(const struct til_ps *ps, uint32_t index, struct til_met
 	}
 }
 
+static void report_checkpoints(const struct ps_checkpoint_stats *stats, struct til_metrics *metrics)
+{
+	til_metrics_counter(metrics, "ps_checkpoints_total", NULL, til_counter_read(&stats->written));
+	til_metrics_counter(metrics, "ps_checkpoint_failures_total", NULL, til_counter_read(&stats->failed));
+	til_metrics_gauge(metrics, "ps_checkpoint_age_seconds", NULL, (double)til_counter_read(&stats->age_ns) / 1e9);
+	til_metrics_gauge(metrics, "ps_checkpoint_duration_seconds", NULL,
+	                  (double)til_counter_read(&stats->duration_ns) / 1e9);
+}
+
 void ps_node_report(void *context, struct til_metrics *metrics)
 {
 	const struct til_ps *ps = context;
 
+	if (ps_member_checkpoint_stats(ps->member))
+		report_checkpoints(ps_member_checkpoint_stats(ps->member), metrics);
 	if (ps->loops->worker)
 		report_worker(ps_worker_stats(ps->loops->worker), metrics);
 	for (uint32_t index = 0; index < ps->info->own_shards; index++)

@@ -42,6 +42,8 @@ struct til_ps {
 
 	pthread_mutex_t snapshots_lock;
 	struct ps_snapshot **snapshots; /* By loop. */
+	uint32_t checkpoint_order; /* The scheduler's latest order to hold or advance. The first loop's lock guards it.
+	                            */
 	size_t position_bytes;
 	uint8_t position[TIL_PS_POSITION_MAX];
 
@@ -98,6 +100,9 @@ void ps_node_drop_calls(struct til_ps *ps);
 /* checkpoints.c */
 
 void ps_node_add_checkpoint_events(struct ps_member_events *events);
+/* Fails if this process hosts shards and could not write them where the scheduler looks for them. */
+int ps_node_check_checkpoint_dir(const struct til_ps *ps);
+void ps_node_held(void *ps, uint64_t step, const struct ps_round *rounds, size_t count);
 void ps_node_reached_step(void *ps, uint64_t step);
 void ps_node_cancel_snapshots(struct til_ps *ps);
 void ps_node_free_snapshots(struct til_ps *ps);

@@ -236,6 +236,7 @@ void ps_request_withdraw(struct til_ps_request *request)
 		request->worker->steps.changes_running -= request->changes_table;
 	} else {
 		TAILQ_REMOVE(&request->worker->steps.held, request, waiting_link);
+		request->table->held--;
 	}
 	move_to_ending(request);
 }

@@ -25,7 +25,6 @@ struct til_ps_table {
 	uint32_t shard_span;
 	struct ps_range first_range;
 	bool restored;
-	bool had_round;
 	bool out_of_step; /* A push was given up, so the rounds are out of step. */
 	/* A sync table runs either one change or any number of pulls at a time, so a pull sees exactly one round. */
 	bool changing;
@@ -34,6 +33,9 @@ struct til_ps_table {
 	/* Pushes to a bounded-staleness table must arrive in order, so those in flight share one priority. */
 	uint32_t clocked_pushes;
 	bool clocked_urgent;
+	uint32_t held;       /* Its requests in ps_steps.held. */
+	uint64_t rounds;     /* The sync rounds that this worker has joined. */
+	uint64_t rounds_due; /* During a hold: the latest round that any worker has announced. */
 };
 
 struct ps_request_kind {
@@ -198,13 +200,20 @@ struct ps_steps {
 	uint64_t count;
 	uint64_t hold_at; /* Changes of this step and later wait for a checkpoint. TIL_NEVER if none is due. */
 	uint64_t first_step_deadline_ns;
+	uint64_t grace_end_ns; /* When the worker becomes @overdue; 0 while it owes nothing. */
+	uint64_t announce_ns;  /* The earliest time for the next announcement. */
+	uint32_t owed;         /* Tables whose rounds are behind their rounds_due. */
+	uint32_t times_overdue;
 	uint32_t changes_running;
 	enum ps_step_mode mode;
 	bool begun; /* There has been a push since the last step. */
 	bool paused;
 	bool to_report;
-	bool quiesced; /* It has told the host that it has stopped, and changes no table until released. */
-	bool holds_sync;
+	bool quiesced; /* It has stopped, and starts no change until it is told to advance or is released. */
+	bool holding;  /* A checkpoint is due. With a @hold_at of TIL_NEVER, only changes to sync tables wait. */
+	bool overdue;  /* It has owed a round for long, and so holds nothing back until it has caught up. */
+	bool has_news; /* It has gone further than it has announced. */
+	bool changed;  /* It has changed a table since ps_worker_take_changed(). */
 	struct ps_request_list held;
 };
 

@@ -5,89 +5,207 @@
  * is becomes known at the first ps_worker_step() or at the second round on some table. A checkpoint taken before then
  * could lose the program's position, so it waits for one of the two, or for FIRST_STEP_TIMEOUT_NS without any change to
  * a table.
+ *
+ * A round that one worker has joined cannot end without all the others. So during a hold the workers announce their
+ * rounds, table by table, and none stops while it owes a push to such a round. A worker that marks its steps stops at
+ * the end of a step; one that does not stops as soon as it owes nothing.
  */
 #include "worker/state.h"
 
 #define FIRST_STEP_TIMEOUT_NS UINT64_C(2000000000)
+/*
+ * How long a worker that owes a round keeps its other pushes waiting, at first. Shorter frees a program sooner that
+ * must make those pushes first; longer gives independent threads more time to come to rest together.
+ */
+#define FIRST_GRACE_NS UINT64_C(10000000)
+/* Each announcement walks the tables, so the rounds of this long go out together. */
+#define ANNOUNCE_INTERVAL_NS UINT64_C(1000000)
 
-static bool changes_sync_table(const struct til_ps_request *request)
+enum {
+	MOST_GRACE_DOUBLINGS = 6,
+	ROUNDS_PER_MESSAGE = 256,
+};
+
+static bool is_round(const struct til_ps_request *request)
 {
-	return request->changes_table && request->table->spec.options.consistency == TIL_PS_SYNC;
+	return request->operation & TIL_PS_PUSH && ps_is_on_sync_table(request);
 }
 
 static bool must_wait(const struct til_ps_request *request)
 {
 	const struct ps_steps *steps = &request->worker->steps;
 
-	return request->changes_table && (request->step >= steps->hold_at || steps->quiesced ||
-	                                  (steps->holds_sync && changes_sync_table(request)));
+	if (!request->changes_table || !steps->holding)
+		return false;
+	if (steps->hold_at == TIL_NEVER)
+		return ps_is_on_sync_table(request);
+	if (steps->mode != PS_STEPS_BY_ROUND)
+		return request->step >= steps->hold_at || steps->quiesced;
+	if (is_round(request) && !steps->overdue)
+		return request->table->rounds >= request->table->rounds_due;
+	return !steps->owed;
 }
 
-static void count_push(struct til_ps_request *request)
+/* Count a request that goes ahead. */
+static inline void let_pass(struct til_ps_request *request, bool round)
 {
 	struct ps_steps *steps = &request->worker->steps;
-	bool is_round = changes_sync_table(request);
+	struct til_ps_table *table = request->table;
 
-	if (steps->mode == PS_STEPS_UNKNOWN && is_round && request->table->had_round) {
-		steps->mode = PS_STEPS_BY_ROUND;
-		request->step = ++steps->count;
+	steps->changed |= request->changes_table;
+	if (!round)
+		return;
+	table->rounds++;
+	steps->count += steps->mode == PS_STEPS_BY_ROUND;
+	if (steps->holding) {
+		steps->owed -= table->rounds == table->rounds_due;
+		steps->has_news |= table->rounds > table->rounds_due;
 	}
-	request->table->had_round = is_round;
-	steps->paused = false;
-	steps->begun = steps->mode != PS_STEPS_BY_ROUND;
-	steps->count += steps->mode == PS_STEPS_BY_ROUND && is_round;
 }
 
 bool ps_steps_hold(struct til_ps_request *request)
 {
 	struct ps_steps *steps = &request->worker->steps;
+	bool round = is_round(request);
 
+	if (request->operation & TIL_PS_PUSH) {
+		if (steps->mode == PS_STEPS_UNKNOWN && round && request->table->rounds) {
+			steps->mode = PS_STEPS_BY_ROUND;
+			steps->count++;
+		}
+		steps->paused = false;
+		steps->begun = true;
+	}
 	request->step = steps->count;
-	if (request->operation & TIL_PS_PUSH)
-		count_push(request);
-	/* A pull behind a held push must not overtake it. */
-	if (TAILQ_EMPTY(&steps->held) && !must_wait(request))
+	/* A request must not overtake a held one on its table. */
+	if (!steps->holding || !(request->table->held || must_wait(request))) {
+		let_pass(request, round);
 		return false;
+	}
 	request->stage = PS_WAITING_FOR_CHECKPOINT;
+	request->table->held++;
 	TAILQ_INSERT_TAIL(&steps->held, request, waiting_link);
 	return true;
 }
 
-static void move_hold(struct ps_worker *worker, uint64_t step)
+/* Let every held request go that need not wait any more, keeping each table's order. */
+static void admit_held(struct ps_worker *worker)
 {
-	struct til_ps_request *request;
+	struct til_ps_request *request, *next;
 
-	worker->steps.hold_at = step;
-	while (!worker->failed && (request = TAILQ_FIRST(&worker->steps.held)) && !must_wait(request)) {
+	TAILQ_FOREACH (request, &worker->steps.held, waiting_link)
+		request->table->held = 0;
+	for (request = TAILQ_FIRST(&worker->steps.held); request && !worker->failed; request = next) {
+		next = TAILQ_NEXT(request, waiting_link);
+		if (request->table->held || must_wait(request)) {
+			request->table->held++;
+			continue;
+		}
 		TAILQ_REMOVE(&worker->steps.held, request, waiting_link);
+		let_pass(request, is_round(request));
 		ps_request_admit(request);
 	}
 }
 
-static bool has_stopped_in_first_step(struct ps_worker *worker, uint64_t now_ns)
+/* Whether @time_ns has come. If not, the worker is polled again when it has. */
+static bool has_come(struct ps_worker *worker, uint64_t time_ns, uint64_t now_ns)
+{
+	if (now_ns < time_ns)
+		worker->next_deadline_ns = til_min(worker->next_deadline_ns, time_ns);
+	return now_ns >= time_ns;
+}
+
+/* Tell the others the step that this worker needs, and the rounds that it has joined and they may not know of. */
+static void announce(struct ps_worker *worker)
+{
+	struct til_ps_table **tables = worker->tables.data;
+	uint64_t step = worker->steps.hold_at;
+	struct ps_round rounds[ROUNDS_PER_MESSAGE];
+	size_t count = 0;
+
+	worker->steps.has_news = false;
+	for (uint32_t id = 0; id < worker->table_limit; id++) {
+		if (!tables[id] || tables[id]->rounds <= tables[id]->rounds_due)
+			continue;
+		if (count == ROUNDS_PER_MESSAGE) {
+			worker->options.held(worker->options.context, step, rounds, count);
+			count = 0;
+		}
+		tables[id]->rounds_due = tables[id]->rounds;
+		rounds[count++] = (struct ps_round){id, tables[id]->rounds};
+	}
+	worker->options.held(worker->options.context, step, rounds, count);
+}
+
+/* The program may have to make a held push before the one that it owes, so after a grace period they are let go. */
+static void catch_up_by_round(struct ps_worker *worker, uint64_t now_ns)
 {
 	struct ps_steps *steps = &worker->steps;
 
-	if (steps->mode != PS_STEPS_UNKNOWN || steps->count + steps->begun < steps->hold_at)
+	if (!steps->owed) {
+		steps->overdue = false;
+		steps->grace_end_ns = 0;
+		return;
+	}
+	if (!steps->grace_end_ns)
+		steps->grace_end_ns = now_ns + (FIRST_GRACE_NS << til_min(steps->times_overdue, MOST_GRACE_DOUBLINGS));
+	if (!steps->overdue && has_come(worker, steps->grace_end_ns, now_ns)) {
+		steps->overdue = true;
+		steps->times_overdue++;
+		admit_held(worker);
+	}
+}
+
+/* A worker that still owes a round at the agreed step needs one step more. */
+static void catch_up_by_step(struct ps_worker *worker)
+{
+	struct ps_steps *steps = &worker->steps;
+	uint64_t needed = steps->count + (steps->owed > 0);
+
+	if (needed > steps->hold_at) {
+		steps->hold_at = needed;
+		steps->has_news = true;
+		admit_held(worker);
+	}
+}
+
+static bool may_stop(struct ps_worker *worker, uint64_t now_ns)
+{
+	struct ps_steps *steps = &worker->steps;
+
+	if (steps->owed || steps->has_news)
 		return false;
-	if (!steps->first_step_deadline_ns)
-		steps->first_step_deadline_ns = now_ns + FIRST_STEP_TIMEOUT_NS;
-	if (steps->paused || now_ns >= steps->first_step_deadline_ns)
+	if (steps->mode == PS_STEPS_BY_ROUND || steps->count >= steps->hold_at)
 		return true;
-	worker->next_deadline_ns = til_min(worker->next_deadline_ns, steps->first_step_deadline_ns);
-	return false;
+	if (steps->mode == PS_STEPS_EXPLICIT)
+		return false;
+	/* The others have gone past their first step without this worker, so it takes no part in their training. */
+	if (steps->hold_at > steps->count + 1)
+		return true;
+	if (steps->changes_running || !steps->first_step_deadline_ns)
+		steps->first_step_deadline_ns = now_ns + FIRST_STEP_TIMEOUT_NS;
+	return !steps->changes_running && (steps->paused || has_come(worker, steps->first_step_deadline_ns, now_ns));
 }
 
 void ps_steps_report(struct ps_worker *worker, uint64_t now_ns)
 {
 	struct ps_steps *steps = &worker->steps;
 
-	if (worker->failed || steps->changes_running) {
-		steps->first_step_deadline_ns = 0;
-	} else if (steps->count >= steps->hold_at || has_stopped_in_first_step(worker, now_ns)) {
+	if (worker->failed)
+		return;
+	if (steps->mode == PS_STEPS_BY_ROUND)
+		catch_up_by_round(worker, now_ns);
+	else
+		catch_up_by_step(worker);
+	if (steps->has_news && has_come(worker, steps->announce_ns, now_ns)) {
+		steps->announce_ns = now_ns + ANNOUNCE_INTERVAL_NS;
+		announce(worker);
+	}
+	steps->quiesced = steps->quiesced || may_stop(worker, now_ns);
+	if (steps->quiesced && !steps->changes_running) {
 		steps->to_report = false;
-		steps->quiesced = true;
-		worker->options.reached(worker->options.context, steps->hold_at);
+		worker->options.reached(worker->options.context,
+		                        steps->count + (steps->mode == PS_STEPS_UNKNOWN && steps->begun));
 	}
 }
 
@@ -112,7 +230,9 @@ void ps_worker_pause(struct ps_worker *worker)
 
 bool ps_worker_may_step(const struct ps_worker *worker)
 {
-	return worker->steps.count < worker->steps.hold_at && !worker->steps.quiesced;
+	const struct ps_steps *steps = &worker->steps;
+
+	return (steps->count < steps->hold_at || steps->mode == PS_STEPS_BY_ROUND) && !steps->quiesced;
 }
 
 uint64_t ps_worker_steps(const struct ps_worker *worker)
@@ -120,22 +240,58 @@ uint64_t ps_worker_steps(const struct ps_worker *worker)
 	return worker->steps.count;
 }
 
+bool ps_worker_take_changed(struct ps_worker *worker)
+{
+	bool changed = worker->steps.changed;
+
+	worker->steps.changed = worker->steps.changes_running;
+	return changed;
+}
+
 uint64_t ps_worker_hold(struct ps_worker *worker)
 {
-	worker->steps.hold_at = worker->steps.count + worker->steps.begun;
-	return worker->steps.hold_at;
+	struct til_ps_table **tables = worker->tables.data;
+	struct ps_steps *steps = &worker->steps;
+
+	for (uint32_t id = 0; id < worker->table_limit; id++)
+		if (tables[id])
+			tables[id]->rounds_due = 0;
+	steps->holding = true;
+	/* A count of rounds need not match the others' counts, so it asks for no step. */
+	steps->hold_at = steps->mode == PS_STEPS_BY_ROUND ? worker->options.first_step : steps->count + steps->begun;
+	announce(worker);
+	return steps->hold_at;
+}
+
+void ps_worker_expect_round(struct ps_worker *worker, struct ps_round round)
+{
+	struct til_ps_table **tables = worker->tables.data;
+	struct til_ps_table *table = round.table < worker->table_limit ? tables[round.table] : NULL;
+
+	if (!table || !worker->steps.holding || round.number <= table->rounds_due)
+		return;
+	worker->steps.owed += table->rounds >= table->rounds_due && table->rounds < round.number;
+	table->rounds_due = round.number;
 }
 
 void ps_worker_advance_to(struct ps_worker *worker, uint64_t step)
 {
-	worker->steps.to_report = step != TIL_NEVER;
-	worker->steps.holds_sync = step == TIL_NEVER;
-	worker->steps.first_step_deadline_ns = 0;
-	move_hold(worker, step);
+	struct ps_steps *steps = &worker->steps;
+
+	steps->holding = true;
+	steps->quiesced = false;
+	steps->to_report = step != TIL_NEVER;
+	steps->hold_at = til_max(steps->hold_at, step);
+	admit_held(worker);
 }
 
 void ps_worker_release(struct ps_worker *worker)
 {
-	worker->steps.to_report = worker->steps.quiesced = worker->steps.holds_sync = false;
-	move_hold(worker, TIL_NEVER);
+	struct ps_steps *steps = &worker->steps;
+
+	steps->holding = steps->to_report = steps->quiesced = steps->overdue = false;
+	steps->owed = steps->times_overdue = 0;
+	steps->first_step_deadline_ns = steps->grace_end_ns = 0;
+	steps->hold_at = TIL_NEVER;
+	admit_held(worker);
 }

@@ -7,6 +7,7 @@
 #define PS_WORKER_H
 
 #include "protocol/message.h"
+#include "protocol/round.h"
 #include "protocol/table_spec.h"
 #include "transport/channel.h"
 #include <tillite/ps_collective.h>
@@ -36,6 +37,9 @@ struct ps_worker_options {
 	void *context;
 	/* The worker cannot go on. The host answers with ps_worker_fail(), now or soon. */
 	void (*broken)(void *context, const char *why);
+	/* During a hold: the worker needs to run up to @step, and has joined these rounds. Pass both to every worker.
+	 */
+	void (*held)(void *context, uint64_t step, const struct ps_round *rounds, size_t count);
 	/* The worker has finished every change before the step given to ps_worker_advance_to(), and has stopped. */
 	void (*reached)(void *context, uint64_t step);
 };
@@ -130,11 +134,15 @@ bool ps_worker_may_step(const struct ps_worker *worker);
 /* The application is waiting for a checkpoint, so the checkpoint must not wait for it to end its first step. */
 void ps_worker_pause(struct ps_worker *worker);
 uint64_t ps_worker_steps(const struct ps_worker *worker);
-/* Hold at the earliest step that has not begun, and return it. */
+/* Whether a table has been changed since the last call, or a change was running then. */
+bool ps_worker_take_changed(struct ps_worker *worker);
+/* Hold at the earliest step that has not begun, call options.held, and return that step. */
 uint64_t ps_worker_hold(struct ps_worker *worker);
+/* Another worker has joined @round, so this one must not stop before it. Call ps_worker_advance_to() afterwards. */
+void ps_worker_expect_round(struct ps_worker *worker, struct ps_round round);
 /*
- * Run up to @step, then call options.reached. A job with no sync table passes TIL_NEVER: then nothing is reported, and
- * only changes to a sync table that is created meanwhile wait.
+ * Run up to @step and through the expected rounds, then call options.reached. It may be called again, to go further.
+ * A worker that need not stop gets TIL_NEVER and no hold: then nothing is reported, and only sync tables wait.
  */
 void ps_worker_advance_to(struct ps_worker *worker, uint64_t step);
 void ps_worker_release(struct ps_worker *worker);

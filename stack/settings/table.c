@@ -72,7 +72,7 @@ const struct setting settings_table[] = {
 	{"checkpoints", "checkpoint-dir", SETTING_TEXT, "FOLDER", "",
 	 "Where checkpoints are written and restored from."},
 	{"checkpoints", "checkpoint-every", SETTING_DURATION, "TIME", "",
-	 "Save a checkpoint this often; 0 for only on request and on SIGTERM.", "0", "8760h"},
+	 "Save a checkpoint this often, and at the job's end; 0 for only on request and on SIGTERM.", "0", "8760h"},
 	{"checkpoints", "checkpoint-keep", SETTING_INTEGER, "N", "2",
 	 "How many finished checkpoints to keep.", "1", "1000000"},
 	{"checkpoints", "checkpoint-timeout", SETTING_DURATION, "TIME", "120s",

@@ -31,6 +31,7 @@ struct supervisor {
 	int start_error;
 	/* The server that was told to checkpoint and stop. It enforces its own time-outs. */
 	struct process *saving_server;
+	bool asked_to_save; /* In a job without servers. */
 
 	/* The rest is reset at each restart of the job. */
 	int running;
@@ -184,7 +185,8 @@ static void on_sigterm(struct supervisor *supervisor)
 		signal_process(first, SIGTERM);
 		supervisor->saving_server = first;
 	} else if (may_save && workspace_request_stop(supervisor->workspace)) {
-		end_after(supervisor, (uint64_t)til_settings_number(job->settings, "checkpoint-timeout"));
+		supervisor->asked_to_save = *til_settings_text(job->settings, "checkpoint-dir");
+		end_after(supervisor, (uint64_t)til_settings_number(job->settings, "checkpoint-timeout") + GRACE_NS);
 	} else {
 		signal_all(supervisor, SIGTERM);
 		end_after(supervisor, SIGTERM_TIMEOUT_NS);
@@ -327,10 +329,23 @@ static void report_root_cause(const struct supervisor *supervisor, bool again)
 		til_log(TIL_LOG_ERROR, "%s%s", text, detail);
 }
 
+static bool has_failed_to_save(const struct supervisor *supervisor)
+{
+	if (supervisor->saving_server)
+		return *til_settings_text(supervisor->job->settings, "checkpoint-dir") &&
+		       (supervisor->saving_server->running || supervisor->saving_server->wait_status);
+	return supervisor->asked_to_save && !workspace_has_marker(supervisor->workspace, "requests-done");
+}
+
 static int run_attempts(struct supervisor *supervisor)
 {
 	for (;;) {
 		run_attempt(supervisor);
+		if (has_failed_to_save(supervisor)) {
+			til_log(TIL_LOG_ERROR, "THE JOB WAS NOT SAVED: its checkpoint after SIGTERM failed, so the "
+			                       "work since the last one is lost");
+			return EXIT_FAILURE;
+		}
 		if (supervisor->stop_signal)
 			return EXIT_BY_SIGNAL + supervisor->stop_signal;
 		if (supervisor->start_error)

@@ -299,9 +299,31 @@ int ps_member_checkpoint_together(struct ps_member *member)
 	return ask(member, message, NULL);
 }
 
-void ps_member_checkpoint_reached(struct ps_member *member, uint64_t step, const void *position, size_t bytes)
+const struct ps_checkpoint_stats *ps_member_checkpoint_stats(const struct ps_member *member)
+{
+	return member->scheduler_thread && *member->welcome.checkpoint_dir
+	               ? ps_scheduler_thread_checkpoint_stats(member->scheduler_thread)
+	               : NULL;
+}
+
+void ps_member_checkpoint_held(struct ps_member *member, uint32_t order, uint64_t step, const struct ps_round *rounds,
+                               size_t count)
+{
+	ps_control_send(member, &(struct ps_message){.type = PS_HELD,
+	                                             .id = order,
+	                                             .number = step,
+	                                             .body = rounds,
+	                                             .bytes = count * sizeof(*rounds)});
+}
+
+void ps_member_checkpoint_reached(struct ps_member *member, uint32_t order, uint64_t step, bool changed,
+                                  const void *position, size_t bytes)
 {
 	assert(bytes <= TIL_PS_POSITION_MAX);
-	ps_control_send(member,
-	                &(struct ps_message){.type = PS_REACHED, .number = step, .body = position, .bytes = bytes});
+	ps_control_send(member, &(struct ps_message){.type = PS_REACHED,
+	                                             .id = order,
+	                                             .status = changed,
+	                                             .number = step,
+	                                             .body = position,
+	                                             .bytes = bytes});
 }

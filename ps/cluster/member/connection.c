@@ -189,11 +189,10 @@ static bool on_checkpoint_message(struct ps_member *member, const struct ps_mess
 	const struct ps_member_events *events = &member->events;
 
 	if (message->type == PS_HOLD)
-		ps_control_send(member, &(struct ps_message){.type = PS_HELD,
-		                                             .id = message->id,
-		                                             .number = events->checkpoint_hold(events->context)});
+		events->checkpoint_hold(events->context, message->id);
 	else if (message->type == PS_ADVANCE)
-		events->checkpoint_advance(events->context, message->number);
+		events->checkpoint_advance(events->context, message->id, message->number, message->body,
+		                           message->bytes / sizeof(struct ps_round));
 	else
 		events->checkpoint_release(events->context);
 	return true;

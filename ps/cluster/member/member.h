@@ -7,12 +7,14 @@
 #define PS_MEMBER_H
 
 #include "protocol/message.h"
+#include "protocol/round.h"
 #include "protocol/table_spec.h"
 #include <tillite/engine.h>
 #include <tillite/ps_control.h>
 
 #define PS_ALL_ROLES (TIL_PS_SCHEDULER | TIL_PS_SERVER | TIL_PS_WORKER)
 
+struct ps_checkpoint_stats;
 struct ps_member;
 
 /* Fixed once the process has joined. */
@@ -64,10 +66,14 @@ struct ps_member_events {
 	/* On hosts, background thread: create the table on each own shard. Returns 1 if it was restored. */
 	int (*create_table)(void *context, uint32_t id, const struct ps_table_spec *spec);
 
-	/* The steps of a checkpoint follow, in order. On workers: stop at the earliest possible step, and return it. */
-	uint64_t (*checkpoint_hold)(void *context);
-	/* On workers: run on to @step, then call ps_member_checkpoint_reached(). For TIL_NEVER, call it at once. */
-	void (*checkpoint_advance)(void *context, uint64_t step);
+	/* The steps of a checkpoint follow. On workers: stop as early as possible, and call
+	 * ps_member_checkpoint_held(). */
+	void (*checkpoint_hold)(void *context, uint32_t order);
+	/*
+	 * On workers, perhaps several times: run on to @step and through @count more @rounds (see ps_round_at()), then
+	 * call ps_member_checkpoint_reached(). For TIL_NEVER, which comes without a hold, call it at once.
+	 */
+	void (*checkpoint_advance)(void *context, uint32_t order, uint64_t step, const void *rounds, size_t count);
 	/* On hosts, background thread: take the cut, a frozen snapshot of every own shard. */
 	int (*checkpoint_cut)(void *context);
 	/* On workers, after the cut or when the checkpoint is given up: carry on. */
@@ -130,7 +136,13 @@ int ps_member_checkpoint_begin(struct ps_member *member);
 int ps_member_checkpoint_wait(struct ps_member *member);
 /* A barrier of the workers, then one checkpoint that they all wait for. */
 int ps_member_checkpoint_together(struct ps_member *member);
-/* Report this worker's step and data position to the scheduler. Never blocks. */
-void ps_member_checkpoint_reached(struct ps_member *member, uint64_t step, const void *position, size_t bytes);
+/* Report how far this worker has to run. @order is that of the latest hold or advance. Never blocks. */
+void ps_member_checkpoint_held(struct ps_member *member, uint32_t order, uint64_t step, const struct ps_round *rounds,
+                               size_t count);
+/* Report its step and data position, and whether it has @changed a table since its last report. Never blocks. */
+void ps_member_checkpoint_reached(struct ps_member *member, uint32_t order, uint64_t step, bool changed,
+                                  const void *position, size_t bytes);
+/* NULL unless the scheduler is in this process and the job has a checkpoint-dir. */
+const struct ps_checkpoint_stats *ps_member_checkpoint_stats(const struct ps_member *member);
 
 #endif

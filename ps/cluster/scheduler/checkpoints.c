@@ -2,8 +2,7 @@
  * Takes a checkpoint through its phases. The cut is the moment at which every shard's state is frozen.
  *
  *   PREPARING   make its folder
- *   HOLDING     each worker names the earliest step that it can stop at
- *   ADVANCING   all go on to the latest of those, and report their positions
+ *   WAITING to ADVANCING: bring the workers to a pause; see checkpoint_pause.c
  *   CUTTING     each host freezes its shards; then the workers are released
  *   WRITING     each host writes, and returns receipts
  *   COMMITTING  the manifest makes it whole; or DISCARDING, if it was given up
@@ -14,6 +13,7 @@
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
+#include <tillite/metrics.h>
 
 static void start_disk_phase(struct ps_scheduler *scheduler, enum ps_checkpoint_phase phase, enum ps_disk_task task)
 {
@@ -32,16 +32,26 @@ void ps_checkpointer_free(struct ps_scheduler *scheduler)
 	free(job->receipts);
 	job->receipts = NULL;
 	ps_checkpoint_summary_free(&job->summary);
+	ps_bytes_free(&scheduler->checkpointer.pause.new_rounds);
 }
 
-static void begin(struct ps_scheduler *scheduler)
+static bool is_pausing(const struct ps_checkpointer *checkpointer)
+{
+	return checkpointer->phase >= PS_CHECKPOINT_WAITING && checkpointer->phase <= PS_CHECKPOINT_ADVANCING;
+}
+
+bool ps_checkpointer_is_before_cut(const struct ps_checkpointer *checkpointer)
+{
+	return (checkpointer->phase == PS_CHECKPOINT_PREPARING && !checkpointer->given_up) || is_pausing(checkpointer);
+}
+
+void ps_checkpointer_begin(struct ps_scheduler *scheduler)
 {
 	struct ps_checkpointer *checkpointer = &scheduler->checkpointer;
 
 	assert(checkpointer->phase == PS_CHECKPOINT_IDLE && !checkpointer->awaited_count && !checkpointer->writers);
 	checkpointer->attempt++;
-	checkpointer->given_up = checkpointer->stuck = false;
-	checkpointer->step = 0;
+	checkpointer->given_up = checkpointer->stuck = checkpointer->is_final = checkpointer->unsaved_at_cut = false;
 	checkpointer->began_ns = scheduler->now_ns;
 	checkpointer->deadline_ns = ps_after(scheduler->now_ns, scheduler->config.checkpoints.timeout_ns);
 	TAILQ_CONCAT(&checkpointer->waiters, &checkpointer->next_waiters, link);
@@ -56,78 +66,42 @@ static void finish(struct ps_scheduler *scheduler)
 	scheduler->checkpointer.timer_ns = ps_after(scheduler->now_ns, scheduler->config.checkpoints.every_ns);
 	if (!TAILQ_EMPTY(&scheduler->checkpointer.next_waiters) &&
 	    scheduler->checkpointer.attempt != scheduler->checkpointer.last_attempt)
-		begin(scheduler);
-}
-
-static void release_workers(struct ps_scheduler *scheduler)
-{
-	struct ps_control_peer *peer;
-
-	PS_FOREACH_NODE (peer, scheduler) {
-		if (peer->holding)
-			ps_message_put(&peer->out, &(struct ps_message){.type = PS_RELEASE});
-		peer->holding = peer->checkpoint_awaits = false;
-	}
-	scheduler->checkpointer.awaited_count = 0;
+		ps_checkpointer_begin(scheduler);
 }
 
 /* Abandons the checkpoint and lets training go on. Its folder is removed once no host is writing to it. */
 TIL_PRINTF(3, 4) static void give_up(struct ps_scheduler *scheduler, int status, const char *format, ...)
 {
 	struct ps_checkpointer *checkpointer = &scheduler->checkpointer;
-	char cause[TIL_ERROR_MAX], why[TIL_ERROR_MAX];
+	char why[TIL_ERROR_MAX];
 	va_list arguments;
 
 	if (checkpointer->given_up)
 		return;
 	va_start(arguments, format);
-	vsnprintf(cause, sizeof(cause), format, arguments);
+	vsnprintf(checkpointer->cause, sizeof(checkpointer->cause), format, arguments);
 	va_end(arguments);
-	snprintf(why, sizeof(why), "the checkpoint was given up, and any earlier one stands: %s", cause);
+	snprintf(why, sizeof(why), "the checkpoint was given up, and any earlier one stands: %s", checkpointer->cause);
 	til_log(TIL_LOG_WARNING, "%s", why);
 	checkpointer->given_up = true;
+	checkpointer->status = status;
+	checkpointer->unsaved |= checkpointer->unsaved_at_cut;
+	til_counter_add(&checkpointer->stats.failed, 1);
 	ps_waiters_answer_all(&checkpointer->waiters, status, why);
-	release_workers(scheduler);
+	ps_pause_release(scheduler);
 	checkpointer->deadline_ns = ps_after(scheduler->now_ns, scheduler->config.checkpoints.timeout_ns);
-	if (checkpointer->phase == PS_CHECKPOINT_HOLDING || checkpointer->phase == PS_CHECKPOINT_ADVANCING)
+	if (is_pausing(checkpointer))
 		start_disk_phase(scheduler, PS_CHECKPOINT_DISCARDING, PS_DISK_DISCARD);
 	else if (checkpointer->phase == PS_CHECKPOINT_CUTTING)
 		checkpointer->phase = PS_CHECKPOINT_WRITING;
 }
 
-static void send_and_await(struct ps_scheduler *scheduler, struct ps_control_peer *peer,
-                           const struct ps_message *message)
+void ps_checkpointer_send_and_await(struct ps_scheduler *scheduler, struct ps_control_peer *peer,
+                                    const struct ps_message *message)
 {
 	ps_message_put(&peer->out, message);
+	scheduler->checkpointer.awaited_count += !peer->checkpoint_awaits;
 	peer->checkpoint_awaits = true;
-	scheduler->checkpointer.awaited_count++;
-}
-
-static void hold_workers(struct ps_scheduler *scheduler)
-{
-	struct ps_control_peer *peer;
-
-	scheduler->checkpointer.phase = PS_CHECKPOINT_HOLDING;
-	PS_FOREACH_NODE (peer, scheduler) {
-		peer->holding = peer->roles & TIL_PS_WORKER && peer->has_hosts;
-		if (peer->holding)
-			send_and_await(scheduler, peer,
-			               &(struct ps_message){.type = PS_HOLD, .id = scheduler->checkpointer.attempt});
-	}
-}
-
-static void advance_workers(struct ps_scheduler *scheduler)
-{
-	struct ps_control_peer *peer;
-
-	scheduler->checkpointer.phase = PS_CHECKPOINT_ADVANCING;
-	if (!scheduler->registry.has_sync)
-		scheduler->checkpointer.step = TIL_NEVER;
-	PS_FOREACH_NODE (peer, scheduler)
-		if (peer->holding && peer->roles & TIL_PS_WORKER)
-			send_and_await(
-			        scheduler, peer,
-			        &(struct ps_message){.type = PS_ADVANCE, .number = scheduler->checkpointer.step});
 }
 
 /* Fills in the manifest's step and positions. It copies them, as a worker may report newer ones during the write. */
@@ -164,11 +138,15 @@ static void cut_hosts(struct ps_scheduler *scheduler)
 		return;
 	}
 	scheduler->checkpointer.phase = PS_CHECKPOINT_CUTTING;
+	scheduler->checkpointer.cut_ns = scheduler->now_ns;
+	scheduler->checkpointer.unsaved_at_cut = scheduler->checkpointer.unsaved;
+	scheduler->checkpointer.unsaved = false;
 	PS_FOREACH_NODE (peer, scheduler) {
 		if (!peer->own_shards)
 			continue;
-		send_and_await(scheduler, peer,
-		               &(struct ps_message){.type = PS_CUT, .number = scheduler->disk.summary.number});
+		ps_checkpointer_send_and_await(
+		        scheduler, peer,
+		        &(struct ps_message){.type = PS_CUT, .number = scheduler->disk.summary.number});
 		peer->writing = true;
 		scheduler->checkpointer.writers++;
 	}
@@ -179,12 +157,10 @@ static void proceed(struct ps_scheduler *scheduler)
 {
 	struct ps_checkpointer *checkpointer = &scheduler->checkpointer;
 
-	if (checkpointer->phase == PS_CHECKPOINT_HOLDING && !checkpointer->awaited_count)
-		advance_workers(scheduler);
-	if (checkpointer->phase == PS_CHECKPOINT_ADVANCING && !checkpointer->awaited_count)
+	if (ps_pause_proceed(scheduler))
 		cut_hosts(scheduler);
 	if (checkpointer->phase == PS_CHECKPOINT_CUTTING && !checkpointer->awaited_count) {
-		release_workers(scheduler);
+		ps_pause_release(scheduler);
 		checkpointer->phase = PS_CHECKPOINT_WRITING;
 		checkpointer->deadline_ns = ps_after(scheduler->now_ns, PS_DISK_TIMEOUT_NS);
 	}
@@ -196,7 +172,7 @@ static void proceed(struct ps_scheduler *scheduler)
 	}
 }
 
-static void stop_awaiting(struct ps_scheduler *scheduler, struct ps_control_peer *peer)
+void ps_checkpointer_stop_awaiting(struct ps_scheduler *scheduler, struct ps_control_peer *peer)
 {
 	if (!peer->checkpoint_awaits)
 		return;
@@ -206,87 +182,12 @@ static void stop_awaiting(struct ps_scheduler *scheduler, struct ps_control_peer
 	proceed(scheduler);
 }
 
-static bool is_before_the_cut(const struct ps_checkpointer *checkpointer)
-{
-	return checkpointer->phase != PS_CHECKPOINT_IDLE && checkpointer->phase < PS_CHECKPOINT_CUTTING &&
-	       !checkpointer->given_up;
-}
-
-static void stop_job(struct ps_scheduler *scheduler)
-{
-	ps_scheduler_fail(scheduler, -ECONNABORTED, "the job was stopped by SIGTERM");
-}
-
-void ps_scheduler_save_and_stop(struct ps_scheduler *scheduler)
-{
-	struct ps_checkpointer *checkpointer = &scheduler->checkpointer;
-
-	if (scheduler->phase == PS_JOB_RUNNING && *scheduler->config.checkpoints.dir)
-		checkpointer->last_attempt = checkpointer->attempt + !is_before_the_cut(checkpointer);
-	else if (scheduler->phase != PS_JOB_ENDED)
-		stop_job(scheduler);
-}
-
-void ps_checkpointer_ask(struct ps_scheduler *scheduler, struct ps_control_peer *peer, uint32_t request)
-{
-	struct ps_checkpointer *checkpointer = &scheduler->checkpointer;
-	struct ps_waiters *waiters =
-	        is_before_the_cut(checkpointer) ? &checkpointer->waiters : &checkpointer->next_waiters;
-
-	if (!*scheduler->config.checkpoints.dir)
-		ps_control_peer_reply(peer, request, -EINVAL, 0,
-		                      "the job has no place for checkpoints; set `checkpoint-dir`");
-	else if (scheduler->phase != PS_JOB_RUNNING)
-		ps_control_peer_reply(peer, request, -EPIPE, 0, "the job has ended; ask for a checkpoint before that");
-	else if (ps_waiters_add(scheduler, waiters, peer, request, TIL_NEVER) &&
-	         checkpointer->phase == PS_CHECKPOINT_IDLE)
-		begin(scheduler);
-}
-
-bool ps_checkpointer_request(struct ps_scheduler *scheduler, struct ps_control_peer *peer,
-                             const struct ps_message *message)
-{
-	ps_checkpointer_ask(scheduler, peer, message->id);
-	return true;
-}
-
-bool ps_checkpointer_held(struct ps_scheduler *scheduler, struct ps_control_peer *peer,
-                          const struct ps_message *message)
-{
-	struct ps_checkpointer *checkpointer = &scheduler->checkpointer;
-
-	if (checkpointer->phase == PS_CHECKPOINT_HOLDING && message->id == checkpointer->attempt &&
-	    peer->checkpoint_awaits) {
-		checkpointer->step = til_max(checkpointer->step, message->number);
-		stop_awaiting(scheduler, peer);
-	}
-	return true;
-}
-
-/* A worker reports its step and data position: in answer to ADVANCE, and also just before it leaves. */
-bool ps_checkpointer_reached(struct ps_scheduler *scheduler, struct ps_control_peer *peer,
-                             const struct ps_message *message)
-{
-	struct ps_checkpointer *checkpointer = &scheduler->checkpointer;
-
-	if (peer->worker_rank < 0 || message->bytes > TIL_PS_POSITION_MAX)
-		return false;
-	struct ps_worker_slot *slot = &scheduler->workers[peer->worker_rank];
-
-	slot->step = message->number;
-	if (!ps_position_set(&slot->position, message->body, message->bytes))
-		ps_scheduler_fail(scheduler, -ENOMEM, "the scheduler ran out of memory");
-	else if (checkpointer->phase == PS_CHECKPOINT_ADVANCING &&
-	         (checkpointer->step == TIL_NEVER || slot->step >= checkpointer->step))
-		stop_awaiting(scheduler, peer);
-	return true;
-}
-
 void ps_checkpointer_worker_gone(struct ps_scheduler *scheduler, struct ps_control_peer *peer)
 {
-	if (scheduler->checkpointer.phase == PS_CHECKPOINT_HOLDING ||
-	    scheduler->checkpointer.phase == PS_CHECKPOINT_ADVANCING)
-		stop_awaiting(scheduler, peer);
+	/* A worker that dies does not say whether it has changed anything. */
+	scheduler->checkpointer.unsaved |= scheduler->workers[peer->worker_rank].state == PS_SLOT_DIED;
+	if (is_pausing(&scheduler->checkpointer))
+		ps_checkpointer_stop_awaiting(scheduler, peer);
 }
 
 static void give_up_for_host(struct ps_scheduler *scheduler, struct ps_control_peer *peer,
@@ -304,7 +205,7 @@ bool ps_checkpointer_cut_done(struct ps_scheduler *scheduler, struct ps_control_
 		return false;
 	if (message->status < 0)
 		give_up_for_host(scheduler, peer, message);
-	stop_awaiting(scheduler, peer);
+	ps_checkpointer_stop_awaiting(scheduler, peer);
 	return true;
 }
 
@@ -348,7 +249,7 @@ void ps_checkpointer_disk_done(struct ps_scheduler *scheduler)
 	if (job->task != PS_DISK_DISCARD && job->status < 0)
 		give_up(scheduler, job->status, "%s", job->why);
 	if (job->task == PS_DISK_PREPARE && !checkpointer->given_up) {
-		hold_workers(scheduler);
+		ps_pause_begin(scheduler);
 		proceed(scheduler);
 		return;
 	}
@@ -357,9 +258,18 @@ void ps_checkpointer_disk_done(struct ps_scheduler *scheduler)
 		til_log(TIL_LOG_INFO, "wrote checkpoint %llu, at step %llu, in %.3g s",
 		        (unsigned long long)job->summary.number, (unsigned long long)job->summary.step,
 		        ps_seconds(scheduler->now_ns - checkpointer->began_ns));
+		checkpointer->saved_ns = checkpointer->cut_ns;
+		__atomic_store_n(&checkpointer->stats.duration_ns, scheduler->now_ns - checkpointer->began_ns,
+		                 __ATOMIC_RELAXED);
+		til_counter_add(&checkpointer->stats.written, 1);
 		ps_waiters_answer_all(&checkpointer->waiters, 0, "");
 	}
 	finish(scheduler);
+}
+
+const struct ps_checkpoint_stats *ps_scheduler_checkpoint_stats(const struct ps_scheduler *scheduler)
+{
+	return &scheduler->checkpointer.stats;
 }
 
 static bool is_awaited(const struct ps_control_peer *peer, const void *phase)
@@ -379,37 +289,20 @@ static void time_out(struct ps_scheduler *scheduler)
 		                      "the disk is still busy with a checkpoint that was given up");
 		checkpointer->stuck = true;
 		checkpointer->deadline_ns = ps_after(scheduler->now_ns, scheduler->config.checkpoints.timeout_ns);
-	} else if (checkpointer->phase == PS_CHECKPOINT_ADVANCING && checkpointer->step != TIL_NEVER) {
-		give_up(scheduler, -ETIMEDOUT, "%s did not finish step %llu within %.3g s; raise `checkpoint-timeout`",
-		        awaited.text, (unsigned long long)checkpointer->step, seconds);
+	} else if (is_pausing(checkpointer)) {
+		give_up(scheduler, -ETIMEDOUT, "%s within %.3g s; raise `checkpoint-timeout`",
+		        ps_pause_delay(scheduler), seconds);
 	} else {
 		give_up(scheduler, -ETIMEDOUT, "it waited %.3g s for %s", seconds,
 		        *awaited.text ? awaited.text : "the scheduler's disk");
 	}
 }
 
-uint64_t ps_checkpointer_tick(struct ps_scheduler *scheduler)
+uint64_t ps_checkpointer_check_deadlines(struct ps_scheduler *scheduler)
 {
-	const struct ps_checkpoint_policy *policy = &scheduler->config.checkpoints;
-	struct ps_checkpointer *checkpointer = &scheduler->checkpointer;
-
-	if (checkpointer->last_attempt &&
-	    (checkpointer->phase == PS_CHECKPOINT_IDLE ? checkpointer->attempt >= checkpointer->last_attempt
-	                                               : checkpointer->stuck)) {
-		stop_job(scheduler);
-		return TIL_NEVER;
-	}
-	if (checkpointer->phase == PS_CHECKPOINT_IDLE && checkpointer->last_attempt) {
-		begin(scheduler);
-	} else if (checkpointer->phase == PS_CHECKPOINT_IDLE) {
-		if (!*policy->dir || !policy->every_ns || !scheduler->workers_present || !scheduler->registry.count ||
-		    scheduler->registry.restoring)
-			return TIL_NEVER;
-		if (scheduler->now_ns < checkpointer->timer_ns)
-			return checkpointer->timer_ns;
-		begin(scheduler);
-	} else if (scheduler->now_ns >= checkpointer->deadline_ns) {
+	if (scheduler->now_ns >= scheduler->checkpointer.deadline_ns)
 		time_out(scheduler);
-	}
-	return checkpointer->deadline_ns;
+	else if (scheduler->checkpointer.phase == PS_CHECKPOINT_WAITING)
+		proceed(scheduler);
+	return til_min(ps_pause_tick(scheduler), scheduler->checkpointer.deadline_ns);
 }

@@ -102,6 +102,7 @@ struct ps_registered_table {
 	bool withdrawn; /* No host could make it, so its name is free again. */
 	int status;
 	char *why;
+	uint64_t round; /* During a checkpoint's pause: the latest sync round that a worker has announced. */
 };
 
 struct ps_registry {
@@ -118,6 +119,8 @@ struct ps_registry {
 enum ps_checkpoint_phase {
 	PS_CHECKPOINT_IDLE,
 	PS_CHECKPOINT_PREPARING,
+	PS_CHECKPOINT_WAITING,
+	PS_CHECKPOINT_COLLECTING,
 	PS_CHECKPOINT_HOLDING,
 	PS_CHECKPOINT_ADVANCING,
 	PS_CHECKPOINT_CUTTING,
@@ -126,17 +129,38 @@ enum ps_checkpoint_phase {
 	PS_CHECKPOINT_DISCARDING,
 };
 
+struct ps_pause {
+	uint32_t order;      /* The id of the latest HOLD or ADVANCE, which answers repeat. */
+	uint32_t hold_order; /* That of the latest HOLD. */
+	bool has_sync;       /* Whether the job had a sync table when the workers were first asked. */
+	uint64_t step;
+	struct ps_bytes new_rounds; /* struct ps_round, for the next ADVANCE. */
+	uint64_t limit_ns;          /* How long workers that have stopped may wait for the others. */
+	uint64_t end_ns;            /* When that wait is over; TIL_NEVER until one has stopped. */
+	uint64_t retry_ns;
+	char delay[TIL_ERROR_MAX]; /* As ps_pause_delay() last gave it. */
+};
+
 struct ps_checkpointer {
 	enum ps_checkpoint_phase phase;
 	uint32_t attempt;
 	uint32_t last_attempt; /* The attempt after which the job stops, once SIGTERM has come; else 0. */
 	uint32_t awaited_count;
 	uint32_t writers;
-	uint64_t step;
+	struct ps_pause pause;
 	uint64_t began_ns;
+	uint64_t cut_ns;
+	uint64_t saved_ns; /* The cut of the newest checkpoint that was written, or else the job's start. */
 	uint64_t deadline_ns;
 	uint64_t timer_ns;
+	bool unsaved;        /* A worker has changed a table since the last cut, or that checkpoint has failed. */
+	bool unsaved_at_cut; /* What @unsaved was at this attempt's cut. */
+	bool is_final;       /* This attempt began after the last worker had left. */
+	bool stopped_well;   /* SIGTERM has stopped the job, with a checkpoint if it keeps any. */
 	bool given_up;
+	int status; /* With @cause, why it was given up. */
+	char cause[TIL_ERROR_MAX];
+	struct ps_checkpoint_stats stats;
 	bool stuck; /* It was given up a whole timeout ago, and a host or the disk is still busy with it. */
 	struct ps_waiters waiters;
 	struct ps_waiters next_waiters; /* Requests that came after the cut, and so need the next checkpoint. */
@@ -288,12 +312,34 @@ uint64_t ps_registry_tick(struct ps_scheduler *scheduler);
 void ps_registry_free(struct ps_registry *registry);
 
 /* checkpoints.c */
-ps_handler_fn ps_checkpointer_request, ps_checkpointer_held, ps_checkpointer_reached, ps_checkpointer_cut_done,
-        ps_checkpointer_written;
-void ps_checkpointer_ask(struct ps_scheduler *scheduler, struct ps_control_peer *peer, uint32_t request);
+ps_handler_fn ps_checkpointer_cut_done, ps_checkpointer_written;
+void ps_checkpointer_begin(struct ps_scheduler *scheduler);
+bool ps_checkpointer_is_before_cut(const struct ps_checkpointer *checkpointer);
+/* The current phase lasts until ps_checkpointer_stop_awaiting() has been called for each such @peer. */
+void ps_checkpointer_send_and_await(struct ps_scheduler *scheduler, struct ps_control_peer *peer,
+                                    const struct ps_message *message);
+void ps_checkpointer_stop_awaiting(struct ps_scheduler *scheduler, struct ps_control_peer *peer);
 void ps_checkpointer_worker_gone(struct ps_scheduler *scheduler, struct ps_control_peer *peer);
 void ps_checkpointer_disk_done(struct ps_scheduler *scheduler);
-uint64_t ps_checkpointer_tick(struct ps_scheduler *scheduler);
+/* For an attempt that is under way. Returns when to call again. */
+uint64_t ps_checkpointer_check_deadlines(struct ps_scheduler *scheduler);
 void ps_checkpointer_free(struct ps_scheduler *scheduler);
+
+/* checkpoint_pause.c */
+ps_handler_fn ps_pause_held, ps_pause_reached;
+void ps_pause_begin(struct ps_scheduler *scheduler);
+/* Moves on through the phases that have nobody left to wait for. Returns true when the cut can be taken. */
+bool ps_pause_proceed(struct ps_scheduler *scheduler);
+void ps_pause_release(struct ps_scheduler *scheduler);
+/* What has kept the pause from completing, as a clause. */
+const char *ps_pause_delay(struct ps_scheduler *scheduler);
+uint64_t ps_pause_tick(struct ps_scheduler *scheduler);
+
+/* checkpoint_triggers.c */
+ps_handler_fn ps_checkpointer_request;
+void ps_checkpointer_ask(struct ps_scheduler *scheduler, struct ps_control_peer *peer, uint32_t request);
+uint64_t ps_checkpointer_tick(struct ps_scheduler *scheduler);
+/* Call when no worker is left. Returns false while a checkpoint is being saved, or if the final one has failed. */
+bool ps_checkpointer_allows_end(struct ps_scheduler *scheduler);
 
 #endif

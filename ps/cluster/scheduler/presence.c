@@ -162,15 +162,13 @@ void ps_presence_gone(struct ps_scheduler *scheduler, struct ps_control_peer *pe
 
 void ps_presence_check_end(struct ps_scheduler *scheduler)
 {
-	const struct ps_checkpointer *checkpointer = &scheduler->checkpointer;
-
 	if (scheduler->phase != PS_JOB_RUNNING || scheduler->workers_admitted)
-		return;
-	if (checkpointer->phase != PS_CHECKPOINT_IDLE && !checkpointer->stuck)
 		return;
 	for (uint32_t rank = 0; rank < scheduler->worker_capacity; rank++)
 		if (scheduler->workers[rank].unconfirmed_hosts)
 			return;
+	if (!ps_checkpointer_allows_end(scheduler))
+		return;
 	scheduler->phase = PS_JOB_ENDED;
 	ps_scheduler_broadcast(scheduler, &(struct ps_message){.type = PS_END});
 }

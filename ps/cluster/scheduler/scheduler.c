@@ -268,8 +268,8 @@ static const struct route {
         [PS_TABLE_MADE] = {ps_registry_made, true},
         [PS_PRESENCE_SEEN] = {ps_presence_seen, true},
         [PS_CHECKPOINT] = {ps_checkpointer_request, true},
-        [PS_HELD] = {ps_checkpointer_held, true},
-        [PS_REACHED] = {ps_checkpointer_reached, true},
+        [PS_HELD] = {ps_pause_held, true},
+        [PS_REACHED] = {ps_pause_reached, true},
         [PS_CUT_DONE] = {ps_checkpointer_cut_done, true},
         [PS_WRITTEN] = {ps_checkpointer_written, true},
 };

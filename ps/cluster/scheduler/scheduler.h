@@ -42,6 +42,14 @@ struct ps_disk_job {
 	char why[TIL_ERROR_MAX];
 };
 
+/* Any thread may read these with til_counter_read(). */
+struct ps_checkpoint_stats {
+	uint64_t written;
+	uint64_t failed;
+	uint64_t duration_ns; /* Of the newest that was written. */
+	uint64_t age_ns;      /* Since the cut of that one, or else since the job started. */
+};
+
 struct ps_scheduler *ps_scheduler_new(const struct ps_scheduler_config *config, uint64_t now_ns);
 /* No disk job may be running. */
 void ps_scheduler_free(struct ps_scheduler *scheduler);
@@ -60,6 +68,9 @@ uint64_t ps_scheduler_tick(struct ps_scheduler *scheduler, uint64_t now_ns);
 
 /* Save a checkpoint, if the job keeps any, and then stop it. */
 void ps_scheduler_save_and_stop(struct ps_scheduler *scheduler);
+/* Whether the job has finished, or has been stopped that way without losing its checkpoint. */
+bool ps_scheduler_has_ended_well(const struct ps_scheduler *scheduler);
+const struct ps_checkpoint_stats *ps_scheduler_checkpoint_stats(const struct ps_scheduler *scheduler);
 
 /* The launcher says that this worker has ended for good. An elastic job that has not started stops waiting for it. */
 void ps_scheduler_give_up_on(struct ps_scheduler *scheduler, uint32_t rank, uint64_t now_ns);

@@ -244,6 +244,22 @@ void ps_startup_begin(struct ps_scheduler *scheduler)
 	}
 }
 
+/* How many ranks get a position. Sync rounds need every worker at one step, so added ones start from worker 0's. */
+static uint32_t count_resuming_ranks(const struct ps_scheduler *scheduler)
+{
+	const struct ps_checkpoint_summary *restored = &scheduler->restored;
+	bool has_sync = false;
+
+	for (uint32_t index = 0; index < restored->table_count; index++)
+		has_sync |= restored->tables[index].options.consistency == TIL_PS_SYNC;
+	if (!has_sync || !restored->worker_count || !restored->positions[0].bytes ||
+	    scheduler->worker_count <= restored->worker_count)
+		return (uint32_t)til_min(restored->worker_count, scheduler->worker_capacity);
+	til_log(TIL_LOG_INFO, "the checkpoint has %u of the job's %u workers; the others resume at worker 0's position",
+	        restored->worker_count, scheduler->worker_count);
+	return scheduler->worker_count;
+}
+
 void ps_startup_restored(struct ps_scheduler *scheduler)
 {
 	const struct ps_checkpoint_summary *restored = &scheduler->restored;
@@ -252,8 +268,8 @@ void ps_startup_restored(struct ps_scheduler *scheduler)
 		ps_scheduler_fail(scheduler, scheduler->disk.status, "%s", scheduler->disk.why);
 		return;
 	}
-	for (uint32_t rank = 0; rank < restored->worker_count && rank < scheduler->worker_capacity; rank++) {
-		const struct ps_position *position = &restored->positions[rank];
+	for (uint32_t rank = 0, count = count_resuming_ranks(scheduler); rank < count; rank++) {
+		const struct ps_position *position = &restored->positions[rank < restored->worker_count ? rank : 0];
 
 		scheduler->workers[rank].step = restored->step;
 		if (position->bytes > TIL_PS_POSITION_MAX ||
@@ -300,6 +316,7 @@ static void run(struct ps_scheduler *scheduler)
 	struct ps_control_peer *peer;
 
 	scheduler->phase = PS_JOB_RUNNING;
+	scheduler->checkpointer.saved_ns = scheduler->now_ns;
 	scheduler->checkpointer.timer_ns = ps_after(scheduler->now_ns, scheduler->config.checkpoints.every_ns);
 	ps_presence_announce_missing(scheduler);
 	PS_FOREACH_NODE (peer, scheduler)

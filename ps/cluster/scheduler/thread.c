@@ -1,5 +1,6 @@
 #include "cluster/scheduler/thread.h"
 
+#include "cluster/scheduler/disk.h"
 #include "cluster/sockets.h"
 #include <errno.h>
 #include <fcntl.h>
@@ -7,6 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 /* The fixed places in `sources`. Connections follow, this process's own first. */
@@ -38,7 +40,9 @@ struct ps_scheduler_thread {
 	struct ps_disk_job *disk_job; /* While that thread runs. */
 	uint64_t clock_ns;            /* The latest reading of the system's clock. */
 	uint64_t suspended_ns;
-	uint64_t accept_again_ns; /* While accepting is paused; else TIL_NEVER. */
+	atomic_int folder_lock;                /* The descriptor that locks checkpoint-dir, or -1. */
+	char success_marker[PS_PATH_SIZE + 8]; /* The file to make when the job has ended well; "" once it is made. */
+	uint64_t accept_again_ns;              /* While accepting is paused; else TIL_NEVER. */
 	unsigned awaiting_room;
 	bool has_warned;
 	bool local_lost;
@@ -65,44 +69,11 @@ static bool watch(struct ps_scheduler_thread *thread, int operation, struct sour
 	                                    &(struct epoll_event){events, {.ptr = source}});
 }
 
-/* With timed checkpoints, an unusable folder fails the start, rather than giving a warning hours later. */
-static int try_folder(const struct ps_checkpoint_policy *policy)
-{
-	uint64_t number;
-	int status = policy->every_ns ? ps_checkpoint_prepare(policy->dir, &number) : 0;
-
-	if (policy->every_ns && !status)
-		ps_checkpoint_discard(policy->dir, number);
-	return status;
-}
-
-static int find_newest(struct ps_disk_job *job)
-{
-	int status = ps_checkpoint_newest(job->policy->dir, &job->summary);
-
-	if (status < 0)
-		return til_fail(status, "cannot resume: %s", til_last_error());
-	status = try_folder(job->policy);
-	return status < 0 ? til_fail(status, "cannot use `checkpoint-dir`: %s", til_last_error()) : 0;
-}
-
 static void *do_disk_job(void *context)
 {
 	struct ps_scheduler_thread *thread = context;
-	struct ps_disk_job *job = thread->disk_job;
-	const char *dir = job->policy->dir;
 
-	job->status = 0;
-	if (job->task == PS_DISK_FIND_NEWEST)
-		job->status = find_newest(job);
-	else if (job->task == PS_DISK_PREPARE)
-		job->status = ps_checkpoint_prepare(dir, &job->summary.number);
-	else if (job->task == PS_DISK_COMMIT)
-		job->status =
-		        ps_checkpoint_commit(dir, &job->summary, job->receipts, job->shard_count, job->policy->keep);
-	else
-		ps_checkpoint_discard(dir, job->summary.number);
-	snprintf(job->why, sizeof(job->why), "%s", til_last_error());
+	ps_disk_job_run(thread->disk_job, &thread->folder_lock);
 	eventfd_write(thread->sources[DISK_EVENT].fd, 1);
 	return NULL;
 }
@@ -280,6 +251,10 @@ static void *serve(void *context)
 		uint64_t deadline_ns = ps_scheduler_tick(thread->scheduler, now(thread));
 		bool ticks_again = start_disk_job(thread);
 
+		if (*thread->success_marker && ps_scheduler_has_ended_well(thread->scheduler)) {
+			mknod(thread->success_marker, S_IFREG | 0600, 0);
+			*thread->success_marker = '\0';
+		}
 		for (struct source *source; (source = ps_scheduler_take_pending(thread->scheduler));)
 			ticks_again |= !transmit(thread, source);
 		if (ticks_again)
@@ -312,6 +287,8 @@ static void close_sources(struct ps_scheduler_thread *thread)
 static void destroy(struct ps_scheduler_thread *thread)
 {
 	close_source(&thread->sources[DISK_EVENT], false);
+	if (thread->folder_lock >= 0)
+		ps_checkpoint_unlock(thread->folder_lock);
 	if (thread->scheduler)
 		ps_scheduler_free(thread->scheduler);
 	free(thread);
@@ -355,6 +332,9 @@ int ps_scheduler_thread_start(const struct ps_scheduler_config *config, int list
 	thread->sources[LISTENER].fd = listener;
 	/* Opened for writing too, because a FIFO with no writer polls as hung up. */
 	thread->sources[LAUNCHER].fd = open(launcher_path, O_RDWR | O_NONBLOCK | O_CLOEXEC);
+	if (thread->sources[LAUNCHER].fd >= 0)
+		snprintf(thread->success_marker, sizeof(thread->success_marker), "%s-done", launcher_path);
+	thread->folder_lock = -1;
 	thread->source_count = LOCAL;
 	int status = open_parts(thread, config, local);
 
@@ -385,8 +365,15 @@ void ps_scheduler_thread_finish(struct ps_scheduler_thread *thread)
 	pthread_detach(thread->disk_thread);
 }
 
+const struct ps_checkpoint_stats *ps_scheduler_thread_checkpoint_stats(const struct ps_scheduler_thread *thread)
+{
+	return ps_scheduler_checkpoint_stats(thread->scheduler);
+}
+
 void ps_scheduler_thread_close_in_child(struct ps_scheduler_thread *thread)
 {
+	if (thread->folder_lock >= 0)
+		close(atomic_exchange(&thread->folder_lock, -1));
 	for (unsigned index = 0; index < thread->source_count; index++)
 		close_source(&thread->sources[index], false);
 }

@@ -316,14 +316,15 @@ static void check_presence(void *member, uint32_t rank, enum ps_presence presenc
 		abort();
 }
 
-static uint64_t hold(void *context)
+static void hold(void *member, uint32_t order)
 {
-	return context != NULL;
+	ps_member_checkpoint_held(member, order, 1, NULL, 0);
 }
 
-static void advance(void *member, uint64_t step)
+static void advance(void *member, uint32_t order, uint64_t step, const void *rounds, size_t count)
 {
-	ps_member_checkpoint_reached(member, step, NULL, 0);
+	ps_member_checkpoint_reached(member, order, count ? ps_round_at(rounds, count - 1).number : step, true, NULL,
+	                             0);
 }
 
 static void release(void *context)

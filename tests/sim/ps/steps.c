@@ -62,16 +62,132 @@ Test(steps, without_marked_steps_each_sync_push_is_one_and_a_pull_keeps_behind_a
 	sim_job_open_table(job, &(struct til_ps_table_options){.length = 1}, &table);
 	push(table);
 	push(table);
-	cr_assert_eq(ps_worker_hold(worker), 2);
+	ps_worker_hold(worker);
 	push(table);
 	pull = start_dense(table, TIL_PS_PULL, NULL, &value, NULL);
-	ps_worker_advance_to(worker, 2);
+	ps_worker_advance_to(worker, 0);
 	expect_running(job, pull);
 	cr_expect_eq(job->workers[0].reached_step, 2);
 	cr_expect_eq(value_on_shard(job, 0), 2);
 	ps_worker_release(worker);
 	expect_success(job, pull);
 	cr_expect_eq(value, 3);
+	sim_job_destroy(job);
+}
+
+/* Do as the scheduler does, for two workers and two tables: tell both what either has announced. */
+static void relay(struct sim_job *job)
+{
+	for (int to = 0; to < 2; to++) {
+		for (int from = 0; from < 2; from++)
+			for (uint64_t id = 0; id < 2; id++)
+				ps_worker_expect_round(job->workers[to].worker,
+				                       (struct ps_round){id, job->workers[from].announced_rounds[id]});
+		job->workers[to].reached_step = TIL_NEVER;
+		ps_worker_advance_to(job->workers[to].worker,
+		                     til_max(job->workers[0].held_step, job->workers[1].held_step));
+	}
+	sim_run_for(job->sim, SIM_MS);
+}
+
+/* Two workers that have made two rounds on each of two tables, and marked no step. */
+static struct sim_job *two_tables(struct til_ps_table *a[2], struct til_ps_table *b[2])
+{
+	struct sim_job *job = sim_job_create(&(struct sim_job_options){.workers = 2, .shards = 1});
+
+	sim_job_open_table(job, &(struct til_ps_table_options){.length = 1}, a);
+	sim_job_open_table(job, &(struct til_ps_table_options){.length = 1}, b);
+	for (int i = 0; i < 4; i++) {
+		push(a[i % 2]);
+		push(b[i % 2]);
+	}
+	sim_run_for(job->sim, SIM_MS);
+	return job;
+}
+
+static void expect_both_stopped(struct sim_job *job, float a, float b)
+{
+	cr_expect(job->workers[0].reached_step != TIL_NEVER && job->workers[1].reached_step != TIL_NEVER);
+	cr_expect_eq(value_on_shard(job, 0), a);
+	cr_expect_eq(value_on_shard(job, 1), b);
+	sim_job_destroy(job);
+}
+
+Test(steps, workers_that_have_opened_rounds_on_different_tables_finish_both_and_no_more)
+{
+	struct til_ps_table *a[2], *b[2];
+	struct sim_job *job = two_tables(a, b);
+
+	push(a[0]);
+	push(b[1]);
+	for (int rank = 0; rank < 2; rank++) {
+		ps_worker_hold(job->workers[rank].worker);
+		for (int i = 0; i < 2; i++) {
+			push(a[rank]);
+			push(b[rank]);
+		}
+	}
+	relay(job);
+	expect_both_stopped(job, 6, 6);
+}
+
+Test(steps, a_worker_that_must_make_a_held_push_before_the_one_it_owes_takes_the_others_along)
+{
+	struct til_ps_table *a[2], *b[2];
+	struct sim_job *job = two_tables(a, b);
+
+	push(b[0]);
+	ps_worker_hold(job->workers[0].worker);
+	ps_worker_hold(job->workers[1].worker);
+	push(a[0]);
+	struct til_ps_request *first = push(a[1]);
+
+	relay(job);
+	cr_expect_eq(job->workers[1].announced_rounds[0], 2, "at first it waits, as another thread may push to b");
+	sim_run_for(job->sim, 20 * SIM_MS);
+	cr_expect_eq(job->workers[1].announced_rounds[0], 3);
+	relay(job);
+	expect_success(job, first);
+	cr_expect_eq(job->workers[1].reached_step, TIL_NEVER);
+	push(b[1]);
+	sim_run_for(job->sim, SIM_MS);
+	expect_both_stopped(job, 6, 6);
+}
+
+Test(steps, a_worker_that_owes_a_round_at_the_agreed_step_asks_for_one_step_more)
+{
+	struct til_ps_table *a[2], *b[2];
+	struct sim_job *job = two_tables(a, b);
+
+	push(b[0]);
+	for (int rank = 0; rank < 2; rank++) {
+		ps_worker_step(job->workers[rank].worker);
+		ps_worker_hold(job->workers[rank].worker);
+	}
+	push(b[1]);
+	relay(job);
+	cr_expect_eq(job->workers[1].held_step, 2);
+	relay(job);
+	for (int rank = 0; rank < 2; rank++) {
+		cr_assert(ps_worker_may_step(job->workers[rank].worker));
+		ps_worker_step(job->workers[rank].worker);
+	}
+	sim_run_for(job->sim, SIM_MS);
+	expect_both_stopped(job, 4, 6);
+}
+
+Test(steps, a_worker_that_only_pulls_stops_at_once_whatever_step_the_others_are_at)
+{
+	struct sim_job *job = sim_job_create(&(struct sim_job_options){.workers = 1, .shards = 1});
+	struct til_ps_table *table;
+	float value;
+
+	sim_job_open_table(job, &(struct til_ps_table_options){.length = 1}, &table);
+	ps_worker_hold(job->workers[0].worker);
+	ps_worker_advance_to(job->workers[0].worker, 500);
+	expect_success(job, start_dense(table, TIL_PS_PULL, NULL, &value, NULL));
+	cr_expect_eq(job->workers[0].reached_step, 0);
+	cr_expect_not(ps_worker_take_changed(job->workers[0].worker));
 	sim_job_destroy(job);
 }
 
@@ -149,7 +265,6 @@ Test(steps, a_sync_table_made_during_an_async_jobs_checkpoint_waits_for_the_cut)
 	struct til_ps_request *held;
 
 	sim_job_open_table(job, &(struct til_ps_table_options){.length = 1, .consistency = TIL_PS_ASYNC}, &async);
-	ps_worker_hold(worker);
 	ps_worker_advance_to(worker, TIL_NEVER);
 	expect_success(job, push(async));
 	sim_job_open_table(job, &(struct til_ps_table_options){.length = 1}, &sync);

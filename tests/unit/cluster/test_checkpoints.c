@@ -2,6 +2,8 @@
 
 TestSuite(cuts, .fini = rig_close);
 
+static uint32_t order; /* The latest that a worker has been given. */
+
 static void run(enum til_ps_consistency consistency, uint64_t every_ns)
 {
 	struct ps_scheduler_config config = config_for(2, 2);
@@ -24,16 +26,35 @@ static void prepare(void)
 	finish_disk(0, "");
 }
 
+static void announce(int rank, uint64_t step, uint64_t round)
+{
+	say(rig.workers[rank], (struct ps_message){.type = PS_HELD,
+	                                           .id = order,
+	                                           .number = step,
+	                                           .body = &(struct ps_round){0, round},
+	                                           .bytes = sizeof(struct ps_round)});
+}
+
 static void hold(int rank, uint64_t step)
 {
-	say(rig.workers[rank],
-	    (struct ps_message){.type = PS_HELD, .id = expect(rig.workers[rank], PS_HOLD)->id, .number = step});
+	order = expect(rig.workers[rank], PS_HOLD)->id;
+	announce(rank, step, 0);
+}
+
+static const struct ps_message *expect_advance(int rank, uint64_t step)
+{
+	const struct ps_message *message = expect(rig.workers[rank], PS_ADVANCE);
+
+	cr_assert_eq(message->number, step);
+	order = message->id;
+	return message;
 }
 
 static void reach(int rank, uint64_t step, const char *position)
 {
 	say(rig.workers[rank],
-	    (struct ps_message){.type = PS_REACHED, .number = step, .body = position, .bytes = strlen(position) + 1});
+	    (struct ps_message){
+	            .type = PS_REACHED, .id = order, .number = step, .body = position, .bytes = strlen(position) + 1});
 }
 
 static void advance_to_step_12(void)
@@ -41,8 +62,8 @@ static void advance_to_step_12(void)
 	prepare();
 	hold(0, 11);
 	hold(1, 12);
-	cr_assert_eq(expect(rig.workers[0], PS_ADVANCE)->number, 12, "the latest of the held steps");
-	expect(rig.workers[1], PS_ADVANCE);
+	expect_advance(0, 12);
+	expect_advance(1, 12);
 }
 
 static void cut(int server)
@@ -98,10 +119,9 @@ Test(cuts, an_async_job_stops_at_no_step_and_a_dead_worker_does_not_hold_it_up)
 	run(TIL_PS_ASYNC, 0);
 	request(rig.workers[0]);
 	prepare();
-	hold(0, 4);
+	expect_advance(0, TIL_NEVER);
 	hang_up(rig.workers[1]);
 	confirm_presence(1, PS_WORKER_DIED);
-	cr_expect_eq(expect(rig.workers[0], PS_ADVANCE)->number, TIL_NEVER);
 	reach(0, 3, "zero");
 	expect(rig.servers[0], PS_CUT);
 }
@@ -152,13 +172,55 @@ Test(cuts, an_order_to_stop_waits_for_a_checkpoint_that_is_cut_after_it)
 	expect_text(rig.workers[0], PS_FAILED, -ECONNABORTED, "stopped by SIGTERM");
 }
 
-Test(cuts, a_step_that_does_not_close_is_given_up_and_the_workers_go_on)
+Test(cuts, a_round_that_one_worker_joins_late_outdates_what_the_others_have_reported)
 {
 	run(TIL_PS_SYNC, 0);
 	request(rig.servers[0]);
 	advance_to_step_12();
 	reach(0, 12, "zero");
-	rig_wait(20 * SECOND);
+	announce(1, 12, 7);
+	reach(1, 12, "one");
+	expect_nothing(rig.servers[0]);
+	for (int rank = 0; rank < 2; rank++) {
+		const struct ps_message *advance = expect_advance(rank, 12);
+
+		cr_expect(advance->bytes == sizeof(struct ps_round) && ps_round_at(advance->body, 0).number == 7);
+		announce(rank, 12, 7);
+		reach(rank, 12, "again");
+	}
+	cut(0);
+}
+
+Test(cuts, a_worker_that_has_stopped_waits_one_second_at_first_and_then_twice_as_long)
+{
+	run(TIL_PS_SYNC, 0);
+	request(rig.servers[0]);
+	prepare();
+	for (uint64_t limit_ns = SECOND; limit_ns <= 4 * SECOND; limit_ns *= 2) {
+		for (int rank = 0; rank < 2; rank++)
+			hold(rank, 12);
+		for (int rank = 0; rank < 2; rank++)
+			expect_advance(rank, 12);
+		reach(0, 12, "zero");
+		rig_wait(limit_ns - 1);
+		expect_nothing(rig.workers[0]);
+		rig_wait(1);
+		for (int rank = 0; rank < 2; rank++)
+			expect(rig.workers[rank], PS_RELEASE);
+		reach(1, 12, "too late");
+		rig_wait(limit_ns);
+		expect_nothing(rig.servers[0]);
+	}
+}
+
+Test(cuts, a_step_that_does_not_close_is_given_up_and_the_workers_go_on)
+{
+	run(TIL_PS_SYNC, 0);
+	request(rig.servers[0]);
+	advance_to_step_12();
+	rig_wait(19 * SECOND + SECOND / 2);
+	reach(0, 12, "zero");
+	rig_wait(SECOND / 2);
 	expect_text(rig.servers[0], PS_REPLY, -ETIMEDOUT, "worker 1 did not finish step 12 within 20 s");
 	expect(rig.workers[0], PS_RELEASE);
 	expect(rig.workers[1], PS_RELEASE);
@@ -201,6 +263,7 @@ Test(cuts, a_worker_that_has_left_keeps_its_last_position)
 	request(rig.servers[0]);
 	prepare();
 	hold(0, 12);
+	expect_advance(0, 12);
 	reach(0, 12, "zero");
 	cut(0);
 	cut(1);
@@ -244,5 +307,57 @@ Test(cuts, a_host_whose_disk_hangs_does_not_keep_the_job_for_ever)
 	leave(1);
 	rig_wait(3700 * SECOND);
 	expect_text(rig.servers[0], PS_REPLY, -ETIMEDOUT, "for server 1");
+	expect(rig.servers[0], PS_END);
+}
+
+/* Both workers leave after a change, and the final checkpoint gets as far as its writing. */
+static void finish_with_changes(void)
+{
+	say(rig.workers[0], (struct ps_message){.type = PS_REACHED, .status = 1, .number = 40});
+	leave(0);
+	leave(1);
+	prepare();
+	cut(0);
+	cut(1);
+}
+
+Test(cuts, a_job_with_a_timer_saves_its_last_changes_before_it_ends)
+{
+	run(TIL_PS_SYNC, 30 * SECOND);
+	rig_wait(30 * SECOND);
+	go_as_far_as_writing();
+	rig_wait(2 * SECOND);
+	write_all();
+	finish_disk(0, "");
+	rig_wait(5 * SECOND);
+	const struct ps_checkpoint_stats *stats = ps_scheduler_checkpoint_stats(rig.scheduler);
+
+	cr_expect(stats->written == 1 && stats->duration_ns == 2 * SECOND && stats->age_ns == 7 * SECOND);
+	finish_with_changes();
+	cr_expect_eq(write_all()->summary.step, 40);
+	expect_nothing(rig.servers[0]);
+	finish_disk(0, "");
+	expect(rig.servers[0], PS_END);
+}
+
+Test(cuts, a_job_whose_final_checkpoint_fails_has_failed)
+{
+	run(TIL_PS_SYNC, 30 * SECOND);
+	finish_with_changes();
+	write_all();
+	finish_disk(-ENOSPC, "the disk is full");
+	expect_text(rig.servers[0], PS_FAILED, -ECONNABORTED, "its final checkpoint failed: the disk is full");
+	cr_expect_eq(ps_scheduler_checkpoint_stats(rig.scheduler)->failed, 1);
+}
+
+Test(cuts, a_job_that_has_changed_nothing_since_its_checkpoint_is_not_saved_again)
+{
+	run(TIL_PS_SYNC, 30 * SECOND);
+	rig_wait(30 * SECOND);
+	go_as_far_as_writing();
+	write_all();
+	finish_disk(0, "");
+	leave(0);
+	leave(1);
 	expect(rig.servers[0], PS_END);
 }

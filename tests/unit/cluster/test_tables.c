@@ -98,7 +98,7 @@ Test(tables, a_resumed_job_gets_its_positions_and_may_change_what_is_not_stored)
 	resume_with_two_tables();
 	cr_expect(rig.servers[0]->welcome.membership.restored_number == 7);
 	cr_expect_str_eq((char *)rig.workers[0]->welcome.position, "epoch 3");
-	cr_expect_eq(rig.workers[1]->welcome.membership.restored_position_bytes, 0, "the checkpoint had one worker");
+	cr_expect_str_eq((char *)rig.workers[1]->welcome.position, "epoch 3", "the checkpoint had only worker 0");
 
 	ask_for_table(rig.workers[1], dense_spec("weights", 99, TIL_PS_SYNC));
 	expect_text(rig.workers[1], PS_REPLY, -EEXIST, "the checkpoint");
