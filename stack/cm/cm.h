@@ -109,7 +109,7 @@ void til_cm_free(struct til_stack *stack);
  * so that of @source is a point-to-point link's peer's, or else 4791.
  */
 int til_cm_receive(struct til_stack *stack, const struct til_address *source, const uint8_t mad[TIL_MAD_SIZE]);
-/* A MAD came with a wrong ICRC. Warn, once, if it is a request whose addresses were translated on the way. */
+/* A MAD came with a wrong ICRC. If it is a request whose addresses were translated, say so to both ends. */
 void til_cm_check_translation(struct til_stack *stack, const struct til_packet *packet);
 
 /* id.c */

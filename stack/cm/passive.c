@@ -264,7 +264,9 @@ void cm_on_reply_timer(struct til_cm_id *id)
 		return;
 	}
 	if (!til_net_explain(id->stack, &id->attributes.peer, 0, cause, sizeof(cause)))
-		snprintf(cause, sizeof(cause), "it has stopped, or its UDP port is blocked by a firewall");
+		snprintf(cause, sizeof(cause),
+		         "it has stopped, its UDP port is blocked by a firewall, or %s has no route back to it",
+		         net_ip_text(id->stack->options.address.ip).text);
 	cm_abandon(id, TIL_CM_REJECT_TIMEOUT, TIL_CM_UNREACHABLE,
 	           "%s asked to connect to service %u but did not confirm within %.1f s: %s",
 	           net_address_text(&id->attributes.peer).text, id->service, (double)id->retry.waited_ns / NET_S,

@@ -87,7 +87,8 @@ static void check_neighbour(struct til_path_check *check, const struct net_path 
 	char cause[TIL_ERROR_MAX];
 
 	if (!path->next_hop)
-		conclude(check, TIL_PATH_SKIPPED, "this link needs none");
+		conclude(check, TIL_PATH_SKIPPED, "%s",
+		         path->link && path->link->options.sockets ? "the kernel finds it" : "this link needs none");
 	else if (net_is_silent(path->next_hop) ? !is_overdue(check) : check->waited_ns < CONFLICT_WAIT_NS)
 		return;
 	else if (net_explain_neighbour(path, cause, sizeof(cause)))

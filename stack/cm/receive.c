@@ -98,21 +98,45 @@ int til_cm_receive(struct til_stack *stack, const struct til_address *source, co
 	return TIL_CONSUMED;
 }
 
+/* A translator lets back only what mirrors the request's addresses and ports, so this is not sent as other MADs are. */
+static void reject_translated(struct til_stack *stack, const struct cm_arrival *arrival)
+{
+	struct cm_mad reply = cm_reply_to(arrival, CM_REJ);
+	struct til_datagram datagram = {
+	        .peer = arrival->source,
+	        .qp_num = TIL_CM_QPN,
+	        .source_qp_num = TIL_CM_QPN,
+	        .qkey = TIL_CM_QKEY,
+	        .length = TIL_MAD_SIZE,
+	        .from_own_port = true,
+	};
+
+	cm_write_rejection(&reply, CM_ABOUT_REQ, TIL_CM_REJECT_ADDRESS, 0);
+	til_datagram_send(stack, &datagram, &reply, TIL_MAX_FRAME);
+}
+
 void til_cm_check_translation(struct til_stack *stack, const struct til_packet *packet)
 {
+	const struct til_udp *udp = (const struct til_udp *)(packet->ip + net_ip_header_size(stack));
 	struct cm_mad mad;
-	uint8_t source[16];
 
 	memcpy(&mad, packet->payload, sizeof(mad));
+
+	struct cm_arrival arrival = {stack, {.udp_port = be16toh(udp->source_port)}, &mad, be32toh(mad.sender_id)};
+	uint8_t *source = arrival.source.ip;
+
 	til_packet_source(packet, source);
-	if (stack->cm->warned_of_translation || be16toh(mad.attribute) != CM_REQ ||
+	if (be16toh(mad.attribute) != CM_REQ ||
 	    (!memcmp(mad.req.local_gid, source, 16) && net_is_own_ip(stack, mad.req.remote_gid)))
+		return;
+	if (cm_is_tagged(&mad.req.tag_key))
+		reject_translated(stack, &arrival);
+	if (stack->cm->warned_of_translation)
 		return;
 	stack->cm->warned_of_translation = true;
 	til_log(TIL_LOG_WARNING,
-	        "address translation: a request from %s to %s arrived as one from %s to %s. RoCEv2's checksum covers "
-	        "the "
-	        "addresses, so it cannot cross NAT; route between the two, or use the host's network in containers",
+	        "address translation (NAT): a request from %s to %s arrived as one from %s to "
+	        "%s; " NET_TRANSLATION_CURE,
 	        net_ip_text(mad.req.local_gid).text, net_ip_text(mad.req.remote_gid).text, net_ip_text(source).text,
 	        net_ip_text(stack->options.address.ip).text);
 }

@@ -186,11 +186,7 @@ int endpoint_open(struct endpoint_config *endpoint, const struct profile *profil
 		return status;
 	choose_gateway(endpoint, til_settings_text(settings, "gateway"));
 	endpoint->kernel_has_address = endpoint->interface_count && host_prefix_of(endpoint->address.ip) >= 0;
-	status = reserve_address(endpoint, profile, settings);
-	/* The listener, whose name has the address in it, keeps other endpoints off the port meanwhile. */
-	if (profile->binds_udp_port)
-		fd_close(&endpoint->port_socket);
-	return status;
+	return reserve_address(endpoint, profile, settings);
 }
 
 void endpoint_close(struct endpoint_config *endpoint)

@@ -1,7 +1,6 @@
 /* Opening and closing an engine, and keeping a forked child away from its parent's. */
 #include "engine/engine.h"
 #include "host/descriptors.h"
-#include "host/interface.h"
 #include "host/shared_memory.h"
 
 #include <errno.h>
@@ -124,7 +123,7 @@ static const char *fallback_of(const struct til_engine *engine)
 {
 	bool is_auto = engine->profile && !strcmp(til_settings_text(engine->settings, "profile"), "auto");
 
-	return is_auto && host_kernel_can_route(engine->settings) ? engine->profile->fallback : NULL;
+	return is_auto && til_host_kernel_can_route(engine->settings) ? engine->profile->fallback : NULL;
 }
 
 static int create(const struct til_engine_options *options, struct til_engine **created)

@@ -224,7 +224,7 @@ int til_host_interface(const struct til_settings *settings, const char *name, st
 	return status;
 }
 
-bool host_kernel_can_route(const struct til_settings *settings)
+bool til_host_kernel_can_route(const struct til_settings *settings)
 {
 	uint8_t gateway[16], address[16];
 
@@ -251,5 +251,5 @@ const char *til_host_profile(const struct til_settings *settings)
 		return "local";
 	if (is_known && !strncmp(interface.devices[0].driver, "mlx5", 4) && *interface.devices[0].pci_address)
 		return "mlx5";
-	return host_kernel_can_route(settings) ? "udp" : "kernel";
+	return til_host_kernel_can_route(settings) ? "udp" : "kernel";
 }

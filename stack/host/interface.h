@@ -7,9 +7,6 @@
 /* Whether device @p name can send now: it has a carrier, and is not the standby member of a bond. */
 bool host_device_is_usable(const char *sysfs, const char *name);
 
-/* Whether the settings leave addresses, tags and routes to the kernel, as the udp profile needs. */
-bool host_kernel_can_route(const struct til_settings *settings);
-
 /* Fill in the address, prefix length and gateway of @p interface, if it has an address. IPv4 is preferred. */
 void host_read_address(struct til_interface *interface);
 /* @return The prefix length of @p ip on the interface that has it, or -1 if none does. */

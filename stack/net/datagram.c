@@ -19,7 +19,8 @@ static int emit(struct til_stack *stack, struct til_link *link, const uint8_t ma
 	struct til_frame frame = {.data = bytes};
 	struct til_template headers;
 
-	flow.source_port = til_source_port(link, datagram->spread, datagram->peer_lcore);
+	flow.source_port = datagram->from_own_port ? stack->options.address.udp_port
+	                                           : til_source_port(link, datagram->spread, datagram->peer_lcore);
 	flow.traffic_class &= (uint8_t)~TIL_ECN_MARKED; /* No ECN: datagrams have no congestion control. */
 	til_template_init(&headers, &flow);
 

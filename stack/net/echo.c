@@ -164,7 +164,8 @@ void net_read_socket_errors(struct til_stack *stack, struct til_link *link)
 
 	while (link->options.sockets->read_error(link->options.context, &error))
 		keep_error(link, net_get_host(stack, link->index, error.peer.ip),
-		           classify(stack, error.type, error.code), error.from.ip, error.mtu);
+		           error.translated ? NET_TRANSLATED : classify(stack, error.type, error.code), error.from.ip,
+		           error.mtu);
 }
 
 int net_receive_icmp(struct til_stack *stack, const struct net_icmp *icmp)

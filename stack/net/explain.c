@@ -149,8 +149,24 @@ bool net_explain_icmp_error(const struct net_path *path, char *text, size_t size
 		return false;
 
 	struct net_text from = net_ip_text(path->far_end->error_from), peer = net_ip_text(path->peer->ip);
+	bool is_own = net_is_own_ip(path->stack, path->far_end->error_from);
 
-	if (error == NET_NO_ROUTE_BEYOND)
+	if (error == NET_TRANSLATED)
+		snprintf(text, size,
+		         "address translation (NAT): %s gets this endpoint's packets with other addresses than they "
+		         "were sent with; " NET_TRANSLATION_CURE,
+		         peer.text);
+	else if (error == NET_HOST_UNREACHABLE && is_own)
+		snprintf(
+		        text, size,
+		        "no neighbour: %s, or the gateway to it, does not answer %s from %s; it is down, or one end is "
+		        "on the wrong interface or VLAN",
+		        peer.text, path->stack->ipv4 ? "ARP" : "neighbour discovery", from.text);
+	else if (error == NET_FILTERED && is_own)
+		snprintf(text, size,
+		         "UDP port %u is blocked by this host's own firewall; let packets out to that port of %s",
+		         path->peer->udp_port, peer.text);
+	else if (error == NET_NO_ROUTE_BEYOND)
 		snprintf(text, size, "no route to %s beyond the router %s; add one there", peer.text, from.text);
 	else if (error == NET_HOST_UNREACHABLE)
 		snprintf(text, size, "the router %s cannot reach %s, which seems to be down", from.text, peer.text);
@@ -192,10 +208,9 @@ void net_explain_silence(const struct net_path *path, char *text, size_t size)
 	if (path->link && path->link->options.sockets)
 		snprintf(text, size,
 		         "nothing comes from UDP port %u of %s: the port is blocked by a firewall (open it, and %u for "
-		         "the "
-		         "answers), the peer is down, or addresses are translated on the way (NAT), which RoCEv2 "
-		         "cannot cross",
-		         path->peer->udp_port, peer.text, path->stack->options.address.udp_port);
+		         "the answers), or the peer is down or has no route back to %s",
+		         path->peer->udp_port, peer.text, path->stack->options.address.udp_port,
+		         net_ip_text(path->stack->options.address.ip).text);
 	else if (!path->next_hop)
 		snprintf(text, size, "its process is stopped or is not polling");
 	else if (routed && !net_echoes_answered(path->far_end))

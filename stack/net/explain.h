@@ -4,6 +4,8 @@
 
 #include "net/net.h"
 
+#define NET_TRANSLATION_CURE "RoCEv2 cannot cross it, so route between the two, or give containers the host's network"
+
 /* Text returned by value, so that it can be formatted inside the arguments of printf(). */
 struct net_text {
 	char text[TIL_ADDRESS_TEXT_MAX];

@@ -27,6 +27,7 @@ enum net_icmp_error {
 	NET_PORT_CLOSED,
 	NET_FILTERED,
 	NET_TOO_BIG,
+	NET_TRANSLATED,
 };
 
 /* Two MAC addresses that claimed one IP address. */

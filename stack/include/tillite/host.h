@@ -62,6 +62,8 @@ TIL_API int til_host_interface(const struct til_settings *settings, const char *
  * `auto` gives "mlx5", an engine that cannot open it uses "udp" instead, and logs why.
  */
 TIL_API const char *til_host_profile(const struct til_settings *settings);
+/** Whether the settings leave addresses, tags and routes to the kernel. Otherwise the udp profile cannot be used. */
+TIL_API bool til_host_kernel_can_route(const struct til_settings *settings);
 /**
  * The cores that pinned lcores take, in order: those of the `cores` setting, or else the isolated ones, with those on
  * @p numa_node first. @return How many were written to @p cores, or -EINVAL for a malformed list.

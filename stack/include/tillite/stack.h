@@ -47,7 +47,8 @@ struct til_icmp_error {
 	struct til_address from;
 	uint8_t type; /**< As in ICMP or ICMPv6. */
 	uint8_t code;
-	uint32_t mtu; /**< If the packet was too large. */
+	uint32_t mtu;    /**< If the packet was too large. */
+	bool translated; /**< No ICMP: the peer itself says that the packet's addresses were changed on the way. */
 };
 
 /**

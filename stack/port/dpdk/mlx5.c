@@ -51,7 +51,7 @@ static int check_device(const struct endpoint_config *endpoint, const struct til
 		return til_fail(
 		        -ENODEV,
 		        "wrong interface: %s is not an mlx5 PCI device (its driver is %s); name a ConnectX port in "
-		        "`interface`, or set `profile` to kernel",
+		        "`interface`, or set `profile` to udp",
 		        device->name, *device->driver ? device->driver : "virtual");
 	if (device->roce_enabled && endpoint->address.udp_port == TIL_ROCE_UDP_PORT)
 		return til_fail(

@@ -107,6 +107,23 @@ static bool read_error_queue(int fd, struct til_icmp_error *error)
 	return false;
 }
 
+/* Only one thing is ever sent to a source port: a peer's rejection of a request that came with other addresses. */
+static bool read_rejection(int fd, struct til_icmp_error *error)
+{
+	const ssize_t expected = sizeof(struct til_bth) + sizeof(struct til_deth) + TIL_MAD_SIZE + TIL_ICRC_SIZE;
+	union socket_address peer;
+	ssize_t size;
+
+	while ((size = recvfrom(fd, NULL, 0, MSG_TRUNC, &peer.any, &(socklen_t){sizeof(peer)})) >= 0) {
+		if (size != expected)
+			continue;
+		*error = (struct til_icmp_error){.translated = true};
+		ip_from_socket_address(&peer, &error->peer);
+		return true;
+	}
+	return false;
+}
+
 static bool read_error(void *context, struct til_icmp_error *error)
 {
 	struct udp_queue *queue = context;
@@ -120,7 +137,7 @@ static bool read_error(void *context, struct til_icmp_error *error)
 		return true;
 	}
 	for (const struct udp_source *source = sender->sources; source < sender->sources + TIL_MAX_LCORES; source++)
-		if (source->port && read_error_queue(source->fd, error))
+		if (source->port && (read_error_queue(source->fd, error) || read_rejection(source->fd, error)))
 			return true;
 	return false;
 }

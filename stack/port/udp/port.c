@@ -1,14 +1,15 @@
 /* Opening and closing the sockets. */
 #include "host/descriptors.h"
-#include "host/interface.h"
 #include "port/backends.h"
 #include "port/udp/udp.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <linux/filter.h>
 #include <linux/sock_diag.h>
 #include <netinet/udp.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 enum {
 	/* The kernel charges a socket for whole buffers: 2304 bytes for a datagram of 1 KiB that came alone. */
@@ -57,11 +58,26 @@ int udp_socket_open(const struct udp_queue *queue, uint16_t port, bool shares_po
 	return fd;
 }
 
+/*
+ * The endpoint has a socket that holds the UDP port. Lcore 0's joins it and then replaces it, so that the port is never
+ * free for another endpoint to take. @return The lcore's socket, or a negative errno.
+ */
+static int take_over_port(const struct udp_queue *queue)
+{
+	int holder = queue->base.port->config->endpoint->port_socket, fd;
+
+	set_option(holder, SOL_SOCKET, SO_REUSEPORT, 1);
+	fd = udp_socket_open(queue, queue->self->udp_port, true);
+	if (fd >= 0 && queue->base.lcore == 0)
+		dup3(fd, holder, O_CLOEXEC);
+	return fd;
+}
+
 static int open_receiver(struct udp_queue *queue)
 {
 	struct port *port = queue->base.port;
 	int size = (int)til_settings_number(port->config->settings, "socket-buffer");
-	int fd = udp_socket_open(queue, queue->self->udp_port, port->config->lcores > 1);
+	int fd = take_over_port(queue);
 	char text[TIL_ADDRESS_TEXT_MAX];
 
 	if (fd < 0)
@@ -109,11 +125,19 @@ static int open_queue(struct udp_queue *queue)
 	return open_receiver(queue);
 }
 
-/* The lcores' sockets share the port. The kernel picks one by the low bits of each packet's queue-pair number. */
+/*
+ * The lcores' sockets share the port. The kernel picks one by the low bits of each packet's queue-pair number or, for
+ * the connection manager's, which every lcore has, of its source port.
+ */
 static void steer_to_lcores(const struct port *port)
 {
+	bool ipv4 = ((const struct udp_queue *)port->queues[0])->ipv4;
 	struct sock_filter rules[] = {
 	        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct til_bth, qp_num)),
+	        BPF_STMT(BPF_ALU | BPF_AND | BPF_K, TIL_24_BITS),
+	        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, TIL_CM_QPN, 0, 1),
+	        BPF_STMT(BPF_LD | BPF_H | BPF_ABS,
+	                 SKF_NET_OFF + (int)(ipv4 ? sizeof(struct til_ipv4) : sizeof(struct til_ipv6))),
 	        BPF_STMT(BPF_ALU | BPF_AND | BPF_K, TIL_MAX_LCORES - 1),
 	        BPF_STMT(BPF_RET | BPF_A, 0),
 	};
@@ -168,7 +192,7 @@ int udp_port_open(const struct port_config *config, struct port_list *list)
 {
 	const struct til_interface *interface = config->endpoint->interfaces;
 
-	if (!host_kernel_can_route(config->settings))
+	if (!til_host_kernel_can_route(config->settings))
 		return til_fail(-EINVAL, "the udp profile leaves addresses and routes to the kernel, so it cannot use "
 		                         "`vlan`, `gateway`, several interfaces, or an `address` that the kernel "
 		                         "lacks; set those up in the kernel, or set `profile` to kernel");
@@ -189,5 +213,7 @@ int udp_port_open(const struct port_config *config, struct port_list *list)
 		status = open_queue((struct udp_queue *)port->queues[lcore]);
 	if (!status && config->lcores > 1)
 		steer_to_lcores(port);
+	else if (!status)
+		set_option(port->queues[0]->wake_fd, SOL_SOCKET, SO_REUSEPORT, 0);
 	return status;
 }
