@@ -182,6 +182,10 @@ bool ps_code_hello(struct ps_codec *codec, struct ps_control_hello *hello)
 	make_printable(hello->hostname, strlen(hello->hostname));
 	code_text(codec, hello->machine, sizeof(hello->machine));
 	CODE(codec, hello->network);
+	code_text(codec, hello->from_address, sizeof(hello->from_address));
+	make_printable(hello->from_address, strlen(hello->from_address));
+	code_text(codec, hello->to_address, sizeof(hello->to_address));
+	make_printable(hello->to_address, strlen(hello->to_address));
 	CODE(codec, hello->pid);
 	CODE(codec, hello->roles);
 	CODE(codec, hello->rank);
@@ -217,6 +221,7 @@ bool ps_code_welcome(struct ps_codec *codec, struct ps_control_welcome *welcome)
 	CODE(codec, membership->token);
 	CODE(codec, membership->restored_number);
 	CODE(codec, membership->restored_step);
+	code_text(codec, membership->translation, sizeof(membership->translation));
 	code_text(codec, welcome->scheduler_name, sizeof(welcome->scheduler_name));
 	code_text(codec, welcome->scheduler_address, sizeof(welcome->scheduler_address));
 	code_text(codec, welcome->checkpoint_dir, sizeof(welcome->checkpoint_dir));

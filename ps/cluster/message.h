@@ -124,6 +124,8 @@ struct ps_control_hello {
 	char hostname[48];
 	char machine[48]; /* The kernel's boot id. */
 	uint64_t network; /* The network namespace. */
+	/* The IP addresses of this connection as the sender sees them, or "" on loopback. */
+	char from_address[PS_ADDRESS_SIZE], to_address[PS_ADDRESS_SIZE];
 	uint32_t pid;
 	uint32_t roles;
 	uint32_t rank;    /* Or PS_ANY_RANK. */

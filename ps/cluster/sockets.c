@@ -113,6 +113,14 @@ void ps_socket_address(int fd, char text[PS_ADDRESS_SIZE])
 	format_address((struct sockaddr *)&own, text);
 }
 
+void ps_socket_peer_address(int fd, char text[PS_ADDRESS_SIZE])
+{
+	struct sockaddr_storage peer = {0};
+
+	getpeername(fd, (struct sockaddr *)&peer, &(socklen_t){sizeof(peer)});
+	format_address((struct sockaddr *)&peer, text);
+}
+
 void ps_socket_flush(int fd, struct ps_bytes *out)
 {
 	while (ps_bytes_size(out) && !out->broken) {
@@ -153,19 +161,18 @@ static bool find_interface(const struct ifaddrs *interfaces, const char *wanted,
 	return false;
 }
 
-bool ps_interface_with(const char *host, char name[IF_NAMESIZE])
+bool ps_interface_with(const char *host, char name[IF_NAMESIZE], char ip[PS_ADDRESS_SIZE])
 {
 	struct addrinfo *addresses;
 	struct ifaddrs *interfaces;
-	char wanted[PS_ADDRESS_SIZE];
 	bool found = false;
 
 	if (!*host || ps_resolve(host, "0", &addresses))
 		return false;
 	if (!getifaddrs(&interfaces)) {
 		for (const struct addrinfo *address = addresses; address && !found; address = address->ai_next) {
-			format_address(address->ai_addr, wanted);
-			found = find_interface(interfaces, wanted, name);
+			format_address(address->ai_addr, ip);
+			found = find_interface(interfaces, ip, name);
 		}
 		freeifaddrs(interfaces);
 	}

@@ -20,6 +20,7 @@ int ps_socket_begin_connect(const struct addrinfo *address);
 int ps_socket_finish_connect(int fd);
 /* The local IP address of @fd as text, or "" on loopback. */
 void ps_socket_address(int fd, char text[PS_ADDRESS_SIZE]);
+void ps_socket_peer_address(int fd, char text[PS_ADDRESS_SIZE]);
 /*
  * Send as much as the kernel takes. If the connection is broken the output is dropped: the next recv() reports the
  * error, after whatever the peer last sent.
@@ -28,8 +29,8 @@ void ps_socket_flush(int fd, struct ps_bytes *out);
 /* Close after draining the input. Unread input would cause a TCP reset, which could destroy the last output. */
 void ps_socket_close(int fd);
 
-/* Find the local interface that has the IP address of @host. */
-bool ps_interface_with(const char *host, char name[IF_NAMESIZE]);
+/* Find the local interface that has an IP address of @host, and which address that is. */
+bool ps_interface_with(const char *host, char name[IF_NAMESIZE], char ip[PS_ADDRESS_SIZE]);
 
 /* For poll(): rounded up, so that it never wakes early. */
 int ps_milliseconds_until(uint64_t deadline_ns);

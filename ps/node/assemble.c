@@ -139,7 +139,8 @@ static int resolve_host(struct til_ps *ps, const struct ps_host *host, struct ti
 	status = ps->engine ? til_engine_reach(ps->engine, host->endpoint_address,
 	                                       ps_setting_ns(ps->settings, "join-timeout"), address)
 	                    : til_address_parse(text, address);
-	return status ? til_fail(status, "cannot reach %s: %s", host->name, til_last_error()) : 0;
+	return status ? til_fail(status, "cannot reach %s: %s%s", host->name, ps->info->translation, til_last_error())
+	              : 0;
 }
 
 static int address_shards(struct til_ps *ps, const struct ps_host *host, struct ps_shard_address *shards)
@@ -176,6 +177,7 @@ static int create_worker(struct til_ps *ps)
 	        .timeout_ns = ps_setting_ns(ps->settings, "timeout"),
 	        .incarnation = info->incarnation,
 	        .first_step = info->restored_step,
+	        .connect_hint = info->translation,
 	        .context = ps,
 	        .broken = on_broken_worker,
 	        .held = ps_node_held,

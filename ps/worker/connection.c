@@ -12,9 +12,11 @@ static void schedule(struct ps_worker_conn *conn)
 
 static void report_closed(const struct ps_worker_conn *conn)
 {
-	ps_worker_report_fatal(conn->worker, "worker %u %s %s: %s", conn->worker->options.rank,
+	const char *hint = conn->outbox.entries ? NULL : conn->worker->options.connect_hint;
+
+	ps_worker_report_fatal(conn->worker, "worker %u %s %s: %s%s", conn->worker->options.rank,
 	                       conn->outbox.entries ? "lost its connection to" : "cannot connect to", conn->shard->name,
-	                       conn->closed_why ? conn->closed_why : "it is closed");
+	                       hint ? hint : "", conn->closed_why ? conn->closed_why : "it is closed");
 }
 
 static void on_closed(void *context, const char *why)

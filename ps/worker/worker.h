@@ -34,6 +34,7 @@ struct ps_worker_options {
 	uint8_t token[PS_TOKEN_BYTES];
 	uint64_t timeout_ns;
 	uint64_t first_step;
+	const char *connect_hint; /* Goes before the cause of a failure to connect. May be NULL. */
 	void *context;
 	/* The worker cannot go on. The host answers with ps_worker_fail(), now or soon. */
 	void (*broken)(void *context, const char *why);

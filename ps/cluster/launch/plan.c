@@ -165,26 +165,40 @@ int ps_plan_make(struct til_settings *settings, unsigned roles, struct ps_plan *
 	return 0;
 }
 
-static bool names_a_port(const struct til_settings *settings)
+static bool names_an_interface(const struct til_settings *settings)
 {
-	return til_settings_given(settings, "address") ||
-	       (til_settings_given(settings, "interface") &&
-	        strcmp(til_settings_place(settings, "interface"), "DMLC_INTERFACE") != 0);
+	return til_settings_given(settings, "interface") &&
+	       strcmp(til_settings_place(settings, "interface"), "DMLC_INTERFACE") != 0;
+}
+
+/* An interface may have several addresses, and this one is known to work. No endpoint takes a link-local one. */
+static int prefer_address(struct til_settings *settings, const char *ip)
+{
+	return strchr(ip, '%') ? 0 : til_settings_set(settings, "address", ip);
+}
+
+static int choose_address(struct til_settings *settings, const char *own_address)
+{
+	char name[IF_NAMESIZE], ip[PS_ADDRESS_SIZE];
+	bool is_there =
+	        ps_interface_with(own_address, name, ip) && !strcmp(name, til_settings_text(settings, "interface"));
+
+	return is_there ? prefer_address(settings, ip) : 0;
 }
 
 static int choose_interface(struct til_settings *settings, const char *own_address)
 {
 	const char *node_host = getenv("DMLC_NODE_HOST");
-	char name[IF_NAMESIZE];
+	char name[IF_NAMESIZE], ip[PS_ADDRESS_SIZE];
 
 	if (node_host && *node_host) {
-		if (!ps_interface_with(node_host, name))
+		if (!ps_interface_with(node_host, name, ip))
 			return til_fail(-EADDRNOTAVAIL,
 			                "no interface of this host has the address of DMLC_NODE_HOST, %s", node_host);
 		til_log(TIL_LOG_INFO, "using %s, which has the address of DMLC_NODE_HOST, %s", name, node_host);
 	} else if (til_settings_given(settings, "interface")) {
-		return 0;
-	} else if (ps_interface_with(own_address, name)) {
+		return choose_address(settings, own_address);
+	} else if (ps_interface_with(own_address, name, ip)) {
 		til_log(TIL_LOG_INFO,
 		        "the job spans hosts: using %s (%s), which carries its control traffic; "
 		        "`interface` chooses another",
@@ -193,7 +207,9 @@ static int choose_interface(struct til_settings *settings, const char *own_addre
 		return til_fail(-ENODEV, "the job spans hosts, and it is not clear which interface reaches the others; "
 		                         "set `interface` (TILLITE_INTERFACE)");
 	}
-	return til_settings_set(settings, "interface", name);
+	int status = til_settings_set(settings, "interface", name);
+
+	return status ? status : prefer_address(settings, ip);
 }
 
 int ps_plan_choose_port(struct til_settings *settings, const struct ps_control_welcome *welcome,
@@ -206,9 +222,13 @@ int ps_plan_choose_port(struct til_settings *settings, const struct ps_control_w
 		return til_fail(-EINVAL, "the job spans machines, which the `local` profile (%s) cannot",
 		                til_settings_place(settings, "profile"));
 	if (is_local || !strcmp(profile, "custom") || !strcmp(til_settings_text(settings, "transport"), "verbs") ||
-	    names_a_port(settings))
+	    til_settings_given(settings, "address"))
 		return 0;
+	if (!*own_address)
+		own_address = welcome->scheduler_address;
+	if (names_an_interface(settings))
+		return choose_address(settings, own_address);
 	if (welcome->membership.one_host)
 		return is_auto ? til_settings_set(settings, "profile", "local") : 0;
-	return choose_interface(settings, *own_address ? own_address : welcome->scheduler_address);
+	return choose_interface(settings, own_address);
 }

@@ -28,7 +28,7 @@ struct ps_plan {
 /* Also fills in the @settings that the launcher's variables imply. */
 int ps_plan_make(struct til_settings *settings, unsigned roles, struct ps_plan *plan);
 /*
- * Set `profile` or `interface`, if the user has not, now that it is known whether the job spans hosts.
+ * Set `profile`, `interface` or `address`, if the user has not, now that it is known whether the job spans hosts.
  * @own_address is the local IP address of the connection to the scheduler, or "".
  */
 int ps_plan_choose_port(struct til_settings *settings, const struct ps_control_welcome *welcome,

@@ -129,6 +129,8 @@ static void say_hello(struct ps_member *member)
 {
 	struct ps_bytes body = {0};
 
+	ps_socket_address(member->fd, member->plan.hello.from_address);
+	ps_socket_peer_address(member->fd, member->plan.hello.to_address);
 	ps_code_hello(&(struct ps_codec){.out = &body}, &member->plan.hello);
 	ps_message_put_body(&member->out,
 	                    (struct ps_message){.type = PS_HELLO, .id = PS_CONTROL_MAGIC, .number = PS_CONTROL_VERSION},

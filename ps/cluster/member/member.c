@@ -31,7 +31,6 @@ struct ps_member *ps_member_new(const struct til_ps_options *options)
 static int adopt_job_settings(struct ps_member *member, struct til_settings *settings)
 {
 	const struct ps_control_welcome *welcome = &member->welcome;
-	char own_address[PS_ADDRESS_SIZE];
 
 	/* This process's own `checkpoint-dir` wins, because its host may mount the shared folder elsewhere. */
 	const char *dir =
@@ -40,8 +39,7 @@ static int adopt_job_settings(struct ps_member *member, struct til_settings *set
 
 	if (status || member->plan.hello.roles == TIL_PS_SCHEDULER)
 		return status;
-	ps_socket_address(member->fd, own_address);
-	return ps_plan_choose_port(settings, welcome, own_address);
+	return ps_plan_choose_port(settings, welcome, member->plan.hello.from_address);
 }
 
 /* Records how far joining has come, so that `tillite run` knows if the job still waits for a process that exited. */

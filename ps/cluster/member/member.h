@@ -18,6 +18,8 @@ struct ps_checkpoint_stats;
 struct ps_member;
 
 /* Fixed once the process has joined. */
+#define PS_TRANSLATION_SIZE 224
+
 struct ps_membership {
 	int worker_rank; /* Or -1. */
 	int server_rank; /* Or -1. */
@@ -35,6 +37,8 @@ struct ps_membership {
 	uint8_t token[PS_TOKEN_BYTES]; /* Guards the data connections. */
 	uint64_t restored_number;      /* The checkpoint that the job resumes, or 0. */
 	uint64_t restored_step;
+	/* If a control connection crosses NAT, words that go before the cause of a failure to connect; else "". */
+	char translation[PS_TRANSLATION_SIZE];
 	const void *restored_position;
 	size_t restored_position_bytes;
 };

@@ -196,6 +196,23 @@ static int admit(struct ps_scheduler *scheduler, const struct ps_control_peer *p
 	return admit_newcomer(scheduler, hello);
 }
 
+void ps_control_peer_set_source(struct ps_control_peer *peer, const char *address)
+{
+	snprintf(peer->source, sizeof(peer->source), "%s", address);
+}
+
+/* This refuses nobody, since the data may go by another way, as when only the scheduler is behind a load balancer. */
+static void note_translation(struct ps_scheduler *scheduler, const char *sent, const char *arrived)
+{
+	/* A link-local address ends in the name of an interface, which differs between hosts. */
+	if (*sent && *arrived && !strchr(sent, '%') && strcmp(sent, arrived) != 0)
+		snprintf(scheduler->translation, sizeof(scheduler->translation),
+		         "address translation (NAT): %s becomes %s on the way to the scheduler, and RoCEv2 needs a "
+		         "route "
+		         "without NAT; ",
+		         sent, arrived);
+}
+
 static void record(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const struct ps_control_hello *hello)
 {
 	peer->hello = *hello;
@@ -210,6 +227,8 @@ static void record(struct ps_scheduler *scheduler, struct ps_control_peer *peer,
 	                                ? ps_after(scheduler->now_ns, scheduler->config.slow_warning_ns)
 	                                : TIL_NEVER;
 	ps_peer_set_name(scheduler, peer);
+	note_translation(scheduler, hello->from_address, peer->source);
+	note_translation(scheduler, hello->to_address, peer->address);
 	if (*peer->address && !*scheduler->address)
 		memcpy(scheduler->address, peer->address, sizeof(peer->address));
 }

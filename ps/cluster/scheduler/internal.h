@@ -19,6 +19,7 @@ struct ps_control_peer {
 	struct ps_bytes in;
 	struct ps_bytes out;
 	char address[PS_ADDRESS_SIZE]; /* The scheduler's own IP address on this connection. */
+	char source[PS_ADDRESS_SIZE];  /* Where the connection comes from, or "". */
 	char name[PS_NAME_SIZE];       /* For errors, as "worker 3 (pid 4242 on node7)". */
 	unsigned missed_heartbeats;
 	bool closing; /* The scheduler wants the connection closed, and ignores its input. */
@@ -200,6 +201,7 @@ struct ps_scheduler {
 	bool has_had_local;
 	char local_name[PS_NAME_SIZE];
 	char address[PS_ADDRESS_SIZE];
+	char translation[PS_TRANSLATION_SIZE]; /* As in ps_membership. */
 
 	uint32_t worker_count;
 	uint32_t worker_capacity;

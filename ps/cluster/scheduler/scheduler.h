@@ -59,6 +59,8 @@ void ps_scheduler_free(struct ps_scheduler *scheduler);
  * The first peer must be the scheduler's own process.
  */
 struct ps_control_peer *ps_scheduler_accept(struct ps_scheduler *scheduler, const char *address, void *connection);
+/* The IP address that the connection comes from, by which address translation is noticed. */
+void ps_control_peer_set_source(struct ps_control_peer *peer, const char *address);
 void ps_scheduler_receive(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const void *data, size_t bytes,
                           uint64_t now_ns);
 /* The connection has closed, for whatever reason. It frees @peer. */

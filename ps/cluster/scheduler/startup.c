@@ -200,6 +200,7 @@ static void welcome_node(struct ps_scheduler *scheduler, struct ps_control_peer 
 
 	welcome.one_machine = scheduler->one_machine;
 	memcpy(welcome.membership.token, scheduler->config.data_token, PS_TOKEN_BYTES);
+	memcpy(welcome.membership.translation, scheduler->translation, PS_TRANSLATION_SIZE);
 	memcpy(welcome.scheduler_name, scheduler->local_name, PS_NAME_SIZE);
 	memcpy(welcome.scheduler_address, scheduler->address, PS_ADDRESS_SIZE);
 	memcpy(welcome.checkpoint_dir, scheduler->config.checkpoints.dir, PS_PATH_SIZE);

@@ -116,6 +116,8 @@ static bool add_connection(struct ps_scheduler_thread *thread, int fd)
 		source->fd = fd;
 		if (watch(thread, EPOLL_CTL_ADD, source, EPOLLIN) &&
 		    (source->peer = ps_scheduler_accept(thread->scheduler, address, source))) {
+			ps_socket_peer_address(fd, address);
+			ps_control_peer_set_source(source->peer, address);
 			thread->free_sources = source->next_free;
 			thread->source_count += !reuses;
 			return true;
