@@ -145,7 +145,7 @@ static void check_mlx5_device(const struct host_check *host, const struct til_de
 		report(host->findings, "driver", VERDICT_FAILED,
 		       text_of("%s is not an mlx5 card: its driver is %s", device->name,
 		               device->driver[0] ? device->driver : "virtual"),
-		       "name the ConnectX interface in TILLITE_INTERFACE, or set TILLITE_PROFILE=kernel");
+		       "name the ConnectX interface in TILLITE_INTERFACE, or set TILLITE_PROFILE=udp");
 		return;
 	}
 	check_verbs_device(host, device);
@@ -220,7 +220,45 @@ static void write_setup_command(struct host_check *host)
 	snprintf(host->setup, sizeof(host->setup), "%s --apply", command);
 }
 
-void check_host(struct machine *machine, struct findings *findings)
+static void check_privileged_port(const struct host_check *host)
+{
+	if (!strcmp(host->profile, "custom"))
+		check_bindings(host);
+	else
+		check_capabilities(host);
+	for (unsigned i = 0; host->mlx5 && i < host->machine->device_count; i++)
+		check_mlx5_device(host, &host->machine->devices[i]);
+	if (host->production)
+		check_tuning(host);
+}
+
+/* Some of what mlx5 needs, such as DPDK itself, shows only when its port is opened. */
+static void check_mlx5_or_fall_back(const struct host_check *host, struct til_settings *settings)
+{
+	struct findings *findings = host->findings;
+	struct til_engine_options options = {.size = sizeof(options), .settings = settings, .name = "doctor"};
+	struct til_engine *engine;
+
+	findings->has_fallback = true;
+	check_privileged_port(host);
+	til_settings_set(settings, "profile", "mlx5");
+	if (!*findings->fallback_cause && findings->worst != VERDICT_FAILED && !host->machine->root[0]) {
+		if (til_engine_open(&options, &engine))
+			report_failure(findings, "mlx5 port", til_last_error());
+		else
+			til_engine_close(engine);
+	}
+	findings->has_fallback = false;
+	if (!*findings->fallback_cause)
+		return;
+	report(findings, "fallback", VERDICT_WARNING,
+	       text_of("the udp profile will be used, which is slower than mlx5, because %s", findings->fallback_cause),
+	       "cure the warnings above, or set TILLITE_PROFILE=udp to accept it");
+	til_settings_set(settings, "profile", "udp");
+	check_sockets(host);
+}
+
+void check_host(struct machine *machine, struct til_settings *settings, struct findings *findings)
 {
 	struct host_check host = {machine, findings, til_host_profile(machine->settings)};
 	bool custom = !strcmp(host.profile, "custom");
@@ -239,12 +277,11 @@ void check_host(struct machine *machine, struct findings *findings)
 		check_link(&host, &machine->interfaces[i]);
 	if (machine->interface_count)
 		check_address(&host);
-	if (custom)
-		check_bindings(&host);
+	if (!strcmp(host.profile, "udp"))
+		check_sockets(&host);
+	else if (host.mlx5 && !strcmp(til_settings_text(settings, "profile"), "auto") &&
+	         til_host_kernel_can_route(settings))
+		check_mlx5_or_fall_back(&host, settings);
 	else
-		check_capabilities(&host);
-	for (unsigned i = 0; host.mlx5 && i < machine->device_count; i++)
-		check_mlx5_device(&host, &machine->devices[i]);
-	if (host.production)
-		check_tuning(&host);
+		check_privileged_port(&host);
 }

@@ -16,8 +16,9 @@ struct host_check {
 };
 
 void check_tuning(const struct host_check *host);
-/* Everything that can be told without opening a port. */
-void check_host(struct machine *machine, struct findings *findings);
+void check_sockets(const struct host_check *host);
+/* Everything that can be told without opening a port. If `auto` would fall back to udp, that is set in @p settings. */
+void check_host(struct machine *machine, struct til_settings *settings, struct findings *findings);
 /* Open the ports as a job would. NULL after a failure, which is reported. */
 struct til_engine *check_port(const struct til_settings *settings, struct findings *findings);
 void check_path(struct til_engine *engine, const struct til_address *peer, struct findings *findings);

@@ -66,7 +66,7 @@ static int resolve(const char *text, struct til_address *peer)
 	return til_address_parse(text_of(strchr(ip, ':') ? "[%s]%s" : "%s%s", ip, text + length), peer);
 }
 
-/* With no interface named, take the one that the kernel would. */
+/* With no interface named, take the one that the kernel would, and its address too. */
 static void choose_interface(struct til_settings *settings, const struct til_address *peer, struct findings *findings)
 {
 	const char *profile = til_settings_text(settings, "profile");
@@ -78,10 +78,13 @@ static void choose_interface(struct til_settings *settings, const struct til_add
 		return;
 	if (made_up && !strcmp(profile, "auto"))
 		return;
-	if (til_host_route(peer, NULL, &route))
+	if (til_host_route(peer, NULL, &route)) {
 		report_failure(findings, "route", til_last_error());
-	else if (strcmp(route.interface, "lo") != 0)
+	} else if (strcmp(route.interface, "lo") != 0) {
 		til_settings_set(settings, "interface", route.interface);
+		if (!til_settings_given(settings, "address"))
+			til_settings_set(settings, "address", ip_text(&route.source));
+	}
 }
 
 static void examine(struct til_settings *settings, const struct til_address *peer, bool listen,
@@ -98,7 +101,7 @@ static void examine(struct til_settings *settings, const struct til_address *pee
 	if (findings->worst == VERDICT_FAILED)
 		return;
 	machine_init(&machine, settings);
-	check_host(&machine, findings);
+	check_host(&machine, settings, findings);
 	if (findings->worst == VERDICT_FAILED || machine.root[0]) {
 		report(findings, "port", VERDICT_SKIPPED,
 		       machine.root[0] ? "sysfs-root is not this host's"

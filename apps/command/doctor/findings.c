@@ -25,6 +25,11 @@ static json_t *json_text(const char *text)
 
 void report(struct findings *findings, const char *check, enum verdict verdict, const char *detail, const char *cure)
 {
+	if (verdict == VERDICT_FAILED && findings->has_fallback) {
+		verdict = VERDICT_WARNING;
+		if (!*findings->fallback_cause)
+			snprintf(findings->fallback_cause, sizeof(findings->fallback_cause), "%s", detail);
+	}
 	if (verdict == VERDICT_FAILED && findings->worst != VERDICT_FAILED)
 		snprintf(findings->first_failure, sizeof(findings->first_failure), "%s", check);
 	if (verdict > findings->worst)

@@ -3,7 +3,7 @@
 #define TILLITE_COMMAND_FINDINGS_H
 
 #include <jansson.h>
-#include <stdbool.h>
+#include <tillite/base.h>
 
 /* A warning costs speed on a production profile; a failure stops a job. The others leave the exit status alone. */
 enum verdict {
@@ -19,6 +19,8 @@ struct findings {
 	json_t *checks;
 	enum verdict worst;
 	char first_failure[32];
+	bool has_fallback; /* While it is set, a failure only means a slower profile, and so is a warning. */
+	char fallback_cause[TIL_ERROR_MAX]; /* The first such failure, or "". */
 };
 
 /* @p cure may be NULL. */
