@@ -1,8 +1,11 @@
 """What every pytest suite shares: the build under test, on PATH, and an environment free of job settings."""
 import os
 import pathlib
+import tempfile
 
 import pytest
+
+from support.users import Unprivileged
 
 ROOT = pathlib.Path(__file__).resolve().parent.parent
 BUILD = pathlib.Path(os.environ.get("TEST_BUILD_DIR", ROOT / "build")).resolve()
@@ -21,6 +24,14 @@ def root():
 @pytest.fixture(scope="session")
 def build():
     return BUILD
+
+
+@pytest.fixture(scope="session")
+def nobody():
+    if os.geteuid() != 0:
+        pytest.skip("SKIPPED: only root can run a program as another user")
+    with tempfile.TemporaryDirectory(prefix="tillite-nobody-", dir="/tmp") as folder:
+        yield Unprivileged(BUILD, folder)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -58,9 +58,9 @@ class Lab:
         return self.host(*command, **{**port, **variables})
 
     @contextlib.contextmanager
-    def dropping(self, condition):
-        """Drop the frames that cross the bridge and meet an nftables condition. Yields a function that counts them."""
-        self.host("nft", "table bridge faults { chain forward { type filter hook forward priority 0; "
+    def dropping(self, condition, hook="forward"):
+        """Drop the frames that meet an nftables condition at a bridge hook. Yields a function that counts them."""
+        self.host("nft", f"table bridge faults {{ chain faults {{ type filter hook {hook} priority 0; "
                   f"{condition} counter drop; }}; }}").succeed()
         try:
             yield lambda: int(self.host("nft", "list table bridge faults").succeed().split("packets ")[1].split()[0])

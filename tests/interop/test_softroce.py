@@ -10,6 +10,7 @@ import pytest
 ROLES = pytest.mark.parametrize("role", ["connect", "listen"])
 TWO_PERCENT = "udp dport 4791 numgen random mod 100 < 2"
 RDMA_CM_HEADROOM = 96
+ON_UDP = dict(TILLITE_PROFILE="udp", TILLITE_INTERFACE="br0", TILLITE_ADDRESS="")
 services = itertools.count(20000, 2)
 
 
@@ -110,11 +111,23 @@ def test_a_client_that_died_gets_through_to_the_same_linux_listener(lab, build):
 
 
 @ROLES
-def test_ipv6_with_neighbour_discovery(lab, play, role):
+def test_ipv6_with_neighbour_discovery_and_on_the_udp_profile(lab, play, role):
     ours, theirs = "2001:db8::2", "2001:db8::11"
     lab.guest("sh", "-c", f"ip -6 neighbour flush all; ip address replace {theirs}/64 dev eth0 nodad; "
               "until grep -qs ^2001 /sys/class/infiniband/rxe0/ports/1/gids/*; do sleep 0.1; done").succeed()
     play(role, "transfers", addresses=(ours, theirs), TILLITE_ADDRESS=f"{ours}/64")
+    lab.host("ip", "address", "replace", "2001:db8::1/64", "dev", "br0", "nodad").succeed()
+    play(role, "transfers", addresses=("2001:db8::1", theirs), **ON_UDP | {"TILLITE_ADDRESS": "2001:db8::1"})
+
+
+@ROLES
+@pytest.mark.parametrize("path_mtu, lossy", [(1024, True), (4096, False)])
+def test_every_operation_on_the_udp_profile(lab, play, role, path_mtu, lossy):
+    loss = lab.dropping(TWO_PERCENT, hook="input") if lossy else contextlib.nullcontext()
+    with guest_path_mtu(lab, path_mtu), loss as dropped:
+        output = play(role, "transfers", path_mtu=path_mtu, addresses=(lab.kernel_address, lab.guest_address), **ON_UDP)
+        assert not lossy or dropped() > 0
+    assert "udp profile" in output and counter(output, "rx_icrc_encapsulated") == 0
 
 
 def test_linux_gets_its_echoes_back(lab):

@@ -37,6 +37,14 @@ class Host:
     def ip(self, *arguments):
         return _run("ip", "-n", self.name, *arguments)
 
+    def counter(self, name):
+        """One of the kernel's counters, as `nstat` names it."""
+        return int(self.run("nstat", "-asz", name).splitlines()[1].split()[1])
+
+    def filter(self, hook, rule, kind="filter"):
+        """Add an nftables rule at one of this host's IP hooks."""
+        self.run("nft", f"table inet rules {{ chain {hook} {{ type {kind} hook {hook} priority 0; {rule}; }}; }}")
+
 
 class Network:
     """Hosts 192.0.2.1, .2, ... on a bridge in a namespace of its own. It skips the test where none can be made."""
@@ -79,6 +87,31 @@ class Network:
         for host in self._made:
             subprocess.run(["ip", "netns", "delete", host.name], check=False)
         self._made = []
+
+    def switch_offloads_off(self):
+        """Make the hosts send each packet by itself, as on a wire. By default a veth passes a batch on uncut."""
+        for host in self.hosts:
+            host.run("ethtool", "-K", host.interface, "tx-udp-segmentation", "off", "tso", "off", "gro", "off")
+
+    def route_through(self, router, ipv6=False):
+        """Move the last host to another subnet, on the router's eth1. The first host gets a route to it."""
+        near, far = self.hosts[0], self.hosts[-1]
+        here, there, length = ("2001:db8:1::", "2001:db8:2::", 64) if ipv6 else ("192.0.2.", "198.51.100.", 24)
+        flags = ["nodad"] * ipv6
+        far.ip("link", "delete", far.interface)
+        router.ip("link", "add", "eth1", "mtu", self.mtu, "up", "type", "veth", "peer", far.interface, "mtu", self.mtu,
+                  "netns", far.name)
+        far.ip("link", "set", far.interface, "up")
+        router.run("sysctl", "-qw", "net.ipv4.ip_forward=1", "net.ipv6.conf.all.forwarding=1")
+        for host, prefix, side in (near, here, router.interface), (far, there, "eth1"):
+            host.address = f"{prefix}1"
+            host.ip("address", "flush", "dev", host.interface)
+            router.ip("address", "flush", "dev", side)
+            # A router solicits from its link-local address, and one that the kernel makes takes seconds to be usable.
+            router.ip("address", "add", "fe80::254/64", "dev", side, "nodad")
+            host.ip("address", "add", f"{host.address}/{length}", "dev", host.interface, *flags)
+            router.ip("address", "add", f"{prefix}254/{length}", "dev", side, *flags)
+            host.ip("route", "add", "default", "via", f"{prefix}254")
 
     def drop(self, percent=100, match="meta l4proto udp"):
         """Drop that share of the frames that an nftables expression matches, replacing any earlier rule.

@@ -23,6 +23,7 @@ class Peer(Process):
         return self
 
     def report(self):
+        """End the stream, if it has not ended."""
         self.popen.stdin.close()
         return json.loads(next(line for line in self.succeed().splitlines() if line.startswith("{")))
 
@@ -34,14 +35,16 @@ class Peer(Process):
 class Peers:
     def __init__(self, program):
         self.program = program
+        self.settings = {"failure_dir": "none"}
         self.started = []
+        self.wrap = lambda *command: command
 
-    def start(self, *arguments, host=None, prefix=(), **settings):
-        command = [*prefix, self.program, *arguments]
+    def start(self, *arguments, host=None, prefix=(), wrap=None, **settings):
+        command = [*prefix, *(wrap or self.wrap)(self.program, *arguments)]
         if host:
             command = host.command(*command)
             settings.setdefault("interface", host.interface)
-        peer = Peer(command, env=environment(failure_dir="none", **settings), stdin=subprocess.PIPE, bufsize=0)
+        peer = Peer(command, env=environment(**self.settings | settings), stdin=subprocess.PIPE, bufsize=0)
         self.started.append(peer)
         return peer
 

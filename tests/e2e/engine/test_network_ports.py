@@ -3,15 +3,15 @@ import json
 import re
 
 import pytest
+from streams import finish
 
 WITHOUT_IPC_LOCK = ["setpriv", "--bounding-set=-ipc_lock"]
 
 
-def finish(server, *clients):
-    sent = sum(client.report()["words"] for client in clients)
-    seen = server.report()
-    assert (sum(seen["words"]), seen["wrong"]) == (sent, 0)
-    return seen
+@pytest.fixture
+def peers(peers):
+    peers.settings["profile"] = "kernel"
+    return peers
 
 
 def packets(host, interface):

@@ -56,11 +56,27 @@ def test_nodes_on_two_hosts_find_their_interface_and_a_lost_host_is_named(probe,
         assert worker.finish() == 1 and re.search("server 0 .* unreachable", worker.output), worker.output
 
 
-def test_the_wrong_of_two_interfaces_gives_an_error_with_both_addresses(probe, network):
+@pytest.mark.parametrize("prefix, length", [("198.51.100.", 24), ("2001:db8::", 64)])
+@pytest.mark.parametrize("settings", [{}, {"interface": "eth0"}, {"profile": "kernel"}], ids=str)
+def test_of_an_interfaces_addresses_the_one_that_carries_the_control_traffic_is_used(probe, network, prefix, length,
+                                                                                     settings):
+    for number, host in enumerate(network.hosts, 1):
+        host.ip("address", "add", f"{prefix}{number}/{length}", "dev", "eth0", *["nodad"] * (length == 64))
+    scheduler = f"[{prefix}1]:7470" if length == 64 else f"{prefix}1:7470"
+    with Processes(scheduler=scheduler, workers=1, servers=1, **settings) as job:
+        nodes = [job.start(program, host=host) for program, host in zip(["tillite-server", probe], network.hosts)]
+        for number, node in enumerate(nodes, 1):
+            assert f"{settings.get('profile', 'udp')} profile on eth0: address {prefix}{number}/{length}," \
+                in node.succeed()
+
+
+@pytest.mark.parametrize("profile", ["udp", "kernel"])
+def test_the_wrong_of_two_interfaces_gives_an_error_with_both_addresses(probe, network, profile):
     first, second = network.hosts
     second.run("ip", "-batch", "-", input="link add eth1 up type veth peer eth2\nlink set eth2 up\n"
                                           "address add 198.51.100.2/24 dev eth1")
-    with Processes(scheduler=f"{first.address}:7470", workers=1, servers=1, join_timeout="3s") as job:
+    with Processes(scheduler=f"{first.address}:7470", workers=1, servers=1, join_timeout="3s",
+                   heartbeat_timeout="3s", profile=profile) as job:
         server = job.start("tillite-server", host=first)
         worker = job.start(probe, host=second, interface="eth1")
         assert worker.finish() == 1 and server.finish() == 1

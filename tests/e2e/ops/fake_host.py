@@ -108,5 +108,6 @@ class FakeHost:
 
     def doctor(self, *flags):
         """The exit status and each check by name."""
-        result = self.tillite("doctor", "--json", "--interface", INTERFACE, "--address", "192.0.2.1/24", *flags)
+        result = self.tillite("doctor", "--json", "--profile", "mlx5", "--interface", INTERFACE,
+                              "--address", "192.0.2.1/24", *flags)
         return result.returncode, {check["check"]: check for check in json.loads(result.stdout)["checks"]}

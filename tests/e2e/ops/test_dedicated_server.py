@@ -62,7 +62,7 @@ def accuracy(output):
 @pytest.mark.skipif(not shutil.which("qemu-system-x86_64") or not shutil.which("systemctl"),
                     reason="SKIPPED: the guest needs QEMU and systemd")
 def test_the_demo_trains_on_a_prepared_guest(root, build, tmp_path):
-    with Network(hosts=2, mtu=4200) as network, Processes(interface="eth0") as hosts:
+    with Network(hosts=2, mtu=4200) as network, Processes(profile="kernel", interface="eth0") as hosts:
         guest = Guest(root, build, network, tmp_path)
         with guest.boot(PREPARE) as qemu:
             print(guest.finish(qemu, timeout=900))

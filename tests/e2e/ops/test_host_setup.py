@@ -126,10 +126,25 @@ def test_the_doctor_names_what_a_bare_host_lacks_with_a_cure_for_each(host):
         assert checks[name]["status"] == "warning" and "tillite setup" in checks[name]["cure"], checks[name]
 
 
+AUTO = ["--profile", "auto", "--address", "127.0.0.1/8"]
+
+
 @needs_root
-def test_the_doctor_passes_a_prepared_host(prepared):
-    status, checks = prepared.doctor()
-    assert status == 0, checks
+@pytest.mark.parametrize("flags", [[], AUTO])
+def test_the_doctor_passes_a_prepared_host(prepared, flags):
+    status, checks = prepared.doctor(*flags)
+    assert status == 0 and checks["profile"]["detail"] == "mlx5" and "fallback" not in checks, checks
+
+
+@needs_root
+def test_the_doctor_says_when_auto_will_use_udp_and_why(prepared):
+    prepared.write({f"{FakeHost.pages(1)}/nr_hugepages": 0, f"{FakeHost.pages(0)}/nr_hugepages": 0})
+    prepared.reboot()
+    status, checks = prepared.doctor(*AUTO)
+    assert status == 3 and checks["hugepages"]["status"] == "warning" and "socket buffer" in checks, checks
+    assert "udp profile will be used" in checks["fallback"]["detail"] and "no hugepages" in checks["fallback"]["detail"]
+    status, checks = prepared.doctor(*AUTO, "--vlan", "70")
+    assert status == 1 and "fallback" not in checks, "udp cannot add a tag"
 
 
 @needs_root
@@ -153,7 +168,8 @@ def test_the_doctor_names_one_fault_on_a_prepared_host(prepared, files, flags, c
     ({f"sys/bus/pci/devices/{PCI}/roce_enable": 1}, "RoCE is on in the NIC"),
     ({f"{FakeHost.pages(1)}/nr_hugepages": 0}, "no hugepages"),
 ])
-def test_the_server_names_the_same_faults(prepared, build, files, words):
+@pytest.mark.parametrize("profile", ["mlx5", "auto"])
+def test_the_server_names_the_same_faults(prepared, build, files, words, profile):
     prepared.write(files)
     prepared.reboot()
     with Network(hosts=1, mtu=4200) as network, Processes(workers=1, servers=1) as job:
@@ -161,9 +177,14 @@ def test_the_server_names_the_same_faults(prepared, build, files, words):
         here.ip("link", "set", here.interface, "down", "name", INTERFACE)
         here.ip("link", "set", INTERFACE, "up")
         server = job.start("tillite-server", host=here, interface=INTERFACE, sysfs_root=prepared.root / "sys",
-                           scheduler=f"{here.address}:7470")
-        job.start(build / "tests/e2e/ops/steady-worker", host=here, scheduler=f"{here.address}:7470")
-        assert server.finish() != 0 and words in server.output, server.output
+                           profile=profile, scheduler=f"{here.address}:7470")
+        worker = job.start(build / "tests/e2e/ops/steady-worker", host=here, scheduler=f"{here.address}:7470",
+                           interface=INTERFACE, udp_port=5000)
+        if profile == "auto":
+            worker.await_output("is steady")
+            server.await_output(f"using the udp profile.*{words}")
+        else:
+            assert server.finish() != 0 and words in server.output, server.output
 
 
 def test_the_doctor_reports_wrong_settings_as_a_finding(host):

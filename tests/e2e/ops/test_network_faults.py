@@ -71,7 +71,7 @@ def scene():
 
 
 def examine(scene, *flags):
-    with Processes(interface="eth0") as processes:
+    with Processes(profile="kernel", interface="eth0") as processes:
         processes.start("tillite", "doctor", "--listen", host=scene.server).await_output("Answering")
         doctor = processes.start(*scene.prefix, "tillite", "doctor", "--json", "--peer", scene.peer, *flags,
                                  host=scene.client, **scene.settings)
@@ -98,8 +98,8 @@ def test_the_doctor_names_the_fault(scene, fault, check, words):
 @each_fault
 def test_the_job_names_the_fault(scene, build, tmp_path, fault, check, words):
     getattr(scene, fault)()
-    with Processes(interface="eth0", scheduler="203.0.113.2:7470", workers=1, servers=1, peer_timeout="1s",
-                   heartbeat_timeout="3s", failure_dir=tmp_path) as job:
+    with Processes(profile="kernel", interface="eth0", scheduler="203.0.113.2:7470", workers=1, servers=1,
+                   peer_timeout="1s", heartbeat_timeout="3s", failure_dir=tmp_path) as job:
         job.start("tillite-server", host=scene.server)
         worker = job.start(*scene.prefix, build / "tests/e2e/ops/steady-worker", host=scene.client, **scene.settings)
         assert worker.finish() == 1

@@ -98,6 +98,16 @@ def test_ends_with_different_mtus_agree_on_the_smaller(processes):
         assert "path MTU 1024" in output
 
 
+@pytest.mark.parametrize("test", ["send_lat", "write_bw", "read_bw", "atomic_lat"])
+def test_on_the_udp_profile_without_privileges(nobody, test):
+    with Network() as network, Processes(interface="eth0") as processes:
+        a, b = network.hosts
+        listener = processes.start(*nobody("tillite", "perf", "--listen"), host=b)
+        listener.await_output("^listening")
+        output = processes.start(*nobody("tillite", "perf", test, "-n", 100, "--connect", b.address), host=a).succeed()
+        assert "udp profile" in listener.succeed() and table(output)[1][0][1] == 100
+
+
 def test_a_tagged_vlan_and_a_udp_port_of_its_own(processes):
     with Network() as network:
         a, b = network.hosts

@@ -81,6 +81,36 @@ def test_the_weights_are_the_same_across_two_hosts(command, single_process_weigh
     np.testing.assert_allclose(exported(tmp_path / "out")["weights"], single_process_weights, atol=2e-5)
 
 
+def train_as_nobody(nobody, arguments, loss_percent, timeout):
+    """With no setting but the scheduler's address and the counts. Returns the accuracy."""
+    with Network(hosts=2) as network:
+        first, second = network.hosts
+        if loss_percent:
+            network.switch_offloads_off()
+        network.drop(percent=loss_percent)
+        with Processes(scheduler=f"{first.address}:7470", workers=2, servers=1) as job:
+            job.start(*nobody("tillite-server"), host=first)
+            for host in network.hosts:
+                job.start(*nobody("tillite-train", "--idx", FASHION, *arguments), host=host)
+            outputs = [process.succeed(timeout) for process in reversed(job.started)]
+        assert all("udp profile" in output for output in outputs), outputs
+        assert (network.dropped() > 50) == bool(loss_percent)
+    return accuracy("".join(outputs))
+
+
+@pytest.mark.parametrize("loss_percent", [0, 1])
+def test_fashion_mnist_across_two_hosts_as_nobody_equals_a_run_on_one(nobody, loss_percent):
+    arguments = ["--steps", 60, "--deterministic"]
+    alone = accuracy(run_job(["tillite-train", "--idx", FASHION, *arguments], workers=2).output)
+    assert train_as_nobody(nobody, arguments, loss_percent, timeout=120) == alone > 0.5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("loss_percent", [0, 1])
+def test_the_whole_demo_across_two_hosts_as_nobody(nobody, loss_percent):
+    assert train_as_nobody(nobody, [], loss_percent, timeout=1800) >= 0.85
+
+
 def test_a_run_that_diverges_says_so_instead_of_reporting_an_accuracy(command):
     job = run_job([*command, "--learning-rate", "1e30"], workers=2, check=False)
     assert job.returncode != 0 and "lower --learning-rate" in job.output and "accuracy" not in job.output

@@ -42,9 +42,34 @@ Test(host, the_profile_follows_from_the_interface)
 	til_settings_set(settings, "interface", "lo");
 	cr_expect_str_eq(til_host_profile(settings), "local");
 	til_settings_set(settings, "interface", "intel0");
-	cr_expect_str_eq(til_host_profile(settings), "kernel");
+	cr_expect_str_eq(til_host_profile(settings), "udp");
+	til_settings_set(settings, "address", "127.0.0.1");
+	cr_expect_str_eq(til_host_profile(settings), "udp", "the kernel has that address");
 	til_settings_set(settings, "profile", "custom");
 	cr_expect_str_eq(til_host_profile(settings), "custom");
+}
+
+Test(host, what_the_kernel_cannot_route_keeps_the_kernel_profile_and_is_refused_by_udp)
+{
+	static const char *const cases[][2] = {{"address", "192.0.2.201/24"},
+	                                       {"vlan", "70"},
+	                                       {"gateway", "192.0.2.254"},
+	                                       {"interface", "intel0,intel1"}};
+	struct til_engine *engine;
+
+	stage_nic("intel0", "0000:5e:00.0", "ice", 0);
+	stage_nic("intel1", "0000:5e:00.1", "ice", 0);
+	for (size_t i = 0; i < sizeof(cases) / sizeof(*cases); i++) {
+		til_settings_free(settings);
+		settings = settings_with(SETTINGS("interface", "intel0", cases[i][0], cases[i][1]));
+		cr_expect_str_eq(til_host_profile(settings), "kernel", "with `%s`", cases[i][0]);
+		cr_expect_eq(try_open(1,
+		                      SETTINGS("profile", "udp", "interface", "intel0", "address", "127.0.0.1",
+		                               cases[i][0], cases[i][1]),
+		                      &engine),
+		             -EINVAL);
+		EXPECT_ERROR_HAS("set `profile` to kernel");
+	}
 }
 
 Test(host, an_unknown_interface_is_refused_with_those_that_exist)

@@ -7,7 +7,7 @@
 #include <unistd.h>
 
 /* The address must be one that the kernel has, and every kernel has this one. */
-#define ON_CX0 "interface", "cx0", "address", "127.0.0.1/8"
+#define ON_CX0 "profile", "mlx5", "interface", "cx0", "address", "127.0.0.1/8"
 #define FREE_PAGES "devices/system/node/node1/hugepages/hugepages-2048kB/free_hugepages"
 
 static struct til_engine *engine;
@@ -76,7 +76,7 @@ Test(mlx5, endpoints_that_share_the_port_each_take_only_their_own_udp_port)
 
 Test(mlx5, an_ipv6_endpoint_gets_an_ipv6_rule)
 {
-	int status = try_open(1, SETTINGS("interface", "cx0", "address", "::1"), &engine);
+	int status = try_open(1, SETTINGS(ON_CX0, "address", "::1"), &engine);
 
 	if (status == -EADDRNOTAVAIL || status == -EAFNOSUPPORT)
 		cr_skip_test("this kernel has no IPv6 loopback");
@@ -133,7 +133,7 @@ Test(mlx5, a_host_that_is_not_ready_is_refused_by_name_before_dpdk_starts)
 	cr_expect_eq(try_open(1, SETTINGS("profile", "mlx5", "interface", "intel0", "address", "127.0.0.1"), &engine),
 	             -ENODEV);
 	EXPECT_ERROR_HAS("its driver is ice");
-	cr_expect_eq(try_open(1, SETTINGS("interface", "cx0"), &engine), -EADDRNOTAVAIL);
+	cr_expect_eq(try_open(1, SETTINGS("profile", "mlx5", "interface", "cx0"), &engine), -EADDRNOTAVAIL);
 	EXPECT_ERROR_HAS("cx0 has no address");
 	cr_expect_eq(try_open(1, SETTINGS("interface", "cx0", "address", "192.0.2.201/24"), &engine), -EADDRNOTAVAIL);
 	EXPECT_ERROR_HAS("ip address add 192.0.2.201/24 dev cx0");
@@ -158,6 +158,38 @@ Test(mlx5, the_nics_own_roce_engine_is_in_the_way_of_port_4791_alone)
 	engine = open_engine(1, SETTINGS(ON_CX0, "udp-port", "14791"));
 }
 
+Test(mlx5, auto_takes_a_ready_card_and_otherwise_uses_udp_and_says_why)
+{
+	char said[1024] = "";
+
+	engine = open_engine(1, SETTINGS(ON_CX0, "profile", "auto"));
+	cr_expect_str_eq(engine->profile->name, "mlx5");
+	til_engine_close(engine);
+
+	cr_redirect_stderr();
+	recorder.lacks_net_raw = true;
+	engine = open_engine(1, SETTINGS(ON_CX0, "profile", "auto"));
+	fclose(stderr);
+	cr_expect_str_eq(engine->profile->name, "udp");
+	cr_assert(fgets(said, sizeof(said), cr_get_redirected_stderr()));
+	cr_expect(strstr(said, "using the udp profile") && strstr(said, "needs CAP_NET_RAW"), "it said: %s", said);
+}
+
+Test(mlx5, auto_does_not_use_udp_with_settings_that_udp_cannot_honour)
+{
+	recorder.lacks_net_raw = true;
+	cr_expect_eq(try_open(1, SETTINGS(ON_CX0, "profile", "auto", "vlan", "70"), &engine), -EPERM);
+	EXPECT_ERROR_HAS("needs CAP_NET_RAW");
+}
+
+Test(mlx5, udp_leaves_port_4791_to_the_nics_own_roce_engine)
+{
+	stage("class/net/cx0/device/infiniband/mlx5_0/ports/1/gid_attrs/types/0", "IB/RoCE v1");
+	engine = open_engine(1, SETTINGS(ON_CX0, "profile", "auto"));
+	cr_expect_str_eq(engine->profile->name, "udp");
+	cr_expect_gt(til_engine_address(engine)->udp_port, TIL_ROCE_UDP_PORT);
+}
+
 Test(mlx5, frames_that_a_full_queue_refuses_leave_later_in_order)
 {
 	engine = open_engine(1, SETTINGS(ON_CX0));
@@ -179,7 +211,7 @@ Test(mlx5, a_bond_opens_every_member_and_follows_their_carriers)
 {
 	stage("class/net/team0/bonding/slaves", "cx0 cx1");
 	stage("class/net/cx1/operstate", "down");
-	engine = open_engine(1, SETTINGS("interface", "team0", "address", "127.0.0.1/8"));
+	engine = open_engine(1, SETTINGS(ON_CX0, "interface", "team0"));
 	expect_call("probe 0000:3b:00.0");
 	expect_call("probe 0000:3b:00.1");
 
@@ -201,7 +233,7 @@ Test(mlx5, a_bond_that_the_card_has_joined_is_one_port_with_the_bonds_carrier)
 	stage("class/net/cx0/operstate", "down");
 	stage("class/net/cx0/bonding_slave/state", "backup");
 	recorder.failing = "probe 0000:3b:00.1";
-	engine = open_engine(1, SETTINGS("interface", "team0", "address", "127.0.0.1/8"));
+	engine = open_engine(1, SETTINGS(ON_CX0, "interface", "team0"));
 	expect_call("probe 0000:3b:00.0");
 	cr_expect_eq(engine->network_ports, 1);
 	cr_expect_eq(engine->ports.ports[0]->link_options.mac[5], 0x77, "frames come from the bond's address");
@@ -220,7 +252,7 @@ Test(mlx5, memory_is_checked_for_every_port_at_its_own_mtu)
 	cr_expect_eq(try_open(1, SETTINGS(ON_CX0), &engine), -ENOMEM);
 	EXPECT_ERROR_HAS("must lock");
 	recorder.lock_limit = 30 << 20;
-	cr_expect_eq(try_open(1, SETTINGS("interface", "team0", "address", "127.0.0.1/8"), &engine), -ENOMEM);
+	cr_expect_eq(try_open(1, SETTINGS(ON_CX0, "interface", "team0"), &engine), -ENOMEM);
 	EXPECT_ERROR_HAS("must lock");
 	stage(FREE_PAGES, "25");
 	cr_expect_eq(try_open(1, SETTINGS(ON_CX0), &engine), -ENOMEM);

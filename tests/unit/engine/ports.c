@@ -32,6 +32,23 @@ Test(ports, packet_ports_share_an_interface_and_give_back_all_that_they_took)
 	cr_expect_eq(count_open_files(), files);
 }
 
+Test(ports, a_udp_port_gives_back_all_that_it_took)
+{
+	til_engine_close(open_engine(1, NULL));
+
+	unsigned files = count_open_files();
+	struct til_engine *engine = open_engine(2, SETTINGS("profile", "udp", "interface", "lo"));
+	const struct til_socket_ops *sockets = engine->ports.ports[0]->link_options.sockets;
+
+	for (unsigned peer_lcore = 0; peer_lcore < TIL_MAX_LCORES; peer_lcore++) {
+		uint16_t port = sockets->source_port(engine->ports.ports[0]->queues[1], peer_lcore);
+
+		cr_expect(port >= 49152 && port % TIL_MAX_LCORES == peer_lcore, "lcore %u got %u", peer_lcore, port);
+	}
+	til_engine_close(engine);
+	cr_expect_eq(count_open_files(), files);
+}
+
 Test(ports, raw_frames_cross_a_packet_port)
 {
 	struct til_engine *engine = open_on_loopback(1);
