@@ -16,7 +16,7 @@ SUMMARIES = {
     "tillite-server": "a parameter server in a DPDK poll loop",
     "tillite-train": "train a model through a parameter server",
     "tillite-bench": "measure tillite beside its peers",
-    "tillite-launch": "start a program with just the privileges of a wire profile",
+    "tillite-launch": "start a program with just the privileges of the mlx5 profile",
     "tillite-acceptance": "test tillite between two hosts",
 }
 SETTINGS_START = "Settings. "

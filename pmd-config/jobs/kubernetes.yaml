@@ -1,16 +1,17 @@
-# Two servers and four workers on Kubernetes 1.24 or later, on the pod network with the `kernel` profile.
+# Two servers and four workers on Kubernetes 1.24 or later, on the pod network with the `udp` profile.
 #
 #   kubectl create secret generic tillite --from-literal=token="$(openssl rand -hex 16)"
 #   kubectl apply -f kubernetes.yaml
 #
 # Change the images, the workers' command, the volumes and the counts (in the ConfigMap and in each Job).
-# pmd-config/container/Containerfile builds the servers' image.
+# pmd-config/container/Containerfile builds the servers' image, with `--target udp`.
+# A NetworkPolicy must let the pods reach each other on TCP port 7470 and UDP port 4791.
 #
 # When a node is lost every process exits with an error, the Jobs replace the pods, and the job resumes from its last
 # checkpoint. Deleting the servers' Job first saves one.
 #
-# For the `mlx5` profile, give the pods the NIC (an SR-IOV or RDMA device plugin, and hugepages among the resources)
-# and set TILLITE_PROFILE and TILLITE_INTERFACE.
+# For the `mlx5` profile, give the pods the NIC (an SR-IOV or RDMA device plugin, and hugepages among the resources),
+# add NET_RAW and NET_ADMIN, build the image without `--target`, and set TILLITE_PROFILE and TILLITE_INTERFACE.
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -19,7 +20,7 @@ data:
   TILLITE_SCHEDULER: tillite-server-0.tillite:7470
   TILLITE_SERVERS: "2"
   TILLITE_WORKERS: "4"
-  TILLITE_PROFILE: kernel
+  TILLITE_PROFILE: udp
   TILLITE_JOIN_TIMEOUT: 15m
   TILLITE_CHECKPOINT_DIR: /checkpoints/job
   TILLITE_CHECKPOINT_EVERY: 10m
@@ -75,7 +76,7 @@ spec:
         fsGroup: 7470
       containers:
         - name: server
-          image: tillite:0.1.0
+          image: tillite-udp:0.1.0
           command: [tillite-server]
           envFrom:
             - configMapRef:
@@ -100,7 +101,6 @@ spec:
           securityContext:
             capabilities:
               drop: [ALL]
-              add: [NET_RAW, NET_ADMIN]
           volumeMounts:
             - name: checkpoints
               mountPath: /checkpoints
@@ -152,4 +152,3 @@ spec:
           securityContext:
             capabilities:
               drop: [ALL]
-              add: [NET_RAW]
