@@ -38,8 +38,7 @@ struct ps_worker_options {
 	void *context;
 	/* The worker cannot go on. The host answers with ps_worker_fail(), now or soon. */
 	void (*broken)(void *context, const char *why);
-	/* During a hold: the worker needs to run up to @step, and has joined these rounds. Pass both to every worker.
-	 */
+	/* During a hold: the worker must run up to @step, and has joined these rounds. Pass both to every worker. */
 	void (*held)(void *context, uint64_t step, const struct ps_round *rounds, size_t count);
 	/* The worker has finished every change before the step given to ps_worker_advance_to(), and has stopped. */
 	void (*reached)(void *context, uint64_t step);

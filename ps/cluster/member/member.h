@@ -70,8 +70,7 @@ struct ps_member_events {
 	/* On hosts, background thread: create the table on each own shard. Returns 1 if it was restored. */
 	int (*create_table)(void *context, uint32_t id, const struct ps_table_spec *spec);
 
-	/* The steps of a checkpoint follow. On workers: stop as early as possible, and call
-	 * ps_member_checkpoint_held(). */
+	/* A checkpoint's steps follow. On workers: stop as early as possible, and call ps_member_checkpoint_held(). */
 	void (*checkpoint_hold)(void *context, uint32_t order);
 	/*
 	 * On workers, perhaps several times: run on to @step and through @count more @rounds (see ps_round_at()), then
