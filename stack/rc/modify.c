@@ -79,6 +79,7 @@ static void start_receiving(struct til_qp *qp, const struct til_qp_attributes *a
 	qp->home_link = link->index;
 	til_path_move(qp, link);
 	til_congestion_init(qp);
+	qp->opcodes = til_requester_opcodes(qp);
 }
 
 static void start_sending(struct til_qp *qp, const struct til_qp_attributes *attributes)

@@ -123,6 +123,7 @@ int til_qp_create(struct til_pd *pd, const struct til_qp_options *given, struct 
 	        .event_handler = options.event_handler,
 	        .qkey = options.qkey,
 	        .urgent = options.urgent,
+	        .may_split_writes = options.may_split_writes,
 	        .timer.fire = til_qp_on_timer,
 	        .requester.max_sge = (uint8_t)options.max_sge,
 	        .requester.max_inline = (uint16_t)options.max_inline,

@@ -11,6 +11,9 @@
 /* How often the timer checks a queue pair that has requests queued but none in flight, to notice a stuck link. */
 #define TIL_WATCH_NS 100000000u
 
+/* The opcodes of a kind of work request, by whether the packet is its first, and whether it is its last. */
+typedef uint8_t til_data_opcodes[2][2];
+
 /* The members that every packet uses come first, up to the first few counters: receive.c prefetches that far. */
 struct til_qp {
 	struct til_stack *stack;
@@ -33,6 +36,7 @@ struct til_qp {
 	bool paced;
 	bool requests_first;
 	uint8_t link_index;
+	const til_data_opcodes *opcodes;
 	struct til_address peer;
 	struct til_template headers;
 	struct til_tx_entry data_entry;
@@ -55,6 +59,7 @@ struct til_qp {
 	uint32_t peer_qp_num;
 	uint32_t qkey;
 	uint16_t source_port;
+	bool may_split_writes;
 	bool unbatched;    /* The peer reads frames off a virtual cable, where merged ones would arrive still merged. */
 	uint8_t home_link; /* The link first chosen. After a failover the connection returns to it when it is up. */
 	til_event_fn *observer, *event_handler;
@@ -129,6 +134,9 @@ static inline void til_qp_fill(const struct til_qp *qp, struct til_frame *frame,
 		til_frame_fill(&qp->headers, frame, at, payload, size);
 	}
 }
+
+/* requests.c: the opcodes for each enum til_wr_opcode that carries data, once the queue pair has its link. */
+const til_data_opcodes *til_requester_opcodes(const struct til_qp *qp);
 
 /* counters.c: take the queue pair out of the stack's table, leaving its counts in the totals. */
 void til_qp_retire(struct til_qp *qp);

@@ -49,23 +49,36 @@ static void fill_from_list(struct til_qp *qp, const struct til_wqe *wqe, uint32_
 	}
 }
 
+const til_data_opcodes *til_requester_opcodes(const struct til_qp *qp)
+{
+#define OTHER_OPCODES                                                                                                  \
+	[TIL_WR_RDMA_WRITE_WITH_IMM] = {{TIL_OP_WRITE_MIDDLE, TIL_OP_WRITE_LAST_IMM},                                  \
+	                                {TIL_OP_WRITE_FIRST, TIL_OP_WRITE_ONLY_IMM}},                                  \
+	[TIL_WR_SEND] = {{TIL_OP_SEND_MIDDLE, TIL_OP_SEND_LAST}, {TIL_OP_SEND_FIRST, TIL_OP_SEND_ONLY}},               \
+	[TIL_WR_SEND_WITH_IMM] = {                                                                                     \
+		{TIL_OP_SEND_MIDDLE, TIL_OP_SEND_LAST_IMM},                                                            \
+		{TIL_OP_SEND_FIRST, TIL_OP_SEND_ONLY_IMM}                                                              \
+	}
+	static const til_data_opcodes whole[] = {
+	        [TIL_WR_RDMA_WRITE] = {{TIL_OP_WRITE_MIDDLE, TIL_OP_WRITE_LAST},
+	                               {TIL_OP_WRITE_FIRST, TIL_OP_WRITE_ONLY}},
+	        OTHER_OPCODES,
+	};
+	static const til_data_opcodes split[] = {
+	        [TIL_WR_RDMA_WRITE] = {{TIL_OP_WRITE_ONLY, TIL_OP_WRITE_ONLY}, {TIL_OP_WRITE_ONLY, TIL_OP_WRITE_ONLY}},
+	        OTHER_OPCODES,
+	};
+
+	return qp->may_split_writes && qp->link->options.sockets && !qp->unbatched ? split : whole;
+}
+
 /* Build the packet with @psn of a SEND or WRITE. @ask requests an ACK. */
 TIL_INLINE void build_data(struct til_qp *qp, const struct til_wqe *wqe, uint64_t psn, bool ask,
                            struct til_frame *frame)
 {
-	static const uint8_t opcodes[][2][2] = {
-	        /* By whether the packet is the first, and whether it is the last. */
-	        [TIL_WR_RDMA_WRITE] = {{TIL_OP_WRITE_MIDDLE, TIL_OP_WRITE_LAST},
-	                               {TIL_OP_WRITE_FIRST, TIL_OP_WRITE_ONLY}},
-	        [TIL_WR_RDMA_WRITE_WITH_IMM] = {{TIL_OP_WRITE_MIDDLE, TIL_OP_WRITE_LAST_IMM},
-	                                        {TIL_OP_WRITE_FIRST, TIL_OP_WRITE_ONLY_IMM}},
-	        [TIL_WR_SEND] = {{TIL_OP_SEND_MIDDLE, TIL_OP_SEND_LAST}, {TIL_OP_SEND_FIRST, TIL_OP_SEND_ONLY}},
-	        [TIL_WR_SEND_WITH_IMM] = {{TIL_OP_SEND_MIDDLE, TIL_OP_SEND_LAST_IMM},
-	                                  {TIL_OP_SEND_FIRST, TIL_OP_SEND_ONLY_IMM}},
-	};
 	uint32_t offset = (uint32_t)(psn - wqe->first_psn) << qp->mtu_shift, size = payload_size(qp, wqe, psn);
 	bool first = !offset, last = psn + 1 == til_wqe_end(wqe);
-	uint8_t opcode = opcodes[wqe->opcode][first][last];
+	uint8_t opcode = qp->opcodes[wqe->opcode][first][last];
 	struct til_opcode_info info = til_opcodes[opcode];
 	bool solicited = wqe->flags & TIL_SEND_SOLICITED && last && wqe->opcode != TIL_WR_RDMA_WRITE;
 	uint8_t *at =
@@ -73,9 +86,10 @@ TIL_INLINE void build_data(struct til_qp *qp, const struct til_wqe *wqe, uint64_
 	                        (psn & TIL_24_BITS) | (ask ? TIL_BTH_ACK_REQUEST : 0), info.extension_size + size);
 
 	if (info.extension_size) {
-		if (first && info.traits & TIL_IS_WRITE)
-			*(struct til_reth *)at = (struct til_reth){htobe64(wqe->remote_address), htobe32(wqe->rkey),
-			                                           htobe32(wqe->length)};
+		if (info.extension_size >= sizeof(struct til_reth))
+			*(struct til_reth *)at =
+			        (struct til_reth){htobe64(wqe->remote_address + offset), htobe32(wqe->rkey),
+			                          htobe32(info.traits & TIL_IS_LAST ? size : wqe->length)};
 		at += info.extension_size;
 		if (info.traits & TIL_HAS_IMM)
 			til_store32(at - 4, wqe->imm_data);

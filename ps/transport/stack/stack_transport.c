@@ -189,6 +189,7 @@ static int channel_create(struct stack_transport *transport, bool urgent, struct
 	        .max_sge = 2,
 	        .max_inline = PS_BUNDLE_MAX,
 	        .urgent = urgent,
+	        .may_split_writes = true,
 	};
 	int status;
 

@@ -255,6 +255,11 @@ struct til_qp_options {
 	bool signal_all;
 	bool urgent;                 /**< Its packets leave before those of other queue pairs. */
 	til_event_fn *event_handler; /**< Called with @ref context. */
+	/**
+	 * The peer may see a long WRITE as one WRITE for each packet. On a socket link that is faster, because packets
+	 * of one size leave together, and a WRITE's first packet is longer than its others.
+	 */
+	bool may_split_writes;
 };
 
 /** What two tillite ends may agree on beyond plain RC; docs/rocev2.md specifies them. */

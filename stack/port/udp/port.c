@@ -112,6 +112,7 @@ static int open_queue(struct udp_queue *queue)
 	queue->ipv4 = til_address_is_ipv4(queue->self);
 	queue->traffic_class = (uint8_t)(til_settings_number(settings, "dscp") << 2 |
 	                                 (til_settings_number(settings, "ecn") ? TIL_ECN_CAPABLE : 0));
+	queue->sender->burst = UDP_BURST;
 	queue->receiver->wanted = 1;
 	for (unsigned i = 0; i < UDP_RECEIVED_MAX; i++) {
 		struct udp_receiver *receiver = queue->receiver;

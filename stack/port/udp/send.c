@@ -113,6 +113,8 @@ bool udp_send(struct port_queue *base, unsigned link, const struct til_frame *fr
 		batch.bytes += size;
 		batch.is_open = size == batch.segment_size && sender->segments && !(frame->owner & TIL_OWNER_UNBATCHED);
 	}
+	if (batch.bytes > batch.segment_size)
+		sender->burst = UDP_DATAGRAM_MAX / batch.segment_size;
 	return udp_flush(base);
 }
 
@@ -167,6 +169,8 @@ unsigned udp_claim(struct port_queue *base, unsigned link, struct til_frame *fra
 	(void)link;
 	if (sender->sent != sender->queued)
 		return 0;
+	/* A few frames over would cost as much to send as a full datagram. */
+	n = (unsigned)til_min(n, sender->burst);
 	for (unsigned i = 0; i < n; i++)
 		frames[i] = (struct til_frame){.data = sender->slots[i] + PORT_FRAME_OFFSET};
 	return n;

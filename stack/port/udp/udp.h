@@ -37,6 +37,7 @@ struct udp_sender {
 	bool segments; /* The kernel can cut one large datagram into many (UDP_SEGMENT). */
 	unsigned sent; /* Messages from `sent` up to `queued` wait for room in their socket. */
 	unsigned queued;
+	unsigned burst; /* How many frames of the latest size fill a datagram. */
 	struct udp_source sources[TIL_MAX_LCORES];
 	struct til_address refused; /* A peer to which this host's own firewall has refused a packet, or zeros. */
 	struct ip_id_cache ids;
