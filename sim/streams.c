@@ -12,7 +12,7 @@ enum {
 	WIRE_OVERHEAD = 38 + 20 + 8 + 12 + 4,
 	/* The shortest timeouts, 66 us and 524 us, that the path's queue does not set off by itself. */
 	TIMEOUT_ALONE = 4,
-	TIMEOUT_IN_A_CROWD = 7,
+	TIMEOUT_IN_INCAST = 7,
 };
 
 struct stream {
@@ -131,7 +131,7 @@ static int aim(const struct streams_options *options, const struct side *side, c
 	        .access = TIL_ACCESS_REMOTE_WRITE | TIL_ACCESS_REMOTE_READ,
 	        .max_dest_rd_atomic = READ_DEPTH,
 	        .max_rd_atomic = READ_DEPTH,
-	        .timeout = options->senders > 1 ? TIMEOUT_IN_A_CROWD : TIMEOUT_ALONE,
+	        .timeout = options->senders > 1 ? TIMEOUT_IN_INCAST : TIMEOUT_ALONE,
 	        .retry_cnt = 7,
 	};
 

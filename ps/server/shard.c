@@ -78,12 +78,9 @@ void ps_shard_destroy(struct ps_shard *shard)
 
 void ps_shard_add_table(struct ps_shard *shard, struct ps_table *table)
 {
-	bool sync = table->options.consistency == TIL_PS_SYNC;
-
-	for (uint32_t rank = 0; rank < shard->options.worker_capacity; rank++)
-		if (sync ? rank < shard->options.worker_count : shard->peers[rank].state == PS_PEER_PRESENT)
-			ps_table_add_worker(table, rank);
-	for (uint32_t rank = 0; sync && rank < shard->options.worker_count; rank++)
+	for (uint32_t rank = 0; rank < shard->options.worker_count; rank++)
+		ps_table_add_worker(table, rank);
+	for (uint32_t rank = 0; rank < shard->options.worker_count; rank++)
 		if (shard->peers[rank].initial_member != PS_PEER_PRESENT)
 			ps_table_remove_worker(table, rank);
 	shard->tables[table->id] = table;
@@ -107,9 +104,6 @@ void ps_shard_worker_joined(struct ps_shard *shard, uint32_t rank, uint32_t inca
 		return;
 	shard->peers[rank].state = PS_PEER_PRESENT;
 	shard->peers[rank].incarnation = incarnation;
-	for (uint32_t id = 0; id < shard->table_limit; id++)
-		if (shard->tables[id] && shard->tables[id]->options.consistency == TIL_PS_STALE)
-			ps_table_add_worker(shard->tables[id], rank);
 }
 
 void ps_shard_worker_gone(struct ps_shard *shard, uint32_t rank, bool died)

@@ -182,7 +182,7 @@ __attribute__((noinline)) static void answer_clocked_pull(struct ps_exchange *ex
 
 	if (is_sync(table) && !clock->is_member)
 		ps_observer_pull(exchange);
-	else if ((int64_t)(int32_t)(own - table->slowest) <= staleness)
+	else if (!clock->is_member || (int64_t)(int32_t)(own - table->slowest) <= staleness)
 		ps_exchange_finish(exchange);
 	else if (table->missing >= 0)
 		ps_table_fail_for_missing(exchange);
@@ -230,7 +230,14 @@ void ps_table_count_push(struct ps_table *table, uint32_t rank)
 {
 	struct ps_clock *clock = &table->clocks[rank];
 
-	if (table->options.consistency != TIL_PS_STALE || clock->pushes++ != table->slowest || --table->at_slowest)
+	if (table->options.consistency != TIL_PS_STALE)
+		return;
+	/* A newcomer counts from its first push, so that nobody waits for one that only pulls. */
+	if (!clock->is_member) {
+		assert(table->shard->peers[rank].state == PS_PEER_PRESENT);
+		ps_table_add_worker(table, rank);
+	}
+	if (clock->pushes++ != table->slowest || --table->at_slowest)
 		return;
 	ps_shard_count_straggler(table->shard, rank);
 	find_slowest(table);

@@ -9,7 +9,7 @@
 /* Counts one worker's pushes to a sync or bounded-staleness table. */
 struct ps_clock {
 	uint32_t pushes; /* Sync: pushes that have begun. Bounded staleness: start, plus the pushes applied. */
-	uint32_t start;  /* The slowest worker's count when this one joined. */
+	uint32_t start;  /* The slowest worker's count when this one became a member. */
 	bool is_member;
 };
 

@@ -11,22 +11,25 @@ from support.jobs import Processes, free_address, run_job, wait_until
 from support.netns import Network
 
 IDS = 512
+TRAINERS = 2
 ENTRY = struct.Struct("QQ")
 # It passes every check before the process joins, and fails when the process opens its port.
 BAD_START = {"profile": "kernel", "interface": "missing0"}
 
 
 class Job(Processes):
-    def __init__(self, build, folder, **settings):
+    def __init__(self, build, folder, clocked=False, **settings):
         super().__init__(**{"scheduler": free_address(), "servers": 1, "elastic": "on", "failure_dir": "none"} |
                          settings)
         self.program = build / "tests/e2e/job/job-ledger"
         self.ledger = folder / "ledger"
         self.ledger.write_bytes(bytes(IDS * ENTRY.size))
         self.workers = []
+        self.clocked = clocked
 
     def worker(self, mode="push", **settings):
-        worker = self.start(self.program, self.ledger, len(self.workers), mode, **settings)
+        worker = self.start(self.program, self.ledger, len(self.workers), mode, *["clocked"] * self.clocked,
+                            **settings)
         self.workers.append(worker)
         return worker
 
@@ -42,12 +45,14 @@ class Job(Processes):
             return self.counts(worker)[1] >= target
         wait_until(has_pushed, lambda: f"pid {worker.pid} to push:\n{self.started[0].output}", timeout=60)
 
-    def audit(self):
+    def audit(self, **settings):
         """Check that every acknowledged push was applied once. Only a worker's last push may be in doubt."""
-        ranges = re.findall(r"^audit (\w+) (\d+) (\d+) (\d+)$", self.worker("audit").succeed(60), re.MULTILINE)
-        assert len(ranges) == 2 * IDS
+        output = self.worker("audit", **settings).succeed(60)
+        ranges = re.findall(r"^audit (\w+) (\d+) (\d+) (\d+)$", output, re.MULTILINE)
+        assert len(ranges) == (5 if self.clocked else 2) * IDS
         for table, index, least, most in ranges:
-            begun, acknowledged = self.counts(self.workers[int(index)]) if int(index) < len(self.workers) else (0, 0)
+            pushers = TRAINERS if table.startswith("sync") else len(self.workers)
+            begun, acknowledged = self.counts(self.workers[int(index)]) if int(index) < pushers else (0, 0)
             assert acknowledged <= int(least) <= int(most) <= begun <= acknowledged + 1, (table, index)
         assert not any("WRONG" in worker.output for worker in self.workers)
 
@@ -141,17 +146,24 @@ def test_tillite_run_fails_if_no_worker_starts():
 
 
 class Campaign:
-    """Random misfortunes for all workers but one, which must keep pushing through each."""
+    """Random misfortunes for all workers but the steady ones, which must keep pushing through each.
+
+    With async tables alone, initial members suffer too. With clocked ones, the initial members are the two trainers.
+    """
 
     def __init__(self, job, seed):
         self.job = job
         self.random = random.Random(seed)
         self.server = job.start("tillite-server", rank=0)
         self.second_server = job.start("tillite-server", rank=1)
-        self.steady = job.worker()
-        self.running = [job.worker(), job.worker("pull")]
-        job.worker(**BAD_START)
-        for worker in self.steady, *self.running:
+        if job.clocked:
+            self.steady = [job.worker(self.random.choice(["train", "train-without-steps"])) for _ in range(TRAINERS)]
+            self.running = []
+        else:
+            self.steady = [job.worker()]
+            self.running = [job.worker(), job.worker("pull")]
+            job.worker(**BAD_START)
+        for worker in self.steady + self.running:
             worker.await_output("ready", timeout=60)
 
     def take(self):
@@ -178,7 +190,7 @@ class Campaign:
         assert worker.finish(60) == status, worker.output
 
     def pause_briefly(self):
-        worker = self.random.choice(self.running)
+        worker = self.random.choice(self.steady + self.running)
         pause(worker)
         time.sleep(self.random.uniform(0, 0.4))
         worker.kill(signal.SIGCONT)
@@ -191,6 +203,10 @@ class Campaign:
         worker.kill(signal.SIGCONT)
         assert worker.finish(60) == 1 and "was dropped from the job" in worker.output, worker.output
 
+    def await_checkpoint(self):
+        written = self.server.output.count("wrote checkpoint")
+        wait_until(lambda: self.server.output.count("wrote checkpoint") > written, lambda: self.server.output, 60)
+
     def run(self, events, long_pauses):
         kinds = [self.fail_to_start, self.kill_while_starting, self.end, self.end, self.pause_briefly]
         plan = [kinds[index % len(kinds)] for index in range(events)] + [self.pause_until_dropped] * long_pauses
@@ -199,29 +215,38 @@ class Campaign:
             while len(self.running) < 2:
                 self.join()
             event()
-            self.job.await_progress(self.steady)
-        written = self.server.output.count("wrote checkpoint")
-        wait_until(lambda: self.server.output.count("wrote checkpoint") > written, lambda: self.server.output, 60)
+            for worker in self.steady:
+                self.job.await_progress(worker)
+            if self.random.random() < 0.2:
+                self.await_checkpoint()
+        self.await_checkpoint()
         for worker in self.running:
             worker.kill(signal.SIGTERM)
             worker.succeed()
-        assert "given up" not in self.job.finish(self.steady)
+        assert "given up" not in self.job.finish(*self.steady)
         self.second_server.succeed()
+        # The final checkpoint must pass the same audit.
+        self.job.audit(scheduler=free_address(), workers=1, servers=0, elastic="off")
 
 
-def run_campaign(build, folder, seed, events, long_pauses, **timeouts):
+def run_campaign(build, folder, clocked, seed, events, long_pauses, **timeouts):
     # Every wait of the test is far shorter than the job's timeouts, so waiting one of those out is a failure.
-    with Job(build, folder, workers=4, servers=2, timeout="1h", join_timeout="1h", checkpoint_timeout="1h",
-             checkpoint_dir=folder / "saved", checkpoint_every="100ms", **timeouts) as job:
+    with Job(build, folder, clocked, workers=TRAINERS if clocked else 4, servers=2, timeout="1h", join_timeout="1h",
+             checkpoint_timeout="1h", checkpoint_dir=folder / "saved", checkpoint_every="100ms", **timeouts) as job:
         Campaign(job, seed).run(events, long_pauses)
 
 
-def test_a_short_campaign(build, tmp_path):
-    run_campaign(build, tmp_path, seed=1, events=20, long_pauses=1, heartbeat_timeout="5s")
+EACH_KIND = pytest.mark.parametrize("clocked", [False, True], ids=["async", "clocked"])
+
+
+@EACH_KIND
+def test_a_short_campaign(build, tmp_path, clocked):
+    run_campaign(build, tmp_path, clocked, seed=1, events=20, long_pauses=1, heartbeat_timeout="5s")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(2, 6))
-def test_a_long_campaign(build, tmp_path, seed):
+@EACH_KIND
+@pytest.mark.parametrize("seed", range(2, 10))
+def test_a_long_campaign(build, tmp_path, clocked, seed):
     # With these, a server drops a paused worker that it has data for before the scheduler misses its heartbeats.
-    run_campaign(build, tmp_path, seed, events=300, long_pauses=6, peer_timeout="3s", heartbeat_timeout="8s")
+    run_campaign(build, tmp_path, clocked, seed, events=150, long_pauses=3, peer_timeout="3s", heartbeat_timeout="8s")

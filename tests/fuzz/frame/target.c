@@ -58,7 +58,7 @@ static void on_bystander_send(void *context, const struct til_payload *payload)
 static void on_event(void *context, const struct til_event *event)
 {
 	(void)context;
-	check(strlen(event->diagnosis) < TIL_ERROR_MAX, "a diagnosis is a sentence");
+	check(strlen(event->diagnosis) < TIL_ERROR_MAX, "a diagnosis fits an error message");
 }
 
 static struct til_address address_of(unsigned setup, uint8_t host)

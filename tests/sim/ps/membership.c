@@ -171,7 +171,7 @@ Test(membership, a_sync_push_that_is_given_up_in_the_queue_stops_those_behind_it
 	sim_job_destroy(job);
 }
 
-Test(membership, a_newcomer_starts_level_with_the_slowest_worker)
+Test(membership, a_newcomer_holds_nobody_up_until_it_pushes_and_then_starts_level_with_the_slowest)
 {
 	struct til_ps_table_options options = {.length = 1, .consistency = TIL_PS_STALE, .staleness = 1};
 	struct sim_job *job = sim_job_create(&(struct sim_job_options){.workers = 1, .shards = 1, .spare_ranks = 1});
@@ -186,12 +186,19 @@ Test(membership, a_newcomer_starts_level_with_the_slowest_worker)
 		expect_success(job, step(initial, false, &results[0]));
 	cr_assert(sim_job_start_worker(job, 1, NULL));
 	cr_assert_eq(ps_worker_table(job->workers[1].worker, table, &spec, false, &newcomer), 0);
-	expect_success(job, step(initial, false, &results[0]));
+	for (int i = 0; i < 10; i++) {
+		expect_success(job, step(initial, false, &results[0]));
+		expect_success(job, start_dense(newcomer, TIL_PS_PULL, NULL, &results[1], NULL));
+	}
+	cr_expect_eq(results[1], 20);
+	expect_success(job, step(newcomer, false, &results[1]));
+	for (int i = 0; i < 2; i++)
+		expect_success(job, step(initial, false, &results[0]));
 	ahead = step(initial, false, &results[0]);
 	expect_running(job, ahead);
 	expect_success(job, step(newcomer, false, &results[1]));
 	expect_success(job, ahead);
-	cr_expect_eq(results[0], 13);
+	cr_expect_eq(results[0], 25);
 	sim_job_destroy(job);
 }
 

@@ -1,4 +1,4 @@
-/* Each failure gives the status that libibverbs would, and a sentence that says why. */
+/* Each failure gives the status that libibverbs would, and a message that says why. */
 #include "pair.h"
 #include <stdio.h>
 #include <stdlib.h>
