@@ -65,10 +65,14 @@ TIL_INLINE unsigned send_data(struct til_link *link, struct til_frame *frames, u
 		struct til_tx_queue *queue = link->urgent.first ? &link->urgent : &link->bulk;
 		struct til_qp *qp = til_container_of(pop_entry(queue), struct til_qp, data_entry);
 		unsigned share = (unsigned)til_min(n - made, link->options.sockets ? n : QUANTUM);
-		unsigned sent = til_unlikely(qp->responder.responses_waiting)
-		                        ? send_both_ways(qp, frames + made, share)
-		                        : til_requester_transmit(qp, frames + made, share);
+		unsigned sent;
 
+		if (til_unlikely(qp->responder.responses_waiting))
+			sent = send_both_ways(qp, frames + made, share);
+		else if (link->options.sockets)
+			sent = til_requester_transmit_runs(qp, frames + made, share);
+		else
+			sent = til_requester_transmit(qp, frames + made, share);
 		if (queue == &link->urgent)
 			link->urgent_until_ns = qp->stack->now_ns + URGENCY_LASTS_NS;
 		til_counter_add(&qp->counters.tx_packets, sent);

@@ -13,11 +13,11 @@ enum {
 };
 
 /* An event carries the queue whose wake_fd is readable, or NULL if the thread need only run its tasks again. */
-static int watch(struct til_engine *engine, int operation, int fd, struct port_queue *queue)
+static int watch(struct til_engine *engine, int fd, struct port_queue *queue)
 {
-	struct epoll_event event = {queue ? EPOLLIN | EPOLLONESHOT : EPOLLIN, {.ptr = queue}};
+	struct epoll_event event = {EPOLLIN, {.ptr = queue}};
 
-	if (fd >= 0 && epoll_ctl(engine->control.epoll, operation, fd, &event))
+	if (fd >= 0 && epoll_ctl(engine->control.epoll, EPOLL_CTL_ADD, fd, &event) && errno != EEXIST)
 		return til_fail(-errno, "cannot watch a socket: %s", strerror(errno));
 	return 0;
 }
@@ -25,7 +25,7 @@ static int watch(struct til_engine *engine, int operation, int fd, struct port_q
 void control_wake_on_frames(struct til_lcore *lcore)
 {
 	for (struct port_queue **queue = lcore->ports.queues; *queue; queue++)
-		watch(lcore->engine, EPOLL_CTL_MOD, (*queue)->wake_fd, *queue);
+		watch(lcore->engine, (*queue)->wake_fd, *queue);
 }
 
 void control_wake(struct til_engine *engine)
@@ -44,6 +44,8 @@ static void handle(struct til_engine *engine, const struct epoll_event *event)
 	/* An interface that went down leaves an error, which would end every sleep until it is read. */
 	if (event->events & EPOLLERR)
 		getsockopt(queue->wake_fd, SOL_SOCKET, SO_ERROR, &(int){0}, &(socklen_t){sizeof(int)});
+	/* A socket in an epoll set makes every packet slower to deliver, so it is there only while its lcore sleeps. */
+	epoll_ctl(engine->control.epoll, EPOLL_CTL_DEL, queue->wake_fd, NULL);
 	doorbell_wake(engine->lcores[queue->lcore]->doorbell);
 }
 
@@ -76,15 +78,6 @@ static void *run(void *context)
 	return NULL;
 }
 
-static int watch_port(struct til_engine *engine, struct port *port)
-{
-	int status = watch(engine, EPOLL_CTL_ADD, port->event_fd, NULL);
-
-	for (unsigned lcore = 0; lcore < engine->lcore_count && !status; lcore++)
-		status = watch(engine, EPOLL_CTL_ADD, port->queues[lcore]->wake_fd, port->queues[lcore]);
-	return status;
-}
-
 int control_start(struct til_engine *engine)
 {
 	struct control *control = &engine->control;
@@ -94,10 +87,10 @@ int control_start(struct til_engine *engine)
 		return til_fail(-errno, "cannot open the control thread's descriptors: %s; check ulimit -n",
 		                strerror(errno));
 
-	int status = watch(engine, EPOLL_CTL_ADD, control->wake_fd, NULL);
+	int status = watch(engine, control->wake_fd, NULL);
 
 	for (unsigned index = 0; index < engine->ports.count && !status; index++)
-		status = watch_port(engine, engine->ports.ports[index]);
+		status = watch(engine, engine->ports.ports[index]->event_fd, NULL);
 	if (!status)
 		status = til_thread_start(&control->thread, "til-engine", run, engine);
 	control->running = !status;

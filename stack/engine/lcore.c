@@ -131,19 +131,20 @@ static unsigned transmit_link(struct til_lcore *lcore, unsigned link)
 {
 	struct port_queue *queue = lcore->ports.by_link[link];
 	struct til_frame frames[PORT_MAX_BURST];
-	bool shares_buffers = queue->port->can.shares_buffers;
+	bool keeps_buffers = queue->port->can.keeps_buffers;
 	unsigned n = queue->ops->claim(queue, link, frames, burst_limit(lcore, &queue->port->can));
 
 	if (!n || !(n = til_stack_transmit(lcore->stack, link, frames, n, lcore_now(lcore))))
 		return 0;
-	/* Shared buffers stay as they are until the next claim, so their peer need not wait for the capture. */
-	if (!shares_buffers)
+	/* Where it can, the capture comes last: the peer need not wait for it, and a socket link has added its ICRCs.
+	 */
+	if (!keeps_buffers)
 		tap_frames(lcore->tap, frames, n, lcore_now(lcore));
 	lcore_send(lcore, link, frames, n);
 	lcore->ports.latest_burst = n;
-	if (!shares_buffers)
+	if (!keeps_buffers)
 		return n;
-	if (n >= SHORTEST_TX_BURST)
+	if (n >= SHORTEST_TX_BURST && queue->port->can.shares_buffers)
 		til_stack_link_bypass_cache(lcore->stack, link, queue->ops->bypasses_cache(queue, link));
 	tap_frames(lcore->tap, frames, n, lcore_now(lcore));
 	return n;

@@ -14,7 +14,8 @@ static void attach(struct til_lcore *lcore, struct port_queue *queue, unsigned l
 
 	options.mtu = port->can.mtu;
 	options.point_to_point = port->can.lossless;
-	options.reads_in_place = port->can.zero_copy ? port->ops->reads_in_place : NULL;
+	if (port->can.zero_copy)
+		options.reads_in_place = port->ops->reads_in_place;
 	options.context = queue;
 	/* With no subnet, the stack asks the kernel about each peer, and so the kernel's routes decide. */
 	if (options.driver_resolves)

@@ -42,6 +42,7 @@ struct port_capabilities {
 	bool lossless;       /* A full link makes its sender wait, and rings the sender's doorbell when it has room. */
 	bool zero_copy;      /* It can send payloads straight from registered memory. */
 	bool wakes;          /* A frame can end an lcore's sleep, by the doorbell or through port_queue.wake_fd. */
+	bool keeps_buffers;  /* A frame that was sent can still be read, until the next claim. */
 	bool shares_buffers; /* The peer reads a frame in the very buffer that it was built in. */
 };
 

@@ -23,7 +23,9 @@ enum {
 	ASK_EVERY = 16,
 	SMALL_ASK_EVERY = 32,
 	FIRST_WINDOW = 16,
-	LARGEST_WINDOW = TIL_SPAN / 2,
+	LARGEST_WINDOW = 512,
+	/* Beside TCP, a flow's share of the link is its share of the queue, and TCP queues megabytes. */
+	LARGEST_TCP_WINDOW = TIL_SPAN,
 	/* In flight to one receiver, over all senders. More fills longer paths, and needs deeper switch buffers. */
 	SHARED_BYTES = 512 << 10,
 	TARGET_QUEUE_BYTES = 704 << 10,
@@ -43,6 +45,11 @@ enum {
 	REPORT_BUFFER_SHIFT = 16,
 	REPORT_BUFFER_UNIT = 16 << 10,
 	FIRST_SOCKET_BYTES = 64 << 10,
+	SOCKET_ACK_GAP_NS = 200000,
+	TCP_BURST_BYTES = 60 << 10,
+	/* Slow start ends at this much queue, as with HyStart. A flow that filled the queue would keep later ones out.
+	 */
+	TCP_START_QUEUE_NS = 4000000,
 };
 
 #define SMALLEST_WINDOW (1.0f / 64)
@@ -52,11 +59,17 @@ enum {
 /* As CUBIC keeps after a loss, and about what it adds in each round trip on a short path. */
 #define TCP_DECREASE 0.7f
 #define TCP_INCREASE_BYTES 1024.0f
+#define TCP_STEP_BACK 0.875f
 #define UNKNOWN_LINE_RATE 10.0f
 
 static bool is_software(const struct til_congestion *congestion)
 {
 	return congestion->target_rtt_ns == SOFTWARE_TARGET_NS;
+}
+
+static float largest_window(const struct til_congestion *congestion)
+{
+	return congestion->like_tcp ? LARGEST_TCP_WINDOW : LARGEST_WINDOW;
 }
 
 void til_congestion_init(struct til_qp *qp)
@@ -100,6 +113,18 @@ static uint16_t ask_interval(const struct til_qp *qp, uint64_t window, uint64_t 
 	return (uint16_t)til_max(til_min(window / 2, longest), 1);
 }
 
+/*
+ * Between sockets an ACK costs each end a system call, so a fast flow asks seldom. A slow one asks more often, to keep
+ * its window full, but still sends in bursts like TCP's: a full queue lets shorter ones in while it drops TCP's.
+ */
+static uint64_t socket_ask_interval(const struct til_qp *qp)
+{
+	uint64_t window = qp->requester.window, rtt_ns = til_max(qp->congestion.smoothed_rtt_ns, 1);
+	uint64_t wanted = til_max(window * SOCKET_ACK_GAP_NS / rtt_ns, TCP_BURST_BYTES >> qp->mtu_shift);
+
+	return til_min(wanted, til_min(window / 3, 2 * (uint64_t)qp->send_depth));
+}
+
 /* The round trip at which the fair shares just fill the link. After an overflow, least_rtt_ns may be all queue. */
 static float full_round_trip(const struct til_qp *qp)
 {
@@ -112,7 +137,7 @@ static float share_of(const struct til_qp *qp)
 {
 	const struct til_congestion *congestion = &qp->congestion;
 	uint64_t incast = til_max(congestion->peer_incast, congestion->own_incast);
-	float in_buffer = LARGEST_WINDOW;
+	float in_buffer = largest_window(congestion);
 
 	if (congestion->peer_buffer)
 		in_buffer = fmaxf((float)congestion->peer_buffer / (float)(til_max(incast, 1) * qp->path_mtu), 2);
@@ -141,6 +166,8 @@ void til_congestion_apply(struct til_qp *qp)
 	til_publish(requester->window, (uint16_t)til_min(window, limit));
 	requester->small_window = (uint16_t)til_min(small_window, limit);
 	requester->ask_every = ask_interval(qp, requester->window, ASK_EVERY);
+	if (qp->selective && qp->congestion.like_tcp && !requester->backoff)
+		requester->ask_every = (uint16_t)til_max(requester->ask_every, socket_ask_interval(qp));
 	requester->small_ask_every = ask_interval(qp, requester->small_window, SMALL_ASK_EVERY);
 	requester->rto_ns = rto_for(qp);
 	qp->paced = qp->dcqcn.limiting || qp->congestion.window < 1;
@@ -210,7 +237,8 @@ static void grow(struct til_qp *qp)
 	float step = congestion->like_tcp ? TCP_INCREASE_BYTES / (float)qp->path_mtu
 	                                  : GROWTH * sqrtf(window * TIL_MAX_PATH_MTU / (float)qp->path_mtu);
 
-	congestion->window = fminf(window + (congestion->starting || window < 1 ? window : step), LARGEST_WINDOW);
+	congestion->window =
+	        fminf(window + (congestion->starting || window < 1 ? window : step), largest_window(congestion));
 	congestion->delayed_rounds = 0;
 }
 
@@ -226,12 +254,26 @@ static void shrink(struct til_congestion *congestion, uint64_t rtt)
 		congestion->least_rtt_ns = rtt;
 }
 
+/*
+ * A full queue drops the packets of the flows that grow. So a window that rested at its limit would never lose one, and
+ * would keep TCP down for good. It steps back, to grow again.
+ */
+static void step_back(struct til_congestion *congestion)
+{
+	congestion->window = fmaxf(congestion->window * TCP_STEP_BACK, 2);
+	congestion->starting = false;
+}
+
 void til_congestion_on_round_trip(struct til_qp *qp, uint64_t rtt_ns)
 {
 	struct til_congestion *congestion = &qp->congestion;
 
 	measure(congestion, til_max(rtt_ns, 1));
-	if (congestion->limited && (congestion->like_tcp || rtt_ns <= target_of(congestion)))
+	if (congestion->like_tcp && rtt_ns > congestion->least_rtt_ns + TCP_START_QUEUE_NS)
+		congestion->starting = false;
+	if (congestion->like_tcp && rtt_ns > target_of(congestion) && congestion->window >= share_of(qp))
+		step_back(congestion);
+	else if (congestion->limited && (congestion->like_tcp || rtt_ns <= target_of(congestion)))
 		grow(qp);
 	else if (congestion->limited)
 		shrink(congestion, rtt_ns);

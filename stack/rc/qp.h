@@ -125,9 +125,12 @@ static inline void til_qp_fill(const struct til_qp *qp, struct til_frame *frame,
 
 	if (size >= 1024 && size % 4 == 0 && link->reads_in_place &&
 	    link->reads_in_place(link->context, payload, size)) {
+		til_frame_attach(frame, at, payload, size);
+		if (link->sockets)
+			return;
 		if (size == qp->path_mtu)
 			til_prefetch_following(payload, size);
-		til_frame_attach(&qp->headers, frame, at, payload, size);
+		til_frame_seal_attached(&qp->headers, frame);
 	} else if (size == qp->path_mtu) {
 		til_frame_fill_stream(&qp->headers, frame, at, payload, size, qp->link->bypasses_cache);
 	} else {

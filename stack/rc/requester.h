@@ -9,7 +9,7 @@
 #include "wire/packet.h"
 
 /* With selective repeat, the most PSNs from the oldest that is unacknowledged to the newest sent. */
-#define TIL_SPAN 1024u
+#define TIL_SPAN 2048u
 /* The delayed ACK: how long a responder may wait to acknowledge a packet that did not request it. */
 #define TIL_DELAYED_ACK_NS 100000u
 #define TIL_DELAYED_ACK_LOSSLESS_NS 50000000u
@@ -123,6 +123,8 @@ void til_requester_flush(struct til_qp *qp, const struct til_wqe *culprit, enum 
 
 /* requests.c */
 unsigned til_requester_transmit(struct til_qp *qp, struct til_frame *frames, unsigned n);
+/* The same for a socket link, whose driver seals large frames. Their headers are then cheaper to copy than to build. */
+unsigned til_requester_transmit_runs(struct til_qp *qp, struct til_frame *frames, unsigned n);
 /* Whether the request's local memory may be used. If not, the queue pair fails once the request is the oldest. */
 bool til_wqe_check_keys(struct til_qp *qp, const struct til_wqe *wqe);
 

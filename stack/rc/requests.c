@@ -7,6 +7,8 @@
 /* When the stack's unacknowledged requests take more memory than this, early ACKs free them to keep the cache warm. */
 #define WQE_CACHE_BYTES (64u << 10)
 #define FEW_PACKETS 4
+#define LONGEST_HEADERS 96 /* Through the RETH, on IPv6 with a VLAN tag. */
+#define LONG_REQUEST_BYTES (16u << 10)
 #define WINDOW_BESIDE_URGENT 32
 
 bool til_wqe_check_keys(struct til_qp *qp, const struct til_wqe *wqe)
@@ -234,6 +236,13 @@ TIL_INLINE uint32_t bulk_window(const struct til_qp *qp, const struct til_wqe *w
 	return yields ? (uint32_t)til_min(qp->requester.window, WINDOW_BESIDE_URGENT) : qp->requester.window;
 }
 
+/* On a socket link, where ACKs are dear, a long request in a stream leaves the asking to those behind it. */
+TIL_INLINE bool needs_ack_at_end(const struct til_qp *qp, const struct til_wqe *wqe)
+{
+	return !qp->selective || (wqe->flags & TIL_SEND_SIGNALED &&
+	                          !(qp->congestion.like_tcp && wqe->next && wqe->length >= LONG_REQUEST_BYTES));
+}
+
 TIL_INLINE bool send_next(struct til_qp *qp, const struct til_wqe *wqe, struct til_frame *frame)
 {
 	struct til_requester *requester = &qp->requester;
@@ -255,7 +264,7 @@ TIL_INLINE bool send_next(struct til_qp *qp, const struct til_wqe *wqe, struct t
 
 	bool ask = requester->unasked + 1 >= (small ? requester->small_ask_every : requester->ask_every);
 
-	ask |= (wqe->flags & TIL_SEND_SIGNALED || !qp->selective) && psn + 1 == til_wqe_end(wqe);
+	ask |= psn + 1 == til_wqe_end(wqe) && needs_ack_at_end(qp, wqe);
 	ask |= flight + 1 >= window && requester->asked_psn <= requester->unacked_psn;
 	ask |= !wqe->next && psn + 1 == til_wqe_end(wqe) && wqes_exceed_cache(requester, wqe);
 	build_data(qp, wqe, psn, ask, frame);
@@ -316,7 +325,47 @@ __attribute__((noinline)) static unsigned send_repairs(struct til_qp *qp, struct
 	return qp->requester.board ? made + resend_lost(qp, frames + made, n - made) : made;
 }
 
-unsigned til_requester_transmit(struct til_qp *qp, struct til_frame *frames, unsigned n)
+/* How many packets after the one just sent would be full, new, in the middle of @wqe and not ask for an ACK. */
+static uint64_t plain_packets_ahead(const struct til_qp *qp, const struct til_wqe *wqe)
+{
+	const struct til_requester *requester = &qp->requester;
+	uint64_t psn = requester->next_psn, ask_psn = psn + requester->ask_every - requester->unasked;
+	uint64_t end_psn = til_min(til_min(til_wqe_end(wqe), ask_psn), requester->unacked_psn + requester->window);
+
+	if (wqe != requester->sending || wqe->sge_count != 1 || psn != requester->unsent_psn || requester->board ||
+	    qp->paced)
+		return 0;
+	return til_max(end_psn, psn + 1) - psn - 1;
+}
+
+/* Make up to @n more packets of @wqe by editing copies of @model, which was just built with an external payload. */
+static unsigned continue_run(struct til_qp *qp, const struct til_wqe *wqe, struct til_frame *model, unsigned n)
+{
+	struct til_requester *requester = &qp->requester;
+	uint8_t opcode = qp->opcodes[wqe->opcode][false][false];
+	size_t bth_at = qp->headers.bth_at;
+
+	if (model->data[bth_at] != opcode)
+		return 0;
+	n = (unsigned)til_min(n, plain_packets_ahead(qp, wqe));
+	for (struct til_frame *frame = model + 1; frame <= model + n; frame++) {
+		struct til_bth *bth = (void *)(frame->data + bth_at);
+		uint64_t psn = requester->next_psn++, offset = (psn - wqe->first_psn) << qp->mtu_shift;
+
+		memcpy(frame->data, model->data, LONGEST_HEADERS);
+		bth->psn = htobe32(psn & TIL_24_BITS);
+		if (opcode == TIL_OP_WRITE_ONLY)
+			((struct til_reth *)(bth + 1))->address = htobe64(wqe->remote_address + offset);
+		*frame = (struct til_frame){frame->data, model->length, model->owner, model->external_length,
+		                            (const uint8_t *)wqe->sges[0].address + offset};
+	}
+	requester->unsent_psn += n;
+	requester->unasked += n;
+	til_counter_add(&qp->counters.tx_bytes, (uint64_t)n << qp->mtu_shift);
+	return n;
+}
+
+TIL_INLINE unsigned transmit(struct til_qp *qp, struct til_frame *frames, unsigned n, bool in_runs)
 {
 	struct til_requester *requester = &qp->requester;
 	unsigned made = 0;
@@ -326,7 +375,19 @@ unsigned til_requester_transmit(struct til_qp *qp, struct til_frame *frames, uns
 		if (requester->board && requester->board->lost)
 			return made;
 	}
-	while (made < n && requester->sending && send_next(qp, requester->sending, &frames[made]))
-		made++;
+	for (const struct til_wqe *wqe; made < n && (wqe = requester->sending) && send_next(qp, wqe, &frames[made]);
+	     made++)
+		if (in_runs && frames[made].external_length)
+			made += continue_run(qp, wqe, &frames[made], n - made - 1);
 	return made;
+}
+
+unsigned til_requester_transmit(struct til_qp *qp, struct til_frame *frames, unsigned n)
+{
+	return transmit(qp, frames, n, false);
+}
+
+unsigned til_requester_transmit_runs(struct til_qp *qp, struct til_frame *frames, unsigned n)
+{
+	return transmit(qp, frames, n, true);
 }

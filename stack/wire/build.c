@@ -63,11 +63,10 @@ void til_template_init(struct til_template *shared, const struct til_flow *flow)
 	shared->ipv4_sum = ipv4 ? til_ipv4_sum(ip) : 0;
 }
 
-void til_frame_attach(const struct til_template *shared, struct til_frame *frame, uint8_t *at, const void *payload,
-                      uint32_t size)
+void til_frame_seal_attached(const struct til_template *shared, struct til_frame *frame)
 {
-	til_store32(at, htole32(~til_crc32(til_frame_crc_of_headers(shared, frame, at), payload, size)));
-	frame->length = (uint16_t)(at - frame->data);
-	frame->external = payload;
-	frame->external_length = (uint16_t)size;
+	uint8_t *end = frame->data + frame->length;
+	uint32_t crc = til_frame_crc_of_headers(shared, frame, end);
+
+	til_store32(end, htole32(~til_crc32(crc, frame->external, frame->external_length)));
 }

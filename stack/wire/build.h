@@ -142,8 +142,15 @@ static inline void til_frame_seal_from(struct til_frame *frame, uint8_t *end, ui
 	til_store32(icrc, htole32(~crc));
 }
 
-/* Seal a frame whose payload, a multiple of 4 bytes that belongs at @at, stays where it is. */
-void til_frame_attach(const struct til_template *shared, struct til_frame *frame, uint8_t *at, const void *payload,
-                      uint32_t size);
+/* End a frame whose payload, a multiple of 4 bytes that belongs at @at, stays where it is. */
+static inline void til_frame_attach(struct til_frame *frame, const uint8_t *at, const void *payload, uint32_t size)
+{
+	frame->length = (uint16_t)(at - frame->data);
+	frame->external = payload;
+	frame->external_length = (uint16_t)size;
+}
+
+/* Add the ICRC to a frame with an attached payload. */
+void til_frame_seal_attached(const struct til_template *shared, struct til_frame *frame);
 
 #endif

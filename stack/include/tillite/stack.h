@@ -53,7 +53,8 @@ struct til_icmp_error {
 
 /**
  * The driver of a socket link, which carries frames through the kernel's UDP sockets. The kernel finds the way to any
- * peer, the driver checks the ICRC of what it receives, and long runs of frames to one peer are cheapest to send.
+ * peer, and long runs of frames to one peer are cheapest to send. The driver checks the ICRC of what it receives, and
+ * computes that of each frame with an external payload. Its reads_in_place(), if any, must accept all memory.
  * The stack calls these, with til_link_options.context, only to connect and to diagnose.
  */
 struct til_socket_ops {

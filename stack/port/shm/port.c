@@ -81,6 +81,7 @@ int shm_port_open(const struct port_config *config, struct port_list *list)
 	        .tx_burst = PORT_BURST,
 	        .lossless = true,
 	        .wakes = true,
+	        .keeps_buffers = true,
 	        .shares_buffers = true,
 	};
 	make_up_mac(&config->endpoint->address, port->link_options.mac);

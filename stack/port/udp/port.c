@@ -178,6 +178,13 @@ static void close_port(struct port *port)
 	port_free(port);
 }
 
+/* udp_send() copies a payload at once, so any memory will do. */
+static bool reads_in_place(void *queue, const void *payload, size_t length)
+{
+	(void)queue, (void)payload, (void)length;
+	return true;
+}
+
 static const struct port_ops udp_ops = {
         .receive = udp_receive,
         .claim = udp_claim,
@@ -208,7 +215,8 @@ int udp_port_open(const struct port_config *config, struct port_list *list)
 	port->link_options.vlan = 0;
 	port->link_options.driver_resolves = true;
 	port->link_options.sockets = &udp_socket_ops;
-	port->can.wakes = true;
+	port->link_options.reads_in_place = reads_in_place;
+	port->can.wakes = port->can.keeps_buffers = true;
 	port->can.rx_burst = port->can.tx_burst = UDP_BURST;
 	for (unsigned lcore = 0; lcore < config->lcores && !status; lcore++)
 		status = open_queue((struct udp_queue *)port->queues[lcore]);

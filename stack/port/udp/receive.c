@@ -7,7 +7,21 @@ enum {
 	SHORTEST_PACKET = sizeof(struct til_bth) + TIL_ICRC_SIZE,
 	/* After a datagram this large, they are fetched one at a time, so that each is still in the cache when used. */
 	LARGE_DATAGRAM = 16 << 10,
+	/* More leaves more time for sending, and lets a request wait behind as many datagrams. */
+	MOST_SKIPPED_POLLS = 3,
 };
+
+/* While an lcore streams data and gets little back, most polls would find nothing, at a twentieth of its time. */
+static bool may_skip_poll(struct udp_queue *queue)
+{
+	struct udp_receiver *receiver = queue->receiver;
+	bool skips = queue->sender->is_streaming && receiver->skipped_polls < MOST_SKIPPED_POLLS &&
+	             (!receiver->count || receiver->wanted > 1);
+
+	queue->sender->is_streaming = false;
+	receiver->skipped_polls = skips ? receiver->skipped_polls + 1 : 0;
+	return skips;
+}
 
 /* Asking for several messages costs a failed attempt after the last, which would delay a lone request. */
 static bool fetch_messages(struct udp_queue *queue)
@@ -100,7 +114,7 @@ unsigned udp_receive(struct port_queue *base, struct til_frame *frames, uint8_t 
 	struct udp_receiver *receiver = queue->receiver;
 	unsigned count = 0;
 
-	if (receiver->next == receiver->count && !fetch_messages(queue))
+	if (receiver->next == receiver->count && (may_skip_poll(queue) || !fetch_messages(queue)))
 		return 0;
 	for (; count < n && receiver->next < receiver->count; count++) {
 		uint32_t left = receiver->messages[receiver->next].msg_len - receiver->offset;

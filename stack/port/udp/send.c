@@ -1,4 +1,8 @@
-/* Sending: frames of one size to one peer become one datagram, which the kernel or the NIC cuts up again. */
+/*
+ * Sending: frames of one size to one peer become one datagram, which the kernel or the NIC cuts up again. They are
+ * packed into one buffer, as the kernel is a third slower to gather them. Large payloads get their ICRC in that copy.
+ */
+#include "core/frame.h"
 #include "port/udp/udp.h"
 
 #include <assert.h>
@@ -10,7 +14,9 @@ struct batch {
 	struct msghdr *message;
 	const uint8_t *first; /* Its first frame. */
 	uint32_t segment_size;
-	uint32_t bytes;
+	const uint8_t *summed; /* The BTH of the frame that `crc_to_psn` is from, or NULL. */
+	uint32_t crc_to_psn;
+	uint16_t segments;
 	bool is_open; /* Another segment may follow. Only the last may be shorter than the first. */
 };
 
@@ -46,7 +52,7 @@ static void add_control(struct msghdr *message, int level, int type, const void 
 	message->msg_controllen += CMSG_SPACE(size);
 }
 
-static struct msghdr *begin_message(struct udp_queue *queue, const uint8_t *frame, struct iovec *vector)
+static struct msghdr *begin_message(struct udp_queue *queue, const uint8_t *frame, uint8_t *start)
 {
 	struct udp_sender *sender = queue->sender;
 	struct udp_envelope *envelope = &sender->envelopes[sender->queued];
@@ -56,12 +62,14 @@ static struct msghdr *begin_message(struct udp_queue *queue, const uint8_t *fram
 	int traffic_class = traffic_class_of(queue, frame);
 	uint8_t peer[16];
 
+	sender->vectors[sender->queued] = (struct iovec){start, 0};
 	ip_set(peer, queue->ipv4 ? AF_INET : AF_INET6, (const uint8_t *)udp - (queue->ipv4 ? 4 : 16));
 	*message = (struct msghdr){
 	        .msg_name = &envelope->address,
 	        .msg_namelen =
 	                udp_socket_address(queue->base.port, peer, be16toh(udp->destination_port), &envelope->address),
-	        .msg_iov = vector,
+	        .msg_iov = &sender->vectors[sender->queued],
+	        .msg_iovlen = 1,
 	        .msg_control = envelope->control,
 	};
 	if (traffic_class != queue->traffic_class)
@@ -71,17 +79,46 @@ static struct msghdr *begin_message(struct udp_queue *queue, const uint8_t *fram
 	return message;
 }
 
-/* The kernel numbers the segments of a datagram from 0, and the stack computed each ICRC for 0. */
-static void extend_batch(struct udp_queue *queue, struct batch *batch, const struct til_frame *frame)
+/* Within a run, frames differ only from the PSN on. So the CRC up to there is kept from one to the next. */
+static uint32_t crc_of_headers(struct batch *batch, const struct til_frame *frame, size_t bth_at)
 {
-	uint16_t id = (uint16_t)batch->message->msg_iovlen;
-	uint8_t *icrc = frame->data + frame->length - TIL_ICRC_SIZE;
-	uint32_t covered = (uint32_t)(frame->length - sizeof(struct til_ethernet) - TIL_ICRC_SIZE);
+	const uint8_t *bth = frame->data + bth_at;
+	size_t ip_at = sizeof(struct til_ethernet), psn_at = bth_at + offsetof(struct til_bth, psn);
 
-	if (id == 1)
+	/* The UDP length and checksum, and the BTH up to the PSN. The batch vouches for the addresses and ports. */
+	if (!batch->summed || memcmp(bth - 4, batch->summed - 4, 4 + offsetof(struct til_bth, psn))) {
+		batch->summed = bth;
+		batch->crc_to_psn = ~til_icrc(frame->data + ip_at, psn_at - ip_at);
+	}
+	return til_crc32(batch->crc_to_psn, frame->data + psn_at, frame->length - psn_at);
+}
+
+/* Copy the frame from its BTH on. One with an external payload gets its ICRC here, in the frame too, for a capture. */
+static void pack(struct batch *batch, const struct til_frame *frame, size_t bth_at, uint8_t *to)
+{
+	til_copy(to, frame->data + bth_at, frame->length - bth_at);
+	if (!frame->external_length)
+		return;
+	to += frame->length - bth_at;
+
+	uint32_t crc = crc_of_headers(batch, frame, bth_at);
+
+	crc = htole32(~til_crc32_copy(crc, to, frame->external, frame->external_length));
+	til_store32(frame->data + frame->length, crc);
+	til_store32(to + frame->external_length, crc);
+}
+
+/* The kernel numbers the segments of a datagram from 0, and each ICRC was computed for 0. */
+static void extend_batch(struct udp_queue *queue, const struct batch *batch, uint8_t *packet, uint32_t size)
+{
+	uint8_t *icrc = packet + size - TIL_ICRC_SIZE;
+	uint32_t covered = (uint32_t)(sizeof(struct til_ipv4) + sizeof(struct til_udp) + size - TIL_ICRC_SIZE) & ~3u;
+
+	if (batch->segments == 1)
 		add_control(batch->message, SOL_UDP, UDP_SEGMENT, &(uint16_t){(uint16_t)batch->segment_size}, 2);
 	if (queue->ipv4)
-		til_store32(icrc, til_load32(icrc) ^ htole32(ip_id_difference(&queue->sender->ids, covered & ~3u, id)));
+		til_store32(icrc, til_load32(icrc) ^
+		                          htole32(ip_id_difference(&queue->sender->ids, covered, batch->segments)));
 }
 
 bool udp_send(struct port_queue *base, unsigned link, const struct til_frame *frames, unsigned n)
@@ -89,32 +126,34 @@ bool udp_send(struct port_queue *base, unsigned link, const struct til_frame *fr
 	struct udp_queue *queue = (struct udp_queue *)base;
 	struct udp_sender *sender = queue->sender;
 	size_t headers = header_bytes(queue);
+	uint8_t *packet = sender->packed + UDP_PACKED_OFFSET;
 	struct batch batch = {0};
 
 	(void)link;
 	assert(sender->sent == sender->queued && n <= UDP_BURST);
 	sender->sent = sender->queued = 0;
 	for (const struct til_frame *frame = frames; frame < frames + n; frame++) {
-		struct iovec *vector = &sender->vectors[frame - frames];
-		uint32_t size = (uint32_t)(frame->length - headers);
+		uint32_t size = (uint32_t)(til_frame_wire_length(frame) - headers);
 
 		if (til_unlikely(frame->length < headers + TIL_ICRC_SIZE)) {
 			til_counter_add(&base->tx_dropped, 1);
-			batch.is_open = false;
 			continue;
 		}
-		*vector = (struct iovec){frame->data + headers, size};
-		if (batch.is_open && size <= batch.segment_size && batch.bytes + size <= UDP_DATAGRAM_MAX &&
-		    is_same_flow(queue, frame->data, batch.first))
-			extend_batch(queue, &batch, frame);
-		else
-			batch = (struct batch){begin_message(queue, frame->data, vector), frame->data, size};
-		batch.message->msg_iovlen++;
-		batch.bytes += size;
+		if (!batch.is_open || size > batch.segment_size ||
+		    batch.message->msg_iov->iov_len + size > UDP_DATAGRAM_MAX ||
+		    !is_same_flow(queue, frame->data, batch.first))
+			batch = (struct batch){begin_message(queue, frame->data, packet), frame->data, size};
+		pack(&batch, frame, headers, packet);
+		if (batch.segments)
+			extend_batch(queue, &batch, packet, size);
+		batch.message->msg_iov->iov_len += size;
+		sender->segment_counts[sender->queued - 1] = ++batch.segments;
 		batch.is_open = size == batch.segment_size && sender->segments && !(frame->owner & TIL_OWNER_UNBATCHED);
+		packet += size;
 	}
-	if (batch.bytes > batch.segment_size)
+	if (batch.segments > 1)
 		sender->burst = UDP_DATAGRAM_MAX / batch.segment_size;
+	sender->is_streaming = n >= sender->burst;
 	return udp_flush(base);
 }
 
@@ -122,18 +161,31 @@ bool udp_send(struct port_queue *base, unsigned link, const struct til_frame *fr
 static void drop_message(struct udp_queue *queue, int error)
 {
 	struct udp_sender *sender = queue->sender;
+	unsigned segments = sender->segment_counts[sender->sent];
 	const struct msghdr *message = &sender->messages[sender->sent++].msg_hdr;
 
-	til_counter_add(&queue->base.tx_dropped, message->msg_iovlen);
+	til_counter_add(&queue->base.tx_dropped, segments);
 	if (error == EPERM)
 		ip_from_socket_address(message->msg_name, &sender->refused);
-	if (error == EIO && message->msg_iovlen > 1 && sender->segments) {
+	if (error == EIO && segments > 1 && sender->segments) {
 		sender->segments = false;
 		til_log(TIL_LOG_WARNING,
 		        "%s cannot segment UDP datagrams, so each packet takes a system call, which is much slower; "
 		        "try `ethtool -K %s tx on`",
 		        queue->base.port->name, queue->base.port->name);
 	}
+}
+
+/* As sendmmsg(). A lone small packet is a request or its answer, for which the plainest call is the quickest. */
+static int send_messages(int fd, struct mmsghdr *messages, unsigned count)
+{
+	const struct msghdr *first = &messages->msg_hdr;
+
+	if (count > 1 || first->msg_controllen)
+		return sendmmsg(fd, messages, count, 0);
+	return sendto(fd, first->msg_iov->iov_base, first->msg_iov->iov_len, 0, first->msg_name, first->msg_namelen) < 0
+	               ? -1
+	               : 1;
 }
 
 bool udp_flush(struct port_queue *base)
@@ -148,7 +200,7 @@ bool udp_flush(struct port_queue *base)
 		while (sender->sent + count < sender->queued && sender->fds[sender->sent + count] == fd)
 			count++;
 
-		int sent = sendmmsg(fd, sender->messages + sender->sent, count, 0);
+		int sent = send_messages(fd, sender->messages + sender->sent, count);
 
 		if (sent < 0 && errno == EAGAIN)
 			return true;

@@ -18,6 +18,7 @@ enum {
 	UDP_BURST = PORT_MAX_BURST, /* As many segments as one datagram may have on any kernel. */
 	UDP_DATAGRAM_MAX = 65507,   /* What fits an IPv4 packet. */
 	UDP_RECEIVED_MAX = 16,      /* Datagrams from one system call. */
+	UDP_PACKED_OFFSET = 4,      /* Puts the payloads of full WRITE packets at multiples of 32. */
 	UDP_SLOT_BYTES = 67 * 64, /* Holds the largest frame. An odd number of cache lines uses all the cache's sets. */
 };
 
@@ -37,21 +38,25 @@ struct udp_sender {
 	bool segments; /* The kernel can cut one large datagram into many (UDP_SEGMENT). */
 	unsigned sent; /* Messages from `sent` up to `queued` wait for room in their socket. */
 	unsigned queued;
-	unsigned burst; /* How many frames of the latest size fill a datagram. */
+	unsigned burst;    /* How many frames of the latest size fill a datagram. */
+	bool is_streaming; /* The latest burst was full, and no poll has come since. */
 	struct udp_source sources[TIL_MAX_LCORES];
 	struct til_address refused; /* A peer to which this host's own firewall has refused a packet, or zeros. */
 	struct ip_id_cache ids;
 	int fds[UDP_BURST];
+	uint16_t segment_counts[UDP_BURST];
 	struct mmsghdr messages[UDP_BURST];
 	struct udp_envelope envelopes[UDP_BURST];
 	struct iovec vectors[UDP_BURST];
 	_Alignas(64) uint8_t slots[UDP_BURST][UDP_SLOT_BYTES];
+	_Alignas(64) uint8_t packed[UDP_BURST * UDP_SLOT_BYTES];
 };
 
 struct udp_receiver {
 	unsigned next; /* Messages from `next` up to `count` have yet to become frames. */
 	unsigned count;
 	unsigned wanted; /* How many messages the next system call asks for. */
+	unsigned skipped_polls;
 	uint32_t offset; /* How much of message `next` has become frames. */
 	uint32_t segment_size;
 	uint16_t expected_id;
