@@ -51,6 +51,6 @@ engine_internal_dep = declare_dependency(
 install_subdir('include/tillite', install_dir: get_option('includedir'))
 pkgconfig.generate(
   name: 'tillite',
-  description: 'A userspace RoCEv2 stack on DPDK',
+  description: 'A userspace RoCEv2 stack',
   libraries: ['-L${libdir}', '-Wl,-rpath,${libdir}', '-ltillite'],
 )

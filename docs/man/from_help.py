@@ -13,7 +13,7 @@ import sys
 
 SUMMARIES = {
     "tillite": "run, inspect and diagnose parameter-server jobs",
-    "tillite-server": "a parameter server in a DPDK poll loop",
+    "tillite-server": "a parameter server in a RoCEv2 poll loop",
     "tillite-train": "train a model through a parameter server",
     "tillite-bench": "measure tillite beside its peers",
     "tillite-launch": "start a program with just the privileges of the mlx5 profile",

@@ -45,7 +45,7 @@ local fields = {
     reduction = ProtoField.uint8("tillite.collective.reduction", "Reduction"),
     root = ProtoField.uint32("tillite.collective.root", "Root"),
     part = ProtoField.uint64("tillite.part", "Bytes of part"),
-    sentence = ProtoField.string("tillite.sentence", "Sentence"),
+    sentence = ProtoField.string("tillite.sentence", "Error message"),
     body = ProtoField.bytes("tillite.body", "Body"),
 }
 tillite.fields = fields

@@ -42,7 +42,8 @@ enum ps_flags {
 	PS_FLAG_STREAMED = 1 << 3,
 	PS_FLAG_WINDOW = 1 << 4,
 	PS_FLAG_PARTS = 1 << 5,
-	PS_FLAG_ROUND = 1 << 6,      /* In a reply: its values are those after `round` rounds of a sync table. */
+	/* In a reply to a newcomer: the table stood at `round` when it was pulled (sync) or first pushed to (stale). */
+	PS_FLAG_ROUND = 1 << 6,
 	PS_FLAG_AFTER_PUSH = 1 << 7, /* In a pull of rows: it is the second half of a push-pull. */
 };
 
@@ -58,7 +59,7 @@ struct ps_header {
 		uint8_t wait_log2_ns;
 	};
 	uint32_t target;
-	uint32_t round; /* How many pushes the worker has made to the table before this request. */
+	uint32_t round; /* The worker's earlier pushes to the table, plus the round at which a newcomer began. */
 	/*
 	 * The subrequest's id, which replies repeat. Its low 24 bits are never all zero, or Wireshark would take the
 	 * message for RPC over RDMA.

@@ -61,7 +61,7 @@ static void receive_rows(struct ps_exchange *exchange, const uint8_t *data, size
 
 static void push_received(struct ps_exchange *exchange)
 {
-	ps_table_count_push(exchange->table, exchange->connection->rank);
+	ps_table_count_push(exchange);
 	if (exchange->header.flags & PS_FLAG_PULL)
 		ps_table_answer_pull(exchange);
 	else

@@ -177,12 +177,13 @@ __attribute__((noinline)) static void answer_clocked_pull(struct ps_exchange *ex
 {
 	const struct ps_table *table = exchange->table;
 	const struct ps_clock *clock = &table->clocks[exchange->connection->rank];
-	uint32_t own = clock->start + exchange->header.round + (exchange->header.flags & PS_FLAG_PUSH ? 1 : 0);
+	uint32_t own = exchange->header.round + (exchange->header.flags & PS_FLAG_PUSH ? 1 : 0);
 	uint32_t staleness = is_sync(table) ? 0 : table->options.staleness;
 
 	if (is_sync(table) && !clock->is_member)
 		ps_observer_pull(exchange);
-	else if (!clock->is_member || (int64_t)(int32_t)(own - table->slowest) <= staleness)
+	else if (!clock->is_member || exchange->header.flags & PS_FLAG_ROUND ||
+	         (int64_t)(int32_t)(own - table->slowest) <= staleness)
 		ps_exchange_finish(exchange);
 	else if (table->missing >= 0)
 		ps_table_fail_for_missing(exchange);
@@ -226,27 +227,44 @@ static void find_slowest(struct ps_table *table)
 	release_pulls(table);
 }
 
-void ps_table_count_push(struct ps_table *table, uint32_t rank)
+/*
+ * A newcomer counts from its first push, so that nobody waits for one that only pulls. That push reaches each shard at
+ * another round, which the reply names. The newcomer then counts its own pulls from the lowest of those rounds, and
+ * until it knows that one they do not wait. Otherwise it could wait on one shard for a worker that waits for it on
+ * another.
+ */
+static void admit_newcomer(struct ps_exchange *exchange)
 {
+	assert(exchange->table->shard->peers[exchange->connection->rank].state == PS_PEER_PRESENT);
+	ps_table_add_worker(exchange->table, exchange->connection->rank);
+	exchange->header.flags |= PS_FLAG_ROUND;
+	exchange->header.round = exchange->table->slowest;
+}
+
+__attribute__((noinline)) static void advance_clock(struct ps_exchange *exchange)
+{
+	struct ps_table *table = exchange->table;
+	uint32_t rank = exchange->connection->rank;
 	struct ps_clock *clock = &table->clocks[rank];
 
-	if (table->options.consistency != TIL_PS_STALE)
-		return;
-	/* A newcomer counts from its first push, so that nobody waits for one that only pulls. */
-	if (!clock->is_member) {
-		assert(table->shard->peers[rank].state == PS_PEER_PRESENT);
-		ps_table_add_worker(table, rank);
-	}
+	if (!clock->is_member)
+		admit_newcomer(exchange);
 	if (clock->pushes++ != table->slowest || --table->at_slowest)
 		return;
 	ps_shard_count_straggler(table->shard, rank);
 	find_slowest(table);
 }
 
+void ps_table_count_push(struct ps_exchange *exchange)
+{
+	if (exchange->table->options.consistency == TIL_PS_STALE)
+		advance_clock(exchange);
+}
+
 void ps_table_end_change(struct ps_exchange *exchange)
 {
 	if (exchange->header.flags & PS_FLAG_PUSH)
-		ps_table_count_push(exchange->table, exchange->connection->rank);
+		ps_table_count_push(exchange);
 	ps_exchange_finish(exchange);
 }
 
@@ -260,6 +278,9 @@ void ps_table_fail_change(struct ps_exchange *exchange, int error)
 		                 table->name, til_last_error());
 		return;
 	}
+	if (table->options.consistency == TIL_PS_STALE && exchange->header.flags & PS_FLAG_PUSH &&
+	    !table->clocks[exchange->connection->rank].is_member)
+		admit_newcomer(exchange);
 	ps_exchange_fail(exchange, error, "%s", til_last_error());
 	/* The worker counts a refused push, so the shard must too, or their clocks would disagree. */
 	exchange->body.on_end = ps_table_end_change;
@@ -269,7 +290,7 @@ void ps_table_add_worker(struct ps_table *table, uint32_t rank)
 {
 	if (table->clocks[rank].is_member || table->options.consistency == TIL_PS_ASYNC)
 		return;
-	table->clocks[rank] = (struct ps_clock){table->slowest, table->slowest, true};
+	table->clocks[rank] = (struct ps_clock){table->slowest, true};
 	table->members++;
 	table->at_slowest++;
 }

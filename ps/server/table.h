@@ -8,8 +8,7 @@
 
 /* Counts one worker's pushes to a sync or bounded-staleness table. */
 struct ps_clock {
-	uint32_t pushes; /* Sync: pushes that have begun. Bounded staleness: start, plus the pushes applied. */
-	uint32_t start;  /* The slowest worker's count when this one became a member. */
+	uint32_t pushes; /* Sync: pushes that have begun. Bounded staleness: those applied, from the slowest's count. */
 	bool is_member;
 };
 
@@ -69,7 +68,7 @@ bool ps_table_join_round(struct ps_exchange *exchange);
 void ps_table_end_round(struct ps_table *table);
 void ps_table_begin_round_update(struct ps_table *table);
 /* Advance the clock of worker @rank, whose push to an async or bounded-staleness table has been applied. */
-void ps_table_count_push(struct ps_table *table, uint32_t rank);
+void ps_table_count_push(struct ps_exchange *exchange);
 /* Finish a set, or a push to an async or bounded-staleness table, once its whole body has arrived. */
 void ps_table_end_change(struct ps_exchange *exchange);
 /* Fail a partly received push or set with til_last_error(). A push to a sync table also fails the job. */

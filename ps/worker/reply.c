@@ -39,12 +39,12 @@ static inline bool begin_reply(struct ps_subrequest *sub, const struct ps_header
 	sub->rx.status = header->status;
 	sub->rx.reply_bytes = header->bytes;
 	sub->rx.received = header->flags & PS_FLAG_WINDOW ? header->bytes : 0;
+	if (header->flags & PS_FLAG_ROUND && request)
+		ps_observer_note_round(request, header->round);
 	if (header->status || !request)
 		return true;
 	if (was_replying || sub->rx.windowed != !!(header->flags & PS_FLAG_WINDOW))
 		return false;
-	if (header->flags & PS_FLAG_ROUND)
-		ps_observer_note_round(request, header->round);
 	if (!request->kind->begin_reply)
 		return header->bytes == sub->rx.result_bytes;
 	sub->rx.status = (uint8_t)-request->kind->begin_reply(sub, header, parts);

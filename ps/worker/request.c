@@ -122,11 +122,11 @@ __attribute__((noinline)) static bool enter_table(struct til_ps_request *request
 {
 	struct til_ps_table *table = request->table;
 
+	request->rounds = (struct ps_pull_rounds){0};
 	if (ps_is_on_sync_table(request)) {
 		assert(table_allows(request));
 		table->changing = request->changes_table;
 		table->pulling += !request->changes_table;
-		request->rounds = (struct ps_pull_rounds){0};
 	} else if (request->operation & TIL_PS_PUSH) {
 		if (!table->clocked_pushes++)
 			table->clocked_urgent = request->urgent;
@@ -144,6 +144,8 @@ __attribute__((noinline)) static bool leave_table(struct til_ps_request *request
 
 	if (!ps_is_on_sync_table(request)) {
 		table->clocked_pushes -= request->operation & TIL_PS_PUSH;
+		/* Only the replies to a newcomer's first push name a round. */
+		table->pushes += request->rounds.lowest;
 	} else if (request->changes_table) {
 		table->changing = false;
 	} else if (ps_observer_must_repeat(request)) {

@@ -61,17 +61,6 @@ static void report(void *context, struct til_metrics *metrics)
 		report_port(engine->ports.ports[index], metrics);
 }
 
-/* With a DPDK port, `eal-args` can turn telemetry on too, so the queries are always answered. */
-static int start_telemetry(const struct til_engine *engine)
-{
-	if (!engine->profile->uses_dpdk && !til_settings_number(engine->settings, "telemetry"))
-		return 0;
-
-	const struct dpdk_backend *dpdk = dpdk_load("the setting `telemetry`");
-
-	return dpdk ? dpdk->start_telemetry(engine->settings, engine_each_metric) : -ENOTSUP;
-}
-
 int metrics_open(struct til_engine *engine)
 {
 	struct inspector_options options = {engine->settings, engine->endpoint.name, &engine->endpoint.address,
@@ -84,7 +73,9 @@ int metrics_open(struct til_engine *engine)
 		engine->lcores[index]->tap = inspector_tap(engine->inspector, index);
 		inspector_watch_stack(engine->inspector, index, engine->lcores[index]->stack);
 	}
-	return (status = start_telemetry(engine)) ? status : til_engine_add_metrics(engine, report, engine);
+	return (status = telemetry_start(engine->profile, engine->settings, engine_each_metric))
+	               ? status
+	               : til_engine_add_metrics(engine, report, engine);
 }
 
 int til_engine_add_metrics(struct til_engine *engine, til_metrics_source_fn *source, void *context)

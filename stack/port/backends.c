@@ -35,3 +35,14 @@ const struct profile *profile_named(const char *name)
 	}
 	return profile;
 }
+
+/* With a DPDK port, `eal-args` can turn telemetry on too, so the queries are always answered. */
+int telemetry_start(const struct profile *profile, const struct til_settings *settings, telemetry_source_fn *source)
+{
+	if (!profile->uses_dpdk && !til_settings_number(settings, "telemetry"))
+		return 0;
+
+	const struct dpdk_backend *dpdk = dpdk_load("the setting `telemetry`");
+
+	return dpdk ? dpdk->start_telemetry(settings, source) : -ENOTSUP;
+}

@@ -26,6 +26,9 @@ const struct profile *profile_named(const char *name);
 typedef void telemetry_metric_fn(void *context, const char *key, uint64_t value);
 typedef void telemetry_source_fn(telemetry_metric_fn *visit, void *context);
 
+/* Answer DPDK's telemetry queries with what @p source gives, if the profile or the settings call for that. */
+int telemetry_start(const struct profile *profile, const struct til_settings *settings, telemetry_source_fn *source);
+
 /* The DPDK back end is a module, so that a process that does not use it needs no DPDK library. It exports this. */
 struct dpdk_backend {
 	const char *version; /* Of tillite: the module shares private structs with the library. */

@@ -137,6 +137,14 @@ bool til_progress_is_unattended(const struct til_progress *progress)
 	return PEEK(progress->on_standby) && !PEEK(progress->has_leader);
 }
 
+/* The application may have put the progress thread on standby while it slept on the device, where it stays until woken.
+ */
+static inline void bring_to_standby(struct til_progress *progress)
+{
+	if (PEEK(progress->thread_is_idle))
+		wake_device(progress);
+}
+
 void til_progress_hand_off(struct til_progress *progress, enum til_handoff urgency)
 {
 	assert(PEEK(progress->locked));
@@ -146,11 +154,13 @@ void til_progress_hand_off(struct til_progress *progress, enum til_handoff urgen
 		if (urgency == TIL_HANDOFF_STREAM && !progress->thread_is_in_pass)
 			progress->on_standby = true;
 		wake_device(progress);
-	} else if (urgency == TIL_HANDOFF_STREAM) {
-		standby_request(&progress->standby);
-	} else if (urgency == TIL_HANDOFF_URGENT) {
-		standby_demand(&progress->standby);
+		return;
 	}
+	bring_to_standby(progress);
+	if (urgency == TIL_HANDOFF_STREAM)
+		standby_request(&progress->standby);
+	else if (urgency == TIL_HANDOFF_URGENT)
+		standby_demand(&progress->standby);
 }
 
 /* Spin, yield or sleep after a pass. The lock is not held. */
@@ -292,8 +302,10 @@ int til_progress_wait(struct til_progress *progress, const struct til_wait *wait
 		drain_answers(progress, end_ns);
 	if (progress->followers && !PEEK(progress->has_leader))
 		wake_followers(progress);
-	if ((served_long || (began_ns && options->is_streaming(options->context))) && PEEK(progress->on_standby))
+	if ((served_long || (began_ns && options->is_streaming(options->context))) && PEEK(progress->on_standby)) {
+		bring_to_standby(progress);
 		standby_request(&progress->standby);
+	}
 	return status;
 }
 

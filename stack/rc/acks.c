@@ -23,7 +23,7 @@ static void build_timely_ack(struct til_qp *qp, struct til_frame *frame)
 
 	til_store32(end - 4, htobe32(qp->congestion.incast_to_report));
 	til_frame_seal(&qp->headers, frame, end);
-	qp->congestion.incast_to_report = 0;
+	qp->congestion.incast_to_report = qp->link->buffer_report;
 }
 
 TIL_COLD static void build_selective_nak(struct til_qp *qp, struct til_frame *frame)

@@ -8,8 +8,8 @@
  * of that round trip which lies above a target. A loss cuts it only together with delay or with many other losses.
  *
  * A socket link is likely to share its network with TCP, which fills queues and would starve a window that yields to
- * delay. So there the second window behaves as TCP's does: any loss or ECN mark cuts it, and delay does not. The first
- * is then a share of the receiver's socket buffer, whose size the receiver reports too.
+ * delay. So there the second window behaves as TCP's does: it grows in spite of delay, and any loss or ECN mark cuts
+ * it. The first is then a share of the receiver's socket buffer, whose size the receiver reports too.
  */
 #include "rc/qp.h"
 #include <math.h>
@@ -24,7 +24,8 @@ enum {
 	SMALL_ASK_EVERY = 32,
 	FIRST_WINDOW = 16,
 	LARGEST_WINDOW = 512,
-	/* Beside TCP, a flow's share of the link is its share of the queue, and TCP queues megabytes. */
+	/* Between sockets. Beside TCP, a flow's share of the link is its share of the queue, and TCP queues megabytes.
+	 */
 	LARGEST_TCP_WINDOW = TIL_SPAN,
 	/* In flight to one receiver, over all senders. More fills longer paths, and needs deeper switch buffers. */
 	SHARED_BYTES = 512 << 10,
@@ -67,11 +68,6 @@ static bool is_software(const struct til_congestion *congestion)
 	return congestion->target_rtt_ns == SOFTWARE_TARGET_NS;
 }
 
-static float largest_window(const struct til_congestion *congestion)
-{
-	return congestion->like_tcp ? LARGEST_TCP_WINDOW : LARGEST_WINDOW;
-}
-
 void til_congestion_init(struct til_qp *qp)
 {
 	struct til_congestion *congestion = &qp->congestion;
@@ -86,6 +82,8 @@ void til_congestion_init(struct til_qp *qp)
 	if (congestion->like_tcp)
 		congestion->window = (float)FIRST_SOCKET_BYTES / (float)qp->path_mtu;
 	congestion->starting = true;
+	congestion->own_buffer = (uint32_t)til_min(qp->link->options.receive_bytes, UINT32_MAX);
+	congestion->incast_to_report = qp->link->buffer_report;
 }
 
 static uint64_t rto_for(const struct til_qp *qp)
@@ -133,14 +131,22 @@ static float full_round_trip(const struct til_qp *qp)
 	return qp->congestion.overflowed ? rtt : fmaxf(rtt, (float)qp->congestion.least_rtt_ns);
 }
 
+static float share_of_buffer(const struct til_qp *qp, uint64_t bytes, uint32_t incast)
+{
+	return fmaxf((float)bytes / (float)(til_max(incast, 1) * qp->path_mtu), 2);
+}
+
 static float share_of(const struct til_qp *qp)
 {
 	const struct til_congestion *congestion = &qp->congestion;
 	uint64_t incast = til_max(congestion->peer_incast, congestion->own_incast);
-	float in_buffer = largest_window(congestion);
+	float in_buffer = congestion->like_tcp && congestion->peer_buffer ? LARGEST_TCP_WINDOW : LARGEST_WINDOW;
 
 	if (congestion->peer_buffer)
-		in_buffer = fmaxf((float)congestion->peer_buffer / (float)(til_max(incast, 1) * qp->path_mtu), 2);
+		in_buffer = fminf(in_buffer, share_of_buffer(qp, congestion->peer_buffer, congestion->peer_incast));
+	/* READ responses land in this end's buffer. */
+	if (congestion->own_incast && congestion->own_buffer)
+		in_buffer = fminf(in_buffer, share_of_buffer(qp, congestion->own_buffer, congestion->own_incast));
 	if (incast < 2 || is_software(congestion))
 		return in_buffer;
 	float bytes = full_round_trip(qp) * qp->dcqcn.line_rate / 8 + 1;
@@ -203,10 +209,9 @@ void til_congestion_on_incast(struct til_qp *qp, uint32_t report)
 {
 	uint32_t incast = report & REPORT_INCAST_MASK, buffer = (report >> REPORT_BUFFER_SHIFT) * REPORT_BUFFER_UNIT;
 
-	if (qp->point_to_point || incast == qp->congestion.peer_incast)
+	if (qp->point_to_point || (incast == qp->congestion.peer_incast && buffer == qp->congestion.peer_buffer))
 		return;
-	if (buffer)
-		qp->congestion.peer_buffer = buffer;
+	qp->congestion.peer_buffer = buffer;
 	qp->congestion.peer_incast = incast;
 	qp->congestion.overflowed &= incast != 1;
 	til_congestion_apply(qp);
@@ -237,8 +242,7 @@ static void grow(struct til_qp *qp)
 	float step = congestion->like_tcp ? TCP_INCREASE_BYTES / (float)qp->path_mtu
 	                                  : GROWTH * sqrtf(window * TIL_MAX_PATH_MTU / (float)qp->path_mtu);
 
-	congestion->window =
-	        fminf(window + (congestion->starting || window < 1 ? window : step), largest_window(congestion));
+	congestion->window = window + (congestion->starting || window < 1 ? window : step);
 	congestion->delayed_rounds = 0;
 }
 

@@ -13,6 +13,7 @@ struct til_congestion {
 	bool like_tcp;   /* On a socket link: losses and marks cut the window, and delay does not. */
 	uint8_t delayed_rounds;
 	uint32_t peer_buffer;             /* How many bytes the peer can hold unread; 0 if it has not said. */
+	uint32_t own_buffer;              /* The same for this end. */
 	uint32_t peer_incast, own_incast; /* The incast degree of the peer's link, and of this end's for READs. */
 	uint32_t incast_to_report;        /* This end's incast degree and buffer, for the next ACK. */
 	uint64_t incast_epoch;            /* The latest epoch in which the link counted this connection. */

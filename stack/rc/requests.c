@@ -7,8 +7,8 @@
 /* When the stack's unacknowledged requests take more memory than this, early ACKs free them to keep the cache warm. */
 #define WQE_CACHE_BYTES (64u << 10)
 #define FEW_PACKETS 4
+#define MANY_PACKETS 16
 #define LONGEST_HEADERS 96 /* Through the RETH, on IPv6 with a VLAN tag. */
-#define LONG_REQUEST_BYTES (16u << 10)
 #define WINDOW_BESIDE_URGENT 32
 
 bool til_wqe_check_keys(struct til_qp *qp, const struct til_wqe *wqe)
@@ -236,11 +236,19 @@ TIL_INLINE uint32_t bulk_window(const struct til_qp *qp, const struct til_wqe *w
 	return yields ? (uint32_t)til_min(qp->requester.window, WINDOW_BESIDE_URGENT) : qp->requester.window;
 }
 
-/* On a socket link, where ACKs are dear, a long request in a stream leaves the asking to those behind it. */
-TIL_INLINE bool needs_ack_at_end(const struct til_qp *qp, const struct til_wqe *wqe)
+/*
+ * Whether the last packet of @wqe asks for an ACK. On a socket link, where ACKs are dear and ask_every is large, a long
+ * request leaves that to those behind it. So the last in the queue asks if many packets have not.
+ */
+TIL_INLINE bool asks_at_end(const struct til_qp *qp, const struct til_wqe *wqe)
 {
-	return !qp->selective || (wqe->flags & TIL_SEND_SIGNALED &&
-	                          !(qp->congestion.like_tcp && wqe->next && wqe->length >= LONG_REQUEST_BYTES));
+	const struct til_requester *requester = &qp->requester;
+	bool many_have_not =
+	        qp->congestion.like_tcp && requester->unasked + 1u >= til_min(requester->small_ask_every, MANY_PACKETS);
+
+	if (wqe->flags & TIL_SEND_SIGNALED)
+		return !(many_have_not && wqe->next && qp->selective);
+	return !qp->selective || (!wqe->next && (many_have_not || wqes_exceed_cache(requester, wqe)));
 }
 
 TIL_INLINE bool send_next(struct til_qp *qp, const struct til_wqe *wqe, struct til_frame *frame)
@@ -264,9 +272,8 @@ TIL_INLINE bool send_next(struct til_qp *qp, const struct til_wqe *wqe, struct t
 
 	bool ask = requester->unasked + 1 >= (small ? requester->small_ask_every : requester->ask_every);
 
-	ask |= psn + 1 == til_wqe_end(wqe) && needs_ack_at_end(qp, wqe);
+	ask |= psn + 1 == til_wqe_end(wqe) && asks_at_end(qp, wqe);
 	ask |= flight + 1 >= window && requester->asked_psn <= requester->unacked_psn;
-	ask |= !wqe->next && psn + 1 == til_wqe_end(wqe) && wqes_exceed_cache(requester, wqe);
 	build_data(qp, wqe, psn, ask, frame);
 	note_sent(qp, wqe, 1, ask);
 	return true;

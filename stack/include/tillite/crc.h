@@ -16,7 +16,7 @@ TIL_API uint32_t til_crc32_copy(uint32_t state, void *to, const void *from, size
 
 /**
  * The ICRC of the @p length bytes from an IP header through the pad, to be stored low byte first.
- * The IP header (IPv4 without options, or IPv6), the UDP header and the BTH must be whole.
+ * The IP header (IPv4 without options, or IPv6), the UDP header and the BTH up to its PSN must be whole.
  */
 TIL_API uint32_t til_icrc(const uint8_t *ip, size_t length);
 /** The same, meanwhile asking the cache for about as many bytes at @p next, which need not be readable. */

@@ -59,8 +59,8 @@ TIL_API uint64_t til_engine_receive_bytes(const struct til_engine *engine);
  */
 TIL_API const char *til_engine_card(const struct til_engine *engine);
 /**
- * Make the endpoint that @p card describes reachable, and give its address for til_cm_connect(). On the same host this
- * makes a `local` link, unless there is one; both ends may ask at once. Any thread; it needs no lcore to be driven
+ * Make the endpoint that @p locator describes reachable, and give its address for til_cm_connect(). On the same host
+ * this makes a `local` link, unless there is one; both ends may ask at once. Any thread; it needs no lcore to be driven
  * meanwhile. A stack learns of the link in its lcore's next til_lcore_receive(), so call that before til_cm_connect().
  *
  * @retval -ECONNREFUSED The endpoint was on this host and is gone.
@@ -68,7 +68,7 @@ TIL_API const char *til_engine_card(const struct til_engine *engine);
  * @retval -EXDEV        The route leaves by another interface than this engine's.
  * @retval -EADDRINUSE   An endpoint on another host has this one's address.
  */
-TIL_API int til_engine_reach(struct til_engine *engine, const char *card, uint64_t timeout_ns,
+TIL_API int til_engine_reach(struct til_engine *engine, const char *locator, uint64_t timeout_ns,
                              struct til_address *address);
 
 /**

@@ -3,6 +3,7 @@
  *
  * Use these in place of til_lcore_receive() and til_lcore_transmit(), under the same rules for threads. A `local` link
  * carries any bytes, and byte @ref TIL_RAW_ALIGNED_AT of each frame starts a cache line. Other links need real headers.
+ * A `udp` link keeps only what follows the UDP header, which must be a multiple of 4 bytes, and at least 16.
  */
 #ifndef TILLITE_RAW_H
 #define TILLITE_RAW_H

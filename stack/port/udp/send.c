@@ -75,7 +75,8 @@ static struct msghdr *begin_message(struct udp_queue *queue, const uint8_t *fram
 	if (traffic_class != queue->traffic_class)
 		add_control(message, queue->ipv4 ? SOL_IP : SOL_IPV6, queue->ipv4 ? IP_TOS : IPV6_TCLASS,
 		            &traffic_class, sizeof(traffic_class));
-	sender->fds[sender->queued++] = source->port == be16toh(udp->source_port) ? source->fd : queue->base.wake_fd;
+	sender->fds[sender->queued++] =
+	        source->port && source->port == be16toh(udp->source_port) ? source->fd : queue->base.wake_fd;
 	return message;
 }
 

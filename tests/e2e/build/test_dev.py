@@ -49,10 +49,11 @@ class Host:
             self.add("pkg-config", f'case $1 in --modversion) echo 21.11.9 ;; --atleast*) exit {int(dpdk_is_old)} ;; '
                                    f'esac; case " {" ".join(lacking)} " in *" $2 "*) exit 1 ;; esac')
 
-    def dev(self, release, *arguments):
+    def dev(self, release, *arguments, as_root=True):
         (self.folder / "os-release").write_text(release)
         (self.folder / "calls").write_text("")
-        script = 'mount --bind os-release /etc/os-release && PATH=$PWD/bin exec ./dev "$@"'
+        become = "" if as_root else f"{shutil.which('unshare')} --map-user=1000"
+        script = f'mount --bind os-release /etc/os-release && PATH=$PWD/bin exec {become} ./dev "$@"'
         with Process(["unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh", *arguments],
                      cwd=self.folder) as process:
             process.finish()
@@ -88,6 +89,20 @@ def test_an_optional_package_that_the_release_lacks_is_left_out(host):
     assert "without the optional python3-torch" in output and not {"python3-torch", "libclang-rt-dev"} & packages
     assert {"libgloo-dev", "valgrind"} <= packages, "an optional one on offer, and a required one, are asked for"
     assert not [name for name in packages if re.search(r"^librte|-\d+-dev$", name)], "these belong to one release"
+
+
+def test_a_user_without_root_is_stopped_only_by_a_required_package(host):
+    host.add_apt()
+    host.add_toolchain()
+    dev = host.dev(DEBIAN_13, "build", as_root=False)
+    required = re.search(r"As root: apt-get install (.*)", dev.output)[1].split()
+    assert dev.returncode == 1 and "meson" in required and "libzmq3-dev" not in required
+
+    host.add_apt(installed=required)
+    host.add("sudo", "exit 1")
+    dev = host.dev(DEBIAN_13, "build", as_root=False)
+    assert re.search("going on without the optional .*libzmq3-dev", dev.output) and "packages are" not in dev.output
+    assert not host.calls("apt-get")
 
 
 @pytest.mark.parametrize("lacking", [["meson"], ["libmnl", "libdpdk"], ["pkg-config"], ["c++", "ninja", "inih"]])

@@ -202,6 +202,52 @@ Test(membership, a_newcomer_holds_nobody_up_until_it_pushes_and_then_starts_leve
 	sim_job_destroy(job);
 }
 
+static bool passes_unless_from_worker_1_to_shard_1(void *context, struct sim_frame *frame)
+{
+	const struct sim_job *job = context;
+
+	return frame->from != job->workers[1].node || memcmp(frame->data, sim_mac(job->shards[1].node, 0), 6) != 0;
+}
+
+Test(membership, a_newcomer_that_starts_at_different_rounds_on_two_shards_deadlocks_nobody)
+{
+	struct til_ps_table_options options = {.row_length = 1, .consistency = TIL_PS_STALE};
+	struct sim_job *job = sim_job_create(&(struct sim_job_options){.workers = 1, .shards = 2, .spare_ranks = 1});
+	struct til_ps_table *initial, *newcomer;
+	struct til_ps_request *first, *ahead, *behind;
+	struct ps_table_spec spec;
+	uint32_t table = sim_job_add_table(job, &options, &spec);
+	const uint64_t ids[8] = {1, 2, 3, 4, 5, 6, 7, 8}; /* On both shards. */
+	float ones[8] = {1, 1, 1, 1, 1, 1, 1, 1}, results[2][8];
+
+	cr_assert_eq(ps_worker_table(job->workers[0].worker, table, &spec, false, &initial), 0);
+	cr_assert(sim_job_start_worker(job, 1, NULL));
+	cr_assert_eq(ps_worker_table(job->workers[1].worker, table, &spec, false, &newcomer), 0);
+
+	/* Shard 0 takes the newcomer's first push at round 0, and shard 1 at round 3. */
+	sim_set_filter(job->sim, passes_unless_from_worker_1_to_shard_1, job);
+	first = start_rows(newcomer, TIL_PS_PUSH_PULL, ids, 8, ones, results[1], NULL);
+	expect_running(job, first);
+	for (int i = 0; i < 3; i++)
+		expect_success(job, start_rows(initial, TIL_PS_PUSH, ids, 8, ones, NULL, NULL));
+	ahead = start_rows(initial, TIL_PS_PULL, ids, 8, NULL, results[0], NULL);
+	sim_set_filter(job->sim, NULL, NULL);
+	expect_success(job, first);
+	for (int i = 0; i < 2; i++) {
+		expect_running(job, ahead);
+		expect_success(job, start_rows(newcomer, TIL_PS_PUSH_PULL, ids, 8, ones, results[1], NULL));
+	}
+	expect_success(job, ahead);
+
+	behind = start_rows(newcomer, TIL_PS_PUSH_PULL, ids, 8, ones, results[1], NULL);
+	expect_running(job, behind);
+	expect_success(job, start_rows(initial, TIL_PS_PUSH_PULL, ids, 8, ones, results[0], NULL));
+	expect_success(job, behind);
+	for (int i = 0; i < 8; i++)
+		cr_expect_eq(results[0][i], 8, "row %d", i);
+	sim_job_destroy(job);
+}
+
 Test(membership, a_worker_with_the_wrong_token_is_refused_by_name)
 {
 	struct sim_job *job = sim_job_create(&(struct sim_job_options){.workers = 1, .shards = 1, .spare_ranks = 1});

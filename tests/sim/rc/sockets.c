@@ -40,11 +40,15 @@ static bool anywhere(void *context, const void *payload, size_t length)
 	return true;
 }
 
-static struct path open_path(uint64_t seed, bool splits)
+static struct path open_path_with(uint64_t seed, bool splits, uint64_t buffer_bytes)
 {
 	static const struct til_socket_ops sockets = {source_port, mtu_to, read_error};
-	struct til_link_options link = {sizeof(link), .mtu = 1500, .reads_in_place = anywhere, .driver_resolves = true,
-	                                .sockets = &sockets};
+	struct til_link_options link = {sizeof(link),
+	                                .mtu = 1500,
+	                                .reads_in_place = anywhere,
+	                                .driver_resolves = true,
+	                                .sockets = &sockets,
+	                                .receive_bytes = buffer_bytes};
 	struct pair *pair = pair_create(&(struct pair_options){
 	        .sim = {.seed = seed, .ipv6 = seed % 3 == 0},
 	        .qp = {.send_depth = 128, .may_split_writes = splits},
@@ -59,6 +63,11 @@ static struct path open_path(uint64_t seed, bool splits)
 	}
 	pair_connect(pair);
 	return (struct path){pair, sim_now(pair->sim), 50 * SIM_US};
+}
+
+static struct path open_path(uint64_t seed, bool splits)
+{
+	return open_path_with(seed, splits, 3 << 20);
 }
 
 /* Carry all that @from will send now. @return How many frames that was. */
@@ -149,11 +158,11 @@ Test(sockets, a_write_is_split_into_packets_of_one_size_only_if_the_queue_pair_a
 	}
 }
 
-/* Keep the send queue full of signalled WRITEs of 64 KiB. @return How many packets the last round carried. */
-static unsigned stream(struct path *path, unsigned rounds)
+/* Keep the send queue full of signalled requests of 64 KiB. @return How many packets the last round sent. */
+static unsigned stream_of(struct path *path, enum til_wr_opcode opcode, unsigned rounds)
 {
 	struct til_sge sge;
-	struct til_send_wr wr = request_for(&path->pair->a, &path->pair->b, TIL_WR_RDMA_WRITE, 0, 64 << 10, &sge);
+	struct til_send_wr wr = request_for(&path->pair->a, &path->pair->b, opcode, 0, 64 << 10, &sge);
 	unsigned sent = 0;
 
 	while (rounds--) {
@@ -164,6 +173,48 @@ static unsigned stream(struct path *path, unsigned rounds)
 		sent = round_trip(path);
 	}
 	return sent;
+}
+
+static unsigned stream(struct path *path, unsigned rounds)
+{
+	return stream_of(path, TIL_WR_RDMA_WRITE, rounds);
+}
+
+Test(sockets, writes_and_read_responses_keep_within_the_buffer_that_they_land_in)
+{
+	struct path path = open_path_with(1, true, 160 << 10);
+
+	cr_expect_eq(stream(&path, 10), 160);
+	pair_destroy(path.pair);
+
+	path = open_path_with(1, true, 160 << 10);
+	stream_of(&path, TIL_WR_RDMA_READ, 10);
+	path.pair->b.qp->counters.tx_packets = 0;
+	stream_of(&path, TIL_WR_RDMA_READ, 1);
+	cr_expect(counter(&path.pair->b, "tx_packets") > 100 && counter(&path.pair->b, "tx_packets") <= 160);
+	pair_destroy(path.pair);
+}
+
+Test(sockets, the_end_of_the_queue_asks_for_the_ack_that_earlier_requests_left_to_it)
+{
+	struct path path = open_path(1, true);
+	struct pair *pair = path.pair;
+	struct til_sge sge;
+	struct til_send_wr unsignalled = request_for(&pair->a, &pair->b, TIL_WR_RDMA_WRITE, 0, 1024, &sge);
+	struct til_wc wc;
+
+	unsignalled.flags = 0;
+	for (int i = 0; i < 12; i++) {
+		post(&pair->a, &pair->b, TIL_WR_RDMA_WRITE, 0, 512 << 10);
+		await_sends(&path, 1);
+	}
+	path.asked = 0;
+	post(&pair->a, &pair->b, TIL_WR_RDMA_WRITE, 0, 64 << 10);
+	post_request(&pair->a, &unsignalled);
+	round_trip(&path);
+	cr_expect_eq(path.asked, 1);
+	cr_expect_eq(til_cq_poll(pair->a.send_cq, &wc, 1), 1);
+	pair_destroy(pair);
 }
 
 Test(sockets, a_fast_stream_asks_for_one_ack_in_several_datagrams)

@@ -57,6 +57,14 @@ Test(ports, raw_frames_cross_a_packet_port)
 	til_engine_close(engine);
 }
 
+Test(ports, raw_frames_cross_a_udp_port)
+{
+	struct til_engine *engine = open_engine(1, SETTINGS("profile", "udp", "interface", "lo"));
+
+	expect_raw_frame_to_come_back(engine);
+	til_engine_close(engine);
+}
+
 /* This program has no module beside it. */
 Test(ports, only_what_needs_dpdk_fails_without_its_module)
 {

@@ -90,9 +90,10 @@ unsigned count_local_links(const struct til_engine *engine)
 void expect_raw_frame_to_come_back(struct til_engine *engine)
 {
 	const struct til_address *address = til_engine_address(engine);
-	uint8_t sent[100] = {
-	        [6] = 0x02, [12] = 0x08, [14] = 0x45, [17] = 86, [22] = 64, [23] = 17, [39] = 66, [99] = 0xab};
+	uint8_t sent[102] = {[6] = 0x02, [12] = 0x08, [14] = 0x45, [17] = 88,   [22] = 64,
+	                     [23] = 17,  [39] = 68,   [70] = 0xcd, [101] = 0xab};
 	struct til_lcore *lcore = til_engine_lcore(engine, 0);
+	size_t kept_from = engine->ports.ports[0]->link_options.sockets ? 42 : 0;
 	struct til_frame frame;
 
 	memcpy(sent, engine->ports.ports[0]->link_options.mac, 6);
@@ -104,7 +105,8 @@ void expect_raw_frame_to_come_back(struct til_engine *engine)
 	memcpy(frame.data, sent, frame.length = sizeof(sent));
 	til_raw_send(lcore, 0, &frame, 1);
 	UNTIL(til_raw_receive(lcore, &frame, 1), usleep(100));
-	cr_expect(frame.length == sizeof(sent) && !memcmp(frame.data, sent, sizeof(sent)));
+	cr_expect(frame.length == sizeof(sent) &&
+	          !memcmp(frame.data + kept_from, sent + kept_from, sizeof(sent) - kept_from));
 }
 
 unsigned count_open_files(void)

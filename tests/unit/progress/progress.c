@@ -14,7 +14,7 @@
 
 static struct til_progress *progress;
 static sem_t doorbell;
-/* Only the lock protects these, so ThreadSanitizer checks it. */
+/* Only the lock protects these. */
 static unsigned posted, completed;
 static pthread_t completed_by;
 
@@ -135,6 +135,36 @@ Test(progress, the_progress_thread_finishes_what_is_handed_off_at_any_urgency)
 		}
 	}
 	til_progress_unlock(progress);
+}
+
+static atomic_bool is_asleep;
+
+static void sleep_until_rung(void *bell, uint64_t timeout_ns)
+{
+	(void)timeout_ns;
+	is_asleep = true;
+	sem_wait(bell);
+	is_asleep = false;
+}
+
+Test(progress, a_hand_off_reaches_a_progress_thread_that_was_put_on_standby_in_its_sleep)
+{
+	struct til_progress_options patient = options;
+
+	patient.sleep = sleep_until_rung;
+	for (enum til_handoff urgency = TIL_HANDOFF_LAZY; urgency <= TIL_HANDOFF_URGENT; urgency++) {
+		stop();
+		sem_init(&doorbell, 0, 0);
+		cr_assert_eq(til_progress_start(&patient, &progress), 0);
+		while (!is_asleep)
+			usleep(1000);
+		til_progress_lock(progress);
+		cr_expect_eq(til_progress_poll(progress), 0);
+		posted++;
+		til_progress_hand_off(progress, urgency);
+		stay_away_until_complete();
+		til_progress_unlock(progress);
+	}
 }
 
 Test(progress, a_wait_ends_at_its_timeout_and_only_an_interruptible_one_is_interrupted)
