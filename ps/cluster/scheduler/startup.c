@@ -245,20 +245,48 @@ void ps_startup_begin(struct ps_scheduler *scheduler)
 	}
 }
 
-/* How many ranks get a position. Sync rounds need every worker at one step, so added ones start from worker 0's. */
-static uint32_t count_resuming_ranks(const struct ps_scheduler *scheduler)
+/*
+ * Sync rounds need every initial worker at one step, so those without a saved position share the first one that was
+ * saved. Returns its rank, or -1 if they get none.
+ */
+static int find_shared_position(const struct ps_scheduler *scheduler)
 {
 	const struct ps_checkpoint_summary *restored = &scheduler->restored;
 	bool has_sync = false;
 
 	for (uint32_t index = 0; index < restored->table_count; index++)
 		has_sync |= restored->tables[index].options.consistency == TIL_PS_SYNC;
-	if (!has_sync || !restored->worker_count || !restored->positions[0].bytes ||
-	    scheduler->worker_count <= restored->worker_count)
-		return (uint32_t)til_min(restored->worker_count, scheduler->worker_capacity);
-	til_log(TIL_LOG_INFO, "the checkpoint has %u of the job's %u workers; the others resume at worker 0's position",
-	        restored->worker_count, scheduler->worker_count);
-	return scheduler->worker_count;
+	for (uint32_t rank = 0; has_sync && rank < restored->worker_count; rank++)
+		if (restored->positions[rank].bytes)
+			return (int)rank;
+	return -1;
+}
+
+static int restore_positions(struct ps_scheduler *scheduler)
+{
+	const struct ps_checkpoint_summary *restored = &scheduler->restored;
+	int shared = find_shared_position(scheduler);
+	uint32_t sharing = 0;
+
+	for (uint32_t rank = 0; rank < scheduler->worker_capacity; rank++) {
+		bool is_saved = rank < restored->worker_count && restored->positions[rank].bytes;
+		bool shares = !is_saved && shared >= 0 && rank < scheduler->worker_count;
+
+		if (rank >= restored->worker_count && !shares)
+			break;
+		const struct ps_position *position = &restored->positions[shares ? (uint32_t)shared : rank];
+
+		sharing += shares;
+		scheduler->workers[rank].step = restored->step;
+		if (position->bytes > TIL_PS_POSITION_MAX ||
+		    !ps_position_set(&scheduler->workers[rank].position, position->data, position->bytes))
+			return til_fail(-ENOMEM, "cannot resume: no room for worker %u's position", rank);
+	}
+	if (sharing)
+		til_log(TIL_LOG_INFO,
+		        "the checkpoint has %u of the job's %u workers; the others resume at worker %d's position",
+		        scheduler->worker_count - sharing, scheduler->worker_count, shared);
+	return 0;
 }
 
 void ps_startup_restored(struct ps_scheduler *scheduler)
@@ -269,15 +297,9 @@ void ps_startup_restored(struct ps_scheduler *scheduler)
 		ps_scheduler_fail(scheduler, scheduler->disk.status, "%s", scheduler->disk.why);
 		return;
 	}
-	for (uint32_t rank = 0, count = count_resuming_ranks(scheduler); rank < count; rank++) {
-		const struct ps_position *position = &restored->positions[rank < restored->worker_count ? rank : 0];
-
-		scheduler->workers[rank].step = restored->step;
-		if (position->bytes > TIL_PS_POSITION_MAX ||
-		    !ps_position_set(&scheduler->workers[rank].position, position->data, position->bytes)) {
-			ps_scheduler_fail(scheduler, -ENOMEM, "cannot resume: no room for worker %u's position", rank);
-			return;
-		}
+	if (restore_positions(scheduler)) {
+		ps_scheduler_fail(scheduler, -ENOMEM, "%s", til_last_error());
+		return;
 	}
 	if (restored->number)
 		til_log(TIL_LOG_INFO, "resuming from checkpoint %llu, at step %llu, in %s",

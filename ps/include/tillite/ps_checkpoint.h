@@ -22,7 +22,7 @@ TIL_BEGIN_DECLS
 TIL_API int til_ps_step(struct til_ps *ps, const void *position, size_t bytes);
 /**
  * Get the position that this rank last gave til_ps_step() before the checkpoint from which the job resumed.
- * If a job with a sync table resumes with more workers than were saved, the added ones get worker 0's.
+ * In a job with a sync table, an initial worker that saved none gets that of the lowest rank that did.
  * @return The position's size, or 0 if there is none.
  */
 TIL_API size_t til_ps_restored_position(const struct til_ps *ps, const void **position);

@@ -1,5 +1,7 @@
 #include "rig.h"
 
+#include <stdlib.h>
+
 TestSuite(cuts, .fini = rig_close);
 
 static uint32_t order; /* The latest that a worker has been given. */
@@ -360,4 +362,41 @@ Test(cuts, a_job_that_has_changed_nothing_since_its_checkpoint_is_not_saved_agai
 	leave(0);
 	leave(1);
 	expect(rig.servers[0], PS_END);
+}
+
+/* An elastic job of three workers resumes from a checkpoint with a sync table and four positions. */
+static void resume_with_positions(const char *const saved[4])
+{
+	struct ps_scheduler_config config = config_for(3, 1);
+
+	strcpy(config.checkpoints.dir, "/saved");
+	config.elastic = true;
+	rig_gather(&config);
+	struct ps_checkpoint_summary *summary = &expect_disk(PS_DISK_FIND_NEWEST)->summary;
+
+	*summary = (struct ps_checkpoint_summary){.number = 7, .step = 70, .worker_count = 4, .table_count = 1};
+	summary->positions = calloc(4, sizeof(*summary->positions));
+	for (int rank = 0; rank < 4; rank++)
+		if (saved[rank])
+			summary->positions[rank] = (struct ps_position){strdup(saved[rank]), strlen(saved[rank]) + 1};
+	summary->tables = calloc(1, sizeof(*summary->tables));
+	summary->tables[0] = dense_spec("weights", 100, TIL_PS_SYNC);
+	finish_disk(1, "");
+	rig_start();
+}
+
+Test(cuts, a_trainer_in_the_rank_of_a_newcomer_that_only_pulled_resumes_with_the_others)
+{
+	resume_with_positions((const char *[4]){"zero", "one"});
+	cr_expect_str_eq((char *)rig.workers[1]->welcome.position, "one");
+	cr_expect_str_eq((char *)rig.workers[2]->welcome.position, "zero");
+	struct node *newcomer = greet(hello_for(TIL_PS_WORKER, 3));
+
+	cr_expect_eq(expect_welcome(newcomer)->restored_position_bytes, 0, "a newcomer takes no part in rounds");
+}
+
+Test(cuts, worker_0_resumes_with_the_others_if_it_saved_no_position)
+{
+	resume_with_positions((const char *[4]){NULL, "one", "two"});
+	cr_expect_str_eq((char *)rig.workers[0]->welcome.position, "one");
 }
