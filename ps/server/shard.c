@@ -131,7 +131,11 @@ int ps_shard_check_rounds(const struct ps_shard *shard)
 	for (uint32_t id = 0; id < shard->table_limit; id++) {
 		const struct ps_table *table = shard->tables[id];
 
-		if (table && table->missing >= 0 && shard->peers[table->missing].initial_member == PS_PEER_DIED)
+		if (!table || table->missing < 0 || shard->peers[table->missing].initial_member != PS_PEER_DIED)
+			continue;
+		/* No round applies without the dead worker's push. If no shard has seen one, all are still at round 0.
+		 */
+		if (table->clocks[table->missing].pushes)
 			return til_fail(-EPIPE,
 			                "sync table \"%s\" may hold part of a round, as worker %d has died; resume "
 			                "from the previous checkpoint",

@@ -44,7 +44,10 @@ bool ps_shard_is_sending(const struct ps_shard *shard);
 
 void ps_shard_worker_joined(struct ps_shard *shard, uint32_t rank, uint32_t incarnation);
 void ps_shard_worker_gone(struct ps_shard *shard, uint32_t rank, bool died);
-/* Fails if a worker's death may have left a round of some table half applied, here or on another shard. */
+/*
+ * Fails if a worker has died after pushing to a sync table here. Even if this shard is between two rounds, another may
+ * not be, and the worker's last reported position may be older than the table.
+ */
 int ps_shard_check_rounds(const struct ps_shard *shard);
 
 /* Allocate and initialize a table. This is slow, so it may run on any thread; it only reads the shard's options. */

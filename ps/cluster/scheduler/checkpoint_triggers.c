@@ -88,7 +88,7 @@ bool ps_checkpointer_allows_end(struct ps_scheduler *scheduler)
 		return false;
 	if (!*policy->dir || !scheduler->registry.count || !(checkpointer->unsaved || (has_none && policy->every_ns)))
 		return true;
-	/* -EPIPE: a worker died in a sync round. An elastic job outlives that, although it can save nothing more. */
+	/* -EPIPE: a worker died after a sync push. That prevents every checkpoint, but must not fail the others. */
 	if (!policy->every_ns || (has_failed && checkpointer->status == -EPIPE)) {
 		til_log(TIL_LOG_WARNING, "the job ends with changes that no checkpoint in %s holds%s", policy->dir,
 		        policy->every_ns ? "" : "; set `checkpoint-every`, or take a checkpoint after the last step");

@@ -352,6 +352,17 @@ Test(cuts, a_job_whose_final_checkpoint_fails_has_failed)
 	cr_expect_eq(ps_scheduler_checkpoint_stats(rig.scheduler)->failed, 1);
 }
 
+Test(cuts, a_final_checkpoint_that_a_workers_death_prevents_does_not_fail_the_job)
+{
+	run(TIL_PS_ASYNC, 30 * SECOND);
+	finish_with_changes();
+	written(0, -EPIPE, "worker 1 has died");
+	written(1, 0, "second");
+	expect_disk(PS_DISK_DISCARD);
+	finish_disk(0, "");
+	expect(rig.servers[0], PS_END);
+}
+
 Test(cuts, a_job_that_has_changed_nothing_since_its_checkpoint_is_not_saved_again)
 {
 	run(TIL_PS_SYNC, 30 * SECOND);
