@@ -65,8 +65,9 @@ enum ps_message_type {
 	PS_MAKE_TABLE, /* number: the table; body: the spec */
 	PS_HOLD,       /* id: numbers this order */
 	PS_ADVANCE,    /* id: numbers this order; number: the step; body: struct ps_round[] */
-	PS_CUT,        /* number: the checkpoint */
+	PS_CUT,        /* number: the checkpoint; rank: it holds the tables with ids below this */
 	PS_RELEASE,
+	PS_DROP_TABLE, /* number: a table that some host could not make */
 	PS_MESSAGE_TYPES
 };
 

@@ -137,9 +137,9 @@ static void on_release(void *context)
 	til_progress_unlock(loop->progress);
 }
 
-static int cut_shard(struct ps_loop *loop, struct ps_snapshot **snapshot)
+static int cut_shard(struct ps_loop *loop, uint32_t tables, struct ps_snapshot **snapshot)
 {
-	uint32_t limit = ps_shard_table_limit(loop->shard);
+	uint32_t limit = (uint32_t)til_min(tables, ps_shard_table_limit(loop->shard));
 	struct ps_store **stores = calloc(limit + 1, sizeof(struct ps_store *));
 	size_t count = 0;
 	int status;
@@ -158,7 +158,7 @@ static int cut_shard(struct ps_loop *loop, struct ps_snapshot **snapshot)
 	return status;
 }
 
-static int on_cut(void *context)
+static int on_cut(void *context, uint32_t tables)
 {
 	struct til_ps *ps = context;
 	int status = 0;
@@ -166,7 +166,7 @@ static int on_cut(void *context)
 	for (uint32_t index = 0; !status && index < ps->info->own_shards; index++) {
 		struct ps_snapshot *snapshot = NULL;
 
-		status = cut_shard(&ps->loops[index], &snapshot);
+		status = cut_shard(&ps->loops[index], tables, &snapshot);
 		pthread_mutex_lock(&ps->snapshots_lock);
 		ps->snapshots[index] = status ? NULL : snapshot;
 		pthread_mutex_unlock(&ps->snapshots_lock);

@@ -65,9 +65,25 @@ static int on_create_table(void *context, uint32_t id, const struct ps_table_spe
 	return status;
 }
 
+static void on_drop_table(void *context, uint32_t id)
+{
+	struct til_ps *ps = context;
+
+	for (struct ps_loop *loop = ps->loops; loop < ps->loops + ps->info->own_shards; loop++) {
+		til_progress_lock(loop->progress);
+		struct ps_table *table = ps_shard_take_table(loop->shard, id);
+
+		til_progress_unlock(loop->progress);
+		pthread_mutex_lock(&ps->metrics_lock);
+		if (table)
+			ps_table_destroy(table);
+		pthread_mutex_unlock(&ps->metrics_lock);
+	}
+}
+
 struct ps_member_events ps_node_events(struct til_ps *ps)
 {
-	struct ps_member_events events = {ps, on_failure, on_presence, on_create_table};
+	struct ps_member_events events = {ps, on_failure, on_presence, on_create_table, on_drop_table};
 
 	ps_node_add_checkpoint_events(&events);
 	return events;

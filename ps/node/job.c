@@ -72,6 +72,7 @@ static void destroy(struct til_ps *ps)
 		ps_node_dismantle(ps);
 	}
 	pthread_mutex_destroy(&ps->snapshots_lock);
+	pthread_mutex_destroy(&ps->metrics_lock);
 	til_settings_free(ps->settings);
 	free(ps);
 }
@@ -134,6 +135,7 @@ int til_ps_open(const struct til_ps_options *options, struct til_ps **opened)
 	if (!ps)
 		return til_fail(-ENOMEM, "out of memory");
 	pthread_mutex_init(&ps->snapshots_lock, NULL);
+	pthread_mutex_init(&ps->metrics_lock, NULL);
 	STAILQ_INIT(&ps->calls);
 	for (int service = 0; service < TIL_PS_MAX_SERVICES; service++)
 		STAILQ_INIT(&ps->services[service].early);

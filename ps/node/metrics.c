@@ -1,4 +1,5 @@
-/* The parameter server's metrics, for `tillite top`, Prometheus and telemetry. They are read without the lock. */
+/* The parameter server's metrics, for `tillite top`, Prometheus and telemetry. They are read without the loops' locks.
+ */
 #include "node/node.h"
 
 #include "cluster/scheduler/scheduler.h"
@@ -30,9 +31,12 @@ static void report_shard(const struct til_ps *ps, uint32_t index, struct til_met
 	const char *const labels[] = {"worker", worker, "shard", number, NULL};
 
 	snprintf(number, sizeof(number), "%u", ps->info->first_shard + index);
-	for (uint32_t id = 0; id < ps_shard_table_limit(shard); id++)
-		if (ps_shard_table(shard, id))
-			report_table(ps_shard_table(shard, id), number, metrics);
+	for (uint32_t id = 0; id < ps_shard_table_limit(shard); id++) {
+		const struct ps_table *table = ps_shard_table(shard, id);
+
+		if (table)
+			report_table(table, number, metrics);
+	}
 	for (uint32_t rank = 0; rank < ps->info->worker_capacity; rank++) {
 		snprintf(worker, sizeof(worker), "%u", rank);
 		if (rank < ps->info->worker_count || ps_shard_times_last(shard, rank))
@@ -51,12 +55,14 @@ static void report_checkpoints(const struct ps_checkpoint_stats *stats, struct t
 
 void ps_node_report(void *context, struct til_metrics *metrics)
 {
-	const struct til_ps *ps = context;
+	struct til_ps *ps = context;
 
 	if (ps_member_checkpoint_stats(ps->member))
 		report_checkpoints(ps_member_checkpoint_stats(ps->member), metrics);
 	if (ps->loops->worker)
 		report_worker(ps_worker_stats(ps->loops->worker), metrics);
+	pthread_mutex_lock(&ps->metrics_lock);
 	for (uint32_t index = 0; index < ps->info->own_shards; index++)
 		report_shard(ps, index, metrics);
+	pthread_mutex_unlock(&ps->metrics_lock);
 }

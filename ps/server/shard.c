@@ -88,6 +88,15 @@ void ps_shard_add_table(struct ps_shard *shard, struct ps_table *table)
 		shard->table_limit = table->id + 1;
 }
 
+struct ps_table *ps_shard_take_table(struct ps_shard *shard, uint32_t id)
+{
+	struct ps_table *table = ps_shard_table(shard, id);
+
+	if (table)
+		shard->tables[id] = NULL;
+	return table;
+}
+
 uint32_t ps_shard_table_limit(const struct ps_shard *shard)
 {
 	return shard->table_limit;

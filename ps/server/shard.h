@@ -58,6 +58,8 @@ struct ps_store *ps_table_store(const struct ps_table *table);
 const char *ps_table_name(const struct ps_table *table);
 /* Start serving @table, which the shard now owns. */
 void ps_shard_add_table(struct ps_shard *shard, struct ps_table *table);
+/* Stop serving a table that no request has named, and give it to the caller. Returns NULL if there is none. */
+struct ps_table *ps_shard_take_table(struct ps_shard *shard, uint32_t id);
 /* One more than the highest table id. This and the next two functions may be called from any thread. */
 uint32_t ps_shard_table_limit(const struct ps_shard *shard);
 struct ps_table *ps_shard_table(const struct ps_shard *shard, uint32_t id);

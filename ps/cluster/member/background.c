@@ -45,10 +45,10 @@ static int write_shards(struct ps_member *member, uint64_t number, char **receip
 	return status;
 }
 
-static void save(struct ps_member *member, uint64_t number)
+static void save(struct ps_member *member, uint64_t number, uint32_t tables)
 {
 	char **receipts = calloc(member->welcome.membership.own_shards, sizeof(*receipts));
-	int status = receipts ? member->events.checkpoint_cut(member->events.context) : -ENOMEM;
+	int status = receipts ? member->events.checkpoint_cut(member->events.context, tables) : -ENOMEM;
 
 	if (!receipts)
 		til_fail(status, "no memory for the receipts");
@@ -77,8 +77,10 @@ void *ps_background_run(void *context)
 		pthread_mutex_unlock(&member->lock);
 		if (task.type == PS_MAKE_TABLE)
 			make_table(member, &task);
+		else if (task.type == PS_DROP_TABLE)
+			member->events.drop_table(member->events.context, (uint32_t)task.number);
 		else
-			save(member, task.number);
+			save(member, task.number, task.rank);
 		pthread_mutex_lock(&member->lock);
 	}
 	pthread_mutex_unlock(&member->lock);

@@ -215,6 +215,7 @@ static bool act_in_job(struct ps_member *member, const struct ps_message *messag
 	case PS_PRESENCE:
 		return on_presence(member, message);
 	case PS_MAKE_TABLE:
+	case PS_DROP_TABLE:
 	case PS_CUT:
 		return info->own_shards && message->bytes <= PS_MAX_SHORT_BODY && on_task(member, message);
 	case PS_HOLD:

@@ -69,6 +69,8 @@ struct ps_member_events {
 	void (*presence)(void *context, uint32_t rank, enum ps_presence presence, uint32_t incarnation);
 	/* On hosts, background thread: create the table on each own shard. Returns 1 if it was restored. */
 	int (*create_table)(void *context, uint32_t id, const struct ps_table_spec *spec);
+	/* On hosts, background thread: destroy the table, if it was created. No worker has opened it. */
+	void (*drop_table)(void *context, uint32_t id);
 
 	/* A checkpoint's steps follow. On workers: stop as early as possible, and call ps_member_checkpoint_held(). */
 	void (*checkpoint_hold)(void *context, uint32_t order);
@@ -77,8 +79,8 @@ struct ps_member_events {
 	 * call ps_member_checkpoint_reached(). For TIL_NEVER, which comes without a hold, call it at once.
 	 */
 	void (*checkpoint_advance)(void *context, uint32_t order, uint64_t step, const void *rounds, size_t count);
-	/* On hosts, background thread: take the cut, a frozen snapshot of every own shard. */
-	int (*checkpoint_cut)(void *context);
+	/* On hosts, background thread: take the cut, a frozen snapshot of every own shard's first @tables ids. */
+	int (*checkpoint_cut)(void *context, uint32_t tables);
 	/* On workers, after the cut or when the checkpoint is given up: carry on. */
 	void (*checkpoint_release)(void *context);
 	/* On hosts, background thread: write the snapshots. Each shard gets a receipt for the manifest, to free(). */

@@ -144,9 +144,11 @@ static void cut_hosts(struct ps_scheduler *scheduler)
 	PS_FOREACH_NODE (peer, scheduler) {
 		if (!peer->own_shards)
 			continue;
-		ps_checkpointer_send_and_await(
-		        scheduler, peer,
-		        &(struct ps_message){.type = PS_CUT, .number = scheduler->disk.summary.number});
+		/* A table that is still being made holds no changes, and some host may yet refuse it. */
+		ps_checkpointer_send_and_await(scheduler, peer,
+		                               &(struct ps_message){.type = PS_CUT,
+		                                                    .rank = scheduler->registry.concluded,
+		                                                    .number = scheduler->disk.summary.number});
 		peer->writing = true;
 		scheduler->checkpointer.writers++;
 	}

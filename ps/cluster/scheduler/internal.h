@@ -100,7 +100,7 @@ struct ps_registered_table {
 	bool restored;
 	bool requested; /* The hosts have been told to make it. Until then it has no id. */
 	bool unopened;  /* It was loaded only so that a checkpoint would include it. */
-	bool withdrawn; /* No host could make it, so its name is free again. */
+	bool withdrawn; /* Some host could not make it, so its name is free again. */
 	int status;
 	char *why;
 	uint64_t round; /* During a checkpoint's pause: the latest sync round that a worker has announced. */
@@ -109,8 +109,9 @@ struct ps_registered_table {
 struct ps_registry {
 	struct ps_registered_table **tables; /* By id. */
 	uint32_t count;
-	uint32_t names; /* Tables ever added, including withdrawn ones and those not yet requested. */
-	void *by_name;  /* A tsearch() tree. */
+	uint32_t concluded; /* Every host has answered for the tables with ids below this. */
+	uint32_t names;     /* Tables ever added, including withdrawn ones and those not yet requested. */
+	void *by_name;      /* A tsearch() tree. */
 	struct ps_waiters waiters;
 	uint32_t restoring;
 	uint64_t disk_busy_ns; /* When the hosts were last seen restoring or writing a checkpoint. */

@@ -170,19 +170,31 @@ bool ps_registry_open(struct ps_scheduler *scheduler, struct ps_control_peer *pe
 	return true;
 }
 
+/* A table that only some hosts have could be neither used nor saved, so they drop it. */
+static void withdraw(struct ps_scheduler *scheduler, struct ps_registered_table *table)
+{
+	struct ps_control_peer *peer;
+
+	table->withdrawn = true;
+	tdelete(table, &scheduler->registry.by_name, compare_names);
+	PS_FOREACH_NODE (peer, scheduler)
+		if (peer->own_shards && table->refusals < scheduler->host_count)
+			ps_message_put(&peer->out, &(struct ps_message){.type = PS_DROP_TABLE, .number = table->id});
+}
+
 static void conclude(struct ps_scheduler *scheduler, struct ps_registered_table *table)
 {
 	struct ps_registry *registry = &scheduler->registry;
 	const char *why = table->why ? table->why : "";
 
-	/* A table that only some hosts have could be neither used nor saved. */
-	if (table->refusals && (table->restored || table->refusals < scheduler->host_count)) {
+	/* Going on without a saved table would lose it at the next checkpoint. */
+	if (table->refusals && table->restored) {
 		ps_scheduler_fail(scheduler, -ECONNABORTED, "%s", why);
 		return;
 	}
-	table->withdrawn = table->refusals;
-	if (table->withdrawn)
-		tdelete(table, &registry->by_name, compare_names);
+	if (table->refusals)
+		withdraw(scheduler, table);
+	registry->concluded = table->id + 1;
 	registry->restoring -= table->restored;
 	for (struct ps_waiter *waiter = TAILQ_FIRST(&registry->waiters), *next; waiter; waiter = next) {
 		next = TAILQ_NEXT(waiter, link);

@@ -2,6 +2,7 @@
 import glob
 import os
 import random
+import resource
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -70,6 +71,21 @@ def train_to(job, last_step, then=""):
     elif then == "spoil-folder":
         os.rename(os.environ["TILLITE_CHECKPOINT_DIR"], os.environ["TILLITE_CHECKPOINT_DIR"] + ".moved")
         open(os.environ["TILLITE_CHECKPOINT_DIR"], "w").close()
+
+
+def open_too_much(job, server_pid):
+    """That server has no room for its half of the first table."""
+    pid = int(server_pid)
+    with open(f"/proc/{pid}/statm") as statm:
+        mapped = int(statm.read().split()[0]) * resource.getpagesize()
+    limits = resource.prlimit(pid, resource.RLIMIT_AS)
+    resource.prlimit(pid, resource.RLIMIT_AS, (mapped + (32 << 20), limits[1]))
+    try:
+        tillite.DenseTable(job, "a", 32 << 20)
+    except Exception as error:
+        print("refused:", error)
+    resource.prlimit(pid, resource.RLIMIT_AS, limits)
+    train_to(job, 5, "save")
 
 
 def small_tables(job, dtype):

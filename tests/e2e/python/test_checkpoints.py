@@ -83,6 +83,16 @@ def test_a_server_that_sees_another_folder_fails_the_job_before_it_trains(folder
         assert worker.finish() != 0 and "is not the folder that the scheduler sees" in worker.output
 
 
+def test_a_table_that_one_server_refuses_fails_only_its_open_and_is_not_saved(folder):
+    with Processes(scheduler=free_address(), workers=1, servers=2, elastic="on", checkpoint_dir=folder) as job:
+        first = job.start("tillite-server", rank=0)
+        second = job.start("tillite-server", rank=1)
+        output = job.start(*WORKER, "open_too_much", second.pid).succeed()
+        assert re.search(r'refused: .*server 1 .* cannot make table "a"', output), output
+        first.succeed(), second.succeed()
+    assert pushes_saved(folder) == 5
+
+
 def test_a_second_job_in_a_folder_is_refused_and_the_first_shows_its_checkpoints_in_metrics(folder, tmp_path):
     command, flags = [*WORKER, "train_until", tmp_path / "stop"], ["--checkpoint-dir", folder, *OFTEN]
     with start_job(command, flags=flags) as first:

@@ -128,6 +128,19 @@ Test(cuts, an_async_job_stops_at_no_step_and_a_dead_worker_does_not_hold_it_up)
 	expect(rig.servers[0], PS_CUT);
 }
 
+Test(cuts, a_table_that_a_host_may_still_refuse_is_left_out)
+{
+	run(TIL_PS_SYNC, 0);
+	request(rig.servers[1]);
+	advance_to_step_12();
+	ask_for_table(rig.workers[0], dense_spec("bias", 10, TIL_PS_SYNC));
+	say(rig.servers[0],
+	    (struct ps_message){.type = PS_TABLE_MADE, .number = expect(rig.servers[0], PS_MAKE_TABLE)->number});
+	reach(0, 12, "zero");
+	reach(1, 12, "one");
+	cr_expect_eq(expect(rig.servers[0], PS_CUT)->rank, 1, "only the first table is saved");
+}
+
 Test(cuts, a_request_before_the_cut_shares_it_and_one_after_gets_its_own)
 {
 	run(TIL_PS_SYNC, 0);

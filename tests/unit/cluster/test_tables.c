@@ -73,13 +73,17 @@ Test(tables, one_that_no_host_can_make_fails_its_opener_alone_and_frees_its_name
 	open_table(dense_spec("weights", 10, TIL_PS_SYNC));
 }
 
-Test(tables, one_that_only_some_hosts_have_ends_the_job)
+Test(tables, one_that_only_some_hosts_can_make_is_dropped_and_fails_its_opener_alone)
 {
 	run();
 	ask_for_table(rig.workers[0], dense_spec("weights", 1000, TIL_PS_SYNC));
 	answer_order(0, 0, "");
 	answer_order(1, -ENOMEM, "no memory");
-	expect_text(rig.workers[1], PS_FAILED, -ECONNABORTED, "cannot make table \"weights\"");
+	expect_text(rig.workers[0], PS_REPLY, -ENOMEM, "cannot make table \"weights\"");
+	expect_nothing(rig.workers[1]);
+	for (int server = 0; server < 2; server++)
+		cr_expect_eq(expect(rig.servers[server], PS_DROP_TABLE)->number, 0);
+	open_table(dense_spec("weights", 10, TIL_PS_SYNC));
 }
 
 Test(tables, a_slow_host_is_named)
