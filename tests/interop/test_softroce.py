@@ -130,6 +130,39 @@ def test_every_operation_on_the_udp_profile(lab, play, role, path_mtu, lossy):
     assert "udp profile" in output and counter(output, "rx_icrc_encapsulated") == 0
 
 
+BOND_AND_VLAN = """
+ip netns add a; ip netns add b
+trap 'ip netns delete a; ip netns delete b' EXIT
+for i in 0 1; do ip link add name cable$i netns a type veth peer name cable$i netns b; done
+for end in a:1 b:2; do
+    ip -n ${end%:*} -batch - <<END
+link add name team type bond mode active-backup miimon 100
+link set cable0 master team
+link set cable1 master team
+link set team up
+link add link team name tagged up type vlan id 7
+address add 198.51.100.${end#*:}/24 dev team
+address add 203.0.113.${end#*:}/24 dev tagged
+END
+done
+export TILLITE_FAILURE_DIR=none TILLITE_PEER_TIMEOUT=60s TMPDIR=/run
+for path in team:198.51.100.1 tagged:203.0.113.1; do
+    ip netns exec a $0 perf rping --listen --interface ${path%:*} >/run/listener &
+    until grep -qs listening /run/listener; do kill -0 $!; sleep 0.1; done
+    ip netns exec b $0 perf rping --interface ${path%:*} --connect ${path#*:} --size 60000 --count 3
+    wait $!
+    rm /run/listener
+done
+"""
+
+
+def test_the_udp_profile_on_a_bond_and_on_a_vlan(lab, build):
+    """They run in the guest, whose kernel has both drivers. rping compares the data."""
+    output = lab.guest("bash", "-ec", BOND_AND_VLAN, build / "apps/tillite").succeed()
+    assert output.count("udp profile on team") == output.count("udp profile on tagged") == 2
+    assert output.count("3 rounds") == 2
+
+
 def test_linux_gets_its_echoes_back(lab):
     lab.tillite("tillite", "perf", "--listen").listening()
     lab.guest("/run/busybox", "ping", "-c", 1, "-W", 30, "-s", 4096, lab.tillite_address).succeed()

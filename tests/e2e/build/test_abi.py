@@ -18,8 +18,17 @@ def released_functions(folder):
     return {match[1] for fact in RELEASED if (match := re.match(rf"function {folder} (\w+):", fact))}
 
 
+def is_extended(fact, facts):
+    """A struct of options, which starts with its own size, may gain members beyond its released end."""
+    released = re.fullmatch(r"(struct \w+): (\d+) bits (\{unsigned long size @0;.*)\}", fact)
+    pattern = released and rf"{released[1]}: \d+ bits {re.escape(released[3])}; [^@]*@(\d+).*"
+    return released and any((now := re.fullmatch(pattern, other)) and int(now[1]) >= int(released[2])
+                            for other in facts)
+
+
 def broken_facts(tree):
-    return sorted(set(RELEASED) - set(abi.facts(tree)))
+    facts = abi.facts(tree)
+    return sorted(fact for fact in set(RELEASED) - set(facts) if not is_extended(fact, facts))
 
 
 def test_the_headers_keep_every_released_function_layout_and_constant(root):
@@ -42,6 +51,7 @@ def test_a_program_linked_before_symbols_had_versions_runs(root, build, tmp_path
                        input="".join(f"void {name}(void) {{}}\n" for name in released_functions(folder)),
                        text=True, check=True)
     subprocess.run(["cc", root / "apps/examples/push_pull.c", *(f"-I{root / folder}/include" for folder in LIBRARIES),
+                    "-Dtil_ps_fail=til_ps_abort",  # The release has only the second.
                     *tmp_path.glob("*.so.0"), "-Wl,-z,now", "-o", tmp_path / "push_pull"], check=True)
     search_path = os.pathsep.join(str(build / folder) for folder in LIBRARIES)
     job = run_job([tmp_path / "push_pull"], workers=2, env={"LD_LIBRARY_PATH": search_path})
@@ -61,12 +71,15 @@ def edited_headers(root, copy, header, pattern, replacement):
 @pytest.mark.parametrize("header, pattern, replacement, broken", [
     ("ps.h", r"struct til_ps_how \{", r"\g<0> long first;", "struct til_ps_how:"),
     ("ps.h", r"(?s)(struct til_ps_how \{.*?int priority;)", r"\1 int in_the_padding;", "struct til_ps_how:"),
+    ("stack.h", r"bool driver_resolves;", r"\g<0> bool in_the_last_padding;", "struct til_link_options:"),
+    ("address.h", r"uint16_t udp_port;", r"\g<0> long appended;", "struct til_address:"),
     ("address.h", r"uint16_t udp_port;", "int16_t udp_port;", "struct til_address:"),
     ("ps.h", r"TIL_PS_INT64\b", "TIL_PS_INT8, TIL_PS_INT64", "constant TIL_PS_INT64 "),
     ("base.h", r"TIL_ERROR_MAX 512", "TIL_ERROR_MAX 256", "constant TIL_ERROR_MAX "),
     ("ps.h", r"TIL_API int til_ps_rank\(", "TIL_API long til_ps_rank(", "function ps til_ps_rank:"),
     ("ps.h", r"TIL_API int til_ps_rank\(.*", "", "function ps til_ps_rank:"),
-], ids=["member added", "padding used", "member's type", "enum value", "macro", "result type", "function removed"])
+], ids=["member added", "padding used", "last padding used", "appended with no size", "member's type", "enum value",
+        "macro", "result type", "function removed"])
 def test_the_check_notices_a_change(root, tmp_path, header, pattern, replacement, broken):
     facts = broken_facts(edited_headers(root, tmp_path, header, pattern, replacement))
     assert any(fact.startswith(broken) for fact in facts), facts
