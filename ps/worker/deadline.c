@@ -78,7 +78,11 @@ void ps_check_deadlines(struct ps_worker *worker, uint64_t now_ns)
 	while (worker->deadlines && worker->deadlines->key <= now_ns) {
 		request = PS_OWNER_OF(worker->deadlines, struct til_ps_request, by_deadline);
 		ps_heap_remove(&request->by_deadline);
-		time_out(request);
+		/* A suspension has moved the deadline since it became the key. */
+		if (ps_deadline_of(request) > now_ns)
+			ps_heap_insert(&worker->deadlines, &request->by_deadline, ps_deadline_of(request));
+		else
+			time_out(request);
 	}
 	worker->next_deadline_ns = worker->deadlines ? worker->deadlines->key : TIL_NEVER;
 }

@@ -132,6 +132,23 @@ Test(calls, a_refusal_or_a_missed_deadline_fails_that_call_alone)
 	sim_job_destroy(job);
 }
 
+Test(calls, a_suspension_extends_a_deadline_that_was_already_queued)
+{
+	struct sim_job *job = create_job(1, (struct sim_faults){0});
+	struct til_ps_request *waiting = call(job, HOLD, NULL, NULL, &(struct til_ps_how){.timeout_ns = SIM_S});
+
+	/* Another request's timeout puts this one in the heap. */
+	expect_failure(job, call(job, HOLD, NULL, NULL, &(struct til_ps_how){.timeout_ns = SIM_MS}), -ETIMEDOUT,
+	               "timed out");
+	ps_worker_extend_deadlines(job->workers[0].worker, 3 * SIM_S);
+	sim_run_for(job->sim, 3 * SIM_S);
+	expect_running(job, waiting);
+	expect_failure(job, waiting, -ETIMEDOUT, "timed out after 1 s");
+	ps_call_refuse(held[0], "too late");
+	ps_call_refuse(held[1], "too late");
+	sim_job_destroy(job);
+}
+
 Test(calls, one_that_was_given_up_does_not_make_the_jobs_end_an_error)
 {
 	struct sim_job *job = create_job(1, (struct sim_faults){0});
