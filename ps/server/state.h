@@ -164,7 +164,9 @@ struct ps_shard {
 	LIST_HEAD(, ps_call) calls;
 	struct ps_collectives collectives;
 	struct ps_mailbox mailbox;
-	uint32_t disconnects; /* Peers whose broken connection is yet to be reported. */
+	uint32_t disconnects;      /* Peers whose broken connection is yet to be reported. */
+	uint64_t awake_ns;         /* The clock of @deadlines, which stands still while the process is suspended. */
+	uint64_t awake_updated_ns; /* What @now_ns was when that clock last advanced. */
 };
 
 static inline const struct ps_shard_options *ps_options_of(const struct ps_exchange *exchange)

@@ -1,6 +1,8 @@
 /* Requests that wait for other workers. */
 #include "server/state.h"
 
+#include "protocol/nanoseconds.h"
+
 void ps_exchange_wait(struct ps_exchange *exchange, struct ps_exchange_list *list)
 {
 	struct ps_shard *shard = exchange->connection->shard;
@@ -31,19 +33,22 @@ void ps_exchange_set_deadline(struct ps_exchange *exchange, uint64_t timeout_ns,
 	assert(exchange->wait.queue);
 	exchange->wait.timeout_ns = til_min(timeout_ns, PS_MAX_WAIT_NS);
 	exchange->wait.on_deadline = on_deadline;
-	ps_heap_insert(&shard->deadlines, &exchange->wait.by_deadline, shard->now_ns);
+	ps_heap_insert(&shard->deadlines, &exchange->wait.by_deadline, shard->awake_ns);
 	ps_shard_arm_timer(shard, shard->now_ns);
 }
 
 void ps_exchange_expire_deadlines(struct ps_shard *shard)
 {
-	while (shard->deadlines && shard->deadlines->key <= shard->now_ns) {
+	shard->awake_ns +=
+	        shard->now_ns - shard->awake_updated_ns - ps_suspended_ns(shard->awake_updated_ns, shard->now_ns);
+	shard->awake_updated_ns = shard->now_ns;
+	while (shard->deadlines && shard->deadlines->key <= shard->awake_ns) {
 		struct ps_exchange *exchange = PS_OWNER_OF(shard->deadlines, struct ps_exchange, wait.by_deadline);
 		struct ps_wait_entry *wait = &exchange->wait;
 
 		ps_heap_remove(&wait->by_deadline);
 		if (wait->timeout_ns) {
-			ps_heap_insert(&shard->deadlines, &wait->by_deadline, shard->now_ns + wait->timeout_ns);
+			ps_heap_insert(&shard->deadlines, &wait->by_deadline, shard->awake_ns + wait->timeout_ns);
 			wait->timeout_ns = 0;
 		} else {
 			ps_exchange_leave_queue(exchange);
@@ -51,7 +56,8 @@ void ps_exchange_expire_deadlines(struct ps_shard *shard)
 		}
 	}
 	if (shard->deadlines)
-		ps_shard_arm_timer(shard, shard->deadlines->key);
+		ps_shard_arm_timer(shard,
+		                   shard->now_ns + til_min(shard->deadlines->key - shard->awake_ns, PS_CLOCK_CHECK_NS));
 }
 
 void ps_exchange_fail_all(struct ps_exchange_list *list, int error, const char *text)

@@ -214,3 +214,18 @@ Test(tensors, a_receive_that_timed_out_does_not_swallow_a_later_tensor)
 	sim_job_destroy(job);
 	free(tensor.data);
 }
+
+Test(tensors, time_for_which_the_shard_is_suspended_does_not_count_against_a_receive)
+{
+	struct sim_job *job = create_job(1, (struct sim_faults){0});
+	struct til_ps_part tensor;
+	struct til_ps_request *waiting = take(job, "a", &tensor, &(struct til_ps_how){.timeout_ns = SIM_S});
+
+	expect_running(job, waiting);
+	sim_freeze(job->shards[0].node, 2 * SIM_S);
+	sim_run_for(job->sim, 2 * SIM_S);
+	expect_running(job, waiting);
+	sim_run_for(job->sim, SIM_S);
+	cr_expect_eq(sim_job_wait(job, waiting, SIM_MS), -ETIMEDOUT, "the time awake still counts");
+	sim_job_destroy(job);
+}
