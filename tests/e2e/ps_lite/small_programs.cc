@@ -1,6 +1,8 @@
 // What ps-lite's smaller public programs do, and its own tests do not.
 #include "scenario.h"
 
+#include <fstream>
+
 SCENARIO(without_customer_ids)
 {
 	std::atomic<int> commands(0);
@@ -169,4 +171,21 @@ SCENARIO(a_worker_forgets_to_finalize)
 	Start(0);
 	if (!IsWorker() || MyRank() != 0)
 		Finalize(0);
+}
+
+SCENARIO(the_scheduler_is_answered_late)
+{
+	Start(0);
+	Serve<int>([](const KVMeta &request, const KVPairs<int> &, KVServer<int> *server) {
+		LL << "holding";
+		while (!std::ifstream(GetEnv("ANSWER_FILE", "")))
+			Pause(10);
+		server->Response(request);
+	});
+	if (IsScheduler()) {
+		KVWorker<int> worker(0, 0);
+
+		worker.Wait(worker.Push({1}, {5}));
+	}
+	Finalize(0);
 }

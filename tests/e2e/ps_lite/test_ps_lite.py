@@ -2,7 +2,9 @@
 import os
 import pathlib
 import re
+import signal
 import subprocess
+import time
 
 import pytest
 
@@ -105,6 +107,18 @@ def test_the_scheduler_does_not_wait_for_ever_for_a_reply(program, variables, ca
     with launch(program, "the_scheduler_is_not_answered", 1, 1, **variables) as job:
         assert job.finish(30) != 0
     assert f"server 0 did not answer request 0 {cause}" in job.output, job.output
+
+
+def test_time_spent_suspended_does_not_count_against_the_schedulers_request(program, tmp_path):
+    with launch(program, "the_scheduler_is_answered_late", 1, 1, TILLITE_TIMEOUT="3s",
+                ANSWER_FILE=str(tmp_path / "answer")) as job:
+        job.await_output("holding")
+        os.killpg(job.pid, signal.SIGSTOP)
+        time.sleep(3.2)
+        os.killpg(job.pid, signal.SIGCONT)
+        time.sleep(0.3)
+        (tmp_path / "answer").touch()
+        assert job.succeed().count(" passed") == 3
 
 
 @pytest.mark.parametrize("variables", [{}, {"PS_HEARTBEAT_TIMEOUT": "5"}], ids=["fixed", "elastic"])

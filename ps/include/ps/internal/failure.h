@@ -67,9 +67,10 @@ public:
 		stopping_ = false;
 		gone_since_.clear();
 		thread_ = std::thread([this, ps, failure, calls, ids_and_ranks] {
+			const std::chrono::nanoseconds period(kMonitorPeriodNs);
 			Lock lock(mutex_);
 
-			while (!stop_.wait_for(lock, std::chrono::milliseconds(200), [this] { return stopping_; })) {
+			while (!stop_.wait_for(lock, period, [this] { return stopping_; })) {
 				std::string overdue = calls->FindOverdue(ps);
 
 				if (til_ps_status(ps))

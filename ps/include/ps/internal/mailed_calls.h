@@ -15,6 +15,9 @@ namespace til_lite
 
 using PartSizes = std::array<uint64_t, TIL_PS_MAX_PARTS>;
 
+/** How often the monitor checks the job. Whatever exceeds twice this between two checks was spent suspended. */
+constexpr uint64_t kMonitorPeriodNs = 200000000;
+
 /** Send the envelope, the size of each part, and the parts. @return 0 or a til_ps_mail() error. */
 inline int MailParts(til_ps *ps, int node, const Envelope &envelope, const til_ps_message &message)
 {
@@ -57,7 +60,7 @@ public:
 		Key key = KeyOf(server, envelope);
 		Lock lock(mutex_);
 
-		open_[key] = {reply, how, til_clock_ns()};
+		open_[key] = {reply, how, til_clock_ns(), 0};
 		lock.unlock();
 		message.parts[kHead] = {};
 
@@ -94,13 +97,16 @@ public:
 		Lock lock(mutex_);
 		uint64_t now_ns = til_clock_ns();
 
-		for (const auto &entry : open_) {
+		for (auto &entry : open_) {
+			OpenCall &call = entry.second;
 			int server = std::get<0>(entry.first);
 			const char *cause = nullptr;
 
+			call.waited_ns += std::min(now_ns - call.checked_ns, 2 * kMonitorPeriodNs);
+			call.checked_ns = now_ns;
 			if (!finalizing_ && !til_ps_is_present(ps, TIL_PS_SERVER, server))
 				cause = " before it left the job; give its ps::Finalize() a barrier";
-			else if (now_ns - entry.second.started_ns > entry.second.how.timeout_ns)
+			else if (call.waited_ns > call.how.timeout_ns)
 				cause = " within the `timeout` setting; its handler must call Response";
 			if (cause)
 				return "server " + std::to_string(server) + " did not answer request " +
@@ -132,7 +138,8 @@ private:
 	struct OpenCall {
 		til_ps_message *reply;
 		til_ps_how how;
-		uint64_t started_ns;
+		uint64_t checked_ns;
+		uint64_t waited_ns;
 	};
 
 	static Key KeyOf(int server, const Envelope &envelope)
