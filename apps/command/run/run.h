@@ -38,7 +38,7 @@ bool workspace_has_marker(const struct workspace *workspace, const char *marker)
 void workspace_clear_marker(const struct workspace *workspace, const char *marker);
 /* Have the scheduler save a checkpoint and stop the job. False if none is listening. */
 bool workspace_request_stop(const struct workspace *workspace);
-/* Tell the scheduler, if it is listening, that an elastic job should start without this worker. */
+/* Tell the scheduler, if it is listening, that an elastic job should start or go on without this worker. */
 void workspace_give_up_on(const struct workspace *workspace, int rank);
 /* Remove what an ended job has left. */
 void workspace_clear(const struct workspace *workspace);

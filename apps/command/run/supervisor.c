@@ -153,6 +153,8 @@ static void on_end(struct supervisor *supervisor, struct process *process)
 		                              ? GRACE_NS
 		                              : 0);
 	}
+	if (!process->running && job_can_spare(supervisor, process))
+		workspace_give_up_on(supervisor->workspace, process->rank);
 }
 
 static void reap(struct supervisor *supervisor)

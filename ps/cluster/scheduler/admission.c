@@ -271,6 +271,8 @@ void ps_admission_gone(struct ps_scheduler *scheduler, const struct ps_control_p
 void ps_scheduler_give_up_on(struct ps_scheduler *scheduler, uint32_t rank, uint64_t now_ns)
 {
 	scheduler->now_ns = now_ns;
+	if (scheduler->phase != PS_JOB_GATHERING && rank < scheduler->worker_count)
+		scheduler->workers[rank].given_up = true;
 	if (scheduler->phase != PS_JOB_GATHERING || rank >= PS_MAX_WORKERS ||
 	    who_asked_for(scheduler, TIL_PS_WORKER, rank))
 		return;

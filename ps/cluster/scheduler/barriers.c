@@ -23,6 +23,29 @@ static uint32_t needed_calls(const struct ps_scheduler *scheduler, unsigned role
 	return scheduler->barriers[roles].calls ? scheduler->barriers[roles].calls : default_calls(scheduler, roles);
 }
 
+/* A lost worker's replacement has `join-timeout` to come, as the initial workers had. */
+static bool is_gone_for_good(const struct ps_scheduler *scheduler, const struct ps_worker_slot *slot)
+{
+	if (slot->state != PS_SLOT_DIED)
+		return slot->state == PS_SLOT_LEFT;
+	return !slot->peer && (slot->given_up || scheduler->phase == PS_JOB_ENDED ||
+	                       scheduler->now_ns - slot->changed_ns >= scheduler->config.join_timeout_ns);
+}
+
+/* ps-lite asks for a call from every initial worker. An elastic job does without those that are gone for good. */
+static bool is_complete(const struct ps_scheduler *scheduler, unsigned roles)
+{
+	uint32_t calls = scheduler->barriers[roles].arrived, needed = needed_calls(scheduler, roles);
+
+	if (calls < needed && scheduler->config.elastic && roles & TIL_PS_WORKER &&
+	    calls >= default_calls(scheduler, roles) &&
+	    needed == scheduler->config.workers + default_calls(scheduler, roles & ~TIL_PS_WORKER))
+		for (uint32_t rank = 0; rank < scheduler->worker_count; rank++)
+			if (is_gone_for_good(scheduler, &scheduler->workers[rank]))
+				calls += til_max(scheduler->workers[rank].logical_workers, 1);
+	return calls >= needed;
+}
+
 static void fail_barrier(struct ps_barrier *barrier, int status, const char *why)
 {
 	ps_waiters_answer_all(&barrier->waiters, status, why);
@@ -69,7 +92,7 @@ static void review(struct ps_scheduler *scheduler, unsigned roles)
 
 	if (!barrier->arrived)
 		return;
-	if (barrier->arrived >= needed_calls(scheduler, roles))
+	if (is_complete(scheduler, roles))
 		pass(scheduler, barrier);
 	else if (can_never_finish(scheduler, roles, why))
 		fail_barrier(barrier, -EPIPE, why);
@@ -222,6 +245,9 @@ uint64_t ps_barriers_tick(struct ps_scheduler *scheduler)
 	for (unsigned roles = 1; roles <= PS_ALL_ROLES; roles++) {
 		struct ps_barrier *barrier = &scheduler->barriers[roles];
 
+		/* The wait for a replacement needs no timer of its own: each heartbeat brings a tick. */
+		if (barrier->arrived && is_complete(scheduler, roles))
+			pass(scheduler, barrier);
 		if (scheduler->now_ns >= barrier->deadline_ns)
 			check_deadlines(scheduler, roles);
 		if (!barrier->arrived)

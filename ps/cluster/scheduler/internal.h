@@ -67,6 +67,9 @@ struct ps_worker_slot {
 	char name[PS_NAME_SIZE];
 	uint32_t unconfirmed_hosts; /* PRESENCE messages about this rank that hosts have yet to confirm. */
 	uint32_t incarnation;       /* How many workers have joined the running job in this rank. */
+	uint32_t logical_workers;   /* The most that a departed holder counted as, or 0. */
+	uint64_t changed_ns;        /* When @state last changed. */
+	bool given_up;              /* The launcher will start no replacement. */
 	uint64_t step;
 	struct ps_position position;
 };

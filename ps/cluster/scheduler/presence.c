@@ -41,6 +41,7 @@ static void change_slot(struct ps_scheduler *scheduler, uint32_t rank, enum ps_s
 
 	assert(rank < scheduler->worker_capacity && (slot->state == PS_SLOT_TAKEN) != (state == PS_SLOT_TAKEN));
 	slot->state = state;
+	slot->changed_ns = scheduler->now_ns;
 	scheduler->workers_present += state == PS_SLOT_TAKEN ? 1 : -1;
 	slot->incarnation += state == PS_SLOT_TAKEN;
 	scheduler->workers_left += state == PS_SLOT_LEFT;
@@ -81,6 +82,13 @@ void ps_presence_newcomer_started(struct ps_scheduler *scheduler, struct ps_cont
 	change_slot(scheduler, (uint32_t)peer->worker_rank, PS_SLOT_TAKEN);
 }
 
+static void keep_logical_workers(struct ps_scheduler *scheduler, const struct ps_control_peer *peer)
+{
+	struct ps_worker_slot *slot = &scheduler->workers[peer->worker_rank];
+
+	slot->logical_workers = til_max(slot->logical_workers, peer->logical_workers);
+}
+
 bool ps_presence_leave(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const struct ps_message *message)
 {
 	if (!(peer->roles & TIL_PS_WORKER))
@@ -88,6 +96,7 @@ bool ps_presence_leave(struct ps_scheduler *scheduler, struct ps_control_peer *p
 	peer->roles &= ~TIL_PS_WORKER;
 	peer->leave_request = message->id;
 	scheduler->workers_admitted--;
+	keep_logical_workers(scheduler, peer);
 	change_slot(scheduler, (uint32_t)peer->worker_rank, PS_SLOT_LEFT);
 	ps_barriers_review(scheduler);
 	ps_checkpointer_worker_gone(scheduler, peer);
@@ -98,8 +107,10 @@ static void forget(struct ps_scheduler *scheduler, struct ps_control_peer *peer)
 {
 	peer->admitted = false;
 	scheduler->workers_admitted -= !!(peer->roles & TIL_PS_WORKER);
-	if (peer->worker_rank >= 0)
+	if (peer->worker_rank >= 0) {
+		keep_logical_workers(scheduler, peer);
 		scheduler->workers[peer->worker_rank].peer = NULL;
+	}
 	if (peer->server_rank >= 0)
 		scheduler->servers[peer->server_rank] = NULL;
 	ps_waiters_drop_everywhere(scheduler, peer);

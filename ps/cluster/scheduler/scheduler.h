@@ -74,7 +74,7 @@ void ps_scheduler_save_and_stop(struct ps_scheduler *scheduler);
 bool ps_scheduler_has_ended_well(const struct ps_scheduler *scheduler);
 const struct ps_checkpoint_stats *ps_scheduler_checkpoint_stats(const struct ps_scheduler *scheduler);
 
-/* The launcher says that this worker has ended for good. An elastic job that has not started stops waiting for it. */
+/* The launcher says that this worker has ended for good. An elastic job stops waiting for it. */
 void ps_scheduler_give_up_on(struct ps_scheduler *scheduler, uint32_t rank, uint64_t now_ns);
 
 /* The connection of a peer that has new output or is to be closed, or NULL. Call it until it returns NULL. */

@@ -12,6 +12,9 @@ TIL_BEGIN_DECLS
 /**
  * Wait until @p calls callers, in all processes together, have named the same @p roles. 0 stands for one caller
  * per node and role. Servers keep serving meanwhile. @p timeout_ns 0 is the `timeout` setting.
+ *
+ * In an elastic job, if @p calls counts all the initial workers, the barrier does without one that has left, or that
+ * has been lost and not replaced within `join-timeout`.
  */
 TIL_API int til_ps_barrier_of(struct til_ps *ps, unsigned roles, unsigned calls, uint64_t timeout_ns);
 

@@ -189,3 +189,21 @@ SCENARIO(the_scheduler_is_answered_late)
 	}
 	Finalize(0);
 }
+
+// Worker 0 does, unless it is a replacement. Each worker process has CUSTOMERS threads.
+SCENARIO(a_worker_crashes)
+{
+	std::vector<std::thread> customers;
+
+	for (int id = 1; IsWorker() && id < GetEnv("CUSTOMERS", 1); id++)
+		customers.emplace_back([id] {
+			Start(id);
+			Finalize(id);
+		});
+	Start(0);
+	if (IsWorker() && MyRank() == 0 && !Postoffice::Get()->is_recovery())
+		std::_Exit(9);
+	Finalize(0);
+	for (std::thread &customer : customers)
+		customer.join();
+}

@@ -121,11 +121,14 @@ def test_time_spent_suspended_does_not_count_against_the_schedulers_request(prog
         assert job.succeed().count(" passed") == 3
 
 
-@pytest.mark.parametrize("variables", [{}, {"PS_HEARTBEAT_TIMEOUT": "5"}], ids=["fixed", "elastic"])
+@pytest.mark.parametrize("variables", [{}, {"PS_HEARTBEAT_TIMEOUT": "5", "TILLITE_JOIN_TIMEOUT": "3s"}],
+                         ids=["fixed", "elastic"])
 def test_a_missing_finalize_is_named_in_the_words_of_ps_lite(program, variables):
     with launch(program, "a_worker_forgets_to_finalize", 2, 1, **variables) as job:
         job.await_output("worker 0 .* exited with status 0 without")
-        if not variables:
+        if variables:
+            assert job.succeed().count(" passed") == 4
+        else:
             assert job.finish(30) != 0 and "without calling ps::Finalize()" in job.output
     assert "til_ps" not in job.output, job.output
 
@@ -143,6 +146,13 @@ def test_a_newcomer_takes_over_from_a_dead_worker(program):
         job.await_output("missed")
         assert alone(program, "recovery", **WORKER | variables | {"DMLC_NUM_WORKER": "2"}).stdout == "worker passed\n"
         assert job.succeed().count(" passed") == 3
+
+
+def test_a_lost_process_is_excused_from_a_barrier_for_all_its_customers(program):
+    with launch(program, "a_worker_crashes", 2, 1, DMLC_NUM_WORKER="4", CUSTOMERS="2", PS_HEARTBEAT_TIMEOUT="5",
+                TILLITE_JOIN_TIMEOUT="3s") as job:
+        job.finish(30)
+    assert job.output.count(" passed") == 3, job.output
 
 
 @pytest.mark.parametrize("name, value, complaint", [

@@ -163,3 +163,49 @@ Test(elastic, one_workers_timeout_leaves_the_others_in_the_barrier)
 	say(rig.workers[2], barrier);
 	expect_text(rig.workers[0], PS_REPLY, 0, "");
 }
+
+/* As ps-lite asks: a call from each of the job's workers, and no timeout. */
+static void enter_barrier_of(uint32_t calls, struct node *node)
+{
+	say(node, (struct ps_message){.type = PS_BARRIER, .role = TIL_PS_WORKER, .rank = calls, .number = TIL_NEVER});
+}
+
+static void lose(uint32_t rank)
+{
+	hang_up(rig.workers[rank]);
+	confirm_presence(rank, PS_WORKER_DIED);
+}
+
+Test(elastic, a_barrier_of_all_workers_waits_for_a_replacement_until_the_join_timeout)
+{
+	run(3);
+	lose(2);
+	enter_barrier_of(3, rig.workers[0]);
+	enter_barrier_of(3, rig.workers[1]);
+	rig_wait(59 * SECOND);
+	expect_nothing(rig.workers[1]);
+	rig_wait(5 * SECOND);
+	expect_text(rig.workers[1], PS_REPLY, 0, "");
+
+	enter_barrier_of(3, rig.workers[1]);
+	expect_nothing(rig.workers[1]);
+	enter_barrier_of(3, rig.workers[0]);
+	expect_text(rig.workers[1], PS_REPLY, 0, "");
+}
+
+Test(elastic, a_barrier_of_all_workers_does_not_wait_for_one_that_has_left)
+{
+	run(2);
+	enter_barrier_of(2, rig.workers[0]);
+	leave(1);
+	expect_text(rig.workers[0], PS_REPLY, 0, "");
+}
+
+Test(elastic, the_launcher_may_give_up_on_a_worker_before_its_death_is_noticed)
+{
+	run(2);
+	enter_barrier_of(2, rig.workers[0]);
+	ps_scheduler_give_up_on(rig.scheduler, 1, rig.now_ns);
+	lose(1);
+	expect_text(rig.workers[0], PS_REPLY, 0, "");
+}
