@@ -107,6 +107,16 @@ static int check_link_limit(const struct job *job)
 	                TIL_MAX_LINKS);
 }
 
+/* The same rule as in ps/ps.h, so that the supervisor spares the workers that the scheduler spares. */
+static int read_ps_lite_heartbeat(struct job *job)
+{
+	const char *seconds = getenv("PS_HEARTBEAT_TIMEOUT");
+
+	if (!job->ps_lite || !seconds || strtol(seconds, NULL, 10) <= 0 || til_settings_given(job->settings, "elastic"))
+		return 0;
+	return til_settings_set(job->settings, "elastic", "on");
+}
+
 static int read_job(int argc, char **argv, struct job *job)
 {
 	int status = til_settings_load(&argc, argv, &job->settings);
@@ -125,6 +135,8 @@ static int read_job(int argc, char **argv, struct job *job)
 	job->command = argument + 1;
 	if (job->workers > MAX_PROCESSES || job->servers > MAX_PROCESSES)
 		return til_fail(-EINVAL, "one machine takes at most %d workers and as many servers", MAX_PROCESSES);
+	if ((status = read_ps_lite_heartbeat(job)))
+		return status;
 	if (til_settings_number(job->settings, "elastic") && !job->servers)
 		return til_fail(-EINVAL, "--elastic needs servers: without them a worker's shard would die with it");
 	return check_link_limit(job);

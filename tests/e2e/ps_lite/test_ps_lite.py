@@ -148,6 +148,13 @@ def test_a_newcomer_takes_over_from_a_dead_worker(program):
         assert job.succeed().count(" passed") == 3
 
 
+@pytest.mark.parametrize("restarts, survivors", [(0, 3), (1, 4)])
+def test_the_heartbeat_variable_makes_tillite_run_spare_the_others(program, restarts, survivors):
+    job = run_job([program, "a_worker_crashes"], 2, 1, flags=["--ps-lite", "--restarts", restarts],
+                  env={"PS_HEARTBEAT_TIMEOUT": "5"})
+    assert job.output.count(" passed") == survivors, job.output
+
+
 def test_a_lost_process_is_excused_from_a_barrier_for_all_its_customers(program):
     with launch(program, "a_worker_crashes", 2, 1, DMLC_NUM_WORKER="4", CUSTOMERS="2", PS_HEARTBEAT_TIMEOUT="5",
                 TILLITE_JOIN_TIMEOUT="3s") as job:
