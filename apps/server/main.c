@@ -126,6 +126,9 @@ static int run(const struct til_settings *settings)
 		server.watchdog_period_ns = watchdog_us * 1000 / 4;
 	int status = til_ps_open(&options, &ps);
 
+	/* Before the job has formed there is nothing to lose, however the others took their own signals. */
+	if (status && got_sigterm)
+		return report(0);
 	return status ? report(status) : serve(&server, ps);
 }
 

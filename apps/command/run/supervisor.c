@@ -265,6 +265,13 @@ static void await_signal(struct supervisor *supervisor, uint64_t until_ns)
 		on_signal(supervisor, &info);
 }
 
+static void signal_servers(const struct supervisor *supervisor, int number)
+{
+	for (int i = 0; i < supervisor->count; i++)
+		if (supervisor->processes[i].running && supervisor->processes[i].role == TIL_PS_SERVER)
+			kill(supervisor->processes[i].pid, number);
+}
+
 static void terminate_the_rest(struct supervisor *supervisor)
 {
 	/* Members of a formed job are told of its failure and should have exited, so name those that have not. */
@@ -276,7 +283,10 @@ static void terminate_the_rest(struct supervisor *supervisor)
 		if (supervisor->processes[i].running)
 			til_log(TIL_LOG_INFO, "%s is still running; ending it",
 			        process_name(&supervisor->processes[i], name));
+	/* Otherwise a server could see another leave before its own signal came, and report that as a failure. */
+	signal_servers(supervisor, SIGSTOP);
 	signal_all(supervisor, SIGTERM);
+	signal_servers(supervisor, SIGCONT);
 	supervisor->terminate_at_ns = TIL_NEVER;
 }
 

@@ -87,6 +87,8 @@ static int open_receiver(struct udp_queue *queue)
 	set_option(fd, queue->ipv4 ? SOL_IP : SOL_IPV6, queue->ipv4 ? IP_RECVTOS : IPV6_RECVTCLASS, 1);
 	queue->sender->segments = set_option(fd, SOL_UDP, UDP_SEGMENT, 0) == 0;
 	set_option(fd, SOL_UDP, UDP_GRO, 1);
+	/* Other RoCEv2 senders leave the UDP checksum at 0, which over IPv6 Linux would drop. */
+	set_option(fd, SOL_UDP, UDP_NO_CHECK6_RX, 1);
 	/* Only CAP_NET_ADMIN may exceed net.core.rmem_max. */
 	if (set_option(fd, SOL_SOCKET, SO_RCVBUFFORCE, size))
 		set_option(fd, SOL_SOCKET, SO_RCVBUF, size);
