@@ -96,17 +96,16 @@ TIL_COLD static int filter_unusual(struct til_qp *qp, struct til_link *link, con
 
 /* State kept from one frame of a burst to the next. */
 struct burst {
-	const uint8_t *to_fetch; /* A later frame, prefetched while this one's ICRC is computed. */
-	bool driver_checks_icrc;
+	const uint8_t *to_fetch;  /* A later frame, prefetched while this one's ICRC is computed. */
 	struct til_packet packet; /* The latest that was parsed. */
 	struct til_qp *writing;   /* Its queue pair, if it was a WRITE Middle on the fast path; else NULL. */
 };
 
-TIL_INLINE bool is_intact(const struct burst *burst, const struct til_frame *frame)
+TIL_INLINE bool is_intact(const struct til_link *link, const struct burst *burst, const struct til_frame *frame)
 {
 	const struct til_packet *packet = &burst->packet;
 
-	if (burst->driver_checks_icrc)
+	if (link->options.sockets)
 		return frame->owner != TIL_OWNER_DAMAGED;
 	return til_icrc_fetching(packet->ip, packet->icrc_at, burst->to_fetch) ==
 	       le32toh(til_load32(packet->ip + packet->icrc_at));
@@ -128,7 +127,7 @@ TIL_INLINE int receive_packet(struct til_stack *stack, struct til_link *link, co
 	/* The queue pair's cache misses overlap with the ICRC's computation. */
 	if (qp && packet->qp_num != stack->latest_qp_num)
 		til_prefetch(qp, offsetof(struct til_qp, counters.roce_adp_retrans));
-	if (til_unlikely(!is_intact(burst, frame)))
+	if (til_unlikely(!is_intact(link, burst, frame)))
 		return receive_damaged(stack, link, packet);
 	if (til_unlikely(!qp || qp->qp_num != packet->qp_num))
 		return receive_for_no_qp(stack, link, packet);
@@ -185,7 +184,7 @@ TIL_INLINE void receive_repeat(struct til_link *link, const struct til_frame *fr
 
 	packet->psn = psn & TIL_24_BITS;
 	packet->ack_requested = psn & TIL_BTH_ACK_REQUEST;
-	if (til_unlikely(!is_intact(burst, frame))) {
+	if (til_unlikely(!is_intact(link, burst, frame))) {
 		til_counter_add(&link->counters.rx_icrc_encapsulated, 1);
 		return;
 	}
@@ -256,7 +255,6 @@ uint64_t til_stack_receive(struct til_stack *stack, unsigned index, struct til_f
 	}
 	til_counter_add(&link->counters.port_rcv_packets, n);
 	burst.writing = NULL;
-	burst.driver_checks_icrc = link->options.sockets;
 	for (unsigned i = 0; i < n; i++) {
 		burst.to_fetch = look_ahead(&frames[i], n - i);
 		til_counter_add(&link->counters.port_rcv_bytes, frames[i].length);

@@ -57,19 +57,19 @@ TIL_COLD static unsigned send_both_ways(struct til_qp *qp, struct til_frame *fra
 	return made;
 }
 
-TIL_INLINE unsigned send_data(struct til_link *link, struct til_frame *frames, unsigned n)
+TIL_INLINE unsigned send_data(struct til_link *link, struct til_frame *frames, unsigned n, bool on_sockets)
 {
 	unsigned made = 0;
 
 	while (made < n && (link->urgent.first || link->bulk.first)) {
 		struct til_tx_queue *queue = link->urgent.first ? &link->urgent : &link->bulk;
 		struct til_qp *qp = til_container_of(pop_entry(queue), struct til_qp, data_entry);
-		unsigned share = (unsigned)til_min(n - made, link->options.sockets ? n : QUANTUM);
+		unsigned share = (unsigned)til_min(n - made, on_sockets ? n : QUANTUM);
 		unsigned sent;
 
 		if (til_unlikely(qp->responder.responses_waiting))
 			sent = send_both_ways(qp, frames + made, share);
-		else if (link->options.sockets)
+		else if (on_sockets)
 			sent = til_requester_transmit_runs(qp, frames + made, share);
 		else
 			sent = til_requester_transmit(qp, frames + made, share);
@@ -81,6 +81,29 @@ TIL_INLINE unsigned send_data(struct til_link *link, struct til_frame *frames, u
 			til_qp_wake(qp);
 	}
 	return made;
+}
+
+/* Fill @frames from index @made on. @return How many are then filled. */
+TIL_INLINE unsigned send_packets(struct til_link *link, struct til_frame *frames, unsigned made, unsigned n,
+                                 bool on_sockets)
+{
+	if (link->acks.first) {
+		/*
+		 * One data packet goes before the ACKs: it may be a reply, on which a caller's latency depends. On a
+		 * socket link all do, since an ACK can end a run of frames at no cost, but splits it anywhere else.
+		 */
+		if (made + 1 < n)
+			made += send_data(link, frames + made, on_sockets ? n - made - 1 : 1, on_sockets);
+		made += send_acks(link, frames + made, n - made);
+	}
+	return made + send_data(link, frames + made, n - made, on_sockets);
+}
+
+/* Out of line, where it takes no registers from the other links' path. */
+__attribute__((noinline)) static unsigned send_on_sockets(struct til_link *link, struct til_frame *frames,
+                                                          unsigned made, unsigned n)
+{
+	return send_packets(link, frames, made, n, true);
 }
 
 uint64_t til_stack_links_ready(const struct til_stack *stack)
@@ -100,16 +123,8 @@ unsigned til_stack_transmit(struct til_stack *stack, unsigned index, struct til_
 
 	if (til_unlikely(til_frame_queue_bytes(&link->control)))
 		made = send_control(link, frames, n);
-	if (link->acks.first) {
-		/*
-		 * One data packet goes before the ACKs: it may be a reply, on which a caller's latency depends. On a
-		 * socket link all do, since an ACK can end a run of frames at no cost, but splits it anywhere else.
-		 */
-		if (made + 1 < n)
-			made += send_data(link, frames + made, link->options.sockets ? n - made - 1 : 1);
-		made += send_acks(link, frames + made, n - made);
-	}
-	made += send_data(link, frames + made, n - made);
+	made = link->options.sockets ? send_on_sockets(link, frames, made, n)
+	                             : send_packets(link, frames, made, n, false);
 	if (!link->urgent.first && !link->bulk.first && !link->acks.first && !til_frame_queue_bytes(&link->control))
 		stack->links_ready &= ~(UINT64_C(1) << index);
 	til_counter_add(&link->counters.port_xmit_packets, made);

@@ -118,7 +118,7 @@ TIL_INLINE int post_one(struct til_qp *qp, const struct til_send_wr *wr)
 	return 0;
 }
 
-int til_qp_post_send(struct til_qp *qp, const struct til_send_wr *wrs, uint16_t n)
+__attribute__((noinline)) static int post_several(struct til_qp *qp, const struct til_send_wr *wrs, uint16_t n)
 {
 	for (int i = 0; i < n; i++) {
 		int error = post_one(qp, &wrs[i]);
@@ -127,6 +127,17 @@ int til_qp_post_send(struct til_qp *qp, const struct til_send_wr *wrs, uint16_t 
 			return i ? i : error;
 	}
 	return n;
+}
+
+/* Most calls post one request, and are spared the loop. */
+int til_qp_post_send(struct til_qp *qp, const struct til_send_wr *wrs, uint16_t n)
+{
+	if (n != 1)
+		return post_several(qp, wrs, n);
+
+	int error = post_one(qp, wrs);
+
+	return error ? error : 1;
 }
 
 bool til_send_complete(struct til_qp *qp, uint64_t wr_id, enum til_wr_opcode opcode, uint32_t length,

@@ -240,18 +240,19 @@ TIL_INLINE uint32_t bulk_window(const struct til_qp *qp, const struct til_wqe *w
  * Whether the last packet of @wqe asks for an ACK. On a socket link, where ACKs are dear and ask_every is large, a long
  * request leaves that to those behind it. So the last in the queue asks if many packets have not.
  */
-TIL_INLINE bool asks_at_end(const struct til_qp *qp, const struct til_wqe *wqe)
+TIL_INLINE bool asks_at_end(const struct til_qp *qp, const struct til_wqe *wqe, bool on_sockets)
 {
 	const struct til_requester *requester = &qp->requester;
-	bool many_have_not =
-	        qp->congestion.like_tcp && requester->unasked + 1u >= til_min(requester->small_ask_every, MANY_PACKETS);
+	bool many_have_not = on_sockets && requester->unasked + 1u >= til_min(requester->small_ask_every, MANY_PACKETS);
 
+	if (!qp->selective)
+		return true;
 	if (wqe->flags & TIL_SEND_SIGNALED)
-		return !(many_have_not && wqe->next && qp->selective);
-	return !qp->selective || (!wqe->next && (many_have_not || wqes_exceed_cache(requester, wqe)));
+		return !(many_have_not && wqe->next);
+	return !wqe->next && (many_have_not || wqes_exceed_cache(requester, wqe));
 }
 
-TIL_INLINE bool send_next(struct til_qp *qp, const struct til_wqe *wqe, struct til_frame *frame)
+TIL_INLINE bool send_next(struct til_qp *qp, const struct til_wqe *wqe, struct til_frame *frame, bool on_sockets)
 {
 	struct til_requester *requester = &qp->requester;
 	uint64_t psn = requester->next_psn, flight = in_flight(requester);
@@ -272,7 +273,7 @@ TIL_INLINE bool send_next(struct til_qp *qp, const struct til_wqe *wqe, struct t
 
 	bool ask = requester->unasked + 1 >= (small ? requester->small_ask_every : requester->ask_every);
 
-	ask |= psn + 1 == til_wqe_end(wqe) && asks_at_end(qp, wqe);
+	ask |= psn + 1 == til_wqe_end(wqe) && asks_at_end(qp, wqe, on_sockets);
 	ask |= flight + 1 >= window && requester->asked_psn <= requester->unacked_psn;
 	build_data(qp, wqe, psn, ask, frame);
 	note_sent(qp, wqe, 1, ask);
@@ -372,7 +373,7 @@ static unsigned continue_run(struct til_qp *qp, const struct til_wqe *wqe, struc
 	return n;
 }
 
-TIL_INLINE unsigned transmit(struct til_qp *qp, struct til_frame *frames, unsigned n, bool in_runs)
+TIL_INLINE unsigned transmit(struct til_qp *qp, struct til_frame *frames, unsigned n, bool on_sockets)
 {
 	struct til_requester *requester = &qp->requester;
 	unsigned made = 0;
@@ -382,9 +383,9 @@ TIL_INLINE unsigned transmit(struct til_qp *qp, struct til_frame *frames, unsign
 		if (requester->board && requester->board->lost)
 			return made;
 	}
-	for (const struct til_wqe *wqe; made < n && (wqe = requester->sending) && send_next(qp, wqe, &frames[made]);
-	     made++)
-		if (in_runs && frames[made].external_length)
+	for (const struct til_wqe *wqe;
+	     made < n && (wqe = requester->sending) && send_next(qp, wqe, &frames[made], on_sockets); made++)
+		if (on_sockets && frames[made].external_length)
 			made += continue_run(qp, wqe, &frames[made], n - made - 1);
 	return made;
 }
