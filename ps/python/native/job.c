@@ -276,6 +276,26 @@ static PyObject *job_step(struct job *job, PyObject *arguments)
 	return end_with_none(&nogil, til_ps_step(nogil.ps, position, (size_t)bytes));
 }
 
+static PyObject *job_register(struct job *job, PyObject *arguments)
+{
+	unsigned long long address, bytes;
+	struct nogil nogil;
+
+	if (!PyArg_ParseTuple(arguments, "KK", &address, &bytes) || !nogil_begin(&nogil, job, false))
+		return NULL;
+	return end_with_none(&nogil, til_ps_register(nogil.ps, (void *)(uintptr_t)address, bytes, 0, -1));
+}
+
+static PyObject *job_unregister(struct job *job, PyObject *arguments)
+{
+	unsigned long long address;
+	struct nogil nogil;
+
+	if (!PyArg_ParseTuple(arguments, "K", &address) || !nogil_begin(&nogil, job, false))
+		return NULL;
+	return end_with_none(&nogil, til_ps_unregister(nogil.ps, (void *)(uintptr_t)address));
+}
+
 #define TABLE_CAPSULE "tillite.table"
 
 int table_from_capsule(PyObject *capsule, void *table)
@@ -335,6 +355,8 @@ static PyMethodDef methods[] = {
         {"checkpoint", (PyCFunction)job_checkpoint, METH_NOARGS, NULL},
         {"checkpoint_begin", (PyCFunction)job_checkpoint_begin, METH_NOARGS, NULL},
         {"checkpoint_wait", (PyCFunction)job_checkpoint_wait, METH_NOARGS, NULL},
+        {"register", (PyCFunction)job_register, METH_VARARGS, NULL},
+        {"unregister", (PyCFunction)job_unregister, METH_VARARGS, NULL},
         {"open_table", (PyCFunction)job_open_table, METH_VARARGS, NULL},
         {"set_learning_rate", (PyCFunction)job_set_learning_rate, METH_VARARGS, NULL},
         {"start_dense", (PyCFunction)job_start_dense, METH_VARARGS, NULL},

@@ -99,6 +99,15 @@ def _by_address(tensor: Array) -> tuple[int, int, Array]:
     return tensor.data_ptr(), tensor.numel() * tensor.element_size(), tensor
 
 
+def extent(array: Array) -> Optional[tuple[int, int]]:
+    """The address and size of an array that requests use in place. None for one that is empty, or that they copy."""
+    if not describe(array)[1]:
+        return None
+    if isinstance(array, _ndarray):
+        return (array.ctypes.data, array.nbytes) if array.flags.c_contiguous else None
+    return _by_address(array)[:2] if _is_plain(array) else None
+
+
 def source(array: Array) -> object:
     """What the extension reads: the array itself, or a copy of one that is strided or on a device."""
     if isinstance(array, _ndarray):

@@ -11,7 +11,7 @@ import numpy as np
 
 from . import _core, _memory
 from ._memory import Array, check, describe, destination, source
-from .errors import Error
+from .errors import Error, InvalidArgument
 from .request import Receipt, Request, nanoseconds
 
 Reduction = Literal["sum", "mean", "min", "max"]
@@ -48,6 +48,7 @@ class Job:
 
     def __init__(self, **settings: Setting) -> None:
         self._native = _open(settings)
+        self._registered: dict[tuple[int, int], Array] = {}
         atexit.register(self._close_at_exit)
         self._close_with_its_process()
         self.rank, self.worker_count, self.server_count, self.restored_position = self._native.place()
@@ -56,6 +57,7 @@ class Job:
         """Finish this process's requests and leave. Raises the job's failure, if it has one."""
         atexit.unregister(self._close_at_exit)
         self._native.close()
+        self._registered.clear()
 
     def abort(self, reason: str) -> None:
         """Fail the whole job, with `reason` in every node's error, and close it."""
@@ -99,6 +101,31 @@ class Job:
     def latency(self, quantile: float) -> float:
         """The time in seconds that this share of the finished requests did not exceed."""
         return self._native.latency(quantile) / 1e9
+
+    # Registered memory
+
+    def register(self, array: Array) -> None:
+        """Let the NIC move a contiguous CPU array, or any part of it, without a copy.
+
+        The job keeps the array alive until unregister() or close(). It must not be resized meanwhile.
+        """
+        place = _memory.extent(array)
+        if place is None:
+            raise ValueError("only a contiguous array in the CPU's memory, and not an empty one, can be registered")
+        address, size = place
+        if any(address < other + length and other < address + size for other, length in list(self._registered)):
+            raise InvalidArgument("the array overlaps one that is registered; unregister that first")
+        self._native.register(address, size)
+        # A detached tensor keeps the memory even if the original is pointed elsewhere.
+        self._registered[place] = array.detach() if _memory.is_tensor(array) else array
+
+    def unregister(self, array: Array) -> None:
+        """Undo register(). No running request may be using the array."""
+        place = _memory.extent(array)
+        if place is None or place not in self._registered:
+            raise ValueError("the array is not registered; pass the one that register() was given")
+        self._native.unregister(place[0])
+        del self._registered[place]
 
     # Checkpoints
 

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch.nn import functional
 
 from . import checkpoint
+from ._lasting import LastingBuffers
 from .job import Job
 from .options import Normal, Optimizer
 from .request import Request
@@ -29,6 +30,7 @@ class HookState:
         self.job = job
         self.process_group = process_group
         self.running: list[tuple[Request, torch.futures.Future]] = []
+        self.buckets = LastingBuffers(job)
 
 
 def allreduce_hook(state: HookState, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
@@ -40,12 +42,14 @@ def allreduce_hook(state: HookState, bucket: dist.GradBucket) -> torch.futures.F
     gradients = bucket.buffer()
     if bucket.index() == 0:
         state.running = []
+        state.buckets.begin_step()
     if gradients.is_sparse:
         # Not in place: its values may be the very tensor that other layers' gradients are still to be made from.
         summing = dist.all_reduce(gradients / state.job.worker_count, group=state.process_group, async_op=True)
         future = summing.get_future().then(lambda summed: summed.value()[0])
     else:
         future = torch.futures.Future(devices=[gradients.device] if gradients.is_cuda else None)
+        state.buckets.use(gradients)
         state.running.append((state.job.start_allreduce(gradients, "mean"), future))
     if bucket.is_last():
         running, state.running = state.running, []

@@ -253,6 +253,23 @@ def one_worker_skips_closing(job):
     refuses(tillite.JobFailed, "without calling Job.close()", job.barrier)
 
 
+def registered_arrays_are_kept(job):
+    array = np.ones(50000, "f")
+    alive = weakref.ref(array)
+    job.register(array)
+    refuses(tillite.InvalidArgument, "overlaps", job.register, array[10:20])
+    refuses(ValueError, "contiguous", job.register, np.ones(8)[::2])
+    refuses(ValueError, "not registered", job.unregister, array[:10])
+    assert_array_equal(job.allreduce(array[100:]), job.worker_count)
+    del array
+    assert alive() is not None
+    job.unregister(alive())
+    again = np.ones(8)
+    job.register(again)
+    job.unregister(again)
+    refuses(ValueError, "not registered", job.unregister, again)
+
+
 def a_deadline_passes(job):
     table = tillite.DenseTable(job, "late", 1)
     if job.rank == 0:

@@ -1,6 +1,8 @@
 """A worker for test_python_torch.py, which checks tillite.torch against PyTorch's own modules."""
 import copy
+import gc
 import os
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -78,6 +80,24 @@ def hook_and_embedding_train_one_model(job):
     assert tillite.torch.load_state_dict(os.environ["TILLITE_CHECKPOINT_DIR"])["words.rows"].shape == (20, 4)
 
 
+def buckets_are_registered_once_and_released(job):
+    layers = nn.Sequential(*(nn.Linear(600, 600) for _ in range(3)))
+    model = nn.parallel.DistributedDataParallel(layers, bucket_cap_mb=1)
+    tillite.torch.register_hook(model, job)
+    gc.collect()
+    before = set(job._registered)
+    calls = []
+    with mock.patch.object(job, "_native", wraps=job._native) as native:
+        for _ in range(4):
+            model(torch.ones(600)).sum().backward()
+            calls.append(native.register.call_count)
+    assert 0 < calls[0] < calls[1] == calls[3], f"DDP rebuilds its buckets once, after the first step: {calls}"
+    assert sum(size for _, size in set(job._registered) - before) == 3 * 601 * 600 * 4
+    del model, layers
+    gc.collect()
+    assert set(job._registered) == before
+
+
 def every_optimizer_option_reaches_the_server(job):
     for name, options in [("SGD", dict(lr=0.1, momentum=0.5, dampening=0.2, weight_decay=0.3)),
                           ("SGD", dict(lr=0.1, momentum=0.5, nesterov=True)),
@@ -104,5 +124,6 @@ if __name__ == "__main__":
         bags_match(the_job, "mean", tillite.Adam(0.1), lambda weights: torch.optim.SparseAdam(list(weights), 0.1))
         bags_match(the_job, "max", tillite.SGD(0.1), lambda weights: torch.optim.SGD(weights, 0.1))
         hook_and_embedding_train_one_model(the_job)
+        buckets_are_registered_once_and_released(the_job)
         dist.barrier()
     print("all passed")
