@@ -5,6 +5,7 @@ import tempfile
 
 import pytest
 
+from support.mlx5 import mlx5  # noqa: F401 (a fixture)
 from support.users import Unprivileged
 
 ROOT = pathlib.Path(__file__).resolve().parent.parent

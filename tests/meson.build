@@ -1,5 +1,5 @@
 criterion = dependency('criterion')
 
-foreach kind : ['sim', 'unit', 'e2e', 'interop', 'fuzz']
+foreach kind : ['mlx5_device', 'sim', 'unit', 'e2e', 'interop', 'fuzz']
   subdir(kind)
 endforeach
