@@ -10,8 +10,7 @@
 # When a node is lost every process exits with an error, the Jobs replace the pods, and the job resumes from its last
 # checkpoint. Deleting the servers' Job first saves one.
 #
-# For the `mlx5` profile, give the pods the NIC (an SR-IOV or RDMA device plugin, and hugepages among the resources),
-# add NET_RAW and NET_ADMIN, build the image without `--target`, and set TILLITE_PROFILE and TILLITE_INTERFACE.
+# For the `mlx5` profile, patch this file with kubernetes-mlx5.yaml.
 apiVersion: v1
 kind: ConfigMap
 metadata:

@@ -8,6 +8,7 @@
 #include "port/shm/handshake.h"
 
 #include <errno.h>
+#include <inttypes.h>
 #include <linux/filter.h>
 #include <stdlib.h>
 #include <sys/random.h>
@@ -28,10 +29,23 @@ static uint64_t identify_host(void)
 
 	sysfs_text("/proc", boot, "sys/kernel/random/boot_id");
 	stat("/proc/thread-self/ns/net", &network);
-	snprintf(text, sizeof(text), "%s %lu %u", boot, (unsigned long)network.st_ino, geteuid());
+	snprintf(text, sizeof(text), "%s %lu", boot, (unsigned long)network.st_ino);
 	for (const char *at = text; *at; at++)
 		hash = (hash ^ (uint8_t)*at) * 0x100000001b3;
 	return hash;
+}
+
+/* Without a token anyone may join the job and read its cards, so a key would keep nobody out. */
+static int make_link_key(struct endpoint_config *endpoint, const struct til_settings *settings)
+{
+	uint64_t secret[2];
+
+	if (!*til_settings_text(settings, "token"))
+		return 0;
+	if (getrandom(secret, sizeof(secret), 0) != sizeof(secret))
+		return til_fail(-errno, "cannot get random numbers: %s", strerror(errno));
+	snprintf(endpoint->link_key, sizeof(endpoint->link_key), "%016" PRIx64 "%016" PRIx64, secret[0], secret[1]);
+	return 0;
 }
 
 static int find_interfaces(struct endpoint_config *endpoint, const struct til_settings *settings)
@@ -143,19 +157,19 @@ static void make_up_address(struct endpoint_config *endpoint)
 	       (uint8_t[]){198, 18 + (random >> 31), (uint8_t)(random >> 16), 1 + random % 254});
 }
 
-static bool has_roce_engine(const struct til_interface *interface)
+static bool has_roce_engine(const struct endpoint_config *endpoint)
 {
-	for (unsigned i = 0; i < interface->device_count; i++)
-		if (interface->devices[i].roce_enabled)
-			return true;
+	for (unsigned index = 0; index < endpoint->interface_count; index++)
+		for (unsigned i = 0; i < endpoint->interfaces[index].device_count; i++)
+			if (endpoint->interfaces[index].devices[i].roce_enabled)
+				return true;
 	return false;
 }
 
-static int reserve_address(struct endpoint_config *endpoint, const struct profile *profile,
-                           const struct til_settings *settings)
+static int reserve_address(struct endpoint_config *endpoint, const struct til_settings *settings)
 {
-	/* A NIC's own RoCE engine takes the standard port's packets before any socket can. */
-	unsigned first_port = TIL_ROCE_UDP_PORT + (profile->binds_udp_port && has_roce_engine(endpoint->interfaces));
+	/* A NIC's own RoCE engine takes the standard port's packets before any socket or flow rule can. */
+	unsigned first_port = TIL_ROCE_UDP_PORT + has_roce_engine(endpoint);
 	uint16_t given_port = (uint16_t)til_settings_number(settings, "udp-port");
 	bool made_up = !ip_is_set(endpoint->address.ip);
 	char text[TIL_ADDRESS_TEXT_MAX];
@@ -182,11 +196,12 @@ int endpoint_open(struct endpoint_config *endpoint, const struct profile *profil
 
 	endpoint->host_id = identify_host();
 	endpoint->numa_node = -1;
-	if (status || (status = choose_address(endpoint, profile, settings)))
+	if (status || (status = make_link_key(endpoint, settings)) ||
+	    (status = choose_address(endpoint, profile, settings)))
 		return status;
 	choose_gateway(endpoint, til_settings_text(settings, "gateway"));
 	endpoint->kernel_has_address = endpoint->interface_count && host_prefix_of(endpoint->address.ip) >= 0;
-	return reserve_address(endpoint, profile, settings);
+	return reserve_address(endpoint, settings);
 }
 
 void endpoint_close(struct endpoint_config *endpoint)

@@ -4,7 +4,6 @@
 #include "host/shared_memory.h"
 
 #include <errno.h>
-#include <inttypes.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 
@@ -80,7 +79,6 @@ static int start_threads_and_ports(struct til_engine *engine)
 /* @p profile is NULL for the one that the settings choose. */
 static int build(struct til_engine *engine, const struct til_engine_options *options, const char *profile)
 {
-	char address[TIL_ADDRESS_TEXT_MAX];
 	int status;
 
 	snprintf(engine->endpoint.name, sizeof(engine->endpoint.name), "%s",
@@ -98,8 +96,7 @@ static int build(struct til_engine *engine, const struct til_engine_options *opt
 	if ((status = endpoint_open(&engine->endpoint, engine->profile, engine->settings)) ||
 	    (status = create_lcores(engine, options->busy_threads_on_host)))
 		return status;
-	snprintf(engine->locator, sizeof(engine->locator), "%s host=%016" PRIx64,
-	         til_address_format(&engine->endpoint.address, address), engine->endpoint.host_id);
+	reach_write_locator(engine);
 	return start_threads_and_ports(engine);
 }
 

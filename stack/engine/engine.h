@@ -50,6 +50,10 @@ int engine_refuse_inherited(void);
 int endpoint_open(struct endpoint_config *endpoint, const struct profile *profile, const struct til_settings *settings);
 void endpoint_close(struct endpoint_config *endpoint);
 
+/* reach.c */
+/* Write the text that til_engine_card() returns and til_engine_reach() reads. */
+void reach_write_locator(struct til_engine *engine);
+
 /* ports.c */
 /* Call ports_close() whatever the result. */
 int ports_open(struct til_engine *engine);

@@ -4,7 +4,9 @@
 #include "net/ip.h"
 
 #include <errno.h>
+#include <inttypes.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 static bool is_own_interface(const struct endpoint_config *endpoint, const char *name)
 {
@@ -60,27 +62,63 @@ static int reach_by_sockets(const struct til_engine *engine, const struct til_ad
 	return status;
 }
 
-static int reach_by_network(const struct til_engine *engine, const struct til_address *peer, bool is_elsewhere)
+enum whereabouts {
+	PEER_UNKNOWN,
+	PEER_ON_OTHER_HOST,
+	PEER_OF_OTHER_USER /* On this host, and it offers this user no local link. */
+};
+
+static int reach_by_network(const struct til_engine *engine, const struct til_address *peer, enum whereabouts where)
 {
+	bool shares_ip = !memcmp(peer->ip, engine->endpoint.address.ip, sizeof(peer->ip));
 	char text[TIL_ADDRESS_TEXT_MAX];
 
 	til_address_format(peer, text);
-	if (!engine->network_ports)
-		return til_fail(
-		        -ENETUNREACH,
-		        "no route to %s: it is not a process of this user in this network namespace, and the local "
-		        "profile reaches no other; set `interface` at both ends",
-		        text);
-	if (engine->ports.ports[0]->link_options.sockets && address_compare(peer, &engine->endpoint.address) &&
+	if (engine->network_ports && engine->ports.ports[0]->link_options.sockets &&
+	    address_compare(peer, &engine->endpoint.address) &&
 	    ip_family(peer->ip) == ip_family(engine->endpoint.address.ip))
 		return reach_by_sockets(engine, peer);
-	if (is_elsewhere && !memcmp(peer->ip, engine->endpoint.address.ip, sizeof(peer->ip)))
-		return til_fail(
-		        -EADDRINUSE,
-		        "duplicate address: %s has this endpoint's IP address, but is on another host or of another "
-		        "user; give each its own `address`",
-		        text);
+	if (where == PEER_OF_OTHER_USER && (shares_ip || !engine->network_ports))
+		return til_fail(-EACCES,
+		                "another user: %s is on this host, and shares memory only with its own user; give the "
+		                "whole job a `token`, and keep its processes in one user namespace",
+		                text);
+	if (!engine->network_ports)
+		return til_fail(-ENETUNREACH,
+		                "no route to %s: it is not a process in this network namespace, and the local profile "
+		                "reaches no other; set `interface` at both ends",
+		                text);
+	if (where == PEER_ON_OTHER_HOST && shares_ip)
+		return til_fail(-EADDRINUSE,
+		                "duplicate address: %s has this endpoint's IP address, but is on another host; give "
+		                "each its own `address`",
+		                text);
 	return check_route(engine, peer);
+}
+
+void reach_write_locator(struct til_engine *engine)
+{
+	const struct endpoint_config *endpoint = &engine->endpoint;
+	char address[TIL_ADDRESS_TEXT_MAX];
+	int used = snprintf(engine->locator, sizeof(engine->locator), "%s host=%016" PRIx64,
+	                    til_address_format(&endpoint->address, address), endpoint->host_id);
+
+	if (*endpoint->link_key)
+		snprintf(engine->locator + used, sizeof(engine->locator) - (size_t)used, " user=%u key=%s", geteuid(),
+		         endpoint->link_key);
+}
+
+static int connect_locally(struct til_engine *engine, const char *locator, const struct til_address *address,
+                           uint64_t timeout_ns)
+{
+	const char *user = strstr(locator, " user="), *key = strstr(locator, " key=");
+	struct local_peer peer = {*address, geteuid()};
+
+	if (user && key) {
+		peer.user = (uid_t)strtoul(user + strlen(" user="), NULL, 10);
+		snprintf(peer.link_key, sizeof(peer.link_key), "%s", key + strlen(" key="));
+	}
+	return engine_local_port(engine)->ops->connect(engine_local_port(engine), &peer, timeout_ns);
 }
 
 int til_engine_reach(struct til_engine *engine, const char *locator, uint64_t timeout_ns, struct til_address *address)
@@ -97,10 +135,10 @@ int til_engine_reach(struct til_engine *engine, const char *locator, uint64_t ti
 
 	if (status)
 		return status;
-	if (!is_elsewhere) {
-		status = engine_local_port(engine)->ops->connect(engine_local_port(engine), address, timeout_ns);
-		if (status != -ECONNREFUSED || host)
-			return status;
-	}
-	return reach_by_network(engine, address, is_elsewhere);
+	if (is_elsewhere)
+		return reach_by_network(engine, address, PEER_ON_OTHER_HOST);
+	status = connect_locally(engine, locator, address, timeout_ns);
+	if (status == -EACCES)
+		return reach_by_network(engine, address, PEER_OF_OTHER_USER);
+	return status == -ECONNREFUSED && !host ? reach_by_network(engine, address, PEER_UNKNOWN) : status;
 }

@@ -5,6 +5,7 @@
 #include "net/ip.h"
 
 #include <errno.h>
+#include <fnmatch.h>
 #include <limits.h>
 #include <linux/ethtool.h>
 #include <linux/if_vlan.h>
@@ -191,6 +192,44 @@ static int read_devices(const char *sysfs, struct til_interface *interface, bool
 	return status;
 }
 
+static bool read_rdma_name(const char *sysfs, const struct til_device *device, char name[NAME_MAX])
+{
+	glob_t found;
+
+	sysfs_glob(sysfs, &found, "class/net/%s/device/infiniband/*", device->name);
+	snprintf(name, NAME_MAX, "%s", found.gl_pathc ? strrchr(found.gl_pathv[0], '/') + 1 : "");
+	globfree(&found);
+	return *name;
+}
+
+/*
+ * The kernel calls a bonded card's RDMA device mlx5_bond_N, and any other mlx5_N. Where udev has renamed it, the sign
+ * is that the card's other members have none.
+ */
+const struct til_device *til_host_bond_owner(const struct til_settings *settings, const struct til_interface *bond,
+                                             const struct til_device *member)
+{
+	size_t slot_length = strcspn(member->pci_address, ".");
+	const struct til_device *owner = NULL;
+	unsigned functions = 0, rdma_devices = 0;
+	char name[NAME_MAX];
+
+	if (!bond->is_bond || !slot_length || strncmp(member->driver, "mlx5", 4) != 0)
+		return NULL;
+	for (const struct til_device *at = bond->devices; at < bond->devices + bond->device_count; at++) {
+		if (strncmp(at->pci_address, member->pci_address, slot_length + 1) != 0)
+			continue;
+		functions++;
+		if (!read_rdma_name(sysfs_root(settings), at, name))
+			continue;
+		if (strstr(name, "bond"))
+			return at;
+		rdma_devices++;
+		owner = fnmatch("mlx5_[0-9]*", name, 0) ? at : NULL;
+	}
+	return functions > 1 && rdma_devices == 1 ? owner : NULL;
+}
+
 int til_host_interface(const struct til_settings *settings, const char *name, struct til_interface *out)
 {
 	const char *sysfs = sysfs_root(settings), *list = settings ? til_settings_text(settings, "interface") : "";
@@ -220,6 +259,11 @@ int til_host_interface(const struct til_settings *settings, const char *name, st
 
 	int status = read_devices(sysfs, &interface, netdev.in_sysfs);
 
+	for (struct til_device *at = interface.devices; at < interface.devices + interface.device_count; at++) {
+		const struct til_device *owner = til_host_bond_owner(settings, &interface, at);
+
+		at->roce_enabled |= owner && owner->roce_enabled;
+	}
 	memcpy(out, &interface, out->size < sizeof(interface) ? out->size : sizeof(interface));
 	return status;
 }

@@ -33,10 +33,12 @@ int shared_memory_create(const char *name, size_t size)
 
 void *shared_memory_map(int fd, size_t size)
 {
+	int seals = fcntl(fd, F_GET_SEALS);
 	struct stat status;
 
-	if (fstat(fd, &status) || (size_t)status.st_size != size) {
-		til_fail(-EPROTO, "the peer's shared memory does not have the agreed %zu bytes", size);
+	/* Were the peer able to shrink the file, touching the lost part would raise SIGBUS. */
+	if (seals < 0 || !(seals & F_SEAL_SHRINK) || fstat(fd, &status) || (size_t)status.st_size != size) {
+		til_fail(-EPROTO, "the peer's shared memory is not sealed at the agreed %zu bytes", size);
 		return NULL;
 	}
 

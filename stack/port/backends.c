@@ -19,7 +19,7 @@ static int open_custom(const struct port_config *config, struct port_list *list)
 
 static const struct profile profiles[] = {
         {"local"},
-        {"udp", udp_port_open, .uses_interfaces = true, .binds_udp_port = true},
+        {"udp", udp_port_open, .uses_interfaces = true},
         {"kernel", packet_ports_open, .uses_interfaces = true},
         {"mlx5", open_mlx5, .fallback = "udp", .uses_interfaces = true, .uses_dpdk = true},
         {"custom", open_custom, .uses_dpdk = true},

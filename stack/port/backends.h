@@ -17,7 +17,6 @@ struct profile {
 	const char *fallback; /* The profile to try if `auto` chose this one and it does not open; or NULL. */
 	bool uses_interfaces; /* They are on interfaces that the kernel knows. */
 	bool uses_dpdk;
-	bool binds_udp_port; /* The port receives through the kernel's UDP. */
 };
 
 const struct profile *profile_named(const char *name);

@@ -3,10 +3,12 @@
 #define TILLITE_PORT_ENDPOINT_CONFIG_H
 
 #include <string.h>
+#include <sys/types.h>
 #include <tillite/host.h>
 
 enum {
-	ENDPOINT_NAME_MAX = 48
+	ENDPOINT_NAME_MAX = 48,
+	LINK_KEY_SIZE = 33
 };
 
 struct endpoint_config {
@@ -18,10 +20,19 @@ struct endpoint_config {
 	bool kernel_has_address;
 	int port_socket;  /* Reserves the UDP port against the kernel and other endpoints. */
 	int listener;     /* Where processes on this host ask for a shared-memory link. */
-	uint64_t host_id; /* Equal for processes that can share such a link: same boot, namespace and user. */
+	uint64_t host_id; /* Equal for processes that can share such a link: same boot and network namespace. */
 	int numa_node;    /* The NIC's, or -1. */
 	unsigned interface_count;
 	struct til_interface interfaces[TIL_MAX_PORTS];
+	/* A secret on the endpoint's card, which gets another user's process a link. "" admits only this user. */
+	char link_key[LINK_KEY_SIZE];
+};
+
+/* What an endpoint on this host says of itself on its card. */
+struct local_peer {
+	struct til_address address;
+	uid_t user;
+	char link_key[LINK_KEY_SIZE];
 };
 
 static inline int address_compare(const struct til_address *a, const struct til_address *b)

@@ -116,8 +116,12 @@ struct port_ops {
 	int (*register_memory)(struct port *port, const void *address, size_t length);
 	void (*deregister_memory)(struct port *port, const void *address);
 
-	/* Optional, any thread: make a link to a process on this host. @retval -ECONNREFUSED None has that address. */
-	int (*connect)(struct port *port, const struct til_address *peer, uint64_t timeout_ns);
+	/*
+	 * Optional, any thread: make a link to a process on this host.
+	 * @retval -ECONNREFUSED None has that address.
+	 * @retval -EACCES       One of another user than @p peer names has it.
+	 */
+	int (*connect)(struct port *port, const struct local_peer *peer, uint64_t timeout_ns);
 	/* With connect(): the address at the other end of a link that the calling lcore has attached. */
 	const struct til_address *(*peer)(const struct port *port, unsigned link);
 	/* Optional, any thread: find out, within a moment, the MTU of the path to a peer beyond a router. */

@@ -1,4 +1,5 @@
 #include "doctor/checks.h"
+#include "doctor/plan.h"
 
 #include <fnmatch.h>
 #include <glob.h>
@@ -83,20 +84,6 @@ static void check_capabilities(const struct host_check *host)
 	               host->mlx5 ? "cap_net_raw,cap_net_admin" : "cap_net_raw"));
 }
 
-/* The ports of one card that are bonded in hardware share the first one's verbs device. */
-static bool is_bonded_in_hardware(const struct machine *machine, const struct til_device *device)
-{
-	int slot_length = (int)strcspn(device->pci_address, ".");
-	glob_t found;
-
-	if (glob(text_of("%s/bus/pci/devices/%.*s.?/infiniband/*bond*", machine->sysfs, slot_length,
-	                 device->pci_address),
-	         0, NULL, &found))
-		return false;
-	globfree(&found);
-	return true;
-}
-
 static void check_verbs_device(const struct host_check *host, const struct til_device *device)
 {
 	const struct machine *machine = host->machine;
@@ -104,7 +91,7 @@ static void check_verbs_device(const struct host_check *host, const struct til_d
 
 	if (glob(text_of("%s/class/net/%s/device/infiniband_verbs/uverbs*", machine->sysfs, device->name), 0, NULL,
 	         &found)) {
-		if (is_bonded_in_hardware(machine, device))
+		if (machine_bond_owner(machine, device))
 			report(host->findings, "driver", VERDICT_OK, text_of("%s is bonded in the card", device->name),
 			       NULL);
 		else
@@ -145,14 +132,31 @@ static void check_mlx5_device(const struct host_check *host, const struct til_de
 		report(host->findings, "driver", VERDICT_FAILED,
 		       text_of("%s is not an mlx5 card: its driver is %s", device->name,
 		               device->driver[0] ? device->driver : "virtual"),
-		       "name the ConnectX interface in TILLITE_INTERFACE, or set TILLITE_PROFILE=udp");
+		       "name a ConnectX port or virtual function, not a macvlan or a subfunction, in "
+		       "TILLITE_INTERFACE, or set TILLITE_PROFILE=udp");
 		return;
 	}
 	check_verbs_device(host, device);
 	check_slot(host, device);
+	if (has_renamed_bond(host->machine, device))
+		report(host->findings, "bond name", VERDICT_WARNING,
+		       text_of("%s is bonded in the card, but udev has renamed its RDMA device, so DPDK before 23.11.7 "
+		               "does not see the bond",
+		               device->name),
+		       text_of("%s, then reboot", host->setup));
+
+	const char *cure = text_of("%s%s", host->setup, machine_bond_of(host->machine, device) ? ", then reboot" : "");
+
 	if (!device->roce_enabled)
 		report(host->findings, "roce", VERDICT_OK, text_of("the RoCE engine of %s is off", device->name), NULL);
-	else if (port && port != TIL_ROCE_UDP_PORT)
+	else if (!port)
+		report(host->findings, "roce", VERDICT_NOTE,
+		       text_of("the RoCE engine of %s is on, so tillite takes UDP ports from 4792, which workers on "
+		               "the "
+		               "verbs transport cannot reach",
+		               device->name),
+		       cure);
+	else if (port != TIL_ROCE_UDP_PORT)
 		report(host->findings, "roce", VERDICT_OK,
 		       text_of("the RoCE engine of %s is on, and leaves UDP port %" PRId64 " alone", device->name,
 		               port),
@@ -160,9 +164,7 @@ static void check_mlx5_device(const struct host_check *host, const struct til_de
 	else
 		report(host->findings, "roce", VERDICT_FAILED,
 		       text_of("RoCE is left on in %s, so the NIC itself takes UDP port 4791", device->name),
-		       text_of("sudo devlink dev param set pci/%s name enable_roce value false cmode driverinit && "
-		               "sudo devlink dev reload pci/%s",
-		               device->pci_address, device->pci_address));
+		       text_of("leave udp-port unset, or %s", cure));
 }
 
 static bool has_kernel_driver(const struct machine *machine, const char *pci_address)

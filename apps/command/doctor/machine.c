@@ -17,6 +17,24 @@ bool device_is_mlx5(const struct til_device *device)
 	return !strcmp(device->driver, "mlx5_core");
 }
 
+const struct til_interface *machine_bond_of(const struct machine *machine, const struct til_device *device)
+{
+	const struct til_interface *end = machine->interfaces + machine->interface_count;
+
+	for (const struct til_interface *bond = machine->interfaces; bond < end; bond++)
+		for (unsigned i = 0; bond->is_bond && i < bond->device_count; i++)
+			if (!strcmp(bond->devices[i].name, device->name))
+				return bond;
+	return NULL;
+}
+
+const struct til_device *machine_bond_owner(const struct machine *machine, const struct til_device *device)
+{
+	const struct til_interface *bond = machine_bond_of(machine, device);
+
+	return bond ? til_host_bond_owner(machine->settings, bond, device) : NULL;
+}
+
 void machine_init(struct machine *machine, const struct til_settings *settings)
 {
 	*machine = (struct machine){

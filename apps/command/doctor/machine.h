@@ -32,6 +32,10 @@ int machine_add_pci_device(struct machine *machine, const char *pci_address);
 /* Take the `cores` setting, or else isolated cores near the NIC, or else the last ones near it. */
 int machine_choose_cores(struct machine *machine);
 bool device_is_mlx5(const struct til_device *device);
+/* The bond that @p device is a member of, or NULL. */
+const struct til_interface *machine_bond_of(const struct machine *machine, const struct til_device *device);
+/* The member with the RDMA device, if the card has bonded @p device in hardware; otherwise NULL. */
+const struct til_device *machine_bond_owner(const struct machine *machine, const struct til_device *device);
 /* Whether this process has @p capability, such as CAP_NET_RAW. */
 bool is_capable(unsigned capability);
 /* @p name is a list's path under devices/system, as "cpu/isolated". */

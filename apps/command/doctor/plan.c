@@ -2,6 +2,9 @@
 
 #include <string.h>
 
+#define UNIT_PATH "/etc/systemd/system/%s"
+#define UNIT_LINK "/etc/systemd/system/multi-user.target.wants/%s"
+
 json_t *actions_of(json_t *const *actions)
 {
 	json_t *list = json_array();
@@ -37,6 +40,34 @@ void plan_file(struct plan *plan, const char *path, const char *text, const char
 	}
 	plan_change(plan, path, why, ACTIONS(ACTION("create", path, text), then),
 	            ACTIONS(now ? ACTION("create", path, now) : ACTION("remove", path), then_back));
+}
+
+void plan_unit(struct plan *plan, const char *name, const char *text, const char *why)
+{
+	plan_file(plan, text_of(UNIT_PATH, name),
+	          text_of("# Written by `tillite setup`.\n%s\n\n[Install]\nWantedBy=multi-user.target", text), why,
+	          NULL, NULL);
+
+	const char *link = text_of(UNIT_LINK, name);
+
+	if (!read_text(machine_path(plan->machine, link)))
+		plan_change(plan, link, text_of("run %s at each boot", name),
+		            ACTIONS(ACTION("run", "systemctl", "enable", name)), ACTIONS(ACTION("remove", link)));
+}
+
+void plan_unit_removal(struct plan *plan, const char *name, const char *why)
+{
+	const char *path = text_of(UNIT_PATH, name), *text = read_text(machine_path(plan->machine, path));
+
+	if (text)
+		plan_change(plan, path, why,
+		            ACTIONS(ACTION("remove", text_of(UNIT_LINK, name)), ACTION("remove", path)),
+		            ACTIONS(ACTION("create", path, text), ACTION("run", "systemctl", "enable", name)));
+}
+
+bool has_unit(const struct machine *machine, const char *name)
+{
+	return read_text(machine_path(machine, text_of(UNIT_PATH, name)));
 }
 
 void plan_note(struct plan *plan, const char *note)

@@ -29,6 +29,10 @@ void plan_value(struct plan *plan, const char *path, const char *value, const ch
  * change, and @p then_back follows its undoing. Either may be NULL.
  */
 void plan_file(struct plan *plan, const char *path, const char *text, const char *why, json_t *then, json_t *then_back);
+/* Plan to install the systemd unit @p name, whose [Unit] and [Service] sections are @p text, and to enable it. */
+void plan_unit(struct plan *plan, const char *name, const char *text, const char *why);
+void plan_unit_removal(struct plan *plan, const char *name, const char *why);
+bool has_unit(const struct machine *machine, const char *name);
 void plan_note(struct plan *plan, const char *note);
 
 #define ACTIONS(...) actions_of((json_t *[]){__VA_ARGS__, NULL})
@@ -36,8 +40,12 @@ json_t *actions_of(json_t *const *actions);
 
 typedef int planner_fn(struct plan *plan);
 
-planner_fn plan_roce, plan_binding, plan_priorities, plan_irqs;
+planner_fn plan_roce, plan_bond_name;
+planner_fn plan_binding, plan_priorities, plan_irqs;
 planner_fn plan_isolation, plan_governor;
 planner_fn plan_hugepages, plan_memlock, plan_boot;
+
+/* Whether @p device is in a hardware bond whose RDMA device has lost the kernel's name for it. */
+bool has_renamed_bond(const struct machine *machine, const struct til_device *device);
 
 #endif

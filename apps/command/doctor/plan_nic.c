@@ -1,4 +1,4 @@
-/* The NIC: its RoCE switch, its driver, its priorities and its interrupts. */
+/* The NIC: its driver, its priorities and its interrupts. */
 #include "doctor/plan.h"
 
 #include <errno.h>
@@ -10,36 +10,6 @@
 enum {
 	CNP_DSCP = 48
 };
-
-static json_t *switch_roce(const char *device, const char *value)
-{
-	return ACTIONS(ACTION("run", "devlink", "dev", "param", "set", device, "name", "enable_roce", "value", value,
-	                      "cmode", "driverinit"),
-	               ACTION("run", "devlink", "dev", "reload", device));
-}
-
-int plan_roce(struct plan *plan)
-{
-	const struct machine *machine = plan->machine;
-	int64_t port = til_settings_number(machine->settings, "udp-port");
-
-	if (plan->options->keep_roce || (port && port != TIL_ROCE_UDP_PORT))
-		return 0;
-	for (const struct til_device *device = machine->devices; device < machine->devices + machine->device_count;
-	     device++) {
-		if (!device_is_mlx5(device) || !device->roce_enabled)
-			continue;
-		const char *name = text_of("pci/%s", device->pci_address);
-
-		plan_change(plan, text_of("roce %s", name),
-		            text_of("turn off the RoCE engine of %s, which takes UDP port 4791", device->name),
-		            switch_roce(name, "false"), switch_roce(name, "true"));
-		plan_note(plan,
-		          "the reload takes the interface down, and hardware RoCE (NCCL too) ends on it; --keep-roce "
-		          "with another udp-port avoids both");
-	}
-	return 0;
-}
 
 /* The kernel's interface on a PCI device, if it is enabled. */
 static const char *interface_in_use(const struct machine *machine, const char *pci_address)

@@ -112,7 +112,6 @@ static const char *boot_command(const struct plan *plan, const char *program)
 
 int plan_boot(struct plan *plan)
 {
-	const char *wanted_by = "/etc/systemd/system/multi-user.target.wants/" BOOT_UNIT;
 	char program[PATH_MAX];
 	struct stat file;
 
@@ -129,16 +128,11 @@ int plan_boot(struct plan *plan)
 		                  program));
 		return 0;
 	}
-	plan_file(plan, "/etc/systemd/system/" BOOT_UNIT,
-	          text_of("# Written by `tillite setup`.\n[Unit]\nDescription=Prepare this host for tillite\n"
+	plan_unit(plan, BOOT_UNIT,
+	          text_of("[Unit]\nDescription=Prepare this host for tillite\n"
 	                  "Wants=network-online.target\nAfter=network-online.target\nBefore=tillite-server.service\n\n"
-	                  "[Service]\nType=oneshot\nRemainAfterExit=yes\nExecStart=%s\n\n"
-	                  "[Install]\nWantedBy=multi-user.target",
+	                  "[Service]\nType=oneshot\nRemainAfterExit=yes\nExecStart=%s",
 	                  boot_command(plan, program)),
-	          "keep these changes for the next boot", NULL, NULL);
-	if (!read_text(machine_path(plan->machine, wanted_by)))
-		plan_change(plan, wanted_by, "make them at each boot",
-		            ACTIONS(ACTION("run", "systemctl", "enable", BOOT_UNIT)),
-		            ACTIONS(ACTION("remove", wanted_by)));
+	          "keep these changes for the next boot");
 	return 0;
 }

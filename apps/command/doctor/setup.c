@@ -20,7 +20,7 @@ static const char usage[] =
         "  --undo               plan to put back everything that earlier runs changed\n"
         "  --hugepages SIZE     how much to reserve on each NUMA node in use (default 2G)\n"
         "  --user NAME          who runs the jobs, besides the group tillite (default: who ran sudo)\n"
-        "  --keep-roce          leave the NIC's own RoCE engine on; tillite then needs another udp-port\n"
+        "  --keep-roce          leave the NIC's own RoCE engine on; tillite then takes UDP ports from 4792\n"
         "  --bind PCI[,PCI...]  hand these devices to DPDK, for the custom profile; never for mlx5\n"
         "  --driver NAME        the kernel driver that --bind uses (default vfio-pci)\n"
         "  -h, --help           show this\n\n";
@@ -43,9 +43,11 @@ static const struct topic {
 	const char *name;
 	planner_fn *plan;
 } topics[] = {
-        {"RoCE switch", plan_roce},    {"driver", plan_binding},      {"DSCP and ECN", plan_priorities},
-        {"hugepages", plan_hugepages}, {"isolation", plan_isolation}, {"interrupts", plan_irqs},
-        {"governor", plan_governor},   {"memory lock", plan_memlock}, {"boot", plan_boot},
+        {"RoCE switch", plan_roce},    {"bond name", plan_bond_name},
+        {"driver", plan_binding},      {"DSCP and ECN", plan_priorities},
+        {"hugepages", plan_hugepages}, {"isolation", plan_isolation},
+        {"interrupts", plan_irqs},     {"governor", plan_governor},
+        {"memory lock", plan_memlock}, {"boot", plan_boot},
 };
 
 enum {
@@ -281,7 +283,7 @@ static int run(struct setup *setup, const struct til_settings *settings)
 		printf("\nNothing was changed. Add --apply to make these changes (%zu).\n", setup->changes);
 	else
 		printf("\nChanges made: %zu. %s\n", setup->changes,
-		       setup->undo ? "Isolated cores stay so until a reboot."
+		       setup->undo ? "Isolated cores, and a bond's RoCE switch, stay so until a reboot."
 		                   : "`tillite setup --undo --apply` takes them back.");
 	return 0;
 }

@@ -56,6 +56,8 @@ TIL_API uint64_t til_engine_receive_bytes(const struct til_engine *engine);
 /**
  * One line of text that tells another engine how to reach this one. It starts with the endpoint's address, which
  * a space ends. For a peer that is not tillite, give til_engine_reach() its address alone.
+ * With the setting `token` it also holds a key, with which a process of another user on this host gets a `local`
+ * link. Show it only to the job's members.
  */
 TIL_API const char *til_engine_card(const struct til_engine *engine);
 /**
@@ -64,6 +66,7 @@ TIL_API const char *til_engine_card(const struct til_engine *engine);
  * meanwhile. A stack learns of the link in its lcore's next til_lcore_receive(), so call that before til_cm_connect().
  *
  * @retval -ECONNREFUSED The endpoint was on this host and is gone.
+ * @retval -EACCES       It belongs to another user on this host, and its card has no key.
  * @retval -ENETUNREACH  No route leads there.
  * @retval -EXDEV        The route leaves by another interface than this engine's.
  * @retval -EADDRINUSE   An endpoint on another host has this one's address.

@@ -58,6 +58,12 @@ struct til_route {
  */
 TIL_API int til_host_interface(const struct til_settings *settings, const char *name, struct til_interface *interface);
 /**
+ * A card that bonds its functions in hardware has one RDMA device for them all, through which they are driven.
+ * @return The one of @p bond's devices that has it, if @p member is on such a card; otherwise NULL.
+ */
+TIL_API const struct til_device *til_host_bond_owner(const struct til_settings *settings,
+                                                     const struct til_interface *bond, const struct til_device *member);
+/**
  * The profile that the settings choose, with `auto` resolved: "local", "udp", "kernel", "mlx5" or "custom". Where
  * `auto` gives "mlx5", an engine that cannot open it uses "udp" instead, and logs why.
  */

@@ -1,5 +1,4 @@
 /* The `mlx5` profile: a ConnectX port that the kernel goes on using, and from which flow rules take RoCEv2 alone. */
-#include "host/sysfs.h"
 #include "net/ip.h"
 #include "port/dpdk/zero_copy.h"
 
@@ -54,12 +53,10 @@ static int check_device(const struct endpoint_config *endpoint, const struct til
 		        "`interface`, or set `profile` to udp",
 		        device->name, *device->driver ? device->driver : "virtual");
 	if (device->roce_enabled && endpoint->address.udp_port == TIL_ROCE_UDP_PORT)
-		return til_fail(
-		        -EBUSY,
-		        "RoCE is on in the NIC, whose own engine takes UDP port 4791 of %s; run `devlink dev param set "
-		        "pci/%s name enable_roce value false cmode driverinit` and `devlink dev reload pci/%s`, or "
-		        "between tillite peers set `udp-port` to another",
-		        device->name, device->pci_address, device->pci_address);
+		return til_fail(-EBUSY,
+		                "RoCE is on in the NIC, whose own engine takes UDP port 4791 of %s; turn it off with "
+		                "`tillite setup --apply`, or between tillite peers leave `udp-port` unset",
+		                device->name);
 	if (!endpoint->kernel_has_address)
 		return til_fail(-EADDRNOTAVAIL,
 		                "on the mlx5 profile the kernel answers for the address, but it lacks %s; run `ip "
@@ -68,35 +65,11 @@ static int check_device(const struct endpoint_config *endpoint, const struct til
 	return 0;
 }
 
-/*
- * A card that bonds its functions in hardware has one RDMA device, and only the function that owns it can be probed.
- * @return That function, if @p member is on such a card; otherwise NULL.
- */
-static const struct til_device *hardware_bond_owner(const char *sysfs, const struct til_interface *bond,
-                                                    const struct til_device *member)
-{
-	size_t slot_length = strcspn(member->pci_address, ".");
-
-	for (const struct til_device *at = bond->devices; bond->is_bond && at < bond->devices + bond->device_count;
-	     at++) {
-		glob_t found;
-
-		sysfs_glob(sysfs, &found, "class/net/%s/device/infiniband/*bond*", at->name);
-
-		bool owns = found.gl_pathc && !strncmp(at->pci_address, member->pci_address, slot_length + 1);
-
-		globfree(&found);
-		if (owns)
-			return at;
-	}
-	return NULL;
-}
-
 /* Append a port for @p device, unless a hardware bond covers it, and add its buffers to @p needs. */
 static int plan_port(const struct port_config *config, struct port_list *list, const struct til_interface *interface,
                      const struct til_device *device, struct eal_needs *needs)
 {
-	const struct til_device *owner = hardware_bond_owner(sysfs_root(config->settings), interface, device);
+	const struct til_device *owner = til_host_bond_owner(config->settings, interface, device);
 
 	if (owner && owner != device)
 		return 0;

@@ -20,8 +20,8 @@ static socklen_t name_socket(const struct til_address *address, struct sockaddr_
 
 	*name = (struct sockaddr_un){.sun_family = AF_UNIX};
 	return (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 +
-	                   (size_t)snprintf(name->sun_path + 1, sizeof(name->sun_path) - 1, "tillite/link/%u/%s",
-	                                    geteuid(), til_address_format(address, text)));
+	                   (size_t)snprintf(name->sun_path + 1, sizeof(name->sun_path) - 1, "tillite/link/%s",
+	                                    til_address_format(address, text)));
 }
 
 static int close_and_fail(int fd, int error)
@@ -31,14 +31,12 @@ static int close_and_fail(int fd, int error)
 }
 
 /* An abstract socket has no file permissions, so each end checks the other's user. */
-static int check_user(int fd)
+static bool belongs_to(int fd, uid_t user)
 {
 	struct ucred peer;
 	socklen_t size = sizeof(peer);
 
-	if (getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &size) || peer.uid != geteuid())
-		return close_and_fail(fd, ECONNREFUSED);
-	return fd;
+	return getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 && peer.uid == user;
 }
 
 int handshake_listen(const struct til_address *address)
@@ -52,7 +50,7 @@ int handshake_listen(const struct til_address *address)
 	return fd;
 }
 
-int handshake_connect(const struct til_address *address)
+int handshake_connect(const struct til_address *address, uid_t user)
 {
 	struct sockaddr_un name;
 	socklen_t length = name_socket(address, &name);
@@ -60,14 +58,26 @@ int handshake_connect(const struct til_address *address)
 
 	if (fd < 0 || connect(fd, (struct sockaddr *)&name, length))
 		return close_and_fail(fd, errno);
-	return check_user(fd);
+	return belongs_to(fd, user) ? fd : close_and_fail(fd, EACCES);
 }
 
-int handshake_accept(int listener)
+int handshake_accept(const struct endpoint_config *endpoint)
 {
-	int fd = fd_accept(listener);
+	int fd = fd_accept(endpoint->listener);
 
-	return fd < 0 ? -errno : check_user(fd);
+	if (fd < 0)
+		return -errno;
+	return *endpoint->link_key || belongs_to(fd, geteuid()) ? fd : close_and_fail(fd, EACCES);
+}
+
+bool handshake_is_entitled(const struct endpoint_config *endpoint, int socket, const struct handshake *request)
+{
+	unsigned difference = !*endpoint->link_key;
+
+	/* In constant time, so that timing reveals nothing. */
+	for (size_t at = 0; at < LINK_KEY_SIZE; at++)
+		difference |= (unsigned char)(endpoint->link_key[at] ^ request->link_key[at]);
+	return !difference || belongs_to(socket, geteuid());
 }
 
 int handshake_send(int socket, const struct handshake *handshake, struct handshake_fds files)
@@ -108,6 +118,7 @@ int handshake_receive(int socket, struct handshake *handshake, struct handshake_
 	if (length != sizeof(*handshake) || handshake->version != SHM_LAYOUT_VERSION || !handshake->lcores ||
 	    handshake->lcores > TIL_MAX_LCORES)
 		return -EPROTO;
+	handshake->link_key[sizeof(handshake->link_key) - 1] = '\0';
 	handshake->name[sizeof(handshake->name) - 1] = '\0';
 	handshake->reason[sizeof(handshake->reason) - 1] = '\0';
 	return 0;

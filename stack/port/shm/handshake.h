@@ -1,7 +1,10 @@
 /*
- * How two endpoints of one user in one network namespace set up a link. Each listens on an abstract Unix socket that
- * is named after its address. One message goes each way, carrying the descriptors of the shared memory. The
+ * How two endpoints in one network namespace set up a link. Each listens on an abstract Unix socket that is
+ * named after its address. One message goes each way, carrying the descriptors of the shared memory. The
  * connection then stays open and silent, so that each end learns when the other dies.
+ *
+ * Between two users, the one that asks presents the key on the other's card, and first checks that the socket belongs
+ * to the user whom that card names.
  */
 #ifndef TILLITE_PORT_SHM_HANDSHAKE_H
 #define TILLITE_PORT_SHM_HANDSHAKE_H
@@ -23,6 +26,7 @@ struct handshake {
 	struct til_address address;
 	char name[ENDPOINT_NAME_MAX];
 	char reason[190];
+	char link_key[LINK_KEY_SIZE]; /* In a request: the receiver's. */
 };
 
 /* The descriptors that travel with a message; -1 for each that does not. */
@@ -31,13 +35,13 @@ struct handshake_fds {
 	int memory;
 };
 
-/*
- * Each returns a socket or a negative errno, and sets no error text.
- * Another user's process counts as absent.
- */
+/* Each returns a socket or a negative errno, and sets no error text. -EACCES means a process of the wrong user. */
 int handshake_listen(const struct til_address *address);
-int handshake_connect(const struct til_address *address);
-int handshake_accept(int listener);
+int handshake_connect(const struct til_address *address, uid_t user);
+int handshake_accept(const struct endpoint_config *endpoint);
+
+/* Whether the process that sent @p request on an accepted socket may share memory with this one. */
+bool handshake_is_entitled(const struct endpoint_config *endpoint, int socket, const struct handshake *request);
 
 int handshake_send(int socket, const struct handshake *handshake, struct handshake_fds fds);
 /* @retval -EPROTO It comes from another release. Close @p fds whatever the result. */

@@ -13,7 +13,7 @@
 #include "port/shm/cache_bypass.h"
 
 enum {
-	SHM_LAYOUT_VERSION = 1,
+	SHM_LAYOUT_VERSION = 2,
 	SHM_SLOTS = 128,
 	SHM_SLOT_BYTES = 67 * 64, /* An odd number of cache lines spreads the headers over the cache's sets. */
 };

@@ -139,10 +139,16 @@ static int accept_link(struct shm_port *port, int socket, const struct handshake
 /* Takes over @p socket, which is readable. Call it with the lock. */
 static void answer_request(struct shm_port *port, int socket)
 {
-	struct handshake request;
+	struct handshake request = {0};
 	struct handshake_fds files;
 	int status = handshake_receive(socket, &request, &files);
 
+	/* A stranger learns nothing, not even this process's name. */
+	if (!handshake_is_entitled(endpoint_of(port), socket, &request)) {
+		handshake_close_fds(&files);
+		fd_close(&socket);
+		return;
+	}
 	if (status)
 		til_fail(status, "%s", strerror(-status));
 	else
@@ -180,18 +186,20 @@ static int explain(int status, const char *peer)
 	                status == -EMFILE ? "; raise ulimit -n" : "");
 }
 
-static int request_link(struct shm_port *port, struct peer *peer, const struct til_address *address,
-                        uint64_t deadline_ns)
+static int request_link(struct shm_port *port, struct peer *peer, const struct local_peer *target, uint64_t deadline_ns)
 {
 	struct handshake answer, request = make_handshake(port, HANDSHAKE_REQUEST);
 	struct handshake_fds files = no_files;
 	char text[TIL_ADDRESS_TEXT_MAX];
-	int socket = handshake_connect(address);
+
+	memcpy(request.link_key, target->link_key, sizeof(request.link_key));
+
+	int socket = handshake_connect(&target->address, target->user);
 	int status = socket < 0 ? socket
 	                        : handshake_send(socket, &request,
 	                                         (struct handshake_fds){port->base.config->doorbells_fd, -1});
 
-	til_address_format(address, text);
+	til_address_format(&target->address, text);
 	if (status || (status = await_answer(socket, deadline_ns, &answer, &files)))
 		status = explain(status, text);
 	else if (answer.kind == HANDSHAKE_BUSY)
@@ -225,8 +233,9 @@ static int make_loopback(struct shm_port *port, struct peer *peer)
 	return status;
 }
 
-static int try_to_connect(struct shm_port *port, const struct til_address *address, uint64_t deadline_ns)
+static int try_to_connect(struct shm_port *port, const struct local_peer *target, uint64_t deadline_ns)
 {
+	const struct til_address *address = &target->address;
 	bool must_ask = false;
 	int status;
 
@@ -246,28 +255,28 @@ static int try_to_connect(struct shm_port *port, const struct til_address *addre
 		}
 	}
 	pthread_mutex_unlock(&port->lock);
-	return must_ask ? request_link(port, peer, address, deadline_ns) : status;
+	return must_ask ? request_link(port, peer, target, deadline_ns) : status;
 }
 
-int peers_connect(struct port *base, const struct til_address *address, uint64_t timeout_ns)
+int peers_connect(struct port *base, const struct local_peer *target, uint64_t timeout_ns)
 {
 	struct shm_port *port = (struct shm_port *)base;
 	uint64_t now = til_clock_ns(), deadline = timeout_ns < TIL_NEVER - now ? now + timeout_ns : TIL_NEVER;
 	char text[TIL_ADDRESS_TEXT_MAX];
 	int status;
 
-	while ((status = try_to_connect(port, address, deadline)) == -EAGAIN && til_clock_ns() < deadline)
+	while ((status = try_to_connect(port, target, deadline)) == -EAGAIN && til_clock_ns() < deadline)
 		usleep(RETRY_US);
 	if (status != -EAGAIN)
 		return status;
 	return til_fail(-ETIMEDOUT, "%s on this host did not take a local link within %.3g s; is its process stopped?",
-	                til_address_format(address, text), (double)timeout_ns / 1e9);
+	                til_address_format(&target->address, text), (double)timeout_ns / 1e9);
 }
 
 /* When `pending` is full, the oldest silent socket makes way, so that silent ones cannot keep others out. */
 static void accept_socket(struct shm_port *port)
 {
-	int fd = handshake_accept(endpoint_of(port)->listener);
+	int fd = handshake_accept(endpoint_of(port));
 
 	if (fd == -EMFILE || fd == -ENFILE) {
 		til_log(TIL_LOG_WARNING, "cannot accept a local link: %s; raise ulimit -n", strerror(-fd));

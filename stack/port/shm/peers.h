@@ -37,7 +37,7 @@ int peers_open(struct shm_port *port);
 void peers_close(struct shm_port *port);
 
 /* These are members of struct port_ops. */
-int peers_connect(struct port *base, const struct til_address *address, uint64_t timeout_ns);
+int peers_connect(struct port *base, const struct local_peer *target, uint64_t timeout_ns);
 int peers_service(struct port *base);
 
 #endif

@@ -12,7 +12,7 @@ class Peer(Process):
 
     @property
     def locator(self):
-        return self.await_output(r"^\S+ host=\w+$")[0]
+        return self.await_output(r"^\S+ host=\w+( user=\d+ key=\w+)?$")[0]
 
     def await_flow(self):
         """Return once the server has confirmed messages sent from now on."""

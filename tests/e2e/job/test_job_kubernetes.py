@@ -41,6 +41,16 @@ def test_every_object_fits_the_api(objects):
         build({"template": {}, "completion": 2}, "V1JobSpec")
 
 
+def test_the_mlx5_patches_fit_the_api_and_name_what_they_patch(objects, root):
+    patches = list(yaml.safe_load_all((root / "pmd-config/jobs/kubernetes-mlx5.yaml").read_text()))
+    assert [patch["kind"] for patch in patches] == ["ConfigMap", "Job", "Job"]
+    for patch in patches:
+        build(patch, f"V1{patch['kind']}")
+        patched = objects[patch["kind"], patch["metadata"]["name"]]
+        if patch["kind"] == "Job":
+            assert len({job["spec"]["template"]["spec"]["containers"][0]["name"] for job in (patch, patched)}) == 1
+
+
 def test_the_scheduler_is_the_first_server_pod(objects):
     pod = objects["Job", "tillite-server"]["spec"]["template"]
     service = objects["Service", pod["spec"]["subdomain"]]["spec"]

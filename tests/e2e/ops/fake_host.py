@@ -1,7 +1,9 @@
 """A folder that looks like a two-socket server with a ConnectX card, tools included."""
+import fnmatch
 import json
 import os
 import re
+import shutil
 import subprocess
 
 import pytest
@@ -11,10 +13,12 @@ INTERFACE = "fakemlx0"
 
 # Each tool notes its call and changes the files that the real one would.
 TOOLS = {
-    "devlink": """case "$*" in
-        *" value false "*) echo 0 >"$root/pending";;
-        *" value true "*) echo 1 >"$root/pending";;
-        *reload*) mv "$root/pending" "$root/sys/class/net/fakemlx0/device/roce_enable";;
+    "devlink": """pci=$(echo "$*" | sed 's|.*pci/\\([^ ]*\\).*|\\1|')
+        [ ! -e "$root/lag" ] || { echo "Error: mlx5_core: reload is unsupported in Lag mode." >&2; exit 1; }
+        case "$*" in
+        *" value false "*) echo 0 >"$root/pending-$pci";;
+        *" value true "*) echo 1 >"$root/pending-$pci";;
+        *reload*) mv "$root/pending-$pci" "$root/sys/bus/pci/devices/$pci/roce_enable";;
         esac""",
     "dcb": """case "$*" in
         *show*) echo "dscp-prio$(tr -d '\\n' <"$root/dscp")";;
@@ -43,6 +47,7 @@ class FakeHost:
 
     def __init__(self, root):
         self.root = root
+        self.launcher = []
         device = f"sys/bus/pci/devices/{PCI}"
         self.write({f"{device}/{name}": text for name, text in {
             "numa_node": 1, "class": "0x020000", "roce_enable": 1, "msi_irqs/90": "msix", "msi_irqs/91": "msix",
@@ -98,8 +103,8 @@ class FakeHost:
 
     def tillite(self, command, *flags):
         environment = {name: value for name, value in os.environ.items() if name != "SUDO_USER"}
-        return subprocess.run(["tillite", command, "--sysfs-root", self.root / "sys", *flags], env=environment,
-                              capture_output=True, text=True, timeout=60)
+        return subprocess.run([*self.launcher, "tillite", command, "--sysfs-root", self.root / "sys", *flags],
+                              env=environment, capture_output=True, text=True, timeout=60)
 
     def setup(self, *flags):
         result = self.tillite("setup", "--interface", INTERFACE, *flags)
@@ -111,3 +116,49 @@ class FakeHost:
         result = self.tillite("doctor", "--json", "--profile", "mlx5", "--interface", INTERFACE,
                               "--address", "192.0.2.1/24", *flags)
         return result.returncode, {check["check"]: check for check in json.loads(result.stdout)["checks"]}
+
+
+class FakeBondedHost(FakeHost):
+    """Both functions of the card are in `fakebond`, and the card bonds them in hardware if their RoCE agrees."""
+
+    FUNCTIONS = [PCI, PCI[:-1] + "1"]
+
+    def reboot(self):
+        """Also what the driver, the units ordered before the network, the bond and udev would do, in that order."""
+        super().reboot()
+        folders = [f"sys/bus/pci/devices/{function}" for function in self.FUNCTIONS]
+        if not (self.root / folders[1]).exists():
+            self._add_second_function(folders[1])
+        (self.root / "lag").unlink(missing_ok=True)
+        self.write({f"{folder}/roce_enable": 1 for folder in folders})
+        for unit in self.root.glob("etc/systemd/system/multi-user.target.wants/*"):
+            if re.search("^Before=.*network-pre.target", unit.read_text(), re.M):
+                for command in re.findall("^ExecStart=(.*)", unit.read_text(), re.M):
+                    tool, *arguments = command.split()
+                    subprocess.run([self.root / "usr/sbin" / tool, *arguments], check=True)
+        # Only the vendor's driver has these files. Linux's shows the switch in the RDMA device's table of GIDs.
+        states = [self.read(f"{folder}/roce_enable") for folder in folders]
+        assert states[0] == states[1], "the functions disagree, so the card would not bond them"
+        for folder in folders:
+            (self.root / folder / "roce_enable").unlink()
+        shutil.rmtree(self.root / folders[0] / "infiniband", ignore_errors=True)
+        port = f"{folders[0]}/infiniband/{self._name_from_udev('mlx5_bond_0')}/ports/1"
+        self.write({"lag": "", f"{port}/link_layer": "Ethernet"})
+        if states[0] == "1":
+            self.write({f"{port}/gid_attrs/types/0": "IB/RoCE v1"})
+
+    def _add_second_function(self, folder):
+        self.write({"sys/class/net/fakebond/bonding/slaves": f"{INTERFACE} fake-mlx1", f"{folder}/numa_node": 1,
+                    "sys/class/net/fakebond/mtu": 4200, "sys/class/net/fakebond/operstate": "up",
+                    "sys/class/net/fake-mlx1/operstate": "up"})
+        (self.root / "sys/class/net/fake-mlx1/device").symlink_to(f"../../../../{folder}")
+        (self.root / folder / "driver").symlink_to("../../drivers/mlx5_core")
+
+    def _name_from_udev(self, kernel_name):
+        """A file in /etc takes the place of rdma-core's, which renames every device."""
+        rules = self.root / "etc/udev/rules.d/60-rdma-persistent-naming.rules"
+        for rule in rules.read_text().splitlines() if rules.exists() else ["NAME_FALLBACK"]:
+            match = re.search(r'KERNEL([=!])="(.*?)"', rule)
+            if "NAME_FALLBACK" in rule and (not match or fnmatch.fnmatch(kernel_name, match[2]) == (match[1] == "=")):
+                return "rocep59s0f0"
+        return kernel_name

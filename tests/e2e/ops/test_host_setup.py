@@ -1,8 +1,11 @@
 """`tillite setup` and `tillite doctor` on a fake host."""
+import re
 import shlex
+import shutil
+import subprocess
 
 import pytest
-from fake_host import INTERFACE, PCI, FakeHost, needs_root
+from fake_host import INTERFACE, PCI, FakeBondedHost, FakeHost, needs_root
 from support.jobs import Processes
 from support.netns import Network
 
@@ -120,7 +123,7 @@ def test_a_damaged_journal_is_kept_and_named(prepared):
 def test_the_doctor_names_what_a_bare_host_lacks_with_a_cure_for_each(host):
     status, checks = host.doctor()
     assert status == 1
-    assert checks["roce"]["status"] == "failed" and f"devlink dev reload pci/{PCI}" in checks["roce"]["cure"]
+    assert checks["roce"]["status"] == "note" and "tillite setup" in checks["roce"]["cure"]
     assert checks["hugepages"]["status"] == "failed" and "no hugepages" in checks["hugepages"]["detail"]
     for name in ["isolation", "interrupts", "governor", "dscp and ecn"]:
         assert checks[name]["status"] == "warning" and "tillite setup" in checks[name]["cure"], checks[name]
@@ -154,7 +157,8 @@ def test_the_doctor_says_when_auto_will_use_udp_and_why(prepared):
     ({f"sys/class/net/{INTERFACE}/mtu": 1500}, [], "mtu", "1500", 3),
     ({f"sys/class/net/{INTERFACE}/operstate": "down"}, [], "interface", "is down", 1),
     ({f"sys/bus/pci/devices/{PCI}/current_link_width": 4}, [], "pcie", "4 of its 16 lanes", 3),
-    ({f"sys/bus/pci/devices/{PCI}/roce_enable": 1}, [], "roce", "RoCE is left on", 1),
+    ({f"sys/bus/pci/devices/{PCI}/roce_enable": 1}, [], "roce", "takes UDP ports from 4792", 0),
+    ({f"sys/bus/pci/devices/{PCI}/roce_enable": 1}, ["--udp-port", "4791"], "roce", "RoCE is left on", 1),
     ({f"sys/bus/pci/devices/{PCI}/roce_enable": 1}, ["--udp-port", "4792"], "roce", "leaves UDP port 4792 alone", 0),
 ])
 def test_the_doctor_names_one_fault_on_a_prepared_host(prepared, files, flags, check, words, expected_status):
@@ -177,7 +181,7 @@ def test_the_server_names_the_same_faults(prepared, build, files, words, profile
         here.ip("link", "set", here.interface, "down", "name", INTERFACE)
         here.ip("link", "set", INTERFACE, "up")
         server = job.start("tillite-server", host=here, interface=INTERFACE, sysfs_root=prepared.root / "sys",
-                           profile=profile, scheduler=f"{here.address}:7470")
+                           profile=profile, scheduler=f"{here.address}:7470", udp_port=4791)
         worker = job.start(build / "tests/e2e/ops/steady-worker", host=here, scheduler=f"{here.address}:7470",
                            interface=INTERFACE, udp_port=5000)
         if profile == "auto":
@@ -217,3 +221,91 @@ def test_each_member_of_a_bond_is_checked(prepared):
     assert status == 1 and "fakemlx1 has no verbs device" in checks["driver"]["detail"]
     prepared.write({f"sys/bus/pci/devices/{PCI}/infiniband/mlx5_bond_0/node_type": "1: CA"})
     assert prepared.doctor("--interface", "fakebond")[1]["driver"]["status"] == "ok"
+
+
+@pytest.fixture
+def bonded(tmp_path):
+    return FakeBondedHost(tmp_path / "root")
+
+
+BOND = ["--interface", "fakebond"]
+ROCE_UNIT = "etc/systemd/system/tillite-roce.service"
+NAMING_RULES = "etc/udev/rules.d/60-rdma-persistent-naming.rules"
+
+
+def test_a_hardware_bond_is_switched_and_named_at_the_next_boot(bonded):
+    checks = bonded.doctor(*BOND)[1]
+    assert checks["driver"]["detail"] == "fake-mlx1 is bonded in the card"
+    assert checks["bond name"]["status"] == "warning" and "then reboot" in checks["bond name"]["cure"]
+    assert "fake-mlx1 is on" in checks["roce"]["detail"] and "then reboot" in checks["roce"]["cure"]
+    before = bonded.files()
+
+    assert "cannot be turned off in a running bond, so reboot" in bonded.setup(*BOND, "--apply")
+    assert "devlink" not in bonded.read("calls")
+    assert r"After=sys-subsystem-net-devices-fakemlx0.device sys-subsystem-net-devices-fake\x2dmlx1.device" \
+        in bonded.read(ROCE_UNIT)
+    bonded.setup("--undo", "--apply")
+    assert bonded.files() == before
+
+    bonded.setup(*BOND, "--apply")
+    bonded.reboot()
+    checks = bonded.doctor(*BOND)[1]
+    assert "is off" in checks["roce"]["detail"] and checks["driver"]["status"] == "ok" and "bond name" not in checks
+    again = bonded.setup(*BOND, "--apply")
+    assert "There is nothing to change" in again and "so reboot" not in again
+
+    bonded.setup(*BOND, "--apply", "--keep-roce")
+    bonded.reboot()
+    checks = bonded.doctor(*BOND)[1]
+    assert "is on" in checks["roce"]["detail"] and "bond name" not in checks
+
+
+def test_systemd_accepts_the_unit_that_switches_roce(bonded):
+    if not shutil.which("systemd-analyze") or not shutil.which("devlink"):
+        pytest.skip("SKIPPED: this test needs systemd-analyze and devlink")
+    bonded.setup(*BOND, "--apply")
+    result = subprocess.run(["systemd-analyze", "verify", bonded.root / ROCE_UNIT], capture_output=True, text=True)
+    assert result.returncode == 0 and "tillite-roce" not in result.stderr, result.stderr
+
+
+def test_an_administrators_naming_rules_are_left_alone(bonded):
+    bonded.write({NAMING_RULES: 'PROGRAM="rdma_rename %k NAME_FALLBACK"'})
+    assert "this host has its own" in bonded.setup(*BOND, "--apply")
+    assert bonded.read(NAMING_RULES) == 'PROGRAM="rdma_rename %k NAME_FALLBACK"'
+
+
+@pytest.mark.parametrize("virtual", [False, True])
+def test_only_a_physical_function_is_switched_before_the_network_at_boot(host, virtual):
+    if virtual:
+        (host.root / f"sys/bus/pci/devices/{PCI}/physfn").mkdir()
+    host.setup("--apply")
+    assert host.read(f"sys/bus/pci/devices/{PCI}/roce_enable") == "0"
+    assert (host.root / ROCE_UNIT).exists() != virtual
+
+
+@needs_root
+def test_ranks_with_one_configuration_leave_port_4791_to_the_nics_roce_engine(host, build):
+    with Network(hosts=1, mtu=4200) as network, \
+            Processes(workers=2, servers=1, interface=INTERFACE, sysfs_root=host.root / "sys", profile="kernel",
+                      scheduler=f"{network.hosts[0].address}:7470") as job:
+        here = network.hosts[0]
+        here.ip("link", "set", here.interface, "down", "name", INTERFACE)
+        here.ip("link", "set", INTERFACE, "up")
+        job.start("tillite-server", host=here)
+        for rank in range(2):
+            job.start(build / "tests/e2e/ops/steady-worker", host=here, rank=rank)
+        assert {process.await_output(r"UDP port (\d+)")[1] for process in job.started} == {"4792", "4793", "4794"}
+        job.started[1].await_output("is steady")
+
+
+@needs_root
+def test_a_pod_needs_each_capability_that_the_kubernetes_patch_adds_and_no_other(prepared, root):
+    def doctor_status(capabilities):
+        bounds = ",".join(["-all", *(f"+{name.lower()}" for name in capabilities)])
+        prepared.launcher = ["prlimit", "--memlock=65536", "setpriv", "--inh-caps=-all", f"--bounding-set={bounds}"]
+        return prepared.doctor()[0]
+
+    server, worker = re.findall(r"add: \[(.*)\]", (root / "pmd-config/jobs/kubernetes-mlx5.yaml").read_text())
+    added = set(worker.split(", "))
+    assert server == worker and doctor_status(added) == 0
+    assert [doctor_status(added - {name}) for name in added] == [1] * len(added)

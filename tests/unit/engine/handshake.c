@@ -6,6 +6,7 @@
 #include "support.h"
 
 #include <poll.h>
+#include <sys/mman.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -34,7 +35,7 @@ static struct handshake request_from_port(uint16_t port)
 /* The socket stays open, and with it any link. */
 static struct handshake answer_to(struct handshake request, int doorbells)
 {
-	struct pollfd readable = {.fd = handshake_connect(til_engine_address(server)), .events = POLLIN};
+	struct pollfd readable = {.fd = handshake_connect(til_engine_address(server), geteuid()), .events = POLLIN};
 	struct handshake_fds files;
 	struct handshake answer;
 
@@ -53,7 +54,7 @@ Test(handshake, bad_requests_and_silent_sockets_keep_nobody_else_out)
 	too_many.lcores = TIL_MAX_LCORES + 1;
 	two.lcores = 2;
 	for (int i = 0; i < SHM_MAX_PENDING + 10; i++)
-		cr_assert_geq(handshake_connect(til_engine_address(server)), 0);
+		cr_assert_geq(handshake_connect(til_engine_address(server), geteuid()), 0);
 	cr_expect_eq(answer_to(future, client->port_config.doorbells_fd).kind, HANDSHAKE_REFUSED);
 	cr_expect_eq(answer_to(too_many, client->port_config.doorbells_fd).kind, HANDSHAKE_REFUSED);
 	cr_expect_eq(answer_to(two, client->port_config.doorbells_fd).kind, HANDSHAKE_REFUSED,
@@ -61,6 +62,14 @@ Test(handshake, bad_requests_and_silent_sockets_keep_nobody_else_out)
 	cr_expect_eq(answer_to(request_from_port(4), -1).kind, HANDSHAKE_REFUSED);
 	reach(client, server);
 	cr_expect_eq(count_local_links(server), 1);
+}
+
+Test(handshake, memory_that_its_owner_could_shrink_is_refused)
+{
+	int unsealed = memfd_create("doorbells", 0);
+
+	cr_assert_eq(ftruncate(unsealed, sizeof(struct doorbell)), 0);
+	cr_expect_eq(answer_to(request_from_port(1), unsealed).kind, HANDSHAKE_REFUSED);
 }
 
 Test(handshake, one_link_too_many_is_refused_at_once_with_the_limit)

@@ -34,6 +34,26 @@ Test(host, a_vlan_on_a_bond_leads_to_the_members_pci_functions)
 	cr_expect_str_eq(til_host_profile(settings), "mlx5");
 }
 
+Test(host, a_hardware_bond_is_known_by_its_single_rdma_device_whatever_that_is_called)
+{
+	stage_nic("cx0", "0000:3b:00.0", "mlx5_core", 1);
+	stage_nic("cx1", "0000:3b:00.1", "mlx5_core", 1);
+	stage_nic("cx2", "0000:5e:00.0", "mlx5_core", 1);
+	stage("class/net/cx0/device/infiniband/rocep59s0f0/ports/1/gid_attrs/types/0", "IB/RoCE v1");
+	stage("class/net/cx2/device/infiniband/rocep94s0f0/node_type", "1: CA");
+	stage("class/net/team0/bonding/slaves", "cx1 cx0 cx2");
+	settings = settings_with(SETTINGS("interface", "team0"));
+
+	cr_assert_eq(til_host_interface(settings, NULL, &found), 0, "%s", til_last_error());
+	cr_expect_eq(til_host_bond_owner(settings, &found, &found.devices[0]), &found.devices[1]);
+	cr_expect_eq(til_host_bond_owner(settings, &found, &found.devices[1]), &found.devices[1]);
+	cr_expect_null(til_host_bond_owner(settings, &found, &found.devices[2]), "it is alone on its card");
+	cr_expect(found.devices[0].roce_enabled && !found.devices[2].roce_enabled);
+
+	stage("class/net/cx1/device/infiniband/rocep59s0f1/node_type", "1: CA");
+	cr_expect_null(til_host_bond_owner(settings, &found, &found.devices[0]), "the kernel bonds them, not the card");
+}
+
 Test(host, the_profile_follows_from_the_interface)
 {
 	stage_nic("intel0", "0000:5e:00.0", "ice", 0);

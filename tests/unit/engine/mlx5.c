@@ -153,9 +153,10 @@ Test(mlx5, a_host_that_is_not_ready_is_refused_by_name_before_dpdk_starts)
 Test(mlx5, the_nics_own_roce_engine_is_in_the_way_of_port_4791_alone)
 {
 	stage("class/net/cx0/device/infiniband/mlx5_0/ports/1/gid_attrs/types/0", "IB/RoCE v1");
-	cr_expect_eq(try_open(1, SETTINGS(ON_CX0), &engine), -EBUSY);
-	EXPECT_ERROR_HAS("devlink dev param set pci/0000:3b:00.0 name enable_roce value false");
-	engine = open_engine(1, SETTINGS(ON_CX0, "udp-port", "14791"));
+	cr_expect_eq(try_open(1, SETTINGS(ON_CX0, "udp-port", "4791"), &engine), -EBUSY);
+	EXPECT_ERROR_HAS("turn it off with `tillite setup --apply`");
+	engine = open_engine(1, SETTINGS(ON_CX0));
+	cr_expect_gt(til_engine_address(engine)->udp_port, TIL_ROCE_UDP_PORT);
 }
 
 Test(mlx5, auto_takes_a_ready_card_and_otherwise_uses_udp_and_says_why)
@@ -185,7 +186,7 @@ Test(mlx5, auto_does_not_use_udp_with_settings_that_udp_cannot_honour)
 Test(mlx5, udp_leaves_port_4791_to_the_nics_own_roce_engine)
 {
 	stage("class/net/cx0/device/infiniband/mlx5_0/ports/1/gid_attrs/types/0", "IB/RoCE v1");
-	engine = open_engine(1, SETTINGS(ON_CX0, "profile", "auto"));
+	engine = open_engine(1, SETTINGS(ON_CX0, "profile", "udp"));
 	cr_expect_str_eq(engine->profile->name, "udp");
 	cr_expect_gt(til_engine_address(engine)->udp_port, TIL_ROCE_UDP_PORT);
 }
