@@ -88,6 +88,11 @@ struct ps_transport_ops {
 	int (*unregister_memory)(struct ps_transport *transport, void *address);
 	/* Call it after destroying the transport's channels. */
 	void (*destroy)(struct ps_transport *transport);
+	/*
+	 * Optional: prepare for @count SENDs to arrive on the transport's channels before the next poll. Credits do not
+	 * bound them where a NIC acknowledges what the program has yet to consume. May be called from an event handler.
+	 */
+	void (*reserve_receives)(struct ps_transport *transport, uint64_t count);
 };
 
 struct ps_transport {

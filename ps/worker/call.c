@@ -49,6 +49,7 @@ static int allocate_answer(struct ps_subrequest *sub, const struct ps_header *he
 		part->bytes = parts->bytes[i];
 		if (i == TIL_PS_MAX_PARTS - 1 && !left) {
 			request->pulled_bytes = header->bytes;
+			ps_subrequest_expect_sends(sub, header->bytes);
 			return 0;
 		}
 	}
@@ -65,6 +66,7 @@ static void end_call(struct til_ps_request *request)
 {
 	const struct til_ps_message *answer = &request->call.answer;
 
+	ps_request_forget_sends(request);
 	if (request->status) {
 		for (int i = 0; i < TIL_PS_MAX_PARTS; i++)
 			if (request->call.allocated & 1u << i)

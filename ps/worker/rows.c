@@ -246,6 +246,7 @@ static int issue_pulls(struct til_ps_request *request)
 		sub->result = request->result;
 		sub->rx.result_bytes = count * ps_row_bytes(&request->table->spec.options);
 		sub->places = shards > 1 ? (const uint32_t *)(ids + request->rows.count) + at : NULL;
+		ps_subrequest_expect_sends(sub, sub->rx.result_bytes);
 		ps_observer_ask_for_round(sub);
 		ps_subrequest_send(sub);
 	}
@@ -286,7 +287,8 @@ static int check_rows(const struct til_ps_request *request)
 int ps_prepare_rows(struct til_ps_request *request, struct til_ps_table *table, enum til_ps_operation operation,
                     const uint64_t *ids, size_t count, const void *rows, void *result)
 {
-	static const struct ps_request_kind kind = {"a request", issue_rows, .deliver = deliver_rows};
+	static const struct ps_request_kind kind = {"a request", issue_rows, .end = ps_request_forget_sends,
+	                                            .deliver = deliver_rows};
 	size_t counts_bytes = request->worker->options.shard_count * sizeof(struct shard_count);
 	int status = ps_check_operation(table, true, operation);
 

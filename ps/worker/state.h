@@ -127,6 +127,7 @@ struct til_ps_request {
 	struct ps_buffer scratch;
 	struct ps_id_index index;
 	struct ps_pull_rounds rounds; /* Cleared when a request on a sync table is issued. */
+	uint64_t further_sends;       /* Its part of the worker's. 0 again once it has ended. */
 	struct ps_heap_node by_deadline;
 	TAILQ_ENTRY(til_ps_request) link; /* In the worker's list for its stage. */
 	TAILQ_ENTRY(til_ps_request) waiting_link;
@@ -252,6 +253,7 @@ struct ps_worker {
 	char failure[TIL_ERROR_MAX];
 	char unreported_text[TIL_ERROR_MAX];
 	struct ps_worker_stats stats;
+	uint64_t further_sends; /* The SENDs of long answers to running requests, beyond the first of each. */
 };
 
 static inline bool ps_overlap(const void *a, uint64_t a_bytes, const void *b, uint64_t b_bytes)
@@ -327,6 +329,10 @@ struct ps_subrequest *ps_subrequest_create(struct til_ps_request *request, uint3
                                            uint32_t target);
 /* Say where the reply's body goes. If it is large or goes to device memory, the shard WRITEs it there directly. */
 void ps_subrequest_set_result(struct ps_subrequest *sub, void *result, uint64_t bytes);
+/* Have the transport prepare for an answer of @bytes that comes as a run of SENDs. */
+void ps_subrequest_expect_sends(struct ps_subrequest *sub, uint64_t bytes);
+/* Undo that for all of a request's subrequests, when it ends. */
+void ps_request_forget_sends(struct til_ps_request *request);
 void ps_subrequest_add_extension(struct ps_subrequest *sub, const void *extension, size_t bytes);
 struct ps_subrequest *ps_subrequest_find(const struct ps_worker_conn *conn, uint32_t id);
 void ps_subrequest_close_window(struct ps_subrequest *sub, bool filled);

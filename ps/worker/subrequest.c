@@ -12,7 +12,14 @@ static struct ps_subrequest **subrequests_of(const struct ps_worker *worker)
 	return worker->subrequests.data;
 }
 
-static struct ps_subrequest *allocate(struct ps_worker *worker)
+/* Each subrequest is answered by one SEND, and a long answer by more. */
+static void reserve_receives(const struct ps_worker *worker, struct ps_transport *transport)
+{
+	if (transport->ops->reserve_receives)
+		transport->ops->reserve_receives(transport, worker->subrequest_count + worker->further_sends);
+}
+
+__attribute__((cold)) static struct ps_subrequest *allocate(struct ps_worker *worker, uint32_t shard)
 {
 	struct ps_subrequest *sub;
 
@@ -27,6 +34,7 @@ static struct ps_subrequest *allocate(struct ps_worker *worker)
 	}
 	sub->id = worker->subrequest_count + 1;
 	subrequests_of(worker)[worker->subrequest_count++] = sub;
+	reserve_receives(worker, worker->shards[shard].transport);
 	return sub;
 }
 
@@ -38,7 +46,7 @@ struct ps_subrequest *ps_subrequest_create(struct til_ps_request *request, uint3
 
 	if (sub)
 		LIST_REMOVE(sub, sibling);
-	else if (!(sub = allocate(worker)))
+	else if (!(sub = allocate(worker, shard)))
 		return NULL;
 	sub->id += 1u << INDEX_BITS;
 	sub->request = request;
@@ -61,6 +69,24 @@ void ps_subrequest_set_result(struct ps_subrequest *sub, void *result, uint64_t 
 		sub->header.flags |= PS_FLAG_WINDOW;
 		sub->tx.header_bytes += sizeof(struct ps_window_extension);
 	}
+}
+
+void ps_subrequest_expect_sends(struct ps_subrequest *sub, uint64_t bytes)
+{
+	struct til_ps_request *request = sub->request;
+	uint64_t further = bytes / (PS_SEND_MAX - PS_HEADER_MAX);
+
+	if (!further)
+		return;
+	request->further_sends += further;
+	request->worker->further_sends += further;
+	reserve_receives(request->worker, sub->conn->shard->transport);
+}
+
+void ps_request_forget_sends(struct til_ps_request *request)
+{
+	request->worker->further_sends -= request->further_sends;
+	request->further_sends = 0;
 }
 
 void ps_subrequest_add_extension(struct ps_subrequest *sub, const void *extension, size_t bytes)

@@ -16,9 +16,9 @@ def job_settings(lab, workers):
                 TILLITE_IDLE="shared")
 
 
-def start_verbs_worker(lab, build, settings, mode="--device"):
+def start_verbs_worker(lab, build, settings, mode="--device", launcher=()):
     variables = [f"{name}={value}" for name, value in settings.items()]
-    return lab.guest("env", *variables, "TILLITE_TRANSPORT=verbs", "TILLITE_RANK=0",
+    return lab.guest("env", *variables, "TILLITE_TRANSPORT=verbs", "TILLITE_RANK=0", *launcher,
                      build / "tests/e2e/verbs/mixed-worker", mode)
 
 
@@ -73,3 +73,24 @@ def test_a_server_that_dies_under_an_open_request_is_named(lab, build):
         os.kill(pid, signal.SIGKILL)
     assert worker.finish() == 1
     assert "server 0" in worker.output.splitlines()[-1]
+
+
+# The worker stops itself, and goes on once its whole answer has come or the NIC has refused part of it.
+WHILE_STOPPED = """cd /sys/class/infiniband/*/ports/1/hw_counters
+    read refused <send_rnr_err; read packets <rcvd_pkts
+    "$@" &
+    until grep -q "^State:.T" /proc/$!/status &&
+        [ $(cat send_rnr_err) -gt $refused -o $(cat rcvd_pkts) -gt $((packets + 1400)) ]; do
+        kill -0 $! || exit; sleep 0.1
+    done
+    kill -CONT $!; wait $! && echo "refused $(($(cat send_rnr_err) - refused)) times" """
+
+
+@pytest.mark.parametrize("memory_lock, refuses", [("unlimited", False), (8 << 20, True)])
+def test_the_nic_has_a_buffer_for_every_outstanding_answer_unless_memory_is_short(lab, build, memory_lock, refuses):
+    settings = job_settings(lab, workers=1)
+    server = lab.tillite("tillite-server", "--udp-port=4791", **settings)
+    launcher = ["sh", "-c", WHILE_STOPPED, "sh", "prlimit", f"--memlock={memory_lock}"]
+    output = start_verbs_worker(lab, build, settings, "--backlog", launcher).succeed()
+    assert "backlog exact" in output and ("refused 0 times" not in output) == refuses, output
+    server.succeed()

@@ -123,11 +123,8 @@ void verbs_channel_close(struct verbs_channel *channel, const char *format, ...)
 	channel->how.events->closed(channel->how.context, why);
 }
 
-static void channel_destroy(struct ps_channel *base)
+void verbs_channel_free(struct verbs_channel *channel)
 {
-	struct verbs_channel *channel = (struct verbs_channel *)base;
-
-	channel_stop(base);
 	if (channel->id && channel->id->qp) {
 		LIST_REMOVE(channel, bucket);
 		rdma_destroy_qp(channel->id);
@@ -137,6 +134,20 @@ static void channel_destroy(struct ps_channel *base)
 	LIST_REMOVE(channel, link);
 	channel->transport->channel_count--;
 	free(channel);
+}
+
+/*
+ * Destroying a queue pair discards its unpolled completions, and the shared receive queue would lose their buffers. So
+ * it stays, in the error state, until the transport goes; a worker makes its channels only once. Waiting for
+ * IBV_EVENT_QP_LAST_WQE_REACHED instead would take events from a device context that the whole process shares.
+ */
+static void channel_destroy(struct ps_channel *base)
+{
+	struct verbs_channel *channel = (struct verbs_channel *)base;
+
+	channel_stop(base);
+	if (!channel->id || !channel->id->qp)
+		verbs_channel_free(channel);
 }
 
 const struct ps_channel_ops verbs_channel_ops = {
@@ -161,7 +172,6 @@ static const char *explain(enum ibv_wc_status status)
 
 static void deliver(struct verbs_channel *channel, const struct ibv_wc *completion)
 {
-	const struct verbs_pool *pool = &channel->transport->pools[VERBS_FOR_RECEIVES];
 	uint32_t number = (uint32_t)completion->wr_id;
 	void *cookie = NULL;
 
@@ -169,7 +179,7 @@ static void deliver(struct verbs_channel *channel, const struct ibv_wc *completi
 		verbs_channel_close(channel, "%s (%s)", explain(completion->status),
 		                    ibv_wc_status_str(completion->status));
 	} else if (completion->wr_id & VERBS_RECEIVE_TAG) {
-		struct til_payload payload = {pool->memory + (size_t)number * pool->size, completion->byte_len,
+		struct til_payload payload = {verbs_receive_buffer(channel->transport, number), completion->byte_len,
 		                              TIL_PAYLOAD_FIRST | TIL_PAYLOAD_LAST};
 
 		channel->how.events->received(channel->how.context, &payload);

@@ -9,17 +9,22 @@
 #include <tillite/ps.h>
 #include <unistd.h>
 
-#define WRITABLE (IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE)
+/*
+ * Relaxed ordering lets PCIe reorder the NIC's accesses to a region. That is safe, as a buffer is read only after a
+ * completion, which stays behind them. A device or a kernel without it ignores the flag.
+ */
+#define READABLE IBV_ACCESS_RELAXED_ORDERING
+#define WRITABLE (READABLE | IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE)
 
-/* 6 MiB in all, which fits the usual memory-lock limit. */
+/* 6 MiB with one of each, which fits the usual memory-lock limit. */
 static const struct {
 	uint32_t size;
 	uint32_t count;
 	unsigned access;
-} pool_shapes[VERBS_POOLS] = {
-        [VERBS_FOR_RECEIVES] = {PS_SEND_MAX, VERBS_RECEIVES, IBV_ACCESS_LOCAL_WRITE},
-        [VERBS_FOR_SENDS] = {PS_SEND_MAX, 128, 0},
-        [VERBS_FOR_WRITES] = {PS_WRITE_MAX, 32, 0},
+} pool_shapes[] = {
+        [VERBS_FOR_RECEIVES] = {PS_SEND_MAX, VERBS_POOL_RECEIVES, READABLE | IBV_ACCESS_LOCAL_WRITE},
+        [VERBS_FOR_SENDS] = {PS_SEND_MAX, 128, READABLE},
+        [VERBS_FOR_WRITES] = {PS_WRITE_MAX, 32, READABLE},
         [VERBS_FOR_WINDOWS] = {PS_WRITE_MAX, VERBS_WINDOW_BUFFERS, WRITABLE},
 };
 
@@ -36,24 +41,22 @@ static int cannot_register(size_t bytes, int error, const char *cure)
 	                strerror(error), cure);
 }
 
-int verbs_pools_create(struct verbs_transport *transport)
+int verbs_pool_create(struct verbs_transport *transport, unsigned use)
 {
-	for (unsigned use = 0; use < VERBS_POOLS; use++) {
-		struct verbs_pool *pool = &transport->pools[use];
-		size_t bytes = (size_t)pool_shapes[use].size * pool_shapes[use].count;
-		void *memory =
-		        mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
+	unsigned shape = til_min(use, (unsigned)VERBS_FOR_RECEIVES);
+	struct verbs_pool *pool = &transport->pools[use];
+	size_t bytes = (size_t)pool_shapes[shape].size * pool_shapes[shape].count;
+	void *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
 
-		if (memory == MAP_FAILED)
-			return til_fail(-ENOMEM, "out of memory for bounce buffers");
-		madvise(memory, bytes, MADV_DONTFORK);
-		*pool = (struct verbs_pool){memory, .size = pool_shapes[use].size, .count = pool_shapes[use].count};
-		pool->mr = ibv_reg_mr_iova2(transport->pd, memory, bytes, (uintptr_t)memory, pool_shapes[use].access);
-		if (!pool->mr)
-			return cannot_register(bytes, errno, "");
-		for (uint32_t i = 0; i < pool->count; i++)
-			verbs_pool_give(pool, pool->memory + (size_t)i * pool->size);
-	}
+	if (memory == MAP_FAILED)
+		return til_fail(-ENOMEM, "out of memory for bounce buffers");
+	madvise(memory, bytes, MADV_DONTFORK);
+	*pool = (struct verbs_pool){memory, .size = pool_shapes[shape].size, .count = pool_shapes[shape].count};
+	pool->mr = ibv_reg_mr_iova2(transport->pd, memory, bytes, (uintptr_t)memory, pool_shapes[shape].access);
+	if (!pool->mr)
+		return cannot_register(bytes, errno, "");
+	for (uint32_t i = 0; i < pool->count; i++)
+		verbs_pool_give(pool, pool->memory + (size_t)i * pool->size);
 	return 0;
 }
 
@@ -130,7 +133,7 @@ static int pin(struct ibv_pd *pd, struct verbs_region *region, unsigned flags, i
 	if (!region->mr && errno == EFAULT) {
 		/* Read-only memory can still be pushed. */
 		region->writable = false;
-		region->mr = ibv_reg_mr(pd, address, bytes, 0);
+		region->mr = ibv_reg_mr(pd, address, bytes, READABLE);
 	}
 	if (region->mr)
 		return 0;

@@ -10,7 +10,9 @@
 #include <sys/queue.h>
 
 #define VERBS_SEND_DEPTH 256u
-#define VERBS_RECEIVES 256u
+/* Receive buffers come in pools of this many, which are added as more answers can be outstanding. */
+#define VERBS_POOL_RECEIVES 256u
+#define VERBS_MAX_RECEIVE_POOLS 15u
 #define VERBS_PARTLY_DEVICE_ERROR                                                                                      \
 	"a request lies only in part within a registered device buffer; register the whole as one"
 #define VERBS_BUCKETS 256u
@@ -25,15 +27,15 @@ struct verbs_pool {
 	uint32_t size;
 	uint32_t count;
 	uint32_t free_count;
-	void *free[VERBS_RECEIVES];
+	void *free[VERBS_POOL_RECEIVES];
 };
 
 enum verbs_pool_use {
-	VERBS_FOR_RECEIVES,
 	VERBS_FOR_SENDS,
 	VERBS_FOR_WRITES,
 	VERBS_FOR_WINDOWS,
-	VERBS_POOLS
+	VERBS_FOR_RECEIVES, /* The first of several. */
+	VERBS_POOLS = VERBS_FOR_RECEIVES + VERBS_MAX_RECEIVE_POOLS
 };
 
 /* Memory that the caller has registered. */
@@ -59,6 +61,8 @@ struct verbs_transport {
 	struct ibv_cq *cq;
 	struct ibv_srq *srq;
 	struct verbs_pool pools[VERBS_POOLS];
+	uint32_t receives;     /* How many buffers the receive queue has. */
+	uint32_t max_receives; /* How many it may come to have. */
 	struct verbs_bounced_window {
 		void *data;
 		size_t bytes;
@@ -117,10 +121,22 @@ struct verbs_channel {
 int verbs_device_use(struct verbs_transport *transport, struct ibv_context *context);
 void verbs_device_close(struct verbs_transport *transport);
 int verbs_post_receive(struct verbs_transport *transport, uint32_t number);
+void verbs_reserve_receives(struct ps_transport *base, uint64_t count);
+
+static inline const struct verbs_pool *verbs_receive_pool(const struct verbs_transport *transport, uint32_t number)
+{
+	return &transport->pools[VERBS_FOR_RECEIVES + number / VERBS_POOL_RECEIVES];
+}
+
+static inline uint8_t *verbs_receive_buffer(const struct verbs_transport *transport, uint32_t number)
+{
+	return verbs_receive_pool(transport, number)->memory + (size_t)(number % VERBS_POOL_RECEIVES) * PS_SEND_MAX;
+}
 
 /* memory.c */
 
-int verbs_pools_create(struct verbs_transport *transport);
+/* @use is an enum verbs_pool_use, or a later pool of receive buffers. */
+int verbs_pool_create(struct verbs_transport *transport, unsigned use);
 void verbs_memory_destroy(struct verbs_transport *transport);
 /* The registered region that holds all of those bytes, or NULL. */
 const struct verbs_region *verbs_region_of(const struct verbs_transport *transport, const void *data, size_t bytes);
@@ -146,6 +162,7 @@ static inline void verbs_pool_give(struct verbs_pool *pool, void *buffer)
 extern const struct ps_channel_ops verbs_channel_ops;
 
 void verbs_channel_close(struct verbs_channel *channel, const char *format, ...) TIL_PRINTF(2, 3);
+void verbs_channel_free(struct verbs_channel *channel);
 void verbs_complete(struct verbs_transport *transport, const struct ibv_wc *completion);
 
 /* connect.c */

@@ -92,6 +92,10 @@ static void transport_destroy(struct ps_transport *base)
 {
 	struct verbs_transport *transport = (struct verbs_transport *)base;
 
+	for (struct verbs_channel *channel = LIST_FIRST(&transport->channels), *next; channel; channel = next) {
+		next = LIST_NEXT(channel, link);
+		verbs_channel_free(channel);
+	}
 	verbs_device_close(transport);
 	if (transport->cm_events)
 		rdma_destroy_event_channel(transport->cm_events);
@@ -170,7 +174,8 @@ static int open_events(struct verbs_transport *transport)
 int ps_verbs_transport_create(const struct til_settings *settings, struct ps_transport **created)
 {
 	static const struct ps_transport_ops ops = {
-	        verbs_connect, transport_poll, verbs_register, verbs_unregister, transport_destroy,
+	        verbs_connect,    transport_poll,    verbs_register,
+	        verbs_unregister, transport_destroy, verbs_reserve_receives,
 	};
 	struct verbs_transport *transport = calloc(1, sizeof(*transport));
 	int status;

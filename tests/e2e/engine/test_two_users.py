@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from support.jobs import Processes
+from support.jobs import Processes, free_address
 from support.users import NOBODY
 
 
@@ -51,3 +51,14 @@ def test_a_job_whose_port_cannot_reach_its_own_host_spans_two_users(network, nob
         for process in job.started:
             process.succeed()
         assert all("device exact" in worker.output for worker in workers)
+
+
+@pytest.mark.parametrize("servers", [0, 1])
+def test_several_users_make_a_job_with_no_interface(nobody, other, build, servers):
+    with Processes(scheduler=free_address(), workers=2, servers=servers, token="secret", failure_dir="none") as job:
+        if servers:
+            job.start("tillite-server")
+        for rank, user in enumerate([nobody, other]):
+            job.start(*user(build / "tests/e2e/verbs/mixed-worker"), rank=rank)
+        for process in job.started:
+            process.succeed()

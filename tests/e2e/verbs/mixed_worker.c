@@ -1,10 +1,12 @@
 /*
  * One of two workers in a sync job, on either transport. With --device it also uses memory that the CPU cannot touch.
  * With --absent it joins and never pushes, and with --overrun it pushes past the end of such memory.
+ * With --backlog it is alone, and stops itself while a long answer arrives.
  * It prints a line for each part whose results were exact, and stops at the
  * first that was not.
  */
 #include <errno.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -186,6 +188,30 @@ static void overrun_device_memory(void)
 	REQUIRE(!til_ps_push(open_table(2048), device));
 }
 
+/* The answer is some 750 SENDs, or 1,500 packets. */
+static int leave_an_answer_unread(void)
+{
+	enum {
+		ROWS = 750,
+		LENGTH = 2000
+	};
+	static float rows[ROWS * LENGTH];
+	static uint64_t ids[ROWS];
+	struct til_ps_table_options options = {sizeof(options), "wide", 0, LENGTH};
+	struct til_ps_request *request;
+	struct til_ps_table *table;
+
+	fill(values, LENGTH, 1);
+	REQUIRE(!til_ps_table_open(ps, &options, &table) && !til_ps_push_rows(table, ids, 1, values));
+	REQUIRE(!til_ps_start_rows(table, TIL_PS_PULL, ids, ROWS, NULL, rows, NULL, &request));
+	raise(SIGSTOP);
+	REQUIRE(!til_ps_wait(request));
+	for (size_t row = 0; row < ROWS; row++)
+		REQUIRE(holds(rows + row * LENGTH, LENGTH, 1));
+	puts("backlog exact");
+	return til_ps_close(ps) != 0;
+}
+
 static void registered(void)
 {
 	REQUIRE(!til_ps_register(ps, values, sizeof(values), 0, -1));
@@ -209,6 +235,8 @@ int main(int argc, char **argv)
 	own = til_ps_rank(ps) + 1;
 	if (!strcmp(mode, "--absent"))
 		pause();
+	if (!strcmp(mode, "--backlog"))
+		return leave_an_answer_unread();
 	if (!strcmp(mode, "--overrun"))
 		overrun_device_memory();
 	for (unsigned i = 0; i < sizeof(parts) / sizeof(*parts); i++) {
