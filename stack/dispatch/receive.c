@@ -162,6 +162,21 @@ TIL_INLINE uint64_t difference(const uint8_t *left, const uint8_t *right, size_t
 	return bits;
 }
 
+/* For a peer that numbers its IPv4 packets: whether only the ID and the checksum differ, and the checksum is right. */
+TIL_INLINE bool repeats_but_for_ip_id(const struct burst *burst, const struct til_frame *frame)
+{
+	const uint8_t *data = frame->data, *before = frame[-1].data;
+	size_t ip_at = (size_t)(burst->packet.ip - before), fragment_at = ip_at + offsetof(struct til_ipv4, fragment);
+
+	if (!burst->writing->stack->ipv4)
+		return false;
+	/* From the start to the ID; from there to the checksum; and from the addresses to the PSN. */
+	return !(difference(data, before, 0, 16) | difference(data, before, ip_at - 4, 8) |
+	         (til_load32(data + fragment_at) ^ til_load32(before + fragment_at)) |
+	         difference(data, before, ip_at + offsetof(struct til_ipv4, source), 24)) &&
+	       til_ipv4_sum(data + ip_at) == 0xffff;
+}
+
 /* Header prediction: a frame whose headers equal the previous frame's, up to the PSN, needs no parsing. */
 TIL_INLINE bool repeats_headers(const struct burst *burst, const struct til_frame *frame)
 {
@@ -170,7 +185,8 @@ TIL_INLINE bool repeats_headers(const struct burst *burst, const struct til_fram
 
 	/* Two overlapping ranges cover the headers, which are from 50 bytes (IPv4) to 74 (IPv6 with a VLAN tag). */
 	return frame->length == frame[-1].length &&
-	       !(difference(frame->data, before, 0, 48) | difference(frame->data, before, psn_at - 32, 32));
+	       (!(difference(frame->data, before, 0, 48) | difference(frame->data, before, psn_at - 32, 32)) ||
+	        repeats_but_for_ip_id(burst, frame));
 }
 
 TIL_INLINE void receive_repeat(struct til_link *link, const struct til_frame *frame, struct burst *burst)

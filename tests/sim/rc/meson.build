@@ -5,6 +5,7 @@ test('sim-rc',
       'recovery.c', 'runs.c', 'sockets.c', 'states.c',
     ),
     dependencies: [criterion, sim_dep, stack_internal_dep],
+    link_args: '-Wl,--wrap=til_responder_receive_middle',
   ),
   timeout: 300,
 )
