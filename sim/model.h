@@ -10,6 +10,7 @@
 
 enum event_kind {
 	EVENT_POLL,
+	EVENT_OUT_OF_RING,
 	EVENT_AT_SWITCH,
 	EVENT_AT_NODE
 };
@@ -38,6 +39,8 @@ struct packet {
 	struct event event;
 	struct port *port; /**< The one it came from, until the switch picks the one it goes to. */
 	STAILQ_ENTRY(packet) next;
+	const void *external; /**< In a transmit ring: where its payload lies. @ref data has it as it was at first. */
+	uint16_t external_length;
 	uint16_t length;
 	uint8_t data[]; /**< Allocated exactly, so that a sanitizer sees any read past the end. */
 };
@@ -53,6 +56,10 @@ struct port {
 	struct sim_port_stats stats;
 };
 
+struct region {
+	uintptr_t start, end;
+};
+
 struct sim_node {
 	struct event event;
 	struct sim *sim;
@@ -62,6 +69,8 @@ struct sim_node {
 	unsigned stack_count, next_sender;
 	struct port *ports[TIL_MAX_LINKS];
 	unsigned port_count;
+	struct region *regions; /**< Registered memory. */
+	size_t region_count;
 	STAILQ_HEAD(, packet) inbox;
 	sim_app_fn *app;
 	void *app_context;
@@ -96,9 +105,10 @@ void node_poll(struct sim_node *node);
 void node_poll_by(struct sim_node *node, uint64_t at_ns);
 void node_destroy(struct sim_node *node);
 
-/** Carry away the frame in sim->scratch. */
-void wire_send(struct port *port, uint16_t length);
-/** These two take over @p packet. */
+/** Carry away @p frame, which was built in sim->scratch. */
+void wire_send(struct port *port, const struct til_frame *frame);
+/** These three take over @p packet. */
+void wire_leave_ring(struct packet *packet);
 void wire_reach_switch(struct packet *packet);
 void wire_reach_node(struct packet *packet);
 

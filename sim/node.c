@@ -24,7 +24,24 @@ static struct sim_port_options port_options(const struct sim_port_options *own, 
 	        .buffer_bytes = first_set(own->buffer_bytes, common->buffer_bytes, UINT32_MAX),
 	        .ecn_min_bytes = first_set(own->ecn_min_bytes, common->ecn_min_bytes, UINT32_MAX),
 	        .ecn_max_bytes = first_set(own->ecn_max_bytes, common->ecn_max_bytes, 0),
+	        .ring_delay_ns = first_set(own->ring_delay_ns, common->ring_delay_ns, 0),
 	};
+}
+
+void sim_register_memory(struct sim_node *node, const void *address, size_t length)
+{
+	node->regions = sim_reallocate(node->regions, (node->region_count + 1) * sizeof(*node->regions));
+	node->regions[node->region_count++] = (struct region){(uintptr_t)address, (uintptr_t)address + length};
+}
+
+static bool is_registered(void *context, const void *payload, size_t length)
+{
+	const struct sim_node *node = context;
+
+	for (size_t i = 0; i < node->region_count; i++)
+		if ((uintptr_t)payload >= node->regions[i].start && (uintptr_t)payload + length <= node->regions[i].end)
+			return true;
+	return false;
 }
 
 static struct port *add_port(struct sim_node *node)
@@ -41,6 +58,8 @@ static struct port *add_port(struct sim_node *node)
 	        .mac = {0x02, 0x51, port->link, node->index >> 16, node->index >> 8, node->index},
 	        .mtu = port->options.mtu,
 	        .bits_per_second = port->options.bits_per_second,
+	        .reads_in_place = port->options.ring_delay_ns ? is_registered : NULL,
+	        .context = node,
 	};
 	node->ports[node->port_count++] = port;
 	return port;
@@ -158,6 +177,7 @@ void node_destroy(struct sim_node *node)
 		til_stack_destroy(node->stacks[lcore]);
 	for (unsigned link = 0; link < node->port_count; link++)
 		free(node->ports[link]);
+	free(node->regions);
 	free(node);
 }
 
@@ -263,7 +283,7 @@ static bool transmit_one(struct port *port)
 
 		if ((til_stack_links_ready(stack) >> port->link & 1) &&
 		    til_stack_transmit(stack, port->link, &frame, 1, node->sim->now_ns)) {
-			wire_send(port, frame.length);
+			wire_send(port, &frame);
 			return true;
 		}
 	}

@@ -73,6 +73,9 @@ static bool run_to_next_poll(struct sim *sim, uint64_t limit_ns)
 	while ((event = agenda_take(&sim->agenda, limit_ns))) {
 		sim->now_ns = event->at_ns;
 		switch (event->kind) {
+		case EVENT_OUT_OF_RING:
+			wire_leave_ring((struct packet *)event);
+			break;
 		case EVENT_AT_SWITCH:
 			wire_reach_switch((struct packet *)event);
 			break;

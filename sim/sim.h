@@ -27,6 +27,8 @@ struct sim_port_options {
 	uint32_t buffer_bytes;    /**< The switch's queue toward the node, with tail drop. Default: unlimited. */
 	uint32_t ecn_min_bytes;   /**< The chance of a mark rises from 0 at this queue length... Default: no marks. */
 	uint32_t ecn_max_bytes;   /**< ...to 1 at this one. */
+	/** Unless 0, each frame waits this long in a transmit ring, and only then is a registered payload read. */
+	uint64_t ring_delay_ns;
 };
 
 /** Chances from 0 to 1, drawn once for each frame that enters the switch. */
@@ -74,6 +76,8 @@ const uint8_t *sim_mac(const struct sim_node *node, unsigned link);
 unsigned sim_add_shared_link(struct sim_node *node, bool bonded);
 /** Join two nodes by a point-to-point link, which random faults spare. @return Its link at @p a. */
 unsigned sim_add_direct_link(struct sim_node *a, struct sim_node *b);
+/** Let the node's links that have a ring delay send from this memory without a copy, until the simulation ends. */
+void sim_register_memory(struct sim_node *node, const void *address, size_t length);
 /** Take a link down or up and tell the stacks on it. */
 void sim_set_link(struct sim_node *node, unsigned link, bool up);
 /** Lose every frame to and from @p node, and tell nobody. */
@@ -142,6 +146,7 @@ struct sim_port_stats {
 	uint64_t tx_frames, tx_bytes, rx_frames, rx_bytes;
 	uint64_t lost; /**< Of those sent: to a mask, the filter, random loss or a black hole. */
 	uint64_t tail_drops, longest_queue_bytes; /**< In the switch's queue toward the node. */
+	uint64_t changed_in_ring;                 /**< Frames whose payload changed before it was read. */
 };
 
 const struct sim_port_stats *sim_port_stats(const struct sim_node *node, unsigned link);

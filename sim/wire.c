@@ -10,6 +10,7 @@
 #define FCS_PREAMBLE_AND_GAP 24
 #define UDP_HEADER 8
 #define BTH_LENGTH 12
+#define ICRC_LENGTH 4
 #define ECN_CE 3
 /** A larger switch sends a neighbour request only to its target, or start-up would be cubic in the nodes. */
 #define FLOOD_NODES_MAX 16
@@ -119,7 +120,8 @@ static bool survives_chance(struct sim *sim, struct sim_frame *frame)
 	return true;
 }
 
-void wire_send(struct port *port, uint16_t length)
+/** Put the frame in sim->scratch on the cable. */
+static void depart(struct port *port, uint16_t length)
 {
 	struct sim *sim = port->node->sim;
 	struct sim_frame frame = dissect(sim->scratch, length);
@@ -137,6 +139,42 @@ void wire_send(struct port *port, uint16_t length)
 	for (unsigned copy = 0; copy <= frame.extra_copies; copy++)
 		schedule(new_packet(port->far_end ? port->far_end : port, frame.data, frame.length),
 		         port->far_end ? EVENT_AT_NODE : EVENT_AT_SWITCH, at_ns + frame.extra_delay_ns);
+}
+
+void wire_send(struct port *port, const struct til_frame *frame)
+{
+	uint8_t *end = frame->data + frame->length;
+	uint16_t length = frame->length;
+
+	if (!port->options.ring_delay_ns) {
+		depart(port, length);
+		return;
+	}
+	if (frame->external_length) {
+		memmove(end + frame->external_length, end, ICRC_LENGTH);
+		memcpy(end, frame->external, frame->external_length);
+		length += frame->external_length + ICRC_LENGTH;
+	}
+
+	struct packet *packet = new_packet(port, frame->data, length);
+
+	packet->external = frame->external;
+	packet->external_length = frame->external_length;
+	schedule(packet, EVENT_OUT_OF_RING, port->node->sim->now_ns + port->options.ring_delay_ns);
+}
+
+void wire_leave_ring(struct packet *packet)
+{
+	struct port *port = packet->port;
+	uint8_t *data = memcpy(port->node->sim->scratch, packet->data, packet->length);
+	uint8_t *payload = data + packet->length - ICRC_LENGTH - packet->external_length;
+
+	if (packet->external_length && memcmp(payload, packet->external, packet->external_length) != 0) {
+		memcpy(payload, packet->external, packet->external_length);
+		port->stats.changed_in_ring++;
+	}
+	depart(port, packet->length);
+	free(packet);
 }
 
 /** Unless the sender allows no marks. */

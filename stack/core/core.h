@@ -83,6 +83,7 @@ struct til_stack {
 	LIST_HEAD(, til_pd) pds;
 	LIST_HEAD(, til_cq) cqs;
 	LIST_HEAD(, til_srq) srqs;
+	LIST_HEAD(, til_fanout) fanouts;
 	unsigned next_link[2]; /* Round-robin counters that spread bulk and urgent connections over the links. */
 	struct til_frame_queue unrouted; /* Datagrams that wait for their next hop's MAC address. */
 	struct til_timer unrouted_timer;

@@ -15,6 +15,8 @@
 	X(rx_atomic_requests, "Atomic operations received") \
 	X(tx_acks, "Acknowledgements sent") \
 	X(roce_adp_retrans, "Request packets sent again") \
+	X(tx_zero_copy_bytes, "Payload bytes sent without a copy") \
+	X(tx_crc_reused_bytes, "Payload bytes sent without being read, as their CRC was known") \
 	X(local_ack_timeout_err, "Expiries of the acknowledgement timer") \
 	X(tail_loss_probes, "Probes sent for a packet that may be lost") \
 	X(packet_seq_err, "Sequence NAKs received") \

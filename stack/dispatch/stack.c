@@ -1,6 +1,7 @@
 /* Creating and destroying a stack with all its layers, and bringing its links up and down. */
 #include "cm/cm.h"
 #include <errno.h>
+#include <tillite/fanout.h>
 
 enum {
 	HELD_PACKET_BUDGET = 2048,
@@ -88,6 +89,8 @@ static void destroy_objects(struct til_stack *stack)
 		til_qp_destroy(qp);
 	for (size_t at = 0; (mr = til_table_next(&stack->regions, &at));)
 		til_mr_deregister(mr);
+	while (!LIST_EMPTY(&stack->fanouts))
+		til_fanout_destroy(LIST_FIRST(&stack->fanouts));
 	while (!LIST_EMPTY(&stack->srqs))
 		til_srq_destroy(LIST_FIRST(&stack->srqs));
 	while (!LIST_EMPTY(&stack->cqs))

@@ -138,6 +138,11 @@ static struct port *zero_copy_port(const struct til_engine *engine)
 	return NULL;
 }
 
+bool til_engine_has_zero_copy(const struct til_engine *engine)
+{
+	return zero_copy_port(engine);
+}
+
 int til_engine_register_memory(struct til_engine *engine, const void *address, size_t length)
 {
 	struct port *port = zero_copy_port(engine);

@@ -10,6 +10,8 @@
 
 /* How often the timer checks a queue pair that has requests queued but none in flight, to notice a stuck link. */
 #define TIL_WATCH_NS 100000000u
+/* A smaller payload is cheaper to copy than to give the device as a buffer of its own. */
+#define TIL_ZERO_COPY_MIN 1024u
 
 /* The opcodes of a kind of work request, by whether the packet is its first, and whether it is its last. */
 typedef uint8_t til_data_opcodes[2][2];
@@ -117,24 +119,37 @@ static inline void til_qp_arm_timer(struct til_qp *qp, uint64_t due_ns)
 	til_timer_no_later(&qp->stack->timers, &qp->timer, due_ns);
 }
 
-/* Finish a frame with a contiguous payload: by a copy or, where the link can read that memory, by reference. */
-static inline void til_qp_fill(const struct til_qp *qp, struct til_frame *frame, uint8_t *at, const void *payload,
-                               uint32_t size)
+TIL_INLINE void til_qp_fill_by_copy(const struct til_qp *qp, struct til_frame *frame, uint8_t *at, const void *payload,
+                                    uint32_t size)
+{
+	if (size == qp->path_mtu)
+		til_frame_fill_stream(&qp->headers, frame, at, payload, size, qp->link->bypasses_cache);
+	else
+		til_frame_fill(&qp->headers, frame, at, payload, size);
+}
+
+/* zero_copy.c: finish a frame whose payload the link's device can read where it lies. */
+void til_qp_fill_in_place(struct til_qp *qp, struct til_frame *frame, uint8_t *at, const void *payload, uint32_t size);
+
+/*
+ * Finish a frame with a contiguous payload: by a copy or, where the link can read that memory, by reference.
+ *
+ * A packet that is @resent may still be in the device's ring when the ACK of its first transmission gives the memory
+ * back, so it is copied. A socket link's driver copies every frame at once.
+ */
+TIL_INLINE void til_qp_fill(struct til_qp *qp, struct til_frame *frame, uint8_t *at, const void *payload, uint32_t size,
+                            bool resent)
 {
 	const struct til_link_options *link = &qp->link->options;
 
-	if (size >= 1024 && size % 4 == 0 && link->reads_in_place &&
+	if (size >= TIL_ZERO_COPY_MIN && size % 4 == 0 && link->reads_in_place && (link->sockets || !resent) &&
 	    link->reads_in_place(link->context, payload, size)) {
-		til_frame_attach(frame, at, payload, size);
 		if (link->sockets)
-			return;
-		if (size == qp->path_mtu)
-			til_prefetch_following(payload, size);
-		til_frame_seal_attached(&qp->headers, frame);
-	} else if (size == qp->path_mtu) {
-		til_frame_fill_stream(&qp->headers, frame, at, payload, size, qp->link->bypasses_cache);
+			til_frame_attach(frame, at, payload, size);
+		else
+			til_qp_fill_in_place(qp, frame, at, payload, size);
 	} else {
-		til_frame_fill(&qp->headers, frame, at, payload, size);
+		til_qp_fill_by_copy(qp, frame, at, payload, size);
 	}
 }
 

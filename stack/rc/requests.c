@@ -36,12 +36,11 @@ TIL_INLINE bool may_send(struct til_qp *qp, const struct til_wqe *wqe, uint64_t 
 	       til_congestion_admit(qp, til_wqe_needs_response(wqe) ? 0 : payload_size(qp, wqe, psn), true);
 }
 
-static void fill_from_list(struct til_qp *qp, const struct til_wqe *wqe, uint32_t offset, uint32_t size,
-                           struct til_frame *frame, uint8_t *at)
+/* This and the next are out of line, so that a plain copy saves no registers. */
+__attribute__((noinline)) static void fill_by_gathering(struct til_qp *qp, const struct til_wqe *wqe, uint32_t offset,
+                                                        uint32_t size, struct til_frame *frame, uint8_t *at)
 {
-	if (size && offset + size <= wqe->sges[0].length) {
-		til_qp_fill(qp, frame, at, (const uint8_t *)wqe->sges[0].address + offset, size);
-	} else if (size < TIL_FUSED_COPY_MIN) {
+	if (size < TIL_FUSED_COPY_MIN) {
 		til_sges_gather(wqe->sges, offset, at, size);
 		til_frame_seal(&qp->headers, frame, at + size);
 	} else {
@@ -49,6 +48,25 @@ static void fill_from_list(struct til_qp *qp, const struct til_wqe *wqe, uint32_
 
 		til_frame_seal_from(frame, at + size, til_sges_gather_crc(wqe->sges, offset, at, size, crc));
 	}
+}
+
+__attribute__((noinline)) static void fill_as_link_allows(struct til_qp *qp, const struct til_wqe *wqe, uint32_t offset,
+                                                          uint32_t size, struct til_frame *frame, uint8_t *at)
+{
+	bool resent = wqe->first_psn + (offset >> qp->mtu_shift) < qp->requester.unsent_psn;
+
+	til_qp_fill(qp, frame, at, (const uint8_t *)wqe->sges[0].address + offset, size, resent);
+}
+
+static void fill_from_list(struct til_qp *qp, const struct til_wqe *wqe, uint32_t offset, uint32_t size,
+                           struct til_frame *frame, uint8_t *at)
+{
+	if (!size || offset + size > wqe->sges[0].length)
+		fill_by_gathering(qp, wqe, offset, size, frame, at);
+	else if (size >= TIL_ZERO_COPY_MIN && qp->link->options.reads_in_place)
+		fill_as_link_allows(qp, wqe, offset, size, frame, at);
+	else
+		til_qp_fill_by_copy(qp, frame, at, (const uint8_t *)wqe->sges[0].address + offset, size);
 }
 
 const til_data_opcodes *til_requester_opcodes(const struct til_qp *qp)

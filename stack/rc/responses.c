@@ -220,7 +220,7 @@ static bool send_read_response(struct til_qp *qp, struct til_response *response,
 	}
 	uint8_t *at = begin_response(qp, response, opcodes[response->begun][size == response->length], size, frame);
 
-	til_qp_fill(qp, frame, at, size ? til_region_memory(region, response->address) : at, size);
+	til_qp_fill(qp, frame, at, size ? til_region_memory(region, response->address) : at, size, false);
 	til_counter_add(&qp->counters.tx_bytes, size);
 	response->begun = true;
 	response->psn++;

@@ -62,11 +62,3 @@ void til_template_init(struct til_template *shared, const struct til_flow *flow)
 	shared->bth_at = (uint8_t)((uint8_t *)bth - shared->bytes);
 	shared->ipv4_sum = ipv4 ? til_ipv4_sum(ip) : 0;
 }
-
-void til_frame_seal_attached(const struct til_template *shared, struct til_frame *frame)
-{
-	uint8_t *end = frame->data + frame->length;
-	uint32_t crc = til_frame_crc_of_headers(shared, frame, end);
-
-	til_store32(end, htole32(~til_crc32(crc, frame->external, frame->external_length)));
-}

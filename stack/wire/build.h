@@ -150,7 +150,4 @@ static inline void til_frame_attach(struct til_frame *frame, const uint8_t *at, 
 	frame->external_length = (uint16_t)size;
 }
 
-/* Add the ICRC to a frame with an attached payload. */
-void til_frame_seal_attached(const struct til_template *shared, struct til_frame *frame);
-
 #endif

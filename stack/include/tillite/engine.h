@@ -79,6 +79,8 @@ TIL_API int til_engine_reach(struct til_engine *engine, const char *locator, uin
  * the pages and is slow, so it suits a few large, lasting buffers. After a failure the memory is sent all the same.
  */
 TIL_API int til_engine_register_memory(struct til_engine *engine, const void *address, size_t length);
+/** Whether the engine has such a port. */
+TIL_API bool til_engine_has_zero_copy(const struct til_engine *engine);
 /** Call it before freeing the memory, once no work request names it. */
 TIL_API void til_engine_deregister_memory(struct til_engine *engine, const void *address);
 
