@@ -104,7 +104,7 @@ static void start_shard(struct sim_job *job, uint32_t index)
 	struct ps_acceptor acceptor;
 
 	snprintf(host->name, sizeof(host->name), "server %u", index);
-	host->node = sim_add_node(job->sim, NULL);
+	host->node = sim_add_node(job->sim, &job->options.shard_node);
 	require(!ps_shard_create(&options, &host->shard));
 	acceptor = ps_shard_acceptor(host->shard);
 	require(!ps_stack_transport_create(sim_stack(host->node), 2 * (capacity(job) + options.count), options.credits,
@@ -232,6 +232,16 @@ void sim_job_destroy(struct sim_job *job)
 	free(job);
 }
 
+static void start_zero_copy(const struct sim_shard *host, struct ps_table *table)
+{
+	struct til_ps_part values = ps_table_zero_copy_values(table);
+
+	if (!values.bytes)
+		return;
+	sim_register_memory(host->node, values.data, values.bytes);
+	require(!ps_table_start_zero_copy(table, sim_stack(host->node)));
+}
+
 uint32_t sim_job_add_table(struct sim_job *job, const struct til_ps_table_options *options, struct ps_table_spec *spec)
 {
 	struct til_ps_table_options named = *options;
@@ -243,6 +253,8 @@ uint32_t sim_job_add_table(struct sim_job *job, const struct til_ps_table_option
 		struct ps_table *table;
 
 		require(!ps_table_create(job->shards[index].shard, job->table_count, spec, &table));
+		if (job->options.shard_node.port.ring_delay_ns)
+			start_zero_copy(&job->shards[index], table);
 		ps_shard_add_table(job->shards[index].shard, table);
 	}
 	return job->table_count++;

@@ -17,6 +17,7 @@ struct sim_job_options {
 	bool hosted;    /**< Worker 0 shares shard 0's node, and reaches it directly. It cannot be started again. */
 	uint64_t timeout_ns;
 	struct sim_options sim;
+	struct sim_node_options shard_node; /**< With a ring delay, shards answer without a copy where they can. */
 	void (*called)(void *context, struct ps_call *call);
 };
 

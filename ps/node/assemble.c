@@ -266,7 +266,7 @@ static void dismantle_loop(struct ps_loop *loop)
 	if (loop->worker)
 		ps_worker_destroy(loop->worker);
 	if (loop->shard)
-		ps_shard_destroy(loop->shard);
+		ps_shard_stop(loop->shard);
 	if (loop->direct)
 		loop->direct->ops->destroy(loop->direct);
 	if (loop->network)
@@ -294,6 +294,10 @@ void ps_node_dismantle(struct til_ps *ps)
 		til_progress_free(ps->loops[index].progress);
 	if (ps->engine)
 		til_engine_close(ps->engine);
+	/* Until its port has closed, a queued frame may point into a table. */
+	for (uint32_t index = 0; index < ps->loop_count; index++)
+		if (ps->loops[index].shard)
+			ps_shard_destroy(ps->loops[index].shard);
 	free(ps->loops);
 	free(ps->snapshots);
 	free(ps->hosts);

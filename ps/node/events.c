@@ -2,6 +2,7 @@
 #include "node/node.h"
 
 #include <tillite/stack.h>
+#include <unistd.h>
 
 static void on_failure(void *context, const char *why)
 {
@@ -45,6 +46,33 @@ static int build_table(struct til_ps *ps, const struct ps_shard *shard, uint32_t
 	                             ps_table_store(*table));
 }
 
+/* The port registers only whole pages. A table's values start a mapping, so the rest of their last page is mapped. */
+static int register_values(struct til_engine *engine, struct til_ps_part values)
+{
+	size_t page = (size_t)getpagesize();
+
+	return til_engine_register_memory(engine, values.data, (values.bytes + page - 1) / page * page);
+}
+
+static void serve_table(struct ps_loop *loop, struct ps_table *table)
+{
+	struct til_engine *engine = loop->node->engine;
+	struct til_ps_part values = ps_table_zero_copy_values(table);
+	bool zero_copy = values.bytes && til_engine_has_zero_copy(engine);
+	int status = zero_copy ? register_values(engine, values) : 0;
+
+	til_progress_lock(loop->progress);
+	if (zero_copy && !status)
+		status = ps_table_start_zero_copy(table, til_lcore_stack(loop->lcore));
+	if (status) {
+		til_log(TIL_LOG_INFO, "the answers of table \"%s\" will be copied: %s", ps_table_name(table),
+		        til_last_error());
+		til_engine_deregister_memory(engine, values.data);
+	}
+	ps_shard_add_table(loop->shard, table);
+	til_progress_unlock(loop->progress);
+}
+
 static int on_create_table(void *context, uint32_t id, const struct ps_table_spec *spec)
 {
 	struct til_ps *ps = context;
@@ -54,13 +82,10 @@ static int on_create_table(void *context, uint32_t id, const struct ps_table_spe
 	for (uint32_t index = 0; status >= 0 && index < ps->info->own_shards; index++)
 		status = build_table(ps, ps->loops[index].shard, id, spec, &tables[index]);
 	for (uint32_t index = 0; index < ps->info->own_shards && tables[index]; index++) {
-		if (status < 0) {
+		if (status < 0)
 			ps_table_destroy(tables[index]);
-			continue;
-		}
-		til_progress_lock(ps->loops[index].progress);
-		ps_shard_add_table(ps->loops[index].shard, tables[index]);
-		til_progress_unlock(ps->loops[index].progress);
+		else
+			serve_table(&ps->loops[index], tables[index]);
 	}
 	return status;
 }
@@ -73,10 +98,16 @@ static void on_drop_table(void *context, uint32_t id)
 		til_progress_lock(loop->progress);
 		struct ps_table *table = ps_shard_take_table(loop->shard, id);
 
-		til_progress_unlock(loop->progress);
-		pthread_mutex_lock(&ps->metrics_lock);
 		if (table)
-			ps_table_destroy(table);
+			ps_table_stop_zero_copy(table);
+		til_progress_unlock(loop->progress);
+		if (!table)
+			continue;
+		/* No request has named the table, so no frame points into it. */
+		if (ps_table_zero_copy_values(table).bytes)
+			til_engine_deregister_memory(ps->engine, ps_table_zero_copy_values(table).data);
+		pthread_mutex_lock(&ps->metrics_lock);
+		ps_table_destroy(table);
 		pthread_mutex_unlock(&ps->metrics_lock);
 	}
 }

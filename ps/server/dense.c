@@ -14,10 +14,8 @@ static long gather_narrowed(struct ps_exchange *exchange, uint8_t *block)
 	return (long)bytes;
 }
 
-static void prepare_reply(struct ps_exchange *exchange)
+static void prepare_reply(struct ps_exchange *exchange, const struct ps_table *table)
 {
-	const struct ps_table *table = exchange->table;
-
 	exchange->reply.bytes = table->bytes;
 	if (ps_state_type(table->options.type) == table->options.type)
 		exchange->sources[0] = (struct til_ps_part){(void *)ps_dense_values(table->store), table->bytes};
@@ -68,9 +66,8 @@ static void push_received(struct ps_exchange *exchange)
 		ps_exchange_finish(exchange);
 }
 
-static void begin_push(struct ps_exchange *exchange)
+static void begin_push(struct ps_exchange *exchange, const struct ps_table *table)
 {
-	const struct ps_table *table = exchange->table;
 	bool answers_early = exchange->header.flags & PS_FLAG_WINDOW && table->options.consistency == TIL_PS_ASYNC;
 
 	ps_store_begin_update(table->store, 1, &exchange->update);
@@ -87,6 +84,8 @@ static void finish_elements(void *context, uint64_t at, size_t count, const void
 	ps_table_begin_round_update(table);
 	if (table->snapshot)
 		ps_observer_save(table, at + count);
+	if (table->zero_copy.fanout)
+		til_fanout_invalidate(table->zero_copy.fanout, at << table->shift, count << table->shift);
 	ps_dense_update(table->store, &table->update, at, count, last, wide_sum);
 }
 
@@ -98,6 +97,9 @@ static void send_closed_chunks(struct ps_table *table)
 	if (closed == table->ready_bytes || closed == table->bytes)
 		return;
 	table->ready_bytes = closed;
+	/* Chunks of whole rows end anywhere, but a payload's CRC is shared only if it starts on a boundary. */
+	if (table->zero_copy.fanout)
+		closed -= closed % TIL_FANOUT_BLOCK;
 	TAILQ_FOREACH (exchange, &table->pushes, wait.link)
 		ps_exchange_set_ready(exchange, closed);
 }
@@ -179,14 +181,16 @@ void ps_dense_begin(struct ps_exchange *exchange)
 		return;
 	}
 	if (operation & TIL_PS_PULL)
-		prepare_reply(exchange);
+		prepare_reply(exchange, table);
 	if (operation == TIL_PS_PULL) {
 		exchange->body.on_end = ps_table_answer_pull;
+	} else if (operation == TIL_PS_SET && table->zero_copy.fanout) {
+		ps_zero_copy_begin_set(exchange);
 	} else if (operation == TIL_PS_SET) {
 		exchange->body.on_data = receive_set;
 		exchange->body.on_end = ps_exchange_finish;
 	} else if (table->options.consistency != TIL_PS_SYNC) {
-		begin_push(exchange);
+		begin_push(exchange, table);
 	} else if (ps_table_join_round(exchange)) {
 		exchange->body.on_data = receive_round_push;
 		exchange->body.on_end = round_push_received;

@@ -59,12 +59,18 @@ static void for_each_table(struct ps_shard *shard, void (*visit)(struct ps_table
 			visit(shard->tables[id]);
 }
 
-void ps_shard_destroy(struct ps_shard *shard)
+void ps_shard_stop(struct ps_shard *shard)
 {
 	for (uint32_t rank = 0; shard->peers && rank < shard->options.worker_capacity; rank++)
 		close_connections(shard, &shard->peers[rank]);
 	destroy_closed_connections(shard);
 	assert(!shard->lent);
+	for_each_table(shard, ps_table_stop_zero_copy);
+}
+
+void ps_shard_destroy(struct ps_shard *shard)
+{
+	ps_shard_stop(shard);
 	ps_collectives_destroy(shard);
 	ps_mailbox_destroy(shard);
 	ps_calls_detach(shard);
@@ -251,7 +257,8 @@ static unsigned advance_busy_table(struct ps_shard *shard)
 	table->is_busy = false;
 	if (is_copying)
 		ps_observer_copy_rows(table);
-	if (is_copying || (table->rows.closing && ps_rows_close_round(table)))
+	if (is_copying || (table->rows.closing && ps_rows_close_round(table)) ||
+	    (table->zero_copy.fanout && ps_zero_copy_apply_staged(table)))
 		ps_shard_schedule_table(table);
 	return 1;
 }

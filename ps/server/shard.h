@@ -7,6 +7,7 @@
 #define PS_SHARD_H
 
 #include "protocol/message.h"
+#include "protocol/parts.h"
 #include "store/store.h"
 #include "transport/acceptor.h"
 
@@ -32,7 +33,9 @@ struct ps_shard_options {
 };
 
 int ps_shard_create(const struct ps_shard_options *options, struct ps_shard **shard);
-/* Also destroys its channels and tables. */
+/* Destroy its channels and leave the stack. The tables stay, for frames that still point to them. */
+void ps_shard_stop(struct ps_shard *shard);
+/* Also stops it, and destroys its tables. */
 void ps_shard_destroy(struct ps_shard *shard);
 struct ps_acceptor ps_shard_acceptor(struct ps_shard *shard);
 
@@ -56,6 +59,12 @@ int ps_table_create(const struct ps_shard *shard, uint32_t id, const struct ps_t
 void ps_table_destroy(struct ps_table *table);
 struct ps_store *ps_table_store(const struct ps_table *table);
 const char *ps_table_name(const struct ps_table *table);
+/* The values that the table's answers could be sent from without a copy. Empty if that is not safe, or not worth it. */
+struct til_ps_part ps_table_zero_copy_values(const struct ps_table *table);
+/* Call it before the table is served, if @stack's links read those values in place. On failure they must not. */
+int ps_table_start_zero_copy(struct ps_table *table, struct til_stack *stack);
+/* Undo that, if it was done. No request on the table may be open. */
+void ps_table_stop_zero_copy(struct ps_table *table);
 /* Start serving @table, which the shard now owns. */
 void ps_shard_add_table(struct ps_shard *shard, struct ps_table *table);
 /* Stop serving a table that no request has named, and give it to the caller. Returns NULL if there is none. */

@@ -92,7 +92,8 @@ struct ps_exchange {
 	struct ps_window_extension window;
 	struct ps_update update;
 	uint64_t offset;        /* Where its body goes in a collective's share. */
-	struct ps_buffer owned; /* Holds a pull's ids, a copy of the reply, or an error message. */
+	uint64_t staged;        /* How many leading bytes of a set wait in @owned. */
+	struct ps_buffer owned; /* Holds a pull's ids, a set's values, a copy of the reply, or an error message. */
 };
 
 struct ps_connection {
@@ -157,7 +158,7 @@ struct ps_shard {
 	uint64_t lent;                         /* Replies sent without a copy and not yet acknowledged. */
 	TAILQ_HEAD(, ps_connection) scheduled; /* Connections with something to send. */
 	TAILQ_HEAD(, ps_connection) closed;
-	TAILQ_HEAD(, ps_table) busy_tables; /* Sparse tables that are applying a round or copying rows. */
+	TAILQ_HEAD(, ps_table) busy_tables; /* Those that are applying a sparse round or a set, or copying rows. */
 	LIST_HEAD(, ps_exchange) spare_exchanges;
 	struct ps_block *spare_blocks;
 	uint8_t *spare_bundle;

@@ -54,6 +54,7 @@ int ps_table_create(const struct ps_shard *shard, uint32_t id, const struct ps_t
 
 void ps_table_destroy(struct ps_table *table)
 {
+	assert(!table->zero_copy.fanout);
 	if (table->store)
 		ps_store_destroy(table->store);
 	ps_round_free(&table->round);

@@ -5,6 +5,7 @@
 #include "protocol/id_index.h"
 #include "server/round.h"
 #include "server/state.h"
+#include <tillite/fanout.h>
 
 /* Counts one worker's pushes to a sync or bounded-staleness table. */
 struct ps_clock {
@@ -25,6 +26,14 @@ struct ps_row_round {
 	uint64_t summed_bytes;
 	uint32_t applied;
 	bool closing;
+};
+
+/* A dense sync table whose answers the NIC reads from the live values; see zero_copy.c. */
+struct ps_zero_copy {
+	struct til_fanout *fanout; /* NULL for any other table. */
+	uint32_t open_sets;
+	uint32_t earlier_answers;            /* Begun before the open sets, and not yet acknowledged. */
+	struct ps_exchange_list staged_sets; /* Wholly received, but not yet wholly applied. */
 };
 
 struct ps_table {
@@ -48,6 +57,7 @@ struct ps_table {
 	struct ps_update update;
 	bool updating;
 	uint64_t ready_bytes;
+	struct ps_zero_copy zero_copy;
 	struct ps_round round;
 	struct ps_row_round rows;
 	bool is_busy; /* It is in the shard's busy_tables. */
@@ -85,7 +95,7 @@ void ps_table_remove_worker(struct ps_table *table, uint32_t rank);
 
 /* shard.c */
 
-/* Have the shard's next passes advance the sparse table's copying and its closing round. */
+/* Have the shard's next passes advance the table's staged sets, its copying or its closing sparse round. */
 void ps_shard_schedule_table(struct ps_table *table);
 
 /* observer.c */
@@ -96,6 +106,12 @@ void ps_observer_pull(struct ps_exchange *exchange);
 void ps_observer_save(struct ps_table *table, uint64_t end);
 /* Copy one batch of rows for the first pull in table->copying. */
 void ps_observer_copy_rows(struct ps_table *table);
+
+/* zero_copy.c */
+
+void ps_zero_copy_begin_set(struct ps_exchange *exchange);
+/* Apply one chunk of a staged set. Returns false if none can be applied now. */
+bool ps_zero_copy_apply_staged(struct ps_table *table);
 
 /* dense.c and rows.c */
 
