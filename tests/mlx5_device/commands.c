@@ -228,7 +228,7 @@ int command_modify(struct object *object, const void *in, size_t in_size, void *
 	pthread_mutex_lock(&object->device->lock);
 	wq->state = (enum queue_state)field_get((const uint8_t *)in + CONTEXT_AT, 0x8, 4);
 	if (wq->state == QUEUE_RESET) {
-		wq->consumed = 0;
+		wq->posted = wq->consumed = 0;
 		/* A card reads this record only after a doorbell, so the driver leaves the old count in it. */
 		if (object->type == OBJECT_SQ)
 			wq->ring.doorbell_record[MLX5_SND_DBR] = 0;

@@ -3,7 +3,6 @@
 
 #include <errno.h>
 #include <glob.h>
-#include <limits.h>
 #include <poll.h>
 #include <signal.h>
 #include <stdarg.h>
@@ -75,13 +74,11 @@ struct ibv_device **list_devices(int *count)
 {
 	static struct ibv_device devices[MAX_DEVICES];
 	struct ibv_device **list = calloc(MAX_DEVICES + 1, sizeof(struct ibv_device *));
-	char pattern[PATH_MAX];
 	glob_t found = {0};
 
 	if (!list)
 		return NULL;
-	snprintf(pattern, sizeof(pattern), "%s/class/infiniband/*", sysfs_root());
-	glob(pattern, 0, NULL, &found);
+	glob("/sys/class/infiniband/*", 0, NULL, &found);
 	for (*count = 0; *count < (int)found.gl_pathc && *count < MAX_DEVICES; ++*count) {
 		struct ibv_device *device = list[*count] = &devices[*count];
 
@@ -201,7 +198,7 @@ struct ibv_context *open_device(struct ibv_device *identity)
 	device->context = (struct ibv_context){
 	        .device = &device->identity, .cmd_fd = -1, .async_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};
 	pthread_mutex_init(&device->lock, NULL);
-	device->registers = registers_map(sysfs_root(), identity->name);
+	device->registers = registers_map(identity->name);
 
 	int status = device->registers && count ? 0 : -1;
 

@@ -82,6 +82,7 @@ struct wq {
 	struct object object;
 	struct ring ring;
 	enum queue_state state;
+	uint16_t posted;
 	uint16_t consumed;
 	unsigned port;    /* Sending: the preferred one. */
 	unsigned ordinal; /* Receiving: which rx_queue register counts it. */
@@ -148,8 +149,7 @@ struct ibv_context *open_device(struct ibv_device *identity);
 int close_device(struct ibv_context *context);
 int get_async_event(struct ibv_context *context, struct ibv_async_event *event);
 
-/* kernel.c: the staged /sys. */
-const char *sysfs_root(void);
+/* kernel.c */
 /** @return How many interfaces the RDMA device has: two if it is a bond, and none if it does not exist. */
 unsigned sysfs_interfaces(const char *device_name, char names[MAX_PORTS][IF_NAMESIZE]);
 

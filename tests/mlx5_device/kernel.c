@@ -1,8 +1,8 @@
-/* What the driver would learn from the kernel's mlx5 modules, answered from the folder in MLX5_DEVICE_SYSFS. */
+/* Stands in for the kernel's mlx5 modules, along with the folders that tests/support/mlx5.py mounts in /sys. */
 #include "device.h"
 
-#include <dirent.h>
-#include <dlfcn.h>
+#include <fcntl.h>
+#include <fnmatch.h>
 #include <glob.h>
 #include <limits.h>
 #include <linux/netlink.h>
@@ -13,20 +13,13 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-const char *sysfs_root(void)
-{
-	const char *root = getenv("MLX5_DEVICE_SYSFS");
-
-	return root ? root : "/nonexistent";
-}
-
 unsigned sysfs_interfaces(const char *device_name, char names[MAX_PORTS][IF_NAMESIZE])
 {
 	char pattern[PATH_MAX];
 	unsigned count = 0;
 	glob_t found = {0};
 
-	snprintf(pattern, sizeof(pattern), "%s/class/infiniband/%s/device/net/*%s", sysfs_root(), device_name,
+	snprintf(pattern, sizeof(pattern), "/sys/class/infiniband/%s/device/net/*%s", device_name,
 	         strstr(device_name, "bond") ? "/master/lower_*" : "");
 	glob(pattern, 0, NULL, &found);
 	for (; count < found.gl_pathc && count < MAX_PORTS; count++) {
@@ -65,38 +58,8 @@ unsigned mlx5_nl_ifindex(int fd, const char *device_name, uint32_t port)
 	return port == 1 && sysfs_interfaces(device_name, names) ? if_nametoindex(names[0]) : 0;
 }
 
-static bool starts_with(const char *text, const char *start)
+/* `tillite doctor` looks for the device's node, which cannot be staged without hiding the rest of /dev. */
+EXPORTED int access(const char *path, int mode)
 {
-	return !strncmp(text, start, strlen(start));
-}
-
-/* The driver has these paths built in. The last is where it dumps a queue after an error completion. */
-static const char *redirect(const char *path, char staged[PATH_MAX])
-{
-	if (!getenv("MLX5_DEVICE_SYSFS"))
-		return path;
-	if (starts_with(path, "/sys/class/net/") || starts_with(path, "/sys/bus/pci/devices/"))
-		snprintf(staged, PATH_MAX, "%s%s", sysfs_root(), path + strlen("/sys"));
-	else if (starts_with(path, "/var/log/dpdk_mlx5"))
-		snprintf(staged, PATH_MAX, "%s/dumps/%s", sysfs_root(), basename(path));
-	else
-		return path;
-	return staged;
-}
-
-/* With large-file support, which Meson turns on here as it does for DPDK, this defines fopen64(). */
-EXPORTED FILE *fopen(const char *path, const char *mode)
-{
-	FILE *(*next)(const char *, const char *) = dlsym(RTLD_NEXT, "fopen64");
-	char staged[PATH_MAX];
-
-	return next(redirect(path, staged), mode);
-}
-
-EXPORTED DIR *opendir(const char *path)
-{
-	DIR *(*next)(const char *) = dlsym(RTLD_NEXT, "opendir");
-	char staged[PATH_MAX];
-
-	return next(redirect(path, staged));
+	return fnmatch("/dev/infiniband/uverbs*", path, 0) ? faccessat(AT_FDCWD, path, mode, 0) : 0;
 }

@@ -80,7 +80,9 @@ static void deliver(struct device *device, const struct frame *frame, struct bat
 		REG(device, rx_unmatched)++;
 		return;
 	}
-	if (rq->state != QUEUE_READY || rq->consumed == (uint16_t)be32toh(rq->ring.doorbell_record[MLX5_RCV_DBR])) {
+	if (!REG(device, hold_refills))
+		rq->posted = (uint16_t)be32toh(rq->ring.doorbell_record[MLX5_RCV_DBR]);
+	if (rq->state != QUEUE_READY || rq->consumed == rq->posted) {
 		REG(device, rx_out_of_buffer)++;
 		return;
 	}

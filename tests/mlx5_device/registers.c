@@ -1,14 +1,16 @@
 #include "registers.h"
 
+#include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #define FILE_SIZE (REGISTER_COUNT * sizeof(struct device_register))
 
-struct device_register *registers_map(const char *root, const char *device_name)
+struct device_register *registers_map(const char *device_name)
 {
 	static const char *const names[] = {
 #define X(name) #name,
@@ -16,9 +18,14 @@ struct device_register *registers_map(const char *root, const char *device_name)
 #undef X
 	};
 	struct device_register *registers = MAP_FAILED;
+	const char *folder = getenv("MLX5_DEVICE_REGISTERS");
 	char path[PATH_MAX];
 
-	snprintf(path, sizeof(path), "%s/registers/%d-%s", root, getpid(), device_name);
+	if (!folder) {
+		errno = EINVAL;
+		return NULL;
+	}
+	snprintf(path, sizeof(path), "%s/%d-%s", folder, getpid(), device_name);
 
 	int fd = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0644);
 

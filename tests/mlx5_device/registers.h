@@ -1,6 +1,7 @@
 /*
- * What a test can read and set while the device runs. Each process maps one file for each device that it opens.
- * An entry holds its own name, so that the reader needs no copy of this list.
+ * What a test can read and set while the device runs. Each process maps one file for each device that it opens,
+ * in the folder that MLX5_DEVICE_REGISTERS names. An entry holds its own name, so that the reader needs no copy of this
+ * list.
  */
 #pragma once
 
@@ -14,6 +15,7 @@
 	X(fail_receives) /* This many received frames complete with a length error. */                                 \
 	X(hold_sends)    /* While nonzero, no send descriptor is read. */                                              \
 	X(hold_receives) /* While nonzero, frames wait on the wire, to arrive in one burst. */                         \
+	X(hold_refills)  /* While nonzero, new receive descriptors go unseen, as if the lcore had stalled. */          \
 	/* Counters. */                                                                                                \
 	X(passes)     /* Turns of the device's loop. Two more show that it has seen a change. */                       \
 	X(violations) /* Things that a card would refuse. Each is also described on standard error. */                 \
@@ -23,7 +25,7 @@
 	X(error_completions)                                                                                           \
 	X(tx_frames)                                                                                                   \
 	X(tx_inline_frames)   /* Wholly inside their descriptor. */                                                    \
-	X(tx_gathered_frames) /* Read from more than one memory region, as zero-copy sends are. */                     \
+	X(tx_gathered_frames) /* In three parts or more, as a zero-copy send is. */                                    \
 	X(tx_lost)            /* The link was down, or the frame's memory had been unmapped. */                        \
 	X(tx_port0)                                                                                                    \
 	X(tx_port1)                                                                                                    \
@@ -55,5 +57,5 @@ struct device_register {
 };
 
 /** @return NULL with errno set on failure. */
-struct device_register *registers_map(const char *root, const char *device_name);
+struct device_register *registers_map(const char *device_name);
 void registers_unmap(struct device_register *registers);

@@ -29,8 +29,7 @@ struct outgoing {
 	struct iovec parts[MAX_UNITS];
 	unsigned count;
 	size_t length;
-	uint32_t key; /* Of the latest part that is not inline. */
-	bool is_gathered;
+	bool has_pointer; /* Some part lies outside the descriptor. */
 };
 
 static size_t whole_units(size_t bytes)
@@ -60,8 +59,8 @@ static uint8_t transmit(const struct wq *sq, struct outgoing *frame)
 	if (frame->length < ETH_HLEN || frame->length > device->ports[port].mtu + ETH_HLEN + VLAN_TAG_BYTES)
 		return malformed(sq, "has a frame that is too short, or longer than the MTU");
 	REG(device, tx_frames)++;
-	REG(device, tx_inline_frames) += !frame->key;
-	REG(device, tx_gathered_frames) += frame->is_gathered;
+	REG(device, tx_inline_frames) += !frame->has_pointer;
+	REG(device, tx_gathered_frames) += frame->count >= 3;
 	/* The kernel reads the parts, so unmapped memory loses the frame. A card would send its pinned pages. */
 	if (port_send(&device->ports[port], frame->parts, frame->count))
 		device->registers[REG_tx_port0 + port].value++;
@@ -97,8 +96,7 @@ static uint8_t execute(const struct wq *sq, union descriptor *wqe, size_t size)
 		if (!(count & MLX5_INLINE_SEG)) {
 			if (!(bytes = region_resolve(sq->object.device, segment)))
 				return MLX5_CQE_SYNDROME_LOCAL_PROT_ERR;
-			frame.is_gathered |= frame.key && frame.key != segment->lkey;
-			frame.key = segment->lkey;
+			frame.has_pointer = true;
 		}
 		add_part(&frame, bytes, length);
 		if (opcode == OPCODE_ENHANCED_MPSW)
@@ -146,10 +144,10 @@ static void process_next(struct wq *sq)
 
 unsigned send_burst(struct wq *sq)
 {
-	uint16_t posted = (uint16_t)be32toh(sq->ring.doorbell_record[MLX5_SND_DBR]);
 	unsigned count = 0;
 
-	for (; sq->state != QUEUE_RESET && sq->consumed != posted && count < BURST; count++)
+	sq->posted = (uint16_t)be32toh(sq->ring.doorbell_record[MLX5_SND_DBR]);
+	for (; sq->state != QUEUE_RESET && sq->consumed != sq->posted && count < BURST; count++)
 		process_next(sq);
 	return count;
 }

@@ -8,7 +8,7 @@
             ...
             assert card.counters()["rx_frames"] > 0
 
-A card stands in for its host: what it starts has the device preloaded, and settings that choose the mlx5 profile.
+A card stands in for its host: what it starts finds the card in /sys, has the device preloaded, and uses mlx5.
 tests/mlx5_device/registers.h lists what counters() returns and what set() takes.
 """
 import collections
@@ -17,6 +17,7 @@ import json
 import mmap
 import os
 import pathlib
+import shlex
 import struct
 import tempfile
 
@@ -38,15 +39,13 @@ def device_library(build):
 
 
 class Sysfs:
-    """The part of /sys that the kernel's mlx5 modules would provide. CPUs and memory are the machine's own."""
+    """What the kernel's mlx5 modules would put in /sys/bus and /sys/class, and folders for the device's own files."""
 
     def __init__(self, root):
-        self.root = pathlib.Path(root)
-        for name in ["devices/system", "kernel", "fs"]:
-            self.link(name, f"/sys/{name}")
-        for name in ["registers", "dumps", "module/mlx5_core", "module/mlx5_ib", "bus/pci/drivers/mlx5_core"]:
+        self.root = pathlib.Path(root).resolve()
+        for name in ["registers", "log", "bus/pci/drivers/mlx5_core"]:
             (self.root / name).mkdir(parents=True)
-        for name, mode in [(".", 0o755), ("registers", 0o1777), ("dumps", 0o1777)]:
+        for name, mode in [(".", 0o755), ("registers", 0o1777), ("log", 0o1777)]:
             (self.root / name).chmod(mode)
 
     def write(self, folder, **files):
@@ -57,32 +56,42 @@ class Sysfs:
     def link(self, name, target):
         path = self.root / name
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.symlink_to(target if target.startswith("/") else os.path.relpath(self.root / target, path.parent))
+        path.symlink_to(os.path.relpath(self.root / target, path.parent.resolve()))
 
-    def add_function(self, address, interface, index):
-        """A ConnectX-6 Dx function and its interface."""
-        function = f"bus/pci/devices/{address}"
+    def add_function(self, address, link):
+        """A ConnectX-6 Dx function. `link` is its interface, as `ip -json link` shows it."""
+        function, interface = f"bus/pci/devices/{address}", link["ifname"]
         self.write(function, vendor="0x15b3", device="0x101d", subsystem_vendor="0x15b3", subsystem_device="0x0016",
                    numa_node=0, uevent=f"PCI_SLOT_NAME={address}", resource="\n".join(["0x0 0x0 0x0"] * 7),
                    **{"class": "0x020000"})
         self.link(f"{function}/driver", "bus/pci/drivers/mlx5_core")
-        self.write(f"{function}/net/{interface}", dev_port=0, ifindex=index, speed=100000,
-                   phys_port_name=f"p{address[-1]}", phys_switch_id=address[5:7] * 8)
+        self.write(f"{function}/net/{interface}", dev_port=0, ifindex=link["ifindex"], address=link["address"],
+                   speed=100000, phys_port_name=f"p{address[-1]}", phys_switch_id=address[5:7] * 8)
         self.link(f"{function}/net/{interface}/device", function)
         self.link(f"class/net/{interface}", f"{function}/net/{interface}")
 
     def add_rdma_device(self, address, name, roce):
         folder = f"bus/pci/devices/{address}/infiniband/{name}"
+        self.write(folder, fw_ver="software", board_id="none")
         self.write(f"{folder}/ports/1/gid_attrs/types", **{"0": "RoCE v2"} if roce else {})
         self.link(f"{folder}/device", f"bus/pci/devices/{address}")
+        self.write(f"bus/pci/devices/{address}/infiniband_verbs/uverbs{name[-1]}", ibdev=name)
         self.link(f"class/infiniband/{name}", folder)
 
-    def add_bond(self, name, index, members):
-        self.write(f"class/net/{name}", ifindex=index)
+    def add_bond(self, link, members):
+        name = link["ifname"]
+        self.write(f"class/net/{name}", ifindex=link["ifindex"], address=link["address"])
         self.write(f"class/net/{name}/bonding", slaves=" ".join(members), mode="802.3ad 4")
         for member in members:
             self.link(f"class/net/{name}/lower_{member}", f"class/net/{member}")
-            self.link(f"class/net/{member}/master", os.path.abspath(self.root / f"class/net/{name}"))
+            self.link(f"class/net/{member}/master", f"class/net/{name}")
+
+    def script(self, library, defaults):
+        """Shell commands that install the device. After an error completion the driver dumps its queue in /var/log."""
+        root = shlex.quote(str(self.root))
+        return (f"mount -nB {root}/bus /sys/bus; mount -nB {root}/class /sys/class; mount -nB {root}/log /var/log; "
+                f"export MLX5_DEVICE_REGISTERS={root}/registers LD_PRELOAD={shlex.quote(str(library))}; "
+                + "".join(f'export {name}="${{{name}-{value}}}"; ' for name, value in defaults.items()))
 
 
 class Card(Host):
@@ -94,25 +103,19 @@ class Card(Host):
         self.sysfs = Sysfs(folder)
         interfaces = interfaces or [host.interface]
         self.interface = bond or ",".join(interfaces)
-        indexes = {link["ifname"]: link["ifindex"] for link in json.loads(self.ip("-j", "link"))}
+        links = {link["ifname"]: link for link in json.loads(self.ip("-j", "link"))}
         for number, interface in enumerate(interfaces):
             address = f"0000:3b:00.{number}" if bond else f"0000:{0x3b + number:x}:00.0"
-            self.sysfs.add_function(address, interface, indexes[interface])
+            self.sysfs.add_function(address, links[interface])
             if not bond or number == 0:
                 self.sysfs.add_rdma_device(address, "mlx5_bond_0" if bond else f"mlx5_{number}", roce)
         if bond:
-            self.sysfs.add_bond(bond, indexes[bond], interfaces)
-
-    def variables(self):
-        root = self.sysfs.root
-        return {"LD_PRELOAD": self.library, "MLX5_DEVICE_SYSFS": root, "SYSFS_PCI_DEVICES": root / "bus/pci/devices",
-                "TILLITE_SYSFS_ROOT": root}
+            self.sysfs.add_bond(links[bond], interfaces)
 
     def command(self, *command):
+        """As for a host. `ip netns exec` gives each command a mount namespace of its own."""
         defaults = DEFAULTS | {"TILLITE_INTERFACE": self.interface}
-        script = "".join(f'export {name}="${{{name}-{value}}}"; ' for name, value in defaults.items())
-        return super().command("sh", "-c", script + 'exec env "$@"', "sh",
-                               *[f"{name}={value}" for name, value in self.variables().items()], *command)
+        return super().command("sh", "-ec", self.sysfs.script(self.library, defaults) + 'exec "$@"', "sh", *command)
 
     def _files(self, process, device):
         return sorted((self.sysfs.root / "registers").glob(f"{process.pid if process else '*'}-{device}"))
