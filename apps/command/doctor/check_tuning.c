@@ -4,6 +4,7 @@
 
 #include <inttypes.h>
 #include <linux/capability.h>
+#include <string.h>
 #include <sys/resource.h>
 
 enum {
@@ -19,7 +20,10 @@ static void check_hugepages(const struct host_check *host)
 	uint64_t needed = asked ? asked : LEAST_HUGEPAGE_BYTES;
 	const char *where = machine->nic_node < 0 ? "" : text_of(" on NUMA node %d, the NIC's", machine->nic_node);
 
-	if (near >= needed)
+	if (strstr(til_settings_text(machine->settings, "eal-args"), "--no-huge"))
+		report(host->findings, "hugepages", VERDICT_WARNING,
+		       "`eal-args` has --no-huge, and the NIC is slower on small pages", "remove it from `eal-args`");
+	else if (near >= needed)
 		report(host->findings, "hugepages", VERDICT_OK, text_of("%" PRIu64 " MiB free%s", near >> 20, where),
 		       NULL);
 	else if (!near)
