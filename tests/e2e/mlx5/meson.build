@@ -1,0 +1,5 @@
+executable('bulk-worker', 'bulk_worker.c', dependencies: tillite_ps_dep)
+executable('fixed-traffic', 'fixed_traffic.c', '../../mlx5_device/registers.c',
+  include_directories: include_directories('../../mlx5_device'),
+  dependencies: [ps_internal_dep, tillite_dep],
+)
