@@ -1,8 +1,10 @@
 """Reading a checkpoint, outside any job."""
 from __future__ import annotations
 
+import json
 import os
-from typing import NamedTuple, Union
+import pathlib
+from typing import NamedTuple, Optional, Union
 
 import numpy as np
 
@@ -32,3 +34,16 @@ def read_checkpoint(path: Union[str, os.PathLike[str]]) -> dict[str, Union[np.nd
             order = ids.argsort()
             tables[name] = Rows(ids[order], values.reshape(-1, row_length)[order])
     return tables
+
+
+def saved_seed(folder: Optional[str], table: str) -> Optional[int]:
+    """The table's seed in the newest checkpoint of a `checkpoint-dir`. None if that cannot be read, or lacks it."""
+    if folder is None:
+        return None
+    try:
+        finished = {int(number): path for path in pathlib.Path(folder).glob("checkpoint-*")
+                    if (number := path.name.removeprefix("checkpoint-")).isdecimal()}
+        manifest = json.loads((finished[max(finished)] / "manifest.json").read_bytes())
+        return {each["name"]: int(each["options"]["seed"]) for each in manifest["tables"]}.get(table)
+    except (OSError, ValueError, KeyError):
+        return None

@@ -19,6 +19,14 @@ Setting = Union[str, int, float, bool, "os.PathLike[str]"]
 
 _REDUCTIONS = ("sum", "mean", "min", "max")
 
+# With the process that opened each, since a forked child cannot use its parent's.
+_open_jobs: dict[Job, int] = {}
+
+
+def open_jobs() -> list[Job]:
+    """This process's jobs that have not been closed, oldest first."""
+    return [job for job, process in list(_open_jobs.items()) if process == os.getpid()]
+
 
 def _setting_text(value: Setting) -> str:
     if isinstance(value, bool):
@@ -49,6 +57,9 @@ class Job:
     def __init__(self, **settings: Setting) -> None:
         self._native = _open(settings)
         self._registered: dict[tuple[int, int], Array] = {}
+        folder = settings.get("checkpoint_dir", os.environ.get("TILLITE_CHECKPOINT_DIR"))
+        self._checkpoint_dir = os.path.abspath(_setting_text(folder)) if folder else None
+        _open_jobs[self] = os.getpid()
         atexit.register(self._close_at_exit)
         self._close_with_its_process()
         self.rank, self.worker_count, self.server_count, self.restored_position = self._native.place()
@@ -56,6 +67,7 @@ class Job:
     def close(self) -> None:
         """Finish this process's requests and leave. Raises the job's failure, if it has one."""
         atexit.unregister(self._close_at_exit)
+        _open_jobs.pop(self, None)
         self._native.close()
         self._registered.clear()
 

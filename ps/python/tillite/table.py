@@ -50,6 +50,10 @@ class Table:
             raise TypeError(f"the optimizer must be one of tillite's, such as tillite.SGD(0.1), not {optimizer!r}")
         self.name = name
         self.dtype = _memory.dtype_name(dtype)
+        self.optimizer = optimizer
+        self.consistency = consistency
+        self.learning_rate: float = getattr(optimizer, "lr", 0.0)
+        """The last that this worker gave."""
         self._job = job._native
         self._label = f'table "{name}"'
         switches = (average, deterministic, check_finite, evict, continue_without_leavers)
@@ -70,6 +74,7 @@ class Table:
     def set_learning_rate(self, lr: float) -> None:
         """For this worker's later pushes and, from then on, everyone's."""
         self._job.set_learning_rate(self._handle, lr)
+        self.learning_rate = lr
 
 
 class DenseTable(Table):

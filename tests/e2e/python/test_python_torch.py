@@ -1,16 +1,22 @@
 """tillite.torch, and the two PyTorch examples."""
+import os
 import pathlib
 import re
+import shutil
+import subprocess
 import sys
 
+import pytest
 import torch
 
 from support.jobs import Process, run_job
 
+HERE = pathlib.Path(__file__).parent
 
-def run_with_gloo(*arguments, servers, **variables):
+
+def run_with_gloo(*arguments, servers, workers=2, python=sys.executable, **variables):
     variables["GLOO_SOCKET_IFNAME"] = "lo"
-    return run_job([sys.executable, *arguments], 2, servers, env=variables, timeout=180).output
+    return run_job([python, *arguments], workers, servers, env=variables, timeout=180).output
 
 
 def test_ddp_reaches_the_same_weights_with_the_hook_as_with_gloo(root, tmp_path):
@@ -29,6 +35,45 @@ def test_a_served_embedding_matches_a_local_one_step_for_step(root):
 def test_tensors_optimizers_bags_and_state_dicts(tmp_path):
     worker = pathlib.Path(__file__).with_name("torch_worker.py")
     assert run_with_gloo(worker, servers=1, TILLITE_CHECKPOINT_DIR=str(tmp_path)).count("all passed") == 2
+
+
+def check_guards_and_restart(folder, **options):
+    for run in ("first", "resumed"):
+        output = run_with_gloo(HERE / "embedding_worker.py", run, servers=1, TILLITE_CHECKPOINT_DIR=str(folder),
+                               **options)
+        assert output.count("all passed") == 2
+
+
+def test_one_loop_trains_both_kinds_of_embedding_alike_under_each_feature():
+    assert run_with_gloo(HERE / "parity_worker.py", servers=2).count("all passed") == 2
+
+
+def test_an_embedding_refuses_what_would_go_wrong_and_survives_a_restart(tmp_path):
+    check_guards_and_restart(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def pytorch_2(tmp_path_factory):
+    """A Python with conda-forge's PyTorch 2, of the version that the extension was built for."""
+    if given := os.environ.get("TEST_PYTORCH_2_PYTHON"):
+        return given
+    if not shutil.which("micromamba"):
+        pytest.skip("SKIPPED: PyTorch 2 needs micromamba, or a Python that has it in TEST_PYTORCH_2_PYTHON")
+    prefix = tmp_path_factory.mktemp("pytorch") / "env"
+    subprocess.run(["micromamba", "create", "-y", "-q", "-p", prefix, "-c", "conda-forge", "--override-channels",
+                    "python={}.{}".format(*sys.version_info), "pytorch-cpu>=2.8", "numpy"], check=True, timeout=1800)
+    return prefix / "bin/python"
+
+
+@pytest.mark.slow
+def test_pytorch_2(pytorch_2, tmp_path):
+    for workers in (1, 3):
+        output = run_with_gloo(HERE / "parity_worker.py", servers=2, workers=workers, python=pytorch_2)
+        assert output.count("all passed") == workers and "SKIPPED" not in output
+    check_guards_and_restart(tmp_path / "guards", python=pytorch_2)
+    output = run_with_gloo(HERE / "torch_worker.py", servers=1, python=pytorch_2,
+                           TILLITE_CHECKPOINT_DIR=str(tmp_path / "tensors"))
+    assert output.count("all passed") == 2
 
 
 def test_ranks_that_no_launcher_started_meet_through_their_group(tmp_path, monkeypatch):

@@ -1,0 +1,246 @@
+"""Embedding modules whose rows live on the servers."""
+from __future__ import annotations
+
+import contextlib
+import copy
+import hashlib
+import warnings
+import weakref
+from typing import Any, Iterator, Optional
+
+import torch
+from torch.nn import functional
+
+from . import checkpoint
+from ._torch_backward import BackwardStepper, Collector, RowGradients, may_be_recomputing
+from .job import Job
+from .options import Normal, Optimizer
+from .table import SparseTable
+
+_warned_jobs: weakref.WeakSet[Job] = weakref.WeakSet()
+# Modules of one table share a stepper, so that they make one step together, as tied weights do.
+_steppers: weakref.WeakValueDictionary[tuple[Job, str], BackwardStepper] = weakref.WeakValueDictionary()
+
+
+def _seed_of(name: str) -> int:
+    """The same on every worker and in every release."""
+    return int.from_bytes(hashlib.sha256(name.encode(errors="replace")).digest()[:8], "little")
+
+
+def _open_table(job: Job, name: str, row_length: int, options: dict[str, Any]) -> SparseTable:
+    if "seed" in options:
+        return SparseTable(job, name, row_length, **options)
+    saved = checkpoint.saved_seed(job._checkpoint_dir, name)
+    table = SparseTable(job, name, row_length, seed=_seed_of(name) if saved is None else saved, **options)
+    if table.restored and saved is None:
+        warnings.warn(f'table "{name}" was restored from a checkpoint that this worker cannot see, so its new rows get '
+                      "the default seed, which may not be the saved one; give the module a seed, or the Job its "
+                      "checkpoint_dir", stacklevel=4)
+    return table
+
+
+class _Lookup(torch.autograd.Function):
+    """Makes pulled rows depend on the module's parameter, and hands their gradient to the module."""
+
+    @staticmethod
+    def forward(ctx: Any, parameter: torch.Tensor, module: ServerRows, ids: torch.Tensor) -> torch.Tensor:
+        ctx.module, ctx.ids = module, ids
+        return module._pull(ids)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Optional[torch.Tensor], None, None]:
+        module = ctx.module
+        module._note_gradient(ctx.ids, gradient.detach())
+        # A ServerOptimizer sets the parameter's gradient itself.
+        return torch.zeros_like(module.rows) if module._steps_in_backward else None, None, None
+
+
+class ServerRows(torch.nn.Module):
+    """Pulls the rows that a batch uses, and gives their gradients to its collector.
+
+    The parameter `rows` has no elements. It stands for the table, so that whatever is done to a model's parameters,
+    such as freezing, casting or clipping them, reaches this module too.
+    """
+
+    _collector: Collector
+
+    def __init__(self, job: Job, name: str, embedding_dim: int, optimizer: Optimizer, *,
+                 padding_idx: Optional[int] = None, **table_options: Any) -> None:
+        super().__init__()
+        self.embedding_dim = embedding_dim
+        self.padding_idx = padding_idx
+        self.table = _open_table(job, name, embedding_dim,
+                                 {"optimizer": optimizer, "initializer": Normal(), "average": True, **table_options})
+        empty = torch.empty(0, dtype=getattr(torch, self.table.dtype))
+        self.rows = torch.nn.Parameter(empty, requires_grad=empty.is_floating_point())
+        self._job = job
+        self._padding_row = torch.zeros(embedding_dim, dtype=empty.dtype)
+        self._is_under_no_sync = False
+        self._next_rows: list[torch.nn.Parameter] = []
+        self._collector = _steppers.get((job, name)) or _steppers.setdefault((job, name), BackwardStepper(job, [self]))
+
+    def extra_repr(self) -> str:
+        return f"{self.table.name!r}, {self.embedding_dim}"
+
+    def load(self, weight: torch.Tensor, *, overwrite: bool = False) -> None:
+        """Called by every worker: make worker 0's `weight` the rows of the ids from 0.
+
+        A table that was restored from a checkpoint keeps its trained rows, unless `overwrite` is set.
+        """
+        has_padding = self.padding_idx is not None and weight is not None and 0 <= self.padding_idx < len(weight)
+        # A slower worker may still be reading the old rows.
+        self._job.barrier()
+        if self._job.rank == 0 and (overwrite or not self.table.restored):
+            self.table.set(torch.arange(len(weight)), weight)
+        elif self._job.rank == 0 and has_padding:
+            self.table.set([self.padding_idx], weight[self.padding_idx])
+        self._job.barrier()
+        if has_padding:
+            self.table.pull([self.padding_idx], self._padding_row)
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Keep the gradients of backward passes made here for the first one made afterwards, as DDP's does."""
+        before, self._is_under_no_sync = self._is_under_no_sync, True
+        try:
+            yield
+        finally:
+            self._is_under_no_sync = before
+
+    # Lookups
+
+    @property
+    def _steps_in_backward(self) -> bool:
+        return isinstance(self._collector, BackwardStepper)
+
+    def _fetch(self, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, Optional[int]]:
+        """The distinct rows, each id's place among them, and the padding's place."""
+        if torch.jit.is_tracing():
+            raise RuntimeError(f'a trace would hold today\'s rows of "{self.table.name}" as constants; trace an '
+                               "ordinary model, filled by tillite.torch.load_state_dict()")
+        if self._next_rows:
+            self._use_next_rows()
+        if self.rows.requires_grad and may_be_recomputing():
+            # Reentrant checkpointing is about to nest a backward pass. The step must end with the outer one.
+            self._collector.running_pass()
+        distinct, places = torch.unique(ids, return_inverse=True)
+        padding = None
+        if self.padding_idx is not None and (found := (distinct == self.padding_idx).nonzero()).numel():
+            padding = int(found)
+        rows = _Lookup.apply(self.rows, self, distinct)
+        if rows.grad_fn is not None:
+            accumulator = rows.grad_fn.next_functions[0][0]
+            if "tillite" not in accumulator.metadata:
+                accumulator.metadata["tillite"] = accumulator.register_hook(self._accumulate)
+        return rows, places, padding
+
+    def _use_next_rows(self) -> None:
+        parameter = self._next_rows.pop()
+        parameter.data = self.rows.detach().clone()
+        self.rows = parameter.requires_grad_(self.rows.requires_grad)
+
+    def _pull(self, ids: torch.Tensor) -> torch.Tensor:
+        if self.padding_idx is None:
+            return self.table.pull(ids).to(self.rows.dtype)
+        # Pulling the padding would give it a random row in the table, and so in checkpoints.
+        real = ids != self.padding_idx
+        rows = self._padding_row.to(ids.device).repeat(len(ids), 1)
+        rows[real] = self.table.pull(ids[real])
+        return rows.to(self.rows.dtype)
+
+    def _note_gradient(self, ids: torch.Tensor, gradient: torch.Tensor) -> None:
+        if self.padding_idx is not None:
+            real = ids != self.padding_idx
+            ids, gradient = ids[real], gradient[real]
+        if running := self._collector.running_pass():
+            running.computed.setdefault(self, []).append(RowGradients(ids.long(), gradient.clone()))
+
+    def _accumulate(self, *unused: object) -> None:
+        """Runs when autograd would add to the `.grad` of an nn.Embedding."""
+        running = self._collector.running_pass()
+        if running and (parts := running.computed.pop(self, None)) and self.rows.requires_grad:
+            running.gradients.setdefault(self.table.name, []).extend(parts)
+            running.reached[self.table.name] = self
+
+    # What PyTorch does to modules
+
+    def named_parameters(self, prefix: str = "", recurse: bool = True, *arguments: Any,
+                         **options: Any) -> Iterator[tuple[str, torch.nn.Parameter]]:
+        """Wrappers such as DDP ask each module for its own parameters, to average them. The servers do that here."""
+        return super().named_parameters(prefix, recurse, *arguments, **options) if recurse else iter(())
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight" and type(self) in (Embedding, EmbeddingBag):
+            raise AttributeError("a server embedding has no weight; use load(weight) to give it rows, "
+                                 "and use one module twice to tie two")
+        super().__setattr__(name, value)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        self._warn_that_rows_stay()
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        del destination[f"{prefix}rows"]
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        super()._load_from_state_dict({**state_dict, f"{prefix}rows": self.rows}, prefix, *arguments)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> ServerRows:
+        self._warn_that_rows_stay()
+        clone = memo[id(self)] = type(self).__new__(type(self))
+        state = {**self.__dict__, "_collector": None, "_next_rows": []}
+        parameter = torch.nn.Parameter(self.rows.detach().clone(), self.rows.requires_grad)
+        memo.setdefault(id(self.rows), parameter)
+        clone.__dict__.update(copy.deepcopy(state, memo))
+        # A ServerOptimizer steps only the modules that it was given.
+        clone._collector = self._collector if self._steps_in_backward else _Discarder(self._job, [clone])
+        return clone
+
+    def _warn_that_rows_stay(self) -> None:
+        if self._job not in _warned_jobs:
+            _warned_jobs.add(self._job)
+            warnings.warn("the rows of a tillite embedding stay on the servers: a copy of the model shares them, and "
+                          "its state_dict() lacks them; save them with job.checkpoint()", stacklevel=3)
+
+
+class _Discarder(Collector):
+    """For a module that nothing steps."""
+
+    def _finish(self, running: object) -> None:
+        pass
+
+    def stand_in(self) -> None:
+        pass
+
+
+def server_modules(model: torch.nn.Module) -> list[ServerRows]:
+    return [module for module in model.modules() if isinstance(module, ServerRows)]
+
+
+class Embedding(ServerRows):
+    """nn.Embedding for any 64-bit ids, whose rows and optimizer live on the servers.
+
+    Each backward pass or, with a ServerOptimizer, each of its steps is one step of `optimizer`, on the mean of the
+    workers' gradients. Further keywords are `padding_idx` and those of tillite.SparseTable.
+    """
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        rows, places, _ = self._fetch(input)
+        return functional.embedding(places, rows)
+
+
+class EmbeddingBag(ServerRows):
+    """nn.EmbeddingBag, kept as Embedding is."""
+
+    def __init__(self, job: Job, name: str, embedding_dim: int, optimizer: Optimizer, *, mode: str = "mean",
+                 include_last_offset: bool = False, **options: Any) -> None:
+        if mode not in ("sum", "mean", "max"):
+            raise ValueError(f"the mode is {mode!r}; it must be sum, mean or max")
+        super().__init__(job, name, embedding_dim, optimizer, **options)
+        self.mode = mode
+        self.include_last_offset = include_last_offset
+
+    def forward(self, input: torch.Tensor, offsets: Optional[torch.Tensor] = None,
+                per_sample_weights: Optional[torch.Tensor] = None) -> torch.Tensor:
+        rows, places, padding = self._fetch(input)
+        return functional.embedding_bag(places, rows, None if offsets is None else offsets.long(), mode=self.mode,
+                                        per_sample_weights=per_sample_weights,
+                                        include_last_offset=self.include_last_offset, padding_idx=padding)
