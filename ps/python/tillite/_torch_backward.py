@@ -4,6 +4,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
+import math
 import weakref
 import zlib
 from typing import TYPE_CHECKING, Any, Callable, Iterable, Iterator, NamedTuple, Optional, Sequence
@@ -37,7 +38,8 @@ def no_gradients(table: SparseTable) -> RowGradients:
 
 
 def is_finite(values: torch.Tensor) -> bool:
-    return bool(values.isfinite().all())
+    # The sum is quicker, but may overflow.
+    return math.isfinite(values.sum()) or bool(values.isfinite().all())
 
 
 def not_finite(names: Iterable[str]) -> InvalidArgument:
@@ -86,6 +88,7 @@ class BackwardPass:
         """Gradients that do not count yet, because torch.autograd.grad() computes them too."""
         self.reached: dict[str, ServerRows] = {}
         """For each table that has gained a gradient in this pass, the module that it came through."""
+        self.is_through_ddp = False
         self.is_under_ddp_no_sync = False
         self.is_on_every_worker = False
         """The DDP hook has run, so every worker is in this pass or stands in for it."""
@@ -108,7 +111,7 @@ class Collector:
 
     def running_pass(self) -> Optional[BackwardPass]:
         """The pass, which ends with the backward() that first asked for it. None outside backward()."""
-        running = self._running and self._running()
+        running = self._running() if self._running else None
         if running is None:
             running = BackwardPass(self._held)
             if not after_backward(functools.partial(self._end, running)):
@@ -162,7 +165,7 @@ class _NoSyncFollower:
     def _begin(self, is_under_no_sync: bool, gradient: object) -> None:
         for collector in collectors_of(self.modules):
             if running := collector.running_pass():
-                running.is_under_ddp_no_sync = is_under_no_sync
+                running.is_through_ddp, running.is_under_ddp_no_sync = True, is_under_no_sync
 
 
 def collectors_of(modules: Iterable[ServerRows]) -> Iterable[Collector]:

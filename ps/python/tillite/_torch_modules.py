@@ -76,6 +76,8 @@ class ServerRows(torch.nn.Module):
         self._job = job
         self._padding_row = torch.zeros(embedding_dim, dtype=empty.dtype)
         self._is_under_no_sync = False
+        self._is_hooked = False
+        # The parameter that a ServerOptimizer wants used from the next lookup on. The list keeps it unregistered.
         self._next_rows: list[torch.nn.Parameter] = []
         self._collector = _steppers.get((job, name)) or _steppers.setdefault((job, name), BackwardStepper(job, [self]))
 
@@ -118,8 +120,7 @@ class ServerRows(torch.nn.Module):
         if torch.jit.is_tracing():
             raise RuntimeError(f'a trace would hold today\'s rows of "{self.table.name}" as constants; trace an '
                                "ordinary model, filled by tillite.torch.load_state_dict()")
-        if self._next_rows:
-            self._use_next_rows()
+        self._use_next_rows()
         if self.rows.requires_grad and may_be_recomputing():
             # Reentrant checkpointing is about to nest a backward pass. The step must end with the outer one.
             self._collector.running_pass()
@@ -135,9 +136,10 @@ class ServerRows(torch.nn.Module):
         return rows, places, padding
 
     def _use_next_rows(self) -> None:
-        parameter = self._next_rows.pop()
-        parameter.data = self.rows.detach().clone()
-        self.rows = parameter.requires_grad_(self.rows.requires_grad)
+        if self._next_rows:
+            parameter = self._next_rows.pop()
+            parameter.data = self.rows.detach().clone()
+            self.rows = parameter.requires_grad_(self.rows.requires_grad)
 
     def _pull(self, ids: torch.Tensor) -> torch.Tensor:
         if self.padding_idx is None:
@@ -186,7 +188,7 @@ class ServerRows(torch.nn.Module):
     def __deepcopy__(self, memo: dict[int, Any]) -> ServerRows:
         self._warn_that_rows_stay()
         clone = memo[id(self)] = type(self).__new__(type(self))
-        state = {**self.__dict__, "_collector": None, "_next_rows": []}
+        state: dict[str, Any] = {**self.__dict__, "_collector": None, "_next_rows": []}
         parameter = torch.nn.Parameter(self.rows.detach().clone(), self.rows.requires_grad)
         memo.setdefault(id(self.rows), parameter)
         clone.__dict__.update(copy.deepcopy(state, memo))

@@ -45,6 +45,7 @@ class _Gradient:
         return RowGradients(self._ids[:count].to(values.device), values[:count])
 
     def set(self, gradients: RowGradients) -> None:
+        self.module._use_next_rows()
         self._ids = gradients.ids
         self._was_zero = not gradients.values.any()
         # PyTorch checks a gradient's shape only when it is assigned, and the parameter itself must stay empty.
@@ -75,14 +76,17 @@ class _Accumulator(Collector):
         """Since the last exchange."""
         self._pushed_ahead: set[str] = set()
         """While it stands in: the tables that already have its push for the others' next step."""
-        self._active_ranks = list(range(self.job.worker_count))
+        self._has_stand_ins = False
+        self._pushing_ranks = list(range(self.job.worker_count))
 
     def _finish(self, running: BackwardPass) -> None:
         for name, parts in running.gradients.items():
             self._gradients[name].add(parts)
             self._has_news = True
         is_held = running.is_under_ddp_no_sync or any(module._is_under_no_sync for module in running.reached.values())
-        if self._shared and (running.is_on_every_worker or (running.gradients and not is_held)):
+        # Only the hook can tell a pass that DDP averages from one of torch.autograd.grad().
+        may_be_averaged = running.is_through_ddp and not self.modules[0]._is_hooked
+        if self._shared and (running.is_on_every_worker or ((running.gradients or may_be_averaged) and not is_held)):
             self._exchange(_AFTER_BACKWARD)
 
     def _exchange(self, reason: int) -> tuple[bool, list[_Gradient]]:
@@ -93,9 +97,11 @@ class _Accumulator(Collector):
         if header[:, 1].any():
             self._pushed_ahead.clear()
         self._has_news = self._has_stepped = False
-        self._active_ranks = [rank for rank, its_reason in enumerate(reasons) if its_reason != _STANDING_IN]
+        self._has_stand_ins = _STANDING_IN in reasons
         present = [index for index, its_counts in enumerate(counts) if its_counts.max() >= 0]
         if (reasons != _IN_STEP).any():
+            # A worker that is already in its step, or stands in, will not clip or unscale what it gets now.
+            self._pushing_ranks = (reasons == _AFTER_BACKWARD).nonzero()[0].tolist() or list(range(len(reasons)))
             started = [self._start_gathering(self._shared[index], own[index], int(counts[index].max()))
                        for index in present]
             for index, requests in zip(present, started):
@@ -121,17 +127,19 @@ class _Accumulator(Collector):
             if self._shared:
                 self._pushed_ahead.update(table.name for table in due)
             self._start_empty_pushes(due)
+        self._has_stand_ins = False
         for gradient in present:
             gradient.parameter.grad = None
 
     def prepare_step(self) -> dict[str, RowGradients]:
         """What this worker must push to each table."""
-        active_ranks = self._active_ranks
-        if self._shared and len(active_ranks) == self.job.worker_count:
+        if self._shared and not self._has_stand_ins:
             # Another worker may have had more backward passes than this one, or all of them under no_sync().
             while not self._exchange(_IN_STEP_WITH_NEWS if self._has_news else _IN_STEP)[0]:
                 pass
-        self._active_ranks = list(range(self.job.worker_count))
+        self._has_stand_ins = False
+        ranks = self._pushing_ranks
+        own_part = slice(ranks.index(self.job.rank), None, len(ranks)) if self.job.rank in ranks else slice(0)
 
         pushes, refused = {}, []
         for name, gradient in self._gradients.items():
@@ -147,7 +155,7 @@ class _Accumulator(Collector):
             values = values.to(getattr(torch, gradient.table.dtype))
             if not is_finite(values):
                 refused.append(name)
-            part = slice(active_ranks.index(self.job.rank), None, len(active_ranks)) if gradient.is_shared else ...
+            part = own_part if gradient.is_shared else slice(None)
             pushes[name] = RowGradients(ids[part], values[part])
         if refused:
             raise not_finite(refused)

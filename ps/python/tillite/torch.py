@@ -35,6 +35,7 @@ class HookState:
         self.process_group = process_group
         self.running: list[tuple[Request, torch.futures.Future]] = []
         self.buckets = LastingBuffers(job)
+        self.may_skip_buckets = True
         self.last_index: Optional[int] = None
         self.embeddings: list[ServerRows] = []
 
@@ -66,7 +67,7 @@ def allreduce_hook(state: HookState, bucket: dist.GradBucket) -> torch.futures.F
         state.running.append((state.job.start_allreduce(gradients, "mean"), future))
     if bucket.is_last():
         state.finish()
-    else:
+    elif state.may_skip_buckets:
         # Under skip_all_reduce_unused_params, the last bucket may never come.
         after_backward(state.finish)
     for collector in collectors_of(state.embeddings):
@@ -122,8 +123,11 @@ def register_hook(model: torch.nn.parallel.DistributedDataParallel, job: Optiona
     if ranks != job.worker_count:
         raise ValueError(f"the model's process group has {ranks} ranks, but the job has {job.worker_count} workers")
     state = HookState(job, model.process_group)
+    state.may_skip_buckets = getattr(model, "skip_all_reduce_unused_params", False)
     model.register_comm_hook(state, allreduce_hook)
     state.embeddings = [module for module in server_modules(model) if module._job is job]
+    for module in state.embeddings:
+        module._is_hooked = True
     if stepping := [module for module in state.embeddings if module._steps_in_backward]:
         BackwardStepper(job, stepping)
     if state.embeddings:

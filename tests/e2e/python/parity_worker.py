@@ -33,8 +33,10 @@ class Model(nn.Module):
         with torch.no_grad():
             self.words.weight[2] = 0.5
 
-    def forward(self, ids, wrap=lambda layer: layer, with_bags=True):
+    def forward(self, ids, wrap=lambda layer: layer, with_bags=True, with_words=True):
         def layer(x):
+            if not with_words:
+                return x
             return x * self.words(ids[:, 0]).tanh() + self.words(ids[:, 1])
 
         x = self.head(self.bags(ids) if with_bags else torch.ones(len(ids), WIDTH))
@@ -286,6 +288,14 @@ def scaled(run, count=STEPS):
 def used_by_some_workers(run):
     for step in run.steps():
         run.loss(with_bags=step == dist.get_rank()).backward()
+
+
+@feature(modes=WITH_OPTIMIZER, rule="SGD", ddp=dict(find_unused_parameters=True))
+def clipped_and_used_by_one_worker(run):
+    for step in run.steps():
+        is_user = step == dist.get_rank()
+        run.loss(with_bags=is_user, with_words=is_user).backward()
+        nn.utils.clip_grad_norm_(run.model.parameters(), 0.05)
 
 
 @feature(hooks=(True,), rule="SGD")
