@@ -99,7 +99,8 @@ def workers_may_have_unequal_backward_passes(job):
     optimizer = ServerOptimizer(module)
     for _ in range(2 * job.rank):
         module(IDS).sum().backward()
-    nn.utils.clip_grad_value_(module.parameters(), 0.25)
+    if job.rank:
+        nn.utils.clip_grad_value_(module.parameters(), 0.25)
     optimizer.step()
     assert_rows(module, 0.75)
 
