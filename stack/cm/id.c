@@ -158,6 +158,11 @@ void cm_establish(struct til_cm_id *id, const void *private_data, uint32_t priva
 	                                    .private_length = private_length});
 }
 
+uint32_t til_cm_path_mtu(const struct til_cm_id *id)
+{
+	return id->attributes.path_mtu;
+}
+
 void til_cm_set_handler(struct til_cm_id *id, til_cm_handler_fn *handler, void *context)
 {
 	if (id->handler)

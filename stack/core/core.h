@@ -60,6 +60,7 @@ struct til_link {
 	struct til_link_options options;
 	struct til_incast incast;
 	uint32_t buffer_report; /* options.receive_bytes, as ACKs carry it. */
+	char why_down[192];     /* What the driver said when it took the link down, or "". */
 };
 
 struct til_stack {

@@ -36,17 +36,6 @@ static int receive_mad(struct til_stack *stack, struct til_link *link, const str
 	return til_cm_receive(stack, &source, packet->payload);
 }
 
-TIL_COLD static int receive_for_no_qp(struct til_stack *stack, struct til_link *link, const struct til_packet *packet)
-{
-	unsigned owner = packet->qp_num % TIL_MAX_LCORES;
-
-	if (packet->qp_num == TIL_CM_QPN)
-		return receive_mad(stack, link, packet);
-	if (owner != stack->options.lcore && owner < stack->options.lcore_count)
-		return (int)owner;
-	return dropped(&link->counters.drop_unknown_qp);
-}
-
 TIL_COLD static int receive_damaged(struct til_stack *stack, struct til_link *link, const struct til_packet *packet)
 {
 	if (packet->qp_num == TIL_CM_QPN && packet->length == TIL_MAD_SIZE)
@@ -111,6 +100,22 @@ TIL_INLINE bool is_intact(const struct til_link *link, const struct burst *burst
 	       le32toh(til_load32(packet->ip + packet->icrc_at));
 }
 
+/* Another lcore's frame goes there unchecked, because that lcore checks it anyway. A socket's is checked already. */
+TIL_COLD static int receive_for_no_qp(struct til_stack *stack, struct til_link *link, const struct til_frame *frame,
+                                      const struct burst *burst)
+{
+	const struct til_packet *packet = &burst->packet;
+	unsigned owner = packet->qp_num % TIL_MAX_LCORES;
+	bool is_mad = packet->qp_num == TIL_CM_QPN;
+	bool is_stray = !is_mad && owner != stack->options.lcore && owner < stack->options.lcore_count;
+
+	if ((!is_stray || link->options.sockets) && !is_intact(link, burst, frame))
+		return receive_damaged(stack, link, packet);
+	if (is_mad)
+		return receive_mad(stack, link, packet);
+	return is_stray ? (int)owner : dropped(&link->counters.drop_unknown_qp);
+}
+
 TIL_INLINE void note_heard(struct til_qp *qp, const struct til_packet *packet)
 {
 	til_counter_add(&qp->counters.rx_packets, 1);
@@ -124,13 +129,15 @@ TIL_INLINE int receive_packet(struct til_stack *stack, struct til_link *link, co
 	const struct til_packet *packet = &burst->packet;
 	struct til_qp *qp = til_table_find(&stack->qps, packet->qp_num >> TIL_LCORE_BITS);
 
+	if (til_unlikely(!qp))
+		return receive_for_no_qp(stack, link, frame, burst);
 	/* The queue pair's cache misses overlap with the ICRC's computation. */
-	if (qp && packet->qp_num != stack->latest_qp_num)
+	if (packet->qp_num != stack->latest_qp_num)
 		til_prefetch(qp, offsetof(struct til_qp, counters.roce_adp_retrans));
+	if (til_unlikely(qp->qp_num != packet->qp_num))
+		return receive_for_no_qp(stack, link, frame, burst);
 	if (til_unlikely(!is_intact(link, burst, frame)))
 		return receive_damaged(stack, link, packet);
-	if (til_unlikely(!qp || qp->qp_num != packet->qp_num))
-		return receive_for_no_qp(stack, link, packet);
 	stack->latest_qp_num = packet->qp_num;
 
 	bool unusual = !qp->established | packet->congested | !!(packet->traits & (TIL_IS_DATAGRAM | TIL_IS_CNP));

@@ -1,6 +1,7 @@
 /* Creating and destroying a stack with all its layers, and bringing its links up and down. */
 #include "cm/cm.h"
 #include <errno.h>
+#include <stdio.h>
 #include <tillite/fanout.h>
 
 enum {
@@ -191,6 +192,7 @@ void til_stack_link_down(struct til_stack *stack, unsigned index, const char *wh
 	if (!link || !link->up)
 		return;
 	link->up = false;
+	snprintf(link->why_down, sizeof(link->why_down), "%s", why ? why : "");
 	stack->links_up &= ~(UINT64_C(1) << index);
 	stack->links_ready &= stack->links_up;
 	clear_tx_queue(&link->acks);

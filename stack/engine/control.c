@@ -24,8 +24,10 @@ static int watch(struct til_engine *engine, int fd, struct port_queue *queue)
 
 void control_wake_on_frames(struct til_lcore *lcore)
 {
+	/* The descriptor of a device that was removed is readable for ever. */
 	for (struct port_queue **queue = lcore->ports.queues; *queue; queue++)
-		watch(lcore->engine, (*queue)->wake_fd, *queue);
+		if (!port_failure((*queue)->port))
+			watch(lcore->engine, (*queue)->wake_fd, *queue);
 }
 
 void control_wake(struct til_engine *engine)

@@ -5,11 +5,12 @@
 #include <stdlib.h>
 
 enum {
-	RING_SLOTS = 512
+	FEWEST_SLOTS = 512
 };
 
 /* Any lcore adds frames, and only the owner takes them. Positions count up for ever, and wrap round. */
 struct hand_off_ring {
+	uint32_t size; /* A power of two. */
 	_Alignas(64) _Atomic uint32_t reserved;
 	_Alignas(64) _Atomic uint32_t consumed;
 	struct hand_off_slot {
@@ -17,16 +18,25 @@ struct hand_off_ring {
 		uint16_t length;
 		uint8_t link;
 		_Alignas(64) uint8_t bytes[PORT_FRAME_OFFSET + TIL_MAX_FRAME];
-	} slots[RING_SLOTS];
+	} slots[];
 };
 
+/* The ring is as deep as the port's own, because that is what the owner's peers are told that they may fill. */
 int hand_off_open(struct til_lcore *lcore)
 {
+	uint32_t size = FEWEST_SLOTS;
+
 	if (lcore->engine->lcore_count == 1)
 		return 0;
-	if (!(lcore->hand_off.ring = aligned_alloc(_Alignof(struct hand_off_ring), sizeof(struct hand_off_ring))))
+	while (size < til_engine_ring_depth(lcore->engine))
+		size *= 2;
+
+	size_t bytes = sizeof(struct hand_off_ring) + size * sizeof(struct hand_off_slot);
+
+	if (!(lcore->hand_off.ring = aligned_alloc(_Alignof(struct hand_off_ring), bytes)))
 		return til_fail(-ENOMEM, "out of memory for an lcore's ring");
-	memset(lcore->hand_off.ring, 0, sizeof(struct hand_off_ring));
+	memset(lcore->hand_off.ring, 0, bytes);
+	lcore->hand_off.ring->size = size;
 	return 0;
 }
 
@@ -35,11 +45,11 @@ static bool enqueue(struct hand_off_ring *ring, unsigned link, const struct til_
 	uint32_t position = ring->reserved;
 
 	do {
-		if ((int32_t)(position - ring->consumed) >= RING_SLOTS)
+		if ((int32_t)(position - ring->consumed) >= (int32_t)ring->size)
 			return false;
 	} while (!atomic_compare_exchange_weak(&ring->reserved, &position, position + 1));
 
-	struct hand_off_slot *slot = &ring->slots[position % RING_SLOTS];
+	struct hand_off_slot *slot = &ring->slots[position & (ring->size - 1)];
 
 	slot->length = (uint16_t)til_min(frame->length, TIL_MAX_FRAME);
 	slot->link = (uint8_t)link;
@@ -50,9 +60,13 @@ static bool enqueue(struct hand_off_ring *ring, unsigned link, const struct til_
 
 void hand_off(struct til_lcore *lcore, unsigned link, const struct til_frame *frames, uint64_t strays)
 {
+	struct port_queue *queue = lcore->ports.by_link[link];
+
 	for (; strays && lcore->hand_off.ring; strays &= strays - 1) {
 		const struct til_frame *frame = &frames[__builtin_ctzll(strays)];
 
+		if (queue && queue->ops->steer)
+			queue->ops->steer(queue, frame);
 		for (unsigned index = 0; index < lcore->engine->lcore_count; index++) {
 			struct til_lcore *owner = lcore->engine->lcores[index];
 
@@ -75,7 +89,7 @@ unsigned hand_off_receive(struct til_lcore *lcore)
 	unsigned n = 0;
 
 	for (; n < PORT_BURST; n++) {
-		struct hand_off_slot *slot = &ring->slots[(first + n) % RING_SLOTS];
+		struct hand_off_slot *slot = &ring->slots[(first + n) & (ring->size - 1)];
 
 		if (atomic_load_explicit(&slot->published, memory_order_acquire) != first + n + 1)
 			break;

@@ -60,10 +60,7 @@ int lcore_create(struct til_engine *engine, unsigned index, struct til_lcore **c
 	lcore->clock.now = til_clock_ns();
 	lcore->idle.wake_at = TIL_NEVER;
 	lcore->core.number = lcore->core.claim = -1;
-
-	int status = hand_off_open(lcore);
-
-	return status ? status : create_stack(lcore);
+	return create_stack(lcore);
 }
 
 void lcore_destroy(struct til_lcore *lcore)

@@ -80,6 +80,7 @@ void lcore_notify(struct til_lcore *lcore);
 bool lcore_apply_news(struct til_lcore *lcore) __attribute__((cold));
 
 /* hand_off.c */
+/* Call it once the ports are open. */
 int hand_off_open(struct til_lcore *lcore);
 /* Copy each of @p frames that has a bit in @p strays to the lcore that owns it. They came by @p link. */
 void hand_off(struct til_lcore *lcore, unsigned link, const struct til_frame *frames, uint64_t strays);

@@ -44,7 +44,7 @@ static void detach(struct til_lcore *lcore, unsigned link)
 	lcore->ports.links_up &= ~link_bit(link);
 	lcore->ports.lossy_links &= ~link_bit(link);
 	lcore->ports.blocked &= ~link_bit(link);
-	til_stack_link_down(lcore->stack, link, why);
+	til_stack_link_down(lcore->stack, link, queue->port->can.lossless ? why : port_failure(queue->port));
 }
 
 bool lcore_apply_news(struct til_lcore *lcore)

@@ -31,6 +31,7 @@ static void report_port(struct port *port, struct til_metrics *metrics)
 		return;
 	til_metrics_counter(metrics, "port_rx_missed_total", labels, drops.rx_missed);
 	til_metrics_counter(metrics, "port_rx_nombuf_total", labels, drops.rx_nombuf);
+	til_metrics_counter(metrics, "port_rx_errors_total", labels, drops.rx_errors);
 	til_metrics_counter(metrics, "port_tx_errors_total", labels, drops.tx_errors);
 	if (port->link_options.sockets)
 		til_metrics_counter(metrics, "port_rx_unexpected_ip_id_total", labels, unexpected_ids);

@@ -13,20 +13,46 @@ enum {
 	OWN_CARRIER_POLLS = 1000 /* A port that the kernel does not drive has only just begun to negotiate its link. */
 };
 
+/* A device drops what exceeds its MTU without a word, and connections keep the path MTU that they agreed on. */
+static void check_mtu(const struct til_engine *engine, struct port *port)
+{
+	long long mtu = sysfs_number(sysfs_root(engine->settings), port->can.mtu, "class/net/%s/mtu", port->name);
+
+	if (mtu < port->can.mtu && !port->mtu_is_too_low)
+		til_log(TIL_LOG_WARNING,
+		        "MTU mismatch: the MTU of %s fell to %lld, so packets of up to %u bytes will be lost; "
+		        "run `ip link set %s mtu %u`, or restart the job",
+		        port->name, mtu, port->can.mtu, port->name, port->can.mtu);
+	port->mtu_is_too_low = mtu < port->can.mtu;
+}
+
+static bool is_usable(const struct til_engine *engine, const struct port *port)
+{
+	if (port_failure(port))
+		return false;
+	return port->interface ? host_device_is_usable(sysfs_root(engine->settings), port->name)
+	                       : port->ops->has_carrier(port);
+}
+
 bool ports_check_carriers(struct til_engine *engine, bool log)
 {
 	bool any = false;
 
 	for (unsigned link = 0; link < engine->network_ports; link++) {
 		struct port *port = engine->ports.ports[link];
-		bool up = port->interface ? host_device_is_usable(sysfs_root(engine->settings), port->name)
-		                          : port->ops->has_carrier(port);
+		bool up = is_usable(engine, port);
 
+		if (port_failure(port) && !port->failure_is_logged) {
+			til_log(TIL_LOG_ERROR, "link %s is down: %s", port->name, port_failure(port));
+			port->failure_is_logged = true;
+		}
+		if (up && port->interface && !port->link_options.sockets)
+			check_mtu(engine, port);
 		any |= up;
 		if (up == !!port->links_up)
 			continue;
 		port_set_link(port, link, up);
-		if (log)
+		if (log && !port_failure(port))
 			til_log(up ? TIL_LOG_INFO : TIL_LOG_WARNING, "link %s is %s", port->name, up ? "up" : "down");
 	}
 	return any;
@@ -111,9 +137,11 @@ int ports_open(struct til_engine *engine)
 		til_log(TIL_LOG_DEBUG, "local profile: address %s", ip_format(engine->endpoint.address.ip, address));
 	if (status || (status = shm_port_open(&engine->port_config, &engine->ports)))
 		return status;
-	for (unsigned index = 0; index < engine->lcore_count; index++)
+	for (unsigned index = 0; index < engine->lcore_count && !status; index++) {
 		give_queues(engine, engine->lcores[index]);
-	return 0;
+		status = hand_off_open(engine->lcores[index]);
+	}
+	return status;
 }
 
 void ports_close(struct til_engine *engine)
@@ -128,6 +156,16 @@ void ports_close(struct til_engine *engine)
 uint64_t til_engine_receive_bytes(const struct til_engine *engine)
 {
 	return engine->ports.ports[0]->link_options.receive_bytes;
+}
+
+uint32_t til_engine_ring_depth(const struct til_engine *engine)
+{
+	uint32_t depth = 0;
+
+	for (unsigned index = 0; index < engine->network_ports && !til_engine_receive_bytes(engine); index++)
+		if (!depth || engine->ports.ports[index]->can.ring_depth < depth)
+			depth = engine->ports.ports[index]->can.ring_depth;
+	return depth;
 }
 
 static struct port *zero_copy_port(const struct til_engine *engine)

@@ -97,8 +97,8 @@ bool net_explain_route(const struct net_path *path, char *text, size_t size)
 		         "end needs a network profile and an interface (`profile`, `interface`)",
 		         net_address_text(path->peer).text);
 	else if (!shared->up)
-		snprintf(text, size, "no route to %s: the link of %s is down; check its cable and `ip link`", peer.text,
-		         own.text);
+		snprintf(text, size, "no route to %s: the link of %s is down; %s", peer.text, own.text,
+		         *shared->why_down ? shared->why_down : "check its cable and `ip link`");
 	else
 		snprintf(text, size,
 		         "no route to %s: it is outside this endpoint's network, %s/%u, and there is no gateway; check "

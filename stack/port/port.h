@@ -56,6 +56,7 @@ struct port_traffic {
 struct port_drops {
 	uint64_t rx_missed; /* The receive ring was full. */
 	uint64_t rx_nombuf; /* No buffer was free. */
+	uint64_t rx_errors; /* The device reported an error in place of the frame. */
 	uint64_t tx_errors;
 };
 
@@ -81,6 +82,8 @@ struct port {
 	char name[PORT_NAME_MAX];              /* With an interface, the kernel device whose carrier counts. */
 	const struct til_interface *interface; /* NULL if the kernel does not know the port. */
 	int numa_node;
+	bool mtu_is_too_low; /* The kernel device's MTU has fallen below can.mtu. */
+	bool failure_is_logged;
 	struct port_capabilities can;
 	struct til_link_options link_options; /* Addresses and routes. The engine adds what `can` says. */
 	unsigned first_link;
@@ -116,6 +119,9 @@ struct port_ops {
 	int (*register_memory)(struct port *port, const void *address, size_t length);
 	void (*deregister_memory)(struct port *port, const void *address);
 
+	/* Optional, on the lcore: @p frame came to this queue but is another lcore's. Send its like there in future. */
+	void (*steer)(struct port_queue *queue, const struct til_frame *frame);
+
 	/*
 	 * Optional, any thread: make a link to a process on this host.
 	 * @retval -ECONNREFUSED None has that address.
@@ -130,6 +136,8 @@ struct port_ops {
 	int (*service)(struct port *port);
 	/* Of a network port without an interface, on the control thread. */
 	bool (*has_carrier)(const struct port *port);
+	/* Optional, any thread: why the port will never carry a frame again, and the cure; or NULL. */
+	const char *(*failure)(const struct port *port);
 	/* Of a port that is not lossless; any thread. */
 	struct port_drops (*read_drops)(struct port *port);
 	/* Free the port, even one that opened only in part. No other thread uses it any more. */
@@ -157,6 +165,11 @@ void port_free(struct port *port);
 int port_describe(struct port *port, const struct til_interface *interface, const struct til_device *device);
 /* Publish a link's state, and tell the lcores. */
 void port_set_link(struct port *port, unsigned link, bool up);
+
+static inline const char *port_failure(const struct port *port)
+{
+	return port->ops->failure ? port->ops->failure(port) : NULL;
+}
 
 static inline uint64_t link_bit(unsigned link)
 {

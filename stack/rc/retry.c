@@ -95,8 +95,11 @@ static void explain_silence(struct til_qp *qp, uint64_t since_ns, char *text, si
 {
 	const struct til_requester *requester = &qp->requester;
 	uint32_t path_mtu = stuck_payload(qp) > MTU_SAFE_PAYLOAD ? qp->path_mtu : 0;
+	const struct til_link *latest = qp->stack->links[qp->link_index];
 
-	if (!qp->link)
+	if (!qp->link && latest && *latest->why_down)
+		snprintf(text, size, "no link to the peer is up: %s", latest->why_down);
+	else if (!qp->link)
 		snprintf(text, size, "no link to the peer is up");
 	else if (!qp->point_to_point && til_net_explain(qp->stack, &qp->peer, path_mtu, text, size))
 		return;

@@ -26,6 +26,8 @@ const struct setting settings_table[] = {
 	 "How long a tillite peer may stay silent before its connection fails.", "1ms", "24h"},
 	{"port", "socket-buffer", SETTING_SIZE, "SIZE", "4M",
 	 "The receive buffer that the udp profile asks for; net.core.rmem_max limits it.", "16K", "512M"},
+	{"port", "rx-ring", SETTING_INTEGER, "N", "1024",
+	 "How many frames can wait for each lcore on mlx5 and custom; rounded up to a power of two.", "128", "32768"},
 	{"port", "tune", SETTING_CHOICE, "latency|throughput", "latency",
 	 "What the mlx5 device arguments favour."},
 	{"port", "eal-args", SETTING_TEXT, "ARGUMENTS", "",

@@ -92,6 +92,8 @@ TIL_API int til_cm_connect(struct til_qp *qp, const struct til_address *peer, ui
  */
 TIL_API int til_cm_accept(struct til_cm_id *id, struct til_qp *qp, const struct til_cm_options *options);
 TIL_API int til_cm_reject(struct til_cm_id *id, const void *private_data, uint32_t private_length);
+/** The path MTU that the connection has or, of a request, will have unless til_cm_accept() lowers it. */
+TIL_API uint32_t til_cm_path_mtu(const struct til_cm_id *id);
 TIL_API void til_cm_set_handler(struct til_cm_id *id, til_cm_handler_fn *handler, void *context);
 /** Flush the queue pair and tell the peer. TIL_CM_DISCONNECTED follows. */
 TIL_API int til_cm_disconnect(struct til_cm_id *id);

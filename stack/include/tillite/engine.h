@@ -52,6 +52,8 @@ TIL_API struct til_lcore *til_engine_lcore(struct til_engine *engine, unsigned i
 TIL_API const struct til_address *til_engine_address(const struct til_engine *engine);
 /** How much payload from other hosts can wait, unread, for one lcore. 0 if the port does not say. */
 TIL_API uint64_t til_engine_receive_bytes(const struct til_engine *engine);
+/** How many frames from other hosts can wait, unread, for one lcore. 0 if there is no network, or bytes count. */
+TIL_API uint32_t til_engine_ring_depth(const struct til_engine *engine);
 
 /**
  * One line of text that tells another engine how to reach this one. It starts with the endpoint's address, which
@@ -77,6 +79,14 @@ TIL_API int til_engine_reach(struct til_engine *engine, const char *locator, uin
 /**
  * Let a port that can, which today is mlx5, send from this memory without a copy; any other ignores the call. It pins
  * the pages and is slow, so it suits a few large, lasting buffers. After a failure the memory is sent all the same.
+ *
+ * If the device may still be reading pages that were deregistered at this address, the call succeeds, and the memory
+ * is copied until the device has finished with them.
+ *
+ * @retval -EACCES The memory is read-only.
+ * @retval -EBUSY  Part of it is registered already.
+ * @retval -ENOSPC Too many regions are registered.
+ * @retval -ENOMEM It cannot be pinned.
  */
 TIL_API int til_engine_register_memory(struct til_engine *engine, const void *address, size_t length);
 /** Whether the engine has such a port. */

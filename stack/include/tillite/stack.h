@@ -108,7 +108,10 @@ TIL_API void til_stack_destroy(struct til_stack *stack);
 
 /** Add link number @p link, below TIL_MAX_LINKS, or bring it back. */
 TIL_API int til_stack_link_up(struct til_stack *stack, unsigned link, const struct til_link_options *options);
-/** Its connections move to another link that reaches their peer. Those of a point-to-point link fail with @p why. */
+/**
+ * Its connections move to another link that reaches their peer. Those of a point-to-point link fail with @p why.
+ * Others that find no link in time give it too, so for a shared link that only lost its carrier pass NULL.
+ */
 TIL_API void til_stack_link_down(struct til_stack *stack, unsigned link, const char *why);
 /** Have payloads for @p link stored past the cache (til_icrc_seal_stream()), or not, as it starts. */
 TIL_API void til_stack_link_bypass_cache(struct til_stack *stack, unsigned link, bool bypass);

@@ -47,14 +47,13 @@ static int open_port(const struct port_config *config, struct port_list *list, u
 	if (rte_eth_link_get_nowait(id, &link) == 0 && link.link_speed != RTE_ETH_SPEED_NUM_UNKNOWN &&
 	    strncmp(port->base.name, "net_", 4) != 0)
 		port->base.link_options.bits_per_second = (uint64_t)link.link_speed * 1000000;
-	flows_steer_to_lcores(port);
-	return 0;
+	return flows_open(port, false);
 }
 
 int custom_ports_open(const struct port_config *config, struct port_list *list)
 {
 	/* The number of ports is not known until DPDK has started, so there is memory for two. */
-	struct eal_needs needs = {EAL_CUSTOM, 2 * dpdk_buffer_bytes(0, config->lcores), .numa_node = -1};
+	struct eal_needs needs = {EAL_CUSTOM, 2 * dpdk_buffer_bytes(config, 0), .numa_node = -1};
 	uint16_t id;
 
 	eal_lock();

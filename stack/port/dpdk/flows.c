@@ -5,13 +5,16 @@
 #include <errno.h>
 #include <rte_flow.h>
 
+/* Some mlx5 devices have no third priority. */
 enum {
-	LCORE_PRIORITY,
-	ENDPOINT_PRIORITY
+	SOURCE_PRIORITY,
+	LCORE_PRIORITY
 };
 
 struct rule {
 	uint32_t priority;
+	const uint8_t *source_ip; /* NULL for any. */
+	uint16_t source_port;
 	uint16_t source_port_mask;
 	uint16_t lcore;
 };
@@ -24,8 +27,8 @@ static struct rte_flow *create_rule(const struct dpdk_port *port, struct rule ru
 	struct rte_flow_item_vlan vlan_mask = {.hdr.vlan_tci = RTE_BE16(0x0fff)};
 	struct rte_flow_item_ipv4 ipv4 = {0}, ipv4_mask = {.hdr.dst_addr = UINT32_MAX};
 	struct rte_flow_item_ipv6 ipv6 = {0}, ipv6_mask = {0};
-	struct rte_flow_item_udp udp = {
-	        .hdr = {.src_port = rte_cpu_to_be_16(rule.lcore), .dst_port = rte_cpu_to_be_16(endpoint->udp_port)}};
+	struct rte_flow_item_udp udp = {.hdr = {.src_port = rte_cpu_to_be_16(rule.source_port),
+	                                        .dst_port = rte_cpu_to_be_16(endpoint->udp_port)}};
 	struct rte_flow_item_udp udp_mask = {
 	        .hdr = {.src_port = rte_cpu_to_be_16(rule.source_port_mask), .dst_port = UINT16_MAX}};
 	struct rte_flow_action_queue queue = {.index = rule.lcore};
@@ -35,6 +38,13 @@ static struct rte_flow *create_rule(const struct dpdk_port *port, struct rule ru
 	memcpy(&ipv4.hdr.dst_addr, ip_bytes(endpoint->ip), sizeof(ipv4.hdr.dst_addr));
 	memcpy(&ipv6.hdr.dst_addr, endpoint->ip, sizeof(ipv6.hdr.dst_addr));
 	memset(&ipv6_mask.hdr.dst_addr, 0xff, sizeof(ipv6_mask.hdr.dst_addr));
+	if (rule.source_ip) {
+		memcpy(&ipv4.hdr.src_addr, rule.source_ip, sizeof(ipv4.hdr.src_addr));
+		memcpy(&ipv6.hdr.src_addr, rule.source_ip, sizeof(ipv6.hdr.src_addr));
+		ipv4_mask.hdr.src_addr = UINT32_MAX;
+		memset(&ipv6_mask.hdr.src_addr, 0xff, sizeof(ipv6_mask.hdr.src_addr));
+	}
+	/* Without the item, a rule matches tagged frames too. Those that carry only a priority must get through. */
 	if (vlan_id)
 		*item++ = (struct rte_flow_item){.type = RTE_FLOW_ITEM_TYPE_VLAN, .spec = &vlan, .mask = &vlan_mask};
 	if (til_address_is_ipv4(endpoint))
@@ -52,35 +62,70 @@ static const char *cause(const struct rte_flow_error *error)
 	return error->message ? error->message : eal_reason(rte_errno);
 }
 
-int flows_steer_to_endpoint(const struct dpdk_port *port)
+/*
+ * Add a rule for each value of the source port's low bits. Values that name no lcore come from other stacks, and are
+ * spread over the queues. @return How many rules the port took.
+ */
+static unsigned steer_to_lcores(const struct dpdk_port *port, uint32_t priority, struct rte_flow_error *error)
+{
+	struct rule rule = {.priority = priority, .source_port_mask = TIL_MAX_LCORES - 1};
+
+	for (; rule.source_port < TIL_MAX_LCORES; rule.source_port++) {
+		rule.lcore = rule.source_port % port->rx_queues;
+		*error = (struct rte_flow_error){0};
+		if (!create_rule(port, rule, error))
+			break;
+	}
+	return rule.source_port;
+}
+
+static int steer_to_first_queue(const struct dpdk_port *port)
 {
 	struct rte_flow_error error = {0};
 
-	if (create_rule(port, (struct rule){.priority = ENDPOINT_PRIORITY}, &error))
+	if (create_rule(port, (struct rule){.priority = LCORE_PRIORITY}, &error))
 		return 0;
 	return til_fail(-EIO,
 	                "port %s takes no flow rule (%s), so no frame could reach tillite; "
-	                "run `tillite doctor`, or set `profile` to kernel",
+	                "run `tillite doctor`, or set `profile` to udp",
 	                port->base.name, cause(&error));
 }
 
-void flows_steer_to_lcores(const struct dpdk_port *port)
+int flows_open(struct dpdk_port *port, bool isolated)
 {
-	struct rule rule = {.priority = LCORE_PRIORITY, .source_port_mask = (1 << TIL_LCORE_BITS) - 1};
-	struct rte_flow_error error = {.message = "it has too few queues"};
+	struct rte_flow_error error = {0};
+	unsigned lcores = port->base.config->lcores;
+	unsigned rules = port->rx_queues > 1 ? steer_to_lcores(port, LCORE_PRIORITY, &error) : 0;
+	int status = rules ? strays_open(port) : 0;
 
-	if (port->base.config->lcores == 1)
-		return;
-	for (; rule.lcore < port->rx_queues && port->rx_queues > 1; rule.lcore++) {
-		struct rte_flow_error refusal = {0};
-
-		if (!create_rule(port, rule, &refusal)) {
-			error = refusal;
-			break;
-		}
-	}
-	if (rule.lcore < port->base.config->lcores)
+	/* Some drivers know only one priority. */
+	if (!rules && port->rx_queues > 1 && !isolated)
+		rules = steer_to_lcores(port, SOURCE_PRIORITY, &error);
+	/* This overlaps the rules that were taken, which is harmless: any queue can hand a frame over. */
+	if (!status && isolated && rules < TIL_MAX_LCORES)
+		status = steer_to_first_queue(port);
+	if (!status && lcores > 1 && (rules < TIL_MAX_LCORES || port->rx_queues < lcores))
 		til_log(TIL_LOG_WARNING,
 		        "port %s cannot steer frames to every lcore (%s); using software hand-off, which is slower",
-		        port->base.name, cause(&error));
+		        port->base.name, port->rx_queues < lcores ? "it has too few queues" : cause(&error));
+	return status;
+}
+
+struct rte_flow *flows_steer_source(const struct dpdk_port *port, const struct flow_source *source, uint16_t lcore)
+{
+	struct rte_flow_error error = {0};
+	struct rte_flow *flow = create_rule(
+	        port, (struct rule){SOURCE_PRIORITY, source->ip, source->udp_port, UINT16_MAX, lcore}, &error);
+
+	if (!flow)
+		til_fail(-EIO,
+		         "port %s takes no flow rule for a connection (%s); using software hand-off, which is slower",
+		         port->base.name, cause(&error));
+	return flow;
+}
+
+void flows_remove(const struct dpdk_port *port, struct rte_flow *flow)
+{
+	if (flow)
+		rte_flow_destroy(port->id, flow, &(struct rte_flow_error){0});
 }

@@ -8,7 +8,7 @@ endif
 
 dpdk_archive = static_library('port-dpdk',
   'custom.c', 'eal.c', 'eal_arguments.c', 'eal_log.c', 'eal_ports.c', 'flows.c', 'mlx5.c', 'module.c', 'port.c',
-  'queue.c', 'zero_copy.c',
+  'queue.c', 'strays.c', 'zero_copy.c',
   include_directories: [stack_public_include, stack_private_include],
   dependencies: [dpdk, threads],
   gnu_symbol_visibility: 'hidden',

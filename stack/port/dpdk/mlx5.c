@@ -10,6 +10,8 @@
 /* The C library has it, but no header for it. */
 int capget(struct __user_cap_header_struct *header, struct __user_cap_data_struct *sets);
 
+/* The driver's own tables, 38 MiB for each device, come from the C library's heap and not from DPDK's. */
+static const char common_arguments[] = "sys_mem_en=1";
 /* Small frames ride in their descriptors, behind a write-combined doorbell, and completions are not batched. */
 static const char latency_arguments[] = "txqs_min_inline=0,sq_db_nc=0,rxq_cqe_comp_en=0";
 static const char throughput_arguments[] = "sq_db_nc=1,rxq_cqe_comp_en=1";
@@ -65,6 +67,21 @@ static int check_device(const struct endpoint_config *endpoint, const struct til
 	return 0;
 }
 
+/* The port of a hardware bond sends through all the members that are on its card, at the rate of the active ones. */
+static void add_bond_members(struct dpdk_port *port, const struct til_interface *bond)
+{
+	uint64_t rate = 0;
+
+	for (const struct til_device *at = bond->devices; at < bond->devices + bond->device_count; at++) {
+		if (til_host_bond_owner(port->base.config->settings, bond, at) != port->device)
+			continue;
+		port->bond_members++;
+		rate += at->up ? at->bits_per_second : 0;
+	}
+	if (rate)
+		port->base.link_options.bits_per_second = rate;
+}
+
 /* Append a port for @p device, unless a hardware bond covers it, and add its buffers to @p needs. */
 static int plan_port(const struct port_config *config, struct port_list *list, const struct til_interface *interface,
                      const struct til_device *device, struct eal_needs *needs)
@@ -84,6 +101,7 @@ static int plan_port(const struct port_config *config, struct port_list *list, c
 	    (status = zero_copy_join(port, (struct dpdk_port *)list->ports[0])))
 		return status;
 	port->device = device;
+	port->wants_interrupts = strcmp(til_settings_text(config->settings, "idle"), "spin") != 0;
 	port->base.link_options.driver_resolves = true;
 	port->base.link_options.bits_per_second = device->bits_per_second;
 	/* Configuring writes the MTU to the kernel's interface, so it must be the one that is there. */
@@ -92,8 +110,9 @@ static int plan_port(const struct port_config *config, struct port_list *list, c
 	if (owner) {
 		snprintf(port->base.name, sizeof(port->base.name), "%s", interface->name);
 		memcpy(port->base.link_options.mac, interface->mac, sizeof(interface->mac));
+		add_bond_members(port, interface);
 	}
-	needs->buffer_bytes += dpdk_buffer_bytes(device->mtu, config->lcores);
+	needs->buffer_bytes += dpdk_buffer_bytes(config, device->mtu);
 	return check_privileges(device->name, needs->buffer_bytes);
 }
 
@@ -103,7 +122,7 @@ static int start_port(struct dpdk_port *port)
 	struct rte_flow_error error = {0};
 	char device[128];
 
-	snprintf(device, sizeof(device), "%s,%s", port->device->pci_address,
+	snprintf(device, sizeof(device), "%s,%s,%s", port->device->pci_address, common_arguments,
 	         latency ? latency_arguments : throughput_arguments);
 
 	int status = eal_add_port(device, &port->id);
@@ -118,10 +137,7 @@ static int start_port(struct dpdk_port *port)
 	if ((status = rte_flow_isolate(port->id, 1, &error)))
 		return til_fail(-EIO, "cannot isolate port %s from the kernel's traffic: %s; set `profile` to kernel",
 		                port->base.name, error.message ? error.message : eal_reason(status));
-	if ((status = dpdk_port_start(port)) || (status = flows_steer_to_endpoint(port)))
-		return status;
-	flows_steer_to_lcores(port);
-	return 0;
+	return (status = dpdk_port_start(port)) ? status : flows_open(port, true);
 }
 
 int mlx5_ports_open(const struct port_config *config, struct port_list *list)

@@ -4,6 +4,7 @@
 
 #include <assert.h>
 #include <errno.h>
+#include <inttypes.h>
 #include <rte_dev.h>
 #include <rte_errno.h>
 #include <stdlib.h>
@@ -18,6 +19,7 @@ struct zero_copy_region {
 	_Atomic uintptr_t end; /* 0 once no new frame may use it. */
 	const void *address;   /* As its owner gave it, before rounding. */
 	size_t mapped_bytes;   /* Not 0 while the devices can read it. */
+	size_t waiting_bytes;  /* Not 0 while a retired region has some of its addresses. */
 	/* For each lcore, a count of one more than the mbufs that point into it. */
 	struct region_users {
 		_Alignas(RTE_CACHE_LINE_SIZE) struct rte_mbuf_ext_shared_info mbufs;
@@ -27,7 +29,8 @@ struct zero_copy_region {
 struct zero_copy {
 	unsigned port_count;
 	struct dpdk_port *ports[TIL_MAX_PORTS];
-	atomic_uint count; /* No region from here on has ever been used. */
+	atomic_uint count;       /* No region from here on has ever been used. */
+	atomic_bool has_retired; /* Some region is deregistered, but still mapped. */
 	struct zero_copy_region regions[MAX_REGIONS];
 };
 
@@ -102,15 +105,43 @@ static void unmap(struct zero_copy *memory, struct zero_copy_region *region, uns
 	region->mapped_bytes = 0;
 }
 
-/* A frame may wait in a transmit queue after its request has completed, so a region stays until its last mbuf goes. */
+static bool is_retired(const struct zero_copy_region *region)
+{
+	return region->mapped_bytes && !region->end;
+}
+
+static bool overlaps(const struct zero_copy_region *region, uintptr_t start, uintptr_t end)
+{
+	size_t bytes = region->mapped_bytes + region->waiting_bytes;
+
+	return bytes && start < region->start + bytes && region->start < end;
+}
+
+static bool overlaps_retired(const struct zero_copy *memory, uintptr_t start, uintptr_t end)
+{
+	for (const struct zero_copy_region *region = memory->regions; region < memory->regions + MAX_REGIONS; region++)
+		if (is_retired(region) && overlaps(region, start, end))
+			return true;
+	return false;
+}
+
+/*
+ * A frame may wait in a transmit queue after its request has completed, so a region stays until its last mbuf goes.
+ * mlx5 asks for a completion only every few dozen frames, so that takes more traffic on the queue.
+ */
 static void unmap_retired(struct zero_copy *memory)
 {
+	memory->has_retired = false;
 	for (struct zero_copy_region *region = memory->regions; region < memory->regions + memory->count; region++) {
-		bool used = !region->mapped_bytes || region->end;
+		bool used = false;
 
+		if (!is_retired(region))
+			continue;
 		for (unsigned lcore = 0; lcore < TIL_MAX_LCORES && !used; lcore++)
 			used = rte_mbuf_ext_refcnt_read(&region->users[lcore].mbufs) > 1;
-		if (!used)
+		if (used)
+			memory->has_retired = true;
+		else
 			unmap(memory, region, memory->port_count);
 	}
 }
@@ -118,21 +149,37 @@ static void unmap_retired(struct zero_copy *memory)
 static int find_free(struct zero_copy *memory, uintptr_t start, uintptr_t end, struct zero_copy_region **found)
 {
 	for (struct zero_copy_region *region = memory->regions + MAX_REGIONS; region-- > memory->regions;) {
-		if (!region->mapped_bytes)
+		if (!region->mapped_bytes && !region->waiting_bytes)
 			*found = region;
-		else if (start < region->start + region->mapped_bytes && region->start < end)
-			return til_fail(
-			        -EBUSY,
-			        "part of this memory is registered already, or frames from it are still queued");
+		else if (!is_retired(region) && overlaps(region, start, end))
+			return til_fail(-EBUSY, "part of this memory is registered already");
 	}
 	return *found ? 0
 	              : til_fail(-ENOSPC, "at most %d regions are sent without a copy; register fewer and larger ones",
 	                         MAX_REGIONS);
 }
 
-static int map(struct zero_copy *memory, struct zero_copy_region *region, uintptr_t start, uintptr_t end, size_t page)
+/* The mlx5 driver asks the kernel for write access to all that it maps, and hides the cause of a refusal. */
+static int check_writable(uintptr_t start, uintptr_t end)
 {
-	if (rte_extmem_register((void *)start, end - start, NULL, 0, page))
+	FILE *maps = fopen("/proc/self/maps", "re");
+	uintptr_t from, to;
+	char access[5];
+	bool writable = true;
+
+	if (!maps)
+		return 0;
+	while (writable && fscanf(maps, "%" SCNxPTR "-%" SCNxPTR " %4s%*[^\n]", &from, &to, access) == 3 && from < end)
+		writable = to <= start || access[1] == 'w';
+	fclose(maps);
+	return writable ? 0
+	                : til_fail(-EACCES, "the memory is read-only, and the driver can pin only writable pages; "
+	                                    "map it with PROT_WRITE, or leave it unregistered");
+}
+
+static int map(struct zero_copy *memory, struct zero_copy_region *region, uintptr_t start, uintptr_t end)
+{
+	if (rte_extmem_register((void *)start, end - start, NULL, 0, (size_t)getpagesize()))
 		return til_fail(-rte_errno, "DPDK cannot register %zu KiB: %s", (end - start) >> 10,
 		                eal_reason(rte_errno));
 	region->start = start;
@@ -154,6 +201,30 @@ static int map(struct zero_copy *memory, struct zero_copy_region *region, uintpt
 	return 0;
 }
 
+/* The old mapping is never used again, because its addresses may now name other pages. */
+static void settle(struct zero_copy *memory)
+{
+	unmap_retired(memory);
+	for (struct zero_copy_region *region = memory->regions; region < memory->regions + MAX_REGIONS; region++) {
+		uintptr_t end = region->start + region->waiting_bytes;
+
+		if (!region->waiting_bytes || overlaps_retired(memory, region->start, end))
+			continue;
+		region->waiting_bytes = 0;
+		if (map(memory, region, region->start, end))
+			til_log(TIL_LOG_WARNING, "a registered buffer will be copied: %s", til_last_error());
+	}
+}
+
+void zero_copy_service(struct dpdk_port *port)
+{
+	if (!port->zero_copy || !port->zero_copy->has_retired)
+		return;
+	eal_lock();
+	settle(port->zero_copy);
+	eal_unlock();
+}
+
 /* Only whole pages are taken, so that neighbouring allocations can be registered too. */
 int zero_copy_register(struct port *port, const void *address, size_t length)
 {
@@ -165,14 +236,20 @@ int zero_copy_register(struct port *port, const void *address, size_t length)
 
 	if (end <= start)
 		return 0;
+
+	int status = check_writable(start, end);
+
+	if (status)
+		return status;
 	eal_lock();
-	unmap_retired(memory);
-
-	int status = find_free(memory, start, end, &region);
-
-	if (!status) {
+	settle(memory);
+	if (!(status = find_free(memory, start, end, &region))) {
 		region->address = address;
-		status = map(memory, region, start, end, page);
+		region->start = start;
+		if (overlaps_retired(memory, start, end))
+			region->waiting_bytes = end - start;
+		else
+			status = map(memory, region, start, end);
 	}
 	eal_unlock();
 	return status;
@@ -183,10 +260,10 @@ void zero_copy_deregister(struct port *port, const void *address)
 	struct zero_copy *memory = table_of(port);
 
 	eal_lock();
-	for (struct zero_copy_region *region = memory->regions; region < memory->regions + memory->count; region++)
+	for (struct zero_copy_region *region = memory->regions; region < memory->regions + MAX_REGIONS; region++)
 		if (region->address == address)
-			region->end = 0;
-	unmap_retired(memory);
+			region->end = region->waiting_bytes = 0;
+	settle(memory);
 	eal_unlock();
 }
 

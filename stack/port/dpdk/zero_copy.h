@@ -12,6 +12,9 @@ void zero_copy_leave(struct dpdk_port *port);
 /* Make @p head, which holds the headers of @p frame and its ICRC, into the whole frame. */
 void zero_copy_chain(const struct port_queue *queue, struct rte_mbuf *head, const struct til_frame *frame);
 
+/* On the control thread: unmap what the devices have finished with, and map what waited for that. */
+void zero_copy_service(struct dpdk_port *port);
+
 /* These are members of struct port_ops. */
 bool zero_copy_reads_in_place(void *queue, const void *payload, size_t length);
 int zero_copy_register(struct port *port, const void *address, size_t length);

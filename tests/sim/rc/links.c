@@ -100,7 +100,7 @@ Test(links, with_none_up_a_request_waits_for_one_but_not_for_ever)
 	sim_set_link(pair->a.node, 0, false);
 	post(&pair->a, &pair->b, TIL_WR_RDMA_WRITE, 0, 8);
 	await_send(&pair->a, TIL_WC_RETRY_EXC_ERR);
-	expect_text(til_qp_diagnosis(pair->a.qp), "no link to the peer is up");
+	expect_text(til_qp_diagnosis(pair->a.qp), "no link to the peer is up: the simulated cable was pulled");
 	pair_destroy(pair);
 }
 
@@ -156,7 +156,7 @@ static bool expect_port_for_lcore_3(void *context, struct sim_frame *frame)
 	return true;
 }
 
-Test(lcores, a_frame_for_another_lcore_is_named_and_reaches_it)
+static struct pair *connect_to_lcore_3(void)
 {
 	struct pair *pair = pair_create(&(struct pair_options){.node.stack.lcore_count = 4, .unconnected = true});
 	struct til_qp_options options = {sizeof(options)};
@@ -167,10 +167,40 @@ Test(lcores, a_frame_for_another_lcore_is_named_and_reaches_it)
 	options.recv_cq = options.send_cq;
 	require_success(til_qp_create(pd, &options, &pair->b.qp));
 	pair_connect(pair);
+	return pair;
+}
+
+Test(lcores, a_frame_for_another_lcore_is_named_and_reaches_it)
+{
+	struct pair *pair = connect_to_lcore_3();
+
 	sim_set_filter(pair->sim, expect_port_for_lcore_3, pair->a.node);
 	post(&pair->a, &pair->b, TIL_WR_RDMA_WRITE, 0, 0);
 	await_send(&pair->a, TIL_WC_SUCCESS);
 	cr_expect_gt(counter(&pair->b, "strays"), 0);
+	pair_destroy(pair);
+}
+
+static bool damage_first_packet(void *context, struct sim_frame *frame)
+{
+	bool *done = context;
+
+	if (frame->bth && !*done)
+		frame->data[frame->length - 1] ^= 1;
+	*done |= frame->bth != NULL;
+	return true;
+}
+
+Test(lcores, only_the_owner_checks_the_icrc_of_a_frame_that_is_handed_over)
+{
+	struct pair *pair = connect_to_lcore_3();
+	bool damaged = false;
+
+	sim_set_filter(pair->sim, damage_first_packet, &damaged);
+	post(&pair->a, &pair->b, TIL_WR_RDMA_WRITE, 0, 0);
+	await_send(&pair->a, TIL_WC_SUCCESS);
+	cr_expect_eq(counter(&pair->b, "rx_icrc_encapsulated"), 0, "lcore 0 has not looked");
+	cr_expect_geq(counter(&pair->b, "strays"), 2, "lcore 3 refused the first copy");
 	pair_destroy(pair);
 }
 

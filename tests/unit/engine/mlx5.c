@@ -43,15 +43,15 @@ Test(mlx5, the_port_is_isolated_first_keeps_its_mtu_and_gets_a_rule_for_each_lco
 	cr_expect_eq(engine->ports.ports[0]->can.mtu, 4200, "the largest RoCE packet fits, and no more is used");
 	til_engine_close(engine);
 	engine = NULL;
-	snprintf(expected, sizeof(expected),
-	         "probe 0000:3b:00.0,txqs_min_inline=0,sq_db_nc=0,rxq_cqe_comp_en=0\n"
-	         "isolate 1\nconfigure 2+2 queues\nrx queue 0\nrx queue 1\ntx queue 0\ntx queue 1\nstart\n"
-	         "flow at priority 1: eth / ipv4 to 127.0.0.1/32 / udp from 0/0 to %u/0xffff -> queue 0\n"
-	         "flow at priority 0: eth / ipv4 to 127.0.0.1/32 / udp from 0/0x3f to %u/0xffff -> queue 0\n"
-	         "flow at priority 0: eth / ipv4 to 127.0.0.1/32 / udp from 1/0x3f to %u/0xffff -> queue 1\n"
-	         "stop\nclose\n",
-	         port, port, port);
-	cr_expect_str_eq(recorder.calls, expected, "the calls were:\n%s", recorder.calls);
+	expect_call("probe 0000:3b:00.0,sys_mem_en=1,txqs_min_inline=0,sq_db_nc=0,rxq_cqe_comp_en=0\n"
+	            "isolate 1\nconfigure 2+2 queues\nrx queue 0\nrx queue 1\ntx queue 0\ntx queue 1\nstart\nflow");
+	for (unsigned bits = 0; bits < TIL_MAX_LCORES; bits++) {
+		snprintf(expected, sizeof(expected),
+		         "flow at priority 1: eth / ipv4 to 127.0.0.1/32 / udp from %u/0x3f to %u/0xffff -> queue %u\n",
+		         bits, port, bits % 2);
+		expect_call(expected);
+	}
+	expect_call("stop\nclose\n");
 	cr_expect_eq(recorder.kernel_mtu, RECORDER_KERNEL_MTU);
 	cr_expect(strstr(recorder.eal_arguments, "--in-memory") && strstr(recorder.eal_arguments, "--socket-mem=0,") &&
 	                  !strstr(recorder.eal_arguments, "--no-huge"),
@@ -70,7 +70,7 @@ Test(mlx5, endpoints_that_share_the_port_each_take_only_their_own_udp_port)
 	snprintf(rule, sizeof(rule), "udp from 0/0 to %u/0xffff", til_engine_address(second)->udp_port);
 	expect_call(rule);
 	expect_call("eth / vlan 70/0xfff / ipv4");
-	expect_call("probe 0000:3b:00.0,sq_db_nc=1,rxq_cqe_comp_en=1");
+	expect_call("probe 0000:3b:00.0,sys_mem_en=1,sq_db_nc=1,rxq_cqe_comp_en=1");
 	til_engine_close(second);
 }
 
@@ -120,7 +120,7 @@ Test(mlx5, without_steering_it_hands_frames_off_in_software_and_says_so)
 	char said[512] = "";
 
 	cr_redirect_stderr();
-	recorder.failing = "flow at priority 0";
+	recorder.failing = "flow at priority 1: eth / ipv4 to 127.0.0.1/32 / udp from 0/0x3f";
 	engine = open_engine(2, SETTINGS(ON_CX0));
 	fclose(stderr);
 	cr_assert(fgets(said, sizeof(said), cr_get_redirected_stderr()));
@@ -364,12 +364,13 @@ Test(mlx5, registered_memory_is_sent_in_place_and_stays_mapped_while_a_frame_is_
 	cr_expect_eq(lcore->ports.queues[0]->tx.bytes, recorder.sent[0].length, "the port counts the ICRC too");
 	til_engine_deregister_memory(engine, memory);
 	cr_expect_null(strstr(recorder.calls, "unmap"), "the device may yet read it");
+	cr_expect_eq(til_engine_register_memory(engine, memory, SIZE), 0, "%s", til_last_error());
 	cr_expect_eq(til_engine_register_memory(engine, memory, SIZE), -EBUSY);
 	send_from(memory + 100);
-	cr_expect_eq(recorder.sent[1].segments, 1, "from now on it is copied");
+	cr_expect_eq(recorder.sent[1].segments, 1, "meanwhile it is copied");
 
 	recorder_free_sent();
-	cr_expect_eq(til_engine_register_memory(engine, memory, SIZE), 0, "%s", til_last_error());
+	UNTIL(zero_copy_reads_in_place(lcore->ports.queues[0], memory, 4096), usleep(1000));
 	expect_call("unmap 131072 bytes\nmap 131072 bytes");
 	til_engine_close(engine);
 	engine = NULL;

@@ -77,6 +77,18 @@ Test(ports, only_what_needs_dpdk_fails_without_its_module)
 	EXPECT_ERROR_HAS("the setting `telemetry` needs tillite's DPDK back end");
 }
 
+Test(ports, a_hand_off_ring_holds_as_many_frames_as_the_ports_own)
+{
+	struct til_engine *engine = open_on_loopback(2);
+	struct til_frame frame = {(uint8_t[64]){0}, 64, .owner = 1};
+
+	cr_assert_eq(til_engine_ring_depth(engine), 1024);
+	for (int i = 0; i < 1025; i++)
+		hand_off(engine->lcores[0], 0, &frame, 1);
+	cr_expect_eq(engine->lcores[0]->hand_off.drops, 1);
+	til_engine_close(engine);
+}
+
 Test(ports, a_full_hand_off_ring_drops_and_counts_and_then_takes_more)
 {
 	struct til_engine *engine = open_engine(3, NULL);

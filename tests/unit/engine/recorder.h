@@ -25,7 +25,7 @@ struct recorded_frame {
 
 extern struct recorder {
 	char eal_arguments[512];
-	char calls[4096];    /* A line for each. */
+	char calls[16384];   /* A line for each. */
 	const char *failing; /* Calls whose line starts so fail. */
 	bool lacks_net_raw;
 	uint64_t lock_limit; /* Unless 0, the process lacks CAP_IPC_LOCK and may lock this many bytes. */
