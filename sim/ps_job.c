@@ -93,6 +93,8 @@ static void start_shard(struct sim_job *job, uint32_t index)
 	        .worker_count = job->options.workers,
 	        .worker_capacity = capacity(job),
 	        .credits = job->options.credits,
+	        .ring_senders = job->options.workers,
+	        .ring_depth = job->options.ring_depth,
 	        .numa_node = -1,
 	        .token = TOKEN,
 	        .slow_ns = job->options.timeout_ns / 4,

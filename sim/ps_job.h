@@ -13,8 +13,9 @@ struct sim_job_options {
 	uint32_t shards;
 	uint32_t spare_ranks; /**< For workers that join later. */
 	uint32_t credits;
-	bool bulk_only; /**< Make no urgent connections. */
-	bool hosted;    /**< Worker 0 shares shard 0's node, and reaches it directly. It cannot be started again. */
+	uint32_t ring_depth; /**< Shards grant only the credits that fit a receive ring this deep. */
+	bool bulk_only;      /**< Make no urgent connections. */
+	bool hosted; /**< Worker 0 shares shard 0's node, and reaches it directly. It cannot be started again. */
 	uint64_t timeout_ns;
 	struct sim_options sim;
 	struct sim_node_options shard_node; /**< With a ring delay, shards answer without a copy where they can. */

@@ -7,6 +7,8 @@
 
 enum {
 	LINK_GBIT = 100,
+	RING_DEPTH = 1024,
+	PATH_MTU = 4096,
 	DISTINCT_VALUES = 251,
 	MOST_RESULTS = 64
 };
@@ -43,7 +45,7 @@ struct sim_round_result sim_ps_round(uint32_t workers, uint32_t shards)
 	struct sim_job_options options = {
 	        .workers = workers,
 	        .shards = shards,
-	        .credits = ps_credit_share(PS_SHARED_RING_SLOTS, workers),
+	        .credits = ps_ring_credits(RING_DEPTH, workers, PATH_MTU, false),
 	        .bulk_only = true,
 	        .sim = {.seed = 1, .port.bits_per_second = LINK_GBIT * SIM_GBIT},
 	};

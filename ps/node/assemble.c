@@ -53,15 +53,17 @@ static void on_broken_connection(void *context, uint32_t rank, const char *why)
 }
 
 /* Workers on other hosts share the port's receive buffer. On one host each has a link, and so a ring, of its own. */
-static uint32_t choose_credits(const struct til_ps *ps)
+static void choose_credits(const struct til_ps *ps, struct ps_shard_options *options)
 {
-	uint64_t slots = til_engine_receive_bytes(ps->engine) / PS_CREDIT_BYTES;
+	uint32_t senders = ps->info->worker_count - is_worker(ps), depth = til_engine_ring_depth(ps->engine);
+	uint32_t total = depth ? depth : (uint32_t)(til_engine_receive_bytes(ps->engine) / PS_CREDIT_BYTES);
 
-	if (ps->info->one_host)
-		return ps_credit_share(PS_SHARED_RING_SLOTS, 1);
-	if (!slots)
-		return ps_credit_share(PS_SHARED_RING_SLOTS, ps->info->worker_count);
-	return ps_credit_share((uint32_t)slots, ps->info->worker_count - is_worker(ps));
+	options->credits = PS_MAX_CREDITS;
+	if (ps->info->one_host || !total)
+		return;
+	options->credits = ps_credit_share(total, senders);
+	options->ring_senders = senders;
+	options->ring_depth = depth;
 }
 
 static int add_shard(struct til_ps *ps, uint32_t index)
@@ -73,7 +75,6 @@ static int add_shard(struct til_ps *ps, uint32_t index)
 	        .count = info->shard_count,
 	        .worker_count = info->worker_count,
 	        .worker_capacity = info->worker_capacity,
-	        .credits = choose_credits(ps),
 	        .numa_node = til_lcore_numa_node(loop->lcore),
 	        .slow_ns = ps_setting_ns(ps->settings, "slow-warning"),
 	        .message_max = PS_MAX_MESSAGE_BYTES,
@@ -85,6 +86,7 @@ static int add_shard(struct til_ps *ps, uint32_t index)
 	int status;
 
 	memcpy(options.token, info->token, sizeof(options.token));
+	choose_credits(ps, &options);
 	status = ps_shard_create(&options, &loop->shard);
 	if (status)
 		return status;

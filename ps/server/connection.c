@@ -70,12 +70,22 @@ static int validate(void *context, const void *request_data, size_t bytes)
 	return hello.urgent != 0;
 }
 
+static uint16_t grant_credits(const struct ps_shard_options *options, const struct ps_channel *channel, bool urgent)
+{
+	if (!options->ring_depth || !channel->path_mtu)
+		return (uint16_t)options->credits;
+
+	uint32_t fitting = ps_ring_credits(options->ring_depth, options->ring_senders, channel->path_mtu, urgent);
+
+	return (uint16_t)(fitting < options->credits ? fitting : options->credits);
+}
+
 static int accept_channel(void *context, const void *request_data, struct ps_channel *channel, uint32_t sink_rkey,
                           struct ps_accepted *accepted)
 {
 	static const struct ps_channel_events events = {NULL, ps_connection_on_send, on_sent, on_closed};
 	struct ps_shard *shard = context;
-	struct ps_welcome welcome = {PS_MAGIC, PS_PROTOCOL_VERSION, (uint16_t)shard->options.credits, sink_rkey};
+	struct ps_welcome welcome = {PS_MAGIC, PS_PROTOCOL_VERSION, 0, sink_rkey};
 	struct ps_connection *connection = calloc(1, sizeof(*connection)), **place;
 	struct ps_hello hello;
 
@@ -84,6 +94,7 @@ static int accept_channel(void *context, const void *request_data, struct ps_cha
 		return til_fail(-ENOMEM, "the server is out of memory");
 	}
 	memcpy(&hello, request_data, sizeof(hello));
+	welcome.credits = grant_credits(&shard->options, channel, hello.urgent);
 	connection->shard = shard;
 	connection->rank = hello.rank;
 	connection->urgent = hello.urgent;

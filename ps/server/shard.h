@@ -21,6 +21,9 @@ struct ps_shard_options {
 	uint32_t worker_count;
 	uint32_t worker_capacity;
 	uint32_t credits; /* For each connection. */
+	/* Unless the depth is 0, workers are granted only what lets this many senders fit a receive ring that deep. */
+	uint32_t ring_senders;
+	uint32_t ring_depth;
 	int numa_node;
 	uint8_t token[PS_TOKEN_BYTES];
 	uint64_t slow_ns;     /* A request that waits this long is told which workers it waits for. */

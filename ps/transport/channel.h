@@ -62,6 +62,7 @@ struct ps_channel {
 	const struct ps_channel_ops *ops;
 	/* The largest header that send() copies and sends as one packet, if there is no body. 0 disables bundling. */
 	uint32_t bundle_max;
+	uint32_t path_mtu; /* Of a channel that was accepted from the stack; otherwise 0. */
 	/* The peer is in this process: a window's address is a pointer, and a WRITE's payload is the peer's memory. */
 	bool is_direct;
 };

@@ -7,9 +7,28 @@ static uint32_t clamp_credits(uint32_t credits)
 	return credits < PS_MIN_CREDITS ? PS_MIN_CREDITS : credits > PS_MAX_CREDITS ? PS_MAX_CREDITS : credits;
 }
 
-uint32_t ps_credit_share(uint32_t ring_slots, uint32_t senders)
+uint32_t ps_credit_share(uint32_t credits, uint32_t senders)
 {
-	return clamp_credits(ring_slots / (senders ? senders : 1));
+	return clamp_credits(credits / (senders ? senders : 1));
+}
+
+/* The last credit buys a whole message: a WRITE or a SEND. A bundle may follow it. */
+static uint32_t most_spent(uint32_t credits)
+{
+	uint32_t write = ps_write_size(credits);
+
+	return credits + (write > PS_SEND_MAX ? write : PS_SEND_MAX) / PS_CREDIT_BYTES;
+}
+
+/* An eighth of the ring is left for ACKs, and for the slots that a driver has yet to refill. */
+uint32_t ps_ring_credits(uint32_t ring_depth, uint32_t workers, uint32_t path_mtu, bool urgent)
+{
+	uint32_t per_worker = (ring_depth - ring_depth / 8) / (workers ? workers : 1);
+	uint32_t frames = urgent ? per_worker / 4 : per_worker - per_worker / 4, credits = PS_MAX_CREDITS;
+
+	while (credits > PS_MIN_CREDITS && most_spent(credits) * (PS_CREDIT_BYTES / path_mtu) > frames)
+		credits--;
+	return credits;
 }
 
 /* The credits must cover two WRITEs, so that the link stays busy while one is being acknowledged. */

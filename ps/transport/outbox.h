@@ -14,12 +14,10 @@
 #include <errno.h>
 #include <string.h>
 
-/* A credit stands for a slot of the receiver's ring. */
+/* A message costs a credit for each 4096 bytes or part: one packet, or several where the path MTU is smaller. */
 #define PS_CREDIT_BYTES 4096u
 #define PS_MIN_CREDITS 2u
 #define PS_MAX_CREDITS 128u
-/* What one lcore's receive ring is taken to hold, on a port that its workers share. */
-#define PS_SHARED_RING_SLOTS 2048u
 
 struct ps_outbox_entry {
 	void *owner;
@@ -43,8 +41,13 @@ struct ps_outbox {
 	uint8_t **spare_bundle;
 };
 
-/* An even share of a receive ring of @ring_slots for each of @senders. */
-uint32_t ps_credit_share(uint32_t ring_slots, uint32_t senders);
+/* An even share of @credits for each of @senders. */
+uint32_t ps_credit_share(uint32_t credits, uint32_t senders);
+/*
+ * The most credits that a connection may have, if all that @workers workers send on their two connections must fit a
+ * receive ring of @ring_depth frames. Never fewer than PS_MIN_CREDITS, so enough workers overfill any ring.
+ */
+uint32_t ps_ring_credits(uint32_t ring_depth, uint32_t workers, uint32_t path_mtu, bool urgent);
 
 /* The size of a WRITE on a connection with @credits. */
 uint32_t ps_write_size(uint32_t credits);

@@ -247,6 +247,7 @@ static int accept_channel(struct stack_transport *transport, const struct til_cm
 		status = channel_create(transport, status, &channel);
 	if (!channel)
 		return status;
+	channel->base.path_mtu = til_cm_path_mtu(event->id);
 	status = til_mr_register_sink(channel->pd, SINK_LENGTH, on_write, channel, &channel->sink);
 	if (!status)
 		status = acceptor->accept(acceptor->context, event->private_data, &channel->base, channel->sink->rkey,
