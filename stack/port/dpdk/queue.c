@@ -77,17 +77,24 @@ static size_t udp_offset(const struct port *port)
 	       (ipv4 ? sizeof(struct til_ipv4) : sizeof(struct til_ipv6));
 }
 
-/* The high bits of the source port, which are random for each connection, pick a member. So each stays in order. */
+/*
+ * A connection keeps to one member, and so in order. The member follows from the sum of both ends' last address bytes,
+ * UDP ports and lcores. Those tend to count up, so even two connections spread, as they might not by a hash.
+ */
 static __rte_noinline bool flush_to_members(struct dpdk_queue *queue)
 {
 	struct rte_mbuf *bursts[DPDK_MAX_BOND_MEMBERS][PORT_BURST];
 	uint16_t counts[DPDK_MAX_BOND_MEMBERS] = {0};
+	const struct til_address *self = &queue->base.port->config->endpoint->address;
+	unsigned own = self->ip[15] + self->udp_port + queue->base.lcore;
 	size_t udp_at = udp_offset(queue->base.port);
 	unsigned taken = queue->unsent;
 
 	for (unsigned i = 0; i < queue->unsent; i++) {
 		const struct til_udp *udp = rte_pktmbuf_mtod_offset(queue->tx[i], const struct til_udp *, udp_at);
-		unsigned member = (be16toh(udp->source_port) >> TIL_LCORE_BITS) % queue->tx_count;
+		unsigned peer = ((const uint8_t *)udp)[-1] + be16toh(udp->destination_port) +
+		                be16toh(udp->source_port) % TIL_MAX_LCORES;
+		unsigned member = (own + peer) % queue->tx_count;
 
 		bursts[member][counts[member]++] = queue->tx[i];
 	}

@@ -109,11 +109,11 @@ static void register_read_only(void)
 	pause();
 }
 
-/* Two connections, whose source ports differ in the lowest random bit, send 300 and 100 frames. */
+/* Connections to two lcores of a peer send 300 and 100 frames. */
 static void send_on_two_connections(void)
 {
 	for (int i = 0; i < 400; i++)
-		send_frame(i % 4 ? 0xc000 : 0xc040, NULL);
+		send_frame(i % 4 ? 0xc000 : 0xc001, NULL);
 	for (;; usleep(1000))
 		til_raw_receive(first, NULL, 0);
 }
