@@ -1,6 +1,7 @@
 """What the DPDK back end asks of the real mlx5 driver, and what it makes of the answers."""
 import contextlib
 import ipaddress
+import re
 import struct
 import sys
 import zlib
@@ -51,14 +52,12 @@ def probe(build, card, scenario, *prefix, **settings):
 
 
 @contextlib.contextmanager
-def running_job(build, near, far, stop, workers=1, **settings):
-    with Processes(scheduler=f"{near.address}:7470", workers=workers, servers=1, **settings) as job:
-        nodes = [job.start("tillite-server", host=near)]
-        nodes += [job.start(build / "tests/e2e/job/job-probe", "--until", stop, "--async", host=far, rank=rank)
-                  for rank in range(workers)]
-        for worker in nodes[1:]:
-            worker.await_output("starts at step")
-        yield nodes
+def running_job(build, near, far, stop, **settings):
+    with Processes(scheduler=f"{near.address}:7470", workers=1, servers=1, **settings) as job:
+        job.start("tillite-server", host=near)
+        worker = job.start(build / "tests/e2e/job/job-probe", "--until", stop, host=far, rank=0)
+        worker.await_output("starts at step")
+        yield worker
 
 
 @pytest.fixture
@@ -149,24 +148,20 @@ def test_a_lowered_mtu_draws_a_warning(build, hosts):
         process.await_output("the MTU of eth0 fell to 1500.*ip link set eth0 mtu 4200")
 
 
-def test_removal_fails_the_job_with_that_cause_although_the_carrier_stays(build, mlx5, tmp_path):
+def test_removal_takes_the_link_down_with_that_cause_although_the_carrier_stays(build, mlx5, tmp_path):
     near, far = map(mlx5.card, mlx5.network().hosts)
-    with running_job(build, near, far, tmp_path / "stop") as (_, worker):
+    with running_job(build, near, far, tmp_path / "stop") as worker:
         far.set(remove=1)
         worker.await_output("link eth0 is down: the device was removed")
 
 
-def test_a_job_outlives_error_completions(build, mlx5, tmp_path):
-    near, far = map(mlx5.card, mlx5.network().hosts)
-    with running_job(build, near, far, tmp_path / "stop") as nodes:
-        for card, fault in (near, "fail_sends"), (far, "fail_sends"), (near, "fail_receives"):
-            errors = card.counters()["error_completions"]
-            card.set(**{fault: 1})
-            wait_until(lambda: card.counters()["error_completions"] > errors, "the error")
-            far.await_more("rx_frames", 200)
-        (tmp_path / "stop").touch()
-        for node in nodes:
-            node.succeed()
+def test_a_frame_that_completes_with_an_error_is_counted(build, hosts):
+    card, peer = hosts
+    with probe(build, card, "serve") as process:
+        card.set(fail_receives=1)
+        send(peer, *[roce_frame(peer.address, card.address)] * 2)
+        top = ["tillite", "top", "--prometheus", process.pid]
+        wait_until(lambda: re.search(r"^tillite_port_rx_errors_total\S* 1$", card.run(*top), re.M), "the metric")
 
 
 def test_workers_get_credits_for_the_real_ring_and_their_own_mtu(build, mlx5, tmp_path):

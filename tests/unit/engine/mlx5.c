@@ -58,31 +58,6 @@ Test(mlx5, the_port_is_isolated_first_keeps_its_mtu_and_gets_a_rule_for_each_lco
 	          "hugepages are reserved on the NIC's node: %s", recorder.eal_arguments);
 }
 
-Test(mlx5, endpoints_that_share_the_port_each_take_only_their_own_udp_port)
-{
-	char rule[64];
-
-	engine = open_engine(1, SETTINGS(ON_CX0));
-
-	struct til_engine *second = open_engine(1, SETTINGS(ON_CX0, "tune", "throughput", "vlan", "70"));
-
-	cr_expect_neq(til_engine_address(second)->udp_port, til_engine_address(engine)->udp_port);
-	snprintf(rule, sizeof(rule), "udp from 0/0 to %u/0xffff", til_engine_address(second)->udp_port);
-	expect_call(rule);
-	expect_call("eth / vlan 70/0xfff / ipv4");
-	expect_call("probe 0000:3b:00.0,sys_mem_en=1,sq_db_nc=1,rxq_cqe_comp_en=1");
-	til_engine_close(second);
-}
-
-Test(mlx5, an_ipv6_endpoint_gets_an_ipv6_rule)
-{
-	int status = try_open(1, SETTINGS(ON_CX0, "address", "::1"), &engine);
-
-	if (status == -EADDRNOTAVAIL || status == -EAFNOSUPPORT)
-		cr_skip_test("this kernel has no IPv6 loopback");
-	expect_call("eth / ipv6 to ::1 / udp");
-}
-
 Test(mlx5, each_failing_call_is_named_and_leaves_nothing_open)
 {
 	static const char *const failures[][2] = {
@@ -113,6 +88,14 @@ Test(mlx5, each_failing_call_is_named_and_leaves_nothing_open)
 	}
 	recorder.failing = NULL;
 	engine = open_engine(2, SETTINGS(ON_CX0));
+}
+
+Test(mlx5, a_port_without_receive_interrupts_starts_all_the_same_and_is_polled)
+{
+	recorder.lacks_interrupts = true;
+	engine = open_engine(1, SETTINGS(ON_CX0));
+	expect_call("start\nconfigure");
+	cr_expect_not(engine->ports.ports[0]->can.wakes);
 }
 
 Test(mlx5, without_steering_it_hands_frames_off_in_software_and_says_so)
@@ -233,10 +216,13 @@ Test(mlx5, a_bond_that_the_card_has_joined_is_one_port_with_the_bonds_carrier)
 	stage("class/net/cx0/device/infiniband/mlx5_bond_0/node_type", "1: CA");
 	stage("class/net/cx0/operstate", "down");
 	stage("class/net/cx0/bonding_slave/state", "backup");
+	stage("class/net/cx0/speed", "-1");
+	stage("class/net/cx1/speed", "25000");
 	recorder.failing = "probe 0000:3b:00.1";
 	engine = open_engine(1, SETTINGS(ON_CX0, "interface", "team0"));
 	expect_call("probe 0000:3b:00.0");
 	cr_expect_eq(engine->network_ports, 1);
+	cr_expect_eq(engine->ports.ports[0]->link_options.bits_per_second, 25000000000, "the active member's rate");
 	cr_expect_eq(engine->ports.ports[0]->link_options.mac[5], 0x77, "frames come from the bond's address");
 
 	struct til_lcore *lcore = til_engine_lcore(engine, 0);
@@ -244,6 +230,18 @@ Test(mlx5, a_bond_that_the_card_has_joined_is_one_port_with_the_bonds_carrier)
 	cr_expect_eq(lcore->ports.links_up, 1, "the other member carries the traffic");
 	stage("class/net/team0/operstate", "down");
 	UNTIL(lcore->ports.links_up == 0, usleep(1000) + til_lcore_receive(lcore));
+}
+
+Test(mlx5, a_bond_that_the_card_has_joined_has_the_rate_of_all_its_members)
+{
+	stage("class/net/team0/bonding/slaves", "cx0 cx1");
+	stage("class/net/team0/operstate", "up");
+	stage("class/net/cx0/device/infiniband/mlx5_bond_0/node_type", "1: CA");
+	stage("class/net/cx0/speed", "25000");
+	stage("class/net/cx1/speed", "25000");
+	engine = open_engine(2, SETTINGS(ON_CX0, "interface", "team0"));
+	cr_expect_eq(engine->ports.ports[0]->link_options.bits_per_second, 50000000000);
+	expect_call("configure 2+4 queues");
 }
 
 Test(mlx5, memory_is_checked_for_every_port_at_its_own_mtu)

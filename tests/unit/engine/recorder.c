@@ -17,19 +17,13 @@ enum {
 	QUEUES = 8
 };
 
-struct queue {
-	struct rte_mempool *pool;
-	struct rte_mbuf *waiting;
-	unsigned nic;
-	unsigned index;
-};
-
 static struct nic {
 	uint16_t port;
 	bool exists;
 	bool started;
 	uint64_t tx_offloads;
-	struct queue queues[QUEUES];
+	bool wants_interrupts;
+	uint16_t tx_queues;
 } nics[NICS];
 
 struct recorder recorder = {.kernel_mtu = RECORDER_KERNEL_MTU};
@@ -134,6 +128,8 @@ WRAP(int, rte_eth_dev_configure, uint16_t port, uint16_t rx, uint16_t tx, const 
 		return __real_rte_eth_dev_configure(port, rx, tx, asked);
 	recorder.kernel_mtu = asked->rxmode.mtu ? asked->rxmode.mtu : RTE_ETHER_MTU;
 	nic_of(port)->tx_offloads = asked->txmode.offloads;
+	nic_of(port)->tx_queues = tx;
+	nic_of(port)->wants_interrupts = asked->intr_conf.rxq;
 	cr_expect_eq(asked->rxmode.offloads, 0, "the stack reads tags itself, and vector receive excludes scatter");
 	if (record("configure %u+%u queues", rx, tx))
 		return -EIO;
@@ -150,7 +146,6 @@ WRAP(int, rte_eth_rx_queue_setup, uint16_t port, uint16_t queue, uint16_t depth,
 		              recorder.kernel_mtu + RTE_ETHER_HDR_LEN + RTE_ETHER_CRC_LEN,
 		              "a buffer holds the largest frame");
 		cr_expect_gt(pool->size, 2u * depth, "the pool outlasts full rings");
-		nic->queues[queue] = (struct queue){.pool = pool, .nic = (unsigned)(nic - nics), .index = queue};
 	}
 	return nic && record("rx queue %u", queue)
 	               ? -EIO
@@ -165,27 +160,6 @@ WRAP(int, rte_eth_tx_queue_setup, uint16_t port, uint16_t queue, uint16_t depth,
 	               : __real_rte_eth_tx_queue_setup(port, queue, depth, node, options);
 }
 
-static uint16_t receive_burst(uint16_t port, uint16_t index, struct rte_mbuf **mbufs, uint16_t received, uint16_t n,
-                              void *context)
-{
-	struct queue *queue = context;
-
-	(void)port, (void)index, (void)received;
-	if (!n || !(*mbufs = queue->waiting))
-		return 0;
-	queue->waiting = NULL;
-	return 1;
-}
-
-void recorder_receive(unsigned nic, unsigned index, const void *frame, unsigned length)
-{
-	struct queue *queue = &nics[nic].queues[index];
-
-	cr_assert_null(queue->waiting);
-	queue->waiting = rte_pktmbuf_alloc(queue->pool);
-	memcpy(rte_pktmbuf_append(queue->waiting, (uint16_t)length), frame, length);
-}
-
 void recorder_free_sent(void)
 {
 	while (kept_count)
@@ -195,7 +169,7 @@ void recorder_free_sent(void)
 /* The null driver then frees the mbufs, so those that are kept get a second reference. */
 static uint16_t transmit_burst(uint16_t port, uint16_t index, struct rte_mbuf **mbufs, uint16_t n, void *context)
 {
-	struct queue *queue = context;
+	const struct nic *nic = context;
 
 	(void)port, (void)index;
 	if (recorder.stalled)
@@ -204,12 +178,11 @@ static uint16_t transmit_burst(uint16_t port, uint16_t index, struct rte_mbuf **
 	for (unsigned i = 0; i < n; i++) {
 		struct recorded_frame *frame = &recorder.sent[recorder.sent_count++];
 
-		*frame = (struct recorded_frame){
-		        .segments = mbufs[i]->nb_segs, .nic = queue->nic, .queue = queue->index};
+		*frame = (struct recorded_frame){.segments = mbufs[i]->nb_segs};
 		for (struct rte_mbuf *part = mbufs[i]; part; frame->length += part->data_len, part = part->next)
 			memcpy(frame->data + frame->length, rte_pktmbuf_mtod(part, void *), part->data_len);
 		cr_assert_eq(frame->length, mbufs[i]->pkt_len);
-		cr_assert(frame->segments == 1 || nics[queue->nic].tx_offloads == RTE_ETH_TX_OFFLOAD_MULTI_SEGS,
+		cr_assert(frame->segments == 1 || nic->tx_offloads == RTE_ETH_TX_OFFLOAD_MULTI_SEGS,
 		          "chains need their offload, and exclude fast freeing");
 		rte_pktmbuf_refcnt_update(mbufs[i], 1);
 		kept[kept_count++] = mbufs[i];
@@ -222,14 +195,14 @@ static uint16_t transmit_burst(uint16_t port, uint16_t index, struct rte_mbuf **
 WRAP(int, rte_eth_dev_start, uint16_t port)
 {
 	struct nic *nic = nic_of(port);
-	int status = nic && record("start") ? -EIO : __real_rte_eth_dev_start(port);
+	int status = nic && (record("start") || (nic->wants_interrupts && recorder.lacks_interrupts))
+	                     ? -EIO
+	                     : __real_rte_eth_dev_start(port);
 
 	if (nic && !status) {
 		nic->started = true;
-		for (uint16_t index = 0; index < QUEUES && nic->queues[index].pool; index++) {
-			cr_assert(rte_eth_add_rx_callback(port, index, receive_burst, &nic->queues[index]));
-			cr_assert(rte_eth_add_tx_callback(port, index, transmit_burst, &nic->queues[index]));
-		}
+		for (uint16_t index = 0; index < nic->tx_queues; index++)
+			cr_assert(rte_eth_add_tx_callback(port, index, transmit_burst, nic));
 	}
 	return status;
 }
@@ -238,21 +211,15 @@ static int describe_item(char *text, const struct rte_flow_item *item)
 {
 	const struct rte_flow_item_udp *udp = item->spec, *udp_mask = item->mask;
 	const struct rte_flow_item_ipv4 *ipv4 = item->spec, *ipv4_mask = item->mask;
-	const struct rte_flow_item_ipv6 *ipv6 = item->spec;
-	const struct rte_flow_item_vlan *vlan = item->spec, *vlan_mask = item->mask;
 	char ip[INET6_ADDRSTRLEN];
 
 	cr_expect_null(item->last, "mlx5 takes no ranges");
 	switch (item->type) {
 	case RTE_FLOW_ITEM_TYPE_ETH:
 		return sprintf(text, "eth");
-	case RTE_FLOW_ITEM_TYPE_VLAN:
-		return sprintf(text, " / vlan %u/%#x", ntohs(vlan->hdr.vlan_tci), ntohs(vlan_mask->hdr.vlan_tci));
 	case RTE_FLOW_ITEM_TYPE_IPV4:
 		return sprintf(text, " / ipv4 to %s/%d", inet_ntop(AF_INET, &ipv4->hdr.dst_addr, ip, sizeof(ip)),
 		               __builtin_popcount(ipv4_mask->hdr.dst_addr));
-	case RTE_FLOW_ITEM_TYPE_IPV6:
-		return sprintf(text, " / ipv6 to %s", inet_ntop(AF_INET6, &ipv6->hdr.dst_addr, ip, sizeof(ip)));
 	case RTE_FLOW_ITEM_TYPE_UDP:
 		return sprintf(text, " / udp from %u/%#x to %u/%#x", ntohs(udp->hdr.src_port),
 		               ntohs(udp_mask->hdr.src_port), ntohs(udp->hdr.dst_port), ntohs(udp_mask->hdr.dst_port));
