@@ -5,6 +5,8 @@ import signal
 
 import pytest
 
+from support.jobs import Processes
+
 PARTS = "".join(f"{part} exact\n"
                 for part in ("dense", "many", "sparse", "keys", "allreduce", "registered", "device"))
 
@@ -35,6 +37,30 @@ def test_both_kinds_of_worker_get_exact_results_and_device_memory_is_never_touch
         assert PARTS in on_dpdk.succeed()
         server.succeed()
         assert not lossy or dropped() > 0
+
+
+@pytest.mark.parametrize("tune", ["latency", "throughput"])
+def test_a_server_on_the_mlx5_driver_steers_a_worker_whose_source_ports_are_its_own(lab, mlx5, build, tune):
+    network = mlx5.network(hosts=2, mtu=lab.mtu)
+    for number, host in enumerate(network.hosts, 21):
+        host.address = f"192.0.2.{number}"
+        host.ip("address", "flush", "dev", host.interface)
+        host.ip("address", "add", f"{host.address}/24", "dev", host.interface)
+    network.switch.ip("link", "add", "lab", "mtu", lab.mtu, "up", "master", "br0", "type", "veth", "peer", tune,
+                      "mtu", lab.mtu, "netns", lab.env["LAB_NAME"])
+    lab.host("ip", "link", "set", tune, "up", "master", "br0").succeed()
+    lab.guest("ip", "neighbour", "flush", "all").succeed()
+    near, far = map(mlx5.card, network.hosts)
+    settings = job_settings(lab, workers=2) | {"TILLITE_SCHEDULER": f"{near.address}:7000"}
+    with Processes(tune=tune) as job:
+        server = job.start("tillite-server", host=near, env=settings, lcores=2)
+        on_card = job.start(build / "tests/e2e/verbs/mixed-worker", host=far, env=settings, rank=1)
+        assert PARTS in start_verbs_worker(lab, build, settings).succeed()
+        assert PARTS in on_card.succeed()
+        server.succeed()
+    # Both lcores own half of every table. Without a rule for its source port, the guest's frames go to queue 0.
+    counters = near.counters()
+    assert counters["rx_queue1"] > 0.4 * counters["rx_frames"], counters
 
 
 def test_a_server_that_a_nic_cannot_address_is_named_with_the_cure(lab, build):

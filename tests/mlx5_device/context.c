@@ -15,8 +15,10 @@
 enum {
 	MAX_DEVICES = 8,
 	/* A doorbell is a plain store, which wakes nobody. The wait between looks trades latency for CPU time. */
-	SHORTEST_WAIT_NS = 20000,
+	SHORTEST_WAIT_NS = 50000,
 	LONGEST_WAIT_NS = 1000000,
+	/* In shorter waits a frame does not wake the thread, which would cost a context switch for each one. */
+	QUIET_WAIT_NS = 200000,
 	CARRIER_INTERVAL_NS = 10000000
 };
 
@@ -110,11 +112,11 @@ static unsigned work(struct device *device)
 static void wait_for_frames(struct device *device, long nanoseconds)
 {
 	struct pollfd waits[MAX_PORTS];
+	bool listens = nanoseconds >= QUIET_WAIT_NS && !REG(device, hold_receives);
 
 	for (unsigned i = 0; i < device->port_count; i++)
 		waits[i] = (struct pollfd){.fd = device->ports[i].fd, .events = POLLIN};
-	ppoll(waits, REG(device, hold_receives) ? 0 : device->port_count, &(struct timespec){.tv_nsec = nanoseconds},
-	      NULL);
+	ppoll(waits, listens ? device->port_count : 0, &(struct timespec){.tv_nsec = nanoseconds}, NULL);
 }
 
 static int64_t now_ns(void)
@@ -140,13 +142,15 @@ static void *run(void *argument)
 				port_check_carrier(&device->ports[i]);
 			carrier_due_ns = now_ns() + CARRIER_INTERVAL_NS;
 		}
-		if (work(device)) {
+
+		unsigned done = work(device);
+
+		if (done)
 			wait_ns = SHORTEST_WAIT_NS;
-			continue;
-		}
-		wait_for_frames(device, wait_ns);
-		if (wait_ns < LONGEST_WAIT_NS)
-			wait_ns += wait_ns / 8;
+		else if (wait_ns < LONGEST_WAIT_NS)
+			wait_ns += wait_ns / 4;
+		if (done < BURST)
+			wait_for_frames(device, wait_ns);
 	}
 	if (!device->is_closing) {
 		device->is_removed = true;

@@ -19,12 +19,16 @@ SHOWN = {"rx_frames": "received", "rx_queue0": "for lcore 0", "rx_queue1": "for 
 def train(lab, arguments):
     network = lab.network(hosts=2)
     server, workers = map(lab.card, network.hosts)
-    job = {"scheduler": f"{server.address}:7470", "workers": 2, "servers": 1, "failure_dir": "none"}
+    # At a stated 100 Gbit/s, congestion control would take the device's own delay for a queue, and all but stop.
+    for card in lab.cards:
+        card.sysfs.write(f"class/net/{card.interface}", speed=-1)
+    job = {"scheduler": f"{server.address}:7470", "workers": 2, "servers": 1, "tune": "throughput",
+           "failure_dir": "none"}
     print(f"Two hosts with software ConnectX cards: a server with two lcores at {server.address}, and two workers "
           f"that share the port at {workers.address}.", flush=True)
     nodes = [subprocess.Popen(server.command("tillite-server"), env=environment(**job, lcores=2))]
-    nodes += [subprocess.Popen(workers.command("tillite-train", *arguments), env=environment(**job, rank=rank))
-              for rank in range(2)]
+    training = workers.command("tillite-train", *arguments)
+    nodes += [subprocess.Popen(training, env=environment(**job, rank=rank)) for rank in range(2)]
     for _ in nodes:
         if os.wait()[1]:
             return 1

@@ -96,7 +96,7 @@ static void *resolve(const struct range *range, uint64_t offset, uint64_t length
 void *region_resolve(struct device *device, const struct mlx5_wqe_data_seg *segment)
 {
 	uint32_t key = be32toh(segment->lkey), length = be32toh(segment->byte_count);
-	uint64_t address = be64toh(segment->addr);
+	uint64_t address = be64toh(segment->addr) + REG(device, address_error);
 	const struct range *range = object_find(device, OBJECT_REGION, key);
 	void *bytes = range ? resolve(range, address - (uintptr_t)range->start, length) : NULL;
 

@@ -13,6 +13,7 @@
 	X(remove)        /* Nonzero removes the device from under this process. */                                     \
 	X(fail_sends)    /* This many send descriptors fail, and each stops its queue. */                              \
 	X(fail_receives) /* This many received frames complete with a length error. */                                 \
+	X(address_error) /* Added to each address in a descriptor, to show that ranges are checked. */                 \
 	X(hold_sends)    /* While nonzero, no send descriptor is read. */                                              \
 	X(hold_receives) /* While nonzero, frames wait on the wire, to arrive in one burst. */                         \
 	X(hold_refills)  /* While nonzero, new receive descriptors go unseen, as if the lcore had stalled. */          \

@@ -86,9 +86,9 @@ class Sysfs:
             self.link(f"class/net/{name}/lower_{member}", f"class/net/{member}")
             self.link(f"class/net/{member}/master", f"class/net/{name}")
 
-    def script(self, library, defaults):
+    def script(self, library, defaults, root=None):
         """Shell commands that install the device. After an error completion the driver dumps its queue in /var/log."""
-        root = shlex.quote(str(self.root))
+        root = shlex.quote(str(root or self.root))
         return (f"mount -nB {root}/bus /sys/bus; mount -nB {root}/class /sys/class; mount -nB {root}/log /var/log; "
                 f"export MLX5_DEVICE_REGISTERS={root}/registers LD_PRELOAD={shlex.quote(str(library))}; "
                 + "".join(f'export {name}="${{{name}-{value}}}"; ' for name, value in defaults.items()))

@@ -165,6 +165,16 @@ def test_error_completions_cost_only_a_retransmission(cards, start, tune):
     assert near.counters()["error_completions"] >= 2 and far.counters()["error_completions"] >= 2
 
 
+def test_the_device_refuses_an_address_outside_its_region(mlx5, cards, start):
+    near, far = cards
+    job = start(near, [far])
+    job.await_steps()
+    far.set(address_error=1 << 40)
+    job.workers[0].await_output("software mlx5 device: .* does not cover them")
+    wait_until(lambda: far.counters()["violations"], "the count that would fail any other test")
+    mlx5.cards.remove(far)
+
+
 @both_tunings
 def test_a_udp_worker_joins_one_on_a_card(mlx5, start, tune):
     hosts = mlx5.network(hosts=3).hosts

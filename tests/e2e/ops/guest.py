@@ -11,6 +11,7 @@ from support.jobs import Process
 
 DPDK_PCI = "0000:00:05.0"
 KERNEL_ADDRESS = "192.0.2.10"
+KERNEL_LINK = {"ifname": "eth0", "ifindex": 2, "address": "52:54:00:00:00:10"}
 MODULES = ["virtio_pci", "virtio_net", "9pnet_virtio", "9p", "overlay"]
 
 INIT = """#!/bin/busybox sh
@@ -115,7 +116,7 @@ class Guest:
             "-append", "console=ttyS0 quiet panic=-1 mitigations=off intel_iommu=on iommu=pt net.ifnames=0 "
                        + (self.share / "cmdline").read_text(),
             "-netdev", "tap,id=kernel,ifname=tap0,script=no,downscript=no",
-            "-device", f"{card},netdev=kernel,addr=4,mac=52:54:00:00:00:10",
+            "-device", f"{card},netdev=kernel,addr=4,mac={KERNEL_LINK['address']}",
             "-netdev", "tap,id=dpdk,ifname=tap1,script=no,downscript=no,queues=2",
             "-device", f"{card},netdev=dpdk,addr=5,mac=52:54:00:00:00:11,mq=on,vectors=6,iommu_platform=on,"
                        "rx_queue_size=1024",
