@@ -19,9 +19,8 @@ SHOWN = {"rx_frames": "received", "rx_queue0": "for lcore 0", "rx_queue1": "for 
 def train(lab, arguments):
     network = lab.network(hosts=2)
     server, workers = map(lab.card, network.hosts)
-    # At a stated 100 Gbit/s, congestion control would take the device's own delay for a queue, and all but stop.
     for card in lab.cards:
-        card.sysfs.write(f"class/net/{card.interface}", speed=-1)
+        card.hide_speed()
     job = {"scheduler": f"{server.address}:7470", "workers": 2, "servers": 1, "tune": "throughput",
            "failure_dir": "none"}
     print(f"Two hosts with software ConnectX cards: a server with two lcores at {server.address}, and two workers "

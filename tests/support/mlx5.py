@@ -28,7 +28,7 @@ from support.netns import Host, Network
 
 REGISTER = struct.Struct("24sQ")
 # What a process on a card gets unless its environment has another value.
-DEFAULTS = {"TILLITE_PROFILE": "mlx5", "TILLITE_EAL_ARGS": "--no-huge", "TILLITE_MEMORY": "160M"}
+DEFAULTS = {"TILLITE_PROFILE": "mlx5", "TILLITE_EAL_ARGS": "--no-huge"}
 
 
 def device_library(build):
@@ -116,6 +116,10 @@ class Card(Host):
         """As for a host. `ip netns exec` gives each command a mount namespace of its own."""
         defaults = DEFAULTS | {"TILLITE_INTERFACE": self.interface}
         return super().command("sh", "-ec", self.sysfs.script(self.library, defaults) + 'exec "$@"', "sh", *command)
+
+    def hide_speed(self):
+        """At 100 Gbit/s, congestion control takes the device's own delay for a queue, and keeps its window tiny."""
+        self.sysfs.write(f"class/net/{self.interface}", speed=-1)
 
     def _files(self, process, device):
         return sorted((self.sysfs.root / "registers").glob(f"{process.pid if process else '*'}-{device}"))

@@ -24,6 +24,8 @@ def test_the_demo_trains(mlx5, root, build, arguments, least):
 
 def test_acceptance_passes_every_network_step_and_writes_a_report(mlx5, root, tmp_path):
     here, there = map(mlx5.card, mlx5.network().hosts)
+    for card in here, there:
+        card.hide_speed()
     remote = tmp_path / "remote"
     remote.write_text(f'#!/bin/sh\nexec {shlex.join(there.command())} "$@"\n')
     remote.chmod(0o755)

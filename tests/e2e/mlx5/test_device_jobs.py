@@ -65,6 +65,7 @@ def test_sums_are_exact_under_loss_and_each_lcore_gets_its_own_frames(network, c
 @both_tunings
 def test_sums_are_exact_under_incast(cards, start, tune):
     near, far = cards
+    far.hide_speed()
     job = start(near, [far] * 6, lcores=1, tune=tune)
     job.await_steps(1)
     # Whatever the workers may send piles up on the wire, and then lands at once.
@@ -149,6 +150,7 @@ def test_a_device_that_vanishes_ends_the_job_with_its_cause(cards, start, tune):
     near.set(remove=1)
     assert job.workers[0].finish() == 1 and job.server.finish() == 1
     assert "server 0" in job.workers[0].output and "WRONG" not in job.workers[0].output
+    assert "link eth0 is down: the device was removed" in job.server.output
 
 
 @both_tunings
