@@ -6,7 +6,7 @@ import copy
 import hashlib
 import warnings
 import weakref
-from typing import Any, Iterator, Optional
+from typing import Any, Callable, Iterator, Optional, TypeVar
 
 import torch
 from torch.nn import functional
@@ -16,6 +16,8 @@ from ._torch_backward import BackwardStepper, Collector, RowGradients, may_be_re
 from .job import Job
 from .options import Normal, Optimizer
 from .table import SparseTable
+
+_Module = TypeVar("_Module", bound="ServerRows")
 
 _warned_jobs: weakref.WeakSet[Job] = weakref.WeakSet()
 # Modules of one table share a stepper, so that they make one step together, as tied weights do.
@@ -40,10 +42,10 @@ def _open_table(job: Job, name: str, row_length: int, options: dict[str, Any]) -
 
 
 class _Lookup(torch.autograd.Function):
-    """Makes pulled rows depend on the module's parameter, and hands their gradient to the module."""
+    """Makes pulled rows depend on the module's leaf tensor, and hands their gradient to the module."""
 
     @staticmethod
-    def forward(ctx: Any, parameter: torch.Tensor, module: ServerRows, ids: torch.Tensor) -> torch.Tensor:
+    def forward(ctx: Any, leaf: torch.Tensor, module: ServerRows, ids: torch.Tensor) -> torch.Tensor:
         ctx.module, ctx.ids = module, ids
         return module._pull(ids)
 
@@ -52,14 +54,15 @@ class _Lookup(torch.autograd.Function):
         module = ctx.module
         module._note_gradient(ctx.ids, gradient.detach())
         # A ServerOptimizer sets the parameter's gradient itself.
-        return torch.zeros_like(module.rows) if module._steps_in_backward else None, None, None
+        return torch.zeros_like(module._leaf) if module._steps_in_backward else None, None, None
 
 
 class ServerRows(torch.nn.Module):
     """Pulls the rows that a batch uses, and gives their gradients to its collector.
 
-    The parameter `rows` has no elements. It stands for the table, so that whatever is done to a model's parameters,
-    such as freezing, casting or clipping them, reaches this module too.
+    A leaf tensor with no elements stands for the table in autograd, and has its `requires_grad` and the output's type.
+    A ServerOptimizer makes it the parameter `rows`, so that what is done to a model's parameters reaches it. Until then
+    the module must have no parameters: programs rely on that, as in the saved states of their optimizers.
     """
 
     _collector: Collector
@@ -72,11 +75,13 @@ class ServerRows(torch.nn.Module):
         self.table = _open_table(job, name, embedding_dim,
                                  {"optimizer": optimizer, "initializer": Normal(), "average": True, **table_options})
         empty = torch.empty(0, dtype=getattr(torch, self.table.dtype))
-        self.rows = torch.nn.Parameter(empty, requires_grad=empty.is_floating_point())
+        # None once the leaf is a parameter.
+        self._plain_leaf: Optional[torch.Tensor] = empty.requires_grad_(empty.is_floating_point())
         self._job = job
         self._padding_row = torch.zeros(embedding_dim, dtype=empty.dtype)
         self._is_under_no_sync = False
         self._is_hooked = False
+        self._has_trained = False
         # The parameter that a ServerOptimizer wants used from the next lookup on. The list keeps it unregistered.
         self._next_rows: list[torch.nn.Parameter] = []
         self._collector = _steppers.get((job, name)) or _steppers.setdefault((job, name), BackwardStepper(job, [self]))
@@ -87,12 +92,12 @@ class ServerRows(torch.nn.Module):
     def load(self, weight: torch.Tensor, *, overwrite: bool = False) -> None:
         """Called by every worker: make worker 0's `weight` the rows of the ids from 0.
 
-        A table that was restored from a checkpoint keeps its trained rows, unless `overwrite` is set.
+        A table that was restored from a checkpoint keeps its rows, unless `overwrite` is set or training has resumed.
         """
         has_padding = self.padding_idx is not None and weight is not None and 0 <= self.padding_idx < len(weight)
         # A slower worker may still be reading the old rows.
         self._job.barrier()
-        if self._job.rank == 0 and (overwrite or not self.table.restored):
+        if self._job.rank == 0 and (overwrite or self._has_trained or not self.table.restored):
             self.table.set(torch.arange(len(weight)), weight)
         elif self._job.rank == 0 and has_padding:
             self.table.set([self.padding_idx], weight[self.padding_idx])
@@ -112,6 +117,15 @@ class ServerRows(torch.nn.Module):
     # Lookups
 
     @property
+    def _leaf(self) -> torch.Tensor:
+        return self.rows if self._plain_leaf is None else self._plain_leaf
+
+    def _make_parameter(self) -> None:
+        if self._plain_leaf is not None:
+            self.rows = torch.nn.Parameter(self._plain_leaf.detach(), self._plain_leaf.requires_grad)
+            self._plain_leaf = None
+
+    @property
     def _steps_in_backward(self) -> bool:
         return isinstance(self._collector, BackwardStepper)
 
@@ -121,14 +135,14 @@ class ServerRows(torch.nn.Module):
             raise RuntimeError(f'a trace would hold today\'s rows of "{self.table.name}" as constants; trace an '
                                "ordinary model, filled by tillite.torch.load_state_dict()")
         self._use_next_rows()
-        if self.rows.requires_grad and may_be_recomputing():
+        if self._leaf.requires_grad and may_be_recomputing():
             # Reentrant checkpointing is about to nest a backward pass. The step must end with the outer one.
             self._collector.running_pass()
         distinct, places = torch.unique(ids, return_inverse=True)
         padding = None
         if self.padding_idx is not None and (found := (distinct == self.padding_idx).nonzero()).numel():
             padding = int(found)
-        rows = _Lookup.apply(self.rows, self, distinct)
+        rows = _Lookup.apply(self._leaf, self, distinct)
         if rows.grad_fn is not None:
             accumulator = rows.grad_fn.next_functions[0][0]
             if "tillite" not in accumulator.metadata:
@@ -143,12 +157,12 @@ class ServerRows(torch.nn.Module):
 
     def _pull(self, ids: torch.Tensor) -> torch.Tensor:
         if self.padding_idx is None:
-            return self.table.pull(ids).to(self.rows.dtype)
+            return self.table.pull(ids).to(self._leaf.dtype)
         # Pulling the padding would give it a random row in the table, and so in checkpoints.
         real = ids != self.padding_idx
         rows = self._padding_row.to(ids.device).repeat(len(ids), 1)
         rows[real] = self.table.pull(ids[real])
-        return rows.to(self.rows.dtype)
+        return rows.to(self._leaf.dtype)
 
     def _note_gradient(self, ids: torch.Tensor, gradient: torch.Tensor) -> None:
         if self.padding_idx is not None:
@@ -160,37 +174,55 @@ class ServerRows(torch.nn.Module):
     def _accumulate(self, *unused: object) -> None:
         """Runs when autograd would add to the `.grad` of an nn.Embedding."""
         running = self._collector.running_pass()
-        if running and (parts := running.computed.pop(self, None)) and self.rows.requires_grad:
+        if running and (parts := running.computed.pop(self, None)) and self._leaf.requires_grad:
+            self._has_trained = True
             running.gradients.setdefault(self.table.name, []).extend(parts)
             running.reached[self.table.name] = self
 
     # What PyTorch does to modules
 
+    def requires_grad_(self: _Module, requires_grad: bool = True) -> _Module:
+        if self._plain_leaf is not None and self._plain_leaf.is_floating_point():
+            self._plain_leaf.requires_grad_(requires_grad)
+        return super().requires_grad_(requires_grad)
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], *arguments: Any, **options: Any) -> Any:
+        """Casts and moves, of this module or of a parent, come through here."""
+        if (old := self._plain_leaf) is not None:
+            new = fn(old.detach())
+            if (new.dtype, new.device) != (old.dtype, old.device):
+                self._plain_leaf = new.requires_grad_(old.requires_grad and new.is_floating_point())
+        return super()._apply(fn, *arguments, **options)
+
     def named_parameters(self, prefix: str = "", recurse: bool = True, *arguments: Any,
                          **options: Any) -> Iterator[tuple[str, torch.nn.Parameter]]:
-        """Wrappers such as DDP ask each module for its own parameters, to average them. The servers do that here."""
-        return super().named_parameters(prefix, recurse, *arguments, **options) if recurse else iter(())
+        """Wrappers such as DDP ask each module for its own parameters, to average them. The servers average `rows`."""
+        named = super().named_parameters(prefix, recurse, *arguments, **options)
+        return ((name, parameter) for name, parameter in named if recurse or parameter is not self._leaf)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight" and type(self) in (Embedding, EmbeddingBag):
-            raise AttributeError("a server embedding has no weight; use load(weight) to give it rows, "
-                                 "and use one module twice to tie two")
+            warnings.warn("a server embedding does not use `weight`; use load(weight) to give it rows, "
+                          "and use one module twice to tie two", stacklevel=2)
         super().__setattr__(name, value)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         self._warn_that_rows_stay()
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        del destination[f"{prefix}rows"]
+        if self._plain_leaf is None:
+            del destination[f"{prefix}rows"]
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
-        super()._load_from_state_dict({**state_dict, f"{prefix}rows": self.rows}, prefix, *arguments)
+        if self._plain_leaf is None:
+            state_dict = {**state_dict, f"{prefix}rows": self.rows}
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ServerRows:
         self._warn_that_rows_stay()
         clone = memo[id(self)] = type(self).__new__(type(self))
         state: dict[str, Any] = {**self.__dict__, "_collector": None, "_next_rows": []}
-        parameter = torch.nn.Parameter(self.rows.detach().clone(), self.rows.requires_grad)
-        memo.setdefault(id(self.rows), parameter)
+        if self._plain_leaf is None:
+            memo.setdefault(id(self.rows), torch.nn.Parameter(self.rows.detach().clone(), self.rows.requires_grad))
         clone.__dict__.update(copy.deepcopy(state, memo))
         # A ServerOptimizer steps only the modules that it was given.
         clone._collector = self._collector if self._steps_in_backward else _Discarder(self._job, [clone])
@@ -222,6 +254,8 @@ class Embedding(ServerRows):
 
     Each backward pass or, with a ServerOptimizer, each of its steps is one step of `optimizer`, on the mean of the
     workers' gradients. Further keywords are `padding_idx` and those of tillite.SparseTable.
+
+    Until a ServerOptimizer takes it, it has no parameters, and only its own requires_grad_() freezes it.
     """
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:

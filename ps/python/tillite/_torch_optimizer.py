@@ -176,6 +176,8 @@ class ServerOptimizer(torch.optim.Optimizer):
         modules = _modules_to_step(model)
         if local is not None and not isinstance(local, torch.optim.Optimizer):
             raise TypeError(f"local must be a torch.optim.Optimizer, not {local!r}; each embedding has its own rule")
+        for module in modules:
+            module._make_parameter()
         is_ddp = isinstance(model, DistributedDataParallel)
         # Without `local`, an optimizer that steps on its own may hold the modules' parameters, and would fail on
         # gradients of rows. So the modules change to new ones when they are next used, after it has been made.

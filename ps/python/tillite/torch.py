@@ -141,8 +141,7 @@ def load_state_dict(path: Union[str, "os.PathLike[str]"],
 
     Without `like`, a dense table is flat, and a sparse table NAME gives NAME.ids and NAME.rows. With it, the result
     is `like.state_dict()` with each entry KEY replaced by the table named KEY, or KEY less its ".weight". A table
-    that no entry is named after draws a warning, or an error if it fits an embedding that is left unfilled. The
-    tables named in `ignore` are left out.
+    that no entry is named after draws a warning. The tables named in `ignore` are left out.
     """
     tables = {name: table for name, table in checkpoint.read_checkpoint(path).items() if name not in ignore}
     if like is None:
@@ -159,13 +158,13 @@ def load_state_dict(path: Union[str, "os.PathLike[str]"],
     names = {key: key if key in tables else key.removesuffix(".weight") for key in state}
     if not tables.keys() & names.values():
         raise ValueError(f"no table of {path} ({', '.join(tables)}) is named after an entry of the model")
-    _check_unused(like, {name: table for name, table in tables.items() if name not in names.values()},
-                  [key for key, name in names.items() if name not in tables])
+    _warn_of_unused(like, {name: table for name, table in tables.items() if name not in names.values()},
+                    [key for key, name in names.items() if name not in tables])
     state.update({key: _fit(name, tables[name], state[key]) for key, name in names.items() if name in tables})
     return state
 
 
-def _check_unused(model: torch.nn.Module, unused: dict[str, Any], unfilled: list[str]) -> None:
+def _warn_of_unused(model: torch.nn.Module, unused: dict[str, Any], unfilled: list[str]) -> None:
     served = {module.table.name for module in server_modules(model)}
     unused = {name: table for name, table in unused.items() if name not in served}
     for prefix, module in model.named_modules():
@@ -173,8 +172,8 @@ def _check_unused(model: torch.nn.Module, unused: dict[str, Any], unfilled: list
         if isinstance(module, (torch.nn.Embedding, torch.nn.EmbeddingBag)) and key in unfilled:
             for name, table in unused.items():
                 if isinstance(table, checkpoint.Rows) and _rows_fit(table, module.weight):
-                    raise ValueError(f'no table is named after "{key}", and no entry after the table "{name}", which '
-                                     f"fits it; name the module after the table, or pass ignore=[{name!r}]")
+                    warnings.warn(f'no table is named after "{key}", and no entry after the table "{name}", which fits '
+                                  f"it; name the module after the table, or pass ignore=[{name!r}]", stacklevel=3)
     if unused:
         warnings.warn(f"no entry of the model is named after these tables, which were not loaded: {', '.join(unused)}; "
                       "rename the modules, or list the tables in `ignore`", stacklevel=3)

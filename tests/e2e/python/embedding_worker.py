@@ -15,11 +15,11 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 import tillite
-from tillite.torch import Embedding, ServerOptimizer, load_state_dict, register_hook
+from tillite.torch import Embedding, EmbeddingBag, ServerOptimizer, load_state_dict, register_hook
 
 IDS = torch.arange(3)
 check = unittest.TestCase()
-raises = check.assertRaisesRegex
+raises, warns = check.assertRaisesRegex, check.assertWarnsRegex
 
 
 def ones(job, name, rule=tillite.SGD(1.0), **options):
@@ -28,6 +28,59 @@ def ones(job, name, rule=tillite.SGD(1.0), **options):
 
 def assert_rows(module, value):
     assert_close(module.table.pull(IDS), torch.full((3, 2), float(value)))
+
+
+def without_a_server_optimizer_there_are_no_parameters(job):
+    for module in ones(job, "bare"), EmbeddingBag(job, "bare bags", 2, tillite.SGD(1.0), initializer=1):
+        head = nn.Linear(2, 1)
+        earlier = torch.optim.Adam(head.parameters())
+        head(torch.ones(2)).backward()
+        earlier.step()
+
+        model = nn.Sequential(module, head)
+        optimizer = torch.optim.Adam(model.parameters())
+        optimizer.load_state_dict(earlier.state_dict())
+        optimizer.zero_grad()
+        model(IDS[:, None]).sum().backward()
+        assert nn.utils.clip_grad_norm_(model.parameters(), 0.5, float("inf")) == 3
+        optimizer.step()
+        assert optimizer.state[head.bias]["step"] == 2
+        assert not [*module.parameters(), *module.buffers()]
+
+
+def a_frozen_module_stays_frozen(job):
+    module = ones(job, "frozen").requires_grad_(False)
+    model = nn.Sequential(module, nn.Linear(2, 1)).double()
+    model(IDS).sum().backward()
+    optimizer = ServerOptimizer(model)
+    model(IDS).sum().backward()
+    optimizer.step()
+    assert_rows(module, 1)
+    model.requires_grad_(True)
+    module(IDS).sum().backward()
+    optimizer.step()
+    assert_rows(module, 0)
+
+
+def ddp_averages_the_parameters_of_a_subclass(job):
+    class Scaled(Embedding):
+        def __init__(self):
+            super().__init__(job, "scaled", 2, tillite.SGD(1.0), initializer=1)
+            self.rows = len(IDS)
+            self.scale = nn.Parameter(torch.ones(()))
+
+        def forward(self, ids):
+            return super().forward(ids).sum() / self.rows * self.scale
+
+    model = DistributedDataParallel(Scaled())
+    (model(IDS) * job.rank).backward()
+    assert_close(float(model.module.scale.grad), job.worker_count - 1.0)
+
+
+def setting_a_weight_draws_a_warning(job):
+    model = nn.Sequential(ones(job, "warning"), nn.Linear(2, 1))
+    with warns(UserWarning, r"load\(weight\)"):
+        model[0].weight = model[1].weight
 
 
 def copies_share_the_rows_and_warn_once(job):
@@ -60,12 +113,11 @@ def held_gradients_wait_for_a_pass_that_accumulates(job):
     module = ones(job, "held")
     with module.no_sync():
         module(IDS).sum().backward()
-    torch.autograd.grad(module(IDS).sum(), list(module.parameters()))
+    factor = torch.ones((), requires_grad=True)
+    torch.autograd.grad(module(IDS).sum() * factor, factor)
     assert_rows(module, 1)
     module(IDS).sum().backward()
     assert_rows(module, -1)
-    for parameter in module.parameters():
-        job.allreduce(parameter.grad, "mean")
 
 
 def gradients_that_are_not_finite_are_refused(job):
@@ -129,8 +181,6 @@ def async_tables_take_each_workers_step(job):
 def what_cannot_work_is_refused(job):
     module = ones(job, "refusing", tillite.Adam())
     model = nn.Sequential(module, nn.Linear(2, 1))
-    with raises(AttributeError, r"load\(weight\)"):
-        module.weight = model[1].weight
     with raises(RuntimeError, "as constants"):
         torch.jit.trace(model, IDS)
     with raises(TypeError, "the model itself"):
@@ -180,13 +230,17 @@ def first(job):
     folder = os.environ["TILLITE_CHECKPOINT_DIR"]
     misnamed = nn.ModuleDict(dict(users=nn.Embedding(3, 3), item=nn.Embedding(3, 3, padding_idx=0)))
     others = ["older", "reseeded", "seed 0"]
-    with raises(ValueError, '"item.weight", and no entry after the table "items"'):
+    with warns(UserWarning, '"item.weight", and no entry after the table "items"'):
         load_state_dict(folder, like=misnamed, ignore=others)
     named = nn.Module()
     named.users, named.items = misnamed.users, misnamed.item
-    with check.assertWarnsRegex(UserWarning, "not loaded: older"):
+    with warns(UserWarning, "not loaded: older"):
         assert_close(load_state_dict(folder, like=named)["items.weight"], items(IDS).detach())
 
+    without_a_server_optimizer_there_are_no_parameters(job)
+    a_frozen_module_stays_frozen(job)
+    ddp_averages_the_parameters_of_a_subclass(job)
+    setting_a_weight_draws_a_warning(job)
     copies_share_the_rows_and_warn_once(job)
     modules_of_one_table_make_one_step(job)
     held_gradients_wait_for_a_pass_that_accumulates(job)
@@ -209,6 +263,9 @@ def resumed(job):
     assert users(IDS)[:, 0].tolist() == [1, 0, 0]
     users.load(torch.full((3, 3), 2.0), overwrite=True)
     assert users(IDS)[:, 0].tolist() == [2, 2, 2]
+    users(IDS).sum().backward()
+    users.load(torch.full((3, 3), 3.0))
+    assert users(IDS)[:, 0].tolist() == [3, 3, 3]
 
 
 if __name__ == "__main__":

@@ -132,6 +132,13 @@ def static_graph(run):
 
 
 @feature(ddp=dict(find_unused_parameters=True))
+def frozen_itself(run):
+    for step in run.steps(4, lambda: run.model.zero_grad(set_to_none=True)):
+        run.model.words.requires_grad_(step != 1)
+        run.loss().backward()
+
+
+@feature(modes=WITH_OPTIMIZER, ddp=dict(find_unused_parameters=True))
 def frozen_and_thawed(run):
     for step in run.steps(5, lambda: run.model.zero_grad(set_to_none=True)):
         run.model.words.requires_grad_(step != 1)
@@ -142,7 +149,7 @@ def frozen_and_thawed(run):
         run.model.requires_grad_(True)
 
 
-@feature(ddp=None)
+@feature(modes=WITH_OPTIMIZER, ddp=None)
 def frozen_through_a_parent(run):
     run.model.requires_grad_(False)
     run.model.head.requires_grad_(True)
@@ -183,7 +190,7 @@ def failed_backward(run):
     assert len(errors) == STEPS
 
 
-@feature(ddp=None)
+@feature(modes=WITH_OPTIMIZER, ddp=None)
 def gradients_that_are_only_looked_at(run):
     for _ in run.steps():
         torch.autograd.grad(run.loss(), list(run.model.parameters()), allow_unused=True)
