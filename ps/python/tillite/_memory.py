@@ -5,7 +5,6 @@ import itertools
 import math
 import operator
 import sys
-import warnings
 from typing import Any, Optional
 
 import numpy as np
@@ -60,7 +59,7 @@ def _block_sizes(shape: tuple[int, ...]) -> set[int]:
 
 
 def check(array: Array, dtype: str, shape: tuple[int, ...], owner: str) -> None:
-    """Accept `shape`, or that shape with axes merged or split. Warn of any other, as a transpose mixes values up."""
+    """Accept `shape`, or that shape with axes merged or split. Any other, such as a transpose, would mix values up."""
     own_dtype, own_count = describe(array)
     if own_dtype != dtype:
         raise TypeError(f"{owner} takes {dtype}, but the array is {own_dtype}")
@@ -70,8 +69,8 @@ def check(array: Array, dtype: str, shape: tuple[int, ...], owner: str) -> None:
         raise ValueError(f"{owner} takes {math.prod(shape)} elements, but the array has shape {tuple(array.shape)}")
     own, wanted = _block_sizes(array.shape), _block_sizes(shape)
     if own_count and not (own <= wanted or wanted <= own):
-        warnings.warn(f"{owner} takes shape {tuple(shape)}, but the array has shape {tuple(array.shape)}, and is used "
-                      "as if flat; transpose or reshape it", RuntimeWarning)
+        raise ValueError(f"{owner} takes shape {tuple(shape)}, but the array has shape {tuple(array.shape)}; "
+                         "transpose or reshape it")
 
 
 def empty(shape: tuple[int, ...], dtype: str, like: Optional[Array] = None) -> Array:

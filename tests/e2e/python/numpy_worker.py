@@ -6,7 +6,6 @@ import signal
 import sys
 import threading
 import time
-import warnings
 import weakref
 
 import numpy as np
@@ -95,25 +94,20 @@ def bad_arguments(job):
     assert_array_equal(table.push_pull(read_only), 0)
 
 
-def transposed_arrays_draw_a_warning(job):
+def transposed_arrays_are_refused(job):
     sparse = tillite.SparseTable(job, "shapes", 4, consistency="async")
     dense = tillite.DenseTable(job, "matrix", (6, 4), consistency="async")
     ids = np.arange(6) + 6 * job.rank
     rows = np.arange(24, dtype="f").reshape(6, 4)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        for call, arguments in [(sparse.push, [ids]), (sparse.set, [ids]), (sparse.pull, [ids]), (dense.push, []),
-                                (dense.pull, []), (job.allreduce, [rows, "sum"])]:
-            refuses(RuntimeWarning, "takes shape (6, 4), but the array has shape (4, 6)", call, *arguments, rows.T)
-        refuses(RuntimeWarning, "transpose", sparse.push, ids.reshape(2, 3), rows.reshape(3, 2, 4))
-        refuses(RuntimeWarning, "transpose", sparse.push, ids[:4].reshape(2, 2), rows[:4].reshape(2, 8))
-        refuses(RuntimeWarning, "transpose", job.allgather, rows[:5], np.empty((5, 4, job.worker_count), "f"))
-        for id_shape, row_shape in [(6, 24), (6, (6, 2, 2)), (6, (2, 3, 4)), ((2, 3), (6, 4)), ((2, 3), (2, 3, 4))]:
-            sparse.push(ids.reshape(id_shape), rows.reshape(row_shape))
+    for call, arguments in [(sparse.push, [ids]), (sparse.set, [ids]), (sparse.pull, [ids]), (dense.push, []),
+                            (dense.pull, []), (job.allreduce, [rows, "sum"])]:
+        refuses(ValueError, "takes shape (6, 4), but the array has shape (4, 6)", call, *arguments, rows.T)
+    refuses(ValueError, "transpose", sparse.push, ids.reshape(2, 3), rows.reshape(3, 2, 4))
+    refuses(ValueError, "transpose", sparse.push, ids[:4].reshape(2, 2), rows[:4].reshape(2, 8))
+    refuses(ValueError, "transpose", job.allgather, rows[:5], np.empty((5, 4, job.worker_count), "f"))
+    for id_shape, row_shape in [(6, 24), (6, (6, 2, 2)), (6, (2, 3, 4)), ((2, 3), (6, 4)), ((2, 3), (2, 3, 4))]:
+        sparse.push(ids.reshape(id_shape), rows.reshape(row_shape))
     assert_array_equal(sparse.pull(ids), 5 * rows)
-    with warnings.catch_warnings(record=True):
-        sparse.set(ids, rows.reshape(4, 6))
-    assert_array_equal(sparse.pull(ids), rows)
 
 
 def errors_use_python_names(job):
