@@ -9,6 +9,7 @@ enum {
 	LINK_GBIT = 100,
 	RING_DEPTH = 1024,
 	PATH_MTU = 4096,
+	PORT_BUFFER_BYTES = 4 << 20,
 	DISTINCT_VALUES = 251,
 	MOST_RESULTS = 64
 };
@@ -47,7 +48,7 @@ struct sim_round_result sim_ps_round(uint32_t workers, uint32_t shards)
 	        .shards = shards,
 	        .credits = ps_ring_credits(RING_DEPTH, workers, PATH_MTU, false),
 	        .bulk_only = true,
-	        .sim = {.seed = 1, .port.bits_per_second = LINK_GBIT * SIM_GBIT},
+	        .sim = {.seed = 1, .port = {.bits_per_second = LINK_GBIT * SIM_GBIT, .buffer_bytes = PORT_BUFFER_BYTES}},
 	};
 	uint64_t length = (uint64_t)shards * PS_CHUNK_BYTES / sizeof(float);
 	struct sim_round_result outcome = {

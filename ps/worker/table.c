@@ -33,6 +33,9 @@ int ps_worker_table(struct ps_worker *worker, uint32_t id, const struct ps_table
 	if (!ps_spec_is_sparse(spec)) {
 		table->shard_span =
 		        (uint32_t)til_min((spec->options.length - 1) / ps_chunk_length(&spec->options) + 1, shards);
+		/* Workers begin a round together, and would otherwise all send to the same shard at the same time. */
+		if (table->shard_span == shards)
+			table->first_shard = (id + worker->options.rank) % shards;
 		table->first_range = ps_table_range(&spec->options, id, table->first_shard, shards);
 	}
 	*opened = tables[id] = table;

@@ -30,8 +30,11 @@ enum {
 	/* In flight to one receiver, over all senders. More fills longer paths, and needs deeper switch buffers. */
 	SHARED_BYTES = 512 << 10,
 	TARGET_QUEUE_BYTES = 704 << 10,
-	/* A connection counts as a sender for one or two epochs of 262 us after a full packet. */
-	EPOCH_SHIFT = 18,
+	/*
+	 * A connection counts as a sender for one or two epochs of 524 us after a full packet. The count cannot exceed
+	 * the packets that the link carries in an epoch: 1,560 at 100 Gbit/s.
+	 */
+	EPOCH_SHIFT = 19,
 	SHORTEST_TARGET_NS = 20000,
 	/* On a software link most delay comes from the CPU scheduler, and a smaller window would not reduce it. */
 	SOFTWARE_TARGET_NS = 1000000,
@@ -337,12 +340,15 @@ void til_congestion_on_loss(struct til_qp *qp, uint64_t psn, uint32_t count)
 	til_congestion_apply(qp);
 }
 
-/* The round trip to pace by. It follows the measured one a little, so that senders slow down as the queue grows. */
+/*
+ * The round trip to pace by. It follows the measured one, so that senders slow down as the queue grows, but only by a
+ * tenth: a paced flow's sample is a whole gap old, and a stronger response would swing between full and empty queues.
+ */
 static float pacing_round_trip(const struct til_qp *qp)
 {
 	float full = full_round_trip(qp);
 
-	return fminf(fmaxf((float)qp->congestion.latest_rtt_ns, 0.9f * full), 1.25f * full);
+	return fminf(0.95f * full + 0.1f * (float)qp->congestion.latest_rtt_ns, 2 * full);
 }
 
 bool til_congestion_admit(struct til_qp *qp, uint32_t payload_size, bool is_request)

@@ -265,9 +265,9 @@ Test(tables, an_evicting_table_takes_new_rows_for_ever_and_keeps_those_in_use)
 	sim_job_destroy(job);
 }
 
-Test(tables, a_round_of_many_workers_answers_while_pushes_still_arrive)
+Test(tables, a_round_that_overflows_the_switch_answers_while_pushes_still_arrive)
 {
-	struct sim_round_result round = sim_ps_round(512, 2);
+	struct sim_round_result round = sim_ps_round(1024, 2);
 
 	cr_expect_eq(round.wrong, 0);
 	cr_expect_leq(round.round_ns, round.bound_ns * 5 / 4, "%.2f times the bound, in simulated time",
