@@ -21,6 +21,8 @@ struct bench_case {
 	unsigned rounds; /* 0 for a case that runs once, as long as it takes. */
 	unsigned trials; /* How many rounds each of a system's configurations gets, to find the best. */
 	unsigned workers;
+	/* If set, one process is this many workers, each with its own connection. Table t is worker t % this one's. */
+	unsigned workers_in_process;
 	unsigned veth_mtu; /* If set, the two ends are network namespaces joined by a veth pair. */
 	bool no_server;
 	bool shared_cores; /* No process is pinned, and none may spin for ever. */

@@ -12,6 +12,8 @@
 const struct bench_case bench_cases[] = {
         {"latency", "64B", &latency_workload, SERVERS " jitter", .round_ms = 112, .rounds = 45, .trials = 3},
         {"rate", "64B", &rate_workload, SERVERS " link-packed", .round_ms = 50, .rounds = 31, .trials = 3},
+        {"load", "8-workers", &load_workload, "tillite zeromq tcp", .round_ms = 240, .rounds = 21,
+         .workers_in_process = 8},
 
         {"dense", "4MiB", &push_workload, SERVERS, 4 * MiB, .round_ms = 15, .rounds = 31, .trials = 3},
         {"dense", "resnet50", &resnet50_workload, SERVERS, .round_ms = 1, .rounds = 31, .trials = 3},

@@ -20,6 +20,7 @@ static const struct suite {
 } suites[] = {
         {"latency", "a 64-byte push-pull: the median, and the open-loop tail"},
         {"rate", "64-byte push-pulls, 64 outstanding"},
+        {"load", "their open-loop latency from eight workers, at 10% to 90% of capacity"},
         {"dense", "4 MiB pushes, and push-pulls of two models' layers"},
         {"sizes", "pushes of other sizes"},
         {"sparse", "embedding steps; memory, growth and checkpoints of 10 million rows"},

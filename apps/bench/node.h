@@ -39,6 +39,11 @@ int node_cpu(void);
 /* The path of a program or script that comes with tillite-bench. */
 char *node_helper_path(const char *name);
 
+static inline unsigned node_workers(void)
+{
+	return node.bench_case->workers_in_process ? node.bench_case->workers_in_process : 1;
+}
+
 static inline bool request_is_done(const struct request *request)
 {
 	return atomic_load_explicit(&request->done, memory_order_acquire);

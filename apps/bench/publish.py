@@ -1,7 +1,7 @@
 """Rewrite pages from what `tillite-bench all --save FILE` wrote: publish.py FILE PAGE...
 
-A table stands between `<!-- NAME -->` and `<!-- end -->`, where NAME is "headline", "machine", "targets", "far", or a
-suite followed by any of its cases. The plots go beside the first page.
+A table stands between `<!-- NAME -->` and `<!-- end -->`, where NAME is "headline", "machine", "targets", or a suite
+followed by any of its cases or metrics. The plots go beside the first page.
 """
 import json
 import math
@@ -56,18 +56,21 @@ def table(head: list[str], lines: Iterable[list[str]]) -> str:
 
 def figures_table(rows: list[Row]) -> str:
     """A line for each case and metric, and a column for each system."""
-    if not rows:
-        return "This run has no such rounds."
-    several_suites = len({row["suite"] for row in rows}) > 1
     systems = list(dict.fromkeys(row["system"] for row in rows))
     lines: dict[tuple[str, str], dict[str, str]] = {}
     for row in rows:
-        case = f"{row['suite']} {row['case']}" if several_suites else row["case"]
         unit = "µs" if row["unit"] == "us" else row["unit"]
         metric = row["metric"] + ("" if unit in row["metric"] or unit == "ratio" else f", {unit}")
-        lines.setdefault((case, metric), {})[row["system"]] = cell(row)
+        lines.setdefault((row["case"], metric), {})[row["system"]] = cell(row)
     return table(["Case", "Metric", *(f"`{system}`" for system in systems)],
                  ([*key, *(cells.get(system, "") for system in systems)] for key, cells in lines.items()))
+
+
+def near_or_else_far(rows: list[Row]) -> list[Row]:
+    """A case's far rounds are shown only if some system has no near ones."""
+    near = {(row["case"], row["system"]) for row in rows}
+    lacking = {row["case"] for row in rows if (row["case"].removesuffix("/far"), row["system"]) not in near}
+    return [row for row in rows if not row["case"].endswith("/far") or row["case"] in lacking]
 
 
 def headline_lines(run: list[Row], headlines: list[Headline]) -> Iterator[list[str]]:
@@ -93,6 +96,13 @@ def headline(run: list[Row]) -> str:
             "tillite's frames cross shared memory, and the peers' cross loopback unless it says otherwise.")
 
 
+def targets_table(rows: list[Row]) -> str:
+    """Far rounds have a target of their own, only to lead ZeroMQ, which is shown if it is missed."""
+    return table(["Target", "Wanted", "Measured", ""],
+                 (verdict(row) for row in rows
+                  if not (row["met"] and "/far:" in row["target"] and row["wanted"] == "at least 1")))
+
+
 def verdict(row: Row) -> list[str]:
     if row["measured"] is None:
         return [row["target"], row["wanted"], "—", "**not measured**"]
@@ -106,22 +116,62 @@ def section(name: str, run: list[Row]) -> str:
     if name == "machine":
         return f"Measured on {run[0]['machine']}."
     if name == "targets":
-        return table(["Target", "Wanted", "Measured", ""], (verdict(row) for row in run if "target" in row))
-    if name == "far":
-        return figures_table([row for row in rows if row["case"].endswith("/far")])
-    suite, *cases = name.split()
-    rows = [row for row in rows if row["suite"] == suite and (not cases or row["case"].removesuffix("/far") in cases)]
-    if not rows:
+        return targets_table([row for row in run if "target" in row])
+    suite, *words = name.split()
+    rows = [row for row in rows if row["suite"] == suite]
+    cases = {row["case"].removesuffix("/far") for row in rows}.intersection(words)
+    metrics = {row["metric"] for row in rows}.intersection(words)
+    rows = [row for row in rows if (not cases or row["case"].removesuffix("/far") in cases)
+            and (not metrics or row["metric"] in metrics)]
+    if not rows or set(words) - cases - metrics:
         sys.exit(f"the run has no figures for {name}, so it is not published; run every suite, with none skipped")
-    return figures_table([row for row in rows if not row["case"].endswith("/far")])
+    return figures_table(near_or_else_far(rows))
+
+
+def new_picture() -> Any:
+    from matplotlib import figure, rcParams
+
+    rcParams.update({"svg.hashsalt": "tillite", "svg.fonttype": "none"})
+    return figure.Figure(figsize=(7, 3.8), layout="constrained")
+
+
+def save(picture: Any, path: pathlib.Path, columns: int) -> None:
+    from matplotlib import ticker
+
+    axes, = picture.axes
+    axes.yaxis.set_major_formatter(ticker.StrMethodFormatter("{x:g}"))
+    axes.grid(alpha=0.3)
+    picture.legend(loc="upper center", ncols=columns, frameon=False)
+    axes.set_title(" ", pad=16 * math.ceil(len(axes.lines) / columns))
+    picture.savefig(path, metadata={"Date": None})
+
+
+def plot_load(path: pathlib.Path, rows: list[Row]) -> None:
+    """Each system's shares of its own capacity are placed at the rates that they stand for."""
+    from matplotlib import ticker
+
+    picture = new_picture()
+    axes = picture.subplots()
+    # Of a system's near and far figures, the near ones come last and so replace the others.
+    rows = sorted(rows, key=lambda row: not row["case"].endswith("/far"))
+    for system, colour in COLOURS.items():
+        own = {row["metric"]: row["value"] for row in rows if row["system"] == system}
+        for quantile, style in (("p50", "o-"), ("p99", ".--")):
+            points = sorted((own["capacity"] * int(share[1]) / 100, value) for metric, value in own.items()
+                            if (share := re.fullmatch(rf"{quantile}@(\d+)%", metric)))
+            if points:
+                axes.plot(*zip(*points), style, color=colour, label=f"{system} {quantile}")
+    axes.set(xlabel="offered requests a second, at 10% to 90% of each system's capacity", xscale="log",
+             ylabel="answered within (µs)", yscale="log")
+    axes.xaxis.set_major_formatter(ticker.EngFormatter())
+    axes.xaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
+    axes.xaxis.set_minor_formatter(ticker.NullFormatter())
+    save(picture, path, 3)
 
 
 def plot(path: pathlib.Path, points: list[tuple[float, str, Row]], x_label: str, y_label: str, y_scale: str) -> None:
     """Each point is a place on the x axis, its label there, and a row."""
-    from matplotlib import figure, rcParams, ticker
-
-    rcParams.update({"svg.hashsalt": "tillite", "svg.fonttype": "none"})
-    picture = figure.Figure(figsize=(7, 3.8), layout="constrained")
+    picture = new_picture()
     axes = picture.subplots()
     for system, colour in COLOURS.items():
         own = [(x, row["value"], row["low"], row["high"]) for x, _, row in points if row["system"] == system]
@@ -132,11 +182,7 @@ def plot(path: pathlib.Path, points: list[tuple[float, str, Row]], x_label: str,
     ticks = {x: label for x, label, _ in points}
     axes.set_xticks(list(ticks), list(ticks.values()))
     axes.set(xlabel=x_label, ylabel=y_label, yscale=y_scale)
-    axes.yaxis.set_major_formatter(ticker.StrMethodFormatter("{x:g}"))
-    axes.grid(alpha=0.3)
-    picture.legend(loc="upper center", ncols=len(COLOURS), frameon=False)
-    axes.set_title(" ", pad=16)
-    picture.savefig(path, metadata={"Date": None})
+    save(picture, path, len(COLOURS))
 
 
 def draw_plots(run: list[Row], folder: pathlib.Path) -> None:
@@ -151,6 +197,8 @@ def draw_plots(run: list[Row], folder: pathlib.Path) -> None:
     plot(folder / "latency.svg", latencies, "share of open-loop 64-byte push-pulls", "answered within (µs)", "log")
     throughputs.sort(key=lambda point: point[0])
     plot(folder / "throughput.svg", throughputs, "size of a push, one at a time", "Gbit/s", "linear")
+    if loads := [row for row in run if row.get("suite") == "load"]:
+        plot_load(folder / "load.svg", loads)
 
 
 def refreshed(text: str, run: list[Row]) -> str:

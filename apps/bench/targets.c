@@ -22,28 +22,28 @@ struct target {
 	double limit;
 	const char *over_case;
 	bool by_difference;
-	/* If the machine's jitter puts the target out of reach, twice the raw link's figure passes. */
-	bool or_near_link;
+	bool shows_jitter; /* The machine's own tail is shown beside the ratio. It does not change the verdict. */
 };
 
 static const struct target targets[] = {
         {"latency", "64B", "p50", "zeromq", "tillite", AT_LEAST, 50},
         {"latency", "64B", "p50", "tcp", "tillite", AT_LEAST, 8},
         {"latency", "64B", "p50", "tillite", "link", AT_MOST, 2.5},
-        {"latency", "64B", "p99", "zeromq", "tillite", AT_LEAST, 30, .or_near_link = true},
-        {"latency", "64B", "p99.9", "zeromq", "tillite", AT_LEAST, 20, .or_near_link = true},
+        {"latency", "64B", "p99", "zeromq", "tillite", AT_LEAST, 30, .shows_jitter = true},
+        {"latency", "64B", "p99.9", "zeromq", "tillite", AT_LEAST, 20, .shows_jitter = true},
         {"rate", "64B", "requests/s", "tillite", "zeromq", AT_LEAST, 10},
-        {"rate", "64B", "requests/s", "tillite", "link", AT_LEAST, 0.5},
+        {"rate", "64B", "requests/s", "tillite", "link-packed", AT_LEAST, 0.4},
         {"dense", "4MiB", "Gbit/s", "tillite", "zeromq", AT_LEAST, 2},
         {"dense", "4MiB", "Gbit/s", "tillite", "tcp", AT_LEAST, 1.3},
-        {"dense", "4MiB", "Gbit/s", "tillite", "link", AT_LEAST, 0.85},
+        {"dense", "4MiB", "Gbit/s", "tillite", "link", AT_LEAST, 0.9},
         {"dense", "resnet50", "Gbit/s", "tillite", "zeromq", AT_LEAST, 2},
         {"dense", "resnet50", "Gbit/s", "tillite", "tcp", AT_LEAST, 1.3},
-        {"dense", "resnet50", "Gbit/s", "tillite", "link", AT_LEAST, 0.85},
+        {"dense", "resnet50", "Gbit/s", "tillite", "link", AT_LEAST, 0.9},
         {"dense", "vgg16", "Gbit/s", "tillite", "zeromq", AT_LEAST, 2},
         {"dense", "vgg16", "Gbit/s", "tillite", "tcp", AT_LEAST, 1.3},
-        {"dense", "vgg16", "Gbit/s", "tillite", "link", AT_LEAST, 0.85},
+        {"dense", "vgg16", "Gbit/s", "tillite", "link", AT_LEAST, 0.9},
         {"sparse", "1024x16", "keys/s", "tillite", "zeromq", AT_LEAST, 2.5},
+        {"sparse", "1024x16", "keys/s", "tillite", "tcp", AT_LEAST, 1.6},
         {"sparse", "10M-rows", "memory/row-bytes", "tillite", NULL, AT_MOST, 1.4},
         {"sparse", "100M-requests", "server-growth", "tillite", NULL, AT_MOST, 1},
         {"sparse", "100M-requests", "worker-growth", "tillite", NULL, AT_MOST, 1},
@@ -109,44 +109,33 @@ static bool is_met(const struct target *target)
 	return target->bound == AT_LEAST ? value >= target->limit : value <= target->limit;
 }
 
+/* The figures of tillite, of the raw link and of a loop that sends nothing. Empty unless all three were measured. */
+static void describe_jitter(const struct target *target, char *text, size_t size)
+{
+	double own = report_figure(target->suite, target->case_name, "tillite", target->metric).value;
+	double link = report_figure(target->suite, target->case_name, "link", target->metric).value;
+	double loop = report_figure(target->suite, target->case_name, "jitter", target->metric).value;
+
+	if (!isnan(own + link + loop))
+		snprintf(text, size, " (tillite %.1f us, link %.1f, jitter %.1f)", own, link, loop);
+}
+
 static void judge(const struct target *target, const char *remark)
 {
 	struct figure figure = measure(target);
-	char name[256], wanted[32], ratio[64] = "";
+	char name[256], wanted[32], ratio[64] = "", jitter[96] = "";
 
+	if (target->shows_jitter)
+		describe_jitter(target, jitter, sizeof(jitter));
 	if (target->over_case)
 		snprintf(ratio, sizeof(ratio), ", over %s", target->over_case);
 	else if (target->over_system)
 		snprintf(ratio, sizeof(ratio), ", %s %s %s", target->system, target->by_difference ? "less" : "over",
 		         target->over_system);
-	snprintf(name, sizeof(name), "%s %s: %s%s%s%s", target->suite, target->case_name, target->metric, ratio, remark,
-	         target->over_system && figure.rounds == 1 ? " (one round)" : "");
+	snprintf(name, sizeof(name), "%s %s: %s%s%s%s%s", target->suite, target->case_name, target->metric, ratio,
+	         jitter, remark, target->over_system && figure.rounds == 1 ? " (one round)" : "");
 	snprintf(wanted, sizeof(wanted), "%s %g", target->bound == AT_LEAST ? "at least" : "at most", target->limit);
 	report_target(name, wanted, figure.value, is_met(target));
-}
-
-/* Whether the target is out of reach on this machine: the raw link, or a loop that sends nothing, misses it too. */
-static bool jitter_forbids(const struct target *target)
-{
-	struct target of_link = *target, of_loop = *target;
-
-	of_link.over_system = "link";
-	of_loop.over_system = "jitter";
-	return is_measured(&of_link) && (!is_met(&of_link) || (is_measured(&of_loop) && !is_met(&of_loop)));
-}
-
-static void judge_either_way(const struct target *target, const char *remark)
-{
-	struct target near_link = {target->suite, target->case_name, target->metric, "tillite", "link", AT_MOST, 2};
-	char lead[96];
-
-	if (!target->or_near_link || is_met(target) || !jitter_forbids(target)) {
-		judge(target, remark);
-		return;
-	}
-	snprintf(lead, sizeof(lead), "%s (jitter forbids %g times %s; it is %.3g)", remark, target->limit,
-	         target->system, measure(target).value);
-	judge(&near_link, lead);
 }
 
 static bool is_against_zeromq(const struct target *target)
@@ -178,9 +167,9 @@ static void judge_near_and_far(const struct target *target)
 	far.case_name = name;
 	far.over_case = target->over_case ? over_name : NULL;
 	if (is_measured(target))
-		judge_either_way(target, "");
+		judge(target, "");
 	else if (is_measured(&far))
-		judge_either_way(&far, " (no near rounds)");
+		judge(&far, " (no near rounds)");
 	else if (both_ran(target, &far))
 		judge(target, " (no rounds at the same distance)");
 	far.limit = 1;

@@ -40,6 +40,17 @@ static inline bool pipeline_is_idle(const struct pipeline *pipeline)
 	return pipeline->answered == pipeline->started;
 }
 
+/* A connection for each worker of the process, or else one for each priority that the workload uses. */
+static inline unsigned peer_connection_count(void)
+{
+	return node.bench_case->workload->uses_urgent ? 2 : node_workers();
+}
+
+static inline unsigned peer_connection_of(const struct request *request)
+{
+	return node_workers() > 1 ? request->table % node_workers() : request->urgent;
+}
+
 /* The server's side */
 
 void peer_create_tables(void);

@@ -30,7 +30,7 @@ static struct connection {
 	/* Used by the server. */
 	char *inbox;
 	size_t filled;
-} connections[2];
+} connections[MAX_WORKERS];
 
 static unsigned connection_count;
 
@@ -73,16 +73,14 @@ static bool flush(struct connection *connection)
 	return false;
 }
 
-static int accept_worker(const struct sockaddr_in *address)
+static int listen_at(const struct sockaddr_in *address)
 {
-	int listener = socket(AF_INET, SOCK_STREAM, 0), accepted;
+	int listener = socket(AF_INET, SOCK_STREAM, 0);
 
 	setsockopt(listener, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int));
-	if (bind(listener, (const struct sockaddr *)address, sizeof(*address)) || listen(listener, 1) ||
-	    (accepted = accept(listener, NULL, NULL)) < 0)
+	if (bind(listener, (const struct sockaddr *)address, sizeof(*address)) || listen(listener, MAX_WORKERS))
 		node_die("cannot listen: %s", strerror(errno));
-	close(listener);
-	return accepted;
+	return listener;
 }
 
 static int connect_to_server(const struct sockaddr_in *address)
@@ -100,12 +98,17 @@ static int connect_to_server(const struct sockaddr_in *address)
 
 static void open_connections(void)
 {
-	connection_count = node.bench_case->workload->uses_urgent ? 2 : 1;
-	for (unsigned i = 0; i < connection_count; i++) {
-		struct sockaddr_in address = {.sin_family = AF_INET, .sin_port = htons(node.ports[i])};
+	struct sockaddr_in address = {.sin_family = AF_INET, .sin_port = htons(node.ports[0])};
 
-		inet_pton(AF_INET, node.host, &address.sin_addr);
-		connections[i].socket = node.is_server ? accept_worker(&address) : connect_to_server(&address);
+	inet_pton(AF_INET, node.host, &address.sin_addr);
+
+	int listener = node.is_server ? listen_at(&address) : -1;
+
+	connection_count = peer_connection_count();
+	for (unsigned i = 0; i < connection_count; i++) {
+		connections[i].socket = node.is_server ? accept(listener, NULL, NULL) : connect_to_server(&address);
+		if (connections[i].socket < 0)
+			node_die("cannot accept a worker: %s", strerror(errno));
 		setsockopt(connections[i].socket, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
 	}
 }
@@ -156,7 +159,7 @@ static void serve(void)
 
 static void start(struct request *request)
 {
-	pipeline_add(&connections[request->urgent].pipeline, request);
+	pipeline_add(&connections[peer_connection_of(request)].pipeline, request);
 }
 
 static void fill_outbox(struct connection *connection)

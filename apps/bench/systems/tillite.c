@@ -4,18 +4,26 @@
 #include "workloads/workloads.h"
 
 #include <errno.h>
+#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 #include <tillite/ps_collective.h>
+#include <tillite/settings.h>
 #include <unistd.h>
 
-static struct til_ps *ps;
+static struct worker {
+	struct til_ps *ps;
+	/* Counts of requests, kept only where the process is several workers. */
+	unsigned started, started_at_last_poll;
+	atomic_uint ended;
+} workers[MAX_WORKERS];
+
 static struct til_ps_table *tables[MAX_TABLES];
 static atomic_bool one_ended;
 
 struct til_ps *tillite_handle(void)
 {
-	return ps;
+	return workers->ps;
 }
 
 static void set_number(const char *variable, unsigned value)
@@ -37,7 +45,7 @@ static void describe_job(void)
 	setenv("TILLITE_RUNTIME_DIR", node.folder, 1);
 	setenv("TILLITE_FAILURE_DIR", "none", 0);
 	setenv("TILLITE_LOG_LEVEL", "error", 0);
-	set_number("TILLITE_WORKERS", bench_case->workers ? bench_case->workers : 1);
+	set_number("TILLITE_WORKERS", bench_case->workers ? bench_case->workers : node_workers());
 	set_number("TILLITE_SERVERS", !bench_case->no_server);
 	set_number("TILLITE_RANK", node.rank);
 	setenv("TILLITE_PROFILE", bench_case->unprivileged ? "udp" : bench_case->veth_mtu ? "kernel" : "local", 1);
@@ -63,16 +71,44 @@ static void serve(void)
 	node_die("cannot run %s: %s", program, strerror(errno));
 }
 
+static void *open_worker(void *context)
+{
+	struct worker *worker = context;
+	struct til_settings *settings;
+	char rank[16];
+
+	snprintf(rank, sizeof(rank), "%u", node.rank + (unsigned)(worker - workers));
+	node_check(til_settings_load(NULL, NULL, &settings));
+	node_check(til_settings_set(settings, "rank", rank));
+	node_check(til_ps_open(&(struct til_ps_options){sizeof(struct til_ps_options), settings}, &worker->ps));
+	til_settings_free(settings);
+	return NULL;
+}
+
+/* Each worker waits for the others to join, so all but the first need a thread for it. */
+static void open_workers(void)
+{
+	pthread_t threads[MAX_WORKERS];
+	unsigned count = node_workers();
+
+	for (unsigned i = 1; i < count; i++)
+		if (pthread_create(&threads[i], NULL, open_worker, &workers[i]))
+			node_die("cannot start a thread");
+	open_worker(workers);
+	for (unsigned i = 1; i < count; i++)
+		pthread_join(threads[i], NULL);
+}
+
 static void join(void)
 {
-	node_check(til_ps_open(NULL, &ps));
+	open_workers();
 	for (unsigned i = 0; i < node.table_count; i++) {
 		struct til_ps_table_options options = node.tables[i];
 		char name[32];
 
 		snprintf(name, sizeof(name), "worker%u.table%u", node.rank, i);
 		options.name = name;
-		node_check(til_ps_table_open(ps, &options, &tables[i]));
+		node_check(til_ps_table_open(workers[i % node_workers()].ps, &options, &tables[i]));
 	}
 }
 
@@ -83,11 +119,24 @@ static void on_end(void *context, int status)
 	atomic_store_explicit(&one_ended, true, memory_order_release);
 }
 
+static void on_end_among_workers(void *context, int status)
+{
+	struct request *request = context;
+
+	node_check(status);
+	request_set_done(request, true);
+	workers[request->table % node_workers()].ended++;
+}
+
 static void start(struct request *request)
 {
 	struct til_ps_how how = {sizeof(how), .priority = request->urgent, .done = on_end, .context = request};
 	struct til_ps_table *table = tables[request->table];
 
+	if (node_workers() > 1) {
+		workers[request->table % node_workers()].started++;
+		how.done = on_end_among_workers;
+	}
 	if (request->ids)
 		node_check(til_ps_start_rows(table, request->operation, request->ids, request->id_count,
 		                             request->values, request->result, &how, NULL));
@@ -101,17 +150,38 @@ static bool has_one_ended(void *context)
 	return atomic_load_explicit(&one_ended, memory_order_acquire);
 }
 
+/* The condition is asked once before the first pass of the loop, and then after each. */
+static bool has_made_a_pass(void *asked)
+{
+	return ++*(unsigned *)asked > 1;
+}
+
+/* A worker is polled after each start even if its progress thread was quicker, or that thread would never stand by. */
+static void poll_workers(void)
+{
+	for (struct worker *worker = workers; worker < workers + node_workers(); worker++) {
+		if (worker->started == worker->ended && worker->started == worker->started_at_last_poll)
+			continue;
+		worker->started_at_last_poll = worker->started;
+		node_check(til_ps_wait_until(worker->ps, has_made_a_pass, &(unsigned){0}, TIL_NEVER));
+	}
+}
+
 static void poll_requests(uint64_t until_ns)
 {
 	uint64_t wait_ns = TIL_NEVER;
 
+	if (node_workers() > 1) {
+		poll_workers();
+		return;
+	}
 	if (until_ns != TIL_NEVER) {
 		uint64_t now = til_clock_ns();
 
 		wait_ns = until_ns > now ? until_ns - now : 0;
 	}
 
-	int status = til_ps_wait_until(ps, has_one_ended, NULL, wait_ns);
+	int status = til_ps_wait_until(workers->ps, has_one_ended, NULL, wait_ns);
 
 	if (status == -EAGAIN)
 		return;
@@ -139,13 +209,14 @@ static void allreduce(float *values, size_t count)
 {
 	struct til_ps_request *request;
 
-	node_check(til_ps_allreduce(ps, values, values, count, TIL_PS_FLOAT32, TIL_PS_REDUCE_SUM, NULL, &request));
+	node_check(til_ps_allreduce(workers->ps, values, values, count, TIL_PS_FLOAT32, TIL_PS_REDUCE_SUM, NULL, &request));
 	node_check(til_ps_wait(request));
 }
 
 static void leave(void)
 {
-	node_check(til_ps_close(ps));
+	for (unsigned i = 0; i < node_workers(); i++)
+		node_check(til_ps_close(workers[i].ps));
 }
 
 const struct system tillite_system = {

@@ -1,6 +1,7 @@
 /*
  * ZeroMQ over TCP, ps-lite's transport, with all the help that its manual offers: no high-water mark, no copy of large
- * payloads, small requests in one frame, no routing envelope, and a socket of their own for urgent requests.
+ * payloads, small requests in one frame, no routing envelope, and a socket of their own for urgent requests. A server
+ * of many workers has one ROUTER socket, as ps-lite's has.
  */
 #include "systems/peer.h"
 #include "systems/systems.h"
@@ -15,9 +16,9 @@
 #define COPY_LIMIT 1024
 
 static const size_t piece_sizes[] = {256 * KiB, 1 * MiB, 4 * MiB};
-static void *sockets[2];
-static struct pollfd signals[2];
-static struct pipeline pipelines[2];
+static void *sockets[MAX_WORKERS];
+static struct pollfd signals[MAX_WORKERS];
+static struct pipeline pipelines[MAX_WORKERS];
 static unsigned pipeline_count;
 
 /* Returns false if the call would have blocked. */
@@ -28,6 +29,11 @@ static bool check(int result)
 	return result >= 0;
 }
 
+static bool is_router(void)
+{
+	return node.is_server && node_workers() > 1;
+}
+
 static void open_sockets(void)
 {
 	void *context = zmq_ctx_new();
@@ -36,12 +42,12 @@ static void open_sockets(void)
 	/* ZeroMQ allocates each message. Otherwise glibc would map and fault in every large one afresh. */
 	mallopt(M_MMAP_THRESHOLD, 32 * MiB);
 	mallopt(M_TRIM_THRESHOLD, 1024 * MiB);
-	pipeline_count = node.bench_case->workload->uses_urgent ? 2 : 1;
+	pipeline_count = is_router() ? 1 : peer_connection_count();
 	for (unsigned i = 0; i < pipeline_count; i++) {
-		sockets[i] = zmq_socket(context, ZMQ_DEALER);
+		sockets[i] = zmq_socket(context, is_router() ? ZMQ_ROUTER : ZMQ_DEALER);
 		check(zmq_setsockopt(sockets[i], ZMQ_SNDHWM, &(int){0}, sizeof(int)));
 		check(zmq_setsockopt(sockets[i], ZMQ_RCVHWM, &(int){0}, sizeof(int)));
-		snprintf(endpoint, sizeof(endpoint), "tcp://%s:%u", node.host, node.ports[i]);
+		snprintf(endpoint, sizeof(endpoint), "tcp://%s:%u", node.host, node.ports[node_workers() > 1 ? 0 : i]);
 		check(node.is_server ? zmq_bind(sockets[i], endpoint) : zmq_connect(sockets[i], endpoint));
 		check(zmq_getsockopt(sockets[i], ZMQ_FD, &signals[i].fd, &(size_t){sizeof(int)}));
 		signals[i].events = POLLIN;
@@ -65,9 +71,12 @@ static void send_frame(void *socket, struct iovec data, int flags)
 static bool serve_piece(void *socket, int flags)
 {
 	struct piece piece;
-	zmq_msg_t message;
+	zmq_msg_t message, sender;
 
 	zmq_msg_init(&message);
+	zmq_msg_init(&sender);
+	if (is_router() && !check(zmq_msg_recv(&sender, socket, flags)))
+		return false;
 	if (!check(zmq_msg_recv(&message, socket, flags)))
 		return false;
 	memcpy(&piece, zmq_msg_data(&message), sizeof(piece));
@@ -79,8 +88,11 @@ static bool serve_piece(void *socket, int flags)
 
 	struct iovec reply = piece_apply(&piece, (char *)zmq_msg_data(&message) + offset);
 
+	while (reply.iov_len && is_router() && !check(zmq_msg_send(&sender, socket, ZMQ_SNDMORE)))
+		;
 	if (reply.iov_len)
 		send_frame(socket, reply, 0);
+	zmq_msg_close(&sender);
 	zmq_msg_close(&message);
 	return true;
 }
@@ -98,8 +110,8 @@ static void serve(void)
 
 static void start(struct request *request)
 {
-	struct pipeline *pipeline = &pipelines[request->urgent];
-	void *socket = sockets[request->urgent];
+	struct pipeline *pipeline = &pipelines[peer_connection_of(request)];
+	void *socket = sockets[peer_connection_of(request)];
 	struct {
 		struct piece piece;
 		char payload[COPY_LIMIT - sizeof(struct piece)];
@@ -131,12 +143,41 @@ static bool receive(unsigned pipeline, int flags)
 	return bytes >= 0;
 }
 
+static void sleep_until(uint64_t until_ns, struct pollfd *watched, unsigned count)
+{
+	uint64_t now = til_clock_ns(), wait_ns = until_ns > now ? until_ns - now : 0;
+
+	ppoll(watched, count, &(struct timespec){wait_ns / 1000000000, wait_ns % 1000000000}, NULL);
+}
+
+static void poll_workers(uint64_t until_ns)
+{
+	struct pollfd waiting[MAX_WORKERS];
+	unsigned count = 0;
+	bool received = false;
+
+	for (unsigned i = 0; i < pipeline_count; i++) {
+		while (!pipeline_is_idle(&pipelines[i]) && receive(i, ZMQ_DONTWAIT))
+			received = true;
+		if (!pipeline_is_idle(&pipelines[i]))
+			waiting[count++] = signals[i];
+	}
+	if (!received && count)
+		sleep_until(until_ns, waiting, count);
+	else if (!received)
+		sched_yield();
+}
+
 /*
  * Block while a reply is due, as ZeroMQ's I/O thread needs the core. Otherwise spin, so that the next request starts on
  * time.
  */
 static void poll_replies(uint64_t until_ns)
 {
+	if (node_workers() > 1) {
+		poll_workers(until_ns);
+		return;
+	}
 	if (pipeline_is_idle(&pipelines[0]) && pipeline_is_idle(&pipelines[1])) {
 		sched_yield();
 		return;
@@ -148,10 +189,7 @@ static void poll_replies(uint64_t until_ns)
 	for (unsigned pipeline = pipeline_count; pipeline--;)
 		if (receive(pipeline, ZMQ_DONTWAIT))
 			return;
-
-	uint64_t now = til_clock_ns(), wait_ns = until_ns > now ? until_ns - now : 0;
-
-	ppoll(signals, pipeline_count, &(struct timespec){wait_ns / 1000000000, wait_ns % 1000000000}, NULL);
+	sleep_until(until_ns, signals, pipeline_count);
 }
 
 const struct system zeromq_system = {

@@ -1,7 +1,9 @@
-/* 64-byte push-pulls: one at a time, at a fixed rate, and as fast as they go. */
+/* 64-byte push-pulls: one at a time, at a fixed rate, as fast as they go, and at shares of that from many workers. */
 #include "harness/machine.h"
 #include "workloads/workloads.h"
 
+#include <math.h>
+#include <stdlib.h>
 #include <string.h>
 
 #define OPEN_LOOP_GAP_NS 100000
@@ -150,6 +152,96 @@ static void measure_cost(uint64_t duration_ns)
 	node_metric("cycles/request", "cycles", machine_cycles_per_ns() * 1e9 / requests_per_second(duration_ns));
 }
 
+/* One worker's requests. They end in the order started, and each uses the next of the worker's slots. */
+struct arrivals {
+	double next_ns; /* When the next should start, counted from the start of the run. */
+	unsigned started, ended;
+};
+
+static struct slot *slot_of(unsigned worker, unsigned request)
+{
+	return &slots[(request * node_workers() + worker) % SMALL_SLOTS];
+}
+
+/* Exponential with a mean of 1. The gaps are drawn beforehand, since a logarithm costs a good part of a request. */
+static float next_gap(void)
+{
+	static unsigned short seed[3] = {1, 2, 3};
+	static float gaps[4096];
+	static unsigned next;
+	double sum = 0;
+
+	if (!gaps[0]) {
+		for (unsigned i = 0; i < COUNT_OF(gaps); i++)
+			sum += gaps[i] = -log1p(-erand48(seed));
+		for (unsigned i = 0; i < COUNT_OF(gaps); i++)
+			gaps[i] *= COUNT_OF(gaps) / sum;
+	}
+	return gaps[next++ % COUNT_OF(gaps)];
+}
+
+/*
+ * Each worker is a Poisson source of its share of @per_second. A request that is due while all its worker's slots are
+ * taken starts late, and is still timed from when it was due. An infinite rate keeps every slot taken.
+ * Returns how many were answered in each second.
+ */
+static double offer_load(double per_second, uint64_t duration_ns)
+{
+	unsigned count = node_workers(), depth = SMALL_SLOTS / count;
+	double mean_gap_ns = count * 1e9 / per_second;
+	struct arrivals workers[MAX_WORKERS];
+
+	memset(&times, 0, sizeof(times));
+	for (unsigned i = 0; i < count; i++)
+		workers[i] = (struct arrivals){mean_gap_ns * next_gap()};
+	for (uint64_t began = til_clock_ns();;) {
+		uint64_t now = til_clock_ns() - began, wake = duration_ns + MILLISECOND;
+		bool busy = false;
+
+		for (unsigned i = 0; i < count; i++) {
+			struct arrivals *worker = &workers[i];
+
+			for (struct slot *slot; worker->ended != worker->started &&
+			                        request_is_done(&(slot = slot_of(i, worker->ended))->request);
+			     worker->ended++) {
+				til_histogram_record(&times, now - slot->intended_ns);
+				check(slot);
+			}
+			while (worker->next_ns <= til_min(now, duration_ns) && worker->started - worker->ended < depth) {
+				struct slot *slot = slot_of(i, worker->started++);
+
+				slot->intended_ns = worker->next_ns;
+				worker->next_ns = mean_gap_ns ? worker->next_ns + mean_gap_ns * next_gap() : now;
+				request_start(next_request(slot));
+			}
+			if (worker->next_ns <= duration_ns && worker->started - worker->ended < depth)
+				wake = til_min(wake, (uint64_t)worker->next_ns);
+			busy |= worker->next_ns <= duration_ns || worker->ended != worker->started;
+		}
+		if (!busy)
+			return times.count * 1e9 / til_max(now, 1);
+		node.system->poll(began + (wake > now ? wake : now + MILLISECOND));
+	}
+}
+
+static void measure_load(uint64_t duration_ns)
+{
+	static const unsigned percents[] = {10, 30, 50, 70, 90};
+	uint64_t step_ns = duration_ns / (COUNT_OF(percents) + 1);
+	double capacity = offer_load(INFINITY, step_ns);
+	char name[32];
+
+	node_metric("capacity", "requests/s", capacity);
+	for (unsigned i = 0; i < COUNT_OF(percents); i++) {
+		offer_load(capacity * percents[i] / 100, step_ns);
+		snprintf(name, sizeof(name), "p50@%u%%", percents[i]);
+		report_quantile(name, &times, 0.5);
+		snprintf(name, sizeof(name), "p99@%u%%", percents[i]);
+		report_quantile(name, &times, 0.99);
+	}
+}
+
+const struct workload load_workload = {small_tables, .round = measure_load};
 const struct workload round_trip_workload = {small_tables, .round = measure_round_trip};
 const struct workload latency_workload = {small_tables, .round = measure_latency};
 const struct workload rate_workload = {small_tables, .round = measure_rate};

@@ -38,6 +38,7 @@ def bench(*arguments, status=0, **variables):
 @pytest.mark.parametrize("suite, case, systems, metric", [
     ("latency", "64B", "tillite zeromq tcp link jitter", "p99.9"),
     ("rate", "64B", "tillite zeromq tcp link link-packed", "requests/s"),
+    ("load", "8-workers", "tillite zeromq tcp", "p99@90%"),
     ("dense", "4MiB", "tillite zeromq tcp link", "Gbit/s"),
     ("sparse", "1024x16", "tillite zeromq tcp", "keys/s"),
     ("mixed", "64B", "tillite zeromq tcp", "pooled-p99"),
@@ -69,6 +70,20 @@ def test_a_wrong_result_is_counted_and_fails_the_run(build, suite, case):
                 LD_PRELOAD=str(build / "tests/e2e/bench/libspoiler.so"))
     assert json.loads(run.stdout.splitlines()[0])["wrong"] > 0
     assert "wrong results" in run.stderr
+
+
+def test_a_tail_target_is_judged_by_its_measured_ratio_with_the_jitter_beside_it(tmp_path):
+    bench("latency", "--short", "--save", tmp_path / "run")
+    lines = [json.loads(line) for line in (tmp_path / "run").read_text().splitlines()]
+    p99 = {(line["case"], line["system"]): line["value"] for line in lines if line.get("metric") == "p99"}
+    target = next(line for line in lines if ": p99," in line.get("target", ""))
+    case = target["target"].split()[1].rstrip(":")
+
+    assert "zeromq over tillite" in target["target"] and target["wanted"] == "at least 30"
+    if target["measured"] is not None:  # The two may have had no rounds at the same distance.
+        assert target["measured"] == pytest.approx(p99[case, "zeromq"] / p99[case, "tillite"], rel=1e-3)
+        assert target["met"] == (target["measured"] >= 30)
+    assert (", jitter " in target["target"]) == all((case, system) in p99 for system in ("tillite", "link", "jitter"))
 
 
 @pytest.mark.parametrize("arguments, status, cause", [

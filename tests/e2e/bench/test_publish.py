@@ -13,8 +13,8 @@ def row(suite, case, system, metric, value, wrong=0):
                 high=value + 1, rounds=5, wrong=wrong)
 
 
-def publish(root, folder, rows, **kind):
-    (folder / "page.md").write_text(PAGE)
+def publish(root, folder, rows, page=PAGE, **kind):
+    (folder / "page.md").write_text(page)
     first = dict(machine="M", short=False) | kind
     (folder / "run").write_text("".join(json.dumps(line) + "\n" for line in [first, *rows]))
     run = subprocess.run([sys.executable, root / "apps/bench/publish.py", folder / "run", folder / "page.md"],
@@ -34,6 +34,29 @@ def test_tables_and_plots_are_redrawn_and_the_prose_stays(root, tmp_path):
     assert "ZeroMQ: 30 (4×)" in page
     assert "4 MiB" in (tmp_path / "plots/throughput.svg").read_text()
     assert "99%" in (tmp_path / "plots/latency.svg").read_text()
+
+
+def test_latency_against_load_is_plotted_and_a_table_may_choose_its_metrics(root, tmp_path):
+    figures = {"capacity": 1e6, "p50@10%": 2, "p99@10%": 4, "p50@90%": 8, "p99@90%": 16}
+    rows = [row("load", "8-workers", system, *figure) for system in ("tillite", "tcp") for figure in figures.items()]
+    run, page = publish(root, tmp_path, rows, "<!-- load p99@90% -->\n<!-- end -->")
+
+    assert run.returncode == 0, run.stderr
+    assert "| 16 (15–17) | 16 (15–17) |" in page and "p50" not in page
+    assert all(text in (tmp_path / "plots/load.svg").read_text() for text in ("tillite p99", "tcp p50", "500 k"))
+    run, _ = publish(root, tmp_path, rows, "<!-- load p99@90% p99@95% -->\n<!-- end -->")
+    assert run.returncode == 1 and "no figures for load" in run.stderr
+
+
+def test_far_rounds_are_shown_where_near_ones_are_lacking_or_a_target_is_missed(root, tmp_path):
+    rows = [row("dense", "4MiB", "tillite", "Gbit/s", 120), row("dense", "4MiB/far", "tcp", "Gbit/s", 33),
+            dict(target="a 1/far: x", wanted="at least 1", measured=5, met=True),
+            dict(target="b 1/far: x", wanted="at least 1", measured=0.5, met=False)]
+    run, page = publish(root, tmp_path, rows, PAGE + "<!-- targets -->\n<!-- end -->")
+
+    assert run.returncode == 0, run.stderr
+    assert "| 4MiB/far | Gbit/s |  | 33 (32–34) |" in page
+    assert "| b 1/far: x | at least 1 | 0.5 | **missed** |" in page and "a 1/far" not in page
 
 
 def test_the_headline_shows_both_sides_with_wins_and_losses(root, tmp_path):
