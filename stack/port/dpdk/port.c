@@ -3,6 +3,7 @@
 
 #include <errno.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 enum {
 	TX_DESCRIPTORS = 1024,
@@ -39,8 +40,12 @@ static unsigned pool_buffers(unsigned rx_depth)
 
 uint64_t dpdk_buffer_bytes(const struct port_config *config, unsigned configured_mtu)
 {
-	return (uint64_t)config->lcores * pool_buffers(rx_descriptors(config)) *
-	       (data_room(configured_mtu) + 2 * sizeof(struct rte_mbuf));
+	uint64_t each = data_room(configured_mtu) + 2 * sizeof(struct rte_mbuf);
+
+	/* A pool reserves whole pages for a buffer that is larger than one. */
+	if (strstr(til_settings_text(config->settings, "eal-args"), "--no-huge"))
+		each = RTE_ALIGN_CEIL(each, (uint64_t)getpagesize());
+	return each * config->lcores * pool_buffers(rx_descriptors(config));
 }
 
 static int failed(const struct dpdk_port *port, const char *step, int status)

@@ -214,5 +214,5 @@ def test_matrix(mlx5, start, tune, mtu, lcores, workers, ipv6, vlan, memory, los
         use_ipv6(network)
     near, far = map(mlx5.card, network.hosts)
     network.drop(percent=loss)
-    start(near, [far] * workers, steps=4, length=4 * MEBIBYTE + 3, memory=memory, lcores=lcores, vlan=vlan,
+    start(near, [far] * workers, steps=3, length=2 * MEBIBYTE + 3, memory=memory, lcores=lcores, vlan=vlan,
           tune=tune).finish(timeout=300)

@@ -67,9 +67,9 @@ def hosts(mlx5):
     return mlx5.card(network.hosts[0]), network.hosts[1]
 
 
-@pytest.mark.parametrize("settings", [{}, {"lcores": 2, "rx_ring": 3000}])
+@pytest.mark.parametrize("settings", [{}, {"lcores": 2, "rx_ring": 3000}, {"lcores": 8}])
 def test_the_port_opens_in_the_memory_that_tillite_works_out(build, hosts, settings):
-    with probe(build, hosts[0], "serve", "env", "-u", "TILLITE_MEMORY", **settings) as process:
+    with probe(build, hosts[0], "serve", **settings) as process:
         assert "warning" not in process.output
 
 
