@@ -33,7 +33,7 @@ def test_the_published_estimates_follow_from_the_record(root):
     for name, instructions in json.loads(RECORD.read_text())["instructions"].items():
         cores = [f"{rate / WIRE_BITS * instructions / INSTRUCTIONS_A_SECOND:.1f}" for rate in (100e9, 400e9)]
         table += f"| {ROWS[name]} | {instructions:,} | {' | '.join(cores)} |\n"
-    page = root / "docs/performance.md"
+    page = root / "docs/mlx5-device.md"
     if os.environ.get("RECORD_INSTRUCTIONS"):
         page.write_text(re.sub(r"\| Packet \| Instructions .*\n(\|.*\n)*", table, page.read_text()))
     assert table in page.read_text(), "run ./dev record"
