@@ -10,7 +10,7 @@ from support.jobs import Processes, free_address, run_job
 WORKER = [sys.executable, pathlib.Path(__file__).with_name("numpy_worker.py")]
 CHECKS = ["dense_tables", "sparse_tables", "collectives", "bad_arguments", "dropped_requests_keep_their_arrays",
           "threads_run_while_one_waits", "ctrl_c_ends_a_wait", "a_forked_child_is_refused",
-          "transposed_arrays_draw_a_warning", "errors_use_python_names", "registered_arrays_are_kept"]
+          "transposed_arrays_are_refused", "errors_use_python_names", "registered_arrays_are_kept"]
 
 
 @pytest.mark.parametrize("workers, servers", [(2, 2), (3, 0)])
