@@ -108,7 +108,7 @@ static int open_window(struct ps_subrequest *sub)
 	return status;
 }
 
-static int send_header(struct ps_subrequest *sub)
+__attribute__((always_inline)) static inline int send_header(struct ps_subrequest *sub)
 {
 	struct til_ps_part body = sub->header.bytes ? ps_parts_at(sub->body, 0) : (struct til_ps_part){0};
 	int lent;
@@ -177,20 +177,28 @@ unsigned ps_worker_conn_transmit(struct ps_worker_conn *conn)
 	return count;
 }
 
+/* Most subrequests leave whole and at once, and never enter the queue. */
 void ps_subrequest_send(struct ps_subrequest *sub)
 {
 	struct ps_worker_conn *conn = sub->conn;
+	bool is_first = conn->connected && TAILQ_EMPTY(&conn->outgoing);
 
 	assert(!sub->tx.queued && !sub->tx.header_sent);
+	if (is_first && conn->subrequests >= PS_DEEP_PIPELINE && !conn->outbox.corked) {
+		ps_outbox_cork(&conn->outbox);
+		schedule(conn);
+	}
+	if (is_first && ps_outbox_has_credit(&conn->outbox)) {
+		int lent = send_header(sub);
+
+		sub->tx.unacknowledged = lent > 0;
+		if (lent >= 0 && sub->tx.body_sent == sub->header.bytes)
+			return;
+	}
 	sub->tx.queued = true;
 	TAILQ_INSERT_TAIL(&conn->outgoing, sub, outgoing);
-	if (!conn->connected) {
+	if (!conn->connected)
 		report_closed(conn);
-	} else if (TAILQ_FIRST(&conn->outgoing) == sub) {
-		if (conn->subrequests >= PS_DEEP_PIPELINE && !conn->outbox.corked) {
-			ps_outbox_cork(&conn->outbox);
-			schedule(conn);
-		}
+	else if (is_first)
 		send_queued(conn);
-	}
 }

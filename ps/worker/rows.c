@@ -53,19 +53,35 @@ static void place_ids(struct til_ps_request *request, uint8_t **rows_at)
 	}
 }
 
-static void place_rows(const struct til_ps_request *request, const uint32_t *numbers, uint8_t *const *rows_at)
+static void place_rows(const struct til_ps_request *request, const uint32_t *all_numbers, uint8_t *const *rows_at)
 {
+	enum {
+		RUN = 256
+	};
 	const struct til_ps_table_options *table = &request->table->spec.options;
 	size_t row_bytes = ps_row_bytes(table);
-	const uint8_t *row = request->values;
+	bool sets = request->operation == TIL_PS_SET;
 	uint32_t seen = 0;
 
-	for (size_t i = 0; i < request->rows.count; i++, row += row_bytes) {
-		if (numbers[i] == seen || request->operation == TIL_PS_SET)
-			copy_row(rows_at[numbers[i]], row, row_bytes);
-		else
-			ps_reduce(rows_at[numbers[i]], row, table->row_length, table->type, TIL_PS_REDUCE_SUM);
-		seen += numbers[i] == seen;
+	/* Which ids repeat cannot be predicted, so each run is first sorted, without a branch, into two lists. */
+	for (size_t at = 0; at < request->rows.count; at += RUN) {
+		const uint8_t *rows = (const uint8_t *)request->values + at * row_bytes;
+		const uint32_t *numbers = all_numbers + at;
+		size_t count = til_min(request->rows.count - at, RUN), copy_count = 0;
+		uint8_t copied[RUN], added[RUN];
+
+		for (size_t i = 0; i < count; i++) {
+			bool is_new = numbers[i] == seen;
+
+			copied[copy_count] = added[i - copy_count] = (uint8_t)i;
+			copy_count += is_new | sets;
+			seen += is_new;
+		}
+		for (size_t i = 0; i < copy_count; i++)
+			copy_row(rows_at[numbers[copied[i]]], rows + copied[i] * row_bytes, row_bytes);
+		for (size_t i = 0; i < count - copy_count; i++)
+			ps_reduce(rows_at[numbers[added[i]]], rows + added[i] * row_bytes, table->row_length, table->type,
+			          TIL_PS_REDUCE_SUM);
 	}
 }
 

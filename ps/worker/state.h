@@ -155,6 +155,11 @@ struct ps_receive_state {
 	bool answered; /* So has all of its body. */
 };
 
+enum {
+	PS_SUBREQUEST_INDEX_BITS = 24,
+	PS_SUBREQUEST_INDEX_MASK = (1 << PS_SUBREQUEST_INDEX_BITS) - 1
+};
+
 /* The part of a request that goes to one shard. Subrequests are reused; ps_subrequest_create() clears tx and rx. */
 struct ps_subrequest {
 	/* On the wire. Low 24 bits: its index in the worker's array, plus 1. High bits: a generation count. */
@@ -327,21 +332,49 @@ void ps_steps_report(struct ps_worker *worker, uint64_t now_ns);
 /* Create a subrequest for @shard. The caller completes its header and body, then calls ps_subrequest_send(). */
 struct ps_subrequest *ps_subrequest_create(struct til_ps_request *request, uint32_t shard, enum ps_op op,
                                            uint32_t target);
-/* Say where the reply's body goes. If it is large or goes to device memory, the shard WRITEs it there directly. */
-void ps_subrequest_set_result(struct ps_subrequest *sub, void *result, uint64_t bytes);
 /* Have the transport prepare for an answer of @bytes that comes as a run of SENDs. */
 void ps_subrequest_expect_sends(struct ps_subrequest *sub, uint64_t bytes);
 /* Undo that for all of a request's subrequests, when it ends. */
 void ps_request_forget_sends(struct til_ps_request *request);
 void ps_subrequest_add_extension(struct ps_subrequest *sub, const void *extension, size_t bytes);
-struct ps_subrequest *ps_subrequest_find(const struct ps_worker_conn *conn, uint32_t id);
-void ps_subrequest_close_window(struct ps_subrequest *sub, bool filled);
 /* Free the subrequest if it is answered and acknowledged. Freeing the last one ends the request. */
 void ps_subrequest_try_finish(struct ps_subrequest *sub);
 /* Free the subrequest at once. Either its channel has stopped, or it has sent nothing. */
 void ps_subrequest_free(struct ps_subrequest *sub);
 void ps_subrequests_free_all(struct ps_worker *worker);
 void ps_subrequests_destroy(struct ps_worker *worker);
+
+/* Say where the reply's body goes. If it is large or goes to device memory, the shard WRITEs it there directly. */
+static inline void ps_subrequest_set_result(struct ps_subrequest *sub, void *result, uint64_t bytes)
+{
+	sub->result = result;
+	sub->rx.result_bytes = bytes;
+	sub->rx.windowed = bytes > PS_SEND_MAX - sizeof(struct ps_header) ||
+	                   ps_worker_is_device_memory(sub->conn->worker, result, bytes);
+	if (sub->rx.windowed) {
+		sub->header.flags |= PS_FLAG_WINDOW;
+		sub->tx.header_bytes += sizeof(struct ps_window_extension);
+	}
+}
+
+static inline struct ps_subrequest *ps_subrequest_find(const struct ps_worker_conn *conn, uint32_t id)
+{
+	const struct ps_worker *worker = conn->worker;
+	struct ps_subrequest *const *all = worker->subrequests.data;
+	uint32_t index = (id & PS_SUBREQUEST_INDEX_MASK) - 1;
+	struct ps_subrequest *sub = index < worker->subrequest_count ? all[index] : NULL;
+
+	return sub && sub->id == id && sub->conn == conn && sub->tx.header_sent ? sub : NULL;
+}
+
+static inline void ps_subrequest_close_window(struct ps_subrequest *sub, bool filled)
+{
+	struct ps_channel *channel = sub->conn->channel;
+
+	if (sub->rx.window_open)
+		channel->ops->close_window(channel, &sub->window, filled);
+	sub->rx.window_open = false;
+}
 
 /* connection.c */
 

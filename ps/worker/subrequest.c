@@ -2,11 +2,6 @@
 
 #include <string.h>
 
-enum {
-	INDEX_BITS = 24,
-	INDEX_MASK = (1 << INDEX_BITS) - 1
-};
-
 static struct ps_subrequest **subrequests_of(const struct ps_worker *worker)
 {
 	return worker->subrequests.data;
@@ -23,8 +18,8 @@ __attribute__((cold)) static struct ps_subrequest *allocate(struct ps_worker *wo
 {
 	struct ps_subrequest *sub;
 
-	if (worker->subrequest_count == INDEX_MASK) {
-		til_fail(-E2BIG, "more than %d exchanges are open at once; wait for some requests", INDEX_MASK);
+	if (worker->subrequest_count == PS_SUBREQUEST_INDEX_MASK) {
+		til_fail(-E2BIG, "more than %d exchanges are open at once; wait for some requests", PS_SUBREQUEST_INDEX_MASK);
 		return NULL;
 	}
 	if (ps_buffer_reserve(&worker->subrequests, (worker->subrequest_count + 1) * sizeof(struct ps_subrequest *)) ||
@@ -48,7 +43,7 @@ struct ps_subrequest *ps_subrequest_create(struct til_ps_request *request, uint3
 		LIST_REMOVE(sub, sibling);
 	else if (!(sub = allocate(worker, shard)))
 		return NULL;
-	sub->id += 1u << INDEX_BITS;
+	sub->id += 1u << PS_SUBREQUEST_INDEX_BITS;
 	sub->request = request;
 	sub->conn = &worker->conns[2 * shard + request->urgent];
 	sub->conn->subrequests++;
@@ -57,18 +52,6 @@ struct ps_subrequest *ps_subrequest_create(struct til_ps_request *request, uint3
 	sub->rx = (struct ps_receive_state){0};
 	LIST_INSERT_HEAD(&request->subrequests, sub, sibling);
 	return sub;
-}
-
-void ps_subrequest_set_result(struct ps_subrequest *sub, void *result, uint64_t bytes)
-{
-	sub->result = result;
-	sub->rx.result_bytes = bytes;
-	sub->rx.windowed = bytes > PS_SEND_MAX - sizeof(struct ps_header) ||
-	                   ps_worker_is_device_memory(sub->conn->worker, result, bytes);
-	if (sub->rx.windowed) {
-		sub->header.flags |= PS_FLAG_WINDOW;
-		sub->tx.header_bytes += sizeof(struct ps_window_extension);
-	}
 }
 
 void ps_subrequest_expect_sends(struct ps_subrequest *sub, uint64_t bytes)
@@ -94,24 +77,6 @@ void ps_subrequest_add_extension(struct ps_subrequest *sub, const void *extensio
 	assert(sub->tx.header_bytes + bytes <= PS_HEADER_MAX);
 	memcpy(sub->header_and_extensions + sub->tx.header_bytes, extension, bytes);
 	sub->tx.header_bytes += (uint32_t)bytes;
-}
-
-struct ps_subrequest *ps_subrequest_find(const struct ps_worker_conn *conn, uint32_t id)
-{
-	const struct ps_worker *worker = conn->worker;
-	uint32_t index = (id & INDEX_MASK) - 1;
-	struct ps_subrequest *sub = index < worker->subrequest_count ? subrequests_of(worker)[index] : NULL;
-
-	return sub && sub->id == id && sub->conn == conn && sub->tx.header_sent ? sub : NULL;
-}
-
-void ps_subrequest_close_window(struct ps_subrequest *sub, bool filled)
-{
-	struct ps_channel *channel = sub->conn->channel;
-
-	if (sub->rx.window_open)
-		channel->ops->close_window(channel, &sub->window, filled);
-	sub->rx.window_open = false;
 }
 
 void ps_subrequest_free(struct ps_subrequest *sub)
