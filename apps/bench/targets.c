@@ -22,7 +22,8 @@ struct target {
 	double limit;
 	const char *over_case;
 	bool by_difference;
-	bool shows_jitter; /* The machine's own tail is shown beside the ratio. It does not change the verdict. */
+	bool shows_jitter;       /* The machine's own tail is shown beside the ratio. It does not change the verdict. */
+	const char *over_metric; /* Of the same system and case. */
 };
 
 static const struct target targets[] = {
@@ -45,6 +46,16 @@ static const struct target targets[] = {
         {"sparse", "1024x16", "keys/s", "tillite", "zeromq", AT_LEAST, 2.5},
         {"sparse", "1024x16", "keys/s", "tillite", "tcp", AT_LEAST, 1.6},
         {"sparse", "10M-rows", "memory/row-bytes", "tillite", NULL, AT_MOST, 1.4},
+        {"sparse", "10M-rows", "growth-p99", "tillite", "tillite", AT_MOST, 3, .over_metric = "steady-p99"},
+        {"sparse", "10M-rows", "growth-p99.9", "tillite", "tillite", AT_MOST, 3, .over_metric = "steady-p99.9"},
+        {"sparse", "10M-rows", "checkpoint-p99", "tillite", "tillite", AT_MOST, 3, .over_metric = "steady-p99"},
+        {"sparse", "10M-rows", "checkpoint-p99.9", "tillite", "tillite", AT_MOST, 3, .over_metric = "steady-p99.9"},
+        {"sparse", "10M-rows", "eviction-p99", "tillite", "tillite", AT_MOST, 3, .over_metric = "steady-p99"},
+        {"sparse", "10M-rows", "eviction-p99.9", "tillite", "tillite", AT_MOST, 3, .over_metric = "steady-p99.9"},
+        {"sparse", "10M-rows", "new-table-p99", "tillite", "tillite", AT_MOST, 3, .over_metric = "steady-p99"},
+        {"sparse", "10M-rows", "new-table-p99.9", "tillite", "tillite", AT_MOST, 3, .over_metric = "steady-p99.9"},
+        {"sparse", "10M-rows", "scrape-p99", "tillite", "tillite", AT_MOST, 3, .over_metric = "steady-p99"},
+        {"sparse", "10M-rows", "scrape-p99.9", "tillite", "tillite", AT_MOST, 3, .over_metric = "steady-p99.9"},
         {"sparse", "100M-requests", "server-growth", "tillite", NULL, AT_MOST, 1},
         {"sparse", "100M-requests", "worker-growth", "tillite", NULL, AT_MOST, 1},
         {"mixed", "64B", "p99", "zeromq", "tillite", AT_LEAST, 10},
@@ -90,8 +101,9 @@ static struct figure measure(const struct target *target)
 	if (!target->over_system)
 		return own;
 
-	struct figure other = report_figure(target->suite, target->over_case ? target->over_case : target->case_name,
-	                                    target->over_system, target->metric);
+	struct figure other =
+	        report_figure(target->suite, target->over_case ? target->over_case : target->case_name,
+	                      target->over_system, target->over_metric ? target->over_metric : target->metric);
 
 	return (struct figure){target->by_difference ? own.value - other.value : own.value / other.value,
 	                       (unsigned)til_min(own.rounds, other.rounds)};
@@ -127,8 +139,9 @@ static void judge(const struct target *target, const char *remark)
 
 	if (target->shows_jitter)
 		describe_jitter(target, jitter, sizeof(jitter));
-	if (target->over_case)
-		snprintf(ratio, sizeof(ratio), ", over %s", target->over_case);
+	if (target->over_case || target->over_metric)
+		snprintf(ratio, sizeof(ratio), ", over %s",
+		         target->over_case ? target->over_case : target->over_metric);
 	else if (target->over_system)
 		snprintf(ratio, sizeof(ratio), ", %s %s %s", target->system, target->by_difference ? "less" : "over",
 		         target->over_system);

@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <inttypes.h>
 #include <string.h>
+#include <tillite/background.h>
 #include <unistd.h>
 
 enum {
@@ -131,11 +132,16 @@ void ps_tensor_reader_init(struct ps_tensor_reader *reader, const struct ps_file
 
 int ps_tensor_read(struct ps_tensor_reader *reader, void *to, size_t bytes)
 {
-	int status = ps_file_read(reader->file, reader->offset, to, bytes);
+	for (size_t done = 0, step; done < bytes; done += step) {
+		step = til_min(bytes - done, TIL_BACKGROUND_STEP_BYTES);
 
-	if (status)
-		return status;
-	XXH3_64bits_update(&reader->hash, to, bytes);
+		int status = ps_file_read(reader->file, reader->offset + done, (char *)to + done, step);
+
+		if (status)
+			return status;
+		XXH3_64bits_update(&reader->hash, (char *)to + done, step);
+		til_background_yield();
+	}
 	reader->offset += bytes;
 	reader->left -= bytes;
 	if (reader->left || XXH3_64bits_digest(&reader->hash) == reader->checksum)

@@ -3,10 +3,12 @@
 #include "store/frozen.h"
 #include "store/helper.h"
 #include "store/memory.h"
+#include "stream.h"
 
 #include <errno.h>
 #include <inttypes.h>
 #include <string.h>
+#include <tillite/background.h>
 #include <unistd.h>
 
 /* It shares one mapping with the stores' shadow areas, which follow it, so that the lcore makes one system call. */
@@ -114,29 +116,43 @@ static int describe_table(struct writer *writer, const struct ps_frozen *frozen,
 	return failed ? ps_fail_memory() : 0;
 }
 
+static int write_hashed(struct ps_stream *stream, XXH3_state_t *hash, const char *data, size_t bytes)
+{
+	int status = 0;
+
+	for (size_t done = 0, step; !status && done < bytes; done += step) {
+		step = til_min(bytes - done, TIL_BACKGROUND_STEP_BYTES);
+		XXH3_64bits_update(hash, data + done, step);
+		status = ps_stream_write(stream, data + done, step);
+		til_background_yield();
+	}
+	return status;
+}
+
 static int write_table(struct writer *writer, struct ps_frozen *frozen)
 {
 	struct til_ps_saved_tensor tensors[PS_TENSORS_MAX];
 	uint32_t count = ps_tensors_of(frozen->spec, frozen->item_count, tensors);
 	XXH3_state_t hashes[PS_TENSORS_MAX] = {0};
-	uint64_t offsets[PS_TENSORS_MAX];
+	struct ps_stream streams[PS_TENSORS_MAX];
 	struct ps_item_block block;
 	int status = ps_item_block_init(&block, frozen->spec, frozen->item_count);
 
 	for (uint32_t i = 0; i < count; i++) {
 		XXH3_64bits_reset(&hashes[i]);
-		offsets[i] = writer->header_bytes + ps_tensor_place(&writer->cursor, &tensors[i]);
+		ps_stream_open(&streams[i], &writer->file,
+		               writer->header_bytes + ps_tensor_place(&writer->cursor, &tensors[i]), tensors[i].bytes);
 	}
 	while (!status && !writer->snapshot->cancelled && ps_frozen_read(frozen, &block)) {
 		for (uint32_t i = 0; !status && i < count; i++) {
 			const void *data = i < frozen->layout->column_count ? block.columns[i] : (char *)block.ids;
 			size_t bytes = block.count * (tensors[i].bytes / frozen->item_count);
 
-			XXH3_64bits_update(&hashes[i], data, bytes);
-			status = ps_file_write(&writer->file, offsets[i], data, bytes);
-			offsets[i] += bytes;
+			status = write_hashed(&streams[i], &hashes[i], data, bytes);
 		}
 	}
+	for (uint32_t i = 0; i < count; i++)
+		status = ps_stream_close(&streams[i], status);
 	ps_item_block_free(&block);
 	if (!status && writer->snapshot->cancelled)
 		status = til_fail(-ECANCELED, "the checkpoint was cancelled");

@@ -3,6 +3,7 @@
 #include "headroom.h"
 
 #include <stdlib.h>
+#include <tillite/background.h>
 #include <tillite/base.h>
 #include <unistd.h>
 
@@ -12,6 +13,7 @@ enum {
 	HEAP_CHUNK_BYTES = 4 << 10,
 	AHEAD_LEAST_BYTES = 32 << 10,
 	AHEAD_MOST_BYTES = 8 << 20,
+	STEP_BYTES = 2 << 20,
 };
 
 static int chunk_of(const struct ps_array *array, uint64_t index)
@@ -59,25 +61,36 @@ static bool map_chunk(struct ps_array *array, int chunk)
 	return array->origins[chunk];
 }
 
+/* Returns false if memory is short. */
+static bool touch_step(struct ps_array *array, uint64_t wanted)
+{
+	int chunk = chunk_of(array, array->touched);
+	uint64_t end = til_min(til_min(wanted, chunk_end(chunk)), array->touched + STEP_BYTES / array->stride + 1);
+
+	/* ps_memory_headroom() reads several files, which is not worth it for a small array, or for every step. */
+	if (end * array->stride > til_max(array->checked_bytes, PS_HUGEPAGE_BYTES)) {
+		array->starved = ps_memory_headroom() < AHEAD_MOST_BYTES;
+		array->checked_bytes = array->starved ? 0 : array->touched * array->stride + AHEAD_MOST_BYTES;
+	}
+	if (array->starved || !map_chunk(array, chunk))
+		return false;
+	til_background_hurry(wanted - array->touched > (wanted - til_min(wanted, array->reserved)) / 2);
+	if (chunk_bytes(array, chunk) > HEAP_CHUNK_BYTES)
+		ps_memory_touch(ps_array_at(array, (uint32_t)array->touched), (end - array->touched) * array->stride);
+	array->touched = end;
+	return true;
+}
+
+/* One step at a time, so that a table's other arrays get their turns. */
 static void touch_ahead(struct ps_helper_task *task)
 {
 	struct ps_array *array = (struct ps_array *)task;
+	uint64_t wanted = array->wanted;
 
-	for (uint64_t wanted; array->touched < (wanted = array->wanted);) {
-		int chunk = chunk_of(array, array->touched);
-		uint64_t end = til_min(wanted, chunk_end(chunk));
-
-		end = til_min(end, array->touched + AHEAD_MOST_BYTES / array->stride);
-		/* ps_memory_headroom() reads several files, which is not worth it for a small array. */
-		array->starved = end * array->stride > PS_HUGEPAGE_BYTES && ps_memory_headroom() < AHEAD_MOST_BYTES;
-		if (array->starved || !map_chunk(array, chunk))
-			break;
-		if (chunk_bytes(array, chunk) > HEAP_CHUNK_BYTES)
-			ps_memory_touch(ps_array_at(array, (uint32_t)array->touched),
-			                (end - array->touched) * array->stride);
-		array->touched = end;
-	}
-	array->task_posted = false;
+	if (array->touched < wanted && touch_step(array, wanted) && array->touched < array->wanted)
+		ps_helper_post(task);
+	else
+		array->task_posted = false;
 }
 
 /* How many elements to have ready beyond @count: eight times as many at first, then as many, and later a sixteenth. */
@@ -100,6 +113,7 @@ bool ps_array_extend(struct ps_array *array, uint64_t count)
 	for (int chunk = chunk_of(array, array->usable); chunk <= last; chunk++)
 		if (!map_chunk(array, chunk))
 			return false;
+	array->reserved = count;
 	array->wanted = til_min(count + ahead, array->expected);
 	if (count <= array->expected && !atomic_exchange(&array->task_posted, true))
 		ps_helper_post(&array->task);

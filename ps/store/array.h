@@ -18,10 +18,12 @@ struct ps_array {
 	size_t stride;
 	uint32_t first_mask; /* The first chunk's last index. */
 	int numa_node;
-	uint64_t usable;   /* Up to this count, ps_array_reserve() has nothing to do. */
-	uint64_t expected; /* Memory past this count is not touched in advance. */
+	uint64_t usable;           /* Up to this count, ps_array_reserve() has nothing to do. */
+	uint64_t expected;         /* Memory past this count is not touched in advance. */
+	_Atomic uint64_t reserved; /* The count that was last asked for. @wanted is a margin beyond it. */
 	_Atomic uint64_t wanted;
-	uint64_t touched; /* How many elements the helper thread has faulted in, on its way to @wanted. */
+	uint64_t checked_bytes; /* Up to here, the helper thread has seen that the machine has the memory. */
+	uint64_t touched;       /* How many elements the helper thread has faulted in, on its way to @wanted. */
 	atomic_bool task_posted;
 	atomic_bool starved; /* The machine has no memory to spare, as the helper thread last saw. */
 	/* By the highest bit of the index: where element 0 would lie if the chunk began there. 0 until it is mapped. */

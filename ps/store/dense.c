@@ -7,10 +7,11 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
+#include <tillite/background.h>
 
-/* Initial values are drawn as if the whole table had rows of this length. */
 enum {
-	DRAW_LENGTH = 1 << 16
+	DRAW_LENGTH = 1 << 16, /* Initial values are drawn as if the whole table had rows of this length. */
+	STEP_LENGTH = 1 << 12, /* How many are set between yields. It divides DRAW_LENGTH. */
 };
 
 #define SMALL_BYTES 2048
@@ -21,15 +22,21 @@ static void set_initial_values(struct ps_store *store)
 	struct ps_range range = store->place.range;
 
 	for (uint64_t at = range.begin, count; at < range.end; at += count) {
-		count = til_min(range.end - at, DRAW_LENGTH - at % DRAW_LENGTH);
+		count = til_min(range.end - at, STEP_LENGTH - at % STEP_LENGTH);
 		ps_initialize(&store->spec, store->dense.values + (at - range.begin) * store->state_size,
 		              at / DRAW_LENGTH, at % DRAW_LENGTH, count);
+		til_background_yield();
 	}
-	for (uint32_t i = 1; i < layout->column_count; i++)
-		if (layout->columns[i].initial != 0)
-			ps_fill(store->dense.values + i * store->dense.column_stride,
-			        store->dense.item_count * layout->columns[i].length, store->spec.options.type,
-			        layout->columns[i].initial);
+	for (uint32_t i = 1; i < layout->column_count; i++) {
+		char *column = store->dense.values + i * store->dense.column_stride;
+		uint64_t length = store->dense.item_count * layout->columns[i].length;
+
+		for (uint64_t at = 0; layout->columns[i].initial != 0 && at < length; at += STEP_LENGTH) {
+			ps_fill(column + at * store->state_size, til_min(length - at, STEP_LENGTH),
+			        store->spec.options.type, layout->columns[i].initial);
+			til_background_yield();
+		}
+	}
 }
 
 /* Columns a multiple of 4 KiB apart would compete for the same cache sets. */
@@ -112,6 +119,7 @@ static void copy_on_write(struct ps_store *store, uint64_t at, size_t count)
 	if (store->frozen && count) {
 		uint64_t first = at / store->layout.item_length, last = (at + count - 1) / store->layout.item_length;
 
+		til_pass_note("copy-on-write");
 		ps_frozen_copy_items(store->frozen, first, last - first + 1);
 	}
 }
@@ -185,9 +193,13 @@ void ps_dense_load(struct ps_store *store, const struct ps_item_block *block, ui
 	uint64_t end = til_min(first_item + block->count, own_first + dense->item_count);
 
 	for (uint32_t i = 0; begin < end && i < store->layout.column_count; i++) {
-		size_t bytes = store->layout.columns[i].bytes;
+		size_t bytes = store->layout.columns[i].bytes, total = (end - begin) * bytes;
+		char *to = dense->values + i * dense->column_stride + (begin - own_first) * bytes;
+		const char *from = block->columns[i] + (begin - first_item) * bytes;
 
-		memcpy(dense->values + i * dense->column_stride + (begin - own_first) * bytes,
-		       block->columns[i] + (begin - first_item) * bytes, (end - begin) * bytes);
+		for (size_t done = 0; done < total; done += TIL_BACKGROUND_STEP_BYTES) {
+			memcpy(to + done, from + done, til_min(total - done, TIL_BACKGROUND_STEP_BYTES));
+			til_background_yield();
+		}
 	}
 }

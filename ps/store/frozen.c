@@ -4,12 +4,14 @@
 #include <sched.h>
 #include <stdlib.h>
 #include <string.h>
+#include <tillite/background.h>
 #include <unistd.h>
 
 enum {
 	BLOCK_BYTES = 1 << 20,
 	SHADOW_AHEAD_BYTES = 1 << 20, /* How much of the shadow area the reader faults in before the lcore needs it. */
-	SPINS_BEFORE_SLEEP = 10000,   /* Outlasts a usual copy. After that, the reader may need this CPU to finish. */
+	SHADOW_AHEAD_MOST_BYTES = 16 << 20, /* It adds twice what the lcore copied during the last block. */
+	SPINS_BEFORE_SLEEP = 10000, /* Outlasts a usual copy. After that, the reader may need this CPU to finish. */
 };
 
 int ps_item_block_init(struct ps_item_block *block, const struct ps_table_spec *spec, uint64_t most_items)
@@ -185,6 +187,7 @@ static void read_dense(struct ps_frozen *frozen, struct ps_item_block *block)
 			read_unit(frozen, unit, frozen->shadow, block);
 		used_shadow |= !is_live;
 		block->count += unit_length(frozen, unit);
+		til_background_yield();
 	}
 	for (uint32_t i = 0; used_shadow && i < frozen->layout->column_count; i++)
 		ps_memory_forget(frozen->shadow + unit_offset(frozen, first, i),
@@ -234,13 +237,18 @@ static void read_copies(struct ps_frozen *frozen, struct ps_item_block *block)
 		const char *record = frozen->shadow + frozen->copies_read * bytes;
 
 		put_row(frozen->layout, block, record, record + sizeof(uint64_t));
+		if (block->count % PS_WORD_BITS == 0)
+			til_background_yield();
 	}
 	ps_memory_forget(frozen->shadow + begin,
 	                 frozen->copies_read * bytes / SHADOW_AHEAD_BYTES * SHADOW_AHEAD_BYTES - begin);
 
+	size_t ahead =
+	        til_min(SHADOW_AHEAD_BYTES + 2 * (copied - frozen->copies_seen) * bytes, SHADOW_AHEAD_MOST_BYTES);
 	size_t from = frozen->shadow_touched > copied * bytes ? frozen->shadow_touched : copied * bytes;
 
-	frozen->shadow_touched = til_min(copied * bytes + SHADOW_AHEAD_BYTES, shadow_bytes);
+	frozen->copies_seen = copied;
+	frozen->shadow_touched = til_max(from, til_min(copied * bytes + ahead, shadow_bytes));
 	if (from < frozen->shadow_touched)
 		ps_memory_touch(frozen->shadow + from, frozen->shadow_touched - from);
 }
@@ -262,6 +270,7 @@ static void read_live_rows(struct ps_frozen *frozen, struct ps_item_block *block
 		}
 		frozen->reading = 0;
 		frozen->next_unit += count;
+		til_background_yield();
 	}
 }
 

@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <tillite/background.h>
 
 #define UNKNOWN UINT64_MAX
 /* For requests, and for the rows that an lcore makes before it hears of the shortage. */
@@ -26,6 +27,7 @@ static FILE *open_file(const char *mount, const char *group, const char *name)
 {
 	char path[PATH_MAX];
 
+	til_background_yield();
 	snprintf(path, sizeof(path), "%s%s%s/%s", ps_system_root, mount, group, name);
 	return fopen(path, "re");
 }

@@ -3,6 +3,7 @@
 #include <pthread.h>
 #include <semaphore.h>
 #include <stdatomic.h>
+#include <tillite/background.h>
 #include <tillite/base.h>
 
 static struct {
@@ -16,10 +17,16 @@ static void *run_tasks(void *unused)
 {
 	for (;;) {
 		sem_wait(&helper.wake);
-		for (struct ps_helper_task *task = atomic_exchange(&helper.waiting, NULL), *next; task; task = next) {
-			next = task->next;
-			task->run(task);
+		if (!helper.waiting)
+			continue;
+		til_background_begin("memory");
+		for (struct ps_helper_task *task, *next; (task = atomic_exchange(&helper.waiting, NULL));) {
+			for (; task; task = next) {
+				next = task->next;
+				task->run(task);
+			}
 		}
+		til_background_end();
 	}
 	return unused;
 }
@@ -60,4 +67,5 @@ void ps_helper_post(struct ps_helper_task *task)
 	while (!atomic_compare_exchange_weak(&helper.waiting, &task->next, task))
 		;
 	sem_post(&helper.wake);
+	til_background_expect();
 }

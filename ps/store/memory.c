@@ -10,11 +10,15 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
+#include <tillite/background.h>
 #include <unistd.h>
 
 #ifndef MADV_POPULATE_WRITE
 #define MADV_POPULATE_WRITE 23
 #endif
+
+#define UNMAP_STEP_BYTES (4 * PS_HUGEPAGE_BYTES)
+#define TOUCH_STEP_BYTES ((size_t)128 << 10)
 
 static _Thread_local size_t refused_bytes;
 
@@ -82,8 +86,13 @@ size_t ps_memory_refused(void)
 
 void ps_memory_unmap(void *memory, size_t bytes)
 {
-	if (memory)
-		munmap(memory, bytes);
+	if (!memory)
+		return;
+	/* In pieces, since the call holds a lock that the lcore's own mmap() would wait for. */
+	for (size_t done = 0; done < bytes; done += UNMAP_STEP_BYTES) {
+		munmap((char *)memory + done, til_min(bytes - done, UNMAP_STEP_BYTES));
+		til_background_yield();
+	}
 }
 
 void ps_memory_touch(void *memory, size_t bytes)
@@ -93,12 +102,13 @@ void ps_memory_touch(void *memory, size_t bytes)
 
 	/* In pieces, since the call holds a lock that the lcore's own mmap() would wait for. */
 	while (at < end) {
-		size_t piece = (size_t)(end - at) < PS_HUGEPAGE_BYTES ? (size_t)(end - at) : PS_HUGEPAGE_BYTES;
+		size_t piece = til_min((size_t)(end - at), TOUCH_STEP_BYTES);
 
 		if (madvise(at, piece, MADV_POPULATE_WRITE) && errno == EINVAL) /* Before Linux 5.14. */
 			for (size_t offset = 0; offset < piece; offset += page)
 				atomic_fetch_or((volatile atomic_char *)(at + offset), 0);
 		at += piece;
+		til_background_yield();
 	}
 }
 

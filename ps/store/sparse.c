@@ -9,6 +9,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
+#include <tillite/background.h>
 
 enum {
 	BATCH = 256, /* A multiple of 8, for the vector kernels; at most 256, so that a position fits a byte. */
@@ -212,10 +213,16 @@ static int make_row(struct ps_store *store, uint64_t id, const struct batch *bat
 		column += layout->columns[i - 1].bytes;
 		ps_fill(column, layout->columns[i].length, store->spec.options.type, layout->columns[i].initial);
 	}
+	return 0;
+}
+
+static void publish_size(struct ps_store *store)
+{
+	const struct ps_sparse *sparse = store->sparse;
+
 	ps_publish(&store->rows, sparse->row_count);
 	ps_publish(&store->bytes,
-	           sparse->row_count * (layout->item_bytes + sizeof(id)) + ps_index_bytes(&sparse->index));
-	return 0;
+	           sparse->row_count * (store->layout.item_bytes + sizeof(uint64_t)) + ps_index_bytes(&sparse->index));
 }
 
 /* Prefetch each row from its second cache line on. ps_array_locate() has prefetched the first. */
@@ -258,15 +265,21 @@ static int resolve(struct ps_store *store, const char *ids, size_t count, size_t
 	batch->count = til_min(til_min(count, BATCH), sparse->capacity);
 
 	size_t miss_count = probe(store, ids, batch, missed);
+	bool has_made_rows = false;
 	int status = 0;
 
 	for (size_t m = 0; m < miss_count && !status; m++) {
 		size_t i = missed[m];
 		uint32_t row = ps_index_find(&sparse->index, ps_id_at(ids, i));
 
+		has_made_rows |= row == PS_NO_ROW;
 		if (row == PS_NO_ROW && (status = make_row(store, ps_id_at(ids, i), batch, &row)))
 			batch->count = i;
 		batch->numbers[i] = row;
+	}
+	if (has_made_rows) {
+		publish_size(store);
+		til_pass_note(sparse->evicts && sparse->row_count >= sparse->capacity ? "eviction" : "new rows");
 	}
 	ps_array_locate(&sparse->rows, batch->numbers, batch->count, batch->rows);
 	prefetch_rest(batch, wanted_bytes, sparse->rows.stride);
@@ -279,6 +292,8 @@ static int resolve_to_change(struct ps_store *store, const char *ids, size_t cou
 {
 	int status = resolve(store, ids, count, store->layout.item_bytes, batch);
 
+	if (store->frozen)
+		til_pass_note("copy-on-write");
 	for (size_t i = 0; store->frozen && i < batch->count; i++)
 		ps_frozen_copy_row(store->frozen, batch->numbers[i]);
 	return status;
@@ -373,6 +388,7 @@ int ps_sparse_load(struct ps_store *store, const struct ps_item_block *block)
 			count += ps_shard_of_id(ids[count], store->place.shard_count) == store->place.shard;
 		}
 		status = load_rows(store, block, ids, places, count);
+		til_background_yield();
 	}
 	store->sparse->capacity = capacity;
 	return status;

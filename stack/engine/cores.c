@@ -63,7 +63,7 @@ static void take_free_core(struct til_lcore *lcore, const uint16_t *cores, int c
 	}
 }
 
-int til_lcore_pin(struct til_lcore *lcore)
+static int pin(struct til_lcore *lcore)
 {
 	const struct til_engine *engine = lcore->engine;
 	bool given = *til_settings_text(engine->settings, "cores");
@@ -101,6 +101,14 @@ int til_lcore_pin(struct til_lcore *lcore)
 		lcore->idle.policy = IDLE_SPIN;
 	til_log(TIL_LOG_INFO, "lcore %u is on core %d", lcore->index, lcore->core.number);
 	return 0;
+}
+
+int til_lcore_pin(struct til_lcore *lcore)
+{
+	int status = pin(lcore);
+
+	lcore->idle.slices = slices_of_this_thread();
+	return status;
 }
 
 int til_lcore_numa_node(const struct til_lcore *lcore)

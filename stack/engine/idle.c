@@ -85,6 +85,11 @@ void til_lcore_wake(struct til_lcore *lcore)
 	doorbell_ring(lcore->doorbell);
 }
 
+static inline void blame_gap(struct til_lcore *lcore, const char *activity)
+{
+	atomic_store_explicit(&lcore->stalls.gap_activity, activity, memory_order_relaxed);
+}
+
 /* Sleep if the doorbell has been armed, and silent, for a whole pass. Otherwise arm it, and return for that pass. */
 static void sleep_or_arm(struct til_lcore *lcore, uint64_t *ticket, uint64_t until_ns, uint64_t idle_ns)
 {
@@ -104,6 +109,9 @@ static void sleep_or_arm(struct til_lcore *lcore, uint64_t *ticket, uint64_t unt
 		return;
 	if (!lcore->inherited)
 		control_wake_on_frames(lcore);
+	if (lcore->idle.slices)
+		slices_leave(lcore->idle.slices);
+	blame_gap(lcore, NULL);
 	lcore->idle.sleeps++;
 	doorbell_sleep(lcore->doorbell, (uint32_t)*ticket, until_ns);
 }
@@ -182,6 +190,7 @@ static bool is_on_peers_cpu(struct til_lcore *lcore, enum idle_policy policy, ui
  */
 static void yield(struct til_lcore *lcore, uint64_t now)
 {
+	blame_gap(lcore, "yield");
 	lcore->idle.yields++;
 	sched_yield();
 
@@ -225,12 +234,36 @@ static void wait_for_work(struct til_lcore *lcore, uint64_t *state, enum idle_po
 	atomic_store_explicit(&lcore->idle.idled_at, til_clock_ns(), memory_order_relaxed);
 }
 
+/* @return Whether a background thread has had the core. */
+static inline bool share_core(struct til_lcore *lcore, unsigned work)
+{
+	struct slices *slices = atomic_load_explicit(&lcore->idle.slices, memory_order_relaxed);
+
+	if (!slices)
+		return false;
+	if (til_unlikely(!atomic_load_explicit(&slices->polled, memory_order_relaxed)))
+		slices->polled = true;
+	if (til_likely(!atomic_load_explicit(&slices->threads, memory_order_relaxed) &&
+	               !atomic_load_explicit(&slices->expected, memory_order_relaxed)))
+		return false;
+
+	const char *activity = slices_hand_out(slices, work);
+
+	if (activity)
+		blame_gap(lcore, activity);
+	return activity;
+}
+
 void til_lcore_idle(struct til_lcore *lcore, struct til_idle *idle, unsigned work, uint64_t until_ns)
 {
 	enum idle_policy policy = atomic_load_explicit(&lcore->idle.policy, memory_order_relaxed);
 
+	blame_gap(lcore, "machine");
+
+	bool has_shared = share_core(lcore, work);
+
 	if (work)
 		idle->state[IDLE_SINCE] = 0;
-	else if (policy != IDLE_SPIN)
+	else if (policy != IDLE_SPIN && !has_shared)
 		wait_for_work(lcore, idle->state, policy, until_ns);
 }

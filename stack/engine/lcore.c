@@ -70,6 +70,8 @@ void lcore_destroy(struct til_lcore *lcore)
 	lcore->tap = NULL; /* The inspector has closed. */
 	if (lcore->stack)
 		til_stack_destroy(lcore->stack);
+	if (lcore->idle.slices)
+		slices_leave(lcore->idle.slices);
 	fd_close(&lcore->core.claim);
 	free(lcore->hand_off.ring);
 	free(lcore);

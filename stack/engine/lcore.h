@@ -5,8 +5,10 @@
 #ifndef TILLITE_ENGINE_LCORE_H
 #define TILLITE_ENGINE_LCORE_H
 
+#include "base/slices.h"
 #include "core/frame.h"
 #include "engine/loop_clock.h"
+#include "engine/stalls.h"
 #include "inspect/inspector.h"
 #include "port/port.h"
 
@@ -32,6 +34,7 @@ struct lcore_idle {
 	_Atomic enum idle_policy policy;
 	bool frames_wake;                     /* Every port can end a sleep. */
 	const struct port_queue *local_queue; /* For its hints about the peers on this host. */
+	struct slices *_Atomic slices;        /* Of the core that the lcore is confined to, or NULL. */
 	_Atomic uint64_t wake_at;             /* The next timer, as of the latest pass with the doorbell armed. */
 	_Atomic uint64_t idled_at;
 	_Atomic uint64_t brief_work_ns; /* Recent work in brief stretches, less that in long ones. */
@@ -65,6 +68,7 @@ struct til_lcore {
 	struct lcore_ports ports;
 	struct lcore_idle idle;
 	struct lcore_core core;
+	struct lcore_stalls stalls;
 };
 
 /* lcore.c */

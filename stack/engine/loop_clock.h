@@ -21,12 +21,18 @@ struct loop_clock {
 
 uint64_t loop_clock_compare(struct loop_clock *clock) __attribute__((cold));
 
-static inline void loop_clock_update(struct loop_clock *clock)
+/* The time, which may be a little before an earlier reading. */
+static inline uint64_t loop_clock_read(struct loop_clock *clock)
 {
 	uint64_t cycles = cpu_cycles() - clock->base_cycles;
-	uint64_t now = til_unlikely(cycles >= clock->trusted_cycles)
-	                       ? loop_clock_compare(clock)
-	                       : clock->base_ns + (cycles * clock->ns_per_cycle >> 32);
+
+	return til_unlikely(cycles >= clock->trusted_cycles) ? loop_clock_compare(clock)
+	                                                     : clock->base_ns + (cycles * clock->ns_per_cycle >> 32);
+}
+
+static inline void loop_clock_update(struct loop_clock *clock)
+{
+	uint64_t now = loop_clock_read(clock);
 
 	if (til_likely(now > atomic_load_explicit(&clock->now, memory_order_relaxed)))
 		atomic_store_explicit(&clock->now, now, memory_order_relaxed);

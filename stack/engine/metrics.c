@@ -48,6 +48,7 @@ static void report_lcore(const struct til_lcore *lcore, struct til_metrics *metr
 	til_metrics_counter(metrics, "lcore_handed_over_total", labels, til_counter_read(&lcore->hand_off.handed_over));
 	til_metrics_counter(metrics, "lcore_hand_off_drops_total", labels, til_counter_read(&lcore->hand_off.drops));
 	til_metrics_gauge(metrics, "lcore_core", labels, lcore->core.number);
+	stalls_report(&lcore->stalls, number, metrics);
 }
 
 static void report(void *context, struct til_metrics *metrics)

@@ -6,6 +6,7 @@
 #include <poll.h>
 #include <stdlib.h>
 #include <sys/eventfd.h>
+#include <tillite/background.h>
 #include <unistd.h>
 
 #define PATIENCE_NS UINT64_C(10000000000)
@@ -212,8 +213,11 @@ void clients_serve(struct inspector *inspector)
 		struct client *client = &inspector->clients[i];
 		bool needed = til_clock_ns() < client->deadline_ns;
 
-		if (needed && watched[i].revents)
+		if (needed && watched[i].revents) {
+			til_background_begin("metrics");
 			needed = client->reply ? send_reply(client) : receive_request(inspector, client);
+			til_background_end();
+		}
 		if (client->fd >= 0 && !needed)
 			client_drop(inspector, client);
 	}

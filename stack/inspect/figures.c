@@ -4,6 +4,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
+#include <tillite/background.h>
 
 /* A metric is encoded as fields: its kind and name, its value, its labels' names and values, and an empty field. */
 static const char kind_letters[] = "cgl";
@@ -30,6 +31,7 @@ static void put_name(FILE *out, const char *name)
 
 static void begin_figure(struct til_metrics *metrics, enum til_figure_kind kind, const char *name)
 {
+	til_background_yield();
 	fputc(kind_letters[kind], metrics->out);
 	put_name(metrics->out, name);
 }
@@ -131,6 +133,7 @@ static int parse_all(struct til_figures *figures, char *at, char *end)
 
 		if (!kind)
 			return -EPROTO;
+		til_background_yield();
 		figure->name = head + 1;
 		figure->kind = (enum til_figure_kind)(kind - kind_letters);
 		figure->labels = label;

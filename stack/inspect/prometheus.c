@@ -6,6 +6,7 @@
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
+#include <tillite/background.h>
 
 /* Bounds are powers of two from 256 ns to 69 s, where the histogram's own buckets end, so the counts are exact. */
 enum {
@@ -50,6 +51,7 @@ static void put_series(FILE *out, const struct til_figure *figure, const char *s
 {
 	char separator = '{';
 
+	til_background_yield();
 	fprintf(out, "tillite_%s%s", figure->name, suffix);
 	for (const char *const *label = figure->labels; *label; label += 2, separator = ',') {
 		fprintf(out, "%c%s=\"", separator, label[0]);

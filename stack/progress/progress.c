@@ -180,12 +180,21 @@ static inline void idle_after_pass(const struct til_progress_options *options, s
 		options->sleep(options->context, til_min(until_ns - now, INTERRUPT_CHECK_NS));
 }
 
+static inline unsigned make_pass(struct til_progress *progress)
+{
+	unsigned work = progress->options.poll(progress->options.context, &progress->now_ns);
+
+	if (progress->options.lcore)
+		til_lcore_end_pass(progress->options.lcore, work);
+	return work;
+}
+
 static inline unsigned application_pass(struct til_progress *progress)
 {
 	assert(PEEK(progress->locked));
 	POKE(progress->on_standby, true);
 	POKE(progress->application_passes, PEEK(progress->application_passes) + 1);
-	return progress->options.poll(progress->options.context, &progress->now_ns);
+	return make_pass(progress);
 }
 
 unsigned til_progress_poll(struct til_progress *progress)
@@ -370,7 +379,7 @@ static void *run_progress_thread(void *context)
 		unsigned work;
 
 		progress->thread_is_in_pass = true;
-		work = options->poll(options->context, &progress->now_ns);
+		work = make_pass(progress);
 		progress->thread_is_in_pass = false;
 		if (took_over)
 			idle = (struct til_idle){0};

@@ -4,7 +4,7 @@
 
 #include "case.h"
 
-#define MAX_METRICS 24
+#define MAX_METRICS 40
 
 struct session;
 

@@ -5,10 +5,15 @@
 #include <math.h>
 #include <pthread.h>
 #include <stdlib.h>
+#include <tillite/attach.h>
 #include <tillite/ps_checkpoint.h>
 #include <unistd.h>
 
 #define TABLE SMALL_SLOTS
+#define EVICTING_TABLE (TABLE + 1)
+#define NEW_TABLES 8
+#define NEW_TABLE_BYTES (64 * MiB)
+#define SCRAPE_GAP_US 10000
 #define INITIAL 0.5f
 #define LEARNING_RATE 0.125f
 #define TOLERANCE 1e-5f
@@ -33,6 +38,7 @@ static struct model_row {
 
 static struct batch batches[IN_FLIGHT];
 static uint64_t row_count;
+static unsigned table = TABLE;
 
 static unsigned describe(struct til_ps_table_options *tables)
 {
@@ -43,6 +49,15 @@ static unsigned describe(struct til_ps_table_options *tables)
 	tables[TABLE].optimizer = til_ps_optimizer_defaults(TIL_PS_ADAGRAD, LEARNING_RATE);
 	row_count = node.bench_case->size / (node.is_short ? 10 : 1);
 	return TABLE + 1;
+}
+
+static unsigned describe_with_eviction(struct til_ps_table_options *tables)
+{
+	describe(tables);
+	tables[EVICTING_TABLE] = tables[TABLE];
+	tables[EVICTING_TABLE].flags |= TIL_PS_EVICT;
+	tables[EVICTING_TABLE].memory_limit = row_count / 10 * ROW_OWN_BYTES;
+	return EVICTING_TABLE + 1;
 }
 
 static uint64_t id_of(uint64_t row)
@@ -72,7 +87,7 @@ static void check_row(const float *row, float moved)
 
 static struct request *aim(struct batch *batch, enum til_ps_operation operation, size_t count)
 {
-	batch->request = (struct request){operation, TABLE, batch->gradients, batch->pulled, batch->ids, count};
+	batch->request = (struct request){operation, table, batch->gradients, batch->pulled, batch->ids, count};
 	return &batch->request;
 }
 
@@ -147,14 +162,14 @@ static void measure_steps(uint64_t duration_ns)
 	node_metric("keys/s", "keys/s", keys * 1e9 / elapsed);
 }
 
-/* Growth and a checkpoint: a sweep pushes to each row once and reads it back, under a stream of urgent requests. */
+/* Tails under load: a sweep pushes to each row once and reads it back, under a stream of urgent requests. */
 
 static struct {
 	uint64_t next, end;
 	float moved; /* Where each row should then be. */
 } sweep;
 
-static atomic_bool checkpoint_is_whole;
+static atomic_bool checkpoint_is_whole, sweep_is_over;
 
 static bool keep_sweeping(void)
 {
@@ -230,6 +245,74 @@ static bool keep_sweeping_until_saved(void)
 	return keep_sweeping() || !checkpoint_is_whole;
 }
 
+/* After this sweep, each row has had @pushes gradients of 1. */
+static void begin_sweep(unsigned pushes)
+{
+	sweep.next = 0;
+	sweep.end = row_count;
+	sweep.moved -= LEARNING_RATE / sqrtf(pushes);
+}
+
+static void *scrape(void *unused)
+{
+	struct til_process *processes, *server;
+	int count = node_check(til_process_list(&processes));
+
+	for (server = processes; server < processes + count && server->pid != node.server_pid;)
+		server++;
+	if (server == processes + count)
+		node_die("the server's metrics cannot be found");
+	for (struct til_figures *figures; !sweep_is_over; usleep(SCRAPE_GAP_US)) {
+		node_check(til_figures_read(server, &figures));
+		til_figures_free(figures);
+	}
+	free(processes);
+	return unused;
+}
+
+static void *make_tables(void *unused)
+{
+	for (unsigned i = 0; i < NEW_TABLES && !sweep_is_over; i++) {
+		struct til_ps_table_options options = summing_table(NEW_TABLE_BYTES / sizeof(float));
+		struct til_ps_table *made;
+		char name[16];
+
+		snprintf(name, sizeof(name), "new%u", i);
+		options.name = name;
+		node_check(til_ps_table_open(tillite_handle(), &options, &made));
+	}
+	return unused;
+}
+
+static void sweep_beside(const char *phase, void *(*load)(void *unused))
+{
+	pthread_t thread;
+
+	sweep_is_over = false;
+	if (pthread_create(&thread, NULL, load, NULL))
+		node_die("cannot start a thread");
+	report_tail(phase, small_open_loop(AN_HOUR_NS, keep_sweeping));
+	sweep_is_over = true;
+	pthread_join(thread, NULL);
+}
+
+static void sweep_untimed(uint64_t end)
+{
+	sweep.end = end;
+	small_open_loop(AN_HOUR_NS, keep_sweeping);
+}
+
+/* The table holds fewer than a tenth of the rows, so once those are made, every new one evicts another. */
+static void evict(void)
+{
+	table = EVICTING_TABLE;
+	sweep.next = 0;
+	sweep.moved = -LEARNING_RATE;
+	sweep_untimed(row_count / 10);
+	sweep.end = row_count / 2;
+	report_tail("eviction", small_open_loop(AN_HOUR_NS, keep_sweeping));
+}
+
 static void measure_growth(uint64_t duration_ns)
 {
 	pthread_t saver;
@@ -240,14 +323,20 @@ static void measure_growth(uint64_t duration_ns)
 		for (unsigned i = 0; i < BATCH_IDS; i++)
 			set_gradient(batch->gradients[i], 1);
 	grow();
-	sweep.next = 0;
-	sweep.end = row_count;
-	sweep.moved -= LEARNING_RATE / sqrtf(2);
+	begin_sweep(2);
+	report_tail("steady", small_open_loop(AN_HOUR_NS, keep_sweeping));
+	begin_sweep(3);
+	sweep_beside("scrape", scrape);
+	begin_sweep(4);
 	if (pthread_create(&saver, NULL, save, &seconds))
 		node_die("cannot start a thread");
 	report_tail("checkpoint", small_open_loop(AN_HOUR_NS, keep_sweeping_until_saved));
 	pthread_join(saver, NULL);
 	node_metric("checkpoint-time", "s", seconds);
+	sweep_untimed(row_count);
+	begin_sweep(5);
+	sweep_beside("new-table", make_tables);
+	evict();
 }
 
 /* Endurance: many requests for one row each, during which neither process's memory may grow. */
@@ -294,5 +383,5 @@ static void measure_endurance(uint64_t duration_ns)
 }
 
 const struct workload sparse_workload = {describe, create_rows, measure_steps};
-const struct workload growth_workload = {describe, .round = measure_growth, .uses_urgent = true};
+const struct workload growth_workload = {describe_with_eviction, .round = measure_growth, .uses_urgent = true};
 const struct workload endurance_workload = {describe, .round = measure_endurance};

@@ -76,12 +76,12 @@ static double at(const json_t *groups, const char *key)
 	return json_number_value(json_object_get(groups, key));
 }
 
-static void add_latencies(struct til_histogram *total, const struct til_figures *figures, int sign)
+static void add_latencies(struct til_histogram *total, const struct til_figures *figures, const char *name, int sign)
 {
 	const struct til_figure *figure;
 
 	for (size_t i = 0; (figure = til_figures_at(figures, i)); i++) {
-		if (!figure->histogram || strcmp(figure->name, "ps_request_latency") != 0)
+		if (!figure->histogram || strcmp(figure->name, name) != 0)
 			continue;
 		for (unsigned bucket = 0; bucket < TIL_HISTOGRAM_BUCKETS; bucket++) {
 			uint64_t count = figure->histogram->buckets[bucket];
@@ -94,18 +94,34 @@ static void add_latencies(struct til_histogram *total, const struct til_figures 
 	}
 }
 
-static json_t *latency(const struct readings *readings)
+static json_t *latency(const struct readings *readings, const char *name)
 {
 	static struct til_histogram interval;
 
 	memset(&interval, 0, sizeof(interval));
-	add_latencies(&interval, readings->after, 1);
-	add_latencies(&interval, readings->before, -1);
+	add_latencies(&interval, readings->after, name, 1);
+	add_latencies(&interval, readings->before, name, -1);
 	if (!interval.count)
 		return json_null();
 	return json_pack("{sIsIsI}", "p50", (json_int_t)til_histogram_quantile(&interval, 0.5), "p99",
 	                 (json_int_t)til_histogram_quantile(&interval, 0.99), "p99.9",
 	                 (json_int_t)til_histogram_quantile(&interval, 0.999));
+}
+
+/* The percentiles of the histogram @name, with the largest of the gauges @longest_name and its activity. */
+static json_t *stalls(const struct readings *readings, const char *name, const char *longest_name)
+{
+	const struct til_figure *figure, *longest = NULL;
+	json_t *report = latency(readings, name);
+
+	for (size_t i = 0; (figure = til_figures_at(readings->after, i)); i++)
+		if (!strcmp(figure->name, longest_name) && (!longest || figure->value > longest->value))
+			longest = figure;
+	if (longest && json_is_object(report)) {
+		json_object_set_new(report, "longest", json_integer((json_int_t)(longest->value * 1e9)));
+		json_object_set_new(report, "longest_activity", printable(label_of(longest, "activity")));
+	}
+	return report;
 }
 
 static json_t *tables(const struct readings *readings)
@@ -222,7 +238,9 @@ json_t *top_report(const struct til_process *process, const struct til_figures *
 	for (size_t i = 0; i < sizeof(rates) / sizeof(rates[0]); i++)
 		json_object_set_new(report, rates[i][0], rate(&readings, rates[i][1]));
 	json_object_set_new(report, "drops_per_second", json_real(growth(drops(before), drops(after)) / seconds));
-	json_object_set_new(report, "latency_ns", latency(&readings));
+	json_object_set_new(report, "latency_ns", latency(&readings, "ps_request_latency"));
+	json_object_set_new(report, "passes_ns", stalls(&readings, "lcore_pass", "lcore_longest_pass_seconds"));
+	json_object_set_new(report, "gaps_ns", stalls(&readings, "lcore_gap", "lcore_longest_gap_seconds"));
 	json_object_set_new(report, "tables", tables(&readings));
 	json_object_set_new(report, "slowest_worker", slowest_worker(&readings));
 	json_object_set_new(report, "counters", counters(after));

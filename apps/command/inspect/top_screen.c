@@ -32,7 +32,7 @@ static void put_amount(int width, double value)
 
 static void put_latency(const json_t *latency, const char *key)
 {
-	if (json_is_object(latency))
+	if (json_object_get(latency, key))
 		put_scaled(7, number(latency, key), 1000, (const char *[]){"ns", "us", "ms", "s", NULL});
 	else
 		printf(" %7s", "-");
@@ -57,6 +57,32 @@ static void show_process(const json_t *report)
 	put_amount(8, number(report, "retransmissions_per_second"));
 	put_amount(7, number(report, "drops_per_second"));
 	printf("  %s\n", text(report, "address"));
+}
+
+static void put_stalls(const json_t *stalls, int activity_width)
+{
+	const char *activity = text(stalls, "longest_activity");
+
+	put_latency(stalls, "p50");
+	put_latency(stalls, "p99.9");
+	put_latency(stalls, "longest");
+	printf("  %-*s", activity_width, activity ? activity : "-");
+}
+
+static void show_stalls(const json_t *report, bool *headed)
+{
+	const json_t *passes = json_object_get(report, "passes_ns"), *gaps = json_object_get(report, "gaps_ns");
+
+	if (!json_is_object(passes) && !json_is_object(gaps))
+		return;
+	if (!*headed)
+		printf("\n%8s %-11s %8s %7s %7s  %-13s %7s %7s %7s  %s\n", "PID", "NAME", "PASS p50", "p99.9",
+		       "LONGEST", "SPENT ON", "GAP p50", "p99.9", "LONGEST", "SPENT ON");
+	*headed = true;
+	printf("%8.0f %-12s", number(report, "pid"), text(report, "name"));
+	put_stalls(passes, 13);
+	put_stalls(gaps, 0);
+	putchar('\n');
 }
 
 static void show_tables(const json_t *report, bool *headed)
@@ -104,12 +130,14 @@ static void show_counters(const json_t *report)
 void top_show(const json_t *reports, bool with_counters)
 {
 	size_t count = json_array_size(reports);
-	bool tables_headed = false, slowest_headed = false;
+	bool stalls_headed = false, tables_headed = false, slowest_headed = false;
 
 	printf("%8s %-12s %7s %7s %7s %7s %8s %8s %8s %8s %7s  %s\n", "PID", "NAME", "REQ/s", "p50", "p99", "p99.9",
 	       "RX bit/s", "TX bit/s", "FRAMES/s", "RESENT/s", "DROPS/s", "ADDRESS");
 	for (size_t i = 0; i < count; i++)
 		show_process(json_array_get(reports, i));
+	for (size_t i = 0; i < count; i++)
+		show_stalls(json_array_get(reports, i), &stalls_headed);
 	for (size_t i = 0; i < count; i++)
 		show_tables(json_array_get(reports, i), &tables_headed);
 	for (size_t i = 0; i < count; i++)

@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
+#include <tillite/background.h>
 
 static void report(struct ps_member *member, enum ps_message_type type, uint64_t number, int status)
 {
@@ -75,12 +76,14 @@ void *ps_background_run(void *context)
 		task.body = memcpy(body, task.body, task.bytes);
 		ps_bytes_consume(&member->tasks, PS_HEADER_BYTES + task.bytes);
 		pthread_mutex_unlock(&member->lock);
+		til_background_begin(task.type == PS_MAKE_TABLE || task.type == PS_DROP_TABLE ? "table" : "checkpoint");
 		if (task.type == PS_MAKE_TABLE)
 			make_table(member, &task);
 		else if (task.type == PS_DROP_TABLE)
 			member->events.drop_table(member->events.context, (uint32_t)task.number);
 		else
 			save(member, task.number, task.rank);
+		til_background_end();
 		pthread_mutex_lock(&member->lock);
 	}
 	pthread_mutex_unlock(&member->lock);

@@ -9,6 +9,7 @@
 #include <string.h>
 #include <sys/epoll.h>
 #include <sys/stat.h>
+#include <tillite/background.h>
 #include <unistd.h>
 
 /* The fixed places in `sources`. Connections follow, this process's own first. */
@@ -73,7 +74,9 @@ static void *do_disk_job(void *context)
 {
 	struct ps_scheduler_thread *thread = context;
 
+	til_background_begin("checkpoint");
 	ps_disk_job_run(thread->disk_job, &thread->folder_lock);
+	til_background_end();
 	eventfd_write(thread->sources[DISK_EVENT].fd, 1);
 	return NULL;
 }

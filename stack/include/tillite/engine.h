@@ -109,6 +109,11 @@ TIL_API bool til_lcore_is_dedicated(const struct til_lcore *lcore);
 TIL_API unsigned til_lcore_receive(struct til_lcore *lcore);
 /** Transmit a burst on each port that has frames waiting. @return How many frames left. */
 TIL_API unsigned til_lcore_transmit(struct til_lcore *lcore);
+/**
+ * Optional, after each pass and before til_lcore_idle(): count the pass, and the gap before it, in the lcore's metrics.
+ * It reads the clock only if there was @p work.
+ */
+TIL_API void til_lcore_end_pass(struct til_lcore *lcore, unsigned work);
 /** When the latest til_lcore_receive() began, in nanoseconds. */
 TIL_API uint64_t til_lcore_now(const struct til_lcore *lcore);
 
@@ -121,6 +126,7 @@ struct til_idle {
  * Call after each pass with the work that it did. With none, it spins, then yields, then sleeps until a frame, a
  * timer, til_lcore_wake() or @p until_ns. Safe while another thread drives the lcore, so call it with no lock held.
  * Before it sleeps it returns once, so that the caller's next pass can find work that came in the meantime.
+ * With or without work, it may lend the core to a background thread for about 0.1 ms: see tillite/background.h.
  */
 TIL_API void til_lcore_idle(struct til_lcore *lcore, struct til_idle *idle, unsigned work, uint64_t until_ns);
 /**

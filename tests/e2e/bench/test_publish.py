@@ -1,5 +1,6 @@
 """apps/bench/publish.py, which puts a run's figures into the pages."""
 import json
+import re
 import subprocess
 import sys
 
@@ -46,6 +47,17 @@ def test_latency_against_load_is_plotted_and_a_table_may_choose_its_metrics(root
     assert all(text in (tmp_path / "plots/load.svg").read_text() for text in ("tillite p99", "tcp p50", "500 k"))
     run, _ = publish(root, tmp_path, rows, "<!-- load p99@90% p99@95% -->\n<!-- end -->")
     assert run.returncode == 1 and "no figures for load" in run.stderr
+
+
+def test_the_page_shows_the_steady_tail_beside_the_others(root, tmp_path):
+    marker = re.search(r"<!-- sparse 10M-rows .*-->", (root / "docs/performance.md").read_text())[0]
+    tails = [f"{phase}-{point}" for phase in ("steady", "growth", "checkpoint") for point in ("p99", "p99.9")]
+    rows = [row("sparse", "10M-rows", "tillite", metric, 10 + place)
+            for place, metric in enumerate([*tails, "checkpoint-time", "time/row-at-10M", "memory/row-at-10M"])]
+    run, page = publish(root, tmp_path, rows, marker + "\n<!-- end -->")
+
+    assert run.returncode == 0, run.stderr
+    assert "| steady-p99 | 10 " in page and "| steady-p99.9 | 11 " in page
 
 
 def test_far_rounds_are_shown_where_near_ones_are_lacking_or_a_target_is_missed(root, tmp_path):

@@ -49,11 +49,13 @@ def test_top_reports_rates_latency_tables_and_the_slow_worker(job):
     assert tables["weights"]["bytes"] >= 80000 and tables["weights"]["steps_per_second"] > 0
     assert tables['odd "name\\é']["rows"] == 10
     assert server["slowest_worker"]["rank"] == 1
+    assert server["passes_ns"]["longest_activity"] in ("requests", "new rows") and server["passes_ns"]["p50"] > 0
 
 
 def test_top_on_a_screen_shows_names_as_text(job):
     screen = tillite("top", "--interval", "500ms", "--all", job.server).stdout
     assert "slowest worker at server-0: worker 1" in screen and "stack_port_rcv_packets_total" in screen
+    assert re.search(r"PASS p50.*\n +\d+ server-0 +[\d.]+[num]?s .* (requests|new rows) ", screen), screen
     assert 'odd "name\\é' in screen and "\033" not in screen, "a pipe gets no terminal codes"
 
 
@@ -68,6 +70,7 @@ def test_prometheus_is_served_although_another_client_says_nothing(job):
         assert len(series) == len(set(series)), "Prometheus refuses a series that comes twice"
         assert all(re.fullmatch(r'tillite_\w+(\{(\w+="([^"\\\n]|\\["\\n])*",?)+\})?', name) for name in series)
     assert r'tillite_ps_table_rows{table="odd \"name\\é",shard="0"} 10' in "".join(pages)
+    assert all(f'tillite_lcore_{name}_seconds_count{{lcore="0"}}' in page for page in pages for name in ("pass", "gap"))
     assert "tillite_ps_request_latency_seconds_bucket" in tillite("top", "--prometheus", job.worker).stdout
 
 

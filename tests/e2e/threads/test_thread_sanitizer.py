@@ -27,9 +27,11 @@ def start_job(tsan_build, tmp_path):
         def start(servers, mode):
             # ThreadSanitizer cannot lay out its shadow memory under the widest address randomization.
             program = ["setarch", "--addr-no-randomize", tsan_build / "tests/e2e/threads/threaded-job"]
+            # On one core, the server's lcores hand out slices to its background threads.
+            one_core = ["taskset", "-c", max(os.sched_getaffinity(0))]
             common = {"servers": servers, "env": {"TSAN_OPTIONS": "exitcode=66"}}
             return ([job.start(*program, mode, tmp_path / "stop", rank=rank, **common) for rank in range(WORKERS)] +
-                    [job.start(*program, "server", rank=rank, **common) for rank in range(servers)])
+                    [job.start(*one_core, *program, "server", rank=rank, **common) for rank in range(servers)])
         yield start
 
 

@@ -1,0 +1,60 @@
+"""loaded_worker.py DUMPS SERVER_PID LOAD...: puts each load on a server in turn, while it pushes a few rows at a time.
+
+After each load it prints how many files the folder DUMPS holds.
+"""
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+import tillite
+
+ROWS, BATCH, LENGTH = 1 << 17, 256, 4
+dumps, server_pid, *loads = sys.argv[1:]
+job = tillite.Job()
+
+
+def open_rows(name="rows", **options):
+    return tillite.SparseTable(job, name, LENGTH, consistency="async", **options)
+
+
+def push(table, rows, stride=1):
+    for first in range(0, rows, stride * BATCH):
+        table.push(np.arange(first, first + BATCH), np.ones((BATCH, LENGTH), np.float32))
+
+
+def push_during(task):
+    table = open_rows()
+    with ThreadPoolExecutor() as pool:
+        done = pool.submit(task)
+        while not done.done():
+            push(table, ROWS, 16)
+        done.result()
+    push(table, BATCH)
+
+
+def run(*command):
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+
+
+def restore():
+    assert (open_rows().pull([ROWS - 1]) == 1).all()
+
+
+LOADS = {
+    "start": lambda: push(open_rows(), BATCH),
+    "growth": lambda: push(open_rows(), ROWS),
+    "steady": lambda: push(open_rows(), ROWS, 16),
+    "eviction": lambda: push(open_rows("few", memory_limit=ROWS, evict=True), ROWS // 8),
+    "checkpoint": lambda: push_during(lambda: (job.begin_checkpoint(), job.wait_for_checkpoint())),
+    "new-table": lambda: push_during(lambda: tillite.DenseTable(job, "new", 1 << 20, consistency="async")),
+    "scrape": lambda: push_during(lambda: run("tillite", "top", "--prometheus", server_pid)),
+    "join": lambda: push_during(lambda: run(sys.executable, "-c", "import tillite; tillite.Job().close()")),
+    "restore": restore,
+}
+for load in loads:
+    LOADS[load]()
+    print("load", load, len(os.listdir(dumps)), flush=True)
+job.close()
