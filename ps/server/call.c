@@ -87,10 +87,11 @@ void ps_call_orphan(struct ps_exchange *exchange)
 
 void ps_calls_detach(struct ps_shard *shard)
 {
-	struct ps_call *call;
-
-	LIST_FOREACH (call, &shard->calls, unanswered)
+	/* Once its host is gone, a call's owner may free it at any time. */
+	for (struct ps_call *call; (call = LIST_FIRST(&shard->calls));) {
+		LIST_REMOVE(call, unanswered);
 		call->host = NULL;
+	}
 }
 
 struct ps_exchange *ps_call_take_exchange(struct ps_call *call)

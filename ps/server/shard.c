@@ -65,6 +65,7 @@ void ps_shard_stop(struct ps_shard *shard)
 		close_connections(shard, &shard->peers[rank]);
 	destroy_closed_connections(shard);
 	assert(!shard->lent);
+	ps_calls_detach(shard);
 	for_each_table(shard, ps_table_stop_zero_copy);
 }
 
@@ -73,7 +74,6 @@ void ps_shard_destroy(struct ps_shard *shard)
 	ps_shard_stop(shard);
 	ps_collectives_destroy(shard);
 	ps_mailbox_destroy(shard);
-	ps_calls_detach(shard);
 	ps_exchange_free_spares(shard);
 	for_each_table(shard, ps_table_destroy);
 	free((void *)shard->tables);

@@ -189,10 +189,11 @@ void til_stack_link_down(struct til_stack *stack, unsigned index, const char *wh
 	struct til_link *link = index < TIL_MAX_LINKS ? stack->links[index] : NULL;
 	struct til_qp *qp;
 
+	if (link && (link->up || why))
+		snprintf(link->why_down, sizeof(link->why_down), "%s", why ? why : "");
 	if (!link || !link->up)
 		return;
 	link->up = false;
-	snprintf(link->why_down, sizeof(link->why_down), "%s", why ? why : "");
 	stack->links_up &= ~(UINT64_C(1) << index);
 	stack->links_ready &= stack->links_up;
 	clear_tx_queue(&link->acks);

@@ -47,6 +47,17 @@ static void detach(struct til_lcore *lcore, unsigned link)
 	til_stack_link_down(lcore->stack, link, queue->port->can.lossless ? why : port_failure(queue->port));
 }
 
+/* A device can fail while its link is down already. Its queue must still stop, and errors must name the cause. */
+static void give_up_on(struct til_lcore *lcore, struct port_queue *queue)
+{
+	char why[TIL_ERROR_MAX] = "";
+
+	if (lcore->ports.by_link[queue->port->first_link])
+		return;
+	queue->ops->detach(queue, queue->port->first_link, why);
+	til_stack_link_down(lcore->stack, queue->port->first_link, port_failure(queue->port));
+}
+
 bool lcore_apply_news(struct til_lcore *lcore)
 {
 	if (lcore->inherited)
@@ -59,6 +70,8 @@ bool lcore_apply_news(struct til_lcore *lcore)
 		for (uint64_t gone = lcore->ports.links_up & ~up; gone; gone &= gone - 1)
 			if (lcore->ports.by_link[__builtin_ctzll(gone)] == *queue)
 				detach(lcore, (unsigned)__builtin_ctzll(gone));
+		if (port_failure((*queue)->port))
+			give_up_on(lcore, *queue);
 		for (uint64_t added = up & ~lcore->ports.links_up; added; added &= added - 1)
 			attach(lcore, *queue, (unsigned)__builtin_ctzll(added));
 	}

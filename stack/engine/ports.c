@@ -45,6 +45,8 @@ bool ports_check_carriers(struct til_engine *engine, bool log)
 		if (port_failure(port) && !port->failure_is_logged) {
 			til_log(TIL_LOG_ERROR, "link %s is down: %s", port->name, port_failure(port));
 			port->failure_is_logged = true;
+			/* The lcores must hear of it even if the carrier went first. */
+			port_set_link(port, link, false);
 		}
 		if (up && port->interface && !port->link_options.sockets)
 			check_mtu(engine, port);

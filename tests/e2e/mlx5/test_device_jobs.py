@@ -74,6 +74,7 @@ def test_sums_are_exact_under_incast(cards, start, tune):
     near.set(hold_receives=0)
     job.await_steps()
     assert bool(near.counters()["rx_compressed"]) == (tune == "throughput")
+    assert near.counters()["rx_out_of_buffer"] == 0, "the credits fit the ring"
 
 
 def is_quiet(card):

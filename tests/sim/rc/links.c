@@ -287,6 +287,18 @@ Test(frames, that_are_wrong_are_dropped_and_counted_by_reason)
 	}
 }
 
+Test(links, a_cause_that_comes_after_the_link_went_down_is_in_the_error)
+{
+	struct pair *pair = pair_create(&(struct pair_options){.selective = true});
+
+	til_stack_link_down(sim_stack(pair->a.node), 0, NULL);
+	til_stack_link_down(sim_stack(pair->a.node), 0, "the device was removed");
+	post(&pair->a, &pair->b, TIL_WR_RDMA_WRITE, 0, 8);
+	await_send(&pair->a, TIL_WC_RETRY_EXC_ERR);
+	expect_text(til_qp_diagnosis(pair->a.qp), "the device was removed");
+	pair_destroy(pair);
+}
+
 static bool anywhere(void *context, const void *payload, size_t length)
 {
 	(void)context, (void)payload, (void)length;
