@@ -30,6 +30,7 @@ enum {
 
 struct batch {
 	size_t count;
+	uint8_t first_epoch; /* While rows are evicted for it, its own rows have this stamp or a later one. */
 	uint32_t numbers[BATCH];
 	char *rows[BATCH];
 };
@@ -116,8 +117,9 @@ static uint32_t choose_victim(struct ps_sparse *sparse, const struct batch *batc
 		int age = (uint8_t)(sparse->epoch - *stamp_of_row(sparse, sparse->hand));
 		bool jumps = seen % SEARCH_RUN == 0 && seen <= SEARCH_MOST;
 		uint64_t next = sparse->hand + UINT64_C(1) + (jumps ? jump_rows(sparse) : 0);
+		bool is_older_than_batch = age > (uint8_t)(sparse->epoch - batch->first_epoch);
 
-		if (age > victim_age && !batch_holds(batch, sparse->hand)) {
+		if (age > victim_age && (is_older_than_batch || !batch_holds(batch, sparse->hand))) {
 			victim = sparse->hand;
 			victim_age = age;
 		}
@@ -253,6 +255,13 @@ static size_t probe(const struct ps_store *store, const char *ids, struct batch 
 	return miss_count;
 }
 
+static void stamp_rows(struct ps_sparse *sparse, const struct batch *batch)
+{
+	for (size_t i = 0; i < batch->count; i++)
+		if (batch->numbers[i] != PS_NO_ROW)
+			*stamp_of_row(sparse, batch->numbers[i]) = sparse->epoch;
+}
+
 /*
  * Find or make the rows of the first few of @count ids, and start reading @wanted_bytes of each. On an error, the
  * batch holds the ids before the one that failed.
@@ -268,6 +277,9 @@ static int resolve(struct ps_store *store, const char *ids, size_t count, size_t
 	bool has_made_rows = false;
 	int status = 0;
 
+	batch->first_epoch = sparse->epoch;
+	if (sparse->evicts)
+		stamp_rows(sparse, batch);
 	for (size_t m = 0; m < miss_count && !status; m++) {
 		size_t i = missed[m];
 		uint32_t row = ps_index_find(&sparse->index, ps_id_at(ids, i));
@@ -275,6 +287,8 @@ static int resolve(struct ps_store *store, const char *ids, size_t count, size_t
 		has_made_rows |= row == PS_NO_ROW;
 		if (row == PS_NO_ROW && (status = make_row(store, ps_id_at(ids, i), batch, &row)))
 			batch->count = i;
+		else if (sparse->evicts)
+			*stamp_of_row(sparse, row) = sparse->epoch;
 		batch->numbers[i] = row;
 	}
 	if (has_made_rows) {
@@ -283,8 +297,8 @@ static int resolve(struct ps_store *store, const char *ids, size_t count, size_t
 	}
 	ps_array_locate(&sparse->rows, batch->numbers, batch->count, batch->rows);
 	prefetch_rest(batch, wanted_bytes, sparse->rows.stride);
-	for (size_t i = 0; sparse->evicts && i < batch->count; i++)
-		*stamp_of_row(sparse, batch->numbers[i]) = sparse->epoch;
+	if (sparse->evicts && sparse->epoch != batch->first_epoch)
+		stamp_rows(sparse, batch);
 	return status;
 }
 

@@ -29,8 +29,9 @@ def push_during(task):
     table = open_rows()
     with ThreadPoolExecutor() as pool:
         done = pool.submit(task)
-        while not done.done():
-            push(table, ROWS, 16)
+        for _ in range(6):
+            if not done.done():
+                push(table, ROWS, 16)
         done.result()
     push(table, BATCH)
 

@@ -6,8 +6,9 @@ import sys
 
 from support.jobs import Processes, free_address
 
+WORKER = pathlib.Path(__file__).with_name("loaded_worker.py")
 # A request has 256 rows, and the table 512 times as many: one instruction for each of those would exceed any bound.
-BOUNDS = {"steady": 60000, "growth": 200000, "eviction": 400000, "checkpoint": 120000, "new-table": 60000,
+BOUNDS = {"steady": 60000, "growth": 200000, "eviction": 250000, "checkpoint": 120000, "new-table": 60000,
           "scrape": 60000, "join": 60000, "restore": 60000}
 
 
@@ -18,8 +19,8 @@ def longest_passes(build, folder, dumps, *loads):
         server = job.start("taskset", "-c", min(os.sched_getaffinity(0)), "valgrind", "-q", "--tool=callgrind",
                            f"--callgrind-out-file={dumps}/pass", "--toggle-collect=poll_once", "--dump-after=poll_once",
                            "--dump-line=no", "tillite-server", env={"LD_BIND_NOW": "1"})
-        worker = job.start(sys.executable, "-B", pathlib.Path(__file__).with_name("loaded_worker.py"), dumps, server.pid,
-                           *loads, env={"PYTHONPATH": str(build / "ps/python")})
+        worker = job.start(sys.executable, "-B", WORKER, dumps, server.pid, *loads,
+                           env={"PYTHONPATH": str(build / "ps/python")})
         ends = re.findall(r"^load (\S+) (\d+)", worker.succeed(240), re.M)
     longest, first = {}, 1
     for load, end in ends:
