@@ -48,7 +48,8 @@ struct sim_round_result sim_ps_round(uint32_t workers, uint32_t shards)
 	        .shards = shards,
 	        .credits = ps_ring_credits(RING_DEPTH, workers, PATH_MTU, false),
 	        .bulk_only = true,
-	        .sim = {.seed = 1, .port = {.bits_per_second = LINK_GBIT * SIM_GBIT, .buffer_bytes = PORT_BUFFER_BYTES}},
+	        .sim = {.seed = 1,
+	                .port = {.bits_per_second = LINK_GBIT * SIM_GBIT, .buffer_bytes = PORT_BUFFER_BYTES}},
 	};
 	uint64_t length = (uint64_t)shards * PS_CHUNK_BYTES / sizeof(float);
 	struct sim_round_result outcome = {

@@ -1,4 +1,5 @@
-/** @file One sync round of a large job, on simulated 100 Gbit/s links and a switch with 4 MiB of buffer for each port. */
+/** @file One sync round of a large job, on simulated 100 Gbit/s links and a switch with 4 MiB of buffer for each port.
+ */
 #ifndef SIM_PS_ROUND_H
 #define SIM_PS_ROUND_H
 

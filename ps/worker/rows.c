@@ -80,8 +80,8 @@ static void place_rows(const struct til_ps_request *request, const uint32_t *all
 		for (size_t i = 0; i < copy_count; i++)
 			copy_row(rows_at[numbers[copied[i]]], rows + copied[i] * row_bytes, row_bytes);
 		for (size_t i = 0; i < count - copy_count; i++)
-			ps_reduce(rows_at[numbers[added[i]]], rows + added[i] * row_bytes, table->row_length, table->type,
-			          TIL_PS_REDUCE_SUM);
+			ps_reduce(rows_at[numbers[added[i]]], rows + added[i] * row_bytes, table->row_length,
+			          table->type, TIL_PS_REDUCE_SUM);
 	}
 }
 

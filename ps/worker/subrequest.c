@@ -19,7 +19,8 @@ __attribute__((cold)) static struct ps_subrequest *allocate(struct ps_worker *wo
 	struct ps_subrequest *sub;
 
 	if (worker->subrequest_count == PS_SUBREQUEST_INDEX_MASK) {
-		til_fail(-E2BIG, "more than %d exchanges are open at once; wait for some requests", PS_SUBREQUEST_INDEX_MASK);
+		til_fail(-E2BIG, "more than %d exchanges are open at once; wait for some requests",
+		         PS_SUBREQUEST_INDEX_MASK);
 		return NULL;
 	}
 	if (ps_buffer_reserve(&worker->subrequests, (worker->subrequest_count + 1) * sizeof(struct ps_subrequest *)) ||

@@ -209,7 +209,8 @@ static void allreduce(float *values, size_t count)
 {
 	struct til_ps_request *request;
 
-	node_check(til_ps_allreduce(workers->ps, values, values, count, TIL_PS_FLOAT32, TIL_PS_REDUCE_SUM, NULL, &request));
+	node_check(til_ps_allreduce(workers->ps, values, values, count, TIL_PS_FLOAT32, TIL_PS_REDUCE_SUM, NULL,
+	                            &request));
 	node_check(til_ps_wait(request));
 }
 

@@ -166,18 +166,21 @@ static struct slot *slot_of(unsigned worker, unsigned request)
 /* Exponential with a mean of 1. The gaps are drawn beforehand, since a logarithm costs a good part of a request. */
 static float next_gap(void)
 {
+	enum {
+		GAPS = 4096
+	};
 	static unsigned short seed[3] = {1, 2, 3};
-	static float gaps[4096];
+	static float gaps[GAPS];
 	static unsigned next;
 	double sum = 0;
 
 	if (!gaps[0]) {
-		for (unsigned i = 0; i < COUNT_OF(gaps); i++)
+		for (unsigned i = 0; i < GAPS; i++)
 			sum += gaps[i] = -log1p(-erand48(seed));
-		for (unsigned i = 0; i < COUNT_OF(gaps); i++)
-			gaps[i] *= COUNT_OF(gaps) / sum;
+		for (unsigned i = 0; i < GAPS; i++)
+			gaps[i] *= GAPS / sum;
 	}
-	return gaps[next++ % COUNT_OF(gaps)];
+	return gaps[next++ % GAPS];
 }
 
 /*
@@ -207,7 +210,8 @@ static double offer_load(double per_second, uint64_t duration_ns)
 				til_histogram_record(&times, now - slot->intended_ns);
 				check(slot);
 			}
-			while (worker->next_ns <= til_min(now, duration_ns) && worker->started - worker->ended < depth) {
+			while (worker->next_ns <= til_min(now, duration_ns) &&
+			       worker->started - worker->ended < depth) {
 				struct slot *slot = slot_of(i, worker->started++);
 
 				slot->intended_ns = worker->next_ns;
