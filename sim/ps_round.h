@@ -1,5 +1,4 @@
-/** @file One sync round of a large job, on simulated 100 Gbit/s links and a switch with 4 MiB of buffer for each port.
- */
+/** @file One sync round of a large job, on simulated 100 Gbit/s links with 4 MiB of switch buffer for each. */
 #ifndef SIM_PS_ROUND_H
 #define SIM_PS_ROUND_H
 
