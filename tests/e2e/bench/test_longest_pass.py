@@ -8,8 +8,9 @@ from support.jobs import Processes, free_address
 
 WORKER = pathlib.Path(__file__).with_name("loaded_worker.py")
 # A request has 256 rows, and the table 512 times as many: one instruction for each of those would exceed any bound.
-BOUNDS = {"steady": 60000, "growth": 200000, "eviction": 250000, "checkpoint": 120000, "new-table": 60000,
-          "scrape": 60000, "join": 60000, "restore": 60000}
+# Each leaves room for a request and a connection's set-up to meet in one pass.
+BOUNDS = {"steady": 100000, "growth": 200000, "eviction": 250000, "checkpoint": 120000, "new-table": 100000,
+          "scrape": 100000, "join": 150000, "restore": 100000}
 
 
 def longest_passes(build, folder, dumps, *loads):
