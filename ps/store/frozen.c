@@ -10,8 +10,7 @@
 enum {
 	BLOCK_BYTES = 1 << 20,
 	SHADOW_AHEAD_BYTES = 1 << 20, /* How much of the shadow area the reader faults in before the lcore needs it. */
-	SHADOW_AHEAD_MOST_BYTES = 16 << 20, /* It adds twice what the lcore copied during the last block. */
-	SPINS_BEFORE_SLEEP = 10000, /* Outlasts a usual copy. After that, the reader may need this CPU to finish. */
+	SPINS_BEFORE_SLEEP = 10000,   /* Outlasts a usual copy. After that, the reader may need this CPU to finish. */
 };
 
 int ps_item_block_init(struct ps_item_block *block, const struct ps_table_spec *spec, uint64_t most_items)
@@ -243,12 +242,9 @@ static void read_copies(struct ps_frozen *frozen, struct ps_item_block *block)
 	ps_memory_forget(frozen->shadow + begin,
 	                 frozen->copies_read * bytes / SHADOW_AHEAD_BYTES * SHADOW_AHEAD_BYTES - begin);
 
-	size_t ahead =
-	        til_min(SHADOW_AHEAD_BYTES + 2 * (copied - frozen->copies_seen) * bytes, SHADOW_AHEAD_MOST_BYTES);
 	size_t from = frozen->shadow_touched > copied * bytes ? frozen->shadow_touched : copied * bytes;
 
-	frozen->copies_seen = copied;
-	frozen->shadow_touched = til_max(from, til_min(copied * bytes + ahead, shadow_bytes));
+	frozen->shadow_touched = til_min(copied * bytes + SHADOW_AHEAD_BYTES, shadow_bytes);
 	if (from < frozen->shadow_touched)
 		ps_memory_touch(frozen->shadow + from, frozen->shadow_touched - from);
 }

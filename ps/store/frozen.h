@@ -32,7 +32,6 @@ struct ps_frozen {
 	uint64_t next_unit;
 	uint64_t items_read;
 	uint64_t copies_read;
-	uint64_t copies_seen; /* @rows_copied, as of the previous block. */
 	size_t shadow_touched;
 };
 
