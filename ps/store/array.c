@@ -74,7 +74,7 @@ static bool touch_step(struct ps_array *array, uint64_t wanted)
 	}
 	if (array->starved || !map_chunk(array, chunk))
 		return false;
-	til_background_hurry(wanted - array->touched > (wanted - til_min(wanted, array->reserved)) / 2);
+	til_background_set_urgent(wanted - array->touched > (wanted - til_min(wanted, array->reserved)) / 2);
 	if (chunk_bytes(array, chunk) > HEAP_CHUNK_BYTES)
 		ps_memory_touch(ps_array_at(array, (uint32_t)array->touched), (end - array->touched) * array->stride);
 	array->touched = end;

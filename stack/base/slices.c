@@ -16,7 +16,7 @@ enum {
 	/* A slice lasts as long as the lcore ran before it, within these. Longer ones switch less, and delay more. */
 	SHORTEST_SLICE_NS = 50000,
 	LONGEST_SLICE_NS = 100000,
-	HURRIED_FACTOR = 3,         /* How many times longer it is for work that the lcore is about to need. */
+	URGENT_FACTOR = 3,          /* How many times longer it is for work that the lcore is about to need. */
 	OVERRUN_NS = 25000,         /* How long after a slice's end the lcore takes the core back by force. */
 	LONGEST_PAUSE_NS = 1000000, /* Between slices offered to threads that are blocked. */
 	LONGEST_WAIT_NS = 50000000, /* For a slice. After that, the lcore is taken to have stopped polling. */
@@ -36,7 +36,7 @@ static _Thread_local struct {
 	uint64_t ends_ns;
 	clockid_t clock;
 	bool is_demoted;
-	bool hurries;
+	bool is_urgent;
 } self;
 
 static void wait_on(atomic_uint *futex, unsigned seen, uint64_t timeout_ns)
@@ -82,9 +82,9 @@ const char *slices_hand_out(struct slices *slices, bool has_work)
 	uint64_t length_ns = til_min(til_max(ran_ns, SHORTEST_SLICE_NS), LONGEST_SLICE_NS);
 	bool is_awaited = slices->waiting, is_wanted = is_awaited || PEEK(slices->expected);
 
-	if (PEEK(slices->hurried))
+	if (PEEK(slices->urgent_threads))
 		length_ns =
-		        til_min(til_max(HURRIED_FACTOR * ran_ns, SHORTEST_SLICE_NS), HURRIED_FACTOR * LONGEST_SLICE_NS);
+		        til_min(til_max(URGENT_FACTOR * ran_ns, SHORTEST_SLICE_NS), URGENT_FACTOR * LONGEST_SLICE_NS);
 	if ((has_work && ran_ns < SHORTEST_SLICE_NS) || (!is_wanted && ran_ns < PEEK(slices->pause_ns)))
 		return NULL;
 	if (slices != current_core()) {
@@ -156,7 +156,7 @@ static void leave_core(void)
 {
 	if (!self.slices)
 		return;
-	til_background_hurry(false);
+	til_background_set_urgent(false);
 	self.slices->threads--;
 	signal_on(&self.slices->returned, 1);
 	self.slices = NULL;
@@ -218,12 +218,12 @@ void til_background_yield(void)
 		next_slice();
 }
 
-void til_background_hurry(bool hurries)
+void til_background_set_urgent(bool is_urgent)
 {
-	if (!self.slices || hurries == self.hurries)
+	if (!self.slices || is_urgent == self.is_urgent)
 		return;
-	self.hurries = hurries;
-	self.slices->hurried += hurries ? 1 : -1;
+	self.is_urgent = is_urgent;
+	self.slices->urgent_threads += is_urgent ? 1 : -1;
 }
 
 void til_background_end(void)

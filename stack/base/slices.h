@@ -10,7 +10,7 @@
 struct slices {
 	_Alignas(64) atomic_uint threads; /* Between til_background_begin() and _end() on this core. */
 	atomic_uint waiting;              /* Those of them that wait for a slice. */
-	atomic_int hurried;               /* Those of them that have called til_background_hurry(). */
+	atomic_int urgent_threads;        /* Those of them that have called til_background_set_urgent(). */
 	atomic_bool expected;             /* A thread has been woken, and needs the core even to begin. */
 	atomic_bool polled;               /* An lcore is awake here, and so will hand out slices. */
 	atomic_uint granted;              /* The futex that background threads wait on. It counts slices. */

@@ -33,7 +33,7 @@ TIL_API void til_background_begin(const char *activity);
  */
 TIL_API void til_background_yield(void);
 /** Ask for three quarters of the core instead of half, because the lcore would otherwise have to do the work itself. */
-TIL_API void til_background_hurry(bool hurries);
+TIL_API void til_background_set_urgent(bool is_urgent);
 TIL_API void til_background_end(void);
 
 /** On an lcore that has just woken a background thread: offer it a slice now, as its priority may not get it one. */
