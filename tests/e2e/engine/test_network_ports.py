@@ -81,11 +81,11 @@ def fail_each_link_in_turn(host, links, clients):
         host.ip("link", "set", down, "down")
         before = packets(host, other)
         for client in clients:
+            client.await_output(f"link {down} is down")
             client.await_flow()
         assert packets(host, other) > before
         host.ip("link", "set", down, "up")
         for client in clients:
-            client.await_output(f"link {down} is down")
             client.await_output(f"link {down} is up")
 
 
