@@ -8,7 +8,8 @@ import sys
 import pytest
 
 ROLES = pytest.mark.parametrize("role", ["connect", "listen"])
-TWO_PERCENT = "udp dport 4791 numgen random mod 100 < 2"
+# It spares queue pair 1. Linux would repeat a DREQ for minutes if the answer of a peer that has exited were lost.
+TWO_PERCENT = "udp dport 4791 @th,104,24 != 1 numgen random mod 100 < 2"
 RDMA_CM_HEADROOM = 96
 ON_UDP = dict(TILLITE_PROFILE="udp", TILLITE_INTERFACE="br0", TILLITE_ADDRESS="")
 services = itertools.count(20000, 2)

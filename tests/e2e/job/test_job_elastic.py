@@ -119,7 +119,9 @@ def test_a_failed_start_drops_an_initial_member_or_a_newcomer_alone(build, tmp_p
             assert failing.finish() == 1 and "missing0" in failing.output
             server.await_output(f"worker 1 .pid {failing.pid} .* failed: .*missing0.* goes on")
             job.await_progress(steady)
-        job.finish(steady, job.worker(rank=1))
+        replacement = job.worker(rank=1)
+        replacement.await_output("ready")  # Or the next worker, which names no rank, could take this one.
+        job.finish(steady, replacement)
 
 
 def test_a_worker_that_fails_is_dropped_and_one_that_aborts_ends_the_job(build, probe, tmp_path):
