@@ -77,7 +77,7 @@ bool ps_table_join_round(struct ps_exchange *exchange);
 /* Answer the round's pushes and the pulls that waited for it, and open the next. */
 void ps_table_end_round(struct ps_table *table);
 void ps_table_begin_round_update(struct ps_table *table);
-/* Advance the clock of worker @rank, whose push to an async or bounded-staleness table has been applied. */
+/* Advance the worker's clock, once its push to an async or bounded-staleness table has been applied. */
 void ps_table_count_push(struct ps_exchange *exchange);
 /* Finish a set, or a push to an async or bounded-staleness table, once its whole body has arrived. */
 void ps_table_end_change(struct ps_exchange *exchange);

@@ -4,6 +4,7 @@
  * preempts the thread, whose priority is lower.
  */
 #include "base/slices.h"
+#include "base/relaxed.h"
 
 #include <linux/futex.h>
 #include <sched.h>
@@ -23,9 +24,6 @@ enum {
 	BACKGROUND_NICE = 10,       /* Low enough to be preempted, and high enough not to starve beside other work. */
 	KERNEL_SLICE_NS = 4000000,  /* From Linux 6.12, a waking thread preempts one that asked for a longer slice. */
 };
-
-#define PEEK(atomic) atomic_load_explicit(&(atomic), memory_order_relaxed)
-#define POKE(atomic, value) atomic_store_explicit(&(atomic), value, memory_order_relaxed)
 
 static struct slices cores[CPU_SETSIZE];
 _Thread_local const char *pass_activity;

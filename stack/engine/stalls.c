@@ -1,12 +1,10 @@
+#include "base/relaxed.h"
 #include "engine/engine.h"
 
 enum {
 	SHORTEST_GAP_NS = 5000, /* Less may be an empty pass, which is not timed. */
 	PERIOD_BITS = 32,       /* 4.3 s. The longest stall is that of this period and the one before. */
 };
-
-#define PEEK(atomic) atomic_load_explicit(&(atomic), memory_order_relaxed)
-#define POKE(atomic, value) atomic_store_explicit(&(atomic), value, memory_order_relaxed)
 
 static inline void record(struct durations *durations, uint64_t from_ns, uint64_t to_ns, const char *activity)
 {

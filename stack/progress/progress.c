@@ -1,4 +1,5 @@
 /* The loop's lock, the leader and followers among waiting threads, and the progress thread. */
+#include "base/relaxed.h"
 #include "progress/standby.h"
 #include <assert.h>
 #include <errno.h>
@@ -29,10 +30,6 @@
 #define LOCK_SLEEP_US 50
 /* How often a polling thread yields to threads that want the lock, before it competes with them. */
 #define FAIRNESS_YIELDS 4
-
-/* For flags that are read without the lock. They are hints that order no other memory. */
-#define PEEK(atomic) atomic_load_explicit(&(atomic), memory_order_relaxed)
-#define POKE(atomic, value) atomic_store_explicit(&(atomic), value, memory_order_relaxed)
 
 struct til_progress {
 	_Alignas(64) atomic_bool locked;
