@@ -116,7 +116,7 @@ int main(int argc, char **argv)
 		large = open_table(ps, "large", LARGE, TIL_PS_SYNC);
 		sparse = open_table(ps, "sparse", 0, TIL_PS_ASYNC);
 		work(20);
-		for (unsigned stretch = 0; stretch < 10; stretch++) {
+		for (unsigned stretch = 0; stretch < 30; stretch++) {
 			mark("begin");
 			work(10);
 			mark("end");
