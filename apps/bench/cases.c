@@ -27,6 +27,7 @@ const struct bench_case bench_cases[] = {
         {"sparse", "1024x16", &sparse_workload, "tillite zeromq tcp", 10000000, .round_ms = 100, .rounds = 11,
          .trials = 3},
         {"sparse", "10M-rows", &growth_workload, "tillite", 10000000, .any_distance = true},
+        {"sparse", "10M-resumed", &resumed_workload, "tillite", 10000000, .any_distance = true},
         {"sparse", "100M-requests", &endurance_workload, "tillite", 100000000, .any_distance = true},
 
         {"mixed", "64B", &mixed_workload, "tillite zeromq tcp", 4 * MiB, .round_ms = 100, .rounds = 63, .trials = 3},

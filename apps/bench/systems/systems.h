@@ -9,5 +9,7 @@ extern const struct system gloo_system, mpi_system, mpi_shm_system;
 
 /* The worker's handle, for the cases that only tillite runs. */
 struct til_ps *tillite_handle(void);
+/* End the job, and join the one that the server then resumes from its checkpoint. For resumed_workload only. */
+void tillite_resume(void);
 
 #endif

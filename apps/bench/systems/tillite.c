@@ -7,6 +7,9 @@
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/prctl.h>
+#include <sys/stat.h>
+#include <sys/wait.h>
 #include <tillite/ps_collective.h>
 #include <tillite/settings.h>
 #include <unistd.h>
@@ -57,18 +60,44 @@ static void describe_job(void)
 	/* The job's processes are stopped while other systems run, which must not count as a failure. */
 	setenv("TILLITE_HEARTBEAT_TIMEOUT", "10m", 1);
 	setenv("TILLITE_PEER_TIMEOUT", "10m", 1);
-	if (bench_case->workload == &growth_workload) {
+	if (bench_case->workload == &resumed_workload)
+		setenv("TILLITE_ELASTIC", "on", 1);
+	if (bench_case->workload == &growth_workload || bench_case->workload == &resumed_workload) {
 		snprintf(text, sizeof(text), "%s/checkpoints", node.folder);
 		setenv("TILLITE_CHECKPOINT_DIR", text, 1);
 	}
 }
 
-static void serve(void)
+/* The file that tells the worker that the first of two jobs has ended. */
+static const char *ended_path(void)
+{
+	static char path[128];
+
+	snprintf(path, sizeof(path), "%s/ended", node.folder);
+	return path;
+}
+
+static _Noreturn void exec_server(void)
 {
 	char *program = node_helper_path("tillite-server");
 
+	prctl(PR_SET_PDEATHSIG, SIGKILL);
 	execl(program, program, NULL);
 	node_die("cannot run %s: %s", program, strerror(errno));
+}
+
+static void serve(void)
+{
+	if (node.bench_case->workload == &resumed_workload) {
+		pid_t first = fork();
+		int status;
+
+		if (!first)
+			exec_server();
+		if (first < 0 || waitpid(first, &status, 0) < 0 || status || mkdir(ended_path(), 0700))
+			node_die("the job that makes the checkpoint failed");
+	}
+	exec_server();
 }
 
 static void *open_worker(void *context)
@@ -218,6 +247,14 @@ static void leave(void)
 {
 	for (unsigned i = 0; i < node_workers(); i++)
 		node_check(til_ps_close(workers[i].ps));
+}
+
+void tillite_resume(void)
+{
+	leave();
+	while (access(ended_path(), F_OK))
+		usleep(1000);
+	join();
 }
 
 const struct system tillite_system = {

@@ -11,7 +11,7 @@
 
 extern const struct workload latency_workload, round_trip_workload, rate_workload, request_cost_workload, load_workload;
 extern const struct workload push_workload, resnet50_workload, vgg16_workload, byte_cost_workload, mixed_workload;
-extern const struct workload sparse_workload, growth_workload, endurance_workload, allreduce_workload;
+extern const struct workload sparse_workload, growth_workload, resumed_workload, endurance_workload, allreduce_workload;
 extern const struct workload start_workload, idle_workload, python_workload, ps_lite_workload;
 
 /* An async float32 table that sums. */

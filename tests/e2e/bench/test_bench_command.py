@@ -42,6 +42,7 @@ def bench(*arguments, status=0, **variables):
     ("dense", "4MiB", "tillite zeromq tcp link", "Gbit/s"),
     ("sparse", "1024x16", "tillite zeromq tcp", "keys/s"),
     ("sparse", "10M-rows", "tillite", "eviction-p99.9"),
+    ("sparse", "10M-resumed", "tillite", "restore-p99.9"),
     ("mixed", "64B", "tillite zeromq tcp", "pooled-p99"),
     ("allreduce", "256KiB", "tillite gloo mpi mpi-shm", "p50"),
     ("interfaces", "64B", "tillite python ps-lite", "p50"),
