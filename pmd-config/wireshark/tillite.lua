@@ -5,15 +5,18 @@ local tillite = Proto("tillite", "tillite parameter server")
 
 local MAGIC, HEAD_BYTES = 0xb5, 32
 local DENSE, ROWS, RATE, COLLECTIVE, CALL, PUT, TAKE, REPLY, MORE, WAITING = 1, 2, 3, 4, 5, 6, 7, 0x80, 0x81, 0x82
+local READ = 16
 local PUSH, PULL, SET, STREAMED, WINDOW, PARTS, ROUND, AFTER_PUSH = 1, 2, 4, 8, 16, 32, 64, 128
 
 local operations = {
     [DENSE] = "dense", [ROWS] = "rows", [RATE] = "rate", [COLLECTIVE] = "collective", [CALL] = "call",
     [PUT] = "put", [TAKE] = "take", [REPLY] = "reply", [MORE] = "more", [WAITING] = "waiting",
+    [READ] = "read",
 }
 local targets = {
     [DENSE] = "table", [ROWS] = "table", [RATE] = "table", [COLLECTIVE] = "number", [CALL] = "service",
     [PUT] = "to", [TAKE] = "from",
+    [READ] = "table",
 }
 local collectives = { [0] = "allreduce", "broadcast", "allgather" }
 -- The opcodes that begin a SEND: first, only, and only with immediate data.
@@ -98,7 +101,7 @@ local function summary(buffer, op, flags)
     local function say(format, value)
         words[#words + 1] = format:format(value)
     end
-    if op == DENSE or op == ROWS then
+    if op == DENSE or op == ROWS or op == READ then
         local verb = has(flags, SET) and "set" or has(flags, PUSH) and "push" or nil
         say("%s", verb and has(flags, PULL) and verb .. "-pull" or verb or "pull")
     end
@@ -106,10 +109,10 @@ local function summary(buffer, op, flags)
     if targets[op] then
         say(targets[op] .. " %.0f", buffer(4, 4):le_uint())
     end
-    if op == DENSE or op == ROWS then
+    if op == DENSE or op == ROWS or op == READ then
         say("round %.0f", buffer(8, 4):le_uint())
     end
-    if op == ROWS then
+    if op == ROWS or op == READ then
         say("%s ids", tostring(buffer(24, 8):le_uint64()))
     end
     say("%s bytes", tostring(buffer(16, 8):le_uint64()))

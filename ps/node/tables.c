@@ -111,6 +111,11 @@ int til_ps_pull_rows(struct til_ps_table *table, const uint64_t *ids, size_t cou
 	return run_rows(table, TIL_PS_PULL, ids, count, NULL, rows);
 }
 
+int til_ps_read_rows(struct til_ps_table *table, const uint64_t *ids, size_t count, void *rows)
+{
+	return run_rows(table, TIL_PS_READ, ids, count, NULL, rows);
+}
+
 int til_ps_start(struct til_ps_table *table, enum til_ps_operation operation, const void *values, void *result,
                  const struct til_ps_how *how, struct til_ps_request **handle)
 {

@@ -30,6 +30,7 @@ enum ps_op {
 	PS_OP_CALL = 5,       /* target: the service. Body: the parts, joined. */
 	PS_OP_PUT = 6,        /* A named tensor. target: its receiver. Parts: the name, the bytes. */
 	PS_OP_TAKE = 7,       /* target: its sender; count: nanoseconds to wait. Parts: the name. */
+	PS_OP_READ = 16,      /* As a pull of PS_OP_ROWS, but it changes nothing in the table. */
 	PS_OP_REPLY = 0x80,   /* If status is not 0, the body is an error message. */
 	PS_OP_MORE = 0x81,    /* count: the offset in the reply's body. */
 	PS_OP_WAITING = 0x82, /* A progress report; the reply is still to come. Body: text on what it waits for. */

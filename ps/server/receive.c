@@ -92,7 +92,7 @@ static void begin_other(struct ps_exchange *exchange, const uint8_t *extension)
 	struct ps_collective_extension collective;
 	struct ps_parts_extension parts;
 
-	if (exchange->header.op == PS_OP_ROWS) {
+	if (exchange->header.op == PS_OP_ROWS || exchange->header.op == PS_OP_READ) {
 		ps_rows_begin(exchange);
 	} else if (exchange->header.op == PS_OP_RATE) {
 		ps_rate_begin(exchange);

@@ -27,7 +27,13 @@ long ps_rows_read(struct ps_exchange *exchange, uint64_t offset, uint8_t *rows)
 	size_t count = til_min(exchange->header.count - first, ps_batch_rows(table->row_bytes));
 	bool must_exist = table->options.flags & TIL_PS_EVICT && exchange->header.flags & PS_FLAG_AFTER_PUSH;
 	uint64_t evictions = must_exist ? ps_store_usage(table->store).evictions : 0;
-	int status = ps_sparse_pull(table->store, (const uint64_t *)exchange->owned.data + first, count, rows);
+	const uint64_t *ids = (const uint64_t *)exchange->owned.data + first;
+	int status = 0;
+
+	if (exchange->header.op == PS_OP_READ)
+		ps_sparse_read(table->store, ids, count, rows);
+	else
+		status = ps_sparse_pull(table->store, ids, count, rows);
 
 	/* A table that has evicted a row is full, so making that row again evicts another. */
 	if (!status && must_exist && ps_store_usage(table->store).evictions != evictions)
@@ -218,6 +224,8 @@ static bool is_well_formed(const struct ps_table *table, const struct ps_header 
 	unsigned operation = header->flags & PS_FLAG_OPERATION;
 
 	if (operation != TIL_PS_PUSH && operation != TIL_PS_PULL && operation != TIL_PS_SET)
+		return false;
+	if (header->op == PS_OP_READ && operation != TIL_PS_PULL)
 		return false;
 	return header->count <= PS_MAX_IDS &&
 	       header->bytes == header->count * (operation == TIL_PS_PULL ? sizeof(uint64_t) : entry_bytes(table));

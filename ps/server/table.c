@@ -180,10 +180,12 @@ __attribute__((noinline)) static void answer_clocked_pull(struct ps_exchange *ex
 	const struct ps_clock *clock = &table->clocks[exchange->connection->rank];
 	uint32_t own = exchange->header.round + (exchange->header.flags & PS_FLAG_PUSH ? 1 : 0);
 	uint32_t staleness = is_sync(table) ? 0 : table->options.staleness;
+	/* One worker may evaluate while the others, with fewer pushes made, wait for it at a barrier. */
+	bool ignores_clocks = !is_sync(table) && exchange->header.op == PS_OP_READ;
 
 	if (is_sync(table) && !clock->is_member)
 		ps_observer_pull(exchange);
-	else if (!clock->is_member || exchange->header.flags & PS_FLAG_ROUND ||
+	else if (!clock->is_member || ignores_clocks || exchange->header.flags & PS_FLAG_ROUND ||
 	         (int64_t)(int32_t)(own - table->slowest) <= staleness)
 		ps_exchange_finish(exchange);
 	else if (table->missing >= 0)

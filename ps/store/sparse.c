@@ -4,6 +4,8 @@
  */
 #include "initial.h"
 #include "internal.h"
+#include "protocol/layout.h"
+#include "reduce.h"
 
 #include <errno.h>
 #include <inttypes.h>
@@ -313,20 +315,76 @@ static int resolve_to_change(struct ps_store *store, const char *ids, size_t cou
 	return status;
 }
 
-int ps_sparse_pull(struct ps_store *store, const void *ids, size_t count, void *rows)
+/* Copy the batch's values to @rows, in the table's type. */
+static inline void gather_values(const struct ps_store *store, struct batch *batch, char *rows)
 {
 	size_t length = store->layout.item_length, bytes = store->layout.columns[0].bytes;
+
+	if (store->is_wide)
+		store->kernels->gather(rows, batch->rows, batch->count, bytes);
+	else
+		for (size_t i = 0; i < batch->count; i++)
+			store->pushed_kernels->narrow(rows + i * bytes / 2, batch->rows[i], length);
+}
+
+static void read_initial_values(const struct ps_store *store, uint64_t id, char *row)
+{
+	enum {
+		PIECE = 256
+	};
+	enum til_ps_type type = store->spec.options.type;
+	double wide[PIECE];
+
+	for (uint32_t at = 0; at < store->layout.item_length; at += PIECE) {
+		size_t count = til_min(store->layout.item_length - at, PIECE);
+
+		ps_initialize(&store->spec, wide, id, at, count);
+		ps_narrow(row + at * ps_type_size(type), wide, count, type);
+	}
+}
+
+static void read_batch(const struct ps_store *store, const char *ids, size_t count, char *rows)
+{
+	const struct ps_sparse *sparse = store->sparse;
+	uint8_t missed[BATCH];
+	struct batch batch;
+
+	batch.count = count;
+
+	size_t miss_count = probe(store, ids, &batch, missed), absent_count = 0;
+
+	for (size_t m = 0; m < miss_count; m++) {
+		uint32_t row = ps_index_find(&sparse->index, ps_id_at(ids, missed[m]));
+
+		/* Row 0 always has memory, so it stands in until the initial values replace it. */
+		batch.numbers[missed[m]] = row == PS_NO_ROW ? 0 : row;
+		if (row == PS_NO_ROW)
+			missed[absent_count++] = missed[m];
+	}
+	ps_array_locate(&sparse->rows, batch.numbers, count, batch.rows);
+	prefetch_rest(&batch, store->layout.columns[0].bytes, sparse->rows.stride);
+	gather_values(store, &batch, rows);
+	for (size_t m = 0; m < absent_count; m++)
+		read_initial_values(store, ps_id_at(ids, missed[m]),
+		                    rows + missed[m] * ps_row_bytes(&store->spec.options));
+}
+
+void ps_sparse_read(const struct ps_store *store, const void *ids, size_t count, void *rows)
+{
+	for (size_t done = 0; done < count; done += BATCH)
+		read_batch(store, (const char *)ids + done * sizeof(uint64_t), til_min(count - done, BATCH),
+		           (char *)rows + done * ps_row_bytes(&store->spec.options));
+}
+
+int ps_sparse_pull(struct ps_store *store, const void *ids, size_t count, void *rows)
+{
+	size_t bytes = store->layout.columns[0].bytes;
 	struct batch batch;
 	int status = 0;
 
 	for (size_t done = 0; done < count && !status; done += batch.count) {
 		status = resolve(store, (const char *)ids + done * sizeof(uint64_t), count - done, bytes, &batch);
-		if (store->is_wide)
-			store->kernels->gather((char *)rows + done * bytes, batch.rows, batch.count, bytes);
-		else
-			for (size_t i = 0; i < batch.count; i++)
-				store->pushed_kernels->narrow((char *)rows + (done + i) * bytes / 2, batch.rows[i],
-				                              length);
+		gather_values(store, &batch, (char *)rows + done * ps_row_bytes(&store->spec.options));
 	}
 	return status;
 }

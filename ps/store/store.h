@@ -50,6 +50,8 @@ const void *ps_dense_values(const struct ps_store *store);
 /* Sparse. Rows are made on first use; -ENOSPC at the memory limit or -ENOMEM leaves the earlier ids done. */
 
 int ps_sparse_pull(struct ps_store *store, const void *ids, size_t count, void *rows);
+/* A pull that changes nothing. An id that has no row gives its initial values. */
+void ps_sparse_read(const struct ps_store *store, const void *ids, size_t count, void *rows);
 /* The ids are distinct. @wide says that the gradients are in the state type instead of the table's. */
 int ps_sparse_update(struct ps_store *store, const struct ps_update *update, const void *ids, size_t count,
                      const void *gradients, bool wide);

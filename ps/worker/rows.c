@@ -203,7 +203,8 @@ static bool every_shard_counts(const struct ps_table_spec *spec)
 static struct ps_subrequest *create_subrequest(struct til_ps_request *request, uint32_t shard, unsigned flags,
                                                uint32_t count, struct til_ps_part body)
 {
-	struct ps_subrequest *sub = ps_subrequest_create(request, shard, PS_OP_ROWS, request->table->id);
+	enum ps_op op = request->operation == TIL_PS_READ ? PS_OP_READ : PS_OP_ROWS;
+	struct ps_subrequest *sub = ps_subrequest_create(request, shard, op, request->table->id);
 
 	if (sub) {
 		sub->header.flags = (uint8_t)flags;
@@ -311,7 +312,7 @@ int ps_prepare_rows(struct til_ps_request *request, struct til_ps_table *table, 
 	request->kind = &kind;
 	request->table = table;
 	request->operation = operation;
-	request->changes_table = operation != TIL_PS_PULL;
+	request->changes_table = operation != TIL_PS_PULL && operation != TIL_PS_READ;
 	request->rows.ids = ids;
 	request->rows.count = count;
 	request->values = rows;

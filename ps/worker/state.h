@@ -392,8 +392,9 @@ static inline int ps_check_operation(const struct til_ps_table *table, bool spar
 		return til_fail(-EINVAL, "table \"%s\" is %s", table->spec.name,
 		                sparse ? "dense: use the calls without _rows"
 		                       : "sparse: use the calls that end in _rows");
-	if (operation < TIL_PS_PUSH || operation > TIL_PS_SET)
-		return til_fail(-EINVAL, "%d is no enum til_ps_operation", (int)operation);
+	if ((operation < TIL_PS_PUSH || operation > TIL_PS_SET) && !(sparse && operation == TIL_PS_READ))
+		return til_fail(-EINVAL, "%d is no enum til_ps_operation of a %s table", (int)operation,
+		                sparse ? "sparse" : "dense");
 	return 0;
 }
 

@@ -195,7 +195,13 @@ TIL_API int til_ps_set(struct til_ps_table *table, const void *values);
 
 /** Push @p count rows to a sparse table. Ids may be in any order; the rows of a repeated id are summed first. */
 TIL_API int til_ps_push_rows(struct til_ps_table *table, const uint64_t *ids, size_t count, const void *rows);
+/** Pull @p count rows, and make those that do not exist yet. */
 TIL_API int til_ps_pull_rows(struct til_ps_table *table, const uint64_t *ids, size_t count, void *rows);
+/**
+ * A read-only pull: it makes no row, evicts none, and does not count as a use of any. An id that has no row gives its
+ * initial values. It does not wait for the slower workers of a TIL_PS_STALE table.
+ */
+TIL_API int til_ps_read_rows(struct til_ps_table *table, const uint64_t *ids, size_t count, void *rows);
 
 /* Asynchronous requests */
 
@@ -219,7 +225,8 @@ enum til_ps_operation {
 	TIL_PS_PUSH = 1,
 	TIL_PS_PULL = 2,
 	TIL_PS_PUSH_PULL = 3,
-	TIL_PS_SET = 4
+	TIL_PS_SET = 4,
+	TIL_PS_READ = 8 | TIL_PS_PULL, /**< As til_ps_read_rows(). Only for sparse tables. */
 };
 
 /**

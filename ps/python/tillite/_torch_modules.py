@@ -45,16 +45,16 @@ class _Lookup(torch.autograd.Function):
     """Makes pulled rows depend on the module's leaf tensor, and hands their gradient to the module."""
 
     @staticmethod
-    def forward(ctx: Any, leaf: torch.Tensor, module: ServerRows, ids: torch.Tensor) -> torch.Tensor:
+    def forward(ctx: Any, leaf: torch.Tensor, module: ServerRows, ids: torch.Tensor, create: bool) -> torch.Tensor:
         ctx.module, ctx.ids = module, ids
-        return module._pull(ids)
+        return module._pull(ids, create)
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Optional[torch.Tensor], None, None]:
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Optional[torch.Tensor], None, None, None]:
         module = ctx.module
         module._note_gradient(ctx.ids, gradient.detach())
         # A ServerOptimizer sets the parameter's gradient itself.
-        return torch.zeros_like(module._leaf) if module._steps_in_backward else None, None, None
+        return torch.zeros_like(module._leaf) if module._steps_in_backward else None, None, None, None
 
 
 class ServerRows(torch.nn.Module):
@@ -129,6 +129,11 @@ class ServerRows(torch.nn.Module):
     def _steps_in_backward(self) -> bool:
         return isinstance(self._collector, BackwardStepper)
 
+    @property
+    def _makes_rows(self) -> bool:
+        """False in evaluation, where making rows for unseen ids could evict trained ones."""
+        return self.training or torch.is_grad_enabled()
+
     def _fetch(self, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, Optional[int]]:
         """The distinct rows, each id's place among them, and the padding's place."""
         if torch.jit.is_tracing():
@@ -142,7 +147,7 @@ class ServerRows(torch.nn.Module):
         padding = None
         if self.padding_idx is not None and (found := (distinct == self.padding_idx).nonzero()).numel():
             padding = int(found)
-        rows = _Lookup.apply(self._leaf, self, distinct)
+        rows = _Lookup.apply(self._leaf, self, distinct, self._makes_rows)
         if rows.grad_fn is not None:
             accumulator = rows.grad_fn.next_functions[0][0]
             if "tillite" not in accumulator.metadata:
@@ -155,13 +160,13 @@ class ServerRows(torch.nn.Module):
             parameter.data = self.rows.detach().clone()
             self.rows = parameter.requires_grad_(self.rows.requires_grad)
 
-    def _pull(self, ids: torch.Tensor) -> torch.Tensor:
+    def _pull(self, ids: torch.Tensor, create: bool) -> torch.Tensor:
         if self.padding_idx is None:
-            return self.table.pull(ids).to(self._leaf.dtype)
+            return self.table.pull(ids, create=create).to(self._leaf.dtype)
         # Pulling the padding would give it a random row in the table, and so in checkpoints.
         real = ids != self.padding_idx
         rows = self._padding_row.to(ids.device).repeat(len(ids), 1)
-        rows[real] = self.table.pull(ids[real])
+        rows[real] = self.table.pull(ids[real], create=create)
         return rows.to(self._leaf.dtype)
 
     def _note_gradient(self, ids: torch.Tensor, gradient: torch.Tensor) -> None:

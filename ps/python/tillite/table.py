@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 Consistency = Literal["sync", "async", "stale"]
 
 _CONSISTENCIES = ("sync", "async", "stale")
-_PUSH, _PULL, _PUSH_PULL, _SET = 1, 2, 3, 4
+_PUSH, _PULL, _PUSH_PULL, _SET, _READ = 1, 2, 3, 4, 10
 
 
 def _unsigned(name: str, value: int, bits: int, least: int = 0) -> int:
@@ -149,10 +149,10 @@ class SparseTable(Table):
         ids = _memory.ids_of(ids)
         shape = (*ids.shape, self.row_length)
         lent_rows = lent_out = staging = None
-        if operation != _PULL:
+        if operation != _PULL and operation != _READ:
             self._check(rows, shape)
             lent_rows = source(rows)
-        if operation == _PULL or operation == _PUSH_PULL:
+        if operation & _PULL:
             if out is None:
                 out = _memory.empty(shape, self.dtype, ids if rows is None else rows)
             self._check(out, shape)
@@ -163,9 +163,10 @@ class SparseTable(Table):
     def push(self, ids: Any, rows: Array, *, priority: int = 0, timeout: Optional[float] = None) -> None:
         self._start(_PUSH, ids, rows, None, priority, timeout).wait()
 
-    def pull(self, ids: Any, out: Optional[Array] = None, *, priority: int = 0,
+    def pull(self, ids: Any, out: Optional[Array] = None, *, create: bool = True, priority: int = 0,
              timeout: Optional[float] = None) -> Array:
-        return self._start(_PULL, ids, None, out, priority, timeout).wait()
+        """With `create=False` the table stays as it is, and an id that has no row gives its initial values."""
+        return self._start(_PULL if create else _READ, ids, None, out, priority, timeout).wait()
 
     def push_pull(self, ids: Any, rows: Array, out: Optional[Array] = None, *, priority: int = 0,
                   timeout: Optional[float] = None) -> Array:
@@ -178,9 +179,9 @@ class SparseTable(Table):
     def start_push(self, ids: Any, rows: Array, *, priority: int = 0, timeout: Optional[float] = None) -> Request:
         return self._start(_PUSH, ids, rows, None, priority, timeout)
 
-    def start_pull(self, ids: Any, out: Optional[Array] = None, *, priority: int = 0,
+    def start_pull(self, ids: Any, out: Optional[Array] = None, *, create: bool = True, priority: int = 0,
                    timeout: Optional[float] = None) -> Request:
-        return self._start(_PULL, ids, None, out, priority, timeout)
+        return self._start(_PULL if create else _READ, ids, None, out, priority, timeout)
 
     def start_push_pull(self, ids: Any, rows: Array, out: Optional[Array] = None, *, priority: int = 0,
                         timeout: Optional[float] = None) -> Request:

@@ -207,6 +207,17 @@ def the_hook_finds_the_open_job_from_any_group(job):
         assert float(model.module.weight.grad) == (job.worker_count - 1) / 2
 
 
+def evaluation_evicts_no_rows(job):
+    for padding in (None, 7):
+        module = ones(job, f"evaluated {padding}", memory_limit="64K", evict=True, padding_idx=padding)
+        module(IDS).sum().backward()
+        if job.rank == 0:
+            with torch.no_grad():
+                assert module.eval()(torch.arange(100, 50000)).eq(1).all()
+        job.barrier()
+        assert_rows(module, 0)
+
+
 def default_modules(job, **options):
     return [Embedding(job, name, 3, tillite.SGD(1.0), padding_idx=0, **options.get(name, {}))
             for name in ("users", "items", "older", "reseeded")]
@@ -249,6 +260,7 @@ def first(job):
     zeroed_rows_do_not_move_under_adam(job)
     async_tables_take_each_workers_step(job)
     what_cannot_work_is_refused(job)
+    evaluation_evicts_no_rows(job)
     the_hook_finds_the_open_job_from_any_group(job)
 
 

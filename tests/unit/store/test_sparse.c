@@ -143,6 +143,28 @@ Test(sparse, eviction_keeps_the_rows_in_use_and_the_memory_flat)
 	ps_store_destroy(store);
 }
 
+Test(sparse, reads_change_neither_the_rows_nor_the_choice_of_victims)
+{
+	struct ps_store *stores[] = {counters(20000, TIL_PS_EVICT), counters(20000, TIL_PS_EVICT)};
+	uint64_t ids[3000], read[2][3000];
+
+	for (uint64_t i = 0; i < 3000; i++)
+		ids[i] = i + 1;
+	for (size_t at = 0; at < 3000; at += 100) {
+		for (int i = 0; i < 2; i++)
+			expect_ok(add(stores[i], ids + at, 100, ids + at));
+		ps_sparse_read(stores[0], ids, 200, read[0]);
+		ps_sparse_read(stores[0], ids + 2000, 1000, read[0]);
+	}
+	for (int i = 0; i < 2; i++)
+		ps_sparse_read(stores[i], ids, 3000, read[i]);
+	cr_expect_arr_eq(read[0], read[1], sizeof(read[0]));
+	cr_expect(read[0][0] == 0 && read[0][2999] == 3000, "the first row was evicted, and the last was not");
+	cr_expect_eq(ps_store_usage(stores[0]).evictions, ps_store_usage(stores[1]).evictions);
+	for (int i = 0; i < 2; i++)
+		ps_store_destroy(stores[i]);
+}
+
 Test(sparse, a_request_longer_than_an_evicting_table_never_gets_another_ids_row)
 {
 	for (uint64_t limit = 41; limit < 9000; limit = limit * 3 / 2) {
