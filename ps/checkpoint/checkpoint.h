@@ -3,6 +3,7 @@
 #define PS_CHECKPOINT_H
 
 #include "store/store.h"
+#include <stdatomic.h>
 
 /* A shard's side */
 
@@ -25,6 +26,14 @@ void ps_snapshot_free(struct ps_snapshot *snapshot);
 
 /* Off the lcore, on a new store: load its part of checkpoint @number. Returns 1, or 0 if that has no such table. */
 int ps_checkpoint_restore(const char *dir, uint64_t number, struct ps_store *store);
+
+/*
+ * Open checkpoint @number and its files, so that it stays readable when the job that wrote it removes it. Loading from
+ * it fails with -ECANCELED once @cancelled is true. Close it with til_ps_saved_close().
+ */
+int ps_checkpoint_open(const char *dir, uint64_t number, const atomic_bool *cancelled, struct til_ps_saved **saved);
+/* As ps_checkpoint_restore(), from an open checkpoint. */
+int ps_checkpoint_load(const struct til_ps_saved *saved, struct ps_store *store);
 
 /* Check that this host can write to the very folder that the scheduler has locked. */
 int ps_checkpoint_check_shared(const char *dir);

@@ -4,6 +4,7 @@
 #include <inttypes.h>
 #include <string.h>
 #include <tillite/ps_checkpoint.h>
+#include <unistd.h>
 
 #define SEAL_PREFIX "{\n \"checksum\": \""
 #define SEAL_BYTES (sizeof(SEAL_PREFIX) - 1 + PS_CHECKSUM_DIGITS)
@@ -300,6 +301,9 @@ void til_ps_saved_close(struct til_ps_saved *saved)
 		free(saved->positions[i].data);
 	for (uint32_t i = 0; i < saved->info.table_count; i++)
 		free(saved->tables[i].parts);
+	for (uint32_t i = 0; saved->shards && i < saved->info.shard_count; i++)
+		if (saved->shards[i].is_held)
+			close(saved->shards[i].held_fd);
 	free(saved->positions);
 	free(saved->shards);
 	free(saved->tables);

@@ -39,6 +39,8 @@ struct ps_saved_shard {
 	uint64_t header_checksum;
 	uint64_t listed_bytes; /* The header and the parts. */
 	struct ps_tensor_cursor cursor;
+	bool is_held; /* ps_checkpoint_open() has opened its file, as @held_fd. */
+	int held_fd;
 };
 
 struct til_ps_saved {
@@ -46,6 +48,7 @@ struct til_ps_saved {
 	struct ps_position *positions;
 	struct ps_saved_shard *shards;
 	struct ps_saved_table *tables;
+	const atomic_bool *cancelled; /* Or NULL. */
 	char folder[PATH_MAX];
 };
 

@@ -81,7 +81,7 @@ static bool overlaps(const struct ps_saved_table *table, const struct ps_part *p
 
 /* The whole part is read, even if little of it belongs here, because only then can its checksums be checked. */
 static int load_part(const struct ps_file *file, const struct ps_saved_table *table, const struct ps_part *part,
-                     struct ps_store *store)
+                     struct ps_store *store, const atomic_bool *cancelled)
 {
 	struct ps_tensor_reader readers[PS_TENSORS_MAX];
 	struct ps_layout layout = ps_layout_of(&table->spec);
@@ -92,6 +92,8 @@ static int load_part(const struct ps_file *file, const struct ps_saved_table *ta
 		ps_tensor_reader_init(&readers[i], file, table, part, i);
 	for (uint64_t done = 0; !status && done < part->item_count; done += block.count) {
 		block.count = part->item_count - done < block.capacity ? part->item_count - done : block.capacity;
+		if (cancelled && *cancelled)
+			status = til_fail(-ECANCELED, "loading the checkpoint was cancelled");
 		for (uint32_t i = 0; !status && i < layout.column_count; i++)
 			status = ps_tensor_read(&readers[i], block.columns[i], block.count * layout.columns[i].bytes);
 		if (!status && ps_spec_is_sparse(&table->spec))
@@ -126,12 +128,20 @@ static int load_table(const struct til_ps_saved *saved, const struct ps_saved_ta
 		if (!overlaps(table, part, ps_store_place(store)) ||
 		    (status = ps_saved_open_shard(saved, part->shard, &file)))
 			continue;
-		status = load_part(&file, table, part, store);
+		status = load_part(&file, table, part, store, saved->cancelled);
 		ps_file_close(&file);
 	}
 	if (!status)
 		load_progress(table, store);
 	return status;
+}
+
+int ps_checkpoint_load(const struct til_ps_saved *saved, struct ps_store *store)
+{
+	const struct ps_saved_table *table = ps_saved_find(saved, ps_store_spec(store)->name);
+	int status = table ? load_table(saved, table, store) : 0;
+
+	return status ? status : table != NULL;
 }
 
 int ps_checkpoint_restore(const char *dir, uint64_t number, struct ps_store *store)
@@ -140,12 +150,9 @@ int ps_checkpoint_restore(const char *dir, uint64_t number, struct ps_store *sto
 
 	if (status)
 		return advise(status);
-
-	const struct ps_saved_table *table = ps_saved_find(latest.saved, ps_store_spec(store)->name);
-
-	status = table ? load_table(latest.saved, table, store) : 0;
+	status = ps_checkpoint_load(latest.saved, store);
 	pthread_rwlock_unlock(&latest.lock);
-	return status ? advise(status) : table != NULL;
+	return advise(status);
 }
 
 /* The summary takes the positions. */

@@ -2,13 +2,15 @@
 #include "manifest.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <inttypes.h>
 #include <string.h>
 #include <tillite/background.h>
 #include <unistd.h>
 
 enum {
-	PIECE_BYTES = 1 << 20
+	PIECE_BYTES = 1 << 20,
+	MOST_HELD_FILES = 256 /* Leaves room under the usual `ulimit -n`. Any more are opened as they are read. */
 };
 
 #define MANIFEST_MAX_BYTES (UINT64_C(1) << 30)
@@ -104,6 +106,12 @@ int ps_saved_open_shard(const struct til_ps_saved *saved, uint32_t shard, struct
 	char path[PATH_MAX];
 	int status = ps_shard_path(path, saved->folder, shard);
 
+	if (!status && saved->shards[shard].is_held) {
+		*file = (struct ps_file){fcntl(saved->shards[shard].held_fd, F_DUPFD_CLOEXEC, 0),
+		                         saved->shards[shard].bytes};
+		memcpy(file->path, path, sizeof(path));
+		return file->fd < 0 ? ps_fail_errno("open", path) : 0;
+	}
 	if (status || (status = ps_file_open(file, path)))
 		return status;
 	if (file->bytes == saved->shards[shard].bytes)
@@ -111,6 +119,28 @@ int ps_saved_open_shard(const struct til_ps_saved *saved, uint32_t shard, struct
 	ps_file_close(file);
 	return til_fail(-EBADMSG, "%s is damaged: it has %" PRIu64 " bytes and should have %" PRIu64, path, file->bytes,
 	                saved->shards[shard].bytes);
+}
+
+int ps_checkpoint_open(const char *dir, uint64_t number, const atomic_bool *cancelled, struct til_ps_saved **opened)
+{
+	struct til_ps_saved *saved;
+	int status = til_ps_saved_open(dir, number, &saved);
+
+	if (status)
+		return status;
+	saved->cancelled = cancelled;
+	for (uint32_t shard = 0; shard < til_min(saved->info.shard_count, MOST_HELD_FILES); shard++) {
+		struct ps_file file;
+
+		if ((status = ps_saved_open_shard(saved, shard, &file))) {
+			til_ps_saved_close(saved);
+			return status;
+		}
+		saved->shards[shard].is_held = true;
+		saved->shards[shard].held_fd = file.fd;
+	}
+	*opened = saved;
+	return 0;
 }
 
 void ps_tensor_reader_init(struct ps_tensor_reader *reader, const struct ps_file *file,

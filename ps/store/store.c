@@ -17,6 +17,12 @@ static int make_scratch(struct ps_store *store)
 	return store->scratch ? 0 : til_fail(-ENOMEM, "no memory for table \"%s\"", store->spec.name);
 }
 
+static void drop_optimizer_state(struct ps_layout *layout)
+{
+	layout->column_count = 1;
+	layout->item_bytes = layout->columns[0].bytes;
+}
+
 int ps_store_create(const struct ps_table_spec *spec, const struct ps_store_place *place, struct ps_store **store)
 {
 	enum til_ps_type type = spec->options.type;
@@ -36,6 +42,9 @@ int ps_store_create(const struct ps_table_spec *spec, const struct ps_store_plac
 	        .place = *place,
 	        .spec = *spec,
 	};
+
+	if (place->read_only)
+		drop_optimizer_state(&made->layout);
 
 	int status = made->is_wide ? 0 : make_scratch(made);
 

@@ -17,6 +17,7 @@ struct ps_store_place {
 	uint32_t shard_count;
 	struct ps_range range; /* Of a dense table; may be empty. Whole rows, if the table has rows. */
 	int numa_node;         /* Or -1. */
+	bool read_only;        /* It is only loaded from a checkpoint and read, so it keeps no optimizer state. */
 };
 
 #define PS_SCALAR_COUNT 10

@@ -243,3 +243,34 @@ Test(restore, a_folder_has_one_job_at_a_time_and_hosts_can_tell_that_they_see_it
 	cr_assert_geq(lock, 0, "%s", til_last_error());
 	ps_checkpoint_unlock(lock);
 }
+
+Test(restore, an_open_checkpoint_loads_without_optimizer_state_even_once_it_is_removed)
+{
+	struct ps_table_spec spec = spec_of((struct til_ps_table_options){
+	        .name = "rows", .row_length = 8, .optimizer = til_ps_optimizer_defaults(TIL_PS_ADAM, 1)});
+	struct cluster trained = cluster_of(&spec, 1, 1);
+	struct ps_store_place place = {.shard_count = 1, .numa_node = -1, .read_only = true};
+	float row[8], expected[8] = {1, 2, 3, 4, 5, 6, 7, 8};
+	atomic_bool cancelled = true;
+	struct til_ps_saved *saved;
+	struct ps_store *store;
+
+	expect_ok(ps_sparse_set(trained.stores[0][0], &(uint64_t){7}, 1, expected));
+	cluster_save(&trained);
+	expect_ok(ps_checkpoint_open(scratch, 1, &cancelled, &saved));
+	cluster_cut(&trained);
+	expect_ok(cluster_write(&trained));
+	expect_ok(cluster_commit(&trained, 1));
+	expect_error(ps_checkpoint_open(scratch, 1, NULL, &(struct til_ps_saved *){0}), -ENOENT, "there is no");
+
+	expect_ok(ps_store_create(&spec, &place, &store));
+	expect_error(ps_checkpoint_load(saved, store), -ECANCELED, "cancelled");
+	cancelled = false;
+	cr_assert_eq(ps_checkpoint_load(saved, store), 1, "%s", til_last_error());
+	expect_ok(ps_sparse_pull(store, &(uint64_t){7}, 1, row));
+	cr_expect_arr_eq(row, expected, sizeof(row));
+	cr_expect_eq(ps_store_usage(trained.stores[0][0]).bytes - ps_store_usage(store).bytes, 2 * sizeof(row));
+	ps_store_destroy(store);
+	til_ps_saved_close(saved);
+	cluster_free(&trained);
+}
