@@ -33,23 +33,11 @@ struct cm_mad cm_reply_to(const struct cm_arrival *arrival, enum cm_attribute at
 	              arrival->sender_id);
 }
 
-/* A virtual cable, such as a veth pair, passes merged datagrams on as they are, and only a UDP socket cuts them up. */
-static bool reads_a_virtual_cable(const struct til_stack *stack)
-{
-	for (uint64_t rest = stack->links_up; rest; rest &= rest - 1) {
-		const struct til_link_options *link = &stack->links[__builtin_ctzll(rest)]->options;
-
-		if (!link->point_to_point && !link->sockets && !link->bits_per_second)
-			return true;
-	}
-	return false;
-}
-
 void cm_write_tag(const struct til_stack *stack, struct cm_tag_key *key, struct cm_tag_context *context,
                   uint32_t extensions, uint8_t mtu)
 {
 	cm_put24(key->magic, CM_TAG_MAGIC);
-	key->extensions = (uint8_t)(extensions | (reads_a_virtual_cable(stack) ? CM_TAG_UNBATCHED : 0));
+	key->extensions = (uint8_t)(extensions | (til_stack_reads_virtual_cable(stack) ? CM_TAG_UNBATCHED : 0));
 	context->udp_port = htobe16(stack->options.address.udp_port);
 	context->mtu = mtu;
 }

@@ -88,8 +88,9 @@ struct til_stack {
 	unsigned next_link[2]; /* Round-robin counters that spread bulk and urgent connections over the links. */
 	struct til_frame_queue unrouted; /* Datagrams that wait for their next hop's MAC address. */
 	struct til_timer unrouted_timer;
-	struct til_qp_counters retired; /* The sums of destroyed queue pairs. */
-	pthread_mutex_t report_lock;    /* Held to change @qps or @links, and by other threads to read them. */
+	struct til_destination *destinations; /* See net/sharing.c. NULL until used. */
+	struct til_qp_counters retired;       /* The sums of destroyed queue pairs. */
+	pthread_mutex_t report_lock;          /* Held to change @qps or @links, and by other threads to read them. */
 };
 
 /* A caller's UDP port of 0 stands for the standard one. */
@@ -98,6 +99,11 @@ static inline struct til_address til_with_default_port(struct til_address addres
 	if (!address.udp_port)
 		address.udp_port = TIL_ROCE_UDP_PORT;
 	return address;
+}
+
+static inline bool til_is_same_endpoint(const struct til_address *a, const struct til_address *b)
+{
+	return a->udp_port == b->udp_port && !memcmp(a->ip, b->ip, sizeof(a->ip));
 }
 
 /* Copy a whole frame into the link's queue, which leaves before data. Returns 0, -EMSGSIZE, -ENETDOWN or -ENOBUFS. */
@@ -116,6 +122,15 @@ struct til_flow til_link_flow(const struct til_stack *stack, const struct til_li
 /* A UDP source port whose low bits steer frames to @peer_lcore. @entropy fills the rest, for ECMP to hash,
  * unless the link has only the ports of its sockets. */
 uint16_t til_source_port(const struct til_link *link, unsigned entropy, unsigned peer_lcore);
+
+/* A virtual cable, such as a veth pair, passes merged datagrams on as they are, and only a UDP socket cuts them up. */
+bool til_stack_reads_virtual_cable(const struct til_stack *stack);
+
+/* The low bits of the stack's queue-pair numbers: its slot, if it shares its address, or else its lcore. */
+static inline uint32_t til_stack_qp_bits(const struct til_stack *stack)
+{
+	return stack->options.sharing ? stack->options.address.udp_port - TIL_ROCE_UDP_PORT : stack->options.lcore;
+}
 
 /* The IP traffic class of data packets: the DSCP and the ECN bits. */
 static inline uint8_t til_stack_traffic_class(const struct til_stack *stack)

@@ -85,3 +85,14 @@ uint16_t til_source_port(const struct til_link *link, unsigned entropy, unsigned
 		return link->options.sockets->source_port(link->options.context, peer_lcore % TIL_MAX_LCORES);
 	return (uint16_t)(DYNAMIC_PORTS | entropy << TIL_LCORE_BITS | peer_lcore % TIL_MAX_LCORES);
 }
+
+bool til_stack_reads_virtual_cable(const struct til_stack *stack)
+{
+	for (uint64_t rest = stack->links_up; rest; rest &= rest - 1) {
+		const struct til_link_options *link = &stack->links[__builtin_ctzll(rest)]->options;
+
+		if (!link->point_to_point && !link->sockets && !link->bits_per_second)
+			return true;
+	}
+	return false;
+}

@@ -1,5 +1,6 @@
 /* From a burst of frames to the queue pair, the connection manager or the network layer that each is for. */
 #include "cm/cm.h"
+#include "net/sharing.h"
 
 static int dropped(uint64_t *counter)
 {
@@ -33,7 +34,10 @@ static int receive_mad(struct til_stack *stack, struct til_link *link, const str
 	til_packet_source(packet, source.ip);
 	if (link->options.point_to_point)
 		source.udp_port = link->options.peer.udp_port;
-	return til_cm_receive(stack, &source, packet->payload);
+	if (!stack->options.sharing || ((const struct til_hello *)packet->payload)->management_class != TIL_HELLO_CLASS)
+		return til_cm_receive(stack, &source, packet->payload);
+	til_hello_receive(stack, link, source, packet->payload);
+	return TIL_CONSUMED;
 }
 
 TIL_COLD static int receive_damaged(struct til_stack *stack, struct til_link *link, const struct til_packet *packet)

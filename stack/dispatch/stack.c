@@ -1,5 +1,6 @@
 /* Creating and destroying a stack with all its layers, and bringing its links up and down. */
 #include "cm/cm.h"
+#include "net/sharing.h"
 #include <errno.h>
 #include <stdio.h>
 #include <tillite/fanout.h>
@@ -29,6 +30,10 @@ static int read_options(struct til_stack_options *options, const struct til_stac
 	if (options->lcore_count > TIL_MAX_LCORES || options->lcore >= options->lcore_count)
 		return til_fail(-EINVAL, "lcore %u of %u is out of range; an endpoint has at most %d, counted from 0",
 		                options->lcore, options->lcore_count, TIL_MAX_LCORES);
+	if (options->sharing && (options->lcore_count > 1 || !til_is_slot_port(options->address.udp_port)))
+		return til_fail(-EINVAL,
+		                "a stack that shares its address needs one lcore, and a UDP port from %d to %d",
+		                TIL_ROCE_UDP_PORT, TIL_ROCE_UDP_PORT + TIL_MAX_SLOTS - 1);
 	if (options->dscp > LARGEST_DSCP)
 		return til_fail(-EINVAL, "DSCP %u is out of range; use 0 to %d", options->dscp, LARGEST_DSCP);
 	return 0;
@@ -40,7 +45,7 @@ static void on_neighbour_change(struct til_stack *stack)
 
 	for (size_t at = 0; (qp = til_table_next(&stack->qps, &at));)
 		til_path_refresh(qp);
-	til_datagrams_retry(stack);
+	til_datagrams_retry(stack, NULL);
 }
 
 static int create_parts(struct til_stack *stack)
@@ -113,6 +118,7 @@ void til_stack_destroy(struct til_stack *stack)
 		free(stack->links[i]);
 	}
 	til_frame_queue_free(&stack->unrouted);
+	free(stack->destinations);
 	for (size_t i = 0; i < sizeof(stack->wqes) / sizeof(stack->wqes[0]); i++)
 		til_slab_free(&stack->wqes[i]);
 	til_pool_free(&stack->region_pool);
@@ -167,7 +173,7 @@ int til_stack_link_up(struct til_stack *stack, unsigned index, const struct til_
 	til_net_link_changed(stack, index);
 	for (size_t at = 0; (qp = til_table_next(&stack->qps, &at));)
 		til_path_link_up(qp, link);
-	til_datagrams_retry(stack);
+	til_datagrams_retry(stack, NULL);
 	return 0;
 }
 
@@ -203,6 +209,18 @@ void til_stack_link_down(struct til_stack *stack, unsigned index, const char *wh
 	til_net_link_changed(stack, index);
 	for (size_t at = 0; (qp = til_table_next(&stack->qps, &at));)
 		til_path_link_down(qp, link, why ? why : "the link went down");
+}
+
+void til_stack_link_refused(struct til_stack *stack, const struct til_address *peer, const char *why)
+{
+	struct til_qp *qp;
+
+	if (til_net_links_to(stack, peer))
+		return;
+	for (size_t at = 0; (qp = til_table_next(&stack->qps, &at));)
+		if (til_path_awaits_link(qp, peer))
+			til_path_lose_peer(qp, why);
+	til_datagrams_retry(stack, peer);
 }
 
 void til_stack_advance(struct til_stack *stack, uint64_t now_ns)

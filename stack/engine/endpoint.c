@@ -5,6 +5,7 @@
 #include "host/netlink.h"
 #include "host/sysfs.h"
 #include "net/ip.h"
+#include "net/sharing.h"
 #include "port/shm/handshake.h"
 
 #include <errno.h>
@@ -93,6 +94,8 @@ static int choose_address(struct endpoint_config *endpoint, const struct profile
 	const struct til_interface *first = &endpoint->interfaces[0];
 	char others[256];
 
+	if (endpoint->shares_address && !endpoint->interface_count)
+		return 0;
 	if (take_given_address(endpoint, til_settings_text(settings, "address")))
 		return 0;
 	if (first->has_address) {
@@ -173,21 +176,48 @@ static int reserve_address(struct endpoint_config *endpoint, const struct til_se
 	uint16_t given_port = (uint16_t)til_settings_number(settings, "udp-port");
 	bool made_up = !ip_is_set(endpoint->address.ip);
 	char text[TIL_ADDRESS_TEXT_MAX];
+	unsigned tries = ADDRESS_TRIES;
 	int status = -EADDRINUSE;
 
-	for (unsigned try = 0; try < (given_port && !made_up ? 1 : ADDRESS_TRIES) && status == -EADDRINUSE; try++) {
+	if (endpoint->shares_address)
+		tries = TIL_ROCE_UDP_PORT + TIL_MAX_SLOTS - first_port;
+	for (unsigned try = 0; try < (given_port && !made_up ? 1 : tries) && status == -EADDRINUSE; try++) {
 		endpoint->address.udp_port = given_port ? given_port : (uint16_t)(first_port + (made_up ? 0 : try));
 		if (made_up)
 			make_up_address(endpoint);
 		status = try_address(endpoint);
 	}
 	til_address_format(&endpoint->address, text);
+	if (status == -EADDRINUSE && endpoint->shares_address && !given_port)
+		return til_fail(status,
+		                "at most %d processes can share the address %s, and UDP ports %u to %u are all taken; "
+		                "end some, or give this one another `address`",
+		                TIL_MAX_SLOTS, ip_format(endpoint->address.ip, text), first_port,
+		                endpoint->address.udp_port);
 	if (status == -EADDRINUSE)
 		return til_fail(status,
 		                "UDP port %s is taken, by another endpoint or by Soft-RoCE; "
 		                "leave `udp-port` unset to get a free one",
 		                text);
 	return status ? til_fail(status, "cannot reserve %s: %s", text, strerror(-status)) : 0;
+}
+
+int endpoint_share_address(struct endpoint_config *endpoint, struct til_settings *settings)
+{
+	struct til_interface interface = {.size = sizeof(interface)};
+	unsigned port = (unsigned)til_settings_number(settings, "udp-port");
+	int status = til_host_shared_interface(settings, &interface);
+
+	if (status)
+		return status;
+	if (port && !til_is_slot_port(port))
+		return til_fail(-EINVAL,
+		                "%s is %u, but processes that share an address use UDP ports %d to %d; unset it",
+		                til_settings_place(settings, "udp-port"), port, TIL_ROCE_UDP_PORT,
+		                TIL_ROCE_UDP_PORT + TIL_MAX_SLOTS - 1);
+	endpoint->shares_address = true;
+	endpoint->address = interface.address;
+	return *til_settings_text(settings, "interface") ? 0 : til_settings_set(settings, "interface", interface.name);
 }
 
 int endpoint_open(struct endpoint_config *endpoint, const struct profile *profile, const struct til_settings *settings)

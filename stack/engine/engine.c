@@ -89,6 +89,8 @@ static int build(struct til_engine *engine, const struct til_engine_options *opt
 	pthread_mutex_init(&engine->neighbours.lock, NULL);
 	if ((status = til_settings_copy(options->settings, &engine->settings)))
 		return status;
+	if (options->shares_address && (status = endpoint_share_address(&engine->endpoint, engine->settings)))
+		return status;
 	engine->profile = profile_named(profile ? profile : til_host_profile(engine->settings));
 	engine->port_config.settings = engine->settings;
 	engine->port_config.endpoint = &engine->endpoint;
@@ -158,6 +160,8 @@ int til_engine_open(const struct til_engine_options *given, struct til_engine **
 		return status;
 	if (options.lcores > TIL_MAX_LCORES)
 		return til_fail(-EINVAL, "an engine has at most %d lcores, not %u", TIL_MAX_LCORES, options.lcores);
+	if (options.shares_address && options.lcores > 1)
+		return til_fail(-EINVAL, "an engine that shares its address has one lcore, not %u", options.lcores);
 	til_reserve_standard_descriptors();
 	if ((status = create(&options, opened)))
 		return status;

@@ -48,7 +48,12 @@ int engine_refuse_inherited(void);
 /* endpoint.c */
 /* Choose the interfaces and the address, and reserve that. Call endpoint_close() whatever the result. */
 int endpoint_open(struct endpoint_config *endpoint, const struct profile *profile, const struct til_settings *settings);
+/* Before that, for one that shares its address: take the host's, and name its interface in @p settings. */
+int endpoint_share_address(struct endpoint_config *endpoint, struct til_settings *settings);
 void endpoint_close(struct endpoint_config *endpoint);
+
+/* sharing.c: its context is the engine. */
+extern const struct til_sharing_ops engine_sharing_ops;
 
 /* reach.c */
 /* Write the text that til_engine_card() returns and til_engine_reach() reads. */

@@ -32,6 +32,8 @@ static int create_stack(struct til_lcore *lcore)
 	        .peer_timeout_ns = (uint64_t)til_settings_number(settings, "peer-timeout"),
 	        .on_failure = note_failure,
 	        .failure_context = lcore,
+	        .sharing = lcore->engine->endpoint.shares_address ? &engine_sharing_ops : NULL,
+	        .sharing_context = lcore->engine,
 	};
 
 	if (getrandom(&options.seed, sizeof(options.seed), 0) != sizeof(options.seed))

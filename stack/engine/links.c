@@ -58,6 +58,16 @@ static void give_up_on(struct til_lcore *lcore, struct port_queue *queue)
 	til_stack_link_down(lcore->stack, queue->port->first_link, port_failure(queue->port));
 }
 
+static void report_refusals(struct til_lcore *lcore)
+{
+	struct port *port = engine_local_port(lcore->engine);
+	struct til_address peer;
+	char why[TIL_ERROR_MAX];
+
+	while (port->ops->take_refusal(port, &peer, why))
+		til_stack_link_refused(lcore->stack, &peer, why);
+}
+
 bool lcore_apply_news(struct til_lcore *lcore)
 {
 	if (lcore->inherited)
@@ -75,6 +85,8 @@ bool lcore_apply_news(struct til_lcore *lcore)
 		for (uint64_t added = up & ~lcore->ports.links_up; added; added &= added - 1)
 			attach(lcore, *queue, (unsigned)__builtin_ctzll(added));
 	}
+	if (lcore->engine->endpoint.shares_address)
+		report_refusals(lcore);
 	neighbours_deliver(lcore);
 	return true;
 }

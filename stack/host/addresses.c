@@ -3,7 +3,12 @@
 #include "host/netlink.h"
 #include "net/ip.h"
 
+#include <errno.h>
 #include <ifaddrs.h>
+#include <net/if.h>
+
+/* For IFF_LOWER_UP. It must follow <net/if.h>, whose definitions it then leaves out. */
+#include <linux/if.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -95,4 +100,73 @@ void host_read_address(struct til_interface *interface)
 	interface->prefix_length = (uint8_t)prefix;
 	interface->address.udp_port = TIL_ROCE_UDP_PORT;
 	netlink_gateway(interface->index, ip_family(interface->address.ip), interface->gateway);
+}
+
+/* Set @p name to the interface that has @p wanted or, if that is unset, to one that is up. @return How many fit. */
+static unsigned find_interfaces(const uint8_t wanted[16], char name[TIL_INTERFACE_NAME_MAX])
+{
+	struct ifaddrs *all = all_addresses();
+	unsigned count = 0;
+	uint8_t ip[16];
+
+	for (const struct ifaddrs *entry = all; entry; entry = entry->ifa_next) {
+		bool is_up = (entry->ifa_flags & (IFF_LOWER_UP | IFF_LOOPBACK)) == IFF_LOWER_UP;
+		int length = (int)strcspn(entry->ifa_name, ":"); /* An address may have a label, as eth0:1. */
+		char device[TIL_INTERFACE_NAME_MAX];
+
+		if (read_ip(entry, ip) < 0 || (ip_is_set(wanted) ? memcmp(ip, wanted, sizeof(ip)) != 0 : !is_up))
+			continue;
+		snprintf(device, sizeof(device), "%.*s", length, entry->ifa_name);
+		count += !count || strcmp(device, name) != 0;
+		memcpy(name, device, sizeof(device));
+	}
+	freeifaddrs(all);
+	return count;
+}
+
+static int choose_interface(const uint8_t given_address[16], char name[TIL_INTERFACE_NAME_MAX])
+{
+	char others[256];
+
+	if (ip_is_set(given_address) && find_interfaces(given_address, name))
+		return 0;
+	if (if_indextoname(netlink_default_interface(AF_INET), name) ||
+	    if_indextoname(netlink_default_interface(AF_INET6), name))
+		return 0;
+	snprintf(name, TIL_INTERFACE_NAME_MAX, "lo");
+	if (find_interfaces((uint8_t[16]){0}, name) <= 1)
+		return 0;
+	host_list_interfaces(others, sizeof(others));
+	return til_fail(-ENODEV,
+	                "several interfaces are up, and there is no default route; set `interface` to one of %s",
+	                others);
+}
+
+int til_host_shared_interface(const struct til_settings *settings, struct til_interface *out)
+{
+	struct til_interface interface = {.size = sizeof(interface)};
+	bool is_named = settings && *til_settings_text(settings, "interface");
+	char name[TIL_INTERFACE_NAME_MAX] = "";
+	uint8_t given[16];
+	int status;
+
+	ip_parse(settings ? til_settings_text(settings, "address") : "", given);
+	if (out->size < sizeof(out->size))
+		return til_fail(-EINVAL, "struct til_interface has size %zu; set it to sizeof(struct til_interface)",
+		                out->size);
+	if ((!is_named && (status = choose_interface(given, name))) ||
+	    (status = til_host_interface(settings, is_named ? NULL : name, &interface)))
+		return status;
+	if (ip_is_set(given))
+		memcpy(interface.address.ip, given, sizeof(given));
+	else if (!interface.has_address && interface.is_loopback) /* It is down, as in a new network namespace. */
+		ip_parse("127.0.0.1", interface.address.ip);
+	else if (!interface.has_address)
+		return til_fail(-EADDRNOTAVAIL, "interface %s has no address; set `interface` to another, or `address`",
+		                interface.name);
+	interface.has_address = true;
+	interface.address.udp_port = TIL_ROCE_UDP_PORT;
+	interface.size = out->size;
+	memcpy(out, &interface, til_min(out->size, sizeof(interface)));
+	return 0;
 }

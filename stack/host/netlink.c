@@ -19,6 +19,8 @@ struct request {
 struct route {
 	unsigned index;
 	unsigned prefix_length;
+	unsigned first_of_several; /* The first interface of a route with several next hops. */
+	uint32_t metric;
 	uint8_t gateway[16];
 	uint8_t source[16];
 };
@@ -57,6 +59,11 @@ static int read_route(const struct nlmsghdr *message, void *context)
 	{
 		if (mnl_attr_get_type(attribute) == RTA_OIF)
 			route->index = mnl_attr_get_u32(attribute);
+		if (mnl_attr_get_type(attribute) == RTA_MULTIPATH)
+			route->first_of_several =
+			        (unsigned)((const struct rtnexthop *)mnl_attr_get_payload(attribute))->rtnh_ifindex;
+		if (mnl_attr_get_type(attribute) == RTA_PRIORITY)
+			route->metric = mnl_attr_get_u32(attribute);
 		if (mnl_attr_get_type(attribute) == RTA_GATEWAY)
 			ip_set(route->gateway, header->rtm_family, mnl_attr_get_payload(attribute));
 		if (mnl_attr_get_type(attribute) == RTA_PREFSRC)
@@ -85,6 +92,32 @@ void netlink_gateway(unsigned index, int family, uint8_t gateway[16])
 	header->rtm_family = (unsigned char)family;
 	ask(message, keep_widest, &widest);
 	memcpy(gateway, widest.gateway, sizeof(widest.gateway));
+}
+
+static int keep_best_default(const struct nlmsghdr *message, void *context)
+{
+	const struct rtmsg *header = mnl_nlmsg_get_payload(message);
+	struct route *best = context, route;
+
+	read_route(message, &route);
+	if (!route.index)
+		route.index = route.first_of_several;
+	if (header->rtm_table == RT_TABLE_MAIN && header->rtm_type == RTN_UNICAST && !route.prefix_length &&
+	    !(header->rtm_flags & RTNH_F_LINKDOWN) && (!best->index || route.metric < best->metric))
+		*best = route;
+	return MNL_CB_OK;
+}
+
+unsigned netlink_default_interface(int family)
+{
+	struct request request;
+	struct nlmsghdr *message = begin(&request, RTM_GETROUTE, NLM_F_DUMP);
+	struct rtmsg *header = mnl_nlmsg_put_extra_header(message, sizeof(*header));
+	struct route best = {0};
+
+	header->rtm_family = (unsigned char)family;
+	ask(message, keep_best_default, &best);
+	return best.index;
 }
 
 int til_host_route(const struct til_address *peer, const char *interface, struct til_route *found)

@@ -1,6 +1,7 @@
 #include "net/datagram.h"
 
 #include "net/network.h"
+#include "net/sharing.h"
 #include "wire/packet.h"
 #include <errno.h>
 
@@ -43,7 +44,9 @@ static int park(struct til_stack *stack, const struct til_datagram *datagram, co
 
 	*copy = *datagram;
 	if (!copy->expiry_ns)
-		copy->expiry_ns = stack->now_ns + NEIGHBOUR_WAIT_NS;
+		copy->expiry_ns =
+		        stack->now_ns +
+		        (til_shares_address(stack, &copy->peer) ? stack->options.peer_timeout_ns : NEIGHBOUR_WAIT_NS);
 	memcpy(copy + 1, payload, datagram->length);
 	til_timer_no_later(&stack->timers, &stack->unrouted_timer, stack->now_ns + RETRY_NS);
 	return 0;
@@ -55,16 +58,19 @@ int til_datagram_send(struct til_stack *stack, const struct til_datagram *datagr
 	struct til_link *link = til_link_pick(stack, til_net_links_to(stack, &datagram->peer), datagram->spread);
 	uint8_t mac[6];
 
-	if (!link)
+	if (!link && !til_shares_address(stack, &datagram->peer))
 		return -ENETUNREACH;
-	bool resolved = til_net_resolve(stack, link->index, &datagram->peer, mac);
+	if (!link)
+		til_sharing_request_link(stack, &datagram->peer);
+
+	bool resolved = link && til_net_resolve(stack, link->index, &datagram->peer, mac);
 
 	if (til_frame_queue_bytes(resolved ? &link->control : &stack->unrouted) > backlog)
 		return -ENOBUFS;
 	return resolved ? emit(stack, link, mac, datagram, payload) : park(stack, datagram, payload);
 }
 
-void til_datagrams_retry(struct til_stack *stack)
+void til_datagrams_retry(struct til_stack *stack, const struct til_address *unreachable)
 {
 	struct til_frame_queue waiting = stack->unrouted;
 	const struct til_queued *record;
@@ -75,6 +81,7 @@ void til_datagrams_retry(struct til_stack *stack)
 		const struct til_datagram *datagram = (const void *)record->data;
 
 		if (stack->now_ns >= datagram->expiry_ns ||
+		    (unreachable && til_is_same_endpoint(unreachable, &datagram->peer)) ||
 		    til_datagram_send(stack, datagram, datagram + 1, UINT32_MAX))
 			til_counter_add(&stack->counters.drop_no_neighbour, 1);
 	}
@@ -83,7 +90,7 @@ void til_datagrams_retry(struct til_stack *stack)
 
 void til_datagrams_on_timer(struct til_timer *timer)
 {
-	til_datagrams_retry(til_container_of(timer, struct til_stack, unrouted_timer));
+	til_datagrams_retry(til_container_of(timer, struct til_stack, unrouted_timer), NULL);
 }
 
 int til_stack_send_mad(struct til_stack *stack, const struct til_address *peer, unsigned peer_lcore, unsigned attempt,

@@ -19,7 +19,7 @@ struct til_datagram {
 };
 
 /*
- * Copy a datagram into its link's queue, or into that of those waiting for a neighbour.
+ * Copy a datagram into its link's queue, or into that of those waiting for a neighbour or a local link.
  * Returns 0, -ENETUNREACH, or -ENOBUFS if that queue already holds more than @backlog bytes.
  */
 int til_datagram_send(struct til_stack *stack, const struct til_datagram *datagram, const void *payload,
@@ -32,8 +32,8 @@ int til_datagram_send(struct til_stack *stack, const struct til_datagram *datagr
 int til_stack_send_mad(struct til_stack *stack, const struct til_address *peer, unsigned peer_lcore, unsigned attempt,
                        const uint8_t mad[TIL_MAD_SIZE]);
 
-/* Send the datagrams whose next hop has been resolved, and drop those that have waited too long. */
-void til_datagrams_retry(struct til_stack *stack);
+/* Send the datagrams whose next hop has been resolved, and drop those that are too old or for @unreachable. */
+void til_datagrams_retry(struct til_stack *stack, const struct til_address *unreachable);
 void til_datagrams_on_timer(struct til_timer *timer);
 
 #endif

@@ -1,5 +1,6 @@
 /* Which links reach a peer, and through whom. */
 #include "net/net.h"
+#include "net/sharing.h"
 
 #include <errno.h>
 
@@ -28,7 +29,7 @@ uint64_t til_net_links_to(struct til_stack *stack, const struct til_address *pee
 		else if (other_end->udp_port == peer->udp_port && memcmp(other_end->ip, peer->ip, 16) == 0)
 			return rest & -rest;
 	}
-	return shared;
+	return til_shares_address(stack, peer) ? 0 : shared;
 }
 
 uint32_t til_stack_path_mtu(struct til_stack *stack, const struct til_address *peer)

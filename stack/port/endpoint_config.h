@@ -18,10 +18,11 @@ struct endpoint_config {
 	uint8_t gateway[16];
 	bool gateway_given; /* The settings name a router, which overrides the kernel's routes. */
 	bool kernel_has_address;
-	int port_socket;  /* Reserves the UDP port against the kernel and other endpoints. */
-	int listener;     /* Where processes on this host ask for a shared-memory link. */
-	uint64_t host_id; /* Equal for processes that can share such a link: same boot and network namespace. */
-	int numa_node;    /* The NIC's, or -1. */
+	bool shares_address; /* See til_engine_options. */
+	int port_socket;     /* Reserves the UDP port against the kernel and other endpoints. */
+	int listener;        /* Where processes on this host ask for a shared-memory link. */
+	uint64_t host_id;    /* Equal for processes that can share such a link: same boot and network namespace. */
+	int numa_node;       /* The NIC's, or -1. */
 	unsigned interface_count;
 	struct til_interface interfaces[TIL_MAX_PORTS];
 	/* A secret on the endpoint's card, which gets another user's process a link. "" admits only this user. */

@@ -128,6 +128,10 @@ struct port_ops {
 	 * @retval -EACCES       One of another user than @p peer names has it.
 	 */
 	int (*connect)(struct port *port, const struct local_peer *peer, uint64_t timeout_ns);
+	/* With connect(), for an endpoint that shares its address: have service() make a link to another slot. */
+	void (*request_link)(struct port *port, const struct til_address *peer);
+	/* Take the news that such a link cannot be made. @return false if there is none. */
+	bool (*take_refusal)(struct port *port, struct til_address *peer, char why[TIL_ERROR_MAX]);
 	/* With connect(): the address at the other end of a link that the calling lcore has attached. */
 	const struct til_address *(*peer)(const struct port *port, unsigned link);
 	/* Optional, any thread: find out, within a moment, the MTU of the path to a peer beyond a router. */

@@ -1,5 +1,6 @@
 /* The queue-pair state machine. */
 #include "net/network.h"
+#include "net/sharing.h"
 #include "rc/qp.h"
 #include <errno.h>
 
@@ -13,12 +14,16 @@ enum {
 /* 64-bit PSNs start here and not at 0, so that those of duplicates and probes never wrap below zero. */
 #define PSN_ORIGIN (UINT64_C(1) << 32)
 
-static int check_path(struct til_stack *stack, struct til_qp_attributes *attributes)
+static int check_path(struct til_stack *stack, struct til_qp_attributes *attributes, bool named_by_gid)
 {
 	char peer[TIL_ADDRESS_TEXT_MAX];
 
 	if (til_check_path_mtu(attributes->path_mtu))
 		return -EINVAL;
+	if (named_by_gid && !til_net_links_to(stack, &attributes->peer)) {
+		attributes->path_mtu = attributes->path_mtu ? attributes->path_mtu : TIL_MAX_PATH_MTU;
+		return 0;
+	}
 	if (!til_net_links_to(stack, &attributes->peer))
 		return til_fail(-ENETUNREACH, "no link that is up reaches %s; check the interface, address and gateway",
 		                til_address_format(&attributes->peer, peer));
@@ -31,8 +36,10 @@ static int check_path(struct til_stack *stack, struct til_qp_attributes *attribu
 
 static int check_receiving(struct til_qp *qp, struct til_qp_attributes *attributes)
 {
-	attributes->peer = til_with_default_port(attributes->peer);
-	if (attributes->dest_qp_num <= TIL_CM_QPN || attributes->dest_qp_num > TIL_24_BITS)
+	qp->named_by_gid = til_is_named_by_gid(qp->stack, &attributes->peer);
+	attributes->peer = qp->named_by_gid ? til_sharing_locate(qp->stack, &attributes->peer, attributes->dest_qp_num)
+	                                    : til_with_default_port(attributes->peer);
+	if ((attributes->dest_qp_num <= TIL_CM_QPN && !qp->named_by_gid) || attributes->dest_qp_num > TIL_24_BITS)
 		return til_fail(-EINVAL, "dest_qp_num %#x is out of range; use 2 to %#x", attributes->dest_qp_num,
 		                TIL_24_BITS);
 	if (attributes->extensions & ~(uint32_t)TIL_EXTENSION_SELECTIVE_REPEAT)
@@ -41,7 +48,7 @@ static int check_receiving(struct til_qp *qp, struct til_qp_attributes *attribut
 		return til_fail(-EINVAL, "max_dest_rd_atomic %u and min_rnr_timer %u must be at most %d and %d",
 		                attributes->max_dest_rd_atomic, attributes->min_rnr_timer, TIL_MAX_RD_ATOMIC,
 		                LARGEST_TIMER_CODE);
-	return check_path(qp->stack, attributes);
+	return check_path(qp->stack, attributes, qp->named_by_gid);
 }
 
 static int check_sending(const struct til_qp_attributes *attributes)
@@ -59,27 +66,21 @@ static void start_receiving(struct til_qp *qp, const struct til_qp_attributes *a
 {
 	struct til_stack *stack = qp->stack;
 	struct til_responder *responder = &qp->responder;
-	struct til_link *link = til_path_choose(qp, til_net_links_to(stack, &attributes->peer));
 
 	pthread_mutex_lock(&stack->report_lock);
 	qp->peer = attributes->peer;
 	qp->peer_qp_num = attributes->dest_qp_num;
-	qp->source_port = til_source_port(link, (unsigned)til_random(&stack->random_state), attributes->dest_qp_num);
 	qp->path_mtu = (uint16_t)attributes->path_mtu;
 	qp->mtu_shift = (uint8_t)__builtin_ctz(attributes->path_mtu);
 	qp->selective = attributes->extensions & TIL_EXTENSION_SELECTIVE_REPEAT;
 	pthread_mutex_unlock(&stack->report_lock);
-	qp->point_to_point = link->options.point_to_point;
 	responder->expected_psn = PSN_ORIGIN + (attributes->rq_psn & TIL_24_BITS);
 	responder->ackable_psn = responder->expected_psn - 1;
 	responder->access = (uint8_t)attributes->access;
 	responder->max_dest_rd_atomic = attributes->max_dest_rd_atomic;
 	responder->min_rnr_timer = attributes->min_rnr_timer;
 	til_publish(qp->state, TIL_QP_RTR);
-	qp->home_link = link->index;
-	til_path_move(qp, link);
-	til_congestion_init(qp);
-	qp->opcodes = til_requester_opcodes(qp);
+	til_path_open(qp);
 }
 
 static void start_sending(struct til_qp *qp, const struct til_qp_attributes *attributes)

@@ -1,5 +1,6 @@
 /* Which link a connection uses. A queue pair keeps its PSNs when it moves, so nothing is lost or executed twice. */
-#include "net/network.h"
+#include "net/explain.h"
+#include "net/sharing.h"
 #include "rc/qp.h"
 
 enum {
@@ -9,18 +10,13 @@ enum {
 };
 
 /* The first link depends on the endpoint's address, so that endpoints with one connection each spread too. */
-struct til_link *til_path_choose(struct til_qp *qp, uint64_t mask)
+static struct til_link *choose_link(struct til_qp *qp, uint64_t mask)
 {
 	struct til_stack *stack = qp->stack;
 	const struct til_address *self = &stack->options.address;
 	unsigned first = (unsigned)self->ip[15] + self->udp_port + stack->options.lcore;
 
 	return til_link_pick(stack, mask, first + stack->next_link[qp->urgent]++);
-}
-
-static bool is_connected(const struct til_qp *qp)
-{
-	return qp->type == TIL_QP_RC && (qp->state == TIL_QP_RTR || qp->state == TIL_QP_RTS);
 }
 
 static void route_by(struct til_qp *qp, const uint8_t mac[6])
@@ -36,6 +32,15 @@ static void route_by(struct til_qp *qp, const uint8_t mac[6])
 		til_qp_wake(qp);
 	if (qp->responder.ack_owed)
 		til_qp_owe_ack(qp);
+}
+
+void til_path_rebuild_headers(struct til_qp *qp)
+{
+	uint8_t mac[6];
+
+	memcpy(mac, qp->headers.bytes, sizeof(mac));
+	if (qp->routed)
+		route_by(qp, mac);
 }
 
 void til_path_refresh(struct til_qp *qp)
@@ -67,6 +72,63 @@ void til_path_move(struct til_qp *qp, struct til_link *link)
 	til_path_refresh(qp);
 	if (was_routed && !qp->routed)
 		route_by(qp, old_mac);
+}
+
+static void start_on(struct til_qp *qp, struct til_link *link)
+{
+	struct til_stack *stack = qp->stack;
+
+	pthread_mutex_lock(&stack->report_lock);
+	qp->source_port = til_source_port(link, (unsigned)til_random(&stack->random_state), qp->peer_qp_num);
+	pthread_mutex_unlock(&stack->report_lock);
+	qp->point_to_point = link->options.point_to_point;
+	qp->home_link = link->index;
+	til_path_move(qp, link);
+	til_congestion_init(qp);
+	qp->opcodes = til_requester_opcodes(qp);
+	if (qp->state == TIL_QP_RTS)
+		til_congestion_apply(qp);
+	if (qp->named_by_gid)
+		til_hello_start(qp);
+}
+
+static void fail_for_want_of_link(struct til_qp *qp)
+{
+	til_qp_stop(qp, qp->requester.oldest, TIL_WC_RETRY_EXC_ERR);
+	til_qp_raise(qp, TIL_EVENT_QP_FATAL);
+}
+
+void til_path_lose_peer(struct til_qp *qp, const char *why)
+{
+	til_qp_diagnose(qp, why);
+	qp->lost_peer = qp->point_to_point = true; /* So that no other link takes the connection. */
+	if (qp->requester.oldest)
+		fail_for_want_of_link(qp);
+}
+
+void til_path_open(struct til_qp *qp)
+{
+	struct net_path path = {.stack = qp->stack, .peer = &qp->peer};
+	uint64_t links = til_net_links_to(qp->stack, &qp->peer);
+	char why[TIL_ERROR_MAX / 2];
+
+	if (qp->peer_qp_num <= TIL_CM_QPN) {
+		til_path_lose_peer(qp, "no connected queue pair can have that number");
+	} else if (links) {
+		start_on(qp, choose_link(qp, links));
+	} else if (til_shares_address(qp->stack, &qp->peer)) {
+		qp->point_to_point = true;
+		til_sharing_request_link(qp->stack, &qp->peer);
+	} else {
+		net_explain_route(&path, why, sizeof(why));
+		til_path_lose_peer(qp, why);
+	}
+}
+
+bool til_path_awaits_link(const struct til_qp *qp, const struct til_address *peer)
+{
+	return til_qp_is_connected(qp) && qp->named_by_gid && !qp->link && !qp->lost_peer &&
+	       til_is_same_endpoint(&qp->peer, peer);
 }
 
 void til_path_learn_mac(struct til_qp *qp, const struct til_link *link, const uint8_t source_mac[6])
@@ -127,23 +189,31 @@ void til_path_follow(struct til_qp *qp, struct til_link *link)
 
 void til_path_link_up(struct til_qp *qp, struct til_link *link)
 {
-	if (is_connected(qp) && !qp->point_to_point && (!qp->link || link->index == qp->home_link) &&
+	if (til_qp_is_connected(qp) && !qp->point_to_point && (!qp->link || link->index == qp->home_link) &&
 	    candidates(qp) >> link->index & 1)
 		til_path_move(qp, link);
+	else if (link->options.point_to_point && til_path_awaits_link(qp, &link->options.peer))
+		start_on(qp, link);
 }
 
 void til_path_link_down(struct til_qp *qp, struct til_link *link, const char *why)
 {
 	if (qp->link != link)
 		return;
-	if (is_connected(qp) && !qp->point_to_point) {
-		til_path_move(qp, til_path_choose(qp, candidates(qp)));
+	if (til_qp_is_connected(qp) && !qp->point_to_point) {
+		til_path_move(qp, choose_link(qp, candidates(qp)));
 		return;
 	}
 	til_path_move(qp, NULL);
-	if (is_connected(qp)) {
+	if (!til_qp_is_connected(qp))
+		return;
+	if (qp->named_by_gid && !qp->hello.has_met && !qp->established) {
+		/* The link may have led to the slot's previous process. */
+		til_sharing_request_link(qp->stack, &qp->peer);
+	} else if (qp->named_by_gid) {
+		til_path_lose_peer(qp, why);
+	} else {
 		til_qp_diagnose(qp, why);
-		til_qp_stop(qp, qp->requester.oldest, TIL_WC_RETRY_EXC_ERR);
-		til_qp_raise(qp, TIL_EVENT_QP_FATAL);
+		fail_for_want_of_link(qp);
 	}
 }

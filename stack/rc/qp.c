@@ -73,7 +73,7 @@ static int give_number(struct til_qp *qp)
 	pthread_mutex_lock(&stack->report_lock);
 	int error = til_table_insert(&stack->qps, qp, &stack->random_state, &key);
 
-	qp->qp_num = key << TIL_LCORE_BITS | stack->options.lcore;
+	qp->qp_num = key << TIL_LCORE_BITS | til_stack_qp_bits(stack);
 	pthread_mutex_unlock(&stack->report_lock);
 	if (error == -ENOSPC)
 		return til_fail(error, "an lcore holds at most %u queue pairs; use more lcores", stack->qps.count);
@@ -146,6 +146,7 @@ void til_qp_reset(struct til_qp *qp)
 	til_responder_flush_ack(qp);
 	til_path_move(qp, NULL);
 	til_timer_cancel(&qp->stack->timers, &qp->timer);
+	til_timer_cancel(&qp->stack->timers, &qp->hello.timer);
 	til_scoreboard_drop(qp);
 	til_requester_discard(&qp->requester);
 	til_hold_clear(qp->stack, &qp->responder.hold);
@@ -170,6 +171,7 @@ void til_qp_reset(struct til_qp *qp)
 	qp->peer_qp_num = qp->receives.count = 0;
 	qp->events_for_observer = qp->events_for_user = 0;
 	qp->established = qp->selective = qp->point_to_point = qp->paced = false;
+	qp->named_by_gid = qp->lost_peer = qp->hello.has_met = qp->hello.is_confirmed = false;
 	qp->heard_ns = 0;
 	qp->path_mtu = 0;
 	qp->state = TIL_QP_RESET;

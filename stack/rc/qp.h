@@ -16,6 +16,14 @@
 /* The opcodes of a kind of work request, by whether the packet is its first, and whether it is its last. */
 typedef uint8_t til_data_opcodes[2][2];
 
+/* See hello.c. */
+struct til_hello_state {
+	struct til_timer timer;
+	uint8_t count;
+	bool has_met;      /* A hello has come from the peer, so it is tillite. */
+	bool is_confirmed; /* The peer has taken this end's hello. */
+};
+
 /* The members that every packet uses come first, up to the first few counters: receive.c prefetches that far. */
 struct til_qp {
 	struct til_stack *stack;
@@ -64,10 +72,18 @@ struct til_qp {
 	bool may_split_writes;
 	bool unbatched;    /* The peer reads frames off a virtual cable, where merged ones would arrive still merged. */
 	uint8_t home_link; /* The link first chosen. After a failover the connection returns to it when it is up. */
+	bool named_by_gid; /* The peer was given without a UDP port, to a stack that shares its address. */
+	bool lost_peer;    /* Such a peer cannot be reached, as the diagnosis says. The next request fails. */
+	struct til_hello_state hello;
 	til_event_fn *observer, *event_handler;
 	void *observer_context;
 	char *diagnosis;
 };
+
+static inline bool til_qp_is_connected(const struct til_qp *qp)
+{
+	return qp->type == TIL_QP_RC && (qp->state == TIL_QP_RTR || qp->state == TIL_QP_RTS);
+}
 
 static inline uint32_t til_packets_for(const struct til_qp *qp, uint32_t length)
 {
@@ -186,8 +202,13 @@ void til_qp_fail(struct til_qp *qp, const struct til_wqe *culprit, enum til_wc_s
 void til_qp_fail_on_overrun(struct til_qp *qp) TIL_COLD;
 
 /* path.c */
-/* Choose a link of @mask for a connection, in round robin. */
-struct til_link *til_path_choose(struct til_qp *qp, uint64_t mask);
+/* Give a new connection its first link. One that is named by GID may have to wait for it, or may get none. */
+void til_path_open(struct til_qp *qp);
+bool til_path_awaits_link(const struct til_qp *qp, const struct til_address *peer);
+/* The peer of a connection that is named by GID is out of reach for good. Requests fail with @why, now or later. */
+void til_path_lose_peer(struct til_qp *qp, const char *why);
+/* Call after a change to the peer's UDP port or to @unbatched. */
+void til_path_rebuild_headers(struct til_qp *qp);
 /* Send over @link from now on; NULL for none. */
 void til_path_move(struct til_qp *qp, struct til_link *link);
 /* Look the next hop up again. */
@@ -200,6 +221,13 @@ void til_path_suspect(struct til_qp *qp);
 void til_path_follow(struct til_qp *qp, struct til_link *link);
 void til_path_link_up(struct til_qp *qp, struct til_link *link);
 void til_path_link_down(struct til_qp *qp, struct til_link *link, const char *why);
+
+/* hello.c */
+void til_hello_start(struct til_qp *qp);
+/* Send another hello, if the connection still needs an answer. */
+void til_hello_repeat(struct til_qp *qp);
+void til_hello_receive(struct til_stack *stack, const struct til_link *link, struct til_address source,
+                       const uint8_t mad[TIL_MAD_SIZE]);
 
 /* ud.c */
 int til_ud_post(struct til_qp *qp, const struct til_send_wr *wr, uint32_t length);

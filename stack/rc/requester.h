@@ -137,6 +137,8 @@ void til_retry_restart_timer(struct til_qp *qp);
 void til_retry_on_progress(struct til_qp *qp);
 /* Go-back-N: after a loss, send again from the oldest unacknowledged packet. */
 void til_retry_go_back(struct til_qp *qp);
+/* The same, but it spends no retry: what was sent went to the wrong place. */
+void til_retry_start_over(struct til_qp *qp);
 void til_retry_after_rnr(struct til_qp *qp, uint8_t timer_code);
 /* Act on whatever is due. Returns when to be called again. */
 uint64_t til_retry_on_timer(struct til_qp *qp);

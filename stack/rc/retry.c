@@ -70,6 +70,13 @@ static void rewind_to_unacked(struct til_qp *qp)
 	til_qp_arm_timer(qp, qp->stack->now_ns + TIL_WATCH_NS);
 }
 
+void til_retry_start_over(struct til_qp *qp)
+{
+	rewind_to_unacked(qp);
+	qp->requester.timeouts = qp->requester.retries = 0;
+	til_qp_wake(qp);
+}
+
 /* The payload size of the oldest unacknowledged packet, or of the READ response that is awaited. */
 static uint32_t stuck_payload(const struct til_qp *qp)
 {
@@ -230,6 +237,7 @@ static void on_timeout(struct til_qp *qp)
 	requester->probe_due |= stuck_payload(qp) > MTU_SAFE_PAYLOAD &&
 	                        (requester->timeouts >= SUSPICIOUS_TIMEOUTS ||
 	                         (!qp->selective && requester->retries == requester->retry_cnt));
+	til_hello_repeat(qp);
 	if (requester->timeouts % SUSPICIOUS_TIMEOUTS == 0)
 		til_path_suspect(qp);
 	til_qp_wake(qp);
@@ -246,8 +254,8 @@ static void watch_for_stall(struct til_qp *qp)
 		requester->stalled_packets = qp->counters.tx_packets;
 		requester->stalled_checks = 0;
 	}
-	if (++requester->stalled_checks > SUSPICIOUS_TIMEOUTS &&
-	    now_ns - requester->stalled_ns >= qp->stack->options.peer_timeout_ns)
+	if (qp->lost_peer || (++requester->stalled_checks > SUSPICIOUS_TIMEOUTS &&
+	                      now_ns - requester->stalled_ns >= qp->stack->options.peer_timeout_ns))
 		give_up(qp, requester->stalled_ns);
 	else if (!qp->routed)
 		til_path_suspect(qp);

@@ -1,6 +1,6 @@
 /* Unreliable datagram queue pairs. A datagram is copied as it is posted, and completes at once. */
-#include "net/datagram.h"
 #include "net/network.h"
+#include "net/sharing.h"
 #include "rc/qp.h"
 #include <errno.h>
 
@@ -30,8 +30,10 @@ int til_ud_post(struct til_qp *qp, const struct til_send_wr *wr, uint32_t length
 	    wr->ud.qp_num > TIL_24_BITS)
 		return til_fail(-EINVAL, "a UD queue pair takes only SENDs, each with ud.peer and a 24-bit ud.qp_num");
 
-	struct til_address address = til_with_default_port(*wr->ud.peer);
-	uint32_t mtu = til_stack_path_mtu(qp->stack, &address);
+	bool by_gid = til_is_named_by_gid(qp->stack, wr->ud.peer);
+	struct til_address address = by_gid ? til_sharing_locate(qp->stack, wr->ud.peer, wr->ud.qp_num)
+	                                    : til_with_default_port(*wr->ud.peer);
+	uint32_t mtu = by_gid ? til_sharing_datagram_mtu(qp->stack, &address) : til_stack_path_mtu(qp->stack, &address);
 
 	if (!mtu)
 		return til_fail(-ENETUNREACH, "no link that is up reaches %s", til_address_format(wr->ud.peer, peer));
@@ -56,7 +58,8 @@ int til_ud_post(struct til_qp *qp, const struct til_send_wr *wr, uint32_t length
 	};
 
 	til_sges_gather(wr->sges, 0, payload, length);
-	if (til_datagram_send(qp->stack, &datagram, payload, BACKLOG_BYTES))
+	if (by_gid ? til_sharing_send_datagram(qp->stack, &datagram, payload, BACKLOG_BYTES)
+	           : til_datagram_send(qp->stack, &datagram, payload, BACKLOG_BYTES))
 		return -EAGAIN;
 	til_counter_add(&qp->counters.tx_packets, 1);
 	til_counter_add(&qp->counters.tx_bytes, length);

@@ -30,6 +30,16 @@ struct til_engine_options {
 	const char *name;                    /**< For captures and `tillite top`, as "worker-3". */
 	unsigned lcores;                     /**< Default 1. */
 	unsigned busy_threads_on_host;       /**< Of the whole job, to choose the idle policy. 0 if unknown. */
+	/**
+	 * Behave as one of the processes that use a host's RDMA device. The engine has one lcore, and the address
+	 * that til_host_shared_interface() gives, whatever its profile.
+	 *
+	 * A peer whose UDP port is given as 0 is then found by its address and its queue-pair number or service, with
+	 * no til_engine_reach(). An unset or loopback address means this host. As on hardware, a peer that is absent
+	 * or has exited is reported only when something is sent to it. Two tillite ends agree on extensions by
+	 * themselves, so leave til_qp_attributes.extensions at 0.
+	 */
+	bool shares_address;
 };
 
 /**
@@ -39,7 +49,7 @@ struct til_engine_options {
  * @retval -ENODEV        No such interface, or it is not what the profile drives.
  * @retval -ENETDOWN      No interface has a carrier.
  * @retval -EADDRNOTAVAIL Neither the settings nor the interface give an address.
- * @retval -EADDRINUSE    Another host has the address, or another process the UDP port.
+ * @retval -EADDRINUSE    Another host has the address, or other processes the UDP port or all 64 slots.
  * @retval -EPERM         A capability is missing.
  * @retval -ENOMEM        Hugepages or a memory limit fall short.
  * @retval -ENOTSUP       DPDK is needed, but is not installed, or tillite was built without it.

@@ -58,6 +58,14 @@ struct til_route {
  */
 TIL_API int til_host_interface(const struct til_settings *settings, const char *name, struct til_interface *interface);
 /**
+ * The interface, and in it the address, of an engine that shares its address (see engine.h). It is the first that the
+ * settings name; or else the default route's, the only one that is up and has an address, or loopback.
+ *
+ * @retval -ENODEV        The interface that is named does not exist, or several are up and none has a default route.
+ * @retval -EADDRNOTAVAIL It has no address.
+ */
+TIL_API int til_host_shared_interface(const struct til_settings *settings, struct til_interface *interface);
+/**
  * A card that bonds its functions in hardware has one RDMA device for them all, through which they are driven.
  * @return The one of @p bond's devices that has it, if @p member is on such a card; otherwise NULL.
  */

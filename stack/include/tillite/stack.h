@@ -13,6 +13,8 @@
 #define TIL_MAX_LCORES 64
 /** So many low bits of a queue-pair number, and of a tillite peer's UDP source port, name the lcore. */
 #define TIL_LCORE_BITS 6
+/** How many processes can share one address. The one in slot n has UDP port 4791 + n. */
+#define TIL_MAX_SLOTS 64
 /** The largest frame: a 4096-byte payload over IPv6 with a VLAN tag. */
 #define TIL_MAX_FRAME 4198
 /** In til_frame.owner: every other lcore needs a copy, as of a neighbour's answer. */
@@ -25,6 +27,20 @@
 TIL_BEGIN_DECLS
 
 struct til_stack;
+
+/**
+ * The driver of a stack whose IP address other processes share, as til_engine_options.shares_address describes.
+ * None of these may block. A service is a port space (see cm.h) in the high half, and a port in the low.
+ */
+struct til_sharing_ops {
+	/** Start on a point-to-point link to @p peer. til_stack_link_up() or til_stack_link_refused() follows later. */
+	void (*request_link)(void *context, const struct til_address *peer);
+	/** @return 0, with @p handles set for release_service(), or -EADDRINUSE if any process has the service. */
+	int (*reserve_service)(void *context, uint32_t service, int handles[2]);
+	void (*release_service)(void *context, int handles[2]);
+	/** The UDP port of the process that has reserved @p service, or 0. */
+	uint16_t (*find_service)(void *context, uint32_t service);
+};
 
 /** Zero means the default for every member after the address. */
 struct til_stack_options {
@@ -40,6 +56,8 @@ struct til_stack_options {
 	/** Told when a connection fails or cannot be made, unless by request or with its point-to-point link. */
 	void (*on_failure)(void *context);
 	void *failure_context;
+	const struct til_sharing_ops *sharing; /**< It needs one lcore, and the UDP port of a slot. */
+	void *sharing_context;
 };
 
 struct til_icmp_error {
@@ -113,6 +131,8 @@ TIL_API int til_stack_link_up(struct til_stack *stack, unsigned link, const stru
  * Others that find no link in time give it too, so for a shared link that only lost its carrier pass NULL.
  */
 TIL_API void til_stack_link_down(struct til_stack *stack, unsigned link, const char *why);
+/** No link to @p peer will come of til_sharing_ops.request_link(). What waits for one fails with @p why. */
+TIL_API void til_stack_link_refused(struct til_stack *stack, const struct til_address *peer, const char *why);
 /** Have payloads for @p link stored past the cache (til_icrc_seal_stream()), or not, as it starts. */
 TIL_API void til_stack_link_bypass_cache(struct til_stack *stack, unsigned link, bool bypass);
 

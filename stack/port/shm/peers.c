@@ -173,8 +173,11 @@ static int await_answer(int socket, uint64_t deadline_ns, struct handshake *answ
 	return -EAGAIN;
 }
 
-static int explain(int status, const char *peer)
+static int explain(int status, const struct til_address *address)
 {
+	char peer[TIL_ADDRESS_TEXT_MAX];
+
+	til_address_format(address, peer);
 	if (status == -EAGAIN)
 		return status;
 	if (status == -ECONNREFUSED || status == -ECONNRESET || status == -EPIPE)
@@ -182,38 +185,55 @@ static int explain(int status, const char *peer)
 	if (status == -EPROTO)
 		return til_fail(status, "%s runs another release of tillite than %s; use one release on a host", peer,
 		                til_version());
+	if (status == -EACCES)
+		return til_fail(status, "another user: %s shares memory only with its own; run both as one user", peer);
 	return til_fail(status, "cannot make a local link to %s: %s%s", peer, strerror(-status),
 	                status == -EMFILE ? "; raise ulimit -n" : "");
 }
 
-static int request_link(struct shm_port *port, struct peer *peer, const struct local_peer *target, uint64_t deadline_ns)
+/* Sets peer->socket, which finish_request() closes if it must. */
+static int send_request(struct shm_port *port, struct peer *peer, const struct local_peer *target)
 {
-	struct handshake answer, request = make_handshake(port, HANDSHAKE_REQUEST);
-	struct handshake_fds files = no_files;
-	char text[TIL_ADDRESS_TEXT_MAX];
+	struct handshake request = make_handshake(port, HANDSHAKE_REQUEST);
 
 	memcpy(request.link_key, target->link_key, sizeof(request.link_key));
+	if ((peer->socket = handshake_connect(&target->address, target->user)) < 0)
+		return peer->socket;
+	return handshake_send(peer->socket, &request, (struct handshake_fds){port->base.config->doorbells_fd, -1});
+}
 
-	int socket = handshake_connect(&target->address, target->user);
-	int status = socket < 0 ? socket
-	                        : handshake_send(socket, &request,
-	                                         (struct handshake_fds){port->base.config->doorbells_fd, -1});
+/* @p status is that of sending the request and receiving @p answer. Call it with the lock. */
+static int finish_request(struct shm_port *port, struct peer *peer, int status, const struct handshake *answer,
+                          struct handshake_fds files)
+{
+	char text[TIL_ADDRESS_TEXT_MAX];
 
-	til_address_format(&target->address, text);
-	if (status || (status = await_answer(socket, deadline_ns, &answer, &files)))
-		status = explain(status, text);
-	else if (answer.kind == HANDSHAKE_BUSY)
+	if (status)
+		status = explain(status, &peer->handshake.address);
+	else if (answer->kind == HANDSHAKE_BUSY)
 		status = -EAGAIN;
-	else if (answer.kind != HANDSHAKE_ACCEPT)
-		status = til_fail(-EMLINK, "%s at %s refused a local link: %s", answer.name, text, answer.reason);
-
-	pthread_mutex_lock(&port->lock);
-	if (status || (status = bring_up(port, peer, SHM_CONNECTOR, socket, &answer, files))) {
+	else if (answer->kind != HANDSHAKE_ACCEPT)
+		status = til_fail(-EMLINK, "%s at %s refused a local link: %s", answer->name,
+		                  til_address_format(&peer->handshake.address, text), answer->reason);
+	if (status || (status = bring_up(port, peer, SHM_CONNECTOR, peer->socket, answer, files))) {
+		fd_close(&peer->socket);
 		peer->state = PEER_FREE;
-		fd_close(&socket);
 	}
-	pthread_mutex_unlock(&port->lock);
 	handshake_close_fds(&files);
+	return status;
+}
+
+static int request_link(struct shm_port *port, struct peer *peer, const struct local_peer *target, uint64_t deadline_ns)
+{
+	struct handshake answer;
+	struct handshake_fds files = no_files;
+	int status = send_request(port, peer, target);
+
+	if (!status)
+		status = await_answer(peer->socket, deadline_ns, &answer, &files);
+	pthread_mutex_lock(&port->lock);
+	status = finish_request(port, peer, status, &answer, files);
+	pthread_mutex_unlock(&port->lock);
 	return status;
 }
 
@@ -233,29 +253,57 @@ static int make_loopback(struct shm_port *port, struct peer *peer)
 	return status;
 }
 
+/* Sets @p to_ask if a request must be sent, and otherwise gives the outcome. Call it with the lock. */
+static int prepare_link(struct shm_port *port, const struct til_address *address, struct peer **to_ask)
+{
+	struct peer *peer = find(port, address);
+	int status;
+
+	*to_ask = NULL;
+	if (peer)
+		return peer->state == PEER_UP ? 0 : -EAGAIN;
+	if ((status = find_free(port, &peer)))
+		return status;
+	if (!address_compare(address, &endpoint_of(port)->address))
+		return make_loopback(port, peer);
+	peer->handshake.address = *address;
+	peer->state = PEER_CONNECTING;
+	*to_ask = peer;
+	return 0;
+}
+
 static int try_to_connect(struct shm_port *port, const struct local_peer *target, uint64_t deadline_ns)
 {
-	const struct til_address *address = &target->address;
-	bool must_ask = false;
-	int status;
+	struct peer *peer;
 
 	pthread_mutex_lock(&port->lock);
 
-	struct peer *peer = find(port, address);
+	int status = prepare_link(port, &target->address, &peer);
 
-	if (peer) {
-		status = peer->state == PEER_UP ? 0 : -EAGAIN;
-	} else if (!(status = find_free(port, &peer))) {
-		must_ask = address_compare(address, &endpoint_of(port)->address) != 0;
-		if (must_ask) {
-			peer->handshake.address = *address;
-			peer->state = PEER_CONNECTING;
-		} else {
-			status = make_loopback(port, peer);
-		}
-	}
 	pthread_mutex_unlock(&port->lock);
-	return must_ask ? request_link(port, peer, target, deadline_ns) : status;
+	return peer ? request_link(port, peer, target, deadline_ns) : status;
+}
+
+int peers_begin_link(struct shm_port *port, const struct til_address *address)
+{
+	struct peer *peer;
+	int status = prepare_link(port, address, &peer);
+
+	if (peer && ((status = send_request(port, peer, &(struct local_peer){*address, geteuid()})) ||
+	             (status = watch(port, peer->socket, link_of(port, peer)))))
+		return finish_request(port, peer, status, NULL, no_files);
+	return status;
+}
+
+static void take_answer(struct shm_port *port, struct peer *peer, int socket)
+{
+	struct til_address address = peer->handshake.address;
+	struct handshake answer;
+	struct handshake_fds files;
+	int status = handshake_receive(socket, &answer, &files);
+
+	peer->socket = socket;
+	requests_conclude(port, &address, finish_request(port, peer, status, &answer, files));
 }
 
 int peers_connect(struct port *base, const struct local_peer *target, uint64_t timeout_ns)
@@ -306,7 +354,9 @@ static void handle_event(struct shm_port *port, unsigned event)
 
 	*watched = -1;
 	epoll_ctl(port->base.event_fd, EPOLL_CTL_DEL, fd, NULL);
-	if (event < EVENT_PENDING) {
+	if (event < EVENT_PENDING && port->peers[event].state == PEER_CONNECTING) {
+		take_answer(port, &port->peers[event], fd);
+	} else if (event < EVENT_PENDING) {
 		/* Nothing is sent after the handshake, so a link's socket is readable only when it has closed. */
 		assert(port->peers[event].state == PEER_UP);
 		fd_close(&fd);
@@ -335,6 +385,8 @@ int peers_service(struct port *base)
 			peer->state = PEER_FREE;
 		}
 	}
+	if (port->requests.wanted)
+		due_ms = (int)til_min((unsigned)due_ms, (unsigned)requests_start(port));
 	pthread_mutex_unlock(&port->lock);
 	return due_ms;
 }
@@ -354,7 +406,8 @@ void peers_close(struct shm_port *port)
 		if (peer->state == PEER_FREE)
 			continue;
 		fd_close(&peer->socket);
-		shm_link_close(&peer->link);
+		if (peer->state != PEER_CONNECTING)
+			shm_link_close(&peer->link);
 	}
 	for (unsigned index = 0; index < SHM_MAX_PENDING; index++)
 		fd_close(&port->pending[index]);

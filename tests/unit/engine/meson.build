@@ -1,5 +1,5 @@
 test('engine', executable('test-engine',
-  'cache_bypass.c', 'handshake.c', 'host.c', 'idle.c', 'local.c', 'ports.c', 'support.c',
+  'cache_bypass.c', 'handshake.c', 'host.c', 'idle.c', 'local.c', 'ports.c', 'sharing.c', 'support.c',
   dependencies: [engine_internal_dep, criterion],
 ), timeout: 120)
 
