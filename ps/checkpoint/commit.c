@@ -50,8 +50,7 @@ static int add_receipt(json_t *manifest, const char *text, uint32_t shard)
 	if (!receipt || json_unpack(receipt, "{s:I, s:o, s:o}", "shard", &from, "file", &file, "tables", &tables) ||
 	    from != shard || !json_is_array(tables))
 		status = til_fail(-EBADMSG, "the receipt of shard %" PRIu32 " is malformed", shard);
-	else if (json_array_append(json_object_get(manifest, "shards"), file) ||
-	         (json_object_get(file, "wide_bytes") && json_integer_set(json_object_get(manifest, "version"), 2)))
+	else if (json_array_append(json_object_get(manifest, "shards"), file))
 		status = ps_fail_memory();
 	else
 		status = merge_tables(json_object_get(manifest, "tables"), tables, shard);
@@ -59,7 +58,41 @@ static int add_receipt(json_t *manifest, const char *text, uint32_t shard)
 	return status;
 }
 
-/* It has version 1, which every release reads, unless a shard's file needs more. */
+/* How many members each object has in format version 1, and the table flags of that version. Later ones only add. */
+enum {
+	V1_MANIFEST_MEMBERS = 9,
+	V1_SHARD_MEMBERS = 3,
+	V1_TABLE_MEMBERS = 3,
+	V1_OPTIONS_MEMBERS = 24,
+	V1_PART_MEMBERS = 5,
+	V1_FLAGS = 0x1f,
+};
+
+static bool each_has_at_most(const json_t *objects, size_t members)
+{
+	for (size_t i = 0; i < json_array_size(objects); i++)
+		if (json_object_size(json_array_get(objects, i)) > members)
+			return false;
+	return true;
+}
+
+/* A release that reads only version 1 would pass over a member that it does not know, and so lose what that holds. */
+static bool fits_version_1(const json_t *manifest)
+{
+	const json_t *tables = json_object_get(manifest, "tables");
+
+	for (size_t i = 0; i < json_array_size(tables); i++) {
+		const json_t *table = json_array_get(tables, i), *options = json_object_get(table, "options");
+		const char *flags = json_string_value(json_object_get(options, "flags"));
+
+		if (json_object_size(options) > V1_OPTIONS_MEMBERS || (flags && strtoul(flags, NULL, 10) > V1_FLAGS) ||
+		    !each_has_at_most(json_object_get(table, "parts"), V1_PART_MEMBERS))
+			return false;
+	}
+	return json_object_size(manifest) <= V1_MANIFEST_MEMBERS && each_has_at_most(tables, V1_TABLE_MEMBERS) &&
+	       each_has_at_most(json_object_get(manifest, "shards"), V1_SHARD_MEMBERS);
+}
+
 static int compose(const struct ps_checkpoint_summary *summary, char *const *receipts, uint32_t shard_count,
                    char **text)
 {
@@ -75,6 +108,8 @@ static int compose(const struct ps_checkpoint_summary *summary, char *const *rec
 			status = ps_fail_memory();
 	for (uint32_t shard = 0; !status && shard < shard_count; shard++)
 		status = add_receipt(manifest, receipts[shard], shard);
+	if (!status && !fits_version_1(manifest))
+		json_integer_set(json_object_get(manifest, "version"), 2);
 	if (!status && !(*text = json_dumps(manifest, JSON_INDENT(1))))
 		status = ps_fail_memory();
 	json_decref(manifest);

@@ -102,6 +102,8 @@ static int parse_spec(const json_t *json, struct ps_table_spec *spec)
 	for (const struct ps_spec_field *field = ps_spec_fields; field->name; field++) {
 		const char *text = json_string_value(json_object_get(options, field->name));
 
+		if (field->is_optional && !json_object_get(options, field->name))
+			continue;
 		if (!text || !ps_spec_field_parse(spec, field, text))
 			return til_fail(-EBADMSG, "a table's option \"%s\" is malformed", field->name);
 	}

@@ -86,9 +86,12 @@ static json_t *describe_options(const struct ps_table_spec *spec)
 	json_t *options = json_object();
 
 	for (const struct ps_spec_field *field = ps_spec_fields; field->name; field++) {
-		char text[PS_FIELD_TEXT_MAX];
+		char text[PS_FIELD_TEXT_MAX], zero[PS_FIELD_TEXT_MAX];
 
 		ps_spec_field_format(spec, field, text);
+		ps_spec_field_format(&(struct ps_table_spec){0}, field, zero);
+		if (field->is_optional && !strcmp(text, zero))
+			continue;
 		if (json_object_set_new(options, field->name, json_string(text))) {
 			json_decref(options);
 			return NULL;

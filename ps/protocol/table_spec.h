@@ -60,6 +60,7 @@ struct ps_spec_field {
 	size_t offset; /* In struct til_ps_table_options. */
 	enum ps_field_kind kind;
 	const char *const *choices; /* Ended by NULL. */
+	bool is_optional;           /* Newer than checkpoint format 1, so a manifest leaves it out while it is zero. */
 };
 
 /* The last entry has a NULL name. */

@@ -230,6 +230,29 @@ Test(restore, every_tensor_is_aligned_and_version_2_is_used_only_where_that_need
 	}
 }
 
+Test(restore, a_member_that_version_1_lacks_makes_version_2)
+{
+	const char *const before[] = {"\"header_bytes\"", "\"parts\"", "\"seed\"", "\"first\""};
+	struct ps_table_spec spec = spec_of((struct til_ps_table_options){.name = "a", .row_length = 2});
+	struct cluster cluster = cluster_of(&spec, 1, 1);
+
+	for (size_t i = 0; i < sizeof(before) / sizeof(*before); i++) {
+		cluster_cut(&cluster);
+		expect_ok(cluster_write(&cluster));
+		char *plain = cluster.receipts[0], *place = strstr(plain, before[i]), name[64];
+
+		cr_assert_gt(asprintf(cluster.receipts, "%.*s\"new\":1,%s", (int)(place - plain), plain, place), 0);
+		free(plain);
+		expect_ok(cluster_commit(&cluster, 1));
+		snprintf(name, sizeof(name), "checkpoint-%06d/" PS_MANIFEST_NAME, (int)cluster.number);
+		json_t *manifest = json_load_file(in_scratch(name), 0, NULL);
+
+		cr_expect_eq(json_integer_value(json_object_get(manifest, "version")), 2, "beside %s", before[i]);
+		json_decref(manifest);
+	}
+	cluster_free(&cluster);
+}
+
 Test(restore, a_folder_has_one_job_at_a_time_and_hosts_can_tell_that_they_see_it)
 {
 	expect_error(ps_checkpoint_check_shared(scratch), -ENOENT, "shared file system");
