@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Callable, Iterable, Iterator, NamedTuple,
 import numpy as np
 import torch
 
+from ._torch_prefetch import resume_prefetches
 from .errors import InvalidArgument
 from .job import Job
 from .request import Request
@@ -30,6 +31,12 @@ class RowGradients(NamedTuple):
 
 def concatenate(parts: Sequence[RowGradients]) -> RowGradients:
     return parts[0] if len(parts) == 1 else RowGradients(*map(torch.cat, zip(*parts)))
+
+
+def sum_repeats(gradients: RowGradients) -> RowGradients:
+    ids, places = torch.unique(gradients.ids, return_inverse=True)
+    sums = gradients.values.new_zeros(len(ids), gradients.values.shape[1])
+    return RowGradients(ids, sums.index_add_(0, places, gradients.values))
 
 
 def no_gradients(table: SparseTable) -> RowGradients:
@@ -206,6 +213,7 @@ class BackwardStepper(Collector):
                 continue
             # Queued behind the other embeddings' pushes, so that they overlap and their order cannot deadlock.
             after_backward(table.start_push(*gradients).wait)
+        resume_prefetches()
         if refused:
             after_backward(functools.partial(after_backward, functools.partial(_raise, not_finite(refused))))
 

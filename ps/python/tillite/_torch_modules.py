@@ -6,7 +6,7 @@ import copy
 import hashlib
 import warnings
 import weakref
-from typing import Any, Callable, Iterator, Optional, TypeVar
+from typing import Any, Callable, Iterator, Optional, Sequence, TypeVar
 
 import torch
 from torch.nn import functional
@@ -24,7 +24,7 @@ _warned_jobs: weakref.WeakSet[Job] = weakref.WeakSet()
 _steppers: weakref.WeakValueDictionary[tuple[Job, str], BackwardStepper] = weakref.WeakValueDictionary()
 
 
-def _seed_of(name: str) -> int:
+def seed_of(name: str) -> int:
     """The same on every worker and in every release."""
     return int.from_bytes(hashlib.sha256(name.encode(errors="replace")).digest()[:8], "little")
 
@@ -33,7 +33,7 @@ def _open_table(job: Job, name: str, row_length: int, options: dict[str, Any]) -
     if "seed" in options:
         return SparseTable(job, name, row_length, **options)
     saved = checkpoint.saved_seed(job._checkpoint_dir, name)
-    table = SparseTable(job, name, row_length, seed=_seed_of(name) if saved is None else saved, **options)
+    table = SparseTable(job, name, row_length, seed=seed_of(name) if saved is None else saved, **options)
     if table.restored and saved is None:
         warnings.warn(f'table "{name}" was restored from a checkpoint that this worker cannot see, so its new rows get '
                       "the default seed, which may not be the saved one; give the module a seed, or the Job its "
@@ -51,10 +51,7 @@ class _Lookup(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Optional[torch.Tensor], None, None, None]:
-        module = ctx.module
-        module._note_gradient(ctx.ids, gradient.detach())
-        # A ServerOptimizer sets the parameter's gradient itself.
-        return torch.zeros_like(module._leaf) if module._steps_in_backward else None, None, None, None
+        return ctx.module._note_gradient(RowGradients(ctx.ids.long(), gradient.detach().clone())), None, None, None
 
 
 class ServerRows(torch.nn.Module):
@@ -102,6 +99,7 @@ class ServerRows(torch.nn.Module):
         elif self._job.rank == 0 and has_padding:
             self.table.set([self.padding_idx], weight[self.padding_idx])
         self._job.barrier()
+        self.table._note_change()
         if has_padding:
             self.table.pull([self.padding_idx], self._padding_row)
 
@@ -134,24 +132,34 @@ class ServerRows(torch.nn.Module):
         """False in evaluation, where making rows for unseen ids could evict trained ones."""
         return self.training or torch.is_grad_enabled()
 
-    def _fetch(self, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, Optional[int]]:
-        """The distinct rows, each id's place among them, and the padding's place."""
+    def _check_use(self) -> None:
         if torch.jit.is_tracing():
             raise RuntimeError(f'a trace would hold today\'s rows of "{self.table.name}" as constants; trace an '
                                "ordinary model, filled by tillite.torch.load_state_dict()")
         self._use_next_rows()
-        if self._leaf.requires_grad and may_be_recomputing():
-            # Reentrant checkpointing is about to nest a backward pass. The step must end with the outer one.
+
+    def _expect_nested_backward(self) -> None:
+        """Reentrant checkpointing is about to nest a backward pass. The step must end with the outer one."""
+        if self._leaf.requires_grad:
             self._collector.running_pass()
+
+    def _follow(self, accumulator: Any) -> None:
+        """`accumulator` is the leaf's node in the autograd graph."""
+        if "tillite" not in accumulator.metadata:
+            accumulator.metadata["tillite"] = accumulator.register_hook(self._accumulate)
+
+    def _fetch(self, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, Optional[int]]:
+        """The distinct rows, each id's place among them, and the padding's place."""
+        self._check_use()
+        if may_be_recomputing():
+            self._expect_nested_backward()
         distinct, places = torch.unique(ids, return_inverse=True)
         padding = None
         if self.padding_idx is not None and (found := (distinct == self.padding_idx).nonzero()).numel():
             padding = int(found)
         rows = _Lookup.apply(self._leaf, self, distinct, self._makes_rows)
         if rows.grad_fn is not None:
-            accumulator = rows.grad_fn.next_functions[0][0]
-            if "tillite" not in accumulator.metadata:
-                accumulator.metadata["tillite"] = accumulator.register_hook(self._accumulate)
+            self._follow(rows.grad_fn.next_functions[0][0])
         return rows, places, padding
 
     def _use_next_rows(self) -> None:
@@ -169,12 +177,15 @@ class ServerRows(torch.nn.Module):
         rows[real] = self.table.pull(ids[real], create=create)
         return rows.to(self._leaf.dtype)
 
-    def _note_gradient(self, ids: torch.Tensor, gradient: torch.Tensor) -> None:
+    def _note_gradient(self, gradients: RowGradients) -> Optional[torch.Tensor]:
+        """Keeps `gradients`, and returns the leaf's own gradient."""
         if self.padding_idx is not None:
-            real = ids != self.padding_idx
-            ids, gradient = ids[real], gradient[real]
+            real = gradients.ids != self.padding_idx
+            gradients = RowGradients(gradients.ids[real], gradients.values[real])
         if running := self._collector.running_pass():
-            running.computed.setdefault(self, []).append(RowGradients(ids.long(), gradient.clone()))
+            running.computed.setdefault(self, []).append(gradients)
+        # A ServerOptimizer sets the parameter's gradient itself.
+        return torch.zeros_like(self._leaf) if self._steps_in_backward else None
 
     def _accumulate(self, *unused: object) -> None:
         """Runs when autograd would add to the `.grad` of an nn.Embedding."""
@@ -248,6 +259,13 @@ class _Discarder(Collector):
 
     def stand_in(self) -> None:
         pass
+
+
+def step_together(job: Job, modules: Sequence[ServerRows]) -> None:
+    """Give new modules one stepper, except those that share their table's with an older module."""
+    stepper = BackwardStepper(job, [module for module in modules if module._collector.modules == [module]])
+    for module in stepper.modules:
+        _steppers[job, module.table.name] = stepper
 
 
 def server_modules(model: torch.nn.Module) -> list[ServerRows]:

@@ -8,17 +8,12 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from ._torch_backward import (BackwardPass, Collector, RowGradients, concatenate, follow_no_sync, is_finite,
-                              no_gradients, not_finite)
+                              no_gradients, not_finite, sum_repeats)
 from ._torch_modules import ServerRows, server_modules
+from ._torch_prefetch import resume_prefetches
 
 # Why a worker is taking part in an exchange of gradients.
 _AFTER_BACKWARD, _IN_STEP_WITH_NEWS, _IN_STEP, _STANDING_IN = range(4)
-
-
-def _sum_repeats(gradients: RowGradients) -> RowGradients:
-    ids, places = torch.unique(gradients.ids, return_inverse=True)
-    sums = gradients.values.new_zeros(len(ids), gradients.values.shape[1])
-    return RowGradients(ids, sums.index_add_(0, places, gradients.values))
 
 
 class _Gradient:
@@ -56,7 +51,7 @@ class _Gradient:
         earlier = self.get()
         if earlier is not None and len(earlier.ids):
             parts = [RowGradients(*(each.to(parts[0].ids.device) for each in earlier)), *parts]
-        self.set(parts[0] if len(parts) == 1 else _sum_repeats(concatenate(parts)))
+        self.set(parts[0] if len(parts) == 1 else sum_repeats(concatenate(parts)))
 
 
 class _Accumulator(Collector):
@@ -107,7 +102,7 @@ class _Accumulator(Collector):
             for index, requests in zip(present, started):
                 ids, values = (request.wait() for request in requests)
                 is_real = torch.arange(ids.shape[1]) < torch.from_numpy(counts[index].copy())[:, None]
-                self._shared[index].set(_sum_repeats(RowGradients(ids[is_real], values[is_real] / len(reasons))))
+                self._shared[index].set(sum_repeats(RowGradients(ids[is_real], values[is_real] / len(reasons))))
         return _AFTER_BACKWARD not in reasons, [self._shared[index] for index in present]
 
     def _start_gathering(self, gradient: _Gradient, own: Optional[RowGradients], longest: int) -> list[Any]:
@@ -232,6 +227,7 @@ class ServerOptimizer(torch.optim.Optimizer):
             pushes = self._accumulator.prepare_step()
         running = [each.table.start_push(*pushes[each.table.name]) for each in self._gradients
                    if each.table.name in pushes]
+        resume_prefetches()
         if self.local is not None:
             self._step_local(self.local)
         for push in running:

@@ -1,6 +1,7 @@
 """Tables. Every request takes a `priority`, where above 0 is urgent, and a `timeout` in seconds."""
 from __future__ import annotations
 
+import collections
 import math
 import operator
 from typing import TYPE_CHECKING, Any, Literal, Optional, Sequence, Union
@@ -18,6 +19,8 @@ Consistency = Literal["sync", "async", "stale"]
 
 _CONSISTENCIES = ("sync", "async", "stale")
 _PUSH, _PULL, _PUSH_PULL, _SET, _READ = 1, 2, 3, 4, 10
+# By name, as a process may open a table twice.
+_versions: collections.Counter[str] = collections.Counter()
 
 
 def _unsigned(name: str, value: int, bits: int, least: int = 0) -> int:
@@ -139,6 +142,14 @@ class SparseTable(Table):
         self.row_length = _unsigned("the row length", row_length, 32, least=1)
         super().__init__(job, name, _length=0, _row_length=row_length, **options)
 
+    @property
+    def _version(self) -> int:
+        """How many changes this process has started, from which a prefetch knows whether its rows are current."""
+        return _versions[self.name]
+
+    def _note_change(self) -> None:
+        _versions[self.name] += 1
+
     def _check(self, rows: Array, shape: tuple[int, ...]) -> None:
         check(rows, self.dtype, shape, self._label)
         if len(shape) > 2:
@@ -152,6 +163,7 @@ class SparseTable(Table):
         if operation != _PULL and operation != _READ:
             self._check(rows, shape)
             lent_rows = source(rows)
+            self._note_change()
         if operation & _PULL:
             if out is None:
                 out = _memory.empty(shape, self.dtype, ids if rows is None else rows)

@@ -15,12 +15,15 @@ import torch.distributed as dist
 from . import checkpoint
 from ._lasting import LastingBuffers
 from ._torch_backward import BackwardStepper, after_backward, collectors_of, follow_no_sync
+from ._torch_collection import EmbeddingBagCollection, EmbeddingBagConfig, PoolingType
+from ._torch_jagged import KeyedJaggedTensor, KeyedTensor
 from ._torch_modules import Embedding, EmbeddingBag, ServerRows, server_modules
 from ._torch_optimizer import ServerOptimizer
 from .job import Job, open_jobs
 from .request import Request
 
-__all__ = ["Embedding", "EmbeddingBag", "HookState", "ServerOptimizer", "allreduce_hook", "load_state_dict",
+__all__ = ["Embedding", "EmbeddingBag", "EmbeddingBagCollection", "EmbeddingBagConfig", "HookState",
+           "KeyedJaggedTensor", "KeyedTensor", "PoolingType", "ServerOptimizer", "allreduce_hook", "load_state_dict",
            "register_hook"]
 
 # The global ranks of the process group for which register_hook() opened a job.
@@ -140,8 +143,9 @@ def load_state_dict(path: Union[str, "os.PathLike[str]"],
     """A checkpoint's tables as tensors. `path` is one checkpoint, or a folder of them, whose newest is read.
 
     Without `like`, a dense table is flat, and a sparse table NAME gives NAME.ids and NAME.rows. With it, the result
-    is `like.state_dict()` with each entry KEY replaced by the table named KEY, or KEY less its ".weight". A table
-    that no entry is named after draws a warning. The tables named in `ignore` are left out.
+    is `like.state_dict()` with each entry KEY replaced by the table named KEY, or KEY less its ".weight". As in
+    TorchRec, "embedding_bags.NAME.weight" is the table NAME. A table that no entry is named after draws a warning.
+    The tables named in `ignore` are left out.
     """
     tables = {name: table for name, table in checkpoint.read_checkpoint(path).items() if name not in ignore}
     if like is None:
@@ -155,13 +159,21 @@ def load_state_dict(path: Union[str, "os.PathLike[str]"],
         return tensors
 
     state = like.state_dict()
-    names = {key: key if key in tables else key.removesuffix(".weight") for key in state}
+    names = {key: _table_name_of(key, tables) for key in state}
     if not tables.keys() & names.values():
         raise ValueError(f"no table of {path} ({', '.join(tables)}) is named after an entry of the model")
     _warn_of_unused(like, {name: table for name, table in tables.items() if name not in names.values()},
                     [key for key, name in names.items() if name not in tables])
     state.update({key: _fit(name, tables[name], state[key]) for key, name in names.items() if name in tables})
     return state
+
+
+def _table_name_of(key: str, tables: Collection[str]) -> str:
+    module = key.removesuffix(".weight")
+    parent, _, last = module.rpartition(".")
+    if key in tables:
+        return key
+    return last if module not in tables and parent.rpartition(".")[2] == "embedding_bags" else module
 
 
 def _warn_of_unused(model: torch.nn.Module, unused: dict[str, Any], unfilled: list[str]) -> None:

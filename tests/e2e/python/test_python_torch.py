@@ -52,6 +52,15 @@ def test_an_embedding_refuses_what_would_go_wrong_and_survives_a_restart(tmp_pat
     check_guards_and_restart(tmp_path)
 
 
+def check_collection(folder, **options):
+    output = run_with_gloo(HERE / "collection_worker.py", servers=1, TILLITE_CHECKPOINT_DIR=str(folder), **options)
+    assert output.count("all passed") == 2
+
+
+def test_a_collection_trains_as_plain_bags_do_with_and_without_prefetching(tmp_path):
+    check_collection(tmp_path)
+
+
 @pytest.fixture(scope="module")
 def pytorch_2(tmp_path_factory):
     """A Python with conda-forge's PyTorch 2, of the version that the extension was built for."""
@@ -74,6 +83,11 @@ def test_pytorch_2(pytorch_2, tmp_path):
     output = run_with_gloo(HERE / "torch_worker.py", servers=1, python=pytorch_2,
                            TILLITE_CHECKPOINT_DIR=str(tmp_path / "tensors"))
     assert output.count("all passed") == 2
+
+
+@pytest.mark.slow
+def test_a_collection_on_pytorch_2(pytorch_2, tmp_path):
+    check_collection(tmp_path, python=pytorch_2)
 
 
 def test_ranks_that_no_launcher_started_meet_through_their_group(tmp_path, monkeypatch):
