@@ -44,6 +44,9 @@ const struct bench_case bench_cases[] = {
         {"train", "ddp", &python_workload, "tillite gloo", .round_ms = 600, .rounds = 9, .workers = 2,
          .no_server = true},
 
+        {"recommender", "26-tables", &python_workload, "tillite gloo fused", 1000000, .round_ms = 300, .rounds = 9,
+         .workers = 2, .no_server = true, .any_distance = true, NETWORK(1500)},
+
         {"interfaces", "64B", &round_trip_workload, "tillite python ps-lite", .round_ms = 60, .rounds = 21},
 
         {"network", "64B", &round_trip_workload, "tillite zeromq tcp", .round_ms = 30, .rounds = 21, .trials = 3,
@@ -86,7 +89,7 @@ const struct system *system_named(const struct bench_case *bench_case, const cha
 {
 	static const struct system *const systems[] = {
 	        &tillite_system,     &python_system, &ps_lite_system, &zeromq_system, &tcp_system,     &link_system,
-	        &packed_link_system, &jitter_system, &gloo_system,    &mpi_system,    &mpi_shm_system,
+	        &packed_link_system, &jitter_system, &gloo_system,    &mpi_system,    &mpi_shm_system, &fused_system,
 	};
 
 	if (bench_case->veth_mtu && !strcmp(name, udp_link_system.name))

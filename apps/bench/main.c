@@ -27,6 +27,7 @@ static const struct suite {
         {"mixed", "urgent requests beside a saturating dense stream"},
         {"allreduce", "two workers and no server"},
         {"train", "PyTorch's DistributedDataParallel"},
+        {"recommender", "embedding tables over a veth pair: training a DLRM, and serving rows"},
         {"interfaces", "the round trip from C, ps/ps.h and Python"},
         {"network", "the udp profile and its peers over one veth pair, with no privilege"},
         {"veth", "the kernel profile and TCP over one veth pair"},

@@ -36,7 +36,9 @@ programs += {'tillite-bench': {
   ],
 }}
 
-configure_file(input: 'python_node.py', output: 'python_node.py', copy: true, install_dir: helpers_dir)
+foreach file : ['python_node.py', 'python_recommender.py']
+  configure_file(input: file, output: file, copy: true, install_dir: helpers_dir)
+endforeach
 executable('ps-lite-latency', 'ps_lite_latency.cc',
   dependencies: tillite_ps_dep,
   install: true,

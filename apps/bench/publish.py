@@ -24,6 +24,7 @@ ACROSS_A_NETWORK: list[Headline] = [
     ("4 MiB allreduce from PyTorch, µs", "network", "allreduce-4MiB", "p50", ("gloo",)),
     ("25 MiB allreduce from PyTorch, µs", "network", "allreduce-25MiB", "p50", ("gloo",)),
     ("DDP training, samples a second", "network", "ddp", "samples/s", ("gloo",)),
+    ("A recommender with 26 tables, samples a second", "recommender", "26-tables", "samples/s", ("gloo",)),
 ]
 WITHIN_A_HOST: list[Headline] = [
     ("64-byte push-pull, median, µs", "latency", "64B", "p50", ("zeromq", "tcp")),

@@ -13,6 +13,7 @@ import numpy as np
 
 # In a build folder, the package is not installed.
 sys.path.insert(0, os.path.join(os.path.dirname(os.path.abspath(__file__)), "..", "..", "ps", "python"))
+sys.dont_write_bytecode = True
 
 import tillite  # noqa: E402
 
@@ -163,8 +164,19 @@ def data_parallel() -> Round:
     return measure
 
 
+def many_tables() -> Round:
+    import torch
+
+    import python_recommender
+
+    torch.set_num_threads(1)
+    connect_gloo()
+    rows = int(os.environ["BENCH_SIZE"])
+    return python_recommender.prepare(SYSTEM, rows // 100 if int(os.environ["BENCH_SHORT"]) else rows)
+
+
 def main() -> None:
-    workloads = {"64B": round_trip, "allreduce": allreduce, "ddp": data_parallel}
+    workloads = {"64B": round_trip, "allreduce": allreduce, "ddp": data_parallel, "26": many_tables}
     measure = workloads[os.environ["BENCH_CASE"].partition("-")[0]]()
     with socket.socket(socket.AF_UNIX) as control:
         control.connect(f"{FOLDER}/control")

@@ -76,6 +76,8 @@ static const struct target targets[] = {
         {"allreduce", "64MiB", "p50", "gloo", "tillite", AT_LEAST, 1.3},
         {"allreduce", "64MiB", "p50", "mpi", "tillite", AT_LEAST, 1.3},
         {"train", "ddp", "samples/s", "tillite", "gloo", AT_LEAST, 1.2},
+        {"recommender", "26-tables", "samples/s", "tillite", "gloo", AT_LEAST, 2},
+        {"recommender", "26-tables", "samples/s", "tillite", "fused", AT_LEAST, 0.85},
         {"interfaces", "64B", "p50", "ps-lite", "tillite", AT_MOST, 2},
         {"interfaces", "64B", "p50", "python", "tillite", AT_MOST, 5, .by_difference = true},
         {"network", "64B", "p50", "tillite", "tcp", AT_MOST, 1},

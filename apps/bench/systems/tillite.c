@@ -264,4 +264,7 @@ const struct system tillite_system = {
 
 const struct system python_system = {"python", .workload = &python_workload, .launch = describe_job, .serve = serve};
 
+/* Tillite with one embedding table in place of many. */
+const struct system fused_system = {"fused", .launch = describe_job};
+
 const struct system ps_lite_system = {"ps-lite", .workload = &ps_lite_workload};

@@ -191,7 +191,7 @@ class ServerRows(torch.nn.Module):
         """Runs when autograd would add to the `.grad` of an nn.Embedding."""
         running = self._collector.running_pass()
         if running and (parts := running.computed.pop(self, None)) and self._leaf.requires_grad:
-            self._has_trained = True
+            self.__dict__["_has_trained"] = True  # Module.__setattr__ takes microseconds.
             running.gradients.setdefault(self.table.name, []).extend(parts)
             running.reached[self.table.name] = self
 

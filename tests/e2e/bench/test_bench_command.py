@@ -49,14 +49,15 @@ def bench(*arguments, status=0, **variables):
     ("network", "64B", "tillite zeromq tcp", "p50"),
     ("network", "4MiB@1500", "tillite tcp link", "Gbit/s"),
     ("network", "allreduce-64KiB", "tillite gloo", "p50"),
+    pytest.param("recommender", "26-tables", "tillite gloo fused", "samples/s", marks=pytest.mark.slow),
     ("scaling", "256-queue-pairs", "tillite", "cycles/request"),
     ("footprint", "start", "tillite", "seconds"),
 ])
 def test_every_system_reports_checked_figures(suite, case, systems, metric):
-    if suite == "network":
+    if suite in ("network", "recommender"):
         need_namespaces()
-    if case.startswith("allreduce") and not importlib.util.find_spec("torch"):
-        pytest.skip("SKIPPED PyTorch's allreduce: it needs python3-torch")
+    if "gloo" in systems and suite != "allreduce" and not importlib.util.find_spec("torch"):
+        pytest.skip(f"SKIPPED {suite} {case}: it needs python3-torch")
     rows = [json.loads(line) for line in bench(suite, "--case", case, "--short", "--json").stdout.splitlines()]
 
     assert {row["system"] for row in rows if row["metric"] == metric} == set(systems.split())
