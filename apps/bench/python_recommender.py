@@ -94,7 +94,8 @@ class Recommender(nn.Module):
 class Training:
     def __init__(self, system: str, rows: int) -> None:
         self.rows, self.rank = rows, dist.get_rank()
-        self.tables = LocalTables(rows) if system == "gloo" else ServedTables(tillite.Job(), rows, system == "fused")
+        self.tables: Any = (LocalTables(rows) if system == "gloo"
+                            else ServedTables(tillite.Job(), rows, system == "fused"))
         self.model = nn.parallel.DistributedDataParallel(Recommender(self.tables), gradient_as_bucket_view=True)
         if system != "gloo":
             tillite.torch.register_hook(self.model)

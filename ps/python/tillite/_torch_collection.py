@@ -230,8 +230,9 @@ class EmbeddingBagCollection(torch.nn.Module):
         if refused := table_options.keys() & {"padding_idx", "mode", "include_last_offset"}:
             raise TypeError(f"an EmbeddingBagCollection has no {min(refused)}; its tables and its batches say that")
         features = [_features_of(config) for config in self._configs]
-        options = [{"initializer": _initializer_of(config), "mode": _mode_of(config, is_weighted), **table_options}
-                   for config in self._configs]
+        options: list[dict[str, Any]] = [
+            {"initializer": _initializer_of(config), "mode": _mode_of(config, is_weighted), **table_options}
+            for config in self._configs]
 
         # Assigned past ModuleDict's checks, which refuse a table called "items" or "keys".
         self.embedding_bags = torch.nn.ModuleDict()
@@ -258,9 +259,10 @@ class EmbeddingBagCollection(torch.nn.Module):
         return self._is_weighted
 
     def _groups(self) -> list[_Group]:
-        runs = itertools.groupby(zip(self.embedding_bags.values(), self._features),
-                                 lambda each: (each[0].embedding_dim, each[0].mode, each[0]._leaf.dtype))
-        return [_Group(*map(list, zip(*run))) for _, run in runs]
+        features = iter(self._features)
+        runs = [list(run) for _, run in itertools.groupby(
+            self.embedding_bags.values(), lambda module: (module.embedding_dim, module.mode, module._leaf.dtype))]
+        return [_Group(run, [next(features) for _ in run]) for run in runs]
 
     def prefetch(self, features: KeyedJaggedTensor, *, stale: bool = False) -> None:
         """Start pulling the rows of a batch that a later forward pass will get.
