@@ -16,6 +16,7 @@ static void release_qp(struct til_cm_id *id, const char *why)
 {
 	struct til_qp *qp = id->qp;
 
+	id->has_qp = false;
 	if (!qp)
 		return;
 	id->qp = NULL;
@@ -36,7 +37,7 @@ void cm_close(struct til_cm_id *id, const char *why)
 	cm_linger(id);
 }
 
-static void end(struct til_cm_id *id, struct til_cm_event event)
+void cm_end(struct til_cm_id *id, struct til_cm_event event)
 {
 	cm_close(id, event.diagnosis);
 	cm_notify(id, event);
@@ -54,7 +55,7 @@ static void send_rejection(struct til_cm_id *id, enum til_cm_reject_reason reaso
 		id->sent.rej.information_length7 = sizeof(uint64_t) << 1;
 		til_store64(id->sent.rej.information, id->stack->cm->guid);
 	}
-	if (id->retry.transmissions)
+	if (id->retry.transmissions && id->port_space == TIL_CM_TCP)
 		cm_send(id, &id->sent);
 }
 
@@ -70,7 +71,7 @@ void cm_abandon(struct til_cm_id *id, enum til_cm_reject_reason reason, enum til
 	send_rejection(id, reason);
 	if (!id->released)
 		til_stack_report_failure(id->stack);
-	end(id, (struct til_cm_event){.type = type, .diagnosis = diagnosis});
+	cm_end(id, (struct til_cm_event){.type = type, .diagnosis = diagnosis});
 }
 
 /* @failure is NULL for an orderly end. */
@@ -95,12 +96,13 @@ static void start_disconnecting(struct til_cm_id *id, const char *failure, bool 
 /* The queue pair's diagnosis if it is in error, whose event the id may not have received yet; else NULL. */
 static const char *failure_of(const struct til_cm_id *id)
 {
-	return til_qp_state(id->qp) == TIL_QP_ERROR ? til_qp_diagnosis(id->qp) : NULL;
+	return id->qp && til_qp_state(id->qp) == TIL_QP_ERROR ? til_qp_diagnosis(id->qp) : NULL;
 }
 
 int til_cm_disconnect(struct til_cm_id *id)
 {
-	if (id->state == CM_LISTENING || id->state == CM_REQ_SENT || id->state == CM_REQ_RECEIVED)
+	if (id->state == CM_LISTENING || id->state == CM_REQ_SENT || id->state == CM_REQ_RECEIVED ||
+	    id->state == CM_REP_RECEIVED)
 		return til_fail(-ENOTCONN, "this id is not connected; til_cm_destroy() withdraws it");
 	if (id->state == CM_REP_SENT || id->state == CM_ESTABLISHED)
 		start_disconnecting(id, failure_of(id), false);
@@ -117,8 +119,8 @@ void cm_finish_disconnecting(struct til_cm_id *id)
 
 	snprintf(diagnosis, sizeof(diagnosis), "this end disconnected from %s",
 	         net_address_text(&id->attributes.peer).text);
-	end(id, (struct til_cm_event){
-	                .type = TIL_CM_DISCONNECTED, .diagnosis = diagnosis, .orderly = !id->sent.dreq.failure[0]});
+	cm_end(id, (struct til_cm_event){
+	                   .type = TIL_CM_DISCONNECTED, .diagnosis = diagnosis, .orderly = !id->sent.dreq.failure[0]});
 }
 
 void til_cm_destroy(struct til_cm_id *id)
@@ -131,7 +133,7 @@ void til_cm_destroy(struct til_cm_id *id)
 		cm_free_id(id);
 	else if (id->state == CM_REQ_SENT)
 		cm_abandon(id, TIL_CM_REJECT_TIMEOUT, TIL_CM_UNREACHABLE, "this end withdrew its request");
-	else if (id->state == CM_REQ_RECEIVED)
+	else if (id->state == CM_REQ_RECEIVED || id->state == CM_REP_RECEIVED)
 		til_cm_reject(id, NULL, 0);
 	else if (id->state == CM_CLOSED && !id->timer.is_set)
 		cm_linger(id);
@@ -182,10 +184,12 @@ void cm_on_timer(struct til_timer *timer)
 		cm_on_request_timer(id);
 	else if (id->state == CM_REP_SENT)
 		cm_on_reply_timer(id);
+	else if (id->state == CM_ESTABLISHED)
+		cm_on_keepalive_timer(id);
 	else if (id->state == CM_DREQ_SENT)
 		on_disconnect_timer(id);
 	else if (id->state == CM_SUPERSEDED)
-		end(id, (struct til_cm_event){.type = TIL_CM_DISCONNECTED, .diagnosis = superseded});
+		cm_end(id, (struct til_cm_event){.type = TIL_CM_DISCONNECTED, .diagnosis = superseded});
 	else if (id->released)
 		cm_free_id(id);
 	else
@@ -237,7 +241,7 @@ void cm_receive_rej(const struct cm_arrival *arrival, struct til_cm_id *id)
 	         net_address_text(&id->attributes.peer).text, id->service, event.reject_reason,
 	         reason_text(event.reject_reason));
 	event.diagnosis = diagnosis;
-	end(id, event);
+	cm_end(id, event);
 }
 
 /* Copy the peer's failure message. It goes into logs, so it is made one printable line. */
@@ -256,11 +260,11 @@ void cm_receive_dreq(const struct cm_arrival *arrival, struct til_cm_id *id)
 	struct cm_mad reply = cm_reply_to(arrival, CM_DREP);
 	char failure[sizeof(dreq->failure)], diagnosis[TIL_ERROR_MAX];
 
-	if (id && id->qp && cm_get24(dreq->remote_qp_num) != til_qp_num(id->qp)) {
+	if (id && id->has_qp && cm_get24(dreq->remote_qp_num) != id->qp_num) {
 		til_counter_add(&id->stack->counters.drop_cm_unexpected, 1);
 		return;
 	}
-	if (!id || !id->qp) {
+	if (!id || !id->has_qp) {
 		cm_send_reply(arrival, &reply);
 		if (id && id->state == CM_DREQ_SENT)
 			cm_finish_disconnecting(id);

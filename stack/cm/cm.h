@@ -8,8 +8,8 @@
 #define TIL_CM_CM_H
 
 #include "cm/mad.h"
-#include "net/datagram.h"
 #include "net/explain.h"
+#include "net/sharing.h"
 #include "rc/qp.h"
 
 /* The first retransmission timeout of a message. */
@@ -27,6 +27,7 @@ enum cm_state {
 	CM_REQ_SENT,
 	CM_REQ_RECEIVED,
 	CM_REP_SENT,
+	CM_REP_RECEIVED, /* Of a bare connection, until til_cm_establish(). */
 	CM_ESTABLISHED,
 	CM_SUPERSEDED, /* The peer has reused its queue pair. The id's timer is about to report the disconnection. */
 	CM_DREQ_SENT,
@@ -46,7 +47,9 @@ struct til_cm_id {
 	enum cm_state state;
 	til_cm_handler_fn *handler; /* NULL once no event is to follow. */
 	void *context;
-	struct til_qp *qp; /* NULL before it is accepted and after it has ended. */
+	struct til_qp *qp; /* NULL unless @has_qp, and for a bare connection. */
+	uint32_t qp_num;
+	bool has_qp; /* False before it is accepted and after it has ended. */
 
 	bool active;
 	bool released;
@@ -57,7 +60,17 @@ struct til_cm_id {
 	bool limit_fixed;
 	bool heard_mra;
 	bool dreq_held;
+	bool is_searching; /* The peer's UDP port is not known yet: see search.c. */
+	bool keeps_alive;  /* Both ends are bare and tillite: see presence.c. */
+	bool is_reserved;  /* The driver holds the service, with @reservation. */
+	bool peer_has_srq;
+	uint8_t latest_slot; /* That the search has tried. */
+	uint8_t traffic_class;
+	int reservation[2];
+	uint32_t qkey;
+	uint16_t port_space;
 	uint16_t service;
+	uint16_t peer_service; /* A request's source port. */
 	uint16_t peer_lcore;
 	uint32_t local_id;
 	uint32_t remote_id;
@@ -86,7 +99,7 @@ struct til_cm {
 	unsigned established_count;
 	unsigned stateless_replies;
 	uint64_t guid;
-	bool warned_of_mtu, warned_of_translation;
+	bool warned_of_mtu, warned_of_translation, warned_of_slot;
 	struct path_service *path_service;
 };
 
@@ -97,6 +110,11 @@ struct cm_arrival {
 	const struct cm_mad *mad;
 	uint32_t sender_id;
 };
+
+static inline uint32_t cm_service_id(const struct til_cm_id *id)
+{
+	return (uint32_t)id->port_space << 16 | id->service;
+}
 
 /* The entry points, which stack/dispatch calls */
 
@@ -111,6 +129,8 @@ void til_cm_free(struct til_stack *stack);
 int til_cm_receive(struct til_stack *stack, const struct til_address *source, const uint8_t mad[TIL_MAD_SIZE]);
 /* A MAD came with a wrong ICRC. If it is a request whose addresses were translated, say so to both ends. */
 void til_cm_check_translation(struct til_stack *stack, const struct til_packet *packet);
+/* The link to a process on this host has gone down if @was_linked, or else has been refused. */
+void til_cm_lose_peer(struct til_stack *stack, const struct til_address *peer, const char *why, bool was_linked);
 
 /* id.c */
 
@@ -121,7 +141,9 @@ void cm_set_state(struct til_cm_id *id, enum cm_state state);
 /* Enter @id in the tables by the peer's id and queue pair. This ends any older connection to that queue pair. */
 void cm_index(struct til_cm_id *id);
 void cm_unindex(struct til_cm_id *id);
-struct til_cm_id *cm_find_local(const struct cm_arrival *arrival);
+/* Whether one more request may wait for its program. Counts the drop if not. */
+bool cm_has_room_for_request(struct til_stack *stack);
+struct til_cm_id *cm_find_local(const struct cm_arrival *arrival, uint32_t local_id);
 struct til_cm_id *cm_find_remote(const struct cm_arrival *arrival);
 /* Call the id's handler with @event, after filling in its id and peer. */
 void cm_notify(struct til_cm_id *id, struct til_cm_event event);
@@ -131,8 +153,13 @@ void cm_establish(struct til_cm_id *id, const void *private_data, uint32_t priva
 
 /* Copy, check and fill in the defaults, but for the path MTU and the two timeouts. */
 int cm_read_options(struct til_cm_options *options, const struct til_cm_options *given, uint32_t private_max);
+int cm_check_port_space(enum til_cm_port_space port_space);
+/* @qp may be NULL. */
 int cm_check_qp(struct til_qp *qp);
-/* Set those attributes of @id that do not depend on the peer. */
+/* Give @id its queue pair, or for NULL the number in @options. */
+void cm_take_qp(struct til_cm_id *id, struct til_qp *qp, const struct til_cm_options *options);
+/* Set those attributes of @id that depend neither on the peer nor on options. */
+void cm_init_attributes(struct til_cm_id *id);
 void cm_apply_options(struct til_cm_id *id, const struct til_cm_options *options);
 /* Take @qp to RTS on the terms agreed. */
 int cm_ready_qp(const struct til_cm_id *id, struct til_qp *qp);
@@ -144,9 +171,12 @@ struct cm_mad cm_message(const struct til_cm_id *id, enum cm_attribute attribute
 struct cm_mad cm_reply_to(const struct cm_arrival *arrival, enum cm_attribute attribute);
 void cm_write_tag(const struct til_stack *stack, struct cm_tag_key *key, struct cm_tag_context *context,
                   uint32_t extensions, uint8_t mtu);
+void cm_write_ip_header(const struct til_cm_id *id, uint16_t source_port, struct cm_ip_header *header);
 void cm_write_rejection(struct cm_mad *mad, enum cm_subject subject, enum til_cm_reject_reason reason,
                         uint32_t acceptable_mtu);
 void cm_send(struct til_cm_id *id, const struct cm_mad *mad);
+/* Send an MRA: the program has the message, and has yet to answer it. */
+void cm_ask_to_wait(struct til_cm_id *id, enum cm_subject subject);
 void cm_send_reply(const struct cm_arrival *arrival, const struct cm_mad *mad);
 /* Start the timer that retransmits id->sent. */
 void cm_start_retries(struct til_cm_id *id, uint64_t first_wait_ns, uint64_t limit_ns);
@@ -162,10 +192,39 @@ void cm_receive_rep(const struct cm_arrival *arrival, struct til_cm_id *id);
 /* If a changed request, such as one with a smaller path MTU, may overcome @rej, go on with that and return true. */
 bool cm_adapt_to_rejection(struct til_cm_id *id, const struct cm_rej *rej);
 int cm_receive_req(struct cm_arrival *arrival);
-/* As til_cm_listen(), with no check of the service. */
-int cm_listen(struct til_stack *stack, uint16_t service, til_cm_handler_fn *handler, void *context,
-              struct til_cm_id **id);
 void cm_on_reply_timer(struct til_cm_id *id);
+
+/* service.c */
+
+struct til_cm_id *cm_find_listener(struct til_stack *stack, uint64_t service_id);
+/* The UDP port of the process that has the service, among those that share the address; or 0. */
+uint16_t cm_find_owner(const struct til_stack *stack, uint64_t service_id);
+int cm_listen_for_path_checks(struct til_stack *stack, til_cm_handler_fn *handler, void *context,
+                              struct til_cm_id **id);
+void cm_unbind(struct til_cm_id *id);
+
+/* search.c */
+
+void cm_search_start(struct til_cm_id *id, const struct til_address *gid);
+/* Call before each repetition of the request. */
+void cm_search_on(struct til_cm_id *id);
+void cm_write_referral(struct til_stack *stack, uint64_t service_id, bool to_tillite, struct cm_referral *referral);
+/* The answer was "no listener". Returns whether the request goes on all the same. */
+bool cm_follow_referral(struct til_cm_id *id, const struct cm_referral *referral);
+
+/* lookup.c */
+
+void cm_write_lookup(struct til_cm_id *id, const struct til_cm_options *options);
+int cm_receive_lookup(struct cm_arrival *arrival);
+void cm_answer_lookup(struct til_cm_id *id, enum til_cm_lookup_status status, const struct til_cm_options *options);
+void cm_receive_lookup_reply(const struct cm_arrival *arrival, struct til_cm_id *id);
+
+/* presence.c */
+
+/* Call once the connection is established. */
+void cm_keep_alive(struct til_cm_id *id);
+void cm_on_keepalive_timer(struct til_cm_id *id);
+void cm_receive_keepalive(const struct cm_arrival *arrival, struct til_cm_id *id);
 
 /* close.c */
 
@@ -175,6 +234,8 @@ void cm_observe_qp(void *context, const struct til_event *event);
 void cm_abandon(struct til_cm_id *id, enum til_cm_reject_reason reason, enum til_cm_event_type type, const char *format,
                 ...) TIL_PRINTF(4, 5);
 void cm_close(struct til_cm_id *id, const char *why);
+/* Close, and give the handler its last event. */
+void cm_end(struct til_cm_id *id, struct til_cm_event event);
 /* Keep a closed id for as long as repeated messages may come. */
 void cm_linger(struct til_cm_id *id);
 void cm_supersede(struct til_cm_id *id);

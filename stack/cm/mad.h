@@ -14,11 +14,8 @@ enum {
 	CM_TAG_MAGIC = 0x74696c, /* "til" */
 	CM_TAG_MTU_FIXED = 1,
 	CM_TAG_UNBATCHED = 0x80, /* Among the extensions: the sender of the tag cannot take merged datagrams. */
-	CM_SIDR_UNSUPPORTED = 1,
+	CM_TAG_KEEPALIVE = 0x40, /* Likewise: the sender's connection is bare, and it sends keep-alive messages. */
 };
-
-/* Service IDs of rdma_cm's TCP port space: this, plus the port. */
-#define CM_TCP_PORT_SPACE UINT64_C(0x01060000)
 
 enum cm_attribute {
 	CM_REQ = 0x10,
@@ -30,6 +27,8 @@ enum cm_attribute {
 	CM_DREP,
 	CM_SIDR_REQ,
 	CM_SIDR_REP,
+	CM_KEEPALIVE = 0xff01, /* These two are tillite's own, and have no content. */
+	CM_KEEPALIVE_REPLY,
 };
 
 /* Which message an MRA or a REJ is about. */
@@ -49,6 +48,13 @@ struct cm_tag_key {
 struct cm_tag_context {
 	uint16_t udp_port;
 	uint8_t mtu; /* REQ: CM_TAG_MTU_FIXED or 0. REP: the code of the agreed path MTU. */
+} TIL_WIRE;
+
+/* With "no listener", from a process that shares its address: the UDP port of the one that has the service, or 0. */
+struct cm_referral {
+	uint8_t magic[3];
+	uint16_t udp_port;
+	uint8_t unused[67];
 } TIL_WIRE;
 
 struct cm_ip_header {
@@ -109,7 +115,10 @@ struct cm_rej {
 	uint8_t subject2;
 	uint8_t information_length7;
 	uint16_t reason;
-	uint8_t information[72];
+	union {
+		uint8_t information[72];
+		struct cm_referral referral;
+	};
 	uint8_t private_data[TIL_CM_REJECT_DATA_MAX];
 } TIL_WIRE;
 
@@ -125,6 +134,21 @@ struct cm_dreq {
 	struct cm_tag_key tag_key;
 	struct cm_tag_context tag_context;
 	char failure[213]; /* Empty when the end is orderly. */
+} TIL_WIRE;
+
+struct cm_sidr_req {
+	uint64_t service_id;
+	struct cm_ip_header ip;
+	uint8_t private_data[TIL_CM_LOOKUP_DATA_MAX];
+} TIL_WIRE;
+
+struct cm_sidr_rep {
+	uint8_t qp_num[3];
+	uint8_t vendor_low;
+	uint64_t service_id;
+	uint32_t qkey;
+	struct cm_referral referral;
+	uint8_t private_data[TIL_CM_LOOKUP_REPLY_DATA_MAX];
 } TIL_WIRE;
 
 struct cm_mad {
@@ -145,12 +169,15 @@ struct cm_mad {
 		struct cm_rej rej;
 		struct cm_mra mra;
 		struct cm_dreq dreq;
+		struct cm_sidr_req sidr_req;
+		struct cm_sidr_rep sidr_rep;
 	};
 } TIL_WIRE;
 
 _Static_assert(sizeof(struct cm_mad) == TIL_MAD_SIZE, "a MAD has a fixed size");
 _Static_assert(sizeof(struct cm_req) == 224 && sizeof(struct cm_rep) == 224 && sizeof(struct cm_rej) == 224 &&
-                       sizeof(struct cm_dreq) == 224,
+                       sizeof(struct cm_dreq) == 224 && sizeof(struct cm_sidr_req) == 224 &&
+                       sizeof(struct cm_sidr_rep) == 224,
                "private data fills a message");
 
 static inline uint32_t cm_get24(const uint8_t field[3])

@@ -17,13 +17,27 @@ static int check_range(const char *name, unsigned value, unsigned most)
 	return value <= most ? 0 : til_fail(-EINVAL, "til_cm_options.%s is %u; the most is %u", name, value, most);
 }
 
+int cm_check_port_space(enum til_cm_port_space port_space)
+{
+	if (port_space == TIL_CM_TCP || port_space == TIL_CM_UDP)
+		return 0;
+	return til_fail(-EINVAL, "port space %#x is unknown; use TIL_CM_TCP or TIL_CM_UDP", port_space);
+}
+
 int cm_read_options(struct til_cm_options *options, const struct til_cm_options *given, uint32_t private_max)
 {
 	int error = til_options_copy(options, sizeof(*options), given, "til_cm_options");
 
 	if (error)
 		return error;
-	if (check_range("private_length", options->private_length, private_max) ||
+	if (options->literal_depths) {
+		options->responder_resources = (uint8_t)til_min(options->responder_resources, TIL_MAX_RD_ATOMIC);
+		options->initiator_depth = (uint8_t)til_min(options->initiator_depth, TIL_MAX_RD_ATOMIC);
+	}
+	if (!options->port_space)
+		options->port_space = TIL_CM_TCP;
+	if (cm_check_port_space(options->port_space) || check_range("qp_num", options->qp_num, TIL_24_BITS) ||
+	    check_range("private_length", options->private_length, private_max) ||
 	    check_range("peer_lcore", options->peer_lcore, TIL_MAX_LCORES - 1) ||
 	    check_range("responder_resources", options->responder_resources, TIL_MAX_RD_ATOMIC) ||
 	    check_range("initiator_depth", options->initiator_depth, TIL_MAX_RD_ATOMIC) ||
@@ -35,9 +49,9 @@ int cm_read_options(struct til_cm_options *options, const struct til_cm_options 
 		return til_fail(-EINVAL, "til_cm_options.private_length is set but private_data is NULL");
 	if (til_check_path_mtu(options->path_mtu))
 		return -EINVAL;
-	if (!options->responder_resources)
+	if (!options->responder_resources && !options->literal_depths)
 		options->responder_resources = TIL_MAX_RD_ATOMIC;
-	if (!options->initiator_depth)
+	if (!options->initiator_depth && !options->literal_depths)
 		options->initiator_depth = TIL_MAX_RD_ATOMIC;
 	if (!options->transmissions)
 		options->transmissions = MAX_TRANSMISSIONS;
@@ -48,6 +62,8 @@ int cm_read_options(struct til_cm_options *options, const struct til_cm_options 
 
 int cm_check_qp(struct til_qp *qp)
 {
+	if (!qp)
+		return 0;
 	if (qp->type != TIL_QP_RC)
 		return til_fail(-EINVAL, "queue pair %#x is not an RC one; create it with TIL_QP_RC", til_qp_num(qp));
 	if (til_qp_state(qp) != TIL_QP_INIT)
@@ -57,20 +73,33 @@ int cm_check_qp(struct til_qp *qp)
 	return 0;
 }
 
-void cm_apply_options(struct til_cm_id *id, const struct til_cm_options *options)
+void cm_take_qp(struct til_cm_id *id, struct til_qp *qp, const struct til_cm_options *options)
+{
+	id->qp = qp;
+	id->qp_num = qp ? til_qp_num(qp) : options->qp_num;
+	id->has_qp = true;
+	if (qp)
+		til_qp_observe(qp, cm_observe_qp, id);
+}
+
+void cm_init_attributes(struct til_cm_id *id)
 {
 	struct til_qp_attributes *attributes = &id->attributes;
 
-	id->limit_fixed = options->timeout_ns != 0;
-	id->retry.limit_ns = options->timeout_ns ? options->timeout_ns : DEFAULT_LIMIT_NS;
 	attributes->rq_psn = til_random(&id->stack->random_state) & TIL_24_BITS;
 	attributes->access = TIL_ACCESS_REMOTE_WRITE | TIL_ACCESS_REMOTE_READ | TIL_ACCESS_REMOTE_ATOMIC;
 	attributes->min_rnr_timer = RNR_TIMER_640_US;
 	/* A tillite requester's timeout is kept. Any other is capped, since rdma_cm's default is two seconds. */
-	if (options->ack_timeout)
-		attributes->timeout = options->ack_timeout;
-	else if (!attributes->timeout || (!id->tillite_peer && attributes->timeout > DEFAULT_ACK_TIMEOUT))
+	if (!attributes->timeout || (!id->tillite_peer && attributes->timeout > DEFAULT_ACK_TIMEOUT))
 		attributes->timeout = DEFAULT_ACK_TIMEOUT;
+}
+
+void cm_apply_options(struct til_cm_id *id, const struct til_cm_options *options)
+{
+	id->limit_fixed = options->timeout_ns != 0;
+	id->retry.limit_ns = options->timeout_ns ? options->timeout_ns : DEFAULT_LIMIT_NS;
+	if (options->ack_timeout)
+		id->attributes.timeout = options->ack_timeout;
 }
 
 int cm_ready_qp(const struct til_cm_id *id, struct til_qp *qp)

@@ -5,47 +5,8 @@
 #include <stdio.h>
 
 enum {
-	MRA_TIMEOUT_A_MINUTE = 24,
 	ACK_DELAY_33_MS = 13
 };
-
-static struct til_cm_id *find_listener(struct til_stack *stack, uint16_t service)
-{
-	struct til_cm_id *id;
-
-	LIST_FOREACH (id, &stack->cm->listeners, by_remote_id)
-		if (id->service == service)
-			return id;
-	return NULL;
-}
-
-int cm_listen(struct til_stack *stack, uint16_t service, til_cm_handler_fn *handler, void *context,
-              struct til_cm_id **out)
-{
-	struct til_cm_id *id = cm_new_id(stack, CM_LISTENING, handler, context);
-
-	if (!id)
-		return -ENOMEM;
-	id->service = service;
-	LIST_INSERT_HEAD(&stack->cm->listeners, id, by_remote_id);
-	*out = id;
-	return 0;
-}
-
-int til_cm_listen(struct til_stack *stack, uint16_t service, til_cm_handler_fn *handler, void *context,
-                  struct til_cm_id **id)
-{
-	unsigned owner = service % stack->options.lcore_count;
-
-	if (service == CM_PATH_SERVICE || !handler)
-		return til_fail(-EINVAL, "a listener needs a handler and a service from 1 to 65535");
-	if (owner != stack->options.lcore)
-		return til_fail(-EINVAL, "service %u belongs to lcore %u of %u, not to lcore %u", service, owner,
-		                stack->options.lcore_count, stack->options.lcore);
-	if (find_listener(stack, service))
-		return til_fail(-EADDRINUSE, "service %u has a listener already", service);
-	return cm_listen(stack, service, handler, context, id);
-}
 
 static uint32_t requested_mtu(const struct cm_req *req)
 {
@@ -61,9 +22,9 @@ static bool mtu_is_fixed(const struct cm_req *req)
 /* The reason to refuse a request without asking the program, or 0. */
 static enum til_cm_reject_reason find_fault(struct til_stack *stack, const struct cm_req *req, uint32_t own_mtu)
 {
-	uint64_t service = be64toh(req->service_id) - CM_TCP_PORT_SPACE;
+	const struct til_cm_id *listener = cm_find_listener(stack, be64toh(req->service_id));
 
-	if (service > UINT16_MAX || !find_listener(stack, (uint16_t)service))
+	if (!listener || listener->port_space != TIL_CM_TCP)
 		return TIL_CM_REJECT_NO_LISTENER;
 	if (req->remote_timeout5_transport2_flow1 >> 1 & 3)
 		return TIL_CM_REJECT_TRANSPORT;
@@ -81,6 +42,9 @@ static void read_request(struct til_cm_id *id, const struct cm_arrival *arrival,
 	struct til_qp_attributes *attributes = &id->attributes;
 
 	id->service = (uint16_t)be64toh(req->service_id);
+	id->peer_service = be16toh(req->ip.source_port);
+	id->peer_has_srq = req->cm_retries4_srq1_extended3 >> 3 & 1;
+	id->traffic_class = req->traffic_class;
 	id->remote_id = arrival->sender_id;
 	id->remote_guid = req->guid;
 	id->transaction = arrival->mad->transaction;
@@ -88,16 +52,18 @@ static void read_request(struct til_cm_id *id, const struct cm_arrival *arrival,
 	id->peer_lcore = id->remote_id % TIL_MAX_LCORES;
 	id->mtu_fixed = mtu_is_fixed(req);
 	id->unbatched = id->tillite_peer && req->tag_key.extensions & CM_TAG_UNBATCHED;
+	id->keeps_alive = id->tillite_peer && req->tag_key.extensions & CM_TAG_KEEPALIVE;
 	attributes->peer = arrival->source;
 	attributes->dest_qp_num = cm_get24(req->qp_num);
 	attributes->sq_psn = cm_get24(req->psn);
 	attributes->path_mtu = til_min(requested_mtu(req), own_mtu);
 	attributes->extensions = id->tillite_peer ? til_stack_extensions(id->stack) & req->tag_key.extensions : 0;
-	attributes->max_dest_rd_atomic = req->initiator_depth;
-	attributes->max_rd_atomic = req->responder_resources;
+	attributes->max_dest_rd_atomic = til_min(req->initiator_depth, TIL_MAX_RD_ATOMIC);
+	attributes->max_rd_atomic = til_min(req->responder_resources, TIL_MAX_RD_ATOMIC);
 	attributes->timeout = req->ack_timeout5 >> 3;
 	attributes->retry_cnt = req->local_timeout5_retries3 & 7;
 	attributes->rnr_retry = req->mtu4_rdc1_rnr_retries3 & 7;
+	cm_init_attributes(id);
 	if (!id->mtu_fixed)
 		cm_note_mtus(id, own_mtu, requested_mtu(req));
 }
@@ -106,10 +72,7 @@ static void answer_repeated_request(const struct cm_arrival *arrival, struct til
 {
 	til_counter_add(&id->stack->counters.cm_duplicates, 1);
 	if (id->state == CM_REQ_RECEIVED) {
-		struct cm_mad wait = cm_message(id, CM_MRA);
-
-		wait.mra.service_timeout5 = MRA_TIMEOUT_A_MINUTE << 3;
-		cm_send(id, &wait);
+		cm_ask_to_wait(id, CM_ABOUT_REQ);
 	} else if (id->state == CM_REP_SENT) {
 		cm_send(id, &id->sent);
 	} else if (id->state == CM_CLOSED && be16toh(id->sent.attribute) == CM_REJ) {
@@ -132,7 +95,7 @@ static void take_request(const struct cm_arrival *arrival)
 	enum til_cm_reject_reason reason = find_fault(stack, req, own_mtu);
 
 	if (!reason) {
-		struct til_cm_id *listener = find_listener(stack, (uint16_t)be64toh(req->service_id));
+		struct til_cm_id *listener = cm_find_listener(stack, be64toh(req->service_id));
 		struct til_cm_id *id = cm_new_id(stack, CM_REQ_RECEIVED, listener->handler, listener->context);
 
 		if (id) {
@@ -149,6 +112,9 @@ static void take_request(const struct cm_arrival *arrival)
 	struct cm_mad rejection = cm_reply_to(arrival, CM_REJ);
 
 	cm_write_rejection(&rejection, CM_ABOUT_REQ, reason, own_mtu);
+	if (reason == TIL_CM_REJECT_NO_LISTENER)
+		cm_write_referral(stack, be64toh(req->service_id), cm_is_tagged(&req->tag_key),
+		                  &rejection.rej.referral);
 	cm_send_reply(arrival, &rejection);
 }
 
@@ -166,9 +132,7 @@ int cm_receive_req(struct cm_arrival *arrival)
 		answer_repeated_request(arrival, known);
 	else if (!til_net_links_to(stack, &arrival->source))
 		til_counter_add(&stack->counters.drop_cm_no_route, 1);
-	else if (stack->cm->id_count - stack->cm->established_count >= CM_MAX_PENDING)
-		til_counter_add(&stack->counters.drop_cm_backlog, 1);
-	else
+	else if (cm_has_room_for_request(stack))
 		take_request(arrival);
 	return TIL_CONSUMED;
 }
@@ -186,14 +150,15 @@ static void write_reply(struct til_cm_id *id, const struct til_cm_options *optio
 	struct cm_rep *rep = &id->sent.rep;
 
 	id->sent = cm_message(id, CM_REP);
-	cm_write_tag(id->stack, &rep->tag_key, &rep->tag_context, attributes->extensions,
+	cm_write_tag(id->stack, &rep->tag_key, &rep->tag_context, id->qp ? attributes->extensions : CM_TAG_KEEPALIVE,
 	             cm_code_of_mtu(attributes->path_mtu));
-	cm_put24(rep->qp_num, til_qp_num(id->qp));
+	cm_put24(rep->qp_num, id->qp_num);
 	cm_put24(rep->psn, attributes->rq_psn);
 	rep->responder_resources = attributes->max_dest_rd_atomic;
 	rep->initiator_depth = attributes->max_rd_atomic;
 	rep->ack_delay5_failover2_flow1 = ACK_DELAY_33_MS << 3;
-	rep->rnr_retries3_srq1 = (uint8_t)((options->rnr_transmissions - 1) << 5 | (id->qp->srq != NULL) << 4);
+	rep->rnr_retries3_srq1 = (uint8_t)((options->rnr_transmissions - 1) << 5 |
+	                                   (id->qp ? id->qp->srq != NULL : options->has_srq) << 4);
 	rep->guid = id->stack->cm->guid;
 	if (options->private_length)
 		memcpy(rep->private_data, options->private_data, options->private_length);
@@ -203,7 +168,8 @@ int til_cm_accept(struct til_cm_id *id, struct til_qp *qp, const struct til_cm_o
 {
 	struct til_qp_attributes *attributes = &id->attributes;
 	struct til_cm_options options;
-	int error = cm_read_options(&options, given, TIL_CM_ACCEPT_DATA_MAX);
+	bool is_lookup = id->port_space == TIL_CM_UDP;
+	int error = cm_read_options(&options, given, is_lookup ? TIL_CM_LOOKUP_REPLY_DATA_MAX : TIL_CM_ACCEPT_DATA_MAX);
 
 	if (!error)
 		error = check_pending(id);
@@ -211,7 +177,13 @@ int til_cm_accept(struct til_cm_id *id, struct til_qp *qp, const struct til_cm_o
 		error = cm_check_qp(qp);
 	if (error)
 		return error;
-	if (qp->stack != id->stack)
+	if (is_lookup && qp)
+		return til_fail(-EINVAL, "a lookup is accepted with til_cm_options.qp_num, not with an RC queue pair");
+	if (is_lookup) {
+		cm_answer_lookup(id, TIL_CM_LOOKUP_FOUND, &options);
+		return 0;
+	}
+	if (qp && qp->stack != id->stack)
 		return til_fail(-EINVAL, "the queue pair belongs to another lcore than the request");
 	if (options.path_mtu && options.path_mtu < attributes->path_mtu) {
 		if (id->mtu_fixed)
@@ -223,11 +195,10 @@ int til_cm_accept(struct til_cm_id *id, struct til_qp *qp, const struct til_cm_o
 	attributes->max_dest_rd_atomic = til_min(attributes->max_dest_rd_atomic, options.responder_resources);
 	attributes->max_rd_atomic = til_min(attributes->max_rd_atomic, options.initiator_depth);
 	cm_apply_options(id, &options);
-	error = cm_ready_qp(id, qp);
-	if (error)
+	if (qp && (error = cm_ready_qp(id, qp)))
 		return error;
-	id->qp = qp;
-	til_qp_observe(qp, cm_observe_qp, id);
+	id->keeps_alive &= !qp;
+	cm_take_qp(id, qp, &options);
 	write_reply(id, &options);
 	cm_set_state(id, CM_REP_SENT);
 	cm_start_retries(id, CM_FIRST_WAIT_NS, id->retry.limit_ns);
@@ -237,15 +208,22 @@ int til_cm_accept(struct til_cm_id *id, struct til_qp *qp, const struct til_cm_o
 
 int til_cm_reject(struct til_cm_id *id, const void *private_data, uint32_t private_length)
 {
-	int error = check_pending(id);
+	unsigned most = id->port_space == TIL_CM_UDP ? TIL_CM_LOOKUP_REPLY_DATA_MAX : TIL_CM_REJECT_DATA_MAX;
+	int error = id->state == CM_REP_RECEIVED ? 0 : check_pending(id);
 
 	if (error)
 		return error;
-	if (private_length > TIL_CM_REJECT_DATA_MAX)
-		return til_fail(-EINVAL, "a rejection carries %u bytes of private data at most, not %u",
-		                TIL_CM_REJECT_DATA_MAX, private_length);
+	if (private_length > most)
+		return til_fail(-EINVAL, "a rejection carries %u bytes of private data at most, not %u", most,
+		                private_length);
+	if (id->port_space == TIL_CM_UDP) {
+		cm_answer_lookup(
+		        id, TIL_CM_LOOKUP_REJECTED,
+		        &(struct til_cm_options){.private_data = private_data, .private_length = private_length});
+		return 0;
+	}
 	id->sent = cm_message(id, CM_REJ);
-	cm_write_rejection(&id->sent, CM_ABOUT_REQ, TIL_CM_REJECT_BY_PROGRAM, 0);
+	cm_write_rejection(&id->sent, id->active ? CM_ABOUT_REP : CM_ABOUT_REQ, TIL_CM_REJECT_BY_PROGRAM, 0);
 	if (private_length)
 		memcpy(id->sent.rej.private_data, private_data, private_length);
 	til_counter_add(&id->stack->counters.cm_rejects_sent, 1);

@@ -110,7 +110,7 @@ int path_service_start(struct til_stack *stack)
 		return til_fail(-ENOMEM, "out of memory for the connection manager");
 	stack->cm->path_service = service;
 	service->stack = stack;
-	return cm_listen(stack, CM_PATH_SERVICE, on_request, service, &service->listener);
+	return cm_listen_for_path_checks(stack, on_request, service, &service->listener);
 }
 
 void path_service_free(struct til_stack *stack)

@@ -21,16 +21,6 @@ static void receive_mra(const struct cm_mra *mra, struct til_cm_id *id)
 	id->heard_mra = true;
 }
 
-/* Refuse a SIDR request, with which rdma_cm looks up UD queue pairs. Ignoring it would leave the peer waiting long. */
-static void refuse_lookup(const struct cm_arrival *arrival)
-{
-	struct cm_mad reply = cm_reply_to(arrival, CM_SIDR_REP);
-
-	reply.sender_id = arrival->mad->sender_id;
-	reply.receiver_id = htobe32((uint32_t)CM_SIDR_UNSUPPORTED << 24);
-	cm_send_reply(arrival, &reply);
-}
-
 /* A REJ from a requester that gave up before any reply. It names no id of ours, and so no lcore either. */
 static int receive_withdrawal(const struct cm_arrival *arrival)
 {
@@ -46,10 +36,10 @@ static int receive_withdrawal(const struct cm_arrival *arrival)
 	return TIL_CONSUMED;
 }
 
-static void deliver(struct cm_arrival *arrival, enum cm_attribute attribute)
+static void deliver(struct cm_arrival *arrival, enum cm_attribute attribute, uint32_t local_id)
 {
 	const struct cm_mad *mad = arrival->mad;
-	struct til_cm_id *id = cm_find_local(arrival);
+	struct til_cm_id *id = cm_find_local(arrival, local_id);
 
 	if (attribute == CM_REP) {
 		read_udp_port(arrival, &mad->rep.tag_key, &mad->rep.tag_context);
@@ -65,6 +55,10 @@ static void deliver(struct cm_arrival *arrival, enum cm_attribute attribute)
 		cm_establish(id, NULL, 0);
 	} else if (id && attribute == CM_DREP && id->state == CM_DREQ_SENT) {
 		cm_finish_disconnecting(id);
+	} else if (id && attribute == CM_SIDR_REP && id->state == CM_REQ_SENT) {
+		cm_receive_lookup_reply(arrival, id);
+	} else if (id && attribute >= CM_KEEPALIVE) {
+		cm_receive_keepalive(arrival, id);
 	} else if (id) {
 		til_counter_add(&arrival->stack->counters.cm_duplicates, 1);
 	} else {
@@ -77,23 +71,26 @@ int til_cm_receive(struct til_stack *stack, const struct til_address *source, co
 	/* A copy, since the peer of a local link can still write to the frame. */
 	const struct cm_mad mad = *(const struct cm_mad *)bytes;
 	struct cm_arrival arrival = {stack, *source, &mad, be32toh(mad.sender_id)};
-	unsigned attribute = be16toh(mad.attribute), owner = be32toh(mad.receiver_id) % TIL_MAX_LCORES;
+	unsigned attribute = be16toh(mad.attribute);
+	uint32_t local_id = be32toh(attribute == CM_SIDR_REP ? mad.sender_id : mad.receiver_id);
+	unsigned owner = local_id % TIL_MAX_LCORES;
+	bool is_known = (attribute >= CM_REQ && attribute <= CM_SIDR_REP) || attribute == CM_KEEPALIVE ||
+	                attribute == CM_KEEPALIVE_REPLY;
 
 	if (mad.base_version != MAD_BASE_VERSION || mad.management_class != MAD_CLASS_CM ||
-	    mad.class_version != MAD_CLASS_VERSION || mad.method != MAD_METHOD_SEND || attribute < CM_REQ ||
-	    attribute > CM_SIDR_REQ) {
+	    mad.class_version != MAD_CLASS_VERSION || mad.method != MAD_METHOD_SEND || !is_known) {
 		til_counter_add(&stack->counters.drop_cm_unsupported, 1);
 	} else if (attribute == CM_REQ) {
 		read_udp_port(&arrival, &mad.req.tag_key, &mad.req.tag_context);
 		return cm_receive_req(&arrival);
 	} else if (attribute == CM_SIDR_REQ) {
-		refuse_lookup(&arrival);
+		return cm_receive_lookup(&arrival);
 	} else if (attribute == CM_REJ && !mad.receiver_id) {
 		return receive_withdrawal(&arrival);
 	} else if (owner != stack->options.lcore && owner < stack->options.lcore_count) {
 		return (int)owner;
 	} else {
-		deliver(&arrival, attribute);
+		deliver(&arrival, attribute, local_id);
 	}
 	return TIL_CONSUMED;
 }

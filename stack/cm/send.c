@@ -4,6 +4,11 @@
 #define LONGEST_WAIT_NS (256 * NET_MS)
 #define SUSPECT_AFTER_NS (20 * NET_MS)
 
+enum {
+	FIRST_DYNAMIC_PORT = 0xc000,
+	MRA_TIMEOUT_A_MINUTE = 24
+};
+
 static struct cm_mad header(enum cm_attribute attribute, uint64_t transaction, uint32_t sender, uint32_t receiver)
 {
 	struct cm_mad mad;
@@ -42,6 +47,18 @@ void cm_write_tag(const struct til_stack *stack, struct cm_tag_key *key, struct 
 	context->mtu = mtu;
 }
 
+void cm_write_ip_header(const struct til_cm_id *id, uint16_t source_port, struct cm_ip_header *header)
+{
+	const struct til_stack *stack = id->stack;
+	size_t skipped = stack->ipv4 ? NET_IPV4_OFFSET : 0;
+
+	header->ip_version = stack->ipv4 ? 4 << 4 : 6 << 4;
+	header->source_port =
+	        htobe16(source_port ? source_port : (uint16_t)(FIRST_DYNAMIC_PORT | id->local_id >> TIL_LCORE_BITS));
+	memcpy(header->source + skipped, stack->options.address.ip + skipped, 16 - skipped);
+	memcpy(header->destination + skipped, id->attributes.peer.ip + skipped, 16 - skipped);
+}
+
 void cm_write_rejection(struct cm_mad *mad, enum cm_subject subject, enum til_cm_reject_reason reason,
                         uint32_t acceptable_mtu)
 {
@@ -58,6 +75,14 @@ void cm_send(struct til_cm_id *id, const struct cm_mad *mad)
 {
 	til_stack_send_mad(id->stack, &id->attributes.peer, id->peer_lcore, id->retry.transmissions++,
 	                   (const uint8_t *)mad);
+}
+
+void cm_ask_to_wait(struct til_cm_id *id, enum cm_subject subject)
+{
+	struct cm_mad wait = cm_message(id, CM_MRA);
+
+	wait.mra = (struct cm_mra){(uint8_t)(subject << 6), MRA_TIMEOUT_A_MINUTE << 3};
+	cm_send(id, &wait);
 }
 
 void cm_send_reply(const struct cm_arrival *arrival, const struct cm_mad *mad)

@@ -88,7 +88,7 @@ struct til_stack {
 	unsigned next_link[2]; /* Round-robin counters that spread bulk and urgent connections over the links. */
 	struct til_frame_queue unrouted; /* Datagrams that wait for their next hop's MAC address. */
 	struct til_timer unrouted_timer;
-	struct til_destination *destinations; /* See net/sharing.c. NULL until used. */
+	struct til_destination *destinations; /* See net/sharing.c. */
 	struct til_qp_counters retired;       /* The sums of destroyed queue pairs. */
 	pthread_mutex_t report_lock;          /* Held to change @qps or @links, and by other threads to read them. */
 };

@@ -54,7 +54,7 @@ static int create_parts(struct til_stack *stack)
 		return til_fail(-ENOMEM, "no memory for a stack");
 	int error = til_net_create(stack, on_neighbour_change);
 
-	return error ? error : til_cm_create(stack);
+	return error || (error = til_sharing_create(stack)) ? error : til_cm_create(stack);
 }
 
 int til_stack_create(const struct til_stack_options *options, struct til_stack **created)
@@ -209,6 +209,8 @@ void til_stack_link_down(struct til_stack *stack, unsigned index, const char *wh
 	til_net_link_changed(stack, index);
 	for (size_t at = 0; (qp = til_table_next(&stack->qps, &at));)
 		til_path_link_down(qp, link, why ? why : "the link went down");
+	if (link->options.point_to_point)
+		til_cm_lose_peer(stack, &link->options.peer, why ? why : "the link went down", true);
 }
 
 void til_stack_link_refused(struct til_stack *stack, const struct til_address *peer, const char *why)
@@ -221,6 +223,7 @@ void til_stack_link_refused(struct til_stack *stack, const struct til_address *p
 		if (til_path_awaits_link(qp, peer))
 			til_path_lose_peer(qp, why);
 	til_datagrams_retry(stack, peer);
+	til_cm_lose_peer(stack, peer, why, false);
 }
 
 void til_stack_advance(struct til_stack *stack, uint64_t now_ns)

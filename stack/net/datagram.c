@@ -24,6 +24,8 @@ static int emit(struct til_stack *stack, struct til_link *link, const uint8_t ma
 	                                           : til_source_port(link, datagram->spread, datagram->peer_lcore);
 	flow.traffic_class &= (uint8_t)~TIL_ECN_MARKED; /* No ECN: datagrams have no congestion control. */
 	til_template_init(&headers, &flow);
+	if (link->options.sockets && datagram->unbatched)
+		headers.peer_lcore |= TIL_OWNER_UNBATCHED;
 
 	uint8_t *at = til_frame_begin(&headers, &frame, opcode, datagram->solicited ? TIL_BTH_SOLICITED : 0,
 	                              datagram->psn & TIL_24_BITS, extension_size + datagram->length);
@@ -104,6 +106,7 @@ int til_stack_send_mad(struct til_stack *stack, const struct til_address *peer, 
 	        .length = TIL_MAD_SIZE,
 	        .peer_lcore = peer_lcore,
 	        .spread = attempt,
+	        .unbatched = stack->options.sharing,
 	};
 
 	return til_datagram_send(stack, &datagram, mad, UINT32_MAX);

@@ -14,6 +14,7 @@ struct til_datagram {
 	unsigned peer_lcore;
 	unsigned spread; /* Picks among several links. */
 	bool with_imm, solicited;
+	bool unbatched;     /* See TIL_OWNER_UNBATCHED. */
 	bool from_own_port; /* Its source port is the one that this endpoint receives on. */
 	uint64_t expiry_ns; /* Set while it waits for a neighbour. */
 };

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #define HELLO_INTERVAL_NS (250 * NET_MS)
+#define LATE_HELLO_INTERVAL_NS (5 * NET_S)
 
 enum {
 	HELLO_MAGIC = 0x74696c68, /* "tilh" */
@@ -15,11 +16,12 @@ enum {
 	HOPEFUL_HELLOS = 8,
 };
 
-/* What is known of a UD queue pair on another host. They are cached by a hash, and a collision only forgets one. */
+/* What is known of a peer's queue pair. They are cached by a hash, and a collision only forgets one. */
 struct til_destination {
 	uint8_t ip[16];
 	uint32_t qp_num;
-	bool has_answered;
+	uint16_t udp_port; /* 0 until it is known. */
+	bool unbatched;
 	uint8_t hellos;
 	uint64_t hello_due_ns;
 };
@@ -30,11 +32,47 @@ static bool means_this_host(const uint8_t ip[16])
 	       (ip_family(ip) == AF_INET ? ip[12] == IN_LOOPBACKNET : !memcmp(ip, &in6addr_loopback, 16));
 }
 
+static struct til_destination *place_of(const struct til_stack *stack, const uint8_t ip[16], uint32_t qp_num)
+{
+	uint64_t key = (uint64_t)til_load32(ip + 12) << 24 ^ qp_num;
+
+	return &stack->destinations[(key * UINT64_C(0x9e3779b97f4a7c15) >> 40) % DESTINATIONS];
+}
+
+static struct til_destination *find(const struct til_stack *stack, const uint8_t ip[16], uint32_t qp_num)
+{
+	struct til_destination *place = place_of(stack, ip, qp_num);
+
+	return place->qp_num == qp_num && !memcmp(place->ip, ip, sizeof(place->ip)) ? place : NULL;
+}
+
+static struct til_destination *find_or_add(struct til_stack *stack, const uint8_t ip[16], uint32_t qp_num)
+{
+	struct til_destination *place = place_of(stack, ip, qp_num);
+
+	if (!find(stack, ip, qp_num)) {
+		*place = (struct til_destination){.qp_num = qp_num};
+		memcpy(place->ip, ip, sizeof(place->ip));
+	}
+	return place;
+}
+
+int til_sharing_create(struct til_stack *stack)
+{
+	if (stack->options.sharing && !(stack->destinations = calloc(DESTINATIONS, sizeof(*stack->destinations))))
+		return til_fail(-ENOMEM, "no memory for a stack");
+	return 0;
+}
+
 struct til_address til_sharing_locate(const struct til_stack *stack, const struct til_address *gid, uint32_t qp_num)
 {
 	struct til_address peer = means_this_host(gid->ip) ? stack->options.address : *gid;
+	const struct til_destination *known = find(stack, peer.ip, qp_num);
 
-	peer.udp_port = til_shares_address(stack, &peer) ? til_slot_port(qp_num) : TIL_ROCE_UDP_PORT;
+	if (known && known->udp_port)
+		peer.udp_port = known->udp_port;
+	else
+		peer.udp_port = til_shares_address(stack, &peer) ? til_slot_port(qp_num) : TIL_ROCE_UDP_PORT;
 	return peer;
 }
 
@@ -80,47 +118,24 @@ uint32_t til_sharing_datagram_mtu(struct til_stack *stack, const struct til_addr
 	return mtu;
 }
 
-/* Returns NULL if memory is short. */
-static struct til_destination *place_of(struct til_stack *stack, const uint8_t ip[16], uint32_t qp_num)
-{
-	uint64_t key = (uint64_t)til_load32(ip + 12) << 24 ^ qp_num;
-
-	if (!stack->destinations && !(stack->destinations = calloc(DESTINATIONS, sizeof(*stack->destinations))))
-		return NULL;
-	return &stack->destinations[(key * UINT64_C(0x9e3779b97f4a7c15) >> 40) % DESTINATIONS];
-}
-
-static bool describes(const struct til_destination *destination, const uint8_t ip[16], uint32_t qp_num)
-{
-	return destination->qp_num == qp_num && !memcmp(destination->ip, ip, sizeof(destination->ip));
-}
-
 /* Until it is known which port is right, both get the datagram. Waiting for an answer would delay a NIC's. */
 static int send_to_other_host(struct til_stack *stack, struct til_datagram *datagram, const void *payload,
                               uint32_t backlog)
 {
-	struct til_destination *destination = place_of(stack, datagram->peer.ip, datagram->qp_num);
+	struct til_destination *destination = find_or_add(stack, datagram->peer.ip, datagram->qp_num);
+	int error = til_datagram_send(stack, datagram, payload, backlog);
 
-	if (!destination)
-		return -ENOBUFS;
-	if (!describes(destination, datagram->peer.ip, datagram->qp_num)) {
-		*destination = (struct til_destination){.qp_num = datagram->qp_num};
-		memcpy(destination->ip, datagram->peer.ip, sizeof(destination->ip));
-	}
-
-	int error = destination->has_answered ? 0 : til_datagram_send(stack, datagram, payload, backlog);
-
-	if (error)
+	if (error || destination->udp_port)
 		return error;
 	datagram->peer.udp_port = til_slot_port(datagram->qp_num);
-	if (destination->has_answered)
-		return til_datagram_send(stack, datagram, payload, backlog);
 	if (stack->now_ns >= destination->hello_due_ns) {
 		til_hello_send(stack, &datagram->peer, datagram->source_qp_num, datagram->qp_num, 0);
-		destination->hello_due_ns = stack->now_ns + HELLO_INTERVAL_NS;
 		destination->hellos += destination->hellos <= HOPEFUL_HELLOS;
+		destination->hello_due_ns =
+		        stack->now_ns +
+		        (destination->hellos <= HOPEFUL_HELLOS ? HELLO_INTERVAL_NS : LATE_HELLO_INTERVAL_NS);
 	}
-	if (destination->hellos <= HOPEFUL_HELLOS)
+	if (destination->hellos <= HOPEFUL_HELLOS && datagram->peer.udp_port != TIL_ROCE_UDP_PORT)
 		til_datagram_send(stack, datagram, payload, UINT32_MAX);
 	return 0;
 }
@@ -128,9 +143,12 @@ static int send_to_other_host(struct til_stack *stack, struct til_datagram *data
 int til_sharing_send_datagram(struct til_stack *stack, struct til_datagram *datagram, const void *payload,
                               uint32_t backlog)
 {
-	int error = datagram->peer.udp_port == til_slot_port(datagram->qp_num)
-	                    ? til_datagram_send(stack, datagram, payload, backlog)
-	                    : send_to_other_host(stack, datagram, payload, backlog);
+	const struct til_destination *known = find(stack, datagram->peer.ip, datagram->qp_num);
+
+	datagram->unbatched = !known || !known->udp_port || known->unbatched;
+
+	int error = til_shares_address(stack, &datagram->peer) ? til_datagram_send(stack, datagram, payload, backlog)
+	                                                       : send_to_other_host(stack, datagram, payload, backlog);
 
 	if (error != -ENETUNREACH)
 		return error;
@@ -138,10 +156,20 @@ int til_sharing_send_datagram(struct til_stack *stack, struct til_datagram *data
 	return 0;
 }
 
-void til_sharing_note_owner(struct til_stack *stack, const struct til_address *owner, uint32_t qp_num)
+void til_sharing_note_owner(struct til_stack *stack, const struct til_address *owner, uint32_t qp_num, bool unbatched)
 {
-	struct til_destination *destination = stack->destinations ? place_of(stack, owner->ip, qp_num) : NULL;
+	if (!stack->options.sharing || qp_num <= TIL_CM_QPN)
+		return;
 
-	if (destination && describes(destination, owner->ip, qp_num))
-		destination->has_answered = true;
+	struct til_destination *destination = find_or_add(stack, owner->ip, qp_num);
+
+	destination->udp_port = owner->udp_port;
+	destination->unbatched = unbatched;
+}
+
+bool til_sharing_is_unbatched(const struct til_stack *stack, const struct til_address *peer, uint32_t qp_num)
+{
+	const struct til_destination *known = find(stack, peer->ip, qp_num);
+
+	return known && known->unbatched;
 }

@@ -53,6 +53,8 @@ static inline bool til_shares_address(const struct til_stack *stack, const struc
 	return stack->options.sharing && !memcmp(peer->ip, stack->options.address.ip, sizeof(peer->ip));
 }
 
+/* Set stack->destinations, if the stack shares its address. Returns 0 or a til_fail() code. */
+int til_sharing_create(struct til_stack *stack);
 /* Where to send first for queue pair @qp_num at @gid. An unset or loopback address stands for this host. */
 struct til_address til_sharing_locate(const struct til_stack *stack, const struct til_address *gid, uint32_t qp_num);
 /* Have the driver make a link to @peer, which shares the address. */
@@ -67,7 +69,9 @@ uint32_t til_sharing_datagram_mtu(struct til_stack *stack, const struct til_addr
 /* As til_datagram_send(), to a peer from til_sharing_locate(). A datagram that has no route is dropped. */
 int til_sharing_send_datagram(struct til_stack *stack, struct til_datagram *datagram, const void *payload,
                               uint32_t backlog);
-/* The process at @owner has answered a hello to its UD queue pair @qp_num. */
-void til_sharing_note_owner(struct til_stack *stack, const struct til_address *owner, uint32_t qp_num);
+/* A hello or the connection manager has shown that tillite's endpoint @owner has queue pair @qp_num. */
+void til_sharing_note_owner(struct til_stack *stack, const struct til_address *owner, uint32_t qp_num, bool unbatched);
+/* Whether that was noted, with @unbatched. */
+bool til_sharing_is_unbatched(const struct til_stack *stack, const struct til_address *peer, uint32_t qp_num);
 
 #endif

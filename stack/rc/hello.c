@@ -110,5 +110,5 @@ void til_hello_receive(struct til_stack *stack, const struct til_link *link, str
 		til_hello_send(stack, &source, receiver, sender,
 		               TIL_HELLO_ANSWER | (from_peer ? TIL_HELLO_CONNECTED : 0));
 	else if (qp->type == TIL_QP_UD)
-		til_sharing_note_owner(stack, &source, sender);
+		til_sharing_note_owner(stack, &source, sender, hello.flags & TIL_HELLO_UNBATCHED);
 }

@@ -83,6 +83,8 @@ static void start_on(struct til_qp *qp, struct til_link *link)
 	pthread_mutex_unlock(&stack->report_lock);
 	qp->point_to_point = link->options.point_to_point;
 	qp->home_link = link->index;
+	if (qp->named_by_gid)
+		qp->unbatched = til_sharing_is_unbatched(stack, &qp->peer, qp->peer_qp_num);
 	til_path_move(qp, link);
 	til_congestion_init(qp);
 	qp->opcodes = til_requester_opcodes(qp);

@@ -11,7 +11,7 @@ static void count_message(void *context, const struct til_payload *payload)
 	((struct end *)context)->messages += (payload->flags & TIL_PAYLOAD_LAST) != 0;
 }
 
-static void make_qp(struct end *end)
+void make_qp(struct end *end)
 {
 	struct til_qp_options options = {.size = sizeof(options),
 	                                 .send_cq = end->cq,
@@ -40,7 +40,7 @@ void accept_request(void)
 		post_send(&server, 5000);
 }
 
-static void on_event(void *context, const struct til_cm_event *event)
+void record_event(void *context, const struct til_cm_event *event)
 {
 	struct end *end = context;
 
@@ -74,7 +74,7 @@ void set_scene(struct scene scene)
 	sim = sim_create(&scene.sim);
 	add_end(&client, &scene.client);
 	add_end(&server, &scene.server);
-	cr_assert_eq(til_cm_listen(server.stack, SERVICE, on_event, &server, &(struct til_cm_id *){NULL}), 0);
+	cr_assert_eq(til_cm_listen(server.stack, SERVICE, record_event, &server, &(struct til_cm_id *){NULL}), 0);
 }
 
 void end_scene(void)
@@ -87,7 +87,7 @@ void end_scene(void)
 void start_connecting(void)
 {
 	make_qp(&client);
-	if (til_cm_connect(client.qp, sim_address(server.node), SERVICE, &client.options, on_event, &client,
+	if (til_cm_connect(client.qp, sim_address(server.node), SERVICE, &client.options, record_event, &client,
 	                   &client.id))
 		cr_assert_fail("%s", til_last_error());
 }

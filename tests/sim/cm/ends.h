@@ -10,7 +10,7 @@
 
 enum {
 	SERVICE = 7001,
-	EVENT_TYPES = TIL_CM_DISCONNECTED + 1
+	EVENT_TYPES = TIL_CM_CONNECT_RESPONSE + 1
 };
 
 #define expect_to_say(text, words) cr_expect(strstr(text, words), "\"%s\" lacks \"%s\"", text, words)
@@ -45,6 +45,9 @@ struct scene {
 void set_scene(struct scene scene);
 void end_scene(void);
 
+/* The handler of every id, with its end as the context. */
+til_cm_handler_fn record_event;
+void make_qp(struct end *end);
 void start_connecting(void);
 /* Run until @end has had an event of @type, for a minute at most. */
 void await_event(struct end *end, enum til_cm_event_type type);

@@ -1,5 +1,5 @@
 test('sim-cm',
-  executable('test-sim-cm', 'connect.c', 'diagnoses.c', 'ends.c', 'foreign.c', 'loss.c',
+  executable('test-sim-cm', 'bare.c', 'connect.c', 'diagnoses.c', 'ends.c', 'foreign.c', 'loss.c', 'sharing.c',
     dependencies: [sim_dep, stack_internal_dep, criterion],
   ),
   suite: 'sim',

@@ -1,0 +1,74 @@
+/*
+ * Finding which of the processes that share an address has a service. On this host the driver knows. To another host
+ * the request goes to the standard port, and a tillite process there that lacks the service names the one that has it.
+ * That port may also be silent, or an RDMA NIC's, so repeated requests go to the other slots as well.
+ */
+#include "cm/cm.h"
+
+#define SWEEP_AFTER_NS (10 * NET_MS)
+/* How long another stack's "no listener" is set aside, while the slots are tried. Each refused request pays it. */
+#define SWEEP_NS (100 * NET_MS)
+
+enum {
+	SLOTS_AT_ONCE = 21
+};
+
+void cm_search_start(struct til_cm_id *id, const struct til_address *gid)
+{
+	id->is_searching = true;
+	id->attributes.peer = til_sharing_locate(id->stack, gid, 0);
+	cm_search_on(id);
+}
+
+void cm_search_on(struct til_cm_id *id)
+{
+	struct til_address peer = id->attributes.peer;
+
+	if (til_shares_address(id->stack, &peer)) {
+		uint16_t owner = cm_find_owner(id->stack, cm_service_id(id));
+
+		id->attributes.peer.udp_port = owner ? owner : TIL_ROCE_UDP_PORT;
+		return;
+	}
+	for (unsigned i = 0; i < SLOTS_AT_ONCE && id->retry.waited_ns >= SWEEP_AFTER_NS; i++) {
+		id->latest_slot = (uint8_t)(id->latest_slot % (TIL_MAX_SLOTS - 1) + 1);
+		peer.udp_port = til_slot_port(id->latest_slot);
+		til_stack_send_mad(id->stack, &peer, 0, id->retry.transmissions, (const uint8_t *)&id->sent);
+	}
+}
+
+void cm_write_referral(struct til_stack *stack, uint64_t service_id, bool to_tillite, struct cm_referral *referral)
+{
+	uint16_t owner = cm_find_owner(stack, service_id);
+
+	if (!stack->options.sharing)
+		return;
+	if (owner == stack->options.address.udp_port) /* It is bound, but does not listen yet. */
+		owner = 0;
+	cm_put24(referral->magic, CM_TAG_MAGIC);
+	referral->udp_port = htobe16(owner);
+	if (!owner || to_tillite || stack->cm->warned_of_slot)
+		return;
+	stack->cm->warned_of_slot = true;
+	til_log(TIL_LOG_WARNING,
+	        "a peer that is not tillite asked for service %u, which the process with UDP port %u has; such peers "
+	        "reach only the one with port %d, so start that program first",
+	        (uint16_t)service_id, owner, TIL_ROCE_UDP_PORT);
+}
+
+bool cm_follow_referral(struct til_cm_id *id, const struct cm_referral *referral)
+{
+	uint16_t owner = be16toh(referral->udp_port);
+
+	if (!id->is_searching)
+		return false;
+	if (cm_get24(referral->magic) != CM_TAG_MAGIC)
+		return id->retry.waited_ns < SWEEP_NS && !til_shares_address(id->stack, &id->attributes.peer);
+	if (!til_is_slot_port(owner))
+		return false;
+	if (id->attributes.peer.udp_port != owner) {
+		id->attributes.peer.udp_port = owner;
+		cm_send(id, &id->sent);
+	}
+	return true;
+}
