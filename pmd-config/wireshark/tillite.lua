@@ -5,18 +5,18 @@ local tillite = Proto("tillite", "tillite parameter server")
 
 local MAGIC, HEAD_BYTES = 0xb5, 32
 local DENSE, ROWS, RATE, COLLECTIVE, CALL, PUT, TAKE, REPLY, MORE, WAITING = 1, 2, 3, 4, 5, 6, 7, 0x80, 0x81, 0x82
-local READ = 16
+local READ, DELETE, COUNT, LIST = 16, 17, 18, 19
 local PUSH, PULL, SET, STREAMED, WINDOW, PARTS, ROUND, AFTER_PUSH = 1, 2, 4, 8, 16, 32, 64, 128
 
 local operations = {
     [DENSE] = "dense", [ROWS] = "rows", [RATE] = "rate", [COLLECTIVE] = "collective", [CALL] = "call",
     [PUT] = "put", [TAKE] = "take", [REPLY] = "reply", [MORE] = "more", [WAITING] = "waiting",
-    [READ] = "read",
+    [READ] = "read", [DELETE] = "delete", [COUNT] = "count", [LIST] = "list",
 }
 local targets = {
     [DENSE] = "table", [ROWS] = "table", [RATE] = "table", [COLLECTIVE] = "number", [CALL] = "service",
     [PUT] = "to", [TAKE] = "from",
-    [READ] = "table",
+    [READ] = "table", [DELETE] = "table", [COUNT] = "table", [LIST] = "table",
 }
 local collectives = { [0] = "allreduce", "broadcast", "allgather" }
 -- The opcodes that begin a SEND: first, only, and only with immediate data.

@@ -27,7 +27,8 @@ static void choose(struct export_job *job, const bool *is_named, unsigned flags,
 
 	for (const struct ps_saved_table *table = saved->tables; table < saved->tables + saved->info.table_count;
 	     table++) {
-		uint32_t count = !is_named || is_named[table - saved->tables] ? table->view.tensor_count : 0;
+		bool is_chosen = is_named ? is_named[table - saved->tables] : !ps_spec_is_counters(&table->spec);
+		uint32_t count = is_chosen ? table->view.tensor_count : 0;
 
 		for (uint32_t i = 0; i < count; i++) {
 			bool is_state = i > 0 && i < count - ps_spec_is_sparse(&table->spec);
@@ -111,6 +112,7 @@ int til_ps_saved_export(const struct til_ps_saved *saved, const char *file, cons
 		is_named[ps_saved_find(saved, *tables) - saved->tables] = true;
 	choose(&job, is_named, flags, sizeof(uint64_t));
 	choose(&job, is_named, flags, sizeof(uint32_t));
+	choose(&job, is_named, flags, sizeof(uint16_t));
 	free(is_named);
 	unlink(partial); /* Left by an export that was killed. */
 	status = write_file(&job, partial);

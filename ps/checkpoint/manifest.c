@@ -85,6 +85,8 @@ static int parse_shard(const json_t *json, struct ps_saved_shard *shard)
 	    !get_count(json, "header_bytes", shard->bytes, &shard->header_bytes) ||
 	    (json_object_get(json, "wide_bytes") &&
 	     !get_count(json, "wide_bytes", shard->bytes, &shard->cursor.wide_bytes)) ||
+	    (json_object_get(json, "narrow_offset") &&
+	     !get_count(json, "narrow_offset", shard->bytes, &shard->cursor.narrow_offset)) ||
 	    !get_checksum(json_object_get(json, "header_checksum"), &shard->header_checksum))
 		return til_fail(-EBADMSG, "a shard's entry is malformed");
 	shard->listed_bytes = shard->header_bytes;
@@ -218,6 +220,14 @@ static int parse_shards(const json_t *shards, struct til_ps_saved *saved)
 	return 0;
 }
 
+static bool is_filled(const struct ps_saved_shard *shard)
+{
+	const struct ps_tensor_cursor *cursor = &shard->cursor;
+
+	return shard->listed_bytes == shard->bytes && cursor->wide_used == cursor->wide_bytes &&
+	       (!cursor->narrow_offset || cursor->narrow_offset == cursor->wide_used + cursor->rest_used);
+}
+
 static int parse_body(const json_t *root, struct til_ps_saved *saved)
 {
 	const json_t *positions = json_object_get(root, "positions"), *shards = json_object_get(root, "shards");
@@ -246,8 +256,7 @@ static int parse_body(const json_t *root, struct til_ps_saved *saved)
 	for (uint32_t i = 0; !status && i < info->table_count; i++)
 		status = parse_table(json_array_get(tables, i), saved, &saved->tables[i]);
 	for (uint32_t i = 0; !status && i < info->shard_count; i++)
-		if (saved->shards[i].listed_bytes != saved->shards[i].bytes ||
-		    saved->shards[i].cursor.wide_used != saved->shards[i].cursor.wide_bytes)
+		if (!is_filled(&saved->shards[i]))
 			status = til_fail(-EBADMSG, "its tables do not fill shard %" PRIu32, i);
 	return status;
 }

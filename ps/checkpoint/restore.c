@@ -141,7 +141,9 @@ int ps_checkpoint_load(const struct til_ps_saved *saved, struct ps_store *store)
 	const struct ps_saved_table *table = ps_saved_find(saved, ps_store_spec(store)->name);
 	int status = table ? load_table(saved, table, store) : 0;
 
-	return status ? status : table != NULL;
+	if (!status && table && ps_store_counters(store))
+		status = ps_checkpoint_load(saved, ps_store_counters(store));
+	return status < 0 ? status : table != NULL;
 }
 
 int ps_checkpoint_restore(const char *dir, uint64_t number, struct ps_store *store)
@@ -159,17 +161,19 @@ int ps_checkpoint_restore(const char *dir, uint64_t number, struct ps_store *sto
 static int summarize(struct til_ps_saved *saved, uint64_t number, struct ps_checkpoint_summary *summary)
 {
 	struct ps_table_spec *specs = calloc(saved->info.table_count + 1, sizeof(*specs));
+	uint32_t count = 0;
 
 	if (!specs)
 		return ps_fail_memory();
 	for (uint32_t i = 0; i < saved->info.table_count; i++)
-		specs[i] = saved->tables[i].spec;
+		if (!ps_spec_is_counters(&saved->tables[i].spec))
+			specs[count++] = saved->tables[i].spec;
 	*summary = (struct ps_checkpoint_summary){
 	        .number = number,
 	        .step = saved->info.step,
 	        .worker_count = saved->info.worker_count,
 	        .positions = saved->positions,
-	        .table_count = saved->info.table_count,
+	        .table_count = count,
 	        .tables = specs,
 	};
 	saved->positions = NULL;

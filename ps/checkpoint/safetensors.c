@@ -17,11 +17,12 @@ uint32_t ps_tensors_of(const struct ps_table_spec *spec, uint64_t items, struct 
 
 	for (; count < layout.column_count; count++) {
 		const struct ps_column *column = &layout.columns[count];
-		bool has_rows = rowwise ? count == 0 : sparse;
+		bool has_rows = (rowwise ? count == 0 : sparse) &&
+		                !(spec->options.expire_after && count == layout.column_count - 1);
 
 		tensors[count] = (struct til_ps_saved_tensor){
 		        .name = column->name,
-		        .type = ps_state_type(spec->options.type),
+		        .type = column->type,
 		        .dimension_count = has_rows ? 2 : 1,
 		        .shape = {items, has_rows ? column->length : 0},
 		        .bytes = items * column->bytes,
@@ -35,6 +36,11 @@ uint32_t ps_tensors_of(const struct ps_table_spec *spec, uint64_t items, struct 
 
 uint64_t ps_tensor_place(struct ps_tensor_cursor *cursor, const struct til_ps_saved_tensor *tensor)
 {
+	if (cursor->narrow_offset && ps_type_size(tensor->type) == sizeof(uint16_t)) {
+		cursor->narrow_used += tensor->bytes;
+		return cursor->narrow_offset + cursor->narrow_used - tensor->bytes;
+	}
+
 	bool is_wide = cursor->wide_bytes && ps_type_size(tensor->type) == sizeof(uint64_t);
 	uint64_t offset = is_wide ? cursor->wide_used : cursor->wide_bytes + cursor->rest_used;
 

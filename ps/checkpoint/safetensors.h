@@ -18,11 +18,12 @@ uint32_t ps_tensors_of(const struct ps_table_spec *spec, uint64_t items, struct 
 /*
  * Gives tensors their offsets in a file's data, which may have no gaps. If @wide_bytes is 0 they lie in the order
  * given. Otherwise those with 8-byte elements fill the first @wide_bytes and the rest follow, so that every one is
- * aligned.
+ * aligned. Likewise, unless @narrow_offset is 0, those with 2-byte elements come last and start there.
  */
 struct ps_tensor_cursor {
 	uint64_t wide_bytes;
-	uint64_t wide_used, rest_used;
+	uint64_t narrow_offset;
+	uint64_t wide_used, rest_used, narrow_used;
 };
 
 uint64_t ps_tensor_place(struct ps_tensor_cursor *cursor, const struct til_ps_saved_tensor *tensor);

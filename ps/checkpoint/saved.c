@@ -85,6 +85,11 @@ const struct til_ps_saved_tensor *til_ps_saved_tensor(const struct til_ps_saved 
 	return view && tensor < view->tensor_count ? &saved->tables[table].tensors[tensor] : NULL;
 }
 
+bool til_ps_saved_is_internal(const struct til_ps_saved *saved, uint32_t table)
+{
+	return table < saved->info.table_count && ps_spec_is_counters(&saved->tables[table].spec);
+}
+
 size_t til_ps_saved_position(const struct til_ps_saved *saved, uint32_t rank, const void **position)
 {
 	*position = rank < saved->info.worker_count ? saved->positions[rank].data : NULL;

@@ -38,14 +38,18 @@ static void unmap(struct ps_helper_task *task)
 
 int ps_snapshot_cut(struct ps_store *const *stores, size_t count, struct ps_snapshot **snapshot)
 {
-	size_t own_bytes = sizeof(**snapshot) + count * sizeof(struct ps_frozen), bytes = own_bytes;
+	size_t own_bytes = sizeof(**snapshot), bytes = 0;
 
 	for (size_t i = 0; i < count; i++) {
 		if (ps_store_is_frozen(stores[i]))
 			return til_fail(-EBUSY, "table \"%s\" is still being saved by the previous checkpoint",
 			                ps_store_spec(stores[i])->name);
-		bytes += ps_store_shadow_bytes(stores[i]);
+		for (const struct ps_store *store = stores[i]; store; store = ps_store_counters(store)) {
+			own_bytes += sizeof(struct ps_frozen);
+			bytes += ps_store_shadow_bytes(store);
+		}
 	}
+	bytes += own_bytes;
 
 	struct ps_snapshot *made = ps_memory_map(bytes, -1, PS_MEMORY_SPARSE);
 
@@ -57,12 +61,15 @@ int ps_snapshot_cut(struct ps_store *const *stores, size_t count, struct ps_snap
 		                (bytes >> 20) + 1);
 	made->unmapping.run = unmap;
 	made->mapped_bytes = bytes;
-	made->count = count;
 
 	char *shadow = (char *)made + own_bytes;
 
-	for (size_t i = 0; i < count; shadow += ps_store_shadow_bytes(stores[i++]))
-		ps_store_freeze(stores[i], shadow, &made->stores[i]);
+	for (size_t i = 0; i < count; i++) {
+		for (struct ps_store *store = stores[i]; store; store = ps_store_counters(store)) {
+			ps_store_freeze(store, shadow, &made->stores[made->count++]);
+			shadow += ps_store_shadow_bytes(store);
+		}
+	}
 	*snapshot = made;
 	return 0;
 }
@@ -162,10 +169,10 @@ static int write_table(struct writer *writer, struct ps_frozen *frozen)
 	return status ? status : describe_table(writer, frozen, hashes, count);
 }
 
-/* Returns 0 if the tensors are all aligned in their plain order, which a reader of format version 1 expects. */
-static uint64_t choose_wide_bytes(const struct writer *writer)
+/* The tensors keep their plain order, which a reader of format version 1 expects, if they are all aligned in it. */
+static struct ps_tensor_cursor choose_order(const struct writer *writer)
 {
-	uint64_t offset = 0, wide_bytes = 0;
+	uint64_t offset = 0, wide_bytes = 0, narrow_bytes = 0;
 	bool aligned = true;
 
 	for (size_t i = 0; i < writer->snapshot->count; i++) {
@@ -176,9 +183,12 @@ static uint64_t choose_wide_bytes(const struct writer *writer)
 			aligned &= offset % ps_type_size(tensor->type) == 0;
 			offset += tensor->bytes;
 			wide_bytes += ps_type_size(tensor->type) == sizeof(uint64_t) ? tensor->bytes : 0;
+			narrow_bytes += ps_type_size(tensor->type) == sizeof(uint16_t) ? tensor->bytes : 0;
 		}
 	}
-	return aligned ? 0 : wide_bytes;
+	if (aligned)
+		return (struct ps_tensor_cursor){0};
+	return (struct ps_tensor_cursor){wide_bytes, narrow_bytes ? offset - narrow_bytes : 0};
 }
 
 static int make_header(const struct writer *writer, char **text, size_t *bytes, uint64_t *data_bytes)
@@ -186,6 +196,7 @@ static int make_header(const struct writer *writer, char **text, size_t *bytes, 
 	struct ps_safetensors header;
 
 	ps_safetensors_begin(&header, writer->cursor.wide_bytes);
+	header.cursor.narrow_offset = writer->cursor.narrow_offset;
 	for (size_t i = 0; i < writer->snapshot->count; i++) {
 		const struct ps_frozen *frozen = writer->stores[i];
 		struct til_ps_saved_tensor tensors[PS_TENSORS_MAX];
@@ -198,6 +209,11 @@ static int make_header(const struct writer *writer, char **text, size_t *bytes, 
 	return ps_safetensors_end(&header, text, bytes);
 }
 
+static int set_unless_zero(json_t *object, const char *key, uint64_t value)
+{
+	return value ? json_object_set_new(object, key, json_integer((json_int_t)value)) : 0;
+}
+
 static int make_receipt(const struct writer *writer, uint32_t shard, const char *header, size_t header_bytes,
                         char **receipt)
 {
@@ -205,9 +221,9 @@ static int make_receipt(const struct writer *writer, uint32_t shard, const char 
 	        json_pack("{s:I, s:{s:I, s:I, s:o}, s:O}", "shard", (json_int_t)shard, "file", "bytes",
 	                  (json_int_t)writer->file.bytes, "header_bytes", (json_int_t)header_bytes, "header_checksum",
 	                  ps_checksum_to_json(XXH3_64bits(header, header_bytes)), "tables", writer->tables);
-	bool failed =
-	        writer->cursor.wide_bytes && json_object_set_new(json_object_get(json, "file"), "wide_bytes",
-	                                                         json_integer((json_int_t)writer->cursor.wide_bytes));
+	json_t *file = json_object_get(json, "file");
+	bool failed = set_unless_zero(file, "wide_bytes", writer->cursor.wide_bytes) ||
+	              set_unless_zero(file, "narrow_offset", writer->cursor.narrow_offset);
 
 	*receipt = failed ? NULL : json_dumps(json, JSON_COMPACT);
 	json_decref(json);
@@ -260,7 +276,7 @@ int ps_snapshot_write(struct ps_snapshot *snapshot, const char *dir, uint64_t nu
 		for (size_t i = 0; i < snapshot->count; i++)
 			writer.stores[i] = &snapshot->stores[i];
 		qsort(writer.stores, snapshot->count, sizeof(struct ps_frozen *), by_name);
-		writer.cursor.wide_bytes = choose_wide_bytes(&writer);
+		writer.cursor = choose_order(&writer);
 		status = write_file(&writer, path, shard, receipt);
 	}
 	for (size_t i = 0; i < snapshot->count; i++)

@@ -282,5 +282,9 @@ bool ps_code_spec(struct ps_codec *codec, struct ps_table_spec *spec)
 	CODE(codec, options->seed);
 	CODE(codec, options->memory_limit);
 	code_optimizer(codec, &options->optimizer);
+	CODE(codec, options->storage);
+	CODE(codec, options->admit_after);
+	CODE(codec, options->admit_memory);
+	CODE(codec, options->expire_after);
 	return !codec->bad;
 }

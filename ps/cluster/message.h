@@ -46,12 +46,14 @@ enum ps_message_type {
 	PS_MAIL,       /* Both ways. role, rank: the addressee; body */
 	PS_OPEN_TABLE, /* A request. body: the spec. The reply's number is the table's id. */
 	PS_TABLE_MADE, /* number: the table; status; body: why */
-	PS_PRESENCE_SEEN, /* rank */
-	PS_CHECKPOINT,    /* A request. */
-	PS_HELD,          /* id: the latest order; number: the step; body: struct ps_round[] */
-	PS_REACHED,       /* id: the latest order; number: the step; status: 1 after changes; body: the position */
-	PS_CUT_DONE,      /* status; body: why */
-	PS_WRITTEN,       /* status; body: a receipt per shard, each with its terminator, or why */
+	PS_ASK_TO_DROP_TABLE, /* A request. number: the table */
+	PS_TABLE_DROPPED,     /* number: the table */
+	PS_PRESENCE_SEEN,     /* rank */
+	PS_CHECKPOINT,        /* A request. */
+	PS_HELD,              /* id: the latest order; number: the step; body: struct ps_round[] */
+	PS_REACHED,           /* id: the latest order; number: the step; status: 1 after changes; body: the position */
+	PS_CUT_DONE,          /* status; body: why */
+	PS_WRITTEN,           /* status; body: a receipt per shard, each with its terminator, or why */
 
 	/* From the scheduler. */
 	PS_ACCEPTED,   /* number: the time between heartbeats; body: the name of the scheduler's process */
@@ -62,12 +64,12 @@ enum ps_message_type {
 	PS_FAILED,     /* status; body: why */
 	PS_END,        /* Every worker has left. */
 	PS_PRESENCE,   /* role; rank; number: a ps_presence; status: the incarnation; id: 1 for PRESENCE_SEEN */
-	PS_MAKE_TABLE, /* number: the table; body: the spec */
+	PS_MAKE_TABLE, /* number: the table; status: 1 to restore it; body: the spec */
 	PS_HOLD,       /* id: numbers this order */
 	PS_ADVANCE,    /* id: numbers this order; number: the step; body: struct ps_round[] */
 	PS_CUT,        /* number: the checkpoint; rank: it holds the tables with ids below this */
 	PS_RELEASE,
-	PS_DROP_TABLE, /* number: a table that some host could not make */
+	PS_DROP_TABLE, /* number: the table; status: 1 if a worker asked, and waits for TABLE_DROPPED */
 	PS_MESSAGE_TYPES
 };
 

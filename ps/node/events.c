@@ -4,6 +4,10 @@
 #include <tillite/stack.h>
 #include <unistd.h>
 
+enum {
+	DROP_POLL_US = 1000
+};
+
 static void on_failure(void *context, const char *why)
 {
 	struct til_ps *ps = context;
@@ -36,11 +40,11 @@ static void on_presence(void *context, uint32_t rank, enum ps_presence presence,
 
 /* Returns whether the checkpoint held the table. */
 static int build_table(struct til_ps *ps, const struct ps_shard *shard, uint32_t id, const struct ps_table_spec *spec,
-                       struct ps_table **table)
+                       bool restores, struct ps_table **table)
 {
 	int status = ps_table_create(shard, id, spec, table);
 
-	if (status || !ps->info->restored_number)
+	if (status || !restores)
 		return status;
 	return ps_checkpoint_restore(til_settings_text(ps->settings, "checkpoint-dir"), ps->info->restored_number,
 	                             ps_table_store(*table));
@@ -73,14 +77,14 @@ static void serve_table(struct ps_loop *loop, struct ps_table *table)
 	til_progress_unlock(loop->progress);
 }
 
-static int on_create_table(void *context, uint32_t id, const struct ps_table_spec *spec)
+static int on_create_table(void *context, uint32_t id, const struct ps_table_spec *spec, bool restores)
 {
 	struct til_ps *ps = context;
 	struct ps_table *tables[TIL_MAX_LCORES] = {0};
 	int status = 0;
 
 	for (uint32_t index = 0; status >= 0 && index < ps->info->own_shards; index++)
-		status = build_table(ps, ps->loops[index].shard, id, spec, &tables[index]);
+		status = build_table(ps, ps->loops[index].shard, id, spec, restores, &tables[index]);
 	for (uint32_t index = 0; index < ps->info->own_shards && tables[index]; index++) {
 		if (status < 0)
 			ps_table_destroy(tables[index]);
@@ -90,20 +94,40 @@ static int on_create_table(void *context, uint32_t id, const struct ps_table_spe
 	return status;
 }
 
+/*
+ * Wait until the last answer from a dropped table is acknowledged, or its worker is gone. If the job ends first, the
+ * shard keeps the table, and destroys it with the others.
+ */
+static struct ps_table *await_dropped(struct ps_loop *loop)
+{
+	while (!ps_member_status(loop->node->member) && !loop->node->closing) {
+		struct ps_table *table;
+
+		til_progress_lock(loop->progress);
+		int status = ps_shard_take_dropped(loop->shard, &table);
+
+		til_progress_unlock(loop->progress);
+		if (!status)
+			return table;
+		usleep(DROP_POLL_US);
+	}
+	return NULL;
+}
+
 static void on_drop_table(void *context, uint32_t id)
 {
 	struct til_ps *ps = context;
 
 	for (struct ps_loop *loop = ps->loops; loop < ps->loops + ps->info->own_shards; loop++) {
 		til_progress_lock(loop->progress);
-		struct ps_table *table = ps_shard_take_table(loop->shard, id);
-
-		if (table)
-			ps_table_stop_zero_copy(table);
+		ps_shard_drop_table(loop->shard, id);
+		ps_loop_hand_off_now(loop);
 		til_progress_unlock(loop->progress);
+
+		struct ps_table *table = await_dropped(loop);
+
 		if (!table)
 			continue;
-		/* No request has named the table, so no frame points into it. */
 		if (ps_table_zero_copy_values(table).bytes)
 			til_engine_deregister_memory(ps->engine, ps_table_zero_copy_values(table).data);
 		pthread_mutex_lock(&ps->metrics_lock);

@@ -89,6 +89,11 @@ int ps_node_begin(struct til_ps *ps, struct til_ps_request **request);
 int ps_node_launch(struct til_ps_request *request, int prepared, const struct til_ps_how *how,
                    struct til_ps_request **handle);
 
+static inline int ps_node_begin_on(const struct til_ps_table *table, struct til_ps_request **request)
+{
+	return ps_node_begin(table ? ps_table_host(table) : NULL, request);
+}
+
 /* Unlike ps_node_launch(), this waits for the request to end. */
 int ps_node_run(struct til_ps_request *request, int prepared);
 

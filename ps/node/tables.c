@@ -23,9 +23,17 @@ int til_ps_table_open(struct til_ps *ps, const struct til_ps_table_options *opti
 	return status;
 }
 
-static int begin(const struct til_ps_table *table, struct til_ps_request **request)
+int til_ps_table_drop(struct til_ps_table *table)
 {
-	return ps_node_begin(table ? ps_table_host(table) : NULL, request);
+	struct til_ps_request *request;
+	int status = ps_node_begin_on(table, &request);
+
+	if (!status)
+		status = ps_node_run(request, ps_prepare_turn(request, table));
+	/* -EPIPE says that the table's rounds are out of step, which is no reason to keep it. */
+	if (status && status != -EPIPE)
+		return status;
+	return ps_member_drop_table(((struct til_ps *)ps_table_host(table))->member, ps_table_id(table));
 }
 
 /* These two drop the lock while they scan the caller's values, so that the loop keeps running meanwhile. */
@@ -58,7 +66,7 @@ static int prepare_rows(struct til_ps_request *request, struct til_ps_table *tab
 int til_ps_set_learning_rate(struct til_ps_table *table, double learning_rate)
 {
 	struct til_ps_request *request;
-	int status = begin(table, &request);
+	int status = ps_node_begin_on(table, &request);
 
 	return status ? status : ps_node_run(request, ps_prepare_rate(request, table, learning_rate));
 }
@@ -66,7 +74,7 @@ int til_ps_set_learning_rate(struct til_ps_table *table, double learning_rate)
 static int run_dense(struct til_ps_table *table, enum til_ps_operation operation, const void *values, void *result)
 {
 	struct til_ps_request *request;
-	int status = begin(table, &request);
+	int status = ps_node_begin_on(table, &request);
 
 	return status ? status : ps_node_run(request, prepare_dense(request, table, operation, values, result));
 }
@@ -95,7 +103,7 @@ static int run_rows(struct til_ps_table *table, enum til_ps_operation operation,
                     const void *rows, void *result)
 {
 	struct til_ps_request *request;
-	int status = begin(table, &request);
+	int status = ps_node_begin_on(table, &request);
 
 	return status ? status
 	              : ps_node_run(request, prepare_rows(request, table, operation, ids, count, rows, result));
@@ -120,7 +128,7 @@ int til_ps_start(struct til_ps_table *table, enum til_ps_operation operation, co
                  const struct til_ps_how *how, struct til_ps_request **handle)
 {
 	struct til_ps_request *request;
-	int status = begin(table, &request);
+	int status = ps_node_begin_on(table, &request);
 
 	if (status)
 		return status;
@@ -131,7 +139,7 @@ int til_ps_start_rows(struct til_ps_table *table, enum til_ps_operation operatio
                       const void *rows, void *result, const struct til_ps_how *how, struct til_ps_request **handle)
 {
 	struct til_ps_request *request;
-	int status = begin(table, &request);
+	int status = ps_node_begin_on(table, &request);
 
 	if (status)
 		return status;

@@ -20,6 +20,7 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "messages are laid out
 #define PS_TOKEN_BYTES 16
 #define PS_MAX_TABLES 65536u
 #define PS_MAX_IDS (UINT32_C(1) << 28)
+#define PS_LIST_IDS 960u /* The most in a reply to PS_OP_LIST, which then fits one SEND. */
 #define PS_MAX_MESSAGE_BYTES (UINT64_C(1) << 40)
 
 enum ps_op {
@@ -31,6 +32,9 @@ enum ps_op {
 	PS_OP_PUT = 6,        /* A named tensor. target: its receiver. Parts: the name, the bytes. */
 	PS_OP_TAKE = 7,       /* target: its sender; count: nanoseconds to wait. Parts: the name. */
 	PS_OP_READ = 16,      /* As a pull of PS_OP_ROWS, but it changes nothing in the table. */
+	PS_OP_DELETE = 17,    /* target: the table; count: ids. Body: the ids. */
+	PS_OP_COUNT = 18,     /* target: the table. Reply: its number of rows, in 8 bytes. */
+	PS_OP_LIST = 19,      /* target: the table; count: a cursor (see ps_sparse_list()). Reply: the next, and ids. */
 	PS_OP_REPLY = 0x80,   /* If status is not 0, the body is an error message. */
 	PS_OP_MORE = 0x81,    /* count: the offset in the reply's body. */
 	PS_OP_WAITING = 0x82, /* A progress report; the reply is still to come. Body: text on what it waits for. */

@@ -12,6 +12,8 @@
 #define KNOWN_FLAGS                                                                                                    \
 	(TIL_PS_AVERAGE | TIL_PS_DETERMINISTIC | TIL_PS_CHECK_FINITE | TIL_PS_EVICT | TIL_PS_CONTINUE_WITHOUT_LEAVERS)
 
+#define COUNTERS_SUFFIX " (admission counters)"
+
 struct til_ps_optimizer til_ps_optimizer_defaults(enum til_ps_rule rule, double learning_rate)
 {
 	struct til_ps_optimizer optimizer = {.rule = rule, .learning_rate = learning_rate};
@@ -124,6 +126,45 @@ static const char *shape_fault(const struct til_ps_table_options *options)
 	return NULL;
 }
 
+static const char *row_option_fault(const struct ps_table_spec *spec)
+{
+	const struct til_ps_table_options *options = &spec->options;
+
+	if (options->length && ps_spec_has_row_options(spec))
+		return "only a sparse table takes storage, admit_after or expire_after";
+	if (options->storage && ps_state_type(options->type) != TIL_PS_FLOAT32)
+		return "16-bit storage needs the type float32, float16 or bfloat16";
+	if (options->expire_after > PS_EXPIRE_AFTER_MAX)
+		return "expire_after is past the limit of 2^28 steps";
+	if (options->admit_memory && !options->admit_after)
+		return "admit_memory needs admit_after";
+	if (options->admit_after && strlen(spec->name) + sizeof(COUNTERS_SUFFIX) > TIL_PS_NAME_MAX)
+		return "with admit_after, a name has at most 106 bytes";
+	return NULL;
+}
+
+struct ps_table_spec ps_spec_of_counters(const struct ps_table_spec *spec)
+{
+	struct ps_table_spec counters = {.options = {
+	                                         .size = sizeof(counters.options),
+	                                         .row_length = 1,
+	                                         .type = TIL_PS_INT32,
+	                                         .flags = TIL_PS_EVICT,
+	                                         .expire_after = spec->options.expire_after,
+	                                 }};
+
+	snprintf(counters.name, sizeof(counters.name), "%.*s" COUNTERS_SUFFIX,
+	         (int)(TIL_PS_NAME_MAX - sizeof(COUNTERS_SUFFIX)), spec->name);
+	return counters;
+}
+
+bool ps_spec_is_counters(const struct ps_table_spec *spec)
+{
+	size_t bytes = strlen(spec->name), suffix_bytes = strlen(COUNTERS_SUFFIX);
+
+	return bytes > suffix_bytes && !strcmp(spec->name + bytes - suffix_bytes, COUNTERS_SUFFIX);
+}
+
 static const char *integer_fault(const struct til_ps_table_options *options)
 {
 	double bound = options->type == TIL_PS_INT32 ? 0x1p31 : 0x1p63, start = options->initial_mean;
@@ -180,6 +221,8 @@ int ps_spec_check(const struct ps_table_spec *spec)
 	const char *fault = shape_fault(&spec->options);
 
 	if (!fault)
+		fault = row_option_fault(spec);
+	if (!fault)
 		fault = integer_fault(&spec->options);
 	if (!fault)
 		fault = optimizer_fault(&spec->options);
@@ -197,6 +240,9 @@ int ps_spec_from_options(const struct til_ps_table_options *options, struct ps_t
 	memcpy(spec->name, spec->options.name, strlen(spec->options.name));
 	spec->options.name = NULL;
 	spec->options.size = sizeof(spec->options);
+	if (ps_spec_is_counters(spec))
+		return til_fail(-EINVAL, "table \"%s\": names that end in this way are reserved; choose another",
+		                spec->name);
 	return ps_spec_check(spec);
 }
 
@@ -210,7 +256,10 @@ static bool shapes_state(const struct ps_table_spec *first, const struct ps_tabl
 	case offsetof(struct til_ps_table_options, row_length):
 	case offsetof(struct til_ps_table_options, type):
 	case offsetof(struct til_ps_table_options, optimizer.rule):
+	case offsetof(struct til_ps_table_options, storage):
 		return true;
+	case offsetof(struct til_ps_table_options, expire_after):
+		return !first->options.expire_after != !second->options.expire_after;
 	case offsetof(struct til_ps_table_options, optimizer.momentum):
 		return one->rule == TIL_PS_SGD && (one->momentum == 0) != (other->momentum == 0);
 	default:

@@ -5,6 +5,7 @@
 #include <tillite/ps_checkpoint_files.h>
 
 #define PS_LENGTH_MAX (UINT64_C(1) << 48)
+#define PS_EXPIRE_AFTER_MAX (UINT64_C(1) << 28)
 
 /* A table's name and options. It may be copied or sent as bytes, because options.name is always NULL. */
 struct ps_table_spec {
@@ -24,11 +25,28 @@ static inline size_t ps_type_size(enum til_ps_type type)
 	return sizes[type];
 }
 
-/* The type in which values of @type are summed and stored. */
+/* The type in which values of @type are summed and computed, and an optimizer's state is stored. */
 static inline enum til_ps_type ps_state_type(enum til_ps_type type)
 {
 	return type == TIL_PS_FLOAT16 || type == TIL_PS_BFLOAT16 ? TIL_PS_FLOAT32 : type;
 }
+
+static inline enum til_ps_type ps_stored_type(const struct til_ps_table_options *options)
+{
+	if (options->storage == TIL_PS_STORE_FULL)
+		return ps_state_type(options->type);
+	return options->storage == TIL_PS_STORE_BFLOAT16 ? TIL_PS_BFLOAT16 : TIL_PS_FLOAT16;
+}
+
+/* Whether it has an option that checkpoints of format version 1 lack. */
+static inline bool ps_spec_has_row_options(const struct ps_table_spec *spec)
+{
+	return spec->options.storage || spec->options.admit_after || spec->options.expire_after;
+}
+
+/* The hidden table that counts the pushes to @spec for admit_after. The caller sets its memory_limit. */
+struct ps_table_spec ps_spec_of_counters(const struct ps_table_spec *spec);
+bool ps_spec_is_counters(const struct ps_table_spec *spec);
 
 /* Fails with -EINVAL on options that make no table. */
 int ps_spec_from_options(const struct til_ps_table_options *options, struct ps_table_spec *spec);

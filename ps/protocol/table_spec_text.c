@@ -11,6 +11,7 @@
 static const char *const types[] = {"float32", "float64", "float16", "bfloat16", "int32", "int64", NULL};
 static const char *const consistencies[] = {"sync", "async", "stale", NULL};
 static const char *const initializers[] = {"constant", "uniform", "normal", NULL};
+static const char *const storages[] = {"full", "bfloat16", "float16", NULL};
 static const char *const rules[] = {
         "sum", "assign", "mean", "sgd", "adagrad", "rowwise_adagrad", "adam", "adamw", "ftrl", NULL,
 };
@@ -43,6 +44,10 @@ const struct ps_spec_field ps_spec_fields[] = {
         {OPTIMIZER(epsilon), PS_FIELD_REAL},
         {OPTIMIZER(l1), PS_FIELD_REAL},
         {OPTIMIZER(l2), PS_FIELD_REAL},
+        {OPTION(storage), PS_FIELD_CHOICE, storages, .is_optional = true},
+        {OPTION(admit_after), PS_FIELD_U32, .is_optional = true},
+        {OPTION(admit_memory), PS_FIELD_U64, .is_optional = true},
+        {OPTION(expire_after), PS_FIELD_U64, .is_optional = true},
         {NULL},
 };
 

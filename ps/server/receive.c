@@ -94,6 +94,8 @@ static void begin_other(struct ps_exchange *exchange, const uint8_t *extension)
 
 	if (exchange->header.op == PS_OP_ROWS || exchange->header.op == PS_OP_READ) {
 		ps_rows_begin(exchange);
+	} else if (exchange->header.op >= PS_OP_DELETE && exchange->header.op <= PS_OP_LIST) {
+		ps_row_set_begin(exchange);
 	} else if (exchange->header.op == PS_OP_RATE) {
 		ps_rate_begin(exchange);
 	} else if (exchange->header.op == PS_OP_COLLECTIVE) {

@@ -50,7 +50,7 @@ static long gather_rows(struct ps_exchange *exchange, uint8_t *block)
 	return ps_rows_read(exchange, exchange->reply.sent, block);
 }
 
-static void receive_ids(struct ps_exchange *exchange, const uint8_t *data, size_t bytes)
+void ps_rows_receive_ids(struct ps_exchange *exchange, const uint8_t *data, size_t bytes)
 {
 	if (ps_buffer_reserve(&exchange->owned, exchange->body.received + bytes))
 		ps_exchange_fail(exchange, -ENOMEM, "the server is %s", til_last_error());
@@ -244,7 +244,7 @@ void ps_rows_begin(struct ps_exchange *exchange)
 	} else if (header->flags & PS_FLAG_PULL) {
 		exchange->reply.bytes = header->count * table->row_bytes;
 		exchange->reply.gather = gather_rows;
-		exchange->body.on_data = receive_ids;
+		exchange->body.on_data = ps_rows_receive_ids;
 		exchange->body.on_end = ps_table_answer_pull;
 	} else if (header->flags & PS_FLAG_SET || table->options.consistency != TIL_PS_SYNC) {
 		if (header->flags & PS_FLAG_PUSH)

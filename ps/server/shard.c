@@ -16,6 +16,7 @@ int ps_shard_create(const struct ps_shard_options *options, struct ps_shard **cr
 	TAILQ_INIT(&shard->scheduled);
 	TAILQ_INIT(&shard->closed);
 	TAILQ_INIT(&shard->busy_tables);
+	TAILQ_INIT(&shard->dropped_tables);
 	shard->tables = calloc(PS_MAX_TABLES, sizeof(struct ps_table *));
 	shard->peers = calloc(options->worker_capacity, sizeof(*shard->peers));
 	if (!shard->tables || !shard->peers) {
@@ -57,6 +58,10 @@ static void for_each_table(struct ps_shard *shard, void (*visit)(struct ps_table
 	for (uint32_t id = 0; id < shard->table_limit; id++)
 		if (shard->tables[id])
 			visit(shard->tables[id]);
+	for (struct ps_table *table = TAILQ_FIRST(&shard->dropped_tables), *next; table; table = next) {
+		next = TAILQ_NEXT(table, busy_link);
+		visit(table);
+	}
 }
 
 void ps_shard_stop(struct ps_shard *shard)
@@ -92,15 +97,6 @@ void ps_shard_add_table(struct ps_shard *shard, struct ps_table *table)
 	shard->tables[table->id] = table;
 	if (table->id >= shard->table_limit)
 		shard->table_limit = table->id + 1;
-}
-
-struct ps_table *ps_shard_take_table(struct ps_shard *shard, uint32_t id)
-{
-	struct ps_table *table = ps_shard_table(shard, id);
-
-	if (table)
-		shard->tables[id] = NULL;
-	return table;
 }
 
 uint32_t ps_shard_table_limit(const struct ps_shard *shard)
@@ -251,13 +247,15 @@ void ps_shard_schedule_table(struct ps_table *table)
 static unsigned advance_busy_table(struct ps_shard *shard)
 {
 	struct ps_table *table = TAILQ_FIRST(&shard->busy_tables);
-	bool is_copying = !TAILQ_EMPTY(&table->copying);
+	bool is_copying = !TAILQ_EMPTY(&table->copying), is_deleting = !TAILQ_EMPTY(&table->deleting);
 
 	TAILQ_REMOVE(&shard->busy_tables, table, busy_link);
 	table->is_busy = false;
 	if (is_copying)
 		ps_observer_copy_rows(table);
-	if (is_copying || (table->rows.closing && ps_rows_close_round(table)) ||
+	else if (is_deleting)
+		ps_row_set_delete_slice(table);
+	if (is_copying || is_deleting || (table->rows.closing && ps_rows_close_round(table)) ||
 	    (table->zero_copy.fanout && ps_zero_copy_apply_staged(table)))
 		ps_shard_schedule_table(table);
 	return 1;

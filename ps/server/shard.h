@@ -70,8 +70,11 @@ int ps_table_start_zero_copy(struct ps_table *table, struct til_stack *stack);
 void ps_table_stop_zero_copy(struct ps_table *table);
 /* Start serving @table, which the shard now owns. */
 void ps_shard_add_table(struct ps_shard *shard, struct ps_table *table);
-/* Stop serving a table that no request has named, and give it to the caller. Returns NULL if there is none. */
-struct ps_table *ps_shard_take_table(struct ps_shard *shard, uint32_t id);
+/* Stop serving the table, if there is one, and fail the requests on it that are not yet answered. */
+void ps_shard_drop_table(struct ps_shard *shard, uint32_t id);
+/* Give the caller a dropped table to destroy, or NULL if there is none. -EBUSY while answers from it are on their way.
+ */
+int ps_shard_take_dropped(struct ps_shard *shard, struct ps_table **table);
 /* One more than the highest table id. This and the next two functions may be called from any thread. */
 uint32_t ps_shard_table_limit(const struct ps_shard *shard);
 struct ps_table *ps_shard_table(const struct ps_shard *shard, uint32_t id);

@@ -91,7 +91,7 @@ struct ps_exchange {
 	struct til_ps_part sources[TIL_PS_MAX_PARTS];
 	struct ps_window_extension window;
 	struct ps_update update;
-	uint64_t offset;        /* Where its body goes in a collective's share. */
+	uint64_t offset;        /* Where its body goes in a collective's share, or how many ids it has deleted. */
 	uint64_t staged;        /* How many leading bytes of a set wait in @owned. */
 	struct ps_buffer owned; /* Holds a pull's ids, a set's values, a copy of the reply, or an error message. */
 };
@@ -158,7 +158,8 @@ struct ps_shard {
 	uint64_t lent;                         /* Replies sent without a copy and not yet acknowledged. */
 	TAILQ_HEAD(, ps_connection) scheduled; /* Connections with something to send. */
 	TAILQ_HEAD(, ps_connection) closed;
-	TAILQ_HEAD(, ps_table) busy_tables; /* Those that are applying a sparse round or a set, or copying rows. */
+	TAILQ_HEAD(, ps_table)
+	busy_tables; /* Those that are applying a sparse round or a set, or copying or deleting rows. */
 	LIST_HEAD(, ps_exchange) spare_exchanges;
 	struct ps_block *spare_blocks;
 	uint8_t *spare_bundle;
@@ -168,6 +169,7 @@ struct ps_shard {
 	uint32_t disconnects;      /* Peers whose broken connection is yet to be reported. */
 	uint64_t awake_ns;         /* The clock of @deadlines, which stands still while the process is suspended. */
 	uint64_t awake_updated_ns; /* What @now_ns was when that clock last advanced. */
+	TAILQ_HEAD(, ps_table) dropped_tables; /* Out of service, but answers may still be sent from them. */
 };
 
 static inline const struct ps_shard_options *ps_options_of(const struct ps_exchange *exchange)
@@ -263,6 +265,7 @@ static inline void ps_exchange_stop_waiting(struct ps_exchange *exchange)
 
 void ps_dense_begin(struct ps_exchange *exchange);
 void ps_rows_begin(struct ps_exchange *exchange);
+void ps_row_set_begin(struct ps_exchange *exchange);
 void ps_rate_begin(struct ps_exchange *exchange);
 void ps_collective_begin(struct ps_exchange *exchange, const struct ps_collective_extension *shape);
 void ps_call_begin(struct ps_exchange *exchange, const struct ps_parts_extension *parts);

@@ -38,6 +38,7 @@ int ps_table_create(const struct ps_shard *shard, uint32_t id, const struct ps_t
 	TAILQ_INIT(&table->pushes);
 	TAILQ_INIT(&table->pulls);
 	TAILQ_INIT(&table->copying);
+	TAILQ_INIT(&table->deleting);
 	if (!is_sparse(table))
 		place.range = ps_table_range(&spec->options, id, options->index, options->count);
 	table->bytes = (place.range.end - place.range.begin) << table->shift;

@@ -60,8 +60,9 @@ struct ps_table {
 	struct ps_zero_copy zero_copy;
 	struct ps_round round;
 	struct ps_row_round rows;
-	bool is_busy; /* It is in the shard's busy_tables. */
-	TAILQ_ENTRY(ps_table) busy_link;
+	struct ps_exchange_list deleting; /* Deletions whose ids have all arrived. */
+	bool is_busy;                     /* It is in the shard's busy_tables. */
+	TAILQ_ENTRY(ps_table) busy_link;  /* Or its place among the dropped ones. */
 	uint32_t id;
 	char name[TIL_PS_NAME_MAX];
 };
@@ -95,7 +96,7 @@ void ps_table_remove_worker(struct ps_table *table, uint32_t rank);
 
 /* shard.c */
 
-/* Have the shard's next passes advance the table's staged sets, its copying or its closing sparse round. */
+/* Have the shard's next passes advance the table's staged sets, its copying, deleting or closing sparse round. */
 void ps_shard_schedule_table(struct ps_table *table);
 
 /* observer.c */
@@ -113,12 +114,19 @@ void ps_zero_copy_begin_set(struct ps_exchange *exchange);
 /* Apply one chunk of a staged set. Returns false if none can be applied now. */
 bool ps_zero_copy_apply_staged(struct ps_table *table);
 
+/* row_set.c */
+
+/* Delete the next few rows for the first request in table->deleting. */
+void ps_row_set_delete_slice(struct ps_table *table);
+
 /* dense.c and rows.c */
 
 int ps_dense_init_round(struct ps_table *table, uint32_t workers);
 void ps_dense_remove_worker(struct ps_table *table, uint32_t rank);
 int ps_rows_init_round(struct ps_table *table, uint32_t workers);
 void ps_rows_free_round(struct ps_table *table);
+/* Gather a body of ids in exchange->owned. */
+ps_body_fn ps_rows_receive_ids;
 /* Read one batch of a pull's rows, from byte @offset of its reply. Returns the byte count, or a negative errno. */
 long ps_rows_read(struct ps_exchange *exchange, uint64_t offset, uint8_t *rows);
 /* Start closing the round if every member's push is in. */

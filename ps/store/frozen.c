@@ -1,4 +1,4 @@
-#include "internal.h"
+#include "sparse.h"
 
 #include <errno.h>
 #include <sched.h>
@@ -71,7 +71,7 @@ void ps_store_freeze(struct ps_store *store, char *shadow, struct ps_frozen *fro
 	        .steps = ps_peek(&store->steps),
 	        .learning_rate = store->learning_rate,
 	        .first_item = store->sparse ? 0 : store->place.range.begin / store->layout.item_length,
-	        .item_count = items,
+	        .item_count = store->sparse ? ps_sparse_live_rows(store) : items,
 	        .unit_count = (items + unit - 1) / unit,
 	        .all_copied = store->all_copied,
 	        .shadow = shadow,
@@ -216,8 +216,15 @@ void ps_frozen_copy_row(struct ps_frozen *frozen, uint32_t row)
 		await_reader(frozen, row / PS_WORD_BITS);
 }
 
-static void put_row(const struct ps_layout *layout, struct ps_item_block *block, const void *id, const char *row)
+/* An expired row is left out, as it may or may not have been swept away. */
+static void put_row(const struct ps_frozen *frozen, struct ps_item_block *block, const void *id, const char *row)
 {
+	const struct ps_layout *layout = frozen->layout;
+	uint64_t expire_after = frozen->spec->options.expire_after;
+
+	if (expire_after && ps_row_age(layout, row, (uint32_t)frozen->steps) >= expire_after)
+		return;
+
 	size_t place = block->count++;
 
 	memcpy(&block->ids[place], id, sizeof(uint64_t));
@@ -228,14 +235,14 @@ static void put_row(const struct ps_layout *layout, struct ps_item_block *block,
 /* Take the rows that the lcore copied, release their pages, and fault in the pages that it will copy into next. */
 static void read_copies(struct ps_frozen *frozen, struct ps_item_block *block)
 {
-	size_t bytes = record_bytes(frozen->layout), shadow_bytes = frozen->item_count * bytes;
+	size_t bytes = record_bytes(frozen->layout), shadow_bytes = frozen->unit_count * bytes;
 	uint64_t copied = atomic_load_explicit(&frozen->rows_copied, memory_order_acquire);
 	size_t begin = frozen->copies_read * bytes / SHADOW_AHEAD_BYTES * SHADOW_AHEAD_BYTES;
 
 	for (; frozen->copies_read < copied && block->count < block->capacity; frozen->copies_read++) {
 		const char *record = frozen->shadow + frozen->copies_read * bytes;
 
-		put_row(frozen->layout, block, record, record + sizeof(uint64_t));
+		put_row(frozen, block, record, record + sizeof(uint64_t));
 		if (block->count % PS_WORD_BITS == 0)
 			til_background_yield();
 	}
@@ -262,7 +269,7 @@ static void read_live_rows(struct ps_frozen *frozen, struct ps_item_block *block
 		for (uint64_t won = mark_copied(frozen, first, count); won; won &= won - 1) {
 			uint32_t row = first + (uint32_t)__builtin_ctzll(won);
 
-			put_row(frozen->layout, block, ps_array_at(&sparse->ids, row), ps_array_at(&sparse->rows, row));
+			put_row(frozen, block, ps_array_at(&sparse->ids, row), ps_array_at(&sparse->rows, row));
 		}
 		frozen->reading = 0;
 		frozen->next_unit += count;

@@ -110,17 +110,33 @@ void ps_index_insert(struct ps_index *index, uint64_t id, uint32_t row)
 		split(index);
 }
 
+/* The bucket that holds @id, and its slot there. */
+static struct ps_bucket *find_holder(const struct ps_index *index, uint64_t id, int *slot)
+{
+	struct ps_bucket *holder = ps_index_bucket(index, id);
+
+	assert(ps_index_find(index, id) != PS_NO_ROW);
+	for (;; holder = overflow_at(index, holder->next))
+		for (*slot = 0; *slot < PS_BUCKET_SLOTS; ++*slot)
+			if (holder->ids[*slot] == id)
+				return holder;
+}
+
+void ps_index_renumber(struct ps_index *index, uint64_t id, uint32_t row)
+{
+	int slot;
+	struct ps_bucket *holder = find_holder(index, id, &slot);
+
+	holder->entries[slot] = row + 1;
+}
+
 /* The last id of the chain moves into the freed slot, so that buckets stay filled from the front. */
 void ps_index_remove(struct ps_index *index, uint64_t id)
 {
-	struct ps_bucket *holder = ps_index_bucket(index, id), *last = holder, *before_last = NULL;
-	int hole = 0;
+	int hole;
+	struct ps_bucket *holder = find_holder(index, id, &hole), *last = ps_index_bucket(index, id),
+	                 *before_last = NULL;
 
-	assert(ps_index_find(index, id) != PS_NO_ROW);
-	while (ps_bucket_find(holder, id) == PS_NO_ROW)
-		holder = overflow_at(index, holder->next);
-	while (holder->ids[hole] != id)
-		hole++;
 	for (; last->next; last = overflow_at(index, last->next))
 		before_last = last;
 

@@ -28,8 +28,9 @@ void ps_index_free(struct ps_index *index);
 bool ps_index_reserve(struct ps_index *index);
 /* @id must be absent, and ps_index_reserve() must have succeeded. */
 void ps_index_insert(struct ps_index *index, uint64_t id, uint32_t row);
-/* @id must be present. */
+/* For these two, @id must be present. */
 void ps_index_remove(struct ps_index *index, uint64_t id);
+void ps_index_renumber(struct ps_index *index, uint64_t id, uint32_t row);
 
 /* The ids of a bucket that is yet to be made are in the one without its top bit. kernels/lookup.h does the same. */
 static inline struct ps_bucket *ps_index_bucket(const struct ps_index *index, uint64_t id)

@@ -19,9 +19,19 @@ struct ps_dense {
 	_Atomic uint64_t *bitmap;
 };
 
+/* See expiry.c. */
+struct ps_expiry {
+	uint32_t after;        /* The table's expire_after; 0 if its rows never expire. */
+	uint32_t now;          /* The low bits of the store's steps. */
+	uint32_t *rows_by_age; /* A ring of @after + 1 counts. Age 0 is at @newest, and older ones lie before it. */
+	uint32_t newest;
+	uint32_t overdue; /* How many rows are older than those. */
+	uint32_t hand;    /* Where the sweep looks next. */
+};
+
 struct ps_sparse {
 	struct ps_index index;
-	struct ps_array rows;   /* Values, then state. */
+	struct ps_array rows;   /* The layout's columns, one after the other. */
 	struct ps_array ids;    /* By row. */
 	struct ps_array bitmap; /* The words of the snapshot's bitmap. */
 	struct ps_array stamps; /* With eviction, a byte per row: the epoch of its last use. */
@@ -31,6 +41,8 @@ struct ps_sparse {
 	uint32_t made_in_epoch;
 	uint8_t epoch;
 	bool evicts;
+	char *wide_row; /* Scratch memory if the values are stored in 16 bits, and otherwise NULL. */
+	struct ps_expiry expiry;
 };
 
 struct ps_store {
@@ -38,14 +50,16 @@ struct ps_store {
 	const struct ps_typed_kernels *pushed_kernels;
 	size_t state_size; /* Of an element. */
 	enum ps_formula formula;
-	bool is_wide; /* Whether pushes come in the state type. */
-	bool scalars_follow_step;
+	bool is_wide;             /* Whether pushes come in the state type. */
+	bool each_step_differs;   /* A step has more to do than to copy @scalars. */
+	bool has_row_options;     /* As ps_spec_has_row_options(). */
 	uint32_t scalars_workers; /* What @scalars was computed for; 0 if it is out of date. */
 	struct ps_dense dense;
 	_Atomic uint64_t steps;
 	struct ps_update scalars;
 
-	struct ps_sparse *sparse; /* Or NULL. */
+	struct ps_sparse *sparse;  /* Or NULL. */
+	struct ps_store *counters; /* Or NULL; see admission.c. */
 	const struct ps_kernels *kernels;
 	struct ps_layout layout;
 	char *scratch; /* For 16-bit gradients, widened. */
@@ -65,6 +79,8 @@ void ps_dense_load(struct ps_store *store, const struct ps_item_block *block, ui
 
 int ps_sparse_init(struct ps_store *store);
 void ps_sparse_free(struct ps_store *store);
+/* Leaves out those that have expired. */
+uint32_t ps_sparse_live_rows(const struct ps_store *store);
 int ps_sparse_load(struct ps_store *store, const struct ps_item_block *block);
 
 /* How many items of a dense table a snapshot copies at a time. */

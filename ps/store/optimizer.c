@@ -22,12 +22,12 @@ enum ps_formula ps_formula_of(const struct ps_table_spec *spec)
 	                                                                 : formulas[optimizer->rule];
 }
 
-static void add_column(struct ps_layout *layout, const struct ps_table_spec *spec, const char *name, uint32_t length,
+static void add_column(struct ps_layout *layout, enum til_ps_type type, const char *name, uint32_t length,
                        double initial)
 {
-	size_t bytes = length * ps_type_size(ps_state_type(spec->options.type));
+	size_t bytes = length * ps_type_size(type);
 
-	layout->columns[layout->column_count++] = (struct ps_column){name, length, bytes, initial};
+	layout->columns[layout->column_count++] = (struct ps_column){name, length, type, bytes, initial};
 	layout->item_bytes += bytes;
 }
 
@@ -36,39 +36,43 @@ struct ps_layout ps_layout_of(const struct ps_table_spec *spec)
 	enum ps_formula formula = ps_formula_of(spec);
 	uint32_t length = ps_spec_is_sparse(spec) || formula == PS_FORMULA_ROWWISE ? spec->options.row_length : 1;
 	double accumulator = spec->options.optimizer.initial_accumulator;
-	struct ps_layout layout = {.item_length = length};
+	enum til_ps_type type = ps_state_type(spec->options.type);
+	struct ps_layout layout = {.item_length = length, .wide_bytes = length * ps_type_size(type)};
 
-	add_column(&layout, spec, "values", length, 0);
+	add_column(&layout, ps_stored_type(&spec->options), "values", length, 0);
 	switch (formula) {
 	case PS_FORMULA_MOMENTUM:
-		add_column(&layout, spec, "momentum_buffer", length, 0);
+		add_column(&layout, type, "momentum_buffer", length, 0);
 		break;
 	case PS_FORMULA_ADAGRAD:
-		add_column(&layout, spec, "sum", length, accumulator);
+		add_column(&layout, type, "sum", length, accumulator);
 		break;
 	case PS_FORMULA_ROWWISE:
-		add_column(&layout, spec, "sum", 1, accumulator);
+		add_column(&layout, type, "sum", 1, accumulator);
 		break;
 	case PS_FORMULA_ADAM:
-		add_column(&layout, spec, "exp_avg", length, 0);
-		add_column(&layout, spec, "exp_avg_sq", length, 0);
+		add_column(&layout, type, "exp_avg", length, 0);
+		add_column(&layout, type, "exp_avg_sq", length, 0);
 		break;
 	case PS_FORMULA_FTRL:
-		add_column(&layout, spec, "z", length, 0);
-		add_column(&layout, spec, "n", length, accumulator);
+		add_column(&layout, type, "z", length, 0);
+		add_column(&layout, type, "n", length, accumulator);
 		break;
 	default:
 		break;
 	}
+	layout.state_bytes = layout.item_bytes - layout.columns[0].bytes;
+	if (spec->options.expire_after)
+		add_column(&layout, TIL_PS_INT32, "last_step", 1, 0);
 	return layout;
 }
 
-bool ps_scalars_follow_step(const struct ps_table_spec *spec)
+bool ps_steps_matter(const struct ps_table_spec *spec)
 {
 	const struct til_ps_optimizer *optimizer = &spec->options.optimizer;
 
 	return ps_formula_of(spec) == PS_FORMULA_ADAM || optimizer->dampening != 0 ||
-	       optimizer->learning_rate_decay != 0;
+	       optimizer->learning_rate_decay != 0 || ps_spec_has_row_options(spec);
 }
 
 /* By squaring, as pow() may round differently on another machine. */

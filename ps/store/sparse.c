@@ -1,47 +1,33 @@
-/*
- * A shard's rows of a sparse table. Ids are looked up a batch at a time and in stages, each of which starts the
- * memory reads that the next one needs, so that their cache misses overlap.
- */
+/* A shard's rows of a sparse table, and the requests on them. */
+#include "sparse.h"
+
 #include "initial.h"
-#include "internal.h"
 #include "protocol/layout.h"
 #include "reduce.h"
 
 #include <errno.h>
 #include <inttypes.h>
 #include <stdlib.h>
-#include <string.h>
 #include <tillite/background.h>
 
-enum {
-	BATCH = 256, /* A multiple of 8, for the vector kernels; at most 256, so that a position fits a byte. */
-	CACHE_LINE = 64,
-	PREFETCH_MOST_BYTES = 256, /* Of a row. The CPU follows a longer one by itself. */
-};
+static bool init_options(struct ps_store *store)
+{
+	const struct til_ps_table_options *options = &store->spec.options;
+	struct ps_sparse *sparse = store->sparse;
 
-/* Eviction. Time is counted in epochs, each of which makes a sixteenth of the table's capacity in new rows. */
-enum {
-	EPOCHS_PER_CAPACITY = 16,
-	OLD_AGE = 8,
-	SEARCH_RUN = 32,
-	SEARCH_MOST = 256,
-	EVICT_LOOKAHEAD = 8,
-};
-
-#define ROWS_MAX (UINT32_MAX - PS_WORD_BITS)
-
-struct batch {
-	size_t count;
-	uint8_t first_epoch; /* While rows are evicted for it, its own rows have this stamp or a later one. */
-	uint32_t numbers[BATCH];
-	char *rows[BATCH];
-};
+	if (options->expire_after && !ps_expiry_init(&sparse->expiry, (uint32_t)options->expire_after))
+		return false;
+	if (options->storage)
+		sparse->wide_row = ps_memory_allocate(store->layout.wide_bytes + store->layout.state_bytes);
+	return !options->storage || sparse->wide_row;
+}
 
 int ps_sparse_init(struct ps_store *store)
 {
 	uint64_t limit = store->spec.options.memory_limit;
-	uint64_t row_cost = store->layout.item_bytes + sizeof(uint64_t) + PS_INDEX_BYTES_PER_ID + 1;
-	uint64_t capacity = limit ? til_min(limit / store->place.shard_count / row_cost, ROWS_MAX) : ROWS_MAX;
+	size_t stride = (store->layout.item_bytes + store->state_size - 1) / store->state_size * store->state_size;
+	uint64_t row_cost = stride + sizeof(uint64_t) + PS_INDEX_BYTES_PER_ID + 1;
+	uint64_t capacity = limit ? til_min(limit / store->place.shard_count / row_cost, PS_ROWS_MAX) : PS_ROWS_MAX;
 	uint64_t words = capacity / PS_WORD_BITS + 1;
 	int node = store->place.numa_node;
 
@@ -55,16 +41,16 @@ int ps_sparse_init(struct ps_store *store)
 	bool evicts = store->spec.options.flags & TIL_PS_EVICT;
 
 	if (!sparse || !ps_index_init(&sparse->index, capacity, node) ||
-	    !ps_array_init(&sparse->rows, store->layout.item_bytes, capacity, node) ||
+	    !ps_array_init(&sparse->rows, stride, capacity, node) ||
 	    !ps_array_init(&sparse->ids, sizeof(uint64_t), capacity, node) ||
 	    !ps_array_init(&sparse->bitmap, sizeof(uint64_t), words, node) ||
-	    (evicts && !ps_array_init(&sparse->stamps, 1, capacity, node)))
+	    (evicts && !ps_array_init(&sparse->stamps, 1, capacity, node)) || !init_options(store))
 		return til_blame_address_space(
 		        til_fail(-ENOMEM, "no memory for table \"%s\"; add memory or servers", store->spec.name),
 		        ps_memory_refused());
 	sparse->capacity = (uint32_t)capacity;
 	sparse->evicts = evicts;
-	return 0;
+	return store->spec.options.admit_after ? ps_admission_init(store) : 0;
 }
 
 void ps_sparse_free(struct ps_store *store)
@@ -78,368 +64,281 @@ void ps_sparse_free(struct ps_store *store)
 	ps_array_free(&sparse->ids);
 	ps_array_free(&sparse->bitmap);
 	ps_array_free(&sparse->stamps);
+	free(sparse->expiry.rows_by_age);
+	free(sparse->wide_row);
 	free(sparse);
 }
 
-static uint64_t *id_of_row(const struct ps_sparse *sparse, uint32_t row)
-{
-	return ps_array_at(&sparse->ids, row);
-}
-
-static uint8_t *stamp_of_row(const struct ps_sparse *sparse, uint32_t row)
-{
-	return ps_array_at(&sparse->stamps, row);
-}
-
-static bool batch_holds(const struct batch *batch, uint32_t row)
-{
-	uint32_t found = 0;
-
-	for (size_t i = 0; i < batch->count; i++)
-		found |= batch->numbers[i] == row;
-	return found;
-}
-
-/* How far the CLOCK hand jumps: about the golden section of the table, so that it lands far from earlier jumps. */
-static uint32_t jump_rows(const struct ps_sparse *sparse)
-{
-	return sparse->row_count / 34 * 13;
-}
-
-/*
- * The first old row after the hand or, after a short search, the oldest seen. Rows in heavy use tend to lie together,
- * so the hand jumps out of a run of young ones. A batch is no longer than the capacity, so some row is outside it.
- */
-static uint32_t choose_victim(struct ps_sparse *sparse, const struct batch *batch)
-{
-	uint32_t victim = PS_NO_ROW;
-	int victim_age = -1;
-
-	for (int seen = 1; victim == PS_NO_ROW || (victim_age < OLD_AGE && seen <= SEARCH_MOST); seen++) {
-		int age = (uint8_t)(sparse->epoch - *stamp_of_row(sparse, sparse->hand));
-		bool jumps = seen % SEARCH_RUN == 0 && seen <= SEARCH_MOST;
-		uint64_t next = sparse->hand + UINT64_C(1) + (jumps ? jump_rows(sparse) : 0);
-		bool is_older_than_batch = age > (uint8_t)(sparse->epoch - batch->first_epoch);
-
-		if (age > victim_age && (is_older_than_batch || !batch_holds(batch, sparse->hand))) {
-			victim = sparse->hand;
-			victim_age = age;
-		}
-		sparse->hand = (uint32_t)(next < sparse->row_count ? next : next - sparse->row_count);
-	}
-	return victim;
-}
-
-static void stamp_new_row(struct ps_sparse *sparse, uint32_t row)
-{
-	if (++sparse->made_in_epoch > sparse->capacity / EPOCHS_PER_CAPACITY) {
-		sparse->made_in_epoch = 0;
-		sparse->epoch++;
-	}
-	*stamp_of_row(sparse, row) = sparse->epoch;
-}
-
-static uint32_t evict_row(struct ps_store *store, const struct batch *batch)
-{
-	struct ps_sparse *sparse = store->sparse;
-	uint32_t row = choose_victim(sparse, batch);
-
-	if (row + EVICT_LOOKAHEAD < sparse->row_count)
-		__builtin_prefetch(ps_index_bucket(&sparse->index, *id_of_row(sparse, row + EVICT_LOOKAHEAD)));
-	if (store->frozen)
-		ps_frozen_copy_row(store->frozen, row);
-	ps_index_remove(&sparse->index, *id_of_row(sparse, row));
-	ps_publish(&store->evictions, ps_peek(&store->evictions) + 1);
-	return row;
-}
-
-static bool reserve_row(struct ps_sparse *sparse)
-{
-	uint64_t count = sparse->row_count + UINT64_C(1), words = sparse->row_count / PS_WORD_BITS + 1;
-
-	return ps_array_reserve(&sparse->rows, count) && ps_array_reserve(&sparse->ids, count) &&
-	       ps_array_reserve(&sparse->bitmap, words) &&
-	       (!sparse->evicts || ps_array_reserve(&sparse->stamps, count));
-}
-
-static uint32_t append_row(struct ps_store *store)
-{
-	struct ps_sparse *sparse = store->sparse;
-	uint32_t row = sparse->row_count++;
-
-	if (row % PS_WORD_BITS == 0)
-		ps_publish(ps_array_at(&sparse->bitmap, row / PS_WORD_BITS), store->all_copied);
-	return row;
-}
-
-__attribute__((cold)) static int refuse_row(const struct ps_store *store, bool at_limit)
-{
-	const char *name = store->spec.name;
-	uint32_t rows = store->sparse->row_count, shard = store->place.shard;
-
-	if (!at_limit) {
-		til_fail(-ENOMEM,
-		         "table \"%s\" cannot grow past %" PRIu32 " rows on shard %" PRIu32
-		         ", as its memory is used up; add servers or memory, or set a memory_limit with eviction",
-		         name, rows, shard);
-		return ps_memory_refused() ? til_blame_address_space(-ENOMEM, ps_memory_refused()) : -ENOMEM;
-	}
-	if (rows == ROWS_MAX)
-		return til_fail(-ENOSPC,
-		                "table \"%s\" has the most rows that a shard holds, %" PRIu32 "; add lcores or servers",
-		                name, rows);
-	return til_fail(-ENOSPC,
-	                "table \"%s\" has reached its memory limit of %" PRIu64 " bytes, with %" PRIu32
-	                " rows on shard %" PRIu32 "; raise memory_limit or turn on eviction",
-	                name, store->spec.options.memory_limit, rows, shard);
-}
-
-static int make_row(struct ps_store *store, uint64_t id, const struct batch *batch, uint32_t *number)
-{
-	struct ps_sparse *sparse = store->sparse;
-	const struct ps_layout *layout = &store->layout;
-	bool full = sparse->row_count >= sparse->capacity;
-
-	if (full && !sparse->evicts)
-		return refuse_row(store, true);
-	if (!ps_index_reserve(&sparse->index) || (!full && !reserve_row(sparse)))
-		return refuse_row(store, false);
-	*number = full ? evict_row(store, batch) : append_row(store);
-	*id_of_row(sparse, *number) = id;
-	ps_index_insert(&sparse->index, id, *number);
-	if (sparse->evicts)
-		stamp_new_row(sparse, *number);
-
-	char *column = ps_array_at(&sparse->rows, *number);
-
-	ps_initialize(&store->spec, column, id, 0, layout->item_length);
-	for (uint32_t i = 1; i < layout->column_count; i++) {
-		column += layout->columns[i - 1].bytes;
-		ps_fill(column, layout->columns[i].length, store->spec.options.type, layout->columns[i].initial);
-	}
-	return 0;
-}
-
-static void publish_size(struct ps_store *store)
-{
-	const struct ps_sparse *sparse = store->sparse;
-
-	ps_publish(&store->rows, sparse->row_count);
-	ps_publish(&store->bytes,
-	           sparse->row_count * (store->layout.item_bytes + sizeof(uint64_t)) + ps_index_bytes(&sparse->index));
-}
-
-/* Prefetch each row from its second cache line on. ps_array_locate() has prefetched the first. */
-static void prefetch_rest(const struct batch *batch, size_t bytes, size_t stride)
-{
-	size_t reach = til_min(bytes, PREFETCH_MOST_BYTES);
-
-	for (size_t at = CACHE_LINE; at < reach; at += CACHE_LINE)
-		for (size_t i = 0; i < batch->count; i++)
-			__builtin_prefetch(batch->rows[i] + at);
-	for (size_t i = 0; stride % CACHE_LINE && CACHE_LINE % stride && i < batch->count; i++)
-		__builtin_prefetch(batch->rows[i] + reach - 1);
-}
-
-/* Look in each id's first bucket. Returns how many were not there, and lists their places in @missed. */
-static size_t probe(const struct ps_store *store, const char *ids, struct batch *batch, uint8_t *missed)
-{
-	const struct ps_index *index = &store->sparse->index;
-	char *buckets[BATCH];
-
-	store->kernels->choose_buckets(batch->numbers, ids, batch->count, index->mask, index->bucket_count);
-	ps_array_locate(&index->buckets, batch->numbers, batch->count, buckets);
-
-	size_t miss_count = store->kernels->search_buckets(batch->numbers, buckets, ids, batch->count, missed);
-
-	for (size_t m = 0; m < miss_count; m++)
-		__builtin_prefetch(ps_array_at(&index->overflow, ((struct ps_bucket *)buckets[missed[m]])->next));
-	return miss_count;
-}
-
-static void stamp_rows(struct ps_sparse *sparse, const struct batch *batch)
-{
-	for (size_t i = 0; i < batch->count; i++)
-		if (batch->numbers[i] != PS_NO_ROW)
-			*stamp_of_row(sparse, batch->numbers[i]) = sparse->epoch;
-}
-
-/*
- * Find or make the rows of the first few of @count ids, and start reading @wanted_bytes of each. On an error, the
- * batch holds the ids before the one that failed.
- */
-static int resolve(struct ps_store *store, const char *ids, size_t count, size_t wanted_bytes, struct batch *batch)
-{
-	struct ps_sparse *sparse = store->sparse;
-	uint8_t missed[BATCH];
-
-	batch->count = til_min(til_min(count, BATCH), sparse->capacity);
-
-	size_t miss_count = probe(store, ids, batch, missed);
-	bool has_made_rows = false;
-	int status = 0;
-
-	batch->first_epoch = sparse->epoch;
-	if (sparse->evicts)
-		stamp_rows(sparse, batch);
-	for (size_t m = 0; m < miss_count && !status; m++) {
-		size_t i = missed[m];
-		uint32_t row = ps_index_find(&sparse->index, ps_id_at(ids, i));
-
-		has_made_rows |= row == PS_NO_ROW;
-		if (row == PS_NO_ROW && (status = make_row(store, ps_id_at(ids, i), batch, &row)))
-			batch->count = i;
-		else if (sparse->evicts)
-			*stamp_of_row(sparse, row) = sparse->epoch;
-		batch->numbers[i] = row;
-	}
-	if (has_made_rows) {
-		publish_size(store);
-		til_pass_note(sparse->evicts && sparse->row_count >= sparse->capacity ? "eviction" : "new rows");
-	}
-	ps_array_locate(&sparse->rows, batch->numbers, batch->count, batch->rows);
-	prefetch_rest(batch, wanted_bytes, sparse->rows.stride);
-	if (sparse->evicts && sparse->epoch != batch->first_epoch)
-		stamp_rows(sparse, batch);
-	return status;
-}
-
-static int resolve_to_change(struct ps_store *store, const char *ids, size_t count, struct batch *batch)
-{
-	int status = resolve(store, ids, count, store->layout.item_bytes, batch);
-
-	if (store->frozen)
-		til_pass_note("copy-on-write");
-	for (size_t i = 0; store->frozen && i < batch->count; i++)
-		ps_frozen_copy_row(store->frozen, batch->numbers[i]);
-	return status;
-}
+/* Requests */
 
 /* Copy the batch's values to @rows, in the table's type. */
-static inline void gather_values(const struct ps_store *store, struct batch *batch, char *rows)
+static inline void gather_values(const struct ps_store *store, struct ps_batch *batch, char *rows)
 {
-	size_t length = store->layout.item_length, bytes = store->layout.columns[0].bytes;
+	size_t length = store->layout.item_length, bytes = ps_row_bytes(&store->spec.options);
 
-	if (store->is_wide)
+	if (store->layout.columns[0].type == store->spec.options.type)
 		store->kernels->gather(rows, batch->rows, batch->count, bytes);
+	else if (store->sparse->wide_row)
+		for (size_t i = 0; i < batch->count; i++)
+			ps_storage_get(store, rows + i * bytes, batch->rows[i]);
 	else
 		for (size_t i = 0; i < batch->count; i++)
-			store->pushed_kernels->narrow(rows + i * bytes / 2, batch->rows[i], length);
+			store->pushed_kernels->narrow(rows + i * bytes, batch->rows[i], length);
 }
 
+/* What a pull would give if it made the row. */
 static void read_initial_values(const struct ps_store *store, uint64_t id, char *row)
 {
 	enum {
 		PIECE = 256
 	};
-	enum til_ps_type type = store->spec.options.type;
+	enum til_ps_type type = store->spec.options.type, stored_type = store->layout.columns[0].type;
 	double wide[PIECE];
+	uint16_t stored[PIECE];
 
 	for (uint32_t at = 0; at < store->layout.item_length; at += PIECE) {
 		size_t count = til_min(store->layout.item_length - at, PIECE);
 
 		ps_initialize(&store->spec, wide, id, at, count);
+		if (store->sparse->wide_row) {
+			ps_narrow(stored, wide, count, stored_type);
+			ps_widen(wide, stored, count, stored_type);
+		}
 		ps_narrow(row + at * ps_type_size(type), wide, count, type);
 	}
 }
 
-static void read_batch(const struct ps_store *store, const char *ids, size_t count, char *rows)
+static void read_batch(const struct ps_store *store, const void *ids, size_t count, char *rows, struct ps_batch *batch)
 {
-	const struct ps_sparse *sparse = store->sparse;
-	uint8_t missed[BATCH];
-	struct batch batch;
+	uint8_t absent[PS_BATCH];
+	size_t absent_count = ps_rows_find(store, ids, count, batch, absent);
 
-	batch.count = count;
+	for (size_t i = 0; store->sparse->expiry.after && i < count; i++)
+		if (batch->numbers[i] != PS_NO_ROW && ps_row_is_expired(store, batch->rows[i]))
+			absent[absent_count++] = (uint8_t)i;
+	gather_values(store, batch, rows);
+	for (size_t i = 0; i < absent_count; i++)
+		read_initial_values(store, ps_id_at(ids, absent[i]),
+		                    rows + absent[i] * ps_row_bytes(&store->spec.options));
+}
 
-	size_t miss_count = probe(store, ids, &batch, missed), absent_count = 0;
-
-	for (size_t m = 0; m < miss_count; m++) {
-		uint32_t row = ps_index_find(&sparse->index, ps_id_at(ids, missed[m]));
-
-		/* Row 0 always has memory, so it stands in until the initial values replace it. */
-		batch.numbers[missed[m]] = row == PS_NO_ROW ? 0 : row;
-		if (row == PS_NO_ROW)
-			missed[absent_count++] = missed[m];
-	}
-	ps_array_locate(&sparse->rows, batch.numbers, count, batch.rows);
-	prefetch_rest(&batch, store->layout.columns[0].bytes, sparse->rows.stride);
-	gather_values(store, &batch, rows);
-	for (size_t m = 0; m < absent_count; m++)
-		read_initial_values(store, ps_id_at(ids, missed[m]),
-		                    rows + missed[m] * ps_row_bytes(&store->spec.options));
+static const void *ids_from(const void *ids, size_t first)
+{
+	return (const char *)ids + first * sizeof(uint64_t);
 }
 
 void ps_sparse_read(const struct ps_store *store, const void *ids, size_t count, void *rows)
 {
-	for (size_t done = 0; done < count; done += BATCH)
-		read_batch(store, (const char *)ids + done * sizeof(uint64_t), til_min(count - done, BATCH),
-		           (char *)rows + done * ps_row_bytes(&store->spec.options));
+	struct ps_batch batch;
+
+	for (size_t done = 0; done < count; done += PS_BATCH)
+		read_batch(store, ids_from(ids, done), til_min(count - done, PS_BATCH),
+		           (char *)rows + done * ps_row_bytes(&store->spec.options), &batch);
+}
+
+/* Before a pull or a set resolves the first of @count ids, in a table that expires. */
+static void remove_expired(struct ps_store *store, const void *ids, size_t count)
+{
+	ps_expiry_sweep(store, ps_expiry_remove_named(store, ids, til_min(count, PS_BATCH), false));
 }
 
 int ps_sparse_pull(struct ps_store *store, const void *ids, size_t count, void *rows)
 {
-	size_t bytes = store->layout.columns[0].bytes;
-	struct batch batch;
+	struct ps_sparse *sparse = store->sparse;
+	struct ps_batch batch;
 	int status = 0;
 
 	for (size_t done = 0; done < count && !status; done += batch.count) {
-		status = resolve(store, (const char *)ids + done * sizeof(uint64_t), count - done, bytes, &batch);
-		gather_values(store, &batch, (char *)rows + done * ps_row_bytes(&store->spec.options));
+		char *to = (char *)rows + done * ps_row_bytes(&store->spec.options);
+
+		if (store->spec.options.admit_after) {
+			read_batch(store, ids_from(ids, done), til_min(count - done, PS_BATCH), to, &batch);
+			if (sparse->evicts)
+				ps_eviction_stamp(sparse, &batch);
+			continue;
+		}
+		if (sparse->expiry.after)
+			remove_expired(store, ids_from(ids, done), count - done);
+		status = ps_rows_resolve(store, ids_from(ids, done), count - done, store->layout.columns[0].bytes,
+		                         &batch);
+		gather_values(store, &batch, to);
 	}
+	return status;
+}
+
+static ps_rows_fn *formula_of(const struct ps_store *store)
+{
+	return store->kernels->of[ps_state_type(store->spec.options.type)]->rows[store->formula];
+}
+
+static void renew(struct ps_store *store, char *row)
+{
+	if (!store->sparse->expiry.after)
+		return;
+	ps_expiry_uncount(store, row);
+	ps_expiry_stamp(store, row);
+}
+
+static void update_row(struct ps_store *store, const struct ps_update *update, uint64_t id, char *row,
+                       const char *gradient, bool wide)
+{
+	char *wide_row = store->sparse->wide_row ? ps_storage_widen(store, row) : row;
+
+	if (!wide)
+		store->pushed_kernels->widen(store->scratch, gradient, store->layout.item_length);
+	formula_of(store)(update, &wide_row, 1, wide ? gradient : store->scratch, store->layout.wide_bytes);
+	if (wide_row != row) {
+		ps_storage_round_randomly(store, id, update->step);
+		ps_storage_narrow(store, row);
+	}
+	renew(store, row);
+}
+
+/* Update up to PS_BATCH rows of a table that has admit_after, expire_after or 16-bit storage. */
+static int update_row_by_row(struct ps_store *store, const struct ps_update *update, const void *all_ids,
+                             size_t all_count, const char *gradients, bool wide)
+{
+	size_t gradient_bytes = store->layout.wide_bytes / (wide ? 1 : 2), count = 0;
+	bool expires = store->sparse->expiry.after, is_refused[PS_BATCH] = {0};
+	int new_rows = expires ? (int)ps_expiry_remove_named(store, all_ids, all_count, true) : 0, status = 0;
+	uint64_t ids[PS_BATCH];
+	uint8_t places[PS_BATCH];
+	struct ps_batch batch;
+
+	if (store->spec.options.admit_after)
+		new_rows = ps_admission_count_push(store, all_ids, all_count, is_refused);
+	if (new_rows < 0)
+		return new_rows;
+	if (expires)
+		ps_expiry_sweep(store, (size_t)new_rows);
+	for (size_t i = 0; i < all_count; i++) {
+		ids[count] = ps_id_at(all_ids, i);
+		places[count] = (uint8_t)i;
+		count += !is_refused[i];
+	}
+	for (size_t done = 0; done < count && !status; done += batch.count) {
+		status = ps_rows_resolve_to_change(store, ids + done, count - done, &batch);
+		for (size_t i = 0; i < batch.count; i++)
+			update_row(store, update, ids[done + i], batch.rows[i],
+			           gradients + places[done + i] * gradient_bytes, wide);
+	}
+	if (expires)
+		ps_rows_publish_size(store);
 	return status;
 }
 
 int ps_sparse_update(struct ps_store *store, const struct ps_update *update, const void *ids, size_t count,
                      const void *gradients, bool wide)
 {
-	ps_rows_fn *apply = store->kernels->of[ps_state_type(store->spec.options.type)]->rows[store->formula];
-	size_t bytes = store->layout.columns[0].bytes;
-	struct batch batch;
+	size_t bytes = store->layout.wide_bytes;
+	struct ps_batch batch;
 	int status = 0;
 
 	wide |= store->is_wide;
 	for (size_t done = 0; done < count && !status; done += batch.count) {
+		const char *from = (const char *)gradients + done * (wide ? bytes : bytes / 2);
 		size_t most = wide ? count - done : til_min(count - done, store->scratch_items);
 
-		status = resolve_to_change(store, (const char *)ids + done * sizeof(uint64_t), most, &batch);
+		if (store->has_row_options) {
+			batch.count = til_min(count - done, PS_BATCH);
+			status = update_row_by_row(store, update, ids_from(ids, done), batch.count, from, wide);
+			continue;
+		}
+		status = ps_rows_resolve_to_change(store, ids_from(ids, done), most, &batch);
 		if (!wide)
-			store->pushed_kernels->widen(store->scratch, (const char *)gradients + done * bytes / 2,
-			                             batch.count * store->layout.item_length);
-		apply(update, batch.rows, batch.count, wide ? (const char *)gradients + done * bytes : store->scratch,
-		      bytes);
+			store->pushed_kernels->widen(store->scratch, from, batch.count * store->layout.item_length);
+		formula_of(store)(update, batch.rows, batch.count, wide ? from : store->scratch, bytes);
 	}
 	return status;
 }
 
 int ps_sparse_set(struct ps_store *store, const void *ids, size_t count, const void *rows)
 {
-	size_t length = store->layout.item_length, bytes = length * ps_type_size(store->spec.options.type);
-	struct batch batch;
+	size_t length = store->layout.item_length, bytes = ps_row_bytes(&store->spec.options);
+	struct ps_batch batch;
 	int status = 0;
 
 	for (size_t done = 0; done < count && !status; done += batch.count) {
-		status = resolve_to_change(store, (const char *)ids + done * sizeof(uint64_t), count - done, &batch);
-		for (size_t i = 0; i < batch.count; i++)
-			store->pushed_kernels->widen(batch.rows[i], (const char *)rows + (done + i) * bytes, length);
+		if (store->sparse->expiry.after)
+			remove_expired(store, ids_from(ids, done), count - done);
+		status = ps_rows_resolve_to_change(store, ids_from(ids, done), count - done, &batch);
+		for (size_t i = 0; i < batch.count; i++) {
+			const char *values = (const char *)rows + (done + i) * bytes;
+
+			if (store->sparse->wide_row)
+				ps_storage_set(store, batch.rows[i], values);
+			else
+				store->pushed_kernels->widen(batch.rows[i], values, length);
+			renew(store, batch.rows[i]);
+		}
+		if (store->counters)
+			ps_sparse_delete(store->counters, ids_from(ids, done), batch.count);
 	}
 	return status;
 }
 
+static void delete_batch(struct ps_store *store, const void *ids, size_t count)
+{
+	uint8_t absent[PS_BATCH];
+	struct ps_batch batch;
+
+	ps_rows_find(store, ids, count, &batch, absent);
+	for (size_t i = 0; i < count; i++) {
+		/* An earlier removal may have renumbered the row, or removed it if the id is repeated. */
+		uint32_t row = batch.numbers[i] == PS_NO_ROW ? PS_NO_ROW
+		                                             : ps_index_find(&store->sparse->index, ps_id_at(ids, i));
+
+		if (row != PS_NO_ROW)
+			ps_rows_remove(store, row);
+	}
+	ps_rows_publish_size(store);
+}
+
+void ps_sparse_delete(struct ps_store *store, const void *ids, size_t count)
+{
+	for (size_t done = 0; done < count; done += PS_BATCH) {
+		delete_batch(store, ids_from(ids, done), til_min(count - done, PS_BATCH));
+		if (store->counters)
+			delete_batch(store->counters, ids_from(ids, done), til_min(count - done, PS_BATCH));
+	}
+}
+
+/* It goes from the last row to the first. A removal only ever lowers a row's number, so none is passed over. */
+size_t ps_sparse_list(const struct ps_store *store, uint64_t *cursor, size_t most, uint64_t *ids)
+{
+	const struct ps_sparse *sparse = store->sparse;
+	uint32_t end = (uint32_t)til_min(*cursor, sparse->row_count);
+	size_t count = 0;
+
+	*cursor = end - til_min(end, most);
+	for (uint32_t row = (uint32_t)*cursor; row < end; row++)
+		if (!sparse->expiry.after || !ps_row_is_expired(store, ps_array_at(&sparse->rows, row)))
+			ids[count++] = *ps_id_of_row(sparse, row);
+	return count;
+}
+
+/* Restoring */
+
 static int load_rows(struct ps_store *store, const struct ps_item_block *block, const uint64_t *ids,
                      const size_t *places, size_t count)
 {
-	struct batch batch;
-	int status = resolve(store, (const char *)ids, count, store->layout.item_bytes, &batch);
+	struct ps_batch batch;
+	int status = ps_rows_resolve(store, ids, count, store->layout.item_bytes, &batch);
 
 	for (size_t i = 0; i < batch.count; i++) {
 		char *to = batch.rows[i];
 
+		if (store->sparse->expiry.after)
+			ps_expiry_uncount(store, batch.rows[i]);
 		for (uint32_t column = 0; column < store->layout.column_count; column++) {
 			size_t bytes = store->layout.columns[column].bytes;
 
 			to = mempcpy(to, block->columns[column] + places[i] * bytes, bytes);
 		}
+		if (store->sparse->expiry.after)
+			ps_expiry_count(store, batch.rows[i]);
 	}
+	ps_rows_publish_size(store);
 	return status;
 }
 
@@ -449,12 +348,12 @@ int ps_sparse_load(struct ps_store *store, const struct ps_item_block *block)
 	uint32_t capacity = store->sparse->capacity;
 	int status = 0;
 
-	store->sparse->capacity = ROWS_MAX;
+	store->sparse->capacity = PS_ROWS_MAX;
 	for (size_t at = 0; at < block->count && !status;) {
-		uint64_t ids[BATCH];
-		size_t places[BATCH], count = 0;
+		uint64_t ids[PS_BATCH];
+		size_t places[PS_BATCH], count = 0;
 
-		for (; at < block->count && count < BATCH; at++) {
+		for (; at < block->count && count < PS_BATCH; at++) {
 			ids[count] = block->ids[at];
 			places[count] = at;
 			count += ps_shard_of_id(ids[count], store->place.shard_count) == store->place.shard;

@@ -57,9 +57,18 @@ void ps_sparse_read(const struct ps_store *store, const void *ids, size_t count,
 int ps_sparse_update(struct ps_store *store, const struct ps_update *update, const void *ids, size_t count,
                      const void *gradients, bool wide);
 int ps_sparse_set(struct ps_store *store, const void *ids, size_t count, const void *rows);
+/* Ids that have no row are ignored. */
+void ps_sparse_delete(struct ps_store *store, const void *ids, size_t count);
+/*
+ * Give the ids among the next @most rows, and return how many. @cursor starts as UINT64_MAX, and is 0 at the end. An id
+ * that has a row throughout is given at least once, and only once unless rows are removed between the calls.
+ */
+size_t ps_sparse_list(const struct ps_store *store, uint64_t *cursor, size_t most, uint64_t *ids);
+/* The store that counts pushes for admit_after, or NULL. It must be saved and restored with its table. */
+struct ps_store *ps_store_counters(const struct ps_store *store);
 
 struct ps_store_usage {
-	uint64_t rows;
+	uint64_t rows; /* Without those that have expired. */
 	uint64_t bytes;
 	uint64_t evictions;
 	uint64_t steps;

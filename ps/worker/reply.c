@@ -20,6 +20,11 @@ __attribute__((cold)) static void receive_error_text(struct ps_subrequest *sub, 
 
 	snprintf(error_text, sizeof(error_text), "%.*s", (int)til_min(bytes, sizeof(error_text) - 1),
 	         (const char *)data);
+	/* Only a dropped table is missing from a shard, which no longer knows its name. */
+	if (header->status == ENOENT && sub->request->table)
+		snprintf(error_text, sizeof(error_text),
+		         "table \"%s\" has been dropped; open it again to make a new one",
+		         sub->request->table->spec.name);
 	if (header->op == PS_OP_WAITING)
 		ps_request_note_waiting(sub->request, error_text);
 	else if (header->status == ECONNABORTED)

@@ -144,7 +144,8 @@ static int stage_push(struct til_ps_request *request)
 	return 0;
 }
 
-static int stage_pull(struct til_ps_request *request)
+/* For a pull or a deletion. */
+static inline int sort_ids(struct til_ps_request *request)
 {
 	uint32_t shards = request->worker->options.shard_count;
 	struct shard_count *counts = request->counts.data;
@@ -152,7 +153,6 @@ static int stage_pull(struct til_ps_request *request)
 	uint64_t *ids, start = 0;
 	uint32_t *places;
 
-	request->pulled_bytes = count * ps_row_bytes(&request->table->spec.options);
 	if (shards == 1) {
 		counts[0].pulled = (uint32_t)count;
 		return 0;
@@ -197,7 +197,7 @@ static void deliver_rows(struct ps_subrequest *sub, const uint8_t *data, size_t 
 /* Rounds, clocks and an optimizer's step count advance with each push, even on a shard that holds none of its ids. */
 static bool every_shard_counts(const struct ps_table_spec *spec)
 {
-	return spec->options.consistency != TIL_PS_ASYNC || ps_scalars_follow_step(spec);
+	return spec->options.consistency != TIL_PS_ASYNC || ps_steps_matter(spec);
 }
 
 static struct ps_subrequest *create_subrequest(struct til_ps_request *request, uint32_t shard, unsigned flags,
@@ -301,12 +301,21 @@ static int check_rows(const struct til_ps_request *request)
 	return 0;
 }
 
+static inline int clear_counts(struct til_ps_request *request)
+{
+	size_t bytes = request->worker->options.shard_count * sizeof(struct shard_count);
+	int status = ps_buffer_reserve(&request->counts, bytes);
+
+	if (!status)
+		memset(request->counts.data, 0, bytes);
+	return status;
+}
+
 int ps_prepare_rows(struct til_ps_request *request, struct til_ps_table *table, enum til_ps_operation operation,
                     const uint64_t *ids, size_t count, const void *rows, void *result)
 {
 	static const struct ps_request_kind kind = {"a request", issue_rows, .end = ps_request_forget_sends,
 	                                            .deliver = deliver_rows};
-	size_t counts_bytes = request->worker->options.shard_count * sizeof(struct shard_count);
 	int status = ps_check_operation(table, true, operation);
 
 	request->kind = &kind;
@@ -320,13 +329,53 @@ int ps_prepare_rows(struct til_ps_request *request, struct til_ps_table *table, 
 	if (!status)
 		status = check_rows(request);
 	if (!status)
-		status = ps_buffer_reserve(&request->counts, counts_bytes);
+		status = clear_counts(request);
 	if (status)
 		return status;
-	memset(request->counts.data, 0, counts_bytes);
 	if (count && request->changes_table)
 		status = stage_push(request);
-	if (!status && count && operation & TIL_PS_PULL)
-		status = stage_pull(request);
+	if (!status && count && operation & TIL_PS_PULL) {
+		request->pulled_bytes = count * ps_row_bytes(&table->spec.options);
+		status = sort_ids(request);
+	}
 	return status;
+}
+
+static int issue_deletions(struct til_ps_request *request)
+{
+	uint32_t shards = request->worker->options.shard_count;
+	const struct shard_count *counts = request->counts.data;
+	const uint64_t *ids = shards > 1 ? request->sorted.data : request->rows.ids;
+	uint64_t at = 0;
+
+	for (uint32_t shard = 0; shard < shards; at += counts[shard++].pulled) {
+		uint32_t count = counts[shard].pulled;
+		struct ps_subrequest *sub;
+
+		if (!count)
+			continue;
+		sub = create_subrequest(request, shard, 0, count,
+		                        (struct til_ps_part){(void *)(ids + at), count * sizeof(uint64_t)});
+		if (!sub)
+			return -ENOMEM;
+		sub->header.op = PS_OP_DELETE;
+		ps_subrequest_send(sub);
+	}
+	return 0;
+}
+
+int ps_prepare_delete(struct til_ps_request *request, struct til_ps_table *table, const uint64_t *ids, size_t count)
+{
+	static const struct ps_request_kind kind = {"a deletion", issue_deletions};
+	int status = ps_check_operation(table, true, TIL_PS_SET);
+
+	request->kind = &kind;
+	request->table = table;
+	request->rows.ids = ids;
+	request->rows.count = count;
+	request->values = request->result = NULL;
+	if (status || (status = check_rows(request)) || (status = clear_counts(request)))
+		return status;
+	request->changes_table = true;
+	return count ? sort_ids(request) : 0;
 }

@@ -52,6 +52,11 @@ void *ps_table_host(const struct til_ps_table *table)
 	return table->worker->options.context;
 }
 
+uint32_t ps_table_id(const struct til_ps_table *table)
+{
+	return table->id;
+}
+
 bool ps_table_checks_values(const struct til_ps_table *table)
 {
 	return table->spec.options.flags & TIL_PS_CHECK_FINITE;
@@ -70,6 +75,22 @@ int ps_check_finite(const struct til_ps_table *table, const void *values, size_t
 	return at == count ? 0
 	                   : til_fail(-EDOM, "element %zu of a push to table \"%s\" is not finite; nothing was sent",
 	                              at, table->spec.name);
+}
+
+static int issue_nothing(struct til_ps_request *request)
+{
+	(void)request;
+	return 0;
+}
+
+int ps_prepare_turn(struct til_ps_request *request, struct til_ps_table *table)
+{
+	static const struct ps_request_kind kind = {"a drop", issue_nothing};
+
+	request->kind = &kind;
+	request->table = table;
+	request->changes_table = true;
+	return 0;
 }
 
 static int issue_rate(struct til_ps_request *request)

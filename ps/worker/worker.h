@@ -85,6 +85,7 @@ int ps_worker_table(struct ps_worker *worker, uint32_t id, const struct ps_table
 /* Whether preparing a dense push reads all its values. */
 bool ps_table_checks_values(const struct til_ps_table *table);
 /* The context of the worker's options. */
+uint32_t ps_table_id(const struct til_ps_table *table);
 void *ps_table_host(const struct til_ps_table *table);
 void *ps_request_host(const struct til_ps_request *request);
 /* Record or forget a buffer that only the NIC may access, such as GPU memory. */
@@ -117,6 +118,23 @@ int ps_prepare_dense(struct til_ps_request *request, struct til_ps_table *table,
                      const void *values, void *result);
 int ps_prepare_rows(struct til_ps_request *request, struct til_ps_table *table, enum til_ps_operation operation,
                     const uint64_t *ids, size_t count, const void *rows, void *result);
+int ps_prepare_delete(struct til_ps_request *request, struct til_ps_table *table, const uint64_t *ids, size_t count);
+int ps_prepare_count(struct til_ps_request *request, struct til_ps_table *table, uint64_t *count);
+
+/* One slice of a shard's ids. The answer's cursor is also what the next request sends; see ps_sparse_list(). */
+struct ps_id_slice {
+	uint32_t shard;
+	size_t count;
+	struct {
+		uint64_t cursor;
+		uint64_t ids[PS_LIST_IDS];
+	} answer;
+};
+
+int ps_prepare_list(struct til_ps_request *request, struct til_ps_table *table, struct ps_id_slice *slice);
+/* A change that sends nothing. It ends when a real one could begin: after a checkpoint's cut, and in its table's order.
+ */
+int ps_prepare_turn(struct til_ps_request *request, struct til_ps_table *table);
 int ps_prepare_rate(struct til_ps_request *request, struct til_ps_table *table, double learning_rate);
 /* @values is this worker's contribution alone; @result is the whole, or NULL. */
 int ps_prepare_collective(struct til_ps_request *request, const struct ps_collective_extension *shape,

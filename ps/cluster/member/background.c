@@ -24,8 +24,16 @@ static void make_table(struct ps_member *member, const struct ps_message *task)
 	                     : til_fail(-EPROTO, "the scheduler's table definition is malformed");
 
 	if (!status)
-		status = member->events.create_table(member->events.context, (uint32_t)task->number, &spec);
+		status = member->events.create_table(member->events.context, (uint32_t)task->number, &spec,
+		                                     task->status);
 	report(member, PS_TABLE_MADE, task->number, status);
+}
+
+static void drop_table(struct ps_member *member, const struct ps_message *task)
+{
+	member->events.drop_table(member->events.context, (uint32_t)task->number);
+	if (task->status)
+		report(member, PS_TABLE_DROPPED, task->number, 0);
 }
 
 static int write_shards(struct ps_member *member, uint64_t number, char **receipts)
@@ -80,7 +88,7 @@ void *ps_background_run(void *context)
 		if (task.type == PS_MAKE_TABLE)
 			make_table(member, &task);
 		else if (task.type == PS_DROP_TABLE)
-			member->events.drop_table(member->events.context, (uint32_t)task.number);
+			drop_table(member, &task);
 		else
 			save(member, task.number, task.rank);
 		til_background_end();

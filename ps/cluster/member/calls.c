@@ -224,6 +224,11 @@ int ps_member_open_table(struct ps_member *member, const struct ps_table_spec *s
 	return status;
 }
 
+int ps_member_drop_table(struct ps_member *member, uint32_t id)
+{
+	return ask(member, (struct ps_message){.type = PS_ASK_TO_DROP_TABLE, .number = id}, NULL);
+}
+
 int ps_member_barrier(struct ps_member *member, unsigned roles, unsigned calls, uint64_t timeout_ns)
 {
 	if (!roles || roles > PS_ALL_ROLES)

@@ -67,9 +67,9 @@ struct ps_member_events {
 	void (*failed)(void *context, const char *why);
 	/* On hosts. A joining worker's connections come only after this has returned. */
 	void (*presence)(void *context, uint32_t rank, enum ps_presence presence, uint32_t incarnation);
-	/* On hosts, background thread: create the table on each own shard. Returns 1 if it was restored. */
-	int (*create_table)(void *context, uint32_t id, const struct ps_table_spec *spec);
-	/* On hosts, background thread: destroy the table, if it was created. No worker has opened it. */
+	/* On hosts, background thread: create the table on each own shard. Returns 1 if it @restores it. */
+	int (*create_table)(void *context, uint32_t id, const struct ps_table_spec *spec, bool restores);
+	/* On hosts, background thread: end the requests on the table and destroy it, if it was created. */
 	void (*drop_table)(void *context, uint32_t id);
 
 	/* A checkpoint's steps follow. On workers: stop as early as possible, and call ps_member_checkpoint_held(). */
@@ -133,6 +133,8 @@ bool ps_member_is_present(struct ps_member *member, enum til_ps_role role, int r
 
 /* Agree on a table and wait until every host has it. Ids count from 0. Returns 1 if it was restored. */
 int ps_member_open_table(struct ps_member *member, const struct ps_table_spec *spec, uint32_t *id);
+/* Wait until every host has destroyed the table. Its id is never used again. */
+int ps_member_drop_table(struct ps_member *member, uint32_t id);
 int ps_member_barrier(struct ps_member *member, unsigned roles, unsigned calls, uint64_t timeout_ns);
 void ps_member_on_mail(struct ps_member *member, til_ps_mail_fn *handler, void *context);
 int ps_member_mail(struct ps_member *member, enum til_ps_role role, int rank, const void *data, size_t bytes);

@@ -138,6 +138,9 @@ bool ps_pause_held(struct ps_scheduler *scheduler, struct ps_control_peer *peer,
 
 		if (round.table >= scheduler->registry.count)
 			return false;
+		/* Nobody owes a round of a dropped table. */
+		if (scheduler->registry.tables[round.table]->withdrawn)
+			continue;
 		if (round.number > scheduler->registry.tables[round.table]->round) {
 			scheduler->registry.tables[round.table]->round = round.number;
 			ps_bytes_append(&pause->new_rounds, &round, sizeof(round));

@@ -103,7 +103,7 @@ struct ps_registered_table {
 	bool restored;
 	bool requested; /* The hosts have been told to make it. Until then it has no id. */
 	bool unopened;  /* It was loaded only so that a checkpoint would include it. */
-	bool withdrawn; /* Some host could not make it, so its name is free again. */
+	bool withdrawn; /* It was dropped, or some host could not make it, so its name is free again. */
 	int status;
 	char *why;
 	uint64_t round; /* During a checkpoint's pause: the latest sync round that a worker has announced. */
@@ -310,7 +310,7 @@ void ps_barriers_review(struct ps_scheduler *scheduler);
 uint64_t ps_barriers_tick(struct ps_scheduler *scheduler);
 
 /* tables.c */
-ps_handler_fn ps_registry_open, ps_registry_made;
+ps_handler_fn ps_registry_open, ps_registry_made, ps_registry_drop, ps_registry_dropped;
 void ps_registry_note_restored(struct ps_scheduler *scheduler);
 /* Have the hosts load the restored tables that no worker has opened. The next checkpoint would otherwise lack them. */
 void ps_registry_load_unopened(struct ps_scheduler *scheduler);

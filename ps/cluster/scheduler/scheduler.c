@@ -266,6 +266,8 @@ static const struct route {
         [PS_MAIL] = {on_mail, true},
         [PS_OPEN_TABLE] = {ps_registry_open, true},
         [PS_TABLE_MADE] = {ps_registry_made, true},
+        [PS_ASK_TO_DROP_TABLE] = {ps_registry_drop, true},
+        [PS_TABLE_DROPPED] = {ps_registry_dropped, true},
         [PS_PRESENCE_SEEN] = {ps_presence_seen, true},
         [PS_CHECKPOINT] = {ps_checkpointer_request, true},
         [PS_HELD] = {ps_pause_held, true},

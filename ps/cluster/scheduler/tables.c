@@ -38,7 +38,9 @@ static int add(struct ps_registry *registry, const struct ps_table_spec *spec, c
                struct ps_registered_table **result)
 {
 	if (registry->names == PS_MAX_TABLES)
-		return til_fail(-ENOSPC, "a job has at most %u tables; put several tensors in one", PS_MAX_TABLES);
+		return til_fail(-ENOSPC,
+		                "a job makes at most %u tables, dropped ones included; put several tensors in one",
+		                PS_MAX_TABLES);
 	if (!registry->tables)
 		registry->tables = malloc(PS_MAX_TABLES * sizeof(struct ps_registered_table *));
 	struct ps_registered_table *table = registry->tables ? calloc(1, sizeof(*table)) : NULL;
@@ -72,7 +74,10 @@ static void request_from_hosts(struct ps_scheduler *scheduler, struct ps_registe
 		if (!peer->own_shards)
 			continue;
 		ps_code_spec(&(struct ps_codec){.out = &body}, &table->spec);
-		ps_message_put_body(&peer->out, (struct ps_message){.type = PS_MAKE_TABLE, .number = table->id}, &body);
+		ps_message_put_body(
+		        &peer->out,
+		        (struct ps_message){.type = PS_MAKE_TABLE, .status = table->restored, .number = table->id},
+		        &body);
 		table->hosts_to_answer++;
 	}
 }
@@ -97,7 +102,8 @@ void ps_registry_load_unopened(struct ps_scheduler *scheduler)
 	for (uint32_t index = 0; index < scheduler->restored.table_count; index++) {
 		struct ps_registered_table *table = find(&scheduler->registry, scheduler->restored.tables[index].name);
 
-		if (table->requested)
+		/* One that is not found has been dropped. */
+		if (!table || table->requested)
 			continue;
 		table->unopened = true;
 		request_from_hosts(scheduler, table);
@@ -143,6 +149,31 @@ static int agree(struct ps_scheduler *scheduler, const struct ps_control_peer *p
 	return 0;
 }
 
+/* Reply with @status at once, unless hosts have yet to make or drop the table. */
+static void reply_after_hosts(struct ps_scheduler *scheduler, struct ps_control_peer *peer, uint32_t request,
+                              const struct ps_registered_table *table, int status)
+{
+	if (!table->hosts_to_answer) {
+		ps_control_peer_reply(peer, request, status, table->id, "");
+		return;
+	}
+	struct ps_waiter *waiter =
+	        ps_waiters_add(scheduler, &scheduler->registry.waiters, peer, request, scheduler->config.timeout_ns);
+
+	if (waiter)
+		waiter->table = table->id;
+}
+
+static void answer_waiters(struct ps_registry *registry, const struct ps_registered_table *table, int status,
+                           const char *why)
+{
+	for (struct ps_waiter *waiter = TAILQ_FIRST(&registry->waiters), *next; waiter; waiter = next) {
+		next = TAILQ_NEXT(waiter, link);
+		if (waiter->table == table->id)
+			ps_waiters_answer(&registry->waiters, waiter, status, table->id, why);
+	}
+}
+
 bool ps_registry_open(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const struct ps_message *message)
 {
 	struct ps_codec codec = ps_codec_reading(message);
@@ -158,15 +189,7 @@ bool ps_registry_open(struct ps_scheduler *scheduler, struct ps_control_peer *pe
 		return true;
 	}
 	scheduler->registry.has_sync |= spec.options.consistency == TIL_PS_SYNC;
-	if (!table->hosts_to_answer) {
-		ps_control_peer_reply(peer, message->id, table->restored, table->id, "");
-		return true;
-	}
-	struct ps_waiter *waiter = ps_waiters_add(scheduler, &scheduler->registry.waiters, peer, message->id,
-	                                          scheduler->config.timeout_ns);
-
-	if (waiter)
-		waiter->table = table->id;
+	reply_after_hosts(scheduler, peer, message->id, table, table->restored);
 	return true;
 }
 
@@ -196,12 +219,7 @@ static void conclude(struct ps_scheduler *scheduler, struct ps_registered_table 
 		withdraw(scheduler, table);
 	registry->concluded = table->id + 1;
 	registry->restoring -= table->restored;
-	for (struct ps_waiter *waiter = TAILQ_FIRST(&registry->waiters), *next; waiter; waiter = next) {
-		next = TAILQ_NEXT(waiter, link);
-		if (waiter->table == table->id)
-			ps_waiters_answer(&registry->waiters, waiter, table->refusals ? table->status : table->restored,
-			                  table->id, why);
-	}
+	answer_waiters(registry, table, table->refusals ? table->status : table->restored, why);
 }
 
 bool ps_registry_made(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const struct ps_message *message)
@@ -221,6 +239,52 @@ bool ps_registry_made(struct ps_scheduler *scheduler, struct ps_control_peer *pe
 	}
 	if (!--table->hosts_to_answer)
 		conclude(scheduler, table);
+	return true;
+}
+
+/* A host drops tables and saves them in the order of these messages, so all agree on what a checkpoint holds. */
+static void drop(struct ps_scheduler *scheduler, struct ps_registered_table *table)
+{
+	struct ps_control_peer *peer;
+
+	table->withdrawn = true;
+	tdelete(table, &scheduler->registry.by_name, compare_names);
+	scheduler->checkpointer.unsaved = true;
+	PS_FOREACH_NODE (peer, scheduler) {
+		if (!peer->own_shards)
+			continue;
+		ps_message_put(&peer->out,
+		               &(struct ps_message){.type = PS_DROP_TABLE, .status = 1, .number = table->id});
+		table->hosts_to_answer++;
+	}
+}
+
+bool ps_registry_drop(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const struct ps_message *message)
+{
+	if (peer->worker_rank < 0 || message->number >= scheduler->registry.concluded)
+		return false;
+	struct ps_registered_table *table = scheduler->registry.tables[message->number];
+
+	if (scheduler->phase != PS_JOB_RUNNING) {
+		ps_control_peer_reply(peer, message->id, -EPIPE, 0, "the job has ended");
+		return true;
+	}
+	if (!table->withdrawn)
+		drop(scheduler, table);
+	reply_after_hosts(scheduler, peer, message->id, table, 0);
+	return true;
+}
+
+bool ps_registry_dropped(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const struct ps_message *message)
+{
+	if (!peer->own_shards || message->number >= scheduler->registry.concluded)
+		return false;
+	struct ps_registered_table *table = scheduler->registry.tables[message->number];
+
+	if (!table->hosts_to_answer)
+		return false;
+	if (!--table->hosts_to_answer)
+		answer_waiters(&scheduler->registry, table, 0, "");
 	return true;
 }
 
@@ -249,10 +313,12 @@ uint64_t ps_registry_tick(struct ps_scheduler *scheduler)
 		next = TAILQ_NEXT(waiter, link);
 		if (scheduler->now_ns < deadline_of(scheduler, waiter))
 			return deadline_of(scheduler, waiter);
-		snprintf(why, sizeof(why), "waited %.3g s for %s to make table \"%s\"; raise `timeout` for a large one",
-		         ps_seconds(scheduler->now_ns - waiter->since_ns),
-		         ps_list_nodes(scheduler, lacks_table, &waiter->table).text,
-		         registry->tables[waiter->table]->spec.name);
+		bool drops = registry->tables[waiter->table]->withdrawn;
+		struct ps_rank_list late = ps_list_nodes(scheduler, lacks_table, &waiter->table);
+
+		snprintf(why, sizeof(why), "waited %.3g s for %s to %s table \"%s\"; raise `timeout` for a large one",
+		         ps_seconds(scheduler->now_ns - waiter->since_ns), drops ? "the servers" : late.text,
+		         drops ? "drop" : "make", registry->tables[waiter->table]->spec.name);
 		ps_waiters_answer(&registry->waiters, waiter, -ETIMEDOUT, 0, why);
 	}
 	return TIL_NEVER;

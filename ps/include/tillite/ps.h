@@ -82,7 +82,7 @@ TIL_API const struct til_histogram *til_ps_latency(const struct til_ps *ps);
 
 /* Tables */
 
-/** The type of a table's elements in the caller's memory and on the wire. Servers store 16-bit floats as float32. */
+/** The type of a table's elements in the caller's memory and on the wire. Servers compute 16-bit floats in float32. */
 enum til_ps_type {
 	TIL_PS_FLOAT32,
 	TIL_PS_FLOAT64,
@@ -149,6 +149,14 @@ enum til_ps_table_flags {
 	TIL_PS_CONTINUE_WITHOUT_LEAVERS = 1 << 4, /**< Rounds go on without a worker that has closed its handle. */
 };
 
+/** How the servers hold a sparse table's values. An optimizer's state always keeps its full width. */
+enum til_ps_storage {
+	TIL_PS_STORE_FULL, /**< In the table's type, or as float32 if that has 16 bits. */
+	/* Each update is computed in float32, and rounded up or down by random numbers that depend on the seed. */
+	TIL_PS_STORE_BFLOAT16,
+	TIL_PS_STORE_FLOAT16,
+};
+
 struct til_ps_table_options {
 	size_t size; /**< sizeof(struct til_ps_table_options). */
 	const char *name;
@@ -164,6 +172,15 @@ struct til_ps_table_options {
 	uint64_t seed;
 	uint64_t memory_limit; /**< Bytes of a sparse table over all servers; 0 for none. */
 	struct til_ps_optimizer optimizer;
+
+	/* The rest are for sparse tables. A step is a round of a sync table, and otherwise any worker's push. */
+	enum til_ps_storage storage;
+	/** Unless 0, an id gets a row only in the step that pushes it for this many times, or by a set. */
+	uint32_t admit_after;
+	/** Bytes for the counts of admit_after, over all servers. Default: 32 MiB, or memory_limit if that is less. */
+	uint64_t admit_memory;
+	/** Unless 0, a row is removed once this many steps have passed without a push or set to it. At most 2^28. */
+	uint64_t expire_after;
 };
 
 /**
@@ -173,6 +190,11 @@ struct til_ps_table_options {
  */
 TIL_API int til_ps_table_open(struct til_ps *ps, const struct til_ps_table_options *options,
                               struct til_ps_table **table);
+/**
+ * Remove a table from the job, and wait until the servers have freed it. Its name may then be opened again, with any
+ * options. Requests on the old handles, every worker's, fail with -ENOENT. Dropping it again does nothing.
+ */
+TIL_API int til_ps_table_drop(struct til_ps_table *table);
 /** Whether the table's values were restored from a checkpoint. */
 TIL_API bool til_ps_table_restored(const struct til_ps_table *table);
 /** Change the optimizer's learning rate. It applies to every worker's pushes that arrive after this call returns. */
@@ -202,6 +224,14 @@ TIL_API int til_ps_pull_rows(struct til_ps_table *table, const uint64_t *ids, si
  * initial values. It does not wait for the slower workers of a TIL_PS_STALE table.
  */
 TIL_API int til_ps_read_rows(struct til_ps_table *table, const uint64_t *ids, size_t count, void *rows);
+/** Remove rows, with their optimizer state, outside any round. Ids that have no row are ignored. */
+TIL_API int til_ps_delete_rows(struct til_ps_table *table, const uint64_t *ids, size_t count);
+TIL_API int til_ps_count_rows(struct til_ps_table *table, uint64_t *count);
+/**
+ * The ids that have rows, in ascending order, in an array to free(). Rows that other workers make or remove meanwhile
+ * may or may not be listed.
+ */
+TIL_API int til_ps_list_ids(struct til_ps_table *table, uint64_t **ids, size_t *count);
 
 /* Asynchronous requests */
 

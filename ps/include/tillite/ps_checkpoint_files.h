@@ -34,12 +34,13 @@ struct til_ps_saved_table {
 };
 
 /**
- * A table's first tensor is "values". Its optimizer's state follows, under torch.optim's names. A sparse table's
- * last is "ids", as int64; its rows come in no particular order, but in the same one in each tensor.
+ * A table's first tensor is "values". Its optimizer's state follows, under torch.optim's names, and with
+ * expire_after then "last_step". A sparse table's last is "ids", as int64; its rows come in no particular order, but in
+ * the same one in each tensor.
  */
 struct til_ps_saved_tensor {
 	const char *name;
-	enum til_ps_type type; /**< float32 for a table of 16-bit floats. */
+	enum til_ps_type type; /**< float32 for a table of 16-bit floats, unless its `storage` says otherwise. */
 	uint32_t dimension_count;
 	uint64_t shape[2];
 	uint64_t bytes;
@@ -64,6 +65,8 @@ TIL_API const struct til_ps_saved_info *til_ps_saved_info(const struct til_ps_sa
 TIL_API const struct til_ps_saved_table *til_ps_saved_table(const struct til_ps_saved *saved, uint32_t table);
 TIL_API const struct til_ps_saved_tensor *til_ps_saved_tensor(const struct til_ps_saved *saved, uint32_t table,
                                                               uint32_t tensor);
+/** Whether no program opened the table, as it holds another table's counts for admit_after. */
+TIL_API bool til_ps_saved_is_internal(const struct til_ps_saved *saved, uint32_t table);
 /** What worker @p rank last gave til_ps_step(). @return Its size; 0 if there is none. */
 TIL_API size_t til_ps_saved_position(const struct til_ps_saved *saved, uint32_t rank, const void **position);
 

@@ -45,6 +45,10 @@ struct nogil {
 bool nogil_begin(struct nogil *nogil, struct job *job, bool checks_signals);
 /* Take the GIL back. Returns false, with an exception, if @status is an error. */
 bool nogil_end(struct nogil *nogil, int status);
+/* The same, returning None or NULL. */
+PyObject *nogil_end_with_none(struct nogil *nogil, int status);
+/* @memory is None, an object with a buffer, or (address, bytes, owner). Returns false with an exception. */
+bool hold_memory(Py_buffer *buffer, PyObject *memory, bool writable);
 /* Raise the tillite.Error for a negative errno, and return NULL. */
 PyObject *raise_error(int status, const char *why);
 
@@ -55,6 +59,12 @@ extern PyTypeObject *job_type, *request_type;
 void requests_reap(struct job *job, bool all);
 
 PyObject *job_open(PyObject *module, PyObject *arguments);
+PyObject *job_open_table(struct job *job, PyObject *arguments);
+PyObject *job_set_learning_rate(struct job *job, PyObject *arguments);
+PyObject *job_drop_table(struct job *job, PyObject *arguments);
+PyObject *job_delete_rows(struct job *job, PyObject *arguments);
+PyObject *job_count_rows(struct job *job, PyObject *arguments);
+PyObject *job_list_ids(struct job *job, PyObject *arguments);
 PyObject *job_start_dense(struct job *job, PyObject *arguments);
 PyObject *job_start_rows(struct job *job, PyObject *arguments);
 PyObject *job_start_allreduce(struct job *job, PyObject *arguments);

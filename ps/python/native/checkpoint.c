@@ -53,6 +53,9 @@ PyObject *checkpoint_read(PyObject *module, PyObject *arguments)
 	PyObject *tables = PyList_New(0);
 
 	for (uint32_t i = 0; tables && til_ps_saved_table(saved, i); i++) {
+		if (til_ps_saved_is_internal(saved, i))
+			continue;
+
 		PyObject *table = read_table(saved, i);
 
 		if (!table || PyList_Append(tables, table))

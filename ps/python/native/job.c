@@ -55,7 +55,7 @@ bool nogil_end(struct nogil *nogil, int status)
 	return status >= 0 && !nogil->interrupted;
 }
 
-static PyObject *end_with_none(struct nogil *nogil, int status)
+PyObject *nogil_end_with_none(struct nogil *nogil, int status)
 {
 	return nogil_end(nogil, status) ? Py_BuildValue("") : NULL;
 }
@@ -153,7 +153,7 @@ static PyObject *job_close(struct job *job, PyObject *unused)
 		Py_RETURN_NONE;
 	release_gil(&nogil);
 
-	PyObject *result = end_with_none(&nogil, til_ps_close(ps));
+	PyObject *result = nogil_end_with_none(&nogil, til_ps_close(ps));
 
 	requests_reap(job, true);
 	return result;
@@ -196,7 +196,7 @@ static PyObject *give_reason(struct job *job, PyObject *arguments, void (*call)(
 	if (!nogil_begin(&nogil, job, false))
 		return NULL;
 	call(nogil.ps, reason);
-	return end_with_none(&nogil, 0);
+	return nogil_end_with_none(&nogil, 0);
 }
 
 static PyObject *job_abort(struct job *job, PyObject *arguments)
@@ -238,7 +238,7 @@ static PyObject *run(struct job *job, int (*call)(struct til_ps *ps))
 {
 	struct nogil nogil;
 
-	return nogil_begin(&nogil, job, true) ? end_with_none(&nogil, call(nogil.ps)) : NULL;
+	return nogil_begin(&nogil, job, true) ? nogil_end_with_none(&nogil, call(nogil.ps)) : NULL;
 }
 
 static PyObject *job_barrier(struct job *job, PyObject *unused)
@@ -273,7 +273,7 @@ static PyObject *job_step(struct job *job, PyObject *arguments)
 
 	if (!PyArg_ParseTuple(arguments, "y#", &position, &bytes) || !nogil_begin(&nogil, job, true))
 		return NULL;
-	return end_with_none(&nogil, til_ps_step(nogil.ps, position, (size_t)bytes));
+	return nogil_end_with_none(&nogil, til_ps_step(nogil.ps, position, (size_t)bytes));
 }
 
 static PyObject *job_register(struct job *job, PyObject *arguments)
@@ -283,7 +283,7 @@ static PyObject *job_register(struct job *job, PyObject *arguments)
 
 	if (!PyArg_ParseTuple(arguments, "KK", &address, &bytes) || !nogil_begin(&nogil, job, false))
 		return NULL;
-	return end_with_none(&nogil, til_ps_register(nogil.ps, (void *)(uintptr_t)address, bytes, 0, -1));
+	return nogil_end_with_none(&nogil, til_ps_register(nogil.ps, (void *)(uintptr_t)address, bytes, 0, -1));
 }
 
 static PyObject *job_unregister(struct job *job, PyObject *arguments)
@@ -293,54 +293,7 @@ static PyObject *job_unregister(struct job *job, PyObject *arguments)
 
 	if (!PyArg_ParseTuple(arguments, "K", &address) || !nogil_begin(&nogil, job, false))
 		return NULL;
-	return end_with_none(&nogil, til_ps_unregister(nogil.ps, (void *)(uintptr_t)address));
-}
-
-#define TABLE_CAPSULE "tillite.table"
-
-int table_from_capsule(PyObject *capsule, void *table)
-{
-	*(void **)table = PyCapsule_GetPointer(capsule, TABLE_CAPSULE);
-	return *(void **)table != NULL;
-}
-
-static PyObject *job_open_table(struct job *job, PyObject *arguments)
-{
-	struct til_ps_table_options options = {.size = sizeof(options)};
-	struct til_ps_optimizer *optimizer = &options.optimizer;
-	struct til_ps_table *table;
-	struct nogil nogil;
-	int nesterov;
-
-	if (!PyArg_ParseTuple(
-	            arguments, "sKIiiII(idd)KK(ipddddddddddd)", &options.name, &options.length, &options.row_length,
-	            &options.type, &options.consistency, &options.staleness, &options.flags, &options.initializer,
-	            &options.initial_mean, &options.initial_scale, &options.seed, &options.memory_limit,
-	            &optimizer->rule, &nesterov, &optimizer->learning_rate, &optimizer->momentum, &optimizer->dampening,
-	            &optimizer->weight_decay, &optimizer->learning_rate_decay, &optimizer->initial_accumulator,
-	            &optimizer->beta1, &optimizer->beta2, &optimizer->epsilon, &optimizer->l1, &optimizer->l2))
-		return NULL;
-	optimizer->nesterov = nesterov;
-	if (!nogil_begin(&nogil, job, true))
-		return NULL;
-
-	int status = til_ps_table_open(nogil.ps, &options, &table);
-	bool restored = status == 0 && til_ps_table_restored(table);
-
-	if (!nogil_end(&nogil, status))
-		return NULL;
-	return Py_BuildValue("NN", PyCapsule_New(table, TABLE_CAPSULE, NULL), PyBool_FromLong(restored));
-}
-
-static PyObject *job_set_learning_rate(struct job *job, PyObject *arguments)
-{
-	struct til_ps_table *table;
-	struct nogil nogil;
-	double rate;
-
-	if (!PyArg_ParseTuple(arguments, "O&d", table_from_capsule, &table, &rate) || !nogil_begin(&nogil, job, false))
-		return NULL;
-	return end_with_none(&nogil, til_ps_set_learning_rate(table, rate));
+	return nogil_end_with_none(&nogil, til_ps_unregister(nogil.ps, (void *)(uintptr_t)address));
 }
 
 static PyMethodDef methods[] = {
@@ -359,6 +312,10 @@ static PyMethodDef methods[] = {
         {"unregister", (PyCFunction)job_unregister, METH_VARARGS, NULL},
         {"open_table", (PyCFunction)job_open_table, METH_VARARGS, NULL},
         {"set_learning_rate", (PyCFunction)job_set_learning_rate, METH_VARARGS, NULL},
+        {"drop_table", (PyCFunction)job_drop_table, METH_VARARGS, NULL},
+        {"delete_rows", (PyCFunction)job_delete_rows, METH_VARARGS, NULL},
+        {"count_rows", (PyCFunction)job_count_rows, METH_VARARGS, NULL},
+        {"list_ids", (PyCFunction)job_list_ids, METH_VARARGS, NULL},
         {"start_dense", (PyCFunction)job_start_dense, METH_VARARGS, NULL},
         {"start_rows", (PyCFunction)job_start_rows, METH_VARARGS, NULL},
         {"start_allreduce", (PyCFunction)job_start_allreduce, METH_VARARGS, NULL},

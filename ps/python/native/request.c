@@ -83,8 +83,7 @@ static void request_free(struct request *request)
 	Py_DECREF((PyObject *)request_type);
 }
 
-/* @memory is None, an object with a buffer, or (address, bytes, owner). */
-static bool hold(Py_buffer *buffer, PyObject *memory, bool writable)
+bool hold_memory(Py_buffer *buffer, PyObject *memory, bool writable)
 {
 	if (!memory || memory == Py_None)
 		return true;
@@ -133,7 +132,7 @@ static struct request *prepare(struct job *job, PyObject *arguments, struct star
 	        .context = request,
 	};
 	for (int i = 0; i < MAX_BUFFERS && request; i++) {
-		if (!hold(&request->buffers[i], start->memory[i], i == RESULT))
+		if (!hold_memory(&request->buffers[i], start->memory[i], i == RESULT))
 			Py_CLEAR(request);
 	}
 	if (request && !nogil_begin(&start->nogil, job, false))

@@ -19,14 +19,22 @@ class Rows(NamedTuple):
     values: np.ndarray
 
 
+def _widened(data: bytearray, dtype: str) -> np.ndarray:
+    if dtype == "bfloat16":
+        # NumPy lacks the type, which is the upper half of a float32.
+        return (np.frombuffer(data, np.uint16).astype(np.uint32) << 16).view(np.float32)
+    values = np.frombuffer(data, dtype)
+    return values.astype(np.float32) if dtype == "float16" else values
+
+
 def read_checkpoint(path: Union[str, os.PathLike[str]]) -> dict[str, Union[np.ndarray, Rows]]:
     """Each table's values, by name. `path` is one checkpoint, or a folder of them, whose newest is read.
 
-    A dense table is flat. Tables of 16-bit floats come as the float32 that the servers keep.
+    A dense table is flat. 16-bit floats come as float32.
     """
     tables: dict[str, Union[np.ndarray, Rows]] = {}
     for name, type_code, row_length, value_bytes, id_bytes in _core.read_checkpoint(os.fsencode(path)):
-        values = np.frombuffer(value_bytes, TYPE_NAMES[type_code])
+        values = _widened(value_bytes, TYPE_NAMES[type_code])
         if id_bytes is None:
             tables[name] = values
         else:

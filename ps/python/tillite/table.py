@@ -6,6 +6,8 @@ import math
 import operator
 from typing import TYPE_CHECKING, Any, Literal, Optional, Sequence, Union
 
+import numpy as np
+
 from . import _core, _memory
 from ._memory import Array, check, destination, source
 from .errors import InvalidArgument, with_python_names
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
 Consistency = Literal["sync", "async", "stale"]
 
 _CONSISTENCIES = ("sync", "async", "stale")
+_NARROW_STORAGES = ("bfloat16", "float16")
 _PUSH, _PULL, _PUSH_PULL, _SET, _READ = 1, 2, 3, 4, 10
 # By name, as a process may open a table twice.
 _versions: collections.Counter[str] = collections.Counter()
@@ -39,13 +42,23 @@ def _bytes(name: str, size: Union[int, str]) -> int:
         raise kind(f'{name} is {size!r}; it must be an int of bytes, or a size such as "64M" or "1G"') from None
 
 
+def _storage_code(storage: Any, dtype: str) -> int:
+    """As enum til_ps_storage."""
+    full = "float32" if dtype in _NARROW_STORAGES else dtype
+    try:
+        return (full, *_NARROW_STORAGES).index(full if storage is None else _memory.dtype_name(storage))
+    except (TypeError, ValueError):
+        raise ValueError(f"the storage is {storage!r}; it must be {full}, bfloat16 or float16") from None
+
+
 class Table:
     """What dense and sparse tables share. Making one that exists opens it, if the options agree."""
 
     def __init__(self, job: Job, name: str, *, dtype: Any = "float32", optimizer: Optimizer = Sum(),
                  consistency: Consistency = "sync", staleness: int = 0, initializer: Initializer = 0, seed: int = 0,
                  average: bool = False, deterministic: bool = False, check_finite: bool = False, evict: bool = False,
-                 continue_without_leavers: bool = False, memory_limit: Union[int, str] = 0, _length: int,
+                 continue_without_leavers: bool = False, memory_limit: Union[int, str] = 0, storage: Any = None,
+                 admit_after: int = 0, admit_memory: Union[int, str] = 0, expire_after: int = 0, _length: int,
                  _row_length: int) -> None:
         if consistency not in _CONSISTENCIES:
             raise ValueError(f"the consistency is {consistency!r}; it must be one of {', '.join(_CONSISTENCIES)}")
@@ -65,7 +78,9 @@ class Table:
                 name, _unsigned("the size", _length, 64), _unsigned("the row length", _row_length, 32),
                 _memory.type_code(self.dtype), _CONSISTENCIES.index(consistency), _unsigned("staleness", staleness, 32),
                 sum(1 << bit for bit, on in enumerate(switches) if on), initializer_fields(initializer),
-                _unsigned("seed", seed, 64), _bytes("memory_limit", memory_limit), optimizer._fields())
+                _unsigned("seed", seed, 64), _bytes("memory_limit", memory_limit), optimizer._fields(),
+                _storage_code(storage, self.dtype), _unsigned("admit_after", admit_after, 32),
+                _bytes("admit_memory", admit_memory), _unsigned("expire_after", expire_after, 64))
         except InvalidArgument as error:
             error.args = (with_python_names(str(error), name),)
             raise
@@ -78,6 +93,10 @@ class Table:
         """For this worker's later pushes and, from then on, everyone's."""
         self._job.set_learning_rate(self._handle, lr)
         self.learning_rate = lr
+
+    def drop(self) -> None:
+        """Remove the table from the job, for every worker. Its name is then free for a new table."""
+        self._job.drop_table(self._handle)
 
 
 class DenseTable(Table):
@@ -187,6 +206,17 @@ class SparseTable(Table):
     def set(self, ids: Any, rows: Array, *, priority: int = 0, timeout: Optional[float] = None) -> None:
         """Overwrite the rows, outside any round and past the optimizer."""
         self._start(_SET, ids, rows, None, priority, timeout).wait()
+
+    def delete(self, ids: Any) -> None:
+        """Remove the rows and their optimizer state, outside any round. Ids that have no row are ignored."""
+        self._job.delete_rows(self._handle, source(_memory.ids_of(ids)))
+
+    def row_count(self) -> int:
+        return self._job.count_rows(self._handle)
+
+    def ids(self) -> np.ndarray:
+        """The ids that have rows, as ascending uint64."""
+        return np.frombuffer(self._job.list_ids(self._handle), np.uint64)
 
     def start_push(self, ids: Any, rows: Array, *, priority: int = 0, timeout: Optional[float] = None) -> Request:
         return self._start(_PUSH, ids, rows, None, priority, timeout)

@@ -4,6 +4,7 @@
  */
 #include "draw.h"
 #include "lookup.h"
+#include "rounding.h"
 
 #define TYPED(name) name##_float32
 #define ELEMENT float
@@ -73,4 +74,4 @@ KERNEL bool any_carry(const char *values, size_t bytes, uint64_t exponents, uint
 	        {&kernels_float32,  &kernels_float64, &kernels_float16,                                                \
 	         &kernels_bfloat16, &kernels_int32,   &kernels_int64},                                                 \
 	.choose_buckets = choose_buckets, .search_buckets = search_buckets, .gather = gather, .any_carry = any_carry,  \
-	.draw = draw
+	.draw = draw, .round_randomly = round_randomly

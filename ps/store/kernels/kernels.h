@@ -77,6 +77,8 @@ struct ps_kernels {
 	bool (*any_carry)(const char *values, size_t bytes, uint64_t exponents, uint64_t carries, uint64_t tops);
 	/* Numbers @first to @first + @count of the random stream @key: standard normal, or uniform in (-1, 1). */
 	void (*draw)(float *to, uint64_t key, uint32_t first, size_t count, bool normal);
+	/* Round float32 @values stochastically, in place, to numbers that the 16-bit @type holds. */
+	void (*round_randomly)(char *values, uint64_t key, size_t count, enum til_ps_type type);
 };
 
 extern const struct ps_kernels ps_kernels_portable, ps_kernels_avx2, ps_kernels_avx512;

@@ -44,6 +44,21 @@ def restore():
     assert (open_rows().pull([ROWS - 1]) == 1).all()
 
 
+def delete():
+    table = open_rows()
+    assert len(table.ids()) == table.row_count() == ROWS
+    table.delete(np.arange(ROWS // 4))
+    table.drop()
+
+
+def expire():
+    """Every row expires at once, and then new ones come."""
+    table = open_rows("brief", expire_after=1, storage="bfloat16")
+    for first in range(0, ROWS // 4, BATCH):
+        table.pull(np.arange(first, first + BATCH) + ROWS)
+    push(table, ROWS // 8)
+
+
 LOADS = {
     "start": lambda: push(open_rows(), BATCH),
     "growth": lambda: push(open_rows(), ROWS),
@@ -54,6 +69,9 @@ LOADS = {
     "scrape": lambda: push_during(lambda: run("tillite", "top", "--prometheus", server_pid)),
     "join": lambda: push_during(lambda: run(sys.executable, "-c", "import tillite; tillite.Job().close()")),
     "restore": restore,
+    "delete": delete,
+    "expiry": expire,
+    "admission": lambda: push(open_rows("rare", admit_after=2, admit_memory=ROWS), ROWS // 8),
 }
 for load in loads:
     LOADS[load]()

@@ -10,7 +10,8 @@ WORKER = pathlib.Path(__file__).with_name("loaded_worker.py")
 # A request has 256 rows, and the table 512 times as many: one instruction for each of those would exceed any bound.
 # Each leaves room for a request and a connection's set-up to meet in one pass.
 BOUNDS = {"steady": 100000, "growth": 200000, "eviction": 250000, "checkpoint": 120000, "new-table": 100000,
-          "scrape": 100000, "join": 150000, "restore": 100000}
+          "scrape": 100000, "join": 150000, "restore": 100000, "delete": 160000, "expiry": 500000,
+          "admission": 330000}
 
 
 def longest_passes(build, folder, dumps, *loads):
@@ -35,6 +36,6 @@ def test_the_longest_pass_is_bounded_under_every_load(build, tmp_path):
     saved = tmp_path / "checkpoints"
     longest = longest_passes(build, saved, tmp_path / "first", "start", "growth", "steady", "checkpoint", "eviction",
                              "new-table", "scrape", "join")
-    longest |= longest_passes(build, saved, tmp_path / "second", "restore")
+    longest |= longest_passes(build, saved, tmp_path / "second", "restore", "delete", "expiry", "admission")
     assert longest["steady"] > 256 * 10, f"callgrind saw too little: {longest}"
     assert not {load: longest[load] for load, bound in BOUNDS.items() if longest[load] > bound}, longest

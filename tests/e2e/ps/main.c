@@ -49,6 +49,8 @@ int main(int argc, char **argv)
 	        {"bad-arguments", bad_arguments},
 	        {"uneven-steps", uneven_steps},
 	        {"early-finisher", early_finisher},
+	        {"row-life", row_life},
+	        {"dropped-tables", dropped_tables},
 	        {"collectives", collectives},
 	        {"handlers", handlers},
 	        {"forked-child", forked_child},

@@ -1,3 +1,3 @@
-executable('scenarios', files('main.c', 'collectives.c', 'handlers.c', 'lifetime.c', 'tables.c'),
+executable('scenarios', files('main.c', 'collectives.c', 'handlers.c', 'lifetime.c', 'rows.c', 'tables.c'),
   dependencies: tillite_ps_dep,
 )

@@ -28,6 +28,8 @@ void beyond_4_gib(void);
 void bad_arguments(void);
 void uneven_steps(void);
 void early_finisher(void);
+void row_life(void);
+void dropped_tables(void);
 void collectives(void);
 void handlers(void);
 void forked_child(void);

@@ -23,6 +23,12 @@ def test_requests_of_1_100_and_100000_keys(scenario, servers):
     scenario("key-counts", 2, servers)
 
 
+@pytest.mark.parametrize("workers, servers, lcores", [(2, 1, 2), (3, 0, 1)])
+def test_rows_are_deleted_counted_and_listed_and_tables_dropped_while_in_use(scenario, workers, servers, lcores):
+    scenario("row-life", workers, servers, "--lcores", lcores)
+    scenario("dropped-tables", workers, servers, "--lcores", lcores)
+
+
 def test_requests_of_1_100_and_100000_keys_on_the_kernel_profile(build):
     with Network(hosts=2) as network:
         a, b = network.hosts

@@ -218,6 +218,14 @@ def evaluation_evicts_no_rows(job):
         assert_rows(module, 0)
 
 
+def modules_take_the_options_of_rows(job):
+    module = ones(job, "admitted", admit_after=2, expire_after=1, storage=torch.bfloat16)
+    for ids, value, count in ((IDS, 1, 0), (IDS, 0, 3), (IDS + 3, 1, 0)):
+        module(ids).sum().backward()
+        assert_rows(module, value)
+        assert module.table.row_count() == count
+
+
 def default_modules(job, **options):
     return [Embedding(job, name, 3, tillite.SGD(1.0), padding_idx=0, **options.get(name, {}))
             for name in ("users", "items", "older", "reseeded")]
@@ -261,6 +269,7 @@ def first(job):
     async_tables_take_each_workers_step(job)
     what_cannot_work_is_refused(job)
     evaluation_evicts_no_rows(job)
+    modules_take_the_options_of_rows(job)
     the_hook_finds_the_open_job_from_any_group(job)
 
 

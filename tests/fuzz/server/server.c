@@ -168,7 +168,9 @@ static void send_request(struct ps_shard *shard, struct peer *peer, struct input
 	uint8_t *end = message.extensions;
 	uint32_t body;
 
-	message.header.op = (uint8_t)draw(input, 1) % 8;
+	message.header.op = (uint8_t)draw(input, 1) % 12;
+	if (message.header.op >= 8)
+		message.header.op += PS_OP_READ - 8;
 	message.header.flags = (uint8_t)draw(input, 1) & ~PS_FLAG_PARTS;
 	message.header.wait_log2_ns = (uint8_t)draw(input, 1);
 	message.header.target = (uint32_t)draw(input, 1);
@@ -182,7 +184,7 @@ static void send_request(struct ps_shard *shard, struct peer *peer, struct input
 		collective.type = (uint8_t)draw(input, 1);
 		collective.reduction = (uint8_t)draw(input, 1);
 		end = mempcpy(end, &collective, sizeof(collective));
-	} else if (message.header.op >= PS_OP_CALL) {
+	} else if (message.header.op >= PS_OP_CALL && message.header.op <= PS_OP_TAKE) {
 		parts.bytes[0] = draw(input, 1);
 		parts.bytes[1] = message.header.bytes - parts.bytes[0];
 		message.header.flags |= PS_FLAG_PARTS;

@@ -88,6 +88,47 @@ static void disturb_rows(struct ps_store *store, uint64_t *seed)
 		cr_assert_fail("%s", til_last_error());
 }
 
+static void delete_and_disturb_rows(struct ps_store *store, uint64_t *seed)
+{
+	uint64_t ids[SLICE];
+
+	for (uint64_t i = 0; i < SLICE; i++)
+		ids[i] = next_random(seed) % 150000;
+	ps_sparse_delete(store, ids, SLICE);
+	disturb_rows(store, seed);
+}
+
+Test(snapshot, sparse_rows_are_saved_as_they_were_through_deletion_and_expiry)
+{
+	struct ps_table_spec spec =
+	        spec_of((struct til_ps_table_options){.row_length = ROW, .type = TIL_PS_INT64, .expire_after = 500});
+	struct cluster cluster = cluster_of(&spec, 1, 1);
+	struct ps_store *store = cluster.stores[0][0];
+
+	for (uint64_t round = 0, seed = 1; round < 5; round++) {
+		uint64_t digest = 0, saved_digest = 0, rows, cursor = UINT64_MAX, id, row[ROW];
+
+		for (int i = 0; i < 700; i++)
+			disturb_rows(store, &seed);
+		while (cursor) {
+			if (ps_sparse_list(store, &cursor, 1, &id)) {
+				ps_sparse_read(store, &id, 1, row);
+				digest += XXH3_64bits_withSeed(row, sizeof(row), id);
+			}
+		}
+		save_while(&cluster, delete_and_disturb_rows, &seed);
+
+		uint64_t *values = read_tensor(0, &rows), *ids = read_tensor(2, &rows);
+
+		for (uint64_t i = 0; i < rows; i++)
+			saved_digest += XXH3_64bits_withSeed(values + i * ROW, sizeof(row), ids[i]);
+		cr_assert(rows > 10000 && saved_digest == digest, "round %lu", round);
+		free(values);
+		free(ids);
+	}
+	cluster_free(&cluster);
+}
+
 Test(snapshot, sparse_rows_are_saved_as_they_were_through_changes_growth_and_eviction)
 {
 	struct ps_table_spec spec = spec_of((struct til_ps_table_options){

@@ -61,9 +61,10 @@ static void on_presence(void *context, uint32_t rank, enum ps_presence presence,
 	((struct process *)context)->workers_present += presence == PS_WORKER_JOINED ? 1 : -1;
 }
 
-static int on_create_table(void *context, uint32_t id, const struct ps_table_spec *spec)
+static int on_create_table(void *context, uint32_t id, const struct ps_table_spec *spec, bool restores)
 {
-	return (int)id == ((struct process *)context)->tables++ && spec->options.length == 100 ? 0 : -EINVAL;
+	return (int)id == ((struct process *)context)->tables++ && !restores && spec->options.length == 100 ? 0
+	                                                                                                    : -EINVAL;
 }
 
 static bool is_interrupted(void *context)

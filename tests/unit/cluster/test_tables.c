@@ -120,7 +120,7 @@ Test(tables, a_saved_table_that_nobody_opened_is_loaded_before_the_next_cut)
 	resume_with_two_tables();
 	open_table(dense_spec("weights", 100, TIL_PS_SYNC));
 	say(rig.workers[0], (struct ps_message){.type = PS_CHECKPOINT, .id = 1});
-	expect_text(rig.servers[0], PS_MAKE_TABLE, 0, "bias");
+	expect_text(rig.servers[0], PS_MAKE_TABLE, 1, "bias");
 	expect_nothing(rig.servers[0]);
 }
 
@@ -139,6 +139,22 @@ Test(tables, one_that_a_cut_has_loaded_keeps_its_saved_options_and_the_error_say
 	expect_text(rig.workers[0], PS_REPLY, 1, "");
 	ask_for_table(rig.workers[1], changed);
 	expect_text(rig.workers[1], PS_REPLY, -EEXIST, "worker 0 has learning_rate");
+}
+
+Test(tables, a_drop_waits_for_every_host_and_frees_the_name_for_a_table_that_is_not_restored)
+{
+	resume_with_two_tables();
+	open_table(dense_spec("weights", 100, TIL_PS_SYNC));
+	for (int worker = 0; worker < 2; worker++)
+		say(rig.workers[worker], (struct ps_message){.type = PS_ASK_TO_DROP_TABLE, .id = 2});
+	expect_text(rig.servers[0], PS_DROP_TABLE, 1, "");
+	expect_nothing(rig.servers[0]);
+	expect_nothing(rig.workers[0]);
+	say(rig.servers[0], (struct ps_message){.type = PS_TABLE_DROPPED});
+	for (int worker = 0; worker < 2; worker++)
+		expect_text(rig.workers[worker], PS_REPLY, 0, "");
+	ask_for_table(rig.workers[0], dense_spec("weights", 7, TIL_PS_SYNC));
+	expect_text(rig.servers[0], PS_MAKE_TABLE, 0, "weights");
 }
 
 Test(tables, a_damaged_checkpoint_ends_the_job_rather_than_start_it_afresh)
