@@ -45,11 +45,24 @@ struct ps_position {
 	size_t bytes;
 };
 
+/* What a worker has attached. It never changes, and one thread at a time counts its references. */
+struct ps_state {
+	uint32_t references;
+	size_t bytes;
+	char data[];
+};
+
+/* With one reference, or NULL if memory is short. It copies @data unless that is NULL. */
+struct ps_state *ps_state_new(const void *data, size_t bytes);
+/* Make @place refer to @state, or to NULL, in place of what it referred to. */
+void ps_state_assign(struct ps_state **place, struct ps_state *state);
+
 struct ps_checkpoint_summary {
 	uint64_t number; /* From 1. */
 	uint64_t step;
 	uint32_t worker_count;
 	struct ps_position *positions; /* By rank. */
+	struct ps_state **states;      /* By rank, or NULL. */
 	uint32_t table_count;
 	struct ps_table_spec *tables; /* Filled by ps_checkpoint_newest() only. */
 };

@@ -94,7 +94,7 @@ static bool fits_version_1(const json_t *manifest)
 }
 
 static int compose(const struct ps_checkpoint_summary *summary, char *const *receipts, uint32_t shard_count,
-                   char **text)
+                   const char *folder, char **text)
 {
 	json_t *manifest =
 	        json_pack("{s:o, s:s, s:i, s:I, s:I, s:I, s:[], s:[], s:[]}", "checksum", ps_checksum_to_json(0),
@@ -108,6 +108,8 @@ static int compose(const struct ps_checkpoint_summary *summary, char *const *rec
 			status = ps_fail_memory();
 	for (uint32_t shard = 0; !status && shard < shard_count; shard++)
 		status = add_receipt(manifest, receipts[shard], shard);
+	if (!status)
+		status = ps_states_write(summary, folder, manifest);
 	if (!status && !fits_version_1(manifest))
 		json_integer_set(json_object_get(manifest, "version"), 2);
 	if (!status && !(*text = json_dumps(manifest, JSON_INDENT(1))))
@@ -151,7 +153,7 @@ int ps_checkpoint_commit(const char *dir, const struct ps_checkpoint_summary *su
 	char folder[PATH_MAX], *text = NULL;
 	int status = ps_folder_path(folder, dir, summary->number, PS_FOLDER_PARTIAL);
 
-	if (status || (status = compose(summary, receipts, shard_count, &text)))
+	if (status || (status = compose(summary, receipts, shard_count, folder, &text)))
 		return status;
 
 	size_t bytes = strlen(text) + 1;

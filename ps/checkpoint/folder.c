@@ -99,7 +99,8 @@ void ps_checkpoint_discard(const char *dir, uint64_t number)
 		return;
 	for (const struct dirent *entry; (entry = readdir(folder));)
 		if (!strcmp(entry->d_name, PS_MANIFEST_NAME) ||
-		    !fnmatch("shard-+([0-9]).safetensors", entry->d_name, FNM_EXTMATCH))
+		    !fnmatch("shard-+([0-9]).safetensors", entry->d_name, FNM_EXTMATCH) ||
+		    !fnmatch("worker-+([0-9]).state", entry->d_name, FNM_EXTMATCH))
 			unlinkat(dirfd(folder), entry->d_name, 0);
 	closedir(folder);
 	rmdir(path);

@@ -79,6 +79,22 @@ static int parse_position(const json_t *string, struct ps_position *position)
 	return 0;
 }
 
+static int parse_state(const json_t *json, struct ps_saved_state *states, uint32_t rank)
+{
+	struct ps_saved_state *state = &states[rank];
+	uint64_t file;
+
+	if (json_is_null(json))
+		return 0;
+	if (!get_count(json, "file", rank, &file) || !get_count(json, "bytes", TIL_PS_STATE_MAX, &state->bytes) ||
+	    !get_checksum(json_object_get(json, "checksum"), &state->checksum) || !state->bytes ||
+	    states[file].bytes != state->bytes || states[file].checksum != state->checksum ||
+	    (file < rank && states[file].file != file))
+		return til_fail(-EBADMSG, "the entry of worker %" PRIu32 "'s state is malformed", rank);
+	state->file = (uint32_t)file;
+	return 0;
+}
+
 static int parse_shard(const json_t *json, struct ps_saved_shard *shard)
 {
 	if (!get_count(json, "bytes", BYTES_MAX, &shard->bytes) ||
@@ -231,7 +247,7 @@ static bool is_filled(const struct ps_saved_shard *shard)
 static int parse_body(const json_t *root, struct til_ps_saved *saved)
 {
 	const json_t *positions = json_object_get(root, "positions"), *shards = json_object_get(root, "shards");
-	const json_t *tables = json_object_get(root, "tables");
+	const json_t *tables = json_object_get(root, "tables"), *states = json_object_get(root, "states");
 	struct til_ps_saved_info *info = &saved->info;
 	uint64_t time;
 
@@ -242,7 +258,8 @@ static int parse_body(const json_t *root, struct til_ps_saved *saved)
 	saved->positions = calloc(json_array_size(positions) + 1, sizeof(*saved->positions));
 	saved->shards = calloc(json_array_size(shards), sizeof(*saved->shards));
 	saved->tables = calloc(json_array_size(tables) + 1, sizeof(*saved->tables));
-	if (!saved->positions || !saved->shards || !saved->tables)
+	saved->states = calloc(json_array_size(positions) + 1, sizeof(*saved->states));
+	if (!saved->positions || !saved->states || !saved->shards || !saved->tables)
 		return ps_fail_memory();
 	info->time = (int64_t)time;
 	info->worker_count = (uint32_t)json_array_size(positions);
@@ -253,6 +270,8 @@ static int parse_body(const json_t *root, struct til_ps_saved *saved)
 
 	for (uint32_t i = 0; !status && i < info->worker_count; i++)
 		status = parse_position(json_array_get(positions, i), &saved->positions[i]);
+	for (uint32_t i = 0; !status && states && i < info->worker_count; i++)
+		status = parse_state(json_array_get(states, i), saved->states, i);
 	for (uint32_t i = 0; !status && i < info->table_count; i++)
 		status = parse_table(json_array_get(tables, i), saved, &saved->tables[i]);
 	for (uint32_t i = 0; !status && i < info->shard_count; i++)
@@ -316,6 +335,7 @@ void til_ps_saved_close(struct til_ps_saved *saved)
 		if (saved->shards[i].is_held)
 			close(saved->shards[i].held_fd);
 	free(saved->positions);
+	free(saved->states);
 	free(saved->shards);
 	free(saved->tables);
 	free(saved);

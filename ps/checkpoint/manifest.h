@@ -43,9 +43,16 @@ struct ps_saved_shard {
 	int held_fd;
 };
 
+struct ps_saved_state {
+	uint32_t file;  /* The lowest rank that has these bytes, after which the file is named. */
+	uint64_t bytes; /* 0 if the worker has attached nothing. */
+	uint64_t checksum;
+};
+
 struct til_ps_saved {
 	struct til_ps_saved_info info;
 	struct ps_position *positions;
+	struct ps_saved_state *states;
 	struct ps_saved_shard *shards;
 	struct ps_saved_table *tables;
 	const atomic_bool *cancelled; /* Or NULL. */
@@ -80,10 +87,20 @@ int ps_tensor_read(struct ps_tensor_reader *reader, void *to, size_t bytes);
 
 typedef int ps_tensor_sink_fn(void *context, const void *data, size_t bytes);
 
+/* Pass the rest to @sink, a piece at a time. With no sink it is only checked. */
+int ps_tensor_drain(struct ps_tensor_reader *reader, ps_tensor_sink_fn *sink, void *context);
 /* Pass a whole tensor to @sink, a piece at a time. With no sink it is only checked. */
 int ps_saved_stream(const struct til_ps_saved *saved, const struct ps_saved_table *table, uint32_t tensor,
                     ps_tensor_sink_fn *sink, void *context);
 /* Or NULL. */
 const struct ps_saved_table *ps_saved_find(const struct til_ps_saved *saved, const char *name);
+
+/* state.c */
+
+/* Write the workers' states into @folder, and list them in @manifest. */
+int ps_states_write(const struct ps_checkpoint_summary *summary, const char *folder, json_t *manifest);
+int ps_states_verify(const struct til_ps_saved *saved);
+/* Fill in @states, which has a NULL for each worker. */
+int ps_states_load(const struct til_ps_saved *saved, struct ps_state **states);
 
 #endif

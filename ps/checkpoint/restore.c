@@ -161,10 +161,15 @@ int ps_checkpoint_restore(const char *dir, uint64_t number, struct ps_store *sto
 static int summarize(struct til_ps_saved *saved, uint64_t number, struct ps_checkpoint_summary *summary)
 {
 	struct ps_table_spec *specs = calloc(saved->info.table_count + 1, sizeof(*specs));
+	struct ps_state **states = calloc(saved->info.worker_count + 1, sizeof(struct ps_state *));
+	int status = specs && states ? ps_states_load(saved, states) : ps_fail_memory();
 	uint32_t count = 0;
 
-	if (!specs)
-		return ps_fail_memory();
+	if (status || !specs) {
+		ps_checkpoint_summary_free(&(struct ps_checkpoint_summary){
+		        .worker_count = saved->info.worker_count, .states = states, .tables = specs});
+		return status;
+	}
 	for (uint32_t i = 0; i < saved->info.table_count; i++)
 		if (!ps_spec_is_counters(&saved->tables[i].spec))
 			specs[count++] = saved->tables[i].spec;
@@ -173,6 +178,7 @@ static int summarize(struct til_ps_saved *saved, uint64_t number, struct ps_chec
 	        .step = saved->info.step,
 	        .worker_count = saved->info.worker_count,
 	        .positions = saved->positions,
+	        .states = states,
 	        .table_count = count,
 	        .tables = specs,
 	};
@@ -215,7 +221,10 @@ void ps_checkpoint_summary_free(struct ps_checkpoint_summary *summary)
 {
 	for (uint32_t rank = 0; summary->positions && rank < summary->worker_count; rank++)
 		free(summary->positions[rank].data);
+	for (uint32_t rank = 0; summary->states && rank < summary->worker_count; rank++)
+		ps_state_assign(&summary->states[rank], NULL);
 	free(summary->positions);
+	free(summary->states);
 	free(summary->tables);
 	*summary = (struct ps_checkpoint_summary){0};
 }

@@ -187,7 +187,7 @@ int ps_tensor_read(struct ps_tensor_reader *reader, void *to, size_t bytes)
 	                reader->table, reader->tensor);
 }
 
-static int drain(struct ps_tensor_reader *reader, ps_tensor_sink_fn *sink, void *context)
+int ps_tensor_drain(struct ps_tensor_reader *reader, ps_tensor_sink_fn *sink, void *context)
 {
 	size_t room = reader->left < PIECE_BYTES ? reader->left : PIECE_BYTES;
 	char *piece = malloc(room + 1);
@@ -216,7 +216,7 @@ int ps_saved_stream(const struct til_ps_saved *saved, const struct ps_saved_tabl
 		if (!part->item_count || (status = ps_saved_open_shard(saved, part->shard, &file)))
 			continue;
 		ps_tensor_reader_init(&reader, &file, table, part, tensor);
-		status = drain(&reader, sink, context);
+		status = ps_tensor_drain(&reader, sink, context);
 		ps_file_close(&file);
 	}
 	return status;
@@ -254,7 +254,7 @@ static int verify_header(const struct til_ps_saved *saved, uint32_t shard)
 	if (status)
 		return status;
 	XXH3_64bits_reset(&reader.hash);
-	status = drain(&reader, NULL, NULL);
+	status = ps_tensor_drain(&reader, NULL, NULL);
 	ps_file_close(&file);
 	return status;
 }
@@ -275,5 +275,5 @@ int til_ps_saved_verify(const struct til_ps_saved *saved)
 	for (uint32_t table = 0; !status && table < saved->info.table_count; table++)
 		for (uint32_t tensor = 0; !status && tensor < saved->tables[table].view.tensor_count; tensor++)
 			status = ps_saved_stream(saved, &saved->tables[table], tensor, NULL, NULL);
-	return status;
+	return status ? status : ps_states_verify(saved);
 }

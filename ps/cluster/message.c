@@ -221,6 +221,7 @@ bool ps_code_welcome(struct ps_codec *codec, struct ps_control_welcome *welcome)
 	CODE(codec, membership->token);
 	CODE(codec, membership->restored_number);
 	CODE(codec, membership->restored_step);
+	code_flag(codec, &membership->has_restored_state);
 	code_text(codec, membership->translation, sizeof(membership->translation));
 	code_text(codec, welcome->scheduler_name, sizeof(welcome->scheduler_name));
 	code_text(codec, welcome->scheduler_address, sizeof(welcome->scheduler_address));

@@ -54,6 +54,10 @@ enum ps_message_type {
 	PS_REACHED,           /* id: the latest order; number: the step; status: 1 after changes; body: the position */
 	PS_CUT_DONE,          /* status; body: why */
 	PS_WRITTEN,           /* status; body: a receipt per shard, each with its terminator, or why */
+	PS_STATE,             /* body: what the worker has attached. It counts once STATE_STEP has come. */
+	PS_STATE_STEP,        /* number: that state's step; status: 1 if no next step is coming; body: the position */
+	PS_GET_STATE,         /* A request. The reply's body is the state, and its number the rank that saved it. */
+	PS_GET_SEED,          /* A request. body: a table's name. The reply's status is 1 if its number is the seed. */
 
 	/* From the scheduler. */
 	PS_ACCEPTED,   /* number: the time between heartbeats; body: the name of the scheduler's process */

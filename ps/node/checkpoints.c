@@ -12,7 +12,7 @@ static bool may_step(void *worker)
 int til_ps_step(struct til_ps *ps, const void *position, size_t bytes)
 {
 	int status = ps_node_check(ps, TIL_PS_WORKER);
-	bool stepped = false;
+	bool stepped = false, needs_state = false;
 
 	if (!status && (bytes > TIL_PS_POSITION_MAX || (bytes && !position)))
 		return til_fail(-EINVAL, "a position is missing, or longer than %d bytes", TIL_PS_POSITION_MAX);
@@ -20,9 +20,17 @@ int til_ps_step(struct til_ps *ps, const void *position, size_t bytes)
 		struct ps_loop *loop = ps->loops;
 
 		til_progress_lock(loop->progress);
+		if (ps->info->has_restored_state && !ps->has_attached) {
+			til_progress_unlock(loop->progress);
+			return til_fail(-EINVAL, "the job resumed from a checkpoint with this worker's own state, "
+			                         "which has not been restored; "
+			                         "call job.attach() or til_ps_attach() before the first step");
+		}
 		stepped = ps_worker_may_step(loop->worker);
 		if (stepped) {
 			ps_worker_step(loop->worker);
+			needs_state = ps_worker_needs_state(loop->worker);
+			ps->stepping_thread = pthread_self();
 			ps->position_bytes = bytes;
 			if (bytes)
 				memcpy(ps->position, position, bytes);
@@ -33,7 +41,7 @@ int til_ps_step(struct til_ps *ps, const void *position, size_t bytes)
 		if (!stepped)
 			status = ps_node_await(ps, may_step, loop->worker, "a checkpoint to be cut");
 	}
-	return status;
+	return needs_state ? ps_node_save_state(ps, false) : status;
 }
 
 size_t til_ps_restored_position(const struct til_ps *ps, const void **position)
@@ -74,6 +82,8 @@ int til_ps_checkpoint(struct til_ps *ps)
 {
 	int status = pause_worker(ps, TIL_PS_WORKER);
 
+	if (!status)
+		status = ps_node_save_state(ps, true);
 	return status ? status : ps_member_checkpoint_together(ps->member);
 }
 
@@ -120,8 +130,7 @@ static void on_advance(void *context, uint32_t order, uint64_t step, const void 
 	ps->checkpoint_order = order;
 	for (size_t i = 0; i < count; i++)
 		ps_worker_expect_round(loop->worker, ps_round_at(rounds, i));
-	ps_worker_advance_to(loop->worker, step);
-	if (step == TIL_NEVER)
+	if (ps_worker_advance_to(loop->worker, step))
 		ps_node_reached_step(context, ps_worker_steps(loop->worker));
 	ps_loop_hand_off_now(loop);
 	til_progress_unlock(loop->progress);
@@ -219,4 +228,5 @@ void ps_node_add_checkpoint_events(struct ps_member_events *events)
 	events->checkpoint_cut = on_cut;
 	events->checkpoint_release = on_release;
 	events->checkpoint_write = on_write;
+	events->waiting = ps_node_waiting;
 }

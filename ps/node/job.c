@@ -73,6 +73,7 @@ static void destroy(struct til_ps *ps)
 	}
 	pthread_mutex_destroy(&ps->snapshots_lock);
 	pthread_mutex_destroy(&ps->metrics_lock);
+	pthread_mutex_destroy(&ps->save_lock);
 	til_settings_free(ps->settings);
 	free(ps);
 }
@@ -136,6 +137,7 @@ int til_ps_open(const struct til_ps_options *options, struct til_ps **opened)
 		return til_fail(-ENOMEM, "out of memory");
 	pthread_mutex_init(&ps->snapshots_lock, NULL);
 	pthread_mutex_init(&ps->metrics_lock, NULL);
+	ps->save_lock = (pthread_mutex_t)PTHREAD_ERRORCHECK_MUTEX_INITIALIZER_NP;
 	STAILQ_INIT(&ps->calls);
 	for (int service = 0; service < TIL_PS_MAX_SERVICES; service++)
 		STAILQ_INIT(&ps->services[service].early);
@@ -166,7 +168,7 @@ static int leave(struct til_ps *ps)
 	struct ps_loop *loop = ps->loops;
 	int status = ps_node_await(ps, has_no_requests, loop->worker, "the last requests to end before closing");
 
-	if (status)
+	if (status || (status = ps_node_save_state(ps, true)))
 		return status;
 	til_progress_lock(loop->progress);
 	ps_node_reached_step(ps, ps_worker_steps(loop->worker));

@@ -47,6 +47,12 @@ struct til_ps {
 	                            */
 	size_t position_bytes;
 	uint8_t position[TIL_PS_POSITION_MAX];
+	pthread_t stepping_thread; /* The last to end a step or to attach. */
+	bool has_attached;
+
+	pthread_mutex_t save_lock; /* Guards @save and @save_context, and is held while @save runs. */
+	til_ps_save_fn *save;
+	void *save_context;
 
 	LIST_ENTRY(til_ps) link;
 };
@@ -112,6 +118,12 @@ void ps_node_held(void *ps, uint64_t step, const struct ps_round *rounds, size_t
 void ps_node_reached_step(void *ps, uint64_t step);
 void ps_node_cancel_snapshots(struct til_ps *ps);
 void ps_node_free_snapshots(struct til_ps *ps);
+
+/* state.c */
+
+/* If the program has attached state, pass it to the scheduler. @is_idle says that no next step is on its way. */
+int ps_node_save_state(struct til_ps *ps, bool is_idle);
+int ps_node_waiting(void *ps, bool for_checkpoint);
 
 /* metrics.c */
 

@@ -208,6 +208,7 @@ struct ps_steps {
 	uint64_t first_step_deadline_ns;
 	uint64_t grace_end_ns; /* When the worker becomes @overdue; 0 while it owes nothing. */
 	uint64_t announce_ns;  /* The earliest time for the next announcement. */
+	uint64_t state_step;   /* The step at whose end the program last gave its state, or TIL_NEVER. */
 	uint32_t owed;         /* Tables whose rounds are behind their rounds_due. */
 	uint32_t times_overdue;
 	uint32_t changes_running;
@@ -215,11 +216,13 @@ struct ps_steps {
 	bool begun; /* There has been a push since the last step. */
 	bool paused;
 	bool to_report;
-	bool quiesced; /* It has stopped, and starts no change until it is told to advance or is released. */
-	bool holding;  /* A checkpoint is due. With a @hold_at of TIL_NEVER, only changes to sync tables wait. */
-	bool overdue;  /* It has owed a round for long, and so holds nothing back until it has caught up. */
-	bool has_news; /* It has gone further than it has announced. */
-	bool changed;  /* It has changed a table since ps_worker_take_changed(). */
+	bool quiesced;   /* It has stopped, and starts no change until it is told to advance or is released. */
+	bool holding;    /* A checkpoint is due. With a @hold_at of TIL_NEVER, only changes to sync tables wait. */
+	bool overdue;    /* It has owed a round for long, and so holds nothing back until it has caught up. */
+	bool has_news;   /* It has gone further than it has announced. */
+	bool changed;    /* It has changed a table since ps_worker_take_changed(). */
+	bool has_state;  /* The program has attached state. */
+	bool owes_state; /* It need not stop, but must give its state and report at the end of this step. */
 	struct ps_request_list held;
 };
 

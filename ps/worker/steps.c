@@ -9,6 +9,9 @@
  * A round that one worker has joined cannot end without all the others. So during a hold the workers announce their
  * rounds, table by table, and none stops while it owes a push to such a round. A worker that marks its steps stops at
  * the end of a step; one that does not stops as soon as it owes nothing.
+ *
+ * The state that a program has attached can be had only between two steps, on its own thread. So such a worker goes on
+ * to the end of its next step, unless it has already given the state of the last one. Its rounds never count as steps.
  */
 #include "worker/state.h"
 
@@ -69,7 +72,7 @@ bool ps_steps_hold(struct til_ps_request *request)
 	bool round = is_round(request);
 
 	if (request->operation & TIL_PS_PUSH) {
-		if (steps->mode == PS_STEPS_UNKNOWN && round && request->table->rounds) {
+		if (steps->mode == PS_STEPS_UNKNOWN && round && request->table->rounds && !steps->has_state) {
 			steps->mode = PS_STEPS_BY_ROUND;
 			steps->count++;
 		}
@@ -169,15 +172,21 @@ static void catch_up_by_step(struct ps_worker *worker)
 	}
 }
 
+static bool lacks_state(const struct ps_steps *steps)
+{
+	return steps->has_state && (steps->state_step != steps->count || steps->begun);
+}
+
 static bool may_stop(struct ps_worker *worker, uint64_t now_ns)
 {
 	struct ps_steps *steps = &worker->steps;
 
 	if (steps->owed || steps->has_news)
 		return false;
+	/* Pushes that have begun the next step are held, so they do not make the state old. */
 	if (steps->mode == PS_STEPS_BY_ROUND || steps->count >= steps->hold_at)
-		return true;
-	if (steps->mode == PS_STEPS_EXPLICIT)
+		return !steps->has_state || steps->state_step == steps->count;
+	if (steps->mode == PS_STEPS_EXPLICIT || lacks_state(steps))
 		return false;
 	/* The others have gone past their first step without this worker, so it takes no part in their training. */
 	if (steps->hold_at > steps->count + 1)
@@ -204,8 +213,8 @@ void ps_steps_report(struct ps_worker *worker, uint64_t now_ns)
 	steps->quiesced = steps->quiesced || may_stop(worker, now_ns);
 	if (steps->quiesced && !steps->changes_running) {
 		steps->to_report = false;
-		worker->options.reached(worker->options.context,
-		                        steps->count + (steps->mode == PS_STEPS_UNKNOWN && steps->begun));
+		worker->options.reached(worker->options.context, steps->count + (steps->mode == PS_STEPS_UNKNOWN &&
+		                                                                 steps->begun && !steps->has_state));
 	}
 }
 
@@ -258,7 +267,8 @@ uint64_t ps_worker_hold(struct ps_worker *worker)
 			tables[id]->rounds_due = 0;
 	steps->holding = true;
 	/* A count of rounds need not match the others' counts, so it asks for no step. */
-	steps->hold_at = steps->mode == PS_STEPS_BY_ROUND ? worker->options.first_step : steps->count + steps->begun;
+	steps->hold_at = steps->mode == PS_STEPS_BY_ROUND ? worker->options.first_step
+	                                                  : steps->count + (steps->begun || lacks_state(steps));
 	announce(worker);
 	return steps->hold_at;
 }
@@ -274,7 +284,7 @@ void ps_worker_expect_round(struct ps_worker *worker, struct ps_round round)
 	table->rounds_due = round.number;
 }
 
-void ps_worker_advance_to(struct ps_worker *worker, uint64_t step)
+bool ps_worker_advance_to(struct ps_worker *worker, uint64_t step)
 {
 	struct ps_steps *steps = &worker->steps;
 
@@ -282,16 +292,58 @@ void ps_worker_advance_to(struct ps_worker *worker, uint64_t step)
 	steps->quiesced = false;
 	steps->to_report = step != TIL_NEVER;
 	steps->hold_at = til_max(steps->hold_at, step);
+	steps->owes_state = step == TIL_NEVER && lacks_state(steps);
 	admit_held(worker);
+	return step == TIL_NEVER && !steps->owes_state;
 }
 
 void ps_worker_release(struct ps_worker *worker)
 {
 	struct ps_steps *steps = &worker->steps;
 
-	steps->holding = steps->to_report = steps->quiesced = steps->overdue = false;
+	steps->holding = steps->to_report = steps->quiesced = steps->overdue = steps->owes_state = false;
 	steps->owed = steps->times_overdue = 0;
 	steps->first_step_deadline_ns = steps->grace_end_ns = 0;
 	steps->hold_at = TIL_NEVER;
 	admit_held(worker);
+}
+
+bool ps_worker_needs_state(const struct ps_worker *worker)
+{
+	const struct ps_steps *steps = &worker->steps;
+
+	return steps->has_state && (steps->owes_state || steps->count >= steps->hold_at);
+}
+
+bool ps_worker_awaits_state(const struct ps_worker *worker, bool even_mid_step)
+{
+	const struct ps_steps *steps = &worker->steps;
+	bool is_due = steps->owes_state || (steps->hold_at != TIL_NEVER && steps->count < steps->hold_at);
+
+	return is_due && lacks_state(steps) && (even_mid_step || !steps->begun);
+}
+
+bool ps_worker_state_saved(struct ps_worker *worker, bool is_idle)
+{
+	struct ps_steps *steps = &worker->steps;
+	bool was_owed = steps->owes_state;
+
+	if (steps->mode == PS_STEPS_BY_ROUND)
+		ps_worker_use_explicit_steps(worker);
+	steps->has_state = true;
+	steps->owes_state = false;
+	steps->state_step = steps->count;
+	steps->begun &= !is_idle;
+	return was_owed;
+}
+
+void ps_worker_state_failed(struct ps_worker *worker)
+{
+	struct ps_steps *steps = &worker->steps;
+
+	if (steps->has_state && steps->count >= steps->hold_at && steps->state_step != steps->count) {
+		steps->hold_at = steps->count + 1;
+		steps->has_news = true;
+		admit_held(worker);
+	}
 }

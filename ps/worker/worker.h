@@ -160,11 +160,23 @@ uint64_t ps_worker_hold(struct ps_worker *worker);
 void ps_worker_expect_round(struct ps_worker *worker, struct ps_round round);
 /*
  * Run up to @step and through the expected rounds, then call options.reached. It may be called again, to go further.
- * A worker that need not stop gets TIL_NEVER and no hold: then nothing is reported, and only sync tables wait.
+ * A worker that need not stop gets TIL_NEVER and no hold: then only sync tables wait, and it returns whether the caller
+ * should report at once.
  */
-void ps_worker_advance_to(struct ps_worker *worker, uint64_t step);
+bool ps_worker_advance_to(struct ps_worker *worker, uint64_t step);
 void ps_worker_release(struct ps_worker *worker);
 /* From now on only ps_worker_step() counts, not pushes. */
 void ps_worker_use_explicit_steps(struct ps_worker *worker);
+
+/* Attached state. Once a worker has given any, it stops only at a step whose state it has given. */
+
+/* Whether a checkpoint needs the state of the step that has just ended. */
+bool ps_worker_needs_state(const struct ps_worker *worker);
+/* Whether one is due that lacks the present state. It is false in the middle of a step, unless @even_mid_step. */
+bool ps_worker_awaits_state(const struct ps_worker *worker, bool even_mid_step);
+/* With @is_idle, the state covers the pushes since the last step too. Returns true if the caller must now report. */
+bool ps_worker_state_saved(struct ps_worker *worker, bool is_idle);
+/* The program could not give it, so a checkpoint that is due moves on to the next step. */
+void ps_worker_state_failed(struct ps_worker *worker);
 
 #endif

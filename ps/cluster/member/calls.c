@@ -11,6 +11,7 @@
 #define INTERRUPT_POLL_NS (50 * PS_MILLISECOND)
 #define CAUSE_WAIT_NS (1000 * PS_MILLISECOND)
 #define EXIT_NOTICE_NS (500 * PS_MILLISECOND)
+#define WAITING_EVENT_NS (20 * PS_MILLISECOND)
 
 _Thread_local const struct ps_member *ps_calling_back;
 
@@ -86,23 +87,41 @@ static void send_request(struct ps_member *member, struct ps_control_request *re
 	ps_control_send_locked(member, &message);
 }
 
-static int await_answer(struct ps_member *member, const struct ps_control_request *request)
+/* What this thread waits for may itself be waiting for a checkpoint, which needs this worker's state. */
+static int wait_offering_state(struct ps_member *member, const struct ps_control_request *request)
 {
-	int status = ps_member_wait(member, &request->answered, TIL_NEVER);
+	int status;
+
+	while ((status = ps_member_wait(member, &request->answered, deadline_after(WAITING_EVENT_NS))) == -EAGAIN) {
+		if (is_interrupted(member))
+			return til_fail(-EINTR, "interrupted");
+		pthread_mutex_unlock(&member->lock);
+		status = member->events.waiting(member->events.context, request == &member->checkpoint);
+		pthread_mutex_lock(&member->lock);
+		if (status)
+			break;
+	}
+	return status;
+}
+
+static int await_answer(struct ps_member *member, const struct ps_control_request *request, bool is_between_steps)
+{
+	int status = is_between_steps && member->has_sent_state ? wait_offering_state(member, request)
+	                                                        : ps_member_wait(member, &request->answered, TIL_NEVER);
 
 	if (status)
 		return status;
 	return request->status < 0 ? til_fail(request->status, "%s", request->why) : request->status;
 }
 
-static int ask(struct ps_member *member, struct ps_message message, uint64_t *number)
+static int ask_for_body(struct ps_member *member, struct ps_message message, uint64_t *number, struct ps_bytes *body)
 {
-	struct ps_control_request request = {0};
+	struct ps_control_request request = {.body = body};
 
 	pthread_mutex_lock(&member->lock);
 	LIST_INSERT_HEAD(&member->requests, &request, link);
 	send_request(member, &request, message);
-	int status = await_answer(member, &request);
+	int status = await_answer(member, &request, message.type == PS_BARRIER);
 
 	if (!request.answered && message.type == PS_BARRIER)
 		ps_control_send_locked(member, &(struct ps_message){.type = PS_WITHDRAW, .id = request.id});
@@ -111,6 +130,11 @@ static int ask(struct ps_member *member, struct ps_message message, uint64_t *nu
 	if (number)
 		*number = request.number;
 	return status;
+}
+
+static int ask(struct ps_member *member, struct ps_message message, uint64_t *number)
+{
+	return ask_for_body(member, message, number, NULL);
 }
 
 /* Unlike other waits it never calls `interrupted`, because the application may be partly destroyed by now. */
@@ -289,7 +313,7 @@ int ps_member_checkpoint_begin(struct ps_member *member)
 int ps_member_checkpoint_wait(struct ps_member *member)
 {
 	pthread_mutex_lock(&member->lock);
-	int status = member->checkpoint.id ? await_answer(member, &member->checkpoint)
+	int status = member->checkpoint.id ? await_answer(member, &member->checkpoint, true)
 	                                   : til_fail(-EINVAL, "this process has not asked for a checkpoint");
 
 	pthread_mutex_unlock(&member->lock);
@@ -331,4 +355,47 @@ void ps_member_checkpoint_reached(struct ps_member *member, uint32_t order, uint
 	                                             .number = step,
 	                                             .body = position,
 	                                             .bytes = bytes});
+}
+
+void ps_member_send_state(struct ps_member *member, const void *state, size_t bytes)
+{
+	member->has_sent_state = true;
+	ps_control_send(member, &(struct ps_message){.type = PS_STATE, .body = state, .bytes = bytes});
+}
+
+void ps_member_commit_state(struct ps_member *member, uint64_t step, bool is_idle, const void *position, size_t bytes)
+{
+	ps_control_send(
+	        member,
+	        &(struct ps_message){
+	                .type = PS_STATE_STEP, .status = is_idle, .number = step, .body = position, .bytes = bytes});
+}
+
+int ps_member_fetch_state(struct ps_member *member, void **state, size_t *bytes, int *owner)
+{
+	struct ps_bytes body = {0};
+	uint64_t rank = 0;
+	int status = ask_for_body(member, (struct ps_message){.type = PS_GET_STATE}, &rank, &body);
+
+	if (!status && body.broken)
+		status = til_fail(-ENOMEM, "no memory for this worker's restored state");
+	if (status)
+		ps_bytes_free(&body);
+	*state = body.data;
+	*bytes = body.end;
+	*owner = (int)rank;
+	return status;
+}
+
+int ps_member_saved_seed(struct ps_member *member, const char *table, uint64_t *seed)
+{
+	uint64_t number = 0;
+	int status =
+	        ask(member,
+	            (struct ps_message){.type = PS_GET_SEED, .body = table, .bytes = strnlen(table, TIL_PS_NAME_MAX)},
+	            &number);
+
+	if (status > 0)
+		*seed = number;
+	return status;
 }

@@ -123,6 +123,8 @@ static void on_reply(struct ps_member *member, const struct ps_message *message)
 		request->status = message->status;
 		request->number = message->number;
 		ps_message_text(message, request->why, sizeof(request->why));
+		if (request->body && message->status >= 0)
+			ps_bytes_append(request->body, message->body, message->bytes);
 	}
 	pthread_cond_broadcast(&member->changed);
 	pthread_mutex_unlock(&member->lock);

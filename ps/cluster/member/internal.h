@@ -17,6 +17,7 @@ struct ps_control_request {
 	int status;
 	uint64_t number;
 	char why[TIL_ERROR_MAX];
+	struct ps_bytes *body; /* Where a reply that is no error puts its body; or NULL. */
 };
 
 struct ps_member {
@@ -61,6 +62,7 @@ struct ps_member {
 	LIST_HEAD(, ps_control_request) requests;
 	uint32_t last_request;
 	struct ps_control_request checkpoint;
+	atomic_bool has_sent_state;
 
 	struct ps_bytes tasks; /* MAKE_TABLE and CUT messages, queued for the background thread. */
 	pthread_cond_t tasks_changed;

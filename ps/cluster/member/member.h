@@ -37,6 +37,7 @@ struct ps_membership {
 	uint8_t token[PS_TOKEN_BYTES]; /* Guards the data connections. */
 	uint64_t restored_number;      /* The checkpoint that the job resumes, or 0. */
 	uint64_t restored_step;
+	bool has_restored_state; /* That checkpoint holds what this initial worker had attached. */
 	/* If a control connection crosses NAT, words that go before the cause of a failure to connect; else "". */
 	char translation[PS_TRANSLATION_SIZE];
 	const void *restored_position;
@@ -85,6 +86,11 @@ struct ps_member_events {
 	void (*checkpoint_release)(void *context);
 	/* On hosts, background thread: write the snapshots. Each shard gets a receipt for the manifest, to free(). */
 	int (*checkpoint_write)(void *context, uint64_t number, char **receipts);
+	/*
+	 * On a worker that has sent state: runs now and then on a thread that waits in a barrier, or @for_checkpoint.
+	 * An error ends that wait.
+	 */
+	int (*waiting)(void *context, bool for_checkpoint);
 };
 
 /* The member whose user's callback this thread is running, or NULL. Closing it there would wait for that callback. */
@@ -149,6 +155,12 @@ void ps_member_checkpoint_held(struct ps_member *member, uint32_t order, uint64_
 /* Report its step and data position, and whether it has @changed a table since its last report. Never blocks. */
 void ps_member_checkpoint_reached(struct ps_member *member, uint32_t order, uint64_t step, bool changed,
                                   const void *position, size_t bytes);
+/* Send what this worker has attached, and then say which step and position it belongs to. Neither blocks. */
+void ps_member_send_state(struct ps_member *member, const void *state, size_t bytes);
+void ps_member_commit_state(struct ps_member *member, uint64_t step, bool is_idle, const void *position, size_t bytes);
+/* These are til_ps_restored_state() and til_ps_restored_seed(). */
+int ps_member_fetch_state(struct ps_member *member, void **state, size_t *bytes, int *owner);
+int ps_member_saved_seed(struct ps_member *member, const char *table, uint64_t *seed);
 /* NULL unless the scheduler is in this process and the job has a checkpoint-dir. */
 const struct ps_checkpoint_stats *ps_member_checkpoint_stats(const struct ps_member *member);
 

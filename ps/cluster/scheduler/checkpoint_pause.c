@@ -7,6 +7,10 @@
  *   ADVANCING   all go on to the latest of those, and report their positions. One that has to go further says so,
  *               and the others are then told to follow
  *
+ * Without a sync table, workers that have attached state are stopped at one step all the same, because an allreduce
+ * that the job cannot see may keep their models equal. If their steps are far apart nothing does, and each then gives
+ * its state at the end of its own step, in COLLECTING.
+ *
  * Workers that have stopped wait only so long for the rest. Then all are released, and the attempt goes back to
  * WAITING. The limit doubles each time, so that a program whose workers end their steps far apart is still saved.
  */
@@ -16,8 +20,12 @@
 
 /* The first of those limits. Shorter disturbs training less, and takes more tries if steps are long and uneven. */
 #define FIRST_PAUSE_LIMIT_NS UINT64_C(1000000000)
+/* How long COLLECTING waits for a worker to end a step and give its state. Nobody is held meanwhile. */
+#define COLLECT_LIMIT_NS UINT64_C(5000000000)
 
 enum {
+	/* Workers that wait for each other every few steps, as with accumulated gradients, stay this close. */
+	LOCKSTEP_DISTANCE = 64,
 	/* After a postponement training runs for this many times the pause, unless someone awaits the checkpoint. */
 	RUNS_PER_PAUSE = 4
 };
@@ -30,7 +38,15 @@ static bool holds_workers(const struct ps_checkpointer *checkpointer)
 /* Only the job's initial workers take part in sync rounds, so a newcomer is never stopped. */
 static bool must_stop(const struct ps_scheduler *scheduler, const struct ps_control_peer *peer)
 {
-	return scheduler->checkpointer.pause.has_sync && !scheduler->workers[peer->worker_rank].incarnation;
+	const struct ps_pause *pause = &scheduler->checkpointer.pause;
+
+	return (pause->has_sync || (peer->has_attached && !pause->is_free_running)) &&
+	       !scheduler->workers[peer->worker_rank].incarnation;
+}
+
+static bool is_far_behind(const struct ps_pause *pause, const struct ps_control_peer *peer)
+{
+	return !pause->has_sync && pause->step - peer->held_step > LOCKSTEP_DISTANCE;
 }
 
 /* Enters @phase, and sends @message to the workers that the phase is for. Answers to earlier orders no longer count. */
@@ -44,8 +60,12 @@ static void order_workers(struct ps_scheduler *scheduler, enum ps_checkpoint_pha
 	PS_FOREACH_NODE (peer, scheduler) {
 		if (peer->roles & TIL_PS_WORKER && peer->has_hosts &&
 		    must_stop(scheduler, peer) == (phase != PS_CHECKPOINT_COLLECTING)) {
+			struct ps_message own = message;
+
+			if (phase == PS_CHECKPOINT_ADVANCING && is_far_behind(&scheduler->checkpointer.pause, peer))
+				own.number = TIL_NEVER;
 			peer->holding = true;
-			ps_checkpointer_send_and_await(scheduler, peer, &message);
+			ps_checkpointer_send_and_await(scheduler, peer, &own);
 		}
 	}
 }
@@ -90,7 +110,37 @@ void ps_pause_begin(struct ps_scheduler *scheduler)
 	scheduler->checkpointer.phase = PS_CHECKPOINT_WAITING;
 	pause->limit_ns = FIRST_PAUSE_LIMIT_NS;
 	pause->retry_ns = 0;
+	pause->is_free_running = false;
 	*pause->delay = '\0';
+}
+
+static void start_again(struct ps_scheduler *scheduler)
+{
+	ps_pause_release(scheduler);
+	scheduler->checkpointer.phase = PS_CHECKPOINT_WAITING;
+}
+
+void ps_pause_reconsider(struct ps_scheduler *scheduler, const struct ps_control_peer *peer)
+{
+	bool is_asking =
+	        holds_workers(&scheduler->checkpointer) || scheduler->checkpointer.phase == PS_CHECKPOINT_COLLECTING;
+
+	if (is_asking && must_stop(scheduler, peer))
+		start_again(scheduler);
+	/* Otherwise the attempt has been postponed, perhaps for long, and may succeed now. */
+	scheduler->checkpointer.pause.retry_ns = 0;
+}
+
+/* A worker that has taken no step in this job does not count: it may only be pulling. */
+static bool are_far_apart(struct ps_scheduler *scheduler)
+{
+	struct ps_control_peer *peer;
+
+	PS_FOREACH_NODE (peer, scheduler)
+		if (peer->roles & TIL_PS_WORKER && peer->holding && must_stop(scheduler, peer) &&
+		    peer->held_step > scheduler->restored.step && is_far_behind(&scheduler->checkpointer.pause, peer))
+			return true;
+	return false;
 }
 
 bool ps_pause_proceed(struct ps_scheduler *scheduler)
@@ -101,13 +151,20 @@ bool ps_pause_proceed(struct ps_scheduler *scheduler)
 	if (checkpointer->phase == PS_CHECKPOINT_WAITING && !scheduler->registry.restoring &&
 	    scheduler->now_ns >= checkpointer->pause.retry_ns) {
 		checkpointer->pause.has_sync = scheduler->registry.has_sync;
+		checkpointer->pause.collected_ns = ps_after(scheduler->now_ns, COLLECT_LIMIT_NS);
 		order_workers(scheduler, PS_CHECKPOINT_COLLECTING,
 		              (struct ps_message){.type = PS_ADVANCE, .number = TIL_NEVER});
 	}
 	if (checkpointer->phase == PS_CHECKPOINT_COLLECTING && !checkpointer->awaited_count)
 		hold_workers(scheduler);
-	if (checkpointer->phase == PS_CHECKPOINT_HOLDING && !checkpointer->awaited_count)
-		advance_workers(scheduler);
+	if (checkpointer->phase == PS_CHECKPOINT_HOLDING && !checkpointer->awaited_count) {
+		if (are_far_apart(scheduler)) {
+			checkpointer->pause.is_free_running = true;
+			start_again(scheduler);
+		} else {
+			advance_workers(scheduler);
+		}
+	}
 	return checkpointer->phase == PS_CHECKPOINT_ADVANCING && !checkpointer->awaited_count;
 }
 
@@ -133,6 +190,7 @@ bool ps_pause_held(struct ps_scheduler *scheduler, struct ps_control_peer *peer,
 	if (!holds_workers(&scheduler->checkpointer) || message->id < pause->hold_order)
 		return true;
 	pause->step = til_max(pause->step, message->number);
+	peer->held_step = message->number;
 	for (size_t i = 0; i < message->bytes / sizeof(struct ps_round); i++) {
 		struct ps_round round = ps_round_at(message->body, i);
 
@@ -163,6 +221,9 @@ bool ps_pause_reached(struct ps_scheduler *scheduler, struct ps_control_peer *pe
 		return false;
 	struct ps_worker_slot *slot = &scheduler->workers[peer->worker_rank];
 
+	if (slot->attached && !peer->has_attached && message->number > slot->step)
+		til_log(TIL_LOG_WARNING,
+		        "%s trains and has attached nothing, so checkpoints keep its rank's earlier state", peer->name);
 	slot->step = message->number;
 	checkpointer->unsaved |= message->status != 0;
 	if (!ps_position_set(&slot->position, message->body, message->bytes)) {
@@ -187,13 +248,33 @@ const char *ps_pause_delay(struct ps_scheduler *scheduler)
 	struct ps_rank_list awaited = ps_list_nodes(scheduler, is_awaited, NULL);
 
 	if (scheduler->checkpointer.phase == PS_CHECKPOINT_ADVANCING && pause->step > scheduler->restored.step)
-		snprintf(pause->delay, sizeof(pause->delay), "%s did not finish step %llu", awaited.text,
-		         (unsigned long long)pause->step);
+		snprintf(pause->delay, sizeof(pause->delay), "%s did not finish step %llu%s", awaited.text,
+		         (unsigned long long)pause->step,
+		         scheduler->checkpointer.has_states
+		                 ? " (attached state is saved in job.step() or til_ps_step())"
+		                 : "");
 	else if (*awaited.text)
 		snprintf(pause->delay, sizeof(pause->delay), "%s did not %s", awaited.text,
 		         scheduler->checkpointer.phase == PS_CHECKPOINT_ADVANCING ? "stop between two sync rounds"
 		                                                                  : "answer");
 	return *pause->delay ? pause->delay : "the saved tables did not load";
+}
+
+/* The state that such a worker gave earlier is saved, with the position that goes with it. */
+static void pass_over_idle_workers(struct ps_scheduler *scheduler)
+{
+	struct ps_control_peer *peer;
+	uint32_t order = scheduler->checkpointer.pause.order;
+
+	scheduler->checkpointer.pause.collected_ns = TIL_NEVER;
+	PS_FOREACH_NODE (peer, scheduler) {
+		if (order != scheduler->checkpointer.pause.order || !peer->checkpoint_awaits || !peer->has_attached)
+			continue;
+		til_log(TIL_LOG_WARNING,
+		        "%s has ended no step for %.3g s, so the checkpoint has its state of step %llu", peer->name,
+		        ps_seconds(COLLECT_LIMIT_NS), (unsigned long long)scheduler->workers[peer->worker_rank].step);
+		ps_checkpointer_stop_awaiting(scheduler, peer);
+	}
 }
 
 uint64_t ps_pause_tick(struct ps_scheduler *scheduler)
@@ -205,11 +286,14 @@ uint64_t ps_pause_tick(struct ps_scheduler *scheduler)
 		bool is_urgent = !TAILQ_EMPTY(&checkpointer->waiters) || checkpointer->last_attempt;
 
 		til_log(TIL_LOG_DEBUG, "the checkpoint is postponed: %s", ps_pause_delay(scheduler));
-		ps_pause_release(scheduler);
-		checkpointer->phase = PS_CHECKPOINT_WAITING;
+		start_again(scheduler);
 		pause->retry_ns = ps_after(scheduler->now_ns, pause->limit_ns * (is_urgent ? 1 : RUNS_PER_PAUSE));
 		pause->limit_ns *= 2;
 	}
+	if (checkpointer->phase == PS_CHECKPOINT_COLLECTING && scheduler->now_ns >= pause->collected_ns)
+		pass_over_idle_workers(scheduler);
+	if (checkpointer->phase == PS_CHECKPOINT_COLLECTING)
+		return pause->collected_ns;
 	if (holds_workers(checkpointer))
 		return pause->end_ns;
 	return checkpointer->phase == PS_CHECKPOINT_WAITING && pause->retry_ns > scheduler->now_ns ? pause->retry_ns

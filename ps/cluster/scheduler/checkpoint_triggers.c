@@ -53,6 +53,11 @@ bool ps_scheduler_has_ended_well(const struct ps_scheduler *scheduler)
 	return scheduler->phase == PS_JOB_ENDED || scheduler->checkpointer.stopped_well;
 }
 
+static bool has_something_to_save(const struct ps_scheduler *scheduler)
+{
+	return scheduler->registry.count || scheduler->checkpointer.has_states;
+}
+
 uint64_t ps_checkpointer_tick(struct ps_scheduler *scheduler)
 {
 	const struct ps_checkpoint_policy *policy = &scheduler->config.checkpoints;
@@ -66,8 +71,8 @@ uint64_t ps_checkpointer_tick(struct ps_scheduler *scheduler)
 		return TIL_NEVER;
 	}
 	if (is_idle && !checkpointer->last_attempt) {
-		if (!*policy->dir || !policy->every_ns || !scheduler->workers_present || !scheduler->registry.count ||
-		    scheduler->registry.restoring)
+		if (!*policy->dir || !policy->every_ns || !scheduler->workers_present ||
+		    !has_something_to_save(scheduler) || scheduler->registry.restoring)
 			return TIL_NEVER;
 		if (scheduler->now_ns < checkpointer->timer_ns)
 			return checkpointer->timer_ns;
@@ -86,7 +91,8 @@ bool ps_checkpointer_allows_end(struct ps_scheduler *scheduler)
 
 	if (checkpointer->phase != PS_CHECKPOINT_IDLE && !checkpointer->stuck)
 		return false;
-	if (!*policy->dir || !scheduler->registry.count || !(checkpointer->unsaved || (has_none && policy->every_ns)))
+	if (!*policy->dir || !has_something_to_save(scheduler) ||
+	    !(checkpointer->unsaved || (has_none && policy->every_ns)))
 		return true;
 	/* -EPIPE: a worker died after a sync push. That prevents every checkpoint, but must not fail the others. */
 	if (!policy->every_ns || (has_failed && checkpointer->status == -EPIPE)) {

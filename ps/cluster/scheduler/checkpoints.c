@@ -111,18 +111,20 @@ static bool summarize(struct ps_scheduler *scheduler)
 	uint32_t workers = scheduler->worker_capacity;
 
 	while (workers > scheduler->worker_count && scheduler->workers[workers - 1].state == PS_SLOT_EMPTY &&
-	       !scheduler->workers[workers - 1].position.bytes)
+	       !scheduler->workers[workers - 1].position.bytes && !scheduler->workers[workers - 1].attached)
 		workers--;
 	scheduler->disk.shard_count = scheduler->shard_count;
 	scheduler->disk.receipts = calloc(scheduler->shard_count, sizeof(char *));
 	summary->positions = calloc(workers + 1, sizeof(*summary->positions));
-	if (!scheduler->disk.receipts || !summary->positions)
+	summary->states = calloc(workers + 1, sizeof(struct ps_state *));
+	if (!scheduler->disk.receipts || !summary->positions || !summary->states)
 		return false;
 	summary->worker_count = workers;
 	for (uint32_t rank = 0; rank < workers; rank++) {
 		const struct ps_worker_slot *slot = &scheduler->workers[rank];
 
 		summary->step = til_max(summary->step, slot->step);
+		ps_state_assign(&summary->states[rank], slot->attached);
 		if (!ps_position_set(&summary->positions[rank], slot->position.data, slot->position.bytes))
 			return false;
 	}

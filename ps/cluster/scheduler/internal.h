@@ -48,9 +48,12 @@ struct ps_control_peer {
 	uint32_t leave_request;
 	uint32_t presences_unconfirmed;
 	uint32_t tables_made;
-	bool holding;           /* It has been sent HOLD, and no RELEASE since. */
-	bool checkpoint_awaits; /* The checkpoint's current phase waits for its answer. */
-	bool writing;           /* It has been sent CUT, and has not yet answered WRITTEN. */
+	bool holding;                /* It has been sent HOLD, and no RELEASE since. */
+	bool checkpoint_awaits;      /* The checkpoint's current phase waits for its answer. */
+	bool writing;                /* It has been sent CUT, and has not yet answered WRITTEN. */
+	bool has_attached;           /* It gives its own state to checkpoints. */
+	uint64_t held_step;          /* The step that it last named in HELD. */
+	struct ps_state *next_state; /* Between STATE and STATE_STEP. */
 };
 
 enum ps_slot_state {
@@ -72,6 +75,7 @@ struct ps_worker_slot {
 	bool given_up;              /* The launcher will start no replacement. */
 	uint64_t step;
 	struct ps_position position;
+	struct ps_state *attached; /* Or NULL. */
 };
 
 /* A request that is owed a reply. */
@@ -135,9 +139,11 @@ enum ps_checkpoint_phase {
 };
 
 struct ps_pause {
-	uint32_t order;      /* The id of the latest HOLD or ADVANCE, which answers repeat. */
-	uint32_t hold_order; /* That of the latest HOLD. */
-	bool has_sync;       /* Whether the job had a sync table when the workers were first asked. */
+	uint32_t order;        /* The id of the latest HOLD or ADVANCE, which answers repeat. */
+	uint32_t hold_order;   /* That of the latest HOLD. */
+	bool has_sync;         /* Whether the job had a sync table when the workers were first asked. */
+	bool is_free_running;  /* It has none, and its workers' steps are too far apart to stop them at one. */
+	uint64_t collected_ns; /* When COLLECTING stops waiting for attached state. */
 	uint64_t step;
 	struct ps_bytes new_rounds; /* struct ps_round, for the next ADVANCE. */
 	uint64_t limit_ns;          /* How long workers that have stopped may wait for the others. */
@@ -162,6 +168,8 @@ struct ps_checkpointer {
 	bool unsaved_at_cut; /* What @unsaved was at this attempt's cut. */
 	bool is_final;       /* This attempt began after the last worker had left. */
 	bool stopped_well;   /* SIGTERM has stopped the job, with a checkpoint if it keeps any. */
+	bool has_states;     /* Some worker has attached state, so there is something to save even with no table. */
+	bool has_restored_states;
 	bool given_up;
 	int status; /* With @cause, why it was given up. */
 	char cause[TIL_ERROR_MAX];
@@ -310,7 +318,7 @@ void ps_barriers_review(struct ps_scheduler *scheduler);
 uint64_t ps_barriers_tick(struct ps_scheduler *scheduler);
 
 /* tables.c */
-ps_handler_fn ps_registry_open, ps_registry_made, ps_registry_drop, ps_registry_dropped;
+ps_handler_fn ps_registry_open, ps_registry_seed, ps_registry_made, ps_registry_drop, ps_registry_dropped;
 void ps_registry_note_restored(struct ps_scheduler *scheduler);
 /* Have the hosts load the restored tables that no worker has opened. The next checkpoint would otherwise lack them. */
 void ps_registry_load_unopened(struct ps_scheduler *scheduler);
@@ -337,9 +345,16 @@ void ps_pause_begin(struct ps_scheduler *scheduler);
 /* Moves on through the phases that have nobody left to wait for. Returns true when the cut can be taken. */
 bool ps_pause_proceed(struct ps_scheduler *scheduler);
 void ps_pause_release(struct ps_scheduler *scheduler);
+/* @peer has given its state and is not going on to another step, so the step that was agreed may never come. */
+void ps_pause_reconsider(struct ps_scheduler *scheduler, const struct ps_control_peer *peer);
 /* What has kept the pause from completing, as a clause. */
 const char *ps_pause_delay(struct ps_scheduler *scheduler);
 uint64_t ps_pause_tick(struct ps_scheduler *scheduler);
+
+/* states.c */
+ps_handler_fn ps_states_receive, ps_states_commit, ps_states_send;
+/* Give the resumed checkpoint's states to their ranks. */
+void ps_states_restore(struct ps_scheduler *scheduler);
 
 /* checkpoint_triggers.c */
 ps_handler_fn ps_checkpointer_request;

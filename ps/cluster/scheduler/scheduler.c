@@ -37,6 +37,7 @@ static void free_peer(struct ps_control_peer *peer)
 {
 	ps_bytes_free(&peer->in);
 	ps_bytes_free(&peer->out);
+	ps_state_assign(&peer->next_state, NULL);
 	free(peer);
 }
 
@@ -50,8 +51,10 @@ void ps_scheduler_free(struct ps_scheduler *scheduler)
 	ps_registry_free(&scheduler->registry);
 	ps_checkpointer_free(scheduler);
 	ps_checkpoint_summary_free(&scheduler->restored);
-	for (uint32_t rank = 0; scheduler->workers && rank < scheduler->worker_capacity; rank++)
+	for (uint32_t rank = 0; scheduler->workers && rank < scheduler->worker_capacity; rank++) {
 		free(scheduler->workers[rank].position.data);
+		ps_state_assign(&scheduler->workers[rank].attached, NULL);
+	}
 	free(scheduler->workers);
 	free(scheduler->servers);
 	free(scheduler);
@@ -271,6 +274,10 @@ static const struct route {
         [PS_PRESENCE_SEEN] = {ps_presence_seen, true},
         [PS_CHECKPOINT] = {ps_checkpointer_request, true},
         [PS_HELD] = {ps_pause_held, true},
+        [PS_STATE] = {ps_states_receive, true},
+        [PS_STATE_STEP] = {ps_states_commit, true},
+        [PS_GET_STATE] = {ps_states_send, true},
+        [PS_GET_SEED] = {ps_registry_seed, true},
         [PS_REACHED] = {ps_pause_reached, true},
         [PS_CUT_DONE] = {ps_checkpointer_cut_done, true},
         [PS_WRITTEN] = {ps_checkpointer_written, true},

@@ -209,6 +209,8 @@ static void welcome_node(struct ps_scheduler *scheduler, struct ps_control_peer 
 
 		if (scheduler->phase == PS_JOB_RUNNING)
 			welcome.membership.incarnation = scheduler->workers[peer->worker_rank].incarnation + 1;
+		else
+			welcome.membership.has_restored_state = scheduler->workers[peer->worker_rank].attached;
 		welcome.membership.restored_position_bytes = position->bytes;
 		if (position->bytes)
 			memcpy(welcome.position, position->data, position->bytes);
@@ -301,6 +303,7 @@ void ps_startup_restored(struct ps_scheduler *scheduler)
 		ps_scheduler_fail(scheduler, -ENOMEM, "%s", til_last_error());
 		return;
 	}
+	ps_states_restore(scheduler);
 	if (restored->number)
 		til_log(TIL_LOG_INFO, "resuming from checkpoint %llu, at step %llu, in %s",
 		        (unsigned long long)restored->number, (unsigned long long)restored->step,

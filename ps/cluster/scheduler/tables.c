@@ -193,6 +193,20 @@ bool ps_registry_open(struct ps_scheduler *scheduler, struct ps_control_peer *pe
 	return true;
 }
 
+bool ps_registry_seed(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const struct ps_message *message)
+{
+	char name[TIL_PS_NAME_MAX + 1] = "";
+
+	if (message->bytes > TIL_PS_NAME_MAX)
+		return false;
+	const struct ps_registered_table *table =
+	        find(&scheduler->registry, memcpy(name, message->body, message->bytes));
+	bool is_saved = table && table->restored;
+
+	ps_control_peer_reply(peer, message->id, is_saved, is_saved ? table->spec.options.seed : 0, "");
+	return true;
+}
+
 /* A table that only some hosts have could be neither used nor saved, so they drop it. */
 static void withdraw(struct ps_scheduler *scheduler, struct ps_registered_table *table)
 {

@@ -9,6 +9,7 @@
 #include <tillite/ps.h>
 
 #define TIL_PS_POSITION_MAX 4096
+#define TIL_PS_STATE_MAX (1u << 30)
 
 TIL_BEGIN_DECLS
 
@@ -26,6 +27,33 @@ TIL_API int til_ps_step(struct til_ps *ps, const void *position, size_t bytes);
  * @return The position's size, or 0 if there is none.
  */
 TIL_API size_t til_ps_restored_position(const struct til_ps *ps, const void **position);
+/** Get the seed of a table of the checkpoint from which the job resumed. @return 1, or 0 if it has no such table. */
+TIL_API int til_ps_restored_seed(struct til_ps *ps, const char *table, uint64_t *seed);
+
+/**
+ * Points @p state at this worker's own state, of at most TIL_PS_STATE_MAX bytes, which the library copies before it
+ * returns to the program. @return 0, or a negative errno that the library's call then returns; see til_fail().
+ */
+typedef int til_ps_save_fn(void *context, const void **state, size_t *bytes);
+
+/**
+ * Save this worker's own state with every checkpoint, at the same step as the tables.
+ *
+ * @p save runs on the caller's thread, inside this call, til_ps_checkpoint() and til_ps_close(), and inside
+ * til_ps_step() when a checkpoint is due. If one is due while the thread that steps waits in a barrier or in
+ * til_ps_checkpoint_wait(), it runs there. So a checkpoint by timer or SIGTERM needs til_ps_step(). Another call
+ * replaces the function. In a job without a `checkpoint-dir` it never runs.
+ *
+ * If the checkpoint that the job resumed has state of this worker, til_ps_step() fails until this has been called.
+ */
+TIL_API int til_ps_attach(struct til_ps *ps, til_ps_save_fn *save, void *context);
+/**
+ * Get the state that goes with til_ps_restored_position(). Call it before til_ps_attach().
+ * @param state Gets memory to free(), or NULL if there is nothing to restore.
+ * @param owner Gets the rank that saved it: the lowest that saved any, if this one did not. May be NULL.
+ * @retval -ENODATA The job resumed past step 0, from a checkpoint to which no worker had attached anything.
+ */
+TIL_API int til_ps_restored_state(struct til_ps *ps, void **state, size_t *bytes, int *owner);
 
 /** Ask for a checkpoint at the next step that all workers can stop at, and return at once. Any node may. */
 TIL_API int til_ps_checkpoint_begin(struct til_ps *ps);

@@ -69,6 +69,10 @@ TIL_API const struct til_ps_saved_tensor *til_ps_saved_tensor(const struct til_p
 TIL_API bool til_ps_saved_is_internal(const struct til_ps_saved *saved, uint32_t table);
 /** What worker @p rank last gave til_ps_step(). @return Its size; 0 if there is none. */
 TIL_API size_t til_ps_saved_position(const struct til_ps_saved *saved, uint32_t rank, const void **position);
+/** The size of what worker @p rank had attached with til_ps_attach(); 0 if nothing. */
+TIL_API size_t til_ps_saved_state_bytes(const struct til_ps_saved *saved, uint32_t rank);
+/** Read that state into @p to, checking its checksum. @p bytes must be its size. */
+TIL_API int til_ps_saved_read_state(const struct til_ps_saved *saved, uint32_t rank, void *to, size_t bytes);
 
 /** Join one tensor from every shard's file into @p to, checking its checksums. @p bytes must be the tensor's. */
 TIL_API int til_ps_saved_read(const struct til_ps_saved *saved, uint32_t table, uint32_t tensor, void *to,

@@ -1,6 +1,6 @@
 /*
  * The extension module tillite._core: the C interface, call for call. Types and shapes are checked in Python.
- * No library call is made with the GIL held, and no library thread ever takes it.
+ * No library call is made with the GIL held, and no thread of the library's own ever takes it.
  */
 #ifndef PYTHON_BINDING_H
 #define PYTHON_BINDING_H
@@ -16,6 +16,7 @@
 #include <unistd.h>
 
 struct request;
+struct saver;
 
 /* Every member is guarded by the GIL. */
 struct job {
@@ -27,6 +28,7 @@ struct job {
 	/* The list holds a reference to each request, which keeps its arrays alive even if Python drops it. */
 	TAILQ_HEAD(, request) running;
 	size_t running_count, reap_at;
+	struct saver *saver; /* Or NULL, if nothing is attached. */
 };
 
 /* The state of one call into the library, made without the GIL. */
@@ -77,5 +79,13 @@ PyObject *job_start_receive(struct job *job, PyObject *arguments);
 int table_from_capsule(PyObject *capsule, void *table);
 
 PyObject *checkpoint_read(PyObject *module, PyObject *arguments);
+PyObject *checkpoint_read_state(PyObject *module, PyObject *arguments);
+PyObject *job_attach(struct job *job, PyObject *function);
+PyObject *job_restored_state(struct job *job, PyObject *unused);
+PyObject *job_restored_seed(struct job *job, PyObject *arguments);
+/* Python is ending before the job is closed: take the attached state a last time. False with an exception. */
+bool saver_finish(struct job *job);
+/* Once the job is closed. */
+void saver_free(struct job *job);
 
 #endif

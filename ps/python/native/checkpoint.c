@@ -1,6 +1,7 @@
-/* Reading a checkpoint's values into bytearrays. */
+/* Reading a checkpoint into bytearrays, and attaching a worker's own state to a job's checkpoints. */
 #include "binding.h"
 
+#include <tillite/ps_checkpoint.h>
 #include <tillite/ps_checkpoint_files.h>
 
 static PyObject *read_tensor(const struct til_ps_saved *saved, uint32_t table, uint32_t tensor)
@@ -64,4 +65,133 @@ PyObject *checkpoint_read(PyObject *module, PyObject *arguments)
 	}
 	til_ps_saved_close(saved);
 	return tables;
+}
+
+PyObject *checkpoint_read_state(PyObject *module, PyObject *arguments)
+{
+	struct til_ps_saved *saved;
+	const char *path;
+	unsigned rank;
+
+	(void)module;
+	if (!PyArg_ParseTuple(arguments, "yI", &path, &rank))
+		return NULL;
+
+	int status = til_ps_saved_open(path, 0, &saved);
+
+	if (status)
+		return raise_error(status, til_last_error());
+
+	size_t bytes = til_ps_saved_state_bytes(saved, rank);
+	PyObject *array = PyByteArray_FromStringAndSize(NULL, (Py_ssize_t)bytes);
+
+	if (array && (status = til_ps_saved_read_state(saved, rank, PyByteArray_AsString(array), bytes))) {
+		Py_CLEAR(array);
+		raise_error(status, til_last_error());
+	}
+	til_ps_saved_close(saved);
+	return array;
+}
+
+/* It is apart from its job, because a job that closes at exit does so after Python has ended. */
+struct saver {
+	PyObject *function; /* Returns bytes. NULL once Python is ending. */
+	PyObject *latest;
+	char *data; /* Those of @latest, or NULL if the function raised. */
+	Py_ssize_t bytes;
+};
+
+static bool call_saver(struct saver *saver)
+{
+	Py_CLEAR(saver->latest);
+	saver->data = NULL;
+	saver->latest = PyObject_CallNoArgs(saver->function);
+	return saver->latest && !PyBytes_AsStringAndSize(saver->latest, &saver->data, &saver->bytes);
+}
+
+/* It runs inside a call that this thread made from Python, which raises any exception when it returns. */
+static int save(void *context, const void **state, size_t *bytes)
+{
+	struct saver *saver = context;
+
+	if (saver->function) {
+		PyGILState_STATE gil = PyGILState_Ensure();
+
+		call_saver(saver);
+		PyGILState_Release(gil);
+	}
+	*state = saver->data;
+	*bytes = (size_t)saver->bytes;
+	return saver->data ? 0 : til_fail(-ECANCELED, "saving its attached state raised an exception");
+}
+
+bool saver_finish(struct job *job)
+{
+	bool saved = !job->saver || call_saver(job->saver);
+
+	if (job->saver)
+		job->saver->function = NULL;
+	return saved;
+}
+
+void saver_free(struct job *job)
+{
+	if (!job->saver)
+		return;
+	Py_CLEAR(job->saver->function);
+	Py_CLEAR(job->saver->latest);
+	free(job->saver);
+	job->saver = NULL;
+}
+
+/* Every call on a job passes the same function. */
+PyObject *job_attach(struct job *job, PyObject *function)
+{
+	struct nogil nogil;
+
+	if (!job->saver && !(job->saver = calloc(1, sizeof(*job->saver))))
+		return PyErr_NoMemory();
+	if (!job->saver->function) {
+		Py_INCREF(function);
+		job->saver->function = function;
+	}
+	if (!nogil_begin(&nogil, job, false))
+		return NULL;
+	return nogil_end(&nogil, til_ps_attach(nogil.ps, save, job->saver)) ? Py_BuildValue("") : NULL;
+}
+
+/* (bytes, the rank that saved them) */
+PyObject *job_restored_state(struct job *job, PyObject *unused)
+{
+	struct nogil nogil;
+	void *state = NULL;
+	size_t bytes = 0;
+	int owner = 0;
+
+	(void)unused;
+	if (!nogil_begin(&nogil, job, true))
+		return NULL;
+
+	PyObject *result = nogil_end(&nogil, til_ps_restored_state(nogil.ps, &state, &bytes, &owner))
+	                           ? Py_BuildValue("y#i", state ? (const char *)state : "", (Py_ssize_t)bytes, owner)
+	                           : NULL;
+
+	free(state);
+	return result;
+}
+
+PyObject *job_restored_seed(struct job *job, PyObject *arguments)
+{
+	struct nogil nogil;
+	const char *table;
+	uint64_t seed = 0;
+
+	if (!PyArg_ParseTuple(arguments, "s", &table) || !nogil_begin(&nogil, job, true))
+		return NULL;
+
+	int status = til_ps_restored_seed(nogil.ps, table, &seed);
+
+	if (!nogil_end(&nogil, status))
+		return NULL;
+	return status ? PyLong_FromUnsignedLongLong(seed) : Py_BuildValue("");
 }

@@ -50,7 +50,8 @@ bool nogil_end(struct nogil *nogil, int status)
 	current_nogil = NULL;
 	PyEval_RestoreThread(nogil->thread);
 	nogil->job->callers--;
-	if (status < 0 && !nogil->interrupted)
+	/* An attached object's state_dict() may have raised the exception. */
+	if (status < 0 && !nogil->interrupted && !PyErr_Occurred())
 		raise_error(status, til_last_error());
 	return status >= 0 && !nogil->interrupted;
 }
@@ -156,6 +157,7 @@ static PyObject *job_close(struct job *job, PyObject *unused)
 	PyObject *result = nogil_end_with_none(&nogil, til_ps_close(ps));
 
 	requests_reap(job, true);
+	saver_free(job);
 	return result;
 }
 
@@ -181,6 +183,8 @@ static PyObject *job_close_at_exit(struct job *job, PyObject *unused)
 	(void)unused;
 	if (ps)
 		on_exit(close_with_exit_status, ps);
+	if (ps && !saver_finish(job))
+		return NULL;
 	Py_RETURN_NONE;
 }
 
@@ -305,6 +309,9 @@ static PyMethodDef methods[] = {
         {"latency", (PyCFunction)job_latency, METH_VARARGS, NULL},
         {"barrier", (PyCFunction)job_barrier, METH_NOARGS, NULL},
         {"step", (PyCFunction)job_step, METH_VARARGS, NULL},
+        {"attach", (PyCFunction)job_attach, METH_O, NULL},
+        {"restored_state", (PyCFunction)job_restored_state, METH_NOARGS, NULL},
+        {"restored_seed", (PyCFunction)job_restored_seed, METH_VARARGS, NULL},
         {"checkpoint", (PyCFunction)job_checkpoint, METH_NOARGS, NULL},
         {"checkpoint_begin", (PyCFunction)job_checkpoint_begin, METH_NOARGS, NULL},
         {"checkpoint_wait", (PyCFunction)job_checkpoint_wait, METH_NOARGS, NULL},

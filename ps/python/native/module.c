@@ -30,6 +30,7 @@ static PyObject *parse_size(PyObject *module, PyObject *arguments)
 static PyMethodDef functions[] = {
         {"open", job_open, METH_VARARGS, NULL},
         {"parse_size", parse_size, METH_VARARGS, NULL},
+        {"read_state", checkpoint_read_state, METH_VARARGS, NULL},
         {"read_checkpoint", checkpoint_read, METH_VARARGS, NULL},
         {NULL},
 };

@@ -1,6 +1,7 @@
 """A parameter server and collectives over RoCEv2, for NumPy arrays and PyTorch tensors. See also tillite.torch."""
 from . import _core
-from .checkpoint import Rows, read_checkpoint
+from ._attached import RandomState
+from .checkpoint import Rows, read_checkpoint, read_state
 from .errors import Error, InvalidArgument, JobFailed, Timeout
 from .job import Job
 from .options import FTRL, SGD, Adagrad, Adam, AdamW, Assign, Mean, Normal, Optimizer, Sum, Uniform
@@ -11,5 +12,5 @@ __version__ = _core.version
 __all__ = [
     "Adagrad", "Adam", "AdamW", "Assign", "DenseTable", "Error", "FTRL", "InvalidArgument", "Job", "JobFailed", "Mean",
     "Normal", "Optimizer", "Request", "Rows", "SGD", "SparseTable", "Sum", "Table", "Timeout", "Uniform",
-    "read_checkpoint",
+    "RandomState", "read_checkpoint", "read_state",
 ]

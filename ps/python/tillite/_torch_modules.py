@@ -11,7 +11,6 @@ from typing import Any, Callable, Iterator, Optional, Sequence, TypeVar
 import torch
 from torch.nn import functional
 
-from . import checkpoint
 from ._torch_backward import BackwardStepper, Collector, RowGradients, may_be_recomputing
 from .job import Job
 from .options import Normal, Optimizer
@@ -32,13 +31,8 @@ def seed_of(name: str) -> int:
 def _open_table(job: Job, name: str, row_length: int, options: dict[str, Any]) -> SparseTable:
     if "seed" in options:
         return SparseTable(job, name, row_length, **options)
-    saved = checkpoint.saved_seed(job._checkpoint_dir, name)
-    table = SparseTable(job, name, row_length, seed=seed_of(name) if saved is None else saved, **options)
-    if table.restored and saved is None:
-        warnings.warn(f'table "{name}" was restored from a checkpoint that this worker cannot see, so its new rows get '
-                      "the default seed, which may not be the saved one; give the module a seed, or the Job its "
-                      "checkpoint_dir", stacklevel=4)
-    return table
+    saved = job._native.restored_seed(name)
+    return SparseTable(job, name, row_length, seed=seed_of(name) if saved is None else saved, **options)
 
 
 class _Lookup(torch.autograd.Function):
@@ -245,7 +239,7 @@ class ServerRows(torch.nn.Module):
         return clone
 
     def _warn_that_rows_stay(self) -> None:
-        if self._job not in _warned_jobs:
+        if self._job not in _warned_jobs and not self._job._attached.is_saving:
             _warned_jobs.add(self._job)
             warnings.warn("the rows of a tillite embedding stay on the servers: a copy of the model shares them, and "
                           "its state_dict() lacks them; save them with job.checkpoint()", stacklevel=3)

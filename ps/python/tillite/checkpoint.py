@@ -1,14 +1,12 @@
 """Reading a checkpoint, outside any job."""
 from __future__ import annotations
 
-import json
 import os
-import pathlib
-from typing import NamedTuple, Optional, Union
+from typing import Any, NamedTuple, Union
 
 import numpy as np
 
-from . import _core
+from . import _core, _state
 from ._memory import TYPE_NAMES
 
 
@@ -44,14 +42,6 @@ def read_checkpoint(path: Union[str, os.PathLike[str]]) -> dict[str, Union[np.nd
     return tables
 
 
-def saved_seed(folder: Optional[str], table: str) -> Optional[int]:
-    """The table's seed in the newest checkpoint of a `checkpoint-dir`. None if that cannot be read, or lacks it."""
-    if folder is None:
-        return None
-    try:
-        finished = {int(number): path for path in pathlib.Path(folder).glob("checkpoint-*")
-                    if (number := path.name.removeprefix("checkpoint-")).isdecimal()}
-        manifest = json.loads((finished[max(finished)] / "manifest.json").read_bytes())
-        return {each["name"]: int(each["options"]["seed"]) for each in manifest["tables"]}.get(table)
-    except (OSError, ValueError, KeyError):
-        return None
+def read_state(path: Union[str, os.PathLike[str]], rank: int = 0) -> dict[str, Any]:
+    """The state_dict() of each object that worker `rank` had attached, by keyword. `path` is as above."""
+    return _state.loads(_core.read_state(os.fsencode(path), rank))[0]

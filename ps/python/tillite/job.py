@@ -10,6 +10,7 @@ from typing import Any, Callable, Literal, Optional, Union
 import numpy as np
 
 from . import _core, _memory
+from ._attached import Attached, Stateful
 from ._memory import Array, check, describe, destination, source
 from .errors import Error, InvalidArgument
 from .request import Receipt, Request, nanoseconds
@@ -57,12 +58,11 @@ class Job:
     def __init__(self, **settings: Setting) -> None:
         self._native = _open(settings)
         self._registered: dict[tuple[int, int], Array] = {}
-        folder = settings.get("checkpoint_dir", os.environ.get("TILLITE_CHECKPOINT_DIR"))
-        self._checkpoint_dir = os.path.abspath(_setting_text(folder)) if folder else None
         _open_jobs[self] = os.getpid()
         atexit.register(self._close_at_exit)
         self._close_with_its_process()
         self.rank, self.worker_count, self.server_count, self.restored_position = self._native.place()
+        self._attached = Attached(self._native, self.rank)
 
     def close(self) -> None:
         """Finish this process's requests and leave. Raises the job's failure, if it has one."""
@@ -141,12 +141,21 @@ class Job:
 
     # Checkpoints
 
+    def attach(self, /, *, strict: bool = True, **objects: Stateful) -> bool:
+        """Save these objects' state_dict() with every checkpoint, at the same step as the tables.
+
+        If the job resumed, their load_state_dict() is called at once, and it returns True. The keywords must then be
+        those that were saved, unless `strict` is False. Checkpoints by timer or SIGTERM take the state in step().
+        """
+        return self._attached.add(objects, strict)
+
     def step(self, position: bytes = b"") -> None:
         """End a training step. After a restart, `restored_position` is what the checkpoint's step was given."""
+        self._attached.check_complete()
         self._native.step(position)
 
     def checkpoint(self) -> None:
-        """Called by every worker between two steps: save the tables and wait until they are on disk."""
+        """Called by every worker between two steps: save the tables and what is attached, and wait for the disk."""
         self._native.checkpoint()
 
     def begin_checkpoint(self) -> None:
