@@ -5,7 +5,7 @@ import itertools
 import math
 import operator
 import sys
-from typing import Any, Optional
+from typing import Any, Optional, Sequence
 
 import numpy as np
 
@@ -117,6 +117,13 @@ def source(array: Array) -> object:
     return _by_address(array if _is_plain(array) else _host_tensor(array).copy_(array.detach()))
 
 
+def lend_parts(tensor: Array, counts: Sequence[int]) -> list[object]:
+    """What the extension takes for consecutive parts of a contiguous CPU tensor, each of so many rows."""
+    address, row_bytes = tensor.data_ptr(), math.prod(tensor.shape[1:]) * tensor.element_size()
+    return [(address + start * row_bytes, count * row_bytes, tensor)
+            for start, count in zip(itertools.accumulate([0, *counts]), counts)]
+
+
 def destination(array: Array) -> tuple[object, Optional[Array]]:
     """What the extension writes, and the stand-in, if one is needed, to be given to copy_back()."""
     if isinstance(array, _ndarray):
@@ -142,6 +149,8 @@ def copy_back(array: Array, staging: Array) -> None:
 def ids_of(ids: Any) -> Array:
     """64-bit ids, from any integers. A negative id and the unsigned one with the same bits name the same row."""
     if is_tensor(ids):
+        if dtype_name(ids.dtype) == "int64":
+            return ids
         if ids.is_floating_point() or ids.is_complex() or dtype_name(ids.dtype) == "bool":
             raise TypeError(f"ids must be integers, not {ids.dtype}")
         return ids.long()

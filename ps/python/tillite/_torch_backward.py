@@ -195,8 +195,13 @@ class BackwardStepper(Collector):
                 self._held[name] = parts
             else:
                 ids, values = concatenate(parts)
-                ready[name] = RowGradients(ids, values.to(getattr(torch, self._tables[name].dtype)))
-        states = {name: _FINITE if is_finite(values) else _NOT_FINITE for name, (_, values) in ready.items()}
+                dtype = getattr(torch, self._tables[name].dtype)
+                ready[name] = RowGradients(ids, values if values.dtype == dtype else values.to(dtype))
+        # A collection's gradients are parts of one tensor, which is quicker to test at once.
+        wholes = {values if values._base is None else values._base for _, values in ready.values()}
+        are_finite = all(map(is_finite, wholes))
+        states = {name: _FINITE if are_finite or is_finite(values) else _NOT_FINITE
+                  for name, (_, values) in ready.items()}
         is_agreed = running.is_on_every_worker and self._has_waiting_workers()
         if is_agreed:
             states = self._agree(states)

@@ -11,6 +11,7 @@ from typing import Any, Mapping, NamedTuple, Optional, Sequence, Union
 import torch
 from torch.nn import functional
 
+from ._memory import lend_parts
 from ._torch_backward import RowGradients, may_be_recomputing, sum_repeats
 from ._torch_jagged import KeyedJaggedTensor, KeyedTensor, offsets_of
 from ._torch_modules import EmbeddingBag, seed_of, step_together
@@ -136,18 +137,18 @@ class _GroupLookup:
         places = [batch.places_of(names) for names in group.features]
         self.places = list(itertools.chain(*places))
         counts = [sum(batch.id_starts[place + 1] - batch.id_starts[place] for place in its) for its in places]
-        ids = _select(batch.ids, batch.id_starts, self.places).split(counts)
+        ids = _select(batch.ids, batch.id_starts, self.places).contiguous()
         # Each id's row in `rows`. With one id in every bag, looking for repeats takes longer than pulling them.
         self.indices: Optional[torch.Tensor] = None
         if not batch.has_single_ids:
-            ids, indices = zip(*(torch.unique(its, return_inverse=True) for its in ids))
-            counts = [len(its) for its in ids]
+            distinct, indices = zip(*(torch.unique(its, return_inverse=True) for its in ids.split(counts)))
+            ids, counts = torch.cat(distinct), [len(its) for its in distinct]
             self.indices = torch.cat([its + start for its, start in zip(indices, itertools.accumulate([0, *counts]))])
         table = group.modules[0].table
-        self.counts = counts
+        self.ids, self.counts = ids, counts
         self.rows = torch.empty(sum(counts), table.row_length, dtype=getattr(torch, table.dtype), device="cpu")
-        self.pulls = [Pull(module.table, its, out, module.training)
-                      for module, its, out in zip(group.modules, ids, self.rows.split(counts))]
+        lent = zip(lend_parts(ids, counts), lend_parts(self.rows, counts))
+        self.pulls = [Pull(module.table, *its, module.training) for module, its in zip(group.modules, lent)]
 
     def pool(self, rows: torch.Tensor, weights: Optional[torch.Tensor]) -> torch.Tensor:
         """A row for each sample, with the group's features side by side."""
@@ -172,15 +173,15 @@ class _Rows(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, lookup: _GroupLookup, device: torch.device, *leaves: torch.Tensor) -> torch.Tensor:
         ctx.modules, ctx.counts, ctx.has_repeats = lookup.group.modules, lookup.counts, lookup.indices is None
-        ctx.ids = [pull.ids for pull in lookup.pulls]
+        ctx.ids = lookup.ids
         return lookup.rows.detach().to(device, leaves[0].dtype)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Optional[torch.Tensor], ...]:
-        parts = gradient.detach().clone(memory_format=torch.contiguous_format).split(ctx.counts)
+        parts = map(RowGradients, ctx.ids.to(gradient.device).split(ctx.counts),
+                    gradient.detach().clone(memory_format=torch.contiguous_format).split(ctx.counts))
         results = []
-        for module, ids, values, is_wanted in zip(ctx.modules, ctx.ids, parts, ctx.needs_input_grad[2:]):
-            gradients = RowGradients(ids.to(values.device), values)
+        for module, gradients, is_wanted in zip(ctx.modules, parts, ctx.needs_input_grad[2:]):
             # A push sums repeats by itself, but clipping must see the sums.
             if is_wanted and ctx.has_repeats and not module._steps_in_backward:
                 gradients = sum_repeats(gradients)

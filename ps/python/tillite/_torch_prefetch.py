@@ -4,20 +4,18 @@ from __future__ import annotations
 import weakref
 from typing import Optional
 
-import torch
-
-from .request import Request
+from . import _core
 from .table import SparseTable
 
 
 class Pull:
-    """The rows of `ids`, on their way into `out`."""
+    """The rows of `ids`, on their way into `out`. Both come from _memory.lend_parts()."""
 
     __slots__ = ("table", "ids", "out", "_creates", "_request", "_version", "__weakref__")
 
-    def __init__(self, table: SparseTable, ids: torch.Tensor, out: torch.Tensor, creates: bool) -> None:
+    def __init__(self, table: SparseTable, ids: object, out: object, creates: bool) -> None:
         self.table, self.ids, self.out, self._creates = table, ids, out, creates
-        self._request: Optional[Request] = None
+        self._request: Optional[_core.Request] = None
         self._version = table._version
 
     def is_outdated(self) -> bool:
@@ -27,7 +25,7 @@ class Pull:
         if self._request is not None:
             self._request.wait()
         self._version = self.table._version
-        self._request = self.table.start_pull(self.ids, self.out, create=self._creates)
+        self._request = self.table._start_lent_pull(self.ids, self.out, self._creates)
 
     def start_after_next_push(self) -> None:
         """A table's requests run in order, so the pull then sees the push, and nobody has to wait in between."""

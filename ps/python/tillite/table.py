@@ -191,6 +191,10 @@ class SparseTable(Table):
         return Request(self._job.start_rows(self._handle, operation, source(ids), lent_rows, lent_out, priority,
                                             nanoseconds(timeout)), out, staging)
 
+    def _start_lent_pull(self, lent_ids: object, lent_out: object, create: bool) -> _core.Request:
+        """Without checks, for a caller that has laid out the memory of many tables' pulls at once."""
+        return self._job.start_rows(self._handle, _PULL if create else _READ, lent_ids, None, lent_out, 0, 0)
+
     def push(self, ids: Any, rows: Array, *, priority: int = 0, timeout: Optional[float] = None) -> None:
         self._start(_PUSH, ids, rows, None, priority, timeout).wait()
 
@@ -209,6 +213,7 @@ class SparseTable(Table):
 
     def delete(self, ids: Any) -> None:
         """Remove the rows and their optimizer state, outside any round. Ids that have no row are ignored."""
+        self._note_change()
         self._job.delete_rows(self._handle, source(_memory.ids_of(ids)))
 
     def row_count(self) -> int:

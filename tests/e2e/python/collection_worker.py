@@ -131,10 +131,11 @@ def pulls_start_when_they_should(job):
     first, second = itertools.islice(batches(0), 2)
     events = []
     for module in served.bags.embedding_bags.values():
-        def start(operation, *arguments, original=module.table._start, **options):
-            events.append("pull" if operation & 2 else "push")
-            return original(operation, *arguments, **options)
-        module.table._start = start
+        for event, method in (("pull", "_start_lent_pull"), ("push", "start_push")):
+            def start(*arguments, event=event, original=getattr(module.table, method)):
+                events.append(event)
+                return original(*arguments)
+            setattr(module.table, method, start)
 
     loss = served(first)
     served.bags.prefetch(second)
@@ -228,6 +229,7 @@ def bad_input_is_refused(job):
     refuses("negative", bags, KeyedJaggedTensor(["one"], [1], lengths=[2, -1]))
     refuses("must be integers", bags, KeyedJaggedTensor(["one"], [1.5], lengths=[1]))
     refuses("each feature of each sample", bags, KeyedJaggedTensor(["one", "two"], [1], lengths=[1]))
+    refuses('"one" hold a NaN', (bags(KeyedJaggedTensor(["one"], [1], lengths=[1])).values().sum() / 0).backward)
     refuses("a weight for each id", EmbeddingBagCollection(job, [one], rule, is_weighted=True),
             KeyedJaggedTensor(["one"], [1], offsets=[0, 1]))
 
