@@ -31,7 +31,7 @@ def count(job, consistency, checkpoints):
     box = Box(steps=0, rank=job.rank)
     if job.attach(box=box):
         assert box.state["steps"] == int(job.restored_position or 0)
-        print("resumed", box.state, flush=True)
+        os.write(1, b"resumed from rank %d\n" % box.state["rank"])
     while True:
         box.state["steps"] += 1
         time.sleep(0.002)
@@ -40,7 +40,7 @@ def count(job, consistency, checkpoints):
             table.push(np.array([1]))
         job.step(b"%d" % box.state["steps"])
         if box.state["steps"] == 5:
-            print("training", flush=True)
+            os.write(1, b"training\n")
         if enough:
             return
 

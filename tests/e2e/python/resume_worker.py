@@ -37,7 +37,7 @@ with tillite.Job() as job:
                          extra=extra)
     start = int(job.restored_position or 0)
     assert scheduler.last_epoch == start and (resumed or not start)
-    print("starting at", start, flush=True)
+    os.write(1, b"starting at %d\n" % start)
     for step in range(start, steps):
         ids = torch.randint(50, (16,))
         optimizer.zero_grad()
@@ -52,4 +52,4 @@ with tillite.Job() as job:
                 os.kill(os.getpid(), signal.SIGKILL)
     tensors = [items(torch.arange(50)), *model.parameters(), *model.buffers(), extra.narrow.float()]
     digest = hashlib.sha256(b"".join(each.detach().numpy().tobytes() for each in tensors))
-    print(f"digest {job.rank} {digest.hexdigest()}", flush=True)
+    os.write(1, f"digest {job.rank} {digest.hexdigest()}\n".encode())

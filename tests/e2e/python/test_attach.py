@@ -51,7 +51,7 @@ def test_sigterm_saves_the_state_and_more_workers_resume_from_it_unless_it_is_da
     (saved,) = checkpoints(tmp_path)
     assert saved["steps"] == [saved["pushes"] // 2] * 2
     output = run_job([*WORKER, "count", "sync", 1], 3, 1, flags).output
-    assert sorted(re.findall(r"resumed .*'rank': (\d)", output)) == ["0", "0", "1"]
+    assert sorted(re.findall(r"resumed from rank (\d)", output)) == ["0", "0", "1"]
     assert "the new ones get that of the lowest rank" in output
 
     state = tmp_path / "checkpoint-000001/worker-0001.state"
