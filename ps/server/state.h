@@ -158,8 +158,7 @@ struct ps_shard {
 	uint64_t lent;                         /* Replies sent without a copy and not yet acknowledged. */
 	TAILQ_HEAD(, ps_connection) scheduled; /* Connections with something to send. */
 	TAILQ_HEAD(, ps_connection) closed;
-	TAILQ_HEAD(, ps_table)
-	busy_tables; /* Those that are applying a sparse round or a set, or copying or deleting rows. */
+	TAILQ_HEAD(, ps_table) busy_tables; /* Those with work in slices; see ps_shard_schedule_table(). */
 	LIST_HEAD(, ps_exchange) spare_exchanges;
 	struct ps_block *spare_blocks;
 	uint8_t *spare_bundle;

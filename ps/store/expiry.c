@@ -13,8 +13,7 @@
 #include <tillite/background.h>
 
 enum {
-	/* While a table grows by an eighth, the sweep goes once round it. More looks would cost time and save memory.
-	 */
+	/* While a table grows by an eighth, the sweep goes once round it. More would cost time and save memory. */
 	LOOKS_PER_NEW_ROW = 8,
 	/* Each step sweeps as for this many new rows, so that no row lasts until its 32-bit age wraps around. */
 	ROWS_PER_STEP = 4,

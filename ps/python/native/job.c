@@ -319,6 +319,7 @@ static PyMethodDef methods[] = {
         {"unregister", (PyCFunction)job_unregister, METH_VARARGS, NULL},
         {"open_table", (PyCFunction)job_open_table, METH_VARARGS, NULL},
         {"set_learning_rate", (PyCFunction)job_set_learning_rate, METH_VARARGS, NULL},
+        {"table_address", (PyCFunction)job_table_address, METH_O, NULL},
         {"drop_table", (PyCFunction)job_drop_table, METH_VARARGS, NULL},
         {"delete_rows", (PyCFunction)job_delete_rows, METH_VARARGS, NULL},
         {"count_rows", (PyCFunction)job_count_rows, METH_VARARGS, NULL},

@@ -49,6 +49,15 @@ PyObject *job_set_learning_rate(struct job *job, PyObject *arguments)
 	return nogil_end_with_none(&nogil, til_ps_set_learning_rate(table, rate));
 }
 
+/* Opening a table again gives the same address, unless it was dropped in between. */
+PyObject *job_table_address(struct job *job, PyObject *capsule)
+{
+	struct til_ps_table *table;
+
+	(void)job;
+	return table_from_capsule(capsule, &table) ? PyLong_FromVoidPtr(table) : NULL;
+}
+
 PyObject *job_drop_table(struct job *job, PyObject *arguments)
 {
 	struct til_ps_table *table;

@@ -20,7 +20,7 @@ _Module = TypeVar("_Module", bound="ServerRows")
 
 _warned_jobs: weakref.WeakSet[Job] = weakref.WeakSet()
 # Modules of one table share a stepper, so that they make one step together, as tied weights do.
-_steppers: weakref.WeakValueDictionary[tuple[Job, str], BackwardStepper] = weakref.WeakValueDictionary()
+_steppers: weakref.WeakValueDictionary[tuple[object, int], BackwardStepper] = weakref.WeakValueDictionary()
 
 
 def seed_of(name: str) -> int:
@@ -75,7 +75,8 @@ class ServerRows(torch.nn.Module):
         self._has_trained = False
         # The parameter that a ServerOptimizer wants used from the next lookup on. The list keeps it unregistered.
         self._next_rows: list[torch.nn.Parameter] = []
-        self._collector = _steppers.get((job, name)) or _steppers.setdefault((job, name), BackwardStepper(job, [self]))
+        key = self.table._identity
+        self._collector = _steppers.get(key) or _steppers.setdefault(key, BackwardStepper(job, [self]))
 
     def extra_repr(self) -> str:
         return f"{self.table.name!r}, {self.embedding_dim}"
@@ -259,7 +260,7 @@ def step_together(job: Job, modules: Sequence[ServerRows]) -> None:
     """Give new modules one stepper, except those that share their table's with an older module."""
     stepper = BackwardStepper(job, [module for module in modules if module._collector.modules == [module]])
     for module in stepper.modules:
-        _steppers[job, module.table.name] = stepper
+        _steppers[module.table._identity] = stepper
 
 
 def server_modules(model: torch.nn.Module) -> list[ServerRows]:

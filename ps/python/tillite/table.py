@@ -89,6 +89,11 @@ class Table:
         """A copy of a model shares its tables."""
         return self
 
+    @property
+    def _identity(self) -> tuple[object, int]:
+        """The same for every opening of a table. A name is not enough, as a dropped table's can be used again."""
+        return self._job, self._job.table_address(self._handle)
+
     def set_learning_rate(self, lr: float) -> None:
         """For this worker's later pushes and, from then on, everyone's."""
         self._job.set_learning_rate(self._handle, lr)

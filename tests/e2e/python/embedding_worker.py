@@ -226,6 +226,18 @@ def modules_take_the_options_of_rows(job):
         assert module.table.row_count() == count
 
 
+def a_new_module_trains_under_a_dropped_tables_name(job):
+    old = ones(job, "reused")
+    old(IDS).sum().backward()
+    job.barrier()
+    old.table.drop()
+    new = ones(job, "reused", tillite.SGD(3.0))
+    new(IDS).sum().backward()
+    assert_rows(new, -2)
+    with raises(tillite.Error, '"reused" has been dropped'):
+        old(IDS)
+
+
 def default_modules(job, **options):
     return [Embedding(job, name, 3, tillite.SGD(1.0), padding_idx=0, **options.get(name, {}))
             for name in ("users", "items", "older", "reseeded")]
@@ -270,6 +282,7 @@ def first(job):
     what_cannot_work_is_refused(job)
     evaluation_evicts_no_rows(job)
     modules_take_the_options_of_rows(job)
+    a_new_module_trains_under_a_dropped_tables_name(job)
     the_hook_finds_the_open_job_from_any_group(job)
 
 
