@@ -17,6 +17,7 @@ static const char stopped_reason[] = "it was stopped by SIGTERM";
 static volatile sig_atomic_t got_sigint, got_sigterm;
 
 struct server {
+	bool serves_checkpoints;
 	bool announced;
 	bool saving; /* A repeated SIGTERM must not spoil the checkpoint that the first asked for. */
 	uint64_t watchdog_period_ns;
@@ -28,6 +29,8 @@ static void print_help(void)
 	puts("usage: tillite-server [OPTION...]\n\n"
 	     "Serve one job's tables, and exit when its last worker has left. Server 0 also hosts the job's\n"
 	     "scheduler. On SIGTERM it saves a checkpoint, if the job has a checkpoint-dir, and stops the job.\n\n"
+	     "  --serve        have no workers: serve the newest checkpoint in checkpoint-dir to readers, until "
+	     "stopped\n"
 	     "  -h, --help     show this help\n"
 	     "  --version      show the release\n");
 	til_settings_print_help(stdout);
@@ -91,13 +94,17 @@ static int serve(struct server *server, struct til_ps *ps)
 {
 	int status;
 
-	sd_notifyf(false, "STATUS=serving %d workers as server %d", til_ps_worker_count(ps), til_ps_server_rank(ps));
+	if (server->serves_checkpoints)
+		sd_notifyf(false, "STATUS=serving checkpoints as server %d", til_ps_server_rank(ps));
+	else
+		sd_notifyf(false, "STATUS=serving %d workers as server %d", til_ps_worker_count(ps),
+		           til_ps_server_rank(ps));
 	while ((status = til_ps_serve(ps, TIL_NEVER)) == -EAGAIN)
 		continue;
 	sd_notify(false, "STOPPING=1");
 	bool stopped = status == -EINTR;
 
-	if (stopped && !got_sigint)
+	if (stopped && !got_sigint && !server->serves_checkpoints)
 		status = save(server, ps);
 	int exit_status = report(status);
 
@@ -107,15 +114,16 @@ static int serve(struct server *server, struct til_ps *ps)
 	return exit_status || stopped ? exit_status : report(status);
 }
 
-static int run(const struct til_settings *settings)
+static int run(const struct til_settings *settings, bool serves_checkpoints)
 {
 	struct sigaction action = {.sa_handler = on_signal, .sa_flags = SA_RESTART};
-	struct server server = {0};
+	struct server server = {serves_checkpoints};
 	struct til_ps_options options = {.size = sizeof(options),
 	                                 .settings = settings,
 	                                 .roles = TIL_PS_SERVER,
 	                                 .interrupted = poll_signals,
-	                                 .interrupted_context = &server};
+	                                 .interrupted_context = &server,
+	                                 .serves_checkpoints = serves_checkpoints};
 	uint64_t watchdog_us;
 	struct til_ps *ps;
 
@@ -140,9 +148,22 @@ static bool has_flag(int argc, char **argv, const char *flag)
 	return false;
 }
 
+/* Check what the settings have left of the command line. */
+static int parse_own_flags(int argc, char **argv, const struct til_settings *settings, bool *serves_checkpoints)
+{
+	for (int i = 1; i < argc; i++)
+		if (strcmp(argv[i], "--serve") != 0)
+			return til_settings_unknown_flag(argv[i], (const char *[]){"help", "serve", "version", NULL});
+	*serves_checkpoints = argc > 1;
+	if (*serves_checkpoints && !*til_settings_text(settings, "checkpoint-dir"))
+		return til_fail(-EINVAL, "--serve needs --checkpoint-dir, the folder to serve");
+	return 0;
+}
+
 int main(int argc, char **argv)
 {
 	struct til_settings *settings = NULL;
+	bool serves_checkpoints = false;
 	int exit_status = EXIT_USAGE;
 
 	if (has_flag(argc, argv, "--help") || has_flag(argc, argv, "-h")) {
@@ -154,11 +175,10 @@ int main(int argc, char **argv)
 		return EXIT_SUCCESS;
 	}
 	til_log_set_name("server");
-	if (til_settings_load(&argc, argv, &settings) ||
-	    (argc > 1 && til_settings_unknown_flag(argv[1], (const char *[]){"help", "version", NULL})))
+	if (til_settings_load(&argc, argv, &settings) || parse_own_flags(argc, argv, settings, &serves_checkpoints))
 		til_log(TIL_LOG_ERROR, "%s", til_last_error());
 	else
-		exit_status = run(settings);
+		exit_status = run(settings, serves_checkpoints);
 	til_settings_free(settings);
 	return exit_status;
 }

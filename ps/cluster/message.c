@@ -193,6 +193,7 @@ bool ps_code_hello(struct ps_codec *codec, struct ps_control_hello *hello)
 	CODE(codec, hello->servers);
 	CODE(codec, hello->lcores);
 	CODE(codec, hello->join_timeout_ns);
+	code_flag(codec, &hello->serves_checkpoints);
 	code_text(codec, hello->checkpoints.dir, sizeof(hello->checkpoints.dir));
 	CODE(codec, hello->checkpoints.every_ns);
 	CODE(codec, hello->checkpoints.timeout_ns);
@@ -210,6 +211,9 @@ bool ps_code_welcome(struct ps_codec *codec, struct ps_control_welcome *welcome)
 	CODE(codec, membership->incarnation);
 	CODE(codec, membership->worker_count);
 	CODE(codec, membership->worker_capacity);
+	CODE(codec, membership->reader_capacity);
+	CODE(codec, membership->reader_rank);
+	code_flag(codec, &membership->is_reader);
 	CODE(codec, membership->server_count);
 	CODE(codec, membership->shard_count);
 	CODE(codec, membership->first_shard);
@@ -288,4 +292,10 @@ bool ps_code_spec(struct ps_codec *codec, struct ps_table_spec *spec)
 	CODE(codec, options->admit_memory);
 	CODE(codec, options->expire_after);
 	return !codec->bad;
+}
+
+bool ps_code_served_table(struct ps_codec *codec, struct ps_served_table *table)
+{
+	CODE(codec, table->id);
+	return ps_code_spec(codec, &table->spec);
 }

@@ -15,6 +15,7 @@
 #define PS_MAX_MAIL (1u << 30)
 #define PS_MAX_WORKERS 8192u
 #define PS_MAX_SERVERS 4096u
+#define PS_MAX_READERS 4096u
 #define PS_NAME_SIZE 96
 #define PS_PATH_SIZE 4096
 #define PS_ADDRESS_SIZE 48
@@ -35,7 +36,7 @@ enum ps_message_type {
 	PS_REFUSED,         /* To a node. status (-EAGAIN: try again); body: why */
 	PS_HEARTBEAT,       /* Both ways. */
 	PS_LOGICAL_WORKERS, /* number: how many of the job's `workers` the process counts as */
-	PS_START,           /* body: its endpoint address */
+	PS_START,           /* body: its endpoint address; status: 1 if it has no network port */
 	PS_LEAVE,           /* A request. */
 	PS_GOODBYE,         /* The connection is about to close, on purpose. */
 	PS_EXITING,         /* A request. status: the exit status. Passed on if the scheduler goes with the process. */
@@ -48,7 +49,7 @@ enum ps_message_type {
 	PS_TABLE_MADE, /* number: the table; status; body: why */
 	PS_ASK_TO_DROP_TABLE, /* A request. number: the table */
 	PS_TABLE_DROPPED,     /* number: the table */
-	PS_PRESENCE_SEEN,     /* rank */
+	PS_PRESENCE_SEEN,     /* role; rank */
 	PS_CHECKPOINT,        /* A request. */
 	PS_HELD,              /* id: the latest order; number: the step; body: struct ps_round[] */
 	PS_REACHED,           /* id: the latest order; number: the step; status: 1 after changes; body: the position */
@@ -58,6 +59,8 @@ enum ps_message_type {
 	PS_STATE_STEP,        /* number: that state's step; status: 1 if no next step is coming; body: the position */
 	PS_GET_STATE,         /* A request. The reply's body is the state, and its number the rank that saved it. */
 	PS_GET_SEED,          /* A request. body: a table's name. The reply's status is 1 if its number is the seed. */
+	PS_FIND_TABLE, /* A reader's request. body: the name. The reply has the table's id, and its spec as the body. */
+	PS_LOAD_DONE,  /* Answers LOAD and SWITCH. status; body: why */
 
 	/* From the scheduler. */
 	PS_ACCEPTED,   /* number: the time between heartbeats; body: the name of the scheduler's process */
@@ -74,6 +77,8 @@ enum ps_message_type {
 	PS_CUT,        /* number: the checkpoint; rank: it holds the tables with ids below this */
 	PS_RELEASE,
 	PS_DROP_TABLE, /* number: the table; status: 1 if a worker asked, and waits for TABLE_DROPPED */
+	PS_LOAD,       /* number: a checkpoint to serve; id: its version; rank: its tables; body: ps_served_table[] */
+	PS_SWITCH,     /* status: 1 to serve the checkpoint that was loaded, 0 to discard it */
 	PS_MESSAGE_TYPES
 };
 
@@ -140,6 +145,7 @@ struct ps_control_hello {
 	uint32_t servers;
 	uint32_t lcores;
 	uint64_t join_timeout_ns;
+	bool serves_checkpoints;
 	struct ps_checkpoint_policy checkpoints;
 };
 
@@ -170,5 +176,6 @@ bool ps_code_hello(struct ps_codec *codec, struct ps_control_hello *hello);
 bool ps_code_welcome(struct ps_codec *codec, struct ps_control_welcome *welcome);
 bool ps_code_host(struct ps_codec *codec, struct ps_host *host);
 bool ps_code_spec(struct ps_codec *codec, struct ps_table_spec *spec);
+bool ps_code_served_table(struct ps_codec *codec, struct ps_served_table *table);
 
 #endif

@@ -1,6 +1,7 @@
 /* Building a node's ports, loops, shards and worker, and taking them down again. */
 #include "node/node.h"
 
+#include "cluster/message.h"
 #include "transport/direct/direct_transport.h"
 #include "transport/outbox.h"
 #include "transport/stack/stack_transport.h"
@@ -9,9 +10,10 @@
 #include <stdlib.h>
 #include <string.h>
 
+/* A reader is a worker without a rank among the workers, to which the shards grant only pulls. */
 static bool is_worker(const struct til_ps *ps)
 {
-	return ps->info->worker_rank >= 0;
+	return ps->info->worker_rank >= 0 || ps->info->is_reader;
 }
 
 static bool uses_verbs(const struct til_ps *ps)
@@ -31,7 +33,11 @@ static int open_engine(struct til_ps *ps)
 	};
 	int status;
 
-	snprintf(name, sizeof(name), "%s-%d", is_worker(ps) ? "worker" : "server", til_ps_rank(ps));
+	snprintf(name, sizeof(name), "%s-%d",
+	         ps->info->is_reader ? "reader"
+	         : is_worker(ps)     ? "worker"
+	                             : "server",
+	         til_ps_rank(ps));
 	status = til_engine_open(&options, &ps->engine);
 	if (status)
 		ps->engine = NULL;
@@ -75,6 +81,8 @@ static int add_shard(struct til_ps *ps, uint32_t index)
 	        .count = info->shard_count,
 	        .worker_count = info->worker_count,
 	        .worker_capacity = info->worker_capacity,
+	        .reader_capacity = info->reader_capacity,
+	        .read_only = ps->options.serves_checkpoints,
 	        .numa_node = til_lcore_numa_node(loop->lcore),
 	        .slow_ns = ps_setting_ns(ps->settings, "slow-warning"),
 	        .message_max = PS_MAX_MESSAGE_BYTES,
@@ -101,14 +109,17 @@ static int build_loop(struct til_ps *ps, uint32_t index)
 {
 	const struct ps_membership *info = ps->info;
 	struct ps_loop *loop = &ps->loops[index];
-	uint32_t peers = (info->own_shards ? info->worker_capacity : 0) + (is_worker(ps) ? info->shard_count : 0);
+	uint32_t peers = (info->own_shards ? info->worker_capacity + info->reader_capacity : 0) +
+	                 (is_worker(ps) ? info->shard_count : 0);
 	int status;
 
 	loop->node = ps;
 	if (!ps->engine)
 		return ps_verbs_transport_create(ps->settings, &loop->network);
 	loop->lcore = til_engine_lcore(ps->engine, index);
-	status = ps_stack_transport_create(til_lcore_stack(loop->lcore), 2 * peers, PS_MAX_CREDITS, &loop->network);
+	status = ps_stack_transport_create(til_lcore_stack(loop->lcore),
+	                                   2 * (uint32_t)til_min(til_max(peers, 1), PS_MAX_WORKERS), PS_MAX_CREDITS,
+	                                   &loop->network);
 	return !status && info->own_shards ? add_shard(ps, index) : status;
 }
 
@@ -172,7 +183,8 @@ static int create_worker(struct til_ps *ps)
 	const struct ps_membership *info = ps->info;
 	struct ps_loop *loop = ps->loops;
 	struct ps_worker_options options = {
-	        .rank = (uint32_t)info->worker_rank,
+	        .rank = info->is_reader ? info->worker_capacity + info->reader_rank : (uint32_t)info->worker_rank,
+	        .is_reader = info->is_reader,
 	        .worker_count = info->worker_count,
 	        .worker_capacity = info->worker_capacity,
 	        .shard_count = info->shard_count,
@@ -252,6 +264,8 @@ int ps_node_assemble(struct til_ps *ps)
 		status = build_loops(ps);
 	if (!status && is_worker(ps))
 		status = create_worker(ps);
+	if (!status && ps->options.serves_checkpoints && ps->info->own_shards)
+		status = ps_node_open_serving(ps, &events);
 	for (uint32_t index = 0; !status && index < ps->loop_count; index++)
 		status = ps_loop_start(&ps->loops[index]);
 	if (!status && ps->engine) {
@@ -297,6 +311,7 @@ void ps_node_dismantle(struct til_ps *ps)
 	if (ps->engine)
 		til_engine_close(ps->engine);
 	/* Until its port has closed, a queued frame may point into a table. */
+	ps_node_close_serving(ps);
 	for (uint32_t index = 0; index < ps->loop_count; index++)
 		if (ps->loops[index].shard)
 			ps_shard_destroy(ps->loops[index].shard);

@@ -53,7 +53,7 @@ size_t til_ps_restored_position(const struct til_ps *ps, const void **position)
 
 int til_ps_checkpoint_begin(struct til_ps *ps)
 {
-	int status = ps_node_check(ps, 0);
+	int status = ps_node_check(ps, PS_ALL_ROLES);
 
 	return status ? status : ps_member_checkpoint_begin(ps->member);
 }
@@ -73,7 +73,7 @@ static int pause_worker(struct til_ps *ps, unsigned role)
 
 int til_ps_checkpoint_wait(struct til_ps *ps)
 {
-	int status = pause_worker(ps, 0);
+	int status = pause_worker(ps, PS_ALL_ROLES);
 
 	return status ? status : ps_member_checkpoint_wait(ps->member);
 }
@@ -91,7 +91,8 @@ int til_ps_checkpoint(struct til_ps *ps)
 int ps_node_check_checkpoint_dir(const struct til_ps *ps)
 {
 	const char *dir = til_settings_text(ps->settings, "checkpoint-dir");
-	bool only_reads = ps->info->restored_number && !til_settings_number(ps->settings, "checkpoint-every");
+	bool only_reads = ps->options.serves_checkpoints ||
+	                  (ps->info->restored_number && !til_settings_number(ps->settings, "checkpoint-every"));
 
 	return *dir && ps->info->own_shards && !only_reads ? ps_checkpoint_check_shared(dir) : 0;
 }

@@ -3,7 +3,7 @@
 
 int til_ps_barrier_of(struct til_ps *ps, unsigned roles, unsigned calls, uint64_t timeout_ns)
 {
-	int status = ps_node_check(ps, 0);
+	int status = ps_node_check(ps, PS_ALL_ROLES);
 
 	if (status)
 		return status;
@@ -31,7 +31,7 @@ void til_ps_on_mail(struct til_ps *ps, til_ps_mail_fn *handler, void *context)
 
 int til_ps_mail(struct til_ps *ps, enum til_ps_role role, int rank, const void *data, size_t bytes)
 {
-	int status = ps_node_check(ps, 0);
+	int status = ps_node_check(ps, PS_ALL_ROLES);
 
 	return status ? status : ps_member_mail(ps->member, role, rank, data, bytes);
 }

@@ -5,7 +5,8 @@
 #include <unistd.h>
 
 enum {
-	DROP_POLL_US = 1000
+	DROP_POLL_US = 1000,
+	DROP_POLLS_FOR_READERS = 1000 /* A reader that has stalled must not hold up the worker that drops. */
 };
 
 static void on_failure(void *context, const char *why)
@@ -100,10 +101,15 @@ static int on_create_table(void *context, uint32_t id, const struct ps_table_spe
  */
 static struct ps_table *await_dropped(struct ps_loop *loop)
 {
-	while (!ps_member_status(loop->node->member) && !loop->node->closing) {
+	for (unsigned polls = 0; !ps_member_status(loop->node->member) && !loop->node->closing; polls++) {
 		struct ps_table *table;
 
 		til_progress_lock(loop->progress);
+		if (polls == DROP_POLLS_FOR_READERS) {
+			ps_shard_disconnect_late_readers(loop->shard);
+			ps_loop_hand_off_now(loop);
+		}
+
 		int status = ps_shard_take_dropped(loop->shard, &table);
 
 		til_progress_unlock(loop->progress);

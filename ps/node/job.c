@@ -60,7 +60,12 @@ int ps_node_refuse(const struct til_ps *ps, unsigned role)
 		return til_fail(-ECHILD, "this handle belongs to the process that forked this one; use it there");
 	if (ps_handling_loop)
 		return til_fail(-EDEADLK, "a TIL_PS_IN_LOOP handler may only answer calls; use TIL_PS_ON_THREAD");
-	return til_fail(-EINVAL, "this process is not a %s", role == TIL_PS_WORKER ? "worker" : "server");
+	if (ps->options.roles == TIL_PS_READER)
+		return til_fail(-EPERM, "a reader can only find tables and pull; join the job as a worker to do more");
+	return til_fail(-EINVAL, "this process is not a %s",
+	                role & TIL_PS_WORKER    ? "worker"
+	                : role == TIL_PS_READER ? "reader"
+	                                        : "server");
 }
 
 static void destroy(struct til_ps *ps)
@@ -82,7 +87,9 @@ static void name_process(const struct til_ps *ps)
 {
 	char name[32] = "scheduler";
 
-	if (ps->options.roles != TIL_PS_SCHEDULER)
+	if (ps->info->is_reader)
+		snprintf(name, sizeof(name), "reader %u", ps->info->reader_rank);
+	else if (ps->options.roles != TIL_PS_SCHEDULER)
 		snprintf(name, sizeof(name), "%s %d", ps->info->worker_rank >= 0 ? "worker" : "server",
 		         til_ps_rank(ps));
 	til_log_set_name(name);
@@ -99,6 +106,30 @@ static void report_failure(struct til_ps *ps, int status)
 	til_fail(status, "%s", cause);
 }
 
+static void report_waiting(void *unused, struct til_metrics *metrics)
+{
+	(void)unused;
+	til_metrics_gauge(metrics, "ps_waiting_for_job", NULL, 1);
+}
+
+/* A server may wait long for its workers. It has no engine until it knows where they are, yet should be seen. */
+static int await_job(struct til_ps *ps)
+{
+	struct til_metrics_server *metrics = NULL;
+	char name[32] = "server";
+	int status = 0;
+
+	if (til_settings_given(ps->settings, "rank") || til_settings_number(ps->settings, "servers") <= 1)
+		snprintf(name, sizeof(name), "server-%d", (int)til_settings_number(ps->settings, "rank"));
+	if (ps->options.roles & TIL_PS_SERVER &&
+	    (!ps->options.serves_checkpoints || til_settings_number(ps->settings, "servers") > 1))
+		status = til_metrics_server_open(ps->settings, name, report_waiting, NULL, &metrics);
+	if (!status)
+		status = ps_member_join(ps->settings, &ps->options, &ps->member);
+	til_metrics_server_close(metrics);
+	return status;
+}
+
 static int join(struct til_ps *ps)
 {
 	static pthread_once_t once = PTHREAD_ONCE_INIT;
@@ -107,15 +138,17 @@ static int join(struct til_ps *ps)
 	if (status)
 		return status;
 	ps->options.settings = ps->settings;
-	status = ps_member_join(ps->settings, &ps->options, &ps->member);
+	status = await_job(ps);
 	if (status)
 		return status;
 	ps->info = ps_member_info(ps->member);
 	pthread_once(&once, watch_fork_and_exit);
 	lock_nodes();
+	/* A worker that opens a reader stays a worker in the log. */
+	if (!ps->info->is_reader || LIST_EMPTY(&nodes))
+		name_process(ps);
 	LIST_INSERT_HEAD(&nodes, ps, link);
 	unlock_nodes();
-	name_process(ps);
 	status = ps_node_assemble(ps);
 	if (status)
 		report_failure(ps, status);
@@ -142,8 +175,10 @@ int til_ps_open(const struct til_ps_options *options, struct til_ps **opened)
 	for (int service = 0; service < TIL_PS_MAX_SERVICES; service++)
 		STAILQ_INIT(&ps->services[service].early);
 	status = til_options_copy(&ps->options, sizeof(ps->options), options, "til_ps_options");
-	if (!status && ps->options.roles & ~PS_ALL_ROLES)
+	if (!status && ps->options.roles & ~(PS_ALL_ROLES | TIL_PS_READER))
 		status = til_fail(-EINVAL, "%u is no set of enum til_ps_role", ps->options.roles);
+	else if (!status && ps->options.roles > TIL_PS_READER)
+		status = til_fail(-EINVAL, "a reader has no other role; open a second handle");
 	ps->options.size = sizeof(ps->options);
 	if (!ps->options.roles)
 		ps->options.roles = TIL_PS_WORKER;
@@ -191,6 +226,15 @@ static void end_requests(struct til_ps *ps)
 	til_progress_unlock(loop->progress);
 }
 
+/* The job's end is no error of a reader's, and those of its requests that it ended have said so themselves. */
+static int close_reader(struct til_ps *ps)
+{
+	ps_node_await(ps, has_no_requests, ps->loops->worker, "the last requests to end before closing");
+	end_requests(ps);
+	destroy(ps);
+	return 0;
+}
+
 int til_ps_close(struct til_ps *ps)
 {
 	char cause[TIL_ERROR_MAX];
@@ -205,6 +249,8 @@ int til_ps_close(struct til_ps *ps)
 	if (ps_calling_back == ps->member)
 		return til_fail(-EDEADLK, "a job cannot be closed from one of its own callbacks or handlers; close it "
 		                          "after that has returned");
+	if (ps->info->is_reader)
+		return close_reader(ps);
 	is_worker = ps->options.roles & TIL_PS_WORKER;
 	status = is_worker ? leave(ps) : ps_member_status(ps->member);
 	if (status)
@@ -243,6 +289,8 @@ int til_ps_serve(struct til_ps *ps, uint64_t wait_ns)
 
 int til_ps_rank(const struct til_ps *ps)
 {
+	if (ps->info->is_reader)
+		return (int)ps->info->reader_rank;
 	if (ps->info->worker_rank >= 0)
 		return ps->info->worker_rank;
 	return ps->info->server_rank >= 0 ? ps->info->server_rank : 0;

@@ -3,7 +3,7 @@
 
 int til_ps_register(struct til_ps *ps, void *address, size_t bytes, unsigned flags, int dmabuf_fd)
 {
-	int status = ps_node_check(ps, TIL_PS_WORKER);
+	int status = ps_node_check(ps, PS_CLIENT_ROLES);
 	struct ps_transport *network;
 
 	if (status)
@@ -27,7 +27,7 @@ int til_ps_register(struct til_ps *ps, void *address, size_t bytes, unsigned fla
 
 int til_ps_unregister(struct til_ps *ps, void *address)
 {
-	int status = ps_node_check(ps, TIL_PS_WORKER);
+	int status = ps_node_check(ps, PS_CLIENT_ROLES);
 
 	if (status)
 		return status;

@@ -1,4 +1,4 @@
 ps_sources += files(
   'assemble.c', 'checkpoints.c', 'collectives.c', 'control.c', 'events.c', 'handlers.c', 'job.c', 'loop.c',
-  'memory.c', 'metrics.c', 'requests.c', 'row_set.c', 'state.c', 'tables.c',
+  'memory.c', 'metrics.c', 'requests.c', 'row_set.c', 'serving.c', 'state.c', 'tables.c',
 )

@@ -27,6 +27,7 @@ static void report_table(const struct ps_table *table, const char *shard, struct
 static void report_shard(const struct til_ps *ps, uint32_t index, struct til_metrics *metrics)
 {
 	const struct ps_shard *shard = ps->loops[index].shard;
+	const struct ps_reader_stats *readers = ps_shard_reader_stats(shard);
 	char number[16], worker[16];
 	const char *const labels[] = {"worker", worker, "shard", number, NULL};
 
@@ -37,6 +38,11 @@ static void report_shard(const struct til_ps *ps, uint32_t index, struct til_met
 		if (table)
 			report_table(table, number, metrics);
 	}
+	til_metrics_counter(metrics, "ps_reader_pulls_total", labels + 2, til_counter_read(&readers->pulls));
+	til_metrics_counter(metrics, "ps_reader_pulled_bytes_total", labels + 2,
+	                    til_counter_read(&readers->pulled_bytes));
+	if (!index)
+		til_metrics_gauge(metrics, "ps_readers", NULL, (double)til_counter_read(&readers->present));
 	for (uint32_t rank = 0; rank < ps->info->worker_capacity; rank++) {
 		snprintf(worker, sizeof(worker), "%u", rank);
 		if (rank < ps->info->worker_count || ps_shard_times_last(shard, rank))
@@ -61,7 +67,11 @@ void ps_node_report(void *context, struct til_metrics *metrics)
 		report_checkpoints(ps_member_checkpoint_stats(ps->member), metrics);
 	if (ps->loops->worker)
 		report_worker(ps_worker_stats(ps->loops->worker), metrics);
+	if (ps->info->server_rank >= 0)
+		til_metrics_gauge(metrics, "ps_waiting_for_job", NULL, 0);
 	pthread_mutex_lock(&ps->metrics_lock);
+	if (ps->served)
+		ps_node_report_serving(ps, metrics);
 	for (uint32_t index = 0; index < ps->info->own_shards; index++)
 		report_shard(ps, index, metrics);
 	pthread_mutex_unlock(&ps->metrics_lock);

@@ -19,6 +19,9 @@ struct ps_service {
 	struct ps_call_queue early; /* Calls that came before the handler. */
 };
 
+/* The roles that make requests on tables. */
+#define PS_CLIENT_ROLES (TIL_PS_WORKER | TIL_PS_READER)
+
 struct til_ps {
 	/* The first loop has the worker and takes the calls. Its lock also guards the calls, services and position. */
 	struct ps_loop *loops; /* NULL in a process that is only the scheduler. */
@@ -54,6 +57,8 @@ struct til_ps {
 	til_ps_save_fn *save;
 	void *save_context;
 
+	struct ps_served *served; /* NULL unless it hosts shards of a job that serves checkpoints. */
+
 	LIST_ENTRY(til_ps) link;
 };
 
@@ -63,10 +68,10 @@ extern _Thread_local struct ps_loop *ps_handling_loop __attribute__((tls_model("
 /* Returns the error that explains why ps_node_check() failed. */
 int ps_node_refuse(const struct til_ps *ps, unsigned role);
 
-/* Returns 0 if this thread may use the handle, and the process has @role. A @role of 0 accepts any. */
+/* Returns 0 if this thread may use the handle, and the process has one of the roles in @role, or that is 0. */
 static inline int ps_node_check(const struct til_ps *ps, unsigned role)
 {
-	if (ps && !ps->forked && !ps_handling_loop && (ps->options.roles & role) == role)
+	if (ps && !ps->forked && !ps_handling_loop && (!role || ps->options.roles & role))
 		return 0;
 	return ps_node_refuse(ps, role);
 }
@@ -95,10 +100,8 @@ int ps_node_begin(struct til_ps *ps, struct til_ps_request **request);
 int ps_node_launch(struct til_ps_request *request, int prepared, const struct til_ps_how *how,
                    struct til_ps_request **handle);
 
-static inline int ps_node_begin_on(const struct til_ps_table *table, struct til_ps_request **request)
-{
-	return ps_node_begin(table ? ps_table_host(table) : NULL, request);
-}
+/* ps_node_begin() for a request on a table, which a reader may make too. */
+int ps_node_begin_on(const struct til_ps_table *table, struct til_ps_request **request);
 
 /* Unlike ps_node_launch(), this waits for the request to end. */
 int ps_node_run(struct til_ps_request *request, int prepared);
@@ -118,6 +121,14 @@ void ps_node_held(void *ps, uint64_t step, const struct ps_round *rounds, size_t
 void ps_node_reached_step(void *ps, uint64_t step);
 void ps_node_cancel_snapshots(struct til_ps *ps);
 void ps_node_free_snapshots(struct til_ps *ps);
+
+/* serving.c */
+
+int ps_node_open_serving(struct til_ps *ps, struct ps_member_events *events);
+/* Call it with `metrics_lock`. */
+void ps_node_report_serving(const struct til_ps *ps, struct til_metrics *metrics);
+/* Once no thread or request uses the shards. */
+void ps_node_close_serving(struct til_ps *ps);
 
 /* state.c */
 

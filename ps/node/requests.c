@@ -1,9 +1,9 @@
 /* Starting requests and waiting for them, whatever their kind. */
 #include "node/node.h"
 
-int ps_node_begin(struct til_ps *ps, struct til_ps_request **request)
+static inline int begin_as(struct til_ps *ps, unsigned roles, struct til_ps_request **request)
 {
-	int status = ps_node_check(ps, TIL_PS_WORKER);
+	int status = ps_node_check(ps, roles);
 
 	*request = NULL;
 	if (status)
@@ -14,6 +14,16 @@ int ps_node_begin(struct til_ps *ps, struct til_ps_request **request)
 		return 0;
 	til_progress_unlock(ps->loops->progress);
 	return -ENOMEM;
+}
+
+int ps_node_begin(struct til_ps *ps, struct til_ps_request **request)
+{
+	return begin_as(ps, TIL_PS_WORKER, request);
+}
+
+int ps_node_begin_on(const struct til_ps_table *table, struct til_ps_request **request)
+{
+	return begin_as(table ? ps_table_host(table) : NULL, PS_CLIENT_ROLES, request);
 }
 
 static struct til_ps *node_of(const struct til_ps_request *request)
@@ -170,5 +180,5 @@ const struct til_histogram *til_ps_latency(const struct til_ps *ps)
 {
 	static const struct til_histogram none;
 
-	return ps->options.roles & TIL_PS_WORKER ? &ps_worker_stats(ps->loops->worker)->latency : &none;
+	return ps->options.roles & PS_CLIENT_ROLES ? &ps_worker_stats(ps->loops->worker)->latency : &none;
 }

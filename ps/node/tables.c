@@ -1,6 +1,9 @@
 /* The public calls on tables. */
 #include "node/node.h"
 
+#include <string.h>
+#include <tillite/ps_reader.h>
+
 int til_ps_table_open(struct til_ps *ps, const struct til_ps_table_options *options, struct til_ps_table **table)
 {
 	int status = ps_node_check(ps, TIL_PS_WORKER), restored;
@@ -26,7 +29,7 @@ int til_ps_table_open(struct til_ps *ps, const struct til_ps_table_options *opti
 int til_ps_table_drop(struct til_ps_table *table)
 {
 	struct til_ps_request *request;
-	int status = ps_node_begin_on(table, &request);
+	int status = ps_node_begin(table ? ps_table_host(table) : NULL, &request);
 
 	if (!status)
 		status = ps_node_run(request, ps_prepare_turn(request, table));
@@ -34,6 +37,26 @@ int til_ps_table_drop(struct til_ps_table *table)
 	if (status && status != -EPIPE)
 		return status;
 	return ps_member_drop_table(((struct til_ps *)ps_table_host(table))->member, ps_table_id(table));
+}
+
+int til_ps_table_find(struct til_ps *ps, const char *name, uint64_t wait_ns, struct til_ps_table **table)
+{
+	int status = ps_node_check(ps, TIL_PS_READER);
+	struct ps_served_table found;
+
+	if (status)
+		return status;
+	if (!name || !table)
+		return til_fail(-EINVAL, "til_ps_table_find() needs a name, and somewhere to put the handle");
+	if (!*name || strnlen(name, TIL_PS_NAME_MAX) == TIL_PS_NAME_MAX)
+		return til_fail(-EINVAL, "a table has a name of 1 to %d bytes", TIL_PS_NAME_MAX - 1);
+	status = ps_member_find_table(ps->member, name, wait_ns, &found);
+	if (status)
+		return status;
+	til_progress_lock(ps->loops->progress);
+	status = ps_worker_table(ps->loops->worker, found.id, &found.spec, false, table);
+	til_progress_unlock(ps->loops->progress);
+	return status;
 }
 
 /* These two drop the lock while they scan the caller's values, so that the loop keeps running meanwhile. */

@@ -1,5 +1,8 @@
-/* Accepting and closing the connections of a shard's workers. */
+/* Accepting and closing the connections of a shard's workers and readers. */
 #include "server/state.h"
+
+/* Readers send only ids. They get few credits, because they share the receive ring that was divided among workers. */
+#define READER_CREDITS 16u
 
 void ps_connection_close(struct ps_connection *connection)
 {
@@ -12,7 +15,7 @@ void ps_connection_close(struct ps_connection *connection)
 	if (connection->scheduled)
 		TAILQ_REMOVE(&shard->scheduled, connection, link);
 	TAILQ_INSERT_TAIL(&shard->closed, connection, link);
-	shard->peers[connection->rank].connections[connection->urgent] = NULL;
+	connection->peer->connections[connection->urgent] = NULL;
 	connection->arriving = NULL;
 	while (!LIST_EMPTY(&connection->exchanges))
 		ps_exchange_drop(LIST_FIRST(&connection->exchanges));
@@ -42,8 +45,14 @@ static void on_closed(void *context, const char *why)
 	struct ps_connection *connection = context;
 
 	/* Report it even if no request is open: a reply may have been lost, which the worker would never notice. */
-	ps_shard_note_disconnect(connection->shard, connection->rank, why);
+	if (!connection->is_reader)
+		ps_shard_note_disconnect(connection->shard, connection->rank, why);
 	ps_connection_close(connection);
+}
+
+static bool is_reader(const struct ps_shard *shard, uint32_t rank)
+{
+	return rank >= shard->options.worker_capacity && rank < ps_shard_peer_count(shard);
 }
 
 static int validate(void *context, const void *request_data, size_t bytes)
@@ -63,7 +72,10 @@ static int validate(void *context, const void *request_data, size_t bytes)
 		difference |= hello.token[i] ^ shard->options.token[i];
 	if (difference)
 		return til_fail(-EACCES, "the job token is wrong: the server belongs to another job");
-	if (hello.rank >= shard->options.worker_capacity || shard->peers[hello.rank].state != PS_PEER_PRESENT)
+	if (is_reader(shard, hello.rank) && (shard->peers[hello.rank].state != PS_PEER_PRESENT ||
+	                                     hello.incarnation != shard->peers[hello.rank].incarnation))
+		return til_fail(-ESTALE, "this reader was dropped from the job");
+	if (hello.rank >= ps_shard_peer_count(shard) || shard->peers[hello.rank].state != PS_PEER_PRESENT)
 		return til_fail(-ENOENT, "the job has no worker %u", hello.rank);
 	if (hello.incarnation != shard->peers[hello.rank].incarnation)
 		return til_fail(-ESTALE, "this process was dropped from the job, and another is worker %u", hello.rank);
@@ -96,10 +108,14 @@ static int accept_channel(void *context, const void *request_data, struct ps_cha
 	memcpy(&hello, request_data, sizeof(hello));
 	welcome.credits = grant_credits(&shard->options, channel, hello.urgent);
 	connection->shard = shard;
-	connection->rank = hello.rank;
+	connection->peer = &shard->peers[hello.rank];
+	connection->is_reader = is_reader(shard, hello.rank);
+	connection->rank = connection->is_reader ? shard->options.worker_capacity : hello.rank;
+	if (connection->is_reader)
+		welcome.credits = (uint16_t)til_min(welcome.credits, READER_CREDITS);
 	connection->urgent = hello.urgent;
 	TAILQ_INIT(&connection->outgoing);
-	place = &shard->peers[hello.rank].connections[connection->urgent];
+	place = &connection->peer->connections[connection->urgent];
 	if (*place)
 		ps_connection_close(*place);
 	*place = connection;

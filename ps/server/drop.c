@@ -39,7 +39,7 @@ static bool fail_all_requests(const struct ps_table *table)
 	const struct ps_shard *shard = table->shard;
 	bool is_any_open = false;
 
-	for (uint32_t rank = 0; rank < shard->options.worker_capacity; rank++)
+	for (uint32_t rank = 0; rank < ps_shard_peer_count(shard); rank++)
 		for (int urgent = 0; urgent < 2; urgent++)
 			if (shard->peers[rank].connections[urgent])
 				is_any_open |= fail_requests(shard->peers[rank].connections[urgent], table);

@@ -3,7 +3,10 @@
 
 __attribute__((cold)) static void protocol_error(struct ps_connection *connection, const char *fault)
 {
-	til_log(TIL_LOG_WARNING, "closing a connection of worker %u, which sent %s", connection->rank, fault);
+	if (connection->is_reader)
+		til_log(TIL_LOG_WARNING, "closing a connection of a reader, which sent %s", fault);
+	else
+		til_log(TIL_LOG_WARNING, "closing a connection of worker %u, which sent %s", connection->rank, fault);
 	ps_connection_close(connection);
 }
 
@@ -136,7 +139,9 @@ static inline size_t begin_request(struct ps_connection *connection, const uint8
 		memcpy(&exchange->window, extension, sizeof(exchange->window));
 		extension += sizeof(exchange->window);
 	}
-	if (header.op == PS_OP_DENSE)
+	if (connection->is_reader)
+		ps_reader_begin(exchange);
+	else if (header.op == PS_OP_DENSE)
 		ps_dense_begin(exchange);
 	else
 		begin_other(exchange, extension);

@@ -18,7 +18,7 @@ int ps_shard_create(const struct ps_shard_options *options, struct ps_shard **cr
 	TAILQ_INIT(&shard->busy_tables);
 	TAILQ_INIT(&shard->dropped_tables);
 	shard->tables = calloc(PS_MAX_TABLES, sizeof(struct ps_table *));
-	shard->peers = calloc(options->worker_capacity, sizeof(*shard->peers));
+	shard->peers = calloc(ps_shard_peer_count(shard) + 1, sizeof(*shard->peers));
 	if (!shard->tables || !shard->peers) {
 		ps_shard_destroy(shard);
 		return til_fail(-ENOMEM, "out of memory for a shard");
@@ -66,7 +66,7 @@ static void for_each_table(struct ps_shard *shard, void (*visit)(struct ps_table
 
 void ps_shard_stop(struct ps_shard *shard)
 {
-	for (uint32_t rank = 0; shard->peers && rank < shard->options.worker_capacity; rank++)
+	for (uint32_t rank = 0; shard->peers && rank < ps_shard_peer_count(shard); rank++)
 		close_connections(shard, &shard->peers[rank]);
 	destroy_closed_connections(shard);
 	assert(!shard->lent);
@@ -111,20 +111,26 @@ struct ps_table *ps_shard_table(const struct ps_shard *shard, uint32_t id)
 
 void ps_shard_worker_joined(struct ps_shard *shard, uint32_t rank, uint32_t incarnation)
 {
-	if (rank >= shard->options.worker_capacity)
+	if (rank >= ps_shard_peer_count(shard))
 		return;
+	if (rank >= shard->options.worker_capacity && shard->peers[rank].state != PS_PEER_PRESENT)
+		til_counter_add(&shard->readers.present, 1);
 	shard->peers[rank].state = PS_PEER_PRESENT;
 	shard->peers[rank].incarnation = incarnation;
 }
 
 void ps_shard_worker_gone(struct ps_shard *shard, uint32_t rank, bool died)
 {
-	struct ps_peer *peer = rank < shard->options.worker_capacity ? &shard->peers[rank] : NULL;
+	struct ps_peer *peer = rank < ps_shard_peer_count(shard) ? &shard->peers[rank] : NULL;
 
 	if (!peer || peer->state != PS_PEER_PRESENT)
 		return;
 	peer->state = died ? PS_PEER_DIED : PS_PEER_LEFT;
 	close_connections(shard, peer);
+	if (rank >= shard->options.worker_capacity) {
+		til_counter_add(&shard->readers.present, (uint64_t)-1);
+		return;
+	}
 	if (peer->initial_member == PS_PEER_PRESENT) {
 		peer->initial_member = peer->state;
 		if (shard->lost_initial_member < 0)

@@ -20,7 +20,9 @@ struct ps_shard_options {
 	uint32_t count;
 	uint32_t worker_count;
 	uint32_t worker_capacity;
-	uint32_t credits; /* For each connection. */
+	uint32_t reader_capacity; /* Readers' ranks follow the workers', from worker_capacity on. */
+	bool read_only;           /* It serves checkpoints, so its tables never change. */
+	uint32_t credits;         /* For each connection. */
 	/* Unless the depth is 0, workers are granted only what lets this many senders fit a receive ring that deep. */
 	uint32_t ring_senders;
 	uint32_t ring_depth;
@@ -48,6 +50,7 @@ uint64_t ps_shard_next_deadline(const struct ps_shard *shard);
 /* Whether answers are ready that are not yet all sent and acknowledged. */
 bool ps_shard_is_sending(const struct ps_shard *shard);
 
+/* These two also take a reader's rank. */
 void ps_shard_worker_joined(struct ps_shard *shard, uint32_t rank, uint32_t incarnation);
 void ps_shard_worker_gone(struct ps_shard *shard, uint32_t rank, bool died);
 /*
@@ -75,10 +78,27 @@ void ps_shard_drop_table(struct ps_shard *shard, uint32_t id);
 /* Give the caller a dropped table to destroy, or NULL if there is none. -EBUSY while answers from it are on their way.
  */
 int ps_shard_take_dropped(struct ps_shard *shard, struct ps_table **table);
+/* Close the connections of the readers that still keep a dropped table from being taken. */
+void ps_shard_disconnect_late_readers(struct ps_shard *shard);
+/* On a read-only shard: give a table to the caller. Requests that have begun on it go on. */
+void ps_shard_withdraw_table(struct ps_shard *shard, uint32_t id);
+/* Whether a reader's request is still open on @table, which must then not be destroyed. */
+bool ps_shard_readers_use(const struct ps_shard *shard, const struct ps_table *table);
+/* On a read-only shard: the number that answers carry, by which a reader notices that shards serve different ones. */
+void ps_table_set_version(struct ps_table *table, uint32_t version);
 /* One more than the highest table id. This and the next two functions may be called from any thread. */
 uint32_t ps_shard_table_limit(const struct ps_shard *shard);
 struct ps_table *ps_shard_table(const struct ps_shard *shard, uint32_t id);
 /* The number of rounds in which worker @rank was the last to arrive. */
 uint64_t ps_shard_times_last(const struct ps_shard *shard, uint32_t rank);
+
+/* Any thread may read these with til_counter_read(). */
+struct ps_reader_stats {
+	uint64_t present;
+	uint64_t pulls;
+	uint64_t pulled_bytes;
+};
+
+const struct ps_reader_stats *ps_shard_reader_stats(const struct ps_shard *shard);
 
 #endif

@@ -102,7 +102,9 @@ struct ps_connection {
 	struct ps_outbox outbox;
 	struct ps_exchange_list outgoing;
 	LIST_HEAD(, ps_exchange) exchanges;
-	uint32_t rank;
+	struct ps_peer *peer;
+	uint32_t rank; /* All readers have worker_capacity, whose clock in a table is never a member. */
+	bool is_reader;
 	bool urgent;
 	bool scheduled;
 	bool closed;
@@ -165,6 +167,7 @@ struct ps_shard {
 	LIST_HEAD(, ps_call) calls;
 	struct ps_collectives collectives;
 	struct ps_mailbox mailbox;
+	struct ps_reader_stats readers;
 	uint32_t disconnects;      /* Peers whose broken connection is yet to be reported. */
 	uint64_t awake_ns;         /* The clock of @deadlines, which stands still while the process is suspended. */
 	uint64_t awake_updated_ns; /* What @now_ns was when that clock last advanced. */
@@ -174,6 +177,12 @@ struct ps_shard {
 static inline const struct ps_shard_options *ps_options_of(const struct ps_exchange *exchange)
 {
 	return &exchange->connection->shard->options;
+}
+
+/* How many entries shard->peers has: the workers, then the readers. */
+static inline uint32_t ps_shard_peer_count(const struct ps_shard *shard)
+{
+	return shard->options.worker_capacity + shard->options.reader_capacity;
 }
 
 /* Make the shard check its waiting requests no later than @when_ns. */
@@ -262,6 +271,7 @@ static inline void ps_exchange_stop_waiting(struct ps_exchange *exchange)
  * One function for each operation, called when its header arrives. It sets the body's handlers or fails the exchange.
  */
 
+void ps_reader_begin(struct ps_exchange *exchange); /* Any request of a reader. */
 void ps_dense_begin(struct ps_exchange *exchange);
 void ps_rows_begin(struct ps_exchange *exchange);
 void ps_row_set_begin(struct ps_exchange *exchange);

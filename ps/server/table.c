@@ -17,14 +17,15 @@ int ps_table_create(const struct ps_shard *shard, uint32_t id, const struct ps_t
                     struct ps_table **created)
 {
 	const struct ps_shard_options *options = &shard->options;
-	struct ps_store_place place = {options->index, options->count, .numa_node = options->numa_node};
+	struct ps_store_place place = {options->index, options->count, .numa_node = options->numa_node,
+	                               .read_only = options->read_only};
 	struct ps_table *table;
 	int status;
 
 	if (id >= PS_MAX_TABLES)
 		return til_fail(-E2BIG, "a job holds at most %u tables", PS_MAX_TABLES);
 	table = calloc(1, sizeof(*table));
-	if (!table || !(table->clocks = calloc(options->worker_capacity, sizeof(*table->clocks)))) {
+	if (!table || !(table->clocks = calloc(options->worker_capacity + 1, sizeof(*table->clocks)))) {
 		free(table);
 		return til_fail(-ENOMEM, "out of memory for table \"%s\"", spec->name);
 	}
@@ -44,7 +45,7 @@ int ps_table_create(const struct ps_shard *shard, uint32_t id, const struct ps_t
 	table->bytes = (place.range.end - place.range.begin) << table->shift;
 
 	status = ps_store_create(spec, &place, &table->store);
-	if (!status && is_sync(table))
+	if (!status && is_sync(table) && !options->read_only)
 		status = (is_sparse(table) ? ps_rows_init_round : ps_dense_init_round)(table, options->worker_count);
 	if (status)
 		ps_table_destroy(table);

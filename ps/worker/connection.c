@@ -14,7 +14,7 @@ static void report_closed(const struct ps_worker_conn *conn)
 {
 	const char *hint = conn->outbox.entries ? NULL : conn->worker->options.connect_hint;
 
-	ps_worker_report_fatal(conn->worker, "worker %u %s %s: %s%s", conn->worker->options.rank,
+	ps_worker_report_fatal(conn->worker, "%s %s %s: %s%s", conn->worker->name,
 	                       conn->outbox.entries ? "lost its connection to" : "cannot connect to", conn->shard->name,
 	                       hint ? hint : "", conn->closed_why ? conn->closed_why : "it is closed");
 }
@@ -101,8 +101,8 @@ static int open_window(struct ps_subrequest *sub)
 	struct ps_window_extension extension = {sub->window.address, sub->window.rkey};
 
 	if (status && status != -EAGAIN)
-		ps_worker_report_fatal(sub->conn->worker, "worker %u cannot take an answer: %s",
-		                       sub->conn->worker->options.rank, til_last_error());
+		ps_worker_report_fatal(sub->conn->worker, "%s cannot take an answer: %s", sub->conn->worker->name,
+		                       til_last_error());
 	sub->rx.window_open = !status;
 	memcpy(sub->header_and_extensions + sizeof(sub->header), &extension, sizeof(extension));
 	return status;

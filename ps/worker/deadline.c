@@ -21,8 +21,7 @@ void ps_request_cancel(struct til_ps_request *request, int error, const char *wh
 	ps_request_note_error(request, error, why);
 	LIST_FOREACH (sub, &request->subrequests, sibling) {
 		if (!can_cancel(sub)) {
-			ps_worker_report_fatal(request->worker, "worker %u gave up: %s", request->worker->options.rank,
-			                       why);
+			ps_worker_report_fatal(request->worker, "%s gave up: %s", request->worker->name, why);
 			return;
 		}
 	}
@@ -63,7 +62,7 @@ static void time_out(struct til_ps_request *request)
 	         request->kind->name, table, (double)request->timeout_ns / 1e9, describe_wait(request, wait));
 	/* One shard has replied with an error and another not at all. The request cannot end safely. */
 	if (request->status && !request->worker->broken)
-		ps_worker_report_fatal(request->worker, "worker %u gave up: %s", request->worker->options.rank, why);
+		ps_worker_report_fatal(request->worker, "%s gave up: %s", request->worker->name, why);
 	ps_request_cancel(request, -ETIMEDOUT, why);
 }
 

@@ -8,8 +8,7 @@ __attribute__((cold)) static void protocol_error(struct ps_worker_conn *conn, co
 {
 	conn->channel->ops->stop(conn->channel);
 	conn->connected = false;
-	ps_worker_report_fatal(conn->worker, "%s sent worker %u %s", conn->shard->name, conn->worker->options.rank,
-	                       fault);
+	ps_worker_report_fatal(conn->worker, "%s sent %s %s", conn->shard->name, conn->worker->name, fault);
 }
 
 /* Only the part of the text that is in the first packet is kept. */

@@ -113,8 +113,7 @@ __attribute__((cold)) static void refuse_out_of_step(struct til_ps_request *requ
 static inline void send_subrequests(struct til_ps_request *request)
 {
 	if (request->kind->issue(request))
-		ps_worker_report_fatal(request->worker, "worker %u failed: %s", request->worker->options.rank,
-		                       til_last_error());
+		ps_worker_report_fatal(request->worker, "%s failed: %s", request->worker->name, til_last_error());
 }
 
 /* Count an ordered request as running on its table. Returns false if it has failed instead. */

@@ -228,6 +228,7 @@ struct ps_steps {
 
 struct ps_worker {
 	struct ps_worker_options options;
+	char name[24]; /* For errors, as "worker 3". */
 	struct ps_shard_address *shards;
 	struct ps_worker_conn *conns; /* Two for each shard: bulk, urgent. */
 	uint32_t connecting;

@@ -2,6 +2,7 @@
 #include "worker/state.h"
 
 #include "store/reduce.h"
+#include <tillite/ps_reader.h>
 
 int ps_worker_table(struct ps_worker *worker, uint32_t id, const struct ps_table_spec *spec, bool restored,
                     struct til_ps_table **opened)
@@ -45,6 +46,11 @@ int ps_worker_table(struct ps_worker *worker, uint32_t id, const struct ps_table
 bool til_ps_table_restored(const struct til_ps_table *table)
 {
 	return table->restored;
+}
+
+const struct til_ps_table_options *til_ps_table_describe(const struct til_ps_table *table)
+{
+	return &table->spec.options;
 }
 
 void *ps_table_host(const struct til_ps_table *table)

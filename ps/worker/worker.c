@@ -24,6 +24,8 @@ int ps_worker_create(const struct ps_worker_options *options, struct ps_worker *
 	}
 	worker->options = *options;
 	worker->options.timeout_ns = til_min(options->timeout_ns, PS_MAX_WAIT_NS);
+	snprintf(worker->name, sizeof(worker->name), "%s %u", options->is_reader ? "reader" : "worker",
+	         options->rank - (options->is_reader ? options->worker_capacity : 0));
 	worker->shards = addresses;
 	worker->conns = conns;
 	pthread_mutex_init(&worker->device_lock, NULL);

@@ -28,6 +28,7 @@ struct ps_shard_address {
 struct ps_worker_options {
 	uint32_t rank;
 	uint32_t incarnation;
+	bool is_reader; /* Readers' ranks follow the workers', from worker_capacity on. */
 	uint32_t worker_count;
 	uint32_t worker_capacity;
 	uint32_t shard_count;

@@ -62,6 +62,8 @@ const struct setting settings_table[] = {
 	 "Let workers leave, die and join while the rest carry on."},
 	{"job", "max-workers", SETTING_INTEGER, "N", "",
 	 "How many ranks an elastic job has room for, if not twice its workers and at least 64.", "0", "8192"},
+	{"job", "max-readers", SETTING_INTEGER, "N", "128",
+	 "How many readers may be connected at once; 0 for none. The scheduler's value counts.", "0", "4096"},
 	{"job", "timeout", SETTING_DURATION, "TIME", "300s",
 	 "The deadline of every request and barrier.", "1ms", "8760h"},
 	{"job", "join-timeout", SETTING_DURATION, "TIME", "300s",

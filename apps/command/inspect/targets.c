@@ -86,6 +86,7 @@ int find_targets(char *const *wanted, int wanted_count, struct til_process **tar
 		                unmatched);
 	if (count)
 		return til_fail(-EACCES, "the tillite processes here belong to other users; run this as their owner");
-	return til_fail(-ESRCH,
-	                "no tillite process shows in this network namespace; one does once its whole job has joined");
+	return til_fail(
+	        -ESRCH,
+	        "no tillite process shows in this network namespace; a worker does once its whole job has joined");
 }

@@ -208,6 +208,18 @@ static double drops(const struct til_figures *figures)
 	return total;
 }
 
+/* Null unless the process serves checkpoints. Its number is 0 until there is one. */
+static json_t *served_checkpoint(const struct til_figures *figures)
+{
+	const struct til_figure *figure;
+
+	for (size_t i = 0; (figure = til_figures_at(figures, i)); i++)
+		if (!strcmp(figure->name, "ps_served_checkpoint"))
+			return json_pack("{sIsI}", "number", (json_int_t)figure->value, "step",
+			                 (json_int_t)sum(figures, "ps_served_checkpoint_step"));
+	return json_null();
+}
+
 static json_t *address(const struct til_figures *figures)
 {
 	const struct til_figure *figure;
@@ -223,6 +235,7 @@ json_t *top_report(const struct til_process *process, const struct til_figures *
 {
 	static const char *const rates[][2] = {
 	        {"requests_per_second", "ps_requests_total"},
+	        {"reader_pulls_per_second", "ps_reader_pulls_total"},
 	        {"pushed_bytes_per_second", "ps_pushed_bytes_total"},
 	        {"pulled_bytes_per_second", "ps_pulled_bytes_total"},
 	        {"rx_frames_per_second", "port_rx_packets_total"},
@@ -243,6 +256,9 @@ json_t *top_report(const struct til_process *process, const struct til_figures *
 	json_object_set_new(report, "gaps_ns", stalls(&readings, "lcore_gap", "lcore_longest_gap_seconds"));
 	json_object_set_new(report, "tables", tables(&readings));
 	json_object_set_new(report, "slowest_worker", slowest_worker(&readings));
+	json_object_set_new(report, "waiting_for_job", json_boolean(sum(after, "ps_waiting_for_job") > 0));
+	json_object_set_new(report, "served_checkpoint", served_checkpoint(after));
+	json_object_set_new(report, "readers", json_integer((json_int_t)sum(after, "ps_readers")));
 	json_object_set_new(report, "counters", counters(after));
 	return report;
 }

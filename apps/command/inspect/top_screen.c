@@ -47,7 +47,11 @@ static void show_process(const json_t *report)
 		printf(" %s\n", text(report, "error"));
 		return;
 	}
-	put_amount(7, number(report, "requests_per_second"));
+	if (json_is_true(json_object_get(report, "waiting_for_job"))) {
+		printf(" waiting for the job's other nodes\n");
+		return;
+	}
+	put_amount(7, number(report, "requests_per_second") + number(report, "reader_pulls_per_second"));
 	put_latency(latency, "p50");
 	put_latency(latency, "p99");
 	put_latency(latency, "p99.9");
@@ -117,6 +121,22 @@ static void show_slowest(const json_t *report, bool *headed)
 	*headed = true;
 }
 
+static void show_serving(const json_t *report, bool *headed)
+{
+	const json_t *served = json_object_get(report, "served_checkpoint");
+	double readers = number(report, "readers");
+
+	if (!json_is_object(served) && readers == 0)
+		return;
+	printf("%s%s serves ", *headed ? "" : "\n", text(report, "name"));
+	if (number(served, "number") > 0)
+		printf("checkpoint %.0f, of step %.0f, to ", number(served, "number"), number(served, "step"));
+	else if (json_is_object(served))
+		printf("no checkpoint yet to ");
+	printf("%.0f reader%s\n", readers, readers == 1 ? "" : "s");
+	*headed = true;
+}
+
 static void show_counters(const json_t *report)
 {
 	json_t *counters = json_object_get(report, "counters"), *value;
@@ -130,7 +150,7 @@ static void show_counters(const json_t *report)
 void top_show(const json_t *reports, bool with_counters)
 {
 	size_t count = json_array_size(reports);
-	bool stalls_headed = false, tables_headed = false, slowest_headed = false;
+	bool stalls_headed = false, tables_headed = false, slowest_headed = false, serving_headed = false;
 
 	printf("%8s %-12s %7s %7s %7s %7s %8s %8s %8s %8s %7s  %s\n", "PID", "NAME", "REQ/s", "p50", "p99", "p99.9",
 	       "RX bit/s", "TX bit/s", "FRAMES/s", "RESENT/s", "DROPS/s", "ADDRESS");
@@ -142,6 +162,8 @@ void top_show(const json_t *reports, bool with_counters)
 		show_tables(json_array_get(reports, i), &tables_headed);
 	for (size_t i = 0; i < count; i++)
 		show_slowest(json_array_get(reports, i), &slowest_headed);
+	for (size_t i = 0; i < count; i++)
+		show_serving(json_array_get(reports, i), &serving_headed);
 	for (size_t i = 0; with_counters && i < count; i++)
 		show_counters(json_array_get(reports, i));
 }

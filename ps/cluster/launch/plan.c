@@ -53,7 +53,7 @@ static int make_hello(const struct til_settings *settings, unsigned roles, struc
 {
 	const char *token = til_settings_text(settings, "token");
 
-	if (!roles || roles > PS_ALL_ROLES)
+	if (!roles || (roles > PS_ALL_ROLES && roles != TIL_PS_READER))
 		return til_fail(-EINVAL, "%#x is not a set of roles", roles);
 	if (strlen(token) >= sizeof(hello->token))
 		return til_fail(-EINVAL, "`token` is longer than %zu bytes", sizeof(hello->token) - 1);
@@ -82,6 +82,7 @@ static int make_config(const struct til_settings *settings, const struct ps_cont
 	config->servers = hello->servers != PS_ANY_RANK ? hello->servers : !!(hello->roles & TIL_PS_SERVER);
 	config->servers_assumed = hello->servers == PS_ANY_RANK && hello->roles == TIL_PS_WORKER;
 	config->max_workers = (uint32_t)til_settings_number(settings, "max-workers");
+	config->max_readers = (uint32_t)til_settings_number(settings, "max-readers");
 	config->elastic = til_settings_number(settings, "elastic");
 	config->timeout_ns = ps_setting_ns(settings, "timeout");
 	config->join_timeout_ns = hello->join_timeout_ns;
@@ -101,6 +102,8 @@ static enum ps_hosting choose_hosting(const struct til_settings *settings, const
 
 	if (hello->roles & TIL_PS_SCHEDULER)
 		return PS_MUST_HOST;
+	if (hello->roles == TIL_PS_READER)
+		return PS_NEVER_HOSTS;
 	if (til_settings_number(settings, "scheduler-process") || (hello->rank && hello->rank != PS_ANY_RANK))
 		return PS_NEVER_HOSTS;
 	if (is_server)
@@ -143,12 +146,23 @@ static const char *name_expected_host(const struct til_settings *settings, const
 	return hello->servers == PS_ANY_RANK ? "server 0 (or, with no servers, worker 0)" : "worker 0";
 }
 
+/* The process may share its environment or INI file with a training job, whose settings mean nothing to it. */
+static void ignore(struct til_settings *settings, const char *const *names)
+{
+	for (; *names; names++)
+		til_settings_set(settings, *names, NULL);
+}
+
 int ps_plan_make(struct til_settings *settings, unsigned roles, struct ps_plan *plan)
 {
 	int status;
 
 	*plan = (struct ps_plan){0};
-	if ((status = ps_launcher_apply(settings, roles)) || (status = make_hello(settings, roles, &plan->hello)) ||
+	if (roles == TIL_PS_READER)
+		ignore(settings, (const char *[]){"workers", "servers", "rank", "elastic", "checkpoint-dir",
+		                                  "checkpoint-every", "runtime-dir", NULL});
+	if ((roles != TIL_PS_READER && (status = ps_launcher_apply(settings, roles))) ||
+	    (status = make_hello(settings, roles, &plan->hello)) ||
 	    (status = make_config(settings, &plan->hello, &plan->config)) || (status = read_address(settings, plan)))
 		return status;
 	if (plan->config.elastic && !plan->hello.servers)
@@ -163,6 +177,35 @@ int ps_plan_make(struct til_settings *settings, unsigned roles, struct ps_plan *
 		                "with `scheduler-listen` any process could host the scheduler; give each its `rank`");
 	plan->expected_host = name_expected_host(settings, &plan->hello, plan->config.servers);
 	return 0;
+}
+
+int ps_plan_make_serving(struct til_settings *settings, unsigned roles, struct ps_plan *plan)
+{
+	if (roles & ~(TIL_PS_SERVER | TIL_PS_SCHEDULER))
+		return til_fail(-EINVAL, "only servers and the scheduler can serve checkpoints");
+	if (!*til_settings_text(settings, "checkpoint-dir"))
+		return til_fail(-EINVAL, "serving checkpoints needs a `checkpoint-dir`");
+	ignore(settings, (const char *[]){"workers", "elastic", "checkpoint-every", NULL});
+
+	int status = ps_plan_make(settings, roles, plan);
+
+	if (status)
+		return status;
+	plan->hello.serves_checkpoints = true;
+	plan->hello.workers = PS_ANY_RANK;
+	plan->config.workers = 0;
+	plan->config.servers = (uint32_t)til_max(plan->config.servers, 1);
+	memcpy(plan->config.served_dir, plan->hello.checkpoints.dir, PS_PATH_SIZE);
+	*plan->config.checkpoints.dir = '\0';
+	return 0;
+}
+
+void ps_plan_listening_address(const struct ps_plan *plan, char ip[PS_ADDRESS_SIZE])
+{
+	char name[IF_NAMESIZE];
+
+	if (!ps_interface_with(plan->host, name, ip) && !ps_interface_with(plan->listen_host, name, ip))
+		*ip = '\0';
 }
 
 static bool names_an_interface(const struct til_settings *settings)
@@ -231,4 +274,11 @@ int ps_plan_choose_port(struct til_settings *settings, const struct ps_control_w
 	if (welcome->membership.one_host)
 		return is_auto ? til_settings_set(settings, "profile", "local") : 0;
 	return choose_interface(settings, own_address);
+}
+
+bool ps_plan_has_network_port(const struct til_settings *settings)
+{
+	const char *profile = til_settings_text(settings, "profile");
+
+	return strcmp(profile, "auto") ? strcmp(profile, "local") != 0 : *til_settings_text(settings, "interface");
 }

@@ -27,11 +27,17 @@ struct ps_plan {
 
 /* Also fills in the @settings that the launcher's variables imply. */
 int ps_plan_make(struct til_settings *settings, unsigned roles, struct ps_plan *plan);
+/* The same for a process of a job that serves checkpoints. */
+int ps_plan_make_serving(struct til_settings *settings, unsigned roles, struct ps_plan *plan);
+/* The IP address at which other hosts reach the scheduler, if it is one of this host's. Otherwise "". */
+void ps_plan_listening_address(const struct ps_plan *plan, char ip[PS_ADDRESS_SIZE]);
 /*
  * Set `profile`, `interface` or `address`, if the user has not, now that it is known whether the job spans hosts.
  * @own_address is the local IP address of the connection to the scheduler, or "".
  */
 int ps_plan_choose_port(struct til_settings *settings, const struct ps_control_welcome *welcome,
                         const char *own_address);
+/* Call it after ps_plan_choose_port(). */
+bool ps_plan_has_network_port(const struct til_settings *settings);
 
 #endif

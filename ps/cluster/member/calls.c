@@ -9,6 +9,7 @@
 #include <string.h>
 
 #define INTERRUPT_POLL_NS (50 * PS_MILLISECOND)
+#define FIND_AGAIN_NS (20 * PS_MILLISECOND)
 #define CAUSE_WAIT_NS (1000 * PS_MILLISECOND)
 #define EXIT_NOTICE_NS (500 * PS_MILLISECOND)
 #define WAITING_EVENT_NS (20 * PS_MILLISECOND)
@@ -253,6 +254,43 @@ int ps_member_drop_table(struct ps_member *member, uint32_t id)
 	return ask(member, (struct ps_message){.type = PS_ASK_TO_DROP_TABLE, .number = id}, NULL);
 }
 
+static int ask_for_spec(struct ps_member *member, struct ps_message message, uint64_t *id, struct ps_table_spec *spec)
+{
+	struct ps_bytes body = {0};
+	int status = ask_for_body(member, message, id, &body);
+
+	if (!status && (!ps_code_spec(&(struct ps_codec){.next = body.data, .left = body.end}, spec) ||
+	                *id >= PS_MAX_TABLES || ps_spec_check(spec)))
+		status = til_fail(-EPROTO, "the scheduler's table definition is malformed");
+	ps_bytes_free(&body);
+	return status;
+}
+
+/* A reader asks again and again, so that the scheduler need keep nothing for it. */
+int ps_member_find_table(struct ps_member *member, const char *name, uint64_t wait_ns, struct ps_served_table *table)
+{
+	struct ps_message message = {.type = PS_FIND_TABLE, .body = name, .bytes = strlen(name)};
+	uint64_t began_ns = til_clock_ns(), id = 0, timeout_ns = til_max(wait_ns, member->plan.config.timeout_ns);
+	int status;
+
+	while ((status = ask_for_spec(member, message, &id, &table->spec)) == -EAGAIN || status == -ENOENT) {
+		if (status == -ENOENT && til_clock_ns() - began_ns >= wait_ns)
+			return status;
+		if (status == -EAGAIN && til_clock_ns() - began_ns >= timeout_ns)
+			return til_fail(-ETIMEDOUT, "timed out after %g s: %s; the `timeout` setting allows more",
+			                ps_seconds(timeout_ns), til_last_error());
+		pthread_mutex_lock(&member->lock);
+		status = ps_member_wait(member, &(bool){false}, deadline_after(FIND_AGAIN_NS));
+		if (status == -EAGAIN && is_interrupted(member))
+			status = til_fail(-EINTR, "interrupted");
+		pthread_mutex_unlock(&member->lock);
+		if (status != -EAGAIN)
+			return status;
+	}
+	table->id = (uint32_t)id;
+	return status;
+}
+
 int ps_member_barrier(struct ps_member *member, unsigned roles, unsigned calls, uint64_t timeout_ns)
 {
 	if (!roles || roles > PS_ALL_ROLES)
@@ -333,6 +371,12 @@ const struct ps_checkpoint_stats *ps_member_checkpoint_stats(const struct ps_mem
 	return member->scheduler_thread && *member->welcome.checkpoint_dir
 	               ? ps_scheduler_thread_checkpoint_stats(member->scheduler_thread)
 	               : NULL;
+}
+
+const uint64_t *ps_member_skipped_checkpoints(const struct ps_member *member)
+{
+	return member->scheduler_thread ? &ps_scheduler_thread_checkpoint_stats(member->scheduler_thread)->failed
+	                                : NULL;
 }
 
 void ps_member_checkpoint_held(struct ps_member *member, uint32_t order, uint64_t step, const struct ps_round *rounds,

@@ -72,6 +72,7 @@ static bool on_welcome(struct ps_member *member, const struct ps_message *messag
 
 	if (member->welcomed || !ps_code_welcome(&codec, &member->welcome) || info->worker_capacity > PS_MAX_WORKERS ||
 	    info->worker_count > info->worker_capacity || info->server_count > PS_MAX_SERVERS ||
+	    info->reader_capacity > PS_MAX_READERS || (info->is_reader && info->reader_rank >= info->reader_capacity) ||
 	    info->worker_rank < -1 || info->worker_rank >= (int)info->worker_capacity || info->server_rank < -1 ||
 	    info->server_rank >= (int)info->server_count || !info->shard_count ||
 	    info->shard_count > PS_VIRTUAL_SHARDS || (uint64_t)info->first_shard + info->own_shards > info->shard_count)
@@ -136,6 +137,21 @@ static void on_end(struct ps_member *member)
 	member->ended = true;
 	pthread_cond_broadcast(&member->changed);
 	pthread_mutex_unlock(&member->lock);
+}
+
+static bool on_reader_presence(struct ps_member *member, const struct ps_message *message)
+{
+	const struct ps_membership *info = &member->welcome.membership;
+
+	if (!info->own_shards || message->rank >= info->reader_capacity || message->number > PS_WORKER_DIED)
+		return false;
+	member->events.presence(member->events.context, info->worker_capacity + message->rank,
+	                        (enum ps_presence)message->number, (uint32_t)message->status);
+	if (message->id)
+		ps_control_send(
+		        member,
+		        &(struct ps_message){.type = PS_PRESENCE_SEEN, .role = TIL_PS_READER, .rank = message->rank});
+	return true;
 }
 
 static bool on_presence(struct ps_member *member, const struct ps_message *message)
@@ -215,11 +231,14 @@ static bool act_in_job(struct ps_member *member, const struct ps_message *messag
 	case PS_HOSTS:
 		return on_hosts(member, message);
 	case PS_PRESENCE:
-		return on_presence(member, message);
+		return (message->role == TIL_PS_READER ? on_reader_presence : on_presence)(member, message);
 	case PS_MAKE_TABLE:
 	case PS_DROP_TABLE:
 	case PS_CUT:
 		return info->own_shards && message->bytes <= PS_MAX_SHORT_BODY && on_task(member, message);
+	case PS_LOAD:
+	case PS_SWITCH:
+		return info->own_shards && member->plan.hello.serves_checkpoints && on_task(member, message);
 	case PS_HOLD:
 	case PS_ADVANCE:
 	case PS_RELEASE:

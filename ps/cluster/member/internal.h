@@ -29,6 +29,7 @@ struct ps_member {
 	int fd;
 	int wake_fd;
 	uint64_t heartbeat_ns;
+	bool has_network_port;
 	pthread_t control_thread;
 	bool has_control_thread;
 
@@ -64,7 +65,7 @@ struct ps_member {
 	struct ps_control_request checkpoint;
 	atomic_bool has_sent_state;
 
-	struct ps_bytes tasks; /* MAKE_TABLE and CUT messages, queued for the background thread. */
+	struct ps_bytes tasks; /* Messages that are queued for the background thread. */
 	pthread_cond_t tasks_changed;
 	pthread_t background_thread;
 	bool has_background_thread;

@@ -30,7 +30,7 @@ struct ps_member *ps_member_new(const struct til_ps_options *options)
 
 static int adopt_job_settings(struct ps_member *member, struct til_settings *settings)
 {
-	const struct ps_control_welcome *welcome = &member->welcome;
+	struct ps_control_welcome *welcome = &member->welcome;
 
 	/* This process's own `checkpoint-dir` wins, because its host may mount the shared folder elsewhere. */
 	const char *dir =
@@ -39,7 +39,14 @@ static int adopt_job_settings(struct ps_member *member, struct til_settings *set
 
 	if (status || member->plan.hello.roles == TIL_PS_SCHEDULER)
 		return status;
-	return ps_plan_choose_port(settings, welcome, member->plan.hello.from_address);
+	/* Readers may come from wherever the scheduler can be reached, even if all the servers are on one host. */
+	if (member->plan.hello.serves_checkpoints && !*welcome->scheduler_address)
+		ps_plan_listening_address(&member->plan, welcome->scheduler_address);
+	if (member->plan.hello.serves_checkpoints && *welcome->scheduler_address)
+		welcome->membership.one_host = false;
+	status = ps_plan_choose_port(settings, welcome, member->plan.hello.from_address);
+	member->has_network_port = ps_plan_has_network_port(settings);
+	return status;
 }
 
 /* Records how far joining has come, so that `tillite run` knows if the job still waits for a process that exited. */
@@ -56,8 +63,9 @@ static void create_marker(const struct til_settings *settings, const char *mark,
 
 static int enter(struct ps_member *member, struct til_settings *settings)
 {
-	int status =
-	        ps_plan_make(settings, member->options.roles ? member->options.roles : TIL_PS_WORKER, &member->plan);
+	unsigned roles = member->options.roles ? member->options.roles : TIL_PS_WORKER;
+	int status = (member->options.serves_checkpoints ? ps_plan_make_serving : ps_plan_make)(settings, roles,
+	                                                                                        &member->plan);
 
 	if (status)
 		return status;
@@ -112,9 +120,10 @@ int ps_member_start(struct ps_member *member, const char *endpoint_address, cons
 	}
 	pthread_mutex_lock(&member->lock);
 	member->started = true;
-	ps_control_send_locked(
-	        member,
-	        &(struct ps_message){.type = PS_START, .body = endpoint_address, .bytes = strlen(endpoint_address)});
+	ps_control_send_locked(member, &(struct ps_message){.type = PS_START,
+	                                                    .status = !member->has_network_port,
+	                                                    .body = endpoint_address,
+	                                                    .bytes = strlen(endpoint_address)});
 	int status = ps_member_wait(member, &member->has_hosts, TIL_NEVER);
 
 	pthread_mutex_unlock(&member->lock);

@@ -25,6 +25,9 @@ struct ps_membership {
 	int server_rank; /* Or -1. */
 	uint32_t worker_count;
 	uint32_t worker_capacity; /* Ranks stay below it; above worker_count only in an elastic job. */
+	uint32_t reader_capacity;
+	uint32_t reader_rank;
+	bool is_reader;
 	uint32_t server_count;
 	uint32_t shard_count; /* The lcores of all servers in rank order or, with no server, one per worker. */
 	uint32_t first_shard; /* This process hosts own_shards from here. */
@@ -52,6 +55,12 @@ struct ps_host {
 	uint32_t shard_count;
 };
 
+/* A table of a checkpoint that is served. It keeps its id from one checkpoint to the next, while its shape stays. */
+struct ps_served_table {
+	struct ps_table_spec spec;
+	uint32_t id;
+};
+
 enum ps_presence {
 	PS_WORKER_JOINED,
 	PS_WORKER_LEFT,
@@ -66,7 +75,10 @@ struct ps_member_events {
 	void *context;
 	/* The job is over, or has dropped this worker: @why names the node and the cause. */
 	void (*failed)(void *context, const char *why);
-	/* On hosts. A joining worker's connections come only after this has returned. */
+	/*
+	 * On hosts. A joining worker's connections come only after this has returned. Readers are announced here too,
+	 * with ranks from worker_capacity on.
+	 */
 	void (*presence)(void *context, uint32_t rank, enum ps_presence presence, uint32_t incarnation);
 	/* On hosts, background thread: create the table on each own shard. Returns 1 if it @restores it. */
 	int (*create_table)(void *context, uint32_t id, const struct ps_table_spec *spec, bool restores);
@@ -91,6 +103,14 @@ struct ps_member_events {
 	 * An error ends that wait.
 	 */
 	int (*waiting)(void *context, bool for_checkpoint);
+
+	/* In a job that serves checkpoints, on the background thread. Load one beside the one that is being served. */
+	int (*serving_load)(void *context, uint64_t number, uint32_t version, const struct ps_served_table *tables,
+	                    uint32_t count);
+	/* Serve the loaded checkpoint if @adopts, and otherwise discard it. */
+	void (*serving_switch)(void *context, bool adopts);
+	/* Free the tables that are no longer served. Returns true if some are still in use, to be called again soon. */
+	bool (*serving_free_old)(void *context);
 };
 
 /* The member whose user's callback this thread is running, or NULL. Closing it there would wait for that callback. */
@@ -141,6 +161,8 @@ bool ps_member_is_present(struct ps_member *member, enum til_ps_role role, int r
 int ps_member_open_table(struct ps_member *member, const struct ps_table_spec *spec, uint32_t *id);
 /* Wait until every host has destroyed the table. Its id is never used again. */
 int ps_member_drop_table(struct ps_member *member, uint32_t id);
+/* On a reader: look a table up, waiting up to @wait_ns for it to exist. */
+int ps_member_find_table(struct ps_member *member, const char *name, uint64_t wait_ns, struct ps_served_table *table);
 int ps_member_barrier(struct ps_member *member, unsigned roles, unsigned calls, uint64_t timeout_ns);
 void ps_member_on_mail(struct ps_member *member, til_ps_mail_fn *handler, void *context);
 int ps_member_mail(struct ps_member *member, enum til_ps_role role, int rank, const void *data, size_t bytes);
@@ -163,5 +185,7 @@ int ps_member_fetch_state(struct ps_member *member, void **state, size_t *bytes,
 int ps_member_saved_seed(struct ps_member *member, const char *table, uint64_t *seed);
 /* NULL unless the scheduler is in this process and the job has a checkpoint-dir. */
 const struct ps_checkpoint_stats *ps_member_checkpoint_stats(const struct ps_member *member);
+/* The counter of checkpoints that could not be served. NULL unless the scheduler is in this process. */
+const uint64_t *ps_member_skipped_checkpoints(const struct ps_member *member);
 
 #endif

@@ -10,7 +10,8 @@
 
 static bool is_well_formed(const struct ps_control_hello *hello)
 {
-	return hello->roles && !(hello->roles & ~PS_ALL_ROLES) && hello->lcores && hello->lcores <= PS_VIRTUAL_SHARDS &&
+	return hello->roles && (!(hello->roles & ~PS_ALL_ROLES) || hello->roles == TIL_PS_READER) && hello->lcores &&
+	       hello->lcores <= PS_VIRTUAL_SHARDS &&
 	       (hello->workers == PS_ANY_RANK || (hello->workers && hello->workers <= PS_MAX_WORKERS)) &&
 	       (hello->servers == PS_ANY_RANK || hello->servers <= PS_MAX_SERVERS) &&
 	       (!*hello->checkpoints.dir || *hello->checkpoints.dir == '/');
@@ -98,6 +99,8 @@ static int check_shape(const struct ps_scheduler *scheduler, const struct ps_con
 		return til_fail(-EINVAL,
 		                "it expects %u servers and the job has %u; give every process the same `servers`",
 		                hello->servers, config->servers);
+	if (ps_serves_checkpoints(scheduler))
+		return 0;
 	/* A worker may name the folder only if the job has a token: otherwise anyone could make the servers write. */
 	if (*hello->checkpoints.dir && !*config->checkpoints.dir && (newcomer || !*config->token))
 		return til_fail(-EINVAL, "it has a `checkpoint-dir` and the scheduler has none; set it on %s too",
@@ -119,7 +122,7 @@ static int admit_initial_member(struct ps_scheduler *scheduler, const struct ps_
 	if (status)
 		return status;
 	config->workers = workers;
-	if (!*config->checkpoints.dir && *hello->checkpoints.dir)
+	if (!*config->checkpoints.dir && *hello->checkpoints.dir && !ps_serves_checkpoints(scheduler))
 		config->checkpoints = hello->checkpoints;
 	return 0;
 }
@@ -167,7 +170,18 @@ static int refuse_unforeseen_server(struct ps_scheduler *scheduler, const struct
 	return til_fail(-EINVAL, "%s %s", scheduler->local_name, cause);
 }
 
-/* Returns a negative errno to refuse, the rank of a worker that joins a running job, or else 0. */
+static int check_purpose(const struct ps_scheduler *scheduler, const struct ps_control_hello *hello)
+{
+	if (ps_serves_checkpoints(scheduler) && (!hello->serves_checkpoints || hello->roles & TIL_PS_WORKER))
+		return til_fail(-EINVAL, "the job there serves checkpoints, so it takes only readers and servers with "
+		                         "--serve; give a training job another `scheduler` address");
+	if (!ps_serves_checkpoints(scheduler) && hello->serves_checkpoints)
+		return til_fail(-EINVAL, "the job there is a training job; give servers with --serve another "
+		                         "`scheduler` address");
+	return 0;
+}
+
+/* Returns a negative errno to refuse, the rank of a reader or of a worker that joins a running job, or else 0. */
 static int admit(struct ps_scheduler *scheduler, const struct ps_control_peer *peer,
                  const struct ps_control_hello *hello)
 {
@@ -175,6 +189,10 @@ static int admit(struct ps_scheduler *scheduler, const struct ps_control_peer *p
 
 	if (!same_token(&scheduler->config, hello))
 		return til_fail(-EACCES, "its job token is wrong; give every process the same `token` (TILLITE_TOKEN)");
+	if (hello->roles == TIL_PS_READER)
+		return ps_readers_admit(scheduler, hello);
+	if (check_purpose(scheduler, hello))
+		return -EINVAL;
 	if (hello->roles & TIL_PS_SERVER && scheduler->config.servers_assumed && scheduler->phase < PS_JOB_ENDED)
 		return refuse_unforeseen_server(scheduler, hello);
 	if (hello->roles & TIL_PS_SCHEDULER && peer != scheduler->local)
@@ -202,15 +220,21 @@ void ps_control_peer_set_source(struct ps_control_peer *peer, const char *addres
 }
 
 /* This refuses nobody, since the data may go by another way, as when only the scheduler is behind a load balancer. */
-static void note_translation(struct ps_scheduler *scheduler, const char *sent, const char *arrived)
+static void note_translation(char words[PS_TRANSLATION_SIZE], const char *sent, const char *arrived)
 {
 	/* A link-local address ends in the name of an interface, which differs between hosts. */
 	if (*sent && *arrived && !strchr(sent, '%') && strcmp(sent, arrived) != 0)
-		snprintf(scheduler->translation, sizeof(scheduler->translation),
+		snprintf(words, PS_TRANSLATION_SIZE,
 		         "address translation (NAT): %s becomes %s on the way to the scheduler, and RoCEv2 needs a "
 		         "route "
 		         "without NAT; ",
 		         sent, arrived);
+}
+
+void ps_admission_note_translation(const struct ps_control_peer *peer, char words[PS_TRANSLATION_SIZE])
+{
+	note_translation(words, peer->hello.from_address, peer->source);
+	note_translation(words, peer->hello.to_address, peer->address);
 }
 
 static void record(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const struct ps_control_hello *hello)
@@ -226,9 +250,10 @@ static void record(struct ps_scheduler *scheduler, struct ps_control_peer *peer,
 	peer->join_warning_ns = hello->roles & TIL_PS_WORKER
 	                                ? ps_after(scheduler->now_ns, scheduler->config.slow_warning_ns)
 	                                : TIL_NEVER;
+	if (ps_peer_is_reader(peer))
+		return;
 	ps_peer_set_name(scheduler, peer);
-	note_translation(scheduler, hello->from_address, peer->source);
-	note_translation(scheduler, hello->to_address, peer->address);
+	ps_admission_note_translation(peer, scheduler->translation);
 	if (*peer->address && !*scheduler->address)
 		memcpy(scheduler->address, peer->address, sizeof(peer->address));
 }
@@ -318,7 +343,9 @@ bool ps_admission_hello(struct ps_scheduler *scheduler, struct ps_control_peer *
 	        (struct ps_message){.type = PS_ACCEPTED,
 	                            .number = scheduler->config.heartbeat_timeout_ns / PS_HEARTBEATS_PER_TIMEOUT},
 	        scheduler->local_name);
-	if (scheduler->phase == PS_JOB_GATHERING)
+	if (ps_peer_is_reader(peer))
+		ps_readers_welcome(scheduler, peer, (uint32_t)rank);
+	else if (scheduler->phase == PS_JOB_GATHERING)
 		gather(scheduler, peer);
 	else
 		ps_startup_welcome_newcomer(scheduler, peer, (uint32_t)rank);

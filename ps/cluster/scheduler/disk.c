@@ -30,6 +30,8 @@ void ps_disk_job_run(struct ps_disk_job *job, atomic_int *lock)
 	job->status = 0;
 	if (job->task == PS_DISK_FIND_NEWEST)
 		job->status = open_folder(job, lock);
+	else if (job->task == PS_DISK_FOLLOW)
+		job->status = ps_follower_look(job->follower, job->served_dir, &job->summary);
 	else if (job->task == PS_DISK_PREPARE)
 		job->status = ps_checkpoint_prepare(dir, &job->summary.number);
 	else if (job->task == PS_DISK_COMMIT)

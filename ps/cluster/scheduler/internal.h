@@ -34,6 +34,8 @@ struct ps_control_peer {
 	unsigned roles; /* A worker that leaves loses that role. */
 	int worker_rank;
 	int server_rank;
+	uint32_t reader_rank;
+	uint64_t missed_table_ns; /* When a reader first asked for a table that is not served, or 0. */
 	uint32_t first_shard;
 	uint32_t own_shards;
 	uint32_t busy_threads_on_host;
@@ -43,6 +45,8 @@ struct ps_control_peer {
 	bool exiting;
 	int exit_status;
 	char endpoint_address[TIL_CARD_MAX];
+	bool has_network_port;
+	bool is_loading; /* It has been sent LOAD or SWITCH, and has not answered. */
 
 	bool in_barrier; /* Used only while listing the nodes that a barrier waits for. */
 	uint32_t leave_request;
@@ -76,6 +80,13 @@ struct ps_worker_slot {
 	uint64_t step;
 	struct ps_position position;
 	struct ps_state *attached; /* Or NULL. */
+};
+
+/* One reader's rank, which the next reader reuses. */
+struct ps_reader_slot {
+	struct ps_control_peer *peer; /* Or NULL. */
+	uint32_t incarnation;
+	uint32_t unconfirmed_hosts; /* Hosts that have yet to confirm that they expect its connections. */
 };
 
 /* A request that is owed a reply. */
@@ -179,6 +190,38 @@ struct ps_checkpointer {
 	struct ps_waiters next_waiters; /* Requests that came after the cut, and so need the next checkpoint. */
 };
 
+enum ps_serving_phase {
+	PS_SERVING_IDLE,
+	PS_SERVING_LOOKING,
+	PS_SERVING_LOADING,
+	PS_SERVING_SWITCHING
+};
+
+struct ps_served_checkpoint {
+	uint64_t number; /* 0 for none. */
+	uint64_t step;
+	struct ps_served_table *tables; /* In the order of their names. */
+	uint32_t table_count;
+	uint32_t next_id; /* Ids are never reused, because a reader may still hold an old one. */
+};
+
+/* The state of a job that serves checkpoints. */
+struct ps_serving {
+	enum ps_serving_phase phase;
+	struct ps_follower follower; /* The disk job's, while one runs. */
+	struct ps_served_checkpoint served;
+	struct ps_served_checkpoint next;
+	uint32_t version;
+	uint32_t awaited_count;
+	uint64_t look_at_ns;
+	uint64_t look_began_ns;
+	uint64_t known_ns; /* When the latest look that has ended began. */
+	bool has_looked;
+	bool found_none;         /* The latest look found nothing new. */
+	bool is_unreadable;      /* The latest look failed. */
+	char why[TIL_ERROR_MAX]; /* Why a host could not load the next checkpoint, or "". */
+};
+
 /* Who has joined so far, while the job is in PS_JOB_GATHERING. */
 struct ps_gathering {
 	uint32_t workers; /* Logical ones. */
@@ -225,6 +268,7 @@ struct ps_scheduler {
 	uint32_t unstarted;
 	struct ps_worker_slot *workers;
 	struct ps_control_peer **servers;
+	struct ps_reader_slot *readers; /* config.max_readers of them, once the first has come. */
 
 	bool one_machine;
 	bool one_host;
@@ -233,20 +277,32 @@ struct ps_scheduler {
 	struct ps_barrier barriers[PS_ALL_ROLES + 1]; /* By the set of roles. */
 	struct ps_registry registry;
 	struct ps_checkpointer checkpointer;
+	struct ps_serving serving;
 	struct ps_checkpoint_summary restored;
 	struct ps_disk_job disk;
 	bool disk_wanted;
 };
 
+static inline bool ps_peer_is_reader(const struct ps_control_peer *peer)
+{
+	return peer->hello.roles == TIL_PS_READER;
+}
+
+static inline bool ps_serves_checkpoints(const struct ps_scheduler *scheduler)
+{
+	return *scheduler->config.served_dir;
+}
+
+/* Readers are not among the nodes. */
 #define PS_FOREACH_NODE(peer, scheduler)                                                                               \
 	TAILQ_FOREACH (peer, &(scheduler)->peers, link)                                                                \
-		if ((peer)->admitted)
+		if ((peer)->admitted && !ps_peer_is_reader(peer))
 
 /* Whether the job can go on without this node. */
 static inline bool ps_peer_is_expendable(const struct ps_scheduler *scheduler, const struct ps_control_peer *peer)
 {
-	return scheduler->config.elastic && scheduler->config.servers && peer->hello.roles == TIL_PS_WORKER &&
-	       peer != scheduler->local;
+	return ps_peer_is_reader(peer) || (scheduler->config.elastic && scheduler->config.servers &&
+	                                   peer->hello.roles == TIL_PS_WORKER && peer != scheduler->local);
 }
 
 /* A handler returns false if the message breaks the protocol. */
@@ -277,6 +333,8 @@ struct ps_rank_list {
 	char text[200];
 };
 void ps_rank_list_add(struct ps_rank_list *list, const char *role, const bool *listed, uint32_t count);
+/* Add a table's name, while there is room, as in: "users", "items", ... */
+void ps_rank_list_add_name(struct ps_rank_list *list, const char *name);
 /* Name the nodes for which @listed returns true. */
 struct ps_rank_list ps_list_nodes(struct ps_scheduler *scheduler,
                                   bool (*listed)(const struct ps_control_peer *peer, const void *context),
@@ -287,12 +345,17 @@ ps_handler_fn ps_admission_hello, ps_admission_logical_workers;
 /* A node has gone before the job was complete. If it is @lost, the job does not wait for another in its place. */
 void ps_admission_gone(struct ps_scheduler *scheduler, const struct ps_control_peer *peer, bool lost);
 uint64_t ps_admission_tick(struct ps_scheduler *scheduler);
+/* Fill in @words, as for ps_membership.translation, if the peer's connection crosses NAT. */
+void ps_admission_note_translation(const struct ps_control_peer *peer, char words[PS_TRANSLATION_SIZE]);
 
 /* startup.c */
 void ps_peer_set_name(struct ps_scheduler *scheduler, struct ps_control_peer *peer);
 void ps_startup_begin(struct ps_scheduler *scheduler);
 void ps_startup_restored(struct ps_scheduler *scheduler);
 void ps_startup_welcome_newcomer(struct ps_scheduler *scheduler, struct ps_control_peer *peer, uint32_t rank);
+/* The WELCOME for @peer, as far as it is the same for every role. */
+struct ps_control_welcome ps_startup_describe_job(const struct ps_scheduler *scheduler,
+                                                  const struct ps_control_peer *peer);
 void ps_startup_send_hosts(struct ps_scheduler *scheduler, struct ps_control_peer *peer);
 ps_handler_fn ps_startup_started;
 /* The job no longer waits for one node to open its port. */
@@ -311,6 +374,25 @@ void ps_presence_announce_missing(struct ps_scheduler *scheduler);
 void ps_presence_check_end(struct ps_scheduler *scheduler);
 ps_handler_fn ps_presence_leave, ps_presence_seen;
 
+/* readers.c */
+/* Returns a negative errno to refuse a reader, or else its rank. */
+int ps_readers_admit(struct ps_scheduler *scheduler, const struct ps_control_hello *hello);
+void ps_readers_welcome(struct ps_scheduler *scheduler, struct ps_control_peer *peer, uint32_t rank);
+void ps_readers_started(struct ps_scheduler *scheduler, struct ps_control_peer *peer);
+void ps_readers_gone(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const char *how);
+/* The job is over: tell every reader @why. */
+void ps_readers_dismiss(struct ps_scheduler *scheduler, const char *why);
+ps_handler_fn ps_readers_seen, ps_readers_find_table;
+
+/* serving.c */
+ps_handler_fn ps_serving_load_done;
+void ps_serving_disk_done(struct ps_scheduler *scheduler);
+uint64_t ps_serving_tick(struct ps_scheduler *scheduler);
+/* As ps_registry_find(). */
+int ps_serving_find(const struct ps_scheduler *scheduler, struct ps_control_peer *reader, const char *name,
+                    struct ps_served_table *found);
+void ps_serving_free(struct ps_scheduler *scheduler);
+
 /* barriers.c */
 ps_handler_fn ps_barriers_enter, ps_barriers_withdraw;
 /* Call when a node has left: a barrier may now be complete, or impossible. */
@@ -319,6 +401,8 @@ uint64_t ps_barriers_tick(struct ps_scheduler *scheduler);
 
 /* tables.c */
 ps_handler_fn ps_registry_open, ps_registry_seed, ps_registry_made, ps_registry_drop, ps_registry_dropped;
+/* For a reader. Fails with -EAGAIN while the hosts are making the table, or with -ENOENT. */
+int ps_registry_find(const struct ps_registry *registry, const char *name, struct ps_served_table *found);
 void ps_registry_note_restored(struct ps_scheduler *scheduler);
 /* Have the hosts load the restored tables that no worker has opened. The next checkpoint would otherwise lack them. */
 void ps_registry_load_unopened(struct ps_scheduler *scheduler);

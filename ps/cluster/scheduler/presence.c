@@ -58,6 +58,8 @@ static void change_slot(struct ps_scheduler *scheduler, uint32_t rank, enum ps_s
 
 bool ps_presence_seen(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const struct ps_message *message)
 {
+	if (message->role == TIL_PS_READER)
+		return ps_readers_seen(scheduler, peer, message);
 	if (!peer->presences_unconfirmed || message->rank >= scheduler->worker_capacity ||
 	    !scheduler->workers[message->rank].unconfirmed_hosts)
 		return false;
@@ -151,6 +153,10 @@ void ps_presence_announce_missing(struct ps_scheduler *scheduler)
 
 void ps_presence_gone(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const char *how)
 {
+	if (ps_peer_is_reader(peer)) {
+		ps_readers_gone(scheduler, peer, how);
+		return;
+	}
 	forget(scheduler, peer);
 	if (is_needed(scheduler, peer)) {
 		ps_scheduler_fail(scheduler, -ECONNABORTED, "%s %s", peer->name, how);
@@ -181,5 +187,6 @@ void ps_presence_check_end(struct ps_scheduler *scheduler)
 	if (!ps_checkpointer_allows_end(scheduler))
 		return;
 	scheduler->phase = PS_JOB_ENDED;
+	ps_readers_dismiss(scheduler, "the job has ended, as its last worker has left");
 	ps_scheduler_broadcast(scheduler, &(struct ps_message){.type = PS_END});
 }

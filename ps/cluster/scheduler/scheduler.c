@@ -50,6 +50,7 @@ void ps_scheduler_free(struct ps_scheduler *scheduler)
 	}
 	ps_registry_free(&scheduler->registry);
 	ps_checkpointer_free(scheduler);
+	ps_serving_free(scheduler);
 	ps_checkpoint_summary_free(&scheduler->restored);
 	for (uint32_t rank = 0; scheduler->workers && rank < scheduler->worker_capacity; rank++) {
 		free(scheduler->workers[rank].position.data);
@@ -57,6 +58,7 @@ void ps_scheduler_free(struct ps_scheduler *scheduler)
 	}
 	free(scheduler->workers);
 	free(scheduler->servers);
+	free(scheduler->readers);
 	free(scheduler);
 }
 
@@ -143,6 +145,7 @@ void ps_scheduler_fail(struct ps_scheduler *scheduler, int status, const char *f
 	vsnprintf(why, sizeof(why), format, arguments);
 	va_end(arguments);
 	scheduler->phase = PS_JOB_FAILED;
+	ps_readers_dismiss(scheduler, why);
 	ps_scheduler_broadcast(
 	        scheduler,
 	        &(struct ps_message){.type = PS_FAILED, .status = status, .body = why, .bytes = strlen(why)});
@@ -212,7 +215,7 @@ static bool on_fail(struct ps_scheduler *scheduler, struct ps_control_peer *peer
 	char why[TIL_ERROR_MAX], how[TIL_ERROR_MAX];
 
 	snprintf(how, sizeof(how), "failed: %s", ps_message_text(message, why, sizeof(why)));
-	if (!message->status && ps_peer_is_expendable(scheduler, peer))
+	if (ps_peer_is_reader(peer) || (!message->status && ps_peer_is_expendable(scheduler, peer)))
 		ps_scheduler_disconnect(scheduler, peer, how);
 	else
 		ps_scheduler_fail(scheduler, -ECONNABORTED, "%s stopped the job: %s", peer->name, why);
@@ -254,14 +257,15 @@ static bool on_mail(struct ps_scheduler *scheduler, struct ps_control_peer *peer
 
 static const struct route {
 	ps_handler_fn *handler;
-	bool needs_start; /* The message is valid only from a node that has been sent HOSTS. */
+	bool needs_start;  /* The message is valid only from a node that has been sent HOSTS. */
+	bool from_readers; /* Readers may send it too. */
 } routes[PS_MESSAGE_TYPES] = {
-        [PS_HEARTBEAT] = {on_heartbeat},
+        [PS_HEARTBEAT] = {on_heartbeat, .from_readers = true},
         [PS_LOGICAL_WORKERS] = {ps_admission_logical_workers},
-        [PS_START] = {ps_startup_started},
-        [PS_GOODBYE] = {on_goodbye},
-        [PS_EXITING] = {on_exiting},
-        [PS_FAIL] = {on_fail},
+        [PS_START] = {ps_startup_started, .from_readers = true},
+        [PS_GOODBYE] = {on_goodbye, .from_readers = true},
+        [PS_EXITING] = {on_exiting, .from_readers = true},
+        [PS_FAIL] = {on_fail, .from_readers = true},
         [PS_DROP] = {on_drop, true},
         [PS_LEAVE] = {ps_presence_leave, true},
         [PS_BARRIER] = {ps_barriers_enter, true},
@@ -281,6 +285,8 @@ static const struct route {
         [PS_REACHED] = {ps_pause_reached, true},
         [PS_CUT_DONE] = {ps_checkpointer_cut_done, true},
         [PS_WRITTEN] = {ps_checkpointer_written, true},
+        [PS_FIND_TABLE] = {ps_readers_find_table, true, .from_readers = true},
+        [PS_LOAD_DONE] = {ps_serving_load_done, true},
 };
 
 static bool dispatch(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const struct ps_message *message)
@@ -291,6 +297,8 @@ static bool dispatch(struct ps_scheduler *scheduler, struct ps_control_peer *pee
 		return message->type == PS_HELLO && ps_admission_hello(scheduler, peer, message);
 	if (scheduler->phase == PS_JOB_FAILED)
 		return true;
+	if (ps_peer_is_reader(peer) && !route->from_readers)
+		return false;
 	return route->handler && (peer->has_hosts || !route->needs_start) && route->handler(scheduler, peer, message);
 }
 
@@ -309,7 +317,8 @@ void ps_scheduler_receive(struct ps_scheduler *scheduler, struct ps_control_peer
 	if (peer->in.broken)
 		ps_scheduler_disconnect(scheduler, peer, OUT_OF_MEMORY);
 	while (!peer->closing) {
-		int whole = ps_message_peek(&peer->in, peer->admitted ? PS_MAX_MAIL : PS_MAX_SHORT_BODY, &message);
+		bool may_mail = peer->admitted && !ps_peer_is_reader(peer);
+		int whole = ps_message_peek(&peer->in, may_mail ? PS_MAX_MAIL : PS_MAX_SHORT_BODY, &message);
 
 		if (!whole)
 			return;
@@ -351,7 +360,9 @@ uint64_t ps_scheduler_tick(struct ps_scheduler *scheduler, uint64_t now_ns)
 		next_ns = ps_admission_tick(scheduler);
 	if (scheduler->phase == PS_JOB_RESTORING || scheduler->phase == PS_JOB_STARTING)
 		next_ns = ps_startup_tick(scheduler);
-	if (scheduler->phase == PS_JOB_RUNNING) {
+	if (scheduler->phase == PS_JOB_RUNNING && ps_serves_checkpoints(scheduler)) {
+		next_ns = ps_serving_tick(scheduler);
+	} else if (scheduler->phase == PS_JOB_RUNNING) {
 		next_ns = ps_checkpointer_tick(scheduler);
 		ps_presence_check_end(scheduler);
 	}
@@ -377,6 +388,8 @@ void ps_scheduler_disk_done(struct ps_scheduler *scheduler, uint64_t now_ns)
 		scheduler->disk.summary = (struct ps_checkpoint_summary){0};
 		if (scheduler->phase == PS_JOB_RESTORING)
 			ps_startup_restored(scheduler);
+	} else if (scheduler->disk.task == PS_DISK_FOLLOW) {
+		ps_serving_disk_done(scheduler);
 	} else if (scheduler->phase == PS_JOB_RUNNING) {
 		ps_checkpointer_disk_done(scheduler);
 	}

@@ -2,7 +2,7 @@
 #ifndef PS_SCHEDULER_H
 #define PS_SCHEDULER_H
 
-#include "checkpoint/checkpoint.h"
+#include "checkpoint/follow.h"
 #include "cluster/message.h"
 
 struct ps_scheduler;
@@ -15,6 +15,7 @@ struct ps_scheduler_config {
 	uint32_t workers; /* PS_ANY_RANK: as the first worker says. */
 	uint32_t servers;
 	uint32_t max_workers; /* Of an elastic job; 0 for the default. */
+	uint32_t max_readers;
 	bool servers_assumed; /* `servers` is 0 only because the worker that hosts the scheduler was not told it. */
 	bool elastic;
 	uint64_t timeout_ns;
@@ -22,13 +23,15 @@ struct ps_scheduler_config {
 	uint64_t heartbeat_timeout_ns;
 	uint64_t slow_warning_ns;
 	struct ps_checkpoint_policy checkpoints;
+	char served_dir[PS_PATH_SIZE]; /* The folder of a job that serves checkpoints and has no workers; else "". */
 };
 
 enum ps_disk_task {
 	PS_DISK_FIND_NEWEST,
 	PS_DISK_PREPARE,
 	PS_DISK_COMMIT,
-	PS_DISK_DISCARD
+	PS_DISK_DISCARD,
+	PS_DISK_FOLLOW
 };
 
 /* A call of checkpoint.h that the scheduler wants made. It does not touch the job until ps_scheduler_disk_done(). */
@@ -36,6 +39,8 @@ struct ps_disk_job {
 	enum ps_disk_task task;
 	const struct ps_checkpoint_policy *policy;
 	struct ps_checkpoint_summary summary; /* FIND_NEWEST fills it in. PREPARE and DISCARD use only its number. */
+	struct ps_follower *follower;         /* For FOLLOW, which looks in @served_dir and fills in the summary. */
+	const char *served_dir;
 	char **receipts;
 	uint32_t shard_count;
 	int status;
@@ -45,7 +50,7 @@ struct ps_disk_job {
 /* Any thread may read these with til_counter_read(). */
 struct ps_checkpoint_stats {
 	uint64_t written;
-	uint64_t failed;
+	uint64_t failed;      /* To be written or, in a job that serves them, to be loaded. */
 	uint64_t duration_ns; /* Of the newest that was written. */
 	uint64_t age_ns;      /* Since the cut of that one, or else since the job started. */
 };

@@ -180,13 +180,14 @@ static void survey_machines(struct ps_scheduler *scheduler)
 	}
 }
 
-static void welcome_node(struct ps_scheduler *scheduler, struct ps_control_peer *peer, bool replacement)
+struct ps_control_welcome ps_startup_describe_job(const struct ps_scheduler *scheduler,
+                                                  const struct ps_control_peer *peer)
 {
-	struct ps_bytes body = {0};
 	struct ps_control_welcome welcome = {.membership = {.worker_rank = peer->worker_rank,
 	                                                    .server_rank = peer->server_rank,
 	                                                    .worker_count = scheduler->worker_count,
 	                                                    .worker_capacity = scheduler->worker_capacity,
+	                                                    .reader_capacity = scheduler->config.max_readers,
 	                                                    .server_count = scheduler->config.servers,
 	                                                    .shard_count = scheduler->shard_count,
 	                                                    .first_shard = peer->first_shard,
@@ -194,7 +195,6 @@ static void welcome_node(struct ps_scheduler *scheduler, struct ps_control_peer 
 	                                                    .busy_threads_on_host = peer->busy_threads_on_host,
 	                                                    .one_host = scheduler->one_host,
 	                                                    .elastic = scheduler->config.elastic,
-	                                                    .replacement = replacement,
 	                                                    .restored_number = scheduler->restored.number,
 	                                                    .restored_step = scheduler->restored.step}};
 
@@ -203,6 +203,15 @@ static void welcome_node(struct ps_scheduler *scheduler, struct ps_control_peer 
 	memcpy(welcome.membership.translation, scheduler->translation, PS_TRANSLATION_SIZE);
 	memcpy(welcome.scheduler_name, scheduler->local_name, PS_NAME_SIZE);
 	memcpy(welcome.scheduler_address, scheduler->address, PS_ADDRESS_SIZE);
+	return welcome;
+}
+
+static void welcome_node(struct ps_scheduler *scheduler, struct ps_control_peer *peer, bool replacement)
+{
+	struct ps_control_welcome welcome = ps_startup_describe_job(scheduler, peer);
+	struct ps_bytes body = {0};
+
+	welcome.membership.replacement = replacement;
 	memcpy(welcome.checkpoint_dir, scheduler->config.checkpoints.dir, PS_PATH_SIZE);
 	if (peer->worker_rank >= 0) {
 		const struct ps_position *position = &scheduler->workers[peer->worker_rank].position;
@@ -368,7 +377,10 @@ bool ps_startup_started(struct ps_scheduler *scheduler, struct ps_control_peer *
 		return false;
 	ps_message_text(message, peer->endpoint_address, sizeof(peer->endpoint_address));
 	peer->started = true;
-	if (scheduler->phase != PS_JOB_STARTING)
+	peer->has_network_port = !message->status;
+	if (ps_peer_is_reader(peer))
+		ps_readers_started(scheduler, peer);
+	else if (scheduler->phase != PS_JOB_STARTING)
 		ps_presence_newcomer_started(scheduler, peer);
 	else
 		ps_startup_count_down(scheduler);

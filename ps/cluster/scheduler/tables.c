@@ -34,6 +34,23 @@ static struct ps_registered_table *find(const struct ps_registry *registry, cons
 	return found ? *found : NULL;
 }
 
+int ps_registry_find(const struct ps_registry *registry, const char *name, struct ps_served_table *found)
+{
+	const struct ps_registered_table *table = find(registry, name);
+	struct ps_rank_list others = {""};
+
+	if (table && table->requested) {
+		*found = (struct ps_served_table){table->spec, table->id};
+		return table->hosts_to_answer ? til_fail(-EAGAIN, "the servers are still making table \"%s\"", name)
+		                              : 0;
+	}
+	for (uint32_t id = 0; id < registry->count; id++)
+		if (!registry->tables[id]->withdrawn)
+			ps_rank_list_add_name(&others, registry->tables[id]->spec.name);
+	return til_fail(-ENOENT, "the job has no table \"%s\"; its workers have opened %s", name,
+	                *others.text ? others.text : "none yet");
+}
+
 static int add(struct ps_registry *registry, const struct ps_table_spec *spec, const char *owner,
                struct ps_registered_table **result)
 {

@@ -108,6 +108,18 @@ void ps_rank_list_add(struct ps_rank_list *list, const char *role, const bool *l
 		append(list, " and %u more", unnamed);
 }
 
+void ps_rank_list_add_name(struct ps_rank_list *list, const char *name)
+{
+	size_t used = strlen(list->text);
+
+	if (used && list->text[used - 1] == '.')
+		return;
+	if (used + strlen(name) + sizeof(", \"\", ...") > sizeof(list->text))
+		append(list, ", ...");
+	else
+		append(list, "%s\"%s\"", used ? ", " : "", name);
+}
+
 struct ps_rank_list ps_list_nodes(struct ps_scheduler *scheduler,
                                   bool (*listed)(const struct ps_control_peer *peer, const void *context),
                                   const void *context)

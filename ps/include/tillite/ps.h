@@ -33,7 +33,8 @@ struct til_ps_request;
 enum til_ps_role {
 	TIL_PS_SCHEDULER = 1,
 	TIL_PS_SERVER = 2,
-	TIL_PS_WORKER = 4
+	TIL_PS_WORKER = 4,
+	TIL_PS_READER = 8 /**< Combines with no other role, and takes part in no barrier. See ps_reader.h. */
 };
 
 struct til_ps_options {
@@ -48,6 +49,8 @@ struct til_ps_options {
 	 * for. Polled while joining, with interrupted_context. NULL means one.
 	 */
 	unsigned (*worker_seats)(void *context);
+	/** For servers and the scheduler: the job has no workers, and serves its `checkpoint-dir` to readers. */
+	bool serves_checkpoints;
 };
 
 /** Join the job that the settings or the launcher describe, and wait for its other nodes. @p options may be NULL. */

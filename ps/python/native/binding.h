@@ -62,6 +62,7 @@ void requests_reap(struct job *job, bool all);
 
 PyObject *job_open(PyObject *module, PyObject *arguments);
 PyObject *job_open_table(struct job *job, PyObject *arguments);
+PyObject *job_find_table(struct job *job, PyObject *arguments);
 PyObject *job_set_learning_rate(struct job *job, PyObject *arguments);
 PyObject *job_table_address(struct job *job, PyObject *capsule);
 PyObject *job_drop_table(struct job *job, PyObject *arguments);

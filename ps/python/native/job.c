@@ -93,7 +93,7 @@ PyObject *job_open(PyObject *module, PyObject *arguments)
 	PyObject *overrides;
 
 	(void)module;
-	if (!PyArg_ParseTuple(arguments, "O!", &PyDict_Type, &overrides))
+	if (!PyArg_ParseTuple(arguments, "O!|I", &PyDict_Type, &overrides, &options.roles))
 		return NULL;
 
 	struct til_settings *settings = settings_with(overrides);
@@ -318,6 +318,7 @@ static PyMethodDef methods[] = {
         {"register", (PyCFunction)job_register, METH_VARARGS, NULL},
         {"unregister", (PyCFunction)job_unregister, METH_VARARGS, NULL},
         {"open_table", (PyCFunction)job_open_table, METH_VARARGS, NULL},
+        {"find_table", (PyCFunction)job_find_table, METH_VARARGS, NULL},
         {"set_learning_rate", (PyCFunction)job_set_learning_rate, METH_VARARGS, NULL},
         {"table_address", (PyCFunction)job_table_address, METH_O, NULL},
         {"drop_table", (PyCFunction)job_drop_table, METH_VARARGS, NULL},

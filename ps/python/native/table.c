@@ -1,6 +1,8 @@
 /* The blocking calls on tables. */
 #include "binding.h"
 
+#include <tillite/ps_reader.h>
+
 #define TABLE_CAPSULE "tillite.table"
 
 int table_from_capsule(PyObject *capsule, void *table)
@@ -36,6 +38,24 @@ PyObject *job_open_table(struct job *job, PyObject *arguments)
 	if (!nogil_end(&nogil, status))
 		return NULL;
 	return Py_BuildValue("NN", PyCapsule_New(table, TABLE_CAPSULE, NULL), PyBool_FromLong(restored));
+}
+
+/* (handle, type, length, row length) */
+PyObject *job_find_table(struct job *job, PyObject *arguments)
+{
+	unsigned long long wait_ns;
+	struct til_ps_table *table;
+	struct nogil nogil;
+	const char *name;
+
+	if (!PyArg_ParseTuple(arguments, "sK", &name, &wait_ns) || !nogil_begin(&nogil, job, true) ||
+	    !nogil_end(&nogil, til_ps_table_find(nogil.ps, name, wait_ns, &table)))
+		return NULL;
+
+	const struct til_ps_table_options *options = til_ps_table_describe(table);
+
+	return Py_BuildValue("NiKI", PyCapsule_New(table, TABLE_CAPSULE, NULL), options->type,
+	                     (unsigned long long)options->length, options->row_length);
 }
 
 PyObject *job_set_learning_rate(struct job *job, PyObject *arguments)

@@ -5,12 +5,13 @@ from .checkpoint import Rows, read_checkpoint, read_state
 from .errors import Error, InvalidArgument, JobFailed, Timeout
 from .job import Job
 from .options import FTRL, SGD, Adagrad, Adam, AdamW, Assign, Mean, Normal, Optimizer, Sum, Uniform
+from .reader import Reader
 from .request import Request
 from .table import DenseTable, SparseTable, Table
 
 __version__ = _core.version
 __all__ = [
     "Adagrad", "Adam", "AdamW", "Assign", "DenseTable", "Error", "FTRL", "InvalidArgument", "Job", "JobFailed", "Mean",
-    "Normal", "Optimizer", "Request", "Rows", "SGD", "SparseTable", "Sum", "Table", "Timeout", "Uniform",
+    "Normal", "Optimizer", "Reader", "Request", "Rows", "SGD", "SparseTable", "Sum", "Table", "Timeout", "Uniform",
     "RandomState", "read_checkpoint", "read_state",
 ]

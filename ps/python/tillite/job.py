@@ -37,13 +37,13 @@ def _setting_text(value: Setting) -> str:
     return os.fspath(value) if isinstance(value, os.PathLike) else str(value)
 
 
-def _open(settings: dict[str, Setting]) -> _core.Job:
+def _open(settings: dict[str, Setting], roles: int = 0, caller: str = "Job") -> _core.Job:
     try:
-        return _core.open({name.replace("_", "-"): _setting_text(value) for name, value in settings.items()})
+        return _core.open({name.replace("_", "-"): _setting_text(value) for name, value in settings.items()}, roles)
     except Error as error:
         # The library blames a setting that a program has set on the command-line flag of that name.
         for name in settings:
-            error.args = (str(error).replace(f"--{name.replace('_', '-')}:", f"Job({name}=...):"),)
+            error.args = (str(error).replace(f"--{name.replace('_', '-')}:", f"{caller}({name}=...):"),)
         raise
 
 

@@ -22,7 +22,7 @@ shared_module('_core',
 foreach file : ['__init__.py', '_core.pyi', '_lasting.py', '_memory.py', '_programs.py', '_torch_backward.py',
                 '_torch_collection.py', '_torch_jagged.py', '_torch_prefetch.py',
                 '_torch_modules.py', '_torch_optimizer.py', 'checkpoint.py', 'errors.py', 'job.py', 'options.py',
-                '_attached.py', '_state.py', 'py.typed', 'request.py', 'table.py', 'torch.py']
+                '_attached.py', '_state.py', 'py.typed', 'reader.py', 'request.py', 'table.py', 'torch.py']
   custom_target(input: file, output: file, command: ['cp', '@INPUT@', '@OUTPUT@'],
     install: true,
     install_dir: package_dir,

@@ -16,6 +16,7 @@ from .request import Request, nanoseconds
 
 if TYPE_CHECKING:
     from .job import Job
+    from .reader import Reader
 
 Consistency = Literal["sync", "async", "stale"]
 
@@ -84,6 +85,11 @@ class Table:
         except InvalidArgument as error:
             error.args = (with_python_names(str(error), name),)
             raise
+
+    def _attach(self, reader: Reader, name: str, dtype: str, handle: object) -> None:
+        """In place of __init__(), for a table that a reader has found. It keeps the reader open."""
+        self.name, self.dtype, self._label = name, dtype, f'table "{name}"'
+        self._reader, self._job, self._handle = reader, reader._native, handle
 
     def __deepcopy__(self, memo: object) -> Table:
         """A copy of a model shares its tables."""

@@ -1,0 +1,1 @@
+executable('passing-readers', 'passing_readers.c', dependencies: tillite_ps_dep)
