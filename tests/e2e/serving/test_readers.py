@@ -42,7 +42,7 @@ def test_a_reader_sees_whole_rows_changes_nothing_and_is_told_of_the_end(cluster
     worker = cluster.python(TRAIN)
     reader.result()
 
-    assert reader("[the_value(rows.pull(IDS)), the_value(dense.pull()), the_value(rows.pull(IDS + 1))]") == [1.5, 1, 0.5]
+    assert reader("[the_value(rows.pull(IDS)), read(), the_value(rows.pull(IDS + 1))]") == [1.5, 1, 0.5]
     for write in ("rows.push([1], np.ones((1, 100), 'float32'))", "rows.set(IDS, np.ones((len(IDS), 100), 'float32'))",
                   "dense.push_pull(np.ones(100000, 'float32'))", "dense.set_learning_rate(1)"):
         assert "a reader can only pull" in reader.error_of(write)
@@ -102,8 +102,8 @@ def test_readers_from_another_host_leave_nothing_behind(cluster, build, count):
         def pass_by(readers):
             for host in near, far:
                 cluster.start(build / "tests/e2e/serving/passing-readers", readers // 2, host=host).succeed(600)
-            wait_until(lambda: json.loads(near.run("tillite", "top", "--json", "-i", "10ms", server.pid))["readers"] == 0,
-                       "the readers to be forgotten")
+            top = "tillite", "top", "--json", "-i", "10ms", server.pid
+            wait_until(lambda: json.loads(near.run(*top))["readers"] == 0, "the readers to be forgotten")
             return resident_kib(server)
 
         before = pass_by(40)

@@ -2,7 +2,6 @@
 import re
 import shutil
 import signal
-import subprocess
 
 import pytest
 from support.jobs import free_address, wait_until
@@ -69,8 +68,8 @@ def test_servers_follow_a_job_that_prunes_its_folder_and_no_pull_mixes_two_check
     figures = [cluster.metrics(server) for server in servers]
     assert [each["ps_served_checkpoint"] for each in figures] == [last, last]
     assert sum(each["ps_table_bytes"] for each in figures) < 1.2 * 4 * 100 * (3000 + 1000), "no optimizer state"
-    top = subprocess.run(["tillite", "top", "-i", "10ms", str(servers[1].pid)], capture_output=True, text=True, timeout=60)
-    assert f"server-1 serves checkpoint {last}," in top.stdout
+    top = cluster.start("tillite", "top", "-i", "10ms", servers[1].pid).succeed()
+    assert f"server-1 serves checkpoint {last}," in top
     assert "skipping" not in servers[0].output
 
     for number in signal.SIGSTOP, signal.SIGTERM, signal.SIGCONT:
@@ -101,7 +100,7 @@ def test_a_damaged_checkpoint_is_skipped_until_it_is_repaired(cluster, folder, t
 
     trainer("job.close()")
     folder.rename(tmp_path / "earlier")
-    trainer("with tillite.Job(scheduler='') as job: tillite.SparseTable(job, 'rows', 5, initializer=7); job.checkpoint()")
+    trainer("job = tillite.Job(scheduler=''); tillite.SparseTable(job, 'rows', 5, initializer=7); job.checkpoint()")
     server.await_output(r"serving checkpoint 4(?s:.*)serving checkpoint 1,")
     assert "open it again" in reader.error_of("rows.pull([1])") and "open it again" in reader.error_of("dense.pull()")
     assert reader("reader.table('rows').pull([1]).tolist()") == [[7] * 5]
