@@ -30,6 +30,7 @@ static int open_engine(struct til_ps *ps)
 	        .name = name,
 	        .lcores = ps->loop_count,
 	        .busy_threads_on_host = ps->info->busy_threads_on_host,
+	        .metrics_socket = ps->metrics_socket,
 	};
 	int status;
 

@@ -3,6 +3,7 @@
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 _Thread_local struct ps_loop *ps_handling_loop;
 
@@ -126,7 +127,7 @@ static int await_job(struct til_ps *ps)
 		status = til_metrics_server_open(ps->settings, name, report_waiting, NULL, &metrics);
 	if (!status)
 		status = ps_member_join(ps->settings, &ps->options, &ps->member);
-	til_metrics_server_close(metrics);
+	ps->metrics_socket = til_metrics_server_close(metrics);
 	return status;
 }
 
@@ -184,6 +185,8 @@ int til_ps_open(const struct til_ps_options *options, struct til_ps **opened)
 		ps->options.roles = TIL_PS_WORKER;
 	if (!status)
 		status = join(ps);
+	if (ps->metrics_socket)
+		close(ps->metrics_socket);
 	if (!status) {
 		*opened = ps;
 		return 0;

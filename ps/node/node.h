@@ -37,6 +37,7 @@ struct til_ps {
 	struct ps_host
 	        *hosts; /* Copied from the member, because the worker uses the names and is destroyed after it. */
 	bool shows_metrics;
+	int metrics_socket;           /* While joining: as in til_engine_options. */
 	pthread_mutex_t metrics_lock; /* Keeps a table from being destroyed while its metrics are read. */
 
 	struct ps_call_queue calls; /* For the handler thread. */

@@ -63,13 +63,13 @@ static int create_lcores(struct til_engine *engine, unsigned busy_threads)
 	return 0;
 }
 
-static int start_threads_and_ports(struct til_engine *engine)
+static int start_threads_and_ports(struct til_engine *engine, int metrics_socket)
 {
 	cpu_set_t callers;
 	bool narrowed = cores_keep_clear(engine->settings, &callers);
 	int status;
 
-	if (!(status = ports_open(engine)) && !(status = metrics_open(engine)))
+	if (!(status = ports_open(engine)) && !(status = metrics_open(engine, metrics_socket)))
 		status = control_start(engine);
 	if (narrowed)
 		sched_setaffinity(0, sizeof(callers), &callers);
@@ -99,7 +99,7 @@ static int build(struct til_engine *engine, const struct til_engine_options *opt
 	    (status = create_lcores(engine, options->busy_threads_on_host)))
 		return status;
 	reach_write_locator(engine);
-	return start_threads_and_ports(engine);
+	return start_threads_and_ports(engine, options->metrics_socket);
 }
 
 static void destroy(struct til_engine *engine)

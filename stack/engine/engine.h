@@ -78,6 +78,6 @@ void control_wake_on_frames(struct til_lcore *lcore);
 bool cores_keep_clear(const struct til_settings *settings, cpu_set_t *before);
 
 /* metrics.c */
-int metrics_open(struct til_engine *engine);
+int metrics_open(struct til_engine *engine, int socket);
 
 #endif

@@ -63,10 +63,10 @@ static void report(void *context, struct til_metrics *metrics)
 		report_port(engine->ports.ports[index], metrics);
 }
 
-int metrics_open(struct til_engine *engine)
+int metrics_open(struct til_engine *engine, int socket)
 {
 	struct inspector_options options = {engine->settings, engine->endpoint.name, &engine->endpoint.address,
-	                                    engine->lcore_count};
+	                                    engine->lcore_count, socket};
 	int status = inspector_open(&options, &engine->inspector);
 
 	if (status)

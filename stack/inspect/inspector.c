@@ -1,6 +1,7 @@
 #include "inspect/state.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <stdio_ext.h>
 #include <stdlib.h>
 #include <sys/eventfd.h>
@@ -25,7 +26,7 @@ static int start_thread(struct inspector *inspector)
 	return status;
 }
 
-static int open_sockets(struct inspector *inspector, const struct til_settings *settings)
+static int open_sockets(struct inspector *inspector, const struct til_settings *settings, int metrics_socket)
 {
 	const char *http = til_settings_text(settings, "metrics-listen");
 
@@ -35,7 +36,9 @@ static int open_sockets(struct inspector *inspector, const struct til_settings *
 	inspector->attach_fd = listen_for_attach(&inspector->self);
 	if (inspector->attach_fd < 0)
 		return inspector->attach_fd;
-	if (*http)
+	if (metrics_socket)
+		inspector->http_fd = fcntl(metrics_socket, F_DUPFD_CLOEXEC, 0);
+	if (*http && inspector->http_fd < 0)
 		inspector->http_fd = listen_for_http(http, til_settings_place(settings, "metrics-listen"));
 	return *http && inspector->http_fd < 0 ? inspector->http_fd : 0;
 }
@@ -97,7 +100,7 @@ int inspector_open(const struct inspector_options *options, struct inspector **i
 
 	if (!opened)
 		return til_fail(-ENOMEM, "no memory for the inspector");
-	int error = open_sockets(opened, options->settings);
+	int error = open_sockets(opened, options->settings, options->metrics_socket);
 
 	if (!error)
 		error = open_files(opened, options->settings);

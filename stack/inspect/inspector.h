@@ -12,6 +12,7 @@ struct inspector_options {
 	const char *name; /* As "worker-3", or NULL for the program's name. */
 	const struct til_address *address;
 	unsigned lcores;
+	int metrics_socket; /* As in til_engine_options. */
 };
 
 /* The thread inherits the caller's CPU affinity and blocks every signal. */

@@ -1,5 +1,7 @@
 /* An inspector without an engine. It has metrics and no frames. */
-#include "inspect/inspector.h"
+#include "inspect/state.h"
+
+#include <fcntl.h>
 
 int til_metrics_server_open(const struct til_settings *settings, const char *name, til_metrics_source_fn *source,
                             void *context, struct til_metrics_server **server)
@@ -21,7 +23,11 @@ int til_metrics_server_open(const struct til_settings *settings, const char *nam
 	return status;
 }
 
-void til_metrics_server_close(struct til_metrics_server *server)
+int til_metrics_server_close(struct til_metrics_server *server)
 {
-	inspector_close((struct inspector *)server);
+	struct inspector *inspector = (struct inspector *)server;
+	int socket = inspector && inspector->http_fd >= 0 ? fcntl(inspector->http_fd, F_DUPFD_CLOEXEC, 1) : 0;
+
+	inspector_close(inspector);
+	return socket < 0 ? 0 : socket;
 }

@@ -40,6 +40,8 @@ struct til_engine_options {
 	 * themselves, so leave til_qp_attributes.extensions at 0.
 	 */
 	bool shares_address;
+	int metrics_socket; /**< From til_metrics_server_close(), in place of `metrics-listen`. Duplicated. 0 for none.
+	                     */
 };
 
 /**

@@ -64,14 +64,15 @@ TIL_API int til_engine_add_metrics(struct til_engine *engine, til_metrics_source
 /** The source is not running on return, and never runs again. */
 TIL_API void til_engine_remove_metrics(struct til_engine *engine, til_metrics_source_fn *source, void *context);
 
-/**
- * Show one source under @p name, to `tillite top` and at `metrics-listen`, in a process that has no engine yet. Close
- * it before opening the engine, which then gets the same port.
- */
+/** Show one source under @p name, to `tillite top` and at `metrics-listen`, in a process that has no engine yet. */
 TIL_API int til_metrics_server_open(const struct til_settings *settings, const char *name,
                                     til_metrics_source_fn *source, void *context, struct til_metrics_server **server);
-/** Ignores NULL, and leaves til_last_error() as it is. */
-TIL_API void til_metrics_server_close(struct til_metrics_server *server);
+/**
+ * Ignores NULL, and leaves til_last_error() as it is.
+ * @return The socket that listens at `metrics-listen`, for til_engine_options, so that the port stays the same and no
+ *         scrape is refused meanwhile. The caller closes it. 0 if there is none.
+ */
+TIL_API int til_metrics_server_close(struct til_metrics_server *server);
 
 /* @p labels is NULL, or names and values in turn, ended by NULL. Values may hold any text. */
 TIL_API void til_metrics_counter(struct til_metrics *metrics, const char *name, const char *const *labels,

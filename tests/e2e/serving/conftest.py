@@ -54,7 +54,7 @@ class Cluster(Processes):
     @staticmethod
     def metrics(server):
         """The sum of each metric, over its labels."""
-        url = re.findall(r"metrics are at (\S+)", server.output)[-1]
+        url = server.await_output(r"metrics are at (\S+)\n")[1]
         sums = {}
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=30) as answer:
             for name, value in re.findall(r"^tillite_(\w+)(?:{.*})? (\S+)$", answer.read().decode(), re.M):

@@ -124,7 +124,6 @@ def test_a_reader_on_another_host_is_told_when_the_job_has_no_network_port(clust
 def test_a_server_that_waits_for_workers_shows_in_top_and_has_metrics(cluster):
     cluster.settings |= {"workers": 1, "servers": 1}
     server = cluster.start("tillite-server")
-    server.await_output("metrics are at")
     wait_until(lambda: cluster.metrics(server).get("ps_waiting_for_job") == 1, "the metric")
     top = subprocess.run(["tillite", "top", "-i", "10ms", str(server.pid)], capture_output=True, text=True, timeout=60)
     assert re.search("server-0 +waiting for the job's other nodes", top.stdout), top
