@@ -110,9 +110,9 @@ static int describe(const char *dir, uint64_t number, struct ps_checkpoint_summa
 	if (!status) {
 		summary->number = number;
 		summary->step = saved->info.step;
-		summary->table_count = saved->info.table_count;
-		for (uint32_t i = 0; i < summary->table_count; i++)
-			summary->tables[i] = saved->tables[i].spec;
+		for (uint32_t i = 0; i < saved->info.table_count; i++)
+			if (!ps_spec_is_counters(&saved->tables[i].spec))
+				summary->tables[summary->table_count++] = saved->tables[i].spec;
 	}
 	til_ps_saved_close(saved);
 	return status;

@@ -62,7 +62,7 @@ int ps_node_refuse(const struct til_ps *ps, unsigned role)
 	if (ps_handling_loop)
 		return til_fail(-EDEADLK, "a TIL_PS_IN_LOOP handler may only answer calls; use TIL_PS_ON_THREAD");
 	if (ps->options.roles == TIL_PS_READER)
-		return til_fail(-EPERM, "a reader can only find tables and pull; join the job as a worker to do more");
+		return til_fail(-EPERM, "a reader can only pull; join the job as a worker to do more");
 	return til_fail(-EINVAL, "this process is not a %s",
 	                role & TIL_PS_WORKER    ? "worker"
 	                : role == TIL_PS_READER ? "reader"

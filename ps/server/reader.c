@@ -1,4 +1,5 @@
-/* The requests of readers, which may only pull, count and list rows. No round waits for them, and they change nothing in a table. */
+/* The requests of readers, which may only pull, count and list rows. No round waits for them, and they change nothing
+ * in a table. */
 #include "server/table.h"
 
 static void answer(struct ps_exchange *exchange)
@@ -79,7 +80,8 @@ static struct ps_connection *find_reader_of(const struct ps_shard *shard, const 
 {
 	for (uint32_t rank = shard->options.worker_capacity; rank < ps_shard_peer_count(shard); rank++)
 		for (int urgent = 0; urgent < 2; urgent++)
-			if (shard->peers[rank].connections[urgent] && uses(shard->peers[rank].connections[urgent], table))
+			if (shard->peers[rank].connections[urgent] &&
+			    uses(shard->peers[rank].connections[urgent], table))
 				return shard->peers[rank].connections[urgent];
 	return NULL;
 }

@@ -1,6 +1,8 @@
 """Runs each line of its input, which is Python source as a JSON string, and prints the outcome."""
 import ast
 import json
+import os  # noqa: F401 (for the tests)
+import signal  # noqa: F401 (for the tests)
 import sys
 import threading
 import traceback

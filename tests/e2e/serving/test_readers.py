@@ -44,7 +44,8 @@ def test_a_reader_sees_whole_rows_changes_nothing_and_is_told_of_the_end(cluster
 
     assert reader("[the_value(rows.pull(IDS)), read(), the_value(rows.pull(IDS + 1))]") == [1.5, 1, 0.5]
     for write in ("rows.push([1], np.ones((1, 100), 'float32'))", "rows.set(IDS, np.ones((len(IDS), 100), 'float32'))",
-                  "dense.push_pull(np.ones(100000, 'float32'))", "dense.set_learning_rate(1)"):
+                  "dense.push_pull(np.ones(100000, 'float32'))", "dense.set_learning_rate(1)",
+                  "rows.delete(IDS)", "rows.drop()"):
         assert "a reader can only pull" in reader.error_of(write)
     assert reader("[the_value(rows.pull(IDS)), read()]") == [1.5, 1]
     assert cluster.metrics(server or worker)["ps_table_rows"] == 3000
@@ -83,6 +84,19 @@ def test_training_and_checkpoints_go_on_while_readers_stall_and_die(cluster, tmp
     stalled.kill(signal.SIGSTOP)
     worker("training.stop(); job.close()")
     server.succeed()
+    stalled.kill()
+
+
+def test_a_stalled_reader_does_not_hold_up_the_dropping_of_its_table(cluster):
+    cluster.settings |= {"workers": 1, "servers": 1, "heartbeat_timeout": "1h", "peer_timeout": "1h"}
+    server = cluster.start("tillite-server")
+    worker = cluster.python(TRAIN)
+    idle, stalled = cluster.python(READ), cluster.python(READ)
+    stalled.begin("pulls = [dense.start_pull() for _ in range(200)]; os.kill(os.getpid(), signal.SIGSTOP)")
+    wait_until(lambda: cluster.metrics(server)["ps_reader_pulls_total"], "a pull to begin")
+    worker("dense.drop(); rows.push([1], np.ones((1, 100), 'float32'))")
+    assert "has been dropped" in idle.error_of("dense.pull()")
+    assert idle("rows.row_count()") == 3001
     stalled.kill()
 
 

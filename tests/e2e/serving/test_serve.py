@@ -108,6 +108,35 @@ def test_a_damaged_checkpoint_is_skipped_until_it_is_repaired(cluster, folder, t
     server.succeed()
 
 
+def test_tables_with_every_option_are_served_as_the_job_reads_them(cluster, folder):
+    trainer = cluster.python("""
+job = tillite.Job(scheduler="", workers=1, servers=0, rank=0)
+options = {"plain": {}, "half": {"dtype": "float16"}, "narrow": {"storage": "bfloat16"},
+           "expiring": {"expire_after": 3}, "admitting": {"admit_after": 2}, "bounded": {"memory_limit": "64K", "evict": True},
+           "all": {"storage": "bfloat16", "expire_after": 3, "admit_after": 2, "consistency": "async"}}
+tables = [tillite.SparseTable(job, name, 8, optimizer=tillite.Adam(0.1), initializer=tillite.Normal(0, 1), **each)
+          for name, each in options.items()]
+def train(steps):
+    for step in steps:
+        ids = IDS[10 * step:][:2000 if step < 2 else 30]
+        for table in tables:
+            table.push(ids, np.full((len(ids), 8), step + 1, table.dtype))
+            table.delete(IDS[1000 + step:][:1])
+    job.checkpoint()
+    return {table.name: table.pull(IDS, create=False).tobytes().hex() for table in tables}
+""")
+    server = serve(cluster, lcores=3)
+    reader = cluster.python("reader = tillite.Reader()")
+    for number, steps in enumerate(("range(2)", "range(2, 4)", "range(4, 9)"), 1):
+        expected = trainer(f"train({steps})")
+        server.await_output(f"serving checkpoint {number},")
+        for name, rows in expected.items():
+            assert reader(f"reader.table({name!r}).pull(IDS).tobytes().hex() == {rows!r}"), (number, name)
+    assert reader("reader.table('plain').row_count()") == trainer("tables[0].row_count()")
+    assert reader("reader.table('plain').ids().tolist()") == trainer("tables[0].ids().tolist()")
+    assert "counters" not in reader.error_of("reader.table('other')")
+
+
 def test_a_reader_on_another_host_needs_only_the_scheduler_setting(cluster, folder):
     cluster.python(TRAIN + "save()")
     with Network(hosts=2) as network:
