@@ -112,7 +112,8 @@ def test_tables_with_every_option_are_served_as_the_job_reads_them(cluster, fold
     trainer = cluster.python("""
 job = tillite.Job(scheduler="", workers=1, servers=0, rank=0)
 options = {"plain": {}, "half": {"dtype": "float16"}, "narrow": {"storage": "bfloat16"},
-           "expiring": {"expire_after": 3}, "admitting": {"admit_after": 2}, "bounded": {"memory_limit": "64K", "evict": True},
+           "expiring": {"expire_after": 3}, "admitting": {"admit_after": 2},
+           "bounded": {"memory_limit": "64K", "evict": True},
            "all": {"storage": "bfloat16", "expire_after": 3, "admit_after": 2, "consistency": "async"}}
 tables = [tillite.SparseTable(job, name, 8, optimizer=tillite.Adam(0.1), initializer=tillite.Normal(0, 1), **each)
           for name, each in options.items()]
