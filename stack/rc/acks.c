@@ -86,6 +86,15 @@ void til_responder_flush_ack(struct til_qp *qp)
 		til_responder_send_now(qp, TIL_SYNDROME_ACK, responder->ackable_psn);
 }
 
+void til_stack_flush_acks(struct til_stack *stack)
+{
+	struct til_qp *qp;
+
+	for (size_t at = 0; (qp = til_table_next(&stack->qps, &at));)
+		if (qp->responder.delayed_ack_ns)
+			til_qp_owe_ack(qp);
+}
+
 void til_responder_conclude_refusal(struct til_qp *qp)
 {
 	uint8_t syndrome = qp->responder.refusal;

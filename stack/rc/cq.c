@@ -2,17 +2,43 @@
 
 #include <errno.h>
 
+static void set_fast_limit(struct til_cq *cq)
+{
+	cq->fast_limit = cq->overran || cq->notify ? 0 : cq->depth;
+}
+
+int til_cq_resize(struct til_cq *cq, uint32_t depth)
+{
+	if (!depth || depth < cq->count || depth > TIL_MAX_DEPTH)
+		return til_fail(-EINVAL, "a completion queue's depth of %u is out of range; use %u to %u", depth,
+		                cq->count ? cq->count : 1, TIL_MAX_DEPTH);
+	struct til_wc *entries = calloc(depth, sizeof(*entries));
+
+	if (!entries)
+		return til_fail(-ENOMEM, "no memory for a completion queue of %u entries", depth);
+	for (uint32_t i = 0; i < cq->count; i++)
+		entries[i] = cq->entries[(cq->head + i) % cq->depth];
+	free(cq->entries);
+	cq->entries = entries;
+	cq->head = 0;
+	cq->depth = depth;
+	set_fast_limit(cq);
+	return 0;
+}
+
 int til_cq_create(struct til_stack *stack, uint32_t depth, struct til_cq **created)
 {
-	if (!depth || depth > TIL_MAX_DEPTH)
-		return til_fail(-EINVAL, "a completion queue's depth of %u is out of range; use 1 to %u", depth,
-		                TIL_MAX_DEPTH);
-	struct til_cq *cq = calloc(1, sizeof(*cq) + depth * sizeof(cq->entries[0]));
+	struct til_cq *cq = calloc(1, sizeof(*cq));
 
 	if (!cq)
-		return til_fail(-ENOMEM, "no memory for a completion queue of %u entries", depth);
+		return til_fail(-ENOMEM, "no memory for a completion queue");
+	int error = til_cq_resize(cq, depth);
+
+	if (error) {
+		free(cq);
+		return error;
+	}
 	cq->stack = stack;
-	cq->depth = depth;
 	LIST_INSERT_HEAD(&stack->cqs, cq, sibling);
 	*created = cq;
 	return 0;
@@ -25,8 +51,32 @@ int til_cq_destroy(struct til_cq *cq)
 	if (cq->users)
 		return til_fail(-EBUSY, "a queue pair still uses the completion queue; destroy it first");
 	LIST_REMOVE(cq, sibling);
+	free(cq->entries);
 	free(cq);
 	return 0;
+}
+
+void til_cq_arm(struct til_cq *cq, bool solicited_only, til_cq_notify_fn *notify, void *context)
+{
+	cq->solicited_only = solicited_only && (!cq->notify || cq->solicited_only);
+	cq->notify = notify;
+	cq->notify_context = context;
+	set_fast_limit(cq);
+}
+
+bool til_cq_push_slowly(struct til_cq *cq, const struct til_wc *wc, bool solicited)
+{
+	til_cq_notify_fn *notify = cq->notify;
+
+	cq->overran |= cq->count == cq->depth;
+	if (!cq->overran)
+		*til_cq_append(cq) = *wc;
+	if (notify && (!cq->solicited_only || solicited || wc->status || cq->overran)) {
+		cq->notify = NULL;
+		notify(cq->notify_context);
+	}
+	set_fast_limit(cq);
+	return !cq->overran;
 }
 
 int til_cq_poll(struct til_cq *cq, struct til_wc *wcs, uint32_t n)

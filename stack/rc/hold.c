@@ -16,12 +16,13 @@ bool til_hold_add(struct til_qp *qp, struct til_hold *hold, uint64_t psn, const 
 		til_counter_add(&qp->counters.drop_hold_budget, 1);
 		return false;
 	}
-	memcpy(held->bytes, packet->extension, extension_size + packet->length);
+	memcpy(held->bytes, packet->extension - sizeof(struct til_bth),
+	       sizeof(struct til_bth) + extension_size + packet->length);
 	held->psn = psn;
 	held->packet = *packet;
 	held->packet.ip = NULL;
-	held->packet.extension = held->bytes;
-	held->packet.payload = held->bytes + extension_size;
+	held->packet.extension = held->bytes + sizeof(struct til_bth);
+	held->packet.payload = held->packet.extension + extension_size;
 	held->next = *at;
 	*at = held;
 	if (!held->next)

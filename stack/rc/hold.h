@@ -9,7 +9,7 @@ struct til_held {
 	struct til_held *next;
 	uint64_t psn;
 	struct til_packet packet;
-	uint8_t bytes[TIL_MAX_EXTENSION_SIZE + TIL_MAX_PATH_MTU];
+	uint8_t bytes[sizeof(struct til_bth) + TIL_MAX_EXTENSION_SIZE + TIL_MAX_PATH_MTU];
 };
 
 struct til_hold {

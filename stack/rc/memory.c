@@ -2,6 +2,8 @@
 
 #include "wire/crc.h"
 #include <errno.h>
+#include <stdatomic.h>
+#include <tillite/prefetch.h>
 
 enum {
 	ALL_ACCESS =
@@ -51,13 +53,54 @@ static int add_region(const struct til_region *wanted, struct til_mr **mr)
 	return 0;
 }
 
+/* memcpy() stores in any order, and may store a byte twice. As a sink, this costs other regions nothing. */
+static void write_in_order(void *region, const struct til_payload *payload)
+{
+	uint8_t *to = til_region_memory(region, payload->address);
+	const uint8_t *from = payload->data;
+	uint32_t length = payload->length;
+
+	if (!(payload->flags & TIL_PAYLOAD_LAST)) {
+		til_copy_stream(to, from, length);
+		return;
+	}
+	uint32_t tail = length >= 8 ? 8 : length >= 4 ? 4 : length >= 2 ? 2 : length, at = length - tail;
+
+	memcpy(to, from, at);
+	atomic_thread_fence(memory_order_release);
+	/* With a constant size, each of these is one store. */
+	if (tail == 8)
+		memcpy(to + at, from + at, 8);
+	else if (tail == 4)
+		memcpy(to + at, from + at, 4);
+	else if (tail == 2)
+		memcpy(to + at, from + at, 2);
+	else if (tail)
+		to[at] = from[at];
+}
+
+TIL_COLD static int add_ordered_region(struct til_pd *pd, void *address, uint64_t length, unsigned access,
+                                       struct til_mr **mr)
+{
+	if (access & ~(unsigned)(ALL_ACCESS | TIL_ACCESS_ORDERED))
+		return til_fail(-EINVAL, "access flags %#x are unknown; use those of enum til_access", access);
+	int error = add_region(&(struct til_region){{address, length}, pd, access, write_in_order}, mr);
+
+	if (!error) {
+		struct til_region *region = til_container_of(*mr, struct til_region, mr);
+
+		region->context = region;
+	}
+	return error;
+}
+
 int til_mr_register(struct til_pd *pd, void *address, uint64_t length, unsigned access, struct til_mr **mr)
 {
-	if (access & ~(unsigned)ALL_ACCESS)
-		return til_fail(-EINVAL, "access flags %#x are unknown; use those of enum til_access", access);
 	if ((!address && length) || length > UINTPTR_MAX - (uintptr_t)address)
 		return til_fail(-EINVAL, "%llu bytes at %p are no range of memory", (unsigned long long)length,
 		                address);
+	if (til_unlikely(access & ~(unsigned)ALL_ACCESS))
+		return add_ordered_region(pd, address, length, access, mr);
 	return add_region(&(struct til_region){.mr = {address, length}, .pd = pd, .access = access}, mr);
 }
 
@@ -102,7 +145,7 @@ const struct til_sge *til_sges_find_fault(const struct til_pd *pd, const struct 
 		const struct til_region *region =
 		        til_region_find(pd->stack, pd, sge->lkey, (uintptr_t)sge->address, sge->length, access);
 
-		if (!region || region->sink)
+		if (!region || !til_region_has_memory(region))
 			return sge;
 	}
 	return NULL;

@@ -31,7 +31,13 @@ static inline struct til_region *til_region_find(const struct til_stack *stack, 
 	return offset <= region->mr.length && length <= region->mr.length - offset ? region : NULL;
 }
 
-/* The memory at a remote @address that til_region_find() accepted, in a region without a sink. */
+/* False for a region from til_mr_register_sink(). */
+static inline bool til_region_has_memory(const struct til_region *region)
+{
+	return !region->sink || region->access & TIL_ACCESS_ORDERED;
+}
+
+/* The memory at a remote @address that til_region_find() accepted, in a region that has memory. */
 static inline uint8_t *til_region_memory(const struct til_region *region, uint64_t address)
 {
 	return (uint8_t *)region->mr.address + (address - (uintptr_t)region->mr.address);

@@ -144,3 +144,14 @@ int til_qp_modify(struct til_qp *qp, enum til_qp_state state, const struct til_q
 		                state_name(state));
 	return 0;
 }
+
+int til_qp_set_responder(struct til_qp *qp, uint32_t access, uint8_t min_rnr_timer)
+{
+	if (qp->type != TIL_QP_RC || (qp->state != TIL_QP_RTR && qp->state != TIL_QP_RTS))
+		return til_fail(-EINVAL, "only an RC queue pair in RTR or RTS has a responder to change");
+	if (min_rnr_timer > LARGEST_TIMER_CODE)
+		return til_fail(-EINVAL, "min_rnr_timer %u must be at most %d", min_rnr_timer, LARGEST_TIMER_CODE);
+	qp->responder.access = (uint8_t)access;
+	qp->responder.min_rnr_timer = min_rnr_timer;
+	return 0;
+}

@@ -3,7 +3,7 @@
 #include <errno.h>
 
 enum {
-	KNOWN_FLAGS = TIL_SEND_FENCE | TIL_SEND_SIGNALED | TIL_SEND_SOLICITED | TIL_SEND_INLINE
+	KNOWN_FLAGS = TIL_SEND_FENCE | TIL_SEND_SIGNALED | TIL_SEND_SOLICITED | TIL_SEND_INLINE | TIL_SEND_MAY_DROP
 };
 
 TIL_COLD static int check_answered(const struct til_qp *qp, const struct til_send_wr *wr, uint64_t length)
@@ -140,8 +140,8 @@ int til_qp_post_send(struct til_qp *qp, const struct til_send_wr *wrs, uint16_t 
 	return error ? error : 1;
 }
 
-bool til_send_complete(struct til_qp *qp, uint64_t wr_id, enum til_wr_opcode opcode, uint32_t length,
-                       enum til_wc_status status)
+TIL_INLINE struct til_wc completion_of(const struct til_qp *qp, uint64_t wr_id, enum til_wr_opcode opcode,
+                                       uint32_t length, enum til_wc_status status)
 {
 	static const uint8_t completed_as[] = {
 	        [TIL_WR_RDMA_WRITE] = TIL_WC_RDMA_WRITE,
@@ -152,15 +152,32 @@ bool til_send_complete(struct til_qp *qp, uint64_t wr_id, enum til_wr_opcode opc
 	        [TIL_WR_ATOMIC_CMP_AND_SWP] = TIL_WC_COMP_SWAP,
 	        [TIL_WR_ATOMIC_FETCH_AND_ADD] = TIL_WC_FETCH_ADD,
 	};
-	struct til_wc *wc = til_cq_push(qp->send_cq);
 
-	if (til_unlikely(status)) {
-		til_counter_add(&qp->counters.req_cqe_error, 1);
-		til_counter_add(&qp->counters.req_cqe_flush_error, status == TIL_WC_WR_FLUSH_ERR);
-	}
-	if (wc)
-		*wc = (struct til_wc){wr_id, qp->context, status, completed_as[opcode], length, .qp_num = qp->qp_num};
-	return wc;
+	return (struct til_wc){wr_id, qp->context, status, completed_as[opcode], length, .qp_num = qp->qp_num};
+}
+
+__attribute__((noinline)) static bool complete_slowly(struct til_qp *qp, uint64_t wr_id, enum til_wr_opcode opcode,
+                                                      uint32_t length, enum til_wc_status status)
+{
+	struct til_wc wc = completion_of(qp, wr_id, opcode, length, status);
+
+	til_counter_add(&qp->counters.req_cqe_error, status != TIL_WC_SUCCESS);
+	til_counter_add(&qp->counters.req_cqe_flush_error, status == TIL_WC_WR_FLUSH_ERR);
+	return til_cq_push_slowly(qp->send_cq, &wc, false);
+}
+
+bool til_send_complete(struct til_qp *qp, uint64_t wr_id, enum til_wr_opcode opcode, uint32_t length,
+                       enum til_wc_status status)
+{
+	if (til_unlikely(status) || !til_cq_is_fast(qp->send_cq))
+		return complete_slowly(qp, wr_id, opcode, length, status);
+	*til_cq_append(qp->send_cq) = completion_of(qp, wr_id, opcode, length, TIL_WC_SUCCESS);
+	return true;
+}
+
+uint32_t til_qp_send_room(const struct til_qp *qp)
+{
+	return qp->requester.free_slots;
 }
 
 void til_requester_discard(struct til_requester *requester)

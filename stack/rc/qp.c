@@ -209,28 +209,37 @@ bool til_qp_take_receive(struct til_qp *qp)
 	return qp->responder.has_receive;
 }
 
-bool til_qp_complete_receive(struct til_qp *qp, struct til_wc wc)
+bool til_qp_complete_receive(struct til_qp *qp, const struct til_packet *last, struct til_wc wc)
 {
-	struct til_wc *place = til_cq_push(qp->recv_cq);
-
 	qp->responder.has_receive = false;
 	if (til_unlikely(wc.status)) {
 		til_counter_add(&qp->counters.resp_cqe_error, 1);
 		til_counter_add(&qp->counters.resp_cqe_flush_error, wc.status == TIL_WC_WR_FLUSH_ERR);
 	}
-	if (!place)
-		return false;
 	wc.wr_id = qp->receive.wr_id;
 	wc.qp_context = qp->context;
 	wc.qp_num = qp->qp_num;
-	*place = wc;
+	if (!til_cq_is_fast(qp->recv_cq))
+		return til_cq_push_slowly(qp->recv_cq, &wc, last && til_packet_is_solicited(last));
+	*til_cq_append(qp->recv_cq) = wc;
 	return true;
 }
 
 void til_qp_flush_receives(struct til_qp *qp)
 {
 	while (qp->responder.has_receive || til_receive_queue_take(&qp->receives, &qp->receive))
-		til_qp_complete_receive(qp, (struct til_wc){.status = TIL_WC_WR_FLUSH_ERR, .opcode = TIL_WC_RECV});
+		til_qp_complete_receive(qp, NULL,
+		                        (struct til_wc){.status = TIL_WC_WR_FLUSH_ERR, .opcode = TIL_WC_RECV});
+}
+
+void til_qp_set_qkey(struct til_qp *qp, uint32_t qkey)
+{
+	qp->qkey = qkey;
+}
+
+uint64_t til_qp_writes_received(const struct til_qp *qp)
+{
+	return qp->counters.rx_write_requests;
 }
 
 uint32_t til_qp_num(const struct til_qp *qp)

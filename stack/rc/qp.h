@@ -179,8 +179,8 @@ void til_qp_retire(struct til_qp *qp);
 /* Forget requests, completions and the connection. */
 void til_qp_reset(struct til_qp *qp);
 bool til_qp_take_receive(struct til_qp *qp);
-/* Complete the receive from til_qp_take_receive(), as @wc says. False if the completion queue overran. */
-bool til_qp_complete_receive(struct til_qp *qp, struct til_wc wc);
+/* Complete the receive from til_qp_take_receive(), with its @last packet if any. False if the queue overran. */
+bool til_qp_complete_receive(struct til_qp *qp, const struct til_packet *last, struct til_wc wc);
 void til_qp_flush_receives(struct til_qp *qp);
 
 /* events.c */

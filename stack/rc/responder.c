@@ -111,7 +111,7 @@ static void complete_receive(struct til_qp *qp, const struct til_packet *packet,
 	        .flags = packet->traits & TIL_HAS_IMM ? TIL_WC_WITH_IMM : 0,
 	};
 
-	if (!til_qp_complete_receive(qp, wc))
+	if (!til_qp_complete_receive(qp, packet, wc))
 		til_qp_fail_on_overrun(qp);
 }
 
@@ -126,7 +126,8 @@ static bool receive_fits(struct til_qp *qp, uint64_t length)
 	if (til_likely(!fault && length <= receive->length))
 		return true;
 	til_qp_complete_receive(
-	        qp, (struct til_wc){.status = fault ? TIL_WC_LOC_PROT_ERR : TIL_WC_LOC_LEN_ERR, .opcode = TIL_WC_RECV});
+	        qp, NULL,
+	        (struct til_wc){.status = fault ? TIL_WC_LOC_PROT_ERR : TIL_WC_LOC_LEN_ERR, .opcode = TIL_WC_RECV});
 	if (fault)
 		return til_responder_refuse(qp, psn, TIL_SYNDROME_REMOTE_OPERATION,
 		                            "the receive for its SEND names %u bytes at %p with local key %#x, but %s",
@@ -217,7 +218,7 @@ static bool execute_write(struct til_qp *qp, const struct til_packet *packet)
 
 	struct til_payload payload = payload_of(qp, packet, responder->address);
 	uint32_t length = responder->done + packet->length;
-	bool to_sink = region && region->sink;
+	bool to_sink = til_unlikely(packet->traits & TIL_HAS_IMM) && region && !til_region_has_memory(region);
 
 	responder->address += packet->length;
 	responder->left -= packet->length;

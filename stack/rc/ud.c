@@ -59,7 +59,8 @@ int til_ud_post(struct til_qp *qp, const struct til_send_wr *wr, uint32_t length
 
 	til_sges_gather(wr->sges, 0, payload, length);
 	if (by_gid ? til_sharing_send_datagram(qp->stack, &datagram, payload, BACKLOG_BYTES)
-	           : til_datagram_send(qp->stack, &datagram, payload, BACKLOG_BYTES))
+	           : til_datagram_send(qp->stack, &datagram, payload, BACKLOG_BYTES) &&
+	                     !(wr->flags & TIL_SEND_MAY_DROP))
 		return -EAGAIN;
 	til_counter_add(&qp->counters.tx_packets, 1);
 	til_counter_add(&qp->counters.tx_bytes, length);
@@ -100,7 +101,7 @@ static void deliver(struct til_qp *qp, const struct til_packet *packet)
 	else
 		fill_receive(qp, packet);
 	til_counter_add(&qp->counters.resp_local_length_error, wc.status == TIL_WC_LOC_LEN_ERR);
-	if (!til_qp_complete_receive(qp, wc))
+	if (!til_qp_complete_receive(qp, packet, wc))
 		til_qp_fail_on_overrun(qp);
 	else if (wc.status == TIL_WC_LOC_PROT_ERR)
 		til_qp_fail(qp, NULL, wc.status, "a receive names memory that its local key does not let it write");

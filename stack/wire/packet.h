@@ -44,6 +44,11 @@ struct til_packet {
 	bool congested;
 };
 
+static inline bool til_packet_is_solicited(const struct til_packet *packet)
+{
+	return ((const struct til_bth *)(packet->extension - sizeof(struct til_bth)))->flags & TIL_BTH_SOLICITED;
+}
+
 enum til_verdict {
 	TIL_PARSED,
 	TIL_NOT_ROCE,

@@ -56,6 +56,8 @@ enum til_access {
 	TIL_ACCESS_REMOTE_WRITE = 1 << 1,
 	TIL_ACCESS_REMOTE_READ = 1 << 2,
 	TIL_ACCESS_REMOTE_ATOMIC = 1 << 3,
+	/** Store a WRITE's last 8 bytes at once and after all the others, for a thread that spins on them. */
+	TIL_ACCESS_ORDERED = 1 << 8,
 };
 
 /** Read-only to the caller. */
@@ -128,6 +130,15 @@ TIL_API int til_cq_create(struct til_stack *stack, uint32_t depth, struct til_cq
 TIL_API int til_cq_destroy(struct til_cq *cq);
 /** Take up to @p n completions. @return How many, or -EOVERFLOW once the queue has overrun. */
 TIL_API int til_cq_poll(struct til_cq *cq, struct til_wc *wcs, uint32_t n);
+/** Change the depth, and keep the completions. @retval -EINVAL More than @p depth of them are waiting. */
+TIL_API int til_cq_resize(struct til_cq *cq, uint32_t depth);
+/** Runs as the completion is being added, so it must not call the stack. */
+typedef void til_cq_notify_fn(void *context);
+/**
+ * Call @p notify once, for the next completion. With @p solicited_only, that is the next one that is an error, or the
+ * receive of a message sent with TIL_SEND_SOLICITED; it does not narrow an earlier request that is still in force.
+ */
+TIL_API void til_cq_arm(struct til_cq *cq, bool solicited_only, til_cq_notify_fn *notify, void *context);
 TIL_API const char *til_wc_status_str(enum til_wc_status status);
 
 /* Work requests */
@@ -153,6 +164,7 @@ enum til_send_flags {
 	TIL_SEND_SIGNALED = 1 << 1, /**< Without it a tillite peer may delay its ACK, to cover several messages. */
 	TIL_SEND_SOLICITED = 1 << 2,
 	TIL_SEND_INLINE = 1 << 3,
+	TIL_SEND_MAY_DROP = 1 << 4, /**< UD: if the link has no room, drop the datagram and complete, not -EAGAIN. */
 };
 
 struct til_send_wr {
@@ -307,6 +319,16 @@ TIL_API void til_qp_destroy(struct til_qp *qp);
  * @retval -EMSGSIZE    The path MTU does not fit the link.
  */
 TIL_API int til_qp_modify(struct til_qp *qp, enum til_qp_state state, const struct til_qp_attributes *attributes);
+/** Change til_qp_attributes.access and .min_rnr_timer of an RC queue pair in RTR or RTS. @retval -EINVAL */
+TIL_API int til_qp_set_responder(struct til_qp *qp, uint32_t access, uint8_t min_rnr_timer);
+/** Change the Q_Key of a UD queue pair. */
+TIL_API void til_qp_set_qkey(struct til_qp *qp, uint32_t qkey);
+/** How many more requests the send queue can take now. */
+TIL_API uint32_t til_qp_send_room(const struct til_qp *qp);
+/** How many whole WRITEs the queue pair has received. */
+TIL_API uint64_t til_qp_writes_received(const struct til_qp *qp);
+/** Queue every delayed ACK of the stack now, as before the process exits. */
+TIL_API void til_stack_flush_acks(struct til_stack *stack);
 TIL_API uint32_t til_qp_num(const struct til_qp *qp);
 TIL_API void *til_qp_context(const struct til_qp *qp);
 TIL_API enum til_qp_state til_qp_state(const struct til_qp *qp);
