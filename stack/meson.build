@@ -48,6 +48,8 @@ engine_internal_dep = declare_dependency(
   dependencies: [stack_internal_dep] + engine_dependencies,
 )
 
+subdir('ibverbs')
+
 install_subdir('include/tillite', install_dir: get_option('includedir'))
 pkgconfig.generate(
   name: 'tillite',

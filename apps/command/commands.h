@@ -13,5 +13,6 @@ int command_doctor(int argc, char **argv);
 int command_top(int argc, char **argv);
 int command_capture(int argc, char **argv);
 int command_setup(int argc, char **argv);
+int command_verbs(int argc, char **argv);
 
 #endif

@@ -15,6 +15,7 @@ static const struct command {
         {"doctor", command_doctor, "check this host, or the path to a peer"},
         {"setup", command_setup, "prepare this host for the mlx5 profile"},
         {"perf", command_perf, "measure the transport between two hosts"},
+        {"verbs", command_verbs, "run an RDMA program on tillite's stack"},
         {"checkpoint", command_checkpoint, "list, verify and export checkpoints"},
 };
 
