@@ -165,6 +165,13 @@ def pulls_start_when_they_should(job):
     served.bags.prefetch(first)
     assert_close(copy.deepcopy(served.bags)(first).values(), plain.bags(first))
 
+    job.barrier()
+    served.bags.prefetch(second)
+    for module in served.bags.embedding_bags.values():
+        module.table.delete(torch.arange(IDS))
+    with torch.no_grad():
+        assert not torch.allclose(served.bags(second).values(), plain.bags(second))
+
 
 def evaluation_evicts_nothing(job):
     bags = EmbeddingBagCollection(job, [EmbeddingBagConfig(1, 16, "bounded")], tillite.SGD(1), evict=True,
