@@ -148,6 +148,9 @@ bool sim_job_start_worker(struct sim_job *job, uint32_t rank, const char *token)
 	        .worker_capacity = capacity(job),
 	        .shard_count = job->options.shards,
 	        .timeout_ns = job->options.timeout_ns,
+	        .slow_ns = job->options.timeout_ns / 4,
+	        .hosts_shard = job->options.leaders_shards,
+	        .segments = job->options.hosts && job->options.hosts[rank] ? &sim_segment_ops : NULL,
 	        .context = host,
 	        .broken = on_broken,
 	        .held = on_held,
@@ -166,6 +169,7 @@ bool sim_job_start_worker(struct sim_job *job, uint32_t rank, const char *token)
 		require(!ps_stack_transport_create(sim_stack(host->node), 2 * job->options.shards, job->options.credits,
 		                                   &host->transport));
 	}
+	host->job = job;
 	host->reached_step = TIL_NEVER;
 	require(!ps_worker_create(&options, &host->worker));
 	connect_worker(job, host);
@@ -216,6 +220,9 @@ void sim_job_remove_worker(struct sim_job *job, uint32_t rank, bool died)
 	sim_job_end_worker(job, rank);
 	for (uint32_t index = 0; index < job->options.shards; index++)
 		ps_shard_worker_gone(job->shards[index].shard, rank, died);
+	for (uint32_t other = 0; other < capacity(job); other++)
+		if (job->workers[other].worker)
+			ps_worker_note_loss(job->workers[other].worker, rank, died);
 }
 
 void sim_job_destroy(struct sim_job *job)

@@ -16,6 +16,10 @@ struct sim_job_options {
 	uint32_t ring_depth; /**< Shards grant only the credits that fit a receive ring this deep. */
 	bool bulk_only;      /**< Make no urgent connections. */
 	bool hosted; /**< Worker 0 shares shard 0's node, and reaches it directly. It cannot be started again. */
+	/** Workers whose entries are equal and not 0 share memory. NULL if none do. */
+	const uint32_t *hosts;
+	uint32_t cannot_open; /**< A bit for each worker that fails to open the others' memory. */
+	bool leaders_shards;  /**< Place rounds as a job without servers does. It needs a shard for each worker. */
 	uint64_t timeout_ns;
 	struct sim_options sim;
 	struct sim_node_options shard_node; /**< With a ring delay, shards answer without a copy where they can. */
@@ -30,7 +34,8 @@ struct sim_worker {
 	struct ps_worker *worker;
 	struct sim_shard *own_shard; /**< The shard that it hosts and shares a node with, or NULL. */
 	char failure[TIL_ERROR_MAX]; /**< Why the worker failed, or empty. */
-	uint64_t held_step;          /**< The step that it last announced during a hold. */
+	struct sim_job *job;
+	uint64_t held_step;                              /**< The step that it last announced during a hold. */
 	uint64_t announced_rounds[SIM_ANNOUNCED_TABLES]; /**< The same for the first tables' sync rounds, by id. */
 	uint64_t reached_step; /**< The step at which it has stopped for a checkpoint, or TIL_NEVER. */
 };
@@ -53,6 +58,9 @@ struct sim_job {
 	uint32_t incarnation; /**< The one that the shards expect of the next worker to start. Every worker claims 0. */
 };
 
+/** Shared memory between simulated workers. */
+extern const struct ps_segment_ops sim_segment_ops;
+
 /** Every worker is connected on return, and only then do the faults begin. Like the simulator, it aborts on misuse. */
 struct sim_job *sim_job_create(const struct sim_job_options *options);
 void sim_job_destroy(struct sim_job *job);
@@ -60,7 +68,7 @@ void sim_job_destroy(struct sim_job *job);
 bool sim_job_start_worker(struct sim_job *job, uint32_t rank, const char *token);
 /** End a worker, which closes its connections. */
 void sim_job_end_worker(struct sim_job *job, uint32_t rank);
-/** The same, and tell the shards, as the scheduler would. */
+/** The same, and tell the shards and the other workers, as the scheduler would. */
 void sim_job_remove_worker(struct sim_job *job, uint32_t rank, bool died);
 
 /** Make a table on every shard. @return Its id. */

@@ -38,6 +38,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=400, help="at most one epoch")
     parser.add_argument("--loaders", type=int, default=1, help="DataLoader processes")
     parser.add_argument("--gloo", action="store_true", help="leave the gradients to Gloo, to compare")
+    parser.add_argument("--compress", action="store_true", help="send the gradients between hosts as bfloat16")
     parser.add_argument("--save", help="where rank 0 writes the weights")
     options = parser.parse_args()
 
@@ -51,7 +52,7 @@ def main() -> None:
     network = nn.Sequential(nn.Linear(784, 512), nn.Tanh(), nn.Linear(512, 512), nn.Tanh(), nn.Linear(512, 10))
     model = nn.parallel.DistributedDataParallel(network, bucket_cap_mb=1)
     if not options.gloo:
-        tillite.torch.register_hook(model)
+        tillite.torch.register_hook(model, compress=options.compress)
 
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
     training = fashion_mnist(options.data, "train", min(60000, options.steps * 64 * ranks))

@@ -18,7 +18,8 @@ local targets = {
     [PUT] = "to", [TAKE] = "from",
     [READ] = "table", [DELETE] = "table", [COUNT] = "table", [LIST] = "table",
 }
-local collectives = { [0] = "allreduce", "broadcast", "allgather" }
+local collectives = { [0] = "allreduce", "broadcast", "allgather", "reduce", "reduce-scatter", "gather", "scatter",
+    "all-to-all", "barrier", "pair" }
 -- The opcodes that begin a SEND: first, only, and only with immediate data.
 local starts_send = { [0x00] = true, [0x04] = true, [0x05] = true }
 
@@ -88,7 +89,7 @@ local function add_extensions(tree, buffer, op, flags)
         extension(16, { { "address", 0, 8 }, { "rkey", 8, 4 } })
     end
     if op == COLLECTIVE then
-        extension(16, { { "length", 0, 8 }, { "kind", 8, 1 }, { "type", 9, 1 }, { "reduction", 10, 1 }, { "root", 12, 4 } })
+        extension(72, { { "length", 0, 8 }, { "kind", 8, 1 }, { "type", 9, 1 }, { "reduction", 10, 1 }, { "root", 12, 4 } })
     end
     if has(flags, PARTS) then
         extension(32, { { "part", 0, 8 }, { "part", 8, 8 }, { "part", 16, 8 }, { "part", 24, 8 } })

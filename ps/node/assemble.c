@@ -190,6 +190,10 @@ static int create_worker(struct til_ps *ps)
 	        .worker_capacity = info->worker_capacity,
 	        .shard_count = info->shard_count,
 	        .timeout_ns = ps_setting_ns(ps->settings, "timeout"),
+	        .slow_ns = ps_setting_ns(ps->settings, "slow-warning"),
+	        .hosts_shard = !info->server_count,
+	        .moves_device_memory = !ps->engine,
+	        .segments = ps_node_segments(ps),
 	        .incarnation = info->incarnation,
 	        .first_step = info->restored_step,
 	        .connect_hint = info->translation,
@@ -201,6 +205,7 @@ static int create_worker(struct til_ps *ps)
 	int status;
 
 	memcpy(options.token, info->token, sizeof(options.token));
+	ps->compresses = strcmp(til_settings_text(ps->settings, "compress"), "none") != 0;
 	status = ps_worker_create(&options, &loop->worker);
 	if (status)
 		return status;

@@ -1,65 +1,179 @@
-/* The public calls for collectives and named tensors. */
+/* The public calls for groups, collectives and named tensors. */
 #include "node/node.h"
 
-#define MOST_BYTES (UINT64_C(1) << 48)
+/* The `compress` setting spares smaller reductions, which are losses and counts rather than gradients. */
+#define FEWEST_COMPRESSED 1024u
 
-static int start(struct til_ps *ps, const struct ps_collective_extension *shape, const void *values, void *result,
+static int create_segment(void *ps, size_t bytes, struct til_segment_offer *offer, struct til_segment **segment)
+{
+	return til_segment_create(((struct til_ps *)ps)->loops->lcore, bytes, offer, segment);
+}
+
+static int open_segment(void *ps, const struct til_segment_offer *offer, size_t bytes, struct til_segment **segment)
+{
+	return til_segment_open(((struct til_ps *)ps)->loops->lcore, offer, bytes, segment);
+}
+
+const struct ps_segment_ops *ps_node_segments(const struct til_ps *ps)
+{
+	static const struct ps_segment_ops ops = {create_segment,     open_segment,           til_segment_withdraw,
+	                                          til_segment_memory, til_segment_wake_owner, til_segment_close};
+
+	return ps->engine && til_settings_number(ps->settings, "host-collectives") ? &ops : NULL;
+}
+
+static struct til_ps *node_of(const struct til_ps_group *group)
+{
+	return group ? ps_group_host(group) : NULL;
+}
+
+int til_ps_group_open(struct til_ps *ps, const int *ranks, int count, const char *name, struct til_ps_group **group)
+{
+	int status = ps_node_check(ps, TIL_PS_WORKER);
+
+	if (status)
+		return status;
+	if (!group)
+		return til_fail(-EINVAL, "til_ps_group_open() needs somewhere to put the handle");
+	til_progress_lock(ps->loops->progress);
+	status = ps_group_open(ps->loops->worker, ranks, count, name, group);
+	til_progress_unlock(ps->loops->progress);
+	return status;
+}
+
+int til_ps_group_close(struct til_ps_group *group)
+{
+	struct til_ps *ps = node_of(group);
+	int status = ps ? ps_node_check(ps, TIL_PS_WORKER) : 0;
+
+	if (status || !ps)
+		return status;
+	til_progress_lock(ps->loops->progress);
+	ps_group_close(group);
+	til_progress_unlock(ps->loops->progress);
+	return 0;
+}
+
+static int start(struct til_ps *ps, struct til_ps_group *group, struct ps_collective_arguments *arguments,
                  const struct til_ps_how *how, struct til_ps_request **handle)
 {
 	struct til_ps_request *request;
 	int status = ps_node_begin(ps, &request);
 
-	return status ? status
-	              : ps_node_launch(request, ps_prepare_collective(request, shape, values, result), how, handle);
+	return status ? status : ps_node_launch(request, ps_prepare_collective(request, group, arguments), how, handle);
 }
 
-static int check_buffers(const struct til_ps *ps, const void *values, const void *result, size_t count)
+static int start_reduction(struct til_ps *ps, struct til_ps_group *group, struct ps_collective_arguments *arguments,
+                           const struct til_ps_how *how, struct til_ps_request **handle)
 {
-	int status = ps_node_check(ps, TIL_PS_WORKER);
-
-	if (!status && (count > MOST_BYTES / 8 || (count && (!values || !result))))
-		return til_fail(-EINVAL, "a collective has a NULL buffer, or a size of %zu that no buffer has", count);
-	return status;
+	if (ps && ps->compresses && arguments->type == TIL_PS_FLOAT32 && arguments->reduction <= TIL_PS_REDUCE_MEAN &&
+	    arguments->count >= FEWEST_COMPRESSED)
+		arguments->type = TIL_PS_FLOAT32_AS_BFLOAT16;
+	return start(ps, group, arguments, how, handle);
 }
+
+#define ARGUMENTS(...) (&(struct ps_collective_arguments){__VA_ARGS__})
 
 int til_ps_allreduce(struct til_ps *ps, const void *values, void *result, size_t count, enum til_ps_type type,
                      enum til_ps_reduction reduction, const struct til_ps_how *how, struct til_ps_request **request)
 {
-	struct ps_collective_extension shape = {count, PS_ALLREDUCE, (uint8_t)type, (uint8_t)reduction};
-	int status = check_buffers(ps, values, result, count);
-
-	if (!status && ((unsigned)type > TIL_PS_INT64 || (unsigned)reduction > TIL_PS_REDUCE_MAX))
-		return til_fail(-EINVAL, "an allreduce has type %d and reduction %d, and one is unknown", (int)type,
-		                (int)reduction);
-	return status ? status : start(ps, &shape, values, result, how, request);
+	return start_reduction(ps, NULL, ARGUMENTS(PS_ALLREDUCE, values, result, count, type, reduction), how, request);
 }
 
 int til_ps_broadcast(struct til_ps *ps, void *data, size_t bytes, int root, const struct til_ps_how *how,
                      struct til_ps_request **request)
 {
-	struct ps_collective_extension shape = {bytes, PS_BROADCAST, .root = (uint32_t)root};
-	int status = check_buffers(ps, data, data, bytes);
-
-	if (status)
-		return status;
-	if (root < 0 || root >= til_ps_worker_count(ps))
-		return til_fail(-EINVAL, "there is no worker %d to broadcast from: ranks run from 0 to %d", root,
-		                til_ps_worker_count(ps) - 1);
-	if (root == til_ps_rank(ps))
-		return start(ps, &shape, data, NULL, how, request);
-	return start(ps, &shape, NULL, data, how, request);
+	return start(ps, NULL, ARGUMENTS(PS_BROADCAST, data, data, bytes, .root = root), how, request);
 }
 
 int til_ps_allgather(struct til_ps *ps, const void *data, size_t bytes, void *result, const struct til_ps_how *how,
                      struct til_ps_request **request)
 {
-	struct ps_collective_extension shape = {.kind = PS_ALLGATHER};
-	int status = check_buffers(ps, data, result, bytes);
+	return start(ps, NULL, ARGUMENTS(PS_ALLGATHER, data, result, bytes), how, request);
+}
 
-	if (status)
-		return status;
-	shape.length = (uint64_t)bytes * ps->info->worker_count;
-	return start(ps, &shape, data, result, how, request);
+int til_ps_group_allreduce(struct til_ps_group *group, const void *values, void *result, size_t count,
+                           enum til_ps_type type, enum til_ps_reduction reduction, const struct til_ps_how *how,
+                           struct til_ps_request **request)
+{
+	return start_reduction(node_of(group), group, ARGUMENTS(PS_ALLREDUCE, values, result, count, type, reduction),
+	                       how, request);
+}
+
+int til_ps_group_reduce(struct til_ps_group *group, const void *values, void *result, size_t count,
+                        enum til_ps_type type, enum til_ps_reduction reduction, int root, const struct til_ps_how *how,
+                        struct til_ps_request **request)
+{
+	return start_reduction(node_of(group), group,
+	                       ARGUMENTS(PS_REDUCE, values, result, count, type, reduction, root), how, request);
+}
+
+int til_ps_group_reduce_scatter(struct til_ps_group *group, const void *values, void *result, size_t count,
+                                enum til_ps_type type, enum til_ps_reduction reduction, const struct til_ps_how *how,
+                                struct til_ps_request **request)
+{
+	return start_reduction(node_of(group), group,
+	                       ARGUMENTS(PS_REDUCE_SCATTER, values, result, count, type, reduction), how, request);
+}
+
+int til_ps_group_broadcast(struct til_ps_group *group, void *data, size_t bytes, int root, const struct til_ps_how *how,
+                           struct til_ps_request **request)
+{
+	return start(node_of(group), group, ARGUMENTS(PS_BROADCAST, data, data, bytes, .root = root), how, request);
+}
+
+int til_ps_group_allgather(struct til_ps_group *group, const void *data, size_t bytes, void *result,
+                           const struct til_ps_how *how, struct til_ps_request **request)
+{
+	return start(node_of(group), group, ARGUMENTS(PS_ALLGATHER, data, result, bytes), how, request);
+}
+
+int til_ps_group_gather(struct til_ps_group *group, const void *data, size_t bytes, void *result, int root,
+                        const struct til_ps_how *how, struct til_ps_request **request)
+{
+	return start(node_of(group), group, ARGUMENTS(PS_GATHER, data, result, bytes, .root = root), how, request);
+}
+
+int til_ps_group_scatter(struct til_ps_group *group, const void *data, size_t bytes, void *result, int root,
+                         const struct til_ps_how *how, struct til_ps_request **request)
+{
+	return start(node_of(group), group, ARGUMENTS(PS_SCATTER, data, result, bytes, .root = root), how, request);
+}
+
+int til_ps_group_alltoall(struct til_ps_group *group, const void *data, const size_t *send_bytes, void *result,
+                          const size_t *receive_bytes, const struct til_ps_how *how, struct til_ps_request **request)
+{
+	return start(node_of(group), group,
+	             ARGUMENTS(PS_ALLTOALL, data, result, .send_bytes = send_bytes, .receive_bytes = receive_bytes),
+	             how, request);
+}
+
+int til_ps_group_barrier(struct til_ps_group *group, const struct til_ps_how *how, struct til_ps_request **request)
+{
+	return start(node_of(group), group, ARGUMENTS(PS_GROUP_BARRIER), how, request);
+}
+
+int til_ps_group_send(struct til_ps_group *group, int to, int tag, const void *data, size_t bytes,
+                      const struct til_ps_how *how, struct til_ps_request **handle)
+{
+	struct til_ps_request *request;
+	int status = ps_node_begin(node_of(group), &request);
+
+	return status ? status
+	              : ps_node_launch(request, ps_prepare_group_send(request, group, to, tag, data, bytes), how,
+	                               handle);
+}
+
+int til_ps_group_receive(struct til_ps_group *group, int from, int tag, void *data, size_t bytes, int *sender,
+                         const struct til_ps_how *how, struct til_ps_request **handle)
+{
+	struct til_ps_request *request;
+	int status = ps_node_begin(node_of(group), &request);
+
+	return status ? status
+	              : ps_node_launch(request,
+	                               ps_prepare_group_receive(request, group, from, tag, data, bytes, sender), how,
+	                               handle);
 }
 
 int til_ps_send(struct til_ps *ps, int to, const char *name, const void *data, size_t bytes,

@@ -37,6 +37,12 @@ static void on_presence(void *context, uint32_t rank, enum ps_presence presence,
 		til_progress_wake(loop->progress, TIL_WAKE_ALL);
 		til_progress_unlock(loop->progress);
 	}
+	if (presence == PS_WORKER_JOINED || !ps->loops || !ps->loops->worker)
+		return;
+	til_progress_lock(ps->loops->progress);
+	ps_worker_note_loss(ps->loops->worker, rank, presence == PS_WORKER_DIED);
+	til_progress_wake(ps->loops->progress, TIL_WAKE_ALL);
+	til_progress_unlock(ps->loops->progress);
 }
 
 /* Returns whether the checkpoint held the table. */

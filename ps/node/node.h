@@ -35,7 +35,8 @@ struct til_ps {
 	struct ps_member *member;
 	struct til_engine *engine;
 	struct ps_host
-	        *hosts; /* Copied from the member, because the worker uses the names and is destroyed after it. */
+	        *hosts;  /* Copied from the member, because the worker uses the names and is destroyed after it. */
+	bool compresses; /* The `compress` setting. */
 	bool shows_metrics;
 	int metrics_socket;           /* While joining: as in til_engine_options. */
 	pthread_mutex_t metrics_lock; /* Keeps a table from being destroyed while its metrics are read. */
@@ -85,6 +86,11 @@ int ps_node_await(struct til_ps *ps, bool (*ready)(void *context), void *context
 /* Open the ports, build the loops and connect. Call ps_node_dismantle() afterwards even if it fails. */
 int ps_node_assemble(struct til_ps *ps);
 void ps_node_dismantle(struct til_ps *ps);
+
+/* collectives.c */
+
+/* How the worker shares memory with the others on its host, or NULL if it does not. */
+const struct ps_segment_ops *ps_node_segments(const struct til_ps *ps);
 
 /* events.c */
 

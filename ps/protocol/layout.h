@@ -1,4 +1,4 @@
-/* How tables and collectives are divided among shards. Workers and shards must compute the same layout. */
+/* How tables and collectives are divided among shards. Every process must compute the same layout. */
 #ifndef PS_LAYOUT_H
 #define PS_LAYOUT_H
 
@@ -48,36 +48,16 @@ static inline uint32_t ps_batch_rows(size_t row_bytes)
 	return rows;
 }
 
-static inline size_t ps_collective_element_size(const struct ps_collective_extension *collective)
+/* A shard's share of a collective of @length elements of @size bytes. Shard @rotation has the first share. */
+static inline struct ps_range ps_collective_range(uint64_t length, size_t size, uint32_t rotation, uint32_t shard,
+                                                  uint32_t shard_count)
 {
-	return collective->kind == PS_ALLREDUCE ? ps_type_size((enum til_ps_type)collective->type) : 1;
-}
-
-static inline struct ps_range ps_collective_range(const struct ps_collective_extension *collective, uint32_t number,
-                                                  uint32_t shard, uint32_t shard_count)
-{
-	size_t size = ps_collective_element_size(collective), chunk_bytes = PS_CHUNK_BYTES;
+	size_t chunk_bytes = PS_CHUNK_BYTES;
 
 	/* Use smaller chunks for a small collective, which is quicker when a few shards work on it at once. */
-	while (chunk_bytes > PS_SMALLEST_SHARE_BYTES && PS_FEW_SHARES * chunk_bytes > collective->length * size)
+	while (chunk_bytes > PS_SMALLEST_SHARE_BYTES && PS_FEW_SHARES * chunk_bytes > length * size)
 		chunk_bytes /= 2;
-	return ps_dense_range(collective->length, chunk_bytes / size, number, shard, shard_count);
-}
-
-/* The part of @share that worker @rank supplies. */
-static inline struct ps_range ps_collective_supply(const struct ps_collective_extension *collective,
-                                                   struct ps_range share, uint32_t rank, uint32_t worker_count)
-{
-	struct ps_range none = {share.begin, share.begin};
-
-	if (collective->kind == PS_ALLGATHER) {
-		uint64_t each = collective->length / worker_count;
-		uint64_t begin = rank * each > share.begin ? rank * each : share.begin;
-		uint64_t end = rank * each + each < share.end ? rank * each + each : share.end;
-
-		return begin < end ? (struct ps_range){begin, end} : none;
-	}
-	return collective->kind == PS_BROADCAST && rank != collective->root ? none : share;
+	return ps_dense_range(length, chunk_bytes / size, rotation, shard, shard_count);
 }
 
 #endif

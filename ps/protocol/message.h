@@ -27,10 +27,10 @@ enum ps_op {
 	PS_OP_DENSE = 1,      /* target: the table. Body: the shard's share of the values. */
 	PS_OP_ROWS = 2,       /* target: the table; count: ids. Body: ids to pull, or batches of ids and their rows. */
 	PS_OP_RATE = 3,       /* target: the table; count: the learning rate's bits, as a double. */
-	PS_OP_COLLECTIVE = 4, /* target: its number in the job. Body: this worker's values within the shard's share. */
+	PS_OP_COLLECTIVE = 4, /* target: its number in its group. Body: this party's values within the share. */
 	PS_OP_CALL = 5,       /* target: the service. Body: the parts, joined. */
 	PS_OP_PUT = 6,        /* A named tensor. target: its receiver. Parts: the name, the bytes. */
-	PS_OP_TAKE = 7,       /* target: its sender; count: nanoseconds to wait. Parts: the name. */
+	PS_OP_TAKE = 7,       /* target: its sender, as in the reply; count: nanoseconds to wait. Parts: the name. */
 	PS_OP_READ = 16,      /* As a pull of PS_OP_ROWS, but it changes nothing in the table. */
 	PS_OP_DELETE = 17,    /* target: the table; count: ids. Body: the ids. */
 	PS_OP_COUNT = 18,     /* target: the table. Reply: its number of rows, in 8 bytes. */
@@ -39,6 +39,10 @@ enum ps_op {
 	PS_OP_MORE = 0x81,    /* count: the offset in the reply's body. */
 	PS_OP_WAITING = 0x82, /* A progress report; the reply is still to come. Body: text on what it waits for. */
 };
+
+/* Targets of PS_OP_TAKE. The second receives nothing: it fails the receives from anyone that wait for the name. */
+#define PS_FROM_ANYONE UINT32_MAX
+#define PS_FROM_NOBODY (UINT32_MAX - 1)
 
 enum ps_flags {
 	PS_FLAG_PUSH = TIL_PS_PUSH,
@@ -83,16 +87,52 @@ struct ps_window_extension {
 enum ps_collective_kind {
 	PS_ALLREDUCE,
 	PS_BROADCAST,
-	PS_ALLGATHER
+	PS_ALLGATHER,
+	PS_REDUCE,
+	PS_REDUCE_SCATTER,
+	PS_GATHER,
+	PS_SCATTER,
+	PS_ALLTOALL,
+	PS_GROUP_BARRIER,
+	PS_PAIR /* What one member sends to one other in a gather, scatter or all-to-all. */
 };
 
-struct ps_collective_extension {
-	uint64_t length; /* The whole result's size: in elements for an allreduce, otherwise in bytes. */
+/* A collective as its caller describes it. It must be the same on every member. */
+struct ps_collective_call {
+	uint64_t
+	        length; /* Of the largest buffer: in elements if it reduces, otherwise in bytes. 0 for an all-to-all. */
 	uint8_t kind;
 	uint8_t type;
 	uint8_t reduction;
 	uint8_t unused;
-	uint32_t root;
+	uint32_t root; /* Its rank in the job. */
+};
+
+/* Why a collective cannot finish. */
+enum ps_loss {
+	PS_NOT_LOST,
+	PS_LOST_BY_LEAVING,
+	PS_LOST_BY_DEATH
+};
+
+/*
+ * One party's request for a shard's share of a collective. The shard reduces the parties' bodies or, if the call does
+ * not reduce, puts them side by side. It answers each party with a range of the result.
+ */
+struct ps_collective_extension {
+	struct ps_collective_call call;
+	uint64_t group; /* 0 for all workers. The group, `part` and the header's target identify the share. */
+	uint64_t share_bytes;
+	uint64_t body_at;
+	uint64_t reply_at;
+	uint64_t reply_bytes;
+	uint32_t part;    /* 0, except for pairs and for the rounds that set a group up. */
+	uint32_t divisor; /* Of a reduction's result. */
+	uint16_t parties;
+	uint16_t party;
+	/* An enum ps_loss. Unless 0, the request only fails the share, because worker `count` of the header is lost. */
+	uint8_t cancels;
+	uint8_t unused[3];
 };
 
 struct ps_parts_extension {

@@ -20,7 +20,7 @@ static inline bool ps_spec_is_sparse(const struct ps_table_spec *spec)
 
 static inline size_t ps_type_size(enum til_ps_type type)
 {
-	static const uint8_t sizes[] = {4, 8, 2, 2, 4, 8};
+	static const uint8_t sizes[] = {4, 8, 2, 2, 4, 8, 1, 1, 2, 1, 4};
 
 	return sizes[type];
 }

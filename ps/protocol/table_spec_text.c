@@ -53,7 +53,11 @@ const struct ps_spec_field ps_spec_fields[] = {
 
 const char *til_ps_type_name(enum til_ps_type type)
 {
-	return (unsigned)type <= TIL_PS_INT64 ? types[type] : "an unknown type";
+	static const char *const of_collectives[] = {"int8", "uint8", "int16", "bool", "float32 sent as bfloat16"};
+
+	if ((unsigned)type > TIL_PS_FLOAT32_AS_BFLOAT16)
+		return "an unknown type";
+	return type < TIL_PS_INT8 ? types[type] : of_collectives[type - TIL_PS_INT8];
 }
 
 const char *til_ps_rule_name(enum til_ps_rule rule)

@@ -1,28 +1,32 @@
-/* A shard's share of one allreduce, broadcast or allgather. */
+/* A shard's share of one collective. */
 #ifndef PS_SERVER_COLLECTIVE_H
 #define PS_SERVER_COLLECTIVE_H
 
+#include "protocol/collective.h"
 #include "server/round.h"
 #include "server/state.h"
 
 struct ps_collective {
 	struct ps_shard *shard;
 	uint32_t number;
-	struct ps_collective_extension shape;
+	struct ps_collective_extension shape; /* From the first request. */
 	uint32_t first_rank;
-	struct ps_range share;
-	uint64_t bytes;
-	uint64_t supplied; /* How many bytes of a broadcast or allgather have arrived. */
+	/* Unless it reduces: the bytes that requests have announced, those that have arrived, and those without a gap.
+	 */
+	uint64_t promised;
+	uint64_t supplied;
+	uint64_t leading;
 	uint64_t ready_bytes;
 	uint32_t joined;
 	bool is_open;
 	uint32_t references; /* One for each exchange, and one while it is open. */
 	struct ps_exchange_list members;
 	struct ps_exchange *buffer_owner;
-	int lost_rank; /* The rank of the worker whose loss failed the collective, or -1. */
+	enum ps_loss loss;
+	uint32_t lost_rank;
 	struct ps_round round;
-	struct ps_pages result; /* Unused if the round's sums can be sent as they are. */
-	struct ps_buffer has_joined;
+	struct ps_pages result;         /* Unused if the round's sums can be sent as they are. */
+	struct ps_buffer has_joined;    /* A bool for each party. */
 	LIST_ENTRY(ps_collective) link; /* In the open or the spare list. */
 	LIST_ENTRY(ps_collective) bucket_link;
 };
@@ -30,12 +34,13 @@ struct ps_collective {
 /* collective.c */
 
 /* The open collective that @exchange names, which is opened if this is its first request. NULL if out of memory. */
-struct ps_collective *ps_collective_open(struct ps_exchange *exchange, const struct ps_collective_extension *shape,
-                                         struct ps_range share);
-/* Add a checked request, whose body belongs at byte @offset of the share. */
-void ps_collective_join(struct ps_exchange *exchange, struct ps_collective *collective, uint64_t offset);
-/* Fail the request because worker @rank has left or died. */
-void ps_collective_fail(struct ps_exchange *exchange, uint32_t rank);
+struct ps_collective *ps_collective_open(struct ps_exchange *exchange, const struct ps_collective_extension *shape);
+/* Add a checked request. */
+void ps_collective_join(struct ps_exchange *exchange, struct ps_collective *collective,
+                        const struct ps_collective_extension *shape);
+/* Fail the collective that the request names, if it is open, and answer the request. */
+void ps_collective_cancel(struct ps_exchange *exchange, const struct ps_collective_extension *shape);
+void ps_collectives_close_all(struct ps_shard *shard);
 
 /* collective_pool.c */
 

@@ -44,7 +44,7 @@ void ps_collective_recycle(struct ps_collectives *all, struct ps_collective *col
 
 void ps_collectives_destroy(struct ps_shard *shard)
 {
-	ps_collectives_fail_all(shard, 0);
+	ps_collectives_close_all(shard);
 	free(shard->collectives.buckets);
 	for (struct ps_collective *spare = LIST_FIRST(&shard->collectives.spares), *next; spare; spare = next) {
 		next = LIST_NEXT(spare, link);

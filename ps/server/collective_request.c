@@ -2,74 +2,64 @@
 #include "server/collective.h"
 
 #include <inttypes.h>
-#include <stdio.h>
-
-static const char *describe(const struct ps_collective_extension *shape, char text[static 96])
-{
-	static const char *const reductions[] = {"sum", "mean", "min", "max"};
-
-	if (shape->kind == PS_ALLREDUCE)
-		snprintf(text, 96, "an allreduce (%s) of %" PRIu64 " %s", reductions[shape->reduction], shape->length,
-		         til_ps_type_name(shape->type));
-	else if (shape->kind == PS_BROADCAST)
-		snprintf(text, 96, "a broadcast of %" PRIu64 " bytes from worker %u", shape->length, shape->root);
-	else
-		snprintf(text, 96, "an allgather of %" PRIu64 " bytes in all", shape->length);
-	return text;
-}
 
 static bool may_join(struct ps_exchange *exchange, const struct ps_collective *collective,
                      const struct ps_collective_extension *shape)
 {
+	const struct ps_collective_extension *first = &collective->shape;
 	uint32_t rank = exchange->connection->rank;
-	char theirs[96], ours[96];
+	char text[TIL_ERROR_MAX];
 
-	if (memcmp(shape, &collective->shape, sizeof(*shape)))
-		ps_exchange_fail(
-		        exchange, -ECONNABORTED,
-		        "collective %u is %s on worker %u but %s on worker %u; start the same ones in the same order",
-		        collective->number + 1, describe(&collective->shape, theirs), collective->first_rank,
-		        describe(shape, ours), rank);
-	else if (((const bool *)collective->has_joined.data)[rank])
+	if (memcmp(&shape->call, &first->call, sizeof(shape->call))) {
+		ps_describe_mismatch(text, collective->number, &first->call, collective->first_rank, &shape->call,
+		                     rank);
+		ps_exchange_fail(exchange, -ECONNABORTED, "%s", text);
+	} else if (shape->share_bytes != first->share_bytes || shape->parties != first->parties ||
+	           (!ps_call_reduces(&shape->call) &&
+	            exchange->header.bytes > first->share_bytes - collective->promised)) {
+		ps_exchange_fail(exchange, -EPROTO, "worker %u sent the wrong share of a collective", rank);
+	} else if (((const bool *)collective->has_joined.data)[shape->party]) {
 		ps_exchange_fail(exchange, -EPROTO, "worker %u sent collective %u twice", rank, collective->number + 1);
+	}
 	return !exchange->reply.status;
 }
 
-static bool is_well_formed(const struct ps_collective_extension *shape, const struct ps_shard_options *options)
+static bool lies_within(uint64_t at, uint64_t bytes, uint64_t whole)
 {
-	return shape->kind <= PS_ALLGATHER && shape->type <= TIL_PS_INT64 && shape->reduction <= TIL_PS_REDUCE_MAX &&
-	       shape->root < options->worker_count && shape->length && shape->length < UINT64_C(1) << 56 &&
-	       (shape->kind != PS_ALLGATHER || shape->length % options->worker_count == 0);
+	return at <= whole && bytes <= whole - at;
+}
+
+static bool is_well_formed(const struct ps_exchange *exchange, const struct ps_collective_extension *shape)
+{
+	const struct ps_collective_call *call = &shape->call;
+
+	if (call->kind > PS_PAIR || shape->parties > ps_options_of(exchange)->worker_count ||
+	    shape->party >= shape->parties ||
+	    !lies_within(shape->body_at, exchange->header.bytes, shape->share_bytes) ||
+	    !lies_within(shape->reply_at, shape->reply_bytes, shape->share_bytes))
+		return false;
+	if (!ps_call_reduces(call))
+		return !call->type && !call->reduction;
+	return !ps_check_reduction(call->type, call->reduction) && shape->divisor &&
+	       shape->divisor <= ps_options_of(exchange)->worker_count &&
+	       exchange->header.bytes == shape->share_bytes &&
+	       shape->share_bytes % ps_type_size(ps_call_wire_type(call)) == 0;
 }
 
 void ps_collective_begin(struct ps_exchange *exchange, const struct ps_collective_extension *shape)
 {
 	const struct ps_shard_options *options = ps_options_of(exchange);
 	uint32_t rank = exchange->connection->rank;
-	int missing = exchange->connection->shard->lost_initial_member;
 	struct ps_collective *collective;
-	struct ps_range share, supply;
-	size_t size;
 
-	if (missing >= 0) {
-		ps_collective_fail(exchange, (uint32_t)missing);
-		return;
-	}
-	if (!is_well_formed(shape, options) || rank >= options->worker_count) {
+	if (rank >= options->worker_count || (!shape->cancels && !is_well_formed(exchange, shape)))
 		ps_exchange_fail(exchange, -EPROTO, "worker %u sent a collective that is malformed or not its own",
 		                 rank);
-		return;
-	}
-	size = ps_collective_element_size(shape);
-	share = ps_collective_range(shape, exchange->header.target, options->index, options->count);
-	supply = ps_collective_supply(shape, share, rank, options->worker_count);
-	if (share.begin == share.end || exchange->header.bytes != (supply.end - supply.begin) * size)
-		ps_exchange_fail(exchange, -EPROTO, "worker %u sent the wrong share of a collective", rank);
-	else if ((share.end - share.begin) * size > options->message_max ||
-	         !(collective = ps_collective_open(exchange, shape, share)))
+	else if (shape->cancels)
+		ps_collective_cancel(exchange, shape);
+	else if (shape->share_bytes > options->message_max || !(collective = ps_collective_open(exchange, shape)))
 		ps_exchange_fail(exchange, -ECONNABORTED,
-		                 "the server has no memory for %" PRIu64 " bytes of a collective",
-		                 (share.end - share.begin) * size);
+		                 "the server has no memory for %" PRIu64 " bytes of a collective", shape->share_bytes);
 	else if (may_join(exchange, collective, shape))
-		ps_collective_join(exchange, collective, supply.begin - share.begin);
+		ps_collective_join(exchange, collective, shape);
 }

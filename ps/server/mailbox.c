@@ -5,13 +5,19 @@
 #include <stdio.h>
 #include <string.h>
 
-/* The queues for one sender, receiver and name. At most one of the two holds anything, and an empty slot is freed. */
+/*
+ * The queues for one sender, receiver and name. At most one of the two holds anything, and an empty slot is freed.
+ * The slot of PS_FROM_ANYONE has no tensors. It lists the other slots of its receiver and name that do, oldest first.
+ */
 struct ps_mailbox_slot {
 	uint32_t from;
 	uint32_t to;
 	char name[TIL_PS_NAME_MAX];
 	struct ps_call_queue tensors;
 	struct ps_exchange_list receives;
+	TAILQ_HEAD(, ps_mailbox_slot) senders;
+	struct ps_mailbox_slot *anyone; /* The slot that lists this one, or NULL. */
+	TAILQ_ENTRY(ps_mailbox_slot) sender_link;
 	LIST_ENTRY(ps_mailbox_slot) link;
 };
 
@@ -26,11 +32,13 @@ static int compare_slots(const void *left, const void *right)
 	return strcmp(a->name, b->name);
 }
 
-/* The slot with the sender, receiver and name of @key, which is created if need be. NULL if out of memory. */
-static struct ps_mailbox_slot *find_slot(struct ps_mailbox *mailbox, const struct ps_mailbox_slot *key)
+/* The slot of sender @from and the receiver and name of @key, which is created if need be. NULL if out of memory. */
+static struct ps_mailbox_slot *find_slot(struct ps_mailbox *mailbox, struct ps_mailbox_slot *key, uint32_t from)
 {
-	struct ps_mailbox_slot **found = tfind(key, &mailbox->tree, compare_slots), *slot;
+	struct ps_mailbox_slot **found, *slot;
 
+	key->from = from;
+	found = tfind(key, &mailbox->tree, compare_slots);
 	if (found)
 		return *found;
 	slot = malloc(sizeof(*slot));
@@ -40,13 +48,14 @@ static struct ps_mailbox_slot *find_slot(struct ps_mailbox *mailbox, const struc
 	}
 	STAILQ_INIT(&slot->tensors);
 	TAILQ_INIT(&slot->receives);
+	TAILQ_INIT(&slot->senders);
 	LIST_INSERT_HEAD(&mailbox->slots, slot, link);
 	return slot;
 }
 
 static void remove_if_empty(struct ps_mailbox *mailbox, struct ps_mailbox_slot *slot)
 {
-	if (!STAILQ_EMPTY(&slot->tensors) || !TAILQ_EMPTY(&slot->receives))
+	if (!STAILQ_EMPTY(&slot->tensors) || !TAILQ_EMPTY(&slot->receives) || !TAILQ_EMPTY(&slot->senders))
 		return;
 	tdelete(slot, &mailbox->tree, compare_slots);
 	LIST_REMOVE(slot, link);
@@ -58,19 +67,45 @@ static void release_tensor(void *context)
 	ps_call_release(context);
 }
 
-static void match(struct ps_mailbox_slot *slot)
+/* @slot is the sender's. */
+static void deliver(struct ps_mailbox_slot *slot, struct ps_exchange *receive)
 {
-	while (!STAILQ_EMPTY(&slot->tensors) && !TAILQ_EMPTY(&slot->receives)) {
-		struct ps_exchange *receive = TAILQ_FIRST(&slot->receives);
-		struct ps_call *tensor = ps_call_queue_pop(&slot->tensors);
+	struct ps_call *tensor = ps_call_queue_pop(&slot->tensors);
 
-		memset(receive->sources, 0, sizeof(receive->sources));
-		receive->sources[0] = tensor->incoming.message.parts[1];
-		receive->reply.bytes = receive->sources[0].bytes;
-		receive->reply.in_parts = true;
-		receive->cleanup = (struct ps_cleanup){release_tensor, tensor};
-		ps_exchange_finish(receive);
+	memset(receive->sources, 0, sizeof(receive->sources));
+	receive->sources[0] = tensor->incoming.message.parts[1];
+	receive->header.target = slot->from;
+	receive->reply.bytes = receive->sources[0].bytes;
+	receive->reply.in_parts = true;
+	receive->cleanup = (struct ps_cleanup){release_tensor, tensor};
+	ps_exchange_finish(receive);
+}
+
+/* Give the sender's next tensor to the earliest receive that may take it. The sender then goes last in line. */
+static void match(struct ps_mailbox_slot *slot, struct ps_mailbox_slot *anyone)
+{
+	struct ps_exchange *named = TAILQ_FIRST(&slot->receives), *any = TAILQ_FIRST(&anyone->receives);
+
+	if (!STAILQ_EMPTY(&slot->tensors) && (named || any)) {
+		deliver(slot, named && (!any || named->offset < any->offset) ? named : any);
+		if (slot->anyone)
+			TAILQ_REMOVE(&anyone->senders, slot, sender_link);
+		slot->anyone = NULL;
 	}
+	if (!STAILQ_EMPTY(&slot->tensors) && !slot->anyone) {
+		TAILQ_INSERT_TAIL(&anyone->senders, slot, sender_link);
+		slot->anyone = anyone;
+	}
+}
+
+static void fail_receive(struct ps_exchange *receive, int error, const char *ending)
+{
+	const struct ps_mailbox_slot *slot = receive->slot;
+	char sender[32] = "no worker has sent a";
+
+	if (slot->from != PS_FROM_ANYONE)
+		snprintf(sender, sizeof(sender), "worker %u has sent no", slot->from);
+	ps_exchange_fail(receive, error, "%s tensor \"%s\" %s", sender, slot->name, ending);
 }
 
 /* The shard, not the worker, ends a wait, so that a tensor is never sent to a request that has been given up. */
@@ -79,19 +114,53 @@ static void time_out(struct ps_exchange *receive)
 	struct ps_mailbox *mailbox = &receive->connection->shard->mailbox;
 	struct ps_mailbox_slot *slot = receive->slot;
 
-	ps_exchange_fail(receive, -ETIMEDOUT, "worker %u has sent no tensor \"%s\" within the deadline", slot->from,
-	                 slot->name);
+	fail_receive(receive, -ETIMEDOUT, "within the deadline");
 	remove_if_empty(mailbox, slot);
 }
 
 static void fail_if_sender_is_gone(const struct ps_shard *shard, struct ps_mailbox_slot *slot)
 {
-	enum ps_peer_state sender = shard->peers[slot->from].state;
+	enum ps_peer_state sender = slot->from == PS_FROM_ANYONE ? PS_PEER_PRESENT : shard->peers[slot->from].state;
 
 	while ((sender == PS_PEER_LEFT || sender == PS_PEER_DIED) && !TAILQ_EMPTY(&slot->receives))
-		ps_exchange_fail(TAILQ_FIRST(&slot->receives), -EPIPE,
-		                 "worker %u has sent no tensor \"%s\" and is no longer in the job", slot->from,
-		                 slot->name);
+		fail_receive(TAILQ_FIRST(&slot->receives), -EPIPE, "and is no longer in the job");
+}
+
+static void add_tensor(struct ps_mailbox_slot *slot, struct ps_call *call)
+{
+	call->references++;
+	STAILQ_INSERT_TAIL(&slot->tensors, call, queued);
+	ps_call_answer(call, NULL, NULL, NULL);
+}
+
+static void add_receive(struct ps_mailbox *mailbox, struct ps_mailbox_slot *slot, struct ps_call *call)
+{
+	struct ps_exchange *receive = ps_call_take_exchange(call);
+
+	ps_call_release(call);
+	receive->slot = slot;
+	receive->offset = mailbox->receives++;
+	ps_exchange_wait(receive, &slot->receives);
+	ps_exchange_set_deadline(receive, receive->header.count, time_out);
+}
+
+static void receive_from_anyone(struct ps_mailbox *mailbox, struct ps_mailbox_slot *anyone, struct ps_call *call)
+{
+	struct ps_mailbox_slot *sender = TAILQ_FIRST(&anyone->senders);
+
+	add_receive(mailbox, anyone, call);
+	if (sender) {
+		match(sender, anyone);
+		remove_if_empty(mailbox, sender);
+	}
+}
+
+static void cancel_receives(struct ps_mailbox_slot *anyone, struct ps_call *call)
+{
+	while (!TAILQ_EMPTY(&anyone->receives))
+		fail_receive(TAILQ_FIRST(&anyone->receives), -EPIPE,
+		             "and the group's other members are no longer in the job");
+	ps_call_answer(call, NULL, NULL, NULL);
 }
 
 void ps_mailbox_handle_call(struct ps_shard *shard, struct ps_call *call)
@@ -99,33 +168,33 @@ void ps_mailbox_handle_call(struct ps_shard *shard, struct ps_call *call)
 	const struct til_ps_part *name_part = &call->incoming.message.parts[0];
 	bool puts = call->exchange->header.op == PS_OP_PUT;
 	uint32_t caller = (uint32_t)call->incoming.worker, other = call->service;
-	struct ps_mailbox_slot key = {.from = puts ? caller : other, .to = puts ? other : caller}, *slot;
+	bool names_worker = puts || other < PS_FROM_NOBODY;
+	struct ps_mailbox_slot key = {.to = puts ? other : caller}, *anyone, *slot = NULL;
+	struct ps_mailbox *mailbox = &shard->mailbox;
 
-	if (name_part->bytes >= sizeof(key.name) || other >= shard->options.worker_capacity) {
+	if (name_part->bytes >= sizeof(key.name) || (names_worker && other >= shard->options.worker_capacity)) {
 		ps_call_fail(call, -EPROTO, "a named tensor's name is too long, or its worker does not exist");
 		return;
 	}
 	memcpy(key.name, name_part->data, name_part->bytes);
-	slot = find_slot(&shard->mailbox, &key);
-	if (!slot) {
+	anyone = find_slot(mailbox, &key, PS_FROM_ANYONE);
+	if (!anyone || (names_worker && !(slot = find_slot(mailbox, &key, puts ? caller : other))))
 		ps_call_fail(call, -ENOMEM, "the server has no memory for a named tensor");
-		return;
+	else if (puts)
+		add_tensor(slot, call);
+	else if (slot)
+		add_receive(mailbox, slot, call);
+	else if (other == PS_FROM_ANYONE)
+		receive_from_anyone(mailbox, anyone, call);
+	else
+		cancel_receives(anyone, call);
+	if (slot) {
+		match(slot, anyone);
+		fail_if_sender_is_gone(shard, slot);
+		remove_if_empty(mailbox, slot);
 	}
-	if (puts) {
-		call->references++;
-		STAILQ_INSERT_TAIL(&slot->tensors, call, queued);
-		ps_call_answer(call, NULL, NULL, NULL);
-	} else {
-		struct ps_exchange *receive = ps_call_take_exchange(call);
-
-		ps_call_release(call);
-		receive->slot = slot;
-		ps_exchange_wait(receive, &slot->receives);
-		ps_exchange_set_deadline(receive, receive->header.count, time_out);
-	}
-	match(slot);
-	fail_if_sender_is_gone(shard, slot);
-	remove_if_empty(&shard->mailbox, slot);
+	if (anyone)
+		remove_if_empty(mailbox, anyone);
 }
 
 /* This also frees the slots that the departed worker's own receives have left empty. */

@@ -12,7 +12,6 @@ int ps_shard_create(const struct ps_shard_options *options, struct ps_shard **cr
 		return til_fail(-ENOMEM, "out of memory for a shard");
 	shard->options = *options;
 	shard->timer_ns = TIL_NEVER;
-	shard->lost_initial_member = -1;
 	TAILQ_INIT(&shard->scheduled);
 	TAILQ_INIT(&shard->closed);
 	TAILQ_INIT(&shard->busy_tables);
@@ -131,12 +130,8 @@ void ps_shard_worker_gone(struct ps_shard *shard, uint32_t rank, bool died)
 		til_counter_add(&shard->readers.present, (uint64_t)-1);
 		return;
 	}
-	if (peer->initial_member == PS_PEER_PRESENT) {
+	if (peer->initial_member == PS_PEER_PRESENT)
 		peer->initial_member = peer->state;
-		if (shard->lost_initial_member < 0)
-			shard->lost_initial_member = (int)rank;
-		ps_collectives_fail_all(shard, rank);
-	}
 	for (uint32_t id = 0; id < shard->table_limit; id++)
 		if (shard->tables[id])
 			ps_table_remove_worker(shard->tables[id], rank);

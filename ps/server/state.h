@@ -91,7 +91,9 @@ struct ps_exchange {
 	struct til_ps_part sources[TIL_PS_MAX_PARTS];
 	struct ps_window_extension window;
 	struct ps_update update;
-	uint64_t offset;        /* Where its body goes in a collective's share, or how many ids it has deleted. */
+	/* Where its body goes in a collective's share, how many ids it has deleted, or a receive's place in line. */
+	uint64_t offset;
+	uint64_t reply_offset;  /* Where its reply begins in a collective's share. */
 	uint64_t staged;        /* How many leading bytes of a set wait in @owned. */
 	struct ps_buffer owned; /* Holds a pull's ids, a set's values, a copy of the reply, or an error message. */
 };
@@ -133,7 +135,7 @@ struct ps_peer {
 
 struct ps_collectives {
 	LIST_HEAD(, ps_collective) open;
-	/* The same ones, hashed by number. There are at least as many buckets as collectives, and a power of two. */
+	/* The same ones, hashed by identity. There are at least as many buckets as collectives, and a power of two. */
 	LIST_HEAD(ps_collective_bucket, ps_collective) * buckets;
 	uint32_t bucket_count;
 	uint32_t open_count;
@@ -145,6 +147,7 @@ struct ps_collectives {
 struct ps_mailbox {
 	void *tree; /* The slots, for tsearch(). */
 	LIST_HEAD(, ps_mailbox_slot) slots;
+	uint64_t receives; /* How many have come. */
 };
 
 struct ps_shard {
@@ -152,7 +155,6 @@ struct ps_shard {
 	struct ps_table *_Atomic *tables;
 	_Atomic uint32_t table_limit;
 	struct ps_peer *peers;
-	int lost_initial_member; /* The rank of the first initial worker to leave or die, or -1. */
 	uint64_t now_ns;
 	uint64_t timer_ns;
 	uint64_t next_report_ns;               /* Waiting requests are checked for slowness no sooner than this. */
@@ -282,7 +284,6 @@ void ps_call_begin(struct ps_exchange *exchange, const struct ps_parts_extension
 /* collective.c and collective_pool.c */
 
 void ps_collectives_on_timer(struct ps_shard *shard);
-void ps_collectives_fail_all(struct ps_shard *shard, uint32_t rank);
 void ps_collectives_destroy(struct ps_shard *shard);
 
 /* mailbox.c: named tensors arrive as calls, which the shard answers itself. */

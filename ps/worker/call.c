@@ -142,25 +142,19 @@ static int name_tensor(struct til_ps_request *request, int other, const char *na
 	return 0;
 }
 
-/* A tensor waits on its receiver's shard, which is the receiver's own in a job without servers. */
-static uint32_t shard_of_receiver(const struct til_ps_request *request, uint32_t rank)
-{
-	return rank % request->worker->options.shard_count;
-}
-
 int ps_prepare_put(struct til_ps_request *request, int to, const char *name, const void *data, size_t bytes)
 {
 	struct til_ps_message message = {.parts[1] = {(void *)data, bytes}};
 	int status = name_tensor(request, to, name, &message);
 
 	return status ? status
-	              : prepare(request, PS_OP_PUT, shard_of_receiver(request, (uint32_t)to), (uint32_t)to, &message,
-	                        NULL);
+	              : prepare(request, PS_OP_PUT, ps_shard_of_receiver(request->worker, (uint32_t)to), (uint32_t)to,
+	                        &message, NULL);
 }
 
 int ps_prepare_take(struct til_ps_request *request, int from, const char *name, void **data, size_t *bytes)
 {
-	uint32_t shard = shard_of_receiver(request, request->worker->options.rank);
+	uint32_t shard = ps_shard_of_receiver(request->worker, request->worker->options.rank);
 	struct til_ps_message message = {0};
 	int status = name_tensor(request, from, name, &message);
 

@@ -22,7 +22,7 @@ static void report_closed(const struct ps_worker_conn *conn)
 static void on_closed(void *context, const char *why)
 {
 	struct ps_worker_conn *conn = context;
-	bool was_idle = conn->connected && !conn->subrequests;
+	bool was_idle = conn->connected && (!conn->subrequests || !conn->worker->running_count);
 
 	conn->connected = false;
 	conn->closed_why = strdup(why);

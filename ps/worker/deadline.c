@@ -7,7 +7,7 @@
 static bool can_cancel(const struct ps_subrequest *sub)
 {
 	if (!sub->tx.header_sent)
-		return !sub->request->changes_table && sub->header.op != PS_OP_COLLECTIVE;
+		return !sub->request->changes_table;
 	/* The answer to a receive is the only copy of its tensor. */
 	return !sub->tx.queued && !sub->tx.unacknowledged && !sub->rx.window_open && sub->header.op != PS_OP_TAKE;
 }
@@ -15,15 +15,16 @@ static bool can_cancel(const struct ps_subrequest *sub)
 void ps_request_cancel(struct til_ps_request *request, int error, const char *why)
 {
 	struct ps_subrequest *sub;
+	bool is_safe = true;
 
 	if (request->status || request->stage > PS_ISSUED)
 		return;
 	ps_request_note_error(request, error, why);
-	LIST_FOREACH (sub, &request->subrequests, sibling) {
-		if (!can_cancel(sub)) {
-			ps_worker_report_fatal(request->worker, "%s gave up: %s", request->worker->name, why);
-			return;
-		}
+	LIST_FOREACH (sub, &request->subrequests, sibling)
+		is_safe &= can_cancel(sub);
+	if (!is_safe || (request->group_op && !ps_collective_detach(request))) {
+		ps_worker_report_fatal(request->worker, "%s gave up: %s", request->worker->name, why);
+		return;
 	}
 	if (ps_is_on_sync_table(request) && request->operation & TIL_PS_PUSH)
 		request->table->out_of_step = true;
@@ -39,6 +40,8 @@ void ps_request_cancel(struct til_ps_request *request, int error, const char *wh
 
 static const char *describe_wait(const struct til_ps_request *request, char text[TIL_ERROR_MAX])
 {
+	if (request->group_op && ps_collective_describe_wait(request, text))
+		return text;
 	if (request->error_text)
 		return request->error_text;
 	if (request->stage == PS_WAITING_FOR_CHECKPOINT)
@@ -46,9 +49,7 @@ static const char *describe_wait(const struct til_ps_request *request, char text
 	if (LIST_EMPTY(&request->subrequests))
 		return "it waits for an earlier request on the table";
 	snprintf(text, TIL_ERROR_MAX, "%s has not answered%s", LIST_FIRST(&request->subrequests)->conn->shard->name,
-	         ps_is_on_sync_table(request) || LIST_FIRST(&request->subrequests)->header.op == PS_OP_COLLECTIVE
-	                 ? ", or waits for other workers"
-	                 : "");
+	         ps_is_on_sync_table(request) || request->group_op ? ", or waits for other workers" : "");
 	return text;
 }
 

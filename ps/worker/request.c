@@ -161,7 +161,7 @@ static void issue(struct til_ps_request *request)
 	request->stage = PS_ISSUED;
 	if (!is_ordered(request) || enter_table(request))
 		send_subrequests(request);
-	if (LIST_EMPTY(&request->subrequests) && !request->worker->broken)
+	if (LIST_EMPTY(&request->subrequests) && !request->worker->broken && request->stage == PS_ISSUED)
 		ps_request_end(request);
 }
 
@@ -220,6 +220,10 @@ static inline void move_to_ending(struct til_ps_request *request)
 
 void ps_request_end(struct til_ps_request *request)
 {
+	if (!request->table && request->group_op) {
+		ps_collective_answered(request);
+		return;
+	}
 	if (is_ordered(request) && !leave_table(request))
 		return;
 	request->worker->steps.changes_running -= request->changes_table;

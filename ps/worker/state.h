@@ -76,6 +76,7 @@ struct ps_pull_rounds {
 struct til_ps_request {
 	struct ps_worker *worker;
 	LIST_HEAD(, ps_subrequest) subrequests;
+	struct ps_group_op *group_op; /* While it is a collective that is running; otherwise NULL. */
 	char *error_text; /* The error message or, before any error, a shard's report of what it waits for. */
 
 	/* Cleared by ps_request_create(). */
@@ -104,7 +105,17 @@ struct til_ps_request {
 	void *result;
 	union {
 		double learning_rate;
-		struct ps_collective_extension collective;
+		struct {
+			struct ps_collective_call call;
+			struct til_ps_group *group;
+			uint32_t root;
+		} collective;
+		struct {
+			struct til_ps_group *group;
+			uint32_t from; /* A rank in the job, or PS_FROM_ANYONE. */
+			int *sender;
+			char name[TIL_PS_NAME_MAX];
+		} receive;
 		struct {
 			const uint64_t *ids;
 			size_t count;
@@ -123,7 +134,7 @@ struct til_ps_request {
 	};
 	struct ps_buffer staged; /* Pushed batches, by shard. */
 	struct ps_buffer sorted; /* Pulled ids and their places, by shard. */
-	struct ps_buffer counts; /* For each shard, the ids pushed and pulled. */
+	struct ps_buffer counts; /* For each shard, the ids pushed and pulled; or an all-to-all's offsets. */
 	struct ps_buffer scratch;
 	struct ps_id_index index;
 	struct ps_pull_rounds rounds; /* Cleared when a request on a sync table is issued. */
@@ -226,6 +237,16 @@ struct ps_steps {
 	struct ps_request_list held;
 };
 
+struct ps_groups {
+	LIST_HEAD(, til_ps_group) all;
+	LIST_HEAD(, til_ps_group) busy; /* Those with collectives running. */
+	struct til_ps_group *of_all;    /* For the calls that name no group. NULL until the first. */
+	void *opened;                   /* A tsearch() tree that counts the groups of each identity. */
+	uint8_t *losses;                /* An enum ps_loss for each worker that started the job. */
+	TAILQ_HEAD(, ps_group_op) spare_ops;
+	uint32_t spare_op_count;
+};
+
 struct ps_worker {
 	struct ps_worker_options options;
 	char name[24]; /* For errors, as "worker 3". */
@@ -234,7 +255,6 @@ struct ps_worker {
 	uint32_t connecting;
 	uint32_t running_count;
 	uint32_t streaming_count;
-	uint32_t collectives;
 	uint64_t now_ns; /* As of the last ps_worker_work(). */
 	uint64_t next_deadline_ns;
 	struct ps_heap_node *deadlines; /* Of the requests that were running at the last ps_check_deadlines(). */
@@ -256,6 +276,7 @@ struct ps_worker {
 	atomic_size_t device_count;
 	pthread_mutex_t device_lock;
 	struct ps_steps steps;
+	struct ps_groups groups;
 	bool broken;
 	bool failed;
 	int unreported_status;
@@ -283,6 +304,26 @@ static inline uint64_t ps_deadline_of(const struct til_ps_request *request)
 	return request->started_ns + request->timeout_ns +
 	       (request->kind->shard_keeps_deadline ? PS_SHARD_GRACE_NS : 0);
 }
+
+/* What is sent to a worker waits on its shard, which is the worker's own in a job without servers. */
+static inline uint32_t ps_shard_of_receiver(const struct ps_worker *worker, uint32_t rank)
+{
+	return rank % worker->options.shard_count;
+}
+
+/* collective/ */
+
+int ps_groups_init(struct ps_worker *worker);
+void ps_groups_destroy(struct ps_worker *worker);
+unsigned ps_groups_work(struct ps_worker *worker, uint64_t now_ns);
+/* Forget every running collective, without ending its request. Their subrequests must have been freed. */
+void ps_groups_abort(struct ps_worker *worker);
+/* The rest are for a request with a group_op. The first says that it has no subrequests left. */
+void ps_collective_answered(struct til_ps_request *request);
+/* Returns false if a shard knows better what it waits for. */
+bool ps_collective_describe_wait(const struct til_ps_request *request, char text[TIL_ERROR_MAX]);
+/* Let the collective go on without the request and the caller's memory, if it is small. Returns whether it does. */
+bool ps_collective_detach(struct til_ps_request *request);
 
 /* deadline.c */
 

@@ -45,12 +45,19 @@ int ps_worker_create(const struct ps_worker_options *options, struct ps_worker *
 		conn->shard = &addresses[(conn - conns) / 2];
 		TAILQ_INIT(&conn->outgoing);
 	}
+	if (ps_groups_init(worker)) {
+		ps_worker_destroy(worker);
+		return -ENOMEM;
+	}
 	*created = worker;
 	return 0;
 }
 
 void ps_worker_destroy(struct ps_worker *worker)
 {
+	/* A group's own requests may outlast the caller's. */
+	ps_subrequests_free_all(worker);
+	ps_groups_destroy(worker);
 	for (struct ps_worker_conn *conn = worker->conns; conn < conns_end(worker); conn++) {
 		if (conn->channel)
 			conn->channel->ops->destroy(conn->channel);
@@ -120,9 +127,12 @@ static void abort_requests(struct ps_worker *worker)
 {
 	struct til_ps_request *request;
 
+	if (TAILQ_EMPTY(&worker->running) && LIST_EMPTY(&worker->groups.busy))
+		return;
 	TAILQ_FOREACH (request, &worker->running, link)
 		ps_request_note_error(request, -ECONNABORTED, worker->failure);
 	ps_subrequests_free_all(worker);
+	ps_groups_abort(worker);
 	while ((request = TAILQ_FIRST(&worker->running)))
 		ps_request_withdraw(request);
 	TAILQ_INIT(&worker->scheduled);
@@ -147,12 +157,14 @@ unsigned ps_worker_flush(struct ps_worker *worker)
 
 unsigned ps_worker_work(struct ps_worker *worker, uint64_t now_ns)
 {
-	unsigned ended;
+	unsigned work = 0;
 
-	if (worker->failed && !TAILQ_EMPTY(&worker->running))
+	if (worker->failed)
 		abort_requests(worker);
-	ended = ps_requests_work(worker, now_ns);
-	return ended + ps_worker_flush(worker);
+	else if (!LIST_EMPTY(&worker->groups.busy))
+		work = ps_groups_work(worker, now_ns);
+	work += ps_requests_work(worker, now_ns);
+	return work + ps_worker_flush(worker);
 }
 
 uint64_t ps_worker_next_deadline(const struct ps_worker *worker)

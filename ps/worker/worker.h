@@ -11,6 +11,7 @@
 #include "protocol/table_spec.h"
 #include "transport/channel.h"
 #include <tillite/ps_collective.h>
+#include <tillite/segment.h>
 
 /* From this many requests in flight, small ones are bundled and wait for ps_worker_flush(). */
 #define PS_DEEP_PIPELINE 8u
@@ -25,6 +26,16 @@ struct ps_shard_address {
 	const char *name; /* Names the shard's process in errors. It must outlive the worker. */
 };
 
+/* The calls of tillite/segment.h, with the worker's context in place of an lcore. */
+struct ps_segment_ops {
+	int (*create)(void *context, size_t bytes, struct til_segment_offer *offer, struct til_segment **segment);
+	int (*open)(void *context, const struct til_segment_offer *offer, size_t bytes, struct til_segment **segment);
+	void (*withdraw)(struct til_segment *segment);
+	void *(*memory)(const struct til_segment *segment);
+	void (*wake_owner)(struct til_segment *segment);
+	void (*close)(struct til_segment *segment);
+};
+
 struct ps_worker_options {
 	uint32_t rank;
 	uint32_t incarnation;
@@ -34,8 +45,12 @@ struct ps_worker_options {
 	uint32_t shard_count;
 	uint8_t token[PS_TOKEN_BYTES];
 	uint64_t timeout_ns;
+	uint64_t slow_ns; /* How long a collective waits in shared memory before a warning says for whom. */
 	uint64_t first_step;
-	const char *connect_hint; /* Goes before the cause of a failure to connect. May be NULL. */
+	bool hosts_shard;         /* The job has no servers, so each worker has the shard of its own rank. */
+	bool moves_device_memory; /* Its transport can move memory that the CPU must not touch. */
+	const struct ps_segment_ops *segments; /* NULL if it shares no memory with other workers. */
+	const char *connect_hint;              /* Goes before the cause of a failure to connect. May be NULL. */
 	void *context;
 	/* The worker cannot go on. The host answers with ps_worker_fail(), now or soon. */
 	void (*broken)(void *context, const char *why);
@@ -137,13 +152,40 @@ int ps_prepare_list(struct til_ps_request *request, struct til_ps_table *table, 
  */
 int ps_prepare_turn(struct til_ps_request *request, struct til_ps_table *table);
 int ps_prepare_rate(struct til_ps_request *request, struct til_ps_table *table, double learning_rate);
-/* @values is this worker's contribution alone; @result is the whole, or NULL. */
-int ps_prepare_collective(struct til_ps_request *request, const struct ps_collective_extension *shape,
-                          const void *values, void *result);
 int ps_prepare_call(struct til_ps_request *request, uint32_t shard, unsigned service,
                     const struct til_ps_message *message, struct til_ps_message *reply);
 int ps_prepare_put(struct til_ps_request *request, int to, const char *name, const void *data, size_t bytes);
 int ps_prepare_take(struct til_ps_request *request, int from, const char *name, void **data, size_t *bytes);
+
+/* Groups and collectives, as tillite/ps_collective.h describes them. */
+
+/* What a kind of collective does not use is zero. A buffer that this member does not use is ignored. */
+struct ps_collective_arguments {
+	enum ps_collective_kind kind;
+	const void *values;
+	void *result;
+	size_t count; /* Of one member's block: in elements if it reduces, otherwise in bytes. */
+	enum til_ps_type type;
+	enum til_ps_reduction reduction;
+	int root;
+	const size_t *send_bytes;
+	const size_t *receive_bytes;
+};
+
+int ps_group_open(struct ps_worker *worker, const int *ranks, int count, const char *name, struct til_ps_group **group);
+/* The group of the calls that name none. */
+int ps_group_of_all(struct ps_worker *worker, struct til_ps_group **group);
+void ps_group_close(struct til_ps_group *group);
+void *ps_group_host(const struct til_ps_group *group);
+/* Worker @rank has left the job or died, so the collectives that still need it fail. */
+void ps_worker_note_loss(struct ps_worker *worker, uint32_t rank, bool died);
+/* Unlike the other ps_prepare_*() functions, these need the lock. A NULL @group of a collective is that of all. */
+int ps_prepare_collective(struct til_ps_request *request, struct til_ps_group *group,
+                          const struct ps_collective_arguments *arguments);
+int ps_prepare_group_send(struct til_ps_request *request, struct til_ps_group *group, int to, int tag, const void *data,
+                          size_t bytes);
+int ps_prepare_group_receive(struct til_ps_request *request, struct til_ps_group *group, int from, int tag, void *data,
+                             size_t bytes, int *sender);
 
 /* Steps, for checkpoints. Between ps_worker_hold() and ps_worker_release(), changes of later steps wait. */
 

@@ -48,7 +48,7 @@ void engine_each_metric(telemetry_metric_fn *visit, void *context)
 static int create_lcores(struct til_engine *engine, unsigned busy_threads)
 {
 	size_t size = engine->lcore_count * sizeof(*engine->port_config.doorbells);
-	int status = engine->port_config.doorbells_fd = shared_memory_create("tillite-doorbells", size);
+	int status = engine->port_config.doorbells_fd = shared_memory_create(DOORBELLS_NAME, size);
 
 	if (status < 0)
 		return status;

@@ -32,10 +32,10 @@ enum idle_policy {
 /* Any thread may wait for the lcore while another drives it, so all of this is atomic or constant. */
 struct lcore_idle {
 	_Atomic enum idle_policy policy;
-	bool frames_wake;                     /* Every port can end a sleep. */
-	const struct port_queue *local_queue; /* For its hints about the peers on this host. */
-	struct slices *_Atomic slices;        /* Of the core that the lcore is confined to, or NULL. */
-	_Atomic uint64_t wake_at;             /* The next timer, as of the latest pass with the doorbell armed. */
+	bool frames_wake;               /* Every port can end a sleep. */
+	struct port_queue *local_queue; /* For its hints about the peers on this host. */
+	struct slices *_Atomic slices;  /* Of the core that the lcore is confined to, or NULL. */
+	_Atomic uint64_t wake_at;       /* The next timer, as of the latest pass with the doorbell armed. */
 	_Atomic uint64_t idled_at;
 	_Atomic uint64_t brief_work_ns; /* Recent work in brief stretches, less that in long ones. */
 	_Atomic uint64_t may_move_at;

@@ -14,6 +14,9 @@
 #include <stdatomic.h>
 #include <tillite/base.h>
 
+/* The name of the shared memory that holds an engine's doorbells. */
+#define DOORBELLS_NAME "tillite-doorbells"
+
 enum {
 	DOORBELL_ARMED = 1,
 	DOORBELL_ASLEEP = 2,

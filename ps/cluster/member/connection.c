@@ -166,7 +166,7 @@ static bool on_presence(struct ps_member *member, const struct ps_message *messa
 	(is_worker ? member->workers_present : member->servers_present)[message->rank] =
 	        message->number == PS_WORKER_JOINED;
 	pthread_mutex_unlock(&member->lock);
-	if (is_worker && info->own_shards)
+	if (is_worker && (info->own_shards || info->worker_rank >= 0))
 		member->events.presence(member->events.context, message->rank, (enum ps_presence)message->number,
 		                        (uint32_t)message->status);
 	if (message->id)

@@ -76,8 +76,8 @@ struct ps_member_events {
 	/* The job is over, or has dropped this worker: @why names the node and the cause. */
 	void (*failed)(void *context, const char *why);
 	/*
-	 * On hosts. A joining worker's connections come only after this has returned. Readers are announced here too,
-	 * with ranks from worker_capacity on.
+	 * On hosts and workers. A joining worker's connections come only after this has returned. Readers are announced
+	 * to hosts too, with ranks from worker_capacity on.
 	 */
 	void (*presence)(void *context, uint32_t rank, enum ps_presence presence, uint32_t incarnation);
 	/* On hosts, background thread: create the table on each own shard. Returns 1 if it @restores it. */

@@ -92,7 +92,13 @@ enum til_ps_type {
 	TIL_PS_FLOAT16,
 	TIL_PS_BFLOAT16,
 	TIL_PS_INT32,
-	TIL_PS_INT64
+	TIL_PS_INT64,
+	/* The rest are for collectives only. */
+	TIL_PS_INT8,
+	TIL_PS_UINT8,
+	TIL_PS_INT16,
+	TIL_PS_BOOL,               /**< One byte, 0 or 1. */
+	TIL_PS_FLOAT32_AS_BFLOAT16 /**< float32 in memory and in sums, but rounded to bfloat16 between hosts. */
 };
 
 enum til_ps_consistency {

@@ -77,6 +77,11 @@ PyObject *job_start_allgather(struct job *job, PyObject *arguments);
 PyObject *job_start_send(struct job *job, PyObject *arguments);
 PyObject *job_start_receive(struct job *job, PyObject *arguments);
 
+PyObject *job_open_group(struct job *job, PyObject *arguments);
+PyObject *job_close_group(struct job *job, PyObject *arguments);
+PyObject *job_start_in_group(struct job *job, PyObject *arguments);
+PyObject *job_start_alltoall(struct job *job, PyObject *arguments);
+
 /* An O& converter from what Job.open_table() returned. */
 int table_from_capsule(PyObject *capsule, void *table);
 

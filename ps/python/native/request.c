@@ -1,26 +1,7 @@
 /* Requests, which own references to their memory until the library has finished with it. */
-#include "binding.h"
+#include "request.h"
 
-#include <stdatomic.h>
 #include <tillite/ps_collective.h>
-
-#define MAX_BUFFERS 3
-
-struct request {
-	PyObject ob_base;
-	struct job *job;
-	TAILQ_ENTRY(request) link;
-	bool listed;
-	Py_buffer buffers[MAX_BUFFERS];
-	PyObject *arguments; /* They keep alive the tensors that were given by address. */
-	struct til_ps_how how;
-	void *received;
-	size_t received_bytes;
-	/* Written by the completion, on any thread, before `ended`. */
-	int status;
-	char *error;
-	atomic_bool ended;
-};
 
 static void on_done(void *context, int status)
 {
@@ -96,22 +77,7 @@ bool hold_memory(Py_buffer *buffer, PyObject *memory, bool writable)
 	return !PyErr_Occurred();
 }
 
-enum {
-	VALUES,
-	RESULT,
-	IDS
-};
-
-/* What every start_ method takes after its own arguments. */
-struct start {
-	PyObject *memory[MAX_BUFFERS];
-	int priority;
-	unsigned long long timeout_ns;
-	struct nogil nogil;
-};
-
-/* Hold the memory, and release the GIL. */
-static struct request *prepare(struct job *job, PyObject *arguments, struct start *start)
+struct request *prepare(struct job *job, PyObject *arguments, struct start *start)
 {
 	if (job->running_count > job->reap_at)
 		requests_reap(job, false);
@@ -140,7 +106,7 @@ static struct request *prepare(struct job *job, PyObject *arguments, struct star
 	return request;
 }
 
-static PyObject *launched(struct start *start, struct request *request, int status)
+PyObject *launched(struct start *start, struct request *request, int status)
 {
 	if (!nogil_end(&start->nogil, status)) {
 		Py_DECREF((PyObject *)request);
@@ -304,6 +270,12 @@ static PyObject *request_done(struct request *request, PyObject *unused)
 	return PyBool_FromLong(has_ended(request));
 }
 
+static PyObject *request_sender(struct request *request, PyObject *unused)
+{
+	(void)unused;
+	return has_ended(request) && !request->status ? PyLong_FromLong(request->sender) : Py_BuildValue("");
+}
+
 /* The buffer protocol: exposes a received tensor, which is valid while the request exists. */
 static int request_get_buffer(struct request *request, Py_buffer *buffer, int flags)
 {
@@ -317,6 +289,7 @@ static int request_get_buffer(struct request *request, Py_buffer *buffer, int fl
 static PyMethodDef methods[] = {
         {"wait", (PyCFunction)request_wait, METH_NOARGS, NULL},
         {"done", (PyCFunction)request_done, METH_NOARGS, NULL},
+        {"sender", (PyCFunction)request_sender, METH_NOARGS, NULL},
         {NULL},
 };
 

@@ -3,6 +3,7 @@ from . import _core
 from ._attached import RandomState
 from .checkpoint import Rows, read_checkpoint, read_state
 from .errors import Error, InvalidArgument, JobFailed, Timeout
+from .group import Group
 from .job import Job
 from .options import FTRL, SGD, Adagrad, Adam, AdamW, Assign, Mean, Normal, Optimizer, Sum, Uniform
 from .reader import Reader
@@ -11,6 +12,7 @@ from .table import DenseTable, SparseTable, Table
 
 __version__ = _core.version
 __all__ = [
+    "Group",
     "Adagrad", "Adam", "AdamW", "Assign", "DenseTable", "Error", "FTRL", "InvalidArgument", "Job", "JobFailed", "Mean",
     "Normal", "Optimizer", "Reader", "Request", "Rows", "SGD", "SparseTable", "Sum", "Table", "Timeout", "Uniform",
     "RandomState", "read_checkpoint", "read_state",

@@ -5,7 +5,7 @@ import itertools
 import math
 import operator
 import sys
-from typing import Any, Optional, Sequence
+from typing import Any, Literal, Optional, Sequence, get_args
 
 import numpy as np
 
@@ -14,6 +14,11 @@ Array = Any
 
 # In the order of enum til_ps_type.
 TYPE_NAMES = ("float32", "float64", "float16", "bfloat16", "int32", "int64")
+_REDUCED_TYPES = {name: code for code, name in enumerate((*TYPE_NAMES, "int8", "uint8", "int16", "bool"))}
+_FLOAT32_AS_BFLOAT16 = len(_REDUCED_TYPES)
+# In the order of enum til_ps_reduction.
+Reduction = Literal["sum", "mean", "min", "max", "product", "band", "bor", "bxor"]
+_REDUCTIONS = get_args(Reduction)
 _ndarray = np.ndarray
 _names_of_dtypes: dict[object, str] = {}
 
@@ -35,6 +40,15 @@ def type_code(name: str) -> int:
     if name not in TYPE_NAMES:
         raise TypeError(f"the type is {name}; it must be one of {', '.join(TYPE_NAMES)}")
     return TYPE_NAMES.index(name)
+
+
+def reduction_codes(dtype: str, op: Reduction, compress: bool) -> tuple[int, int]:
+    """The library's type and reduction. Only float32 is compressed."""
+    if op not in _REDUCTIONS:
+        raise ValueError(f"the reduction is {op!r}; it must be one of {', '.join(_REDUCTIONS)}")
+    if dtype not in _REDUCED_TYPES:
+        raise TypeError(f"the type is {dtype}; it must be one of {', '.join(_REDUCED_TYPES)}")
+    return _FLOAT32_AS_BFLOAT16 if compress and dtype == "float32" else _REDUCED_TYPES[dtype], _REDUCTIONS.index(op)
 
 
 def is_tensor(value: object) -> bool:

@@ -5,20 +5,17 @@ import atexit
 import contextlib
 import os
 import sys
-from typing import Any, Callable, Literal, Optional, Union
+from typing import Any, Callable, Optional, Union
 
 import numpy as np
 
 from . import _core, _memory
 from ._attached import Attached, Stateful
-from ._memory import Array, check, describe, destination, source
+from ._memory import Array, Reduction, check, describe, destination, source
 from .errors import Error, InvalidArgument
 from .request import Receipt, Request, nanoseconds
 
-Reduction = Literal["sum", "mean", "min", "max"]
 Setting = Union[str, int, float, bool, "os.PathLike[str]"]
-
-_REDUCTIONS = ("sum", "mean", "min", "max")
 
 # With the process that opened each, since a forked child cannot use its parent's.
 _open_jobs: dict[Job, int] = {}
@@ -167,24 +164,22 @@ class Job:
 
     # Collectives: every worker starts the same ones in the same order.
 
-    def start_allreduce(self, values: Array, op: Reduction = "sum", out: Optional[Array] = None, *, priority: int = 0,
-                        timeout: Optional[float] = None) -> Request:
-        if op not in _REDUCTIONS:
-            raise ValueError(f"the reduction is {op!r}; it must be one of {', '.join(_REDUCTIONS)}")
+    def start_allreduce(self, values: Array, op: Reduction = "sum", out: Optional[Array] = None, *,
+                        compress: bool = False, priority: int = 0, timeout: Optional[float] = None) -> Request:
         dtype, count = describe(values)
+        codes = _memory.reduction_codes(dtype, op, compress)
         if out is None:
             out = values
         else:
             check(out, dtype, values.shape, "this allreduce")
         lent_out, staging = destination(out)
-        return Request(self._native.start_allreduce(source(values), lent_out, count, _memory.type_code(dtype),
-                                                    _REDUCTIONS.index(op), priority, nanoseconds(timeout)),
-                       out, staging)
+        return Request(self._native.start_allreduce(source(values), lent_out, count, *codes, priority,
+                                                    nanoseconds(timeout)), out, staging)
 
-    def allreduce(self, values: Array, op: Reduction = "sum", out: Optional[Array] = None, *, priority: int = 0,
-                  timeout: Optional[float] = None) -> Array:
-        """Reduce over all workers, in place unless `out` is given."""
-        return self.start_allreduce(values, op, out, priority=priority, timeout=timeout).wait()
+    def allreduce(self, values: Array, op: Reduction = "sum", out: Optional[Array] = None, *, compress: bool = False,
+                  priority: int = 0, timeout: Optional[float] = None) -> Array:
+        """Reduce over all workers, in place unless `out` is given. `compress` sends float32 as bfloat16."""
+        return self.start_allreduce(values, op, out, compress=compress, priority=priority, timeout=timeout).wait()
 
     def start_broadcast(self, array: Array, root: int = 0, *, priority: int = 0,
                         timeout: Optional[float] = None) -> Request:

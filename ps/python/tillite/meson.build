@@ -6,6 +6,7 @@ package_dir = layout[0]
 stable_abi = python.language_version().version_compare('>=3.11')
 shared_module('_core',
   files('../native/checkpoint.c', '../native/job.c', '../native/module.c', '../native/request.c', '../native/table.c'),
+  files('../native/group.c'),
   name_prefix: '',
   name_suffix: stable_abi ? 'abi3.so' : 'so',
   c_args: stable_abi ? ['-DPy_LIMITED_API=0x030b0000'] : [],
@@ -22,7 +23,7 @@ shared_module('_core',
 foreach file : ['__init__.py', '_core.pyi', '_lasting.py', '_memory.py', '_programs.py', '_torch_backward.py',
                 '_torch_collection.py', '_torch_jagged.py', '_torch_prefetch.py',
                 '_torch_modules.py', '_torch_optimizer.py', 'checkpoint.py', 'errors.py', 'job.py', 'options.py',
-                '_attached.py', '_state.py', 'py.typed', 'reader.py', 'request.py', 'table.py', 'torch.py']
+                '_attached.py', '_state.py', 'group.py', 'py.typed', 'reader.py', 'request.py', 'table.py', 'torch.py']
   custom_target(input: file, output: file, command: ['cp', '@INPUT@', '@OUTPUT@'],
     install: true,
     install_dir: package_dir,

@@ -30,14 +30,25 @@ class Request:
     def wait(self) -> Array:
         """Return the result, if there is one, or raise the error. After Ctrl-C it may be waited for again."""
         self._native.wait()
-        if self._staging is not None:
-            _memory.copy_back(self._result, self._staging)
+        if (staging := self._staging) is not None:
+            _memory.copy_back(self._result, staging)
             self._staging = None
         return self._result
 
     def done(self) -> bool:
         """Whether wait() would return at once."""
         return self._native.done()
+
+
+class Message(Request):
+    """A receive in a group."""
+
+    __slots__ = ()
+
+    @property
+    def sender(self) -> Optional[int]:
+        """The sender's rank in the group, or None until the message has arrived."""
+        return self._native.sender()
 
 
 class Receipt(Request):

@@ -33,8 +33,9 @@ _members_of_jobs: weakref.WeakKeyDictionary[Job, list[int]] = weakref.WeakKeyDic
 class HookState:
     """What allreduce_hook() keeps during one model's backward pass."""
 
-    def __init__(self, job: Job, process_group: Any = None) -> None:
+    def __init__(self, job: Job, process_group: Any = None, *, compress: bool = False) -> None:
         self.job = job
+        self.compress = compress
         self.process_group = process_group
         self.running: list[tuple[Request, torch.futures.Future]] = []
         self.buckets = LastingBuffers(job)
@@ -67,7 +68,7 @@ def allreduce_hook(state: HookState, bucket: dist.GradBucket) -> torch.futures.F
     else:
         future = torch.futures.Future(devices=[gradients.device] if gradients.is_cuda else None)
         state.buckets.use(gradients)
-        state.running.append((state.job.start_allreduce(gradients, "mean"), future))
+        state.running.append((state.job.start_allreduce(gradients, "mean", compress=state.compress), future))
     if bucket.is_last():
         state.finish()
     elif state.may_skip_buckets:
@@ -119,13 +120,17 @@ def _meet_through(group: Any) -> Job:
                rank=dist.get_rank(group))
 
 
-def register_hook(model: torch.nn.parallel.DistributedDataParallel, job: Optional[Job] = None) -> Job:
-    """Make `model` average its gradients through `job`: by default the open one, or else a new one. Returns the job."""
+def register_hook(model: torch.nn.parallel.DistributedDataParallel, job: Optional[Job] = None, *,
+                  compress: bool = False) -> Job:
+    """Make `model` average its gradients through `job`: by default the open one, or else a new one. Returns the job.
+
+    With `compress`, float32 gradients cross the network as bfloat16, and are summed in float32.
+    """
     job = job or _job_of(model.process_group)
     ranks = dist.get_world_size(model.process_group)
     if ranks != job.worker_count:
         raise ValueError(f"the model's process group has {ranks} ranks, but the job has {job.worker_count} workers")
-    state = HookState(job, model.process_group)
+    state = HookState(job, model.process_group, compress=compress)
     state.may_skip_buckets = getattr(model, "skip_all_reduce_unused_params", False)
     model.register_comm_hook(state, allreduce_hook)
     state.embeddings = [module for module in server_modules(model) if module._job is job]

@@ -54,12 +54,15 @@ typedef void ps_rows_fn(const struct ps_update *update, char *const *rows, size_
 typedef void ps_convert_fn(void *to, const void *from, size_t count);
 typedef void ps_reduce_fn(void *wide, const void *from, size_t count, enum til_ps_reduction reduction);
 
-/* Integers have the first two formulas only; 16-bit floats have none, and no divide(). */
+/* Integers have the first two formulas only; 16-bit floats have none, and no divide() or sum(). */
 struct ps_typed_kernels {
 	ps_convert_fn *widen;
 	ps_convert_fn *narrow;
 	ps_reduce_fn *reduce;
 	void (*divide)(void *wide, size_t count, uint32_t divisor);
+	/* Add two or more @sources in order and divide, into @result and, unless it is NULL, @copy. */
+	void (*sum)(char *result, char *copy, const char *const *sources, unsigned source_count, size_t count,
+	            uint32_t divisor);
 	ps_span_fn *span[PS_FORMULA_COUNT];
 	ps_rows_fn *rows[PS_FORMULA_COUNT];
 };

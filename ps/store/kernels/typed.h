@@ -59,6 +59,34 @@ KERNEL void TYPED(divide)(void *wide, size_t count, uint32_t divisor)
 	            TYPED(store)(values + at, TYPED(load)(values + at, size) / (ELEMENT)divisor, size));
 }
 
+INLINE void TYPED(sum_of)(char *result, char *copy, const char *const *sources, unsigned source_count, size_t bytes,
+                          uint32_t divisor)
+{
+	const char *first = sources[0], *second = sources[1];
+
+	EACH_VECTOR(at, size, bytes, {
+		VECTOR lanes = TYPED(add)(TYPED(load)(first + at, size), TYPED(load)(second + at, size));
+
+		for (unsigned source = 2; source < source_count; source++)
+			lanes = TYPED(add)(lanes, TYPED(load)(sources[source] + at, size));
+		if (divisor > 1)
+			lanes /= (ELEMENT)divisor;
+		TYPED(store)(result + at, lanes, size);
+		if (copy)
+			TYPED(store)(copy + at, lanes, size);
+	});
+}
+
+KERNEL void TYPED(sum)(char *result, char *copy, const char *const *sources, unsigned source_count, size_t count,
+                       uint32_t divisor)
+{
+	/* The constants give the usual case a loop of its own. */
+	if (source_count == 2 && divisor == 1)
+		TYPED(sum_of)(result, copy, sources, 2, count * sizeof(ELEMENT), 1);
+	else
+		TYPED(sum_of)(result, copy, sources, source_count, count * sizeof(ELEMENT), divisor);
+}
+
 INLINE VECTOR TYPED(gradient)(const char *gradient, const char *addend, size_t at, size_t bytes)
 {
 	VECTOR lanes = TYPED(load)(gradient + at, bytes);
@@ -120,6 +148,7 @@ static const struct ps_typed_kernels TYPED(kernels) = {
         .narrow = TYPED(copy),
         .reduce = TYPED(reduce),
         .divide = TYPED(divide),
+        .sum = TYPED(sum),
         LIST_FORMULA(add, PS_FORMULA_ADD),
         LIST_FORMULA(assign, PS_FORMULA_ASSIGN),
 #ifdef SCALARS

@@ -118,11 +118,20 @@ static void expiring_pulls(int count)
 
 static void collectives(int count)
 {
-	struct ps_collective_extension shape = {.length = 1, .kind = PS_ALLREDUCE, .type = TIL_PS_INT64};
+	struct ps_collective_arguments sum = {PS_ALLREDUCE, &one, .count = 1, .type = TIL_PS_INT64};
+	struct ps_collective_arguments barrier = {PS_GROUP_BARRIER};
 
+	/* The first one sets the group up, and until then none reaches a shard. */
+	for (int i = 0; i < 3; i++) {
+		requests[i] = new_request(i);
+		sim_job_submit(requests[i], ps_prepare_collective(requests[i], NULL, &barrier), NULL);
+	}
+	for (int i = 0; i < 3; i++)
+		expect(requests[i], 0);
 	for (int i = 0; i < 3 * count; i++) {
 		requests[i] = new_request(i / count);
-		sim_job_submit(requests[i], ps_prepare_collective(requests[i], &shape, &one, &results[i]), NULL);
+		sum.result = &results[i];
+		sim_job_submit(requests[i], ps_prepare_collective(requests[i], NULL, &sum), NULL);
 		if (i % count == count - 1)
 			sim_run_for(job->sim, 10 * SIM_MS);
 	}

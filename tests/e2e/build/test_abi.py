@@ -74,7 +74,7 @@ def edited_headers(root, copy, header, pattern, replacement):
     ("stack.h", r"bool driver_resolves;", r"\g<0> bool in_the_last_padding;", "struct til_link_options:"),
     ("address.h", r"uint16_t udp_port;", r"\g<0> long appended;", "struct til_address:"),
     ("address.h", r"uint16_t udp_port;", "int16_t udp_port;", "struct til_address:"),
-    ("ps.h", r"TIL_PS_INT64\b", "TIL_PS_INT8, TIL_PS_INT64", "constant TIL_PS_INT64 "),
+    ("ps.h", r"TIL_PS_INT64\b", "TIL_PS_ADDED, TIL_PS_INT64", "constant TIL_PS_INT64 "),
     ("base.h", r"TIL_ERROR_MAX 512", "TIL_ERROR_MAX 256", "constant TIL_ERROR_MAX "),
     ("ps.h", r"TIL_API int til_ps_rank\(", "TIL_API long til_ps_rank(", "function ps til_ps_rank:"),
     ("ps.h", r"TIL_API int til_ps_rank\(.*", "", "function ps til_ps_rank:"),

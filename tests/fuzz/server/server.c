@@ -161,7 +161,7 @@ static void send_request(struct ps_shard *shard, struct peer *peer, struct input
 {
 	struct {
 		struct ps_header header;
-		uint8_t extensions[64];
+		uint8_t extensions[sizeof(struct ps_window_extension) + sizeof(struct ps_collective_extension)];
 	} message = {.header.magic = PS_MAGIC};
 	struct ps_collective_extension collective = {0};
 	struct ps_parts_extension parts = {0};
@@ -179,15 +179,24 @@ static void send_request(struct ps_shard *shard, struct peer *peer, struct input
 	message.header.bytes = draw(input, 2);
 	end += message.header.flags & PS_FLAG_WINDOW ? sizeof(struct ps_window_extension) : 0;
 	if (message.header.op == PS_OP_COLLECTIVE) {
-		collective.length = draw(input, 2);
-		collective.kind = (uint8_t)draw(input, 1);
-		collective.type = (uint8_t)draw(input, 1);
-		collective.reduction = (uint8_t)draw(input, 1);
+		collective.call.kind = (uint8_t)draw(input, 1);
+		collective.call.type = (uint8_t)draw(input, 1);
+		collective.call.reduction = (uint8_t)draw(input, 1);
+		collective.share_bytes = message.header.bytes + draw(input, 1);
+		collective.body_at = draw(input, 1);
+		collective.reply_at = draw(input, 1);
+		collective.reply_bytes = draw(input, 2);
+		collective.divisor = (uint32_t)draw(input, 1) % 4;
+		collective.parties = (uint16_t)draw(input, 1) % 4;
+		collective.party = (uint16_t)draw(input, 1) % 4;
+		collective.cancels = draw(input, 1) == UINT8_MAX;
 		end = mempcpy(end, &collective, sizeof(collective));
 	} else if (message.header.op >= PS_OP_CALL && message.header.op <= PS_OP_TAKE) {
 		parts.bytes[0] = draw(input, 1);
 		parts.bytes[1] = message.header.bytes - parts.bytes[0];
 		message.header.flags |= PS_FLAG_PARTS;
+		if (message.header.target >= (uint8_t)PS_FROM_NOBODY)
+			message.header.target |= PS_FROM_NOBODY;
 		end = mempcpy(end, &parts, sizeof(parts));
 	} else {
 		ensure_table(shard, message.header.target);

@@ -16,20 +16,30 @@ struct sum {
 
 static struct sum begin(uint64_t seed, uint32_t workers, uint32_t shards)
 {
-	return (struct sum){
+	struct sim_job *job =
 	        sim_job_create(&(struct sim_job_options){workers, shards, .credits = seed % 2 ? 8 : 0, .hosted = true,
-	                                                 .sim = {.seed = seed, .faults = ROUGH_NETWORK}})};
+	                                                 .sim = {.seed = seed, .faults = ROUGH_NETWORK}});
+	struct sum sum = {job};
+
+	/* A group's first collective waits for every member before any values move. */
+	for (uint32_t rank = 0; rank < workers; rank++)
+		sum.requests[rank] =
+		        start_collective(job, rank, NULL, (struct ps_collective_arguments){PS_GROUP_BARRIER}, NULL);
+	for (uint32_t rank = 0; rank < workers; rank++)
+		expect_success(job, sum.requests[rank]);
+	return sum;
 }
 
 static void start(struct sum *sum, uint32_t rank)
 {
-	struct ps_collective_extension shape = {LENGTH, PS_ALLREDUCE, TIL_PS_FLOAT32, TIL_PS_REDUCE_MEAN};
-	struct til_ps_request *request = new_request(sum->job, rank);
 	float *values = sum->values[rank] = malloc(LENGTH * sizeof(float));
 
 	for (uint32_t i = 0; i < LENGTH; i++)
 		values[i] = (float)(sum->job->options.workers * (i % 1009) << rank);
-	sum->requests[rank] = sim_job_submit(request, ps_prepare_collective(request, &shape, values, values), NULL);
+	sum->requests[rank] = start_collective(sum->job, rank, NULL,
+	                                       (struct ps_collective_arguments){PS_ALLREDUCE, values, values, LENGTH,
+	                                                                        TIL_PS_FLOAT32, TIL_PS_REDUCE_MEAN},
+	                                       NULL);
 }
 
 static void pause_a_little(const struct sum *sum)

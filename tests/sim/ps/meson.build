@@ -1,5 +1,6 @@
 test('ps', executable('test-ps',
-    files('calls.c', 'collectives.c', 'credits.c', 'histories.c', 'hosted.c', 'membership.c', 'memory.c',
+    files('calls.c', 'collective_failures.c', 'collectives.c',
+      'credits.c', 'histories.c', 'hosted.c', 'membership.c', 'memory.c',
       'observers.c', 'saving.c', 'steps.c', 'tables.c', 'zero_copy.c'),
     dependencies: [criterion, sim_job_dep, stack_internal_dep],
     link_args: '-Wl,--wrap=realloc',

@@ -48,4 +48,13 @@ static inline struct til_ps_request *start_rows(struct til_ps_table *table, enum
 	return sim_job_submit(request, ps_prepare_rows(request, table, operation, ids, count, rows, result), how);
 }
 
+static inline struct til_ps_request *start_collective(struct sim_job *job, uint32_t rank, struct til_ps_group *group,
+                                                      struct ps_collective_arguments arguments,
+                                                      const struct til_ps_how *how)
+{
+	struct til_ps_request *request = new_request(job, rank);
+
+	return sim_job_submit(request, ps_prepare_collective(request, group, &arguments), how);
+}
+
 #endif
