@@ -9,6 +9,7 @@
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <stdarg.h>
+#include <stdatomic.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -22,9 +23,8 @@
 /* Set by `tillite verbs` to the interface whose address is the GID. */
 #define NETDEV_VARIABLE "TIL_VERBS_NETDEV"
 
-enum {
-	REDIRECTED_MAX = 64
-};
+/* The latest listing of device/net, which is that of all interfaces less the others. */
+static DIR *_Atomic net_folder;
 
 static void *find_next(void *_Atomic *cached, const char *name)
 {
@@ -52,18 +52,18 @@ static bool names(const char *rest, const char *name)
 	return end && (!*end || !strcmp(end, "/"));
 }
 
+static bool names_net_folder(const char *path)
+{
+	return names(after(path, SYSFS), "device/net");
+}
+
 /* UCX skips a device whose node it cannot use. Others list device/net to learn the interface. */
-static const char *redirect(const char *path, char redirected[REDIRECTED_MAX])
+static const char *redirect(const char *path)
 {
 	if (names(path, DEVICE_NODE))
 		return "/dev/null";
-	if (!names(after(path, SYSFS), "device/net") || !getenv(NETDEV_VARIABLE))
-		return path;
-	snprintf(redirected, REDIRECTED_MAX, "/sys/class/net/%s/..", getenv(NETDEV_VARIABLE));
-	return redirected;
+	return names_net_folder(path) ? "/sys/class/net" : path;
 }
-
-#define REDIRECT(path) redirect(path, (char[REDIRECTED_MAX]){0})
 
 /* A descriptor with the contents of one of the device's attributes, or -1 if @path is not one. */
 static int open_attribute(const char *path)
@@ -116,7 +116,7 @@ static mode_t mode_argument(int flags, va_list arguments)
 	{                                                                                                              \
 		static void *_Atomic next;                                                                             \
                                                                                                                        \
-		return NEXT(name)(REDIRECT(path), status);                                                             \
+		return NEXT(name)(redirect(path), status);                                                             \
 	}
 
 DEFINE_OPEN(open)
@@ -130,19 +130,50 @@ int statx(int folder, const char *path, int flags, unsigned mask, struct statx *
 {
 	static void *_Atomic next;
 
-	return NEXT(statx)(folder, REDIRECT(path), flags, mask, status);
+	return NEXT(statx)(folder, redirect(path), flags, mask, status);
 }
 
 int access(const char *path, int mode)
 {
 	static void *_Atomic next;
 
-	return NEXT(access)(REDIRECT(path), mode);
+	return NEXT(access)(redirect(path), mode);
 }
 
 DIR *opendir(const char *path)
 {
 	static void *_Atomic next;
+	DIR *folder = NEXT(opendir)(redirect(path));
 
-	return NEXT(opendir)(REDIRECT(path));
+	if (names_net_folder(path))
+		net_folder = folder;
+	return folder;
 }
+
+int closedir(DIR *folder)
+{
+	static void *_Atomic next;
+	DIR *expected = folder;
+
+	atomic_compare_exchange_strong(&net_folder, &expected, NULL);
+	return NEXT(closedir)(folder);
+}
+
+static bool is_hidden(const DIR *folder, const char *name)
+{
+	return folder == net_folder && !names(getenv(NETDEV_VARIABLE), name);
+}
+
+#define DEFINE_READDIR(name, type) \
+	struct type *name(DIR *folder) \
+	{ \
+		static void *_Atomic next; \
+		struct type *entry; \
+\
+		while ((entry = NEXT(name)(folder)) && is_hidden(folder, entry->d_name)) \
+			; \
+		return entry; \
+	}
+
+DEFINE_READDIR(readdir, dirent)
+DEFINE_READDIR(readdir64, dirent64)
