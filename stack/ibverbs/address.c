@@ -20,7 +20,7 @@ struct ibv_ah *ibv_create_ah(struct ibv_pd *pd, struct ibv_ah_attr *attributes)
 		return SYSTEM(ibv_create_ah)(pd, attributes);
 	struct ah wanted = {{pd->context, pd}}, *ah;
 
-	if (address_of(attributes, &wanted.peer))
+	if (address_of(attributes, &wanted.peer) || (!attributes->is_global && attributes->dlid != THIS_HOST_LID))
 		return refuse(EINVAL);
 	if (!(ah = malloc(sizeof(*ah))))
 		return NULL;

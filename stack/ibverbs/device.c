@@ -180,7 +180,7 @@ struct ibv_context *ibv_open_device(struct ibv_device *which)
 	        .ops.post_send = post_send,
 	        .ops.post_recv = post_recv,
 	        .ops.post_srq_recv = post_srq_recv,
-	        .cmd_fd = -1,
+	        .cmd_fd = context->events.fd, /* There are no commands, but programs duplicate it. */
 	        .async_fd = context->events.fd,
 	        .num_comp_vectors = 1,
 	        .mutex = PTHREAD_MUTEX_INITIALIZER,

@@ -14,6 +14,8 @@
 
 enum {
 	PORT = 1,
+	/* RoCE has no LIDs. With this one, programs that exchange nothing else work within a host. */
+	THIS_HOST_LID = 1,
 	MAX_QUEUE_DEPTH = 1 << 15,
 	MAX_CQ_DEPTH = 1 << 22,
 	MAX_INLINE = 512,

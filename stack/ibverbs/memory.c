@@ -70,11 +70,12 @@ static bool fault_in(void *address, size_t length, bool writable)
 	return madvise(NULL, 0, advice) && !msync((char *)address - offset, offset + length, MS_ASYNC);
 }
 
-/* Fill in @mr, which is unchanged after a failure. Returns 0 or an errno. */
-static int add_region(struct mr *mr, struct ibv_pd *ibv_pd, void *address, size_t length, unsigned access)
+/* Register @mr, or change it if it is registered already. Returns 0 or an errno. */
+static int set_region(struct mr *mr, struct ibv_pd *ibv_pd, void *address, size_t length, unsigned access)
 {
 	struct pd *pd = (struct pd *)ibv_pd;
-	struct til_mr *til;
+	/* Ordered even if the program allows otherwise: perftest does, and yet spins on the last byte. */
+	unsigned rights = (access & RIGHTS) | TIL_ACCESS_ORDERED;
 
 	if (access & (IBV_ACCESS_ZERO_BASED | IBV_ACCESS_ON_DEMAND))
 		return EOPNOTSUPP;
@@ -84,23 +85,17 @@ static int add_region(struct mr *mr, struct ibv_pd *ibv_pd, void *address, size_
 	if (!fault_in(address, length, access & IBV_ACCESS_LOCAL_WRITE))
 		return EFAULT;
 	til_ibv_lock(pd->endpoint);
-	/* Ordered even if the program allows otherwise: perftest does, and yet spins on the last byte. */
-	int error = to_errno(til_mr_register(pd->til, address, length, (access & RIGHTS) | TIL_ACCESS_ORDERED, &til));
+	int error = to_errno(mr->til ? til_mr_reregister(mr->til, pd->til, address, length, rights)
+	                             : til_mr_register(pd->til, address, length, rights, &mr->til));
 
 	endpoint_leave(pd->endpoint);
-	if (!error)
-		*mr = (struct mr){{ibv_pd->context, ibv_pd, address, length, til->lkey, til->lkey, til->rkey},
-		                  pd->endpoint,
-		                  til,
-		                  access};
-	return error;
-}
-
-static void remove_region(const struct mr *mr)
-{
-	til_ibv_lock(mr->endpoint);
-	til_mr_deregister(mr->til);
-	endpoint_leave(mr->endpoint);
+	if (error)
+		return error;
+	mr->ibv =
+	        (struct ibv_mr){ibv_pd->context, ibv_pd, address, length, mr->til->lkey, mr->til->lkey, mr->til->rkey};
+	mr->endpoint = pd->endpoint;
+	mr->access = access;
+	return 0;
 }
 
 struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *address, size_t length, uint64_t iova, unsigned access)
@@ -109,8 +104,8 @@ struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *address, size_t length,
 		return SYSTEM(ibv_reg_mr_iova2)(pd, address, length, iova, access);
 	if (iova != (uintptr_t)address)
 		return refuse(EOPNOTSUPP);
-	struct mr *mr = malloc(sizeof(*mr));
-	int error = mr ? add_region(mr, pd, address, length, access) : ENOMEM;
+	struct mr *mr = calloc(1, sizeof(*mr));
+	int error = mr ? set_region(mr, pd, address, length, access) : ENOMEM;
 
 	if (!error)
 		return &mr->ibv;
@@ -128,12 +123,11 @@ struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *address, size_t length, int a
 	return ibv_reg_mr_iova2(pd, address, length, (uintptr_t)address, (unsigned)access);
 }
 
-/* The region gets new keys, as the manual allows. */
 int ibv_rereg_mr(struct ibv_mr *ibv, int flags, struct ibv_pd *pd, void *address, size_t length, int access)
 {
 	if (is_foreign(ibv->context))
 		return SYSTEM(ibv_rereg_mr)(ibv, flags, pd, address, length, access);
-	struct mr *mr = (struct mr *)ibv, old = *mr;
+	struct mr *mr = (struct mr *)ibv;
 	bool moves = flags & IBV_REREG_MR_CHANGE_TRANSLATION;
 	int error = EINVAL;
 
@@ -141,21 +135,22 @@ int ibv_rereg_mr(struct ibv_mr *ibv, int flags, struct ibv_pd *pd, void *address
 		pd = ibv->pd;
 	if (!(flags & ~IBV_REREG_MR_FLAGS_SUPPORTED) && pd && !is_foreign(pd->context) &&
 	    (!moves || (address && length)))
-		error = add_region(mr, pd, moves ? address : ibv->addr, moves ? length : ibv->length,
+		error = set_region(mr, pd, moves ? address : ibv->addr, moves ? length : ibv->length,
 		                   flags & IBV_REREG_MR_CHANGE_ACCESS ? (unsigned)access : mr->access);
-	if (error) {
+	if (error)
 		errno = error;
-		return IBV_REREG_MR_ERR_INPUT;
-	}
-	remove_region(&old);
-	return 0;
+	return error ? IBV_REREG_MR_ERR_INPUT : 0;
 }
 
-int ibv_dereg_mr(struct ibv_mr *mr)
+int ibv_dereg_mr(struct ibv_mr *ibv)
 {
-	if (is_foreign(mr->context))
-		return SYSTEM(ibv_dereg_mr)(mr);
-	remove_region((struct mr *)mr);
+	if (is_foreign(ibv->context))
+		return SYSTEM(ibv_dereg_mr)(ibv);
+	struct mr *mr = (struct mr *)ibv;
+
+	til_ibv_lock(mr->endpoint);
+	til_mr_deregister(mr->til);
+	endpoint_leave(mr->endpoint);
 	free(mr);
 	return 0;
 }

@@ -164,15 +164,15 @@ static bool is_hidden(const DIR *folder, const char *name)
 	return folder == net_folder && !names(getenv(NETDEV_VARIABLE), name);
 }
 
-#define DEFINE_READDIR(name, type) \
-	struct type *name(DIR *folder) \
-	{ \
-		static void *_Atomic next; \
-		struct type *entry; \
-\
-		while ((entry = NEXT(name)(folder)) && is_hidden(folder, entry->d_name)) \
-			; \
-		return entry; \
+#define DEFINE_READDIR(name, type)                                                                                     \
+	struct type *name(DIR *folder)                                                                                 \
+	{                                                                                                              \
+		static void *_Atomic next;                                                                             \
+		struct type *entry;                                                                                    \
+                                                                                                                       \
+		while ((entry = NEXT(name)(folder)) && is_hidden(folder, entry->d_name))                               \
+			;                                                                                              \
+		return entry;                                                                                          \
 	}
 
 DEFINE_READDIR(readdir, dirent)

@@ -59,6 +59,7 @@ int query_port(struct ibv_context *context, uint8_t port, struct ibv_port_attr *
 	        .port_cap_flags = IBV_PORT_CM_SUP | IBV_PORT_IP_BASED_GIDS,
 	        .max_msg_sz = TIL_MAX_MESSAGE,
 	        .pkey_tbl_len = 1,
+	        .lid = THIS_HOST_LID,
 	        .max_vl_num = 1,
 	        .active_width = WIDTH_4X,
 	        .active_speed = SPEED_EDR,

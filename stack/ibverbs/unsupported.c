@@ -1,6 +1,8 @@
 /* What tillite0 does not offer. The system's functions would take its objects for their own, and crash. */
 #include "layer.h"
 
+#include <sys/stat.h>
+
 static int unsupported(void)
 {
 	return errno = EOPNOTSUPP;
@@ -39,10 +41,13 @@ struct ibv_mr *ibv_reg_dmabuf_mr(struct ibv_pd *pd, uint64_t offset, size_t leng
 	                               : refuse(EOPNOTSUPP);
 }
 
-/* A context of tillite0 has -1 for its command descriptor. */
+/* Only a real device's command descriptor is a device node. */
 struct ibv_context *ibv_import_device(int command_fd)
 {
-	return command_fd >= 0 ? SYSTEM(ibv_import_device)(command_fd) : refuse(EOPNOTSUPP);
+	struct stat file;
+
+	return fstat(command_fd, &file) || S_ISCHR(file.st_mode) ? SYSTEM(ibv_import_device)(command_fd)
+	                                                         : refuse(EOPNOTSUPP);
 }
 
 struct ibv_pd *ibv_import_pd(struct ibv_context *context, uint32_t handle)

@@ -104,6 +104,29 @@ int til_mr_register(struct til_pd *pd, void *address, uint64_t length, unsigned 
 	return add_region(&(struct til_region){.mr = {address, length}, .pd = pd, .access = access}, mr);
 }
 
+int til_mr_reregister(struct til_mr *mr, struct til_pd *pd, void *address, uint64_t length, unsigned access)
+{
+	struct til_region *region = til_container_of(mr, struct til_region, mr);
+	struct til_mr *checked;
+
+	if (pd->stack != region->pd->stack || !til_region_has_memory(region))
+		return til_fail(-EINVAL,
+		                "a region cannot move to another stack, and a sink cannot be registered again");
+	int error = til_mr_register(pd, address, length, access, &checked);
+
+	if (error)
+		return error;
+	region->pd->users--;
+	pd->users++;
+	*region = (struct til_region){{address, length, mr->lkey, mr->rkey},
+	                              pd,
+	                              access,
+	                              til_container_of(checked, struct til_region, mr)->sink,
+	                              region};
+	til_mr_deregister(checked);
+	return 0;
+}
+
 int til_mr_register_sink(struct til_pd *pd, uint64_t length, til_sink_fn *sink, void *context, struct til_mr **mr)
 {
 	if (!sink)

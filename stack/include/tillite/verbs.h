@@ -74,6 +74,8 @@ TIL_API int til_pd_destroy(struct til_pd *pd);
 
 /** Pins nothing and reuses freed entries, so a region per request is cheap. */
 TIL_API int til_mr_register(struct til_pd *pd, void *address, uint64_t length, unsigned access, struct til_mr **mr);
+/** Give @p mr, from til_mr_register(), another domain, range and rights. It keeps its keys, and all after a failure. */
+TIL_API int til_mr_reregister(struct til_mr *mr, struct til_pd *pd, void *address, uint64_t length, unsigned access);
 /** A region at remote addresses [0, @p length) whose RDMA WRITEs go to @p sink. */
 TIL_API int til_mr_register_sink(struct til_pd *pd, uint64_t length, til_sink_fn *sink, void *context,
                                  struct til_mr **mr);
