@@ -62,11 +62,10 @@ struct til_cm_id {
 	bool dreq_held;
 	bool is_searching; /* The peer's UDP port is not known yet: see search.c. */
 	bool keeps_alive;  /* Both ends are bare and tillite: see presence.c. */
-	bool is_reserved;  /* The driver holds the service, with @reservation. */
 	bool peer_has_srq;
 	uint8_t latest_slot; /* That the search has tried. */
 	uint8_t traffic_class;
-	int reservation[2];
+	int reservation, announcement; /* A listener's handles from til_sharing_ops, or negative. */
 	uint32_t qkey;
 	uint16_t port_space;
 	uint16_t service;
@@ -197,7 +196,7 @@ void cm_on_reply_timer(struct til_cm_id *id);
 /* service.c */
 
 struct til_cm_id *cm_find_listener(struct til_stack *stack, uint64_t service_id);
-/* The UDP port of the process that has the service, among those that share the address; or 0. */
+/* The UDP port of the process that listens on the service, among those that share the address; or 0. */
 uint16_t cm_find_owner(const struct til_stack *stack, uint64_t service_id);
 int cm_listen_for_path_checks(struct til_stack *stack, til_cm_handler_fn *handler, void *context,
                               struct til_cm_id **id);

@@ -43,8 +43,6 @@ void cm_write_referral(struct til_stack *stack, uint64_t service_id, bool to_til
 
 	if (!stack->options.sharing)
 		return;
-	if (owner == stack->options.address.udp_port) /* It is bound, but does not listen yet. */
-		owner = 0;
 	cm_put24(referral->magic, CM_TAG_MAGIC);
 	referral->udp_port = htobe16(owner);
 	if (!owner || to_tillite || stack->cm->warned_of_slot)

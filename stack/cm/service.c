@@ -39,14 +39,13 @@ static int reserve(struct til_cm_id *id, uint16_t service)
 {
 	const struct til_stack_options *options = &id->stack->options;
 	uint32_t service_id = (uint32_t)id->port_space << 16 | service;
-	int error = find_bound(id->stack, service_id) ? -EADDRINUSE : 0;
 
-	if (!error && options->sharing)
-		error = options->sharing->reserve_service(options->sharing_context, service_id, id->reservation);
-	if (error)
-		return error;
+	if (find_bound(id->stack, service_id))
+		return -EADDRINUSE;
+	if (options->sharing &&
+	    (id->reservation = options->sharing->reserve_service(options->sharing_context, service_id)) < 0)
+		return id->reservation;
 	id->service = service;
-	id->is_reserved = options->sharing;
 	return 0;
 }
 
@@ -70,8 +69,10 @@ static struct til_cm_id *new_listener(struct til_stack *stack, til_cm_handler_fn
 {
 	struct til_cm_id *id = cm_new_id(stack, CM_LISTENING, handler, context);
 
-	if (id)
-		LIST_INSERT_HEAD(&stack->cm->listeners, id, by_remote_id);
+	if (!id)
+		return NULL;
+	id->reservation = id->announcement = -1;
+	LIST_INSERT_HEAD(&stack->cm->listeners, id, by_remote_id);
 	return id;
 }
 
@@ -82,9 +83,13 @@ int cm_listen_for_path_checks(struct til_stack *stack, til_cm_handler_fn *handle
 
 void cm_unbind(struct til_cm_id *id)
 {
+	const struct til_stack_options *options = &id->stack->options;
+
 	LIST_REMOVE(id, by_remote_id);
-	if (id->is_reserved)
-		id->stack->options.sharing->release_service(id->stack->options.sharing_context, id->reservation);
+	if (id->announcement >= 0)
+		options->sharing->release_service(options->sharing_context, id->announcement);
+	if (id->reservation >= 0)
+		options->sharing->release_service(options->sharing_context, id->reservation);
 }
 
 int til_cm_bind(struct til_stack *stack, enum til_cm_port_space port_space, uint16_t *service, struct til_cm_id **out)
@@ -119,8 +124,14 @@ int til_cm_bind(struct til_stack *stack, enum til_cm_port_space port_space, uint
 
 int til_cm_listen_on(struct til_cm_id *id, til_cm_handler_fn *handler, void *context)
 {
+	const struct til_stack_options *options = &id->stack->options;
+
 	if (id->state != CM_LISTENING || !handler)
 		return til_fail(-EINVAL, "a listener needs a handler, and an id from til_cm_bind()");
+	if (options->sharing && id->announcement < 0 &&
+	    (id->announcement = options->sharing->announce_service(options->sharing_context, cm_service_id(id))) < 0)
+		return til_fail(id->announcement, "cannot listen on service %u: %s", id->service,
+		                strerror(-id->announcement));
 	id->handler = handler;
 	id->context = context;
 	return 0;
@@ -134,5 +145,7 @@ int til_cm_listen(struct til_stack *stack, uint16_t service, til_cm_handler_fn *
 
 	int error = til_cm_bind(stack, TIL_CM_TCP, &service, id);
 
-	return error ? error : til_cm_listen_on(*id, handler, context);
+	if (!error && (error = til_cm_listen_on(*id, handler, context)))
+		cm_free_id(*id);
+	return error;
 }

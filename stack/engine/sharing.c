@@ -15,7 +15,7 @@ static void request_link(void *context, const struct til_address *peer)
 }
 
 /*
- * A bound service is two abstract sockets, which the kernel frees when their process dies. One is named after the
+ * A listener has two abstract sockets, which the kernel frees when their process dies. One is named after the
  * service alone, and keeps others from binding it. The other's name adds the owner's UDP port, for others to find.
  */
 static socklen_t name_service(const struct til_engine *engine, uint32_t service, unsigned udp_port,
@@ -29,31 +29,35 @@ static socklen_t name_service(const struct til_engine *engine, uint32_t service,
 	                                    ip_format(engine->endpoint.address.ip, ip), service, udp_port));
 }
 
-static void release_service(void *context, int handles[2])
+static int bind_name(const struct til_engine *engine, uint32_t service, unsigned udp_port)
 {
-	(void)context;
-	fd_close(&handles[1]);
-	fd_close(&handles[0]);
+	struct sockaddr_un name;
+	socklen_t length = name_service(engine, service, udp_port, &name);
+	int fd = fd_socket(AF_UNIX, SOCK_DGRAM, 0);
+
+	if (fd >= 0 && !bind(fd, (struct sockaddr *)&name, length))
+		return fd;
+
+	int error = errno;
+
+	fd_close(&fd);
+	return -error;
 }
 
-static int reserve_service(void *context, uint32_t service, int handles[2])
+static int reserve_service(void *engine, uint32_t service)
 {
-	const struct til_engine *engine = context;
+	return bind_name(engine, service, 0);
+}
 
-	handles[0] = handles[1] = -1;
-	for (unsigned i = 0; i < 2; i++) {
-		struct sockaddr_un name;
-		socklen_t length = name_service(engine, service, i ? engine->endpoint.address.udp_port : 0, &name);
+static int announce_service(void *engine, uint32_t service)
+{
+	return bind_name(engine, service, til_engine_address(engine)->udp_port);
+}
 
-		if ((handles[i] = fd_socket(AF_UNIX, SOCK_DGRAM, 0)) < 0 ||
-		    bind(handles[i], (struct sockaddr *)&name, length)) {
-			int error = errno;
-
-			release_service(context, handles);
-			return -error;
-		}
-	}
-	return 0;
+static void release_service(void *engine, int fd)
+{
+	(void)engine;
+	fd_close(&fd);
 }
 
 /* Connecting a datagram socket sends nothing. It only looks the name up. */
@@ -73,4 +77,5 @@ static uint16_t find_service(void *engine, uint32_t service)
 	return found;
 }
 
-const struct til_sharing_ops engine_sharing_ops = {request_link, reserve_service, release_service, find_service};
+const struct til_sharing_ops engine_sharing_ops = {request_link, reserve_service, announce_service, release_service,
+                                                   find_service};

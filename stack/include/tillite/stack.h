@@ -35,10 +35,12 @@ struct til_stack;
 struct til_sharing_ops {
 	/** Start on a point-to-point link to @p peer. til_stack_link_up() or til_stack_link_refused() follows later. */
 	void (*request_link)(void *context, const struct til_address *peer);
-	/** @return 0, with @p handles set for release_service(), or -EADDRINUSE if any process has the service. */
-	int (*reserve_service)(void *context, uint32_t service, int handles[2]);
-	void (*release_service)(void *context, int handles[2]);
-	/** The UDP port of the process that has reserved @p service, or 0. */
+	/** @return A handle for release_service(), or -EADDRINUSE if any process has the service. */
+	int (*reserve_service)(void *context, uint32_t service);
+	/** Let find_service() find a reserved service. @return Another such handle, or a negative errno. */
+	int (*announce_service)(void *context, uint32_t service);
+	void (*release_service)(void *context, int handle);
+	/** The UDP port of the process that has announced @p service, or 0. */
 	uint16_t (*find_service)(void *context, uint32_t service);
 };
 

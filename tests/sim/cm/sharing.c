@@ -12,15 +12,15 @@ static void request_no_link(void *context, const struct til_address *peer)
 	cr_assert_fail("no peer here is on the same host");
 }
 
-static int reserve(void *context, uint32_t service, int handles[2])
+static int reserve(void *context, uint32_t service)
 {
-	(void)context, (void)service, (void)handles;
+	(void)context, (void)service;
 	return 0;
 }
 
-static void release(void *context, int handles[2])
+static void release(void *context, int handle)
 {
-	(void)context, (void)handles;
+	(void)context, (void)handle;
 }
 
 static uint16_t find_nothing(void *context, uint32_t service)
@@ -29,7 +29,7 @@ static uint16_t find_nothing(void *context, uint32_t service)
 	return 0;
 }
 
-static const struct til_sharing_ops alone_on_its_host = {request_no_link, reserve, release, find_nothing};
+static const struct til_sharing_ops alone_on_its_host = {request_no_link, reserve, reserve, release, find_nothing};
 
 static struct sim_node_options in_slot(unsigned slot)
 {
