@@ -94,6 +94,9 @@ static void take_request(const struct cm_arrival *arrival)
 	uint32_t own_mtu = til_stack_path_mtu(stack, &arrival->source);
 	enum til_cm_reject_reason reason = find_fault(stack, req, own_mtu);
 
+	if (reason == TIL_CM_REJECT_NO_LISTENER && !cm_is_tagged(&req->tag_key) &&
+	    cm_may_reopen(stack, be64toh(req->service_id)))
+		return;
 	if (!reason) {
 		struct til_cm_id *listener = cm_find_listener(stack, be64toh(req->service_id));
 		struct til_cm_id *id = cm_new_id(stack, CM_REQ_RECEIVED, listener->handler, listener->context);

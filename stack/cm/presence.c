@@ -66,7 +66,7 @@ static void give_up_search(struct til_cm_id *id, const char *why)
 	uint16_t owner = cm_find_owner(id->stack, cm_service_id(id));
 	char absent[TIL_ERROR_MAX];
 
-	if (owner && owner != id->attributes.peer.udp_port)
+	if (owner ? owner != id->attributes.peer.udp_port : cm_search_is_young(id))
 		return;
 	if (!owner) {
 		snprintf(absent, sizeof(absent), "nothing listens on service %u of this host; start the server first",

@@ -6,8 +6,13 @@
 #include "cm/cm.h"
 
 #define SWEEP_AFTER_NS (10 * NET_MS)
-/* How long another stack's "no listener" is set aside, while the slots are tried. Each refused request pays it. */
-#define SWEEP_NS (100 * NET_MS)
+/*
+ * How long "no listener" is set aside, which each refused request pays. Meanwhile the slots are tried. Programs such as
+ * perftest also connect just as their peer is about to listen, and count on the kernel's slowness to lose that race.
+ */
+#define PATIENCE_NS NET_S
+/* For the same race, another stack's request for a service that closed this recently is left to be repeated. */
+#define REOPENING_NS (10 * NET_S)
 
 enum {
 	SLOTS_AT_ONCE = 21
@@ -54,16 +59,26 @@ void cm_write_referral(struct til_stack *stack, uint64_t service_id, bool to_til
 	        (uint16_t)service_id, owner, TIL_ROCE_UDP_PORT);
 }
 
+bool cm_search_is_young(const struct til_cm_id *id)
+{
+	return id->retry.waited_ns < til_min(PATIENCE_NS, id->retry.limit_ns / 2);
+}
+
+bool cm_may_reopen(const struct til_stack *stack, uint64_t service_id)
+{
+	const struct til_cm *cm = stack->cm;
+
+	return cm->closed_service && service_id == cm->closed_service && stack->now_ns < cm->closed_ns + REOPENING_NS;
+}
+
 bool cm_follow_referral(struct til_cm_id *id, const struct cm_referral *referral)
 {
 	uint16_t owner = be16toh(referral->udp_port);
 
 	if (!id->is_searching)
 		return false;
-	if (cm_get24(referral->magic) != CM_TAG_MAGIC)
-		return id->retry.waited_ns < SWEEP_NS && !til_shares_address(id->stack, &id->attributes.peer);
-	if (!til_is_slot_port(owner))
-		return false;
+	if (cm_get24(referral->magic) != CM_TAG_MAGIC || !til_is_slot_port(owner))
+		return cm_search_is_young(id);
 	if (id->attributes.peer.udp_port != owner) {
 		id->attributes.peer.udp_port = owner;
 		cm_send(id, &id->sent);

@@ -86,8 +86,11 @@ void cm_unbind(struct til_cm_id *id)
 	const struct til_stack_options *options = &id->stack->options;
 
 	LIST_REMOVE(id, by_remote_id);
-	if (id->announcement >= 0)
+	if (id->announcement >= 0) {
+		id->stack->cm->closed_service = cm_service_id(id);
+		id->stack->cm->closed_ns = id->stack->now_ns;
 		options->sharing->release_service(options->sharing_context, id->announcement);
+	}
 	if (id->reservation >= 0)
 		options->sharing->release_service(options->sharing_context, id->reservation);
 }

@@ -215,3 +215,31 @@ Test(sharing, a_service_that_nobody_has_is_refused_by_any_process_or_by_another_
 		cr_expect_eq(client.last.reject_reason, TIL_CM_REJECT_NO_LISTENER);
 	}
 }
+
+static bool remove_tag(void *context, struct sim_frame *frame)
+{
+	struct cm_mad *mad = mad_in(frame);
+
+	(void)context;
+	if (mad && be16toh(mad->attribute) == CM_REQ) {
+		mad->req.tag_key = (struct cm_tag_key){0};
+		reseal(frame);
+	}
+	return true;
+}
+
+Test(sharing, a_request_from_tillite_or_another_stack_waits_for_a_listener_that_is_about_to_reopen)
+{
+	for (int foreign = 0; foreign < 2; foreign++) {
+		struct til_cm_id *listener;
+
+		set_scene((struct scene){.client = foreign ? like_a_nic : in_slot(1), .server = in_slot(0)});
+		sim_set_filter(sim, foreign ? remove_tag : NULL, NULL);
+		cr_assert_eq(til_cm_listen(server.stack, SERVICE + 1, record_event, &server, &listener), 0);
+		til_cm_destroy(listener);
+		connect_by_gid(SERVICE + 1);
+		sim_run_for(sim, 500 * SIM_MS);
+		cr_assert_eq(til_cm_listen(server.stack, SERVICE + 1, record_event, &server, &listener), 0);
+		await_event(&client, TIL_CM_ESTABLISHED);
+	}
+}
