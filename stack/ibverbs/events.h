@@ -1,4 +1,4 @@
-/* A queue of events behind a descriptor that is readable exactly while one waits. librdmacm uses it too. */
+/* A queue of events behind a descriptor that is readable exactly while one waits. */
 #ifndef TILLITE_IBVERBS_EVENTS_H
 #define TILLITE_IBVERBS_EVENTS_H
 

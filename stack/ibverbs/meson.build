@@ -1,4 +1,4 @@
-# libibverbs.so.1 for `tillite verbs`, which puts this folder first in LD_LIBRARY_PATH.
+# libibverbs.so.1 and librdmacm.so.1 for `tillite verbs`, which puts this folder first in LD_LIBRARY_PATH.
 layer_folder = get_option('libdir') / 'tillite' / 'ibverbs'
 layer_rpath = '$ORIGIN:$ORIGIN/../..'
 ibverbs = dependency('libibverbs')
@@ -22,6 +22,25 @@ ibverbs_layer = shared_library('ibverbs',
   link_args: library_link_args + ['-Wl,--version-script=' + meson.current_build_dir() / 'libibverbs.map',
     '-Wl,--push-state,--no-as-needed,@0@,--pop-state'.format(system_ibverbs_stub.full_path())],
   link_depends: [ibverbs_map, system_ibverbs_stub],
+  soversion: '1',
+  install: true,
+  install_dir: layer_folder,
+  install_rpath: layer_rpath,
+)
+
+rdmacm = dependency('librdmacm')
+system_rdmacm_stub = shared_library('system-rdmacm-stub', 'stub.c',
+  link_args: '-Wl,-soname,' + rdmacm.get_variable(pkgconfig: 'libdir') / 'librdmacm.so.1',
+)
+
+shared_library('rdmacm',
+  'rdmacm/address.c', 'rdmacm/addrinfo.c', 'rdmacm/channel.c', 'rdmacm/connect.c', 'rdmacm/device.c', 'rdmacm/id.c',
+  'rdmacm/queue_pair.c', 'rdmacm/unsupported.c',
+  dependencies: [tillite_dep, rdmacm.partial_dependency(compile_args: true, includes: true), threads],
+  link_with: ibverbs_layer,
+  link_args: library_link_args + ['-Wl,--version-script=' + meson.current_source_dir() / 'rdmacm/librdmacm.map',
+    '-Wl,--push-state,--no-as-needed,@0@,--pop-state'.format(system_rdmacm_stub.full_path())],
+  link_depends: ['rdmacm/librdmacm.map', system_rdmacm_stub],
   soversion: '1',
   install: true,
   install_dir: layer_folder,

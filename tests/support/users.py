@@ -16,7 +16,7 @@ class Unprivileged:
         self.build = build
         self.folder = pathlib.Path(folder)
         self.folder.chmod(0o755)
-        for library in [*build.glob("stack/*.so*"), *build.glob("ps/*.so*")]:
+        for library in [*build.glob("stack/*.so*"), *build.glob("stack/ibverbs/*.so*"), *build.glob("ps/*.so*")]:
             if library.is_file():
                 self._copy(library)
 

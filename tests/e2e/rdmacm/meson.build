@@ -1,0 +1,1 @@
+executable('rdmacm-scenarios', 'scenarios.c', dependencies: [dependency('libibverbs'), dependency('librdmacm')])
