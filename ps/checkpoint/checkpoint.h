@@ -14,6 +14,9 @@ struct ps_snapshot;
  * change, unless the writer has it already. A store is in one snapshot at a time.
  */
 int ps_snapshot_cut(struct ps_store *const *stores, size_t count, struct ps_snapshot **snapshot);
+/* The same, for checkpoint @number. A store that has tracked its changes since checkpoint @parent gives only those. */
+int ps_snapshot_cut_after(struct ps_store *const *stores, size_t count, uint64_t number, uint64_t parent,
+                          struct ps_snapshot **snapshot);
 /*
  * On another thread, whatever the lcore is doing: write the shard's files of checkpoint @number in @dir.
  * @receipt gets the shard's part of the manifest, as JSON, for ps_checkpoint_commit(). The caller frees it.
@@ -59,6 +62,7 @@ void ps_state_assign(struct ps_state **place, struct ps_state *state);
 
 struct ps_checkpoint_summary {
 	uint64_t number; /* From 1. */
+	uint64_t parent; /* The checkpoint that the shards' deltas start from, or 0. */
 	uint64_t step;
 	uint32_t worker_count;
 	struct ps_position *positions; /* By rank. */
@@ -75,7 +79,9 @@ int ps_checkpoint_lock(const char *dir);
 void ps_checkpoint_unlock(int fd);
 /* Make the folder for the next checkpoint, clearing away unfinished ones. */
 int ps_checkpoint_prepare(const char *dir, uint64_t *number);
-/* Make it whole, atomically and durably, then remove all but the newest @keep. */
+/* Returns @last if the next checkpoint should be a delta of that one, and 0 if it should be full. */
+uint64_t ps_checkpoint_choose_parent(const char *dir, uint64_t last);
+/* Make it whole, atomically and durably, then remove all but the newest @keep and those that they build on. */
 int ps_checkpoint_commit(const char *dir, const struct ps_checkpoint_summary *summary, char *const *receipts,
                          uint32_t shard_count, unsigned keep);
 void ps_checkpoint_discard(const char *dir, uint64_t number);

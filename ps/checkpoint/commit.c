@@ -58,6 +58,30 @@ static int add_receipt(json_t *manifest, const char *text, uint32_t shard)
 	return status;
 }
 
+static bool has_delta(const json_t *manifest)
+{
+	const json_t *tables = json_object_get(manifest, "tables");
+
+	for (size_t i = 0; i < json_array_size(tables); i++)
+		if (json_object_get(json_array_get(json_object_get(json_array_get(tables, i), "parts"), 0), "deleted"))
+			return true;
+	return false;
+}
+
+/* The checksum tells the parent from another checkpoint that may later take its number. */
+static int name_parent(json_t *manifest, const char *dir, uint64_t number)
+{
+	struct til_ps_saved *parent;
+	int status = til_ps_saved_open(dir, number, &parent);
+
+	if (status)
+		return status;
+	if (json_object_set_new(manifest, "parent", json_pack("{s:I, s:o}", "number", (json_int_t)number, "checksum", ps_checksum_to_json(parent->checksum))))
+		status = ps_fail_memory();
+	til_ps_saved_close(parent);
+	return status;
+}
+
 /* How many members each object has in format version 1, and the table flags of that version. Later ones only add. */
 enum {
 	V1_MANIFEST_MEMBERS = 9,
@@ -94,7 +118,7 @@ static bool fits_version_1(const json_t *manifest)
 }
 
 static int compose(const struct ps_checkpoint_summary *summary, char *const *receipts, uint32_t shard_count,
-                   const char *folder, char **text)
+                   const char *dir, const char *folder, char **text)
 {
 	json_t *manifest =
 	        json_pack("{s:o, s:s, s:i, s:I, s:I, s:I, s:[], s:[], s:[]}", "checksum", ps_checksum_to_json(0),
@@ -108,6 +132,8 @@ static int compose(const struct ps_checkpoint_summary *summary, char *const *rec
 			status = ps_fail_memory();
 	for (uint32_t shard = 0; !status && shard < shard_count; shard++)
 		status = add_receipt(manifest, receipts[shard], shard);
+	if (!status && summary->parent && has_delta(manifest))
+		status = name_parent(manifest, dir, summary->parent);
 	if (!status)
 		status = ps_states_write(summary, folder, manifest);
 	if (!status && !fits_version_1(manifest))
@@ -126,7 +152,9 @@ static int check(const char *text, size_t bytes, const char *folder)
 
 	if (status)
 		return status;
-	status = ps_saved_verify_headers(saved);
+	status = ps_chain_open(saved);
+	if (!status)
+		status = ps_saved_verify_headers(saved);
 	til_ps_saved_close(saved);
 	if (status)
 		return til_fail(status,
@@ -153,7 +181,7 @@ int ps_checkpoint_commit(const char *dir, const struct ps_checkpoint_summary *su
 	char folder[PATH_MAX], *text = NULL;
 	int status = ps_folder_path(folder, dir, summary->number, PS_FOLDER_PARTIAL);
 
-	if (status || (status = compose(summary, receipts, shard_count, folder, &text)))
+	if (status || (status = compose(summary, receipts, shard_count, dir, folder, &text)))
 		return status;
 
 	size_t bytes = strlen(text) + 1;

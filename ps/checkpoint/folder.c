@@ -1,6 +1,6 @@
 #include "folder.h"
 
-#include "checkpoint.h"
+#include "manifest.h"
 
 #include <dirent.h>
 #include <errno.h>
@@ -223,16 +223,37 @@ static int change_state(const char *dir, uint64_t number, enum ps_folder_state f
 	return rename(old_path, new_path) ? ps_fail_errno("rename", old_path) : ps_sync_folder(dir);
 }
 
-/* The new checkpoint is safe by now, so trouble here is only worth a warning. */
+/* Lower @number to that of the full checkpoint which it builds on. One that is damaged needs no other. */
+static int find_chain_start(const char *dir, uint64_t *number)
+{
+	struct til_ps_saved *saved = NULL;
+	int status = til_ps_saved_open(dir, *number, &saved);
+
+	for (const struct til_ps_saved *link = saved; link && link->parent; link = link->parent)
+		*number = link->info.parent;
+	til_ps_saved_close(saved);
+	return status == -EBADMSG || status == -ENOTSUP ? 0 : status;
+}
+
+/*
+ * The new checkpoint is safe by now, so trouble here is only worth a warning. A delta's parent is the checkpoint just
+ * before it, so the oldest that is kept has the chain that reaches back furthest, and the newer ones go first.
+ */
 static void prune(const char *dir, unsigned keep)
 {
 	uint64_t *numbers;
 	size_t count;
 	int status = list(dir, PS_FOLDER_WHOLE, &numbers, &count);
+	size_t old = count - til_min(count, keep);
+	uint64_t needed = old ? numbers[old] : 0;
 
-	for (size_t i = 0; !status && i + keep < count; i++) {
-		status = change_state(dir, numbers[i], PS_FOLDER_WHOLE, PS_FOLDER_PARTIAL);
-		ps_checkpoint_discard(dir, numbers[i]);
+	if (old)
+		status = find_chain_start(dir, &needed);
+	while (!status && old--) {
+		if (numbers[old] >= needed)
+			continue;
+		status = change_state(dir, numbers[old], PS_FOLDER_WHOLE, PS_FOLDER_PARTIAL);
+		ps_checkpoint_discard(dir, numbers[old]);
 	}
 	if (status)
 		til_log(TIL_LOG_WARNING, "old checkpoints remain: %s", til_last_error());

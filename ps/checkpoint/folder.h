@@ -13,7 +13,7 @@ enum ps_folder_state {
 
 int ps_folder_path(char path[PATH_MAX], const char *dir, uint64_t number, enum ps_folder_state state);
 int ps_shard_path(char path[PATH_MAX], const char *folder, uint32_t shard);
-/* Give a partial checkpoint its lasting name, then remove all but the newest @keep. */
+/* Give a partial checkpoint its lasting name, then remove all but the newest @keep and their chains. */
 int ps_folder_publish(const char *dir, uint64_t number, unsigned keep);
 
 #endif

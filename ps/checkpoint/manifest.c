@@ -16,6 +16,34 @@ json_t *ps_checksum_to_json(uint64_t checksum)
 	return json_sprintf("%016" PRIx64, checksum);
 }
 
+json_t *ps_options_to_json(const struct ps_table_spec *spec)
+{
+	json_t *options = json_object();
+
+	for (const struct ps_spec_field *field = ps_spec_fields; field->name; field++) {
+		char text[PS_FIELD_TEXT_MAX], zero[PS_FIELD_TEXT_MAX];
+
+		ps_spec_field_format(spec, field, text);
+		ps_spec_field_format(&(struct ps_table_spec){0}, field, zero);
+		if (field->is_optional && !strcmp(text, zero))
+			continue;
+		if (json_object_set_new(options, field->name, json_string(text))) {
+			json_decref(options);
+			return NULL;
+		}
+	}
+	return options;
+}
+
+uint32_t ps_part_tensors(const struct ps_table_spec *spec, const struct ps_part *part, struct til_ps_saved_tensor *tensors)
+{
+	uint32_t count = ps_tensors_of(spec, part->item_count, tensors);
+
+	if (part->is_delta)
+		tensors[count++] = (struct til_ps_saved_tensor){"deleted_ids", TIL_PS_INT64, 1, {part->deleted_count}, part->deleted_count * sizeof(uint64_t)};
+	return count;
+}
+
 static bool compute_seal(const char *text, size_t bytes, char digits[PS_CHECKSUM_DIGITS + 1])
 {
 	if (bytes < SEAL_BYTES || memcmp(text, SEAL_PREFIX, strlen(SEAL_PREFIX)) != 0)
@@ -109,13 +137,8 @@ static int parse_shard(const json_t *json, struct ps_saved_shard *shard)
 	return 0;
 }
 
-static int parse_spec(const json_t *json, struct ps_table_spec *spec)
+int ps_options_parse(const json_t *options, struct ps_table_spec *spec)
 {
-	const json_t *name = json_object_get(json, "name"), *options = json_object_get(json, "options");
-
-	if (!json_is_string(name) || json_string_length(name) >= TIL_PS_NAME_MAX)
-		return til_fail(-EBADMSG, "a table's name is malformed");
-	memcpy(spec->name, json_string_value(name), json_string_length(name));
 	spec->options.size = sizeof(spec->options);
 	for (const struct ps_spec_field *field = ps_spec_fields; field->name; field++) {
 		const char *text = json_string_value(json_object_get(options, field->name));
@@ -126,6 +149,16 @@ static int parse_spec(const json_t *json, struct ps_table_spec *spec)
 			return til_fail(-EBADMSG, "a table's option \"%s\" is malformed", field->name);
 	}
 	return ps_spec_check(spec) ? -EBADMSG : 0;
+}
+
+static int parse_spec(const json_t *json, struct ps_table_spec *spec)
+{
+	const json_t *name = json_object_get(json, "name");
+
+	if (!json_is_string(name) || json_string_length(name) >= TIL_PS_NAME_MAX)
+		return til_fail(-EBADMSG, "a table's name is malformed");
+	memcpy(spec->name, json_string_value(name), json_string_length(name));
+	return ps_options_parse(json_object_get(json, "options"), spec);
 }
 
 static bool parse_part(const json_t *json, const struct ps_saved_table *table, struct ps_saved_shard *shard,
@@ -143,13 +176,18 @@ static bool parse_part(const json_t *json, const struct ps_saved_table *table, s
 	    !ps_parse_real(learning_rate, &part->learning_rate) ||
 	    ps_spec_check_learning_rate(&table->spec, part->learning_rate))
 		return false;
-	ps_tensors_of(&table->spec, part->item_count, tensors);
-	for (uint32_t i = 0; i < table->view.tensor_count; i++) {
+	shard->listed_bytes += part->item_count * item_bytes;
+	part->is_delta = json_object_get(json, "deleted");
+	if (part->is_delta &&
+	    (!ps_spec_is_sparse(&table->spec) || !get_count(json, "rows", UINT32_MAX, &part->live_rows) ||
+	     !get_count(json, "deleted", (shard->bytes - shard->listed_bytes) / sizeof(uint64_t), &part->deleted_count)))
+		return false;
+	shard->listed_bytes += part->deleted_count * sizeof(uint64_t);
+	for (uint32_t i = 0, count = ps_part_tensors(&table->spec, part, tensors); i < count; i++) {
 		if (!get_checksum(json_array_get(checksums, i), &part->checksums[i]))
 			return false;
 		part->offsets[i] = shard->header_bytes + ps_tensor_place(&shard->cursor, &tensors[i]);
 	}
-	shard->listed_bytes += part->item_count * item_bytes;
 	return true;
 }
 
@@ -184,7 +222,10 @@ static int join_parts(struct ps_saved_table *table)
 	for (const struct ps_part *part = table->parts; part < table->parts + table->part_count; part++) {
 		if (options->length && part->item_count && part->first_item != items)
 			return til_fail(-EBADMSG, "the parts of table \"%s\" do not fit together", table->spec.name);
-		items += part->item_count;
+		if (part->is_delta != table->parts->is_delta)
+			return til_fail(-EBADMSG, "only some shards could keep the changes to table \"%s\"", table->spec.name);
+		items += part->is_delta ? part->live_rows : part->item_count;
+		table->stored_rows += part->item_count;
 		leader = part->steps > leader->steps ? part : leader;
 	}
 	if (options->length && items != options->length / ps_layout_of(&table->spec).item_length)
@@ -192,6 +233,7 @@ static int join_parts(struct ps_saved_table *table)
 	ps_tensors_of(&table->spec, items, table->tensors);
 	if (options->length && options->row_length && options->optimizer.rule != TIL_PS_ROWWISE_ADAGRAD)
 		shape_as_rows(table);
+	table->is_delta = leader->is_delta;
 	table->view.steps = leader->steps;
 	table->view.learning_rate = leader->learning_rate;
 	return 0;
@@ -244,6 +286,17 @@ static bool is_filled(const struct ps_saved_shard *shard)
 	       (!cursor->narrow_offset || cursor->narrow_offset == cursor->wide_used + cursor->rest_used);
 }
 
+static int parse_parent(const json_t *json, struct til_ps_saved *saved)
+{
+	if (json && (!get_count(json, "number", saved->info.number ? saved->info.number - 1 : 0, &saved->info.parent) ||
+	             !saved->info.parent || !get_checksum(json_object_get(json, "checksum"), &saved->parent_checksum)))
+		return til_fail(-EBADMSG, "its parent is malformed");
+	for (uint32_t i = 0; !json && i < saved->info.table_count; i++)
+		if (saved->tables[i].is_delta)
+			return til_fail(-EBADMSG, "it has changes to table \"%s\" but no parent", saved->tables[i].spec.name);
+	return 0;
+}
+
 static int parse_body(const json_t *root, struct til_ps_saved *saved)
 {
 	const json_t *positions = json_object_get(root, "positions"), *shards = json_object_get(root, "shards");
@@ -277,13 +330,14 @@ static int parse_body(const json_t *root, struct til_ps_saved *saved)
 	for (uint32_t i = 0; !status && i < info->shard_count; i++)
 		if (!is_filled(&saved->shards[i]))
 			status = til_fail(-EBADMSG, "its tables do not fill shard %" PRIu32, i);
-	return status;
+	return status ? status : parse_parent(json_object_get(root, "parent"), saved);
 }
 
 static int parse_text(const char *text, size_t bytes, struct til_ps_saved *saved)
 {
 	if (!is_sealed(text, bytes))
 		return til_fail(-EBADMSG, "it does not match its checksum");
+	saved->checksum = XXH3_64bits(text + SEAL_BYTES, bytes - SEAL_BYTES);
 
 	json_t *root = json_loadb(text, bytes, JSON_REJECT_DUPLICATES, NULL);
 	const char *format = json_string_value(json_object_get(root, "format"));
@@ -334,6 +388,7 @@ void til_ps_saved_close(struct til_ps_saved *saved)
 	for (uint32_t i = 0; saved->shards && i < saved->info.shard_count; i++)
 		if (saved->shards[i].is_held)
 			close(saved->shards[i].held_fd);
+	til_ps_saved_close(saved->parent);
 	free(saved->positions);
 	free(saved->states);
 	free(saved->shards);

@@ -6,6 +6,7 @@
 #include <pthread.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <tillite/background.h>
 
 /* Every table on every shard needs the same manifest, so the latest one stays open. */
 static struct {
@@ -18,7 +19,7 @@ static int advise(int status)
 {
 	if (status != -EBADMSG)
 		return status;
-	return til_fail(status, "%s; to resume from the checkpoint before it, move its folder away", til_last_error());
+	return til_fail(status, "%s; to resume from the checkpoint before it, move its folder away, with any that build on it", til_last_error());
 }
 
 static bool is_latest(const char *folder, const struct stat *identity)
@@ -64,7 +65,7 @@ static uint32_t first_virtual_shard(uint32_t shard, uint32_t shard_count)
 
 static bool overlaps(const struct ps_saved_table *table, const struct ps_part *part, const struct ps_store_place *place)
 {
-	if (!part->item_count)
+	if (!part->item_count && !part->deleted_count)
 		return false;
 	if (ps_spec_is_sparse(&table->spec))
 		return first_virtual_shard(part->shard, table->part_count) <
@@ -79,9 +80,43 @@ static bool overlaps(const struct ps_saved_table *table, const struct ps_part *p
 	       place->range.begin < place->range.end;
 }
 
+/* A chain keeps rows that had expired. They must not come back in a job that lets rows live longer. */
+static void drop_expired(const struct ps_saved_table *newest, const struct ps_layout *layout, struct ps_item_block *block)
+{
+	size_t kept = 0;
+
+	for (size_t i = 0; i < block->count; i++) {
+		uint32_t last_step;
+
+		memcpy(&last_step, block->columns[layout->column_count - 1] + i * sizeof(last_step), sizeof(last_step));
+		if (ps_saved_row_is_expired(newest, block->ids[i], last_step))
+			continue;
+		for (uint32_t column = 0; column < layout->column_count; column++) {
+			size_t bytes = layout->columns[column].bytes;
+
+			memmove(block->columns[column] + kept * bytes, block->columns[column] + i * bytes, bytes);
+		}
+		block->ids[kept++] = block->ids[i];
+	}
+	block->count = kept;
+}
+
+static int delete_rows(void *store, const void *ids, size_t bytes)
+{
+	enum {
+		IDS_PER_YIELD = 256
+	};
+
+	for (size_t done = 0, count = bytes / sizeof(uint64_t); done < count; done += IDS_PER_YIELD) {
+		ps_sparse_delete(store, (const uint64_t *)ids + done, til_min(count - done, IDS_PER_YIELD));
+		til_background_yield();
+	}
+	return 0;
+}
+
 /* The whole part is read, even if little of it belongs here, because only then can its checksums be checked. */
 static int load_part(const struct ps_file *file, const struct ps_saved_table *table, const struct ps_part *part,
-                     struct ps_store *store, const atomic_bool *cancelled)
+                     const struct ps_saved_table *newest, struct ps_store *store, const atomic_bool *cancelled)
 {
 	struct ps_tensor_reader readers[PS_TENSORS_MAX];
 	struct ps_layout layout = ps_layout_of(&table->spec);
@@ -90,8 +125,8 @@ static int load_part(const struct ps_file *file, const struct ps_saved_table *ta
 
 	for (uint32_t i = 0; i < table->view.tensor_count; i++)
 		ps_tensor_reader_init(&readers[i], file, table, part, i);
-	for (uint64_t done = 0; !status && done < part->item_count; done += block.count) {
-		block.count = part->item_count - done < block.capacity ? part->item_count - done : block.capacity;
+	for (uint64_t done = 0; !status && done < part->item_count; done += block.capacity) {
+		block.count = til_min(part->item_count - done, block.capacity);
 		if (cancelled && *cancelled)
 			status = til_fail(-ECANCELED, "loading the checkpoint was cancelled");
 		for (uint32_t i = 0; !status && i < layout.column_count; i++)
@@ -99,6 +134,8 @@ static int load_part(const struct ps_file *file, const struct ps_saved_table *ta
 		if (!status && ps_spec_is_sparse(&table->spec))
 			status = ps_tensor_read(&readers[layout.column_count], block.ids,
 			                        block.count * sizeof(*block.ids));
+		if (!status && newest->is_delta && newest->spec.options.expire_after)
+			drop_expired(newest, &layout, &block);
 		if (!status)
 			status = ps_store_load(store, &block, part->first_item + done);
 	}
@@ -118,9 +155,11 @@ static void load_progress(const struct ps_saved_table *table, struct ps_store *s
 		ps_store_set_learning_rate(store, table->view.learning_rate);
 }
 
-static int load_table(const struct til_ps_saved *saved, const struct ps_saved_table *table, struct ps_store *store)
+/* Oldest first. An id that a delta both deletes and holds was made again, so its deletions come first. */
+static int load_chain(const struct til_ps_saved *saved, const struct ps_saved_table *table,
+                      const struct ps_saved_table *newest, struct ps_store *store)
 {
-	int status = ps_spec_compare_stored(&table->spec, saved->folder, ps_store_spec(store), "this job");
+	int status = table->is_delta ? load_chain(saved->parent, table->base, newest, store) : 0;
 
 	for (const struct ps_part *part = table->parts; !status && part < table->parts + table->part_count; part++) {
 		struct ps_file file;
@@ -128,12 +167,25 @@ static int load_table(const struct til_ps_saved *saved, const struct ps_saved_ta
 		if (!overlaps(table, part, ps_store_place(store)) ||
 		    (status = ps_saved_open_shard(saved, part->shard, &file)))
 			continue;
-		status = load_part(&file, table, part, store, saved->cancelled);
+		status = ps_part_stream_deleted(&file, table, part, delete_rows, store);
+		if (!status)
+			status = load_part(&file, table, part, newest, store, saved->cancelled);
 		ps_file_close(&file);
 	}
-	if (!status)
-		load_progress(table, store);
 	return status;
+}
+
+static int load_table(const struct til_ps_saved *saved, const struct ps_saved_table *table, struct ps_store *store)
+{
+	int status = ps_spec_compare_stored(&table->spec, saved->folder, ps_store_spec(store), "this job");
+
+	if (status || (status = load_chain(saved, table, table, store)))
+		return status;
+	load_progress(table, store);
+	/* With another expire_after, a delta could not tell which of the chain's rows are gone. */
+	if (ps_store_spec(store)->options.expire_after == table->spec.options.expire_after)
+		ps_store_set_checkpoint(store, saved->folder_number);
+	return 0;
 }
 
 int ps_checkpoint_load(const struct til_ps_saved *saved, struct ps_store *store)

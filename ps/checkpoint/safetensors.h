@@ -7,8 +7,8 @@
 #include <jansson.h>
 #include <tillite/ps_checkpoint_files.h>
 
-/* The columns, and a sparse table's ids. */
-#define PS_TENSORS_MAX (PS_COLUMNS_MAX + 1)
+/* The columns, a sparse table's ids, and a delta's deleted ids. */
+#define PS_TENSORS_MAX (PS_COLUMNS_MAX + 2)
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "tensors are stored as they lie in memory");
 

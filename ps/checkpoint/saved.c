@@ -15,7 +15,7 @@ enum {
 
 #define MANIFEST_MAX_BYTES (UINT64_C(1) << 30)
 
-static int open_folder(const char *folder, struct til_ps_saved **saved)
+int ps_saved_open_folder(const char *folder, struct til_ps_saved **saved)
 {
 	char path[PATH_MAX];
 	struct ps_file file;
@@ -35,6 +35,20 @@ static int open_folder(const char *folder, struct til_ps_saved **saved)
 	free(text);
 	ps_file_close(&file);
 	return status;
+}
+
+static int open_chain(const char *folder, uint64_t number, struct til_ps_saved **opened)
+{
+	struct til_ps_saved *saved = NULL;
+	int status = ps_saved_open_folder(folder, &saved);
+
+	if (status || !saved || (status = ps_chain_open(saved))) {
+		til_ps_saved_close(saved);
+		return status;
+	}
+	saved->folder_number = number;
+	*opened = saved;
+	return 0;
 }
 
 static bool is_one_checkpoint(const char *path)
@@ -59,13 +73,13 @@ int til_ps_saved_open(const char *path, uint64_t number, struct til_ps_saved **s
 		free(numbers);
 	}
 	if (!status && !number)
-		return is_one_checkpoint(path) ? open_folder(path, saved)
+		return is_one_checkpoint(path) ? open_chain(path, 0, saved)
 		                               : til_fail(-ENOENT, "%s holds no finished checkpoint", path);
 	if (status || (status = ps_folder_path(folder, path, number, PS_FOLDER_WHOLE)))
 		return status;
 	if (access(folder, F_OK) && errno == ENOENT)
 		return til_fail(-ENOENT, "there is no %s", folder);
-	return open_folder(folder, saved);
+	return open_chain(folder, number, saved);
 }
 
 const struct til_ps_saved_info *til_ps_saved_info(const struct til_ps_saved *saved)
@@ -126,26 +140,35 @@ int ps_saved_open_shard(const struct til_ps_saved *saved, uint32_t shard, struct
 	                saved->shards[shard].bytes);
 }
 
-int ps_checkpoint_open(const char *dir, uint64_t number, const atomic_bool *cancelled, struct til_ps_saved **opened)
+static int hold_files(struct til_ps_saved *saved, uint32_t *room)
 {
-	struct til_ps_saved *saved;
-	int status = til_ps_saved_open(dir, number, &saved);
-
-	if (status)
-		return status;
-	saved->cancelled = cancelled;
-	for (uint32_t shard = 0; shard < til_min(saved->info.shard_count, MOST_HELD_FILES); shard++) {
+	for (uint32_t shard = 0; shard < saved->info.shard_count && *room; shard++, --*room) {
 		struct ps_file file;
+		int status = ps_saved_open_shard(saved, shard, &file);
 
-		if ((status = ps_saved_open_shard(saved, shard, &file))) {
-			til_ps_saved_close(saved);
+		if (status)
 			return status;
-		}
 		saved->shards[shard].is_held = true;
 		saved->shards[shard].held_fd = file.fd;
 	}
-	*opened = saved;
 	return 0;
+}
+
+int ps_checkpoint_open(const char *dir, uint64_t number, const atomic_bool *cancelled, struct til_ps_saved **opened)
+{
+	struct til_ps_saved *saved = NULL;
+	uint32_t room = MOST_HELD_FILES;
+	int status = til_ps_saved_open(dir, number, &saved);
+
+	for (struct til_ps_saved *link = saved; !status && link; link = link->parent) {
+		link->cancelled = cancelled;
+		status = hold_files(link, &room);
+	}
+	if (status)
+		til_ps_saved_close(saved);
+	else
+		*opened = saved;
+	return status;
 }
 
 void ps_tensor_reader_init(struct ps_tensor_reader *reader, const struct ps_file *file,
@@ -153,7 +176,7 @@ void ps_tensor_reader_init(struct ps_tensor_reader *reader, const struct ps_file
 {
 	struct til_ps_saved_tensor tensors[PS_TENSORS_MAX];
 
-	ps_tensors_of(&table->spec, part->item_count, tensors);
+	ps_part_tensors(&table->spec, part, tensors);
 	*reader = (struct ps_tensor_reader){
 	        .file = file,
 	        .table = table->spec.name,
@@ -204,7 +227,19 @@ int ps_tensor_drain(struct ps_tensor_reader *reader, ps_tensor_sink_fn *sink, vo
 	return status;
 }
 
-int ps_saved_stream(const struct til_ps_saved *saved, const struct ps_saved_table *table, uint32_t tensor,
+int ps_part_stream_deleted(const struct ps_file *file, const struct ps_saved_table *table, const struct ps_part *part,
+                           ps_tensor_sink_fn *sink, void *context)
+{
+	struct ps_tensor_reader reader;
+
+	if (!part->deleted_count)
+		return 0;
+	ps_tensor_reader_init(&reader, file, table, part, table->view.tensor_count);
+	return ps_tensor_drain(&reader, sink, context);
+}
+
+/* As the tensor lies in this checkpoint's own files. */
+static int stream_stored(const struct til_ps_saved *saved, const struct ps_saved_table *table, uint32_t tensor,
                     ps_tensor_sink_fn *sink, void *context)
 {
 	int status = 0;
@@ -213,13 +248,19 @@ int ps_saved_stream(const struct til_ps_saved *saved, const struct ps_saved_tabl
 		struct ps_tensor_reader reader;
 		struct ps_file file;
 
-		if (!part->item_count || (status = ps_saved_open_shard(saved, part->shard, &file)))
+		if (!(part->item_count + part->deleted_count) || (status = ps_saved_open_shard(saved, part->shard, &file)))
 			continue;
 		ps_tensor_reader_init(&reader, &file, table, part, tensor);
 		status = ps_tensor_drain(&reader, sink, context);
 		ps_file_close(&file);
 	}
 	return status;
+}
+
+int ps_saved_stream(const struct til_ps_saved *saved, const struct ps_saved_table *table, uint32_t tensor,
+                    ps_tensor_sink_fn *sink, void *context)
+{
+	return (table->is_delta ? ps_chain_stream : stream_stored)(saved, table, tensor, sink, context);
 }
 
 static int append(void *cursor, const void *data, size_t bytes)
@@ -263,17 +304,29 @@ int ps_saved_verify_headers(const struct til_ps_saved *saved)
 {
 	int status = 0;
 
+	for (; saved; saved = saved->parent)
+		for (uint32_t shard = 0; !status && shard < saved->info.shard_count; shard++)
+			status = verify_header(saved, shard);
+	return status;
+}
+
+int til_ps_saved_verify_own(const struct til_ps_saved *saved)
+{
+	int status = 0;
+
 	for (uint32_t shard = 0; !status && shard < saved->info.shard_count; shard++)
 		status = verify_header(saved, shard);
-	return status;
+	for (const struct ps_saved_table *table = saved->tables; table < saved->tables + saved->info.table_count; table++)
+		for (uint32_t tensor = 0; !status && tensor < table->view.tensor_count + table->is_delta; tensor++)
+			status = stream_stored(saved, table, tensor, NULL, NULL);
+	return status ? status : ps_states_verify(saved);
 }
 
 int til_ps_saved_verify(const struct til_ps_saved *saved)
 {
-	int status = ps_saved_verify_headers(saved);
+	int status = 0;
 
-	for (uint32_t table = 0; !status && table < saved->info.table_count; table++)
-		for (uint32_t tensor = 0; !status && tensor < saved->tables[table].view.tensor_count; tensor++)
-			status = ps_saved_stream(saved, &saved->tables[table], tensor, NULL, NULL);
-	return status ? status : ps_states_verify(saved);
+	for (; !status && saved; saved = saved->parent)
+		status = til_ps_saved_verify_own(saved);
+	return status;
 }

@@ -198,6 +198,7 @@ bool ps_code_hello(struct ps_codec *codec, struct ps_control_hello *hello)
 	CODE(codec, hello->checkpoints.every_ns);
 	CODE(codec, hello->checkpoints.timeout_ns);
 	CODE(codec, hello->checkpoints.keep);
+	code_flag(codec, &hello->checkpoints.incremental);
 	return !codec->bad;
 }
 
@@ -226,6 +227,7 @@ bool ps_code_welcome(struct ps_codec *codec, struct ps_control_welcome *welcome)
 	CODE(codec, membership->restored_number);
 	CODE(codec, membership->restored_step);
 	code_flag(codec, &membership->has_restored_state);
+	code_flag(codec, &membership->tracks_changes);
 	code_text(codec, membership->translation, sizeof(membership->translation));
 	code_text(codec, welcome->scheduler_name, sizeof(welcome->scheduler_name));
 	code_text(codec, welcome->scheduler_address, sizeof(welcome->scheduler_address));

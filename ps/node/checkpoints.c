@@ -147,7 +147,7 @@ static void on_release(void *context)
 	til_progress_unlock(loop->progress);
 }
 
-static int cut_shard(struct ps_loop *loop, uint32_t tables, struct ps_snapshot **snapshot)
+static int cut_shard(struct ps_loop *loop, uint32_t tables, uint64_t number, uint64_t parent, struct ps_snapshot **snapshot)
 {
 	uint32_t limit = (uint32_t)til_min(tables, ps_shard_table_limit(loop->shard));
 	struct ps_store **stores = calloc(limit + 1, sizeof(struct ps_store *));
@@ -162,13 +162,13 @@ static int cut_shard(struct ps_loop *loop, uint32_t tables, struct ps_snapshot *
 	til_progress_lock(loop->progress);
 	status = ps_shard_check_rounds(loop->shard);
 	if (!status)
-		status = ps_snapshot_cut(stores, count, snapshot);
+		status = ps_snapshot_cut_after(stores, count, number, parent, snapshot);
 	til_progress_unlock(loop->progress);
 	free(stores);
 	return status;
 }
 
-static int on_cut(void *context, uint32_t tables)
+static int on_cut(void *context, uint32_t tables, uint64_t number, uint64_t parent)
 {
 	struct til_ps *ps = context;
 	int status = 0;
@@ -176,7 +176,7 @@ static int on_cut(void *context, uint32_t tables)
 	for (uint32_t index = 0; !status && index < ps->info->own_shards; index++) {
 		struct ps_snapshot *snapshot = NULL;
 
-		status = cut_shard(&ps->loops[index], tables, &snapshot);
+		status = cut_shard(&ps->loops[index], tables, number, parent, &snapshot);
 		pthread_mutex_lock(&ps->snapshots_lock);
 		ps->snapshots[index] = status ? NULL : snapshot;
 		pthread_mutex_unlock(&ps->snapshots_lock);

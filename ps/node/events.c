@@ -1,6 +1,7 @@
 /* What a node does when the scheduler tells it something. */
 #include "node/node.h"
 
+#include "store/frozen.h"
 #include <tillite/stack.h>
 #include <unistd.h>
 
@@ -51,10 +52,11 @@ static int build_table(struct til_ps *ps, const struct ps_shard *shard, uint32_t
 {
 	int status = ps_table_create(shard, id, spec, table);
 
-	if (status || !restores)
-		return status;
-	return ps_checkpoint_restore(til_settings_text(ps->settings, "checkpoint-dir"), ps->info->restored_number,
-	                             ps_table_store(*table));
+	if (!status && restores)
+		status = ps_checkpoint_restore(til_settings_text(ps->settings, "checkpoint-dir"), ps->info->restored_number, ps_table_store(*table));
+	if (status >= 0 && ps->info->tracks_changes && ps_store_track_changes(ps_table_store(*table)))
+		return -ENOMEM;
+	return status;
 }
 
 /* The port registers only whole pages. A table's values start a mapping, so the rest of their last page is mapped. */

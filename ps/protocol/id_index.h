@@ -37,4 +37,16 @@ static inline uint32_t ps_id_index_add(struct ps_id_index *index, uint64_t id)
 	return index->count - 1;
 }
 
+/* ps_id_index_reserve() must have succeeded. */
+static inline bool ps_id_index_has(const struct ps_id_index *index, uint64_t id)
+{
+	const uint64_t *ids = index->ids.data;
+	const uint32_t *slots = index->slots.data;
+	uint32_t at = (uint32_t)ps_hash_id(id) & index->mask;
+
+	while (slots[at] && ids[slots[at] - 1] != id)
+		at = (at + 1) & index->mask;
+	return slots[at];
+}
+
 #endif

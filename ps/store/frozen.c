@@ -1,4 +1,4 @@
-#include "sparse.h"
+#include "changes.h"
 
 #include <errno.h>
 #include <sched.h>
@@ -56,7 +56,7 @@ size_t ps_store_shadow_bytes(const struct ps_store *store)
 	return (bytes + 63) / 64 * 64;
 }
 
-void ps_store_freeze(struct ps_store *store, char *shadow, struct ps_frozen *frozen)
+void ps_store_freeze(struct ps_store *store, char *shadow, struct ps_series series, struct ps_frozen *frozen)
 {
 	uint64_t items = store->sparse ? store->sparse->row_count : store->dense.item_count;
 	uint64_t unit = store->sparse ? 1 : ps_unit_items(&store->layout);
@@ -76,12 +76,16 @@ void ps_store_freeze(struct ps_store *store, char *shadow, struct ps_frozen *fro
 	        .all_copied = store->all_copied,
 	        .shadow = shadow,
 	};
+	store->is_watched = true;
+	if (store->sparse && store->sparse->changes)
+		ps_changes_freeze(frozen, series);
 }
 
 void ps_store_thaw(struct ps_frozen *frozen)
 {
 	ps_frozen_abandon(frozen);
 	frozen->store->frozen = NULL;
+	frozen->store->is_watched = frozen->changes;
 }
 
 static _Atomic uint64_t *bitmap_word(const struct ps_frozen *frozen, uint64_t unit)
@@ -118,6 +122,9 @@ static uint64_t mark_copied(const struct ps_frozen *frozen, uint64_t unit, uint6
 
 void ps_frozen_abandon(struct ps_frozen *frozen)
 {
+	if (frozen->changes && !frozen->is_abandoned)
+		ps_changes_clear(frozen);
+	frozen->is_abandoned = true;
 	for (uint64_t unit = frozen->next_unit / PS_WORD_BITS * PS_WORD_BITS; unit < frozen->unit_count;
 	     unit += PS_WORD_BITS)
 		mark_copied(frozen, unit, PS_WORD_BITS);
@@ -210,19 +217,27 @@ static bool log_row(struct ps_frozen *frozen, uint32_t row)
 	return true;
 }
 
+/* A bit for @row and for each later row of its word, from bit 0, set if the snapshot holds that row. */
+static uint64_t rows_wanted(const struct ps_frozen *frozen, uint32_t row)
+{
+	if (!frozen->is_delta)
+		return UINT64_MAX;
+	return ps_change_word_of(frozen->changes, row)->changed[frozen->side] >> row % PS_WORD_BITS;
+}
+
 void ps_frozen_copy_row(struct ps_frozen *frozen, uint32_t row)
 {
-	if (row < frozen->unit_count && (is_copied(frozen, row) || !log_row(frozen, row)))
+	if (row < frozen->unit_count && rows_wanted(frozen, row) & 1 && (is_copied(frozen, row) || !log_row(frozen, row)))
 		await_reader(frozen, row / PS_WORD_BITS);
 }
 
-/* An expired row is left out, as it may or may not have been swept away. */
+/* An expired row is left out, as it may or may not have been swept away. A delta has already counted it. */
 static void put_row(const struct ps_frozen *frozen, struct ps_item_block *block, const void *id, const char *row)
 {
 	const struct ps_layout *layout = frozen->layout;
 	uint64_t expire_after = frozen->spec->options.expire_after;
 
-	if (expire_after && ps_row_age(layout, row, (uint32_t)frozen->steps) >= expire_after)
+	if (expire_after && !frozen->is_delta && ps_row_age(layout, row, (uint32_t)frozen->steps) >= expire_after)
 		return;
 
 	size_t place = block->count++;
@@ -266,7 +281,7 @@ static void read_live_rows(struct ps_frozen *frozen, struct ps_item_block *block
 
 		count = til_min(count, PS_WORD_BITS - first % PS_WORD_BITS);
 		frozen->reading = first / PS_WORD_BITS + 1;
-		for (uint64_t won = mark_copied(frozen, first, count); won; won &= won - 1) {
+		for (uint64_t won = mark_copied(frozen, first, count) & rows_wanted(frozen, first); won; won &= won - 1) {
 			uint32_t row = first + (uint32_t)__builtin_ctzll(won);
 
 			put_row(frozen, block, ps_array_at(&sparse->ids, row), ps_array_at(&sparse->rows, row));

@@ -7,6 +7,8 @@
  *
  * The reader announces what it is copying in @reading, like a hazard pointer. The lcore waits only if it must change
  * that very unit during that one copy, so no byte is ever read and written at once.
+ *
+ * A snapshot of a sparse store may be a delta. Then only the rows that changed since the last one take part.
  */
 #ifndef PS_FROZEN_H
 #define PS_FROZEN_H
@@ -14,6 +16,12 @@
 #include "optimizer.h"
 
 #include <stdatomic.h>
+
+/* A checkpoint's number, and that of the checkpoint whose changes it may hold in place of whole tables, or 0. */
+struct ps_series {
+	uint64_t number;
+	uint64_t parent;
+};
 
 struct ps_frozen {
 	struct ps_store *store;
@@ -26,6 +34,11 @@ struct ps_frozen {
 	uint64_t unit_count;
 	uint64_t all_copied; /* A bitmap word that says "copied": 0 or ~0 by turns, so the bitmap needs no clearing. */
 	char *shadow;
+	struct ps_changes *changes; /* Or NULL; see changes.h. */
+	unsigned side;              /* Which of its two records is this snapshot's. */
+	bool is_delta;              /* Its items are only the changed rows. */
+	uint64_t live_rows;         /* Of a delta: how many rows a whole snapshot would have. */
+	uint64_t deleted_count;     /* Of a delta. */
 	_Alignas(64) _Atomic uint64_t rows_copied; /* How many rows the lcore has put in @shadow. */
 	/* Only the reader writes the rest. */
 	_Alignas(64) _Atomic uint64_t reading; /* One more than the dense unit, or the word of rows; 0 for none. */
@@ -33,6 +46,7 @@ struct ps_frozen {
 	uint64_t items_read;
 	uint64_t copies_read;
 	size_t shadow_touched;
+	bool is_abandoned;
 };
 
 /* A batch of items (see struct ps_layout), column by column. Those of a sparse table are in no particular order. */
@@ -50,12 +64,14 @@ void ps_item_block_free(struct ps_item_block *block);
 /* On the lcore. @shadow is untouched memory of ps_store_shadow_bytes(), which is 0 or a multiple of 64. */
 bool ps_store_is_frozen(const struct ps_store *store);
 size_t ps_store_shadow_bytes(const struct ps_store *store);
-void ps_store_freeze(struct ps_store *store, char *shadow, struct ps_frozen *frozen);
+void ps_store_freeze(struct ps_store *store, char *shadow, struct ps_series series, struct ps_frozen *frozen);
 /* End the snapshot, on the lcore, once the reader has stopped. */
 void ps_store_thaw(struct ps_frozen *frozen);
 
 /* On the reader's thread: fill @block with the next items, perhaps none. Returns false once all have been read. */
 bool ps_frozen_read(struct ps_frozen *frozen, struct ps_item_block *block);
+/* On the reader's thread: some of the ids that have left a delta's store. */
+void ps_frozen_read_deleted(const struct ps_frozen *frozen, uint64_t first, size_t count, uint64_t *ids);
 /* On the reader's thread: mark the unread units as copied, so that the lcore stops copying. */
 void ps_frozen_abandon(struct ps_frozen *frozen);
 
@@ -66,5 +82,9 @@ const struct ps_store_place *ps_store_place(const struct ps_store *store);
 void ps_store_set_steps(struct ps_store *store, uint64_t steps);
 /* Take those of @block's items that belong here. A dense block starts at item @first_item of the whole table. */
 int ps_store_load(struct ps_store *store, const struct ps_item_block *block, uint64_t first_item);
+/* Say that the store holds just what checkpoint @number does, so that the next one may be a delta of that. */
+void ps_store_set_checkpoint(struct ps_store *store, uint64_t number);
+/* After any loading: have a sparse store note its changes from now on, which deltas need. */
+int ps_store_track_changes(struct ps_store *store);
 
 #endif

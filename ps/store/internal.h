@@ -43,6 +43,7 @@ struct ps_sparse {
 	bool evicts;
 	char *wide_row; /* Scratch memory if the values are stored in 16 bits, and otherwise NULL. */
 	struct ps_expiry expiry;
+	struct ps_changes *changes; /* NULL unless checkpoints are incremental. */
 };
 
 struct ps_store {
@@ -53,6 +54,7 @@ struct ps_store {
 	bool is_wide;             /* Whether pushes come in the state type. */
 	bool each_step_differs;   /* A step has more to do than to copy @scalars. */
 	bool has_row_options;     /* As ps_spec_has_row_options(). */
+	bool is_watched;          /* It is frozen or tracks its changes, so a change to a row has more to do. */
 	uint32_t scalars_workers; /* What @scalars was computed for; 0 if it is out of date. */
 	struct ps_dense dense;
 	_Atomic uint64_t steps;
@@ -66,6 +68,7 @@ struct ps_store {
 	size_t scratch_items;
 	double learning_rate;
 	uint64_t all_copied; /* The value of every word of the snapshot's bitmap between snapshots. */
+	uint64_t checkpoint; /* The number of the one since which its changes are tracked, or 0. */
 	_Atomic uint64_t rows;
 	_Atomic uint64_t bytes;
 	_Atomic uint64_t evictions;

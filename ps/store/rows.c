@@ -3,8 +3,8 @@
  * at a time and in stages, each of which starts the memory reads that the next one needs, so that their cache misses
  * overlap.
  */
+#include "changes.h"
 #include "initial.h"
-#include "sparse.h"
 
 #include <errno.h>
 #include <inttypes.h>
@@ -23,6 +23,8 @@ static void forget_row(struct ps_store *store, uint32_t row)
 
 	if (store->frozen)
 		ps_frozen_copy_row(store->frozen, row);
+	if (sparse->changes)
+		ps_changes_note_forgotten(store, row);
 	if (sparse->expiry.after)
 		ps_expiry_uncount(store, ps_array_at(&sparse->rows, row));
 	ps_index_remove(&sparse->index, *ps_id_of_row(sparse, row));
@@ -40,6 +42,8 @@ static void move_row(struct ps_store *store, uint32_t from, uint32_t to)
 	*ps_id_of_row(sparse, to) = id;
 	if (sparse->evicts)
 		*ps_stamp_of_row(sparse, to) = *ps_stamp_of_row(sparse, from);
+	if (sparse->changes)
+		ps_changes_note_moved(sparse->changes, from, to);
 	ps_index_renumber(&sparse->index, id, to);
 }
 
@@ -80,6 +84,7 @@ static bool reserve_row(struct ps_sparse *sparse)
 
 	return ps_array_reserve(&sparse->rows, count) && ps_array_reserve(&sparse->ids, count) &&
 	       ps_array_reserve(&sparse->bitmap, words) &&
+	       (!sparse->changes || ps_array_reserve(&sparse->changes->words, words)) &&
 	       (!sparse->evicts || ps_array_reserve(&sparse->stamps, count));
 }
 
@@ -144,6 +149,8 @@ static int make_row(struct ps_store *store, uint64_t id, const struct ps_batch *
 	ps_index_insert(&sparse->index, id, *number);
 	if (sparse->evicts)
 		ps_eviction_stamp_new(sparse, *number);
+	if (sparse->changes)
+		ps_changes_note_made(sparse->changes, *number);
 	initialize_row(store, id, ps_array_at(&sparse->rows, *number));
 	return 0;
 }
@@ -245,13 +252,21 @@ int ps_rows_resolve(struct ps_store *store, const void *ids, size_t count, size_
 	return status;
 }
 
-int ps_rows_resolve_to_change(struct ps_store *store, const void *ids, size_t count, struct ps_batch *batch)
+__attribute__((noinline)) static void announce_change(struct ps_store *store, const struct ps_batch *batch)
 {
-	int status = ps_rows_resolve(store, ids, count, store->layout.item_bytes, batch);
-
+	if (store->sparse->changes)
+		ps_changes_note_changed(store->sparse->changes, batch->numbers, batch->count);
 	if (store->frozen)
 		til_pass_note("copy-on-write");
 	for (size_t i = 0; store->frozen && i < batch->count; i++)
 		ps_frozen_copy_row(store->frozen, batch->numbers[i]);
+}
+
+int ps_rows_resolve_to_change(struct ps_store *store, const void *ids, size_t count, struct ps_batch *batch)
+{
+	int status = ps_rows_resolve(store, ids, count, store->layout.item_bytes, batch);
+
+	if (store->is_watched)
+		announce_change(store, batch);
 	return status;
 }

@@ -1,6 +1,7 @@
 /* A shard's rows of a sparse table, and the requests on them. */
 #include "sparse.h"
 
+#include "changes.h"
 #include "initial.h"
 #include "protocol/layout.h"
 #include "reduce.h"
@@ -66,6 +67,7 @@ void ps_sparse_free(struct ps_store *store)
 	ps_array_free(&sparse->stamps);
 	free(sparse->expiry.rows_by_age);
 	free(sparse->wide_row);
+	ps_changes_free(sparse->changes);
 	free(sparse);
 }
 

@@ -83,6 +83,8 @@ const struct setting settings_table[] = {
 	 "Save a checkpoint this often, and at the job's end; 0 for only on request and on SIGTERM.", "0", "8760h"},
 	{"checkpoints", "checkpoint-keep", SETTING_INTEGER, "N", "2",
 	 "How many finished checkpoints to keep.", "1", "1000000"},
+	{"checkpoints", "checkpoint-incremental", SETTING_SWITCH, "", "off",
+	 "Write only the rows that have changed since the previous checkpoint, until those outweigh a full one."},
 	{"checkpoints", "checkpoint-timeout", SETTING_DURATION, "TIME", "120s",
 	 "How long a checkpoint may take before it is given up and the previous one stands.", "1ms", "8760h"},
 

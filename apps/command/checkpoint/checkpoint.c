@@ -54,17 +54,21 @@ static const char *size_text(uint64_t bytes, char text[static 16])
 	return text;
 }
 
-static int print_row(const struct til_ps_saved *saved)
+static int print_row(const struct til_ps_saved *saved, uint64_t passed)
 {
 	const struct til_ps_saved_info *info = til_ps_saved_info(saved);
 	time_t time = (time_t)info->time;
 	char when[32] = "?", size[16];
 	struct tm parts;
 
+	(void)passed;
 	if (gmtime_r(&time, &parts))
 		strftime(when, sizeof(when), "%F %T", &parts);
-	printf("%6" PRIu64 "  %10" PRIu64 "  %-19s  %6" PRIu32 "  %6" PRIu32 "  %10s  %s\n", info->number, info->step,
+	printf("%6" PRIu64 "  %10" PRIu64 "  %-19s  %6" PRIu32 "  %6" PRIu32 "  %10s  %s", info->number, info->step,
 	       when, info->table_count, info->shard_count, size_text(info->bytes, size), info->folder);
+	if (info->parent)
+		printf("  (changes since %" PRIu64 ")", info->parent);
+	putchar('\n');
 	return 0;
 }
 
@@ -74,19 +78,19 @@ static void print_heading(void)
 	       "FOLDER");
 }
 
-static int verify_one(const struct til_ps_saved *saved)
+static int verify_one(const struct til_ps_saved *saved, uint64_t passed)
 {
-	int status = til_ps_saved_verify(saved);
+	int status = til_ps_saved_info(saved)->parent == passed ? til_ps_saved_verify_own(saved) : til_ps_saved_verify(saved);
 
 	if (!status)
 		printf("%s is whole\n", til_ps_saved_info(saved)->folder);
 	return status;
 }
 
-/* A damaged checkpoint is reported, and the others are still processed. */
-static int each_checkpoint(const char *path, void (*first)(void), int (*visit)(const struct til_ps_saved *))
+/* A damaged checkpoint is reported, and the others are still processed. @visit gets the number of the last that passed. */
+static int each_checkpoint(const char *path, void (*first)(void), int (*visit)(const struct til_ps_saved *, uint64_t))
 {
-	uint64_t *numbers;
+	uint64_t *numbers, passed = 0;
 	size_t count;
 	int exit_status = report(til_ps_saved_list(path, &numbers, &count));
 
@@ -100,7 +104,9 @@ static int each_checkpoint(const char *path, void (*first)(void), int (*visit)(c
 			first();
 			first = NULL;
 		}
-		exit_status |= report(status ? status : visit(saved));
+		if (!status && !(status = visit(saved, passed)) && count)
+			passed = numbers[i];
+		exit_status |= report(status);
 		til_ps_saved_close(saved);
 	}
 	free(numbers);
@@ -145,7 +151,7 @@ static int show(const struct request *request)
 	if (report(til_ps_saved_open(request->path, 0, &saved)))
 		return EXIT_FAILURE;
 	print_heading();
-	print_row(saved);
+	print_row(saved, 0);
 	for (uint32_t i = 0; i < til_ps_saved_info(saved)->table_count; i++)
 		print_table(saved, i);
 	til_ps_saved_close(saved);

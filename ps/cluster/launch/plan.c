@@ -40,6 +40,9 @@ static int read_policy(const struct til_settings *settings, struct ps_checkpoint
 	policy->every_ns = ps_setting_ns(settings, "checkpoint-every");
 	policy->timeout_ns = ps_setting_ns(settings, "checkpoint-timeout");
 	policy->keep = (uint32_t)til_settings_number(settings, "checkpoint-keep");
+	policy->incremental = til_settings_number(settings, "checkpoint-incremental");
+	if (!*dir && policy->incremental)
+		return til_fail(-EINVAL, "`checkpoint-incremental` needs a `checkpoint-dir`");
 	if (!*dir)
 		return policy->every_ns ? til_fail(-EINVAL, "`checkpoint-every` needs a `checkpoint-dir`") : 0;
 	if (*dir != '/' && !getcwd(here, sizeof(here)))

@@ -57,10 +57,10 @@ static int write_shards(struct ps_member *member, uint64_t number, char **receip
 	return status;
 }
 
-static void save(struct ps_member *member, uint64_t number, uint32_t tables)
+static void save(struct ps_member *member, uint64_t number, uint64_t parent, uint32_t tables)
 {
 	char **receipts = calloc(member->welcome.membership.own_shards, sizeof(*receipts));
-	int status = receipts ? member->events.checkpoint_cut(member->events.context, tables) : -ENOMEM;
+	int status = receipts ? member->events.checkpoint_cut(member->events.context, tables, number, parent) : -ENOMEM;
 
 	if (!receipts)
 		til_fail(status, "no memory for the receipts");
@@ -102,7 +102,7 @@ static void run_task(struct ps_member *member, const struct ps_message *task)
 		member->events.serving_switch(member->events.context, task->status);
 		report(member, PS_LOAD_DONE, 0, 0);
 	} else {
-		save(member, task->number, task->rank);
+		save(member, task->number, task->id ? task->number - task->id : 0, task->rank);
 	}
 	til_background_end();
 }

@@ -41,6 +41,7 @@ struct ps_membership {
 	uint64_t restored_number;      /* The checkpoint that the job resumes, or 0. */
 	uint64_t restored_step;
 	bool has_restored_state; /* That checkpoint holds what this initial worker had attached. */
+	bool tracks_changes;     /* The job's checkpoints are incremental. */
 	/* If a control connection crosses NAT, words that go before the cause of a failure to connect; else "". */
 	char translation[PS_TRANSLATION_SIZE];
 	const void *restored_position;
@@ -93,7 +94,7 @@ struct ps_member_events {
 	 */
 	void (*checkpoint_advance)(void *context, uint32_t order, uint64_t step, const void *rounds, size_t count);
 	/* On hosts, background thread: take the cut, a frozen snapshot of every own shard's first @tables ids. */
-	int (*checkpoint_cut)(void *context, uint32_t tables);
+	int (*checkpoint_cut)(void *context, uint32_t tables, uint64_t number, uint64_t parent);
 	/* On workers, after the cut or when the checkpoint is given up: carry on. */
 	void (*checkpoint_release)(void *context);
 	/* On hosts, background thread: write the snapshots. Each shard gets a receipt for the manifest, to free(). */

@@ -56,6 +56,7 @@ void ps_checkpointer_begin(struct ps_scheduler *scheduler)
 	checkpointer->deadline_ns = ps_after(scheduler->now_ns, scheduler->config.checkpoints.timeout_ns);
 	TAILQ_CONCAT(&checkpointer->waiters, &checkpointer->next_waiters, link);
 	ps_registry_load_unopened(scheduler);
+	scheduler->disk.summary.parent = scheduler->config.checkpoints.incremental ? checkpointer->last_number : 0;
 	start_disk_phase(scheduler, PS_CHECKPOINT_PREPARING, PS_DISK_PREPARE);
 }
 
@@ -133,6 +134,8 @@ static bool summarize(struct ps_scheduler *scheduler)
 
 static void cut_hosts(struct ps_scheduler *scheduler)
 {
+	const struct ps_checkpoint_summary *summary = &scheduler->disk.summary;
+	uint32_t distance = summary->parent ? (uint32_t)(summary->number - summary->parent) : 0;
 	struct ps_control_peer *peer;
 
 	if (!summarize(scheduler)) {
@@ -143,14 +146,17 @@ static void cut_hosts(struct ps_scheduler *scheduler)
 	scheduler->checkpointer.cut_ns = scheduler->now_ns;
 	scheduler->checkpointer.unsaved_at_cut = scheduler->checkpointer.unsaved;
 	scheduler->checkpointer.unsaved = false;
+	/* The shards start a new record of changes here. If this checkpoint fails, the next must be full. */
+	scheduler->checkpointer.last_number = 0;
 	PS_FOREACH_NODE (peer, scheduler) {
 		if (!peer->own_shards)
 			continue;
 		/* A table that is still being made holds no changes, and some host may yet refuse it. */
 		ps_checkpointer_send_and_await(scheduler, peer,
 		                               &(struct ps_message){.type = PS_CUT,
+		                                                    .id = distance,
 		                                                    .rank = scheduler->registry.concluded,
-		                                                    .number = scheduler->disk.summary.number});
+		                                                    .number = summary->number});
 		peer->writing = true;
 		scheduler->checkpointer.writers++;
 	}
@@ -262,6 +268,7 @@ void ps_checkpointer_disk_done(struct ps_scheduler *scheduler)
 		til_log(TIL_LOG_INFO, "wrote checkpoint %llu, at step %llu, in %.3g s",
 		        (unsigned long long)job->summary.number, (unsigned long long)job->summary.step,
 		        ps_seconds(scheduler->now_ns - checkpointer->began_ns));
+		checkpointer->last_number = job->summary.number;
 		checkpointer->saved_ns = checkpointer->cut_ns;
 		__atomic_store_n(&checkpointer->stats.duration_ns, scheduler->now_ns - checkpointer->began_ns,
 		                 __ATOMIC_RELAXED);

@@ -40,4 +40,6 @@ void ps_disk_job_run(struct ps_disk_job *job, atomic_int *lock)
 	else
 		ps_checkpoint_discard(dir, job->summary.number);
 	snprintf(job->why, sizeof(job->why), "%s", til_last_error());
+	if (job->task == PS_DISK_PREPARE)
+		job->summary.parent = ps_checkpoint_choose_parent(dir, job->summary.parent);
 }

@@ -38,7 +38,8 @@ enum ps_disk_task {
 struct ps_disk_job {
 	enum ps_disk_task task;
 	const struct ps_checkpoint_policy *policy;
-	struct ps_checkpoint_summary summary; /* FIND_NEWEST fills it in. PREPARE and DISCARD use only its number. */
+	/* FIND_NEWEST fills it in. PREPARE sets its number, and clears its parent if the checkpoint must be full. */
+	struct ps_checkpoint_summary summary;
 	struct ps_follower *follower;         /* For FOLLOW, which looks in @served_dir and fills in the summary. */
 	const char *served_dir;
 	char **receipts;

@@ -198,6 +198,7 @@ struct ps_control_welcome ps_startup_describe_job(const struct ps_scheduler *sch
 	                                                    .restored_number = scheduler->restored.number,
 	                                                    .restored_step = scheduler->restored.step}};
 
+	welcome.membership.tracks_changes = scheduler->config.checkpoints.incremental;
 	welcome.one_machine = scheduler->one_machine;
 	memcpy(welcome.membership.token, scheduler->config.data_token, PS_TOKEN_BYTES);
 	memcpy(welcome.membership.translation, scheduler->translation, PS_TRANSLATION_SIZE);
@@ -313,6 +314,7 @@ void ps_startup_restored(struct ps_scheduler *scheduler)
 		return;
 	}
 	ps_states_restore(scheduler);
+	scheduler->checkpointer.last_number = restored->number;
 	if (restored->number)
 		til_log(TIL_LOG_INFO, "resuming from checkpoint %llu, at step %llu, in %s",
 		        (unsigned long long)restored->number, (unsigned long long)restored->step,

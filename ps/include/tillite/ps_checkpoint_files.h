@@ -24,6 +24,7 @@ struct til_ps_saved_info {
 	uint32_t worker_count;
 	uint32_t shard_count;
 	uint32_t table_count;
+	uint64_t parent; /**< If it is incremental, the checkpoint that it builds on; else 0. `bytes` leaves that out. */
 };
 
 struct til_ps_saved_table {
@@ -53,7 +54,7 @@ TIL_API const char *til_ps_rule_name(enum til_ps_rule rule);
 /** The numbers of the finished checkpoints in @p dir, oldest first, in an array to free(). */
 TIL_API int til_ps_saved_list(const char *dir, uint64_t **numbers, size_t *count);
 /**
- * Read and check a checkpoint's manifest.
+ * Read and check a checkpoint's manifest, and those of any that it builds on. Its tables then read as whole ones.
  * @param path   A job's `checkpoint-dir`, or the folder of one checkpoint.
  * @param number Which checkpoint of a `checkpoint-dir`; 0 for the newest.
  */
@@ -77,8 +78,10 @@ TIL_API int til_ps_saved_read_state(const struct til_ps_saved *saved, uint32_t r
 /** Join one tensor from every shard's file into @p to, checking its checksums. @p bytes must be the tensor's. */
 TIL_API int til_ps_saved_read(const struct til_ps_saved *saved, uint32_t table, uint32_t tensor, void *to,
                               size_t bytes);
-/** Check every byte of every file. */
+/** Check every byte of every file, and of the checkpoints that it builds on. */
 TIL_API int til_ps_saved_verify(const struct til_ps_saved *saved);
+/** The same, without those that it builds on. */
+TIL_API int til_ps_saved_verify_own(const struct til_ps_saved *saved);
 
 enum til_ps_export_flags {
 	TIL_PS_EXPORT_OPTIMIZER = 1 << 0, /**< Include the optimizers' state. */

@@ -20,6 +20,7 @@ struct cluster {
 	struct ps_store *stores[SHARDS_MAX][TABLES_MAX];
 	/* A checkpoint under way. */
 	uint64_t number;
+	uint64_t parent; /* Which checkpoint the next may be a delta of. */
 	struct ps_snapshot *snapshots[SHARDS_MAX];
 	char *receipts[SHARDS_MAX];
 };
