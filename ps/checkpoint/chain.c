@@ -30,7 +30,8 @@ static int open_parent(struct til_ps_saved *saved, const char *dir)
 	if (status)
 		return status;
 	if (access(folder, F_OK) && errno == ENOENT)
-		return til_fail(-EBADMSG, "%s holds only the changes since %s, which is missing", saved->folder, folder);
+		return til_fail(-EBADMSG, "%s holds only the changes since %s, which is missing", saved->folder,
+		                folder);
 	status = ps_saved_open_folder(folder, &saved->parent);
 	if (!status && saved->parent->checksum != saved->parent_checksum)
 		return til_fail(-EBADMSG, "%s holds only the changes since another checkpoint than the present %s",
@@ -59,7 +60,9 @@ int ps_chain_open(struct til_ps_saved *saved)
 	int status = 0;
 
 	for (struct til_ps_saved *link = saved; !status && link->info.parent; link = link->parent)
-		status = ++deltas > PS_DELTAS_MAX ? til_fail(-EBADMSG, "%s is damaged: its chain is too long", saved->folder) : open_parent(link, dir);
+		status = ++deltas > PS_DELTAS_MAX
+		                 ? til_fail(-EBADMSG, "%s is damaged: its chain is too long", saved->folder)
+		                 : open_parent(link, dir);
 	return status;
 }
 
@@ -112,7 +115,8 @@ static int pass_rows_on(struct merge *merge, char *rows, size_t row_bytes, bool 
 {
 	const struct ps_item_block *block = &merge->block;
 	const struct ps_saved_table *newest = merge->newest;
-	const char *last_steps = newest->spec.options.expire_after ? block->columns[newest->view.tensor_count - 2] : NULL;
+	const char *last_steps =
+	        newest->spec.options.expire_after ? block->columns[newest->view.tensor_count - 2] : NULL;
 	size_t kept = 0;
 
 	if (ps_id_index_reserve(&merge->settled, is_oldest ? 1 : block->count))
@@ -148,11 +152,13 @@ static int merge_rows(struct merge *merge, const struct ps_file *file, const str
 		status = ps_tensor_read(&readers[ids], block->ids, block->count * sizeof(uint64_t));
 		for (uint32_t i = 0; !status && i < ids; i++)
 			if (i == merge->tensor || (table->spec.options.expire_after && i == ids - 1))
-				status = ps_tensor_read(&readers[i], block->columns[i], block->count * layout.columns[i].bytes);
+				status = ps_tensor_read(&readers[i], block->columns[i],
+				                        block->count * layout.columns[i].bytes);
 		if (!status && merge->tensor == ids)
 			status = pass_rows_on(merge, (char *)block->ids, sizeof(uint64_t), !table->is_delta);
 		else if (!status)
-			status = pass_rows_on(merge, block->columns[merge->tensor], layout.columns[merge->tensor].bytes, !table->is_delta);
+			status = pass_rows_on(merge, block->columns[merge->tensor], layout.columns[merge->tensor].bytes,
+			                      !table->is_delta);
 	}
 	return status;
 }
@@ -187,7 +193,11 @@ static int merge_checkpoint(struct merge *merge, const struct til_ps_saved *save
 int ps_chain_stream(const struct til_ps_saved *saved, const struct ps_saved_table *table, uint32_t tensor,
                     ps_tensor_sink_fn *sink, void *context)
 {
-	struct merge merge = {.newest = table, .tensor = tensor, .rows_left = table->tensors[0].shape[0], .sink = sink, .context = context};
+	struct merge merge = {.newest = table,
+	                      .tensor = tensor,
+	                      .rows_left = table->tensors[0].shape[0],
+	                      .sink = sink,
+	                      .context = context};
 	const char *folder = saved->folder;
 	int status = ps_item_block_init(&merge.block, &table->spec, UINT32_MAX);
 
@@ -196,7 +206,8 @@ int ps_chain_stream(const struct til_ps_saved *saved, const struct ps_saved_tabl
 	ps_item_block_free(&merge.block);
 	ps_id_index_free(&merge.settled);
 	if (status == -ERANGE || (!status && merge.rows_left))
-		return til_fail(-EBADMSG, "%s is damaged: its chain gives table \"%s\" another number of rows than it lists",
+		return til_fail(-EBADMSG,
+		                "%s is damaged: its chain gives table \"%s\" another number of rows than it lists",
 		                folder, merge.newest->spec.name);
 	return status;
 }

@@ -76,7 +76,9 @@ static int name_parent(json_t *manifest, const char *dir, uint64_t number)
 
 	if (status)
 		return status;
-	if (json_object_set_new(manifest, "parent", json_pack("{s:I, s:o}", "number", (json_int_t)number, "checksum", ps_checksum_to_json(parent->checksum))))
+	if (json_object_set_new(manifest, "parent",
+	                        json_pack("{s:I, s:o}", "number", (json_int_t)number, "checksum",
+	                                  ps_checksum_to_json(parent->checksum))))
 		status = ps_fail_memory();
 	til_ps_saved_close(parent);
 	return status;

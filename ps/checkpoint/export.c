@@ -48,6 +48,25 @@ static int append(void *context, const void *data, size_t bytes)
 	return ps_file_write(&job->file, job->offset - bytes, data, bytes);
 }
 
+/* What an import needs besides the tensors. The format allows only strings in the metadata. */
+static void describe(struct ps_safetensors *header, const struct ps_saved_table *table)
+{
+	char key[sizeof(PS_EXPORT_KEY) + TIL_PS_NAME_MAX], rate[PS_FIELD_TEXT_MAX];
+
+	snprintf(key, sizeof(key), PS_EXPORT_KEY "%s", table->spec.name);
+	ps_format_real(table->view.learning_rate, rate);
+
+	json_t *json = json_pack("{s:o, s:I, s:s}", "options", ps_options_to_json(&table->spec), "steps",
+	                         (json_int_t)table->view.steps, "learning_rate", rate);
+	char *text = json ? json_dumps(json, JSON_COMPACT) : NULL;
+
+	if (json_object_set_new(json_object_get(header->entries, "__metadata__"), key, json_string(text)) &&
+	    !header->status)
+		header->status = ps_fail_memory();
+	free(text);
+	json_decref(json);
+}
+
 static int write_file(struct export_job *job, const char *path)
 {
 	struct ps_safetensors header;
@@ -55,9 +74,12 @@ static int write_file(struct export_job *job, const char *path)
 	char *text;
 
 	ps_safetensors_begin(&header, 0);
-	for (const struct choice *choice = job->choices; choice < job->choices + job->count; choice++)
+	for (const struct choice *choice = job->choices; choice < job->choices + job->count; choice++) {
+		if (choice->tensor == 0)
+			describe(&header, choice->table);
 		ps_safetensors_add(&header, choice->table->spec.name, &choice->table->tensors[choice->tensor],
 		                   choice->tensor == 0 && !ps_spec_is_sparse(&choice->table->spec));
+	}
 
 	int status = ps_safetensors_end(&header, &text, &header_bytes);
 

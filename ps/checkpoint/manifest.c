@@ -35,12 +35,14 @@ json_t *ps_options_to_json(const struct ps_table_spec *spec)
 	return options;
 }
 
-uint32_t ps_part_tensors(const struct ps_table_spec *spec, const struct ps_part *part, struct til_ps_saved_tensor *tensors)
+uint32_t ps_part_tensors(const struct ps_table_spec *spec, const struct ps_part *part,
+                         struct til_ps_saved_tensor *tensors)
 {
 	uint32_t count = ps_tensors_of(spec, part->item_count, tensors);
 
 	if (part->is_delta)
-		tensors[count++] = (struct til_ps_saved_tensor){"deleted_ids", TIL_PS_INT64, 1, {part->deleted_count}, part->deleted_count * sizeof(uint64_t)};
+		tensors[count++] = (struct til_ps_saved_tensor){
+		        "deleted_ids", TIL_PS_INT64, 1, {part->deleted_count}, part->deleted_count * sizeof(uint64_t)};
 	return count;
 }
 
@@ -180,7 +182,8 @@ static bool parse_part(const json_t *json, const struct ps_saved_table *table, s
 	part->is_delta = json_object_get(json, "deleted");
 	if (part->is_delta &&
 	    (!ps_spec_is_sparse(&table->spec) || !get_count(json, "rows", UINT32_MAX, &part->live_rows) ||
-	     !get_count(json, "deleted", (shard->bytes - shard->listed_bytes) / sizeof(uint64_t), &part->deleted_count)))
+	     !get_count(json, "deleted", (shard->bytes - shard->listed_bytes) / sizeof(uint64_t),
+	                &part->deleted_count)))
 		return false;
 	shard->listed_bytes += part->deleted_count * sizeof(uint64_t);
 	for (uint32_t i = 0, count = ps_part_tensors(&table->spec, part, tensors); i < count; i++) {
@@ -223,7 +226,8 @@ static int join_parts(struct ps_saved_table *table)
 		if (options->length && part->item_count && part->first_item != items)
 			return til_fail(-EBADMSG, "the parts of table \"%s\" do not fit together", table->spec.name);
 		if (part->is_delta != table->parts->is_delta)
-			return til_fail(-EBADMSG, "only some shards could keep the changes to table \"%s\"", table->spec.name);
+			return til_fail(-EBADMSG, "only some shards could keep the changes to table \"%s\"",
+			                table->spec.name);
 		items += part->is_delta ? part->live_rows : part->item_count;
 		table->stored_rows += part->item_count;
 		leader = part->steps > leader->steps ? part : leader;
@@ -293,7 +297,8 @@ static int parse_parent(const json_t *json, struct til_ps_saved *saved)
 		return til_fail(-EBADMSG, "its parent is malformed");
 	for (uint32_t i = 0; !json && i < saved->info.table_count; i++)
 		if (saved->tables[i].is_delta)
-			return til_fail(-EBADMSG, "it has changes to table \"%s\" but no parent", saved->tables[i].spec.name);
+			return til_fail(-EBADMSG, "it has changes to table \"%s\" but no parent",
+			                saved->tables[i].spec.name);
 	return 0;
 }
 
@@ -323,8 +328,10 @@ static int parse_body(const json_t *root, struct til_ps_saved *saved)
 
 	for (uint32_t i = 0; !status && i < info->worker_count; i++)
 		status = parse_position(json_array_get(positions, i), &saved->positions[i]);
-	for (uint32_t i = 0; !status && states && i < info->worker_count; i++)
+	for (uint32_t i = 0; !status && states && i < info->worker_count; i++) {
 		status = parse_state(json_array_get(states, i), saved->states, i);
+		info->bytes += saved->states[i].file == i ? saved->states[i].bytes : 0;
+	}
 	for (uint32_t i = 0; !status && i < info->table_count; i++)
 		status = parse_table(json_array_get(tables, i), saved, &saved->tables[i]);
 	for (uint32_t i = 0; !status && i < info->shard_count; i++)

@@ -29,7 +29,8 @@ struct ps_part {
 };
 
 /* As ps_tensors_of(), with a delta's deleted ids after the rest. */
-uint32_t ps_part_tensors(const struct ps_table_spec *spec, const struct ps_part *part, struct til_ps_saved_tensor *tensors);
+uint32_t ps_part_tensors(const struct ps_table_spec *spec, const struct ps_part *part,
+                         struct til_ps_saved_tensor *tensors);
 
 struct ps_saved_table {
 	struct ps_table_spec spec;
@@ -38,7 +39,7 @@ struct ps_saved_table {
 	struct til_ps_saved_tensor tensors[PS_TENSORS_MAX];
 	uint32_t part_count;
 	struct ps_part *parts; /* A dense table's by first item; a sparse one's by shard. */
-	uint64_t stored_rows;  /* In this checkpoint's files. @tensors describe the table as its whole chain gives it. */
+	uint64_t stored_rows; /* In this checkpoint's files. @tensors describe the table as its whole chain gives it. */
 	bool is_delta;
 	const struct ps_saved_table *base; /* Of a delta: the table in the parent checkpoint. */
 };
@@ -67,8 +68,8 @@ struct til_ps_saved {
 	struct ps_saved_table *tables;
 	uint64_t checksum; /* Of the manifest. */
 	uint64_t parent_checksum;
-	struct til_ps_saved *parent; /* Or NULL. It is closed with this one. */
-	uint64_t folder_number;      /* 0 if it was opened by its own path. A renamed one has another in @info. */
+	struct til_ps_saved *parent;  /* Or NULL. It is closed with this one. */
+	uint64_t folder_number;       /* 0 if it was opened by its own path. A renamed one has another in @info. */
 	const atomic_bool *cancelled; /* Or NULL. */
 	char folder[PATH_MAX];
 };

@@ -19,7 +19,9 @@ static int advise(int status)
 {
 	if (status != -EBADMSG)
 		return status;
-	return til_fail(status, "%s; to resume from the checkpoint before it, move its folder away, with any that build on it", til_last_error());
+	return til_fail(status,
+	                "%s; to resume from the checkpoint before it, move its folder away, with any that build on it",
+	                til_last_error());
 }
 
 static bool is_latest(const char *folder, const struct stat *identity)
@@ -81,7 +83,8 @@ static bool overlaps(const struct ps_saved_table *table, const struct ps_part *p
 }
 
 /* A chain keeps rows that had expired. They must not come back in a job that lets rows live longer. */
-static void drop_expired(const struct ps_saved_table *newest, const struct ps_layout *layout, struct ps_item_block *block)
+static void drop_expired(const struct ps_saved_table *newest, const struct ps_layout *layout,
+                         struct ps_item_block *block)
 {
 	size_t kept = 0;
 

@@ -5,9 +5,15 @@
 #include <errno.h>
 #include <string.h>
 
-enum {
-	HEADER_MAX_BYTES = 100000000
-};
+static const char *const dtypes[] = {"F32", "F64", "F16", "BF16", "I32", "I64"};
+
+bool ps_dtype_parse(const char *text, enum til_ps_type *type)
+{
+	for (*type = 0; *type < TIL_PS_INT64 && strcmp(text, dtypes[*type]) != 0;)
+		++*type;
+	/* Ids are unsigned, and some writers say so. */
+	return !strcmp(text, dtypes[*type]) || !strcmp(text, "U64");
+}
 
 uint32_t ps_tensors_of(const struct ps_table_spec *spec, uint64_t items, struct til_ps_saved_tensor *tensors)
 {
@@ -60,7 +66,6 @@ void ps_safetensors_begin(struct ps_safetensors *header, uint64_t wide_bytes)
 void ps_safetensors_add(struct ps_safetensors *header, const char *table, const struct til_ps_saved_tensor *tensor,
                         bool bare)
 {
-	static const char *const dtypes[] = {"F32", "F64", "F16", "BF16", "I32", "I64"};
 	json_int_t begin = (json_int_t)ps_tensor_place(&header->cursor, tensor),
 	           end = begin + (json_int_t)tensor->bytes;
 	char name[2 * TIL_PS_NAME_MAX];
@@ -88,7 +93,7 @@ static int encode(const char *text, char **bytes, size_t *size)
 {
 	uint64_t length = strlen(text), padded = (length + 7) / 8 * 8;
 
-	if (padded > HEADER_MAX_BYTES)
+	if (padded > PS_HEADER_MAX_BYTES)
 		return til_fail(-E2BIG, "there are more tables than the header of a safetensors file can list");
 	*size = sizeof(padded) + padded;
 	*bytes = malloc(*size);

@@ -9,9 +9,14 @@
 
 /* The columns, a sparse table's ids, and a delta's deleted ids. */
 #define PS_TENSORS_MAX (PS_COLUMNS_MAX + 2)
+#define PS_HEADER_MAX_BYTES 100000000 /* The format's limit. */
+/* An export describes each table in its metadata, under this prefix and the table's name. */
+#define PS_EXPORT_KEY "tillite:"
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "tensors are stored as they lie in memory");
 
+/* From a name such as "F32". */
+bool ps_dtype_parse(const char *text, enum til_ps_type *type);
 /* Describe the tensors of @items of a table. Returns how many there are. */
 uint32_t ps_tensors_of(const struct ps_table_spec *spec, uint64_t items, struct til_ps_saved_tensor *tensors);
 

@@ -240,7 +240,7 @@ int ps_part_stream_deleted(const struct ps_file *file, const struct ps_saved_tab
 
 /* As the tensor lies in this checkpoint's own files. */
 static int stream_stored(const struct til_ps_saved *saved, const struct ps_saved_table *table, uint32_t tensor,
-                    ps_tensor_sink_fn *sink, void *context)
+                         ps_tensor_sink_fn *sink, void *context)
 {
 	int status = 0;
 
@@ -248,7 +248,8 @@ static int stream_stored(const struct til_ps_saved *saved, const struct ps_saved
 		struct ps_tensor_reader reader;
 		struct ps_file file;
 
-		if (!(part->item_count + part->deleted_count) || (status = ps_saved_open_shard(saved, part->shard, &file)))
+		if (!(part->item_count + part->deleted_count) ||
+		    (status = ps_saved_open_shard(saved, part->shard, &file)))
 			continue;
 		ps_tensor_reader_init(&reader, &file, table, part, tensor);
 		status = ps_tensor_drain(&reader, sink, context);
@@ -316,7 +317,8 @@ int til_ps_saved_verify_own(const struct til_ps_saved *saved)
 
 	for (uint32_t shard = 0; !status && shard < saved->info.shard_count; shard++)
 		status = verify_header(saved, shard);
-	for (const struct ps_saved_table *table = saved->tables; table < saved->tables + saved->info.table_count; table++)
+	for (const struct ps_saved_table *table = saved->tables; table < saved->tables + saved->info.table_count;
+	     table++)
 		for (uint32_t tensor = 0; !status && tensor < table->view.tensor_count + table->is_delta; tensor++)
 			status = stream_stored(saved, table, tensor, NULL, NULL);
 	return status ? status : ps_states_verify(saved);

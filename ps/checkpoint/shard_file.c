@@ -35,8 +35,9 @@ static int describe_table(struct writer *writer, const struct ps_part_source *so
 	if (part->is_delta)
 		failed |= json_object_set_new(entry, "deleted", json_integer((json_int_t)part->deleted_count)) |
 		          json_object_set_new(entry, "rows", json_integer((json_int_t)part->live_rows));
-	failed |= json_array_append_new(writer->tables, json_pack("{s:s, s:o, s:[o]}", "name", source->spec->name,
-	                                                          "options", ps_options_to_json(source->spec), "parts", entry));
+	failed |= json_array_append_new(writer->tables,
+	                                json_pack("{s:s, s:o, s:[o]}", "name", source->spec->name, "options",
+	                                          ps_options_to_json(source->spec), "parts", entry));
 	return failed ? ps_fail_memory() : 0;
 }
 
@@ -61,18 +62,22 @@ static int write_items(struct writer *writer, const struct ps_part_source *sourc
 	int status;
 
 	while ((status = source->read(source->context, block)) > 0) {
-		status = writer->cancelled && *writer->cancelled ? til_fail(-ECANCELED, "the checkpoint was cancelled") : 0;
+		status = writer->cancelled && *writer->cancelled ? til_fail(-ECANCELED, "the checkpoint was cancelled")
+		                                                 : 0;
 		for (uint32_t i = 0; !status && i < ids; i++)
-			status = write_hashed(&streams[i], &hashes[i], block->columns[i], block->count * layout.columns[i].bytes);
+			status = write_hashed(&streams[i], &hashes[i], block->columns[i],
+			                      block->count * layout.columns[i].bytes);
 		if (!status && ps_spec_is_sparse(source->spec))
-			status = write_hashed(&streams[ids], &hashes[ids], (char *)block->ids, block->count * sizeof(uint64_t));
+			status = write_hashed(&streams[ids], &hashes[ids], (char *)block->ids,
+			                      block->count * sizeof(uint64_t));
 		if (status)
 			return status;
 	}
 	for (uint64_t done = 0, count; !status && done < source->part.deleted_count; done += count) {
 		count = til_min(source->part.deleted_count - done, block->capacity);
 		source->read_deleted(source->context, done, count, block->ids);
-		status = write_hashed(&streams[ids + 1], &hashes[ids + 1], (char *)block->ids, count * sizeof(uint64_t));
+		status =
+		        write_hashed(&streams[ids + 1], &hashes[ids + 1], (char *)block->ids, count * sizeof(uint64_t));
 	}
 	return status;
 }
@@ -84,7 +89,8 @@ static int write_table(struct writer *writer, const struct ps_part_source *sourc
 	XXH3_state_t hashes[PS_TENSORS_MAX] = {0};
 	struct ps_stream streams[PS_TENSORS_MAX];
 	struct ps_item_block block;
-	int status = ps_item_block_init(&block, source->spec, til_max(source->part.item_count, source->part.deleted_count));
+	int status =
+	        ps_item_block_init(&block, source->spec, til_max(source->part.item_count, source->part.deleted_count));
 
 	for (uint32_t i = 0; i < count; i++) {
 		XXH3_64bits_reset(&hashes[i]);
@@ -190,7 +196,8 @@ static int write_file(struct writer *writer, const char *path, uint32_t shard, c
 
 static int by_name(const void *left, const void *right)
 {
-	return strcmp(((const struct ps_part_source *)left)->spec->name, ((const struct ps_part_source *)right)->spec->name);
+	return strcmp(((const struct ps_part_source *)left)->spec->name,
+	              ((const struct ps_part_source *)right)->spec->name);
 }
 
 int ps_shard_file_write(struct ps_part_source *sources, size_t count, const char *dir, uint64_t number, uint32_t shard,
@@ -203,6 +210,10 @@ int ps_shard_file_write(struct ps_part_source *sources, size_t count, const char
 	if (status || (status = ps_shard_path(path, folder, shard)))
 		return status;
 	qsort(sources, count, sizeof(*sources), by_name);
+	for (size_t i = 1; i < count; i++)
+		if (!by_name(&sources[i - 1], &sources[i]))
+			return til_fail(-EEXIST, "two tables would be called \"%s\"; rename one",
+			                sources[i].spec->name);
 	writer.tables = json_array();
 	writer.cursor = choose_order(&writer);
 	status = write_file(&writer, path, shard, receipt);

@@ -21,7 +21,8 @@ static void unmap(struct ps_helper_task *task)
 	ps_memory_unmap(snapshot, snapshot->mapped_bytes);
 }
 
-int ps_snapshot_cut_after(struct ps_store *const *stores, size_t count, uint64_t number, uint64_t parent, struct ps_snapshot **snapshot)
+int ps_snapshot_cut_after(struct ps_store *const *stores, size_t count, uint64_t number, uint64_t parent,
+                          struct ps_snapshot **snapshot)
 {
 	size_t own_bytes = sizeof(**snapshot), bytes = 0;
 
@@ -51,7 +52,8 @@ int ps_snapshot_cut_after(struct ps_store *const *stores, size_t count, uint64_t
 
 	for (size_t i = 0; i < count; i++) {
 		for (struct ps_store *store = stores[i]; store; store = ps_store_counters(store)) {
-			ps_store_freeze(store, shadow, (struct ps_series){number, parent}, &made->stores[made->count++]);
+			ps_store_freeze(store, shadow, (struct ps_series){number, parent},
+			                &made->stores[made->count++]);
 			shadow += ps_store_shadow_bytes(store);
 		}
 	}
@@ -108,7 +110,9 @@ int ps_snapshot_write(struct ps_snapshot *snapshot, const char *dir, uint64_t nu
 		sources[i] = (struct ps_part_source){frozen->spec, part, read_items, read_deleted, frozen};
 	}
 
-	int status = sources ? ps_shard_file_write(sources, snapshot->count, dir, number, shard, &snapshot->cancelled, receipt) : ps_fail_memory();
+	int status = sources ? ps_shard_file_write(sources, snapshot->count, dir, number, shard, &snapshot->cancelled,
+	                                           receipt)
+	                     : ps_fail_memory();
 
 	for (size_t i = 0; i < snapshot->count; i++)
 		ps_frozen_abandon(&snapshot->stores[i]);

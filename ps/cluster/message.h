@@ -74,7 +74,7 @@ enum ps_message_type {
 	PS_MAKE_TABLE, /* number: the table; status: 1 to restore it; body: the spec */
 	PS_HOLD,       /* id: numbers this order */
 	PS_ADVANCE,    /* id: numbers this order; number: the step; body: struct ps_round[] */
-	PS_CUT,        /* number: the checkpoint; rank: it holds the tables with ids below this; id: number - parent, or 0 */
+	PS_CUT, /* number: the checkpoint; rank: it holds the tables with ids below this; id: number - parent, or 0 */
 	PS_RELEASE,
 	PS_DROP_TABLE, /* number: the table; status: 1 if a worker asked, and waits for TABLE_DROPPED */
 	PS_LOAD,       /* number: a checkpoint to serve; id: its version; rank: its tables; body: ps_served_table[] */

@@ -147,7 +147,8 @@ static void on_release(void *context)
 	til_progress_unlock(loop->progress);
 }
 
-static int cut_shard(struct ps_loop *loop, uint32_t tables, uint64_t number, uint64_t parent, struct ps_snapshot **snapshot)
+static int cut_shard(struct ps_loop *loop, uint32_t tables, uint64_t number, uint64_t parent,
+                     struct ps_snapshot **snapshot)
 {
 	uint32_t limit = (uint32_t)til_min(tables, ps_shard_table_limit(loop->shard));
 	struct ps_store **stores = calloc(limit + 1, sizeof(struct ps_store *));

@@ -53,7 +53,8 @@ static int build_table(struct til_ps *ps, const struct ps_shard *shard, uint32_t
 	int status = ps_table_create(shard, id, spec, table);
 
 	if (!status && restores)
-		status = ps_checkpoint_restore(til_settings_text(ps->settings, "checkpoint-dir"), ps->info->restored_number, ps_table_store(*table));
+		status = ps_checkpoint_restore(til_settings_text(ps->settings, "checkpoint-dir"),
+		                               ps->info->restored_number, ps_table_store(*table));
 	if (status >= 0 && ps->info->tracks_changes && ps_store_track_changes(ps_table_store(*table)))
 		return -ENOMEM;
 	return status;

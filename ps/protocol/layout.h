@@ -38,6 +38,12 @@ static inline struct ps_range ps_table_range(const struct til_ps_table_options *
 	return ps_dense_range(table->length, ps_chunk_length(table), id, shard, shard_count);
 }
 
+/* Answers may be sent straight from such a table's values, and only a set knows how to change them meanwhile. */
+static inline bool ps_imports_values_by_set(const struct til_ps_table_options *table)
+{
+	return table->length && ps_state_type(table->type) == table->type;
+}
+
 /* How many rows are in one batch of a push: a power of two. A batch holds its ids, then their rows. */
 static inline uint32_t ps_batch_rows(size_t row_bytes)
 {

@@ -35,6 +35,7 @@ enum ps_op {
 	PS_OP_DELETE = 17,    /* target: the table; count: ids. Body: the ids. */
 	PS_OP_COUNT = 18,     /* target: the table. Reply: its number of rows, in 8 bytes. */
 	PS_OP_LIST = 19,      /* target: the table; count: a cursor (see ps_sparse_list()). Reply: the next, and ids. */
+	PS_OP_IMPORT = 20,    /* target: the table; count: items. Body: ps_import_prefix, any ids, each column. */
 	PS_OP_REPLY = 0x80,   /* If status is not 0, the body is an error message. */
 	PS_OP_MORE = 0x81,    /* count: the offset in the reply's body. */
 	PS_OP_WAITING = 0x82, /* A progress report; the reply is still to come. Body: text on what it waits for. */
@@ -57,6 +58,11 @@ enum ps_flags {
 };
 
 #define PS_FLAG_OPERATION (PS_FLAG_PUSH | PS_FLAG_PULL | PS_FLAG_SET)
+
+struct ps_import_prefix {
+	uint64_t first_item; /* In the whole of a dense table. */
+	uint64_t steps;      /* Unless 0, the count of steps for a table that has taken none. */
+};
 
 struct ps_header {
 	uint8_t magic;

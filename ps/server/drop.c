@@ -12,6 +12,7 @@ static bool is_on_table(const struct ps_exchange *exchange, const struct ps_tabl
 	case PS_OP_DELETE:
 	case PS_OP_COUNT:
 	case PS_OP_LIST:
+	case PS_OP_IMPORT:
 		return exchange->table == table;
 	default:
 		return false;

@@ -1,5 +1,5 @@
 ps_sources += files(
   'call.c', 'collective.c', 'collective_pool.c', 'collective_request.c', 'connection.c', 'dense.c', 'drop.c',
-  'exchange.c', 'mailbox.c', 'observer.c', 'pages.c', 'reader.c', 'receive.c', 'reply.c', 'round.c', 'row_set.c',
+  'exchange.c', 'import.c', 'mailbox.c', 'observer.c', 'pages.c', 'reader.c', 'receive.c', 'reply.c', 'round.c', 'row_set.c',
   'rows.c', 'shard.c', 'table.c', 'wait_queue.c', 'zero_copy.c',
 )

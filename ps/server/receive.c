@@ -99,6 +99,8 @@ static void begin_other(struct ps_exchange *exchange, const uint8_t *extension)
 		ps_rows_begin(exchange);
 	} else if (exchange->header.op >= PS_OP_DELETE && exchange->header.op <= PS_OP_LIST) {
 		ps_row_set_begin(exchange);
+	} else if (exchange->header.op == PS_OP_IMPORT) {
+		ps_import_begin(exchange);
 	} else if (exchange->header.op == PS_OP_RATE) {
 		ps_rate_begin(exchange);
 	} else if (exchange->header.op == PS_OP_COLLECTIVE) {

@@ -277,6 +277,7 @@ void ps_reader_begin(struct ps_exchange *exchange); /* Any request of a reader. 
 void ps_dense_begin(struct ps_exchange *exchange);
 void ps_rows_begin(struct ps_exchange *exchange);
 void ps_row_set_begin(struct ps_exchange *exchange);
+void ps_import_begin(struct ps_exchange *exchange);
 void ps_rate_begin(struct ps_exchange *exchange);
 void ps_collective_begin(struct ps_exchange *exchange, const struct ps_collective_extension *shape);
 void ps_call_begin(struct ps_exchange *exchange, const struct ps_parts_extension *parts);

@@ -55,7 +55,8 @@ static bool put_bit(_Atomic uint64_t *word, uint32_t row, bool value)
 void ps_changes_note_changed(struct ps_changes *changes, const uint32_t *rows, size_t count)
 {
 	for (size_t i = 0; i < count; i++)
-		changes->changed_count += !put_bit(&ps_change_word_of(changes, rows[i])->changed[changes->side], rows[i], true);
+		changes->changed_count +=
+		        !put_bit(&ps_change_word_of(changes, rows[i])->changed[changes->side], rows[i], true);
 }
 
 void ps_changes_note_made(struct ps_changes *changes, uint32_t row)
@@ -121,5 +122,6 @@ void ps_changes_clear(const struct ps_frozen *frozen)
 void ps_frozen_read_deleted(const struct ps_frozen *frozen, uint64_t first, size_t count, uint64_t *ids)
 {
 	for (size_t i = 0; i < count; i++)
-		ids[i] = *(const uint64_t *)ps_array_at(&frozen->changes->deleted_ids[frozen->side], (uint32_t)(first + i));
+		ids[i] = *(const uint64_t *)ps_array_at(&frozen->changes->deleted_ids[frozen->side],
+		                                        (uint32_t)(first + i));
 }

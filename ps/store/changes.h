@@ -12,7 +12,8 @@
 /* A bit for each of PS_WORD_BITS rows, in each record. */
 struct ps_change_word {
 	_Atomic uint64_t changed[2];
-	/* The row is in no snapshot, so its removal needs no entry. That bounds the entries by the rows of a snapshot. */
+	/* The row is in no snapshot, so its removal needs no entry. That bounds the entries by the rows of a snapshot.
+	 */
 	_Atomic uint64_t made[2];
 };
 

@@ -192,7 +192,10 @@ void ps_dense_load(struct ps_store *store, const struct ps_item_block *block, ui
 	uint64_t begin = first_item > own_first ? first_item : own_first;
 	uint64_t end = til_min(first_item + block->count, own_first + dense->item_count);
 
-	for (uint32_t i = 0; begin < end && i < store->layout.column_count; i++) {
+	if (begin < end)
+		copy_on_write(store, (begin - own_first) * store->layout.item_length,
+		              (end - begin) * store->layout.item_length);
+	for (uint32_t i = !block->columns[0]; begin < end && i < store->layout.column_count; i++) {
 		size_t bytes = store->layout.columns[i].bytes, total = (end - begin) * bytes;
 		char *to = dense->values + i * dense->column_stride + (begin - own_first) * bytes;
 		const char *from = block->columns[i] + (begin - first_item) * bytes;

@@ -227,7 +227,8 @@ static uint64_t rows_wanted(const struct ps_frozen *frozen, uint32_t row)
 
 void ps_frozen_copy_row(struct ps_frozen *frozen, uint32_t row)
 {
-	if (row < frozen->unit_count && rows_wanted(frozen, row) & 1 && (is_copied(frozen, row) || !log_row(frozen, row)))
+	if (row < frozen->unit_count && rows_wanted(frozen, row) & 1 &&
+	    (is_copied(frozen, row) || !log_row(frozen, row)))
 		await_reader(frozen, row / PS_WORD_BITS);
 }
 
@@ -281,7 +282,8 @@ static void read_live_rows(struct ps_frozen *frozen, struct ps_item_block *block
 
 		count = til_min(count, PS_WORD_BITS - first % PS_WORD_BITS);
 		frozen->reading = first / PS_WORD_BITS + 1;
-		for (uint64_t won = mark_copied(frozen, first, count) & rows_wanted(frozen, first); won; won &= won - 1) {
+		for (uint64_t won = mark_copied(frozen, first, count) & rows_wanted(frozen, first); won;
+		     won &= won - 1) {
 			uint32_t row = first + (uint32_t)__builtin_ctzll(won);
 
 			put_row(frozen, block, ps_array_at(&sparse->ids, row), ps_array_at(&sparse->rows, row));

@@ -34,11 +34,11 @@ struct ps_frozen {
 	uint64_t unit_count;
 	uint64_t all_copied; /* A bitmap word that says "copied": 0 or ~0 by turns, so the bitmap needs no clearing. */
 	char *shadow;
-	struct ps_changes *changes; /* Or NULL; see changes.h. */
-	unsigned side;              /* Which of its two records is this snapshot's. */
-	bool is_delta;              /* Its items are only the changed rows. */
-	uint64_t live_rows;         /* Of a delta: how many rows a whole snapshot would have. */
-	uint64_t deleted_count;     /* Of a delta. */
+	struct ps_changes *changes;                /* Or NULL; see changes.h. */
+	unsigned side;                             /* Which of its two records is this snapshot's. */
+	bool is_delta;                             /* Its items are only the changed rows. */
+	uint64_t live_rows;                        /* Of a delta: how many rows a whole snapshot would have. */
+	uint64_t deleted_count;                    /* Of a delta. */
 	_Alignas(64) _Atomic uint64_t rows_copied; /* How many rows the lcore has put in @shadow. */
 	/* Only the reader writes the rest. */
 	_Alignas(64) _Atomic uint64_t reading; /* One more than the dense unit, or the word of rows; 0 for none. */
@@ -74,6 +74,12 @@ bool ps_frozen_read(struct ps_frozen *frozen, struct ps_item_block *block);
 void ps_frozen_read_deleted(const struct ps_frozen *frozen, uint64_t first, size_t count, uint64_t *ids);
 /* On the reader's thread: mark the unread units as copied, so that the lcore stops copying. */
 void ps_frozen_abandon(struct ps_frozen *frozen);
+
+/*
+ * On the lcore: overwrite items as a set would, and their state too. A sparse block has only this shard's ids, and its
+ * rows count as changed in the present step. A dense one starts at @first_item, and may have NULL for its values.
+ */
+int ps_store_import(struct ps_store *store, const struct ps_item_block *block, uint64_t first_item);
 
 /* Restoring, before the store goes to its lcore. */
 

@@ -85,6 +85,7 @@ void ps_sparse_free(struct ps_store *store);
 /* Leaves out those that have expired. */
 uint32_t ps_sparse_live_rows(const struct ps_store *store);
 int ps_sparse_load(struct ps_store *store, const struct ps_item_block *block);
+int ps_sparse_import(struct ps_store *store, const struct ps_item_block *block);
 
 /* How many items of a dense table a snapshot copies at a time. */
 static inline uint64_t ps_unit_items(const struct ps_layout *layout)

@@ -279,6 +279,32 @@ int ps_sparse_set(struct ps_store *store, const void *ids, size_t count, const v
 	return status;
 }
 
+int ps_sparse_import(struct ps_store *store, const struct ps_item_block *block)
+{
+	uint32_t columns = store->layout.column_count - !!store->sparse->expiry.after;
+	struct ps_batch batch;
+	int status = 0;
+
+	for (size_t done = 0; done < block->count && !status; done += batch.count) {
+		if (store->sparse->expiry.after)
+			remove_expired(store, block->ids + done, block->count - done);
+		status = ps_rows_resolve_to_change(store, block->ids + done, block->count - done, &batch);
+		for (size_t i = 0; i < batch.count; i++) {
+			char *to = batch.rows[i];
+
+			for (const struct ps_column *column = store->layout.columns;
+			     column < store->layout.columns + columns; column++)
+				to = mempcpy(
+				        to, block->columns[column - store->layout.columns] + (done + i) * column->bytes,
+				        column->bytes);
+			renew(store, batch.rows[i]);
+		}
+		if (store->counters)
+			ps_sparse_delete(store->counters, block->ids + done, batch.count);
+	}
+	return status;
+}
+
 static void delete_batch(struct ps_store *store, const void *ids, size_t count)
 {
 	uint8_t absent[PS_BATCH];

@@ -151,3 +151,8 @@ int ps_store_load(struct ps_store *store, const struct ps_item_block *block, uin
 	ps_dense_load(store, block, first_item);
 	return 0;
 }
+
+int ps_store_import(struct ps_store *store, const struct ps_item_block *block, uint64_t first_item)
+{
+	return store->sparse ? ps_sparse_import(store, block) : ps_store_load(store, block, first_item);
+}

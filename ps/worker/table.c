@@ -63,6 +63,11 @@ uint32_t ps_table_id(const struct til_ps_table *table)
 	return table->id;
 }
 
+const struct ps_table_spec *ps_table_spec_of(const struct til_ps_table *table)
+{
+	return &table->spec;
+}
+
 bool ps_table_checks_values(const struct til_ps_table *table)
 {
 	return table->spec.options.flags & TIL_PS_CHECK_FINITE;

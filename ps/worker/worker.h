@@ -100,8 +100,9 @@ int ps_worker_table(struct ps_worker *worker, uint32_t id, const struct ps_table
                     struct til_ps_table **table);
 /* Whether preparing a dense push reads all its values. */
 bool ps_table_checks_values(const struct til_ps_table *table);
-/* The context of the worker's options. */
 uint32_t ps_table_id(const struct til_ps_table *table);
+const struct ps_table_spec *ps_table_spec_of(const struct til_ps_table *table);
+/* The context of the worker's options. */
 void *ps_table_host(const struct til_ps_table *table);
 void *ps_request_host(const struct til_ps_request *request);
 /* Record or forget a buffer that only the NIC may access, such as GPU memory. */
@@ -148,6 +149,12 @@ struct ps_id_slice {
 };
 
 int ps_prepare_list(struct til_ps_request *request, struct til_ps_table *table, struct ps_id_slice *slice);
+
+struct ps_item_block;
+
+/* Overwrite the items in @block, which is copied. */
+int ps_prepare_import(struct til_ps_request *request, struct til_ps_table *table, const struct ps_import_prefix *prefix,
+                      const struct ps_item_block *block);
 /* A change that sends nothing. It ends when a real one could begin: after a checkpoint's cut, and in its table's order.
  */
 int ps_prepare_turn(struct til_ps_request *request, struct til_ps_table *table);

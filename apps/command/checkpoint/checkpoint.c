@@ -1,4 +1,4 @@
-/* tillite checkpoint: list, describe, verify and export checkpoints. */
+/* tillite checkpoint: list, describe, verify, export and import checkpoints. */
 #include "commands.h"
 #include "options.h"
 
@@ -15,24 +15,33 @@ struct request {
 	const char *file;
 	const char **tables; /* Ended by NULL. */
 	size_t table_count;
+	const char **options; /* Ended by NULL. */
+	size_t option_count;
 	unsigned export_flags;
+	unsigned import_flags;
 	bool help;
 };
 
-static const char usage[] = "usage: tillite checkpoint list PATH\n"
-                            "       tillite checkpoint show PATH\n"
-                            "       tillite checkpoint verify PATH\n"
-                            "       tillite checkpoint export PATH FILE [--table NAME]... [--optimizer]\n"
-                            "\n"
-                            "PATH is a job's checkpoint-dir, or the folder of one checkpoint in it.\n"
-                            "`list` and `verify` take every checkpoint there; `show` and `export` take the newest.\n"
-                            "`export` joins the tables into one safetensors file.\n"
-                            "\n"
-                            "  --table NAME   export only this table; may be repeated\n"
-                            "  --optimizer    export the optimizers' state too\n"
-                            "  -h, --help     show this text\n"
-                            "\n"
-                            "The exit status is 1 if a checkpoint is missing or damaged.\n";
+static const char usage[] =
+        "usage: tillite checkpoint list PATH\n"
+        "       tillite checkpoint show PATH\n"
+        "       tillite checkpoint verify PATH\n"
+        "       tillite checkpoint export PATH FILE [--table NAME]... [--optimizer]\n"
+        "       tillite checkpoint import FILE PATH [--table NAME]... [--option NAME=VALUE]...\n"
+        "\n"
+        "PATH is a job's checkpoint-dir, or the folder of one checkpoint in it.\n"
+        "`list` and `verify` take every checkpoint there; `show` and `export` take the newest.\n"
+        "`export` joins the tables into one safetensors file.\n"
+        "`import` makes the first checkpoint of a new checkpoint-dir from such a file, or from any\n"
+        "other in the safetensors format.\n"
+        "\n"
+        "  --table NAME          only this table; may be repeated. An import takes NAME=TENSOR too\n"
+        "  --optimizer           export the optimizers' state too\n"
+        "  --option NAME=VALUE   give the imported tables an option, such as rule=adagrad\n"
+        "  --values-only         import no optimizer state\n"
+        "  -h, --help            show this text\n"
+        "\n"
+        "The exit status is 1 if a checkpoint is missing or damaged.\n";
 
 static int report(int status)
 {
@@ -80,14 +89,16 @@ static void print_heading(void)
 
 static int verify_one(const struct til_ps_saved *saved, uint64_t passed)
 {
-	int status = til_ps_saved_info(saved)->parent == passed ? til_ps_saved_verify_own(saved) : til_ps_saved_verify(saved);
+	int status = til_ps_saved_info(saved)->parent == passed ? til_ps_saved_verify_own(saved)
+	                                                        : til_ps_saved_verify(saved);
 
 	if (!status)
 		printf("%s is whole\n", til_ps_saved_info(saved)->folder);
 	return status;
 }
 
-/* A damaged checkpoint is reported, and the others are still processed. @visit gets the number of the last that passed. */
+/* A damaged checkpoint is reported, and the others are still processed. @visit gets the number of the last that passed.
+ */
 static int each_checkpoint(const char *path, void (*first)(void), int (*visit)(const struct til_ps_saved *, uint64_t))
 {
 	uint64_t *numbers, passed = 0;
@@ -172,18 +183,26 @@ static int export_file(const struct request *request)
 	return report(status);
 }
 
+static int import_file(const struct request *request)
+{
+	int status = til_ps_saved_import(request->file, request->path, request->tables, request->options,
+	                                 request->import_flags);
+
+	return status ? report(status) : show(request);
+}
+
 static const struct action {
 	const char *name;
 	int (*run)(const struct request *request);
-} actions[] = {{"list", list}, {"show", show}, {"verify", verify}, {"export", export_file}, {NULL}};
+} actions[] = {{"list", list},          {"show", show},          {"verify", verify},
+               {"export", export_file}, {"import", import_file}, {NULL}};
 
 static int parse_flags(int argc, char **argv, struct request *request)
 {
 	static const struct option flags[] = {
-	        {"table", required_argument, NULL, 't'},
-	        {"optimizer", no_argument, NULL, 'o'},
-	        {"help", no_argument, NULL, 'h'},
-	        {NULL},
+	        {"table", required_argument, NULL, 't'},  {"optimizer", no_argument, NULL, 'o'},
+	        {"option", required_argument, NULL, 'O'}, {"values-only", no_argument, NULL, 'v'},
+	        {"help", no_argument, NULL, 'h'},         {NULL},
 	};
 
 	for (int flag; (flag = getopt_long(argc, argv, ":h", flags, NULL)) != -1;) {
@@ -191,6 +210,10 @@ static int parse_flags(int argc, char **argv, struct request *request)
 			request->tables[request->table_count++] = optarg;
 		else if (flag == 'o')
 			request->export_flags |= TIL_PS_EXPORT_OPTIMIZER;
+		else if (flag == 'O')
+			request->options[request->option_count++] = optarg;
+		else if (flag == 'v')
+			request->import_flags |= TIL_PS_IMPORT_VALUES_ONLY;
 		else if (flag == 'h')
 			request->help = true;
 		else
@@ -208,22 +231,31 @@ static int parse_words(int count, char **words, struct request *request, const s
 	if (!(*action)->name)
 		return til_fail(-EINVAL, "there is no action \"%s\"", words[0]);
 
-	bool exports = (*action)->run == export_file;
+	bool exports = (*action)->run == export_file, imports = (*action)->run == import_file;
 
-	if (count != 2 + exports)
-		return til_fail(-EINVAL, "%s takes %s", words[0], exports ? "a PATH and a FILE" : "one PATH");
-	if (!exports && (request->table_count || request->export_flags))
-		return til_fail(-EINVAL, "only export takes --table and --optimizer");
-	request->path = words[1];
-	request->file = exports ? words[2] : NULL;
+	if (count != 2 + (exports || imports))
+		return til_fail(-EINVAL, "%s takes %s", words[0],
+		                exports   ? "a PATH and a FILE"
+		                : imports ? "a FILE and a PATH"
+		                          : "one PATH");
+	if (!exports && !imports && request->table_count)
+		return til_fail(-EINVAL, "only export and import take --table");
+	if (!exports && request->export_flags)
+		return til_fail(-EINVAL, "only export takes --optimizer");
+	if (!imports && (request->option_count || request->import_flags))
+		return til_fail(-EINVAL, "only import takes --option and --values-only");
+	request->path = words[1 + imports];
+	request->file = exports || imports ? words[1 + exports] : NULL;
 	return 0;
 }
 
 int command_checkpoint(int argc, char **argv)
 {
-	struct request request = {.tables = calloc((size_t)argc, sizeof(*request.tables))};
+	struct request request = {.tables = calloc((size_t)argc, sizeof(*request.tables)),
+	                          .options = calloc((size_t)argc, sizeof(*request.options))};
 	const struct action *action = NULL;
-	int status = request.tables ? parse_flags(argc, argv, &request) : til_fail(-ENOMEM, "out of memory");
+	int status = request.tables && request.options ? parse_flags(argc, argv, &request)
+	                                               : til_fail(-ENOMEM, "out of memory");
 	int exit_status = EXIT_SUCCESS;
 
 	if (!status && !request.help)
@@ -237,5 +269,6 @@ int command_checkpoint(int argc, char **argv)
 		exit_status = action->run(&request);
 	}
 	free(request.tables);
+	free(request.options);
 	return exit_status;
 }

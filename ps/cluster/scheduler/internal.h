@@ -172,7 +172,7 @@ struct ps_checkpointer {
 	struct ps_pause pause;
 	uint64_t began_ns;
 	uint64_t cut_ns;
-	uint64_t saved_ns; /* The cut of the newest checkpoint that was written, or else the job's start. */
+	uint64_t saved_ns;    /* The cut of the newest checkpoint that was written, or else the job's start. */
 	uint64_t last_number; /* The checkpoint that was last cut or restored, if it is on disk; else 0. */
 	uint64_t deadline_ns;
 	uint64_t timer_ns;

@@ -40,7 +40,7 @@ struct ps_disk_job {
 	const struct ps_checkpoint_policy *policy;
 	/* FIND_NEWEST fills it in. PREPARE sets its number, and clears its parent if the checkpoint must be full. */
 	struct ps_checkpoint_summary summary;
-	struct ps_follower *follower;         /* For FOLLOW, which looks in @served_dir and fills in the summary. */
+	struct ps_follower *follower; /* For FOLLOW, which looks in @served_dir and fills in the summary. */
 	const char *served_dir;
 	char **receipts;
 	uint32_t shard_count;

@@ -1,5 +1,5 @@
 /**
- * @file Reading checkpoints from disk, outside any job.
+ * @file Reading checkpoints from disk, outside any job; exporting them, and importing safetensors files.
  *
  * Errors: -ENOENT there is no such checkpoint; -EBADMSG a file is damaged, and til_last_error() names it; -ENOTSUP a
  * later release wrote it. An open checkpoint may be read by several threads at once.
@@ -24,7 +24,8 @@ struct til_ps_saved_info {
 	uint32_t worker_count;
 	uint32_t shard_count;
 	uint32_t table_count;
-	uint64_t parent; /**< If it is incremental, the checkpoint that it builds on; else 0. `bytes` leaves that out. */
+	uint64_t
+	        parent; /**< If it is incremental, the checkpoint that it builds on; else 0. `bytes` leaves that out. */
 };
 
 struct til_ps_saved_table {
@@ -94,6 +95,30 @@ enum til_ps_export_flags {
  */
 TIL_API int til_ps_saved_export(const struct til_ps_saved *saved, const char *file, const char *const *tables,
                                 unsigned flags);
+
+enum til_ps_import_flags {
+	TIL_PS_IMPORT_VALUES_ONLY = 1 << 0, /**< Leave out any optimizer state that the file has. */
+};
+
+/**
+ * Overwrite a table of a running job with tensors of a safetensors file, outside any round. One worker calls it.
+ *
+ * The values are the tensor NAME/values, NAME or NAME.weight. A sparse table's ids are NAME/ids, or else count from 0;
+ * its other rows stay. Floats are converted to the table's type. The optimizer's state comes from the file if that has
+ * any, and then a table that has taken no step also gets the exported count of steps. Otherwise it starts afresh.
+ * A file that does not fit is refused before anything changes.
+ * @param name NULL for the table's name, or for "weight" if that is the file's only tensor.
+ */
+TIL_API int til_ps_import(struct til_ps_table *table, const char *file, const char *name, unsigned flags);
+/**
+ * Make the first checkpoint of @p dir from a safetensors file, for a job to resume or a server to serve.
+ * A table has the options that it was exported with. Any other tensor of two dimensions makes a sparse table, and the
+ * rest make dense ones.
+ * @param tables  Each is "NAME", or "NAME=SOURCE" to rename it; ended by NULL. NULL for all.
+ * @param options For every table, spelled as in a manifest: "rule=adagrad". Ended by NULL; may be NULL.
+ */
+TIL_API int til_ps_saved_import(const char *file, const char *dir, const char *const *tables,
+                                const char *const *options, unsigned flags);
 
 TIL_END_DECLS
 

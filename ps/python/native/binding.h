@@ -87,6 +87,7 @@ int table_from_capsule(PyObject *capsule, void *table);
 
 PyObject *checkpoint_read(PyObject *module, PyObject *arguments);
 PyObject *checkpoint_read_state(PyObject *module, PyObject *arguments);
+PyObject *job_import(struct job *job, PyObject *arguments);
 PyObject *job_attach(struct job *job, PyObject *function);
 PyObject *job_restored_state(struct job *job, PyObject *unused);
 PyObject *job_restored_seed(struct job *job, PyObject *arguments);

@@ -1,4 +1,4 @@
-/* Reading a checkpoint into bytearrays, and attaching a worker's own state to a job's checkpoints. */
+/* Reading a checkpoint into bytearrays, importing a file, and attaching a worker's own state to a job's checkpoints. */
 #include "binding.h"
 
 #include <tillite/ps_checkpoint.h>
@@ -194,4 +194,18 @@ PyObject *job_restored_seed(struct job *job, PyObject *arguments)
 	if (!nogil_end(&nogil, status))
 		return NULL;
 	return status ? PyLong_FromUnsignedLongLong(seed) : Py_BuildValue("");
+}
+
+PyObject *job_import(struct job *job, PyObject *arguments)
+{
+	struct til_ps_table *table;
+	const char *path, *name;
+	struct nogil nogil;
+	int values_only;
+
+	if (!PyArg_ParseTuple(arguments, "O&yzp", table_from_capsule, &table, &path, &name, &values_only) ||
+	    !nogil_begin(&nogil, job, true))
+		return NULL;
+	return nogil_end_with_none(&nogil,
+	                           til_ps_import(table, path, name, values_only ? TIL_PS_IMPORT_VALUES_ONLY : 0));
 }

@@ -321,6 +321,7 @@ static PyMethodDef methods[] = {
         {"find_table", (PyCFunction)job_find_table, METH_VARARGS, NULL},
         {"set_learning_rate", (PyCFunction)job_set_learning_rate, METH_VARARGS, NULL},
         {"table_address", (PyCFunction)job_table_address, METH_O, NULL},
+        {"import_file", (PyCFunction)job_import, METH_VARARGS, NULL},
         {"drop_table", (PyCFunction)job_drop_table, METH_VARARGS, NULL},
         {"delete_rows", (PyCFunction)job_delete_rows, METH_VARARGS, NULL},
         {"count_rows", (PyCFunction)job_count_rows, METH_VARARGS, NULL},

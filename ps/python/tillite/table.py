@@ -4,6 +4,7 @@ from __future__ import annotations
 import collections
 import math
 import operator
+import os
 from typing import TYPE_CHECKING, Any, Literal, Optional, Sequence, Union
 
 import numpy as np
@@ -104,6 +105,16 @@ class Table:
         """For this worker's later pushes and, from then on, everyone's."""
         self._job.set_learning_rate(self._handle, lr)
         self.learning_rate = lr
+
+    def import_file(self, path: Union[str, os.PathLike[str]], name: Optional[str] = None, *,
+                    values_only: bool = False) -> None:
+        """Overwrite the values from a safetensors file, as set() would. One worker calls it, before a barrier.
+
+        `name` is that of the exported table or of the tensor, by default this table's. The optimizer's state is read
+        too if the file has it, unless `values_only`; otherwise it starts afresh.
+        """
+        _versions[self.name] += 1
+        self._job.import_file(self._handle, os.fsencode(path), name, values_only)
 
     def drop(self) -> None:
         """Remove the table from the job, for every worker. Its name is then free for a new table."""

@@ -58,6 +58,27 @@ def run_free(job, checkpoints):
         time.sleep(0.002)
 
 
+def replace(job):
+    """In an elastic job: the first worker 1 dies after a checkpoint, and the next goes on from its state."""
+    table, box = tillite.DenseTable(job, "a", 1, dtype="int64", consistency="async"), Box(steps=0)
+    job.attach(box=box)
+    if job.rank == 0:
+        while table.pull()[0] < 100:
+            time.sleep(0.002)
+        return
+    is_replacement = job.restored_position is not None
+    assert box.state["steps"] == (3 if is_replacement else 0)
+    for _ in range(3):
+        box.state["steps"] += 1
+        table.push(np.array([1]))
+        job.step(b"%d" % box.state["steps"])
+    job.begin_checkpoint()
+    job.wait_for_checkpoint()
+    if not is_replacement:
+        os._exit(1)
+    table.push(np.array([100]))
+
+
 def idle(job):
     """Checkpoints are taken although no step is ever marked, or no further step comes."""
     folder = os.environ["TILLITE_CHECKPOINT_DIR"]

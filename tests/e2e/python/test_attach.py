@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from support.jobs import run_job, start_job
+from support.jobs import Processes, free_address, run_job, start_job
 
 HERE = pathlib.Path(__file__).parent
 WORKER = [sys.executable, HERE / "attach_worker.py"]
@@ -26,10 +26,10 @@ print(json.dumps([describe(each) for each in sorted(pathlib.Path(sys.argv[1]).gl
 """
 
 
-def checkpoints(folder):
+def checkpoints(folder, trainers=slice(2)):
     """Those that were taken after training had begun."""
     found = json.loads(subprocess.check_output([sys.executable, "-c", READ, folder]))
-    return [each for each in found if all(each["positions"][:2])]
+    return [each for each in found if all(each["positions"][trainers])]
 
 
 @pytest.mark.parametrize("consistency, servers", [("sync", 2), ("async", 0), ("none", 1)])
@@ -67,6 +67,17 @@ def test_workers_that_run_free_or_only_pull_each_give_the_state_of_their_own_pos
     assert "given up" not in job.output and checkpoints(tmp_path)
     for each in checkpoints(tmp_path):
         assert [steps or 0 for steps in each["steps"]] == each["positions"]
+
+
+def test_the_replacement_of_an_elastic_worker_gets_its_state_and_gives_its_own(tmp_path):
+    with Processes(scheduler=free_address(), workers=2, servers=1, elastic="on", checkpoint_dir=tmp_path) as job:
+        server = job.start("tillite-server")
+        puller = job.start(*WORKER, "replace", rank=0)
+        assert job.start(*WORKER, "replace", rank=1).finish() == 1
+        server.await_output("the job is elastic and goes on")
+        job.start(*WORKER, "replace", rank=1).succeed()
+        puller.succeed(), server.succeed()
+    assert checkpoints(tmp_path, trainers=slice(1, 2))[-1]["steps"][1] == 6
 
 
 def test_workers_that_wait_give_their_state_and_equal_states_share_a_file(tmp_path):

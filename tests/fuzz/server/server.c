@@ -168,7 +168,7 @@ static void send_request(struct ps_shard *shard, struct peer *peer, struct input
 	uint8_t *end = message.extensions;
 	uint32_t body;
 
-	message.header.op = (uint8_t)draw(input, 1) % 12;
+	message.header.op = (uint8_t)draw(input, 1) % 13;
 	if (message.header.op >= 8)
 		message.header.op += PS_OP_READ - 8;
 	message.header.flags = (uint8_t)draw(input, 1) & ~PS_FLAG_PARTS;

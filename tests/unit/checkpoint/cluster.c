@@ -95,7 +95,8 @@ void cluster_cut(struct cluster *cluster)
 {
 	expect_ok(ps_checkpoint_prepare(scratch, &cluster->number));
 	for (uint32_t shard = 0; shard < cluster->shard_count; shard++)
-		expect_ok(ps_snapshot_cut_after(cluster->stores[shard], cluster->table_count, cluster->number, cluster->parent, &cluster->snapshots[shard]));
+		expect_ok(ps_snapshot_cut_after(cluster->stores[shard], cluster->table_count, cluster->number,
+		                                cluster->parent, &cluster->snapshots[shard]));
 }
 
 int cluster_write(struct cluster *cluster)
@@ -116,8 +117,11 @@ int cluster_write(struct cluster *cluster)
 int cluster_commit(struct cluster *cluster, unsigned keep)
 {
 	struct ps_position positions[] = {{"\0\377here", 6}, {NULL, 0}};
-	struct ps_checkpoint_summary summary = {
-	        .number = cluster->number, .parent = cluster->parent, .step = 10 * cluster->number, .worker_count = 2, .positions = positions};
+	struct ps_checkpoint_summary summary = {.number = cluster->number,
+	                                        .parent = cluster->parent,
+	                                        .step = 10 * cluster->number,
+	                                        .worker_count = 2,
+	                                        .positions = positions};
 
 	return ps_checkpoint_commit(scratch, &summary, cluster->receipts, cluster->shard_count, keep);
 }

@@ -64,7 +64,7 @@ static void churn(struct cluster *cluster, int count, uint64_t *random)
 			fill_random(row, ROW, TIL_PS_FLOAT32, random);
 			if (action < 2)
 				ps_sparse_delete(store, &id, 1);
-			else if (action == 2 ? ps_sparse_pull(store, &id, 1, row)
+			else if (action == 2   ? ps_sparse_pull(store, &id, 1, row)
 			         : action == 3 ? ps_sparse_set(store, &id, 1, row)
 			                       : ps_sparse_update(store, &update, &id, 1, row, false))
 				cr_assert_fail("%s", til_last_error());
@@ -89,7 +89,8 @@ static uint64_t digest_of(const char *dir, uint64_t number)
 
 			expect_ok(til_ps_saved_read(saved, table, i, data, bytes));
 			for (uint64_t row = 0; row < rows; row++)
-				hashes[row] = XXH3_64bits_withSeed(data + row * (bytes / rows), bytes / rows, hashes[row] + table);
+				hashes[row] = XXH3_64bits_withSeed(data + row * (bytes / rows), bytes / rows,
+				                                   hashes[row] + table);
 			free(data);
 		}
 		while (rows--)
@@ -139,7 +140,8 @@ static void *write_shards(void *context)
 
 	for (uint32_t shard = 0; shard < cluster->shard_count; shard++) {
 		free(cluster->receipts[shard]);
-		expect_ok(ps_snapshot_write(cluster->snapshots[shard], scratch, cluster->number, shard, &cluster->receipts[shard]));
+		expect_ok(ps_snapshot_write(cluster->snapshots[shard], scratch, cluster->number, shard,
+		                            &cluster->receipts[shard]));
 	}
 	return NULL;
 }

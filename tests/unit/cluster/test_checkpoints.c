@@ -116,6 +116,57 @@ Test(cuts, a_sync_job_is_saved_at_one_step_with_the_positions_of_that_step)
 	expect_text(rig.servers[1], PS_REPLY, 0, "");
 }
 
+static void attach(int rank, uint64_t step, const char *state)
+{
+	say(rig.workers[rank], (struct ps_message){.type = PS_STATE, .body = state, .bytes = strlen(state) + 1});
+	say(rig.workers[rank], (struct ps_message){.type = PS_STATE_STEP, .number = step, .status = 1});
+}
+
+Test(cuts, async_workers_far_apart_are_not_stopped_and_an_idle_one_is_saved_with_its_earlier_state)
+{
+	run(TIL_PS_ASYNC, 0);
+	attach(0, 0, "zero");
+	attach(1, 0, "one");
+	request(rig.servers[1]);
+	prepare();
+	hold(0, 5000);
+	hold(1, 7);
+	rig_wait(1);
+	for (int rank = 0; rank < 2; rank++) {
+		expect(rig.workers[rank], PS_RELEASE);
+		expect_advance(rank, TIL_NEVER);
+	}
+	attach(0, 5000, "newer");
+	reach(0, 5000, "");
+	/* A state without its step does not count yet. */
+	say(rig.workers[1], (struct ps_message){.type = PS_STATE, .body = "torn", .bytes = 5});
+	expect_nothing(rig.servers[0]);
+	rig_wait(6 * SECOND);
+	cut(0);
+	cut(1);
+	const struct ps_disk_job *job = write_all();
+
+	cr_expect_str_eq(job->summary.states[0]->data, "newer");
+	cr_expect_str_eq(job->summary.states[1]->data, "one");
+}
+
+Test(cuts, a_checkpoint_builds_on_the_one_before_unless_that_failed_after_its_cut)
+{
+	struct ps_scheduler_config config = config_for(2, 2);
+
+	strcpy(config.checkpoints.dir, "/saved");
+	config.checkpoints.incremental = true;
+	rig_run(&config);
+	open_table(dense_spec("weights", 100, TIL_PS_SYNC));
+	for (int attempt = 0; attempt < 3; attempt++) {
+		request(rig.servers[1]);
+		go_as_far_as_writing();
+		cr_expect_eq(write_all()->summary.parent, attempt == 1 ? 3 : 0);
+		finish_disk(attempt == 1 ? -ENOSPC : 0, "");
+		expect(rig.servers[1], PS_REPLY);
+	}
+}
+
 Test(cuts, an_async_job_stops_at_no_step_and_a_dead_worker_does_not_hold_it_up)
 {
 	run(TIL_PS_ASYNC, 0);
