@@ -5,6 +5,9 @@
 
 enum {
 	POLL_BATCH = 16,
+	/* ConnectX cards give a datagram's IP version in place of its service level. UCX needs that to read the GRH. */
+	SL_IPV6 = 1,
+	SL_IPV4 = 2,
 	/* After so many empty polls in a row, about 50 us, the peer may be waiting for this very core. */
 	POLLS_BEFORE_YIELD = 1024,
 	/* See await_answer(). More turns waste less time on a slow peer; a longer wait catches more answers. */
@@ -208,6 +211,8 @@ static void convert(const struct til_wc *from, struct ibv_wc *to)
 	        .src_qp = from->src_qp,
 	        .wc_flags = from->flags,
 	};
+	if (from->flags & TIL_WC_GRH)
+		to->sl = til_address_is_ipv4(&til_ibv_interface()->address) ? SL_IPV4 : SL_IPV6;
 }
 
 static int take(struct cq *cq, int count, struct ibv_wc *wcs)

@@ -58,9 +58,10 @@ int til_ud_post(struct til_qp *qp, const struct til_send_wr *wr, uint32_t length
 	};
 
 	til_sges_gather(wr->sges, 0, payload, length);
-	if (by_gid ? til_sharing_send_datagram(qp->stack, &datagram, payload, BACKLOG_BYTES)
-	           : til_datagram_send(qp->stack, &datagram, payload, BACKLOG_BYTES) &&
-	                     !(wr->flags & TIL_SEND_MAY_DROP))
+	int refused = by_gid ? til_sharing_send_datagram(qp->stack, &datagram, payload, BACKLOG_BYTES)
+	                     : til_datagram_send(qp->stack, &datagram, payload, BACKLOG_BYTES);
+
+	if (refused && !(wr->flags & TIL_SEND_MAY_DROP))
 		return -EAGAIN;
 	til_counter_add(&qp->counters.tx_packets, 1);
 	til_counter_add(&qp->counters.tx_bytes, length);
