@@ -7,6 +7,7 @@
 #define SERVERS "tillite zeromq tcp link"
 #define COLLECTIVES "tillite gloo mpi mpi-shm"
 #define NETWORK(mtu) .veth_mtu = (mtu), .unprivileged = true
+#define PROGRAMS .round_ms = 200, .rounds = 5, .own_job = true, .any_distance = true
 
 /* The machine's speed drifts from second to second, so many short rounds give steadier ratios than a few long ones. */
 const struct bench_case bench_cases[] = {
@@ -64,6 +65,12 @@ const struct bench_case bench_cases[] = {
         {"network", "ddp", &python_workload, "tillite gloo", .round_ms = 300, .rounds = 9, .workers = 2,
          .no_server = true, NETWORK(1500)},
 
+        {"verbs", "ib_send_lat", &send_lat_workload, "tillite native tcp", PROGRAMS},
+        {"verbs", "ib_write_lat", &write_lat_workload, "tillite native tcp-blocking", PROGRAMS},
+        {"verbs", "ib_write_bw", &write_bw_workload, "tillite native", 64 * KiB, PROGRAMS},
+        {"verbs", "ucx-tag_lat", &tag_lat_workload, "tillite tcp", PROGRAMS},
+        {"verbs", "ucx-tag_bw", &tag_bw_workload, "tillite tcp", MiB, PROGRAMS},
+
         {"veth", "64B", &round_trip_workload, "tillite tcp", .round_ms = 150, .rounds = 7, .trials = 3,
          .veth_mtu = 4200},
         {"veth", "4MiB", &push_workload, "tillite tcp", 4 * MiB, .round_ms = 150, .rounds = 7, .trials = 3,
@@ -87,9 +94,12 @@ const unsigned bench_case_count = COUNT_OF(bench_cases);
 
 const struct system *system_named(const struct bench_case *bench_case, const char *name)
 {
+	/* These run whole programs, so their workloads need only the name. */
+	static const struct system native_system = {"native"}, blocking_tcp_system = {"tcp-blocking"};
 	static const struct system *const systems[] = {
-	        &tillite_system,     &python_system, &ps_lite_system, &zeromq_system, &tcp_system,     &link_system,
-	        &packed_link_system, &jitter_system, &gloo_system,    &mpi_system,    &mpi_shm_system, &fused_system,
+	        &native_system, &blocking_tcp_system, &tillite_system, &python_system,      &ps_lite_system,
+	        &zeromq_system, &tcp_system,          &link_system,    &packed_link_system, &jitter_system,
+	        &gloo_system,   &mpi_system,          &mpi_shm_system, &fused_system,
 	};
 
 	if (bench_case->veth_mtu && !strcmp(name, udp_link_system.name))

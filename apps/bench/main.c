@@ -30,6 +30,7 @@ static const struct suite {
         {"recommender", "embedding tables over a veth pair: training a DLRM, and serving rows"},
         {"interfaces", "the round trip from C, ps/ps.h and Python"},
         {"network", "the udp profile and its peers over one veth pair, with no privilege"},
+        {"verbs", "perftest and UCX under `tillite verbs`, within one host"},
         {"veth", "the kernel profile and TCP over one veth pair"},
         {"cost", "cycles per request, packet and byte"},
         {"scaling", "more workers, queue pairs and shards", bench_scaling},

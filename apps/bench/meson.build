@@ -21,7 +21,7 @@ bench_sources = files(
   'systems/gloo.c', 'systems/gloo_pair.cc', 'systems/jitter.c', 'systems/link.c', 'systems/mpi.c', 'systems/peer.c',
   'systems/tcp.c', 'systems/tillite.c', 'systems/udp_link.c', 'systems/zeromq.c',
   'workloads/allreduce.c', 'workloads/dense.c', 'workloads/footprint.c', 'workloads/models.c', 'workloads/programs.c',
-  'workloads/small.c', 'workloads/sparse.c', 'workloads/tails.c',
+  'workloads/small.c', 'workloads/sparse.c', 'workloads/verbs.c', 'workloads/tails.c',
 )
 
 programs += {'tillite-bench': {

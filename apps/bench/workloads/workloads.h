@@ -13,6 +13,8 @@ extern const struct workload latency_workload, round_trip_workload, rate_workloa
 extern const struct workload push_workload, resnet50_workload, vgg16_workload, byte_cost_workload, mixed_workload;
 extern const struct workload sparse_workload, growth_workload, resumed_workload, endurance_workload, allreduce_workload;
 extern const struct workload start_workload, idle_workload, python_workload, ps_lite_workload;
+extern const struct workload send_lat_workload, write_lat_workload, write_bw_workload, tag_lat_workload,
+        tag_bw_workload;
 
 /* An async float32 table that sums. */
 struct til_ps_table_options summing_table(uint64_t length);
