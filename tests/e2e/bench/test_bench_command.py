@@ -50,6 +50,9 @@ def bench(*arguments, status=0, **variables):
     ("network", "4MiB@1500", "tillite tcp link", "Gbit/s"),
     ("network", "allreduce-64KiB", "tillite gloo", "p50"),
     pytest.param("recommender", "26-tables", "tillite gloo fused", "samples/s", marks=pytest.mark.slow),
+    ("verbs", "ib_write_bw", "tillite native", "Gbit/s"),
+    pytest.param("verbs", "ib_send_lat", "tillite native tcp", "p50", marks=pytest.mark.slow),
+    pytest.param("verbs", "ucx-tag_bw", "tillite tcp", "Gbit/s", marks=pytest.mark.slow),
     ("scaling", "256-queue-pairs", "tillite", "cycles/request"),
     ("footprint", "start", "tillite", "seconds"),
 ])
