@@ -65,6 +65,9 @@ def contents(build: Path, stage: Path) -> Iterator[tuple[str, Path]]:
             yield f"tillite/native/{options['libdir']}/{file.name}", file
     for file in (prefix / options["libdir"]).glob("tillite/*.so"):
         yield f"tillite/native/{options['libdir']}/tillite/{file.name}", file
+    for file in sorted((prefix / options["libdir"]).glob("tillite/ibverbs/*")):
+        if not file.is_symlink():
+            yield f"tillite/native/{options['libdir']}/tillite/ibverbs/{file.name}", file
     for program in PROGRAMS:
         yield f"tillite/native/bin/{program}", prefix / options["bindir"] / program
 
