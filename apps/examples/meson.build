@@ -1,4 +1,4 @@
-compiled_examples = ['handlers.c', 'ps_lite_sum.cc', 'push_pull.c']
+compiled_examples = ['handlers.c', 'ps_lite_sum.cc', 'push_pull.c', 'rdma_write.c']
 foreach source : compiled_examples
   executable(source.split('.')[0], source, dependencies: tillite_ps_dep, build_by_default: get_option('tests'))
 endforeach

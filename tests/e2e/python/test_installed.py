@@ -40,6 +40,7 @@ def follow_example(prefix, folder, name):
 
 @pytest.mark.parametrize("name, lines", [
     ("push_pull.c", ["weight 0.500, loss 0.125"]),
+    ("rdma_write.c", ['success: the target holds "hello"']),
     ("handlers.c", ["ticket 1 of 2", "ticket 2 of 2"]),
     ("ps_lite_sum.cc", ["sums [2]: 3 3"]),
     ("tables.py", ["weight 0.500, sevens 4, highest rank 1"]),
