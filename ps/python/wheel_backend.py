@@ -22,7 +22,13 @@ from typing import Iterator, Optional
 
 ROOT = Path(__file__).resolve().parents[2]
 PROGRAMS = ("tillite", "tillite-server")
-ENTRY_POINTS = "[console_scripts]\ntillite = tillite._programs:tillite\ntillite-server = tillite._programs:server\n"
+ENTRY_POINTS = """[console_scripts]
+tillite = tillite._programs:tillite
+tillite-server = tillite._programs:server
+
+[torch.distributed.backends]
+tillite = tillite._torch_backend:register
+"""
 
 
 def version() -> str:

@@ -50,9 +50,25 @@ class Job:
     Keywords are settings, such as `checkpoint_dir="saved"`, and win over TILLITE_* variables. Any thread may use
     the job. Leaving its `with` block, or the program, closes it. Leaving by an error fails the whole job or, if
     that is elastic, this worker alone.
+
+    If init_process_group("tillite") has already joined the job, Job() returns that one.
     """
 
+    _is_shared = False
+
+    def __new__(cls, **settings: Setting) -> Job:
+        shared = [job for job in open_jobs() if job._is_shared and isinstance(job, cls)]
+        if not shared or "scheduler" in settings:
+            return super().__new__(cls)
+        for name, value in settings.items():
+            if os.environ.get(variable := f"TILLITE_{name.upper()}") != _setting_text(value):
+                raise InvalidArgument(f'Job({name}=...) comes too late, as init_process_group("tillite") has joined '
+                                      f"the job; make the Job before that call, or set {variable}")
+        return shared[-1]
+
     def __init__(self, **settings: Setting) -> None:
+        if self._is_shared:
+            return
         self._native = _open(settings)
         self._registered: dict[tuple[int, int], Array] = {}
         _open_jobs[self] = os.getpid()

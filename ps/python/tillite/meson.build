@@ -21,7 +21,8 @@ shared_module('_core',
 
 # Copied beside the extension, so that PYTHONPATH=BUILD/ps/python works without installing.
 foreach file : ['__init__.py', '_core.pyi', '_lasting.py', '_memory.py', '_programs.py', '_torch_backward.py',
-                '_torch_collection.py', '_torch_jagged.py', '_torch_prefetch.py',
+                '_torch_collection.py', '_torch_jagged.py', '_torch_prefetch.py', '_torch_backend.py',
+                '_torch_jobs.py', '_torch_staging.py', '_torch_threads.py', '_torch_work.py',
                 '_torch_modules.py', '_torch_optimizer.py', 'checkpoint.py', 'errors.py', 'job.py', 'options.py',
                 '_attached.py', '_state.py', 'group.py', 'py.typed', 'reader.py', 'request.py', 'table.py', 'torch.py']
   custom_target(input: file, output: file, command: ['cp', '@INPUT@', '@OUTPUT@'],

@@ -1,33 +1,33 @@
-"""PyTorch on tillite: a DistributedDataParallel hook, embeddings that live on the servers, and checkpoints.
+"""PyTorch on tillite: a torch.distributed backend, a DDP hook, embeddings that live on the servers, and checkpoints.
 
 There is no `from __future__ import annotations` here, as DDP compares the hook's annotations with real classes.
 """
 import os
-import secrets
-import socket
 import warnings
-import weakref
 from typing import Any, Collection, Optional, Union
 
 import torch
 import torch.distributed as dist
 
-from . import checkpoint
+from . import _torch_staging, checkpoint
 from ._lasting import LastingBuffers
+from ._torch_backend import ProcessGroup, register
 from ._torch_backward import BackwardStepper, after_backward, collectors_of, follow_no_sync
 from ._torch_collection import EmbeddingBagCollection, EmbeddingBagConfig, PoolingType
 from ._torch_jagged import KeyedJaggedTensor, KeyedTensor
+from ._torch_jobs import job_of
 from ._torch_modules import Embedding, EmbeddingBag, ServerRows, server_modules
 from ._torch_optimizer import ServerOptimizer
-from .job import Job, open_jobs
+from ._torch_staging import Stager
+from .group import Group
+from .job import Job
 from .request import Request
 
 __all__ = ["Embedding", "EmbeddingBag", "EmbeddingBagCollection", "EmbeddingBagConfig", "HookState",
            "KeyedJaggedTensor", "KeyedTensor", "PoolingType", "ServerOptimizer", "allreduce_hook", "load_state_dict",
            "register_hook"]
 
-# The global ranks of the process group for which register_hook() opened a job.
-_members_of_jobs: weakref.WeakKeyDictionary[Job, list[int]] = weakref.WeakKeyDictionary()
+register()
 
 
 class HookState:
@@ -42,6 +42,19 @@ class HookState:
         self.may_skip_buckets = True
         self.last_index: Optional[int] = None
         self.embeddings: list[ServerRows] = []
+        self._staging: Optional[tuple[Group, Stager]] = None
+        if isinstance(process_group, ProcessGroup) and process_group.job is job:
+            self._staging = process_group.group, process_group.stager
+
+    def start_mean(self, gradients: torch.Tensor) -> Request:
+        if self._staging is None:
+            if not _torch_staging.is_staged(gradients):
+                return self.job.start_allreduce(gradients, "mean", compress=self.compress)
+            # Staged pieces start late, so they cannot keep their place among the job's own collectives.
+            self._staging = Group(self.job, name="DDP hook"), Stager()
+        group, stager = self._staging
+        return stager.start(lambda values, _: group.start_allreduce(values, "mean", compress=self.compress), gradients,
+                            gradients, gradients.numel())
 
     def finish(self) -> None:
         running, self.running = self.running, []
@@ -63,12 +76,13 @@ def allreduce_hook(state: HookState, bucket: dist.GradBucket) -> torch.futures.F
     state.last_index = bucket.index()
     if gradients.is_sparse:
         # Not in place: its values may be the very tensor that other layers' gradients are still to be made from.
-        summing = dist.all_reduce(gradients / state.job.worker_count, group=state.process_group, async_op=True)
+        share = gradients / dist.get_world_size(state.process_group)
+        summing = dist.all_reduce(share, group=state.process_group, async_op=True)
         future = summing.get_future().then(lambda summed: summed.value()[0])
     else:
         future = torch.futures.Future(devices=[gradients.device] if gradients.is_cuda else None)
         state.buckets.use(gradients)
-        state.running.append((state.job.start_allreduce(gradients, "mean", compress=state.compress), future))
+        state.running.append((state.start_mean(gradients), future))
     if bucket.is_last():
         state.finish()
     elif state.may_skip_buckets:
@@ -83,41 +97,16 @@ def allreduce_hook(state: HookState, bucket: dist.GradBucket) -> torch.futures.F
     return future
 
 
-def _launcher_knows_of(ranks: int) -> bool:
-    sizes = [os.environ.get(name) for name in ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_NTASKS")]
-    if "RANK" in os.environ:
-        sizes = [os.environ.get("WORLD_SIZE")]
-    return "TILLITE_WORKERS" in os.environ or str(ranks) in sizes
-
-
 def _job_of(group: Any) -> Job:
-    """The open job that has the group's workers, or else a new one."""
-    members = sorted(dist.get_process_group_ranks(group))
-    for job in open_jobs():
-        if job.worker_count == len(members) and _members_of_jobs.get(job, members) == members:
-            return job
-    if not _launcher_knows_of(len(members)):
-        job = _meet_through(group)
-    elif "TILLITE_WORKERS" in os.environ and open_jobs():
-        # The launcher's job cannot be joined twice. The caller reports that its size is wrong.
-        return open_jobs()[0]
-    else:
-        job = Job()
-    _members_of_jobs[job] = members
-    return job
+    if isinstance(group, ProcessGroup):
+        return group.job
 
+    def gather(own: Any) -> list[Any]:
+        values = [None] * dist.get_world_size(group)
+        dist.all_gather_object(values, own, group)
+        return values
 
-def _meet_through(group: Any) -> Job:
-    """For ranks that no launcher describes, as under torch.multiprocessing.spawn."""
-    ranks = dist.get_world_size(group)
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        offers: list[Any] = [None] * ranks
-        dist.all_gather_object(offers, (socket.gethostname(), probe.getsockname()[1], secrets.token_hex()), group)
-    host, port, token = offers[0]
-    scheduler = f"{'127.0.0.1' if all(offer[0] == host for offer in offers) else host}:{port}"
-    return Job(scheduler=os.environ.get("TILLITE_SCHEDULER", scheduler), token=token, workers=ranks, servers=0,
-               rank=dist.get_rank(group))
+    return job_of(dist.get_process_group_ranks(group), dist.get_rank(group), gather)
 
 
 def register_hook(model: torch.nn.parallel.DistributedDataParallel, job: Optional[Job] = None, *,
@@ -128,12 +117,15 @@ def register_hook(model: torch.nn.parallel.DistributedDataParallel, job: Optiona
     """
     job = job or _job_of(model.process_group)
     ranks = dist.get_world_size(model.process_group)
-    if ranks != job.worker_count:
+    embeddings = [module for module in server_modules(model) if module._job is job]
+    # A group of the tillite backend can average among its own ranks, but a table's step needs every worker.
+    is_group_of_job = isinstance(model.process_group, ProcessGroup) and model.process_group.job is job
+    if ranks != job.worker_count and (embeddings or not is_group_of_job):
         raise ValueError(f"the model's process group has {ranks} ranks, but the job has {job.worker_count} workers")
     state = HookState(job, model.process_group, compress=compress)
     state.may_skip_buckets = getattr(model, "skip_all_reduce_unused_params", False)
     model.register_comm_hook(state, allreduce_hook)
-    state.embeddings = [module for module in server_modules(model) if module._job is job]
+    state.embeddings = embeddings
     for module in state.embeddings:
         module._is_hooked = True
     if stepping := [module for module in state.embeddings if module._steps_in_backward]:

@@ -65,8 +65,10 @@ def install_and_run(root, folder, how):
         {how}
         tillite run -w 2 -s 1 -- python3 tables.py
         python3 -c 'import tillite; print("from", tillite.__file__)'
+        cat venv/lib/*/site-packages/tillite-*/entry_points.txt
     """, folder, timeout=900, PIP_NO_INDEX=1, PIP_NO_CACHE_DIR=1, PYTHONDONTWRITEBYTECODE=1, ROOT=root)
     assert "weight 0.500" in output and f"from {folder}/venv/" in output
+    assert "[torch.distributed.backends]\ntillite = tillite._torch_backend:register" in output
 
 
 def test_pip_installs_the_wheel_of_this_build(root, build, tmp_path):

@@ -1,9 +1,6 @@
 """tillite.torch, and the two PyTorch examples."""
-import os
 import pathlib
 import re
-import shutil
-import subprocess
 import sys
 
 import pytest
@@ -59,19 +56,6 @@ def check_collection(folder, **options):
 
 def test_a_collection_trains_as_plain_bags_do_with_and_without_prefetching(tmp_path):
     check_collection(tmp_path)
-
-
-@pytest.fixture(scope="module")
-def pytorch_2(tmp_path_factory):
-    """A Python with conda-forge's PyTorch 2, of the version that the extension was built for."""
-    if given := os.environ.get("TEST_PYTORCH_2_PYTHON"):
-        return given
-    if not shutil.which("micromamba"):
-        pytest.skip("SKIPPED: PyTorch 2 needs micromamba, or a Python that has it in TEST_PYTORCH_2_PYTHON")
-    prefix = tmp_path_factory.mktemp("pytorch") / "env"
-    subprocess.run(["micromamba", "create", "-y", "-q", "-p", prefix, "-c", "conda-forge", "--override-channels",
-                    "python={}.{}".format(*sys.version_info), "pytorch-cpu>=2.8", "numpy"], check=True, timeout=1800)
-    return prefix / "bin/python"
 
 
 @pytest.mark.slow

@@ -1,0 +1,55 @@
+"""Finding or opening the job that has the ranks of a torch.distributed process group."""
+from __future__ import annotations
+
+import os
+import secrets
+import socket
+import weakref
+from typing import Any, Callable, Optional, Sequence
+
+from .job import Job, open_jobs
+
+Gather = Callable[[Any], list[Any]]
+"""Called by every member of the group with a JSON value. Returns all of them, in rank order."""
+
+# The global ranks of the process group for which a job was first used.
+_members_of_jobs: weakref.WeakKeyDictionary[Job, list[int]] = weakref.WeakKeyDictionary()
+
+
+def _launcher_knows_of(ranks: int) -> bool:
+    sizes = [os.environ.get(name) for name in ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_NTASKS")]
+    if "RANK" in os.environ:
+        sizes = [os.environ.get("WORLD_SIZE")]
+    return "TILLITE_WORKERS" in os.environ or str(ranks) in sizes
+
+
+def job_of(members: Sequence[int], rank: int, gather: Gather, first_host: Optional[str] = None) -> Job:
+    """The open job of the global ranks `members`, or else a new one. `first_host` is where the first of them is."""
+    members = sorted(members)
+    for job in open_jobs():
+        if job.worker_count == len(members) and _members_of_jobs.get(job, members) == members:
+            return job
+    if not _launcher_knows_of(len(members)):
+        job = _meet(len(members), rank, gather, first_host)
+    elif "TILLITE_WORKERS" in os.environ and open_jobs():
+        # The launcher's job cannot be joined twice. The caller reports it if its size is wrong.
+        return open_jobs()[0]
+    else:
+        job = Job()
+    _members_of_jobs[job] = members
+    return job
+
+
+def _meet(ranks: int, rank: int, gather: Gather, first_host: Optional[str]) -> Job:
+    """For ranks that no launcher describes, as under torch.multiprocessing.spawn."""
+    if "TILLITE_SCHEDULER" in os.environ and int(os.environ.get("TILLITE_SERVERS") or 0) and not open_jobs():
+        return Job(workers=ranks, rank=rank)
+    network = os.stat("/proc/self/ns/net").st_ino
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        offers = gather([socket.gethostname(), network, probe.getsockname()[1], secrets.token_hex()])
+    host, _, port, token = offers[0]
+    host = "127.0.0.1" if all(offer[:2] == offers[0][:2] for offer in offers) else first_host or host
+    scheduler = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    return Job(scheduler=os.environ.get("TILLITE_SCHEDULER", scheduler), token=token, workers=ranks, servers=0,
+               rank=rank)
