@@ -6,6 +6,8 @@
 
 #define SERVERS "tillite zeromq tcp link"
 #define COLLECTIVES "tillite gloo mpi mpi-shm"
+#define TORCH_COLLECTIVE                                                                                               \
+	&python_workload, "tillite gloo", 4 * MiB, .round_ms = 40, .rounds = 11, .workers = 2, .no_server = true
 #define NETWORK(mtu) .veth_mtu = (mtu), .unprivileged = true
 #define PROGRAMS .round_ms = 200, .rounds = 5, .own_job = true, .any_distance = true
 
@@ -41,6 +43,15 @@ const struct bench_case bench_cases[] = {
          .workers = 2, .no_server = true},
         {"allreduce", "64MiB", &allreduce_workload, COLLECTIVES, 64 * MiB, .round_ms = 100, .rounds = 7, .trials = 3,
          .workers = 2, .no_server = true},
+
+        {"collectives", "reduce-scatter", TORCH_COLLECTIVE},
+        {"collectives", "allgather", TORCH_COLLECTIVE},
+        {"collectives", "alltoall", TORCH_COLLECTIVE},
+        {"collectives", "broadcast", TORCH_COLLECTIVE},
+        {"collectives", "reduce-scatter@1500", TORCH_COLLECTIVE, NETWORK(1500)},
+        {"collectives", "allgather@1500", TORCH_COLLECTIVE, NETWORK(1500)},
+        {"collectives", "alltoall@1500", TORCH_COLLECTIVE, NETWORK(1500)},
+        {"collectives", "broadcast@1500", TORCH_COLLECTIVE, NETWORK(1500)},
 
         {"train", "ddp", &python_workload, "tillite gloo", .round_ms = 600, .rounds = 9, .workers = 2,
          .no_server = true},

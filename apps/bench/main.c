@@ -26,6 +26,7 @@ static const struct suite {
         {"sparse", "embedding steps; memory, growth and checkpoints of 10 million rows"},
         {"mixed", "urgent requests beside a saturating dense stream"},
         {"allreduce", "two workers and no server"},
+        {"collectives", "other collectives of 4 MiB, through torch.distributed"},
         {"train", "PyTorch's DistributedDataParallel"},
         {"recommender", "embedding tables over a veth pair: training a DLRM, and serving rows"},
         {"interfaces", "the round trip from C, ps/ps.h and Python"},

@@ -17,6 +17,7 @@ sys.dont_write_bytecode = True
 
 import tillite  # noqa: E402
 
+CASE = os.environ["BENCH_CASE"]
 FOLDER = os.environ["BENCH_FOLDER"]
 RANK = int(os.environ["BENCH_RANK"])
 SYSTEM = os.environ["BENCH_SYSTEM"]
@@ -58,18 +59,8 @@ def connect_gloo() -> None:
             copy.setsockopt(socket.IPPROTO_TCP, TCP_CONGESTION, b"reno")
 
 
-def allreduce() -> Round:
-    """The method of workloads/allreduce.c, on a PyTorch tensor, so that both systems pay for a call from Python."""
-    import torch
-    import torch.distributed as dist
-
-    torch.set_num_threads(1)
-    if SYSTEM == "gloo":
-        connect_gloo()
-    sum_in_place: Callable[[torch.Tensor], object] = dist.all_reduce if SYSTEM == "gloo" else tillite.Job().allreduce
-    tensor = torch.zeros(int(os.environ["BENCH_SIZE"]) // 4)
-    values = tensor.numpy()
-    pattern = (np.arange(len(values)) % 65521).astype(np.float32)
+def in_lockstep(fill: Callable[[int], object], call: Callable[[], object], is_right: Callable[[int], bool]) -> Round:
+    """The method of workloads/allreduce.c: both workers make each call at once, and fill and check it untimed."""
     with open(f"{FOLDER}/barrier", "a+b") as file:
         file.truncate(mmap.PAGESIZE)
         # How often each worker has come to the barrier, and then the step at which the round ends.
@@ -88,22 +79,71 @@ def allreduce() -> Round:
         wrong = 0
         for step in steps:
             scale = 1 + step % 64  # A result left from the step before is wrong, and every sum is exact.
-            np.multiply(pattern, scale + RANK, out=values)
+            fill(scale)
             if RANK == 0 and len(times) >= 2 and time.perf_counter_ns() >= end:
                 shared[2] = step
             barrier_wait(False)
             began = time.perf_counter_ns()
-            sum_in_place(tensor)
+            call()
             times.append(time.perf_counter_ns() - began)
             barrier_wait(True)
-            values[:] /= 2 * scale + 1
-            wrong += not np.array_equal(values, pattern)
+            wrong += not is_right(scale)
             if shared[2] == step:
                 break
         # The harness adds the workers' figures, which gives their mean.
         return "p50", "us", statistics.median(times) / 2e3, wrong
 
     return measure
+
+
+def make_pattern() -> np.ndarray:
+    return (np.arange(int(os.environ["BENCH_SIZE"]) // 4) % 65521).astype(np.float32)
+
+
+def allreduce() -> Round:
+    """On a PyTorch tensor, so that both systems pay for a call from Python."""
+    import torch
+    import torch.distributed as dist
+
+    torch.set_num_threads(1)
+    if SYSTEM == "gloo":
+        connect_gloo()
+    sum_in_place: Callable[[torch.Tensor], object] = dist.all_reduce if SYSTEM == "gloo" else tillite.Job().allreduce
+    pattern = make_pattern()
+    tensor = torch.zeros(len(pattern))
+    values = tensor.numpy()
+    return in_lockstep(lambda scale: np.multiply(pattern, scale + RANK, out=values), lambda: sum_in_place(tensor),
+                       lambda scale: np.array_equal(np.divide(values, 2 * scale + 1, out=values), pattern))
+
+
+def collective() -> Round:
+    """The same torch.distributed call on both backends. The case's size is that of its larger tensor."""
+    import torch
+    import torch.distributed as dist
+
+    import tillite.torch  # noqa: F401
+
+    torch.set_num_threads(1)
+    if SYSTEM == "gloo":
+        connect_gloo()
+    else:
+        dist.init_process_group("tillite", init_method=f"file://{FOLDER}/store", rank=RANK, world_size=2)
+    pattern = make_pattern().reshape(2, -1)
+    values, out = torch.zeros(pattern.shape), torch.zeros(pattern.shape)
+    own_values, own_out, parts = values[RANK], out[RANK], list(out)
+    ranks = np.arange(2, dtype=np.float32)[:, None]
+    # Each call, where its result is, and what that must be. Gloo has no reduce-scatter, so it sums the whole tensor.
+    calls: dict[str, tuple[Callable[[], object], torch.Tensor, Callable[[int], np.ndarray]]] = {
+        "reduce-scatter": (lambda: dist.all_reduce(values) if SYSTEM == "gloo"
+                           else dist.reduce_scatter_tensor(own_out, values.view(-1)),
+                           own_values if SYSTEM == "gloo" else own_out, lambda scale: pattern[RANK] * (2 * scale + 1)),
+        "allgather": (lambda: dist.all_gather(parts, own_values), out, lambda scale: pattern * (scale + ranks)),
+        "alltoall": (lambda: dist.all_to_all_single(out, values), out, lambda scale: pattern[RANK] * (scale + ranks)),
+        "broadcast": (lambda: dist.broadcast(values, 0), values, lambda scale: pattern * scale),
+    }
+    call, result, expected = calls[CASE.partition("@")[0]]
+    return in_lockstep(lambda scale: np.multiply(pattern, scale + RANK, out=values.numpy()), call,
+                       lambda scale: np.array_equal(result.numpy(), expected(scale)))
 
 
 def data_parallel() -> Round:
@@ -177,7 +217,7 @@ def many_tables() -> Round:
 
 def main() -> None:
     workloads = {"64B": round_trip, "allreduce": allreduce, "ddp": data_parallel, "26": many_tables}
-    measure = workloads[os.environ["BENCH_CASE"].partition("-")[0]]()
+    measure = collective() if os.environ["BENCH_SUITE"] == "collectives" else workloads[CASE.partition("-")[0]]()
     with socket.socket(socket.AF_UNIX) as control:
         control.connect(f"{FOLDER}/control")
         control.sendall(b"ready\n")

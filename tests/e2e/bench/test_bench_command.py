@@ -49,6 +49,8 @@ def bench(*arguments, status=0, **variables):
     ("network", "64B", "tillite zeromq tcp", "p50"),
     ("network", "4MiB@1500", "tillite tcp link", "Gbit/s"),
     ("network", "allreduce-64KiB", "tillite gloo", "p50"),
+    *(pytest.param("collectives", case, "tillite gloo", "p50", marks=pytest.mark.slow)
+      for case in ("reduce-scatter", "allgather", "alltoall", "broadcast")),
     pytest.param("recommender", "26-tables", "tillite gloo fused", "samples/s", marks=pytest.mark.slow),
     ("verbs", "ib_write_bw", "tillite native", "Gbit/s"),
     pytest.param("verbs", "ib_send_lat", "tillite native tcp", "p50", marks=pytest.mark.slow),
