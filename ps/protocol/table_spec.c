@@ -12,7 +12,8 @@
 #define KNOWN_FLAGS                                                                                                    \
 	(TIL_PS_AVERAGE | TIL_PS_DETERMINISTIC | TIL_PS_CHECK_FINITE | TIL_PS_EVICT | TIL_PS_CONTINUE_WITHOUT_LEAVERS)
 
-#define COUNTERS_SUFFIX " (admission counters)"
+/* No program can give a table a name with a tab in it, so none collides with these. */
+#define COUNTERS_SUFFIX "\t(admission counters)"
 
 struct til_ps_optimizer til_ps_optimizer_defaults(enum til_ps_rule rule, double learning_rate)
 {
@@ -61,13 +62,14 @@ static int character_length(const unsigned char *text)
 	return code >= least[length] && code <= 0x10ffff && (code < 0xd800 || code > 0xdfff) ? length : 0;
 }
 
-static int check_name(const char *name)
+/* The last @unchecked_bytes may be any characters. */
+static int check_name(const char *name, size_t unchecked_bytes)
 {
 	size_t bytes = name ? strnlen(name, TIL_PS_NAME_MAX) : 0;
 
 	if (bytes == 0 || bytes == TIL_PS_NAME_MAX)
 		return til_fail(-EINVAL, "a table needs a name of 1 to %d bytes", TIL_PS_NAME_MAX - 1);
-	for (size_t at = 0; at < bytes;) {
+	for (size_t at = 0; at < bytes - unchecked_bytes;) {
 		int length = character_length((const unsigned char *)name + at);
 
 		if (!length)
@@ -160,9 +162,9 @@ struct ps_table_spec ps_spec_of_counters(const struct ps_table_spec *spec)
 
 bool ps_spec_is_counters(const struct ps_table_spec *spec)
 {
-	size_t bytes = strlen(spec->name), suffix_bytes = strlen(COUNTERS_SUFFIX);
+	size_t bytes = strnlen(spec->name, TIL_PS_NAME_MAX), suffix_bytes = strlen(COUNTERS_SUFFIX);
 
-	return bytes > suffix_bytes && !strcmp(spec->name + bytes - suffix_bytes, COUNTERS_SUFFIX);
+	return bytes > suffix_bytes && !memcmp(spec->name + bytes - suffix_bytes, COUNTERS_SUFFIX, suffix_bytes);
 }
 
 static const char *integer_fault(const struct til_ps_table_options *options)
@@ -212,7 +214,7 @@ int ps_spec_check_learning_rate(const struct ps_table_spec *spec, double learnin
 
 int ps_spec_check(const struct ps_table_spec *spec)
 {
-	if (check_name(spec->name))
+	if (check_name(spec->name, ps_spec_is_counters(spec) ? strlen(COUNTERS_SUFFIX) : 0))
 		return -EINVAL;
 	for (const struct ps_spec_field *field = ps_spec_fields; field->name; field++)
 		if (check_field(spec, field))
@@ -235,14 +237,11 @@ int ps_spec_from_options(const struct til_ps_table_options *options, struct ps_t
 {
 	memset(spec, 0, sizeof(*spec));
 	if (til_options_copy(&spec->options, sizeof(spec->options), options, "til_ps_table_options") ||
-	    check_name(spec->options.name))
+	    check_name(spec->options.name, 0))
 		return -EINVAL;
 	memcpy(spec->name, spec->options.name, strlen(spec->options.name));
 	spec->options.name = NULL;
 	spec->options.size = sizeof(spec->options);
-	if (ps_spec_is_counters(spec))
-		return til_fail(-EINVAL, "table \"%s\": names that end in this way are reserved; choose another",
-		                spec->name);
 	return ps_spec_check(spec);
 }
 

@@ -50,7 +50,7 @@ bool ps_spec_is_counters(const struct ps_table_spec *spec);
 
 /* Fails with -EINVAL on options that make no table. */
 int ps_spec_from_options(const struct til_ps_table_options *options, struct ps_table_spec *spec);
-/* The same checks, for a spec that came from the network or a file. */
+/* The same checks, for a spec that came from the network or a file. It also accepts a table of counters. */
 int ps_spec_check(const struct ps_table_spec *spec);
 /* Fails with -EINVAL on a rate that the table's rule cannot use. */
 int ps_spec_check_learning_rate(const struct ps_table_spec *spec, double learning_rate);

@@ -197,7 +197,7 @@ bool ps_registry_open(struct ps_scheduler *scheduler, struct ps_control_peer *pe
 	struct ps_registered_table *table = NULL;
 	struct ps_table_spec spec;
 
-	if (!ps_code_spec(&codec, &spec))
+	if (!ps_code_spec(&codec, &spec) || ps_spec_is_counters(&spec))
 		return false;
 	int status = scheduler->phase == PS_JOB_RUNNING ? ps_spec_check(&spec) : til_fail(-EPIPE, "the job has ended");
 

@@ -9,6 +9,7 @@ from numpy.testing import assert_array_equal
 import tillite
 
 raises = unittest.TestCase().assertRaisesRegex
+LIKE_COUNTERS = "trained (admission counters)"
 
 
 def ones(ids, length=2):
@@ -84,8 +85,8 @@ def bad_options_are_refused(job):
         tillite.DenseTable(job, "refused", 2, expire_after=1)
     with raises(ValueError, "at most 106 bytes"):
         tillite.SparseTable(job, "x" * 107, 2, admit_after=2)
-    with raises(ValueError, "reserved"):
-        tillite.SparseTable(job, "x (admission counters)", 2)
+    with raises(ValueError, "printable"):
+        tillite.SparseTable(job, "x\t(admission counters)", 2)
     tillite.SparseTable(job, "x" * 106, 2, admit_after=2, storage="float32")
     with raises(ValueError, "admit_after 2 but worker . has admit_after 3"):
         tillite.SparseTable(job, "x" * 106, 2, admit_after=3)
@@ -123,6 +124,7 @@ def train(job, table, steps):
 def save(job):
     train(job, open_trained(job), range(10))
     tillite.SparseTable(job, "replaced", 2).push([1], ones([1]))
+    tillite.SparseTable(job, LIKE_COUNTERS, 2).push([1], ones([1]))
     doomed = tillite.SparseTable(job, "doomed", 100)
     doomed.pull(np.arange(50000))
     job.step()
@@ -145,13 +147,15 @@ def resume(job):
     table, replaced = open_trained(job), tillite.SparseTable(job, "replaced", 2)
     assert table.restored and replaced.restored and not tillite.SparseTable(job, "doomed", 1).restored
     saved = tillite.read_checkpoint(os.environ["TILLITE_CHECKPOINT_DIR"])
-    assert sorted(saved) == ["replaced", "trained"]
+    assert sorted(saved) == ["replaced", "trained", LIKE_COUNTERS]
+    like_counters = tillite.SparseTable(job, LIKE_COUNTERS, 2)
+    assert_array_equal(like_counters.pull([1]), job.worker_count)
     assert_array_equal(saved["trained"].ids, table.ids())
     assert_array_equal(saved["trained"].values, table.pull(table.ids(), create=False), strict=True)
     train(job, table, range(10, 13))
     ids, rows = table.ids(), table.pull(np.arange(999), create=False)
     job.barrier()
-    for each in (table, replaced):
+    for each in (table, replaced, like_counters):
         each.drop()
     table = open_trained(job)
     assert not table.restored and table.row_count() == 0

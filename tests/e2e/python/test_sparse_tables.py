@@ -33,7 +33,8 @@ def test_row_options_and_drops_survive_an_export_and_a_resume_on_other_servers(t
     data = file.read_bytes()
     header_bytes = int.from_bytes(data[:8], "little")
     header = json.loads(data[8:8 + header_bytes])
-    assert sorted(header) == ["__metadata__", "replaced/ids", "replaced/values", "trained/ids", "trained/values"]
+    tables = ["replaced", "trained", "trained (admission counters)"]
+    assert set(header) == {"__metadata__"} | {f"{table}/{tensor}" for table in tables for tensor in ("ids", "values")}
     begin, end = (8 + header_bytes + offset for offset in header["trained/values"]["data_offsets"])
     assert header["trained/values"]["dtype"] == "BF16"
     assert end == len(data) and end - begin == header["trained/ids"]["shape"][0] * 3 * 2 > 0
