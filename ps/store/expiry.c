@@ -25,6 +25,16 @@ bool ps_expiry_init(struct ps_expiry *expiry, uint32_t after)
 	return expiry->rows_by_age;
 }
 
+/*
+ * Without spare rows, a full table with a single overdue row would search all its rows before it made each new one.
+ * With them, memory runs out only when a fixed share of the rows is overdue, so a search pays for its length.
+ */
+void ps_expiry_set_aside_rows(struct ps_sparse *sparse)
+{
+	sparse->expiry.spare_rows = sparse->capacity / LOOKS_PER_NEW_ROW;
+	sparse->capacity -= sparse->expiry.spare_rows;
+}
+
 static uint32_t *rows_of_age(struct ps_expiry *expiry, uint32_t age)
 {
 	if (age > expiry->after)
@@ -111,6 +121,15 @@ size_t ps_expiry_remove_named(struct ps_store *store, const void *ids, size_t co
 	return absent_count + expired_count;
 }
 
+/* Whether a new row might be refused because of overdue ones. The sweep then goes on past its usual length. */
+static bool lacks_room(const struct ps_sparse *sparse, size_t new_rows)
+{
+	const struct ps_expiry *expiry = &sparse->expiry;
+
+	return !sparse->evicts && expiry->overdue > expiry->spare_rows &&
+	       sparse->row_count + new_rows > (size_t)sparse->capacity + expiry->spare_rows;
+}
+
 void ps_expiry_sweep(struct ps_store *store, size_t new_rows)
 {
 	struct ps_sparse *sparse = store->sparse;
@@ -118,10 +137,7 @@ void ps_expiry_sweep(struct ps_store *store, size_t new_rows)
 	size_t most_removals = new_rows + new_rows / 4, removals = 0;
 
 	for (size_t looks = 0; expiry->overdue; looks++) {
-		/* A table must not refuse a row while it holds an overdue one, however long the search. */
-		bool lacks_room = !sparse->evicts && sparse->row_count + new_rows > sparse->capacity;
-
-		if (removals >= most_removals || (looks >= LOOKS_PER_NEW_ROW * new_rows && !lacks_room))
+		if (removals >= most_removals || (looks >= LOOKS_PER_NEW_ROW * new_rows && !lacks_room(sparse, new_rows)))
 			break;
 		if (expiry->hand >= sparse->row_count)
 			expiry->hand = 0;

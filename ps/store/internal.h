@@ -27,6 +27,7 @@ struct ps_expiry {
 	uint32_t newest;
 	uint32_t overdue; /* How many rows are older than those. */
 	uint32_t hand;    /* Where the sweep looks next. */
+	uint32_t spare_rows; /* How many overdue rows the table may hold on top of its capacity. */
 };
 
 struct ps_sparse {

@@ -98,10 +98,16 @@ static uint32_t append_row(struct ps_store *store)
 	return row;
 }
 
+/* The rows that count towards the capacity. */
+static uint32_t counted_rows(const struct ps_sparse *sparse)
+{
+	return sparse->row_count - (uint32_t)til_min(sparse->expiry.overdue, sparse->expiry.spare_rows);
+}
+
 __attribute__((cold)) static int refuse_row(const struct ps_store *store, bool at_limit)
 {
 	const char *name = store->spec.name;
-	uint32_t rows = store->sparse->row_count, shard = store->place.shard;
+	uint32_t rows = counted_rows(store->sparse), shard = store->place.shard;
 
 	if (!at_limit) {
 		til_fail(-ENOMEM,
@@ -140,8 +146,11 @@ static int make_row(struct ps_store *store, uint64_t id, const struct ps_batch *
 	struct ps_sparse *sparse = store->sparse;
 	bool full = sparse->row_count >= sparse->capacity;
 
-	if (full && !sparse->evicts)
-		return refuse_row(store, true);
+	if (full && !sparse->evicts) {
+		if (counted_rows(sparse) >= sparse->capacity)
+			return refuse_row(store, true);
+		full = false;
+	}
 	if (!ps_index_reserve(&sparse->index) || (!full && !reserve_row(sparse)))
 		return refuse_row(store, false);
 	*number = full ? evict_row(store, batch) : append_row(store);

@@ -51,6 +51,8 @@ int ps_sparse_init(struct ps_store *store)
 		        ps_memory_refused());
 	sparse->capacity = (uint32_t)capacity;
 	sparse->evicts = evicts;
+	if (sparse->expiry.after && limit && !evicts)
+		ps_expiry_set_aside_rows(sparse);
 	return store->spec.options.admit_after ? ps_admission_init(store) : 0;
 }
 

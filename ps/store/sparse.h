@@ -71,6 +71,8 @@ static inline bool ps_row_is_expired(const struct ps_store *store, const char *r
 }
 
 bool ps_expiry_init(struct ps_expiry *expiry, uint32_t after);
+/* For a table that refuses rows at its capacity: keep part of that for expired rows which the sweep has yet to find. */
+void ps_expiry_set_aside_rows(struct ps_sparse *sparse);
 /* Every row is counted by its age. Uncount it before its last step is overwritten or it is removed. */
 void ps_expiry_count(struct ps_store *store, const char *row);
 void ps_expiry_uncount(struct ps_store *store, const char *row);

@@ -146,20 +146,61 @@ Test(row_life, a_listing_misses_no_row_while_others_are_deleted)
 	ps_store_destroy(store);
 }
 
-Test(row_life, a_full_table_finds_its_expired_rows_wherever_they_lie)
-{
-	struct ps_store *store = store_of((struct til_ps_table_options){
-	        .row_length = 1, .type = TIL_PS_INT64, .expire_after = 1, .memory_limit = 49 * IDS});
-	uint64_t ids[IDS], seed = 1;
+enum {
+	LIMIT_ROWS = 16000,
+	LIVE_ROWS = LIMIT_ROWS - LIMIT_ROWS / 8
+};
 
-	for (uint64_t id = 0; id < IDS; id++)
+static struct ps_store *limited_store(uint64_t expire_after)
+{
+	return store_of((struct til_ps_table_options){
+	        .row_length = 1, .type = TIL_PS_INT64, .expire_after = expire_after, .memory_limit = 49 * LIMIT_ROWS});
+}
+
+Test(row_life, a_full_table_makes_or_refuses_a_row_without_a_long_search)
+{
+	struct ps_store *store = limited_store(1);
+	const struct ps_sparse *sparse = store->sparse;
+	static uint64_t ids[LIVE_ROWS];
+	uint64_t seed = 1, value;
+
+	for (uint64_t id = 0; id < LIVE_ROWS; id++)
 		ids[id] = id;
-	/* Two rows are spare: one for the new id, and one for the id that it replaces. */
-	for (uint64_t new_id = IDS; new_id < IDS + 200; new_id++) {
-		expect_ok(push(store, ids, IDS - 1));
-		ids[next_random(&seed) % (IDS - 1)] = new_id;
+	/* In each step one row expires, somewhere. It still counts in that step, so it leaves no room. */
+	for (uint64_t new_id = LIVE_ROWS; new_id < LIVE_ROWS + 100; new_id++) {
+		uint32_t hand = sparse->expiry.hand;
+
+		expect_ok(push(store, ids, LIVE_ROWS - 1));
+		if (new_id > LIVE_ROWS)
+			expect_error(ps_sparse_pull(store, &new_id, 1, &value), -ENOSPC, "with 14000 rows");
+		cr_assert_leq(sparse->expiry.hand - hand, 64, "rows looked at");
+		ids[next_random(&seed) % (LIVE_ROWS - 1)] = new_id;
 	}
-	expect_error(push(store, (uint64_t[]){1 << 20, 1 << 21}, 2), -ENOSPC, "memory limit");
+	ps_store_destroy(store);
+}
+
+Test(row_life, expired_rows_never_take_the_room_of_new_ones_wherever_they_lie)
+{
+	struct ps_store *store = limited_store(1);
+	static uint64_t ids[LIVE_ROWS];
+	uint64_t seed = 1, new_id = 1;
+
+	for (int step = 0; step < 100; step++) {
+		/* Some ids are replaced. Their rows count for this step, so together they fill the table exactly. */
+		size_t replaced = step ? next_random(&seed) % (LIVE_ROWS / 2) : 0, count = LIVE_ROWS / 2;
+		size_t first = next_random(&seed) % count;
+		uint64_t value;
+
+		for (size_t i = 0; i < (step ? replaced : count); i++)
+			ids[(first + i) % count] = new_id++;
+		expect_ok(push(store, ids, count));
+		for (size_t i = count + replaced; i < LIVE_ROWS; i++)
+			if (ps_sparse_pull(store, &(uint64_t){new_id++}, 1, &value))
+				cr_assert_fail("step %d: %s", step, til_last_error());
+		expect_error(ps_sparse_pull(store, &new_id, 1, &value), -ENOSPC, "memory limit");
+		cr_assert_leq(store->sparse->row_count, LIMIT_ROWS);
+		expect_ok(push(store, ids, count));
+	}
 	ps_store_destroy(store);
 }
 
