@@ -9,6 +9,8 @@
 
 /* The size of a word of a snapshot's bitmap; see frozen.h. */
 #define PS_WORD_BITS 64
+/* About how much is widened to float32 at a time. It stays in the first-level cache. */
+#define PS_SCRATCH_BYTES 8192
 
 struct ps_dense {
 	char *values; /* The state's columns follow, each @column_stride after the last. */
@@ -43,6 +45,7 @@ struct ps_sparse {
 	uint8_t epoch;
 	bool evicts;
 	char *wide_row; /* Scratch memory if the values are stored in 16 bits, and otherwise NULL. */
+	size_t wide_row_count; /* How many rows fit there. */
 	struct ps_expiry expiry;
 	struct ps_changes *changes; /* NULL unless checkpoints are incremental. */
 };

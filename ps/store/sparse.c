@@ -18,9 +18,7 @@ static bool init_options(struct ps_store *store)
 
 	if (options->expire_after && !ps_expiry_init(&sparse->expiry, (uint32_t)options->expire_after))
 		return false;
-	if (options->storage)
-		sparse->wide_row = ps_memory_allocate(store->layout.wide_bytes + store->layout.state_bytes);
-	return !options->storage || sparse->wide_row;
+	return !options->storage || ps_storage_init(store);
 }
 
 int ps_sparse_init(struct ps_store *store)
@@ -83,8 +81,7 @@ static inline void gather_values(const struct ps_store *store, struct ps_batch *
 	if (store->layout.columns[0].type == store->spec.options.type)
 		store->kernels->gather(rows, batch->rows, batch->count, bytes);
 	else if (store->sparse->wide_row)
-		for (size_t i = 0; i < batch->count; i++)
-			ps_storage_get(store, rows + i * bytes, batch->rows[i]);
+		ps_storage_get(store, rows, batch->rows, batch->count);
 	else
 		for (size_t i = 0; i < batch->count; i++)
 			store->pushed_kernels->narrow(rows + i * bytes, batch->rows[i], length);
@@ -183,23 +180,37 @@ static void renew(struct ps_store *store, char *row)
 	ps_expiry_stamp(store, row);
 }
 
-static void update_row(struct ps_store *store, const struct ps_update *update, uint64_t id, char *row,
-                       const char *gradient, bool wide)
+/* How many of @count rows to update at once: they fit the scratch memory, and their gradients lie end to end. */
+static size_t run_length(const struct ps_store *store, const uint8_t *places, size_t count, bool wide)
 {
-	char *wide_row = store->sparse->wide_row ? ps_storage_widen(store, row) : row;
+	size_t length = 1;
 
+	if (store->sparse->wide_row)
+		count = til_min(count, store->sparse->wide_row_count);
 	if (!wide)
-		store->pushed_kernels->widen(store->scratch, gradient, store->layout.item_length);
-	formula_of(store)(update, &wide_row, 1, wide ? gradient : store->scratch, store->layout.wide_bytes);
-	if (wide_row != row) {
-		ps_storage_round_randomly(store, id, update->step);
-		ps_storage_narrow(store, row);
+		count = til_min(count, store->scratch_items);
+	while (length < count && places[length] == places[0] + length)
+		length++;
+	return length;
+}
+
+static void update_run(struct ps_store *store, const struct ps_update *update, const uint64_t *ids, char *const *rows,
+                       size_t count, const char *gradients, bool wide)
+{
+	if (!wide) {
+		store->pushed_kernels->widen(store->scratch, gradients, count * store->layout.item_length);
+		gradients = store->scratch;
 	}
-	renew(store, row);
+	if (store->sparse->wide_row)
+		ps_storage_update(store, update, ids, rows, count, gradients);
+	else
+		formula_of(store)(update, rows, count, gradients, store->layout.wide_bytes);
+	for (size_t i = 0; store->sparse->expiry.after && i < count; i++)
+		renew(store, rows[i]);
 }
 
 /* Update up to PS_BATCH rows of a table that has admit_after, expire_after or 16-bit storage. */
-static int update_row_by_row(struct ps_store *store, const struct ps_update *update, const void *all_ids,
+static int update_with_options(struct ps_store *store, const struct ps_update *update, const void *all_ids,
                              size_t all_count, const char *gradients, bool wide)
 {
 	size_t gradient_bytes = store->layout.wide_bytes / (wide ? 1 : 2), count = 0;
@@ -222,9 +233,11 @@ static int update_row_by_row(struct ps_store *store, const struct ps_update *upd
 	}
 	for (size_t done = 0; done < count && !status; done += batch.count) {
 		status = ps_rows_resolve_to_change(store, ids + done, count - done, &batch);
-		for (size_t i = 0; i < batch.count; i++)
-			update_row(store, update, ids[done + i], batch.rows[i],
+		for (size_t i = 0, run; i < batch.count; i += run) {
+			run = run_length(store, &places[done + i], batch.count - i, wide);
+			update_run(store, update, &ids[done + i], &batch.rows[i], run,
 			           gradients + places[done + i] * gradient_bytes, wide);
+		}
 	}
 	if (expires)
 		ps_rows_publish_size(store);
@@ -245,7 +258,7 @@ int ps_sparse_update(struct ps_store *store, const struct ps_update *update, con
 
 		if (store->has_row_options) {
 			batch.count = til_min(count - done, PS_BATCH);
-			status = update_row_by_row(store, update, ids_from(ids, done), batch.count, from, wide);
+			status = update_with_options(store, update, ids_from(ids, done), batch.count, from, wide);
 			continue;
 		}
 		status = ps_rows_resolve_to_change(store, ids_from(ids, done), most, &batch);

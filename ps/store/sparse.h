@@ -97,14 +97,17 @@ int ps_admission_count_push(struct ps_store *store, const void *ids, size_t coun
 
 /* storage.c. Call these only for a table that stores 16-bit values. */
 
-/* Copy a row to sparse->wide_row, where its values are float32 and its state follows them, and return that. */
-char *ps_storage_widen(const struct ps_store *store, const char *row);
-/* Copy sparse->wide_row to a row. Its values are rounded to the nearest. */
+bool ps_storage_init(struct ps_store *store);
+/* Copy sparse->wide_row, which is float32 values and then their state, to a row. Values are rounded to the nearest. */
 void ps_storage_narrow(const struct ps_store *store, char *row);
-/* First round each value of sparse->wide_row up or down at random, so that small updates count on average. */
-void ps_storage_round_randomly(const struct ps_store *store, uint64_t id, uint64_t step);
-/* Convert one row's values to and from the table's type. */
-void ps_storage_get(const struct ps_store *store, char *values, const char *row);
+/*
+ * Apply float32 gradients to at most sparse->wide_row_count rows. Each new value is rounded up or down at random, so
+ * that small updates count on average.
+ */
+void ps_storage_update(const struct ps_store *store, const struct ps_update *update, const uint64_t *ids,
+                       char *const *rows, size_t count, const char *gradients);
+/* Convert rows' values to and from the table's type. */
+void ps_storage_get(const struct ps_store *store, char *values, char *const *rows, size_t count);
 void ps_storage_set(const struct ps_store *store, char *row, const char *values);
 
 #endif

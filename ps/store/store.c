@@ -4,15 +4,11 @@
 #include <errno.h>
 #include <stdlib.h>
 
-enum {
-	SCRATCH_BYTES = 8192
-};
-
 static int make_scratch(struct ps_store *store)
 {
 	size_t item_bytes = store->layout.wide_bytes;
 
-	store->scratch_items = (SCRATCH_BYTES + item_bytes - 1) / item_bytes;
+	store->scratch_items = (PS_SCRATCH_BYTES + item_bytes - 1) / item_bytes;
 	store->scratch = ps_memory_allocate(store->scratch_items * item_bytes);
 	return store->scratch ? 0 : til_fail(-ENOMEM, "no memory for table \"%s\"", store->spec.name);
 }

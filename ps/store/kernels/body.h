@@ -44,9 +44,11 @@ INLINE void store_bfloat16(void *to, vf32 lanes, size_t bytes)
 }
 
 #define TYPED(name) name##_float16
+#define TYPE TIL_PS_FLOAT16
 #include "half.h"
 
 #define TYPED(name) name##_bfloat16
+#define TYPE TIL_PS_BFLOAT16
 #include "half.h"
 
 KERNEL void gather(char *to, char *const *rows, size_t count, size_t bytes)
@@ -74,4 +76,4 @@ KERNEL bool any_carry(const char *values, size_t bytes, uint64_t exponents, uint
 	        {&kernels_float32,  &kernels_float64, &kernels_float16,                                                \
 	         &kernels_bfloat16, &kernels_int32,   &kernels_int64},                                                 \
 	.choose_buckets = choose_buckets, .search_buckets = search_buckets, .gather = gather, .any_carry = any_carry,  \
-	.draw = draw, .round_randomly = round_randomly
+	.draw = draw

@@ -65,6 +65,11 @@ struct ps_typed_kernels {
 	            uint32_t divisor);
 	ps_span_fn *span[PS_FORMULA_COUNT];
 	ps_rows_fn *rows[PS_FORMULA_COUNT];
+	/* 16-bit floats only. Copy scattered rows to @wide, end to end: @bytes of float32 values, then their state. */
+	void (*widen_rows)(char *wide, char *const *rows, size_t count, size_t bytes, size_t state_bytes);
+	/* Copy them back, rounding the values of row i stochastically with the random stream keys[i]. */
+	void (*round_rows)(char *const *rows, const char *wide, const uint64_t *keys, size_t count, size_t bytes,
+	                   size_t state_bytes);
 };
 
 struct ps_kernels {
@@ -80,8 +85,6 @@ struct ps_kernels {
 	bool (*any_carry)(const char *values, size_t bytes, uint64_t exponents, uint64_t carries, uint64_t tops);
 	/* Numbers @first to @first + @count of the random stream @key: standard normal, or uniform in (-1, 1). */
 	void (*draw)(float *to, uint64_t key, uint32_t first, size_t count, bool normal);
-	/* Round float32 @values stochastically, in place, to numbers that the 16-bit @type holds. */
-	void (*round_randomly)(char *values, uint64_t key, size_t count, enum til_ps_type type);
 };
 
 extern const struct ps_kernels ps_kernels_portable, ps_kernels_avx2, ps_kernels_avx512;

@@ -18,12 +18,3 @@ INLINE vu32 round_vector_randomly(vu32 bits, vu32 random, enum til_ps_type type)
 	}
 	return SELECT(magnitude >= infinity, bits, rounded | (bits & sign));
 }
-
-KERNEL void round_randomly(char *values, uint64_t key, size_t count, enum til_ps_type type)
-{
-	EACH_VECTOR(at, size, count * sizeof(float),
-	            store(values + at,
-	                  round_vector_randomly(load(values + at, size),
-	                                        random_bits(key, (uint32_t)(at / sizeof(float))), type),
-	                  size));
-}

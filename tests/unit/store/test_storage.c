@@ -16,6 +16,15 @@ static float nearest(float value, enum til_ps_type type)
 	return value;
 }
 
+static void round_randomly(const struct ps_kernels *kernels, float *values, size_t count, enum til_ps_type type)
+{
+	char *row = malloc(count * sizeof(uint16_t));
+
+	kernels->of[type]->round_rows(&row, (char *)values, &(uint64_t){77}, 1, count * sizeof(float), 0);
+	kernels->of[type]->widen_rows((char *)values, &row, 1, count * sizeof(float), 0);
+	free(row);
+}
+
 static void expect_fair_rounding(float value, enum til_ps_type type)
 {
 	enum {
@@ -28,7 +37,7 @@ static void expect_fair_rounding(float value, enum til_ps_type type)
 	for (unsigned set = 0; ps_kernels_supported(set); set++) {
 		for (int i = 0; i < COUNT; i++)
 			rounded[i] = value;
-		ps_kernels_supported(set)->round_randomly((char *)rounded, 77, COUNT, type);
+		round_randomly(ps_kernels_supported(set), rounded, COUNT, type);
 		if (!set)
 			memcpy(first, rounded, sizeof(first));
 		cr_assert(!memcmp(rounded, first, sizeof(first)), "%s differs", ps_kernels_supported(set)->name);
@@ -50,7 +59,7 @@ Test(storage, a_value_goes_to_one_of_its_neighbours_without_bias_in_every_instru
 
 		for (size_t i = 0; i < sizeof(values) / sizeof(values[0]); i++)
 			expect_fair_rounding(values[i], narrow_types[t]);
-		ps_kernels->round_randomly((char *)special, 1, 4, narrow_types[t]);
+		round_randomly(ps_kernels, special, 4, narrow_types[t]);
 		cr_expect(special[0] == 0 && special[1] == INFINITY && special[2] == -INFINITY && isnan(special[3]));
 	}
 }
@@ -126,6 +135,51 @@ Test(storage, every_rule_and_type_stays_near_full_storage)
 				if (fabsf(narrow[i] - full[i]) > 0.03f)
 					cr_assert_fail("mix %d, place %d: %g, not %g", mix, i, narrow[i], full[i]);
 		}
+	}
+}
+
+Test(storage, rows_that_are_pushed_together_end_as_if_pushed_one_by_one)
+{
+	enum {
+		ROWS = 700,
+		MOST = 37
+	};
+	static const enum til_ps_type types[] = {TIL_PS_FLOAT32, TIL_PS_FLOAT16, TIL_PS_BFLOAT16};
+	static float wide[ROWS * MOST];
+	static char gradients[sizeof(wide)], rows[2][sizeof(wide)];
+	uint64_t ids[ROWS], seed = 1;
+
+	for (int i = 0; i < ROWS * MOST; i++)
+		wide[i] = (float)(next_random(&seed) % 1000) / 999;
+	for (int mix = 0; mix < RULE_CASES * 9; mix++) {
+		struct til_ps_table_options options = {.row_length = mix % 2 ? MOST : 3,
+		                                       .type = types[mix % 3],
+		                                       .storage = (enum til_ps_storage)(mix / 3 % 3),
+		                                       .optimizer = rule_case(mix / 9),
+		                                       .admit_after = 2,
+		                                       .expire_after = 9};
+		struct ps_store *together = store_of(options), *apart = store_of(options);
+		size_t bytes = options.row_length * ps_type_size(options.type);
+		struct ps_update update;
+		int status = 0;
+
+		ps_narrow(gradients, wide, ROWS * MOST, options.type);
+		for (uint64_t step = 0; step < 3; step++) {
+			/* Some ids come only once, so the admitted ones have gaps between them. */
+			for (uint64_t i = 0; i < ROWS; i++)
+				ids[i] = i % 97 < 3 ? i + step * ROWS : i;
+			ps_store_begin_update(together, 1, &update);
+			status |= ps_sparse_update(together, &update, ids, ROWS, gradients, false);
+			ps_store_begin_update(apart, 1, &update);
+			for (size_t i = 0; i < ROWS; i++)
+				status |= ps_sparse_update(apart, &update, &ids[i], 1, gradients + i * bytes, false);
+		}
+		ps_sparse_read(together, ids, ROWS, rows[0]);
+		for (size_t i = 0; i < ROWS; i++)
+			ps_sparse_read(apart, &ids[i], 1, rows[1] + i * bytes);
+		cr_expect(!status && !memcmp(rows[0], rows[1], ROWS * bytes), "mix %d", mix);
+		ps_store_destroy(together);
+		ps_store_destroy(apart);
 	}
 }
 
