@@ -56,7 +56,8 @@ static int add(struct ps_registry *registry, const struct ps_table_spec *spec, c
 {
 	if (registry->names == PS_MAX_TABLES)
 		return til_fail(-ENOSPC,
-		                "a job makes at most %u tables, dropped ones included; put several tensors in one",
+		                "a job makes at most %u tables, dropped ones included; put several tensors in one, or "
+		                "use a table again instead of dropping it",
 		                PS_MAX_TABLES);
 	if (!registry->tables)
 		registry->tables = malloc(PS_MAX_TABLES * sizeof(struct ps_registered_table *));

@@ -157,6 +157,22 @@ Test(tables, a_drop_waits_for_every_host_and_frees_the_name_for_a_table_that_is_
 	expect_text(rig.servers[0], PS_MAKE_TABLE, 0, "weights");
 }
 
+Test(tables, dropped_ones_count_towards_the_limit_and_the_error_says_so)
+{
+	struct ps_scheduler_config config = config_for(1, 1);
+
+	rig_run(&config);
+	for (uint64_t id = 0; id < PS_MAX_TABLES; id++) {
+		open_table(dense_spec("weights", 1, TIL_PS_SYNC));
+		say(rig.workers[0], (struct ps_message){.type = PS_ASK_TO_DROP_TABLE, .id = 1, .number = id});
+		expect(rig.servers[0], PS_DROP_TABLE);
+		say(rig.servers[0], (struct ps_message){.type = PS_TABLE_DROPPED, .number = id});
+		expect(rig.workers[0], PS_REPLY);
+	}
+	ask_for_table(rig.workers[0], dense_spec("weights", 1, TIL_PS_SYNC));
+	expect_text(rig.workers[0], PS_REPLY, -ENOSPC, "65536 tables, dropped ones included");
+}
+
 Test(tables, a_damaged_checkpoint_ends_the_job_rather_than_start_it_afresh)
 {
 	resume_with_two_tables();
