@@ -64,6 +64,16 @@ def test_sums_are_exact_under_loss_when_each_is_followed_by_a_set(mlx5, build):
     assert counters["tx_zero_copy_bytes"] and counters["roce_adp_retrans"]
 
 
+def test_a_table_can_be_dropped_under_loss_while_the_card_reads_it(mlx5, build):
+    network = mlx5.network()
+    card = mlx5.card(network.hosts[0])
+    network.drop(2)
+    with running_job(build, network, card, 3, 0, LENGTH, 4, "drop", lcores=2, tune="throughput") as (server, workers):
+        workers[0].await_output("^done$", timeout=90)
+        assert card.counters()["regions"] < 4 * 2, "each table had a region on each lcore; only the port's own remain"
+        assert finish(network, server, workers)["tx_zero_copy_bytes"]
+
+
 def test_tables_beyond_the_ports_regions_are_copied(mlx5, build):
     network, tables, length = mlx5.network(), 70, 16384
     card = mlx5.card(network.hosts[0])

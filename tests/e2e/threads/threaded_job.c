@@ -22,11 +22,12 @@ enum {
 	LENGTH = 1 << 17,
 	ROWS = 2048,
 	ROW_LENGTH = 8,
+	CHURNED_IDS = 16 * ROWS,
 	DOUBLING_SERVICE = 1,
 };
 
 static struct til_ps *ps;
-static struct til_ps_table *dense, *sparse;
+static struct til_ps_table *dense, *sparse, *churned;
 static float ones[LENGTH];
 static uint64_t ids[ROWS];
 static atomic_bool stopping;
@@ -74,6 +75,30 @@ static void *call_servers(void *unused)
 	return unused;
 }
 
+/* Each row was assigned ones when it was made, and is saved once though removals renumber the rows. */
+static void check_churned_rows(const struct til_ps_saved *saved)
+{
+	enum {
+		BFLOAT16_ONE = 0x3f80
+	};
+	size_t count = til_ps_saved_tensor(saved, 0, 0)->shape[0];
+	uint16_t *values = calloc(count * ROW_LENGTH + 1, sizeof(*values));
+	uint64_t *saved_ids = calloc(count + 1, sizeof(*saved_ids));
+	bool is_saved[CHURNED_IDS] = {0};
+
+	EXPECT(values && saved_ids);
+	OK(til_ps_saved_read(saved, 0, 0, values, count * ROW_LENGTH * sizeof(*values)));
+	OK(til_ps_saved_read(saved, 0, 2, saved_ids, count * sizeof(*saved_ids)));
+	for (size_t i = 0; i < count * ROW_LENGTH; i++)
+		EXPECT(values[i] == BFLOAT16_ONE);
+	for (size_t i = 0; i < count; i++) {
+		EXPECT(saved_ids[i] < CHURNED_IDS && !is_saved[saved_ids[i]]);
+		is_saved[saved_ids[i]] = true;
+	}
+	free(saved_ids);
+	free(values);
+}
+
 /* With the values frozen at one step, a copy that a later push had touched would show as a wrong sum. */
 static void check_newest_checkpoint(void)
 {
@@ -83,8 +108,10 @@ static void check_newest_checkpoint(void)
 	OK(til_ps_saved_open(getenv("TILLITE_CHECKPOINT_DIR"), 0, &saved));
 	const struct til_ps_saved_info *info = til_ps_saved_info(saved);
 
-	EXPECT(info->table_count == 2);
-	for (uint32_t table = 0; table < info->table_count; table++) {
+	/* In order of name: "churned", its counters, "dense", "sparse", and perhaps "temporary". */
+	EXPECT(info->table_count == 4 || info->table_count == 5);
+	check_churned_rows(saved);
+	for (uint32_t table = 2; table < 4; table++) {
 		size_t count = til_ps_saved_table(saved, table)->options->length ? LENGTH : ROWS * ROW_LENGTH;
 
 		OK(til_ps_saved_read(saved, table, 0, values, count * sizeof(float)));
@@ -113,6 +140,29 @@ static void *push_rows(void *expected)
 	OK(til_ps_pull_rows(sparse, ids, ROWS, rows));
 	EXPECT(all_equal(rows, (size_t)ROWS * ROW_LENGTH, *(const uint64_t *)expected));
 	return NULL;
+}
+
+/* Rows are admitted, expire and are deleted, and now and then a table comes and goes, while checkpoints are written. */
+static void churn(uint64_t step)
+{
+	static float rows[ROWS * ROW_LENGTH];
+	struct til_ps_table_options options = {.size = sizeof(options), .name = "temporary", .row_length = ROW_LENGTH};
+	struct til_ps_table *temporary;
+	uint64_t window[ROWS], *listed;
+	size_t count;
+
+	for (uint64_t i = 0; i < ROWS; i++)
+		window[i] = (step * ROWS / 4 + i) % CHURNED_IDS;
+	OK(til_ps_push_rows(churned, window, ROWS, ones));
+	OK(til_ps_read_rows(churned, window, ROWS, rows));
+	OK(til_ps_delete_rows(churned, window, ROWS / 8));
+	OK(til_ps_list_ids(churned, &listed, &count));
+	free(listed);
+	if (til_ps_rank(ps) != 1 || step % 8)
+		return;
+	OK(til_ps_table_open(ps, &options, &temporary));
+	OK(til_ps_pull_rows(temporary, ids, ROWS, rows));
+	OK(til_ps_table_drop(temporary));
 }
 
 static void note_done(void *done, int status)
@@ -151,6 +201,7 @@ static void run_step(uint64_t step, bool racy)
 
 	OK(pthread_create(&pusher, NULL, push_rows, &expected));
 	push_dense(expected, racy);
+	churn(step);
 	OK(pthread_join(pusher, NULL));
 	OK(til_ps_step(ps, NULL, 0));
 }
@@ -160,6 +211,16 @@ static void work(const char *stop_file, bool racy)
 {
 	struct til_ps_table_options whole = {.size = sizeof(whole), .name = "dense", .length = LENGTH};
 	struct til_ps_table_options by_row = {.size = sizeof(by_row), .name = "sparse", .row_length = ROW_LENGTH};
+	struct til_ps_table_options with_options = {
+	        .size = sizeof(with_options),
+	        .name = "churned",
+	        .row_length = ROW_LENGTH,
+	        .consistency = TIL_PS_ASYNC,
+	        .optimizer.rule = TIL_PS_ASSIGN,
+	        .storage = TIL_PS_STORE_BFLOAT16,
+	        .admit_after = 2,
+	        .expire_after = 6,
+	};
 	pthread_t caller, checkpointer = 0;
 
 	for (size_t i = 0; i < LENGTH; i++)
@@ -168,6 +229,7 @@ static void work(const char *stop_file, bool racy)
 		ids[i] = i * 7919;
 	OK(til_ps_table_open(ps, &whole, &dense));
 	OK(til_ps_table_open(ps, &by_row, &sparse));
+	OK(til_ps_table_open(ps, &with_options, &churned));
 	OK(til_ps_step(ps, NULL, 0));
 	OK(pthread_create(&caller, NULL, call_servers, NULL));
 	for (uint64_t step = 1; !stopping; step++) {
