@@ -30,13 +30,14 @@ void ps_storage_update(const struct ps_store *store, const struct ps_update *upd
                        char *const *rows, size_t count, const char *gradients)
 {
 	size_t bytes = store->layout.wide_bytes, state_bytes = store->layout.state_bytes;
-	uint64_t keys[PS_BATCH], step_key = ps_hash_id(update->step + ps_hash_id(store->spec.options.seed + 1));
+	uint32_t keys[PS_BATCH];
+	uint64_t step_key = ps_hash_id(update->step + ps_hash_id(store->spec.options.seed + 1));
 	char *wide = store->sparse->wide_row, *wide_rows[PS_BATCH];
 
 	assert(count && count <= store->sparse->wide_row_count && count <= PS_BATCH);
 	for (size_t i = 0; i < count; i++) {
 		wide_rows[i] = wide + i * (bytes + state_bytes);
-		keys[i] = ps_hash_id(ids[i] + step_key);
+		keys[i] = (uint32_t)ps_hash_id(ids[i] + step_key);
 	}
 	stored_kernels(store)->widen_rows(wide, rows, count, bytes, state_bytes);
 	store->kernels->of[TIL_PS_FLOAT32]->rows[store->formula](update, wide_rows, count, gradients, bytes);

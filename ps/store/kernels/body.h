@@ -44,11 +44,9 @@ INLINE void store_bfloat16(void *to, vf32 lanes, size_t bytes)
 }
 
 #define TYPED(name) name##_float16
-#define TYPE TIL_PS_FLOAT16
 #include "half.h"
 
 #define TYPED(name) name##_bfloat16
-#define TYPE TIL_PS_BFLOAT16
 #include "half.h"
 
 KERNEL void gather(char *to, char *const *rows, size_t count, size_t bytes)

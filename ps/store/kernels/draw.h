@@ -35,11 +35,17 @@ INLINE vf32 sine(vf32 x)
 	return x * (1 + x2 * (-1.0f / 6 + x2 * (1.0f / 120 + x2 * (-1.0f / 5040 + x2 * (1.0f / 362880)))));
 }
 
+INLINE vu32 lane_numbers(void)
+{
+	static const uint32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+
+	return load(numbers, VECTOR_BYTES);
+}
+
 /* Words @first and on of the random stream @key. */
 INLINE vu32 random_bits(uint64_t key, uint32_t first)
 {
-	static const uint32_t lane_numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-	vu32 stream = scramble((load(lane_numbers, VECTOR_BYTES) + first) * 0x9e3779b9u + (uint32_t)key);
+	vu32 stream = scramble((lane_numbers() + first) * 0x9e3779b9u + (uint32_t)key);
 
 	return scramble(stream ^ (uint32_t)(key >> 32));
 }

@@ -1,4 +1,4 @@
-/* The kernels of one 16-bit float, which is TYPE and TYPED() names. Offsets count the bytes of the float32 side. */
+/* The kernels of one 16-bit float, which TYPED() names. Offsets count the bytes of the float32 side. */
 
 KERNEL void TYPED(widen)(void *wide, const void *from, size_t count)
 {
@@ -29,19 +29,19 @@ KERNEL void TYPED(widen_rows)(char *wide, char *const *rows, size_t count, size_
 	}
 }
 
-INLINE void TYPED(round_vector)(char *row, const char *wide, size_t at, size_t size, uint64_t key)
+INLINE void TYPED(round_vector)(char *row, const char *wide, size_t at, size_t size, uint32_t key)
 {
-	vu32 random = random_bits(key, (uint32_t)(at / sizeof(float)));
+	vu32 random = rounding_bits(key, (uint32_t)(at / sizeof(float)));
 
-	TYPED(store)(row + at / 2, (vf32)round_vector_randomly(load(wide + at, size), random, TYPE), size / 2);
+	TYPED(store_randomly)(row + at / 2, load(wide + at, size), random, size / 2);
 }
 
-KERNEL void TYPED(round_rows)(char *const *rows, const char *wide, const uint64_t *keys, size_t count, size_t bytes,
+KERNEL void TYPED(round_rows)(char *const *rows, const char *wide, const uint32_t *keys, size_t count, size_t bytes,
                               size_t state_bytes)
 {
 	for (size_t i = 0; i < count; i++, wide += bytes + state_bytes) {
 		char *row = rows[i], *state = row + bytes / 2;
-		uint64_t key = keys[i];
+		uint32_t key = keys[i];
 
 		EACH_VECTOR(at, size, bytes, TYPED(round_vector)(row, wide, at, size, key));
 		EACH_VECTOR(at, size, state_bytes, store(state + at, load(wide + bytes + at, size), size));
@@ -57,4 +57,3 @@ static const struct ps_typed_kernels TYPED(kernels) = {
 };
 
 #undef TYPED
-#undef TYPE

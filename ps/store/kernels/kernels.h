@@ -68,7 +68,7 @@ struct ps_typed_kernels {
 	/* 16-bit floats only. Copy scattered rows to @wide, end to end: @bytes of float32 values, then their state. */
 	void (*widen_rows)(char *wide, char *const *rows, size_t count, size_t bytes, size_t state_bytes);
 	/* Copy them back, rounding the values of row i stochastically with the random stream keys[i]. */
-	void (*round_rows)(char *const *rows, const char *wide, const uint64_t *keys, size_t count, size_t bytes,
+	void (*round_rows)(char *const *rows, const char *wide, const uint32_t *keys, size_t count, size_t bytes,
 	                   size_t state_bytes);
 };
 

@@ -10,7 +10,7 @@ WORKER = pathlib.Path(__file__).with_name("loaded_worker.py")
 # A request has 256 rows, and the table 512 times as many: one instruction for each of those would exceed any bound.
 # Each leaves room for a request and a connection's set-up to meet in one pass.
 BOUNDS = {"steady": 100000, "growth": 200000, "eviction": 250000, "checkpoint": 120000, "new-table": 100000,
-          "scrape": 100000, "join": 150000, "restore": 100000, "delete": 160000, "expiry": 500000,
+          "scrape": 100000, "join": 150000, "restore": 100000, "delete": 160000, "expiry": 450000,
           "admission": 330000}
 
 

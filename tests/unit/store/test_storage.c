@@ -20,7 +20,7 @@ static void round_randomly(const struct ps_kernels *kernels, float *values, size
 {
 	char *row = malloc(count * sizeof(uint16_t));
 
-	kernels->of[type]->round_rows(&row, (char *)values, &(uint64_t){77}, 1, count * sizeof(float), 0);
+	kernels->of[type]->round_rows(&row, (char *)values, &(uint32_t){77}, 1, count * sizeof(float), 0);
 	kernels->of[type]->widen_rows((char *)values, &row, 1, count * sizeof(float), 0);
 	free(row);
 }
