@@ -137,7 +137,8 @@ void ps_expiry_sweep(struct ps_store *store, size_t new_rows)
 	size_t most_removals = new_rows + new_rows / 4, removals = 0;
 
 	for (size_t looks = 0; expiry->overdue; looks++) {
-		if (removals >= most_removals || (looks >= LOOKS_PER_NEW_ROW * new_rows && !lacks_room(sparse, new_rows)))
+		if (removals >= most_removals ||
+		    (looks >= LOOKS_PER_NEW_ROW * new_rows && !lacks_room(sparse, new_rows)))
 			break;
 		if (expiry->hand >= sparse->row_count)
 			expiry->hand = 0;

@@ -27,8 +27,8 @@ struct ps_expiry {
 	uint32_t now;          /* The low bits of the store's steps. */
 	uint32_t *rows_by_age; /* A ring of @after + 1 counts. Age 0 is at @newest, and older ones lie before it. */
 	uint32_t newest;
-	uint32_t overdue; /* How many rows are older than those. */
-	uint32_t hand;    /* Where the sweep looks next. */
+	uint32_t overdue;    /* How many rows are older than those. */
+	uint32_t hand;       /* Where the sweep looks next. */
 	uint32_t spare_rows; /* How many overdue rows the table may hold on top of its capacity. */
 };
 
@@ -44,7 +44,7 @@ struct ps_sparse {
 	uint32_t made_in_epoch;
 	uint8_t epoch;
 	bool evicts;
-	char *wide_row; /* Scratch memory if the values are stored in 16 bits, and otherwise NULL. */
+	char *wide_row;        /* Scratch memory if the values are stored in 16 bits, and otherwise NULL. */
 	size_t wide_row_count; /* How many rows fit there. */
 	struct ps_expiry expiry;
 	struct ps_changes *changes; /* NULL unless checkpoints are incremental. */

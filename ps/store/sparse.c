@@ -211,7 +211,7 @@ static void update_run(struct ps_store *store, const struct ps_update *update, c
 
 /* Update up to PS_BATCH rows of a table that has admit_after, expire_after or 16-bit storage. */
 static int update_with_options(struct ps_store *store, const struct ps_update *update, const void *all_ids,
-                             size_t all_count, const char *gradients, bool wide)
+                               size_t all_count, const char *gradients, bool wide)
 {
 	size_t gradient_bytes = store->layout.wide_bytes / (wide ? 1 : 2), count = 0;
 	bool expires = store->sparse->expiry.after, is_refused[PS_BATCH] = {0};
