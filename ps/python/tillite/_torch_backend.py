@@ -1,12 +1,14 @@
 """The torch.distributed backend "tillite": each call becomes requests on a tillite.Group."""
 from __future__ import annotations
 
+import collections
 import contextlib
 import datetime
 import inspect
 import itertools
 import json
 import math
+import warnings
 import weakref
 from typing import Any, Callable, Optional, Sequence
 
@@ -106,6 +108,7 @@ class ProcessGroup(dist.ProcessGroup):
         # Works that nobody has waited for, each with whether it is a collective. PyTorch 1.13's C++ does not keep the
         # Python half of a work alive, and would wait for ever without it.
         self._unused: dict[Work, bool] = {}
+        self._counts_in_use: collections.deque[Work] = collections.deque(maxlen=_KEPT_WORKS)
         self._prune_at = 2 * _KEPT_WORKS
         # PyTorch 1.13 never calls shutdown().
         weakref.finalize(self, _close_quietly, group).atexit = False
@@ -127,6 +130,9 @@ class ProcessGroup(dist.ProcessGroup):
 
     def _forget(self, work: Work) -> None:
         self._unused.pop(work, None)
+        # Under join(), DDP's C++ waits for a count of the ranks, and only then asks for its future.
+        if len(work.outputs) == 1 and work.outputs[0].numel() == 1:
+            self._counts_in_use.append(work)
 
     def _all(self, works: Sequence[Work], outputs: Sequence[Tensor],
              finish: Optional[Callable[[], None]] = None) -> Work:
@@ -385,6 +391,10 @@ def _find_job(options: Any) -> tuple[Job, list[int]]:
     _job_ranks.setdefault(job, {}).update(zip(members, ranks))
     if is_world and job not in older:
         job._is_shared = True
+        if any(other.worker_count == 1 for other in older):
+            warnings.warn("the tillite.Job() made before init_process_group() is a job of this process alone, so its "
+                          "tables are not shared with the other ranks; call Job() after init_process_group(), and give "
+                          "settings as TILLITE_* variables")
     return job, ranks
 
 

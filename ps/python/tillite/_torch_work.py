@@ -23,8 +23,9 @@ class Work(_Base):
     def __init__(self, requests: Sequence[Any], outputs: list[Any], finish: Optional[Callable[[], object]] = None,
                  on_use: Optional[Callable[[Work], object]] = None) -> None:
         super().__init__()
-        self._requests, self._outputs, self._finish, self._on_use = requests, outputs, finish, on_use
+        self._requests, self.outputs, self._finish, self._on_use = requests, outputs, finish, on_use
         self._finishing = threading.Lock()
+        self._has_ended = False
         self._error: Optional[Exception] = None
         self._future: Optional[torch.futures.Future] = None
 
@@ -40,6 +41,7 @@ class Work(_Base):
                     self._finish = None
         except Exception as error:
             self._error = self._error or error
+        self._has_ended = True
 
     def _note_use(self) -> None:
         on_use, self._on_use = self._on_use, None
@@ -77,7 +79,7 @@ class Work(_Base):
 
     def result(self) -> list[Any]:
         self.wait()
-        return self._outputs
+        return self.outputs
 
     def synchronize(self) -> None:
         self.wait()
@@ -90,18 +92,21 @@ class Work(_Base):
 
     def get_future(self) -> torch.futures.Future:
         if self._future is None:
-            devices = {tensor.device for tensor in self._outputs if tensor.is_cuda}
+            devices = {tensor.device for tensor in self.outputs if tensor.is_cuda}
             ended = torch.futures.Future(devices=list(devices) or None)
             # To C++, set_exception() sets a value like any other, which crashes DDP. A callback that raises does not.
             self._future = ended.then(lambda future: future.value())
-            # DDP waits for the future and never for the work.
-            in_background(lambda: self._complete_future(ended))
+            # DDP may wait only for the future, or only for the work and then read the future's value.
+            if self._has_ended:
+                self._complete_future(ended)
+            else:
+                in_background(lambda: self._complete_future(ended))
             self._note_use()
         return self._future
 
     def _complete_future(self, ended: torch.futures.Future) -> None:
         self.complete()
         if self._error is None:
-            ended.set_result(self._outputs)
+            ended.set_result(self.outputs)
         else:
             ended.set_exception(self._error)

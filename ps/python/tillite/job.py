@@ -63,7 +63,7 @@ class Job:
         for name, value in settings.items():
             if os.environ.get(variable := f"TILLITE_{name.upper()}") != _setting_text(value):
                 raise InvalidArgument(f'Job({name}=...) comes too late, as init_process_group("tillite") has joined '
-                                      f"the job; make the Job before that call, or set {variable}")
+                                      f"the job; set {variable} or, under a launcher, make the Job before that call")
         return shared[-1]
 
     def __init__(self, **settings: Setting) -> None:

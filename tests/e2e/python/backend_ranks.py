@@ -13,6 +13,8 @@ import tillite.torch
 
 
 def run(rank, store, fault=None):
+    if fault == "early job":
+        tillite.Job()
     for attempt in range(2):
         if attempt:
             dist.destroy_process_group()
@@ -46,7 +48,7 @@ def run(rank, store, fault=None):
 if __name__ == "__main__":
     launcher, *arguments = sys.argv[1:]
     if launcher == "spawn":
-        torch.multiprocessing.spawn(run, arguments, nprocs=2)
+        torch.multiprocessing.spawn(run, (*arguments, "early job"), nprocs=2)
     elif launcher == "fork":
         ranks = [torch.multiprocessing.get_context("fork").Process(target=run, args=(each, *arguments))
                  for each in range(2)]

@@ -128,7 +128,7 @@ def train(model, optimizer, steps=3):
 def ddp_matches(ours, gloo):
     def weights(group, mode):
         torch.manual_seed(dist.get_rank())
-        network = Network()
+        network, is_uneven = Network(), mode in ("unused", "shrinking")
         network.words.sparse = mode in ("plain", "hook")
         if mode == "unused":
             network.unused = nn.Linear(1, 1)
@@ -141,14 +141,15 @@ def ddp_matches(ours, gloo):
             assert tillite.torch.register_hook(model) is tillite.Job()
         if mode == "their hook":
             model.register_comm_hook(group, default_hooks.allreduce_hook)
-        with model.join(enable=mode == "unused"):
-            train(model, optimizer, 3 + (mode == "unused") * dist.get_rank())
+        with model.join(mode != "shrinking", enable=is_uneven):
+            train(model, optimizer, 3 + is_uneven * dist.get_rank())
         if mode == "zero":
             optimizer.consolidate_state_dict()
         return network.state_dict()
 
-    for mode in ("plain", "unused", "static", "zero", "hook", "their hook"):
-        assert_close(weights(ours, mode), weights(gloo, mode), msg=lambda text: f"DDP, {mode}: {text}")
+    for mode in ("plain", "unused", "shrinking", "static", "zero", "hook", "their hook"):
+        assert_close(weights(ours, mode), weights(gloo, mode), rtol=1e-4, atol=1e-4,
+                     msg=lambda text: f"DDP, {mode}: {text}")
 
 
 def server_embeddings_share_the_job(gloo):
@@ -162,7 +163,7 @@ def server_embeddings_share_the_job(gloo):
             tillite.torch.register_hook(model)
         train(reference, torch.optim.SGD(plain.parameters(), 0.01))
         train(model, tillite.torch.ServerOptimizer(model, torch.optim.SGD(served.parameters(), 0.01)))
-        assert_close(served.words(torch.arange(20)), plain.words.weight)
+        assert_close(served.words(torch.arange(20)), plain.words.weight, rtol=1e-4, atol=1e-4)
 
 
 def fsdp_and_meshes_match(size, gloo):

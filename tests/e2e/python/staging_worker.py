@@ -97,7 +97,10 @@ def main():
     dist.barrier()
     print("all passed", flush=True)
     # Each is a whole number of pieces.
-    dist.all_reduce(torch.ones(48 + 24 * dist.get_rank()))
+    try:
+        dist.all_reduce(torch.ones(48 + 24 * dist.get_rank()))
+    except tillite.JobFailed as error:
+        print(f"raised: {error}\n", end="", flush=True)
 
 
 if __name__ == "__main__":

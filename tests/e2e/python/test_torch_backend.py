@@ -33,12 +33,13 @@ def test_four_ranks_beside_a_server(python):
 def test_device_tensors_are_staged_in_pieces_and_in_order(python):
     output = run(python, "staging_worker.py", 2, 0, check=False)
     assert output.count("all passed") == 2
-    assert re.search(r"JobFailed: .*allreduce.*allreduce", output)
+    assert re.search(r"raised: .*allreduce.*allreduce", output)
 
 
 def test_under_spawn(python, tmp_path):
     with Process([python, RANKS, "spawn", tmp_path / "store"]) as ranks:
-        assert ranks.succeed(180).count("passed") == 2
+        output = ranks.succeed(180)
+    assert output.count("passed") == 2 and "a job of this process alone" in output
 
 
 def test_under_torchrun(python, tmp_path):
