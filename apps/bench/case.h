@@ -62,6 +62,8 @@ struct system {
 	unsigned tunings;
 	bool starts_own_workers;
 	const struct workload *workload; /* If set, it runs instead of the case's workload. */
+	/* Says what is missing, if the system cannot run on this machine. Otherwise returns NULL. */
+	const char *(*lacks)(void);
 	/* Called first in every node. It may exec another program, such as mpirun. */
 	void (*launch)(void);
 	void (*serve)(void);

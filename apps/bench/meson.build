@@ -10,6 +10,7 @@ foreach peer : peers
   endif
 endforeach
 
+hiredis = dependency('hiredis', required: false, include_type: 'system')
 helpers_dir = get_option('libexecdir') / 'tillite'
 bench_python = import('python').find_installation(required: false)
 
@@ -19,21 +20,22 @@ bench_sources = files(
   'harness/comparison.c', 'harness/distance.c', 'harness/machine.c', 'harness/session.c', 'harness/unpaced.c',
   'harness/unprivileged.c', 'harness/veth.c',
   'systems/gloo.c', 'systems/gloo_pair.cc', 'systems/jitter.c', 'systems/link.c', 'systems/mpi.c', 'systems/peer.c',
-  'systems/tcp.c', 'systems/tillite.c', 'systems/udp_link.c', 'systems/zeromq.c',
+  'systems/reader.c', 'systems/redis.c', 'systems/tcp.c', 'systems/tillite.c', 'systems/udp_link.c',
+  'systems/zeromq.c',
   'workloads/allreduce.c', 'workloads/dense.c', 'workloads/footprint.c', 'workloads/models.c', 'workloads/programs.c',
-  'workloads/small.c', 'workloads/sparse.c', 'workloads/verbs.c', 'workloads/tails.c',
+  'workloads/lookup.c', 'workloads/small.c', 'workloads/sparse.c', 'workloads/verbs.c', 'workloads/tails.c',
 )
 
 programs += {'tillite-bench': {
   'sources': bench_sources,
   # The shared libraries come first, so that tillite is measured as users get it. The other systems' servers take
   # their tables from the static archive.
-  'dependencies': [tillite_ps_dep, sim_job_dep, dependency('jansson'), libm] + peers,
+  'dependencies': [tillite_ps_dep, sim_job_dep, dependency('jansson'), libm, hiredis] + peers,
   'include_directories': include_directories('.'),
   'c_args': [
     '-DBENCH_LIBEXEC="@0@"'.format(helpers_dir),
     '-DBENCH_PYTHON="@0@"'.format(bench_python.found() ? bench_python.full_path() : '/usr/bin/python3'),
-  ],
+  ] + (hiredis.found() ? ['-DBENCH_HAS_HIREDIS'] : []),
 }}
 
 foreach file : ['python_node.py', 'python_recommender.py']

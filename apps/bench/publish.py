@@ -15,7 +15,7 @@ Headline = tuple[str, str, str, str, tuple[str, ...]]  # A title, suite, case, m
 
 COLOURS = {"tillite": "#c2410c", "zeromq": "#1d4ed8", "tcp": "#047857", "link": "#374151", "jitter": "#9ca3af"}
 NAMES = {"zeromq": "ZeroMQ", "tcp": "busy-polled TCP", "gloo": "Gloo", "mpi": "Open MPI on TCP",
-         "mpi-shm": "Open MPI on shared memory"}
+         "mpi-shm": "Open MPI on shared memory", "redis": "Redis"}
 ACROSS_A_NETWORK: list[Headline] = [
     ("64-byte push-pull, median, µs", "network", "64B", "p50", ("zeromq", "tcp")),
     ("4 MiB push, Gbit/s", "network", "4MiB@1500", "Gbit/s", ("tcp",)),
@@ -25,6 +25,7 @@ ACROSS_A_NETWORK: list[Headline] = [
     ("25 MiB allreduce from PyTorch, µs", "network", "allreduce-25MiB", "p50", ("gloo",)),
     ("DDP training, samples a second", "network", "ddp", "samples/s", ("gloo",)),
     ("A recommender with 26 tables, samples a second", "recommender", "26-tables", "samples/s", ("gloo",)),
+    ("Serving rows, keys a second", "recommender", "lookup", "keys/s", ("redis",)),
 ]
 WITHIN_A_HOST: list[Headline] = [
     ("64-byte push-pull, median, µs", "latency", "64B", "p50", ("zeromq", "tcp")),

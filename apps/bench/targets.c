@@ -86,6 +86,8 @@ static const struct target targets[] = {
         {"train", "ddp", "samples/s", "tillite", "gloo", AT_LEAST, 1.2},
         {"recommender", "26-tables", "samples/s", "tillite", "gloo", AT_LEAST, 2},
         {"recommender", "26-tables", "samples/s", "tillite", "fused", AT_LEAST, 0.85},
+        {"recommender", "lookup", "keys/s", "tillite", "redis", AT_LEAST, 3},
+        {"recommender", "lookup-reloading", "p99", "tillite", "tillite", AT_MOST, 3, "lookup"},
         {"interfaces", "64B", "p50", "ps-lite", "tillite", AT_MOST, 2},
         {"interfaces", "64B", "p50", "python", "tillite", AT_MOST, 5, .by_difference = true},
         {"network", "64B", "p50", "tillite", "tcp", AT_MOST, 1},

@@ -242,10 +242,17 @@ static void start_systems(struct comparison *comparison, const struct bench_case
 		if (!bench_wants(bench_case->name, name) || bench_interrupted)
 			continue;
 
+		const struct system *system = system_named(bench_case, name);
+
+		if (system->lacks && system->lacks()) {
+			fprintf(stderr, "tillite-bench: SKIPPED %s in %s %s: %s\n", name, bench_case->suite, bench_case->name, system->lacks());
+			continue;
+		}
+
 		struct candidate *candidate = &comparison->candidates[comparison->candidate_count++];
 
 		candidate->bench_case = bench_case;
-		candidate->system = system_named(bench_case, name);
+		candidate->system = system;
 
 		int status = session_start(bench_case, candidate->system, comparison->cpus, &candidate->session);
 

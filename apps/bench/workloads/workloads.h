@@ -15,6 +15,7 @@ extern const struct workload sparse_workload, growth_workload, resumed_workload,
 extern const struct workload start_workload, idle_workload, python_workload, ps_lite_workload;
 extern const struct workload send_lat_workload, write_lat_workload, write_bw_workload, tag_lat_workload,
         tag_bw_workload;
+extern const struct workload lookup_workload, reloading_workload;
 
 /* An async float32 table that sums. */
 struct til_ps_table_options summing_table(uint64_t length);
