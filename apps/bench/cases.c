@@ -58,9 +58,9 @@ const struct bench_case bench_cases[] = {
 
         {"recommender", "26-tables", &python_workload, "tillite gloo fused", 1000000, .round_ms = 300, .rounds = 9,
          .workers = 2, .no_server = true, .any_distance = true, NETWORK(1500)},
-        {"recommender", "lookup", &lookup_workload, "tillite redis", 10000000, .round_ms = 200, .rounds = 5, .trials = 1,
+        {"recommender", "lookup", &lookup_workload, "tillite redis", 10000000, .round_ms = 200, .rounds = 3, .trials = 1,
          .any_distance = true, NETWORK(1500)},
-        {"recommender", "lookup-reloading", &reloading_workload, "tillite", 10000000, .round_ms = 200, .rounds = 5,
+        {"recommender", "lookup-reloading", &reloading_workload, "tillite", 10000000, .round_ms = 200, .rounds = 3,
          .any_distance = true, .beside_previous = true, NETWORK(1500)},
 
         {"interfaces", "64B", &round_trip_workload, "tillite python ps-lite", .round_ms = 60, .rounds = 21},

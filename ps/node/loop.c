@@ -5,6 +5,8 @@
 
 /* Small requests that may be held back to leave in one burst. More would delay the first for little gain. */
 #define LARGEST_BATCH 16
+/* Each sends a batch of rows. More would keep a background thread waiting under a heavy load. */
+#define MOST_SERVING_POLLS 16
 
 static inline unsigned transmit(struct ps_loop *loop)
 {
@@ -75,6 +77,21 @@ static unsigned poll_once(void *context, uint64_t *now_ns)
 	return work + run_callbacks(loop);
 }
 
+/*
+ * On a server of checkpoints. Between two passes an lcore may lend its core to the thread that loads the next one. So a
+ * pass goes on until the answers that have begun are sent, and a lookup waits for one such slice and not several.
+ */
+static unsigned poll_until_answered(void *context, uint64_t *now_ns)
+{
+	const struct ps_loop *loop = context;
+	unsigned work = 0, polls = 0;
+
+	do
+		work += poll_once(context, now_ns);
+	while (++polls < MOST_SERVING_POLLS && ps_shard_has_answers(loop->shard));
+	return work;
+}
+
 static uint64_t next_deadline(void *context)
 {
 	const struct ps_loop *loop = context;
@@ -121,7 +138,7 @@ int ps_loop_start(struct ps_loop *loop)
 	        .lcore = loop->lcore,
 	        .dedicated = !loop->worker,
 	        .context = loop,
-	        .poll = poll_once,
+	        .poll = loop->node->served ? poll_until_answered : poll_once,
 	        .next_deadline = next_deadline,
 	        .is_streaming = is_streaming,
 	        .is_answering = loop->shard ? is_answering : NULL,

@@ -302,3 +302,8 @@ bool ps_shard_is_sending(const struct ps_shard *shard)
 {
 	return shard->lent || !TAILQ_EMPTY(&shard->scheduled);
 }
+
+bool ps_shard_has_answers(const struct ps_shard *shard)
+{
+	return !TAILQ_EMPTY(&shard->scheduled);
+}

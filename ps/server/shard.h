@@ -50,6 +50,9 @@ uint64_t ps_shard_next_deadline(const struct ps_shard *shard);
 /* Whether answers are ready that are not yet all sent and acknowledged. */
 bool ps_shard_is_sending(const struct ps_shard *shard);
 
+/* Whether the next ps_shard_work() has answers to send. */
+bool ps_shard_has_answers(const struct ps_shard *shard);
+
 /* These two also take a reader's rank. */
 void ps_shard_worker_joined(struct ps_shard *shard, uint32_t rank, uint32_t incarnation);
 void ps_shard_worker_gone(struct ps_shard *shard, uint32_t rank, bool died);

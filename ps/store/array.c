@@ -16,6 +16,8 @@ enum {
 	STEP_BYTES = 2 << 20,
 };
 
+_Thread_local bool ps_array_loading;
+
 static int chunk_of(const struct ps_array *array, uint64_t index)
 {
 	return ps_array_chunk(array->first_mask, (uint32_t)index);
@@ -74,7 +76,7 @@ static bool touch_step(struct ps_array *array, uint64_t wanted)
 	}
 	if (array->starved || !map_chunk(array, chunk))
 		return false;
-	til_background_set_urgent(wanted - array->touched > (wanted - til_min(wanted, array->reserved)) / 2);
+	til_background_set_urgent(!array->is_loading && wanted - array->touched > (wanted - til_min(wanted, array->reserved)) / 2);
 	if (chunk_bytes(array, chunk) > HEAP_CHUNK_BYTES)
 		ps_memory_touch(ps_array_at(array, (uint32_t)array->touched), (end - array->touched) * array->stride);
 	array->touched = end;
@@ -114,6 +116,7 @@ bool ps_array_extend(struct ps_array *array, uint64_t count)
 		if (!map_chunk(array, chunk))
 			return false;
 	array->reserved = count;
+	array->is_loading = ps_array_loading;
 	array->wanted = til_min(count + ahead, array->expected);
 	if (count <= array->expected && !atomic_exchange(&array->task_posted, true))
 		ps_helper_post(&array->task);

@@ -392,6 +392,7 @@ int ps_sparse_load(struct ps_store *store, const struct ps_item_block *block)
 	int status = 0;
 
 	store->sparse->capacity = PS_ROWS_MAX;
+	ps_array_loading = true;
 	for (size_t at = 0; at < block->count && !status;) {
 		uint64_t ids[PS_BATCH];
 		size_t places[PS_BATCH], count = 0;
@@ -404,6 +405,7 @@ int ps_sparse_load(struct ps_store *store, const struct ps_item_block *block)
 		status = load_rows(store, block, ids, places, count);
 		til_background_yield();
 	}
+	ps_array_loading = false;
 	store->sparse->capacity = capacity;
 	return status;
 }

@@ -5,6 +5,7 @@
 #include "systems/systems.h"
 #include "workloads/lookup.h"
 
+#include <arpa/inet.h>
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
@@ -13,7 +14,16 @@
 #ifdef BENCH_HAS_HIREDIS
 #include <hiredis/hiredis.h>
 
-#define CONNECT_TIMEOUT_NS (30000 * MILLISECOND)
+#define CONNECT_TIMEOUT_NS (150000 * MILLISECOND)
+
+enum {
+	RDB_STRING = 0,
+	RDB_LENGTH_14 = 0x40,
+	RDB_LENGTH_32 = 0x80,
+	RDB_RESIZE_DB = 0xfb,
+	RDB_SELECT_DB = 0xfe,
+	RDB_END = 0xff
+};
 
 /* Keys in one MGET. With fewer, the server works on one while the client sends the next and parses the last. */
 static const unsigned command_sizes[] = {1024, 256, 128, 64, 32};
@@ -34,14 +44,48 @@ static const char *lacks(void)
 	return found ? NULL : "redis-server is not installed";
 }
 
+/*
+ * The rows are loaded from a snapshot in Redis's RDB format. It gives the number of keys first, so the hash table has
+ * its final size at once, and is not still being resized while it is measured.
+ */
+static void write_snapshot(void)
+{
+	static const uint8_t start[] = {'R', 'E', 'D', 'I', 'S', '0', '0', '0', '9', RDB_SELECT_DB, 0, RDB_RESIZE_DB, RDB_LENGTH_32};
+	static const uint8_t end[9] = {RDB_END}; /* A checksum of 0 is not checked. */
+	static struct batch batch;
+	uint32_t keys = htonl((uint32_t)row_count());
+	FILE *file = chdir(node.folder) ? NULL : fopen("dump.rdb", "we");
+
+	if (!file)
+		node_die("cannot write a snapshot in %s: %s", node.folder, strerror(errno));
+	fwrite(start, sizeof(start), 1, file);
+	fwrite(&keys, sizeof(keys), 1, file);
+	fputc(0, file); /* Keys that expire. */
+	for (uint64_t next = 0; next < row_count();) {
+		for (size_t i = 0, count = describe_lookup_rows(&batch, &next, 0); i < count; i++) {
+			struct {
+				uint8_t type, key_length, key[sizeof(uint64_t)], value_length[2], value[LOOKUP_ROW_BYTES];
+			} entry = {RDB_STRING, sizeof(entry.key), .value_length = {RDB_LENGTH_14, sizeof(entry.value)}};
+
+			memcpy(entry.key, &batch.ids[i], sizeof(entry.key));
+			memcpy(entry.value, batch.gradients[i], sizeof(entry.value));
+			fwrite(&entry, sizeof(entry), 1, file);
+		}
+	}
+	if (fwrite(end, sizeof(end), 1, file) != 1 || fclose(file))
+		node_die("cannot write a snapshot in %s: %s", node.folder, strerror(errno));
+}
+
 /* It listens only in the benchmark's own network namespace. */
 static void serve(void)
 {
 	char port[8];
 
+	write_snapshot();
 	snprintf(port, sizeof(port), "%u", node.ports[0]);
+	setenv("MALLOC_CONF", "thp:always", 0); /* Huge pages, which tillite's tables have too. */
 	execlp("redis-server", "redis-server", "--bind", node.host, "--port", port, "--protected-mode", "no", "--dir",
-	       node.folder, "--save", "", "--appendonly", "no", "--disable-thp", "no", "--latency-tracking", "no",
+	       node.folder, "--save", "", "--rdbchecksum", "no", "--appendonly", "no", "--disable-thp", "no", "--latency-tracking", "no",
 	       "--slowlog-log-slower-than", "-1", "--logfile", "/dev/null", NULL);
 	node_die("cannot run redis-server: %s", strerror(errno));
 }
@@ -61,22 +105,13 @@ static void *take_string(const redisReadTask *task, char *text, size_t bytes)
 	return text;
 }
 
-static char *put_argument(char *at, const char *length, const void *data, size_t bytes)
+static void send_mget(const uint64_t *ids, size_t count)
 {
-	return mempcpy(mempcpy(mempcpy(at, length, strlen(length)), data, bytes), "\r\n", 2);
-}
+	static char command[32 + BATCH_IDS * sizeof("$8\r\n12345678\r\n")];
+	char *at = command + sprintf(command, "*%zu\r\n$4\r\nMGET\r\n", 1 + count);
 
-/* Send an MGET or, with @rows, an MSET. */
-static void send_command(const uint64_t *ids, size_t count, const float *rows)
-{
-	static char command[BATCH_IDS * (LOOKUP_ROW_BYTES + 32)];
-	char *at = command + sprintf(command, "*%zu\r\n$4\r\n%s\r\n", 1 + count * (rows ? 2 : 1), rows ? "MSET" : "MGET");
-
-	for (size_t i = 0; i < count; i++) {
-		at = put_argument(at, "$8\r\n", &ids[i], sizeof(*ids));
-		if (rows)
-			at = put_argument(at, "$64\r\n", rows + i * ROW_LENGTH, LOOKUP_ROW_BYTES);
-	}
+	for (size_t i = 0; i < count; i++)
+		at = mempcpy(mempcpy(mempcpy(at, "$8\r\n", 4), &ids[i], sizeof(*ids)), "\r\n", 2);
 	check(redisAppendFormattedCommand(redis, command, (size_t)(at - command)));
 	for (int done = 0; !done;)
 		check(redisBufferWrite(redis, &done));
@@ -97,10 +132,12 @@ static void await_replies(size_t count)
 
 static void await_server(void)
 {
-	for (uint64_t began = til_clock_ns();; usleep(10000)) {
+	for (uint64_t began = til_clock_ns();; usleep(50000)) {
 		redisContext *probe = redisConnect(node.host, (int)node.ports[0]);
-		bool is_up = probe && !probe->err;
+		redisReply *reply = probe && !probe->err ? redisCommand(probe, "DBSIZE") : NULL;
+		bool is_up = reply && reply->type == REDIS_REPLY_INTEGER;
 
+		freeReplyObject(reply);
 		redisFree(probe);
 		if (is_up)
 			return;
@@ -109,11 +146,9 @@ static void await_server(void)
 	}
 }
 
-static void connect_and_fill(void)
+static void open_connection(void)
 {
 	static redisReplyObjectFunctions functions = {.createString = take_string};
-	static struct batch batch;
-	size_t commands = 0;
 
 	await_server();
 	redis = redisConnectNonBlock(node.host, (int)node.ports[0]);
@@ -121,9 +156,6 @@ static void connect_and_fill(void)
 		node_die("cannot connect: %s", redis ? redis->errstr : "out of memory");
 	redis->reader->fn = &functions;
 	redis->reader->maxbuf = 0;
-	for (uint64_t next = 0; next < row_count(); commands++)
-		send_command(batch.ids, describe_lookup_rows(&batch, &next, 0), *batch.gradients);
-	await_replies(commands);
 }
 
 static void call(struct request *request)
@@ -132,12 +164,12 @@ static void call(struct request *request)
 
 	next_row = request->result;
 	for (size_t at = 0; at < request->id_count; at += size, commands++)
-		send_command(request->ids + at, til_min(request->id_count - at, size), NULL);
+		send_mget(request->ids + at, til_min(request->id_count - at, size));
 	await_replies(commands);
 }
 
 const struct system redis_system = {
-        "redis", COUNT_OF(command_sizes), .lacks = lacks, .serve = serve, .connect = connect_and_fill, .call = call,
+        "redis", COUNT_OF(command_sizes), .lacks = lacks, .serve = serve, .connect = open_connection, .call = call,
 };
 #else
 static const char *lacks(void)
