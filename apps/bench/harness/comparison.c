@@ -160,7 +160,7 @@ static void measure_round(struct comparison *comparison, struct candidate *candi
 
 static bool lacks_near_rounds(const struct comparison *comparison, unsigned wanted)
 {
-	for (unsigned i = 0; i < comparison->candidate_count; i++)
+	for (unsigned i = 0; i < comparison->candidate_count && !comparison->bench_case->any_distance; i++)
 		if (comparison->candidates[i].session && count_rounds(&comparison->candidates[i], NEAR) < wanted)
 			return true;
 	return false;

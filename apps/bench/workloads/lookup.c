@@ -58,10 +58,13 @@ static void measure_lookups(uint64_t duration_ns)
 /* A round is one whole reload, and then @duration_ns in which the server frees the old rows. */
 static void measure_reload(uint64_t duration_ns)
 {
+	static unsigned rounds;
 	uint64_t began = til_clock_ns();
-	unsigned next = !version;
+	/* The first round only warms up, and a reload takes seconds. */
+	unsigned next = rounds++ ? !version : version;
 
-	reader_serve_version(next);
+	if (next != version)
+		reader_serve_version(next);
 	while (version != next) {
 		if (til_clock_ns() - began > RELOAD_TIMEOUT_NS)
 			node_die("the server has not switched to the other checkpoint");
