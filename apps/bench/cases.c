@@ -58,8 +58,8 @@ const struct bench_case bench_cases[] = {
 
         {"recommender", "26-tables", &python_workload, "tillite gloo fused", 1000000, .round_ms = 300, .rounds = 9,
          .workers = 2, .no_server = true, .any_distance = true, NETWORK(1500)},
-        {"recommender", "lookup", &lookup_workload, "tillite redis", 10000000, .round_ms = 200, .rounds = 3, .trials = 1,
-         .any_distance = true, NETWORK(1500)},
+        {"recommender", "lookup", &lookup_workload, "tillite redis", 10000000, .round_ms = 200, .rounds = 3,
+         .trials = 1, .any_distance = true, NETWORK(1500)},
         {"recommender", "lookup-reloading", &reloading_workload, "tillite", 10000000, .round_ms = 200, .rounds = 3,
          .any_distance = true, .beside_previous = true, NETWORK(1500)},
 
@@ -117,7 +117,8 @@ const struct system *system_named(const struct bench_case *bench_case, const cha
 	        &gloo_system,   &mpi_system,          &mpi_shm_system, &fused_system, &redis_system,
 	};
 
-	if ((bench_case->workload == &lookup_workload || bench_case->workload == &reloading_workload) && !strcmp(name, reader_system.name))
+	if ((bench_case->workload == &lookup_workload || bench_case->workload == &reloading_workload) &&
+	    !strcmp(name, reader_system.name))
 		return &reader_system;
 	if (bench_case->veth_mtu && !strcmp(name, udp_link_system.name))
 		return &udp_link_system;

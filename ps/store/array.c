@@ -14,6 +14,7 @@ enum {
 	AHEAD_LEAST_BYTES = 32 << 10,
 	AHEAD_MOST_BYTES = 8 << 20,
 	STEP_BYTES = 2 << 20,
+	MOST_SLOW_FAULTS = 2,
 };
 
 _Thread_local bool ps_array_loading;
@@ -53,14 +54,31 @@ static bool map_chunk(struct ps_array *array, int chunk)
 		return true;
 
 	size_t offset = chunk_offset(array, chunk), bytes = chunk_bytes(array, chunk);
-	char *base = bytes <= HEAP_CHUNK_BYTES
-	                     ? ps_memory_allocate(bytes)
-	                     : ps_memory_map(bytes, array->numa_node, PS_MEMORY_SPARSE | PS_MEMORY_HUGE);
+	unsigned huge = array->slow_faults < MOST_SLOW_FAULTS ? PS_MEMORY_HUGE : 0;
+	char *base = bytes <= HEAP_CHUNK_BYTES ? ps_memory_allocate(bytes)
+	                                       : ps_memory_map(bytes, array->numa_node, PS_MEMORY_SPARSE | huge);
 	uintptr_t none = 0, origin = (uintptr_t)base - offset;
 
 	if (base && (!origin || !atomic_compare_exchange_strong(&array->origins[chunk], &none, origin)))
 		free_chunk(base, bytes);
 	return array->origins[chunk];
+}
+
+/* A load takes hundreds of hugepages in a row. If each stalls an lcore, the tail of its requests suffers throughout. */
+static void touch(struct ps_array *array, uint64_t end)
+{
+	void *start = ps_array_at(array, (uint32_t)array->touched);
+	size_t bytes = (end - array->touched) * array->stride;
+
+	if (!array->is_loading || array->slow_faults == MOST_SLOW_FAULTS) {
+		ps_memory_touch(start, bytes);
+		return;
+	}
+	if (!ps_memory_touch_stalls(start, bytes) || ++array->slow_faults < MOST_SLOW_FAULTS)
+		return;
+	for (int chunk = chunk_of(array, array->touched); chunk < PS_ARRAY_CHUNKS && array->origins[chunk]; chunk++)
+		ps_memory_avoid_hugepages((void *)(array->origins[chunk] + chunk_offset(array, chunk)),
+		                          chunk_bytes(array, chunk));
 }
 
 /* Returns false if memory is short. */
@@ -76,9 +94,10 @@ static bool touch_step(struct ps_array *array, uint64_t wanted)
 	}
 	if (array->starved || !map_chunk(array, chunk))
 		return false;
-	til_background_set_urgent(!array->is_loading && wanted - array->touched > (wanted - til_min(wanted, array->reserved)) / 2);
+	til_background_set_urgent(!array->is_loading &&
+	                          wanted - array->touched > (wanted - til_min(wanted, array->reserved)) / 2);
 	if (chunk_bytes(array, chunk) > HEAP_CHUNK_BYTES)
-		ps_memory_touch(ps_array_at(array, (uint32_t)array->touched), (end - array->touched) * array->stride);
+		touch(array, end);
 	array->touched = end;
 	return true;
 }

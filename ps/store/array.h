@@ -22,11 +22,12 @@ struct ps_array {
 	uint64_t expected;         /* Memory past this count is not touched in advance. */
 	_Atomic uint64_t reserved; /* The count that was last asked for. @wanted is a margin beyond it. */
 	_Atomic uint64_t wanted;
-	uint64_t checked_bytes; /* Up to here, the helper thread has seen that the machine has the memory. */
-	uint64_t touched;       /* How many elements the helper thread has faulted in, on its way to @wanted. */
+	uint64_t checked_bytes;  /* Up to here, the helper thread has seen that the machine has the memory. */
+	uint64_t touched;        /* How many elements the helper thread has faulted in, on its way to @wanted. */
+	atomic_uint slow_faults; /* While it is loaded. After a few, it takes no more hugepages. */
 	atomic_bool task_posted;
 	atomic_bool is_loading; /* A background thread is filling it, so no lcore waits for its memory. */
-	atomic_bool starved; /* The machine has no memory to spare, as the helper thread last saw. */
+	atomic_bool starved;    /* The machine has no memory to spare, as the helper thread last saw. */
 	/* By the highest bit of the index: where element 0 would lie if the chunk began there. 0 until it is mapped. */
 	_Atomic uintptr_t origins[PS_ARRAY_CHUNKS];
 };

@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <limits.h>
 #include <linux/mempolicy.h>
+#include <sched.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdint.h>
@@ -11,6 +12,7 @@
 #include <sys/mman.h>
 #include <sys/syscall.h>
 #include <tillite/background.h>
+#include <time.h>
 #include <unistd.h>
 
 #ifndef MADV_POPULATE_WRITE
@@ -19,6 +21,8 @@
 
 #define UNMAP_STEP_BYTES (4 * PS_HUGEPAGE_BYTES)
 #define TOUCH_STEP_BYTES ((size_t)128 << 10)
+/* A hugepage fault takes about 0.1 ms, or several ms where a virtual machine's host backs it with small pages. */
+#define SLOW_FAULT_NS 1000000
 
 static _Thread_local size_t refused_bytes;
 
@@ -110,6 +114,29 @@ void ps_memory_touch(void *memory, size_t bytes)
 		at += piece;
 		til_background_yield();
 	}
+}
+
+static uint64_t thread_cpu_ns(void)
+{
+	struct timespec time = {0};
+
+	clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+	return (uint64_t)time.tv_sec * 1000000000 + (uint64_t)time.tv_nsec;
+}
+
+bool ps_memory_touch_stalls(void *memory, size_t bytes)
+{
+	uint64_t began_ns = thread_cpu_ns();
+	cpu_set_t cores;
+
+	ps_memory_touch(memory, bytes);
+	return thread_cpu_ns() - began_ns > SLOW_FAULT_NS && !sched_getaffinity(0, sizeof(cores), &cores) &&
+	       CPU_COUNT(&cores) == 1;
+}
+
+void ps_memory_avoid_hugepages(void *memory, size_t bytes)
+{
+	madvise(memory, bytes, MADV_NOHUGEPAGE);
 }
 
 void ps_memory_forget(void *memory, size_t bytes)

@@ -2,6 +2,7 @@
 #ifndef PS_MEMORY_H
 #define PS_MEMORY_H
 
+#include <stdbool.h>
 #include <stddef.h>
 
 #define PS_HUGEPAGE_BYTES ((size_t)2 << 20)
@@ -20,6 +21,13 @@ size_t ps_memory_refused(void);
 void ps_memory_unmap(void *memory, size_t bytes);
 /* Take the page faults now. It changes no byte, so another thread may be using the range. */
 void ps_memory_touch(void *memory, size_t bytes);
+/*
+ * ps_memory_touch() for at most a hugepage. Returns true if the fault was slow, and this thread has only one core, so
+ * that it has held up any lcore there.
+ */
+bool ps_memory_touch_stalls(void *memory, size_t bytes);
+/* Have what is still untouched of a mapping use small pages, whose faults can be spread over slices. */
+void ps_memory_avoid_hugepages(void *memory, size_t bytes);
 /* Give back the whole pages in the range. */
 void ps_memory_forget(void *memory, size_t bytes);
 

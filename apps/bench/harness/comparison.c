@@ -245,7 +245,8 @@ static void start_systems(struct comparison *comparison, const struct bench_case
 		const struct system *system = system_named(bench_case, name);
 
 		if (system->lacks && system->lacks()) {
-			fprintf(stderr, "tillite-bench: SKIPPED %s in %s %s: %s\n", name, bench_case->suite, bench_case->name, system->lacks());
+			fprintf(stderr, "tillite-bench: SKIPPED %s in %s %s: %s\n", name, bench_case->suite,
+			        bench_case->name, system->lacks());
 			continue;
 		}
 

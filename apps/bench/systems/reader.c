@@ -54,7 +54,8 @@ static void save_versions(unsigned count)
 			size_t rows = describe_lookup_rows(&batch, &next, version);
 			struct til_ps_request *set;
 
-			node_check(til_ps_start_rows(table, TIL_PS_SET, batch.ids, rows, batch.gradients, NULL, NULL, &set));
+			node_check(til_ps_start_rows(table, TIL_PS_SET, batch.ids, rows, batch.gradients, NULL, NULL,
+			                             &set));
 			node_check(til_ps_wait(set));
 		}
 		node_check(til_ps_checkpoint(job));
@@ -84,7 +85,8 @@ static void open_reader(void)
 {
 	save_versions(node.bench_case->workload == &reloading_workload ? 2 : 1);
 	move_checkpoint(1, "saved", "served");
-	node_check(til_ps_open(&(struct til_ps_options){sizeof(struct til_ps_options), .roles = TIL_PS_READER}, &reader));
+	node_check(
+	        til_ps_open(&(struct til_ps_options){sizeof(struct til_ps_options), .roles = TIL_PS_READER}, &reader));
 	node_check(til_ps_table_find(reader, "rows", 0, &served));
 }
 

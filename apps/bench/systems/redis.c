@@ -50,7 +50,8 @@ static const char *lacks(void)
  */
 static void write_snapshot(void)
 {
-	static const uint8_t start[] = {'R', 'E', 'D', 'I', 'S', '0', '0', '0', '9', RDB_SELECT_DB, 0, RDB_RESIZE_DB, RDB_LENGTH_32};
+	static const uint8_t start[] = {'R', 'E', 'D',           'I', 'S',           '0',          '0',
+	                                '0', '9', RDB_SELECT_DB, 0,   RDB_RESIZE_DB, RDB_LENGTH_32};
 	static const uint8_t end[9] = {RDB_END}; /* A checksum of 0 is not checked. */
 	static struct batch batch;
 	uint32_t keys = htonl((uint32_t)row_count());
@@ -64,7 +65,8 @@ static void write_snapshot(void)
 	for (uint64_t next = 0; next < row_count();) {
 		for (size_t i = 0, count = describe_lookup_rows(&batch, &next, 0); i < count; i++) {
 			struct {
-				uint8_t type, key_length, key[sizeof(uint64_t)], value_length[2], value[LOOKUP_ROW_BYTES];
+				uint8_t type, key_length, key[sizeof(uint64_t)], value_length[2],
+				        value[LOOKUP_ROW_BYTES];
 			} entry = {RDB_STRING, sizeof(entry.key), .value_length = {RDB_LENGTH_14, sizeof(entry.value)}};
 
 			memcpy(entry.key, &batch.ids[i], sizeof(entry.key));
@@ -85,8 +87,8 @@ static void serve(void)
 	snprintf(port, sizeof(port), "%u", node.ports[0]);
 	setenv("MALLOC_CONF", "thp:always", 0); /* Huge pages, which tillite's tables have too. */
 	execlp("redis-server", "redis-server", "--bind", node.host, "--port", port, "--protected-mode", "no", "--dir",
-	       node.folder, "--save", "", "--rdbchecksum", "no", "--appendonly", "no", "--disable-thp", "no", "--latency-tracking", "no",
-	       "--slowlog-log-slower-than", "-1", "--logfile", "/dev/null", NULL);
+	       node.folder, "--save", "", "--rdbchecksum", "no", "--appendonly", "no", "--disable-thp", "no",
+	       "--latency-tracking", "no", "--slowlog-log-slower-than", "-1", "--logfile", "/dev/null", NULL);
 	node_die("cannot run redis-server: %s", strerror(errno));
 }
 

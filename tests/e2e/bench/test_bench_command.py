@@ -52,6 +52,8 @@ def bench(*arguments, status=0, **variables):
     *(pytest.param("collectives", case, "tillite gloo", "p50", marks=pytest.mark.slow)
       for case in ("reduce-scatter", "allgather", "alltoall", "broadcast")),
     pytest.param("recommender", "26-tables", "tillite gloo fused", "samples/s", marks=pytest.mark.slow),
+    ("recommender", "lookup", "tillite redis", "keys/s"),
+    ("recommender", "lookup-reloading", "tillite", "p99"),
     ("verbs", "ib_write_bw", "tillite native", "Gbit/s"),
     pytest.param("verbs", "ib_send_lat", "tillite native tcp", "p50", marks=pytest.mark.slow),
     pytest.param("verbs", "ucx-tag_bw", "tillite tcp", "Gbit/s", marks=pytest.mark.slow),
@@ -63,7 +65,10 @@ def test_every_system_reports_checked_figures(suite, case, systems, metric):
         need_namespaces()
     if "gloo" in systems and suite != "allreduce" and not importlib.util.find_spec("torch"):
         pytest.skip(f"SKIPPED {suite} {case}: it needs python3-torch")
-    rows = [json.loads(line) for line in bench(suite, "--case", case, "--short", "--json").stdout.splitlines()]
+    run = bench(suite, "--case", case, "--short", "--json")
+    if "SKIPPED redis" in run.stderr:
+        pytest.skip(run.stderr.removeprefix("tillite-bench: "))
+    rows = [json.loads(line) for line in run.stdout.splitlines()]
 
     assert {row["system"] for row in rows if row["metric"] == metric} == set(systems.split())
     for row in rows:

@@ -85,7 +85,7 @@ static struct ps_table_spec take_spec(struct script *script)
 
 static void owe_answer(struct node *node, const struct ps_message *order)
 {
-	struct ps_message answer = {.id = order->id, .rank = order->rank, .number = order->number};
+	struct ps_message answer = {.id = order->id, .role = order->role, .rank = order->rank, .number = order->number};
 	static const enum ps_message_type answers[PS_MESSAGE_TYPES] = {
 	        [PS_WELCOME] = PS_START, [PS_PRESENCE] = PS_PRESENCE_SEEN, [PS_MAKE_TABLE] = PS_TABLE_MADE,
 	        [PS_HOLD] = PS_HELD,     [PS_ADVANCE] = PS_REACHED,        [PS_CUT] = PS_CUT_DONE,
@@ -158,7 +158,7 @@ static void greet(struct world *world, struct node *node)
 	uint8_t choice = take(&world->script);
 	struct ps_bytes body = {0};
 
-	hello.roles = choice % 8;
+	hello.roles = choice % 8 ? choice % 8 : TIL_PS_READER;
 	hello.rank = choice & 8 ? (uint32_t)choice >> 4 & 3 : PS_ANY_RANK;
 	if (!node->peer)
 		node->peer = ps_scheduler_accept(world->scheduler, choice & 64 ? "192.0.2.1" : "", node);
@@ -286,6 +286,7 @@ static void fuzz_scheduler(struct script script)
 	                                                     .timeout_ns = 20 * SECOND}};
 	struct world world = {.script = script};
 
+	config.max_readers = 2;
 	config.elastic = shape & 64 && config.servers;
 	world.scheduler = ps_scheduler_new(&config, 0);
 	for (int step = 0; step < MOST_STEPS && world.script.left; step++) {
@@ -312,7 +313,8 @@ static void ignore_failure(void *context, const char *why)
 static void check_presence(void *member, uint32_t rank, enum ps_presence presence, uint32_t incarnation)
 {
 	(void)incarnation;
-	if (rank >= ps_member_info(member)->worker_capacity || presence > PS_WORKER_DIED)
+	if (rank >= ps_member_info(member)->worker_capacity + ps_member_info(member)->reader_capacity ||
+	    presence > PS_WORKER_DIED)
 		abort();
 }
 
@@ -334,7 +336,12 @@ static void release(void *context)
 
 static void put_greeting(struct script *script, struct ps_bytes *stream)
 {
-	struct ps_control_welcome welcome = {.membership = {0, 0, 2, 4, 1, 1, 0, 1}};
+	struct ps_control_welcome welcome = {.membership = {.worker_count = 2,
+	                                                    .worker_capacity = 4,
+	                                                    .reader_capacity = 2,
+	                                                    .server_count = 1,
+	                                                    .shard_count = 1,
+	                                                    .own_shards = 1}};
 	struct ps_host host = {.endpoint_address = "address", .shard_count = 1};
 	struct ps_bytes body = {0};
 	uint8_t at = take(script);

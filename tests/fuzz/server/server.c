@@ -11,6 +11,7 @@
 enum {
 	HOSTILE_WORKERS = 3,
 	HONEST = HOSTILE_WORKERS,
+	READER,
 	HONEST_TABLE = 1000,
 	PIECE_MAX = 4096
 };
@@ -265,13 +266,14 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 	        .count = 1,
 	        .worker_count = size % 2 ? HOSTILE_WORKERS : 1,
 	        .worker_capacity = HOSTILE_WORKERS + 1,
+	        .reader_capacity = 1,
 	        .credits = 8,
 	        .numa_node = -1,
 	        .slow_ns = 16,
 	        .message_max = 1 << 20,
 	        .called = answer_call,
 	};
-	struct peer peers[HOSTILE_WORKERS + 1] = {0};
+	struct peer peers[READER + 1] = {0};
 	struct input input = {data, size};
 	struct ps_shard *shard;
 	float expected = 0;
@@ -280,10 +282,11 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 	if (ps_shard_create(&options, &shard))
 		abort();
 	ensure_table(shard, HONEST_TABLE);
-	for (uint32_t rank = 0; rank <= HONEST; rank++)
+	for (uint32_t rank = 0; rank <= READER; rank++)
 		connect_peer(shard, &peers[rank], rank);
 	for (uint64_t now = 1; input.left; now++) {
-		unsigned choice = (unsigned)draw(&input, 1), rank = choice / 16 % HOSTILE_WORKERS;
+		unsigned choice = (unsigned)draw(&input, 1),
+		         rank = choice / 16 < 14 ? choice / 16 % HOSTILE_WORKERS : READER;
 
 		act(shard, &peers[rank], rank, choice % 16, &input);
 		if (choice < 192)
