@@ -114,7 +114,7 @@ const struct system *system_named(const struct bench_case *bench_case, const cha
 	static const struct system *const systems[] = {
 	        &native_system, &blocking_tcp_system, &tillite_system, &python_system,      &ps_lite_system,
 	        &zeromq_system, &tcp_system,          &link_system,    &packed_link_system, &jitter_system,
-	        &gloo_system,   &mpi_system,          &mpi_shm_system, &fused_system, &redis_system,
+	        &gloo_system,   &mpi_system,          &mpi_shm_system, &fused_system,       &redis_system,
 	};
 
 	if ((bench_case->workload == &lookup_workload || bench_case->workload == &reloading_workload) &&

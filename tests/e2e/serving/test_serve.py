@@ -108,7 +108,8 @@ def test_a_damaged_checkpoint_is_skipped_until_it_is_repaired(cluster, folder, t
     server.succeed()
 
 
-def test_tables_with_every_option_are_served_as_the_job_reads_them(cluster, folder):
+@pytest.mark.parametrize("incremental", ["off", "on"])
+def test_tables_with_every_option_are_served_as_the_job_reads_them(cluster, folder, incremental):
     trainer = cluster.python("""
 job = tillite.Job(scheduler="", workers=1, servers=0, rank=0)
 options = {"plain": {}, "half": {"dtype": "float16"}, "narrow": {"storage": "bfloat16"},
@@ -125,7 +126,7 @@ def train(steps):
             table.delete(IDS[1000 + step:][:1])
     job.checkpoint()
     return {table.name: table.pull(IDS, create=False).tobytes().hex() for table in tables}
-""")
+""", checkpoint_incremental=incremental)
     server = serve(cluster, lcores=3)
     reader = cluster.python("reader = tillite.Reader()")
     for number, steps in enumerate(("range(2)", "range(2, 4)", "range(4, 9)"), 1):
@@ -133,6 +134,7 @@ def train(steps):
         server.await_output(f"serving checkpoint {number},")
         for name, rows in expected.items():
             assert reader(f"reader.table({name!r}).pull(IDS).tobytes().hex() == {rows!r}"), (number, name)
+    assert ('"parent"' in (folder / "checkpoint-000003/manifest.json").read_text()) == (incremental == "on")
     assert reader("reader.table('plain').row_count()") == trainer("tables[0].row_count()")
     assert reader("reader.table('plain').ids().tolist()") == trainer("tables[0].ids().tolist()")
     assert "counters" not in reader.error_of("reader.table('other')")
