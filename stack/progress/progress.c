@@ -40,6 +40,7 @@ struct til_progress {
 	atomic_bool has_leader; /* A waiting thread is between two passes. */
 	atomic_bool on_standby;
 	atomic_bool stopping;
+	atomic_bool has_left_work; /* The application may have left a stream or answers unfinished. */
 	bool thread_is_in_pass;
 	atomic_uint application_passes;
 	atomic_uint follower_wakeups; /* The futex that followers sleep on. */
@@ -145,6 +146,8 @@ static inline void bring_to_standby(struct til_progress *progress)
 void til_progress_hand_off(struct til_progress *progress, enum til_handoff urgency)
 {
 	assert(PEEK(progress->locked));
+	if (urgency != TIL_HANDOFF_LAZY)
+		POKE(progress->has_left_work, true);
 	if (!PEEK(progress->on_standby) || PEEK(progress->has_leader)) {
 		/* More transfers often follow, and the progress thread may share the caller's core: keep it on standby.
 		 */
@@ -309,6 +312,8 @@ int til_progress_wait(struct til_progress *progress, const struct til_wait *wait
 	if (progress->followers && !PEEK(progress->has_leader))
 		wake_followers(progress);
 	if ((served_long || (began_ns && options->is_streaming(options->context))) && PEEK(progress->on_standby)) {
+		POKE(progress->has_left_work,
+		     options->is_streaming(options->context) || !served_long || options->is_answering(options->context));
 		bring_to_standby(progress);
 		standby_request(&progress->standby);
 	}
@@ -336,7 +341,8 @@ static void stand_by(struct til_progress *progress)
 		if (!PEEK(progress->has_leader) && passes == PEEK(progress->application_passes))
 			return;
 		/* The application polled during the sleep. If it is not polling now, it may just have stopped. */
-		recheck = !recheck && !PEEK(progress->has_leader) && !PEEK(progress->locked);
+		recheck = !recheck && !PEEK(progress->has_leader) && !PEEK(progress->locked) &&
+		          (PEEK(progress->has_left_work) || !standby_can_wait(standby));
 		if (!recheck)
 			standby_back_off(standby, spins ? SPINNING_STANDBY_NS : LONGEST_STANDBY_NS);
 	}
@@ -367,7 +373,7 @@ static void *run_progress_thread(void *context)
 	struct til_progress *progress = context;
 	const struct til_progress_options *options = &progress->options;
 	struct til_idle idle = {0};
-	uint64_t worked_ns = 0;
+	uint64_t worked_ns = 0, took_over_ns = 0;
 
 	if (options->dedicated && options->lcore && til_lcore_pin(options->lcore))
 		til_log(TIL_LOG_WARNING, "%s", til_last_error());
@@ -378,8 +384,11 @@ static void *run_progress_thread(void *context)
 		progress->thread_is_in_pass = true;
 		work = make_pass(progress);
 		progress->thread_is_in_pass = false;
-		if (took_over)
+		if (took_over) {
+			standby_review_turn(&progress->standby, worked_ns >= took_over_ns);
+			took_over_ns = progress->now_ns;
 			idle = (struct til_idle){0};
+		}
 		if (was_streaming || (took_over && work))
 			standby_found_work(&progress->standby);
 		if (work)

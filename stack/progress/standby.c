@@ -55,5 +55,20 @@ void standby_back_off(struct standby *standby, uint64_t longest_interval_ns)
 
 void standby_found_work(struct standby *standby)
 {
+	standby->found_nothing = false;
 	standby->first_interval_ns = SHORTEST_INTERVAL_NS;
+}
+
+void standby_review_turn(struct standby *standby, bool had_work)
+{
+	uint64_t first_ns = til_max(standby->first_interval_ns, SHORTEST_INTERVAL_NS);
+
+	standby->found_nothing = !had_work;
+	if (!had_work)
+		standby->first_interval_ns = til_min(first_ns * INTERVAL_GROWTH, SHORT_INTERVAL_NS);
+}
+
+bool standby_can_wait(const struct standby *standby)
+{
+	return standby->found_nothing && standby->interval_ns <= SHORT_INTERVAL_NS;
 }

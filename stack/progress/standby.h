@@ -36,6 +36,7 @@ struct standby {
 	uint64_t first_interval_ns; /* What the next standby starts with. */
 	uint64_t interval_ns;
 	bool is_first_check;
+	bool found_nothing; /* In its latest turn at polling. */
 };
 
 /* For the application: work may be left unfinished, so check soon. */
@@ -55,5 +56,12 @@ bool standby_sleep(struct standby *standby, unsigned wakeups, bool briefly);
 void standby_back_off(struct standby *standby, uint64_t longest_interval_ns);
 /* The thread took over and found work: start the next standby with the shortest interval. */
 void standby_found_work(struct standby *standby);
+/*
+ * Whether to wait for a whole interval without a pass before taking over, and not only for the shortest. Taking over in
+ * vain is costly, because the application's next request must then wake the thread, which preempts it.
+ */
+bool standby_can_wait(const struct standby *standby);
+/* Say whether the thread had any work in its previous turn at polling. If not, later standbys start longer. */
+void standby_review_turn(struct standby *standby, bool had_work);
 
 #endif

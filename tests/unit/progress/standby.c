@@ -70,3 +70,19 @@ Test(standby, a_demand_wakes_even_a_short_sleep_and_a_later_request_does_not_wea
 	cr_expect_eq(standby.interval_ns, 100 * US);
 	cr_expect_eq(standby.state, STANDBY_SHORT_SLEEP);
 }
+
+Test(standby, a_turn_without_work_delays_the_next_until_work_is_found)
+{
+	struct standby standby = {0};
+
+	standby_review_turn(&standby, false);
+	standby_begin(&standby);
+	cr_expect_eq(standby.interval_ns, 400 * US);
+	cr_expect(standby_can_wait(&standby));
+	check_in_vain(&standby, 2);
+	cr_expect_not(standby_can_wait(&standby), "two long intervals would be too long");
+	standby_found_work(&standby);
+	standby_begin(&standby);
+	cr_expect_eq(standby.interval_ns, 100 * US);
+	cr_expect_not(standby_can_wait(&standby));
+}
