@@ -121,7 +121,7 @@ static void plan_reduction(const struct ps_group_op *op, struct ps_lane_task *ta
 		task->sends[own] = (struct til_ps_part){op->values, bytes};
 		task->receives[own] = (struct til_ps_part){to, bytes};
 	} else {
-		size_t each = (bytes / count / 64 + 1) * 64;
+		size_t each = ((bytes - 1) / count / 64 + 1) * 64;
 
 		task->flags |= PS_TASK_RETURNS_SUMS;
 		for (size_t i = 0, at = 0; i < count; at += task->sends[i++].bytes) {

@@ -21,7 +21,9 @@ static struct ps_lane_slot *slot_of(const struct ps_lane *lane, uint32_t member,
 /* Where member @from leaves a step's bytes for member @to. */
 static char *piece_of(const struct ps_lane *lane, uint32_t from, uint32_t to, uint64_t step)
 {
-	return slot_of(lane, from, step)->data + (lane->task.flags & PS_TASK_SAME_TO_ALL ? 0 : to * lane->piece_bytes);
+	size_t index = lane->task.flags & PS_TASK_SAME_TO_ALL ? 0 : to - (to > from);
+
+	return slot_of(lane, from, step)->data + index * lane->piece_bytes;
 }
 
 /*
@@ -55,7 +57,7 @@ void ps_lane_start(struct ps_lane *lane)
 
 	lane->piece_bytes = PS_LANE_SLOT_BYTES;
 	if (!(lane->task.flags & PS_TASK_SAME_TO_ALL))
-		lane->piece_bytes = (size_t)(PS_LANE_SLOT_BYTES / 64 / lane->count) * 64;
+		lane->piece_bytes = (size_t)(PS_LANE_SLOT_BYTES / 64 / (lane->count - 1)) * 64;
 	for (uint32_t member = 0; member < lane->count; member++)
 		longest = til_max(longest, lane->task.sends[member].bytes);
 	lane->first = lane->posted;

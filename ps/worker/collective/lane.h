@@ -14,8 +14,8 @@
 
 #define PS_LANE_MEMBERS_MAX 64u
 /* More or larger slots let a member run further ahead of the others, and take more of the cache. */
-#define PS_LANE_SLOTS 4u
-#define PS_LANE_SLOT_BYTES (128u << 10)
+#define PS_LANE_SLOTS 2u
+#define PS_LANE_SLOT_BYTES (256u << 10)
 
 struct ps_lane_slot {
 	_Alignas(128) _Atomic uint64_t posted; /* The number of the step that it holds, plus 1. */
