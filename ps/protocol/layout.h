@@ -54,16 +54,15 @@ static inline uint32_t ps_batch_rows(size_t row_bytes)
 	return rows;
 }
 
-/* A shard's share of a collective of @length elements of @size bytes. Shard @rotation has the first share. */
-static inline struct ps_range ps_collective_range(uint64_t length, size_t size, uint32_t rotation, uint32_t shard,
-                                                  uint32_t shard_count)
+/* Share @index of @count, of a collective of @length elements of @size bytes. The last ones may be empty. */
+static inline struct ps_range ps_collective_range(uint64_t length, size_t size, uint32_t index, uint32_t count)
 {
 	size_t chunk_bytes = PS_CHUNK_BYTES;
 
 	/* Use smaller chunks for a small collective, which is quicker when a few shards work on it at once. */
 	while (chunk_bytes > PS_SMALLEST_SHARE_BYTES && PS_FEW_SHARES * chunk_bytes > length * size)
 		chunk_bytes /= 2;
-	return ps_dense_range(length, chunk_bytes / size, rotation, shard, shard_count);
+	return ps_dense_range(length, chunk_bytes / size, 0, index, count);
 }
 
 #endif

@@ -78,20 +78,35 @@ static uint32_t shard_at(const struct ps_group_op *op, uint32_t index)
 	                            .order[starts[index] + (uint32_t)op->number % (starts[index + 1] - starts[index])]];
 }
 
+static uint32_t host_of(const struct ps_layout *layout, uint32_t rank)
+{
+	uint32_t host = 0;
+
+	for (uint32_t i = 0; layout->order[i] != rank; i++)
+		host += i + 1 == layout->starts[host + 1];
+	return host;
+}
+
 /* Every party goes to the meeting shard, whatever its call, so that shard sees any calls that differ. */
 static int send_round(const struct ps_group_op *op, const struct round *round)
 {
 	const struct ps_worker_options *options = &op->group->worker->options;
 	uint32_t count = options->hosts_shard ? op->group->layout.host_count : options->shard_count;
-	uint32_t meeting = (uint32_t)op->number % count;
-	/* These two have a block for each host, which is best kept on that host's shard. */
-	uint32_t rotation = op->call.kind == PS_ALLGATHER || op->call.kind == PS_REDUCE_SCATTER ? 0 : meeting;
+	uint32_t meeting = (uint32_t)op->number % count, first = meeting, shares = count;
 	uint64_t length = ps_call_has_pairs(&op->call) ? 0 : op->call.length;
 	bool has_met = false;
 
-	for (uint32_t i = 0; i < count; i++) {
-		uint32_t index = (rotation + i) % count;
-		struct ps_range share = ps_collective_range(length, round->size, rotation, index, count);
+	/* These two have a block for each host, which is best kept on that host's shard. */
+	if (op->call.kind == PS_ALLGATHER || op->call.kind == PS_REDUCE_SCATTER)
+		first = 0;
+	/* The root sends each byte once if only the other hosts pass shares on. */
+	if (op->call.kind == PS_BROADCAST && options->hosts_shard && count > 1) {
+		first = host_of(&op->group->layout, op->root) + 1;
+		shares--;
+	}
+	for (uint32_t i = 0; i < shares; i++) {
+		uint32_t index = (first + i) % count;
+		struct ps_range share = ps_collective_range(length, round->size, i, shares);
 
 		if (share.begin == share.end)
 			break;
