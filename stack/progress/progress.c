@@ -312,8 +312,8 @@ int til_progress_wait(struct til_progress *progress, const struct til_wait *wait
 	if (progress->followers && !PEEK(progress->has_leader))
 		wake_followers(progress);
 	if ((served_long || (began_ns && options->is_streaming(options->context))) && PEEK(progress->on_standby)) {
-		POKE(progress->has_left_work,
-		     options->is_streaming(options->context) || !served_long || options->is_answering(options->context));
+		POKE(progress->has_left_work, options->is_streaming(options->context) || !served_long ||
+		                                      options->is_answering(options->context));
 		bring_to_standby(progress);
 		standby_request(&progress->standby);
 	}
