@@ -26,6 +26,8 @@
 enum {
 	/* Workers that wait for each other every few steps, as with accumulated gradients, stay this close. */
 	LOCKSTEP_DISTANCE = 64,
+	/* What a pause may take beyond its limit, for a worker to save and send its state: as at 100 MB/s. */
+	NS_PER_STATE_BYTE = 10,
 	/* After a postponement training runs for this many times the pause, unless someone awaits the checkpoint. */
 	RUNS_PER_PAUSE = 4
 };
@@ -73,8 +75,9 @@ static void order_workers(struct ps_scheduler *scheduler, enum ps_checkpoint_pha
 static void start_pause_clock(struct ps_scheduler *scheduler)
 {
 	struct ps_pause *pause = &scheduler->checkpointer.pause;
+	uint64_t state_ns = scheduler->checkpointer.most_state_bytes * NS_PER_STATE_BYTE;
 
-	pause->end_ns = til_min(pause->end_ns, ps_after(scheduler->now_ns, pause->limit_ns));
+	pause->end_ns = til_min(pause->end_ns, ps_after(scheduler->now_ns, pause->limit_ns + state_ns));
 }
 
 static void hold_workers(struct ps_scheduler *scheduler)

@@ -182,6 +182,7 @@ struct ps_checkpointer {
 	bool stopped_well;   /* SIGTERM has stopped the job, with a checkpoint if it keeps any. */
 	bool has_states;     /* Some worker has attached state, so there is something to save even with no table. */
 	bool has_restored_states;
+	uint64_t most_state_bytes; /* The largest that a worker has sent. */
 	bool given_up;
 	int status; /* With @cause, why it was given up. */
 	char cause[TIL_ERROR_MAX];

@@ -29,6 +29,7 @@ bool ps_states_receive(struct ps_scheduler *scheduler, struct ps_control_peer *p
 {
 	if (peer->worker_rank < 0)
 		return false;
+	scheduler->checkpointer.most_state_bytes = til_max(scheduler->checkpointer.most_state_bytes, message->bytes);
 	ps_state_assign(&peer->next_state, find_equal(scheduler, message));
 	if (message->bytes && !peer->next_state && !(peer->next_state = ps_state_new(message->body, message->bytes)))
 		ps_scheduler_fail(scheduler, -ENOMEM, "the scheduler has no memory for the attached state of %s",

@@ -42,9 +42,10 @@ def test_the_timer_and_the_final_save_take_all_workers_state_at_the_step_of_the_
                             pushes=-1 if consistency == "none" else 2 * step)
 
 
-def test_sigterm_saves_the_state_and_more_workers_resume_from_it_unless_it_is_damaged(tmp_path):
+@pytest.mark.parametrize("servers", [1, 0])
+def test_sigterm_saves_the_state_and_more_workers_resume_from_it_unless_it_is_damaged(tmp_path, servers):
     flags = ["--checkpoint-dir", tmp_path, *PATIENT]
-    with start_job([*WORKER, "count", "sync", 99], 2, 1, flags) as job:
+    with start_job([*WORKER, "count", "sync", 99], 2, servers, flags) as job:
         job.await_output("training")
         job.kill(signal.SIGTERM)
         assert job.finish() == 143, job.output
