@@ -25,7 +25,7 @@ static int link_table(const struct til_ps_saved *saved, struct ps_saved_table *t
 static int open_parent(struct til_ps_saved *saved, const char *dir)
 {
 	char folder[PATH_MAX];
-	int status = ps_folder_path(folder, dir, saved->info.parent, PS_FOLDER_WHOLE);
+	int status = ps_folder_path(folder, dir, saved->parent_number, PS_FOLDER_WHOLE);
 
 	if (status)
 		return status;
@@ -47,7 +47,7 @@ int ps_chain_open(struct til_ps_saved *saved)
 	char path[PATH_MAX];
 	const char *name = strrchr(saved->folder, '/');
 
-	if (!saved->info.parent)
+	if (!saved->parent_number)
 		return 0;
 	/* The folder may have been named as "." or through a link of another name. */
 	if (name && !strncmp(name, "/checkpoint-", strlen("/checkpoint-")))
@@ -59,7 +59,7 @@ int ps_chain_open(struct til_ps_saved *saved)
 	unsigned deltas = 0;
 	int status = 0;
 
-	for (struct til_ps_saved *link = saved; !status && link->info.parent; link = link->parent)
+	for (struct til_ps_saved *link = saved; !status && link->parent_number; link = link->parent)
 		status = ++deltas > PS_DELTAS_MAX
 		                 ? til_fail(-EBADMSG, "%s is damaged: its chain is too long", saved->folder)
 		                 : open_parent(link, dir);

@@ -230,7 +230,7 @@ static int find_chain_start(const char *dir, uint64_t *number)
 	int status = til_ps_saved_open(dir, *number, &saved);
 
 	for (const struct til_ps_saved *link = saved; link && link->parent; link = link->parent)
-		*number = link->info.parent;
+		*number = link->parent_number;
 	til_ps_saved_close(saved);
 	return status == -EBADMSG || status == -ENOTSUP ? 0 : status;
 }

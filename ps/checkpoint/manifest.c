@@ -292,8 +292,9 @@ static bool is_filled(const struct ps_saved_shard *shard)
 
 static int parse_parent(const json_t *json, struct til_ps_saved *saved)
 {
-	if (json && (!get_count(json, "number", saved->info.number ? saved->info.number - 1 : 0, &saved->info.parent) ||
-	             !saved->info.parent || !get_checksum(json_object_get(json, "checksum"), &saved->parent_checksum)))
+	if (json &&
+	    (!get_count(json, "number", saved->info.number ? saved->info.number - 1 : 0, &saved->parent_number) ||
+	     !saved->parent_number || !get_checksum(json_object_get(json, "checksum"), &saved->parent_checksum)))
 		return til_fail(-EBADMSG, "its parent is malformed");
 	for (uint32_t i = 0; !json && i < saved->info.table_count; i++)
 		if (saved->tables[i].is_delta)

@@ -66,7 +66,8 @@ struct til_ps_saved {
 	struct ps_saved_state *states;
 	struct ps_saved_shard *shards;
 	struct ps_saved_table *tables;
-	uint64_t checksum; /* Of the manifest. */
+	uint64_t checksum;      /* Of the manifest. */
+	uint64_t parent_number; /* Or 0. */
 	uint64_t parent_checksum;
 	struct til_ps_saved *parent;  /* Or NULL. It is closed with this one. */
 	uint64_t folder_number;       /* 0 if it was opened by its own path. A renamed one has another in @info. */

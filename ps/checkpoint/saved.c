@@ -87,6 +87,11 @@ const struct til_ps_saved_info *til_ps_saved_info(const struct til_ps_saved *sav
 	return &saved->info;
 }
 
+uint64_t til_ps_saved_parent(const struct til_ps_saved *saved)
+{
+	return saved->parent_number;
+}
+
 const struct til_ps_saved_table *til_ps_saved_table(const struct til_ps_saved *saved, uint32_t table)
 {
 	return table < saved->info.table_count ? &saved->tables[table].view : NULL;

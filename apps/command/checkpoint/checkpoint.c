@@ -75,8 +75,8 @@ static int print_row(const struct til_ps_saved *saved, uint64_t passed)
 		strftime(when, sizeof(when), "%F %T", &parts);
 	printf("%6" PRIu64 "  %10" PRIu64 "  %-19s  %6" PRIu32 "  %6" PRIu32 "  %10s  %s", info->number, info->step,
 	       when, info->table_count, info->shard_count, size_text(info->bytes, size), info->folder);
-	if (info->parent)
-		printf("  (changes since %" PRIu64 ")", info->parent);
+	if (til_ps_saved_parent(saved))
+		printf("  (changes since %" PRIu64 ")", til_ps_saved_parent(saved));
 	putchar('\n');
 	return 0;
 }
@@ -89,8 +89,7 @@ static void print_heading(void)
 
 static int verify_one(const struct til_ps_saved *saved, uint64_t passed)
 {
-	int status = til_ps_saved_info(saved)->parent == passed ? til_ps_saved_verify_own(saved)
-	                                                        : til_ps_saved_verify(saved);
+	int status = til_ps_saved_parent(saved) == passed ? til_ps_saved_verify_own(saved) : til_ps_saved_verify(saved);
 
 	if (!status)
 		printf("%s is whole\n", til_ps_saved_info(saved)->folder);

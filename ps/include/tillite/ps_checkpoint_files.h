@@ -24,8 +24,6 @@ struct til_ps_saved_info {
 	uint32_t worker_count;
 	uint32_t shard_count;
 	uint32_t table_count;
-	uint64_t
-	        parent; /**< If it is incremental, the checkpoint that it builds on; else 0. `bytes` leaves that out. */
 };
 
 struct til_ps_saved_table {
@@ -63,6 +61,8 @@ TIL_API int til_ps_saved_open(const char *path, uint64_t number, struct til_ps_s
 TIL_API void til_ps_saved_close(struct til_ps_saved *saved);
 
 TIL_API const struct til_ps_saved_info *til_ps_saved_info(const struct til_ps_saved *saved);
+/** The number of the checkpoint that an incremental one builds on, whose bytes its info leaves out; else 0. */
+TIL_API uint64_t til_ps_saved_parent(const struct til_ps_saved *saved);
 /** Tables are in the order of their names. NULL past the last. */
 TIL_API const struct til_ps_saved_table *til_ps_saved_table(const struct til_ps_saved *saved, uint32_t table);
 TIL_API const struct til_ps_saved_tensor *til_ps_saved_tensor(const struct til_ps_saved *saved, uint32_t table,

@@ -116,16 +116,21 @@ static uint64_t full_digest(struct cluster *cluster)
 	return digest;
 }
 
-static struct til_ps_saved_info info_of(uint64_t number)
+struct facts {
+	uint64_t bytes;
+	uint64_t parent;
+};
+
+static struct facts info_of(uint64_t number)
 {
 	struct til_ps_saved *saved;
 
 	expect_ok(til_ps_saved_open(scratch, number, &saved));
 
-	struct til_ps_saved_info info = saved->info;
+	struct facts facts = {saved->info.bytes, til_ps_saved_parent(saved)};
 
 	til_ps_saved_close(saved);
-	return info;
+	return facts;
 }
 
 static void save_delta(struct cluster *cluster)
