@@ -71,7 +71,9 @@ void cm_abandon(struct til_cm_id *id, enum til_cm_reject_reason reason, enum til
 	send_rejection(id, reason);
 	if (!id->released)
 		til_stack_report_failure(id->stack);
-	cm_end(id, (struct til_cm_event){.type = type, .diagnosis = diagnosis});
+	cm_end(id, (struct til_cm_event){.type = type,
+	                                 .reject_reason = type == TIL_CM_REJECTED ? (uint16_t)reason : 0,
+	                                 .diagnosis = diagnosis});
 }
 
 /* @failure is NULL for an orderly end. */

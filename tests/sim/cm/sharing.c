@@ -243,3 +243,12 @@ Test(sharing, a_request_from_tillite_or_another_stack_waits_for_a_listener_that_
 		await_event(&client, TIL_CM_ESTABLISHED);
 	}
 }
+
+Test(sharing, a_host_without_any_process_counts_as_refusing)
+{
+	set_scene((struct scene){.client = in_slot(0), .server.stack.address.udp_port = 9});
+	connect_by_gid(SERVICE);
+	await_event(&client, TIL_CM_REJECTED);
+	cr_expect_eq(client.last.reject_reason, TIL_CM_REJECT_NO_LISTENER);
+	expect_to_say(client.diagnosis, "the peer is not running");
+}
