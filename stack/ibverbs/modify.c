@@ -79,7 +79,10 @@ static void merge(struct ibv_qp_attr *into, const struct ibv_qp_attr *given, int
 #undef TAKE
 }
 
-/* Cards allow one READ at a time where the program asks for none, and programs rely on it. */
+/*
+ * Cards allow one READ at a time where the program asks for none, and programs rely on it. perftest asks for as many as
+ * its peer can serve, which may be more than this end can issue.
+ */
 static int connect_rc(struct qp *qp, enum ibv_qp_state to, const struct ibv_qp_attr *wanted)
 {
 	struct til_qp_attributes attributes = {
@@ -89,7 +92,7 @@ static int connect_rc(struct qp *qp, enum ibv_qp_state to, const struct ibv_qp_a
 	        .access = wanted->qp_access_flags,
 	        .max_dest_rd_atomic = (uint8_t)til_max(wanted->max_dest_rd_atomic, 1),
 	        .min_rnr_timer = wanted->min_rnr_timer,
-	        .max_rd_atomic = (uint8_t)til_max(wanted->max_rd_atomic, 1),
+	        .max_rd_atomic = (uint8_t)til_min(til_max(wanted->max_rd_atomic, 1), TIL_MAX_RD_ATOMIC),
 	        .timeout = wanted->timeout,
 	        .retry_cnt = (uint8_t)til_min(wanted->retry_cnt, LARGEST_RETRY_COUNT),
 	        .rnr_retry = (uint8_t)til_min(wanted->rnr_retry, LARGEST_RETRY_COUNT),
