@@ -5,6 +5,7 @@
 #include <fcntl.h>
 #include <poll.h>
 #include <rdma/rdma_verbs.h>
+#include <signal.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -213,9 +214,15 @@ static void datagrams(void)
 	CHECK(rdma_get_recv_comp(server, &wc) == 1 && !wc.status && !strcmp(received + GRH_SIZE, "datagram"));
 }
 
-/* Accept one connection on port 7000, and leave it open until standard input ends. */
+/* Accept one connection on port 7000, and leave it open until killed, or asked by SIGUSR1 to exit. */
 static void hold(void)
 {
+	sigset_t request_to_exit;
+
+	sigemptyset(&request_to_exit);
+	sigaddset(&request_to_exit, SIGUSR1);
+	sigprocmask(SIG_BLOCK, &request_to_exit, NULL);
+
 	struct rdma_cm_id *listener = listen_at(RDMA_PS_TCP, "0.0.0.0", htons(7000));
 	struct rdma_cm_id *server = next_request(listener->channel);
 
@@ -223,7 +230,7 @@ static void hold(void)
 	CHECK(!rdma_accept(server, NULL));
 	status_of_next(listener->channel, RDMA_CM_EVENT_ESTABLISHED);
 	puts("established");
-	getchar();
+	sigwait(&request_to_exit, &(int){0});
 }
 
 /* As on hardware, the event leaves the queue pair as it is, and a send then exhausts its retries. */
@@ -235,6 +242,7 @@ static void outlive(void)
 
 	status_of_next(client->channel, RDMA_CM_EVENT_ESTABLISHED);
 	status_of_next(client->channel, RDMA_CM_EVENT_DISCONNECTED);
+	puts("disconnected");
 	CHECK(!ibv_query_qp(client->qp, &attributes, IBV_QP_STATE, &(struct ibv_qp_init_attr){0}));
 	CHECK(attributes.qp_state == IBV_QPS_RTS && !rdma_post_send(client, NULL, "", 1, NULL, IBV_SEND_INLINE));
 	CHECK(rdma_get_send_comp(client, &wc) == 1 && wc.status == IBV_WC_RETRY_EXC_ERR);
