@@ -6,7 +6,7 @@ import pytest
 
 from support.jobs import wait_until
 from support.netns import Host
-from support.rdma_programs import PATIENCE, PERFTESTS, Programs, await_listener, perftest_rows
+from support.rdma_programs import NOT_AN_ACK, PATIENCE, PERFTESTS, Programs, await_listener, perftest_rows
 
 ROLES = pytest.mark.parametrize("role", ["client", "server"])
 # It spares queue pair 1, whose messages Linux repeats only after seconds.
@@ -59,7 +59,8 @@ def test_perftest(lab, role, program, with_cm, lossy):
     command = [program, "-F", "-p", port, "-n", 200, *(["-R"] if with_cm else [])]
     if program.endswith("_bw") and "atomic" not in program:
         command += ["-s", 16384, "-t", 16]
-    loss = lab.dropping(ONE_PERCENT, hook="input" if role == "server" else "output")
+    loss = lab.dropping(f"meta l4proto udp {NOT_AN_ACK * with_cm} {ONE_PERCENT}",
+                        hook="input" if role == "server" else "output")
     with loss if lossy else contextlib.nullcontext() as dropped:
         assert perftest_rows(play(lab, role, port, "cm" if with_cm else "tcp", command, command))
         assert not lossy or dropped() > 0

@@ -109,6 +109,28 @@ static unsigned work(struct device *device)
 	return done;
 }
 
+/* Those that this process has opened. DPDK opens and closes them one at a time. */
+static LIST_HEAD(, device) open_devices;
+
+static void finish_sending(int status, void *context)
+{
+	struct device *device;
+
+	(void)status, (void)context;
+	LIST_FOREACH (device, &open_devices, link)
+		if (device->process == getpid() && !device->is_removed)
+			work(device);
+}
+
+/*
+ * A card sends what was posted long before its process has finished exiting, but the thread may never run again. A
+ * handler that is registered this late runs after every destructor, and so after the last frames are posted.
+ */
+__attribute__((destructor)) static void finish_sending_last(void)
+{
+	on_exit(finish_sending, NULL);
+}
+
 static void wait_for_frames(struct device *device, long nanoseconds)
 {
 	struct pollfd waits[MAX_PORTS];
@@ -208,8 +230,11 @@ struct ibv_context *open_device(struct ibv_device *identity)
 
 	for (unsigned i = 0; i < count && !status; i++)
 		status = port_open(&device->ports[device->port_count++], names[i]);
-	if (!status && !start_thread(device))
+	if (!status && !start_thread(device)) {
+		device->process = getpid();
+		LIST_INSERT_HEAD(&open_devices, device, link);
 		return &device->context;
+	}
 	status = errno;
 	fprintf(stderr, "software mlx5 device: cannot open %s: %m\n", identity->name);
 	free_device(device);
@@ -221,6 +246,7 @@ int close_device(struct ibv_context *context)
 {
 	struct device *device = device_of(context);
 
+	LIST_REMOVE(device, link);
 	device->is_closing = true;
 	pthread_join(device->thread, NULL);
 	free_device(device);

@@ -12,6 +12,7 @@
 #include <net/if.h>
 #include <pthread.h>
 #include <stdbool.h>
+#include <sys/queue.h>
 #include <sys/uio.h>
 
 #define EXPORTED __attribute__((visibility("default")))
@@ -114,6 +115,8 @@ struct device {
 	struct device_register *registers;
 	pthread_mutex_t lock;
 	pthread_t thread;
+	pid_t process;
+	LIST_ENTRY(device) link;
 	atomic_bool is_closing;
 	atomic_bool is_removed;
 	struct object *objects;

@@ -14,6 +14,8 @@ from support.jobs import Processes, wait_until
 PATIENCE = 120
 PERFTESTS = [f"ib_{operation}_{metric}" for operation in ("write", "read", "send", "atomic")
              for metric in ("bw", "lat")]
+# For nftables. With -R, perftest exits on its peer's last message, so nothing could repeat the ACK of that.
+NOT_AN_ACK = "@th,64,8 != 0x11"
 PORT_SPACES = {"cm": 0x106, "cm-udp": 0x111}
 
 

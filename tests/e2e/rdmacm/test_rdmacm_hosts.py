@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from support.netns import Network
-from support.rdma_programs import PATIENCE, PERFTESTS, perftest_rows
+from support.rdma_programs import NOT_AN_ACK, PATIENCE, PERFTESTS, perftest_rows
 
 PARTS = "".join(f"{part} exact\n" for part in ("dense", "many", "sparse", "keys", "allreduce", "registered"))
 
@@ -74,7 +74,7 @@ def test_perftest_between_later_processes_at_one_percent_loss(programs, hosts, p
     for host in a, b:
         take_a_slot(programs, host, 7001)
     network.switch_offloads_off()
-    network.drop(percent=1)
+    network.drop(percent=1, match="meta l4proto udp " + (NOT_AN_ACK if "-R" in connection else ""))
     is_small = "lat" in program or "atomic" in program
     run_perftest(programs, a, b, program, *connection, iterations=1000 if is_small else 50)
     assert network.dropped() > 0
@@ -85,7 +85,7 @@ def test_two_tillite_ends_repair_losses_selectively(programs, network, connectio
     """A selective NAK is an ACK packet with the syndrome of a sequence error and, unlike a plain one, a payload."""
     a, b = network.hosts
     network.switch_offloads_off()
-    network.drop(percent=1)
+    network.drop(percent=1, match="meta l4proto udp udp length gt 1000")
     b.filter("input", "meta l4proto udp @th,64,8 0x11 @th,160,8 0x60 udp length gt 28 counter")
     run_perftest(programs, a, b, "ib_write_bw", *connection, iterations=50)
     assert int(re.search(r"packets (\d+)", b.run("nft", "list", "ruleset"))[1]) > 0
