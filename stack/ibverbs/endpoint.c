@@ -8,8 +8,8 @@ enum {
 	FRAMES_PER_PASS = 32,
 	/* For this long after it used a completion channel, a program is expected to block on it again. */
 	EVENT_DRIVEN_NS = 1000000,
-	/* At exit, frames that a slow peer has no room for are given up after this long. */
-	EXIT_FLUSH_NS = 100000000,
+	/* At exit, frames that wait for a link, or for room at a slow peer, are given up after this long. */
+	EXIT_FLUSH_NS = 1000000000,
 };
 
 static pthread_mutex_t open_lock = PTHREAD_MUTEX_INITIALIZER;
@@ -145,7 +145,8 @@ __attribute__((destructor)) static void flush_at_exit(void)
 	til_stack_flush_acks(endpoint->stack);
 	do
 		endpoint_pass(endpoint);
-	while (til_stack_links_ready(endpoint->stack) && til_lcore_now(endpoint->lcore) < end_ns);
+	while ((til_stack_links_ready(endpoint->stack) || til_stack_holds_datagrams(endpoint->stack)) &&
+	       til_lcore_now(endpoint->lcore) < end_ns);
 	unlock(endpoint);
 }
 

@@ -1,5 +1,4 @@
-/* The ibv_wr_*() calls. They build a list of ordinary work requests, which ibv_wr_complete() posts whole or not at all.
- */
+/* The ibv_wr_*() calls. They build a list of ordinary work requests, which ibv_wr_complete() posts. */
 #include "layer.h"
 
 enum {
@@ -174,13 +173,16 @@ static int wr_complete(struct ibv_qp_ex *ex)
 {
 	struct qp *qp = (struct qp *)ex;
 	struct batch *batch = qp->batch;
-	struct ibv_send_wr *bad;
+	struct ibv_send_wr *first = &batch->requests[0].wr, *bad = first;
 	int error = batch->error;
 
 	if (!error && batch->count) {
 		til_ibv_lock(qp->endpoint);
-		error = batch->count > til_qp_send_room(qp->til) ? ENOMEM
-		                                                 : post_send_locked(qp, &batch->requests[0].wr, &bad);
+		error = batch->count > til_qp_send_room(qp->til) ? ENOMEM : post_send_locked(qp, first, &bad);
+		/* The requests before the bad one are queued but unsent. Flush them, or a second try would repeat them.
+		 */
+		if (bad != first)
+			til_qp_abort(qp->til, "ibv_wr_complete() met an invalid request after the first of its batch");
 		til_ibv_unlock(qp->endpoint);
 	}
 	pthread_mutex_unlock(&batch->lock);

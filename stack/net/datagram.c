@@ -90,6 +90,11 @@ void til_datagrams_retry(struct til_stack *stack, const struct til_address *unre
 	til_frame_queue_free(&waiting);
 }
 
+bool til_stack_holds_datagrams(const struct til_stack *stack)
+{
+	return til_frame_queue_bytes(&stack->unrouted);
+}
+
 void til_datagrams_on_timer(struct til_timer *timer)
 {
 	til_datagrams_retry(til_container_of(timer, struct til_stack, unrouted_timer), NULL);

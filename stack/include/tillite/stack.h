@@ -150,6 +150,8 @@ TIL_API void til_stack_advance(struct til_stack *stack, uint64_t now_ns);
 TIL_API uint64_t til_stack_next_deadline(const struct til_stack *stack);
 /** A mask of the links that have frames to send. */
 TIL_API uint64_t til_stack_links_ready(const struct til_stack *stack);
+/** Whether a datagram that has completed still waits for a link or a neighbour's address. */
+TIL_API bool til_stack_holds_datagrams(const struct til_stack *stack);
 /** Build up to @p n frames for @p link in the caller's buffers, each of TIL_MAX_FRAME bytes. @return How many. */
 TIL_API unsigned til_stack_transmit(struct til_stack *stack, unsigned link, struct til_frame *frames, unsigned n,
                                     uint64_t now_ns);

@@ -56,7 +56,10 @@ enum til_access {
 	TIL_ACCESS_REMOTE_WRITE = 1 << 1,
 	TIL_ACCESS_REMOTE_READ = 1 << 2,
 	TIL_ACCESS_REMOTE_ATOMIC = 1 << 3,
-	/** Store a WRITE's last 8 bytes at once and after all the others, for a thread that spins on them. */
+	/**
+	 * Store a WRITE's last 8 bytes at once and after all the others, for a thread that spins on them. If its last
+	 * packet is shorter, that holds for the last 4, 2 or 1.
+	 */
 	TIL_ACCESS_ORDERED = 1 << 8,
 };
 

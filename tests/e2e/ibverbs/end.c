@@ -19,12 +19,13 @@ struct end end_open(bool with_srq)
 	              end.pd, &(struct ibv_qp_init_attr){
 	                              NULL, end.cq, end.cq, end.srq, {QUEUE_DEPTH, QUEUE_DEPTH, 1, 1}, IBV_QPT_RC}));
 	check(!ibv_modify_qp(end.qp, &init, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS));
-	end.own = (struct card){.qp_num = end.qp->qp_num, .rkey = end.mr->rkey, .address = (uintptr_t)end.memory};
+	end.own =
+	        (struct end_address){.qp_num = end.qp->qp_num, .rkey = end.mr->rkey, .address = (uintptr_t)end.memory};
 	check(!ibv_query_gid(end.context, 1, 0, &end.own.gid));
 	return end;
 }
 
-void end_connect(struct end *end, const struct card *peer)
+void end_connect(struct end *end, const struct end_address *peer)
 {
 	struct ibv_qp_attr attributes = {
 	        .qp_state = IBV_QPS_RTR,

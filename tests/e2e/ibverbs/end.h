@@ -24,7 +24,7 @@
 	} while (0)
 
 /* What the peer must know. */
-struct card {
+struct end_address {
 	union ibv_gid gid;
 	uint32_t qp_num, rkey;
 	uint64_t address;
@@ -39,11 +39,11 @@ struct end {
 	struct ibv_qp *qp;
 	struct ibv_mr *mr;
 	uint64_t *memory;
-	struct card own, peer;
+	struct end_address own, peer;
 };
 
 struct end end_open(bool with_srq);
-void end_connect(struct end *end, const struct card *peer);
+void end_connect(struct end *end, const struct end_address *peer);
 /* Between the starts of the two memories. A fetch-and-add adds 1. */
 void end_post(struct end *end, enum ibv_wr_opcode opcode, uint32_t length, unsigned flags);
 void end_post_receive(struct end *end);

@@ -106,11 +106,80 @@ static void refuse_what_is_not_offered(void)
 	attributes.qp_state = IBV_QPS_RTR;
 	check(ibv_modify_qp(a.qp, &attributes, IBV_QP_STATE) == EINVAL && ibv_dealloc_pd(a.pd) == EBUSY);
 
+	send_to_b(0); /* Making the link maps a page, which must not fill the hole that is unmapped next. */
 	check(!ibv_dereg_mr(ibv_reg_mr(a.pd, read_only, 4096, IBV_ACCESS_REMOTE_READ)) && !munmap(read_only, 4096));
 	check(!ibv_reg_mr(a.pd, read_only, 4096, 0) && errno == EFAULT);
 	a.mr->lkey = 0;
 	end_post(&a, IBV_WR_RDMA_WRITE, 8, 0);
 	end_await(&a, IBV_WC_LOC_PROT_ERR);
+}
+
+static void post_bad_batch(void)
+{
+	struct ibv_qp_attr init = {.qp_state = IBV_QPS_INIT, .port_num = 1};
+
+	a = end_open(false);
+	b = end_open(false);
+	check(a.qp = ibv_create_qp_ex(
+	              a.context,
+	              &(struct ibv_qp_init_attr_ex){.send_cq = a.cq,
+	                                            .recv_cq = a.cq,
+	                                            .cap = {2, 2, 1, 1},
+	                                            .qp_type = IBV_QPT_RC,
+	                                            .pd = a.pd,
+	                                            .comp_mask = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS,
+	                                            .send_ops_flags = IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD}));
+	check(!ibv_modify_qp(a.qp, &init, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS));
+	a.own.qp_num = a.qp->qp_num;
+	end_connect(&a, &b.own);
+	end_connect(&b, &a.own);
+
+	struct ibv_qp_ex *ex = ibv_qp_to_qp_ex(a.qp);
+
+	ibv_wr_start(ex);
+	ex->wr_flags = IBV_SEND_SIGNALED;
+	for (uint32_t length = 8; length >= 7; length--) {
+		ibv_wr_atomic_fetch_add(ex, b.own.rkey, b.own.address, 1);
+		ibv_wr_set_sge(ex, a.mr->lkey, a.own.address, length);
+	}
+	check(ibv_wr_complete(ex) == EINVAL);
+	end_await(&a, IBV_WC_WR_FLUSH_ERR);
+	check(b.memory[0] == 0);
+}
+
+static struct end open_datagram_end(void)
+{
+	struct end end = end_open(false);
+
+	check(end.qp = ibv_create_qp(end.pd,
+	                             &(struct ibv_qp_init_attr){NULL, end.cq, end.cq, NULL, {1, 1, 1, 1}, IBV_QPT_UD}));
+	check(!ibv_modify_qp(end.qp, &(struct ibv_qp_attr){.qp_state = IBV_QPS_INIT, .qkey = 1, .port_num = 1},
+	                     IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY));
+	check(!ibv_modify_qp(end.qp, &(struct ibv_qp_attr){.qp_state = IBV_QPS_RTR}, IBV_QP_STATE));
+	check(!ibv_modify_qp(end.qp, &(struct ibv_qp_attr){.qp_state = IBV_QPS_RTS}, IBV_QP_STATE | IBV_QP_SQ_PSN));
+	return end;
+}
+
+/* The first datagram to a process completes while its link is still being made. */
+static void send_datagram_and_exit(void)
+{
+	b = open_datagram_end();
+	end_post_receive(&b);
+	if (fork()) {
+		end_await(&b, IBV_WC_SUCCESS);
+		return;
+	}
+	a = open_datagram_end();
+
+	struct ibv_ah *ah =
+	        ibv_create_ah(a.pd, &(struct ibv_ah_attr){.grh.dgid = b.own.gid, .is_global = 1, .port_num = 1});
+	struct ibv_send_wr send = {.opcode = IBV_WR_SEND,
+	                           .send_flags = IBV_SEND_SIGNALED,
+	                           .wr.ud = {ah, b.qp->qp_num, 1}},
+	                   *bad;
+
+	check(!ibv_post_send(a.qp, &send, &bad));
+	end_await(&a, IBV_WC_SUCCESS);
 }
 
 static void *poll_for_ever(void *unused)
@@ -167,6 +236,8 @@ int main(int argc, char **argv)
 	        {"cancellation", cancel_and_interrupt},
 	        {"busy-targets", serve_busy_targets},
 	        {"traded-writes", trade_writes},
+	        {"bad-batch", post_bad_batch},
+	        {"last-datagram", send_datagram_and_exit},
 	        {"dead-peer", outlive_peer},
 	        {"for-ever", write_for_ever},
 	};

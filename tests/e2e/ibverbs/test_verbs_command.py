@@ -11,7 +11,8 @@ from support.rdma_programs import PATIENCE, need
 
 
 def verbs(*arguments, status=0, command="tillite", **variables):
-    with Process([command, "verbs", *arguments], env=environment(profile="local") | variables) as process:
+    variables = environment(profile="local", interface="lo") | variables
+    with Process([command, "verbs", *arguments], env=variables) as process:
         assert process.finish(PATIENCE) == status, process.output
         return process.output
 
@@ -64,7 +65,7 @@ def test_the_device_is_rocev2_on_the_hosts_interface(hosts, programs):
 
 
 @pytest.mark.parametrize("name", ["channels", "async-events", "refusals", "cancellation",
-                                  "busy-targets", "traded-writes"])
+                                  "busy-targets", "traded-writes", "bad-batch", "last-datagram"])
 def test_a_scenario(scenarios, name):
     verbs("--failure-dir", "none", "--", scenarios, name)
 
@@ -76,12 +77,14 @@ def test_a_dead_peer_fails_the_next_request_and_the_log_says_why(scenarios):
 
 def test_an_ordinary_user_needs_nothing_more(hosts, scenarios):
     as_user = ["unshare", "--map-user=1000", "--map-group=1000"]
+    if subprocess.run([*as_user, "true"]).returncode:
+        pytest.skip("SKIPPED the ordinary user: this machine allows no user namespaces")
     with Process(hosts[0].command(*as_user, "tillite", "verbs", "--", scenarios, "busy-targets")) as process:
         process.succeed(PATIENCE)
 
 
 def test_top_and_capture_see_the_program(scenarios, tmp_path):
-    with Process(["tillite", "verbs", "--profile", "local", "--", scenarios, "for-ever"]) as program:
+    with Process(["tillite", "verbs", "--profile=local", "--interface=lo", "--", scenarios, "for-ever"]) as program:
         program.await_output("writing", PATIENCE)
 
         def writes_seen():

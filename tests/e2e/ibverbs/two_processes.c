@@ -22,7 +22,7 @@ static void meet(void)
 
 static pid_t fork_and_connect(struct end *end)
 {
-	struct card peer;
+	struct end_address peer;
 	int ends[2];
 
 	*end = end_open(false);
