@@ -1,5 +1,4 @@
 """Readers of a job that is training."""
-import json
 import re
 import signal
 import subprocess
@@ -113,15 +112,17 @@ def test_readers_from_another_host_leave_nothing_behind(cluster, build, count):
         server = cluster.start("tillite-server", host=near, interface=near.interface, max_readers=4)
         worker = cluster.python(TRAIN, host=near)
 
+        def has_only_its_worker():
+            page = near.run("tillite", "top", "--prometheus", server.pid)
+            return re.findall(r"^tillite_(?:ps_readers|stack_queue_pairs)\S* (\d+)$", page, re.M) == ["0", "2"]
+
         def pass_by(readers):
             for host in near, far:
                 cluster.start(build / "tests/e2e/serving/passing-readers", readers // 2, host=host).succeed(600)
-            top = "tillite", "top", "--json", "-i", "10ms", server.pid
-            wait_until(lambda: json.loads(near.run(*top))["readers"] == 0, "the readers to be forgotten")
+            wait_until(has_only_its_worker, "the readers to be forgotten")
             return resident_kib(server)
 
         before = pass_by(40)
-        # One connection that stayed would cost over 100 KiB.
         assert pass_by(count) - before < 3000
         worker("step(); job.close()")
         server.succeed()
