@@ -269,7 +269,7 @@ static void take_reply(const struct cm_arrival *arrival, struct til_cm_id *id)
 
 	id->remote_id = arrival->sender_id;
 	if (id->is_searching)
-		id->attributes.peer.udp_port = arrival->source.udp_port;
+		cm_search_end(id, &arrival->source);
 	read_reply(id, rep);
 	if (!id->qp) {
 		cm_index(id);

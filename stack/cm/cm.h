@@ -100,6 +100,9 @@ struct til_cm {
 	uint64_t guid;
 	uint32_t closed_service; /* Of the latest listener to be destroyed. */
 	uint64_t closed_ns;
+	struct til_address found_at; /* These three are of the latest search that found its listener. */
+	uint32_t found_service;
+	uint64_t found_ns;
 	bool warned_of_mtu, warned_of_translation, warned_of_slot;
 	struct path_service *path_service;
 };
@@ -210,6 +213,7 @@ void cm_search_start(struct til_cm_id *id, const struct til_address *gid);
 /* Call before each repetition of the request. */
 void cm_search_on(struct til_cm_id *id);
 void cm_write_referral(struct til_stack *stack, uint64_t service_id, bool to_tillite, struct cm_referral *referral);
+void cm_search_end(struct til_cm_id *id, const struct til_address *listener);
 bool cm_search_is_young(const struct til_cm_id *id);
 /* Whether to leave another stack's request unanswered, though the service has no listener. */
 bool cm_may_reopen(const struct til_stack *stack, uint64_t service_id);

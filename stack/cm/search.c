@@ -11,7 +11,7 @@
  * perftest also connect just as their peer is about to listen, and count on the kernel's slowness to lose that race.
  */
 #define PATIENCE_NS NET_S
-/* For the same race, another stack's request for a service that closed this recently is left to be repeated. */
+/* A service that was open this recently is likely to reopen. Requests wait longer, and another stack's are ignored. */
 #define REOPENING_NS (10 * NET_S)
 
 enum {
@@ -61,7 +61,21 @@ void cm_write_referral(struct til_stack *stack, uint64_t service_id, bool to_til
 
 bool cm_search_is_young(const struct til_cm_id *id)
 {
-	return id->retry.waited_ns < til_min(PATIENCE_NS, id->retry.limit_ns / 2);
+	const struct til_cm *cm = id->stack->cm;
+	bool was_open = cm->found_service == cm_service_id(id) && id->stack->now_ns < cm->found_ns + REOPENING_NS &&
+	                !memcmp(cm->found_at.ip, id->attributes.peer.ip, sizeof(cm->found_at.ip));
+
+	return id->retry.waited_ns < til_min(was_open ? REOPENING_NS : PATIENCE_NS, id->retry.limit_ns / 2);
+}
+
+void cm_search_end(struct til_cm_id *id, const struct til_address *listener)
+{
+	struct til_cm *cm = id->stack->cm;
+
+	id->attributes.peer.udp_port = listener->udp_port;
+	cm->found_at = *listener;
+	cm->found_service = cm_service_id(id);
+	cm->found_ns = id->stack->now_ns;
 }
 
 bool cm_may_reopen(const struct til_stack *stack, uint64_t service_id)

@@ -37,8 +37,9 @@ def await_listener(host, process, port, kind="cm"):
 
 
 def perftest_rows(output):
-    """The (bytes, iterations) of each row of results."""
-    return [(int(size), int(count)) for size, count in re.findall(r"^ *(\d+) +(\d+) +\d+\.\d+", output, re.M)]
+    """The (bytes, iterations) of each row. On a busy machine perftest may fail to time it, and print inf or nan."""
+    rows = re.findall(r"^ *(\d+) +(\d+) +(?:\d+\.\d+|-?inf|-?nan)", output, re.M)
+    return [(int(size), int(count)) for size, count in rows]
 
 
 class Programs(Processes):

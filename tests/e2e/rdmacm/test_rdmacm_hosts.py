@@ -40,8 +40,10 @@ def test_each_listener_is_reached_from_both_hosts_even_once_the_first_process_ha
     a, b, _ = hosts
     first, *_ = [take_a_slot(programs, a, port) for port in (7001, 7002)]
     take_a_slot(programs, b, 7001)
-    for client in [rping(programs, *ends) for ends in [(b, a, 7001), (b, a, 7002), (a, b, 7001), (a, a, 7002)]]:
+    # One client at a time for each listener, since rping's server mixes up requests that come together.
+    for client in [rping(programs, *ends) for ends in [(b, a, 7001), (b, a, 7002), (a, b, 7001)]]:
         expect_pings(client)
+    expect_pings(rping(programs, a, a, 7002))
     first.kill()
     first.finish()
     expect_pings(rping(programs, b, a, 7002))

@@ -252,3 +252,19 @@ Test(sharing, a_host_without_any_process_counts_as_refusing)
 	cr_expect_eq(client.last.reject_reason, TIL_CM_REJECT_NO_LISTENER);
 	expect_to_say(client.diagnosis, "the peer is not running");
 }
+
+Test(sharing, a_request_waits_longer_for_a_service_that_it_has_just_used)
+{
+	struct til_cm_id *listener;
+
+	set_scene((struct scene){.client = in_slot(1), .server = in_slot(0)});
+	for (unsigned round = 0; round < 2; round++) {
+		connect_by_gid(SERVICE + 1);
+		sim_run_for(sim, 3 * SIM_S * round);
+		cr_assert_eq(til_cm_listen(server.stack, SERVICE + 1, record_event, &server, &listener), 0);
+		await_event(&client, TIL_CM_ESTABLISHED);
+		til_cm_destroy(listener);
+		hang_up(&client);
+		hang_up(&server);
+	}
+}
