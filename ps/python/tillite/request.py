@@ -1,6 +1,7 @@
 """An operation that has started."""
 from __future__ import annotations
 
+import threading
 from typing import Optional
 
 import numpy as np
@@ -20,19 +21,24 @@ def nanoseconds(timeout: Optional[float]) -> int:
 class Request:
     """Leave its arrays alone until it has ended. It keeps them alive, even if it is dropped."""
 
-    __slots__ = ("_native", "_result", "_staging")
+    __slots__ = ("_copying", "_native", "_result", "_staging")
 
     def __init__(self, native: _core.Request, result: Optional[Array] = None, staging: Optional[Array] = None) -> None:
         self._native = native
         self._result = result
         self._staging = staging
+        if staging is not None:
+            # Of several threads that wait, only one may copy: a later copy would undo the first's changes.
+            self._copying = threading.RLock()
 
     def wait(self) -> Array:
         """Return the result, if there is one, or raise the error. After Ctrl-C it may be waited for again."""
         self._native.wait()
-        if (staging := self._staging) is not None:
-            _memory.copy_back(self._result, staging)
-            self._staging = None
+        if self._staging is not None:
+            with self._copying:
+                if self._staging is not None:
+                    _memory.copy_back(self._result, self._staging)
+                    self._staging = None
         return self._result
 
     def done(self) -> bool:

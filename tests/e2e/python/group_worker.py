@@ -116,11 +116,13 @@ def bytes_on_the_wire(job):
         return int(fields[0]) + int(fields[8])
 
     def measure(name, call, expected):
-        before = counted()
-        # Twice, so that two different workers lead each host.
-        for _ in range(2):
+        # The least of three, as a busy machine causes retransmissions. Each has another leader on each host.
+        moved = []
+        for _ in range(3):
+            before = counted()
             assert_array_equal(call(), expected)
-        print(f"{name} moved {(counted() - before) / 2 / expected.nbytes:.4f}", flush=True)
+            moved.append(counted() - before)
+        print(f"{name} moved {min(moved) / expected.nbytes:.4f}", flush=True)
 
     everyones = np.stack([values_of(rank, MIB) for rank in range(job.worker_count)])
     own, eighths = everyones[job.rank], everyones[:, :MIB // 8]
