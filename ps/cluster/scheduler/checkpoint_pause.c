@@ -146,6 +146,25 @@ static bool are_far_apart(struct ps_scheduler *scheduler)
 	return false;
 }
 
+/*
+ * A worker that has left gave its state at its last step, which the others may be just about to end. They may also
+ * have fewer steps to take, so only the first attempt waits for them to get there.
+ */
+static void include_departed_workers(struct ps_scheduler *scheduler)
+{
+	struct ps_pause *pause = &scheduler->checkpointer.pause;
+	uint64_t furthest = pause->step + LOCKSTEP_DISTANCE;
+
+	if (pause->has_sync || pause->is_free_running || pause->limit_ns > FIRST_PAUSE_LIMIT_NS)
+		return;
+	for (uint32_t rank = 0; rank < scheduler->worker_capacity; rank++) {
+		const struct ps_worker_slot *slot = &scheduler->workers[rank];
+
+		if (slot->state == PS_SLOT_LEFT && slot->attached && !slot->incarnation && slot->step <= furthest)
+			pause->step = til_max(pause->step, slot->step);
+	}
+}
+
 bool ps_pause_proceed(struct ps_scheduler *scheduler)
 {
 	struct ps_checkpointer *checkpointer = &scheduler->checkpointer;
@@ -161,11 +180,17 @@ bool ps_pause_proceed(struct ps_scheduler *scheduler)
 	if (checkpointer->phase == PS_CHECKPOINT_COLLECTING && !checkpointer->awaited_count)
 		hold_workers(scheduler);
 	if (checkpointer->phase == PS_CHECKPOINT_HOLDING && !checkpointer->awaited_count) {
+		uint64_t named_step = checkpointer->pause.step;
+
+		include_departed_workers(scheduler);
 		if (are_far_apart(scheduler)) {
 			checkpointer->pause.is_free_running = true;
 			start_again(scheduler);
 		} else {
 			advance_workers(scheduler);
+			/* The clock starts when the first worker is there, and one that has left already is. */
+			if (checkpointer->pause.step > named_step)
+				start_pause_clock(scheduler);
 		}
 	}
 	return checkpointer->phase == PS_CHECKPOINT_ADVANCING && !checkpointer->awaited_count;

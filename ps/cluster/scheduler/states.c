@@ -70,6 +70,12 @@ bool ps_states_send(struct ps_scheduler *scheduler, struct ps_control_peer *peer
 	                        rank < scheduler->worker_capacity;
 	     rank++)
 		state = scheduler->workers[owner = rank].attached;
+	if (state && !is_newcomer && owner != (uint32_t)peer->worker_rank &&
+	    (uint32_t)peer->worker_rank < restored->worker_count)
+		til_log(TIL_LOG_WARNING,
+		        "%s had attached nothing when the checkpoint was taken, so it gets the state of worker %u%s",
+		        peer->name, owner,
+		        restored->step ? "" : ". That was at step 0; to start afresh, move the checkpoint away");
 	if (!state && !is_newcomer && restored->step)
 		ps_control_peer_reply(peer, message->id, -ENODATA, 0,
 		                      "the job resumed from a checkpoint that holds no attached state");

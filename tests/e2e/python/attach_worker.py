@@ -42,7 +42,48 @@ def count(job, consistency, checkpoints):
         if box.state["steps"] == 5:
             os.write(1, b"training\n")
         if enough:
+            job.barrier()
             return
+
+
+def outlive(job, ending):
+    """Worker 0 leaves after step 2, while the latest state of worker 1 is that of step 1."""
+    folder = os.environ["TILLITE_CHECKPOINT_DIR"]
+    tillite.DenseTable(job, "a", 1, consistency="async")
+    box = Box(steps=1)
+    job.attach(box=box)
+    job.step()
+    job.checkpoint()
+    if job.rank == 0:
+        box.state["steps"] = 2
+        job.step()
+        job.close()
+        os.mkdir(folder + "/left")
+        return
+    while not os.path.exists(folder + "/left"):
+        time.sleep(0.002)
+    began = time.monotonic()
+    job.begin_checkpoint()
+    if ending == "catches up":
+        time.sleep(0.1)
+        box.state["steps"] = 2
+        job.step()
+    # The checkpoint waits only so long, which a busy machine may use up.
+    was_late = time.monotonic() - began > 1
+    job.wait_for_checkpoint()
+    assert saved_count() == 2 and tillite.read_state(folder, 0) == {"box": {"steps": 2}}
+    assert was_late or tillite.read_state(folder, 1) == {"box": box.state}
+
+
+def attach_late(job):
+    """The first run is saved when only worker 0 has attached."""
+    tillite.DenseTable(job, "a", 1)
+    is_resumed, box = saved_count(), Box(rank=job.rank)
+    job.barrier()
+    if is_resumed or job.rank == 0:
+        job.attach(box=box)
+    assert not is_resumed or box.state == {"rank": 0}
+    job.checkpoint()
 
 
 def run_free(job, checkpoints):

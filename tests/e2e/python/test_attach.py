@@ -70,6 +70,16 @@ def test_workers_that_run_free_or_only_pull_each_give_the_state_of_their_own_pos
         assert [steps or 0 for steps in each["steps"]] == each["positions"]
 
 
+@pytest.mark.parametrize("ending", ["catches up", "stays behind"])
+def test_a_checkpoint_waits_a_while_for_the_last_step_of_a_worker_that_has_left(tmp_path, ending):
+    run_job([*WORKER, "outlive", ending], 2, 1, ["--checkpoint-dir", tmp_path, *PATIENT])
+
+
+def test_a_worker_that_had_not_yet_attached_is_warned_that_it_gets_the_state_of_another(tmp_path):
+    outputs = [run_job([*WORKER, "attach_late"], 2, 1, ["--checkpoint-dir", tmp_path]).output for _ in range(2)]
+    assert [output.count("gets the state of worker 0. That was at step 0") for output in outputs] == [0, 1]
+
+
 def test_the_replacement_of_an_elastic_worker_gets_its_state_and_gives_its_own(tmp_path):
     with Processes(scheduler=free_address(), workers=2, servers=1, elastic="on", checkpoint_dir=tmp_path) as job:
         server = job.start("tillite-server")
