@@ -56,11 +56,14 @@ static const char *describe_wait(const struct til_ps_request *request, char text
 static void time_out(struct til_ps_request *request)
 {
 	char wait[TIL_ERROR_MAX], why[TIL_ERROR_MAX], table[TIL_PS_NAME_MAX + 16] = "";
+	const char *cure = request->timeout_ns == request->worker->options.timeout_ns
+	                           ? "the `timeout` setting allows more"
+	                           : "give the call, or its PyTorch process group, a longer timeout";
 
 	if (request->table)
 		snprintf(table, sizeof(table), " on table \"%s\"", request->table->spec.name);
-	snprintf(why, sizeof(why), "%s%s timed out after %g s: %s; the `timeout` setting allows more",
-	         request->kind->name, table, (double)request->timeout_ns / 1e9, describe_wait(request, wait));
+	snprintf(why, sizeof(why), "%s%s timed out after %g s: %s; %s", request->kind->name, table,
+	         (double)request->timeout_ns / 1e9, describe_wait(request, wait), cure);
 	/* One shard has replied with an error and another not at all. The request cannot end safely. */
 	if (request->status && !request->worker->broken)
 		ps_worker_report_fatal(request->worker, "%s gave up: %s", request->worker->name, why);

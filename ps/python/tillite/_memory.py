@@ -157,7 +157,9 @@ def copy_back(array: Array, staging: Array) -> None:
     if isinstance(array, _ndarray):
         array[...] = staging
     else:
-        array.detach().copy_(staging)
+        # Inference mode belongs to a thread, and this one may not be the thread that made the tensor.
+        with sys.modules["torch"].inference_mode(array.is_inference()):
+            array.detach().copy_(staging)
 
 
 def ids_of(ids: Any) -> Array:

@@ -110,6 +110,7 @@ class ProcessGroup(dist.ProcessGroup):
         self._unused: dict[Work, bool] = {}
         self._counts_in_use: collections.deque[Work] = collections.deque(maxlen=_KEPT_WORKS)
         self._prune_at = 2 * _KEPT_WORKS
+        self._before_coalescing: set[Work] = set()
         # PyTorch 1.13 never calls shutdown().
         weakref.finalize(self, _close_quietly, group).atexit = False
 
@@ -346,10 +347,12 @@ class ProcessGroup(dist.ProcessGroup):
         return self
 
     def _start_coalescing(self, *unused: object) -> None:
-        pass
+        self._before_coalescing = set(self._unused)
 
     def _end_coalescing(self, *unused: object) -> Work:
-        return Work(list(self._unused), [])
+        """An earlier work, such as a receive, may end only after the caller has waited for this one."""
+        earlier, self._before_coalescing = self._before_coalescing, set()
+        return Work([work for work in list(self._unused) if work not in earlier], [])
 
     def shutdown(self) -> None:
         """The job stays open until the program ends, for its tables and for the next process group."""

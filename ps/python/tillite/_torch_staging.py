@@ -99,7 +99,8 @@ class StagedRequest:
 
     def _finish_pieces(self) -> None:
         try:
-            with cuda.stream(self._to_device):
+            # Only in inference mode can a thread write to every tensor, whichever mode it was made in.
+            with torch.inference_mode(), cuda.stream(self._to_device):
                 for piece in self._pieces:
                     request = piece.started.result()
                     request.wait()

@@ -36,7 +36,8 @@ class Work(_Base):
                 request.wait()
             with self._finishing:
                 if self._finish is not None:
-                    with torch.no_grad():
+                    # Inference mode belongs to a thread, and this one may not be the caller's.
+                    with torch.inference_mode(any(each.is_inference() for each in self.outputs)), torch.no_grad():
                         self._finish()
                     self._finish = None
         except Exception as error:

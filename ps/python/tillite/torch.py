@@ -6,6 +6,7 @@ import os
 import warnings
 from typing import Any, Collection, Optional, Union
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -45,13 +46,22 @@ class HookState:
         self._staging: Optional[tuple[Group, Stager]] = None
         if isinstance(process_group, ProcessGroup) and process_group.job is job:
             self._staging = process_group.group, process_group.stager
+        self._has_chosen = self._staging is not None
 
-    def start_mean(self, gradients: torch.Tensor) -> Request:
-        if self._staging is None:
-            if not _torch_staging.is_staged(gradients):
-                return self.job.start_allreduce(gradients, "mean", compress=self.compress)
+    def _choose_staging(self, gradients: torch.Tensor) -> None:
+        """All ranks must make the same collectives, so buckets go in pieces only if every rank has them on a device."""
+        self._has_chosen = True
+        is_staged = _torch_staging.is_staged(gradients)
+        are_all_staged = self.job.start_allreduce(np.array([is_staged], np.int32), "min")
+        if is_staged and are_all_staged.wait()[0]:
             # Staged pieces start late, so they cannot keep their place among the job's own collectives.
             self._staging = Group(self.job, name="DDP hook"), Stager()
+
+    def start_mean(self, gradients: torch.Tensor) -> Request:
+        if not self._has_chosen:
+            self._choose_staging(gradients)
+        if self._staging is None:
+            return self.job.start_allreduce(gradients, "mean", compress=self.compress)
         group, stager = self._staging
         return stager.start(lambda values, _: group.start_allreduce(values, "mean", compress=self.compress), gradients,
                             gradients, gradients.numel())

@@ -88,6 +88,36 @@ def works_behave(rank, size):
         dist.send(torch.full((3,), float(rank)), 0, tag=6)
 
 
+def futures_fill_inference_tensors(size):
+    with torch.inference_mode():
+        strided, parts = torch.ones(2, 3).T, [torch.zeros(2) for _ in range(size)]
+        dist.all_reduce(strided, async_op=True).get_future().wait()
+        dist.all_gather(parts, torch.ones(2), async_op=True).get_future().wait()
+    assert strided.eq(size).all() and torch.cat(parts).eq(1).all()
+
+
+def coalescing_leaves_out_earlier_works(rank, size):
+    world, received, summed = dist.group.WORLD, torch.zeros(1), torch.ones(1)
+    earlier = dist.irecv(received, (rank - 1) % size, tag=7)
+    world._start_coalescing(summed.device)
+    dist.all_reduce(summed, async_op=True)
+    world._end_coalescing(summed.device).wait(datetime.timedelta(seconds=120))
+    assert summed == size
+    dist.send(summed, (rank + 1) % size, tag=7)
+    assert earlier.wait() and received == size
+
+
+def a_timeout_names_the_limit_that_applies(rank):
+    group, options = dist.new_group(), dist.BarrierOptions()
+    options.timeout = datetime.timedelta(milliseconds=50)
+    if rank == 0:
+        refuses("timed out after 0.05 s.*process group, a longer timeout", group.barrier(options).wait)
+    dist.barrier()
+    if rank != 0:
+        dist.barrier(group)
+    dist.barrier()
+
+
 def refuses(pattern, call, *arguments):
     try:
         call(*arguments)
@@ -207,6 +237,9 @@ def main():
         check(world, gloo)
     objects_travel(rank, size)
     works_behave(rank, size)
+    futures_fill_inference_tensors(size)
+    coalescing_leaves_out_earlier_works(rank, size)
+    a_timeout_names_the_limit_that_applies(rank)
     bad_calls_are_refused(size)
     server_embeddings_share_the_job(gloo)
     for ranks in ([0, size - 1], [1]):

@@ -50,7 +50,9 @@ def pretend():
 
     def queue_copy(to, source):
         assert cuda.current is not Cuda.compute
-        copies.append(cuda.current.submit(to.copy_, source))
+        # On a real stream, PyTorch checks the mode of the thread that queues the copy.
+        copy_in_mode = torch.inference_mode(torch.is_inference_mode_enabled())(lambda: to.copy_(source))
+        copies.append(cuda.current.submit(copy_in_mode))
 
     staging.cuda, staging._queue_copy, staging.is_staged = cuda, queue_copy, lambda tensor: True
     staging._pinned_like = lambda tensor: torch.full(tensor.shape, 99, dtype=tensor.dtype)
@@ -80,6 +82,15 @@ def ddp_matches(gloo):
         assert_close(*([parameter.grad for parameter in each.parameters()] for each in (model, models[0])))
 
 
+def the_hook_lets_ranks_mix_devices(gloo):
+    before, staging.is_staged = staging.is_staged, lambda tensor: dist.get_rank() == 0
+    model = DistributedDataParallel(nn.Linear(100, 1), process_group=gloo)
+    tillite.torch.register_hook(model)
+    model(torch.full((1, 100), 1.0 + dist.get_rank())).sum().backward()
+    assert model.module.weight.grad.eq(1.5).all()
+    staging.is_staged = before
+
+
 def main():
     dist.init_process_group("tillite")
     gloo, copies = dist.new_group(backend="gloo"), pretend()
@@ -91,7 +102,12 @@ def main():
     dist.all_reduce(strided := torch.ones(6, 10).T)
     assert strided.eq(2).all() and len(copies) - before == 3 + 3 + 1
     calls_do_not_wait_for_the_computation_before_them()
+    with torch.inference_mode():
+        for tensor in (torch.ones(60), torch.ones(6, 10).T):
+            dist.all_reduce(tensor)
+            assert tensor.eq(2).all()
     ddp_matches(gloo)
+    the_hook_lets_ranks_mix_devices(gloo)
     for each in copies:
         each.result()
     dist.barrier()
