@@ -23,7 +23,8 @@ def tsan_build():
 def start_job(tsan_build, tmp_path):
     """Starts the nodes of a job, which runs until the file tmp_path/stop exists."""
     with Processes(scheduler=free_address(), workers=WORKERS, lcores=2, checkpoint_dir=tmp_path / "checkpoints",
-                   metrics_listen="127.0.0.1:0", failure_dir="none", timeout="120s", peer_timeout="60s") as job:
+                   checkpoint_incremental="on", metrics_listen="127.0.0.1:0", failure_dir="none", timeout="120s",
+                   peer_timeout="60s") as job:
         def start(servers, mode):
             # ThreadSanitizer cannot lay out its shadow memory under the widest address randomization.
             program = ["setarch", "--addr-no-randomize", tsan_build / "tests/e2e/threads/threaded-job"]
@@ -59,6 +60,7 @@ def test_a_job_that_is_inspected_and_checkpointed_has_no_data_race(start_job, ts
     output = "".join(node.output for node in nodes)
     assert "ThreadSanitizer" not in output, output
     assert codes == [0] * len(nodes) and output.count("finished") == len(nodes), output
+    assert "is right, as a delta" in output
 
 
 def test_reading_a_result_before_its_request_ends_is_reported(start_job):

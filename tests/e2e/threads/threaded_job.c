@@ -31,6 +31,8 @@ static struct til_ps_table *dense, *sparse, *churned;
 static float ones[LENGTH];
 static uint64_t ids[ROWS];
 static atomic_bool stopping;
+/* The attached state. It has no lock, as the library may ask for it only on the thread that steps. */
+static uint64_t steps_ended;
 
 static _Noreturn void fail(int line, const char *condition)
 {
@@ -50,6 +52,20 @@ static bool all_equal(const float *values, size_t count, uint64_t expected)
 static uint64_t sum_after(uint64_t steps)
 {
 	return steps * (uint64_t)til_ps_worker_count(ps);
+}
+
+static int save_steps(void *unused, const void **state, size_t *bytes)
+{
+	(void)unused;
+	*state = &steps_ended;
+	*bytes = sizeof(steps_ended);
+	return 0;
+}
+
+static void end_step(void)
+{
+	steps_ended++;
+	OK(til_ps_step(ps, NULL, 0));
 }
 
 static void double_number(void *context, struct til_ps_incoming *call)
@@ -117,7 +133,14 @@ static void check_newest_checkpoint(void)
 		OK(til_ps_saved_read(saved, table, 0, values, count * sizeof(float)));
 		EXPECT(all_equal(values, count, sum_after(info->step - 1))); /* The first step has no push. */
 	}
-	fprintf(stderr, "checkpoint %llu is right\n", (unsigned long long)info->number);
+	for (uint32_t rank = 0; rank < (uint32_t)til_ps_worker_count(ps); rank++) {
+		uint64_t steps;
+
+		OK(til_ps_saved_read_state(saved, rank, &steps, sizeof(steps)));
+		EXPECT(steps == info->step);
+	}
+	fprintf(stderr, "checkpoint %llu is right%s\n", (unsigned long long)info->number,
+	        til_ps_saved_parent(saved) ? ", as a delta" : "");
 	til_ps_saved_close(saved);
 }
 
@@ -203,7 +226,7 @@ static void run_step(uint64_t step, bool racy)
 	push_dense(expected, racy);
 	churn(step);
 	OK(pthread_join(pusher, NULL));
-	OK(til_ps_step(ps, NULL, 0));
+	end_step();
 }
 
 /* Worker 0 keeps one checkpoint under way, and the job stops only between two, since each needs further steps. */
@@ -230,7 +253,8 @@ static void work(const char *stop_file, bool racy)
 	OK(til_ps_table_open(ps, &whole, &dense));
 	OK(til_ps_table_open(ps, &by_row, &sparse));
 	OK(til_ps_table_open(ps, &with_options, &churned));
-	OK(til_ps_step(ps, NULL, 0));
+	OK(til_ps_attach(ps, save_steps, NULL));
+	end_step();
 	OK(pthread_create(&caller, NULL, call_servers, NULL));
 	for (uint64_t step = 1; !stopping; step++) {
 		run_step(step, racy);
