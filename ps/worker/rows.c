@@ -242,12 +242,27 @@ static int issue_pushes(struct til_ps_request *request)
 	return 0;
 }
 
-static int issue_pulls(struct til_ps_request *request)
+/* @at is the place of its first id among the sorted ones. */
+static void expect_rows(struct ps_subrequest *sub, uint64_t at)
+{
+	struct til_ps_request *request = sub->request;
+	const uint64_t *sorted = request->sorted.data;
+
+	sub->header.flags = PS_FLAG_PULL | (request->changes_table ? PS_FLAG_AFTER_PUSH : 0);
+	sub->result = request->result;
+	sub->rx.result_bytes = sub->header.count * ps_row_bytes(&request->table->spec.options);
+	sub->places =
+	        request->worker->options.shard_count > 1 ? (const uint32_t *)(sorted + request->rows.count) + at : NULL;
+	ps_subrequest_expect_sends(sub, sub->rx.result_bytes);
+	ps_observer_ask_for_round(sub);
+}
+
+/* Send each shard its ids, to pull (PS_OP_ROWS) or to delete. */
+static int issue_ids(struct til_ps_request *request, enum ps_op op)
 {
 	uint32_t shards = request->worker->options.shard_count;
 	const struct shard_count *counts = request->counts.data;
 	const uint64_t *ids = shards > 1 ? request->sorted.data : request->rows.ids;
-	unsigned flags = PS_FLAG_PULL | (request->changes_table ? PS_FLAG_AFTER_PUSH : 0);
 	uint64_t at = 0;
 
 	for (uint32_t shard = 0; shard < shards; at += counts[shard++].pulled) {
@@ -256,15 +271,14 @@ static int issue_pulls(struct til_ps_request *request)
 
 		if (!count)
 			continue;
-		sub = create_subrequest(request, shard, flags, count,
+		sub = create_subrequest(request, shard, 0, count,
 		                        (struct til_ps_part){(void *)(ids + at), count * sizeof(uint64_t)});
 		if (!sub)
 			return -ENOMEM;
-		sub->result = request->result;
-		sub->rx.result_bytes = count * ps_row_bytes(&request->table->spec.options);
-		sub->places = shards > 1 ? (const uint32_t *)(ids + request->rows.count) + at : NULL;
-		ps_subrequest_expect_sends(sub, sub->rx.result_bytes);
-		ps_observer_ask_for_round(sub);
+		if (op == PS_OP_ROWS)
+			expect_rows(sub, at);
+		else
+			sub->header.op = (uint8_t)op;
 		ps_subrequest_send(sub);
 	}
 	return 0;
@@ -275,7 +289,7 @@ static int issue_rows(struct til_ps_request *request)
 {
 	int status = request->changes_table ? issue_pushes(request) : 0;
 
-	return !status && request->operation & TIL_PS_PULL ? issue_pulls(request) : status;
+	return !status && request->operation & TIL_PS_PULL ? issue_ids(request, PS_OP_ROWS) : status;
 }
 
 static int check_rows(const struct til_ps_request *request)
@@ -343,25 +357,7 @@ int ps_prepare_rows(struct til_ps_request *request, struct til_ps_table *table, 
 
 static int issue_deletions(struct til_ps_request *request)
 {
-	uint32_t shards = request->worker->options.shard_count;
-	const struct shard_count *counts = request->counts.data;
-	const uint64_t *ids = shards > 1 ? request->sorted.data : request->rows.ids;
-	uint64_t at = 0;
-
-	for (uint32_t shard = 0; shard < shards; at += counts[shard++].pulled) {
-		uint32_t count = counts[shard].pulled;
-		struct ps_subrequest *sub;
-
-		if (!count)
-			continue;
-		sub = create_subrequest(request, shard, 0, count,
-		                        (struct til_ps_part){(void *)(ids + at), count * sizeof(uint64_t)});
-		if (!sub)
-			return -ENOMEM;
-		sub->header.op = PS_OP_DELETE;
-		ps_subrequest_send(sub);
-	}
-	return 0;
+	return issue_ids(request, PS_OP_DELETE);
 }
 
 int ps_prepare_delete(struct til_ps_request *request, struct til_ps_table *table, const uint64_t *ids, size_t count)
