@@ -19,9 +19,9 @@
 #define IN_FLIGHT 2
 #define AN_HOUR_NS (3600000 * MILLISECOND)
 /* The machine counts as settled after QUIET_NS without a stall of STALL_NS. */
-#define STALL_NS (5 * MILLISECOND)
+#define STALL_NS MILLISECOND
 #define QUIET_NS (3000 * MILLISECOND)
-#define LONGEST_SETTLING_NS (30000 * MILLISECOND)
+#define LONGEST_SETTLING_NS (35000 * MILLISECOND)
 
 static struct batch batches[IN_FLIGHT];
 static unsigned table = TABLE;
