@@ -49,13 +49,18 @@ static inline void set_gradient(float *row, float gradient)
 		row[column] = sign_of(column) * gradient;
 }
 
-static inline void check_row(const float *row, float moved)
+static inline void check_columns(const float *row, float moved, float mirror_moved)
 {
 	unsigned near = 0;
 
 	for (unsigned column = 0; column < ROW_LENGTH; column++)
-		near += fabsf(row[column] - INITIAL - sign_of(column) * moved) <= TOLERANCE;
+		near += fabsf(row[column] - INITIAL - (sign_of(column) > 0 ? moved : mirror_moved)) <= TOLERANCE;
 	node.wrong += near != ROW_LENGTH;
+}
+
+static inline void check_row(const float *row, float moved)
+{
+	check_columns(row, moved, -moved);
 }
 
 static inline struct request *aim(struct batch *batch, unsigned table, enum til_ps_operation operation, size_t count)

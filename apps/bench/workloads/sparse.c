@@ -5,9 +5,10 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-/* A row's gradients differ only in sign from column to column, so one number models how far all have moved. */
+/* A row's gradients differ only in sign from column to column, so two numbers model how far all have moved. */
 static struct model_row {
 	float moved;
+	float mirror_moved; /* In the columns of the other sign, whose rounding differs and adds up. */
 	float squares;
 	float gradient; /* Of this step. */
 } * model;
@@ -43,15 +44,20 @@ static void check_and_follow(const uint32_t *rows)
 	for (unsigned i = 0; i < BATCH_IDS; i++) {
 		struct model_row *row = &model[rows[i]];
 
-		check_row(batch.pulled[i], row->moved);
+		check_columns(batch.pulled[i], row->moved, row->mirror_moved);
 		row->moved = batch.pulled[i][1] - INITIAL; /* So that rounding does not add up. */
+		row->mirror_moved = batch.pulled[i][0] - INITIAL;
 		row->gradient += batch.gradients[i][1];
 	}
 	for (unsigned i = 0; i < BATCH_IDS; i++) {
 		struct model_row *row = &model[rows[i]];
 
 		row->squares += row->gradient * row->gradient;
-		row->moved -= LEARNING_RATE * row->gradient / sqrtf(row->squares);
+
+		float step = LEARNING_RATE * row->gradient / sqrtf(row->squares);
+
+		row->moved -= step;
+		row->mirror_moved += step;
 		row->gradient = 0;
 	}
 }
