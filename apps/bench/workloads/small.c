@@ -190,7 +190,7 @@ static float next_gap(void)
  */
 static double offer_load(double per_second, uint64_t duration_ns)
 {
-	unsigned count = node_workers(), depth = SMALL_SLOTS / count;
+	unsigned count = til_min(node_workers(), MAX_WORKERS), depth = SMALL_SLOTS / count;
 	double mean_gap_ns = count * 1e9 / per_second;
 	struct arrivals workers[MAX_WORKERS];
 
