@@ -71,6 +71,10 @@ TIL_PRINTF(2, 3) static struct end start(int cpu, const char *format, ...)
 
 	if (!pid) {
 		setenv("TILLITE_PROFILE", "local", 1);
+		/* Programs take the packet size from the interface. Loopback gives the 4,096 bytes that `native` uses.
+		 */
+		if (is_system("tillite"))
+			setenv("TILLITE_INTERFACE", "lo", 1);
 		dup2(ends[1], STDOUT_FILENO);
 		execvp(argv[0], argv);
 		node_die("cannot run %s: %s", argv[0], strerror(errno));
