@@ -174,14 +174,14 @@ static void *make_tables(void *unused)
 	return unused;
 }
 
-static void sweep_beside(const char *phase, void *(*load)(void *unused))
+static void sweep_beside(const char *phase, void *(*load)(void *unused), bool (*meanwhile)(void))
 {
 	pthread_t thread;
 
 	sweep_is_over = false;
 	if (pthread_create(&thread, NULL, load, NULL))
 		node_die("cannot start a thread");
-	report_tail(phase, small_open_loop(AN_HOUR_NS, keep_sweeping));
+	report_tail(phase, small_open_loop(AN_HOUR_NS, meanwhile));
 	sweep_is_over = true;
 	pthread_join(thread, NULL);
 }
@@ -196,13 +196,9 @@ static void sweep_untimed(uint64_t end)
 static double sweep_during(const char *phase, void *(*load)(void *unused))
 {
 	uint64_t began = til_clock_ns();
-	pthread_t thread;
 
 	load_ended_ns = 0;
-	if (pthread_create(&thread, NULL, load, NULL))
-		node_die("cannot start a thread");
-	report_tail(phase, small_open_loop(AN_HOUR_NS, keep_sweeping_under_load));
-	pthread_join(thread, NULL);
+	sweep_beside(phase, load, keep_sweeping_under_load);
 	sweep_untimed(row_count());
 	return (load_ended_ns - began) / 1e9;
 }
@@ -226,11 +222,11 @@ static void measure_growth(uint64_t duration_ns)
 	begin_sweep(2);
 	report_tail("steady", small_open_loop(AN_HOUR_NS, keep_sweeping));
 	begin_sweep(3);
-	sweep_beside("scrape", scrape);
+	sweep_beside("scrape", scrape, keep_sweeping);
 	begin_sweep(4);
 	node_metric("checkpoint-time", "s", sweep_during("checkpoint", save));
 	begin_sweep(5);
-	sweep_beside("new-table", make_tables);
+	sweep_beside("new-table", make_tables, keep_sweeping);
 	evict();
 }
 
@@ -290,7 +286,7 @@ static void measure_resumed(uint64_t duration_ns)
 	begin_sweep(2);
 	report_tail("steady", small_open_loop(AN_HOUR_NS, keep_sweeping));
 	begin_sweep(3);
-	sweep_beside("join", join_and_leave);
+	sweep_beside("join", join_and_leave, keep_sweeping);
 	begin_sweep(4);
 	node_metric("restore-time", "s", sweep_during("restore", restore));
 	node_check(til_ps_pull_rows(open_saved_table(), &(uint64_t){id_of(row_count() - 1)}, 1, batches->pulled));
