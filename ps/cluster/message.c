@@ -1,5 +1,6 @@
 #include "cluster/message.h"
 
+#include "protocol/placement.h"
 #include <assert.h>
 #include <errno.h>
 #include <stdlib.h>
@@ -192,6 +193,7 @@ bool ps_code_hello(struct ps_codec *codec, struct ps_control_hello *hello)
 	CODE(codec, hello->workers);
 	CODE(codec, hello->servers);
 	CODE(codec, hello->lcores);
+	CODE(codec, hello->replicas);
 	CODE(codec, hello->join_timeout_ns);
 	code_flag(codec, &hello->serves_checkpoints);
 	code_text(codec, hello->checkpoints.dir, sizeof(hello->checkpoints.dir));
@@ -216,9 +218,10 @@ bool ps_code_welcome(struct ps_codec *codec, struct ps_control_welcome *welcome)
 	CODE(codec, membership->reader_rank);
 	code_flag(codec, &membership->is_reader);
 	CODE(codec, membership->server_count);
-	CODE(codec, membership->shard_count);
-	CODE(codec, membership->first_shard);
-	CODE(codec, membership->own_shards);
+	CODE(codec, membership->replicas);
+	CODE(codec, membership->host);
+	CODE(codec, membership->lcores);
+	CODE(codec, membership->host_capacity);
 	CODE(codec, membership->busy_threads_on_host);
 	code_flag(codec, &membership->one_host);
 	code_flag(codec, &membership->elastic);
@@ -245,8 +248,44 @@ bool ps_code_host(struct ps_codec *codec, struct ps_host *host)
 {
 	code_text(codec, host->endpoint_address, sizeof(host->endpoint_address));
 	code_text(codec, host->name, sizeof(host->name));
-	CODE(codec, host->first_shard);
-	CODE(codec, host->shard_count);
+	CODE(codec, host->lcores);
+	CODE(codec, host->incarnation);
+	return !codec->bad;
+}
+
+static void code_partition(struct ps_codec *codec, struct ps_partition *shard, uint32_t host_count)
+{
+	uint8_t state = (uint8_t)shard->backup_state;
+
+	CODE(codec, shard->primary);
+	CODE(codec, shard->backup);
+	CODE(codec, shard->primary_epoch);
+	CODE(codec, shard->backup_epoch);
+	CODE(codec, state);
+	shard->backup_state = state;
+	codec->bad |= state > PS_BACKUP_CURRENT || shard->primary.host >= host_count;
+	if (state != PS_NO_BACKUP)
+		codec->bad |= shard->backup.host >= host_count || shard->backup.host == shard->primary.host;
+}
+
+bool ps_code_map(struct ps_codec *codec, struct ps_partition_map **map, uint32_t host_count)
+{
+	uint32_t count = codec->out ? (*map)->count : 0;
+
+	CODE(codec, count);
+	if (!codec->out) {
+		*map = count && count <= PS_VIRTUAL_SHARDS ? calloc(1, ps_map_bytes(count)) : NULL;
+		if (!*map)
+			return false;
+		(*map)->count = count;
+	}
+	CODE(codec, (*map)->epoch);
+	for (uint32_t shard = 0; shard < count; shard++)
+		code_partition(codec, &(*map)->shards[shard], host_count);
+	if (codec->bad && !codec->out) {
+		free(*map);
+		*map = NULL;
+	}
 	return !codec->bad;
 }
 

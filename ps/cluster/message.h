@@ -8,7 +8,7 @@
 
 /* The header, HELLO's first two fields and REFUSED never change, so that any two releases can refuse by name. */
 #define PS_CONTROL_MAGIC 0x434c4954u /* "TILC" */
-#define PS_CONTROL_VERSION 2u
+#define PS_CONTROL_VERSION 3u
 #define PS_HEADER_BYTES 32u
 
 #define PS_MAX_SHORT_BODY 8192u
@@ -54,18 +54,20 @@ enum ps_message_type {
 	PS_HELD,              /* id: the latest order; number: the step; body: struct ps_round[] */
 	PS_REACHED,           /* id: the latest order; number: the step; status: 1 after changes; body: the position */
 	PS_CUT_DONE,          /* status; body: why */
-	PS_WRITTEN,           /* status; body: a receipt per shard, each with its terminator, or why */
+	PS_WRITTEN,           /* status; body: each shard's receipt ("" for another host's), terminated; or why */
 	PS_STATE,             /* body: what the worker has attached. It counts once STATE_STEP has come. */
 	PS_STATE_STEP,        /* number: that state's step; status: 1 if no next step is coming; body: the position */
 	PS_GET_STATE,         /* A request. The reply's body is the state, and its number the rank that saved it. */
 	PS_GET_SEED,          /* A request. body: a table's name. The reply's status is 1 if its number is the seed. */
 	PS_FIND_TABLE, /* A reader's request. body: the name. The reply has the table's id, and its spec as the body. */
 	PS_LOAD_DONE,  /* Answers LOAD and SWITCH. status; body: why */
+	PS_MAP_SEEN,   /* number: the map's epoch */
+	PS_SHARD_REPORT, /* rank: the shard; number: the copy's epoch; status: a ps_shard_report; body: why */
 
 	/* From the scheduler. */
 	PS_ACCEPTED,   /* number: the time between heartbeats; body: the name of the scheduler's process */
-	PS_WELCOME,    /* body: ps_control_welcome */
-	PS_HOSTS,      /* rank: their number; body: a ps_host each */
+	PS_WELCOME,    /* body: ps_control_welcome, then the partition map */
+	PS_MAP,        /* rank: how many hosts; id: 1 for MAP_SEEN; body: a ps_host each, then the partition map */
 	PS_REPLY,      /* id; status; number; body: why */
 	PS_NOTICE,     /* body: a warning for the log */
 	PS_FAILED,     /* status; body: why */
@@ -145,6 +147,7 @@ struct ps_control_hello {
 	uint32_t workers; /* The job's shape as this process was told it, or PS_ANY_RANK. */
 	uint32_t servers;
 	uint32_t lcores;
+	uint32_t replicas;
 	uint64_t join_timeout_ns;
 	bool serves_checkpoints;
 	struct ps_checkpoint_policy checkpoints;
@@ -176,6 +179,8 @@ static inline struct ps_codec ps_codec_reading(const struct ps_message *message)
 bool ps_code_hello(struct ps_codec *codec, struct ps_control_hello *hello);
 bool ps_code_welcome(struct ps_codec *codec, struct ps_control_welcome *welcome);
 bool ps_code_host(struct ps_codec *codec, struct ps_host *host);
+/* Reading allocates *@map, which is NULL after a failure. Every place in it must be on one of @host_count hosts. */
+bool ps_code_map(struct ps_codec *codec, struct ps_partition_map **map, uint32_t host_count);
 bool ps_code_spec(struct ps_codec *codec, struct ps_table_spec *spec);
 bool ps_code_served_table(struct ps_codec *codec, struct ps_served_table *table);
 

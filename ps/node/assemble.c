@@ -78,8 +78,8 @@ static int add_shard(struct til_ps *ps, uint32_t index)
 	const struct ps_membership *info = ps->info;
 	struct ps_loop *loop = &ps->loops[index];
 	struct ps_shard_options options = {
-	        .index = info->first_shard + index,
-	        .count = info->shard_count,
+	        .index = ps_shard_at(ps->first_map, info->host, index),
+	        .count = ps->first_map->count,
 	        .worker_count = info->worker_count,
 	        .worker_capacity = info->worker_capacity,
 	        .reader_capacity = info->reader_capacity,
@@ -100,7 +100,7 @@ static int add_shard(struct til_ps *ps, uint32_t index)
 	if (status)
 		return status;
 	acceptor = ps_shard_acceptor(loop->shard);
-	status = ps_stack_transport_listen(loop->network, ps_service(index, info->own_shards), &acceptor);
+	status = ps_stack_transport_listen(loop->network, ps_service(index, info->lcores), &acceptor);
 	if (!status && index == 0 && is_worker(ps))
 		status = ps_direct_transport_create(&acceptor, &loop->direct);
 	return status;
@@ -110,8 +110,8 @@ static int build_loop(struct til_ps *ps, uint32_t index)
 {
 	const struct ps_membership *info = ps->info;
 	struct ps_loop *loop = &ps->loops[index];
-	uint32_t peers = (info->own_shards ? info->worker_capacity + info->reader_capacity : 0) +
-	                 (is_worker(ps) ? info->shard_count : 0);
+	uint32_t peers = (info->lcores ? info->worker_capacity + info->reader_capacity : 0) +
+	                 (is_worker(ps) ? ps->first_map->count : 0);
 	int status;
 
 	loop->node = ps;
@@ -121,15 +121,15 @@ static int build_loop(struct til_ps *ps, uint32_t index)
 	status = ps_stack_transport_create(til_lcore_stack(loop->lcore),
 	                                   2 * (uint32_t)til_min(til_max(peers, 1), PS_MAX_WORKERS), PS_MAX_CREDITS,
 	                                   &loop->network);
-	return !status && info->own_shards ? add_shard(ps, index) : status;
+	return !status && info->lcores ? add_shard(ps, index) : status;
 }
 
 static int build_loops(struct til_ps *ps)
 {
-	uint32_t count = ps->info->own_shards ? ps->info->own_shards : 1;
+	uint32_t count = ps->info->lcores ? ps->info->lcores : 1;
 	int status = 0;
 
-	if (uses_verbs(ps) && ps->info->own_shards)
+	if (uses_verbs(ps) && ps->info->lcores)
 		return til_fail(-EINVAL, "a worker on the verbs transport cannot host a shard; give the job a server");
 	ps->loops = aligned_alloc(_Alignof(struct ps_loop), count * sizeof(*ps->loops));
 	ps->snapshots = calloc(count, sizeof(struct ps_snapshot *));
@@ -157,20 +157,25 @@ static int resolve_host(struct til_ps *ps, const struct ps_host *host, struct ti
 	              : 0;
 }
 
-static int address_shards(struct til_ps *ps, const struct ps_host *host, struct ps_shard_address *shards)
+static int address_shards(struct til_ps *ps, int rank, struct ps_shard_address *shards)
 {
-	bool is_own = ps->info->own_shards && host->first_shard == ps->info->first_shard;
+	const struct ps_host *host = &ps->hosts[rank];
+	bool is_own = rank == ps->info->host;
 	struct til_address peer = {0};
-	int status = is_own && host->shard_count == 1 ? 0 : resolve_host(ps, host, &peer);
+	int status = is_own && host->lcores == 1 ? 0 : resolve_host(ps, host, &peer);
 
-	for (uint32_t index = 0; index < host->shard_count; index++)
-		shards[host->first_shard + index] = (struct ps_shard_address){
-		        .transport = is_own && index == 0 ? ps->loops->direct : ps->loops->network,
-		        .peer = peer,
-		        .service = ps_service(index, host->shard_count),
-		        .lcore = (uint16_t)index,
-		        .name = host->name,
-		};
+	for (uint32_t shard = 0; shard < ps->first_map->count; shard++) {
+		struct ps_place place = ps->first_map->shards[shard].primary;
+
+		if (place.host == rank)
+			shards[shard] = (struct ps_shard_address){
+			        .transport = is_own && !place.lcore ? ps->loops->direct : ps->loops->network,
+			        .peer = peer,
+			        .service = ps_service(place.lcore, host->lcores),
+			        .lcore = place.lcore,
+			        .name = host->name,
+			};
+	}
 	return status;
 }
 
@@ -188,7 +193,7 @@ static int create_worker(struct til_ps *ps)
 	        .is_reader = info->is_reader,
 	        .worker_count = info->worker_count,
 	        .worker_capacity = info->worker_capacity,
-	        .shard_count = info->shard_count,
+	        .shard_count = ps->first_map->count,
 	        .timeout_ns = ps_setting_ns(ps->settings, "timeout"),
 	        .slow_ns = ps_setting_ns(ps->settings, "slow-warning"),
 	        .hosts_shard = !info->server_count,
@@ -221,7 +226,7 @@ static int find_shards(struct til_ps *ps)
 {
 	uint32_t host_count;
 	const struct ps_host *hosts = ps_member_hosts(ps->member, &host_count);
-	struct ps_shard_address *shards = calloc(ps->info->shard_count, sizeof(*shards));
+	struct ps_shard_address *shards = calloc(ps->first_map->count, sizeof(*shards));
 	int status = 0;
 
 	ps->hosts = calloc(host_count, sizeof(*ps->hosts));
@@ -231,7 +236,7 @@ static int find_shards(struct til_ps *ps)
 	}
 	for (uint32_t host = 0; !status && host < host_count; host++) {
 		ps->hosts[host] = hosts[host];
-		status = address_shards(ps, &ps->hosts[host], shards);
+		status = address_shards(ps, (int)host, shards);
 	}
 	if (!status)
 		ps_worker_set_shards(ps->loops->worker, shards);
@@ -266,11 +271,11 @@ int ps_node_assemble(struct til_ps *ps)
 	struct ps_member_events events = ps_node_events(ps);
 	int status = ps_node_check_checkpoint_dir(ps);
 
-	if (!status && (is_worker(ps) || ps->info->own_shards))
+	if (!status && (is_worker(ps) || ps->info->lcores))
 		status = build_loops(ps);
 	if (!status && is_worker(ps))
 		status = create_worker(ps);
-	if (!status && ps->options.serves_checkpoints && ps->info->own_shards)
+	if (!status && ps->options.serves_checkpoints && ps->info->lcores)
 		status = ps_node_open_serving(ps, &events);
 	for (uint32_t index = 0; !status && index < ps->loop_count; index++)
 		status = ps_loop_start(&ps->loops[index]);
@@ -279,7 +284,7 @@ int ps_node_assemble(struct til_ps *ps)
 		ps->shows_metrics = !status;
 	}
 	if (!status)
-		status = ps_member_start(ps->member, ps->info->own_shards ? til_engine_card(ps->engine) : "", &events);
+		status = ps_member_start(ps->member, ps->info->lcores ? til_engine_card(ps->engine) : "", &events);
 	return !status && is_worker(ps) ? connect_worker(ps) : status;
 }
 

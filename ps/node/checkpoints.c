@@ -94,7 +94,7 @@ int ps_node_check_checkpoint_dir(const struct til_ps *ps)
 	bool only_reads = ps->options.serves_checkpoints ||
 	                  (ps->info->restored_number && !til_settings_number(ps->settings, "checkpoint-every"));
 
-	return *dir && ps->info->own_shards && !only_reads ? ps_checkpoint_check_shared(dir) : 0;
+	return *dir && ps->info->lcores && !only_reads ? ps_checkpoint_check_shared(dir) : 0;
 }
 
 void ps_node_held(void *context, uint64_t step, const struct ps_round *rounds, size_t count)
@@ -174,7 +174,7 @@ static int on_cut(void *context, uint32_t tables, uint64_t number, uint64_t pare
 	struct til_ps *ps = context;
 	int status = 0;
 
-	for (uint32_t index = 0; !status && index < ps->info->own_shards; index++) {
+	for (uint32_t index = 0; !status && index < ps->info->lcores; index++) {
 		struct ps_snapshot *snapshot = NULL;
 
 		status = cut_shard(&ps->loops[index], tables, number, parent, &snapshot);
@@ -193,9 +193,11 @@ static int on_write(void *context, uint64_t number, char **receipts)
 	const char *dir = til_settings_text(ps->settings, "checkpoint-dir");
 	int status = 0;
 
-	for (uint32_t index = 0; !status && index < ps->info->own_shards; index++)
-		status = ps_snapshot_write(ps->snapshots[index], dir, number, ps->info->first_shard + index,
-		                           &receipts[index]);
+	for (uint32_t index = 0; !status && index < ps->info->lcores; index++) {
+		uint32_t shard = ps_shard_at(ps->first_map, ps->info->host, index);
+
+		status = ps_snapshot_write(ps->snapshots[index], dir, number, shard, &receipts[shard]);
+	}
 	ps_node_free_snapshots(ps);
 	return status;
 }

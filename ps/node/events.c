@@ -29,7 +29,7 @@ static void on_presence(void *context, uint32_t rank, enum ps_presence presence,
 {
 	struct til_ps *ps = context;
 
-	for (struct ps_loop *loop = ps->loops; loop < ps->loops + ps->info->own_shards; loop++) {
+	for (struct ps_loop *loop = ps->loops; loop < ps->loops + ps->info->lcores; loop++) {
 		til_progress_lock(loop->progress);
 		if (presence == PS_WORKER_JOINED)
 			ps_shard_worker_joined(loop->shard, rank, incarnation);
@@ -93,9 +93,9 @@ static int on_create_table(void *context, uint32_t id, const struct ps_table_spe
 	struct ps_table *tables[TIL_MAX_LCORES] = {0};
 	int status = 0;
 
-	for (uint32_t index = 0; status >= 0 && index < ps->info->own_shards; index++)
+	for (uint32_t index = 0; status >= 0 && index < ps->info->lcores; index++)
 		status = build_table(ps, ps->loops[index].shard, id, spec, restores, &tables[index]);
-	for (uint32_t index = 0; index < ps->info->own_shards && tables[index]; index++) {
+	for (uint32_t index = 0; index < ps->info->lcores && tables[index]; index++) {
 		if (status < 0)
 			ps_table_destroy(tables[index]);
 		else
@@ -133,7 +133,7 @@ static void on_drop_table(void *context, uint32_t id)
 {
 	struct til_ps *ps = context;
 
-	for (struct ps_loop *loop = ps->loops; loop < ps->loops + ps->info->own_shards; loop++) {
+	for (struct ps_loop *loop = ps->loops; loop < ps->loops + ps->info->lcores; loop++) {
 		til_progress_lock(loop->progress);
 		ps_shard_drop_table(loop->shard, id);
 		ps_loop_hand_off_now(loop);

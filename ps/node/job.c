@@ -143,6 +143,7 @@ static int join(struct til_ps *ps)
 	if (status)
 		return status;
 	ps->info = ps_member_info(ps->member);
+	ps->first_map = ps_member_first_map(ps->member);
 	pthread_once(&once, watch_fork_and_exit);
 	lock_nodes();
 	/* A worker that opens a reader stays a worker in the log. */
@@ -212,7 +213,7 @@ static int leave(struct til_ps *ps)
 	ps_node_reached_step(ps, ps_worker_steps(loop->worker));
 	til_progress_unlock(loop->progress);
 	status = ps_member_leave(ps->member);
-	if (!status && ps->info->own_shards)
+	if (!status && ps->info->lcores)
 		status = ps_member_await_end(ps->member, TIL_NEVER);
 	return status;
 }

@@ -31,7 +31,7 @@ static void report_shard(const struct til_ps *ps, uint32_t index, struct til_met
 	char number[16], worker[16];
 	const char *const labels[] = {"worker", worker, "shard", number, NULL};
 
-	snprintf(number, sizeof(number), "%u", ps->info->first_shard + index);
+	snprintf(number, sizeof(number), "%u", ps_shard_at(ps->first_map, ps->info->host, index));
 	for (uint32_t id = 0; id < ps_shard_table_limit(shard); id++) {
 		const struct ps_table *table = ps_shard_table(shard, id);
 
@@ -72,7 +72,7 @@ void ps_node_report(void *context, struct til_metrics *metrics)
 	pthread_mutex_lock(&ps->metrics_lock);
 	if (ps->served)
 		ps_node_report_serving(ps, metrics);
-	for (uint32_t index = 0; index < ps->info->own_shards; index++)
+	for (uint32_t index = 0; index < ps->info->lcores; index++)
 		report_shard(ps, index, metrics);
 	pthread_mutex_unlock(&ps->metrics_lock);
 }

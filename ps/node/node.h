@@ -31,6 +31,7 @@ struct til_ps {
 	atomic_bool closing;
 	struct til_ps_options options;
 	const struct ps_membership *info;
+	const struct ps_partition_map *first_map;
 	struct til_settings *settings;
 	struct ps_member *member;
 	struct til_engine *engine;

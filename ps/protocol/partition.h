@@ -61,4 +61,15 @@ static inline bool ps_is_backup(const struct ps_partition *shard, int host)
 	return shard->backup_state != PS_NO_BACKUP && shard->backup.host == host;
 }
 
+/* The first shard whose primary is on that lcore, or map->count if there is none. */
+static inline uint32_t ps_shard_at(const struct ps_partition_map *map, int host, uint32_t lcore)
+{
+	uint32_t shard = 0;
+
+	while (shard < map->count &&
+	       (map->shards[shard].primary.host != host || map->shards[shard].primary.lcore != lcore))
+		shard++;
+	return shard;
+}
+
 #endif

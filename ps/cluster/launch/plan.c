@@ -70,6 +70,7 @@ static int make_hello(const struct til_settings *settings, unsigned roles, struc
 	hello->workers = count_or_any(settings, "workers");
 	hello->servers = count_or_any(settings, "servers");
 	hello->lcores = (uint32_t)til_settings_number(settings, "lcores");
+	hello->replicas = (uint32_t)til_settings_number(settings, "replicas");
 	hello->join_timeout_ns = ps_setting_ns(settings, "join-timeout");
 	if (roles & TIL_PS_SERVER && !hello->servers)
 		return til_fail(-EINVAL, "this process is a server and %s says that the job has none",
@@ -84,12 +85,14 @@ static int make_config(const struct til_settings *settings, const struct ps_cont
 	config->workers = hello->workers;
 	config->servers = hello->servers != PS_ANY_RANK ? hello->servers : !!(hello->roles & TIL_PS_SERVER);
 	config->servers_assumed = hello->servers == PS_ANY_RANK && hello->roles == TIL_PS_WORKER;
+	config->replicas = hello->replicas;
 	config->max_workers = (uint32_t)til_settings_number(settings, "max-workers");
 	config->max_readers = (uint32_t)til_settings_number(settings, "max-readers");
 	config->elastic = til_settings_number(settings, "elastic");
 	config->timeout_ns = ps_setting_ns(settings, "timeout");
 	config->join_timeout_ns = hello->join_timeout_ns;
 	config->heartbeat_timeout_ns = ps_setting_ns(settings, "heartbeat-timeout");
+	config->failover_timeout_ns = ps_setting_ns(settings, "failover-timeout");
 	config->slow_warning_ns = ps_setting_ns(settings, "slow-warning");
 	config->checkpoints = hello->checkpoints;
 	if (getrandom(config->data_token, PS_TOKEN_BYTES, 0) != PS_TOKEN_BYTES)

@@ -44,9 +44,10 @@ static int write_shards(struct ps_member *member, uint64_t number, char **receip
 	int status = member->events.checkpoint_write(member->events.context, number, receipts);
 	struct ps_bytes body = {0};
 
-	for (uint32_t shard = 0; shard < member->welcome.membership.own_shards; shard++) {
-		if (status >= 0)
-			ps_bytes_append(&body, receipts[shard], strlen(receipts[shard]) + 1);
+	for (uint32_t shard = 0; shard < member->first_map->count; shard++) {
+		const char *receipt = receipts[shard] ? receipts[shard] : "";
+
+		ps_bytes_append(&body, receipt, strlen(receipt) + 1);
 		free(receipts[shard]);
 	}
 	if (body.broken)
@@ -59,7 +60,7 @@ static int write_shards(struct ps_member *member, uint64_t number, char **receip
 
 static void save(struct ps_member *member, uint64_t number, uint64_t parent, uint32_t tables)
 {
-	char **receipts = calloc(member->welcome.membership.own_shards, sizeof(*receipts));
+	char **receipts = calloc(member->first_map->count, sizeof(*receipts));
 	int status = receipts ? member->events.checkpoint_cut(member->events.context, tables, number, parent) : -ENOMEM;
 
 	if (!receipts)
@@ -96,6 +97,8 @@ static void run_task(struct ps_member *member, const struct ps_message *task)
 		make_table(member, task);
 	} else if (task->type == PS_DROP_TABLE) {
 		drop_table(member, task);
+	} else if (task->type == PS_MAP) {
+		member->events.map_work(member->events.context);
 	} else if (task->type == PS_LOAD) {
 		report(member, PS_LOAD_DONE, task->number, load_checkpoint(member, task));
 	} else if (task->type == PS_SWITCH) {

@@ -196,6 +196,17 @@ void ps_member_drop_worker(struct ps_member *member, uint32_t rank, const char *
 	ps_control_send(member, &(struct ps_message){.type = PS_DROP, .rank = rank, .body = why, .bytes = strlen(why)});
 }
 
+void ps_member_report_shard(struct ps_member *member, uint32_t shard, uint32_t epoch, enum ps_shard_report report,
+                            const char *why)
+{
+	ps_control_send(member, &(struct ps_message){.type = PS_SHARD_REPORT,
+	                                             .status = (int32_t)report,
+	                                             .rank = shard,
+	                                             .number = epoch,
+	                                             .body = why,
+	                                             .bytes = why ? strlen(why) : 0});
+}
+
 int ps_member_status(struct ps_member *member)
 {
 	if (!member->failure)

@@ -1,7 +1,6 @@
 /* A member's connection to the scheduler: sends heartbeats, and acts on each message that arrives. */
 #include "cluster/member/internal.h"
 
-#include "protocol/placement.h"
 #include <errno.h>
 #include <poll.h>
 #include <stdlib.h>
@@ -74,8 +73,9 @@ static bool on_welcome(struct ps_member *member, const struct ps_message *messag
 	    info->worker_count > info->worker_capacity || info->server_count > PS_MAX_SERVERS ||
 	    info->reader_capacity > PS_MAX_READERS || (info->is_reader && info->reader_rank >= info->reader_capacity) ||
 	    info->worker_rank < -1 || info->worker_rank >= (int)info->worker_capacity || info->server_rank < -1 ||
-	    info->server_rank >= (int)info->server_count || !info->shard_count ||
-	    info->shard_count > PS_VIRTUAL_SHARDS || (uint64_t)info->first_shard + info->own_shards > info->shard_count)
+	    info->host_capacity > PS_MAX_SERVERS || info->host < -1 || info->host >= (int)info->host_capacity ||
+	    info->server_rank >= (int)info->host_capacity || (info->host >= 0) != (info->lcores > 0) ||
+	    !ps_code_map(&codec, &member->first_map, info->host_capacity))
 		return false;
 	info->restored_position = member->welcome.position;
 	memset(member->workers_present, true, info->worker_count);
@@ -84,32 +84,40 @@ static bool on_welcome(struct ps_member *member, const struct ps_message *messag
 	return true;
 }
 
-static bool on_hosts(struct ps_member *member, const struct ps_message *message)
+static void keep_first_hosts(struct ps_member *member, struct ps_host *hosts, uint32_t count)
 {
-	const struct ps_membership *info = &member->welcome.membership;
-	struct ps_codec codec = ps_codec_reading(message);
-	uint64_t shards = 0;
-
-	if (member->hosts || message->rank != (info->server_count ? info->server_count : info->worker_count))
-		return false;
-	struct ps_host *hosts = calloc(message->rank + 1, sizeof(*hosts));
-	bool good = hosts;
-
-	for (uint32_t index = 0; good && index < message->rank; index++) {
-		good = ps_code_host(&codec, &hosts[index]) && hosts[index].first_shard == shards;
-		shards += hosts[index].shard_count;
-	}
-	if (!good || shards != info->shard_count) {
-		free(hosts);
-		return false;
-	}
 	pthread_mutex_lock(&member->lock);
 	member->hosts = hosts;
 	member->has_hosts = true;
-	member->host_count = message->rank;
+	member->host_count = count;
 	pthread_cond_broadcast(&member->changed);
 	pthread_mutex_unlock(&member->lock);
-	return true;
+}
+
+static bool on_map(struct ps_member *member, const struct ps_message *message)
+{
+	struct ps_codec codec = ps_codec_reading(message);
+	struct ps_partition_map *map = NULL;
+	uint32_t count = message->rank;
+
+	if (count > member->welcome.membership.host_capacity)
+		return false;
+	struct ps_host *hosts = calloc(count + 1, sizeof(*hosts));
+	bool good = hosts;
+
+	for (uint32_t rank = 0; good && rank < count; rank++)
+		good = ps_code_host(&codec, &hosts[rank]);
+	good = good && ps_code_map(&codec, &map, count) && map->count == member->first_map->count;
+	if (good && member->events.map_changed)
+		member->events.map_changed(member->events.context, map, hosts, count);
+	if (good && message->id)
+		ps_control_send(member, &(struct ps_message){.type = PS_MAP_SEEN, .number = map->epoch});
+	if (good && !member->hosts)
+		keep_first_hosts(member, hosts, count);
+	else
+		free(hosts);
+	free(map);
+	return good;
 }
 
 static void on_reply(struct ps_member *member, const struct ps_message *message)
@@ -143,7 +151,7 @@ static bool on_reader_presence(struct ps_member *member, const struct ps_message
 {
 	const struct ps_membership *info = &member->welcome.membership;
 
-	if (!info->own_shards || message->rank >= info->reader_capacity || message->number > PS_WORKER_DIED)
+	if (!info->lcores || message->rank >= info->reader_capacity || message->number > PS_WORKER_DIED)
 		return false;
 	member->events.presence(member->events.context, info->worker_capacity + message->rank,
 	                        (enum ps_presence)message->number, (uint32_t)message->status);
@@ -166,7 +174,7 @@ static bool on_presence(struct ps_member *member, const struct ps_message *messa
 	(is_worker ? member->workers_present : member->servers_present)[message->rank] =
 	        message->number == PS_WORKER_JOINED;
 	pthread_mutex_unlock(&member->lock);
-	if (is_worker && (info->own_shards || info->worker_rank >= 0))
+	if (is_worker && (info->lcores || info->worker_rank >= 0))
 		member->events.presence(member->events.context, message->rank, (enum ps_presence)message->number,
 		                        (uint32_t)message->status);
 	if (message->id)
@@ -202,6 +210,11 @@ static bool on_task(struct ps_member *member, const struct ps_message *message)
 	return true;
 }
 
+void ps_member_queue_map_work(struct ps_member *member)
+{
+	on_task(member, &(struct ps_message){.type = PS_MAP});
+}
+
 static bool on_checkpoint_message(struct ps_member *member, const struct ps_message *message)
 {
 	const struct ps_member_events *events = &member->events;
@@ -228,17 +241,17 @@ static bool act_in_job(struct ps_member *member, const struct ps_message *messag
 	if (!started || over)
 		return over;
 	switch (message->type) {
-	case PS_HOSTS:
-		return on_hosts(member, message);
+	case PS_MAP:
+		return member->welcomed && on_map(member, message);
 	case PS_PRESENCE:
 		return (message->role == TIL_PS_READER ? on_reader_presence : on_presence)(member, message);
 	case PS_MAKE_TABLE:
 	case PS_DROP_TABLE:
 	case PS_CUT:
-		return info->own_shards && message->bytes <= PS_MAX_SHORT_BODY && on_task(member, message);
+		return info->lcores && message->bytes <= PS_MAX_SHORT_BODY && on_task(member, message);
 	case PS_LOAD:
 	case PS_SWITCH:
-		return info->own_shards && member->plan.hello.serves_checkpoints && on_task(member, message);
+		return info->lcores && member->plan.hello.serves_checkpoints && on_task(member, message);
 	case PS_HOLD:
 	case PS_ADVANCE:
 	case PS_RELEASE:

@@ -25,6 +25,7 @@ struct ps_member {
 	struct ps_plan plan;
 	struct til_ps_options options;
 	struct ps_control_welcome welcome;
+	struct ps_partition_map *first_map;
 	struct ps_scheduler_thread *scheduler_thread; /* If the scheduler lives here. */
 	int fd;
 	int wake_fd;

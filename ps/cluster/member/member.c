@@ -109,7 +109,7 @@ int ps_member_start(struct ps_member *member, const char *endpoint_address, cons
 	const struct ps_membership *info = ps_member_info(member);
 
 	member->events = *events;
-	if (info->own_shards) {
+	if (info->lcores) {
 		int status = til_thread_start(&member->background_thread, "til-background", ps_background_run, member);
 
 		if (status)
@@ -134,6 +134,11 @@ const struct ps_host *ps_member_hosts(const struct ps_member *member, uint32_t *
 {
 	*count = member->host_count;
 	return member->hosts;
+}
+
+const struct ps_partition_map *ps_member_first_map(const struct ps_member *member)
+{
+	return member->first_map;
 }
 
 /* Sends GOODBYE and closes. Mail may be queued before it, so this waits for as long as the socket takes bytes. */
@@ -170,6 +175,7 @@ void ps_member_close(struct ps_member *member)
 	ps_bytes_free(&member->tasks);
 	ps_bytes_free(&member->early_mail);
 	free(member->hosts);
+	free(member->first_map);
 	free(member);
 }
 

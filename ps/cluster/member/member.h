@@ -7,6 +7,7 @@
 #define PS_MEMBER_H
 
 #include "protocol/message.h"
+#include "protocol/partition.h"
 #include "protocol/round.h"
 #include "protocol/table_spec.h"
 #include <tillite/engine.h>
@@ -28,15 +29,16 @@ struct ps_membership {
 	uint32_t reader_capacity;
 	uint32_t reader_rank;
 	bool is_reader;
-	uint32_t server_count;
-	uint32_t shard_count; /* The lcores of all servers in rank order or, with no server, one per worker. */
-	uint32_t first_shard; /* This process hosts own_shards from here. */
-	uint32_t own_shards;
+	uint32_t server_count;         /* At the start. */
+	uint32_t replicas;             /* Copies of each shard: 1 or 2. */
+	int host;                      /* Its rank as a host (see partition.h), or -1. */
+	uint32_t lcores;               /* Those that run shards; 0 unless it is a host. */
+	uint32_t host_capacity;        /* Hosts' ranks stay below it. Only a job with replicas has room for more. */
 	uint32_t busy_threads_on_host; /* Workers and server lcores of the job on this machine. */
 	bool one_host;
 	bool elastic;
 	bool replacement;
-	uint32_t incarnation;          /* Tells this worker from earlier ones of its rank. 0 for an initial member. */
+	uint32_t incarnation;          /* Tells this process from earlier ones of its rank. 0 for an initial member. */
 	uint8_t token[PS_TOKEN_BYTES]; /* Guards the data connections. */
 	uint64_t restored_number;      /* The checkpoint that the job resumes, or 0. */
 	uint64_t restored_step;
@@ -50,10 +52,10 @@ struct ps_membership {
 
 /* A process that hosts shards. */
 struct ps_host {
-	char endpoint_address[TIL_CARD_MAX];
-	char name[96]; /* For errors, as "server 1 (pid 4242 on node7)". */
-	uint32_t first_shard;
-	uint32_t shard_count;
+	char endpoint_address[TIL_CARD_MAX]; /* "" while no process has this rank. */
+	char name[96];                       /* For errors, as "server 1 (pid 4242 on node7)". */
+	uint32_t lcores;
+	uint32_t incarnation; /* Tells this process from earlier ones of its rank. 0 for an initial member. */
 };
 
 /* A table of a checkpoint that is served. It keeps its id from one checkpoint to the next, while its shape stays. */
@@ -86,6 +88,13 @@ struct ps_member_events {
 	/* On hosts, background thread: end the requests on the table and destroy it, if it was created. */
 	void (*drop_table)(void *context, uint32_t id);
 
+	/* For every map, the first included, which comes before ps_member_start() returns. Copy what you keep. May be
+	 * NULL. */
+	void (*map_changed)(void *context, const struct ps_partition_map *map, const struct ps_host *hosts,
+	                    uint32_t host_count);
+	/* On hosts, background thread: once for each ps_member_queue_map_work(). */
+	void (*map_work)(void *context);
+
 	/* A checkpoint's steps follow. On workers: stop as early as possible, and call ps_member_checkpoint_held(). */
 	void (*checkpoint_hold)(void *context, uint32_t order);
 	/*
@@ -93,11 +102,11 @@ struct ps_member_events {
 	 * call ps_member_checkpoint_reached(). For TIL_NEVER, which comes without a hold, call it at once.
 	 */
 	void (*checkpoint_advance)(void *context, uint32_t order, uint64_t step, const void *rounds, size_t count);
-	/* On hosts, background thread: take the cut, a frozen snapshot of every own shard's first @tables ids. */
+	/* On hosts, background thread: take the cut, a frozen snapshot of each primary's first @tables ids. */
 	int (*checkpoint_cut)(void *context, uint32_t tables, uint64_t number, uint64_t parent);
 	/* On workers, after the cut or when the checkpoint is given up: carry on. */
 	void (*checkpoint_release)(void *context);
-	/* On hosts, background thread: write the snapshots. Each shard gets a receipt for the manifest, to free(). */
+	/* On hosts, background thread: write the snapshots. Each puts its receipt, to free(), at its shard's number. */
 	int (*checkpoint_write)(void *context, uint64_t number, char **receipts);
 	/*
 	 * On a worker that has sent state: runs now and then on a thread that waits in a barrier, or @for_checkpoint.
@@ -131,7 +140,15 @@ int ps_member_join(struct til_settings *settings, const struct til_ps_options *o
 const struct ps_membership *ps_member_info(const struct ps_member *member);
 /* Publish @endpoint_address ("" if this process hosts no shard), enable the events, and wait for every host's. */
 int ps_member_start(struct ps_member *member, const char *endpoint_address, const struct ps_member_events *events);
+/* The hosts, by rank, as they were when ps_member_start() returned. */
 const struct ps_host *ps_member_hosts(const struct ps_member *member, uint32_t *count);
+/* The partition map as it was when this process joined. Its count of shards holds for the whole job. */
+const struct ps_partition_map *ps_member_first_map(const struct ps_member *member);
+/* @epoch is that of the copy that @report concerns. Never blocks. */
+void ps_member_report_shard(struct ps_member *member, uint32_t shard, uint32_t epoch, enum ps_shard_report report,
+                            const char *why);
+/* On a host: have the background thread call `map_work`, after the tasks that it has been given so far. */
+void ps_member_queue_map_work(struct ps_member *member);
 
 /* Ask the options' `interrupted`, if there is one. */
 bool ps_member_is_interrupted(const struct ps_member *member);

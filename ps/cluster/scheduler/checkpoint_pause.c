@@ -60,7 +60,7 @@ static void order_workers(struct ps_scheduler *scheduler, enum ps_checkpoint_pha
 	scheduler->checkpointer.pause.end_ns = TIL_NEVER;
 	message.id = ++scheduler->checkpointer.pause.order;
 	PS_FOREACH_NODE (peer, scheduler) {
-		if (peer->roles & TIL_PS_WORKER && peer->has_hosts &&
+		if (peer->roles & TIL_PS_WORKER && peer->has_map &&
 		    must_stop(scheduler, peer) == (phase != PS_CHECKPOINT_COLLECTING)) {
 			struct ps_message own = message;
 

@@ -114,8 +114,8 @@ static bool summarize(struct ps_scheduler *scheduler)
 	while (workers > scheduler->worker_count && scheduler->workers[workers - 1].state == PS_SLOT_EMPTY &&
 	       !scheduler->workers[workers - 1].position.bytes && !scheduler->workers[workers - 1].attached)
 		workers--;
-	scheduler->disk.shard_count = scheduler->shard_count;
-	scheduler->disk.receipts = calloc(scheduler->shard_count, sizeof(char *));
+	scheduler->disk.shard_count = scheduler->map->count;
+	scheduler->disk.receipts = calloc(scheduler->map->count, sizeof(char *));
 	summary->positions = calloc(workers + 1, sizeof(*summary->positions));
 	summary->states = calloc(workers + 1, sizeof(struct ps_state *));
 	if (!scheduler->disk.receipts || !summary->positions || !summary->states)
@@ -149,7 +149,7 @@ static void cut_hosts(struct ps_scheduler *scheduler)
 	/* The shards start a new record of changes here. If this checkpoint fails, the next must be full. */
 	scheduler->checkpointer.last_number = 0;
 	PS_FOREACH_NODE (peer, scheduler) {
-		if (!peer->own_shards)
+		if (!ps_peer_is_host(peer))
 			continue;
 		/* A table that is still being made holds no changes, and some host may yet refuse it. */
 		ps_checkpointer_send_and_await(scheduler, peer,
@@ -224,11 +224,11 @@ static bool take_receipts(struct ps_scheduler *scheduler, const struct ps_contro
 {
 	const char *next = message->body, *end = next + message->bytes;
 
-	for (uint32_t shard = peer->first_shard; shard < peer->first_shard + peer->own_shards; shard++) {
-		if (!memchr(next, '\0', (size_t)(end - next)))
+	for (uint32_t shard = 0; shard < scheduler->map->count; shard++) {
+		if (!memchr(next, '\0', (size_t)(end - next)) ||
+		    ps_is_primary(&scheduler->map->shards[shard], peer->host) != (*next != '\0'))
 			return false;
-		scheduler->disk.receipts[shard] = strdup(next);
-		if (!scheduler->disk.receipts[shard])
+		if (*next && !(scheduler->disk.receipts[shard] = strdup(next)))
 			give_up(scheduler, -ENOMEM, "the scheduler ran out of memory");
 		next += strlen(next) + 1;
 	}

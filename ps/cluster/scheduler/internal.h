@@ -36,11 +36,11 @@ struct ps_control_peer {
 	int server_rank;
 	uint32_t reader_rank;
 	uint64_t missed_table_ns; /* When a reader first asked for a table that is not served, or 0. */
-	uint32_t first_shard;
-	uint32_t own_shards;
+	int host;                 /* Its rank as a host, or -1. */
+	uint32_t lcores;          /* Those that run shards; 0 unless it is a host. */
 	uint32_t busy_threads_on_host;
-	bool started;   /* It has sent START. */
-	bool has_hosts; /* It has been sent HOSTS, and so may use the job. */
+	bool started; /* It has sent START. */
+	bool has_map; /* It has been sent MAP, and so may use the job. */
 	bool said_goodbye;
 	bool exiting;
 	int exit_status;
@@ -265,8 +265,9 @@ struct ps_scheduler {
 	uint32_t workers_present;
 	uint32_t workers_admitted; /* Those present, and those that are still opening their ports. */
 	uint32_t workers_left;
-	uint32_t shard_count;
+	struct ps_partition_map *map;
 	uint32_t host_count;
+	uint32_t host_capacity;
 	uint32_t unstarted;
 	struct ps_worker_slot *workers;
 	struct ps_control_peer **servers;
@@ -288,6 +289,11 @@ struct ps_scheduler {
 static inline bool ps_peer_is_reader(const struct ps_control_peer *peer)
 {
 	return peer->hello.roles == TIL_PS_READER;
+}
+
+static inline bool ps_peer_is_host(const struct ps_control_peer *peer)
+{
+	return peer->host >= 0;
 }
 
 static inline bool ps_serves_checkpoints(const struct ps_scheduler *scheduler)
@@ -358,7 +364,8 @@ void ps_startup_welcome_newcomer(struct ps_scheduler *scheduler, struct ps_contr
 /* The WELCOME for @peer, as far as it is the same for every role. */
 struct ps_control_welcome ps_startup_describe_job(const struct ps_scheduler *scheduler,
                                                   const struct ps_control_peer *peer);
-void ps_startup_send_hosts(struct ps_scheduler *scheduler, struct ps_control_peer *peer);
+void ps_startup_send_welcome(struct ps_scheduler *scheduler, struct ps_control_peer *peer,
+                             struct ps_control_welcome *welcome);
 ps_handler_fn ps_startup_started;
 /* The job no longer waits for one node to open its port. */
 void ps_startup_count_down(struct ps_scheduler *scheduler);
@@ -366,6 +373,11 @@ void ps_startup_count_down(struct ps_scheduler *scheduler);
 void ps_startup_drop_late(struct ps_scheduler *scheduler, struct ps_control_peer *peer);
 uint64_t ps_startup_tick(struct ps_scheduler *scheduler);
 bool ps_position_set(struct ps_position *position, const void *data, size_t bytes);
+
+/* map.c */
+/* Make the first map, once the nodes have their ranks. */
+int ps_map_create(struct ps_scheduler *scheduler);
+void ps_map_send(struct ps_scheduler *scheduler, struct ps_control_peer *peer);
 
 /* presence.c */
 void ps_presence_newcomer_started(struct ps_scheduler *scheduler, struct ps_control_peer *peer);

@@ -30,8 +30,8 @@ static void finish_change(struct ps_scheduler *scheduler, struct ps_worker_slot 
 		return;
 	if (slot->state == PS_SLOT_LEFT && slot->peer->leave_request)
 		ps_control_peer_reply(slot->peer, slot->peer->leave_request, 0, 0, "");
-	else if (slot->state == PS_SLOT_TAKEN && !slot->peer->has_hosts)
-		ps_startup_send_hosts(scheduler, slot->peer);
+	else if (slot->state == PS_SLOT_TAKEN && !slot->peer->has_map)
+		ps_map_send(scheduler, slot->peer);
 }
 
 static void change_slot(struct ps_scheduler *scheduler, uint32_t rank, enum ps_slot_state state)
@@ -46,7 +46,7 @@ static void change_slot(struct ps_scheduler *scheduler, uint32_t rank, enum ps_s
 	slot->incarnation += state == PS_SLOT_TAKEN;
 	scheduler->workers_left += state == PS_SLOT_LEFT;
 	PS_FOREACH_NODE (peer, scheduler) {
-		bool is_host = peer->own_shards;
+		bool is_host = ps_peer_is_host(peer);
 
 		if (peer->started)
 			tell_presence(scheduler, peer, rank, is_host);
@@ -122,7 +122,7 @@ static bool is_needed(const struct ps_scheduler *scheduler, const struct ps_cont
 {
 	if (scheduler->phase >= PS_JOB_ENDED || ps_peer_is_expendable(scheduler, peer))
 		return false;
-	if (peer == scheduler->local || peer->own_shards)
+	if (peer == scheduler->local || ps_peer_is_host(peer))
 		return true;
 	if (scheduler->phase == PS_JOB_GATHERING)
 		return !peer->said_goodbye;

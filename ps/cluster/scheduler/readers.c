@@ -33,9 +33,9 @@ static int check_reach(const struct ps_scheduler *scheduler, const struct ps_con
 		if (!peer->admitted)
 			continue;
 		if (shares_host(&peer->hello, hello)) {
-			local_host = peer->own_shards ? peer : local_host;
+			local_host = ps_peer_is_host(peer) ? peer : local_host;
 			local_links += !!(peer->hello.roles & (TIL_PS_WORKER | TIL_PS_READER));
-		} else if (peer->own_shards && !peer->has_network_port) {
+		} else if (ps_peer_is_host(peer) && !peer->has_network_port) {
 			return til_fail(-ENETUNREACH,
 			                "%s has no network port, so only readers on its own host can reach it; set "
 			                "`interface` on the job's processes",
@@ -86,14 +86,13 @@ static void survey_machines(const struct ps_scheduler *scheduler, const struct p
 	TAILQ_FOREACH (peer, &scheduler->peers, link) {
 		if (!peer->admitted)
 			continue;
-		if (peer->own_shards) {
+		if (ps_peer_is_host(peer)) {
 			welcome->one_machine &= shares_machine(&peer->hello, &reader->hello);
 			welcome->membership.one_host &= shares_host(&peer->hello, &reader->hello);
 		}
 		if (shares_machine(&peer->hello, &reader->hello))
-			welcome->membership.busy_threads_on_host +=
-			        !!(peer->roles & (TIL_PS_WORKER | TIL_PS_READER)) +
-			        (peer->roles & TIL_PS_SERVER ? peer->own_shards : 0);
+			welcome->membership.busy_threads_on_host += !!(peer->roles & (TIL_PS_WORKER | TIL_PS_READER)) +
+			                                            (peer->roles & TIL_PS_SERVER ? peer->lcores : 0);
 	}
 }
 
@@ -101,7 +100,6 @@ void ps_readers_welcome(struct ps_scheduler *scheduler, struct ps_control_peer *
 {
 	struct ps_control_welcome welcome = ps_startup_describe_job(scheduler, peer);
 	struct ps_reader_slot *slot = &scheduler->readers[rank];
-	struct ps_bytes body = {0};
 
 	slot->peer = peer;
 	peer->reader_rank = rank;
@@ -112,8 +110,7 @@ void ps_readers_welcome(struct ps_scheduler *scheduler, struct ps_control_peer *
 	welcome.membership.incarnation = ++slot->incarnation;
 	ps_admission_note_translation(peer, welcome.membership.translation);
 	survey_machines(scheduler, peer, &welcome);
-	ps_code_welcome(&(struct ps_codec){.out = &body}, &welcome);
-	ps_message_put_body(&peer->out, (struct ps_message){.type = PS_WELCOME}, &body);
+	ps_startup_send_welcome(scheduler, peer, &welcome);
 }
 
 static void tell_hosts(struct ps_scheduler *scheduler, uint32_t rank, enum ps_presence presence)
@@ -122,7 +119,7 @@ static void tell_hosts(struct ps_scheduler *scheduler, uint32_t rank, enum ps_pr
 	struct ps_control_peer *host;
 
 	PS_FOREACH_NODE (host, scheduler) {
-		if (!host->own_shards)
+		if (!ps_peer_is_host(host))
 			continue;
 		ps_message_put(&host->out, &(struct ps_message){.type = PS_PRESENCE,
 		                                                .id = presence == PS_WORKER_JOINED,
@@ -142,7 +139,7 @@ void ps_readers_started(struct ps_scheduler *scheduler, struct ps_control_peer *
 
 bool ps_readers_seen(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const struct ps_message *message)
 {
-	if (!peer->own_shards || !scheduler->readers || message->rank >= scheduler->config.max_readers)
+	if (!ps_peer_is_host(peer) || !scheduler->readers || message->rank >= scheduler->config.max_readers)
 		return false;
 
 	struct ps_reader_slot *slot = &scheduler->readers[message->rank];
@@ -150,7 +147,7 @@ bool ps_readers_seen(struct ps_scheduler *scheduler, struct ps_control_peer *pee
 	if (!slot->unconfirmed_hosts)
 		return false;
 	if (!--slot->unconfirmed_hosts && slot->peer && scheduler->phase == PS_JOB_RUNNING)
-		ps_startup_send_hosts(scheduler, slot->peer);
+		ps_map_send(scheduler, slot->peer);
 	return true;
 }
 

@@ -58,6 +58,7 @@ void ps_scheduler_free(struct ps_scheduler *scheduler)
 	}
 	free(scheduler->workers);
 	free(scheduler->servers);
+	free(scheduler->map);
 	free(scheduler->readers);
 	free(scheduler);
 }
@@ -101,7 +102,7 @@ struct ps_control_peer *ps_scheduler_accept(struct ps_scheduler *scheduler, cons
 	peer->scheduler = scheduler;
 	peer->connection = connection;
 	peer->out.on_append = on_output;
-	peer->worker_rank = peer->server_rank = -1;
+	peer->worker_rank = peer->server_rank = peer->host = -1;
 	TAILQ_INSERT_TAIL(&scheduler->peers, peer, link);
 	if (!scheduler->has_had_local)
 		scheduler->local = peer;
@@ -227,7 +228,7 @@ static bool on_drop(struct ps_scheduler *scheduler, struct ps_control_peer *peer
 {
 	char why[TIL_ERROR_MAX], how[TIL_ERROR_MAX];
 
-	if (!peer->own_shards || !scheduler->config.elastic || message->rank >= scheduler->worker_capacity)
+	if (!ps_peer_is_host(peer) || !scheduler->config.elastic || message->rank >= scheduler->worker_capacity)
 		return false;
 	const struct ps_worker_slot *slot = &scheduler->workers[message->rank];
 
@@ -257,7 +258,7 @@ static bool on_mail(struct ps_scheduler *scheduler, struct ps_control_peer *peer
 
 static const struct route {
 	ps_handler_fn *handler;
-	bool needs_start;  /* The message is valid only from a node that has been sent HOSTS. */
+	bool needs_start;  /* The message is valid only from a node that has been sent MAP. */
 	bool from_readers; /* Readers may send it too. */
 } routes[PS_MESSAGE_TYPES] = {
         [PS_HEARTBEAT] = {on_heartbeat, .from_readers = true},
@@ -299,7 +300,7 @@ static bool dispatch(struct ps_scheduler *scheduler, struct ps_control_peer *pee
 		return true;
 	if (ps_peer_is_reader(peer) && !route->from_readers)
 		return false;
-	return route->handler && (peer->has_hosts || !route->needs_start) && route->handler(scheduler, peer, message);
+	return route->handler && (peer->has_map || !route->needs_start) && route->handler(scheduler, peer, message);
 }
 
 void ps_scheduler_receive(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const void *data, size_t bytes,

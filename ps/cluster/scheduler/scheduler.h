@@ -14,6 +14,7 @@ struct ps_scheduler_config {
 	uint8_t data_token[PS_TOKEN_BYTES];
 	uint32_t workers; /* PS_ANY_RANK: as the first worker says. */
 	uint32_t servers;
+	uint32_t replicas;
 	uint32_t max_workers; /* Of an elastic job; 0 for the default. */
 	uint32_t max_readers;
 	bool servers_assumed; /* `servers` is 0 only because the worker that hosts the scheduler was not told it. */
@@ -21,6 +22,7 @@ struct ps_scheduler_config {
 	uint64_t timeout_ns;
 	uint64_t join_timeout_ns;
 	uint64_t heartbeat_timeout_ns;
+	uint64_t failover_timeout_ns;
 	uint64_t slow_warning_ns;
 	struct ps_checkpoint_policy checkpoints;
 	char served_dir[PS_PATH_SIZE]; /* The folder of a job that serves checkpoints and has no workers; else "". */

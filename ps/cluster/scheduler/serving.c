@@ -67,7 +67,7 @@ static void tell_hosts(struct ps_scheduler *scheduler, enum ps_serving_phase pha
 
 	scheduler->serving.phase = phase;
 	PS_FOREACH_NODE (host, scheduler) {
-		if (!host->own_shards)
+		if (!ps_peer_is_host(host))
 			continue;
 		ps_message_put(&host->out, message);
 		host->is_loading = true;

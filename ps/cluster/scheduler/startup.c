@@ -4,7 +4,6 @@
  */
 #include "cluster/scheduler/internal.h"
 
-#include "protocol/placement.h"
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
@@ -82,31 +81,6 @@ static int assign_ranks(struct ps_scheduler *scheduler, unsigned role, uint32_t 
 	return 0;
 }
 
-static struct ps_control_peer *host_at(const struct ps_scheduler *scheduler, uint32_t index)
-{
-	return scheduler->config.servers ? scheduler->servers[index] : scheduler->workers[index].peer;
-}
-
-static int assign_shards(struct ps_scheduler *scheduler)
-{
-	uint32_t shards = 0;
-
-	scheduler->host_count = scheduler->config.servers ? scheduler->config.servers : scheduler->worker_count;
-	for (uint32_t index = 0; index < scheduler->host_count; index++) {
-		struct ps_control_peer *host = host_at(scheduler, index);
-
-		host->first_shard = shards;
-		host->own_shards = scheduler->config.servers ? host->hello.lcores : 1;
-		shards += host->own_shards;
-	}
-	if (shards > PS_VIRTUAL_SHARDS)
-		return til_fail(-EINVAL,
-		                "the job would have %u shards and the limit is %u; use fewer servers or `lcores`",
-		                shards, PS_VIRTUAL_SHARDS);
-	scheduler->shard_count = shards;
-	return 0;
-}
-
 static uint32_t capacity_for(const struct ps_scheduler_config *config, uint32_t workers)
 {
 	uint32_t capacity = config->max_workers;
@@ -145,7 +119,7 @@ static int assign_ranks_and_shards(struct ps_scheduler *scheduler)
 		return status;
 	PS_FOREACH_NODE (peer, scheduler)
 		ps_peer_set_name(scheduler, peer);
-	return assign_shards(scheduler);
+	return ps_map_create(scheduler);
 }
 
 static int compare_machines(const void *a, const void *b)
@@ -189,9 +163,10 @@ struct ps_control_welcome ps_startup_describe_job(const struct ps_scheduler *sch
 	                                                    .worker_capacity = scheduler->worker_capacity,
 	                                                    .reader_capacity = scheduler->config.max_readers,
 	                                                    .server_count = scheduler->config.servers,
-	                                                    .shard_count = scheduler->shard_count,
-	                                                    .first_shard = peer->first_shard,
-	                                                    .own_shards = peer->own_shards,
+	                                                    .replicas = scheduler->config.replicas,
+	                                                    .host = peer->host,
+	                                                    .lcores = peer->lcores,
+	                                                    .host_capacity = scheduler->host_capacity,
 	                                                    .busy_threads_on_host = peer->busy_threads_on_host,
 	                                                    .one_host = scheduler->one_host,
 	                                                    .elastic = scheduler->config.elastic,
@@ -207,10 +182,20 @@ struct ps_control_welcome ps_startup_describe_job(const struct ps_scheduler *sch
 	return welcome;
 }
 
+void ps_startup_send_welcome(struct ps_scheduler *scheduler, struct ps_control_peer *peer,
+                             struct ps_control_welcome *welcome)
+{
+	struct ps_bytes body = {0};
+	struct ps_codec codec = {.out = &body};
+
+	ps_code_welcome(&codec, welcome);
+	ps_code_map(&codec, &scheduler->map, scheduler->host_count);
+	ps_message_put_body(&peer->out, (struct ps_message){.type = PS_WELCOME}, &body);
+}
+
 static void welcome_node(struct ps_scheduler *scheduler, struct ps_control_peer *peer, bool replacement)
 {
 	struct ps_control_welcome welcome = ps_startup_describe_job(scheduler, peer);
-	struct ps_bytes body = {0};
 
 	welcome.membership.replacement = replacement;
 	memcpy(welcome.checkpoint_dir, scheduler->config.checkpoints.dir, PS_PATH_SIZE);
@@ -225,8 +210,7 @@ static void welcome_node(struct ps_scheduler *scheduler, struct ps_control_peer 
 		if (position->bytes)
 			memcpy(welcome.position, position->data, position->bytes);
 	}
-	ps_code_welcome(&(struct ps_codec){.out = &body}, &welcome);
-	ps_message_put_body(&peer->out, (struct ps_message){.type = PS_WELCOME}, &body);
+	ps_startup_send_welcome(scheduler, peer, &welcome);
 }
 
 static void welcome_everyone(struct ps_scheduler *scheduler)
@@ -332,22 +316,6 @@ void ps_startup_welcome_newcomer(struct ps_scheduler *scheduler, struct ps_contr
 	welcome_node(scheduler, peer, scheduler->workers[rank].state == PS_SLOT_DIED);
 }
 
-void ps_startup_send_hosts(struct ps_scheduler *scheduler, struct ps_control_peer *peer)
-{
-	struct ps_bytes body = {0};
-
-	for (uint32_t index = 0; index < scheduler->host_count; index++) {
-		const struct ps_control_peer *owner = host_at(scheduler, index);
-		struct ps_host host = {.first_shard = owner->first_shard, .shard_count = owner->own_shards};
-
-		memcpy(host.endpoint_address, owner->endpoint_address, sizeof(host.endpoint_address));
-		memcpy(host.name, owner->name, sizeof(host.name));
-		ps_code_host(&(struct ps_codec){.out = &body}, &host);
-	}
-	ps_message_put_body(&peer->out, (struct ps_message){.type = PS_HOSTS, .rank = scheduler->host_count}, &body);
-	peer->has_hosts = true;
-}
-
 static void run(struct ps_scheduler *scheduler)
 {
 	struct ps_control_peer *peer;
@@ -357,7 +325,7 @@ static void run(struct ps_scheduler *scheduler)
 	scheduler->checkpointer.timer_ns = ps_after(scheduler->now_ns, scheduler->config.checkpoints.every_ns);
 	ps_presence_announce_missing(scheduler);
 	PS_FOREACH_NODE (peer, scheduler)
-		ps_startup_send_hosts(scheduler, peer);
+		ps_map_send(scheduler, peer);
 	ps_registry_note_restored(scheduler);
 }
 

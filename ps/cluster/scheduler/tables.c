@@ -89,7 +89,7 @@ static void request_from_hosts(struct ps_scheduler *scheduler, struct ps_registe
 	PS_FOREACH_NODE (peer, scheduler) {
 		struct ps_bytes body = {0};
 
-		if (!peer->own_shards)
+		if (!ps_peer_is_host(peer))
 			continue;
 		ps_code_spec(&(struct ps_codec){.out = &body}, &table->spec);
 		ps_message_put_body(
@@ -233,7 +233,7 @@ static void withdraw(struct ps_scheduler *scheduler, struct ps_registered_table 
 	table->withdrawn = true;
 	tdelete(table, &scheduler->registry.by_name, compare_names);
 	PS_FOREACH_NODE (peer, scheduler)
-		if (peer->own_shards && table->refusals < scheduler->host_count)
+		if (ps_peer_is_host(peer) && table->refusals < scheduler->host_count)
 			ps_message_put(&peer->out, &(struct ps_message){.type = PS_DROP_TABLE, .number = table->id});
 }
 
@@ -258,7 +258,8 @@ bool ps_registry_made(struct ps_scheduler *scheduler, struct ps_control_peer *pe
 {
 	char cause[TIL_ERROR_MAX];
 
-	if (!peer->own_shards || message->number != peer->tables_made || message->number >= scheduler->registry.count)
+	if (!ps_peer_is_host(peer) || message->number != peer->tables_made ||
+	    message->number >= scheduler->registry.count)
 		return false;
 	struct ps_registered_table *table = scheduler->registry.tables[peer->tables_made++];
 
@@ -283,7 +284,7 @@ static void drop(struct ps_scheduler *scheduler, struct ps_registered_table *tab
 	tdelete(table, &scheduler->registry.by_name, compare_names);
 	scheduler->checkpointer.unsaved = true;
 	PS_FOREACH_NODE (peer, scheduler) {
-		if (!peer->own_shards)
+		if (!ps_peer_is_host(peer))
 			continue;
 		ps_message_put(&peer->out,
 		               &(struct ps_message){.type = PS_DROP_TABLE, .status = 1, .number = table->id});
@@ -309,7 +310,7 @@ bool ps_registry_drop(struct ps_scheduler *scheduler, struct ps_control_peer *pe
 
 bool ps_registry_dropped(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const struct ps_message *message)
 {
-	if (!peer->own_shards || message->number >= scheduler->registry.concluded)
+	if (!ps_peer_is_host(peer) || message->number >= scheduler->registry.concluded)
 		return false;
 	struct ps_registered_table *table = scheduler->registry.tables[message->number];
 
@@ -322,7 +323,7 @@ bool ps_registry_dropped(struct ps_scheduler *scheduler, struct ps_control_peer 
 
 static bool lacks_table(const struct ps_control_peer *peer, const void *id)
 {
-	return peer->own_shards && peer->tables_made <= *(const uint32_t *)id;
+	return ps_peer_is_host(peer) && peer->tables_made <= *(const uint32_t *)id;
 }
 
 /* A host makes tables on the thread that reads and writes checkpoints, so disk work extends the timeout. */

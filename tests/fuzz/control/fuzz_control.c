@@ -3,6 +3,7 @@
  * can also answer the scheduler properly, so that short inputs reach running jobs and every phase of a checkpoint.
  */
 #include "cluster/member/internal.h"
+#include "cluster/scheduler/internal.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -83,6 +84,19 @@ static struct ps_table_spec take_spec(struct script *script)
 
 /* The scheduler's end */
 
+static void owe_receipts(struct node *node)
+{
+	const struct ps_partition_map *map = node->peer->scheduler->map;
+	struct ps_bytes body = {0};
+
+	for (uint32_t shard = 0; shard < map->count; shard++) {
+		const char *receipt = ps_is_primary(&map->shards[shard], node->peer->host) ? "r" : "";
+
+		ps_bytes_append(&body, receipt, strlen(receipt) + 1);
+	}
+	ps_message_put_body(&node->owed, (struct ps_message){.type = PS_WRITTEN}, &body);
+}
+
 static void owe_answer(struct node *node, const struct ps_message *order)
 {
 	struct ps_message answer = {.id = order->id, .role = order->role, .rank = order->rank, .number = order->number};
@@ -97,7 +111,7 @@ static void owe_answer(struct node *node, const struct ps_message *order)
 		return;
 	ps_message_put(&node->owed, &answer);
 	if (order->type == PS_CUT)
-		ps_message_put(&node->owed, &(struct ps_message){.type = PS_WRITTEN, .body = "r", .bytes = 2});
+		owe_receipts(node);
 }
 
 static void hang_up(struct world *world, struct node *node)
@@ -153,8 +167,11 @@ static void say_body(struct world *world, struct node *node, struct ps_message m
 
 static void greet(struct world *world, struct node *node)
 {
-	struct ps_control_hello hello = {
-	        .workers = PS_ANY_RANK, .servers = PS_ANY_RANK, .lcores = 1, .join_timeout_ns = 60 * SECOND};
+	struct ps_control_hello hello = {.workers = PS_ANY_RANK,
+	                                 .servers = PS_ANY_RANK,
+	                                 .lcores = 1,
+	                                 .replicas = 1,
+	                                 .join_timeout_ns = 60 * SECOND};
 	uint8_t choice = take(&world->script);
 	struct ps_bytes body = {0};
 
@@ -276,6 +293,7 @@ static void fuzz_scheduler(struct script script)
 	uint8_t shape = take(&script);
 	struct ps_scheduler_config config = {.workers = shape % 4 ? shape % 4u : PS_ANY_RANK,
 	                                     .servers = (shape >> 2 & 3) % 3,
+	                                     .replicas = 1,
 	                                     .max_workers = 4,
 	                                     .timeout_ns = 100 * SECOND,
 	                                     .join_timeout_ns = 60 * SECOND,
@@ -340,17 +358,22 @@ static void put_greeting(struct script *script, struct ps_bytes *stream)
 	                                                    .worker_capacity = 4,
 	                                                    .reader_capacity = 2,
 	                                                    .server_count = 1,
-	                                                    .shard_count = 1,
-	                                                    .own_shards = 1}};
-	struct ps_host host = {.endpoint_address = "address", .shard_count = 1};
+	                                                    .host_capacity = 1,
+	                                                    .lcores = 1}};
+	struct ps_host host = {.endpoint_address = "address", .lcores = 1};
+	struct ps_partition_map *map = calloc(1, ps_map_bytes(1));
 	struct ps_bytes body = {0};
 	uint8_t at = take(script);
 
 	ps_message_put(stream, &(struct ps_message){.type = PS_ACCEPTED, .number = 100 * SECOND});
+	map->count = 1;
 	ps_code_welcome(&(struct ps_codec){.out = &body}, &welcome);
+	ps_code_map(&(struct ps_codec){.out = &body}, &map, 1);
 	ps_message_put_body(stream, (struct ps_message){.type = PS_WELCOME}, &body);
 	ps_code_host(&(struct ps_codec){.out = &body}, &host);
-	ps_message_put_body(stream, (struct ps_message){.type = PS_HOSTS, .rank = 1}, &body);
+	ps_code_map(&(struct ps_codec){.out = &body}, &map, 1);
+	free(map);
+	ps_message_put_body(stream, (struct ps_message){.type = PS_MAP, .rank = 1}, &body);
 	stream->data[at % stream->end] ^= take(script);
 }
 

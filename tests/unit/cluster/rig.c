@@ -8,6 +8,7 @@ struct ps_scheduler_config config_for(uint32_t workers, uint32_t servers)
 {
 	return (struct ps_scheduler_config){.workers = workers,
 	                                    .servers = servers,
+	                                    .replicas = 1,
 	                                    .timeout_ns = 100 * SECOND,
 	                                    .join_timeout_ns = 60 * SECOND,
 	                                    .heartbeat_timeout_ns = 5 * SECOND,
@@ -26,6 +27,7 @@ void rig_close(void)
 	for (int i = 0; i < rig.node_count; i++) {
 		ps_bytes_free(&rig.nodes[i]->inbox);
 		free(rig.nodes[i]->body);
+		free(rig.nodes[i]->map);
 		free(rig.nodes[i]);
 	}
 	if (rig.scheduler)
@@ -76,6 +78,7 @@ struct ps_control_hello hello_for(unsigned roles, uint32_t rank)
 	                                 .workers = PS_ANY_RANK,
 	                                 .servers = PS_ANY_RANK,
 	                                 .lcores = 1,
+	                                 .replicas = 1,
 	                                 .join_timeout_ns = 60 * SECOND};
 }
 
@@ -160,6 +163,7 @@ const struct ps_membership *expect_welcome(struct node *node)
 	struct ps_codec codec = ps_codec_reading(expect(node, PS_WELCOME));
 
 	cr_assert(ps_code_welcome(&codec, &node->welcome), "the welcome is malformed");
+	cr_assert(ps_code_map(&codec, &node->map, node->welcome.membership.host_capacity), "its map is malformed");
 	return &node->welcome.membership;
 }
 
@@ -188,7 +192,7 @@ void rig_start(void)
 		say(rig.nodes[i], (struct ps_message){.type = PS_START, .body = "address", .bytes = 7});
 	}
 	for (int i = 0; i < rig.node_count; i++)
-		expect(rig.nodes[i], PS_HOSTS);
+		expect(rig.nodes[i], PS_MAP);
 }
 
 void rig_run(const struct ps_scheduler_config *config)
@@ -249,6 +253,20 @@ void open_table(struct ps_table_spec spec)
 		say(rig.servers[i], (struct ps_message){.type = PS_TABLE_MADE,
 		                                        .number = expect(rig.servers[i], PS_MAKE_TABLE)->number});
 	cr_assert_geq(expect(rig.workers[0], PS_REPLY)->status, 0, "%s", rig.workers[0]->text);
+}
+
+void send_receipts(struct node *server, const char *receipt)
+{
+	struct ps_bytes body = {0};
+
+	for (uint32_t shard = 0; shard < server->map->count; shard++) {
+		const char *text =
+		        ps_is_primary(&server->map->shards[shard], server->welcome.membership.host) ? receipt : "";
+
+		ps_bytes_append(&body, text, strlen(text) + 1);
+	}
+	say(server, (struct ps_message){.type = PS_WRITTEN, .body = body.data, .bytes = body.end});
+	ps_bytes_free(&body);
 }
 
 struct ps_disk_job *expect_disk(enum ps_disk_task task)

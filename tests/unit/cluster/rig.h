@@ -20,7 +20,8 @@ struct node {
 	uint8_t *body;
 	char text[TIL_ERROR_MAX];
 	struct ps_control_welcome welcome;
-	bool silent; /* It sends no heartbeats. */
+	struct ps_partition_map *map; /* The latest that expect_welcome() has read. */
+	bool silent;                  /* It sends no heartbeats. */
 };
 
 struct rig {
@@ -69,6 +70,8 @@ struct ps_table_spec dense_spec(const char *name, uint64_t length, enum til_ps_c
 void ask_for_table(struct node *node, struct ps_table_spec spec);
 /* Worker 0 opens it, and every server makes it. */
 void open_table(struct ps_table_spec spec);
+/* Say WRITTEN, with @receipt for each shard whose primary this server is. */
+void send_receipts(struct node *server, const char *receipt);
 /* The disk job that must be waiting; finish_disk() ends it. */
 struct ps_disk_job *expect_disk(enum ps_disk_task task);
 void finish_disk(int status, const char *why);

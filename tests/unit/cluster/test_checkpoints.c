@@ -76,8 +76,11 @@ static void cut(int server)
 
 static void written(int server, int status, const char *text)
 {
-	say(rig.servers[server],
-	    (struct ps_message){.type = PS_WRITTEN, .status = status, .body = text, .bytes = strlen(text) + !status});
+	if (status)
+		say(rig.servers[server],
+		    (struct ps_message){.type = PS_WRITTEN, .status = status, .body = text, .bytes = strlen(text)});
+	else
+		send_receipts(rig.servers[server], text);
 }
 
 static void go_as_far_as_writing(void)

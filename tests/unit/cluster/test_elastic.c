@@ -38,7 +38,7 @@ static void expect_start_without_worker_1(struct node *server, struct node *work
 	say(server, (struct ps_message){.type = PS_START});
 	say(worker, (struct ps_message){.type = PS_START});
 	confirm_presence(1, PS_WORKER_DIED);
-	expect(worker, PS_HOSTS);
+	expect(worker, PS_MAP);
 	cr_expect(expect_welcome(greet(hello_for(TIL_PS_WORKER, 1)))->replacement);
 }
 
@@ -125,7 +125,7 @@ Test(elastic, a_worker_that_opens_no_port_is_dropped_at_the_start_and_later)
 	rig_wait(60 * SECOND);
 	expect_text(rig.workers[1], PS_FAILED, -ECONNABORTED, "opened no port");
 	confirm_presence(1, PS_WORKER_DIED);
-	expect(rig.workers[0], PS_HOSTS);
+	expect(rig.workers[0], PS_MAP);
 	struct node *newcomer = greet(hello_for(TIL_PS_WORKER, 1));
 
 	expect_welcome(newcomer);

@@ -26,7 +26,8 @@ Test(joining, asked_ranks_are_kept_and_shards_follow_server_ranks)
 	cr_expect_eq(expect_welcome(early)->worker_rank, 1);
 	cr_expect_eq(expect_welcome(late)->worker_rank, 2);
 	cr_expect_eq(expect_welcome(first_server)->server_rank, 0, "the scheduler's host is server 0");
-	cr_expect(second->first_shard == 4 && second->own_shards == 1 && second->shard_count == 5);
+	cr_expect(second->host == 1 && second->lcores == 1 && zero->map->count == 5);
+	cr_expect(ps_shard_at(zero->map, 0, 3) == 3 && ps_shard_at(zero->map, 1, 0) == 4);
 	cr_expect(second->one_host && second->busy_threads_on_host == 8);
 }
 
@@ -37,7 +38,8 @@ Test(joining, with_no_server_each_worker_hosts_a_shard)
 	rig_gather(&config);
 	const struct ps_membership *info = expect_welcome(rig.workers[2]);
 
-	cr_expect(info->shard_count == 3 && info->first_shard == 2 && info->own_shards == 1 && info->server_rank == -1);
+	cr_expect(info->host == 2 && info->lcores == 1 && info->server_rank == -1);
+	cr_expect(rig.workers[2]->map->count == 3 && ps_shard_at(rig.workers[2]->map, 2, 0) == 2);
 }
 
 Test(joining, another_network_namespace_is_another_host_with_the_same_cores)

@@ -44,7 +44,7 @@ static struct node *add_reader(uint32_t rank)
 		expect_nothing(reader);
 		confirm(server, rank);
 	}
-	expect(reader, PS_HOSTS);
+	expect(reader, PS_MAP);
 	return reader;
 }
 
@@ -107,7 +107,7 @@ static void run_serving(void)
 		say(rig.servers[server], (struct ps_message){.type = PS_START});
 	}
 	for (int server = 0; server < 2; server++)
-		expect(rig.servers[server], PS_HOSTS);
+		expect(rig.servers[server], PS_MAP);
 }
 
 /* The folder offers a checkpoint with one table. Server 1 answers the order to load it with @status. */

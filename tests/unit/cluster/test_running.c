@@ -146,7 +146,7 @@ Test(running, an_elastic_job_goes_on_and_a_newcomer_takes_the_dead_rank_and_its_
 	say(newcomer, (struct ps_message){.type = PS_START});
 	expect(newcomer, PS_PRESENCE);
 	confirm_presence(1, PS_WORKER_JOINED);
-	expect(newcomer, PS_HOSTS);
+	expect(newcomer, PS_MAP);
 
 	info = expect_welcome(greet(hello_for(TIL_PS_WORKER, PS_ANY_RANK)));
 	cr_expect(info->worker_rank == 3 && !info->replacement, "the job grows");
