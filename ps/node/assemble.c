@@ -1,4 +1,4 @@
-/* Building a node's ports, loops, shards and worker, and taking them down again. */
+/* Building a node's loops, shards and worker on its endpoint, and taking them down again. Nothing here waits. */
 #include "node/node.h"
 
 #include "cluster/message.h"
@@ -10,39 +10,33 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* A reader is a worker without a rank among the workers, to which the shards grant only pulls. */
-static bool is_worker(const struct til_ps *ps)
+struct til_ps *ps_node_new(void)
 {
-	return ps->info->worker_rank >= 0 || ps->info->is_reader;
+	struct til_ps *ps = calloc(1, sizeof(*ps));
+
+	if (!ps)
+		return NULL;
+	pthread_mutex_init(&ps->snapshots_lock, NULL);
+	pthread_mutex_init(&ps->metrics_lock, NULL);
+	ps->save_lock = (pthread_mutex_t)PTHREAD_ERRORCHECK_MUTEX_INITIALIZER_NP;
+	STAILQ_INIT(&ps->calls);
+	for (int service = 0; service < TIL_PS_MAX_SERVICES; service++)
+		STAILQ_INIT(&ps->services[service].early);
+	return ps;
 }
 
-static bool uses_verbs(const struct til_ps *ps)
+void ps_node_free(struct til_ps *ps)
 {
-	return is_worker(ps) && !strcmp(til_settings_text(ps->settings, "transport"), "verbs");
+	pthread_mutex_destroy(&ps->snapshots_lock);
+	pthread_mutex_destroy(&ps->metrics_lock);
+	pthread_mutex_destroy(&ps->save_lock);
+	til_settings_free(ps->settings);
+	free(ps);
 }
 
-static int open_engine(struct til_ps *ps)
+uint32_t ps_node_loops_needed(const struct til_ps *ps)
 {
-	char name[32];
-	struct til_engine_options options = {
-	        .size = sizeof(options),
-	        .settings = ps->settings,
-	        .name = name,
-	        .lcores = ps->loop_count,
-	        .busy_threads_on_host = ps->info->busy_threads_on_host,
-	        .metrics_socket = ps->metrics_socket,
-	};
-	int status;
-
-	snprintf(name, sizeof(name), "%s-%d",
-	         ps->info->is_reader ? "reader"
-	         : is_worker(ps)     ? "worker"
-	                             : "server",
-	         til_ps_rank(ps));
-	status = til_engine_open(&options, &ps->engine);
-	if (status)
-		ps->engine = NULL;
-	return status;
+	return ps->info->lcores ? ps->info->lcores : ps_node_has_worker(ps);
 }
 
 static void on_broken_connection(void *context, uint32_t rank, const char *why)
@@ -62,8 +56,8 @@ static void on_broken_connection(void *context, uint32_t rank, const char *why)
 /* Workers on other hosts share the port's receive buffer. On one host each has a link, and so a ring, of its own. */
 static void choose_credits(const struct til_ps *ps, struct ps_shard_options *options)
 {
-	uint32_t senders = ps->info->worker_count - is_worker(ps), depth = til_engine_ring_depth(ps->engine);
-	uint32_t total = depth ? depth : (uint32_t)(til_engine_receive_bytes(ps->engine) / PS_CREDIT_BYTES);
+	uint32_t senders = ps->info->worker_count - ps_node_has_worker(ps), depth = ps->endpoint.ring_depth;
+	uint32_t total = depth ? depth : (uint32_t)(ps->endpoint.receive_bytes / PS_CREDIT_BYTES);
 
 	options->credits = PS_MAX_CREDITS;
 	if (ps->info->one_host || !total)
@@ -84,7 +78,7 @@ static int add_shard(struct til_ps *ps, uint32_t index)
 	        .worker_capacity = info->worker_capacity,
 	        .reader_capacity = info->reader_capacity,
 	        .read_only = ps->options.serves_checkpoints,
-	        .numa_node = til_lcore_numa_node(loop->lcore),
+	        .numa_node = loop->lcore ? til_lcore_numa_node(loop->lcore) : -1,
 	        .slow_ns = ps_setting_ns(ps->settings, "slow-warning"),
 	        .message_max = PS_MAX_MESSAGE_BYTES,
 	        .context = loop,
@@ -101,7 +95,7 @@ static int add_shard(struct til_ps *ps, uint32_t index)
 		return status;
 	acceptor = ps_shard_acceptor(loop->shard);
 	status = ps_stack_transport_listen(loop->network, ps_service(index, info->lcores), &acceptor);
-	if (!status && index == 0 && is_worker(ps))
+	if (!status && index == 0 && ps_node_has_worker(ps))
 		status = ps_direct_transport_create(&acceptor, &loop->direct);
 	return status;
 }
@@ -111,34 +105,30 @@ static int build_loop(struct til_ps *ps, uint32_t index)
 	const struct ps_membership *info = ps->info;
 	struct ps_loop *loop = &ps->loops[index];
 	uint32_t peers = (info->lcores ? info->worker_capacity + info->reader_capacity : 0) +
-	                 (is_worker(ps) ? ps->first_map->count : 0);
+	                 (ps_node_has_worker(ps) ? ps->first_map->count : 0);
 	int status;
 
 	loop->node = ps;
-	if (!ps->engine)
+	if (!ps->endpoint.stack)
 		return ps_verbs_transport_create(ps->settings, &loop->network);
-	loop->lcore = til_engine_lcore(ps->engine, index);
-	status = ps_stack_transport_create(til_lcore_stack(loop->lcore),
-	                                   2 * (uint32_t)til_min(til_max(peers, 1), PS_MAX_WORKERS), PS_MAX_CREDITS,
-	                                   &loop->network);
+	loop->lcore = ps->engine ? til_engine_lcore(ps->engine, index) : NULL;
+	loop->stack = ps->endpoint.stack(ps, index);
+	status = ps_stack_transport_create(loop->stack, 2 * (uint32_t)til_min(til_max(peers, 1), PS_MAX_WORKERS),
+	                                   PS_MAX_CREDITS, &loop->network);
 	return !status && info->lcores ? add_shard(ps, index) : status;
 }
 
 static int build_loops(struct til_ps *ps)
 {
-	uint32_t count = ps->info->lcores ? ps->info->lcores : 1;
+	uint32_t count = ps_node_loops_needed(ps);
 	int status = 0;
 
-	if (uses_verbs(ps) && ps->info->lcores)
-		return til_fail(-EINVAL, "a worker on the verbs transport cannot host a shard; give the job a server");
 	ps->loops = aligned_alloc(_Alignof(struct ps_loop), count * sizeof(*ps->loops));
 	ps->snapshots = calloc(count, sizeof(struct ps_snapshot *));
 	if (!ps->loops || !ps->snapshots)
 		return til_fail(-ENOMEM, "out of memory");
 	memset(ps->loops, 0, count * sizeof(*ps->loops));
 	ps->loop_count = count;
-	if (!uses_verbs(ps))
-		status = open_engine(ps);
 	for (uint32_t index = 0; !status && index < count; index++)
 		status = build_loop(ps, index);
 	return status;
@@ -146,13 +136,8 @@ static int build_loops(struct til_ps *ps)
 
 static int resolve_host(struct til_ps *ps, const struct ps_host *host, struct til_address *address)
 {
-	char text[TIL_CARD_MAX];
-	int status;
+	int status = ps->endpoint.reach(ps, host->endpoint_address, address);
 
-	snprintf(text, sizeof(text), "%.*s", (int)strcspn(host->endpoint_address, " "), host->endpoint_address);
-	status = ps->engine ? til_engine_reach(ps->engine, host->endpoint_address,
-	                                       ps_setting_ns(ps->settings, "join-timeout"), address)
-	                    : til_address_parse(text, address);
 	return status ? til_fail(status, "cannot reach %s: %s%s", host->name, ps->info->translation, til_last_error())
 	              : 0;
 }
@@ -197,8 +182,8 @@ static int create_worker(struct til_ps *ps)
 	        .timeout_ns = ps_setting_ns(ps->settings, "timeout"),
 	        .slow_ns = ps_setting_ns(ps->settings, "slow-warning"),
 	        .hosts_shard = !info->server_count,
-	        .moves_device_memory = !ps->engine,
-	        .segments = ps_node_segments(ps),
+	        .moves_device_memory = !loop->stack,
+	        .segments = ps->endpoint.segments,
 	        .incarnation = info->incarnation,
 	        .first_step = info->restored_step,
 	        .connect_hint = info->translation,
@@ -244,12 +229,7 @@ static int find_shards(struct til_ps *ps)
 	return status;
 }
 
-static bool is_connected(void *worker)
-{
-	return ps_worker_is_connected(worker);
-}
-
-static int connect_worker(struct til_ps *ps)
+int ps_node_connect(struct til_ps *ps)
 {
 	struct ps_loop *loop = ps->loops;
 	int status = find_shards(ps);
@@ -263,29 +243,24 @@ static int connect_worker(struct til_ps *ps)
 		status = ps_worker_connect(loop->worker, urgent, ps_setting_ns(ps->settings, "heartbeat-timeout"));
 	ps_loop_flush(loop);
 	til_progress_unlock(loop->progress);
-	return status ? status : ps_node_await(ps, is_connected, loop->worker, "the connections to the servers");
+	return status;
 }
 
-int ps_node_assemble(struct til_ps *ps)
+int ps_node_assemble(struct til_ps *ps, struct ps_member_events *events)
 {
-	struct ps_member_events events = ps_node_events(ps);
-	int status = ps_node_check_checkpoint_dir(ps);
+	int status = 0;
 
-	if (!status && (is_worker(ps) || ps->info->lcores))
+	ps->first_map = ps_member_first_map(ps->member);
+	*events = ps_node_events(ps);
+	if (ps_node_loops_needed(ps))
 		status = build_loops(ps);
-	if (!status && is_worker(ps))
+	if (!status && ps_node_has_worker(ps))
 		status = create_worker(ps);
 	if (!status && ps->options.serves_checkpoints && ps->info->lcores)
-		status = ps_node_open_serving(ps, &events);
+		status = ps_node_open_serving(ps, events);
 	for (uint32_t index = 0; !status && index < ps->loop_count; index++)
 		status = ps_loop_start(&ps->loops[index]);
-	if (!status && ps->engine) {
-		status = til_engine_add_metrics(ps->engine, ps_node_report, ps);
-		ps->shows_metrics = !status;
-	}
-	if (!status)
-		status = ps_member_start(ps->member, ps->info->lcores ? til_engine_card(ps->engine) : "", &events);
-	return !status && is_worker(ps) ? connect_worker(ps) : status;
+	return status;
 }
 
 static void dismantle_loop(struct ps_loop *loop)
@@ -309,8 +284,6 @@ void ps_node_dismantle(struct til_ps *ps)
 	ps_node_stop_handlers(ps);
 	for (uint32_t index = 0; index < ps->loop_count; index++)
 		til_progress_stop(ps->loops[index].progress);
-	if (ps->shows_metrics)
-		til_engine_remove_metrics(ps->engine, ps_node_report, ps);
 	ps_node_cancel_snapshots(ps);
 	ps_member_close(ps->member);
 	ps_node_free_snapshots(ps);
@@ -319,8 +292,8 @@ void ps_node_dismantle(struct til_ps *ps)
 		dismantle_loop(&ps->loops[index]);
 	for (uint32_t index = 0; index < ps->loop_count; index++)
 		til_progress_free(ps->loops[index].progress);
-	if (ps->engine)
-		til_engine_close(ps->engine);
+	if (ps->endpoint.close)
+		ps->endpoint.close(ps);
 	/* Until its port has closed, a queued frame may point into a table. */
 	ps_node_close_serving(ps);
 	for (uint32_t index = 0; index < ps->loop_count; index++)

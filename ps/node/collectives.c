@@ -4,24 +4,6 @@
 /* The `compress` setting spares smaller reductions, which are losses and counts rather than gradients. */
 #define FEWEST_COMPRESSED 1024u
 
-static int create_segment(void *ps, size_t bytes, struct til_segment_offer *offer, struct til_segment **segment)
-{
-	return til_segment_create(((struct til_ps *)ps)->loops->lcore, bytes, offer, segment);
-}
-
-static int open_segment(void *ps, const struct til_segment_offer *offer, size_t bytes, struct til_segment **segment)
-{
-	return til_segment_open(((struct til_ps *)ps)->loops->lcore, offer, bytes, segment);
-}
-
-const struct ps_segment_ops *ps_node_segments(const struct til_ps *ps)
-{
-	static const struct ps_segment_ops ops = {create_segment,     open_segment,           til_segment_withdraw,
-	                                          til_segment_memory, til_segment_wake_owner, til_segment_close};
-
-	return ps->engine && til_settings_number(ps->settings, "host-collectives") ? &ops : NULL;
-}
-
 static struct til_ps *node_of(const struct til_ps_group *group)
 {
 	return group ? ps_group_host(group) : NULL;

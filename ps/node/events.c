@@ -61,27 +61,27 @@ static int build_table(struct til_ps *ps, const struct ps_shard *shard, uint32_t
 }
 
 /* The port registers only whole pages. A table's values start a mapping, so the rest of their last page is mapped. */
-static int register_values(struct til_engine *engine, struct til_ps_part values)
+static int register_values(struct til_ps *ps, struct til_ps_part values)
 {
 	size_t page = (size_t)getpagesize();
 
-	return til_engine_register_memory(engine, values.data, (values.bytes + page - 1) / page * page);
+	return ps->endpoint.register_memory(ps, values.data, (values.bytes + page - 1) / page * page);
 }
 
 static void serve_table(struct ps_loop *loop, struct ps_table *table)
 {
-	struct til_engine *engine = loop->node->engine;
+	struct til_ps *ps = loop->node;
 	struct til_ps_part values = ps_table_zero_copy_values(table);
-	bool zero_copy = values.bytes && til_engine_has_zero_copy(engine);
-	int status = zero_copy ? register_values(engine, values) : 0;
+	bool zero_copy = values.bytes && ps->endpoint.register_memory;
+	int status = zero_copy ? register_values(ps, values) : 0;
 
 	til_progress_lock(loop->progress);
 	if (zero_copy && !status)
-		status = ps_table_start_zero_copy(table, til_lcore_stack(loop->lcore));
+		status = ps_table_start_zero_copy(table, loop->stack);
 	if (status) {
 		til_log(TIL_LOG_INFO, "the answers of table \"%s\" will be copied: %s", ps_table_name(table),
 		        til_last_error());
-		til_engine_deregister_memory(engine, values.data);
+		ps->endpoint.deregister_memory(ps, values.data);
 	}
 	ps_shard_add_table(loop->shard, table);
 	til_progress_unlock(loop->progress);
@@ -143,8 +143,8 @@ static void on_drop_table(void *context, uint32_t id)
 
 		if (!table)
 			continue;
-		if (ps_table_zero_copy_values(table).bytes)
-			til_engine_deregister_memory(ps->engine, ps_table_zero_copy_values(table).data);
+		if (ps_table_zero_copy_values(table).bytes && ps->endpoint.deregister_memory)
+			ps->endpoint.deregister_memory(ps, ps_table_zero_copy_values(table).data);
 		pthread_mutex_lock(&ps->metrics_lock);
 		ps_table_destroy(table);
 		pthread_mutex_unlock(&ps->metrics_lock);

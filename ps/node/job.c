@@ -75,13 +75,9 @@ static void destroy(struct til_ps *ps)
 		lock_nodes();
 		LIST_REMOVE(ps, link);
 		unlock_nodes();
-		ps_node_dismantle(ps);
+		ps_node_stop(ps);
 	}
-	pthread_mutex_destroy(&ps->snapshots_lock);
-	pthread_mutex_destroy(&ps->metrics_lock);
-	pthread_mutex_destroy(&ps->save_lock);
-	til_settings_free(ps->settings);
-	free(ps);
+	ps_node_free(ps);
 }
 
 static void name_process(const struct til_ps *ps)
@@ -143,7 +139,6 @@ static int join(struct til_ps *ps)
 	if (status)
 		return status;
 	ps->info = ps_member_info(ps->member);
-	ps->first_map = ps_member_first_map(ps->member);
 	pthread_once(&once, watch_fork_and_exit);
 	lock_nodes();
 	/* A worker that opens a reader stays a worker in the log. */
@@ -151,7 +146,7 @@ static int join(struct til_ps *ps)
 		name_process(ps);
 	LIST_INSERT_HEAD(&nodes, ps, link);
 	unlock_nodes();
-	status = ps_node_assemble(ps);
+	status = ps_node_start(ps);
 	if (status)
 		report_failure(ps, status);
 	return status;
@@ -167,15 +162,9 @@ int til_ps_open(const struct til_ps_options *options, struct til_ps **opened)
 		return til_fail(-EINVAL, "til_ps_open() needs somewhere to put the handle");
 	*opened = NULL;
 	til_reserve_standard_descriptors();
-	ps = calloc(1, sizeof(*ps));
+	ps = ps_node_new();
 	if (!ps)
 		return til_fail(-ENOMEM, "out of memory");
-	pthread_mutex_init(&ps->snapshots_lock, NULL);
-	pthread_mutex_init(&ps->metrics_lock, NULL);
-	ps->save_lock = (pthread_mutex_t)PTHREAD_ERRORCHECK_MUTEX_INITIALIZER_NP;
-	STAILQ_INIT(&ps->calls);
-	for (int service = 0; service < TIL_PS_MAX_SERVICES; service++)
-		STAILQ_INIT(&ps->services[service].early);
 	status = til_options_copy(&ps->options, sizeof(ps->options), options, "til_ps_options");
 	if (!status && ps->options.roles & ~(PS_ALL_ROLES | TIL_PS_READER))
 		status = til_fail(-EINVAL, "%u is no set of enum til_ps_role", ps->options.roles);

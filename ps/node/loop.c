@@ -53,13 +53,14 @@ static inline unsigned run_callbacks(struct ps_loop *loop)
 	return 1;
 }
 
+/* Without an lcore, the caller sets @now_ns. */
 static unsigned poll_once(void *context, uint64_t *now_ns)
 {
 	struct ps_loop *loop = context;
 	unsigned received = loop->lcore ? til_lcore_receive(loop->lcore) : 0, work = received, ended;
 	uint64_t previous_ns = loop->now_ns;
 
-	*now_ns = loop->now_ns = loop->lcore ? til_lcore_now(loop->lcore) : til_clock_ns();
+	*now_ns = loop->now_ns = loop->lcore ? til_lcore_now(loop->lcore) : *now_ns;
 	work += loop->network->ops->poll(loop->network);
 	/* Before the worker runs: the shard must learn of a failed request before the worker gives its memory back. */
 	if (loop->direct)
@@ -116,6 +117,12 @@ static bool is_answering(void *loop)
 	return ps_shard_is_sending(((struct ps_loop *)loop)->shard);
 }
 
+static unsigned poll_on_verbs(void *loop, uint64_t *now_ns)
+{
+	*now_ns = til_clock_ns();
+	return poll_once(loop, now_ns);
+}
+
 static void sleep_on_verbs(void *loop, uint64_t timeout_ns)
 {
 	ps_verbs_transport_sleep(((struct ps_loop *)loop)->network, timeout_ns);
@@ -124,6 +131,13 @@ static void sleep_on_verbs(void *loop, uint64_t timeout_ns)
 static void wake_on_verbs(void *loop)
 {
 	ps_verbs_transport_wake(((struct ps_loop *)loop)->network);
+}
+
+static void wake_owner(void *loop)
+{
+	struct til_ps *ps = ((struct ps_loop *)loop)->node;
+
+	ps->endpoint.wake(ps);
 }
 
 static bool is_interrupted(void *member)
@@ -138,18 +152,32 @@ int ps_loop_start(struct ps_loop *loop)
 	        .lcore = loop->lcore,
 	        .dedicated = !loop->worker,
 	        .context = loop,
-	        .poll = loop->node->served ? poll_until_answered : poll_once,
+	        .poll = !loop->stack         ? poll_on_verbs
+	                : loop->node->served ? poll_until_answered
+	                                     : poll_once,
 	        .next_deadline = next_deadline,
 	        .is_streaming = is_streaming,
 	        .is_answering = loop->shard ? is_answering : NULL,
 	        .sleep = sleep_on_verbs,
-	        .wake = wake_on_verbs,
+	        .wake = loop->stack ? wake_owner : wake_on_verbs,
 	        .interrupted = loop->node->options.interrupted ? is_interrupted : NULL,
 	        .interrupted_context = loop->node->member,
+	        .has_no_thread = loop->node->endpoint.wake,
 	};
 
 	assert(loop->network && (loop->worker || loop->shard));
 	return til_progress_start(&progress, &loop->progress);
+}
+
+uint64_t ps_loop_step(struct ps_loop *loop, uint64_t now_ns)
+{
+	til_progress_lock(loop->progress);
+
+	/* A pass that did something may have left more to do. */
+	uint64_t next_ns = poll_once(loop, &now_ns) ? now_ns + 1 : next_deadline(loop);
+
+	til_progress_unlock(loop->progress);
+	return next_ns;
 }
 
 void ps_loop_flush(struct ps_loop *loop)

@@ -10,7 +10,8 @@
 struct ps_loop {
 	/* Its lock guards all that the loop runs, and the last three fields. */
 	_Alignas(64) struct til_progress *progress;
-	struct til_lcore *lcore; /* NULL on the verbs transport. */
+	struct til_lcore *lcore; /* NULL on the verbs transport, and in the simulator. */
+	struct til_stack *stack; /* NULL on the verbs transport. */
 	struct ps_transport *network;
 	struct ps_transport *direct;
 	struct ps_worker *worker;
@@ -22,8 +23,13 @@ struct ps_loop {
 	const void *callback_thread; /* Identifies the one thread that is running completion callbacks, or NULL. */
 };
 
-/* Start the progress thread, once the rest of the loop is built. */
+/* Create the lock and, unless the endpoint has `wake`, the progress thread. The rest of the loop must be built. */
 int ps_loop_start(struct ps_loop *loop);
+/*
+ * Make one pass of a loop that no thread polls. It does no I/O: the caller gives the stack its frames and the time
+ * before, and takes its frames afterwards. Returns when the next pass is due if no frame comes.
+ */
+uint64_t ps_loop_step(struct ps_loop *loop, uint64_t now_ns);
 
 /* The rest are called with the lock held. */
 

@@ -20,7 +20,7 @@ int til_ps_register(struct til_ps *ps, void *address, size_t bytes, unsigned fla
 	}
 	til_progress_unlock(ps->loops->progress);
 	/* Registering with the NIC is optional: if it fails, the buffer is still sent, by copying. */
-	if (!status && ps->engine && !flags && til_engine_register_memory(ps->engine, address, bytes))
+	if (!status && ps->endpoint.register_memory && !flags && ps->endpoint.register_memory(ps, address, bytes))
 		til_log(TIL_LOG_INFO, "a registered buffer will be copied: %s", til_last_error());
 	return status;
 }
@@ -31,8 +31,8 @@ int til_ps_unregister(struct til_ps *ps, void *address)
 
 	if (status)
 		return status;
-	if (ps->engine)
-		til_engine_deregister_memory(ps->engine, address);
+	if (ps->endpoint.deregister_memory)
+		ps->endpoint.deregister_memory(ps, address);
 	til_progress_lock(ps->loops->progress);
 	status = ps->loops->network->ops->unregister_memory(ps->loops->network, address);
 	if (!status)

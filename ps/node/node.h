@@ -4,6 +4,7 @@
 
 #include "checkpoint/checkpoint.h"
 #include "cluster/member/member.h"
+#include "node/endpoint.h"
 #include "node/loop.h"
 #include "protocol/nanoseconds.h"
 #include "server/call.h"
@@ -34,7 +35,8 @@ struct til_ps {
 	const struct ps_partition_map *first_map;
 	struct til_settings *settings;
 	struct ps_member *member;
-	struct til_engine *engine;
+	struct ps_endpoint endpoint;
+	struct til_engine *engine; /* NULL on the verbs transport, and in the simulator. */
 	struct ps_host
 	        *hosts;  /* Copied from the member, because the worker uses the names and is destroyed after it. */
 	bool compresses; /* The `compress` setting. */
@@ -82,16 +84,35 @@ static inline int ps_node_check(const struct til_ps *ps, unsigned role)
 /* Poll the first loop until @ready, which runs under its lock. @what names the wait in the error after `timeout`. */
 int ps_node_await(struct til_ps *ps, bool (*ready)(void *context), void *context, const char *what);
 
-/* assemble.c */
+/* A reader has a worker too: one without a rank among the workers, to which the shards grant only pulls. */
+static inline bool ps_node_has_worker(const struct til_ps *ps)
+{
+	return ps->info->worker_rank >= 0 || ps->info->is_reader;
+}
 
-/* Open the ports, build the loops and connect. Call ps_node_dismantle() afterwards even if it fails. */
-int ps_node_assemble(struct til_ps *ps);
+/*
+ * assemble.c
+ *
+ * A node's life, in steps that never wait, so that engine.c and the simulator share them. The caller gives a new node
+ * its options, settings, member and endpoint, assembles it, starts the member, and connects the worker if there is one.
+ */
+
+struct til_ps *ps_node_new(void);
+/* How many lcores the endpoint must have. 0 in a process that is only the scheduler, which needs no endpoint. */
+uint32_t ps_node_loops_needed(const struct til_ps *ps);
+/* Build and start the loops, and give the @events for the member. Call ps_node_dismantle() even if it fails. */
+int ps_node_assemble(struct til_ps *ps, struct ps_member_events *events);
+/* Start the worker's connections to the shards. */
+int ps_node_connect(struct til_ps *ps);
+/* It also closes the member and the endpoint. */
 void ps_node_dismantle(struct til_ps *ps);
+void ps_node_free(struct til_ps *ps);
 
-/* collectives.c */
+/* engine.c */
 
-/* How the worker shares memory with the others on its host, or NULL if it does not. */
-const struct ps_segment_ops *ps_node_segments(const struct til_ps *ps);
+/* Open the ports, assemble the node and wait until it is connected. Call ps_node_stop() even if it fails. */
+int ps_node_start(struct til_ps *ps);
+void ps_node_stop(struct til_ps *ps);
 
 /* events.c */
 

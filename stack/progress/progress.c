@@ -425,7 +425,9 @@ int til_progress_start(const struct til_progress_options *given, struct til_prog
 	*progress = aligned_alloc(_Alignof(struct til_progress), sizeof(**progress));
 	if (!*progress)
 		return til_fail(-ENOMEM, "out of memory");
-	**progress = (struct til_progress){.options = options};
+	**progress = (struct til_progress){.thread_is_idle = options.has_no_thread, .options = options};
+	if (options.has_no_thread)
+		return 0;
 	status = til_thread_start(&(*progress)->thread, "til-loop", run_progress_thread, *progress);
 	if (status) {
 		free(*progress);
@@ -444,7 +446,8 @@ void til_progress_stop(struct til_progress *progress)
 	wake_device(progress);
 	unlock(progress);
 	futex_signal(&progress->standby.wakeups);
-	pthread_join(progress->thread, NULL);
+	if (!progress->options.has_no_thread)
+		pthread_join(progress->thread, NULL);
 }
 
 void til_progress_free(struct til_progress *progress)

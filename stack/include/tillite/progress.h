@@ -43,6 +43,9 @@ struct til_progress_options {
 	/** Optional. An interruptible wait calls it every 50 ms, without the lock, and ends if it returns true. */
 	bool (*interrupted)(void *interrupted_context);
 	void *interrupted_context;
+
+	/** Start no progress thread. The owner makes the passes in its place, and is woken where that would be. */
+	bool has_no_thread;
 };
 
 /**

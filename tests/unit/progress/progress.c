@@ -232,3 +232,23 @@ Test(progress, a_device_with_no_way_to_sleep_is_refused)
 	cr_expect_null(refused);
 	cr_expect(strstr(til_last_error(), "sleep and wake"), "%s", til_last_error());
 }
+
+Test(progress, without_a_thread_the_owner_is_woken_to_make_the_pass)
+{
+	struct til_progress_options threadless = options;
+	struct til_progress *own;
+	sem_t bell;
+
+	sem_init(&bell, 0, 0);
+	threadless.context = &bell;
+	threadless.has_no_thread = true;
+	cr_assert_eq(til_progress_start(&threadless, &own), 0);
+	til_progress_lock(own);
+	til_progress_hand_off(own, TIL_HANDOFF_LAZY);
+	cr_expect_eq(sem_trywait(&bell), 0);
+	til_progress_wake(own, TIL_WAKE_ALL);
+	cr_expect_eq(sem_trywait(&bell), 0);
+	til_progress_unlock(own);
+	til_progress_stop(own);
+	til_progress_free(own);
+}
