@@ -23,11 +23,16 @@ struct bench_case {
 	unsigned workers;
 	/* If set, one process is this many workers, each with its own connection. Table t is worker t % this one's. */
 	unsigned workers_in_process;
-	unsigned veth_mtu; /* If set, the two ends are network namespaces joined by a veth pair. */
+	const struct system *variant; /* If set, it stands in for the usual system of its name. */
+	unsigned veth_mtu;            /* If set, the two ends are network namespaces joined by a veth pair. */
 	bool no_server;
 	bool shared_cores; /* No process is pinned, and none may spin for ever. */
 	bool unprivileged; /* Over a veth pair: no process has a capability, and tillite uses the udp profile. */
 	bool own_job;      /* The workload starts its own job, so the harness starts no server. */
+	bool elastic;
+	bool checkpoints; /* The job has a checkpoint-dir. */
+	bool resumes;     /* After the first job, the server runs a second from its checkpoint. */
+	bool reloads;     /* There are two versions of the served table. */
 	/* Report all rounds together, whether the two cores were near or far; see harness/distance.h. */
 	bool any_distance;
 	bool beside_previous; /* Its rounds alternate with those of the case before it, with which it is compared. */
@@ -42,6 +47,8 @@ struct workload {
 	/* Run for about @duration_ns and call node_metric() for each figure. The first figure picks the best tuning. */
 	void (*round)(uint64_t duration_ns);
 	bool uses_urgent;
+	/* If set, it replaces the worker with another program, which joins the job and runs the rounds. */
+	void (*exec)(void);
 };
 
 struct request {
@@ -74,6 +81,8 @@ struct system {
 	/* A blocking call, where that is not simply start and poll. */
 	void (*call)(struct request *request);
 	void (*allreduce)(float *values, size_t count);
+	/* Have the server load version 0 or 1 of the table that it serves. */
+	void (*serve_version)(unsigned version);
 	void (*close)(void);
 };
 

@@ -29,8 +29,9 @@ const struct bench_case bench_cases[] = {
 
         {"sparse", "1024x16", &sparse_workload, "tillite zeromq tcp", 10000000, .round_ms = 100, .rounds = 11,
          .trials = 3},
-        {"sparse", "10M-rows", &growth_workload, "tillite", 10000000, .any_distance = true},
-        {"sparse", "10M-resumed", &resumed_workload, "tillite", 10000000, .any_distance = true},
+        {"sparse", "10M-rows", &growth_workload, "tillite", 10000000, .checkpoints = true, .any_distance = true},
+        {"sparse", "10M-resumed", &resumed_workload, "tillite", 10000000, .elastic = true, .checkpoints = true,
+         .resumes = true, .any_distance = true},
         {"sparse", "100M-requests", &endurance_workload, "tillite", 100000000, .any_distance = true},
 
         {"mixed", "64B", &mixed_workload, "tillite zeromq tcp", 4 * MiB, .round_ms = 100, .rounds = 63, .trials = 3},
@@ -59,18 +60,18 @@ const struct bench_case bench_cases[] = {
         {"recommender", "26-tables", &python_workload, "tillite gloo fused", 1000000, .round_ms = 300, .rounds = 9,
          .workers = 2, .no_server = true, .any_distance = true, NETWORK(1500)},
         {"recommender", "lookup", &lookup_workload, "tillite redis", 10000000, .round_ms = 200, .rounds = 3,
-         .trials = 1, .any_distance = true, NETWORK(1500)},
+         .trials = 1, .variant = &reader_system, .any_distance = true, NETWORK(1500)},
         {"recommender", "lookup-reloading", &reloading_workload, "tillite", 10000000, .round_ms = 200, .rounds = 3,
-         .any_distance = true, .beside_previous = true, NETWORK(1500)},
+         .variant = &reader_system, .reloads = true, .any_distance = true, .beside_previous = true, NETWORK(1500)},
 
         {"interfaces", "64B", &round_trip_workload, "tillite python ps-lite", .round_ms = 60, .rounds = 21},
 
         {"network", "64B", &round_trip_workload, "tillite zeromq tcp", .round_ms = 30, .rounds = 21, .trials = 3,
          NETWORK(1500)},
         {"network", "4MiB@1500", &push_workload, "tillite tcp link", 4 * MiB, .round_ms = 30, .rounds = 21, .trials = 3,
-         NETWORK(1500)},
+         .variant = &udp_link_system, NETWORK(1500)},
         {"network", "4MiB@4200", &push_workload, "tillite tcp link", 4 * MiB, .round_ms = 30, .rounds = 21, .trials = 3,
-         NETWORK(4200)},
+         .variant = &udp_link_system, NETWORK(4200)},
         {"network", "allreduce-64KiB", &python_workload, "tillite gloo", 64 * KiB, .round_ms = 30, .rounds = 15,
          .workers = 2, .no_server = true, NETWORK(1500)},
         {"network", "allreduce-4MiB", &python_workload, "tillite gloo", 4 * MiB, .round_ms = 50, .rounds = 15,
@@ -109,7 +110,8 @@ const unsigned bench_case_count = COUNT_OF(bench_cases);
 
 const struct system *system_named(const struct bench_case *bench_case, const char *name)
 {
-	/* These run whole programs, so their workloads need only the name. */
+	/* These run whole programs, so their workloads do everything. */
+	static const struct system ps_lite_system = {"ps-lite", .workload = &ps_lite_workload};
 	static const struct system native_system = {"native"}, blocking_tcp_system = {"tcp-blocking"};
 	static const struct system *const systems[] = {
 	        &native_system, &blocking_tcp_system, &tillite_system, &python_system,      &ps_lite_system,
@@ -117,11 +119,8 @@ const struct system *system_named(const struct bench_case *bench_case, const cha
 	        &gloo_system,   &mpi_system,          &mpi_shm_system, &fused_system,       &redis_system,
 	};
 
-	if ((bench_case->workload == &lookup_workload || bench_case->workload == &reloading_workload) &&
-	    !strcmp(name, reader_system.name))
-		return &reader_system;
-	if (bench_case->veth_mtu && !strcmp(name, udp_link_system.name))
-		return &udp_link_system;
+	if (bench_case->variant && !strcmp(name, bench_case->variant->name))
+		return bench_case->variant;
 	for (unsigned i = 0; i < COUNT_OF(systems); i++)
 		if (!strcmp(name, systems[i]->name))
 			return systems[i];

@@ -7,7 +7,7 @@
 extern const struct bench_case bench_cases[];
 extern const unsigned bench_case_count;
 
-/* NULL if there is no such system. Which "link" is meant depends on the case. */
+/* NULL if there is no such system. The case may have a variant of its own. */
 const struct system *system_named(const struct bench_case *bench_case, const char *name);
 
 #endif

@@ -24,7 +24,7 @@ static int measure_loss(const char *case_name, const struct recovery *recovery, 
 	        .selective = recovery->selective,
 	        .reads = reads,
 	        .senders = 1,
-	        .duration_ns = (bench_is_short() ? 5 : 40) * SIM_MS,
+	        .duration_ns = (selection.is_short ? 5 : 40) * SIM_MS,
 	};
 	struct streams_result lossless, lossy;
 
@@ -50,7 +50,7 @@ static int measure_incast(const char *case_name, const struct recovery *recovery
 	        .senders = 64,
 	        .buffer_bytes = 1 << 20,
 	        .ecn = ecn,
-	        .duration_ns = (bench_is_short() ? 10 : 40) * SIM_MS,
+	        .duration_ns = (selection.is_short ? 10 : 40) * SIM_MS,
 	};
 	struct streams_result result;
 

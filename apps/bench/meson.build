@@ -15,15 +15,16 @@ helpers_dir = get_option('libexecdir') / 'tillite'
 bench_python = import('python').find_installation(required: false)
 
 bench_sources = files(
-  'cases.c', 'in_memory.c', 'loss.c', 'main.c', 'node.c', 'node_main.c', 'report.c', 'scaling.c', 'selection.c',
-  'targets.c',
+  'cases.c', 'in_memory.c', 'loss.c', 'main.c', 'node.c', 'node_main.c', 'process.c', 'report.c', 'scaling.c',
+  'selection.c', 'targets.c',
   'harness/comparison.c', 'harness/distance.c', 'harness/machine.c', 'harness/session.c', 'harness/unpaced.c',
   'harness/unprivileged.c', 'harness/veth.c',
   'systems/gloo.c', 'systems/gloo_pair.cc', 'systems/jitter.c', 'systems/link.c', 'systems/mpi.c', 'systems/peer.c',
   'systems/reader.c', 'systems/redis.c', 'systems/tcp.c', 'systems/tillite.c', 'systems/udp_link.c',
   'systems/zeromq.c',
-  'workloads/allreduce.c', 'workloads/dense.c', 'workloads/footprint.c', 'workloads/models.c', 'workloads/programs.c',
-  'workloads/lookup.c', 'workloads/small.c', 'workloads/sparse.c', 'workloads/verbs.c', 'workloads/tails.c',
+  'workloads/allreduce.c', 'workloads/dense.c', 'workloads/footprint.c', 'workloads/lookup.c', 'workloads/models.c',
+  'workloads/programs.c', 'workloads/small.c', 'workloads/sparse.c', 'workloads/sweep.c', 'workloads/tails.c',
+  'workloads/tensor.c', 'workloads/verbs.c',
 )
 
 programs += {'tillite-bench': {

@@ -1,7 +1,6 @@
 #include "node.h"
 
 #include <errno.h>
-#include <libgen.h>
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
@@ -42,25 +41,17 @@ void *node_alloc(size_t bytes)
 	return memset(memory, 0, rounded);
 }
 
+const char *node_path(const char *name)
+{
+	static char path[160];
+
+	snprintf(path, sizeof(path), "%s/%s", node.folder, name);
+	return path;
+}
+
 int node_cpu(void)
 {
 	return node.cpus[node.is_server ? 1 : node.rank % 2];
-}
-
-char *node_helper_path(const char *name)
-{
-	static const char *const places[] = {".", "bench", ("../" BENCH_LIBEXEC)};
-	char *self = realpath("/proc/self/exe", NULL), *path;
-	const char *folder = self ? dirname(self) : ".";
-
-	for (unsigned i = 0; i < COUNT_OF(places) && asprintf(&path, "%s/%s/%s", folder, places[i], name) > 0; i++) {
-		if (!access(path, R_OK)) {
-			free(self);
-			return path;
-		}
-		free(path);
-	}
-	node_die("%s is not installed beside %s/tillite-bench; build and install the whole project", name, folder);
 }
 
 void node_metric(const char *name, const char *unit, double value)
@@ -68,12 +59,14 @@ void node_metric(const char *name, const char *unit, double value)
 	dprintf(node.control, "metric %s %s %.9g\n", name, unit, value);
 }
 
+void node_quantile(const char *name, const struct til_histogram *nanoseconds, double quantile)
+{
+	node_metric(name, "us", til_histogram_quantile(nanoseconds, quantile) / 1e3);
+}
+
 void node_share_times(const struct til_histogram *nanoseconds)
 {
-	char path[128];
-
-	snprintf(path, sizeof(path), "%s/" TIMES_FILE, node.folder);
-
+	const char *path = node_path(TIMES_FILE);
 	FILE *file = fopen(path, "we");
 
 	if (!file || fwrite(nanoseconds, sizeof(*nanoseconds), 1, file) != 1 || fclose(file))

@@ -27,6 +27,8 @@ extern struct node {
 
 /* Give the harness one figure of the current round. */
 void node_metric(const char *name, const char *unit, double value);
+/* The same for a quantile of times, in microseconds. */
+void node_quantile(const char *name, const struct til_histogram *nanoseconds, double quantile);
 /* Give the harness the round's times, which it pools with those of the other rounds. */
 void node_share_times(const struct til_histogram *nanoseconds);
 _Noreturn void node_die(const char *format, ...) TIL_PRINTF(1, 2);
@@ -34,10 +36,10 @@ _Noreturn void node_die(const char *format, ...) TIL_PRINTF(1, 2);
 int node_check(int status);
 /* Allocate zeroed memory that is already faulted in, on huge pages where the kernel has them. */
 void *node_alloc(size_t bytes);
+/* The path of @name in the node's folder. It lasts until the next call. */
+const char *node_path(const char *name);
 /* The CPU that this node is pinned to. */
 int node_cpu(void);
-/* The path of a program or script that comes with tillite-bench. */
-char *node_helper_path(const char *name);
 
 static inline unsigned node_workers(void)
 {

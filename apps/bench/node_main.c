@@ -6,7 +6,7 @@
 #include "node_main.h"
 #include "cases.h"
 #include "harness/machine.h"
-#include "workloads/workloads.h"
+#include "node.h"
 
 #include <errno.h>
 #include <inttypes.h>
@@ -97,8 +97,8 @@ int node_main(char **argv)
 		system->serve();
 		return 0;
 	}
-	if (workload == &python_workload)
-		python_exec();
+	if (workload->exec)
+		workload->exec();
 	if (joins && system->connect)
 		system->connect();
 	if (workload->prepare)

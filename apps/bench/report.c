@@ -42,7 +42,7 @@ int report_open(bool json, const char *save_path)
 	report.json = json;
 	report.save_path = save_path;
 	report.rows = json_object();
-	save(json_pack("{ss sb sb}", "machine", machine_description(), "short", bench_is_short(), "narrowed",
+	save(json_pack("{ss sb sb}", "machine", machine_description(), "short", selection.is_short, "narrowed",
 	               bench_is_narrowed()));
 	if (!json)
 		printf("On %s.\n", machine_description());

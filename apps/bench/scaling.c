@@ -64,13 +64,13 @@ static void put_heap_on_hugepages(void)
 
 static void simulate_cluster(void)
 {
-	const char *name = bench_is_short() ? "128x8" : "1024x64";
+	const char *name = selection.is_short ? "128x8" : "1024x64";
 
 	if (!bench_wants(name, "tillite"))
 		return;
 	put_heap_on_hugepages();
 
-	struct sim_round_result round = bench_is_short() ? sim_ps_round(128, 8) : sim_ps_round(1024, 64);
+	struct sim_round_result round = selection.is_short ? sim_ps_round(128, 8) : sim_ps_round(1024, 64);
 
 	malloc_trim(0);
 	bench_report(&(struct bench_row){name, "tillite", "time", "us", round.round_ns / 1e3, .wrong = round.wrong,

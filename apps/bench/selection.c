@@ -23,11 +23,6 @@ bool bench_wants(const char *case_name, const char *system)
 	return wanted && !bench_interrupted;
 }
 
-bool bench_is_short(void)
-{
-	return selection.is_short;
-}
-
 bool bench_is_narrowed(void)
 {
 	return selection.cases || selection.systems;

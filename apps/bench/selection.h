@@ -17,7 +17,6 @@ extern volatile sig_atomic_t bench_interrupted;
 
 /* Whether to run this case on this system. A NULL @system asks about the case alone. */
 bool bench_wants(const char *case_name, const char *system);
-bool bench_is_short(void);
 /* Whether --case or --system was given. */
 bool bench_is_narrowed(void);
 

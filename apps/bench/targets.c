@@ -46,8 +46,7 @@ static const struct target targets[] = {
         {"sparse", "1024x16", "keys/s", "tillite", "zeromq", AT_LEAST, 2.5},
         {"sparse", "1024x16", "keys/s", "tillite", "tcp", AT_LEAST, 1.6},
         {"sparse", "10M-rows", "memory/row-bytes", "tillite", NULL, AT_MOST, 1.4},
-        /* The ratios below say nothing unless this holds: a machine that stalls during `steady` makes them all small.
-         */
+        /* The ratios below say nothing unless this holds: stalls during `steady` make them all small. */
         {"sparse", "10M-rows", "steady-p99", "tillite", "tillite", AT_MOST, 10, .over_metric = "steady-p50"},
         {"sparse", "10M-rows", "growth-p99", "tillite", "tillite", AT_MOST, 3, .over_metric = "steady-p99"},
         {"sparse", "10M-rows", "growth-p99.9", "tillite", "tillite", AT_MOST, 3, .over_metric = "steady-p99.9"},

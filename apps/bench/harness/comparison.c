@@ -112,14 +112,14 @@ static double await_cores(const struct comparison *comparison, bool accept_far)
 
 static uint64_t round_ns(const struct candidate *candidate)
 {
-	return candidate->bench_case->round_ms * MILLISECOND / (bench_is_short() ? 4 : 1);
+	return candidate->bench_case->round_ms * MILLISECOND / (selection.is_short ? 4 : 1);
 }
 
 /* Warm up, then find the system's best configuration for this case, by the median of its trials. */
 static void tune(struct comparison *comparison, struct candidate *candidate)
 {
 	unsigned tunings = til_min(candidate->system->tunings, MAX_TUNINGS);
-	unsigned trials = til_min(candidate->bench_case->trials, bench_is_short() ? 1 : MAX_TRIALS);
+	unsigned trials = til_min(candidate->bench_case->trials, selection.is_short ? 1 : MAX_TRIALS);
 	double scores[MAX_TUNINGS][MAX_TRIALS], best = -INFINITY;
 	struct round round;
 
@@ -170,7 +170,7 @@ static void alternate(struct comparison *comparison)
 {
 	unsigned planned = comparison->bench_case->rounds, count = comparison->candidate_count;
 
-	if (bench_is_short() && planned > SHORT_ROUNDS)
+	if (selection.is_short && planned > SHORT_ROUNDS)
 		planned = SHORT_ROUNDS;
 
 	unsigned most = planned ? til_min(planned * 3 / 2, MAX_ROUNDS) : 1, least = planned ? planned : 1;

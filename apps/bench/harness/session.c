@@ -164,7 +164,7 @@ static _Noreturn void exec_node(const struct session *session, bool is_server, u
 	set_variable("BENCH_PORTS", "%u,%u", session->ports[0], session->ports[1]);
 	set_variable("BENCH_CPUS", "%d,%d", session->cpus[0], session->cpus[1]);
 	set_variable("BENCH_SERVER_PID", "%d", session->server);
-	set_variable("BENCH_SHORT", "%d", bench_is_short());
+	set_variable("BENCH_SHORT", "%d", selection.is_short);
 	set_variable("BENCH_SIZE", "%" PRIu64, bench_case->size);
 	set_variable("BENCH_INTERFACE", "%s", bench_case->veth_mtu ? VETH_INTERFACE : "lo");
 

@@ -1,6 +1,6 @@
 #include "systems/peer.h"
 #include "store/store.h"
-#include "workloads/workloads.h"
+#include "tables.h"
 
 #include <string.h>
 

@@ -1,6 +1,7 @@
 /* Tillite as a user serves a model: a reader against `tillite-server --serve`. */
+#include "process.h"
 #include "systems/systems.h"
-#include "workloads/lookup.h"
+#include "tables.h"
 
 #include <errno.h>
 #include <string.h>
@@ -21,11 +22,7 @@ static void launch(void)
 
 static void serve(void)
 {
-	char *program = node_helper_path("tillite-server"), folder[PATH_SIZE];
-
-	snprintf(folder, sizeof(folder), "%s/served", node.folder);
-	execl(program, program, "--serve", "--checkpoint-dir", folder, NULL);
-	node_die("cannot run %s: %s", program, strerror(errno));
+	process_exec((const char *[]){"tillite-server", "--serve", "--checkpoint-dir", node_path("served"), NULL});
 }
 
 /* A job of this process alone saves each version of the table as a checkpoint, in the folder "saved". */
@@ -36,11 +33,9 @@ static void save_versions(unsigned count)
 	struct til_settings *settings;
 	struct til_ps_table *table;
 	struct til_ps *job;
-	char folder[PATH_SIZE];
 	const char *const alone[][2] = {{"scheduler", ""}, {"servers", "0"},   {"profile", "local"},
-	                                {"interface", ""}, {"idle", "shared"}, {"checkpoint-dir", folder}};
+	                                {"interface", ""}, {"idle", "shared"}, {"checkpoint-dir", node_path("saved")}};
 
-	snprintf(folder, sizeof(folder), "%s/saved", node.folder);
 	node_check(til_settings_load(NULL, NULL, &settings));
 	for (unsigned i = 0; i < COUNT_OF(alone); i++)
 		node_check(til_settings_set(settings, alone[i][0], alone[i][1]));
@@ -67,8 +62,7 @@ static void move_checkpoint(unsigned number, const char *from, const char *to)
 {
 	char old_path[PATH_SIZE], new_path[PATH_SIZE];
 
-	snprintf(new_path, sizeof(new_path), "%s/%s", node.folder, to);
-	mkdir(new_path, 0700);
+	mkdir(node_path(to), 0700);
 	snprintf(old_path, sizeof(old_path), "%s/%s/checkpoint-%06u", node.folder, from, number);
 	snprintf(new_path, sizeof(new_path), "%s/%s/checkpoint-%06u", node.folder, to, number);
 	if (rename(old_path, new_path))
@@ -76,14 +70,14 @@ static void move_checkpoint(unsigned number, const char *from, const char *to)
 }
 
 /* The server loads the newest checkpoint in its folder, which is the first whenever the second is away. */
-void reader_serve_version(unsigned version)
+static void serve_version(unsigned version)
 {
 	move_checkpoint(2, version ? "saved" : "served", version ? "served" : "saved");
 }
 
 static void open_reader(void)
 {
-	save_versions(node.bench_case->workload == &reloading_workload ? 2 : 1);
+	save_versions(node.bench_case->reloads ? 2 : 1);
 	move_checkpoint(1, "saved", "served");
 	node_check(
 	        til_ps_open(&(struct til_ps_options){sizeof(struct til_ps_options), .roles = TIL_PS_READER}, &reader));
@@ -101,5 +95,11 @@ static void close_reader(void)
 }
 
 const struct system reader_system = {
-        "tillite", .launch = launch, .serve = serve, .connect = open_reader, .call = call, .close = close_reader,
+        "tillite",
+        .launch = launch,
+        .serve = serve,
+        .connect = open_reader,
+        .call = call,
+        .serve_version = serve_version,
+        .close = close_reader,
 };

@@ -3,7 +3,7 @@
  * is as fast as hiredis allows. It busy-polls, formats its own commands, and allocates nothing for a reply.
  */
 #include "systems/systems.h"
-#include "workloads/lookup.h"
+#include "tables.h"
 
 #include <arpa/inet.h>
 #include <errno.h>

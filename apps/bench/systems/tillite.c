@@ -1,18 +1,20 @@
 /* Tillite as a user runs it: the public interface against an ordinary tillite-server. */
 #include "harness/veth.h"
+#include "process.h"
 #include "systems/systems.h"
-#include "workloads/workloads.h"
 
 #include <errno.h>
 #include <pthread.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/prctl.h>
 #include <sys/stat.h>
-#include <sys/wait.h>
 #include <tillite/ps_collective.h>
 #include <tillite/settings.h>
 #include <unistd.h>
+
+/* Made in the folder to tell the worker that the first of two jobs has ended. */
+#define ENDED_MARK "ended"
 
 static struct worker {
 	struct til_ps *ps;
@@ -60,44 +62,26 @@ static void describe_job(void)
 	/* The job's processes are stopped while other systems run, which must not count as a failure. */
 	setenv("TILLITE_HEARTBEAT_TIMEOUT", "10m", 1);
 	setenv("TILLITE_PEER_TIMEOUT", "10m", 1);
-	if (bench_case->workload == &resumed_workload)
+	if (bench_case->elastic)
 		setenv("TILLITE_ELASTIC", "on", 1);
-	if (bench_case->workload == &growth_workload || bench_case->workload == &resumed_workload) {
-		snprintf(text, sizeof(text), "%s/checkpoints", node.folder);
-		setenv("TILLITE_CHECKPOINT_DIR", text, 1);
-	}
-}
-
-/* The file that tells the worker that the first of two jobs has ended. */
-static const char *ended_path(void)
-{
-	static char path[128];
-
-	snprintf(path, sizeof(path), "%s/ended", node.folder);
-	return path;
-}
-
-static _Noreturn void exec_server(void)
-{
-	char *program = node_helper_path("tillite-server");
-
-	prctl(PR_SET_PDEATHSIG, SIGKILL);
-	execl(program, program, NULL);
-	node_die("cannot run %s: %s", program, strerror(errno));
+	if (bench_case->checkpoints)
+		setenv("TILLITE_CHECKPOINT_DIR", node_path("checkpoints"), 1);
 }
 
 static void serve(void)
 {
-	if (node.bench_case->workload == &resumed_workload) {
-		pid_t first = fork();
-		int status;
+	static const char *const command[] = {"tillite-server", NULL};
+
+	if (node.bench_case->resumes) {
+		pid_t first = process_fork(SIGKILL);
 
 		if (!first)
-			exec_server();
-		if (first < 0 || waitpid(first, &status, 0) < 0 || status || mkdir(ended_path(), 0700))
-			node_die("the job that makes the checkpoint failed");
+			process_exec(command);
+		process_reap(first, "the job that makes the checkpoint");
+		if (mkdir(node_path(ENDED_MARK), 0700))
+			node_die("cannot write in %s: %s", node.folder, strerror(errno));
 	}
-	exec_server();
+	process_exec(command);
 }
 
 static void *open_worker(void *context)
@@ -252,7 +236,7 @@ static void leave(void)
 void tillite_resume(void)
 {
 	leave();
-	while (access(ended_path(), F_OK))
+	while (access(node_path(ENDED_MARK), F_OK))
 		usleep(1000);
 	join();
 }
@@ -262,9 +246,7 @@ const struct system tillite_system = {
         .call = call, .allreduce = allreduce, .close = leave,
 };
 
-const struct system python_system = {"python", .workload = &python_workload, .launch = describe_job, .serve = serve};
+const struct system python_system = {"python", .launch = describe_job, .serve = serve, .connect = process_exec_python};
 
 /* Tillite with one embedding table in place of many. */
 const struct system fused_system = {"fused", .launch = describe_job};
-
-const struct system ps_lite_system = {"ps-lite", .workload = &ps_lite_workload};

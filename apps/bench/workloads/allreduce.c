@@ -19,10 +19,7 @@ static struct til_histogram times;
 
 static void prepare(void)
 {
-	char path[128];
-
-	snprintf(path, sizeof(path), "%s/barrier", node.folder);
-
+	const char *path = node_path("barrier");
 	int file = open(path, O_RDWR | O_CREAT, 0600);
 
 	if (file < 0 || ftruncate(file, sizeof(*barrier)) ||

@@ -1,22 +1,13 @@
 /* Large tensors: pushes of one, push-pulls of a model's, and a stream of pushes under urgent requests. */
 #include "harness/machine.h"
 #include "workloads/models.h"
+#include "workloads/tensor.h"
 #include "workloads/workloads.h"
 
 #define PACKET_BYTES 4096
 #define STREAM_DEPTH 2
-/* A prime, so that a misplaced packet shows; and small, so that sums stay exact for a million pushes. */
-#define PATTERN_PERIOD 13
-#define EXACT_PUSHES ((1 << 24) / PATTERN_PERIOD)
 
-static struct tensor {
-	struct request request;
-	float *values;
-	float *result;
-	size_t length;
-	uint64_t pushes;
-} tensors[MAX_TABLES];
-
+static struct tensor tensors[MAX_TABLES];
 static unsigned first_table, tensor_count;
 
 unsigned one_table(struct til_ps_table_options *tables)
@@ -56,48 +47,8 @@ static unsigned mixed_tables(struct til_ps_table_options *tables)
 void make_tensors(void)
 {
 	tensor_count = node.table_count - first_table;
-	for (unsigned t = 0; t < tensor_count; t++) {
-		struct tensor *tensor = &tensors[t];
-
-		tensor->length = node.tables[first_table + t].length;
-		tensor->values = node_alloc(tensor->length * sizeof(float));
-		tensor->result = node_alloc(tensor->length * sizeof(float));
-		for (uint32_t i = 0, length = tensor->length; i < length; i++)
-			tensor->values[i] = (int)(1 + (i + t) % PATTERN_PERIOD);
-		tensor->request = (struct request){.table = first_table + t, tensor->values, tensor->result};
-	}
-}
-
-static struct request *next_request(struct tensor *tensor, enum til_ps_operation operation)
-{
-	tensor->request.operation = operation;
-	tensor->pushes += operation != TIL_PS_PULL;
-	return &tensor->request;
-}
-
-static void check(const struct tensor *tensor)
-{
-	float pushes = tensor->pushes;
-	unsigned differences = 0;
-
-	for (size_t i = 0; i < tensor->length; i++)
-		differences += tensor->result[i] != pushes * tensor->values[i];
-	node.wrong += differences != 0;
-}
-
-/* A push returns nothing, so pull the table to check it. Then zero it, before its sums grow enough to be rounded. */
-static void check_pushes(struct tensor *tensor)
-{
-	request_call(next_request(tensor, TIL_PS_PULL));
-	check(tensor);
-	if (tensor->pushes < EXACT_PUSHES / 2)
-		return;
-	for (size_t i = 0; i < tensor->length; i++)
-		tensor->result[i] = -tensor->result[i];
-	tensor->request.values = tensor->result;
-	request_call(next_request(tensor, TIL_PS_PUSH));
-	tensor->request.values = tensor->values;
-	tensor->pushes = 0;
+	for (unsigned t = 0; t < tensor_count; t++)
+		tensor_make(&tensors[t], first_table + t, t);
 }
 
 double push_gigabits(uint64_t duration_ns)
@@ -106,13 +57,13 @@ double push_gigabits(uint64_t duration_ns)
 	uint64_t began = til_clock_ns(), before = tensor->pushes, elapsed;
 
 	do {
-		request_call(next_request(tensor, TIL_PS_PUSH));
+		request_call(tensor_request(tensor, TIL_PS_PUSH));
 		elapsed = til_clock_ns() - began;
 	} while (elapsed < duration_ns && tensor->pushes < EXACT_PUSHES);
 
 	double bits = 32.0 * tensor->length * (tensor->pushes - before);
 
-	check_pushes(tensor);
+	tensor_check_pushes(tensor);
 	return bits / elapsed;
 }
 
@@ -141,12 +92,12 @@ static void measure_model(uint64_t duration_ns)
 		uint64_t began = til_clock_ns();
 
 		for (unsigned t = tensor_count; t--;)
-			request_start(next_request(&tensors[t], TIL_PS_PUSH_PULL));
+			request_start(tensor_request(&tensors[t], TIL_PS_PUSH_PULL));
 		for (unsigned t = tensor_count; t--;)
 			request_wait(&tensors[t].request);
 		elapsed += til_clock_ns() - began;
 		for (unsigned t = 0; t < tensor_count; t++) {
-			check(&tensors[t]);
+			tensor_check(&tensors[t]);
 			bits += 32.0 * tensors[t].length;
 		}
 	} while (elapsed < duration_ns);
@@ -157,7 +108,7 @@ static bool keep_streaming(void)
 {
 	for (struct tensor *tensor = tensors; tensor < tensors + STREAM_DEPTH; tensor++)
 		if (request_is_done(&tensor->request))
-			request_start(next_request(tensor, TIL_PS_PUSH));
+			request_start(tensor_request(tensor, TIL_PS_PUSH));
 	return true;
 }
 
@@ -167,7 +118,7 @@ static void measure_mixed(uint64_t duration_ns)
 
 	for (struct tensor *tensor = tensors; tensor < tensors + STREAM_DEPTH; tensor++) {
 		pushes -= tensor->pushes;
-		request_start(next_request(tensor, TIL_PS_PUSH));
+		request_start(tensor_request(tensor, TIL_PS_PUSH));
 	}
 
 	const struct til_histogram *times = small_open_loop(duration_ns, keep_streaming);
@@ -180,10 +131,10 @@ static void measure_mixed(uint64_t duration_ns)
 	double gigabits = 32.0 * tensors[0].length * pushes / (til_clock_ns() - began);
 
 	for (struct tensor *tensor = tensors; tensor < tensors + STREAM_DEPTH; tensor++)
-		check_pushes(tensor);
-	report_quantile("p99", times, 0.99);
-	report_quantile("p50", times, 0.5);
-	report_quantile("p99.9", times, 0.999);
+		tensor_check_pushes(tensor);
+	node_quantile("p99", times, 0.99);
+	node_quantile("p50", times, 0.5);
+	node_quantile("p99.9", times, 0.999);
 	node_share_times(times);
 	node_metric("Gbit/s", "Gbit/s", gigabits);
 }

@@ -1,33 +1,10 @@
 /* What a job costs besides its work: the time to start, CPU when idle, and memory. */
+#include "process.h"
 #include "workloads/workloads.h"
 
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 #include <unistd.h>
-
-static double process_bytes(pid_t pid, const char *field)
-{
-	char path[64], line[256], name[64];
-	double kibibytes = 0;
-	bool found = false;
-
-	snprintf(path, sizeof(path), "/proc/%d/status", pid);
-
-	FILE *file = fopen(path, "r");
-
-	while (file && !found && fgets(line, sizeof(line), file))
-		found = sscanf(line, "%63[^:]: %lf", name, &kibibytes) == 2 && !strcmp(name, field);
-	if (!found)
-		node_die("%s has no %s", path, field);
-	fclose(file);
-	return kibibytes * KiB;
-}
-
-double process_memory(pid_t pid)
-{
-	return process_bytes(pid, "RssAnon") + process_bytes(pid, "RssShmem");
-}
 
 int first_request_main(void)
 {
@@ -61,30 +38,20 @@ static void measure_start(uint64_t duration_ns)
 	node_metric("seconds", "s", (answered - began) / 1e9);
 }
 
-static double cpu_ns(pid_t pid)
-{
-	struct timespec used;
-	clockid_t clock;
-
-	if (clock_getcpuclockid(pid, &clock) || clock_gettime(clock, &used))
-		node_die("cannot read the CPU time of process %d", pid);
-	return used.tv_sec * 1e9 + used.tv_nsec;
-}
-
 /* After traffic both ways, so that every buffer has been touched. The worker's own two tensors do not count. */
 static void measure_idle(uint64_t duration_ns)
 {
 	push_gigabits(20 * MILLISECOND);
 
-	double worker = cpu_ns(getpid()), server = cpu_ns(node.server_pid);
+	double worker = process_cpu_ns(getpid()), server = process_cpu_ns(node.server_pid);
 	uint64_t began = til_clock_ns();
 
 	usleep(duration_ns / 1000);
 
 	double percent = 100.0 / (til_clock_ns() - began);
 
-	node_metric("worker-cpu", "%", (cpu_ns(getpid()) - worker) * percent);
-	node_metric("server-cpu", "%", (cpu_ns(node.server_pid) - server) * percent);
+	node_metric("worker-cpu", "%", (process_cpu_ns(getpid()) - worker) * percent);
+	node_metric("server-cpu", "%", (process_cpu_ns(node.server_pid) - server) * percent);
 	node_metric("worker-memory", "MiB", (process_bytes(getpid(), "VmRSS") - 2 * node.bench_case->size) / MiB);
 }
 

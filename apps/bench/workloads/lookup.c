@@ -1,6 +1,5 @@
 /* Looking up batches of random rows, one batch at a time, as a service that recommends does. */
-#include "workloads/lookup.h"
-#include "systems/systems.h"
+#include "workloads/workloads.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -36,7 +35,7 @@ static void look_up(void)
 
 	uint64_t began = til_clock_ns();
 
-	request_call(aim(&batch, 0, TIL_PS_PULL, BATCH_IDS));
+	request_call(batch_request(&batch, 0, TIL_PS_PULL, BATCH_IDS));
 	til_histogram_record(&times, til_clock_ns() - began);
 	check_rows(rows);
 }
@@ -49,9 +48,9 @@ static void measure_lookups(uint64_t duration_ns)
 		look_up();
 	while (til_clock_ns() < end);
 	node_metric("keys/s", "keys/s", (double)times.count * BATCH_IDS * 1e9 / (double)times.sum);
-	report_quantile("p50", &times, 0.5);
-	report_quantile("p99", &times, 0.99);
-	report_quantile("p99.9", &times, 0.999);
+	node_quantile("p50", &times, 0.5);
+	node_quantile("p99", &times, 0.99);
+	node_quantile("p99.9", &times, 0.999);
 	memset(&times, 0, sizeof(times));
 }
 
@@ -64,7 +63,7 @@ static void measure_reload(uint64_t duration_ns)
 	unsigned next = rounds++ ? !version : version;
 
 	if (next != version)
-		reader_serve_version(next);
+		node.system->serve_version(next);
 	while (version != next) {
 		if (til_clock_ns() - began > RELOAD_TIMEOUT_NS)
 			node_die("the server has not switched to the other checkpoint");

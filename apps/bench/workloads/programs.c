@@ -1,12 +1,12 @@
 /* Cases that run other programs. */
 #include "harness/machine.h"
+#include "process.h"
 #include "workloads/workloads.h"
 
 #include <errno.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -19,24 +19,20 @@ const char *run_job(const char **argv)
 	setenv("TILLITE_PROFILE", "local", 1);
 	setenv("TILLITE_LOG_LEVEL", "error", 0);
 	node_check(machine_confine(node.cpus[0], node.cpus[1]));
+	if (pipe(ends))
+		node_die("cannot make a pipe: %s", strerror(errno));
 
-	char *tillite = node_helper_path("tillite");
-	pid_t pid = pipe(ends) ? -1 : fork();
+	pid_t pid = process_fork(SIGTERM);
 
-	if (pid < 0)
-		node_die("cannot start a job: %s", strerror(errno));
 	if (!pid) {
-		prctl(PR_SET_PDEATHSIG, SIGTERM);
 		dup2(ends[1], STDOUT_FILENO);
-		execv(tillite, (char **)argv);
-		node_die("cannot run %s: %s", tillite, strerror(errno));
+		process_exec(argv);
 	}
 	close(ends[1]);
 	for (ssize_t got; (got = read(ends[0], output + length, sizeof(output) - 1 - length)) > 0;)
 		length += got;
 	output[length] = '\0';
 	close(ends[0]);
-	free(tillite);
 	if (waitpid(pid, &status, 0) < 0 || status)
 		node_die("the job failed. %s", output);
 	return output;
@@ -53,7 +49,7 @@ static double figure_after(const char *output, const char *label)
 
 static void measure_ps_lite(uint64_t duration_ns)
 {
-	char *program = node_helper_path("ps-lite-latency"), requests[32], cores[32];
+	char *program = helper_path("ps-lite-latency"), requests[32], cores[32];
 
 	snprintf(requests, sizeof(requests), "%ju", (uintmax_t)(duration_ns / 2000));
 	snprintf(cores, sizeof(cores), "%d,%d", node.cpus[1], node.cpus[0]);
@@ -66,13 +62,5 @@ static void measure_ps_lite(uint64_t duration_ns)
 	free(program);
 }
 
-void python_exec(void)
-{
-	char *script = node_helper_path("python_node.py");
-
-	execl(BENCH_PYTHON, BENCH_PYTHON, script, NULL);
-	node_die("cannot run " BENCH_PYTHON ": %s", strerror(errno));
-}
-
 const struct workload ps_lite_workload = {.round = measure_ps_lite};
-const struct workload python_workload = {0};
+const struct workload python_workload = {.exec = process_exec_python};

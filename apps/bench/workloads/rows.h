@@ -1,4 +1,4 @@
-/* An embedding table under Adagrad, and the batches that the sparse workloads send to it. */
+/* An embedding table under Adagrad, its gradients, and the check of its rows. */
 #ifndef BENCH_ROWS_H
 #define BENCH_ROWS_H
 
@@ -11,18 +11,6 @@
 #define LEARNING_RATE 0.125f
 #define TOLERANCE 1e-5f
 
-struct batch {
-	_Alignas(64) float gradients[BATCH_IDS][ROW_LENGTH];
-	float pulled[BATCH_IDS][ROW_LENGTH];
-	uint64_t ids[BATCH_IDS];
-	struct request request;
-};
-
-static inline uint64_t row_count(void)
-{
-	return node.bench_case->size / (node.is_short ? 10 : 1);
-}
-
 static inline unsigned describe_rows(struct til_ps_table_options *tables)
 {
 	small_tables(tables);
@@ -33,20 +21,16 @@ static inline unsigned describe_rows(struct til_ps_table_options *tables)
 	return TABLE + 1;
 }
 
-static inline uint64_t id_of(uint64_t row)
-{
-	return row * UINT64_C(0xff51afd7ed558ccd);
-}
-
 static inline float sign_of(unsigned column)
 {
 	return column % 3 ? 1 : -1;
 }
 
-static inline void set_gradient(float *row, float gradient)
+static inline void set_gradients(struct batch *batch, float gradient)
 {
-	for (unsigned column = 0; column < ROW_LENGTH; column++)
-		row[column] = sign_of(column) * gradient;
+	for (unsigned i = 0; i < BATCH_IDS; i++)
+		for (unsigned column = 0; column < ROW_LENGTH; column++)
+			batch->gradients[i][column] = sign_of(column) * gradient;
 }
 
 static inline void check_columns(const float *row, float moved, float mirror_moved)
@@ -61,22 +45,6 @@ static inline void check_columns(const float *row, float moved, float mirror_mov
 static inline void check_row(const float *row, float moved)
 {
 	check_columns(row, moved, -moved);
-}
-
-static inline struct request *aim(struct batch *batch, unsigned table, enum til_ps_operation operation, size_t count)
-{
-	batch->request = (struct request){operation, table, batch->gradients, batch->pulled, batch->ids, count};
-	return &batch->request;
-}
-
-/* Fill in the ids of up to one batch of rows, from *@next to @end, and advance *@next past them. */
-static inline size_t name_rows(struct batch *batch, uint64_t *next, uint64_t end)
-{
-	size_t count = 0;
-
-	while (count < BATCH_IDS && *next < end)
-		batch->ids[count++] = id_of((*next)++);
-	return count;
 }
 
 #endif

@@ -20,16 +20,6 @@ static struct slot {
 static _Alignas(64) float step[SMALL_LENGTH], reset[SMALL_LENGTH];
 static struct til_histogram times;
 
-struct til_ps_table_options summing_table(uint64_t length)
-{
-	return (struct til_ps_table_options){
-	        .size = sizeof(struct til_ps_table_options),
-	        .length = length,
-	        .consistency = TIL_PS_ASYNC,
-	        .optimizer = til_ps_optimizer_defaults(TIL_PS_SUM, 0),
-	};
-}
-
 unsigned small_tables(struct til_ps_table_options *tables)
 {
 	for (unsigned i = 0; i < SMALL_LENGTH; i++) {
@@ -61,11 +51,6 @@ static inline void check(const struct slot *slot)
 	node.wrong += differences != 0;
 }
 
-void report_quantile(const char *name, const struct til_histogram *nanoseconds, double quantile)
-{
-	node_metric(name, "us", til_histogram_quantile(nanoseconds, quantile) / 1e3);
-}
-
 static void measure_round_trip(uint64_t duration_ns)
 {
 	uint64_t end = til_clock_ns() + duration_ns, began;
@@ -79,7 +64,7 @@ static void measure_round_trip(uint64_t duration_ns)
 		til_histogram_record(&times, til_clock_ns() - began);
 		check(&slots[0]);
 	} while (began < end);
-	report_quantile("p50", &times, 0.5);
+	node_quantile("p50", &times, 0.5);
 }
 
 const struct til_histogram *small_open_loop(uint64_t duration_ns, bool (*meanwhile)(void))
@@ -116,10 +101,10 @@ static void measure_latency(uint64_t duration_ns)
 {
 	measure_round_trip(duration_ns / 9);
 	small_open_loop(duration_ns - duration_ns / 9, NULL);
-	report_quantile("open-p50", &times, 0.5);
-	report_quantile("p90", &times, 0.9);
-	report_quantile("p99", &times, 0.99);
-	report_quantile("p99.9", &times, 0.999);
+	node_quantile("open-p50", &times, 0.5);
+	node_quantile("p90", &times, 0.9);
+	node_quantile("p99", &times, 0.99);
+	node_quantile("p99.9", &times, 0.999);
 	node_share_times(&times);
 }
 
@@ -239,9 +224,9 @@ static void measure_load(uint64_t duration_ns)
 	for (unsigned i = 0; i < COUNT_OF(percents); i++) {
 		offer_load(capacity * percents[i] / 100, step_ns);
 		snprintf(name, sizeof(name), "p50@%u%%", percents[i]);
-		report_quantile(name, &times, 0.5);
+		node_quantile(name, &times, 0.5);
 		snprintf(name, sizeof(name), "p99@%u%%", percents[i]);
-		report_quantile(name, &times, 0.99);
+		node_quantile(name, &times, 0.99);
 	}
 }
 

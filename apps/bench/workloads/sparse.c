@@ -1,4 +1,5 @@
 /* Training steps on an embedding table, and an endurance run. */
+#include "process.h"
 #include "workloads/rows.h"
 
 #include <math.h>
@@ -21,7 +22,7 @@ static void create_rows(void)
 {
 	model = node_alloc(row_count() * sizeof(*model));
 	for (uint64_t next = 0; next < row_count();)
-		request_call(aim(&batch, TABLE, TIL_PS_PULL, name_rows(&batch, &next, row_count())));
+		request_call(batch_request(&batch, TABLE, TIL_PS_PULL, name_rows(&batch, &next, row_count())));
 }
 
 /* Zipf's law with exponent 1, by inverting its continuous form. */
@@ -35,8 +36,8 @@ static void draw_rows(uint32_t *rows)
 		rows[i] = fmin(exp(erand48(seed) * span), row_count()) - 1;
 		__builtin_prefetch(&model[rows[i]]);
 		batch.ids[i] = id_of(rows[i]);
-		set_gradient(batch.gradients[i], gradient);
 	}
+	set_gradients(&batch, gradient);
 }
 
 static void check_and_follow(const uint32_t *rows)
@@ -72,8 +73,8 @@ static void measure_steps(uint64_t duration_ns)
 
 		uint64_t began = til_clock_ns();
 
-		request_call(aim(&batch, TABLE, TIL_PS_PULL, BATCH_IDS));
-		request_call(aim(&batch, TABLE, TIL_PS_PUSH, BATCH_IDS));
+		request_call(batch_request(&batch, TABLE, TIL_PS_PULL, BATCH_IDS));
+		request_call(batch_request(&batch, TABLE, TIL_PS_PUSH, BATCH_IDS));
 		elapsed += til_clock_ns() - began;
 		keys += BATCH_IDS;
 		check_and_follow(rows);

@@ -1,10 +1,9 @@
-/* Tails under load: a sweep pushes to each row once and reads it back, under a stream of urgent requests. */
+/* The tails of urgent requests during a sweep, while the server also does other work. */
+#include "process.h"
 #include "systems/systems.h"
-#include "workloads/rows.h"
+#include "workloads/sweep.h"
 
 #include <pthread.h>
-#include <stdlib.h>
-#include <tillite/attach.h>
 #include <tillite/ps_checkpoint.h>
 #include <tillite/settings.h>
 #include <unistd.h>
@@ -16,15 +15,9 @@
 #define JOIN_GAP_US 200000
 /* A row's bytes: an id, the values and Adagrad's sums. */
 #define ROW_OWN_BYTES (sizeof(uint64_t) + 2 * ROW_LENGTH * sizeof(float))
-#define IN_FLIGHT 2
-#define AN_HOUR_NS (3600000 * MILLISECOND)
-/* The machine counts as settled after QUIET_NS without a stall of STALL_NS. */
-#define STALL_NS MILLISECOND
-#define QUIET_NS (3000 * MILLISECOND)
-#define LONGEST_SETTLING_NS (35000 * MILLISECOND)
 
-static struct batch batches[IN_FLIGHT];
-static unsigned table = TABLE;
+static atomic_bool sweep_is_over;
+static _Atomic uint64_t load_ended_ns;
 
 static unsigned describe_with_eviction(struct til_ps_table_options *tables)
 {
@@ -33,54 +26,6 @@ static unsigned describe_with_eviction(struct til_ps_table_options *tables)
 	tables[EVICTING_TABLE].flags |= TIL_PS_EVICT;
 	tables[EVICTING_TABLE].memory_limit = row_count() / 10 * ROW_OWN_BYTES;
 	return EVICTING_TABLE + 1;
-}
-
-static void set_gradients(void)
-{
-	for (struct batch *batch = batches; batch < batches + IN_FLIGHT; batch++)
-		for (unsigned i = 0; i < BATCH_IDS; i++)
-			set_gradient(batch->gradients[i], 1);
-}
-
-/* A virtual machine stalls for seconds while its host takes back the gigabytes that an earlier job has freed. */
-static void let_machine_settle(void)
-{
-	uint64_t began = til_clock_ns(), stalled = began;
-
-	for (uint64_t now = began; !node.is_short && now - stalled < QUIET_NS && now - began < LONGEST_SETTLING_NS;) {
-		uint64_t before = now;
-
-		now = til_clock_ns();
-		if (now - before > STALL_NS)
-			stalled = now;
-	}
-}
-
-static struct {
-	uint64_t next, end;
-	float moved; /* Where each row should then be. */
-} sweep;
-
-static atomic_bool sweep_is_over;
-static _Atomic uint64_t load_ended_ns;
-
-static bool keep_sweeping(void)
-{
-	bool busy = false;
-
-	for (struct batch *batch = batches; batch < batches + IN_FLIGHT; batch++) {
-		if (batch->request.id_count && !request_is_done(&batch->request)) {
-			busy = true;
-			continue;
-		}
-		for (size_t i = 0; i < batch->request.id_count; i++)
-			check_row(batch->pulled[i], sweep.moved);
-		if (aim(batch, table, TIL_PS_PUSH_PULL, name_rows(batch, &sweep.next, sweep.end))->id_count) {
-			request_start(&batch->request);
-			busy = true;
-		}
-	}
-	return busy;
 }
 
 static void report_tail(const char *phase, const struct til_histogram *times)
@@ -93,7 +38,7 @@ static void report_tail(const char *phase, const struct til_histogram *times)
 
 	for (unsigned i = 0; i < COUNT_OF(points); i++) {
 		snprintf(name, sizeof(name), "%s-%s", phase, points[i].name);
-		report_quantile(name, times, points[i].quantile);
+		node_quantile(name, times, points[i].quantile);
 	}
 }
 
@@ -104,16 +49,17 @@ static void grow(void)
 	uint64_t elapsed = 0;
 	char name[32];
 
-	sweep.moved = -LEARNING_RATE;
-	for (sweep.end = row_count() / 10; sweep.end <= row_count(); sweep.end *= 10) {
+	sweep_begin(TABLE);
+	for (uint64_t rows = row_count() / 10; rows <= row_count(); rows *= 10) {
 		uint64_t began = til_clock_ns();
 
-		times = small_open_loop(AN_HOUR_NS, keep_sweeping);
+		sweep_limit(rows);
+		times = sweep_run(sweep_continue);
 		elapsed += til_clock_ns() - began;
-		per_row = (process_memory(node.server_pid) - empty) / sweep.end;
-		snprintf(name, sizeof(name), "time/row-at-%gM", sweep.end / 1e6);
-		node_metric(name, "ns", (double)elapsed / sweep.end);
-		snprintf(name, sizeof(name), "memory/row-at-%gM", sweep.end / 1e6);
+		per_row = (process_memory(node.server_pid) - empty) / rows;
+		snprintf(name, sizeof(name), "time/row-at-%gM", rows / 1e6);
+		node_metric(name, "ns", (double)elapsed / rows);
+		snprintf(name, sizeof(name), "memory/row-at-%gM", rows / 1e6);
 		node_metric(name, "bytes", per_row);
 	}
 	node_metric("memory/row-bytes", "ratio", per_row / ROW_OWN_BYTES);
@@ -128,35 +74,21 @@ static void *save(void *unused)
 	return unused;
 }
 
-static bool keep_sweeping_under_load(void)
+static bool continue_under_load(void)
 {
 	if (load_ended_ns)
-		sweep.end = sweep.next;
-	return keep_sweeping() || !load_ended_ns;
-}
-
-/* After this sweep, each row has had @pushes gradients of 1. */
-static void begin_sweep(unsigned pushes)
-{
-	sweep.next = 0;
-	sweep.end = row_count();
-	sweep.moved -= LEARNING_RATE / sqrtf(pushes);
+		sweep_limit(0);
+	return sweep_continue() || !load_ended_ns;
 }
 
 static void *scrape(void *unused)
 {
-	struct til_process *processes, *server;
-	int count = node_check(til_process_list(&processes));
+	struct til_process server = process_find(node.server_pid);
 
-	for (server = processes; server < processes + count && server->pid != node.server_pid;)
-		server++;
-	if (server == processes + count)
-		node_die("the server's metrics cannot be found");
 	for (struct til_figures *figures; !sweep_is_over; usleep(SCRAPE_GAP_US)) {
-		node_check(til_figures_read(server, &figures));
+		node_check(til_figures_read(&server, &figures));
 		til_figures_free(figures);
 	}
-	free(processes);
 	return unused;
 }
 
@@ -181,15 +113,15 @@ static void sweep_beside(const char *phase, void *(*load)(void *unused), bool (*
 	sweep_is_over = false;
 	if (pthread_create(&thread, NULL, load, NULL))
 		node_die("cannot start a thread");
-	report_tail(phase, small_open_loop(AN_HOUR_NS, meanwhile));
+	report_tail(phase, sweep_run(meanwhile));
 	sweep_is_over = true;
 	pthread_join(thread, NULL);
 }
 
 static void sweep_untimed(uint64_t end)
 {
-	sweep.end = end;
-	small_open_loop(AN_HOUR_NS, keep_sweeping);
+	sweep_limit(end);
+	sweep_run(sweep_continue);
 }
 
 /* As sweep_beside(), for a load that ends by itself and sets load_ended_ns. Returns the seconds that it took. */
@@ -198,7 +130,7 @@ static double sweep_during(const char *phase, void *(*load)(void *unused))
 	uint64_t began = til_clock_ns();
 
 	load_ended_ns = 0;
-	sweep_beside(phase, load, keep_sweeping_under_load);
+	sweep_beside(phase, load, continue_under_load);
 	sweep_untimed(row_count());
 	return (load_ended_ns - began) / 1e9;
 }
@@ -206,12 +138,10 @@ static double sweep_during(const char *phase, void *(*load)(void *unused))
 /* The table holds fewer than a tenth of the rows, so once those are made, every new one evicts another. */
 static void evict(void)
 {
-	table = EVICTING_TABLE;
-	sweep.next = 0;
-	sweep.moved = -LEARNING_RATE;
+	sweep_begin(EVICTING_TABLE);
 	sweep_untimed(row_count() / 10);
-	sweep.end = row_count() / 2;
-	report_tail("eviction", small_open_loop(AN_HOUR_NS, keep_sweeping));
+	sweep_limit(row_count() / 2);
+	report_tail("eviction", sweep_run(sweep_continue));
 }
 
 static void measure_growth(uint64_t duration_ns)
@@ -219,18 +149,20 @@ static void measure_growth(uint64_t duration_ns)
 	(void)duration_ns;
 	let_machine_settle();
 	grow();
-	begin_sweep(2);
-	report_tail("steady", small_open_loop(AN_HOUR_NS, keep_sweeping));
-	begin_sweep(3);
-	sweep_beside("scrape", scrape, keep_sweeping);
-	begin_sweep(4);
+	sweep_begin(TABLE);
+	report_tail("steady", sweep_run(sweep_continue));
+	sweep_begin(TABLE);
+	sweep_beside("scrape", scrape, sweep_continue);
+	sweep_begin(TABLE);
 	node_metric("checkpoint-time", "s", sweep_during("checkpoint", save));
-	begin_sweep(5);
-	sweep_beside("new-table", make_tables, keep_sweeping);
+	sweep_begin(TABLE);
+	sweep_beside("new-table", make_tables, sweep_continue);
 	evict();
 }
 
 /* A resumed, elastic job. It restores a table when that is first opened, and takes in workers at any time. */
+
+static struct batch batch;
 
 static struct til_ps_table *open_saved_table(void)
 {
@@ -246,11 +178,11 @@ static void save_and_resume(void)
 {
 	struct til_ps_table *saved = open_saved_table();
 
-	set_gradients();
+	set_gradients(&batch, 1);
 	for (uint64_t next = 0; next < row_count();) {
-		size_t count = name_rows(batches, &next, row_count());
+		size_t count = name_rows(&batch, &next, row_count());
 
-		node_check(til_ps_push_rows(saved, batches->ids, count, batches->gradients));
+		node_check(til_ps_push_rows(saved, batch.ids, count, batch.gradients));
 	}
 	node_check(til_ps_checkpoint(tillite_handle()));
 	tillite_resume();
@@ -280,18 +212,18 @@ static void *join_and_leave(void *unused)
 static void measure_resumed(uint64_t duration_ns)
 {
 	(void)duration_ns;
-	begin_sweep(1);
+	sweep_begin(TABLE);
 	sweep_untimed(row_count());
 	let_machine_settle();
-	begin_sweep(2);
-	report_tail("steady", small_open_loop(AN_HOUR_NS, keep_sweeping));
-	begin_sweep(3);
-	sweep_beside("join", join_and_leave, keep_sweeping);
-	begin_sweep(4);
+	sweep_begin(TABLE);
+	report_tail("steady", sweep_run(sweep_continue));
+	sweep_begin(TABLE);
+	sweep_beside("join", join_and_leave, sweep_continue);
+	sweep_begin(TABLE);
 	node_metric("restore-time", "s", sweep_during("restore", restore));
-	node_check(til_ps_pull_rows(open_saved_table(), &(uint64_t){id_of(row_count() - 1)}, 1, batches->pulled));
-	check_row(batches->pulled[0], -LEARNING_RATE);
+	node_check(til_ps_pull_rows(open_saved_table(), &(uint64_t){id_of(row_count() - 1)}, 1, batch.pulled));
+	check_row(batch.pulled[0], -LEARNING_RATE);
 }
 
-const struct workload growth_workload = {describe_with_eviction, set_gradients, measure_growth, .uses_urgent = true};
+const struct workload growth_workload = {describe_with_eviction, .round = measure_growth, .uses_urgent = true};
 const struct workload resumed_workload = {describe_rows, save_and_resume, measure_resumed, .uses_urgent = true};

@@ -1,5 +1,6 @@
 /* perftest and UCX under `tillite verbs`, beside `tillite perf` and TCP. Each end is a process on a core of its own. */
 #include "harness/machine.h"
+#include "process.h"
 #include "workloads/workloads.h"
 
 #include <arpa/inet.h>
@@ -10,7 +11,6 @@
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -42,21 +42,17 @@ static bool is_system(const char *name)
 
 static pid_t fork_on(int cpu)
 {
-	pid_t pid = fork();
+	pid_t pid = process_fork(SIGKILL);
 
-	if (pid < 0)
-		node_die("cannot start a process: %s", strerror(errno));
-	if (!pid) {
-		prctl(PR_SET_PDEATHSIG, SIGKILL);
+	if (!pid)
 		node_check(machine_confine(cpu, cpu));
-	}
 	return pid;
 }
 
 /* Run `tillite` or, for UCX on TCP, `env`, with the words of @format. */
 TIL_PRINTF(2, 3) static struct end start(int cpu, const char *format, ...)
 {
-	char line[256], *argv[MOST_WORDS] = {is_system("tcp") ? "env" : node_helper_path("tillite")};
+	char line[256], *argv[MOST_WORDS] = {is_system("tcp") ? "env" : helper_path("tillite")};
 	int ends[2], count = 1;
 	va_list arguments;
 
@@ -71,8 +67,7 @@ TIL_PRINTF(2, 3) static struct end start(int cpu, const char *format, ...)
 
 	if (!pid) {
 		setenv("TILLITE_PROFILE", "local", 1);
-		/* Programs take the packet size from the interface. Loopback gives the 4,096 bytes that `native` uses.
-		 */
+		/* Programs take the packet size from the interface. Loopback gives 4,096 bytes, as `native` has. */
 		if (is_system("tillite"))
 			setenv("TILLITE_INTERFACE", "lo", 1);
 		dup2(ends[1], STDOUT_FILENO);
@@ -109,14 +104,6 @@ static void await_listener(const struct end *server)
 	}
 }
 
-static void reap(pid_t pid)
-{
-	int status = -1;
-
-	if (waitpid(pid, &status, 0) < 0 || status)
-		node_die("one end failed, with wait status %#x", status);
-}
-
 /* Wait for its end. Returns that column of the last row of numbers that it printed, or 0. */
 static double finish(struct end end, unsigned column)
 {
@@ -136,7 +123,7 @@ static double finish(struct end end, unsigned column)
 			figure = columns[column];
 	}
 	fclose(end.output);
-	reap(end.pid);
+	process_reap(end.pid, "one end");
 	return figure;
 }
 
@@ -242,7 +229,7 @@ static double run_tcp(uint64_t duration_ns)
 		til_histogram_record(&times, now - began);
 	}
 	close(ends[0]);
-	reap(server);
+	process_reap(server, "the echoing end");
 	return til_histogram_quantile(&times, 0.5) / 2e3;
 }
 

@@ -1,11 +1,8 @@
 #ifndef BENCH_WORKLOADS_H
 #define BENCH_WORKLOADS_H
 
-#include "node.h"
+#include "tables.h"
 
-#define SMALL_LENGTH 16
-#define ROW_LENGTH 16
-#define BATCH_IDS 1024
 /* Small requests in flight at once, each on a table of its own. */
 #define SMALL_SLOTS 64
 
@@ -17,9 +14,6 @@ extern const struct workload send_lat_workload, write_lat_workload, write_bw_wor
         tag_bw_workload;
 extern const struct workload lookup_workload, reloading_workload;
 
-/* An async float32 table that sums. */
-struct til_ps_table_options summing_table(uint64_t length);
-
 /* 64-byte push-pulls, which use the first SMALL_SLOTS tables. */
 
 unsigned small_tables(struct til_ps_table_options *tables);
@@ -29,7 +23,6 @@ unsigned small_tables(struct til_ps_table_options *tables);
  * false.
  */
 const struct til_histogram *small_open_loop(uint64_t duration_ns, bool (*meanwhile)(void));
-void report_quantile(const char *name, const struct til_histogram *nanoseconds, double quantile);
 
 /* Pushes of one tensor of the case's size. */
 
@@ -39,11 +32,7 @@ double push_gigabits(uint64_t duration_ns);
 
 /* Run `tillite run ARGUMENTS` on both cores to its end, and give what it printed. */
 const char *run_job(const char **argv);
-/* The process's resident memory in bytes, leaving out mapped files. */
-double process_memory(pid_t pid);
 /* The whole program of the job whose start is timed. */
 int first_request_main(void);
-/* Replace this worker process with python_node.py. */
-_Noreturn void python_exec(void);
 
 #endif
