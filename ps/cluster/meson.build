@@ -1,7 +1,9 @@
 ps_sources += files(
   'message.c', 'sockets.c',
   'launch/launcher.c', 'launch/plan.c',
-  'member/background.c', 'member/calls.c', 'member/connection.c', 'member/join.c', 'member/member.c',
+  'member/background.c', 'member/calls.c', 'member/connection.c', 'member/control.c', 'member/core.c',
+  'member/incoming.c', 'member/join.c', 'member/mail.c', 'member/member.c', 'member/reports.c', 'member/requests.c',
+  'member/tasks.c',
   'scheduler/admission.c', 'scheduler/barriers.c', 'scheduler/checkpoint_pause.c',
   'scheduler/checkpoint_triggers.c', 'scheduler/checkpoints.c', 'scheduler/disk.c', 'scheduler/map.c',
   'scheduler/presence.c',

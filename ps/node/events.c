@@ -129,10 +129,11 @@ static struct ps_table *await_dropped(struct ps_loop *loop)
 	return NULL;
 }
 
-static void on_drop_table(void *context, uint32_t id)
+static int on_drop_table(void *context, uint32_t id, unsigned attempt)
 {
 	struct til_ps *ps = context;
 
+	(void)attempt;
 	for (struct ps_loop *loop = ps->loops; loop < ps->loops + ps->info->lcores; loop++) {
 		til_progress_lock(loop->progress);
 		ps_shard_drop_table(loop->shard, id);
@@ -149,6 +150,7 @@ static void on_drop_table(void *context, uint32_t id)
 		ps_table_destroy(table);
 		pthread_mutex_unlock(&ps->metrics_lock);
 	}
+	return 0;
 }
 
 struct ps_member_events ps_node_events(struct til_ps *ps)

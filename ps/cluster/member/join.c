@@ -1,5 +1,5 @@
 /* Finding the scheduler, or becoming it, and waiting for the others. Processes may start in any order. */
-#include "cluster/member/internal.h"
+#include "cluster/member/driver.h"
 
 #include <errno.h>
 #include <poll.h>
@@ -80,9 +80,11 @@ static int try_to_host(struct ps_member *member)
 			               ? explain_listen_failure(plan, listener)
 			               : 0;
 	}
-	int status = ps_scheduler_thread_start(&plan->config, listener, plan->launcher_path, &member->fd,
-	                                       &member->scheduler_thread);
+	int fd, status = ps_scheduler_thread_start(&plan->config, listener, plan->launcher_path, &fd,
+	                                           &member->driver->scheduler_thread);
 
+	if (!status)
+		member->driver->fd = fd;
 	return status ? status : 1;
 }
 
@@ -113,7 +115,7 @@ static int connect_to_scheduler(const struct attempt *attempt)
 
 		status = fd < 0 ? fd : await_connection(attempt, fd);
 		if (!status)
-			member->fd = fd;
+			member->driver->fd = fd;
 		else if (fd >= 0)
 			close(fd);
 		if (!status || status == -EINTR)
@@ -123,18 +125,6 @@ static int connect_to_scheduler(const struct attempt *attempt)
 	if (status == -EMFILE)
 		return til_fail(status, "cannot connect to the scheduler: %s", strerror(-status));
 	return !status || status == -EINTR ? status : til_fail(-EAGAIN, "%s", strerror(-status));
-}
-
-static void say_hello(struct ps_member *member)
-{
-	struct ps_bytes body = {0};
-
-	ps_socket_address(member->fd, member->plan.hello.from_address);
-	ps_socket_peer_address(member->fd, member->plan.hello.to_address);
-	ps_code_hello(&(struct ps_codec){.out = &body}, &member->plan.hello);
-	ps_message_put_body(&member->out,
-	                    (struct ps_message){.type = PS_HELLO, .id = PS_CONTROL_MAGIC, .number = PS_CONTROL_VERSION},
-	                    &body);
 }
 
 static void report_logical_workers(struct ps_member *member, unsigned *reported)
@@ -154,9 +144,10 @@ static int await_welcome(const struct attempt *attempt)
 	struct ps_member *member = attempt->member;
 	bool polled = member->options.interrupted || member->options.worker_seats;
 	unsigned logical_workers = 1;
+	int status;
 
-	say_hello(member);
-	while (!member->welcomed && !member->failure) {
+	ps_control_connected(member);
+	while ((status = ps_member_poll_join(member)) == -EINPROGRESS) {
 		uint64_t until_ns = member->accepted ? TIL_NEVER : attempt->deadline_ns + 1000 * PS_MILLISECOND;
 
 		if (til_clock_ns() >= until_ns)
@@ -167,23 +158,15 @@ static int await_welcome(const struct attempt *attempt)
 		if (!member->welcomed)
 			report_logical_workers(member, &logical_workers);
 	}
-	if (!member->failure)
-		return 0;
-	if (member->accepted || member->failure == -EAGAIN)
-		return til_fail(member->failure, "%s", member->why);
-	return til_fail(member->failure, "the scheduler at %s refused this process: %s", member->plan.address,
-	                member->why);
+	return status;
 }
 
 static void hang_up(struct ps_member *member)
 {
-	if (member->fd >= 0)
-		close(member->fd);
-	member->fd = -1;
-	ps_bytes_free(&member->in);
-	ps_bytes_free(&member->out);
-	member->failure = 0;
-	member->failure_is_final = member->disconnected = false;
+	if (member->driver->fd >= 0)
+		close(member->driver->fd);
+	member->driver->fd = -1;
+	ps_member_join_again(member);
 }
 
 /*
@@ -234,7 +217,7 @@ int ps_join_scheduler(struct ps_member *member)
 	int status;
 
 	attempt.deadline_ns = attempt.began_ns + plan->hello.join_timeout_ns;
-	while ((status = try_once(&attempt)) == -EAGAIN && !member->scheduler_thread) {
+	while ((status = try_once(&attempt)) == -EAGAIN && !member->driver->scheduler_thread) {
 		hang_up(member);
 		if (til_clock_ns() >= attempt.deadline_ns)
 			return til_fail(

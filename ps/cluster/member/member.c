@@ -1,32 +1,11 @@
-/* A member's life: joining, starting and closing. */
-#include "cluster/member/internal.h"
+/* A member that has a socket and threads: joining, starting and closing. */
+#include "cluster/member/driver.h"
 
 #include <errno.h>
-#include <poll.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
-
-#define LINGER_NS (1000 * PS_MILLISECOND)
-
-struct ps_member *ps_member_new(const struct til_ps_options *options)
-{
-	struct ps_member *member = calloc(1, sizeof(*member));
-
-	if (!member || (member->wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) < 0) {
-		free(member);
-		return NULL;
-	}
-	member->fd = -1;
-	if (options)
-		member->options = *options;
-	member->lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
-	member->mail_lock = (pthread_mutex_t)PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
-	member->changed = member->tasks_changed = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
-	LIST_INSERT_HEAD(&member->requests, &member->checkpoint, link);
-	return member;
-}
 
 static int adopt_job_settings(struct ps_member *member, struct til_settings *settings)
 {
@@ -45,7 +24,7 @@ static int adopt_job_settings(struct ps_member *member, struct til_settings *set
 	if (member->plan.hello.serves_checkpoints && *welcome->scheduler_address)
 		welcome->membership.one_host = false;
 	status = ps_plan_choose_port(settings, welcome, member->plan.hello.from_address);
-	member->has_network_port = ps_plan_has_network_port(settings);
+	member->lacks_network_port = !ps_plan_has_network_port(settings);
 	return status;
 }
 
@@ -63,12 +42,8 @@ static void create_marker(const struct til_settings *settings, const char *mark,
 
 static int enter(struct ps_member *member, struct til_settings *settings)
 {
-	unsigned roles = member->options.roles ? member->options.roles : TIL_PS_WORKER;
-	int status = (member->options.serves_checkpoints ? ps_plan_make_serving : ps_plan_make)(settings, roles,
-	                                                                                        &member->plan);
+	int status;
 
-	if (status)
-		return status;
 	if (member->plan.hello.roles != TIL_PS_SERVER)
 		create_marker(settings, "joining", -1);
 	if ((status = ps_join_scheduler(member)))
@@ -76,22 +51,44 @@ static int enter(struct ps_member *member, struct til_settings *settings)
 	create_marker(settings, "formed", -1);
 	create_marker(settings, "worker", member->welcome.membership.worker_rank);
 	if ((status = adopt_job_settings(member, settings)) ||
-	    (status = til_thread_start(&member->control_thread, "til-control", ps_control_run, member))) {
+	    (status = til_thread_start(&member->driver->control_thread, "til-control", ps_control_run, member))) {
 		ps_member_fail(member, til_last_error(), false);
 		return status;
 	}
-	member->has_control_thread = true;
+	member->driver->has_control_thread = true;
 	return 0;
+}
+
+static struct ps_member *new_with_driver(const struct ps_plan *plan, const struct til_ps_options *options)
+{
+	struct ps_member_driver *driver = calloc(1, sizeof(*driver));
+	struct ps_member *member = driver ? ps_member_new(plan, options) : NULL;
+
+	if (member && (driver->wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) >= 0) {
+		driver->fd = -1;
+		ps_control_attach(member, driver);
+		return member;
+	}
+	if (member)
+		ps_member_free(member);
+	free(driver);
+	return NULL;
 }
 
 int ps_member_join(struct til_settings *settings, const struct til_ps_options *options, struct ps_member **result)
 {
-	struct ps_member *member = ps_member_new(options);
+	unsigned roles = options && options->roles ? options->roles : TIL_PS_WORKER;
+	struct ps_plan plan;
+	int status =
+	        (options && options->serves_checkpoints ? ps_plan_make_serving : ps_plan_make)(settings, roles, &plan);
+
+	if (status)
+		return status;
+	struct ps_member *member = new_with_driver(&plan, options);
 
 	if (!member)
 		return til_fail(-errno, "cannot join the job: %s", strerror(errno));
-	int status = enter(member, settings);
-
+	status = enter(member, settings);
 	if (status)
 		ps_member_close(member);
 	else
@@ -99,94 +96,80 @@ int ps_member_join(struct til_settings *settings, const struct til_ps_options *o
 	return status;
 }
 
-const struct ps_membership *ps_member_info(const struct ps_member *member)
-{
-	return &member->welcome.membership;
-}
-
 int ps_member_start(struct ps_member *member, const char *endpoint_address, const struct ps_member_events *events)
 {
-	const struct ps_membership *info = ps_member_info(member);
+	struct ps_member_driver *driver = member->driver;
+	int status;
 
-	member->events = *events;
-	if (info->lcores) {
-		int status = til_thread_start(&member->background_thread, "til-background", ps_background_run, member);
-
-		if (status)
+	if (ps_member_info(member)->lcores) {
+		if ((status =
+		             til_thread_start(&driver->background_thread, "til-background", ps_background_run, member)))
 			return status;
-		member->has_background_thread = true;
-		for (uint32_t rank = 0; rank < info->worker_count; rank++)
-			events->presence(events->context, rank, PS_WORKER_JOINED, 0);
+		driver->has_background_thread = true;
 	}
+	ps_member_begin_start(member, endpoint_address, events);
 	pthread_mutex_lock(&member->lock);
-	member->started = true;
-	ps_control_send_locked(member, &(struct ps_message){.type = PS_START,
-	                                                    .status = !member->has_network_port,
-	                                                    .body = endpoint_address,
-	                                                    .bytes = strlen(endpoint_address)});
-	int status = ps_member_wait(member, &member->has_hosts, TIL_NEVER);
-
+	status = ps_member_wait(member, &member->has_hosts, TIL_NEVER);
 	pthread_mutex_unlock(&member->lock);
 	return status;
 }
 
-const struct ps_host *ps_member_hosts(const struct ps_member *member, uint32_t *count)
+static const struct ps_checkpoint_stats *scheduler_stats(const struct ps_member *member)
 {
-	*count = member->host_count;
-	return member->hosts;
+	const struct ps_scheduler_thread *thread = member->driver ? member->driver->scheduler_thread : NULL;
+
+	return thread ? ps_scheduler_thread_checkpoint_stats(thread) : NULL;
 }
 
-const struct ps_partition_map *ps_member_first_map(const struct ps_member *member)
+const struct ps_checkpoint_stats *ps_member_checkpoint_stats(const struct ps_member *member)
 {
-	return member->first_map;
+	return *member->welcome.checkpoint_dir ? scheduler_stats(member) : NULL;
 }
 
-/* Sends GOODBYE and closes. Mail may be queued before it, so this waits for as long as the socket takes bytes. */
-static void say_goodbye(struct ps_member *member)
+const uint64_t *ps_member_skipped_checkpoints(const struct ps_member *member)
 {
-	struct pollfd wait = {.fd = member->fd, .events = POLLOUT};
-
-	ps_control_send(member, &(struct ps_message){.type = PS_GOODBYE});
-	while (!member->disconnected && ps_bytes_size(&member->out) && !member->out.broken &&
-	       poll(&wait, 1, LINGER_NS / PS_MILLISECOND) > 0)
-		ps_socket_flush(member->fd, &member->out);
-	ps_socket_close(member->fd);
+	return scheduler_stats(member) ? &scheduler_stats(member)->failed : NULL;
 }
 
-void ps_member_close(struct ps_member *member)
+static void close_driver(struct ps_member *member)
 {
+	struct ps_member_driver *driver = member->driver;
+
 	pthread_mutex_lock(&member->lock);
 	member->closing = true;
 	pthread_cond_signal(&member->tasks_changed);
 	pthread_mutex_unlock(&member->lock);
-	if (member->has_control_thread) {
-		eventfd_write(member->wake_fd, 1);
-		pthread_join(member->control_thread, NULL);
+	if (driver->has_control_thread) {
+		ps_control_wake(member);
+		pthread_join(driver->control_thread, NULL);
 	}
-	if (member->has_background_thread)
-		pthread_join(member->background_thread, NULL);
-	if (member->fd >= 0)
-		say_goodbye(member);
-	if (member->scheduler_thread)
-		ps_scheduler_thread_finish(member->scheduler_thread);
-	close(member->wake_fd);
-	ps_bytes_free(&member->in);
-	ps_bytes_free(&member->out);
-	ps_bytes_free(&member->tasks);
-	ps_bytes_free(&member->early_mail);
-	free(member->hosts);
-	free(member->first_map);
-	free(member);
+	if (driver->has_background_thread)
+		pthread_join(driver->background_thread, NULL);
+	ps_control_close(member);
+	if (driver->scheduler_thread)
+		ps_scheduler_thread_finish(driver->scheduler_thread);
+	close(driver->wake_fd);
+	free(driver);
+}
+
+void ps_member_close(struct ps_member *member)
+{
+	if (member->driver)
+		close_driver(member);
+	ps_member_free(member);
 }
 
 void ps_member_close_in_child(struct ps_member *member)
 {
+	struct ps_member_driver *driver = member->driver;
+
 	/* Already closed by an earlier fork. The descriptor numbers may belong to other files by now. */
-	if (member->fd < 0)
+	if (driver->wake_fd < 0)
 		return;
-	close(member->fd);
-	close(member->wake_fd);
-	member->fd = -1;
-	if (member->scheduler_thread)
-		ps_scheduler_thread_close_in_child(member->scheduler_thread);
+	if (driver->fd >= 0)
+		close(driver->fd);
+	close(driver->wake_fd);
+	driver->fd = driver->wake_fd = -1;
+	if (driver->scheduler_thread)
+		ps_scheduler_thread_close_in_child(driver->scheduler_thread);
 }

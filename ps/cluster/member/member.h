@@ -85,15 +85,18 @@ struct ps_member_events {
 	void (*presence)(void *context, uint32_t rank, enum ps_presence presence, uint32_t incarnation);
 	/* On hosts, background thread: create the table on each own shard. Returns 1 if it @restores it. */
 	int (*create_table)(void *context, uint32_t id, const struct ps_table_spec *spec, bool restores);
-	/* On hosts, background thread: end the requests on the table and destroy it, if it was created. */
-	void (*drop_table)(void *context, uint32_t id);
+	/*
+	 * On hosts, background thread: end the requests on the table and destroy it, if it was created.
+	 * If it returns -EAGAIN it is called again soon, with the next @attempt; the first is 0.
+	 */
+	int (*drop_table)(void *context, uint32_t id, unsigned attempt);
 
 	/* For every map, the first included, which comes before ps_member_start() returns. Copy what you keep. May be
 	 * NULL. */
 	void (*map_changed)(void *context, const struct ps_partition_map *map, const struct ps_host *hosts,
 	                    uint32_t host_count);
-	/* On hosts, background thread: once for each ps_member_queue_map_work(). */
-	void (*map_work)(void *context);
+	/* On hosts, background thread: once for each ps_member_queue_map_work(). -EAGAIN is as for `drop_table`. */
+	int (*map_work)(void *context, unsigned attempt);
 
 	/* A checkpoint's steps follow. On workers: stop as early as possible, and call ps_member_checkpoint_held(). */
 	void (*checkpoint_hold)(void *context, uint32_t order);

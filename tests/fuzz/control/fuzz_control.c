@@ -379,13 +379,10 @@ static void put_greeting(struct script *script, struct ps_bytes *stream)
 
 static void fuzz_member(struct script script)
 {
-	struct ps_member *member = ps_member_new(NULL);
+	struct ps_member *member = ps_member_new(&(struct ps_plan){0}, NULL);
 	struct ps_bytes stream = {0};
-	int pair[2];
 
-	if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, pair))
-		abort();
-	member->fd = pair[0];
+	ps_member_connected(member, 0);
 	member->started = true;
 	member->events = (struct ps_member_events){member,
 	                                           ignore_failure,
@@ -403,10 +400,9 @@ static void fuzz_member(struct script script)
 		else
 			ps_bytes_append(&stream, message.body, message.bytes);
 	}
-	ps_socket_flush(pair[1], &stream);
-	close(pair[1]);
-	while (!member->disconnected)
-		ps_control_poll(member, 0);
+	ps_member_receive(member, stream.data, stream.end, 0);
+	ps_member_tick(member, 0);
+	ps_member_lose(member, 0, 0);
 	/* Only the job's end excuses a closed connection. */
 	if (!member->ended && !ps_member_status(member))
 		abort();

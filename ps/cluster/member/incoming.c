@@ -1,0 +1,204 @@
+/* What a member does with each message from the scheduler. */
+#include "cluster/member/internal.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+
+static bool on_welcome(struct ps_member *member, const struct ps_message *message)
+{
+	struct ps_codec codec = ps_codec_reading(message);
+	struct ps_membership *info = &member->welcome.membership;
+
+	if (member->welcomed || !ps_code_welcome(&codec, &member->welcome) || info->worker_capacity > PS_MAX_WORKERS ||
+	    info->worker_count > info->worker_capacity || info->server_count > PS_MAX_SERVERS ||
+	    info->reader_capacity > PS_MAX_READERS || (info->is_reader && info->reader_rank >= info->reader_capacity) ||
+	    info->worker_rank < -1 || info->worker_rank >= (int)info->worker_capacity || info->server_rank < -1 ||
+	    info->host_capacity > PS_MAX_SERVERS || info->host < -1 || info->host >= (int)info->host_capacity ||
+	    info->server_rank >= (int)info->host_capacity || (info->host >= 0) != (info->lcores > 0) ||
+	    !ps_code_map(&codec, &member->first_map, info->host_capacity))
+		return false;
+	info->restored_position = member->welcome.position;
+	memset(member->workers_present, true, info->worker_count);
+	memset(member->servers_present, true, info->server_count);
+	member->welcomed = true;
+	return true;
+}
+
+static void keep_first_hosts(struct ps_member *member, struct ps_host *hosts, uint32_t count)
+{
+	pthread_mutex_lock(&member->lock);
+	member->hosts = hosts;
+	member->has_hosts = true;
+	member->host_count = count;
+	pthread_cond_broadcast(&member->changed);
+	pthread_mutex_unlock(&member->lock);
+}
+
+static bool on_map(struct ps_member *member, const struct ps_message *message)
+{
+	struct ps_codec codec = ps_codec_reading(message);
+	struct ps_partition_map *map = NULL;
+	uint32_t count = message->rank;
+
+	if (count > member->welcome.membership.host_capacity)
+		return false;
+	struct ps_host *hosts = calloc(count + 1, sizeof(*hosts));
+	bool good = hosts;
+
+	for (uint32_t rank = 0; good && rank < count; rank++)
+		good = ps_code_host(&codec, &hosts[rank]);
+	good = good && ps_code_map(&codec, &map, count) && map->count == member->first_map->count;
+	if (good && member->events.map_changed)
+		member->events.map_changed(member->events.context, map, hosts, count);
+	if (good && message->id)
+		ps_control_send(member, &(struct ps_message){.type = PS_MAP_SEEN, .number = map->epoch});
+	if (good && !member->hosts)
+		keep_first_hosts(member, hosts, count);
+	else
+		free(hosts);
+	free(map);
+	return good;
+}
+
+static void on_end(struct ps_member *member)
+{
+	pthread_mutex_lock(&member->lock);
+	member->ended = true;
+	pthread_cond_broadcast(&member->changed);
+	pthread_mutex_unlock(&member->lock);
+}
+
+static bool on_reader_presence(struct ps_member *member, const struct ps_message *message)
+{
+	const struct ps_membership *info = &member->welcome.membership;
+
+	if (!info->lcores || message->rank >= info->reader_capacity || message->number > PS_WORKER_DIED)
+		return false;
+	member->events.presence(member->events.context, info->worker_capacity + message->rank,
+	                        (enum ps_presence)message->number, (uint32_t)message->status);
+	if (message->id)
+		ps_control_send(
+		        member,
+		        &(struct ps_message){.type = PS_PRESENCE_SEEN, .role = TIL_PS_READER, .rank = message->rank});
+	return true;
+}
+
+static bool on_presence(struct ps_member *member, const struct ps_message *message)
+{
+	const struct ps_membership *info = &member->welcome.membership;
+	bool is_worker = message->role == TIL_PS_WORKER;
+
+	if (message->rank >= (is_worker ? info->worker_capacity : info->server_count) ||
+	    message->number > PS_WORKER_DIED)
+		return false;
+	pthread_mutex_lock(&member->lock);
+	(is_worker ? member->workers_present : member->servers_present)[message->rank] =
+	        message->number == PS_WORKER_JOINED;
+	pthread_mutex_unlock(&member->lock);
+	if (is_worker && (info->lcores || info->worker_rank >= 0))
+		member->events.presence(member->events.context, message->rank, (enum ps_presence)message->number,
+		                        (uint32_t)message->status);
+	if (message->id)
+		ps_control_send(member, &(struct ps_message){.type = PS_PRESENCE_SEEN, .rank = message->rank});
+	return true;
+}
+
+static bool on_checkpoint_message(struct ps_member *member, const struct ps_message *message)
+{
+	const struct ps_member_events *events = &member->events;
+
+	if (message->type == PS_HOLD)
+		events->checkpoint_hold(events->context, message->id);
+	else if (message->type == PS_ADVANCE)
+		events->checkpoint_advance(events->context, message->id, message->number, message->body,
+		                           message->bytes / sizeof(struct ps_round));
+	else
+		events->checkpoint_release(events->context);
+	return true;
+}
+
+/* Handles the messages that call ps_member_events, which are valid only once the member has started. */
+static bool act_in_job(struct ps_member *member, const struct ps_message *message)
+{
+	const struct ps_membership *info = &member->welcome.membership;
+
+	pthread_mutex_lock(&member->lock);
+	bool started = member->started, over = member->closing || member->failure_is_final;
+
+	pthread_mutex_unlock(&member->lock);
+	if (!started || over)
+		return over;
+	switch (message->type) {
+	case PS_MAP:
+		return member->welcomed && on_map(member, message);
+	case PS_PRESENCE:
+		return (message->role == TIL_PS_READER ? on_reader_presence : on_presence)(member, message);
+	case PS_MAKE_TABLE:
+	case PS_DROP_TABLE:
+	case PS_CUT:
+		return info->lcores && message->bytes <= PS_MAX_SHORT_BODY && ps_tasks_add(member, message);
+	case PS_LOAD:
+	case PS_SWITCH:
+		return info->lcores && member->plan.hello.serves_checkpoints && ps_tasks_add(member, message);
+	case PS_HOLD:
+	case PS_ADVANCE:
+	case PS_RELEASE:
+		return info->worker_rank >= 0 && on_checkpoint_message(member, message);
+	default:
+		return false;
+	}
+}
+
+static bool act_on_hello_reply(struct ps_member *member, const struct ps_message *message)
+{
+	char text[TIL_ERROR_MAX];
+
+	if (message->type == PS_REFUSED) {
+		ps_member_finalize_failure(member, message->status, ps_message_text(message, text, sizeof(text)), true);
+		return true;
+	}
+	if (message->type != PS_ACCEPTED || message->number < PS_MILLISECOND || message->number > TIL_NEVER / 16)
+		return false;
+	ps_message_text(message, member->welcome.scheduler_name, PS_NAME_SIZE);
+	member->heartbeat_ns = message->number;
+	member->next_heartbeat_ns = member->now_ns + member->heartbeat_ns;
+	member->accepted = true;
+	return true;
+}
+
+bool ps_member_act(struct ps_member *member, const struct ps_message *message)
+{
+	char text[TIL_ERROR_MAX];
+
+	if (!member->accepted)
+		return act_on_hello_reply(member, message);
+	switch (message->type) {
+	case PS_HEARTBEAT:
+		return true;
+	case PS_WELCOME:
+		return on_welcome(member, message);
+	case PS_REPLY:
+		ps_requests_answer(member, message);
+		return true;
+	case PS_NOTICE:
+		til_log(TIL_LOG_WARNING, "%s", ps_message_text(message, text, sizeof(text)));
+		return true;
+	case PS_FAILED:
+		ps_member_finalize_failure(member, message->status == -EAGAIN ? 0 : message->status,
+		                           ps_message_text(message, text, sizeof(text)), true);
+		return true;
+	case PS_EXITING:
+		member->scheduler_exiting = true;
+		member->scheduler_exit_status = message->status;
+		return true;
+	case PS_END:
+		on_end(member);
+		return true;
+	case PS_MAIL:
+		ps_mail_deliver(member, message);
+		return true;
+	default:
+		return act_in_job(member, message);
+	}
+}
