@@ -5,8 +5,8 @@ ps_sources += files(
   'member/incoming.c', 'member/join.c', 'member/mail.c', 'member/member.c', 'member/reports.c', 'member/requests.c',
   'member/tasks.c',
   'scheduler/admission.c', 'scheduler/barriers.c', 'scheduler/checkpoint_pause.c',
-  'scheduler/checkpoint_triggers.c', 'scheduler/checkpoints.c', 'scheduler/disk.c', 'scheduler/map.c',
-  'scheduler/presence.c',
-  'scheduler/readers.c', 'scheduler/scheduler.c', 'scheduler/serving.c', 'scheduler/startup.c', 'scheduler/states.c',
-  'scheduler/tables.c', 'scheduler/thread.c', 'scheduler/waiters.c',
+  'scheduler/checkpoint_triggers.c', 'scheduler/checkpoints.c', 'scheduler/disk.c', 'scheduler/gathering.c',
+  'scheduler/map.c', 'scheduler/presence.c', 'scheduler/readers.c', 'scheduler/resume.c', 'scheduler/scheduler.c',
+  'scheduler/serving.c', 'scheduler/startup.c', 'scheduler/states.c', 'scheduler/tables.c', 'scheduler/thread.c',
+  'scheduler/waiters.c', 'scheduler/welcome.c',
 )

@@ -164,7 +164,7 @@ void ps_presence_gone(struct ps_scheduler *scheduler, struct ps_control_peer *pe
 		if (!peer->said_goodbye)
 			til_log(TIL_LOG_WARNING, "%s %s; the job is elastic and will start without it", peer->name,
 			        how);
-		ps_admission_gone(scheduler, peer, !peer->said_goodbye);
+		ps_gathering_gone(scheduler, peer, !peer->said_goodbye);
 	} else if (scheduler->phase < PS_JOB_ENDED && peer->roles & TIL_PS_WORKER) {
 		go_on_without(scheduler, peer, how);
 	}

@@ -98,7 +98,7 @@ static void survey_machines(const struct ps_scheduler *scheduler, const struct p
 
 void ps_readers_welcome(struct ps_scheduler *scheduler, struct ps_control_peer *peer, uint32_t rank)
 {
-	struct ps_control_welcome welcome = ps_startup_describe_job(scheduler, peer);
+	struct ps_control_welcome welcome = ps_welcome_describe_job(scheduler, peer);
 	struct ps_reader_slot *slot = &scheduler->readers[rank];
 
 	slot->peer = peer;
@@ -110,7 +110,7 @@ void ps_readers_welcome(struct ps_scheduler *scheduler, struct ps_control_peer *
 	welcome.membership.incarnation = ++slot->incarnation;
 	ps_admission_note_translation(peer, welcome.membership.translation);
 	survey_machines(scheduler, peer, &welcome);
-	ps_startup_send_welcome(scheduler, peer, &welcome);
+	ps_welcome_send(scheduler, peer, &welcome);
 }
 
 static void tell_hosts(struct ps_scheduler *scheduler, uint32_t rank, enum ps_presence presence)

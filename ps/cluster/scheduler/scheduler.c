@@ -262,7 +262,7 @@ static const struct route {
 	bool from_readers; /* Readers may send it too. */
 } routes[PS_MESSAGE_TYPES] = {
         [PS_HEARTBEAT] = {on_heartbeat, .from_readers = true},
-        [PS_LOGICAL_WORKERS] = {ps_admission_logical_workers},
+        [PS_LOGICAL_WORKERS] = {ps_gathering_logical_workers},
         [PS_START] = {ps_startup_started, .from_readers = true},
         [PS_GOODBYE] = {on_goodbye, .from_readers = true},
         [PS_EXITING] = {on_exiting, .from_readers = true},
@@ -358,7 +358,7 @@ uint64_t ps_scheduler_tick(struct ps_scheduler *scheduler, uint64_t now_ns)
 	if (now_ns >= scheduler->next_heartbeat_ns)
 		on_heartbeat_timer(scheduler);
 	if (scheduler->phase == PS_JOB_GATHERING)
-		next_ns = ps_admission_tick(scheduler);
+		next_ns = ps_gathering_tick(scheduler);
 	if (scheduler->phase == PS_JOB_RESTORING || scheduler->phase == PS_JOB_STARTING)
 		next_ns = ps_startup_tick(scheduler);
 	if (scheduler->phase == PS_JOB_RUNNING && ps_serves_checkpoints(scheduler)) {
@@ -388,7 +388,7 @@ void ps_scheduler_disk_done(struct ps_scheduler *scheduler, uint64_t now_ns)
 		scheduler->restored = scheduler->disk.summary;
 		scheduler->disk.summary = (struct ps_checkpoint_summary){0};
 		if (scheduler->phase == PS_JOB_RESTORING)
-			ps_startup_restored(scheduler);
+			ps_resume_disk_done(scheduler);
 	} else if (scheduler->disk.task == PS_DISK_FOLLOW) {
 		ps_serving_disk_done(scheduler);
 	} else if (scheduler->phase == PS_JOB_RUNNING) {

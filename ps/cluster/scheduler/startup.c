@@ -1,7 +1,4 @@
-/*
- * Starts a job once all its nodes have joined: assigns ranks and shards, finds the checkpoint to resume, and gives
- * every node the hosts' endpoint addresses.
- */
+/* Starts a job once all its nodes have joined: assigns their ranks, and waits for them to open their ports. */
 #include "cluster/scheduler/internal.h"
 
 #include <errno.h>
@@ -33,19 +30,6 @@ void ps_peer_set_name(struct ps_scheduler *scheduler, struct ps_control_peer *pe
 		memcpy(scheduler->workers[peer->worker_rank].name, peer->name, sizeof(peer->name));
 	if (peer == scheduler->local)
 		memcpy(scheduler->local_name, peer->name, sizeof(peer->name));
-}
-
-bool ps_position_set(struct ps_position *position, const void *data, size_t bytes)
-{
-	void *copy = bytes ? malloc(bytes) : NULL;
-
-	if (bytes && !copy)
-		return false;
-	if (bytes)
-		memcpy(copy, data, bytes);
-	free(position->data);
-	*position = (struct ps_position){copy, bytes};
-	return true;
 }
 
 /* Nodes that asked for a rank get it. The rest follow in order of arrival, the scheduler's process first. */
@@ -122,106 +106,11 @@ static int assign_ranks_and_shards(struct ps_scheduler *scheduler)
 	return ps_map_create(scheduler);
 }
 
-static int compare_machines(const void *a, const void *b)
+void ps_startup_welcome(struct ps_scheduler *scheduler)
 {
-	return strcmp((*(struct ps_control_peer *const *)a)->hello.machine,
-	              (*(struct ps_control_peer *const *)b)->hello.machine);
-}
-
-/* Finds out whether the job spans machines or network namespaces, and how many busy threads each machine has. */
-static void survey_machines(struct ps_scheduler *scheduler)
-{
-	struct ps_control_peer *nodes[PS_MAX_WORKERS + PS_MAX_SERVERS], *peer;
-	size_t count = 0;
-
-	/* A process that is only the scheduler moves no tensors, so its machine does not matter. */
-	PS_FOREACH_NODE (peer, scheduler)
-		if (peer->roles & ~TIL_PS_SCHEDULER)
-			nodes[count++] = peer;
-	qsort(nodes, count, sizeof(struct ps_control_peer *), compare_machines);
-	scheduler->one_host = scheduler->one_machine = !count || !compare_machines(&nodes[0], &nodes[count - 1]);
-	for (size_t first = 0, end = 0; first < count;) {
-		uint32_t busy_threads = 0;
-
-		for (; end < count && !compare_machines(&nodes[first], &nodes[end]); end++) {
-			peer = nodes[end];
-			scheduler->one_host &= peer->hello.network == nodes[0]->hello.network;
-			busy_threads += !!(peer->roles & TIL_PS_WORKER) +
-			                (peer->roles & TIL_PS_SERVER ? peer->hello.lcores : 0);
-		}
-		while (first < end)
-			nodes[first++]->busy_threads_on_host = busy_threads;
-	}
-}
-
-struct ps_control_welcome ps_startup_describe_job(const struct ps_scheduler *scheduler,
-                                                  const struct ps_control_peer *peer)
-{
-	struct ps_control_welcome welcome = {.membership = {.worker_rank = peer->worker_rank,
-	                                                    .server_rank = peer->server_rank,
-	                                                    .worker_count = scheduler->worker_count,
-	                                                    .worker_capacity = scheduler->worker_capacity,
-	                                                    .reader_capacity = scheduler->config.max_readers,
-	                                                    .server_count = scheduler->config.servers,
-	                                                    .replicas = scheduler->config.replicas,
-	                                                    .host = peer->host,
-	                                                    .lcores = peer->lcores,
-	                                                    .host_capacity = scheduler->host_capacity,
-	                                                    .busy_threads_on_host = peer->busy_threads_on_host,
-	                                                    .one_host = scheduler->one_host,
-	                                                    .elastic = scheduler->config.elastic,
-	                                                    .restored_number = scheduler->restored.number,
-	                                                    .restored_step = scheduler->restored.step}};
-
-	welcome.membership.tracks_changes = scheduler->config.checkpoints.incremental;
-	welcome.one_machine = scheduler->one_machine;
-	memcpy(welcome.membership.token, scheduler->config.data_token, PS_TOKEN_BYTES);
-	memcpy(welcome.membership.translation, scheduler->translation, PS_TRANSLATION_SIZE);
-	memcpy(welcome.scheduler_name, scheduler->local_name, PS_NAME_SIZE);
-	memcpy(welcome.scheduler_address, scheduler->address, PS_ADDRESS_SIZE);
-	return welcome;
-}
-
-void ps_startup_send_welcome(struct ps_scheduler *scheduler, struct ps_control_peer *peer,
-                             struct ps_control_welcome *welcome)
-{
-	struct ps_bytes body = {0};
-	struct ps_codec codec = {.out = &body};
-
-	ps_code_welcome(&codec, welcome);
-	ps_code_map(&codec, &scheduler->map, scheduler->host_count);
-	ps_message_put_body(&peer->out, (struct ps_message){.type = PS_WELCOME}, &body);
-}
-
-static void welcome_node(struct ps_scheduler *scheduler, struct ps_control_peer *peer, bool replacement)
-{
-	struct ps_control_welcome welcome = ps_startup_describe_job(scheduler, peer);
-
-	welcome.membership.replacement = replacement;
-	memcpy(welcome.checkpoint_dir, scheduler->config.checkpoints.dir, PS_PATH_SIZE);
-	if (peer->worker_rank >= 0) {
-		const struct ps_position *position = &scheduler->workers[peer->worker_rank].position;
-
-		if (scheduler->phase == PS_JOB_RUNNING)
-			welcome.membership.incarnation = scheduler->workers[peer->worker_rank].incarnation + 1;
-		else
-			welcome.membership.has_restored_state = scheduler->workers[peer->worker_rank].attached;
-		welcome.membership.restored_position_bytes = position->bytes;
-		if (position->bytes)
-			memcpy(welcome.position, position->data, position->bytes);
-	}
-	ps_startup_send_welcome(scheduler, peer, &welcome);
-}
-
-static void welcome_everyone(struct ps_scheduler *scheduler)
-{
-	struct ps_control_peer *peer;
-
 	scheduler->phase = PS_JOB_STARTING;
 	scheduler->start_deadline_ns = ps_after(scheduler->now_ns, scheduler->config.join_timeout_ns);
-	survey_machines(scheduler);
-	PS_FOREACH_NODE (peer, scheduler)
-		welcome_node(scheduler, peer, false);
+	ps_welcome_everyone(scheduler);
 }
 
 void ps_startup_begin(struct ps_scheduler *scheduler)
@@ -237,83 +126,8 @@ void ps_startup_begin(struct ps_scheduler *scheduler)
 		scheduler->disk.task = PS_DISK_FIND_NEWEST;
 		scheduler->disk_wanted = true;
 	} else {
-		welcome_everyone(scheduler);
+		ps_startup_welcome(scheduler);
 	}
-}
-
-/*
- * Sync rounds need every initial worker at one step, so those without a saved position share the first one that was
- * saved. Returns its rank, or -1 if they get none.
- */
-static int find_shared_position(const struct ps_scheduler *scheduler)
-{
-	const struct ps_checkpoint_summary *restored = &scheduler->restored;
-	bool has_sync = false;
-
-	for (uint32_t index = 0; index < restored->table_count; index++)
-		has_sync |= restored->tables[index].options.consistency == TIL_PS_SYNC;
-	for (uint32_t rank = 0; has_sync && rank < restored->worker_count; rank++)
-		if (restored->positions[rank].bytes)
-			return (int)rank;
-	return -1;
-}
-
-static int restore_positions(struct ps_scheduler *scheduler)
-{
-	const struct ps_checkpoint_summary *restored = &scheduler->restored;
-	int shared = find_shared_position(scheduler);
-	uint32_t sharing = 0;
-
-	for (uint32_t rank = 0; rank < scheduler->worker_capacity; rank++) {
-		bool is_saved = rank < restored->worker_count && restored->positions[rank].bytes;
-		bool shares = !is_saved && shared >= 0 && rank < scheduler->worker_count;
-
-		if (rank >= restored->worker_count && !shares)
-			break;
-		const struct ps_position *position = &restored->positions[shares ? (uint32_t)shared : rank];
-
-		sharing += shares;
-		scheduler->workers[rank].step = restored->step;
-		if (position->bytes > TIL_PS_POSITION_MAX ||
-		    !ps_position_set(&scheduler->workers[rank].position, position->data, position->bytes))
-			return til_fail(-ENOMEM, "cannot resume: no room for worker %u's position", rank);
-	}
-	if (sharing)
-		til_log(TIL_LOG_INFO,
-		        "the checkpoint has %u of the job's %u workers; the others resume at worker %d's position",
-		        scheduler->worker_count - sharing, scheduler->worker_count, shared);
-	return 0;
-}
-
-void ps_startup_restored(struct ps_scheduler *scheduler)
-{
-	const struct ps_checkpoint_summary *restored = &scheduler->restored;
-
-	if (scheduler->disk.status < 0) {
-		ps_scheduler_fail(scheduler, scheduler->disk.status, "%s", scheduler->disk.why);
-		return;
-	}
-	if (restore_positions(scheduler)) {
-		ps_scheduler_fail(scheduler, -ENOMEM, "%s", til_last_error());
-		return;
-	}
-	ps_states_restore(scheduler);
-	scheduler->checkpointer.last_number = restored->number;
-	if (restored->number)
-		til_log(TIL_LOG_INFO, "resuming from checkpoint %llu, at step %llu, in %s",
-		        (unsigned long long)restored->number, (unsigned long long)restored->step,
-		        scheduler->config.checkpoints.dir);
-	welcome_everyone(scheduler);
-}
-
-void ps_startup_welcome_newcomer(struct ps_scheduler *scheduler, struct ps_control_peer *peer, uint32_t rank)
-{
-	assert(!scheduler->workers[rank].peer && scheduler->workers[rank].state != PS_SLOT_TAKEN);
-	scheduler->workers[rank].peer = peer;
-	peer->worker_rank = (int)rank;
-	ps_peer_set_name(scheduler, peer);
-	survey_machines(scheduler);
-	welcome_node(scheduler, peer, scheduler->workers[rank].state == PS_SLOT_DIED);
 }
 
 static void run(struct ps_scheduler *scheduler)
