@@ -78,7 +78,9 @@ TIL_API const char *til_engine_card(const struct til_engine *engine);
  * Make the endpoint that @p locator describes reachable, and give its address for til_cm_connect(). On the same host
  * this makes a `local` link, unless there is one; both ends may ask at once. Any thread; it needs no lcore to be driven
  * meanwhile. A stack learns of the link in its lcore's next til_lcore_receive(), so call that before til_cm_connect().
+ * Call it again for a peer that has restarted. For a peer on another host it checks only the route.
  *
+ * @retval -ETIMEDOUT    The endpoint is on this host and did not answer within @p timeout_ns, as when it is stopped.
  * @retval -ECONNREFUSED The endpoint was on this host and is gone.
  * @retval -EACCES       It belongs to another user on this host, and its card has no key.
  * @retval -ENETUNREACH  No route leads there.

@@ -253,6 +253,12 @@ static int make_loopback(struct shm_port *port, struct peer *peer)
 	return status;
 }
 
+/* Until the control thread notices that a peer has exited, its link hides a new process that has the same address. */
+static bool is_usable(const struct peer *peer)
+{
+	return peer->state == PEER_UP && poll(&(struct pollfd){.fd = peer->socket, .events = POLLIN}, 1, 0) == 0;
+}
+
 /* Sets @p to_ask if a request must be sent, and otherwise gives the outcome. Call it with the lock. */
 static int prepare_link(struct shm_port *port, const struct til_address *address, struct peer **to_ask)
 {
@@ -261,7 +267,7 @@ static int prepare_link(struct shm_port *port, const struct til_address *address
 
 	*to_ask = NULL;
 	if (peer)
-		return peer->state == PEER_UP ? 0 : -EAGAIN;
+		return is_usable(peer) ? 0 : -EAGAIN;
 	if ((status = find_free(port, &peer)))
 		return status;
 	if (!address_compare(address, &endpoint_of(port)->address))

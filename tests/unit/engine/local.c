@@ -191,6 +191,46 @@ Test(local, a_peer_that_has_gone_or_is_elsewhere_is_named_as_that)
 	cr_expect_eq(til_engine_reach(a, "nonsense", PATIENCE_NS, &address), -EINVAL);
 }
 
+Test(local, a_peer_that_restarts_at_one_address_gets_a_new_link_each_time_and_leaves_nothing_behind)
+{
+	const char *const *same_address = SETTINGS("address", "192.0.2.78/24");
+
+	a = open_engine(2, NULL);
+
+	unsigned files = count_open_files();
+
+	for (uint32_t life = 0; life < 2 * TIL_MAX_LINKS; life++) {
+		struct til_frame frame;
+
+		b = open_engine(1, same_address);
+		reach(a, b);
+		for (unsigned lcore = 0; lcore < 2; lcore++) {
+			lcore_a = til_engine_lcore(a, lcore);
+			cr_assert(send_numbered(lcore_a, link_to(lcore_a, b), 0, life, 64));
+			UNTIL(til_raw_receive(til_engine_lcore(b, 0), &frame, 1), usleep(100));
+			cr_assert_eq(number_of(&frame), life);
+		}
+		til_engine_close(b);
+	}
+	b = NULL;
+	UNTIL(count_open_files() == files, usleep(100));
+}
+
+Test(local, a_dead_peer_is_not_reached_over_a_link_whose_closing_is_still_unnoticed)
+{
+	char locator[TIL_CARD_MAX];
+	struct til_address address;
+
+	open_pair(1);
+	reach(a, b);
+	strcpy(locator, til_engine_card(b));
+	control_stop(a);
+	a->control.running = false;
+	til_engine_close(b);
+	b = NULL;
+	cr_expect_eq(til_engine_reach(a, locator, SECOND_NS / 100, &address), -ETIMEDOUT);
+}
+
 Test(local, endpoints_with_one_address_get_their_own_udp_ports)
 {
 	struct til_engine *third;
