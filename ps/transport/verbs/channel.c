@@ -6,6 +6,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+/* Far longer than a device takes to flush a queue pair. */
+#define DRAIN_NS 100000000
+
 static void *retire_oldest(struct verbs_channel *channel)
 {
 	const struct verbs_posted *posted = &channel->posted[channel->oldest++ % VERBS_SEND_DEPTH];
@@ -138,7 +141,7 @@ void verbs_channel_free(struct verbs_channel *channel)
 
 /*
  * Destroying a queue pair discards its unpolled completions, and the shared receive queue would lose their buffers. So
- * it stays, in the error state, until the transport goes; a worker makes its channels only once. Waiting for
+ * it stays in the error state for DRAIN_NS, and a poll that finds no completion then frees it. Waiting for
  * IBV_EVENT_QP_LAST_WQE_REACHED instead would take events from a device context that the whole process shares.
  */
 static void channel_destroy(struct ps_channel *base)
@@ -148,6 +151,8 @@ static void channel_destroy(struct ps_channel *base)
 	channel_stop(base);
 	if (!channel->id || !channel->id->qp)
 		verbs_channel_free(channel);
+	else
+		channel->free_ns = til_clock_ns() + DRAIN_NS;
 }
 
 const struct ps_channel_ops verbs_channel_ops = {

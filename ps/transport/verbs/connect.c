@@ -186,6 +186,15 @@ static int handle(struct verbs_channel *channel, const struct rdma_cm_event *eve
 	}
 }
 
+static void free_destroyed_channels(struct verbs_transport *transport, uint64_t now_ns)
+{
+	for (struct verbs_channel *channel = LIST_FIRST(&transport->channels), *next; channel; channel = next) {
+		next = LIST_NEXT(channel, link);
+		if (channel->free_ns && now_ns >= channel->free_ns)
+			verbs_channel_free(channel);
+	}
+}
+
 unsigned verbs_handle_events(struct verbs_transport *transport)
 {
 	uint64_t now_ns = til_clock_ns();
@@ -199,6 +208,7 @@ unsigned verbs_handle_events(struct verbs_transport *transport)
 			verbs_channel_close(channel, "%s", til_last_error());
 		rdma_ack_cm_event(event);
 	}
+	free_destroyed_channels(transport, now_ns);
 	LIST_FOREACH (channel, &transport->channels, link) {
 		bool is_late = channel->stage == VERBS_CONNECTING && now_ns >= channel->deadline_ns;
 

@@ -98,6 +98,7 @@ struct verbs_channel {
 	struct ps_connect how;
 	uint8_t request_data[56];
 	uint64_t deadline_ns;
+	uint64_t free_ns; /* When a destroyed channel may be freed; 0 until it is destroyed. */
 	uint32_t max_inline;
 	const char *failure; /* Why a post failed. It is reported by the next poll, the only source of events. */
 
@@ -168,7 +169,10 @@ void verbs_complete(struct verbs_transport *transport, const struct ibv_wc *comp
 /* connect.c */
 
 int verbs_connect(struct ps_transport *base, const struct ps_connect *how, struct ps_channel **connected);
-/* Handle the connection manager's events, deadlines and failed posts. It makes system calls. */
+/*
+ * Handle the connection manager's events, deadlines and failed posts, and free destroyed channels. It makes system
+ * calls. Call it only after a poll that found no completion.
+ */
 unsigned verbs_handle_events(struct verbs_transport *transport);
 
 #endif

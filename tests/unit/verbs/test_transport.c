@@ -79,7 +79,7 @@ static uint32_t flood(uint32_t queue_pair)
 	return count;
 }
 
-Test(verbs, destroying_a_channel_with_unpolled_sends_costs_the_others_no_buffer)
+Test(verbs, destroying_a_channel_with_unpolled_sends_frees_it_and_costs_the_others_no_buffer)
 {
 	connect_channels();
 	for (uint32_t i = 0; i < 100; i++)
@@ -88,6 +88,9 @@ Test(verbs, destroying_a_channel_with_unpolled_sends_costs_the_others_no_buffer)
 	channels[0] = NULL;
 	poll_until_idle();
 	cr_expect_eq(delivered, 0, "a destroyed channel has no events");
+	for (uint64_t give_up_ns = til_clock_ns() + UINT64_C(20000000000); nic.queue_pairs > 1; poll_until_idle())
+		if (til_clock_ns() > give_up_ns)
+			cr_assert_fail("the destroyed channel keeps its queue pair");
 	cr_expect_eq(flood(2), 256);
 	close_all();
 }
