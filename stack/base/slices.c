@@ -4,9 +4,9 @@
  * preempts the thread, whose priority is lower.
  */
 #include "base/slices.h"
+#include "base/futex.h"
 #include "base/relaxed.h"
 
-#include <linux/futex.h>
 #include <sched.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
@@ -36,17 +36,6 @@ static _Thread_local struct {
 	bool is_demoted;
 	bool is_urgent;
 } self;
-
-static void wait_on(atomic_uint *futex, unsigned seen, uint64_t timeout_ns)
-{
-	syscall(SYS_futex, futex, FUTEX_WAIT_PRIVATE, seen, &(struct timespec){0, (long)timeout_ns}, NULL, 0);
-}
-
-static void signal_on(atomic_uint *futex, int threads)
-{
-	++*futex;
-	syscall(SYS_futex, futex, FUTEX_WAKE_PRIVATE, threads, NULL, NULL, 0);
-}
 
 static struct slices *current_core(void)
 {
@@ -100,9 +89,9 @@ const char *slices_hand_out(struct slices *slices, bool has_work)
 
 	POKE(slices->ends_ns, now + length_ns);
 	if (is_awaited)
-		signal_on(&slices->granted, 1);
+		futex_signal(&slices->granted, 1);
 	if (returned == slices->returned)
-		wait_on(&slices->returned, returned, length_ns + OVERRUN_NS);
+		futex_wait(&slices->returned, returned, length_ns + OVERRUN_NS);
 
 	bool is_blocked = !is_wanted && returned == slices->returned && cpu_time_ns(holder) == used_ns;
 
@@ -128,7 +117,7 @@ void slices_leave(struct slices *slices)
 {
 	slices->polled = false;
 	if (slices->waiting)
-		signal_on(&slices->granted, INT32_MAX);
+		futex_signal(&slices->granted, INT_MAX);
 }
 
 /* The background thread's side */
@@ -156,7 +145,7 @@ static void leave_core(void)
 		return;
 	til_background_set_urgent(false);
 	self.slices->threads--;
-	signal_on(&self.slices->returned, 1);
+	futex_signal(&self.slices->returned, 1);
 	self.slices = NULL;
 }
 
@@ -165,9 +154,9 @@ static void await_slice(struct slices *slices)
 	unsigned granted = slices->granted;
 
 	slices->waiting++;
-	signal_on(&slices->returned, 1);
+	futex_signal(&slices->returned, 1);
 	if (slices->polled && granted == slices->granted)
-		wait_on(&slices->granted, granted, LONGEST_WAIT_NS);
+		futex_wait(&slices->granted, granted, LONGEST_WAIT_NS);
 	if (granted == slices->granted)
 		slices->polled = false;
 	slices->waiting--;

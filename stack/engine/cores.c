@@ -1,11 +1,10 @@
 /* Gives an lcore a core of its own, and keeps tillite's other threads off it. */
 #include "engine/engine.h"
+#include "host/abstract_socket.h"
 #include "host/descriptors.h"
 
 #include <errno.h>
 #include <sched.h>
-#include <sys/socket.h>
-#include <sys/un.h>
 
 static int pin_to(unsigned core)
 {
@@ -31,18 +30,13 @@ bool cores_keep_clear(const struct til_settings *settings, cpu_set_t *before)
 	return CPU_COUNT(&housekeeping) && sched_setaffinity(0, sizeof(housekeeping), &housekeeping) == 0;
 }
 
-/* Bind an abstract socket named after the core: only one process can, and the name goes when it does.
- * @return The socket, or -1. */
+/* @return A socket that keeps other lcores off @p core, or a negative errno if one has it. */
 static int claim(unsigned core)
 {
-	struct sockaddr_un name = {.sun_family = AF_UNIX};
-	int length = snprintf(name.sun_path + 1, sizeof(name.sun_path) - 1, "tillite/core/%u", core);
-	int fd = fd_socket(AF_UNIX, SOCK_DGRAM, 0);
+	struct sockaddr_un name;
+	socklen_t length = abstract_socket_name(&name, "tillite/core/%u", core);
 
-	if (fd >= 0 &&
-	    bind(fd, (struct sockaddr *)&name, (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + length)))
-		fd_close(&fd);
-	return fd;
+	return abstract_socket_bind(&name, length);
 }
 
 /* Pin to the first of @p cores that no other lcore on the host has. @p refused gets one that Linux would not allow. */

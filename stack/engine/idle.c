@@ -2,6 +2,7 @@
  * What a thread does when its lcore has no work: it spins, then yields, then sleeps on the doorbell.
  * Another thread may be driving the lcore meanwhile, so this touches only struct lcore_idle and the doorbell.
  */
+#include "base/relaxed.h"
 #include "engine/engine.h"
 #include "host/sysfs.h"
 
@@ -87,7 +88,7 @@ void til_lcore_wake(struct til_lcore *lcore)
 
 static inline void blame_gap(struct til_lcore *lcore, const char *activity)
 {
-	atomic_store_explicit(&lcore->stalls.gap_activity, activity, memory_order_relaxed);
+	POKE(lcore->stalls.gap_activity, activity);
 }
 
 /* Sleep if the doorbell has been armed, and silent, for a whole pass. Otherwise arm it, and return for that pass. */
@@ -147,20 +148,20 @@ static void move_to_another_core(struct til_lcore *lcore, enum idle_policy polic
 /* Several peers on this host have connected to it. */
 static bool is_server(const struct til_lcore *lcore)
 {
-	return atomic_load_explicit(&lcore->idle.local_queue->accepted_links, memory_order_relaxed) > 1;
+	return PEEK(lcore->idle.local_queue->accepted_links) > 1;
 }
 
 /* Call it as a wait begins. @return Whether this thread has lately done little but exchange messages. */
 static bool is_latency_bound(struct til_lcore *lcore, uint64_t now)
 {
-	uint64_t worked_ns = now - til_min(now, atomic_load_explicit(&lcore->idle.idled_at, memory_order_relaxed));
-	uint64_t brief_ns = atomic_load_explicit(&lcore->idle.brief_work_ns, memory_order_relaxed);
+	uint64_t worked_ns = now - til_min(now, PEEK(lcore->idle.idled_at));
+	uint64_t brief_ns = PEEK(lcore->idle.brief_work_ns);
 
 	if (worked_ns < BRIEF_WORK_NS)
 		brief_ns = til_min(brief_ns + worked_ns, BRIEF_WORK_WINDOW_NS);
 	else
 		brief_ns -= til_min(brief_ns, worked_ns);
-	atomic_store_explicit(&lcore->idle.brief_work_ns, brief_ns, memory_order_relaxed);
+	POKE(lcore->idle.brief_work_ns, brief_ns);
 	return brief_ns > BRIEF_WORK_WINDOW_NS / 2;
 }
 
@@ -168,17 +169,15 @@ static bool is_latency_bound(struct til_lcore *lcore, uint64_t now)
 static bool is_on_peers_cpu(struct til_lcore *lcore, enum idle_policy policy, uint64_t now)
 {
 	int cpu = sched_getcpu();
-	bool same_cpu =
-	        cpu >= 0 && cpu == atomic_load_explicit(&lcore->idle.local_queue->peer_cpu, memory_order_relaxed);
-	unsigned waits = same_cpu ? atomic_load_explicit(&lcore->idle.waits_on_peers_cpu, memory_order_relaxed) + 1 : 0;
-	/* With too few cores, threads that compute stay where they are. Latency-bound clients leave the server its
-	 * core. */
+	bool same_cpu = cpu >= 0 && cpu == PEEK(lcore->idle.local_queue->peer_cpu);
+	unsigned waits = same_cpu ? PEEK(lcore->idle.waits_on_peers_cpu) + 1 : 0;
+	/* With too few cores, only latency-bound clients move, to leave the server its core. */
 	bool may_move = policy == IDLE_SHARED || (is_latency_bound(lcore, now) && !is_server(lcore));
 	bool is_due = waits >= limits[policy].waits_before_moving;
 
-	if (cpu != atomic_load_explicit(&lcore->doorbell->cpu, memory_order_relaxed))
-		atomic_store_explicit(&lcore->doorbell->cpu, cpu, memory_order_relaxed);
-	atomic_store_explicit(&lcore->idle.waits_on_peers_cpu, is_due ? 0 : waits, memory_order_relaxed);
+	if (cpu != PEEK(lcore->doorbell->cpu))
+		POKE(lcore->doorbell->cpu, cpu);
+	POKE(lcore->idle.waits_on_peers_cpu, is_due ? 0 : waits);
 	if (is_due && may_move)
 		move_to_another_core(lcore, policy, cpu, now);
 	return same_cpu;
@@ -218,7 +217,7 @@ static void wait_for_work(struct til_lcore *lcore, uint64_t *state, enum idle_po
 
 	uint64_t idle_ns = now - til_min(now, state[IDLE_SINCE]);
 
-	atomic_store_explicit(&lcore->idle.idled_at, now, memory_order_relaxed);
+	POKE(lcore->idle.idled_at, now);
 	if (idle_ns < limits[policy].spin_ns && !state[ON_PEERS_CPU])
 		return;
 
@@ -227,24 +226,23 @@ static void wait_for_work(struct til_lcore *lcore, uint64_t *state, enum idle_po
 
 	if (policy == IDLE_OVERSUBSCRIBED && is_server(lcore) && idle_ns < SERVER_SPIN_NS)
 		return;
-	if (idle_ns < awake_ns && now >= atomic_load_explicit(&lcore->idle.may_yield_at, memory_order_relaxed))
+	if (idle_ns < awake_ns && now >= PEEK(lcore->idle.may_yield_at))
 		yield(lcore, now);
 	else
 		sleep_or_arm(lcore, &state[TICKET], until_ns, idle_ns);
-	atomic_store_explicit(&lcore->idle.idled_at, til_clock_ns(), memory_order_relaxed);
+	POKE(lcore->idle.idled_at, til_clock_ns());
 }
 
 /* @return Whether a background thread has had the core. */
 static inline bool share_core(struct til_lcore *lcore, unsigned work)
 {
-	struct slices *slices = atomic_load_explicit(&lcore->idle.slices, memory_order_relaxed);
+	struct slices *slices = PEEK(lcore->idle.slices);
 
 	if (!slices)
 		return false;
-	if (til_unlikely(!atomic_load_explicit(&slices->polled, memory_order_relaxed)))
+	if (til_unlikely(!PEEK(slices->polled)))
 		slices->polled = true;
-	if (til_likely(!atomic_load_explicit(&slices->threads, memory_order_relaxed) &&
-	               !atomic_load_explicit(&slices->expected, memory_order_relaxed)))
+	if (til_likely(!PEEK(slices->threads) && !PEEK(slices->expected)))
 		return false;
 
 	const char *activity = slices_hand_out(slices, work);
@@ -256,7 +254,7 @@ static inline bool share_core(struct til_lcore *lcore, unsigned work)
 
 void til_lcore_idle(struct til_lcore *lcore, struct til_idle *idle, unsigned work, uint64_t until_ns)
 {
-	enum idle_policy policy = atomic_load_explicit(&lcore->idle.policy, memory_order_relaxed);
+	enum idle_policy policy = PEEK(lcore->idle.policy);
 
 	blame_gap(lcore, "machine");
 

@@ -29,9 +29,8 @@ static void attach(struct til_lcore *lcore, struct port_queue *queue, unsigned l
 		til_log(TIL_LOG_ERROR, "%s", til_last_error());
 }
 
-static void detach(struct til_lcore *lcore, unsigned link)
+static void detach(struct til_lcore *lcore, struct port_queue *queue, unsigned link)
 {
-	struct port_queue *queue = lcore->ports.by_link[link];
 	unsigned bursts = 4 * TIL_MAX_LCORES * queue->port->can.ring_depth / PORT_BURST;
 	char why[TIL_ERROR_MAX];
 
@@ -45,17 +44,6 @@ static void detach(struct til_lcore *lcore, unsigned link)
 	lcore->ports.lossy_links &= ~link_bit(link);
 	lcore->ports.blocked &= ~link_bit(link);
 	til_stack_link_down(lcore->stack, link, queue->port->can.lossless ? why : port_failure(queue->port));
-}
-
-/* A device can fail while its link is down already. Its queue must still stop, and errors must name the cause. */
-static void give_up_on(struct til_lcore *lcore, struct port_queue *queue)
-{
-	char why[TIL_ERROR_MAX] = "";
-
-	if (lcore->ports.by_link[queue->port->first_link])
-		return;
-	queue->ops->detach(queue, queue->port->first_link, why);
-	til_stack_link_down(lcore->stack, queue->port->first_link, port_failure(queue->port));
 }
 
 static void report_refusals(struct til_lcore *lcore)
@@ -79,9 +67,11 @@ bool lcore_apply_news(struct til_lcore *lcore)
 		/* Departures come first, because a new peer may have the address of one that has gone. */
 		for (uint64_t gone = lcore->ports.links_up & ~up; gone; gone &= gone - 1)
 			if (lcore->ports.by_link[__builtin_ctzll(gone)] == *queue)
-				detach(lcore, (unsigned)__builtin_ctzll(gone));
-		if (port_failure((*queue)->port))
-			give_up_on(lcore, *queue);
+				detach(lcore, *queue, (unsigned)__builtin_ctzll(gone));
+		/* A device can fail while its link is down. Its queue must still stop, and errors must name the cause.
+		 */
+		if (port_failure((*queue)->port) && !lcore->ports.by_link[(*queue)->port->first_link])
+			detach(lcore, *queue, (*queue)->port->first_link);
 		for (uint64_t added = up & ~lcore->ports.links_up; added; added &= added - 1)
 			attach(lcore, *queue, (unsigned)__builtin_ctzll(added));
 	}

@@ -1,4 +1,5 @@
 /* Segments are memfds, which a peer opens through the owner's folder in /proc. */
+#include "base/relaxed.h"
 #include "engine/engine.h"
 #include "host/descriptors.h"
 #include "host/shared_memory.h"
@@ -155,8 +156,7 @@ void til_segment_wake_owner(struct til_segment *segment)
 
 	doorbell_ring(doorbell);
 	/* As after a frame on a local link: the idle policy does not spin on the core that this peer needs. */
-	atomic_store_explicit(&segment->lcore->idle.local_queue->peer_cpu,
-	                      atomic_load_explicit(&doorbell->cpu, memory_order_relaxed), memory_order_relaxed);
+	POKE(segment->lcore->idle.local_queue->peer_cpu, PEEK(doorbell->cpu));
 }
 
 void til_segment_close(struct til_segment *segment)

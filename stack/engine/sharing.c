@@ -1,10 +1,8 @@
 /* What the stack of an engine that shares its address asks of the host: local links, and the ports of services. */
 #include "engine/engine.h"
+#include "host/abstract_socket.h"
 #include "host/descriptors.h"
 #include "net/ip.h"
-
-#include <errno.h>
-#include <sys/un.h>
 
 static void request_link(void *context, const struct til_address *peer)
 {
@@ -23,25 +21,16 @@ static socklen_t name_service(const struct til_engine *engine, uint32_t service,
 {
 	char ip[TIL_ADDRESS_TEXT_MAX];
 
-	*name = (struct sockaddr_un){.sun_family = AF_UNIX};
-	return (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 +
-	                   (size_t)snprintf(name->sun_path + 1, sizeof(name->sun_path) - 1, "tillite/service/%s/%x/%u",
-	                                    ip_format(engine->endpoint.address.ip, ip), service, udp_port));
+	return abstract_socket_name(name, "tillite/service/%s/%x/%u", ip_format(engine->endpoint.address.ip, ip),
+	                            service, udp_port);
 }
 
 static int bind_name(const struct til_engine *engine, uint32_t service, unsigned udp_port)
 {
 	struct sockaddr_un name;
 	socklen_t length = name_service(engine, service, udp_port, &name);
-	int fd = fd_socket(AF_UNIX, SOCK_DGRAM, 0);
 
-	if (fd >= 0 && !bind(fd, (struct sockaddr *)&name, length))
-		return fd;
-
-	int error = errno;
-
-	fd_close(&fd);
-	return -error;
+	return abstract_socket_bind(&name, length);
 }
 
 static int reserve_service(void *engine, uint32_t service)

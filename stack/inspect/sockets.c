@@ -1,4 +1,5 @@
 /* The sockets that an inspector listens on. */
+#include "host/abstract_socket.h"
 #include "inspect/state.h"
 
 #include <errno.h>
@@ -13,11 +14,8 @@ enum {
 
 socklen_t attach_socket_name(const struct til_process *process, struct sockaddr_un *name)
 {
-	*name = (struct sockaddr_un){.sun_family = AF_UNIX};
-	int length = snprintf(name->sun_path + 1, sizeof(name->sun_path) - 1, "tillite-inspect/%u/%d/%u/%s",
-	                      process->uid, process->pid, process->instance, process->name);
-
-	return (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + (size_t)length);
+	return abstract_socket_name(name, "tillite-inspect/%u/%d/%u/%s", process->uid, process->pid, process->instance,
+	                            process->name);
 }
 
 /* @return The socket, or a negative errno. */

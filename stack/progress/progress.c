@@ -1,5 +1,6 @@
 /* The loop's lock, the leader and followers among waiting threads, and the progress thread. */
 #include "base/relaxed.h"
+#include "host/cpu.h"
 #include "progress/standby.h"
 #include <assert.h>
 #include <errno.h>
@@ -58,10 +59,8 @@ static void back_off(unsigned attempt)
 		usleep(LOCK_SLEEP_US);
 	else if (attempt > LOCK_SPINS)
 		sched_yield();
-#if defined(__x86_64__)
 	else
-		__builtin_ia32_pause();
-#endif
+		cpu_relax();
 }
 
 __attribute__((noinline)) static void lock_contended(struct til_progress *progress)
@@ -118,7 +117,7 @@ static void wake_device(struct til_progress *progress)
 static inline void wake_followers(struct til_progress *progress)
 {
 	if (progress->followers)
-		futex_signal(&progress->follower_wakeups);
+		futex_signal(&progress->follower_wakeups, INT_MAX);
 }
 
 void til_progress_wake(struct til_progress *progress, enum til_wake whom)
@@ -445,7 +444,7 @@ void til_progress_stop(struct til_progress *progress)
 	progress->stopping = true;
 	wake_device(progress);
 	unlock(progress);
-	futex_signal(&progress->standby.wakeups);
+	futex_signal(&progress->standby.wakeups, INT_MAX);
 	if (!progress->options.has_no_thread)
 		pthread_join(progress->thread, NULL);
 }

@@ -10,13 +10,13 @@ void standby_request(struct standby *standby)
 {
 	if (atomic_load_explicit(&standby->state, memory_order_relaxed) < STANDBY_REQUESTED &&
 	    atomic_exchange(&standby->state, STANDBY_REQUESTED) == STANDBY_LONG_SLEEP)
-		futex_signal(&standby->wakeups);
+		futex_signal(&standby->wakeups, INT_MAX);
 }
 
 void standby_demand(struct standby *standby)
 {
 	if (atomic_exchange(&standby->state, STANDBY_URGENT) != STANDBY_URGENT)
-		futex_signal(&standby->wakeups);
+		futex_signal(&standby->wakeups, INT_MAX);
 }
 
 void standby_begin(struct standby *standby)

@@ -7,7 +7,7 @@
 #ifndef PROGRESS_STANDBY_H
 #define PROGRESS_STANDBY_H
 
-#include "progress/futex.h"
+#include "base/futex.h"
 #include <tillite/base.h>
 
 /*

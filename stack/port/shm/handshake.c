@@ -1,12 +1,11 @@
 #include "port/shm/handshake.h"
+#include "host/abstract_socket.h"
 #include "host/descriptors.h"
 #include "port/shm/link.h"
 
 #include <errno.h>
-#include <stdio.h>
 #include <string.h>
 #include <sys/socket.h>
-#include <sys/un.h>
 #include <unistd.h>
 
 union file_space {
@@ -18,10 +17,7 @@ static socklen_t name_socket(const struct til_address *address, struct sockaddr_
 {
 	char text[TIL_ADDRESS_TEXT_MAX];
 
-	*name = (struct sockaddr_un){.sun_family = AF_UNIX};
-	return (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 +
-	                   (size_t)snprintf(name->sun_path + 1, sizeof(name->sun_path) - 1, "tillite/link/%s",
-	                                    til_address_format(address, text)));
+	return abstract_socket_name(name, "tillite/link/%s", til_address_format(address, text));
 }
 
 static int close_and_fail(int fd, int error)

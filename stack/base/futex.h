@@ -1,6 +1,6 @@
 /* An event count: a sleeper reads the word, tests its condition, and sleeps unless the word has changed since. */
-#ifndef PROGRESS_FUTEX_H
-#define PROGRESS_FUTEX_H
+#ifndef TILLITE_BASE_FUTEX_H
+#define TILLITE_BASE_FUTEX_H
 
 #include <limits.h>
 #include <linux/futex.h>
@@ -17,10 +17,11 @@ static inline void futex_wait(atomic_uint *word, unsigned seen, uint64_t timeout
 	syscall(SYS_futex, word, FUTEX_WAIT_PRIVATE, seen, &timeout, NULL, 0);
 }
 
-static inline void futex_signal(atomic_uint *word)
+/* Change the word, and wake up to @threads sleepers. */
+static inline void futex_signal(atomic_uint *word, int threads)
 {
 	atomic_fetch_add(word, 1);
-	syscall(SYS_futex, word, FUTEX_WAKE_PRIVATE, INT_MAX, NULL, NULL, 0);
+	syscall(SYS_futex, word, FUTEX_WAKE_PRIVATE, threads, NULL, NULL, 0);
 }
 
 #endif
