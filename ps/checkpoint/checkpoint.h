@@ -12,9 +12,9 @@ struct ps_snapshot;
 /*
  * On the lcore, in microseconds: freeze @stores as they are now. From then on they copy what they are about to
  * change, unless the writer has it already. A store is in one snapshot at a time.
+ *
+ * It is for checkpoint @number. A store that has tracked its changes since checkpoint @parent gives only those.
  */
-int ps_snapshot_cut(struct ps_store *const *stores, size_t count, struct ps_snapshot **snapshot);
-/* The same, for checkpoint @number. A store that has tracked its changes since checkpoint @parent gives only those. */
 int ps_snapshot_cut_after(struct ps_store *const *stores, size_t count, uint64_t number, uint64_t parent,
                           struct ps_snapshot **snapshot);
 /*

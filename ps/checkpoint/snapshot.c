@@ -41,9 +41,8 @@ int ps_snapshot_cut_after(struct ps_store *const *stores, size_t count, uint64_t
 
 	if (!made)
 		return til_fail(-ENOMEM,
-		                "the system refuses the %zu MiB of address space that a checkpoint needs; raise "
-		                "`ulimit -v`, or "
-		                "allow overcommit",
+		                "the system refuses the %zu MiB of address space that a checkpoint needs; "
+		                "raise `ulimit -v`, or allow overcommit",
 		                (bytes >> 20) + 1);
 	made->unmapping.run = unmap;
 	made->mapped_bytes = bytes;
@@ -59,11 +58,6 @@ int ps_snapshot_cut_after(struct ps_store *const *stores, size_t count, uint64_t
 	}
 	*snapshot = made;
 	return 0;
-}
-
-int ps_snapshot_cut(struct ps_store *const *stores, size_t count, struct ps_snapshot **snapshot)
-{
-	return ps_snapshot_cut_after(stores, count, 0, 0, snapshot);
 }
 
 void ps_snapshot_cancel(struct ps_snapshot *snapshot)

@@ -43,11 +43,6 @@ void *system_function(const char *name)
 	return dlsym(library, name);
 }
 
-bool til_ibv_is_ours(const struct ibv_context *context)
-{
-	return !is_foreign(context);
-}
-
 struct ibv_device **ibv_get_device_list(int *count)
 {
 	int system_count = 0, used = 0;

@@ -42,7 +42,7 @@ static void unlock(struct til_ibv_endpoint *endpoint)
 	pthread_setcancelstate(cancel_state, NULL);
 }
 
-unsigned endpoint_pass(struct til_ibv_endpoint *endpoint)
+static unsigned endpoint_pass(struct til_ibv_endpoint *endpoint)
 {
 	unsigned received = til_lcore_receive(endpoint->lcore), sent = 0, burst;
 

@@ -23,7 +23,6 @@ struct til_ibv_endpoint {
 	uint64_t thread_wakes_ns; /* When the progress thread's sleep ends at the latest. */
 };
 
-bool til_ibv_is_ours(const struct ibv_context *context);
 /* The interface whose address is the GID. Opens no engine. NULL, with errno set and the cause logged, on failure. */
 const struct til_interface *til_ibv_interface(void);
 /* Opens the engine at the first call. NULL, with errno set and the cause logged, on failure. */

@@ -136,8 +136,6 @@ static inline void await_acks(pthread_mutex_t *mutex, pthread_cond_t *cond, cons
 bool endpoint_is_opening(void);
 /* Make a pass for a program that is polling. Returns how much work it did. */
 unsigned endpoint_poll(struct til_ibv_endpoint *endpoint);
-/* Make a pass for a program that may leave right after it. */
-unsigned endpoint_pass(struct til_ibv_endpoint *endpoint);
 void endpoint_count_armed(struct til_ibv_endpoint *endpoint, bool armed);
 /* til_ibv_unlock() without its pass, for a caller that has just made one or has queued nothing. */
 void endpoint_leave(struct til_ibv_endpoint *endpoint);

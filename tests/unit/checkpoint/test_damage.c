@@ -137,7 +137,7 @@ Test(damage, nothing_is_committed_without_every_shards_file_and_tables)
 
 	cluster_cut(&cluster);
 	ps_snapshot_free(cluster.snapshots[1]);
-	expect_ok(ps_snapshot_cut(cluster.stores[1], 1, &cluster.snapshots[1]));
+	expect_ok(ps_snapshot_cut_after(cluster.stores[1], 1, 0, 0, &cluster.snapshots[1]));
 	expect_ok(cluster_write(&cluster));
 	expect_error(cluster_commit(&cluster, 1), -EAGAIN, "different tables");
 	expect_ok(verify(1));
@@ -194,9 +194,9 @@ static void save_for_ever(void)
 {
 	for (;;) {
 		if (ps_checkpoint_prepare(scratch, &cluster.number) ||
-		    ps_snapshot_cut(cluster.stores[0], 2, &cluster.snapshots[0]) ||
-		    ps_snapshot_cut(cluster.stores[1], 2, &cluster.snapshots[1]) || cluster_write(&cluster) ||
-		    cluster_commit(&cluster, 1))
+		    ps_snapshot_cut_after(cluster.stores[0], 2, 0, 0, &cluster.snapshots[0]) ||
+		    ps_snapshot_cut_after(cluster.stores[1], 2, 0, 0, &cluster.snapshots[1]) ||
+		    cluster_write(&cluster) || cluster_commit(&cluster, 1))
 			_exit(1);
 	}
 }

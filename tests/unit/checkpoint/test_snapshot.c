@@ -208,7 +208,7 @@ Test(snapshot, one_that_is_cancelled_or_never_written_does_not_spoil_the_next)
 		struct ps_snapshot *second;
 
 		cluster_cut(&cluster);
-		expect_error(ps_snapshot_cut(cluster.stores[0], 2, &second), -EBUSY, "previous checkpoint");
+		expect_error(ps_snapshot_cut_after(cluster.stores[0], 2, 0, 0, &second), -EBUSY, "previous checkpoint");
 		cluster_step(&cluster, round);
 		ps_snapshot_cancel(cluster.snapshots[0]);
 		if (round % 2)
