@@ -26,8 +26,10 @@ extern _Thread_local const char *pass_activity __attribute__((tls_model("initial
 
 /* The slices of the only core that this thread may use, or NULL if it may use several. */
 struct slices *slices_of_this_thread(void);
-/* Between passes, if there are @threads or one is @expected. @return What the core was lent for, or NULL if no slice
- * was due. */
+/*
+ * Call it between passes, if there are @threads or one is @expected.
+ * @return What the core was lent for, or NULL if no slice was due.
+ */
 const char *slices_hand_out(struct slices *slices, bool has_work);
 /* The lcore is about to sleep or to close, so background threads need not wait for it. */
 void slices_leave(struct slices *slices);

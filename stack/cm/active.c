@@ -171,8 +171,7 @@ static void give_up(struct til_cm_id *id)
 		snprintf(cause, sizeof(cause), "it has the request, but its program neither accepts nor rejects it");
 	else if (!til_net_explain(id->stack, path.peer, 0, cause, sizeof(cause)))
 		net_explain_silence(&path, cause, sizeof(cause));
-	/* A host without a tillite process is silent where a kernel would refuse, and programs retry only on a refusal.
-	 */
+	/* A host with no tillite process is silent where a kernel would refuse. Programs retry only if refused. */
 	bool is_refusal = id->is_searching && id->port_space == TIL_CM_TCP && path.link && !id->heard_mra;
 
 	cm_abandon(id, is_refusal ? TIL_CM_REJECT_NO_LISTENER : TIL_CM_REJECT_TIMEOUT,

@@ -129,7 +129,7 @@ static void check_largest_frame(struct til_path_check *check, const struct net_p
 		conclude(check, TIL_PATH_FAILED, "%s", cause);
 }
 
-static void forgive_echo(struct til_path_check *check)
+static void skip_failed_echo(struct til_path_check *check)
 {
 	struct til_path_result *echo = &check->results[TIL_PATH_ECHO];
 
@@ -146,7 +146,7 @@ static void on_connection_event(void *context, const struct til_cm_event *event)
 	if (check->step != TIL_PATH_CONNECTION)
 		return;
 	if (event->type != TIL_CM_UNREACHABLE)
-		forgive_echo(check);
+		skip_failed_echo(check);
 	if (event->type == TIL_CM_ESTABLISHED) {
 		uint32_t own = til_stack_path_mtu(check->stack, &check->peer), agreed = til_qp_path_mtu(check->qp);
 

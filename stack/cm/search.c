@@ -10,7 +10,7 @@
  * How long "no listener" is set aside, which each refused request pays. Meanwhile the slots are tried. Programs such as
  * perftest also connect just as their peer is about to listen, and count on the kernel's slowness to lose that race.
  */
-#define PATIENCE_NS NET_S
+#define NO_LISTENER_WAIT_NS NET_S
 /* A service that was open this recently is likely to reopen. Requests wait longer, and another stack's are ignored. */
 #define REOPENING_NS (10 * NET_S)
 
@@ -65,7 +65,7 @@ bool cm_search_is_young(const struct til_cm_id *id)
 	bool was_open = cm->found_service == cm_service_id(id) && id->stack->now_ns < cm->found_ns + REOPENING_NS &&
 	                !memcmp(cm->found_at.ip, id->attributes.peer.ip, sizeof(cm->found_at.ip));
 
-	return id->retry.waited_ns < til_min(was_open ? REOPENING_NS : PATIENCE_NS, id->retry.limit_ns / 2);
+	return id->retry.waited_ns < til_min(was_open ? REOPENING_NS : NO_LISTENER_WAIT_NS, id->retry.limit_ns / 2);
 }
 
 void cm_search_end(struct til_cm_id *id, const struct til_address *listener)

@@ -36,8 +36,7 @@ static void *find_next(void *_Atomic *cached, const char *name)
 /* The function that this library hides. The calling function declares `next`. */
 #define NEXT(name) ((__typeof__(&(name)))find_next(&next, #name))
 
-/* The rest of @path after @prefix, or NULL. The C library's headers promise that a path is not null, but callers do
- * not. */
+/* The rest of @path after @prefix, or NULL. A caller may pass NULL, which the C library's headers rule out. */
 static const char *after(const char *volatile path, const char *prefix)
 {
 	const char *checked = path;

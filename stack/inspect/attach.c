@@ -8,7 +8,7 @@
 #include <unistd.h>
 
 enum {
-	PATIENCE_SECONDS = 3,
+	REPLY_TIMEOUT_SECONDS = 3,
 	LARGEST_REPLY = 1 << 30
 };
 
@@ -119,13 +119,13 @@ static int receive_reply_head(const struct til_process *process, int fd, struct 
 
 static int connect_to(const struct til_process *process, int fd)
 {
-	struct timeval patience = {.tv_sec = PATIENCE_SECONDS};
+	struct timeval timeout = {.tv_sec = REPLY_TIMEOUT_SECONDS};
 	struct sockaddr_un name;
 	socklen_t length = attach_socket_name(process, &name);
 	struct ucred peer;
 
-	setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof(patience));
-	setsockopt(fd, SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof(patience));
+	setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &timeout, sizeof(timeout));
+	setsockopt(fd, SOL_SOCKET, SO_SNDTIMEO, &timeout, sizeof(timeout));
 	if (TEMP_FAILURE_RETRY(connect(fd, (struct sockaddr *)&name, length)) != 0)
 		return fail_from_errno(process, -1);
 	length = sizeof(peer);

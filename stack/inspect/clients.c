@@ -9,7 +9,7 @@
 #include <tillite/background.h>
 #include <unistd.h>
 
-#define PATIENCE_NS UINT64_C(10000000000)
+#define CLIENT_TIMEOUT_NS UINT64_C(10000000000)
 
 /* Any host can connect to the Prometheus port, so those clients may fill only the upper slots. */
 enum {
@@ -181,7 +181,7 @@ static void accept_client(struct inspector *inspector, bool http)
 
 	client->fd = fd;
 	client->http = http;
-	client->deadline_ns = til_clock_ns() + PATIENCE_NS;
+	client->deadline_ns = til_clock_ns() + CLIENT_TIMEOUT_NS;
 }
 
 void clients_serve(struct inspector *inspector)

@@ -11,7 +11,7 @@
 /* Holds a whole burst, so that each write ends at a frame's end. */
 enum {
 	BUFFER_BYTES = 512 << 10,
-	MOST_NAMESAKES = 10000
+	MOST_FILES_WITH_ONE_STEM = 10000
 };
 
 /* Like `mkdir -p`. Errors are ignored here, since creating the file then fails with the reason. */
@@ -33,7 +33,7 @@ static int create_unused(char path[PATH_MAX], const char *folder, const char *st
 
 	make_folders(folder);
 	errno = EEXIST;
-	for (int n = 1; fd < 0 && errno == EEXIST && n <= MOST_NAMESAKES; n++) {
+	for (int n = 1; fd < 0 && errno == EEXIST && n <= MOST_FILES_WITH_ONE_STEM; n++) {
 		if (n == 1)
 			snprintf(path, PATH_MAX, "%s/%s.pcap", folder, stem);
 		else

@@ -13,7 +13,7 @@ enum {
 	METHOD_SEND = 3,
 	DESTINATIONS = 1024,
 	/* After so many unanswered hellos, a destination is taken for another stack's. */
-	HOPEFUL_HELLOS = 8,
+	MOST_UNANSWERED_HELLOS = 8,
 };
 
 /* What is known of a peer's queue pair. They are cached by a hash, and a collision only forgets one. */
@@ -130,12 +130,12 @@ static int send_to_other_host(struct til_stack *stack, struct til_datagram *data
 	datagram->peer.udp_port = til_slot_port(datagram->qp_num);
 	if (stack->now_ns >= destination->hello_due_ns) {
 		til_hello_send(stack, &datagram->peer, datagram->source_qp_num, datagram->qp_num, 0);
-		destination->hellos += destination->hellos <= HOPEFUL_HELLOS;
+		destination->hellos += destination->hellos <= MOST_UNANSWERED_HELLOS;
 		destination->hello_due_ns =
 		        stack->now_ns +
-		        (destination->hellos <= HOPEFUL_HELLOS ? HELLO_INTERVAL_NS : LATE_HELLO_INTERVAL_NS);
+		        (destination->hellos <= MOST_UNANSWERED_HELLOS ? HELLO_INTERVAL_NS : LATE_HELLO_INTERVAL_NS);
 	}
-	if (destination->hellos <= HOPEFUL_HELLOS && datagram->peer.udp_port != TIL_ROCE_UDP_PORT)
+	if (destination->hellos <= MOST_UNANSWERED_HELLOS && datagram->peer.udp_port != TIL_ROCE_UDP_PORT)
 		til_datagram_send(stack, datagram, payload, UINT32_MAX);
 	return 0;
 }

@@ -134,8 +134,7 @@ bool til_progress_is_unattended(const struct til_progress *progress)
 	return PEEK(progress->on_standby) && !PEEK(progress->has_leader);
 }
 
-/* The application may have put the progress thread on standby while it slept on the device, where it stays until woken.
- */
+/* If the progress thread was put on standby while it slept on the device, it sleeps on there until it is woken. */
 static inline void bring_to_standby(struct til_progress *progress)
 {
 	if (PEEK(progress->thread_is_idle))
@@ -148,8 +147,7 @@ void til_progress_hand_off(struct til_progress *progress, enum til_handoff urgen
 	if (urgency != TIL_HANDOFF_LAZY)
 		POKE(progress->has_left_work, true);
 	if (!PEEK(progress->on_standby) || PEEK(progress->has_leader)) {
-		/* More transfers often follow, and the progress thread may share the caller's core: keep it on standby.
-		 */
+		/* Keep the thread on standby: more transfers often follow, and it may share the caller's core. */
 		if (urgency == TIL_HANDOFF_STREAM && !progress->thread_is_in_pass)
 			progress->on_standby = true;
 		wake_device(progress);

@@ -53,7 +53,7 @@ struct ps_group_op {
 };
 
 /* Which members share memory. */
-struct ps_layout {
+struct ps_group_layout {
 	uint32_t *order;  /* The members, host by host, and ascending within a host. */
 	uint32_t *starts; /* Where each host begins in @order, and then where the last ends. */
 	uint32_t host_count;
@@ -87,7 +87,7 @@ struct til_ps_group {
 	struct ps_group_op *setup; /* The round of the set-up that is running, or NULL. */
 	struct til_segment_offer *offers;
 	uint8_t *outcomes;
-	struct ps_layout layout;
+	struct ps_group_layout layout;
 	struct til_segment *own_segment;
 	struct til_segment *segments[PS_LANE_MEMBERS_MAX]; /* The other local members'. */
 	struct ps_group_memory *memories[PS_LANE_MEMBERS_MAX];

@@ -70,7 +70,7 @@ bool ps_op_part(const struct ps_group_op *op, uint32_t rank, bool sends, struct 
 
 static void plan_parts(const struct ps_group_op *op, struct ps_lane_task *task)
 {
-	const struct ps_layout *layout = &op->group->layout;
+	const struct ps_group_layout *layout = &op->group->layout;
 
 	for (uint32_t i = 0; i < layout->local_count; i++) {
 		ps_op_part(op, layout->local[i], true, &task->sends[i]);
@@ -93,7 +93,7 @@ static char *destination_of(const struct ps_group_op *op)
 
 static void plan_allgather(const struct ps_group_op *op, struct ps_lane_task *task)
 {
-	const struct ps_layout *layout = &op->group->layout;
+	const struct ps_group_layout *layout = &op->group->layout;
 	char *whole = destination_of(op);
 
 	task->flags = PS_TASK_SAME_TO_ALL;
@@ -146,7 +146,7 @@ static void plan_inward(const struct ps_group_op *op, struct ps_lane_task *task)
 
 static void plan_outward(const struct ps_group_op *op, struct ps_lane_task *task)
 {
-	const struct ps_layout *layout = &op->group->layout;
+	const struct ps_group_layout *layout = &op->group->layout;
 	int root = ps_local_index(op->group, op->root);
 	uint32_t leader = ps_leader_of(op);
 	uint8_t kind = op->call.kind;

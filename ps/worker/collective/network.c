@@ -78,7 +78,7 @@ static uint32_t shard_at(const struct ps_group_op *op, uint32_t index)
 	                            .order[starts[index] + (uint32_t)op->number % (starts[index + 1] - starts[index])]];
 }
 
-static uint32_t host_of(const struct ps_layout *layout, uint32_t rank)
+static uint32_t host_of(const struct ps_group_layout *layout, uint32_t rank)
 {
 	uint32_t host = 0;
 
@@ -120,7 +120,7 @@ static int send_round(const struct ps_group_op *op, const struct round *round)
 /* The part of a reduction's result that this host's members need, and where the leader puts it. */
 static struct span wanted_sums(const struct ps_group_op *op)
 {
-	const struct ps_layout *layout = &op->group->layout;
+	const struct ps_group_layout *layout = &op->group->layout;
 	struct ps_range range = {0, op->call.length};
 	uint64_t each = op->call.length / op->group->size;
 
@@ -163,7 +163,7 @@ void ps_network_finish(const struct ps_group_op *op)
 
 static void describe_allgather(const struct ps_group_op *op, struct round *round)
 {
-	const struct ps_layout *layout = &op->group->layout;
+	const struct ps_group_layout *layout = &op->group->layout;
 	uint64_t each = op->call.length / op->group->size;
 
 	round->reply = (struct span){{0, op->call.length}, ps_host_whole(op)};

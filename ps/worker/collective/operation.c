@@ -190,7 +190,7 @@ __attribute__((cold)) static void report_mismatch(const struct ps_group_op *op, 
 }
 
 /* Fail the op if the member that the lane waits for will never do its part. Returns whether it has. */
-static bool fail_if_hopeless(const struct ps_group_op *op, const struct ps_lane *lane)
+static bool fail_if_member_is_lost(const struct ps_group_op *op, const struct ps_lane *lane)
 {
 	struct til_ps_group *group = op->group;
 	const struct ps_group_memory *other = group->memories[lane->other];
@@ -231,7 +231,7 @@ static enum ps_lane_result run_in_lane(struct ps_group_op *op)
 	}
 	result = ps_lane_advance(lane);
 	if (result == PS_LANE_STALLED)
-		return fail_if_hopeless(op, lane) ? PS_LANE_MOVED : result;
+		return fail_if_member_is_lost(op, lane) ? PS_LANE_MOVED : result;
 	if (result == PS_LANE_MISMATCH)
 		report_mismatch(op, lane);
 	ps_group_wake_host(group);

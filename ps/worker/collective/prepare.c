@@ -31,7 +31,7 @@ static int refuse_size(size_t count)
 /* request->counts gets where each part begins and the last ends: first for the values, then for the result. */
 static int measure_parts(struct til_ps_request *request, const struct ps_collective_arguments *given)
 {
-	uint32_t size = request->collective.group->size;
+	uint32_t size = request->collective.group->size, own = request->collective.group->rank;
 	uint64_t *sent, *received;
 
 	if (!given->send_bytes || !given->receive_bytes)
@@ -49,10 +49,9 @@ static int measure_parts(struct til_ps_request *request, const struct ps_collect
 	}
 	request->pushed_bytes = sent[size];
 	request->pulled_bytes = received[size];
-	size = request->collective.group->rank;
-	if (given->send_bytes[size] != given->receive_bytes[size])
+	if (given->send_bytes[own] != given->receive_bytes[own])
 		return til_fail(-EINVAL, "an all-to-all sends %zu bytes to its own member, but receives %zu from it",
-		                given->send_bytes[size], given->receive_bytes[size]);
+		                given->send_bytes[own], given->receive_bytes[own]);
 	return 0;
 }
 

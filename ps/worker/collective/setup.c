@@ -41,13 +41,13 @@ static void sort_by_host(const struct til_ps_group *group, struct sorted_member 
 }
 
 /* Lay the group out as its offers say. The caller frees layout->order, even after a failure. */
-static int lay_out(const struct til_ps_group *group, struct ps_layout *layout)
+static int lay_out(const struct til_ps_group *group, struct ps_group_layout *layout)
 {
 	struct sorted_member *members = malloc(group->size * sizeof(*members));
 
 	free(layout->order);
-	*layout =
-	        (struct ps_layout){.order = malloc((2 * group->size + 1) * sizeof(uint32_t)), .is_in_rank_order = true};
+	*layout = (struct ps_group_layout){.order = malloc((2 * group->size + 1) * sizeof(uint32_t)),
+	                                   .is_in_rank_order = true};
 	if (!members || !layout->order) {
 		free(members);
 		return -ENOMEM;
@@ -79,7 +79,7 @@ int ps_local_index(const struct til_ps_group *group, uint32_t rank)
 	return -1;
 }
 
-static void warn_of_network(void)
+static void log_use_of_frames(void)
 {
 	til_log(TIL_LOG_INFO, "collectives on this host will use frames, not shared memory: %s", til_last_error());
 }
@@ -116,7 +116,7 @@ static int make_offer(struct til_ps_group *group)
 		offer->pid = PID_OF_DEVICE_USER;
 	else if (options->segments && options->segments->create(options->context, sizeof(struct ps_group_memory), offer,
 	                                                        &group->own_segment))
-		warn_of_network();
+		log_use_of_frames();
 	return gather(group, PS_PART_OFFERS, group->offers, sizeof(*offer));
 }
 
@@ -134,14 +134,14 @@ static void close_segments(struct til_ps_group *group)
 	group->own_segment = NULL;
 }
 
-static bool open_segments(struct til_ps_group *group, const struct ps_layout *layout)
+static bool open_segments(struct til_ps_group *group, const struct ps_group_layout *layout)
 {
 	const struct ps_worker_options *options = &group->worker->options;
 
 	for (uint32_t i = 0; i < layout->local_count; i++) {
 		if (i != layout->own && options->segments->open(options->context, &group->offers[layout->local[i]],
 		                                                sizeof(struct ps_group_memory), &group->segments[i])) {
-			warn_of_network();
+			log_use_of_frames();
 			return false;
 		}
 	}
@@ -150,26 +150,26 @@ static bool open_segments(struct til_ps_group *group, const struct ps_layout *la
 
 static int accept_offers(struct til_ps_group *group)
 {
-	struct ps_layout hoped = {0};
-	int status = lay_out(group, &hoped);
+	struct ps_group_layout offered = {0};
+	int status = lay_out(group, &offered);
 
-	group->is_set_up = hoped.host_count == group->size;
+	group->is_set_up = offered.host_count == group->size;
 	for (uint32_t rank = 0; rank < group->size; rank++)
 		group->is_set_up |= group->offers[rank].pid == PID_OF_DEVICE_USER;
 	if (group->is_set_up) {
 		close_segments(group);
 	} else if (!status) {
-		group->outcomes[group->rank] = open_segments(group, &hoped);
+		group->outcomes[group->rank] = open_segments(group, &offered);
 		status = gather(group, PS_PART_OUTCOMES, group->outcomes, 1);
 	}
-	free(hoped.order);
+	free(offered.order);
 	return status;
 }
 
 static int open_lanes(struct til_ps_group *group)
 {
 	const struct ps_segment_ops *segments = group->worker->options.segments;
-	const struct ps_layout *layout = &group->layout;
+	const struct ps_group_layout *layout = &group->layout;
 
 	segments->withdraw(group->own_segment);
 	group->lanes = calloc(2, sizeof(*group->lanes));
@@ -188,7 +188,7 @@ static int open_lanes(struct til_ps_group *group)
 
 static int settle(struct til_ps_group *group)
 {
-	struct ps_layout *layout = &group->layout;
+	struct ps_group_layout *layout = &group->layout;
 
 	if (lay_out(group, layout))
 		return -ENOMEM;
