@@ -6,23 +6,20 @@ import contextlib
 import datetime
 import inspect
 import itertools
-import json
 import math
-import warnings
 import weakref
 from typing import Any, Callable, Optional, Sequence
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ._torch_jobs import job_of
+from ._torch_jobs import job_of_group
 from ._torch_staging import Stager
 from ._torch_work import Work
 from .errors import Error
 from .group import Group
-from .job import Job, open_jobs
+from .job import Job
 
 NAME = "tillite"
 _REDUCTIONS = {"SUM": "sum", "AVG": "mean", "PRODUCT": "product", "MIN": "min", "MAX": "max", "BAND": "band",
@@ -31,9 +28,6 @@ _REDUCTIONS = {"SUM": "sum", "AVG": "mean", "PRODUCT": "product", "MIN": "min", 
 _UNCHECKED = {} if torch.__version__.startswith("1.") else {"check_invariants": False}
 # PyTorch's C++ may still come for a work that has ended. It does so within this many later calls.
 _KEPT_WORKS = 64
-
-# For each job, the rank that it gave to each global rank of torch.distributed.
-_job_ranks: weakref.WeakKeyDictionary[Job, dict[int, int]] = weakref.WeakKeyDictionary()
 
 
 def _reduction(options: Any) -> Any:
@@ -359,50 +353,8 @@ class ProcessGroup(dist.ProcessGroup):
         _close_quietly(self.group)
 
 
-def _gather_through(store: Any, rank: int, size: int, key: str, value: Any) -> list[Any]:
-    store.set(f"tillite/{key}/{rank}", json.dumps(value))
-    return [json.loads(store.get(f"tillite/{key}/{each}")) for each in range(size)]
-
-
-def _host_of(store: Any) -> Optional[str]:
-    """The address of rank 0, if the ranks met at a TCP store there."""
-    while hasattr(store, "underlying_store"):
-        store = store.underlying_store
-    return getattr(store, "host", None)
-
-
-def _find_job(options: Any) -> tuple[Job, list[int]]:
-    """The group's job, and each member's rank in it."""
-    store, rank, size = options.store, options.group_rank, options.group_size
-    is_world = not options.global_ranks_in_group
-    members = list(options.global_ranks_in_group or range(size))
-    for job in open_jobs():
-        if is_world:
-            _job_ranks.pop(job, None)
-        elif set(members) <= _job_ranks.get(job, {}).keys():
-            return job, [_job_ranks[job][member] for member in members]
-    older = open_jobs()
-    job = job_of(members, rank, lambda offer: _gather_through(store, rank, size, "offer", offer),
-                 _host_of(store) if members[0] == 0 else None)
-    if is_world and job.worker_count != size:
-        raise ValueError(f"the process group has {size} ranks, but the job has {job.worker_count} workers; "
-                         "give both the same number, or unset TILLITE_WORKERS")
-    if job.worker_count == size:
-        ranks = np.argsort(job.allgather(np.array([rank], np.int64))[:, 0]).tolist()
-    else:
-        ranks = _gather_through(store, rank, size, "rank", job.rank)
-    _job_ranks.setdefault(job, {}).update(zip(members, ranks))
-    if is_world and job not in older:
-        job._is_shared = True
-        if any(other.worker_count == 1 for other in older):
-            warnings.warn("the tillite.Job() made before init_process_group() is a job of this process alone, so its "
-                          "tables are not shared with the other ranks; call Job() after init_process_group(), and give "
-                          "settings as TILLITE_* variables")
-    return job, ranks
-
-
 def _create(options: Any, unused_group_options: object) -> ProcessGroup:
-    job, ranks = _find_job(options)
+    job, ranks = job_of_group(options)
     return ProcessGroup(job, Group(job, ranks, f"torch {options.group_id}"), options.timeout)
 
 

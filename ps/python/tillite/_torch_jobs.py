@@ -1,11 +1,15 @@
 """Finding or opening the job that has the ranks of a torch.distributed process group."""
 from __future__ import annotations
 
+import json
 import os
 import secrets
 import socket
+import warnings
 import weakref
 from typing import Any, Callable, Optional, Sequence
+
+import numpy as np
 
 from .job import Job, open_jobs
 
@@ -14,6 +18,8 @@ Gather = Callable[[Any], list[Any]]
 
 # The global ranks of the process group for which a job was first used.
 _members_of_jobs: weakref.WeakKeyDictionary[Job, list[int]] = weakref.WeakKeyDictionary()
+# For each job, the rank that it gave to each global rank of torch.distributed.
+_job_ranks: weakref.WeakKeyDictionary[Job, dict[int, int]] = weakref.WeakKeyDictionary()
 
 
 def _launcher_knows_of(ranks: int) -> bool:
@@ -53,3 +59,45 @@ def _meet(ranks: int, rank: int, gather: Gather, first_host: Optional[str]) -> J
     scheduler = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
     return Job(scheduler=os.environ.get("TILLITE_SCHEDULER", scheduler), token=token, workers=ranks, servers=0,
                rank=rank)
+
+
+def _gather_through(store: Any, rank: int, size: int, key: str, value: Any) -> list[Any]:
+    store.set(f"tillite/{key}/{rank}", json.dumps(value))
+    return [json.loads(store.get(f"tillite/{key}/{each}")) for each in range(size)]
+
+
+def _host_of(store: Any) -> Optional[str]:
+    """The address of rank 0, if the ranks met at a TCP store there."""
+    while hasattr(store, "underlying_store"):
+        store = store.underlying_store
+    return getattr(store, "host", None)
+
+
+def job_of_group(options: Any) -> tuple[Job, list[int]]:
+    """The group's job, and each member's rank in it."""
+    store, rank, size = options.store, options.group_rank, options.group_size
+    is_world = not options.global_ranks_in_group
+    members = list(options.global_ranks_in_group or range(size))
+    for job in open_jobs():
+        if is_world:
+            _job_ranks.pop(job, None)
+        elif set(members) <= _job_ranks.get(job, {}).keys():
+            return job, [_job_ranks[job][member] for member in members]
+    older = open_jobs()
+    job = job_of(members, rank, lambda offer: _gather_through(store, rank, size, "offer", offer),
+                 _host_of(store) if members[0] == 0 else None)
+    if is_world and job.worker_count != size:
+        raise ValueError(f"the process group has {size} ranks, but the job has {job.worker_count} workers; "
+                         "give both the same number, or unset TILLITE_WORKERS")
+    if job.worker_count == size:
+        ranks = np.argsort(job.allgather(np.array([rank], np.int64))[:, 0]).tolist()
+    else:
+        ranks = _gather_through(store, rank, size, "rank", job.rank)
+    _job_ranks.setdefault(job, {}).update(zip(members, ranks))
+    if is_world and job not in older:
+        job._is_shared = True
+        if any(other.worker_count == 1 for other in older):
+            warnings.warn("the tillite.Job() made before init_process_group() is a job of this process alone, so its "
+                          "tables are not shared with the other ranks; call Job() after init_process_group(), and give "
+                          "settings as TILLITE_* variables")
+    return job, ranks
