@@ -6,6 +6,8 @@
  *
  * A stream is the numbers 0, 1, 2... in messages of WORDS numbers. The server confirms each message with its count.
  */
+#include "../../support/must.h"
+
 #include "engine/engine.h"
 
 #include <inttypes.h>
@@ -39,14 +41,6 @@ struct connection {
 static struct loop loops[TIL_MAX_LCORES];
 static atomic_bool input_closed;
 static atomic_uint lines, wrong_words, connections;
-
-static void must(int status)
-{
-	if (status >= 0)
-		return;
-	fprintf(stderr, "%s\n", til_last_error());
-	exit(1);
-}
 
 static void send_message(struct til_qp *qp, uint32_t *words, uint32_t count, uint32_t flags)
 {

@@ -5,6 +5,7 @@
  *
  * One thread drives both ends in turn, and waits for the devices in between, so that no counted pass finds nothing.
  */
+#include "../../support/must.h"
 #include "registers.h"
 #include "store/reduce.h"
 
@@ -40,14 +41,6 @@ static struct end {
 static _Alignas(PACKET_BYTES) float values[BURST_BYTES / sizeof(float)], sums[BURST_BYTES / sizeof(float)];
 static struct til_mr *sink;
 static unsigned bursts_sent;
-
-static void must(int status)
-{
-	if (status >= 0)
-		return;
-	fprintf(stderr, "%s\n", til_last_error());
-	exit(1);
-}
 
 static void open_end(struct end *end, char **place, const char *device)
 {

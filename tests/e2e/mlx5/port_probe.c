@@ -3,6 +3,8 @@
  *
  * usage: port-probe SCENARIO [--SETTING VALUE...]
  */
+#include "../../support/must.h"
+
 #include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -22,14 +24,6 @@ enum {
 static struct til_engine *engine;
 static struct til_lcore *first;
 static unsigned lcores;
-
-static void check(int status)
-{
-	if (status >= 0)
-		return;
-	fprintf(stderr, "port-probe: %s\n", til_last_error());
-	exit(EXIT_FAILURE);
-}
 
 /* A frame of a local EtherType for an address that nobody has. @p payload may be NULL. */
 static void send_frame(uint16_t source_port, const void *payload)
@@ -53,7 +47,7 @@ static void *map_region(void *at, int protection)
 {
 	void *memory = mmap(at, REGION, protection, MAP_PRIVATE | MAP_ANONYMOUS | (at ? MAP_FIXED : 0), -1, 0);
 
-	check(memory == MAP_FAILED ? til_fail(-errno, "mmap: %s", strerror(errno)) : 0);
+	must(memory == MAP_FAILED ? til_fail(-errno, "mmap: %s", strerror(errno)) : 0);
 	return memory;
 }
 
@@ -80,7 +74,7 @@ static void receive_few(void)
 		struct til_frame frames[3];
 		unsigned wanted = 1 + turn % 3, count = til_raw_receive(first, frames, wanted);
 
-		check(count > wanted ? til_fail(-1, "%u frames came for %u", count, wanted) : 0);
+		must(count > wanted ? til_fail(-1, "%u frames came for %u", count, wanted) : 0);
 		for (unsigned i = 0; i < count; i++)
 			printf("frame %u\n", frames[i].data[UDP_PAYLOAD_AT]);
 		usleep(1000);
@@ -92,11 +86,11 @@ static void register_again(void)
 {
 	void *memory = map_region(NULL, PROT_READ | PROT_WRITE);
 
-	check(til_engine_register_memory(engine, memory, REGION));
+	must(til_engine_register_memory(engine, memory, REGION));
 	for (int i = 0; i < 3; i++)
 		send_frame(0, memory);
 	til_engine_deregister_memory(engine, memory);
-	check(til_engine_register_memory(engine, map_region(memory, PROT_READ | PROT_WRITE), REGION));
+	must(til_engine_register_memory(engine, map_region(memory, PROT_READ | PROT_WRITE), REGION));
 	for (puts("registered again");; usleep(200))
 		send_frame(0, memory);
 }
@@ -134,13 +128,13 @@ int main(int argc, char **argv)
 	struct til_settings *settings;
 
 	setvbuf(stdout, NULL, _IOLBF, 0);
-	check(til_settings_load(&argc, argv, &settings));
+	must(til_settings_load(&argc, argv, &settings));
 	lcores = (unsigned)til_settings_number(settings, "lcores");
 
 	struct til_engine_options options = {
 	        .size = sizeof(options), .settings = settings, .name = "probe", .lcores = lcores};
 
-	check(til_engine_open(&options, &engine));
+	must(til_engine_open(&options, &engine));
 	first = til_engine_lcore(engine, 0);
 	puts("ready");
 	for (size_t i = 0; argc == 2 && i < sizeof(scenarios) / sizeof(*scenarios); i++)
