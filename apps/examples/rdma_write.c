@@ -16,8 +16,8 @@ static void check(int status)
 	}
 }
 
-/* Two processes would tell each other their cards and queue-pair numbers, or would use tillite/cm.h. */
-static void connect_to(struct til_engine *engine, struct til_qp *qp, const char *card, uint32_t qp_num)
+/* Two processes would tell each other their locators and queue-pair numbers, or would use tillite/cm.h. */
+static void connect_to(struct til_engine *engine, struct til_qp *qp, const char *locator, uint32_t qp_num)
 {
 	struct til_qp_attributes attributes = {
 	        .size = sizeof(attributes),
@@ -27,7 +27,7 @@ static void connect_to(struct til_engine *engine, struct til_qp *qp, const char 
 	        .retry_cnt = 7,
 	};
 
-	check(til_engine_reach(engine, card, 10000000000, &attributes.peer));
+	check(til_engine_reach(engine, locator, 10000000000, &attributes.peer));
 	til_lcore_receive(til_engine_lcore(engine, 0));
 	check(til_qp_modify(qp, TIL_QP_RTS, &attributes));
 }

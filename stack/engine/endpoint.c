@@ -36,7 +36,7 @@ static uint64_t identify_host(void)
 	return hash;
 }
 
-/* Without a token anyone may join the job and read its cards, so a key would keep nobody out. */
+/* Without a token anyone may join the job and read its locators, so a key would keep nobody out. */
 static int make_link_key(struct endpoint_config *endpoint, const struct til_settings *settings)
 {
 	uint64_t secret[2];

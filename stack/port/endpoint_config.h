@@ -25,11 +25,11 @@ struct endpoint_config {
 	int numa_node;       /* The NIC's, or -1. */
 	unsigned interface_count;
 	struct til_interface interfaces[TIL_MAX_PORTS];
-	/* A secret on the endpoint's card, which gets another user's process a link. "" admits only this user. */
+	/* A secret in the locator, which gets another user's process a link. "" admits only this user. */
 	char link_key[LINK_KEY_SIZE];
 };
 
-/* What an endpoint on this host says of itself on its card. */
+/* What an endpoint on this host says of itself in its locator. */
 struct local_peer {
 	struct til_address address;
 	uid_t user;

@@ -68,8 +68,8 @@ TIL_API uint64_t til_engine_receive_bytes(const struct til_engine *engine);
 TIL_API uint32_t til_engine_ring_depth(const struct til_engine *engine);
 
 /**
- * One line of text that tells another engine how to reach this one. It starts with the endpoint's address, which
- * a space ends. For a peer that is not tillite, give til_engine_reach() its address alone.
+ * The engine's locator: one line of text that tells another engine how to reach this one. It starts with the endpoint's
+ * address, which a space ends. For a peer that is not tillite, give til_engine_reach() its address alone.
  * With the setting `token` it also holds a key, with which a process of another user on this host gets a `local`
  * link. Show it only to the job's members.
  */
@@ -82,7 +82,7 @@ TIL_API const char *til_engine_card(const struct til_engine *engine);
  *
  * @retval -ETIMEDOUT    The endpoint is on this host and did not answer within @p timeout_ns, as when it is stopped.
  * @retval -ECONNREFUSED The endpoint was on this host and is gone.
- * @retval -EACCES       It belongs to another user on this host, and its card has no key.
+ * @retval -EACCES       It belongs to another user on this host, and its locator has no key.
  * @retval -ENETUNREACH  No route leads there.
  * @retval -EXDEV        The route leaves by another interface than this engine's.
  * @retval -EADDRINUSE   An endpoint on another host has this one's address.

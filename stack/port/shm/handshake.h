@@ -3,8 +3,8 @@
  * named after its address. One message goes each way, carrying the descriptors of the shared memory. The
  * connection then stays open and silent, so that each end learns when the other dies.
  *
- * Between two users, the one that asks presents the key on the other's card, and first checks that the socket belongs
- * to the user whom that card names.
+ * Between two users, the one that asks presents the key in the other's locator, and first checks that the socket
+ * belongs to the user whom that locator names.
  */
 #ifndef TILLITE_PORT_SHM_HANDSHAKE_H
 #define TILLITE_PORT_SHM_HANDSHAKE_H
