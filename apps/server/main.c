@@ -17,9 +17,11 @@ static const char stopped_reason[] = "it was stopped by SIGTERM";
 static volatile sig_atomic_t got_sigint, got_sigterm;
 
 struct server {
+	const struct til_settings *settings;
 	bool serves_checkpoints;
+	bool scheduler_only;
 	bool announced;
-	bool saving; /* A repeated SIGTERM must not spoil the checkpoint that the first asked for. */
+	bool stopping; /* A repeated SIGTERM must not spoil the checkpoint or the drain that the first asked for. */
 	uint64_t watchdog_period_ns;
 	uint64_t watchdog_due_ns;
 };
@@ -28,11 +30,13 @@ static void print_help(void)
 {
 	puts("usage: tillite-server [OPTION...]\n\n"
 	     "Serve one job's tables, and exit when its last worker has left. Server 0 also hosts the job's\n"
-	     "scheduler. On SIGTERM it saves a checkpoint, if the job has a checkpoint-dir, and stops the job.\n\n"
-	     "  --serve        have no workers: serve the newest checkpoint in checkpoint-dir to readers, until "
+	     "scheduler, unless that is a process of its own. SIGTERM saves a checkpoint, if the job has a\n"
+	     "checkpoint-dir, and stops the job.\n\n"
+	     "  --scheduler-only  be the job's scheduler and hold no tables; a job with replicas needs one\n"
+	     "  --serve           have no workers: serve the newest checkpoint in checkpoint-dir to readers, until "
 	     "stopped\n"
-	     "  -h, --help     show this help\n"
-	     "  --version      show the release\n");
+	     "  -h, --help        show this help\n"
+	     "  --version         show the release\n");
 	til_settings_print_help(stdout);
 }
 
@@ -56,7 +60,7 @@ static bool poll_signals(void *context)
 		sd_notify(false, "WATCHDOG=1");
 		server->watchdog_due_ns = til_clock_ns() + server->watchdog_period_ns;
 	}
-	return got_sigint || (got_sigterm && !server->saving);
+	return got_sigint || (got_sigterm && !server->stopping);
 }
 
 static int report(int status)
@@ -70,9 +74,8 @@ static int report(int status)
 	return EXIT_FAILURE;
 }
 
-static int save(struct server *server, struct til_ps *ps)
+static int save(struct til_ps *ps)
 {
-	server->saving = true;
 	int status = til_ps_checkpoint_begin(ps);
 
 	/* The job has no `checkpoint-dir`. */
@@ -90,40 +93,52 @@ static int save(struct server *server, struct til_ps *ps)
 	return til_ps_serve(ps, 0) ? til_fail(status, "%s", cause) : 0;
 }
 
-static int serve(struct server *server, struct til_ps *ps)
+static int await_end(struct til_ps *ps)
 {
 	int status;
 
-	if (server->serves_checkpoints)
+	while ((status = til_ps_serve(ps, TIL_NEVER)) == -EAGAIN)
+		continue;
+	return status;
+}
+
+static int serve(struct server *server, struct til_ps *ps)
+{
+	if (server->scheduler_only)
+		sd_notifyf(false, "STATUS=scheduling %d workers", til_ps_worker_count(ps));
+	else if (server->serves_checkpoints)
 		sd_notifyf(false, "STATUS=serving checkpoints as server %d", til_ps_server_rank(ps));
 	else
 		sd_notifyf(false, "STATUS=serving %d workers as server %d", til_ps_worker_count(ps),
 		           til_ps_server_rank(ps));
-	while ((status = til_ps_serve(ps, TIL_NEVER)) == -EAGAIN)
-		continue;
+	int status = await_end(ps);
+
 	sd_notify(false, "STOPPING=1");
+	server->stopping = true;
 	bool stopped = status == -EINTR;
 
 	if (stopped && !got_sigint && !server->serves_checkpoints)
-		status = save(server, ps);
+		status = save(ps);
 	int exit_status = report(status);
 
-	if (stopped)
-		til_ps_abort(ps, got_sigint ? "it was interrupted" : stopped_reason);
+	/* A job with replicas survives a server's failure, but not its abort. */
+	if (stopped && got_sigint)
+		til_ps_fail(ps, "it was interrupted");
+	else if (stopped)
+		til_ps_abort(ps, stopped_reason);
 	status = til_ps_close(ps);
 	return exit_status || stopped ? exit_status : report(status);
 }
 
-static int run(const struct til_settings *settings, bool serves_checkpoints)
+static int run(struct server *server)
 {
 	struct sigaction action = {.sa_handler = on_signal, .sa_flags = SA_RESTART};
-	struct server server = {serves_checkpoints};
 	struct til_ps_options options = {.size = sizeof(options),
-	                                 .settings = settings,
-	                                 .roles = TIL_PS_SERVER,
+	                                 .settings = server->settings,
+	                                 .roles = server->scheduler_only ? TIL_PS_SCHEDULER : TIL_PS_SERVER,
 	                                 .interrupted = poll_signals,
-	                                 .interrupted_context = &server,
-	                                 .serves_checkpoints = serves_checkpoints};
+	                                 .interrupted_context = server,
+	                                 .serves_checkpoints = server->serves_checkpoints};
 	uint64_t watchdog_us;
 	struct til_ps *ps;
 
@@ -131,13 +146,13 @@ static int run(const struct til_settings *settings, bool serves_checkpoints)
 	sigaction(SIGTERM, &action, NULL);
 	signal(SIGPIPE, SIG_IGN);
 	if (sd_watchdog_enabled(false, &watchdog_us) > 0)
-		server.watchdog_period_ns = watchdog_us * 1000 / 4;
+		server->watchdog_period_ns = watchdog_us * 1000 / 4;
 	int status = til_ps_open(&options, &ps);
 
 	/* Before the job has formed there is nothing to lose, however the others took their own signals. */
 	if (status && got_sigterm)
 		return report(0);
-	return status ? report(status) : serve(&server, ps);
+	return status ? report(status) : serve(server, ps);
 }
 
 static bool has_flag(int argc, char **argv, const char *flag)
@@ -149,21 +164,30 @@ static bool has_flag(int argc, char **argv, const char *flag)
 }
 
 /* Check what the settings have left of the command line. */
-static int parse_own_flags(int argc, char **argv, const struct til_settings *settings, bool *serves_checkpoints)
+static int parse_own_flags(int argc, char **argv, const struct til_settings *settings, struct server *server)
 {
-	for (int i = 1; i < argc; i++)
-		if (strcmp(argv[i], "--serve") != 0)
-			return til_settings_unknown_flag(argv[i], (const char *[]){"help", "serve", "version", NULL});
-	*serves_checkpoints = argc > 1;
-	if (*serves_checkpoints && !*til_settings_text(settings, "checkpoint-dir"))
+	static const char *const own_flags[] = {"help", "scheduler-only", "serve", "version", NULL};
+
+	server->settings = settings;
+	for (int i = 1; i < argc; i++) {
+		if (!strcmp(argv[i], "--serve"))
+			server->serves_checkpoints = true;
+		else if (!strcmp(argv[i], "--scheduler-only"))
+			server->scheduler_only = true;
+		else
+			return til_settings_unknown_flag(argv[i], own_flags);
+	}
+	if (server->serves_checkpoints && !*til_settings_text(settings, "checkpoint-dir"))
 		return til_fail(-EINVAL, "--serve needs --checkpoint-dir, the folder to serve");
+	if (server->scheduler_only && !til_settings_given(settings, "servers"))
+		return til_fail(-EINVAL, "--scheduler-only needs --servers, the number that the job starts with");
 	return 0;
 }
 
 int main(int argc, char **argv)
 {
 	struct til_settings *settings = NULL;
-	bool serves_checkpoints = false;
+	struct server server = {0};
 	int exit_status = EXIT_USAGE;
 
 	if (has_flag(argc, argv, "--help") || has_flag(argc, argv, "-h")) {
@@ -174,11 +198,11 @@ int main(int argc, char **argv)
 		printf("tillite-server %s\n", til_version());
 		return EXIT_SUCCESS;
 	}
-	til_log_set_name("server");
-	if (til_settings_load(&argc, argv, &settings) || parse_own_flags(argc, argv, settings, &serves_checkpoints))
+	til_log_set_name(has_flag(argc, argv, "--scheduler-only") ? "scheduler" : "server");
+	if (til_settings_load(&argc, argv, &settings) || parse_own_flags(argc, argv, settings, &server))
 		til_log(TIL_LOG_ERROR, "%s", til_last_error());
 	else
-		exit_status = run(settings, serves_checkpoints);
+		exit_status = run(&server);
 	til_settings_free(settings);
 	return exit_status;
 }
