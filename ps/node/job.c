@@ -71,6 +71,10 @@ int ps_node_refuse(const struct til_ps *ps, unsigned role)
 
 static void destroy(struct til_ps *ps)
 {
+	int metrics_socket = til_metrics_server_close(ps->scheduler_metrics);
+
+	if (metrics_socket)
+		close(metrics_socket);
 	if (ps->member) {
 		lock_nodes();
 		LIST_REMOVE(ps, link);
@@ -147,6 +151,8 @@ static int join(struct til_ps *ps)
 	LIST_INSERT_HEAD(&nodes, ps, link);
 	unlock_nodes();
 	status = ps_node_start(ps);
+	if (!status && ps->options.roles == TIL_PS_SCHEDULER)
+		status = til_metrics_server_open(ps->settings, "scheduler", ps_node_report, ps, &ps->scheduler_metrics);
 	if (status)
 		report_failure(ps, status);
 	return status;

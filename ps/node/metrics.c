@@ -65,6 +65,8 @@ void ps_node_report(void *context, struct til_metrics *metrics)
 
 	if (ps_member_checkpoint_stats(ps->member))
 		report_checkpoints(ps_member_checkpoint_stats(ps->member), metrics);
+	if (ps->options.roles == TIL_PS_SCHEDULER)
+		return;
 	if (ps->loops->worker)
 		report_worker(ps_worker_stats(ps->loops->worker), metrics);
 	if (ps->info->server_rank >= 0)

@@ -41,7 +41,8 @@ struct til_ps {
 	        *hosts;  /* Copied from the member, because the worker uses the names and is destroyed after it. */
 	bool compresses; /* The `compress` setting. */
 	bool shows_metrics;
-	int metrics_socket;           /* While joining: as in til_engine_options. */
+	struct til_metrics_server *scheduler_metrics; /* In a process that is only the scheduler, and has no engine. */
+	int metrics_socket;                           /* While joining: as in til_engine_options. */
 	pthread_mutex_t metrics_lock; /* Keeps a table from being destroyed while its metrics are read. */
 
 	struct ps_call_queue calls; /* For the handler thread. */
