@@ -14,7 +14,8 @@
 static const char usage[] =
         "usage: tillite top [OPTION...] [PID|NAME...]\n\n"
         "Show the rates, latencies, retransmissions and tables of your running tillite processes, and which\n"
-        "worker keeps the others waiting. The name \"server\" stands for server-0, server-1 and so on.\n\n"
+        "worker keeps the others waiting. In a job with replicas, also show each shard's primary, backup and lag.\n"
+        "The name \"server\" stands for server-0, server-1 and so on.\n\n"
         "  -i, --interval TIME  the time that each report covers (default 1s)\n"
         "  -n, --count N        stop after N reports (default: never on a terminal, otherwise 1)\n"
         "  -a, --all            also list every counter that has moved\n"

@@ -149,6 +149,43 @@ static json_t *tables(const struct readings *readings)
 	return list;
 }
 
+static json_t *rank_or_null(double rank)
+{
+	return rank < 0 ? json_null() : json_integer((json_int_t)rank);
+}
+
+static const char *backup_state_name(double state)
+{
+	static const char *const names[] = {"none", "preparing", "copying", "current"};
+
+	return state >= 0 && state < 4 ? names[(int)state] : "unknown";
+}
+
+/* The shards whose primary this process is. Only a job with replicas reports them. */
+static json_t *shards(const struct til_figures *figures)
+{
+	json_t *primaries = group(figures, "ps_shard_primary", "shard", false);
+	json_t *backups = group(figures, "ps_shard_backup", "shard", false);
+	json_t *states = group(figures, "ps_shard_backup_state", "shard", false);
+	json_t *bytes = group(figures, "ps_shard_lag_bytes", "shard", false);
+	json_t *seconds = group(figures, "ps_shard_lag_seconds", "shard", false);
+	json_t *list = json_array(), *primary;
+	const char *shard;
+
+	json_object_foreach (primaries, shard, primary)
+		json_array_append_new(list, json_pack("{sIsososssIsf}", "shard", (json_int_t)strtoll(shard, NULL, 10),
+		                                      "primary", rank_or_null(json_real_value(primary)), "backup",
+		                                      rank_or_null(at(backups, shard)), "backup_state",
+		                                      backup_state_name(at(states, shard)), "lag_bytes",
+		                                      (json_int_t)at(bytes, shard), "lag_seconds", at(seconds, shard)));
+	json_decref(primaries);
+	json_decref(backups);
+	json_decref(states);
+	json_decref(bytes);
+	json_decref(seconds);
+	return list;
+}
+
 static json_t *slowest_worker(const struct readings *readings)
 {
 	json_t *before = group(readings->before, "ps_worker_last_total", "worker", false);
@@ -255,6 +292,7 @@ json_t *top_report(const struct til_process *process, const struct til_figures *
 	json_object_set_new(report, "passes_ns", stalls(&readings, "lcore_pass", "lcore_longest_pass_seconds"));
 	json_object_set_new(report, "gaps_ns", stalls(&readings, "lcore_gap", "lcore_longest_gap_seconds"));
 	json_object_set_new(report, "tables", tables(&readings));
+	json_object_set_new(report, "shards", shards(after));
 	json_object_set_new(report, "slowest_worker", slowest_worker(&readings));
 	json_object_set_new(report, "waiting_for_job", json_boolean(sum(after, "ps_waiting_for_job") > 0));
 	json_object_set_new(report, "served_checkpoint", served_checkpoint(after));

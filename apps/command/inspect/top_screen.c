@@ -30,10 +30,20 @@ static void put_amount(int width, double value)
 	put_scaled(width, value, 1000, (const char *[]){"", "k", "M", "G", "T", NULL});
 }
 
+static void put_bytes(int width, double bytes)
+{
+	put_scaled(width, bytes, 1024, (const char *[]){"B", "KiB", "MiB", "GiB", "TiB", NULL});
+}
+
+static void put_time(int width, double nanoseconds)
+{
+	put_scaled(width, nanoseconds, 1000, (const char *[]){"ns", "us", "ms", "s", NULL});
+}
+
 static void put_latency(const json_t *latency, const char *key)
 {
 	if (json_object_get(latency, key))
-		put_scaled(7, number(latency, key), 1000, (const char *[]){"ns", "us", "ms", "s", NULL});
+		put_time(7, number(latency, key));
 	else
 		printf(" %7s", "-");
 }
@@ -101,12 +111,42 @@ static void show_tables(const json_t *report, bool *headed)
 			       "STEPS/s", "EVICTED", "TABLE");
 		*headed = true;
 		printf("%8.0f %-12s", number(report, "pid"), text(report, "name"));
-		put_scaled(9, number(table, "bytes"), 1024, (const char *[]){"B", "KiB", "MiB", "GiB", "TiB", NULL});
+		put_bytes(9, number(table, "bytes"));
 		put_amount(7, number(table, "rows"));
 		put_amount(7, number(table, "steps"));
 		put_amount(7, number(table, "steps_per_second"));
 		put_amount(7, number(table, "evictions"));
 		printf("  %s\n", text(table, "name"));
+	}
+}
+
+static void put_server(const json_t *shard, const char *key)
+{
+	char name[32] = "-";
+
+	if (json_is_integer(json_object_get(shard, key)))
+		snprintf(name, sizeof(name), "server-%.0f", number(shard, key));
+	printf(" %-12s", name);
+}
+
+static void show_shards(const json_t *report, bool *headed)
+{
+	const json_t *shards = json_object_get(report, "shards");
+
+	for (size_t i = 0; i < json_array_size(shards); i++) {
+		const json_t *shard = json_array_get(shards, i);
+
+		if (!*headed)
+			printf("\n%8s %-12s %-12s %-9s %9s %7s\n", "SHARD", "PRIMARY", "BACKUP", "STATE", "LAG",
+			       "BEHIND");
+		*headed = true;
+		printf("%8.0f", number(shard, "shard"));
+		put_server(shard, "primary");
+		put_server(shard, "backup");
+		printf(" %-9s", text(shard, "backup_state"));
+		put_bytes(9, number(shard, "lag_bytes"));
+		put_time(7, 1e9 * number(shard, "lag_seconds"));
+		putchar('\n');
 	}
 }
 
@@ -147,23 +187,28 @@ static void show_counters(const json_t *report)
 		printf("  %-44s %" JSON_INTEGER_FORMAT "\n", name, json_integer_value(value));
 }
 
+/* A section has a heading only if some process has a line in it. */
+static void show_section(const json_t *reports, void (*show)(const json_t *report, bool *headed))
+{
+	bool headed = false;
+
+	for (size_t i = 0; i < json_array_size(reports); i++)
+		show(json_array_get(reports, i), &headed);
+}
+
 void top_show(const json_t *reports, bool with_counters)
 {
 	size_t count = json_array_size(reports);
-	bool stalls_headed = false, tables_headed = false, slowest_headed = false, serving_headed = false;
 
 	printf("%8s %-12s %7s %7s %7s %7s %8s %8s %8s %8s %7s  %s\n", "PID", "NAME", "REQ/s", "p50", "p99", "p99.9",
 	       "RX bit/s", "TX bit/s", "FRAMES/s", "RESENT/s", "DROPS/s", "ADDRESS");
 	for (size_t i = 0; i < count; i++)
 		show_process(json_array_get(reports, i));
-	for (size_t i = 0; i < count; i++)
-		show_stalls(json_array_get(reports, i), &stalls_headed);
-	for (size_t i = 0; i < count; i++)
-		show_tables(json_array_get(reports, i), &tables_headed);
-	for (size_t i = 0; i < count; i++)
-		show_slowest(json_array_get(reports, i), &slowest_headed);
-	for (size_t i = 0; i < count; i++)
-		show_serving(json_array_get(reports, i), &serving_headed);
+	show_section(reports, show_stalls);
+	show_section(reports, show_tables);
+	show_section(reports, show_shards);
+	show_section(reports, show_slowest);
+	show_section(reports, show_serving);
 	for (size_t i = 0; with_counters && i < count; i++)
 		show_counters(json_array_get(reports, i));
 }
