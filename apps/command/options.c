@@ -38,6 +38,14 @@ int parse_in_range(const char *flag, enum option_kind kind, const char *text, in
 	                most, text ? text : "");
 }
 
+bool asks_for_help(int argc, char **argv)
+{
+	for (int i = 1; i < argc && strcmp(argv[i], "--") != 0; i++)
+		if (!strcmp(argv[i], "--help") || !strcmp(argv[i], "-h"))
+			return true;
+	return false;
+}
+
 /* getopt_long() sets optopt both for an unknown letter and for a value after a long flag that takes none. */
 static int refuse_letter_or_value(const char *word, const struct option *flags)
 {

@@ -18,6 +18,7 @@ import tempfile
 import time
 
 _held_ports = []
+_ROLES_BY_COMMAND = {"tillite-server\0": "server", "tillite-server\0--scheduler-only\0": "scheduler"}
 
 
 def free_port():
@@ -174,9 +175,10 @@ def node_pid(job, role, rank):
             children = file.read().split()
         for pid in children:
             try:
-                with open(f"/proc/{pid}/environ", errors="replace") as variables, open(f"/proc/{pid}/comm") as name:
+                with open(f"/proc/{pid}/environ", errors="replace") as variables, \
+                        open(f"/proc/{pid}/cmdline", errors="replace") as command:
                     env = dict(entry.partition("=")[::2] for entry in variables.read().split("\0"))
-                    its_role = env.get("DMLC_ROLE", "server" if name.read() == "tillite-server\n" else "worker")
+                    its_role = env.get("DMLC_ROLE", _ROLES_BY_COMMAND.get(command.read(), "worker"))
             except OSError:
                 continue
             if its_role == role and env.get("TILLITE_RANK") == str(rank):

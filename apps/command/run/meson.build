@@ -1,1 +1,1 @@
-command_sources += files('run.c', 'processes.c', 'supervisor.c', 'trim.c', 'workspace.c')
+command_sources += files('run.c', 'processes.c', 'replacements.c', 'supervisor.c', 'trim.c', 'workspace.c')

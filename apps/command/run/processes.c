@@ -100,17 +100,18 @@ static void export_identity(const struct job *job, const struct process *process
 }
 
 /* Prefer the tillite-server beside this program, which is of the same release, to one on the PATH. */
-static void exec_server(void)
+static void exec_server(const struct process *process)
 {
-	char name[] = "tillite-server", path[PATH_MAX];
+	char name[] = "tillite-server", scheduler_only[] = "--scheduler-only", path[PATH_MAX];
+	char *arguments[] = {name, process->role == TIL_PS_SCHEDULER ? scheduler_only : NULL, NULL};
 	ssize_t length = readlink("/proc/self/exe", path, sizeof(path) - sizeof(name));
 	char *slash = length > 0 ? memrchr(path, '/', (size_t)length) : NULL;
 
 	if (slash) {
 		memcpy(slash + 1, name, sizeof(name));
-		execv(path, (char *[]){name, NULL});
+		execv(path, arguments);
 	}
-	execvp(name, (char *[]){name, NULL});
+	execvp(name, arguments);
 }
 
 static bool runs_command(const struct job *job, const struct process *process)
@@ -150,7 +151,7 @@ static int exec_child(const struct job *job, const struct process *process, pid_
 	if (runs_command(job, process))
 		execvp(job->command[0], job->command);
 	else
-		exec_server();
+		exec_server(process);
 	return cannot_start(job, process);
 }
 
@@ -180,6 +181,14 @@ int process_start(const struct job *job, struct process *process)
 	process->running = !status;
 	process->last_signal = 0;
 	return status;
+}
+
+void process_signal(struct process *process, int number)
+{
+	if (!process->running)
+		return;
+	process->last_signal = number;
+	kill(process->pid, number);
 }
 
 static pid_t parent_of(pid_t pid)

@@ -25,6 +25,8 @@ static void print_help(void)
 	     "  --ps-lite         start COMMAND as the scheduler, servers and workers, under DMLC_* variables\n"
 	     "  --restarts N      after a failure, start the job again from its last checkpoint, up to N times;\n"
 	     "                    with --elastic, a lost worker alone is started again\n"
+	     "  --replicas 2      keep a backup of each shard, so that the job survives a lost server; -s is then\n"
+	     "                    2 by default, and --restarts also starts up to N lost servers again\n"
 	     "  -h, --help        show this help\n");
 	til_settings_print_help(stdout);
 }
@@ -67,9 +69,9 @@ static int read_flag(char ***argument, struct job *job)
 	return til_settings_unknown_flag(flag, (const char *[]){"ps-lite", "restarts", "help", NULL});
 }
 
-static int count_or_one(const struct til_settings *settings, const char *name)
+static int count_or(const struct til_settings *settings, const char *name, int otherwise)
 {
-	return til_settings_given(settings, name) ? (int)til_settings_number(settings, name) : 1;
+	return til_settings_given(settings, name) ? (int)til_settings_number(settings, name) : otherwise;
 }
 
 /* How many of an endpoint's links its network ports take at the least. A bond may take more. */
@@ -125,8 +127,9 @@ static int read_job(int argc, char **argv, struct job *job)
 	if (status)
 		return status;
 	argv[argc] = NULL;
-	job->workers = count_or_one(job->settings, "workers");
-	job->servers = count_or_one(job->settings, "servers");
+	job->workers = count_or(job->settings, "workers", 1);
+	job->replicated = til_settings_number(job->settings, "replicas") > 1;
+	job->servers = count_or(job->settings, "servers", job->replicated ? 2 : 1);
 	for (; *argument && strcmp(*argument, "--") != 0; argument++)
 		if ((status = read_flag(&argument, job)))
 			return status;
@@ -139,6 +142,12 @@ static int read_job(int argc, char **argv, struct job *job)
 		return status;
 	if (til_settings_number(job->settings, "elastic") && !job->servers)
 		return til_fail(-EINVAL, "--elastic needs servers: without them a worker's shard would die with it");
+	if (job->replicated && job->ps_lite)
+		return til_fail(-EINVAL,
+		                "a ps-lite program cannot have replicas, because its handlers keep their state "
+		                "where tillite cannot copy it; leave out --replicas");
+	if (job->replicated && job->servers < 2)
+		return til_fail(-EINVAL, "--replicas 2 keeps each shard on two servers; give -s 2 or more");
 	return check_link_limit(job);
 }
 
@@ -182,11 +191,9 @@ int command_run(int argc, char **argv)
 	int exit_status = EXIT_USAGE;
 	struct job job = {0};
 
-	for (int i = 1; i < argc && strcmp(argv[i], "--") != 0; i++) {
-		if (!strcmp(argv[i], "--help") || !strcmp(argv[i], "-h")) {
-			print_help();
-			return EXIT_SUCCESS;
-		}
+	if (asks_for_help(argc, argv)) {
+		print_help();
+		return EXIT_SUCCESS;
 	}
 	til_log_set_name("run");
 	if (read_job(argc, argv, &job))

@@ -14,7 +14,13 @@ struct job {
 	int servers;
 	int restarts;
 	bool ps_lite;
+	bool replicated;
 };
+
+static inline bool has_scheduler_process(const struct job *job)
+{
+	return job->ps_lite || job->replicated;
+}
 
 /* workspace.c: the folder, ports and environment that the job's processes share. */
 
@@ -32,7 +38,8 @@ int workspace_open(struct job *job, struct workspace *workspace);
 void workspace_close(struct workspace *workspace);
 /*
  * The library reports its progress by creating marker files: "joining" when a process starts to join, then "formed" and
- * "worker-RANK" once it has joined.
+ * "worker-RANK" or "server-RANK" once it has joined. The scheduler creates "requests-done" when the job has ended well,
+ * or "requests-failed", before it tells the nodes.
  */
 bool workspace_has_marker(const struct workspace *workspace, const char *marker);
 void workspace_clear_marker(const struct workspace *workspace, const char *marker);
@@ -42,6 +49,11 @@ bool workspace_request_stop(const struct workspace *workspace);
 void workspace_give_up_on(const struct workspace *workspace, int rank);
 /* Remove what an ended job has left. */
 void workspace_clear(const struct workspace *workspace);
+/*
+ * Find the settings file of this user's running job with replicas. Returns 1, 0 if there is none, or an error if there
+ * are several.
+ */
+int workspace_find_job_settings(const struct til_settings *settings, char path[PATH_MAX]);
 
 /* processes.c */
 
@@ -57,6 +69,8 @@ struct process {
 
 /* Start a child, which the kernel kills if this process dies. */
 int process_start(const struct job *job, struct process *process);
+/* Does nothing if it is not running. */
+void process_signal(struct process *process, int number);
 const char *process_name(const struct process *process, char text[64]);
 /* As "worker 1 (pid 4242) was killed by SIGKILL". */
 const char *process_describe_end(const struct process *process, char text[128]);

@@ -1,5 +1,5 @@
 /* Watching a job: when one part fails or a signal comes, end the rest; start it again if asked to. */
-#include "run/run.h"
+#include "run/supervisor.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -20,38 +20,10 @@ enum {
 	EXIT_NOT_FOUND = 127
 };
 
-struct supervisor {
-	const struct job *job;
-	const struct workspace *workspace;
-	const sigset_t *signals;
-	struct process *processes;
-	int count;
-	int restarts;
-	int stop_signal;
-	int start_error;
-	/* The server that was told to checkpoint and stop. It enforces its own time-outs. */
-	struct process *saving_server;
-	bool asked_to_save; /* In a job without servers. */
-
-	/* The rest is reset at each restart of the job. */
-	int running;
-	const struct process *root_cause;
-	uint64_t terminate_at_ns;
-	uint64_t kill_at_ns;
-};
-
-static void signal_process(struct process *process, int number)
-{
-	if (!process->running)
-		return;
-	process->last_signal = number;
-	kill(process->pid, number);
-}
-
 static void signal_all(struct supervisor *supervisor, int number)
 {
 	for (int i = 0; i < supervisor->count; i++)
-		signal_process(&supervisor->processes[i], number);
+		process_signal(&supervisor->processes[i], number);
 }
 
 static void end_after(struct supervisor *supervisor, uint64_t wait_ns)
@@ -77,43 +49,6 @@ static void start(struct supervisor *supervisor, struct process *process)
 	end_after(supervisor, 0);
 }
 
-static int count_running(const struct supervisor *supervisor, enum til_ps_role role)
-{
-	int count = 0;
-
-	for (int i = 0; i < supervisor->count; i++)
-		count += supervisor->processes[i].running && supervisor->processes[i].role == role;
-	return count;
-}
-
-static const char *worker_marker(const struct process *process, char marker[32])
-{
-	snprintf(marker, 32, "worker-%d", process->rank);
-	return marker;
-}
-
-static bool job_can_spare(const struct supervisor *supervisor, const struct process *process)
-{
-	return process->role == TIL_PS_WORKER && til_settings_number(supervisor->job->settings, "elastic") &&
-	       supervisor->kill_at_ns == TIL_NEVER &&
-	       (workspace_has_marker(supervisor->workspace, "formed") || count_running(supervisor, TIL_PS_WORKER));
-}
-
-static void carry_on_without(struct supervisor *supervisor, struct process *process)
-{
-	bool again = supervisor->restarts < supervisor->job->restarts && count_running(supervisor, TIL_PS_WORKER) &&
-	             count_running(supervisor, TIL_PS_SERVER) == supervisor->job->servers;
-	char text[128];
-
-	til_log(TIL_LOG_WARNING, "%s%s", process_describe_end(process, text), again ? "; starting it again" : "");
-	if (!again)
-		return;
-	supervisor->restarts++;
-	workspace_clear_marker(supervisor->workspace, worker_marker(process, text));
-	process->replacement = true;
-	start(supervisor, process);
-}
-
 /*
  * How likely this process is to have caused the job's failure. The order of exits does not tell, but processes that
  * only heard of a failure usually exit with status 1.
@@ -133,6 +68,14 @@ static void record_failure(struct supervisor *supervisor, const struct process *
 		til_log(TIL_LOG_WARNING, "also, %s", process_describe_end(process, text));
 }
 
+/* Whether the end of this process, after a signal to stop, means that no checkpoint is still to come. */
+static bool ends_saving(const struct supervisor *supervisor, const struct process *process)
+{
+	if (supervisor->saving_server)
+		return process == supervisor->saving_server;
+	return !supervisor->job->replicated || process->role != TIL_PS_SERVER;
+}
+
 static void on_end(struct supervisor *supervisor, struct process *process)
 {
 	bool by_request = WIFSIGNALED(process->wait_status) && WTERMSIG(process->wait_status) == process->last_signal;
@@ -141,10 +84,11 @@ static void on_end(struct supervisor *supervisor, struct process *process)
 	process->running = false;
 	supervisor->running--;
 	if (supervisor->stop_signal) {
-		if (!supervisor->saving_server || supervisor->saving_server == process)
+		if (ends_saving(supervisor, process))
 			end_after(supervisor, GRACE_NS);
 	} else if (failed && job_can_spare(supervisor, process)) {
-		carry_on_without(supervisor, process);
+		if (choose_to_replace(supervisor, process))
+			start(supervisor, process);
 	} else if (failed) {
 		record_failure(supervisor, process);
 		/* Until some worker has started to join, none has anything to report. */
@@ -153,7 +97,7 @@ static void on_end(struct supervisor *supervisor, struct process *process)
 		                              ? GRACE_NS
 		                              : 0);
 	}
-	if (!process->running && job_can_spare(supervisor, process))
+	if (!process->running && process->role == TIL_PS_WORKER && job_can_spare(supervisor, process))
 		workspace_give_up_on(supervisor->workspace, process->rank);
 }
 
@@ -174,8 +118,8 @@ static void reap(struct supervisor *supervisor)
 }
 
 /*
- * A checkpoint needs the workers alive, so SIGTERM is passed only to the scheduler's process: server 0, or worker 0 in
- * a job without servers.
+ * A checkpoint needs the workers alive, so only the scheduler is told: by SIGTERM if it is in server 0, and otherwise
+ * through the workspace.
  */
 static void on_sigterm(struct supervisor *supervisor)
 {
@@ -183,8 +127,8 @@ static void on_sigterm(struct supervisor *supervisor)
 	struct process *first = &supervisor->processes[0];
 	bool may_save = !job->ps_lite && first->running && workspace_has_marker(supervisor->workspace, "formed");
 
-	if (may_save && job->servers) {
-		signal_process(first, SIGTERM);
+	if (may_save && job->servers && !job->replicated) {
+		process_signal(first, SIGTERM);
 		supervisor->saving_server = first;
 	} else if (may_save && workspace_request_stop(supervisor->workspace)) {
 		supervisor->asked_to_save = *til_settings_text(job->settings, "checkpoint-dir");
@@ -225,7 +169,7 @@ static uint64_t check_exit_before_join(struct supervisor *supervisor)
 		return TIL_NEVER;
 	for (const struct process *process = supervisor->processes; process < supervisor->processes + supervisor->count;
 	     process++) {
-		if (!process->running && job_can_spare(supervisor, process))
+		if (!process->running && process->role == TIL_PS_WORKER && job_can_spare(supervisor, process))
 			workspace_give_up_on(supervisor->workspace, process->rank);
 		else if (!process->running && (!needed || process->wait_status))
 			needed = process;
@@ -239,19 +183,18 @@ static uint64_t check_exit_before_join(struct supervisor *supervisor)
 	return til_clock_ns() + MARKER_POLL_NS;
 }
 
-static void kill_late_replacements(struct supervisor *supervisor)
+/* A server that the job has given up on may hang for ever, and so may a scheduler that came back too late. */
+static void end_remains_of_replicated_job(struct supervisor *supervisor)
 {
-	char marker[32];
+	const struct workspace *workspace = supervisor->workspace;
 
-	if (!supervisor->restarts || count_running(supervisor, TIL_PS_SERVER))
+	if (!supervisor->job->replicated || count_running(supervisor, TIL_PS_WORKER) ||
+	    (count_running(supervisor, TIL_PS_SCHEDULER) && count_running(supervisor, TIL_PS_SERVER)))
 		return;
-	for (int i = 0; i < supervisor->count; i++) {
-		struct process *process = &supervisor->processes[i];
-
-		if (process->replacement &&
-		    !workspace_has_marker(supervisor->workspace, worker_marker(process, marker)))
-			signal_process(process, SIGKILL);
-	}
+	if (!supervisor->root_cause && workspace_has_marker(workspace, "formed") &&
+	    !workspace_has_marker(workspace, "requests-done"))
+		supervisor->root_cause = &supervisor->processes[0];
+	end_after(supervisor, GRACE_NS);
 }
 
 static void await_signal(struct supervisor *supervisor, uint64_t until_ns)
@@ -296,6 +239,7 @@ static void watch(struct supervisor *supervisor)
 		uint64_t until_ns = check_exit_before_join(supervisor);
 
 		kill_late_replacements(supervisor);
+		end_remains_of_replicated_job(supervisor);
 		if (til_clock_ns() >= supervisor->terminate_at_ns)
 			terminate_the_rest(supervisor);
 		if (supervisor->kill_at_ns < until_ns)
@@ -313,13 +257,13 @@ static void run_attempt(struct supervisor *supervisor)
 	const struct job *job = supervisor->job;
 	struct process *process = supervisor->processes;
 
-	if (job->ps_lite)
+	if (has_scheduler_process(job))
 		*process++ = (struct process){.role = TIL_PS_SCHEDULER};
 	for (int rank = 0; rank < job->servers; rank++)
 		*process++ = (struct process){.role = TIL_PS_SERVER, .rank = rank};
 	for (int rank = 0; rank < job->workers; rank++)
 		*process++ = (struct process){.role = TIL_PS_WORKER, .rank = rank};
-	supervisor->running = 0;
+	supervisor->running = supervisor->server_restarts = supervisor->scheduler_restarts = 0;
 	supervisor->root_cause = NULL;
 	supervisor->terminate_at_ns = supervisor->kill_at_ns = TIL_NEVER;
 	workspace_clear(supervisor->workspace);
@@ -380,7 +324,7 @@ int supervise(const struct job *job, const struct workspace *workspace, const si
 	struct supervisor supervisor = {.job = job,
 	                                .workspace = workspace,
 	                                .signals = signals,
-	                                .count = job->ps_lite + job->servers + job->workers};
+	                                .count = has_scheduler_process(job) + job->servers + job->workers};
 
 	supervisor.processes = calloc((size_t)supervisor.count, sizeof(*supervisor.processes));
 	if (!supervisor.processes) {

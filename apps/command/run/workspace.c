@@ -14,24 +14,23 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-/* The path of a socket inside has to fit in 108 bytes. */
 enum {
-	LONGEST_PARENT = 40,
 	OPEN_FOLDERS = 8
 };
+
+#define FOLDER_PATTERN "tillite-run-??????"
+#define JOB_SETTINGS "job.ini"
 
 static const char *choose_parent(const struct til_settings *settings)
 {
 	static const char *const variables[] = {"XDG_RUNTIME_DIR", "TMPDIR"};
 
-	if (til_settings_given(settings, "runtime-dir")) {
-		mkdir(til_settings_text(settings, "runtime-dir"), 0700);
+	if (til_settings_given(settings, "runtime-dir"))
 		return til_settings_text(settings, "runtime-dir");
-	}
 	for (size_t i = 0; i < 2; i++) {
 		const char *folder = getenv(variables[i]);
 
-		if (folder && *folder == '/' && strlen(folder) <= LONGEST_PARENT && !access(folder, W_OK | X_OK))
+		if (folder && *folder == '/' && !access(folder, W_OK | X_OK))
 			return folder;
 	}
 	return "/tmp";
@@ -77,7 +76,7 @@ static void remove_abandoned_folders(const char *parent)
 	char path[PATH_MAX];
 
 	for (const struct dirent *entry; entries && (entry = readdir(entries));) {
-		if (fnmatch("tillite-run-??????", entry->d_name, 0))
+		if (fnmatch(FOLDER_PATTERN, entry->d_name, 0))
 			continue;
 		snprintf(path, sizeof(path), "%s/%s", parent, entry->d_name);
 		int lock = lock_own_folder(path, LOCK_EX | LOCK_NB);
@@ -99,6 +98,7 @@ static int make_folder(struct job *job, struct workspace *workspace)
 	const char *parent = choose_parent(job->settings);
 	char path[PATH_MAX];
 
+	mkdir(parent, 0700);
 	remove_abandoned_folders(parent);
 	snprintf(path, sizeof(path), "%s/tillite-run-XXXXXX", parent);
 	if (!mkdtemp(path) || !realpath(path, workspace->folder)) {
@@ -146,10 +146,72 @@ static int choose_settings(struct job *job, const struct workspace *workspace)
 	snprintf(servers, sizeof(servers), "%d", job->servers);
 	if ((status = set_unless_given(job->settings, "token", token)) ||
 	    (status = set_unless_given(job->settings, "scheduler", scheduler)) ||
-	    (status = til_settings_set(job->settings, "scheduler-process", job->ps_lite ? "on" : "off")) ||
+	    (status =
+	             til_settings_set(job->settings, "scheduler-process", has_scheduler_process(job) ? "on" : "off")) ||
 	    (status = til_settings_set(job->settings, "workers", workers)))
 		return status;
 	return til_settings_set(job->settings, "servers", servers);
+}
+
+/* For `tillite drain`, and for a server that is added by hand. The folder is private, so it may hold the token. */
+static int write_job_settings(const struct til_settings *settings, const struct workspace *workspace)
+{
+	static const char *const names[] = {"scheduler", "token",  "replicas", "workers",
+	                                    "servers",   "lcores", "profile",  "interface"};
+	char path[PATH_MAX + sizeof(JOB_SETTINGS)];
+
+	snprintf(path, sizeof(path), "%s/" JOB_SETTINGS, workspace->folder);
+	FILE *file = fopen(path, "we");
+
+	for (size_t i = 0; file && i < sizeof(names) / sizeof(names[0]); i++) {
+		const char *value = til_settings_text(settings, names[i]);
+		char quote = strchr(value, '"') ? '\'' : '"';
+
+		if (til_settings_given(settings, names[i]))
+			fprintf(file, "%s = %c%s%c\n", names[i], quote, value, quote);
+	}
+	if (!file || fclose(file))
+		return til_fail(-errno, "cannot write %s: %s; choose another place with --runtime-dir", path,
+		                strerror(errno));
+	til_log(TIL_LOG_INFO, "to add a server to this job: tillite-server --config %s", path);
+	return 0;
+}
+
+/* A launcher holds the lock on its folder for as long as it runs. */
+static bool is_own_running_job(const char *folder)
+{
+	int fd = open(folder, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
+	struct stat status;
+	bool is_running = fd >= 0 && !fstat(fd, &status) && status.st_uid == geteuid() &&
+	                  !faccessat(fd, JOB_SETTINGS, R_OK, 0) && flock(fd, LOCK_SH | LOCK_NB);
+
+	if (fd >= 0)
+		close(fd);
+	return is_running;
+}
+
+int workspace_find_job_settings(const struct til_settings *settings, char path[PATH_MAX])
+{
+	const char *parent = choose_parent(settings);
+	DIR *entries = opendir(parent);
+	char folder[PATH_MAX - sizeof(JOB_SETTINGS)];
+	int found = 0;
+
+	for (const struct dirent *entry; entries && (entry = readdir(entries));) {
+		snprintf(folder, sizeof(folder), "%s/%s", parent, entry->d_name);
+		if (fnmatch(FOLDER_PATTERN, entry->d_name, 0) || !is_own_running_job(folder))
+			continue;
+		snprintf(path, PATH_MAX, "%s/" JOB_SETTINGS, folder);
+		found++;
+	}
+	if (entries)
+		closedir(entries);
+	if (found > 1)
+		return til_fail(-EINVAL,
+		                "`tillite run` has %d jobs with replicas here; choose one by the file that it named "
+		                "at its start, as in --config %s",
+		                found, path);
+	return found;
 }
 
 static void export_for_ps_lite(const struct til_settings *settings)
@@ -185,6 +247,8 @@ int workspace_open(struct job *job, struct workspace *workspace)
 	    (status = hold_port(&workspace->port_holders[1], workspace->torch_port)) ||
 	    (status = choose_settings(job, workspace)) || (status = til_settings_export(job->settings)))
 		return status;
+	if (job->replicated && (status = write_job_settings(job->settings, workspace)))
+		return status;
 	if (job->ps_lite)
 		export_for_ps_lite(job->settings);
 	else
@@ -196,8 +260,8 @@ void workspace_clear(const struct workspace *workspace)
 {
 	char path[PATH_MAX];
 
-	empty_folder(workspace->folder);
 	marker_path(workspace, "", path);
+	empty_folder(path);
 	mkdir(path, 0700);
 	marker_path(workspace, "requests", path);
 	mkfifo(path, 0600);

@@ -42,14 +42,17 @@ static void create_marker(const struct til_settings *settings, const char *mark,
 
 static int enter(struct ps_member *member, struct til_settings *settings)
 {
+	const struct ps_control_hello *hello = &member->plan.hello;
 	int status;
 
-	if (member->plan.hello.roles != TIL_PS_SERVER)
+	/* tillite-server starts whatever the workers' program does, so its joining says nothing about that program. */
+	if (hello->roles != TIL_PS_SERVER && (hello->roles != TIL_PS_SCHEDULER || hello->replicas < 2))
 		create_marker(settings, "joining", -1);
 	if ((status = ps_join_scheduler(member)))
 		return status;
 	create_marker(settings, "formed", -1);
 	create_marker(settings, "worker", member->welcome.membership.worker_rank);
+	create_marker(settings, "server", member->welcome.membership.server_rank);
 	if ((status = adopt_job_settings(member, settings)) ||
 	    (status = til_thread_start(&member->driver->control_thread, "til-control", ps_control_run, member))) {
 		ps_member_fail(member, til_last_error(), false);

@@ -48,6 +48,11 @@ void ps_scheduler_save_and_stop(struct ps_scheduler *scheduler)
 		stop_job(scheduler);
 }
 
+bool ps_scheduler_is_over(const struct ps_scheduler *scheduler)
+{
+	return scheduler->phase >= PS_JOB_ENDED;
+}
+
 bool ps_scheduler_has_ended_well(const struct ps_scheduler *scheduler)
 {
 	return scheduler->phase == PS_JOB_ENDED || scheduler->checkpointer.stopped_well;

@@ -78,6 +78,8 @@ uint64_t ps_scheduler_tick(struct ps_scheduler *scheduler, uint64_t now_ns);
 
 /* Save a checkpoint, if the job keeps any, and then stop it. */
 void ps_scheduler_save_and_stop(struct ps_scheduler *scheduler);
+/* Whether the job has finished or failed. */
+bool ps_scheduler_is_over(const struct ps_scheduler *scheduler);
 /* Whether the job has finished, or has been stopped that way without losing its checkpoint. */
 bool ps_scheduler_has_ended_well(const struct ps_scheduler *scheduler);
 const struct ps_checkpoint_stats *ps_scheduler_checkpoint_stats(const struct ps_scheduler *scheduler);

@@ -41,9 +41,9 @@ struct ps_scheduler_thread {
 	struct ps_disk_job *disk_job; /* While that thread runs. */
 	uint64_t clock_ns;            /* The latest reading of the system's clock. */
 	uint64_t suspended_ns;
-	atomic_int folder_lock;                /* The descriptor that locks checkpoint-dir, or -1. */
-	char success_marker[PS_PATH_SIZE + 8]; /* The file to make when the job has ended well; "" once it is made. */
-	uint64_t accept_again_ns;              /* While accepting is paused; else TIL_NEVER. */
+	atomic_int folder_lock;           /* The descriptor that locks checkpoint-dir, or -1. */
+	char launcher_path[PS_PATH_SIZE]; /* "" without `tillite run`, and once that has been told how the job ended. */
+	uint64_t accept_again_ns;         /* While accepting is paused; else TIL_NEVER. */
 	unsigned awaiting_room;
 	bool has_warned;
 	bool local_lost;
@@ -247,6 +247,19 @@ static void await_events(struct ps_scheduler_thread *thread, uint64_t deadline_n
 	}
 }
 
+/* Tells `tillite run` how the job has ended, by a file. It comes before any node hears, and so before any exits. */
+static void mark_outcome(struct ps_scheduler_thread *thread)
+{
+	char marker[PS_PATH_SIZE + 8];
+
+	if (!*thread->launcher_path || !ps_scheduler_is_over(thread->scheduler))
+		return;
+	snprintf(marker, sizeof(marker), "%s-%s", thread->launcher_path,
+	         ps_scheduler_has_ended_well(thread->scheduler) ? "done" : "failed");
+	mknod(marker, S_IFREG | 0600, 0);
+	*thread->launcher_path = '\0';
+}
+
 static void *serve(void *context)
 {
 	struct ps_scheduler_thread *thread = context;
@@ -256,10 +269,7 @@ static void *serve(void *context)
 		uint64_t deadline_ns = ps_scheduler_tick(thread->scheduler, now(thread));
 		bool ticks_again = start_disk_job(thread);
 
-		if (*thread->success_marker && ps_scheduler_has_ended_well(thread->scheduler)) {
-			mknod(thread->success_marker, S_IFREG | 0600, 0);
-			*thread->success_marker = '\0';
-		}
+		mark_outcome(thread);
 		for (struct source *source; (source = ps_scheduler_take_pending(thread->scheduler));)
 			ticks_again |= !transmit(thread, source);
 		if (ticks_again)
@@ -338,7 +348,7 @@ int ps_scheduler_thread_start(const struct ps_scheduler_config *config, int list
 	/* Opened for writing too, because a FIFO with no writer polls as hung up. */
 	thread->sources[LAUNCHER].fd = open(launcher_path, O_RDWR | O_NONBLOCK | O_CLOEXEC);
 	if (thread->sources[LAUNCHER].fd >= 0)
-		snprintf(thread->success_marker, sizeof(thread->success_marker), "%s-done", launcher_path);
+		snprintf(thread->launcher_path, sizeof(thread->launcher_path), "%s", launcher_path);
 	thread->folder_lock = -1;
 	thread->source_count = LOCAL;
 	int status = open_parts(thread, config, local);

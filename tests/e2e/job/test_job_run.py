@@ -19,7 +19,7 @@ FOR_EVER = ["--steps", "1000000000"]
 
 @pytest.fixture
 def runtime():
-    """An empty parent for the job's folder, with a path short enough for sockets."""
+    """An empty parent for the job's folder."""
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
         yield pathlib.Path(folder)
 
@@ -150,6 +150,8 @@ def test_under_a_small_address_space_it_runs_or_gives_the_need_the_limit_and_the
     ("--restarts -- true", 2, "--restarts needs"),
     ("--restart 1 -- true", 2, "--restarts"),
     ("-s 0 --elastic -- true", 2, "needs servers"),
+    ("-s 1 --replicas 2 -- true", 2, "give -s 2 or more"),
+    ("--ps-lite --replicas 2 -- true", 2, "a ps-lite program cannot have replicas"),
     ("-w 65 -- echo started", 2, "65 workers are too many for one host, which takes 64"),
     ("-w 65 -s 0 -- echo started", 2, "65 workers are too many for one host, which takes 64"),
     ("-s 65 --ps-lite -- echo started", 2, "65 servers are too many for one host, which takes 64"),
