@@ -2,10 +2,11 @@
  * The messages between a worker and a shard. Every field is little-endian, and so is every value.
  *
  * Each SEND starts with a header, then the extensions that its flags and operation call for, in the order window,
- * collective, parts. A request's body follows in the same SEND or, with PS_FLAG_STREAMED, in RDMA WRITEs to the
- * connection's sink, whose addresses count from the start of the body. Requests on a connection never interleave.
- * An answer is one PS_OP_REPLY, after WRITEs into the request's window if it named one. A reply's body that
- * outgrows its SEND goes on in PS_OP_MORE messages. A SEND of one packet may bundle several messages, end to end.
+ * collective, parts, and in a job with replicas a request's 64-bit serial number. A request's body follows in the same
+ * SEND or, with PS_FLAG_STREAMED, in RDMA WRITEs to the connection's sink, whose addresses count from the start of the
+ * body. Requests on a connection never interleave. An answer is one PS_OP_REPLY, after WRITEs into the request's window
+ * if it named one. A reply's body that outgrows its SEND goes on in PS_OP_MORE messages. A SEND of one packet may
+ * bundle several messages, end to end.
  */
 #ifndef PS_MESSAGE_H
 #define PS_MESSAGE_H
@@ -16,7 +17,7 @@
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "messages are laid out as a little-endian CPU holds them");
 
 #define PS_MAGIC 0xb5
-#define PS_PROTOCOL_VERSION 3
+#define PS_PROTOCOL_VERSION 4
 #define PS_TOKEN_BYTES 16
 #define PS_MAX_TABLES 65536u
 #define PS_MAX_IDS (UINT32_C(1) << 28)
@@ -36,9 +37,11 @@ enum ps_op {
 	PS_OP_COUNT = 18,     /* target: the table. Reply: its number of rows, in 8 bytes. */
 	PS_OP_LIST = 19,      /* target: the table; count: a cursor (see ps_sparse_list()). Reply: the next, and ids. */
 	PS_OP_IMPORT = 20,    /* target: the table; count: items. Body: ps_import_prefix, any ids, each column. */
+	PS_OP_FORGET = 21,    /* With replicas: the answer to `request` has come, so keep it no longer. No reply. */
 	PS_OP_REPLY = 0x80,   /* If status is not 0, the body is an error message. */
 	PS_OP_MORE = 0x81,    /* count: the offset in the reply's body. */
 	PS_OP_WAITING = 0x82, /* A progress report; the reply is still to come. Body: text on what it waits for. */
+	PS_OP_PAUSE = 0x83,   /* count: 1 to send nothing more on this connection, as the backup lags; 0 to go on. */
 };
 
 /* Targets of PS_OP_TAKE. The second receives nothing: it fails the receives from anyone that wait for the name. */
@@ -62,6 +65,11 @@ enum ps_flags {
 struct ps_import_prefix {
 	uint64_t first_item; /* In the whole of a dense table. */
 	uint64_t steps;      /* Unless 0, the count of steps for a table that has taken none. */
+};
+
+enum {
+	PS_SUBREQUEST_INDEX_BITS = 24,
+	PS_SUBREQUEST_INDEX_MASK = (1 << PS_SUBREQUEST_INDEX_BITS) - 1
 };
 
 struct ps_header {
@@ -150,10 +158,12 @@ struct ps_hello {
 	uint8_t magic;
 	uint8_t version;
 	uint8_t urgent;
-	uint8_t unused;
+	uint8_t is_log; /* It comes from a primary to its backup, and has no rank. */
 	uint32_t rank;
 	uint8_t token[PS_TOKEN_BYTES];
 	uint32_t incarnation; /* Tells the worker from earlier ones of its rank, which may only have been paused. */
+	uint32_t shard;
+	uint32_t epoch; /* Names the copy of the shard; see partition.h. */
 };
 
 /* The private data with which a shard accepts a connection. */
@@ -164,7 +174,7 @@ struct ps_welcome {
 	uint32_t sink_rkey;
 };
 
-/* The service of a process's shard number @index, which the connection manager gives to lcore `service % count`. */
+/* The service of lcore @index of a process that has @count. The connection manager gives it to `service % count`. */
 static inline uint16_t ps_service(uint32_t index, uint32_t count)
 {
 	enum {

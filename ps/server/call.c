@@ -19,6 +19,51 @@ void ps_call_release(struct ps_call *call)
 		free(call);
 }
 
+/* NULL if out of memory. */
+static struct ps_call *create_call(const struct ps_parts_extension *parts, uint64_t total)
+{
+	size_t room = aligned(sizeof(struct ps_call));
+	struct ps_call *call = malloc(room + total + (size_t)TIL_PS_MAX_PARTS * PART_ALIGNMENT);
+
+	if (!call)
+		return NULL;
+	for (int part = 0; part < TIL_PS_MAX_PARTS; part++) {
+		call->incoming.message.parts[part] = (struct til_ps_part){(uint8_t *)call + room, parts->bytes[part]};
+		room += aligned(parts->bytes[part]);
+	}
+	atomic_init(&call->references, 1);
+	return call;
+}
+
+struct ps_call *ps_tensor_create(const void *data, uint64_t bytes)
+{
+	struct ps_call *tensor = create_call(&(struct ps_parts_extension){{0, bytes}}, bytes);
+
+	if (!tensor)
+		til_fail(-ENOMEM, "the server has no memory to keep an answer of %" PRIu64 " bytes", bytes);
+	else if (bytes)
+		memcpy(ps_tensor_bytes(tensor).data, data, bytes);
+	return tensor;
+}
+
+static void release_tensor(void *context)
+{
+	ps_call_release(context);
+}
+
+void ps_tensor_answer(struct ps_exchange *exchange, struct ps_call *tensor, uint64_t at, uint64_t bytes)
+{
+	tensor->references++;
+	memset(exchange->sources, 0, sizeof(exchange->sources));
+	exchange->sources[0] = (struct til_ps_part){(uint8_t *)ps_tensor_bytes(tensor).data + at, bytes};
+	exchange->reply.bytes = bytes;
+	exchange->cleanup = (struct ps_cleanup){release_tensor, tensor};
+	if (exchange == exchange->connection->arriving)
+		exchange->body.on_end = ps_exchange_finish;
+	else
+		ps_exchange_finish(exchange);
+}
+
 static void receive_parts(struct ps_exchange *exchange, const uint8_t *data, size_t bytes)
 {
 	ps_scatter(((struct ps_call *)exchange->work)->incoming.message.parts, exchange->body.received, data, bytes);
@@ -43,7 +88,6 @@ static void dispatch_call(struct ps_exchange *exchange)
 void ps_call_begin(struct ps_exchange *exchange, const struct ps_parts_extension *parts)
 {
 	uint64_t limit = ps_options_of(exchange)->message_max, total = 0;
-	size_t room = aligned(sizeof(struct ps_call));
 	struct ps_call *call;
 	bool fits = true;
 
@@ -56,7 +100,7 @@ void ps_call_begin(struct ps_exchange *exchange, const struct ps_parts_extension
 		ps_exchange_fail(exchange, -EPROTO, "a call's parts do not add up to its size");
 		return;
 	}
-	call = fits && total <= limit ? malloc(room + total + (size_t)TIL_PS_MAX_PARTS * PART_ALIGNMENT) : NULL;
+	call = fits && total <= limit ? create_call(parts, total) : NULL;
 	if (!call) {
 		ps_exchange_fail(exchange, -ENOMEM, "the server has no memory for a message of %" PRIu64 " bytes",
 		                 total);
@@ -64,12 +108,7 @@ void ps_call_begin(struct ps_exchange *exchange, const struct ps_parts_extension
 	}
 	call->incoming.worker = (int)exchange->connection->rank;
 	call->incoming.priority = exchange->connection->urgent;
-	for (int part = 0; part < TIL_PS_MAX_PARTS; part++) {
-		call->incoming.message.parts[part] = (struct til_ps_part){(uint8_t *)call + room, parts->bytes[part]};
-		room += aligned(parts->bytes[part]);
-	}
 	call->service = exchange->header.target;
-	atomic_init(&call->references, 1);
 	call->exchange = exchange;
 	exchange->work = call;
 	exchange->body.on_data = receive_parts;

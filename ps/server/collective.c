@@ -9,6 +9,7 @@
  */
 #include "server/collective.h"
 
+#include "server/replica/replica.h"
 #include "store/reduce.h"
 #include <stdio.h>
 
@@ -284,11 +285,29 @@ static void receive_values(struct ps_exchange *exchange, const uint8_t *data, si
 			collective->leading = til_max(collective->leading, at + bytes);
 	}
 	final = final_bytes(collective);
-	if (final == collective->ready_bytes || final == collective->shape.share_bytes)
+	/* With replicas only a whole result is logged, and until then a party may have to send its values again. */
+	if (final == collective->ready_bytes || final == collective->shape.share_bytes || collective->shard->replica)
 		return;
 	collective->ready_bytes = final;
 	TAILQ_FOREACH (member, &collective->members, wait.link)
 		set_ready(member, final);
+}
+
+/* A party that has its answer does not send its values again, so the others' answers must outlive a failover. */
+static void keep_result(struct ps_collective *collective)
+{
+	struct ps_call *result = ps_tensor_create(result_of(collective), collective->shape.share_bytes);
+	struct ps_exchange *member;
+
+	if (!result) {
+		ps_exchange_fail_all(&collective->members, -ECONNABORTED, til_last_error());
+		return;
+	}
+	if (collective->shard->log)
+		ps_log_tensor(collective->shard, result);
+	TAILQ_FOREACH (member, &collective->members, wait.link)
+		ps_progress_keep(member, result);
+	ps_call_release(result);
 }
 
 /* A collective ends only once every party has joined it, which limits how far one worker can run ahead. */
@@ -300,6 +319,8 @@ static void values_received(struct ps_exchange *exchange)
 		return;
 	if (!collective->shape.part)
 		ps_shard_count_straggler(collective->shard, exchange->connection->rank);
+	if (collective->shard->replica)
+		keep_result(collective);
 	close_collective(collective);
 }
 

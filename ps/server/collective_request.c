@@ -46,6 +46,18 @@ static bool is_well_formed(const struct ps_exchange *exchange, const struct ps_c
 	       shape->share_bytes % ps_type_size(ps_call_wire_type(call)) == 0;
 }
 
+void ps_collective_answer_again(struct ps_exchange *exchange, const void *extension, struct ps_call *result)
+{
+	struct ps_collective_extension shape;
+
+	memcpy(&shape, extension, sizeof(shape));
+	if (lies_within(shape.reply_at, shape.reply_bytes, ps_tensor_bytes(result).bytes))
+		ps_tensor_answer(exchange, result, shape.reply_at, shape.reply_bytes);
+	else
+		ps_exchange_fail(exchange, -EPROTO, "worker %u repeated a collective, and not as it was",
+		                 exchange->connection->rank);
+}
+
 void ps_collective_begin(struct ps_exchange *exchange, const struct ps_collective_extension *shape)
 {
 	const struct ps_shard_options *options = ps_options_of(exchange);

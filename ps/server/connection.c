@@ -1,5 +1,5 @@
 /* Accepting and closing the connections of a shard's workers and readers. */
-#include "server/state.h"
+#include "server/replica/replica.h"
 
 /* Readers send only ids. They get few credits, because they share the receive ring that was divided among workers. */
 #define READER_CREDITS 16u
@@ -17,6 +17,8 @@ void ps_connection_close(struct ps_connection *connection)
 	TAILQ_INSERT_TAIL(&shard->closed, connection, link);
 	connection->peer->connections[connection->urgent] = NULL;
 	connection->arriving = NULL;
+	if (connection->is_paused)
+		shard->replica->paused_connections--;
 	while (!LIST_EMPTY(&connection->exchanges))
 		ps_exchange_drop(LIST_FIRST(&connection->exchanges));
 }
@@ -45,7 +47,7 @@ static void on_closed(void *context, const char *why)
 	struct ps_connection *connection = context;
 
 	/* Report it even if no request is open: a reply may have been lost, which the worker would never notice. */
-	if (!connection->is_reader)
+	if (!connection->is_reader && (connection->is_used || !connection->shard->replica))
 		ps_shard_note_disconnect(connection->shard, connection->rank, why);
 	ps_connection_close(connection);
 }
@@ -72,6 +74,12 @@ static int validate(void *context, const void *request_data, size_t bytes)
 		difference |= hello.token[i] ^ shard->options.token[i];
 	if (difference)
 		return til_fail(-EACCES, "the job token is wrong: the server belongs to another job");
+	if (hello.shard != shard->options.index || (hello.is_log && !shard->replica))
+		return til_fail(-ENOENT, "it does not have that copy of shard %u", hello.shard);
+	if (shard->replica && ps_replica_validate(shard, &hello))
+		return -ESTALE;
+	if (hello.is_log)
+		return 0;
 	if (is_reader(shard, hello.rank) && (shard->peers[hello.rank].state != PS_PEER_PRESENT ||
 	                                     hello.incarnation != shard->peers[hello.rank].incarnation))
 		return til_fail(-ESTALE, "this reader was dropped from the job");
@@ -92,34 +100,46 @@ static uint16_t grant_credits(const struct ps_shard_options *options, const stru
 	return (uint16_t)(fitting < options->credits ? fitting : options->credits);
 }
 
-static int accept_channel(void *context, const void *request_data, struct ps_channel *channel, uint32_t sink_rkey,
-                          struct ps_accepted *accepted)
+static int accept_worker(struct ps_shard *shard, const struct ps_hello *hello, struct ps_channel *channel,
+                         struct ps_accepted *accepted)
 {
 	static const struct ps_channel_events events = {NULL, ps_connection_on_send, on_sent, on_closed};
-	struct ps_shard *shard = context;
-	struct ps_welcome welcome = {PS_MAGIC, PS_PROTOCOL_VERSION, 0, sink_rkey};
 	struct ps_connection *connection = calloc(1, sizeof(*connection)), **place;
-	struct ps_hello hello;
 
 	if (!connection || ps_outbox_init(&connection->outbox, channel, shard->options.credits, &shard->spare_bundle)) {
 		free(connection);
 		return til_fail(-ENOMEM, "the server is out of memory");
 	}
-	memcpy(&hello, request_data, sizeof(hello));
-	welcome.credits = grant_credits(&shard->options, channel, hello.urgent);
 	connection->shard = shard;
-	connection->peer = &shard->peers[hello.rank];
-	connection->is_reader = is_reader(shard, hello.rank);
-	connection->rank = connection->is_reader ? shard->options.worker_capacity : hello.rank;
-	if (connection->is_reader)
-		welcome.credits = (uint16_t)til_min(welcome.credits, READER_CREDITS);
-	connection->urgent = hello.urgent;
+	connection->peer = &shard->peers[hello->rank];
+	connection->is_reader = is_reader(shard, hello->rank);
+	connection->rank = connection->is_reader ? shard->options.worker_capacity : hello->rank;
+	connection->urgent = hello->urgent;
+	connection->serial_bytes = shard->replica ? sizeof(uint64_t) : 0;
 	TAILQ_INIT(&connection->outgoing);
 	place = &connection->peer->connections[connection->urgent];
 	if (*place)
 		ps_connection_close(*place);
 	*place = connection;
 	*accepted = (struct ps_accepted){&events, ps_connection_on_write, connection};
+	return 0;
+}
+
+static int accept_channel(void *context, const void *request_data, struct ps_channel *channel, uint32_t sink_rkey,
+                          struct ps_accepted *accepted)
+{
+	struct ps_shard *shard = context;
+	struct ps_welcome welcome = {PS_MAGIC, PS_PROTOCOL_VERSION, 0, sink_rkey};
+	struct ps_hello hello;
+
+	memcpy(&hello, request_data, sizeof(hello));
+	if (hello.is_log)
+		ps_backup_accept(shard, channel, accepted);
+	else if (accept_worker(shard, &hello, channel, accepted))
+		return -ENOMEM;
+	welcome.credits = grant_credits(&shard->options, channel, hello.urgent);
+	if (is_reader(shard, hello.rank))
+		welcome.credits = (uint16_t)til_min(welcome.credits, READER_CREDITS);
 	memcpy(accepted->accept_data, &welcome, sizeof(welcome));
 	return 0;
 }

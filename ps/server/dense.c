@@ -1,5 +1,5 @@
 /* Requests on dense tables. Pushed values are applied straight from the receive buffer. */
-#include "server/table.h"
+#include "server/replica/replica.h"
 
 #include "store/reduce.h"
 #include <inttypes.h>
@@ -27,14 +27,27 @@ static void receive_set(struct ps_exchange *exchange, const uint8_t *data, size_
 {
 	const struct ps_table *table = exchange->table;
 
+	if (table->shard->log)
+		ps_log_set(table, exchange->body.received >> table->shift, bytes >> table->shift, data);
 	ps_dense_set(table->store, exchange->body.received >> table->shift, bytes >> table->shift, data);
+}
+
+__attribute__((noinline)) static void log_and_apply(struct ps_exchange *exchange, uint64_t at, size_t count,
+                                                    const uint8_t *data)
+{
+	ps_log_gradient(exchange->table, &exchange->update, at, count, data);
+	ps_dense_update(exchange->table->store, &exchange->update, at, count, data, NULL);
 }
 
 static void apply(struct ps_exchange *exchange, uint64_t offset, const uint8_t *data, size_t bytes)
 {
 	const struct ps_table *table = exchange->table;
 
-	ps_dense_update(table->store, &exchange->update, offset >> table->shift, bytes >> table->shift, data, NULL);
+	if (table->shard->log)
+		log_and_apply(exchange, offset >> table->shift, bytes >> table->shift, data);
+	else
+		ps_dense_update(table->store, &exchange->update, offset >> table->shift, bytes >> table->shift, data,
+		                NULL);
 }
 
 static void receive_push(struct ps_exchange *exchange, const uint8_t *data, size_t bytes)
@@ -70,7 +83,7 @@ static void begin_push(struct ps_exchange *exchange, const struct ps_table *tabl
 {
 	bool answers_early = exchange->header.flags & PS_FLAG_WINDOW && table->options.consistency == TIL_PS_ASYNC;
 
-	ps_store_begin_update(table->store, 1, &exchange->update);
+	ps_exchange_begin_update(exchange, table);
 	exchange->body.on_data = ps_updates_whole_rows(&table->options) ? receive_rows
 	                         : answers_early                        ? receive_push_and_reply
 	                                                                : receive_push;
@@ -86,7 +99,10 @@ static void finish_elements(void *context, uint64_t at, size_t count, const void
 		ps_observer_save(table, at + count);
 	if (table->zero_copy.fanout)
 		til_fanout_invalidate(table->zero_copy.fanout, at << table->shift, count << table->shift);
-	ps_dense_update(table->store, &table->update, at, count, last, wide_sum);
+
+	const void *total = table->shard->log ? ps_log_total(table, at, count, last, wide_sum) : NULL;
+
+	ps_dense_update(table->store, &table->update, at, count, total ? NULL : last, total ? total : wide_sum);
 }
 
 static void send_closed_chunks(struct ps_table *table)
@@ -163,6 +179,16 @@ int ps_dense_init_round(struct ps_table *table, uint32_t workers)
 	};
 
 	return ps_round_init(&table->round, &options, true);
+}
+
+void ps_dense_begin_answer(struct ps_exchange *exchange)
+{
+	const struct ps_table *table = ps_table_of(exchange, false);
+
+	if (!table)
+		return;
+	prepare_reply(exchange, table);
+	exchange->body.on_end = ps_table_answer_pull;
 }
 
 void ps_dense_begin(struct ps_exchange *exchange)

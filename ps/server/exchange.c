@@ -1,5 +1,5 @@
 /* Allocating a shard's exchanges, and freeing each once its reply has been sent and acknowledged. */
-#include "server/state.h"
+#include "server/replica/replica.h"
 
 /* Above this, a buffer is freed rather than kept for the next request. */
 #define KEPT_BUFFER_BYTES (1u << 20)
@@ -49,6 +49,8 @@ void ps_exchange_drop(struct ps_exchange *exchange)
 {
 	ps_exchange_stop_waiting(exchange);
 	ps_exchange_dequeue(exchange);
+	if (exchange->reply.is_withheld)
+		ps_withheld_drop(exchange);
 	exchange->connection->shard->lent -= exchange->reply.lent - exchange->reply.acknowledged;
 	if (exchange->header.flags & PS_FLAG_PARTS && exchange->work)
 		ps_call_orphan(exchange);

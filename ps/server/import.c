@@ -1,5 +1,5 @@
 /* Requests that overwrite some of a table's items, with their optimizer state. They take no part in rounds. */
-#include "server/table.h"
+#include "server/replica/replica.h"
 
 #include "store/frozen.h"
 #include <inttypes.h>
@@ -8,6 +8,17 @@
 enum {
 	MOST_BYTES = 2 << 20 /* A worker sends less: see ps_item_block_init(). */
 };
+
+/* A sparse store notes its changed rows by itself. */
+static void log_items(const struct ps_table *table, const struct ps_layout *layout, uint64_t first_item, uint64_t count)
+{
+	uint64_t own_first = ps_store_place(table->store)->range.begin / layout->item_length;
+	uint64_t begin = til_max(first_item, own_first);
+	uint64_t end = til_min(first_item + count, own_first + ps_dense_item_count(table->store));
+
+	if (begin < end)
+		ps_log_items(table, begin - own_first, end - begin);
+}
 
 static void apply(struct ps_exchange *exchange)
 {
@@ -28,6 +39,8 @@ static void apply(struct ps_exchange *exchange)
 
 	int status = ps_store_import(table->store, &block, til_min(prefix.first_item, PS_LENGTH_MAX));
 
+	if (table->shard->log && table->options.length)
+		log_items(table, &layout, til_min(prefix.first_item, PS_LENGTH_MAX), block.count);
 	if (status)
 		ps_exchange_fail(exchange, status, "%s", til_last_error());
 	else

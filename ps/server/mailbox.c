@@ -1,5 +1,5 @@
 /* Named tensors on their way from one worker to another, and the workers that wait for them. */
-#include "server/state.h"
+#include "server/replica/replica.h"
 
 #include <search.h>
 #include <stdio.h>
@@ -62,9 +62,11 @@ static void remove_if_empty(struct ps_mailbox *mailbox, struct ps_mailbox_slot *
 	free(slot);
 }
 
-static void release_tensor(void *context)
+void ps_mailbox_answer(struct ps_exchange *receive, uint32_t sender, struct ps_call *tensor)
 {
-	ps_call_release(context);
+	receive->header.target = sender;
+	receive->reply.in_parts = true;
+	ps_tensor_answer(receive, tensor, 0, ps_tensor_bytes(tensor).bytes);
 }
 
 /* @slot is the sender's. */
@@ -72,13 +74,14 @@ static void deliver(struct ps_mailbox_slot *slot, struct ps_exchange *receive)
 {
 	struct ps_call *tensor = ps_call_queue_pop(&slot->tensors);
 
-	memset(receive->sources, 0, sizeof(receive->sources));
-	receive->sources[0] = tensor->incoming.message.parts[1];
-	receive->header.target = slot->from;
-	receive->reply.bytes = receive->sources[0].bytes;
-	receive->reply.in_parts = true;
-	receive->cleanup = (struct ps_cleanup){release_tensor, tensor};
-	ps_exchange_finish(receive);
+	if (receive->connection->shard->log)
+		ps_log_mailbox(receive->connection->shard, PS_RECORD_TAKEN, slot->from, slot->to, slot->name);
+	if (receive->body.progress) {
+		ps_progress_edit(receive)->number = slot->from;
+		ps_progress_keep(receive, tensor);
+	}
+	ps_mailbox_answer(receive, slot->from, tensor);
+	ps_call_release(tensor);
 }
 
 /* Give the sender's next tensor to the earliest receive that may take it. The sender then goes last in line. */
@@ -126,8 +129,16 @@ static void fail_if_sender_is_gone(const struct ps_shard *shard, struct ps_mailb
 		fail_receive(TAILQ_FIRST(&slot->receives), -EPIPE, "and is no longer in the job");
 }
 
-static void add_tensor(struct ps_mailbox_slot *slot, struct ps_call *call)
+static void log_tensor(const struct ps_shard *shard, const struct ps_mailbox_slot *slot, const struct ps_call *tensor)
 {
+	ps_log_tensor(shard, tensor);
+	ps_log_mailbox(shard, PS_RECORD_SENT, slot->from, slot->to, slot->name);
+}
+
+static void add_tensor(const struct ps_shard *shard, struct ps_mailbox_slot *slot, struct ps_call *call)
+{
+	if (shard->log)
+		log_tensor(shard, slot, call);
 	call->references++;
 	STAILQ_INSERT_TAIL(&slot->tensors, call, queued);
 	ps_call_answer(call, NULL, NULL, NULL);
@@ -181,7 +192,7 @@ void ps_mailbox_handle_call(struct ps_shard *shard, struct ps_call *call)
 	if (!anyone || (names_worker && !(slot = find_slot(mailbox, &key, puts ? caller : other))))
 		ps_call_fail(call, -ENOMEM, "the server has no memory for a named tensor");
 	else if (puts)
-		add_tensor(slot, call);
+		add_tensor(shard, slot, call);
 	else if (slot)
 		add_receive(mailbox, slot, call);
 	else if (other == PS_FROM_ANYONE)
@@ -195,6 +206,55 @@ void ps_mailbox_handle_call(struct ps_shard *shard, struct ps_call *call)
 	}
 	if (anyone)
 		remove_if_empty(mailbox, anyone);
+}
+
+void ps_mailbox_log_all(const struct ps_shard *shard)
+{
+	const struct ps_mailbox_slot *slot;
+	const struct ps_call *tensor;
+
+	LIST_FOREACH (slot, &shard->mailbox.slots, link)
+		STAILQ_FOREACH (tensor, &slot->tensors, queued)
+			log_tensor(shard, slot, tensor);
+}
+
+static struct ps_mailbox_slot *find_named(struct ps_mailbox *mailbox, uint32_t from, uint32_t to, const char *name)
+{
+	struct ps_mailbox_slot key = {.to = to};
+
+	snprintf(key.name, sizeof(key.name), "%s", name);
+	return find_slot(mailbox, &key, from);
+}
+
+int ps_mailbox_add(struct ps_shard *shard, uint32_t from, uint32_t to, const char *name, struct ps_call *tensor)
+{
+	struct ps_mailbox_slot *anyone = find_named(&shard->mailbox, PS_FROM_ANYONE, to, name);
+	struct ps_mailbox_slot *slot = anyone ? find_named(&shard->mailbox, from, to, name) : NULL;
+
+	if (!slot)
+		return til_fail(-ENOMEM, "the server has no memory for a named tensor");
+	tensor->references++;
+	STAILQ_INSERT_TAIL(&slot->tensors, tensor, queued);
+	match(slot, anyone);
+	return 0;
+}
+
+struct ps_call *ps_mailbox_remove(struct ps_shard *shard, uint32_t from, uint32_t to, const char *name)
+{
+	struct ps_mailbox_slot *slot = find_named(&shard->mailbox, from, to, name),
+	                       *anyone = slot ? slot->anyone : NULL;
+
+	if (!anyone)
+		return NULL;
+
+	struct ps_call *tensor = ps_call_queue_pop(&slot->tensors);
+
+	TAILQ_REMOVE(&anyone->senders, slot, sender_link);
+	slot->anyone = NULL;
+	match(slot, anyone);
+	remove_if_empty(&shard->mailbox, slot);
+	remove_if_empty(&shard->mailbox, anyone);
+	return tensor;
 }
 
 /* This also frees the slots that the departed worker's own receives have left empty. */

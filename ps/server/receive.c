@@ -1,5 +1,5 @@
 /* Parsing a worker's messages and passing each request to its operation. Nothing from the wire is trusted. */
-#include "server/table.h"
+#include "server/replica/replica.h"
 
 __attribute__((cold)) static void protocol_error(struct ps_connection *connection, const char *fault)
 {
@@ -59,7 +59,9 @@ static inline void receive_body(struct ps_connection *connection, const uint8_t 
 		protocol_error(connection, "a body that does not fit its header");
 		return;
 	}
-	if (exchange->body.on_data && bytes)
+	if (exchange->body.progress)
+		ps_progress_receive(exchange, data, bytes);
+	else if (exchange->body.on_data && bytes)
 		exchange->body.on_data(exchange, data, bytes);
 	exchange->body.received += bytes;
 	if (exchange->body.received != exchange->header.bytes)
@@ -77,7 +79,7 @@ static bool has_parts(uint8_t op)
 }
 
 /* Returns the size of the header and its extensions, or 0 if they are malformed. */
-static inline size_t measure_header(const struct ps_header *header)
+static inline size_t measure_header(const struct ps_connection *connection, const struct ps_header *header)
 {
 	bool windowed = header->flags & PS_FLAG_WINDOW, in_parts = header->flags & PS_FLAG_PARTS;
 
@@ -87,7 +89,7 @@ static inline size_t measure_header(const struct ps_header *header)
 		return 0;
 	return sizeof(*header) + (windowed ? sizeof(struct ps_window_extension) : 0) +
 	       (header->op == PS_OP_COLLECTIVE ? sizeof(struct ps_collective_extension) : 0) +
-	       (in_parts ? sizeof(struct ps_parts_extension) : 0);
+	       (in_parts ? sizeof(struct ps_parts_extension) : 0) + connection->serial_bytes;
 }
 
 static void begin_other(struct ps_exchange *exchange, const uint8_t *extension)
@@ -124,7 +126,7 @@ static inline size_t begin_request(struct ps_connection *connection, const uint8
 
 	if (bytes >= sizeof(header)) {
 		memcpy(&header, data, sizeof(header));
-		header_bytes = measure_header(&header);
+		header_bytes = measure_header(connection, &header);
 	}
 	if (!header_bytes || header_bytes > bytes || connection->arriving) {
 		protocol_error(connection, connection->arriving ? "a request inside another" : "a malformed header");
@@ -141,6 +143,8 @@ static inline size_t begin_request(struct ps_connection *connection, const uint8
 		memcpy(&exchange->window, extension, sizeof(exchange->window));
 		extension += sizeof(exchange->window);
 	}
+	if (connection->serial_bytes && !ps_progress_begin(exchange, data + header_bytes - sizeof(uint64_t), extension))
+		return header_bytes;
 	if (connection->is_reader)
 		ps_reader_begin(exchange);
 	else if (header.op == PS_OP_DENSE)

@@ -1,5 +1,5 @@
 /* Sending replies, as far as each is ready and its connection has credit. */
-#include "server/state.h"
+#include "server/replica/replica.h"
 
 #include <stdarg.h>
 #include <stdio.h>
@@ -10,6 +10,9 @@
 static void set_error(struct ps_exchange *exchange, int error, const char *text)
 {
 	size_t bytes = strlen(text);
+
+	if (exchange->body.progress)
+		ps_progress_note_error(exchange, error, text);
 
 	if (ps_buffer_reserve(&exchange->owned, bytes + 1))
 		bytes = 0;
@@ -153,7 +156,8 @@ static bool can_write(const struct ps_exchange *exchange)
 
 static bool has_output(const struct ps_exchange *exchange)
 {
-	return can_write(exchange) || (exchange->reply.complete && exchange->body.received == exchange->header.bytes);
+	return can_write(exchange) || (exchange->reply.complete && !exchange->reply.is_withheld &&
+	                               exchange->body.received == exchange->header.bytes);
 }
 
 /* Send the exchange's next message, and dequeue the exchange if nothing more is ready. */
@@ -220,10 +224,18 @@ static void enqueue(struct ps_exchange *exchange)
 	ps_connection_schedule(exchange->connection);
 }
 
-void ps_exchange_set_ready(struct ps_exchange *exchange, uint64_t ready)
+void ps_exchange_allow(struct ps_exchange *exchange, uint64_t ready)
 {
 	exchange->reply.ready = til_min(ready, exchange->reply.bytes);
 	enqueue(exchange);
+}
+
+void ps_exchange_set_ready(struct ps_exchange *exchange, uint64_t ready)
+{
+	if (exchange->connection->shard->withholds)
+		ps_withhold(exchange, ready);
+	else
+		ps_exchange_allow(exchange, ready);
 }
 
 static bool answers_in_one_small_message(const struct ps_exchange *exchange)
@@ -239,6 +251,10 @@ void ps_exchange_finish(struct ps_exchange *exchange)
 
 	ps_exchange_stop_waiting(exchange);
 	exchange->reply.complete = true;
+	if (connection->shard->withholds) {
+		ps_withhold(exchange, exchange->reply.bytes);
+		return;
+	}
 	exchange->reply.ready = exchange->reply.bytes;
 	if (answers_in_one_small_message(exchange) && TAILQ_EMPTY(&connection->outgoing) && !exchange->reply.lent &&
 	    ps_outbox_has_credit(&connection->outbox) && !send_reply(exchange))
@@ -256,5 +272,5 @@ void ps_exchange_fail(struct ps_exchange *exchange, int error, const char *forma
 	vsnprintf(text, sizeof(text), format, arguments);
 	va_end(arguments);
 	set_error(exchange, error, text);
-	enqueue(exchange);
+	ps_exchange_set_ready(exchange, exchange->reply.bytes);
 }

@@ -73,6 +73,13 @@ void ps_round_restart(struct ps_round *round)
 	round->open_end = til_min(round->options.chunk_length, round->options.length);
 }
 
+void ps_round_resume(struct ps_round *round, uint64_t finished)
+{
+	round->filled = round->finished = finished;
+	round->open_chunk = finished / round->options.chunk_length;
+	round->open_end = til_min((round->open_chunk + 1) * round->options.chunk_length, round->options.length);
+}
+
 static void accumulate(struct ps_round *round, uint64_t at, size_t count, const uint8_t *values)
 {
 	const struct ps_round_options *options = &round->options;

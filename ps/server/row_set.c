@@ -1,12 +1,13 @@
 /* Requests on which rows a sparse table has: deleting, counting and listing them. They take no part in rounds. */
-#include "server/table.h"
+#include "server/replica/replica.h"
 
 #include <inttypes.h>
 #include <string.h>
 
 static void queue_deletion(struct ps_exchange *exchange)
 {
-	exchange->offset = 0;
+	exchange->offset =
+	        exchange->body.progress ? til_min(exchange->body.progress->record.applied, exchange->header.count) : 0;
 	ps_exchange_wait(exchange, &exchange->table->deleting);
 	ps_shard_schedule_table(exchange->table);
 }
@@ -18,8 +19,24 @@ void ps_row_set_delete_slice(struct ps_table *table)
 
 	ps_sparse_delete(table->store, (const uint64_t *)exchange->owned.data + exchange->offset, count);
 	exchange->offset += count;
+	if (exchange->body.progress)
+		ps_progress_edit(exchange)->applied = exchange->offset;
 	if (exchange->offset == exchange->header.count)
 		ps_exchange_finish(exchange);
+}
+
+/* Each copy numbers its rows in its own way. So a cursor names its copy, and on another the listing starts again. */
+static size_t list(const struct ps_exchange *exchange, uint64_t *next_cursor, uint64_t *ids)
+{
+	uint64_t epoch = ps_options_of(exchange)->epoch, cursor = exchange->header.count;
+
+	*next_cursor = cursor >> 32 == epoch ? (uint32_t)cursor : UINT64_MAX;
+
+	size_t count = ps_sparse_list(exchange->table->store, next_cursor, PS_LIST_IDS, ids);
+
+	if (*next_cursor)
+		*next_cursor |= epoch << 32;
+	return count;
 }
 
 /* Both answers start with a number: the count, or the cursor that the ids follow. */
@@ -36,9 +53,10 @@ static void count_or_list(struct ps_exchange *exchange)
 
 	uint64_t *answer = exchange->owned.data;
 
-	answer[0] = lists ? exchange->header.count : ps_store_usage(store).rows;
 	if (lists)
-		id_count = ps_sparse_list(store, &answer[0], PS_LIST_IDS, &answer[1]);
+		id_count = list(exchange, &answer[0], &answer[1]);
+	else
+		answer[0] = ps_store_usage(store).rows;
 	exchange->reply.bytes = (1 + id_count) * sizeof(uint64_t);
 	exchange->sources[0] = (struct til_ps_part){answer, exchange->reply.bytes};
 	ps_exchange_finish(exchange);

@@ -1,5 +1,5 @@
 /* Requests on sparse tables. Pushes are applied a batch at a time as they arrive, and pulls a slice at a time. */
-#include "server/table.h"
+#include "server/replica/replica.h"
 
 #include "store/reduce.h"
 #include <inttypes.h>
@@ -35,6 +35,8 @@ long ps_rows_read(struct ps_exchange *exchange, uint64_t offset, uint8_t *rows)
 	else
 		status = ps_sparse_pull(table->store, ids, count, rows);
 
+	if (table->shard->log && ps_store_touched(table->store)->index.count)
+		ps_log_table_later(table);
 	/* A table that has evicted a row is full, so making that row again evicts another. */
 	if (!status && must_exist && ps_store_usage(table->store).evictions != evictions)
 		return til_fail(
@@ -95,7 +97,7 @@ static int add_batch(struct ps_table *table, const uint8_t *batch, size_t bytes)
 		sum = (uint8_t *)round->sums.data + number * wide_bytes;
 		if (number == known)
 			ps_widen(sum, row, options->row_length, options->type);
-		else
+		else if (number >= round->applied) /* Otherwise an earlier primary has updated the row. */
 			ps_reduce(sum, row, options->row_length, options->type, TIL_PS_REDUCE_SUM);
 	}
 	return status;
@@ -176,6 +178,8 @@ static int apply_next_sums(struct ps_table *table)
 		                          count, (const uint8_t *)round->sums.data + first * wide_row_bytes(table),
 		                          true);
 	round->applied += count;
+	if (table->shard->log && round->applied < round->index.count)
+		ps_log_round_ids(table, first, count);
 	return status ? status : round->applied < round->index.count;
 }
 
@@ -248,7 +252,7 @@ void ps_rows_begin(struct ps_exchange *exchange)
 		exchange->body.on_end = ps_table_answer_pull;
 	} else if (header->flags & PS_FLAG_SET || table->options.consistency != TIL_PS_SYNC) {
 		if (header->flags & PS_FLAG_PUSH)
-			ps_store_begin_update(table->store, 1, &exchange->update);
+			ps_exchange_begin_update(exchange, table);
 		exchange->body.on_data = receive_batches;
 		exchange->body.on_end = ps_table_end_change;
 	} else if (ps_table_join_round(exchange)) {

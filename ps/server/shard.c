@@ -1,8 +1,10 @@
-#include "server/table.h"
+#include "server/replica/replica.h"
 
 #include <stdio.h>
 
 #define DISCONNECT_GRACE_NS UINT64_C(2000000000)
+/* With replicas the cause may be a failover, which the scheduler must first have had the time to decide on. */
+#define FAILOVER_GRACE_NS UINT64_C(10000000000)
 
 int ps_shard_create(const struct ps_shard_options *options, struct ps_shard **created)
 {
@@ -18,7 +20,7 @@ int ps_shard_create(const struct ps_shard_options *options, struct ps_shard **cr
 	TAILQ_INIT(&shard->dropped_tables);
 	shard->tables = calloc(PS_MAX_TABLES, sizeof(struct ps_table *));
 	shard->peers = calloc(ps_shard_peer_count(shard) + 1, sizeof(*shard->peers));
-	if (!shard->tables || !shard->peers) {
+	if (!shard->tables || !shard->peers || (options->role != PS_ONLY_COPY && ps_replica_create(shard))) {
 		ps_shard_destroy(shard);
 		return til_fail(-ENOMEM, "out of memory for a shard");
 	}
@@ -69,6 +71,8 @@ void ps_shard_stop(struct ps_shard *shard)
 		close_connections(shard, &shard->peers[rank]);
 	destroy_closed_connections(shard);
 	assert(!shard->lent);
+	if (shard->replica)
+		ps_replica_stop(shard);
 	ps_calls_detach(shard);
 	for_each_table(shard, ps_table_stop_zero_copy);
 }
@@ -76,6 +80,8 @@ void ps_shard_stop(struct ps_shard *shard)
 void ps_shard_destroy(struct ps_shard *shard)
 {
 	ps_shard_stop(shard);
+	if (shard->replica)
+		ps_replica_destroy(shard);
 	ps_collectives_destroy(shard);
 	ps_mailbox_destroy(shard);
 	ps_exchange_free_spares(shard);
@@ -90,7 +96,10 @@ void ps_shard_add_table(struct ps_shard *shard, struct ps_table *table)
 {
 	for (uint32_t rank = 0; rank < shard->options.worker_count; rank++)
 		ps_table_add_worker(table, rank);
-	for (uint32_t rank = 0; rank < shard->options.worker_count; rank++)
+	if (shard->log)
+		ps_store_note_touched(table->store, true);
+	/* A backup's tables change only by the log, until it takes over. */
+	for (uint32_t rank = 0; !ps_shard_is_backup(shard) && rank < shard->options.worker_count; rank++)
 		if (shard->peers[rank].initial_member != PS_PEER_PRESENT)
 			ps_table_remove_worker(table, rank);
 	shard->tables[table->id] = table;
@@ -132,7 +141,9 @@ void ps_shard_worker_gone(struct ps_shard *shard, uint32_t rank, bool died)
 	}
 	if (peer->initial_member == PS_PEER_PRESENT)
 		peer->initial_member = peer->state;
-	for (uint32_t id = 0; id < shard->table_limit; id++)
+	if (shard->replica)
+		ps_progress_forget_worker(shard, rank);
+	for (uint32_t id = 0; !ps_shard_is_backup(shard) && id < shard->table_limit; id++)
 		if (shard->tables[id])
 			ps_table_remove_worker(shard->tables[id], rank);
 	ps_mailbox_worker_gone(shard);
@@ -147,7 +158,7 @@ int ps_shard_check_rounds(const struct ps_shard *shard)
 			continue;
 		/* No round applies without the dead worker's push. If no shard has seen one, all are still at round 0.
 		 */
-		if (table->clocks[table->missing].pushes)
+		if (table->clocks[table->missing].pushes || table->updating)
 			return til_fail(-EPIPE,
 			                "sync table \"%s\" may hold part of a round, as worker %d has died; resume "
 			                "from the previous checkpoint",
@@ -201,7 +212,7 @@ void ps_shard_note_disconnect(struct ps_shard *shard, uint32_t rank, const char 
 
 	if (peer->disconnect_report_ns || !shard->options.broken)
 		return;
-	peer->disconnect_report_ns = shard->now_ns + DISCONNECT_GRACE_NS;
+	peer->disconnect_report_ns = shard->now_ns + (shard->replica ? FAILOVER_GRACE_NS : DISCONNECT_GRACE_NS);
 	peer->disconnect_why = strdup(why);
 	shard->disconnects++;
 	ps_shard_arm_timer(shard, peer->disconnect_report_ns);
@@ -250,6 +261,10 @@ static unsigned advance_busy_table(struct ps_shard *shard)
 	struct ps_table *table = TAILQ_FIRST(&shard->busy_tables);
 	bool is_copying = !TAILQ_EMPTY(&table->copying), is_deleting = !TAILQ_EMPTY(&table->deleting);
 
+	if (shard->log && ps_log_is_full(shard->log))
+		return 0;
+	if (shard->log)
+		ps_log_table_later(table);
 	TAILQ_REMOVE(&shard->busy_tables, table, busy_link);
 	table->is_busy = false;
 	if (is_copying)
@@ -286,6 +301,8 @@ unsigned ps_shard_work(struct ps_shard *shard, uint64_t now_ns)
 		on_timer(shard);
 	if (!TAILQ_EMPTY(&shard->busy_tables))
 		work += advance_busy_table(shard);
+	if (shard->replica)
+		work += ps_replica_work(shard);
 	if (!TAILQ_EMPTY(&shard->scheduled))
 		work += transmit_scheduled(shard);
 	if (!TAILQ_EMPTY(&shard->closed))
@@ -295,7 +312,7 @@ unsigned ps_shard_work(struct ps_shard *shard, uint64_t now_ns)
 
 uint64_t ps_shard_next_deadline(const struct ps_shard *shard)
 {
-	return shard->timer_ns;
+	return shard->replica ? til_min(shard->timer_ns, ps_replica_next_deadline(shard)) : shard->timer_ns;
 }
 
 bool ps_shard_is_sending(const struct ps_shard *shard)

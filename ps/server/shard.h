@@ -7,6 +7,7 @@
 #define PS_SHARD_H
 
 #include "protocol/message.h"
+#include "protocol/partition.h"
 #include "protocol/parts.h"
 #include "store/store.h"
 #include "transport/acceptor.h"
@@ -15,9 +16,17 @@ struct ps_shard;
 struct ps_table;
 struct ps_call;
 
+enum ps_shard_role {
+	PS_ONLY_COPY, /* The job has no replicas. */
+	PS_PRIMARY,
+	PS_BACKUP,
+};
+
 struct ps_shard_options {
 	uint32_t index;
 	uint32_t count;
+	enum ps_shard_role role; /* At first. */
+	uint32_t epoch;          /* Of this copy; see protocol/partition.h. */
 	uint32_t worker_count;
 	uint32_t worker_capacity;
 	uint32_t reader_capacity; /* Readers' ranks follow the workers', from worker_capacity on. */
@@ -35,6 +44,8 @@ struct ps_shard_options {
 	void (*broken)(void *context, uint32_t rank, const char *why);
 	/* A whole call has arrived. The host must pass it to ps_call_answer() or ps_call_refuse(), now or later. */
 	void (*called)(void *context, struct ps_call *call);
+	/* With replicas: news of the shard's backup, which has this @epoch, for the scheduler. */
+	void (*report)(void *context, uint32_t shard, uint32_t epoch, enum ps_shard_report report, const char *why);
 };
 
 int ps_shard_create(const struct ps_shard_options *options, struct ps_shard **shard);
@@ -52,6 +63,21 @@ bool ps_shard_is_sending(const struct ps_shard *shard);
 
 /* Whether the next ps_shard_work() has answers to send. */
 bool ps_shard_has_answers(const struct ps_shard *shard);
+
+/*
+ * With replicas: this copy is the primary of @partition. A backup takes over, and the log starts or stops to suit the
+ * backup's state. @backup is NULL while its address is not known. Must not be called from an event handler.
+ */
+int ps_shard_lead(struct ps_shard *shard, const struct ps_partition *partition, const struct ps_shard_address *backup);
+bool ps_shard_is_backup(const struct ps_shard *shard);
+
+/* Any thread may read these. */
+struct ps_replica_stats {
+	_Atomic uint64_t lag_bytes;    /* The log that the backup has not confirmed. */
+	_Atomic uint64_t lag_since_ns; /* When the oldest part of that was committed, or 0. */
+};
+
+const struct ps_replica_stats *ps_shard_replica_stats(const struct ps_shard *shard);
 
 /* These two also take a reader's rank. */
 void ps_shard_worker_joined(struct ps_shard *shard, uint32_t rank, uint32_t incarnation);

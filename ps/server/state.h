@@ -35,6 +35,7 @@ struct ps_body {
 	uint64_t received;
 	ps_body_fn *on_data;                          /* NULL discards the body. */
 	void (*on_end)(struct ps_exchange *exchange); /* Runs once the whole body has arrived. May be NULL. */
+	struct ps_progress *progress; /* With replicas, unless the request only reads; otherwise NULL. */
 };
 
 /* The sending of a reply. Its bytes come from the exchange's sources, end to end, or from gather if that is set. */
@@ -53,6 +54,7 @@ struct ps_reply {
 	bool header_sent; /* PS_OP_REPLY has been sent, so further SENDs are PS_OP_MORE. */
 	bool answered;    /* The last message has been sent. */
 	bool queued;      /* The exchange is in its connection's outgoing list. */
+	bool is_withheld; /* It waits for the backup, and must not end yet. */
 };
 
 /* A callback for when an exchange is freed, and so no longer needs the memory that its reply was sent from. */
@@ -70,6 +72,16 @@ struct ps_wait_entry {
 	struct ps_heap_node by_deadline; /* Its place in the shard's deadlines, if it has one. */
 	uint64_t timeout_ns;             /* What is still to be added to that deadline. */
 	void (*on_deadline)(struct ps_exchange *exchange);
+};
+
+/* A reply's place in a queue of those that wait for the backup; see replica/withhold.c. */
+struct ps_withheld {
+	struct ps_exchange_list *queue;
+	TAILQ_ENTRY(ps_exchange) link;
+	uint64_t number; /* Of the transaction that it waits for, or of the pass in which it was queued. */
+	uint64_t ready;  /* What was ready when it was queued. */
+	uint64_t latest_ready;
+	bool has_more; /* More has become ready since, or it has ended. */
 };
 
 /* One request and its reply. Exchanges are reused, and ps_exchange_create() clears only the first group of members. */
@@ -96,6 +108,7 @@ struct ps_exchange {
 	uint64_t reply_offset;  /* Where its reply begins in a collective's share. */
 	uint64_t staged;        /* How many leading bytes of a set wait in @owned. */
 	struct ps_buffer owned; /* Holds a pull's ids, a set's values, a copy of the reply, or an error message. */
+	struct ps_withheld withheld;
 };
 
 struct ps_connection {
@@ -110,6 +123,10 @@ struct ps_connection {
 	bool urgent;
 	bool scheduled;
 	bool closed;
+	bool is_used;   /* With replicas: a request has come on it. Until then the worker may give it up and dial again.
+	                 */
+	bool is_paused; /* The worker has been told to send nothing on it. */
+	uint8_t serial_bytes;   /* The size of a request's serial number: 0 without replicas. */
 	struct ps_buffer carry; /* A record that has only partly arrived. */
 	size_t carried;
 	TAILQ_ENTRY(ps_connection) link;
@@ -155,6 +172,9 @@ struct ps_shard {
 	struct ps_table *_Atomic *tables;
 	_Atomic uint32_t table_limit;
 	struct ps_peer *peers;
+	struct ps_replica *replica; /* NULL in a job without replicas. */
+	struct ps_log *log;         /* NULL unless it is a primary that sends its changes to a backup. */
+	bool withholds;             /* Its answers wait for that backup. */
 	uint64_t now_ns;
 	uint64_t timer_ns;
 	uint64_t next_report_ns;               /* Waiting requests are checked for slowness no sooner than this. */
@@ -243,6 +263,8 @@ static inline void ps_exchange_dequeue(struct ps_exchange *exchange)
 
 /* Allow the first @ready bytes of the reply to be sent. */
 void ps_exchange_set_ready(struct ps_exchange *exchange, uint64_t ready);
+/* The same, without waiting for the backup. */
+void ps_exchange_allow(struct ps_exchange *exchange, uint64_t ready);
 /* Send the whole reply, as soon as the request's body has arrived. This may free the exchange. */
 void ps_exchange_finish(struct ps_exchange *exchange);
 /* Reply with an error in place of whatever has not been sent, and discard the rest of the request's body. */
@@ -282,6 +304,11 @@ void ps_rate_begin(struct ps_exchange *exchange);
 void ps_collective_begin(struct ps_exchange *exchange, const struct ps_collective_extension *shape);
 void ps_call_begin(struct ps_exchange *exchange, const struct ps_parts_extension *parts);
 
+/* After a failover, these three answer a request that has already taken effect. They discard its body. */
+void ps_dense_begin_answer(struct ps_exchange *exchange);
+void ps_collective_answer_again(struct ps_exchange *exchange, const void *extension, struct ps_call *result);
+void ps_mailbox_answer(struct ps_exchange *receive, uint32_t sender, struct ps_call *tensor);
+
 /* collective.c and collective_pool.c */
 
 void ps_collectives_on_timer(struct ps_shard *shard);
@@ -293,6 +320,10 @@ void ps_mailbox_handle_call(struct ps_shard *shard, struct ps_call *call);
 /* Fail the receives that wait for a worker that has left or died. */
 void ps_mailbox_worker_gone(struct ps_shard *shard);
 void ps_mailbox_destroy(struct ps_shard *shard);
+void ps_mailbox_log_all(const struct ps_shard *shard);
+/* On a backup. The first takes a reference, or fails with -ENOMEM. The second gives one, or NULL. */
+int ps_mailbox_add(struct ps_shard *shard, uint32_t from, uint32_t to, const char *name, struct ps_call *tensor);
+struct ps_call *ps_mailbox_remove(struct ps_shard *shard, uint32_t from, uint32_t to, const char *name);
 
 /* call.c */
 
@@ -303,5 +334,14 @@ void ps_call_fail(struct ps_call *call, int error, const char *reason);
 /* Detach an unanswered call from its exchange, which is being freed. A later answer is discarded. */
 void ps_call_orphan(struct ps_exchange *exchange);
 void ps_calls_detach(struct ps_shard *shard);
+/* A tensor is a call whose second part is its bytes. This makes one with no name, or fails with NULL. */
+struct ps_call *ps_tensor_create(const void *data, uint64_t bytes);
+/* Answer with some of @tensor's bytes, once the request's body has arrived. The exchange takes a reference. */
+void ps_tensor_answer(struct ps_exchange *exchange, struct ps_call *tensor, uint64_t at, uint64_t bytes);
+
+static inline struct til_ps_part ps_tensor_bytes(const struct ps_call *tensor)
+{
+	return tensor->incoming.message.parts[1];
+}
 
 #endif

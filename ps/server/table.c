@@ -1,4 +1,4 @@
-#include "server/table.h"
+#include "server/replica/replica.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -242,8 +242,15 @@ static void admit_newcomer(struct ps_exchange *exchange)
 {
 	assert(exchange->table->shard->peers[exchange->connection->rank].state == PS_PEER_PRESENT);
 	ps_table_add_worker(exchange->table, exchange->connection->rank);
+	exchange->table->clocks[exchange->connection->rank].incarnation = exchange->connection->peer->incarnation;
 	exchange->header.flags |= PS_FLAG_ROUND;
 	exchange->header.round = exchange->table->slowest;
+	if (exchange->body.progress) {
+		ps_progress_edit(exchange)->flags |= PS_PROGRESS_NAMES_ROUND;
+		ps_progress_edit(exchange)->number = exchange->header.round;
+	}
+	if (exchange->table->shard->log)
+		ps_log_clock(exchange->table, exchange->connection->rank);
 }
 
 __attribute__((noinline)) static void advance_clock(struct ps_exchange *exchange)
@@ -254,7 +261,10 @@ __attribute__((noinline)) static void advance_clock(struct ps_exchange *exchange
 
 	if (!clock->is_member)
 		admit_newcomer(exchange);
-	if (clock->pushes++ != table->slowest || --table->at_slowest)
+	clock->pushes++;
+	if (table->shard->log)
+		ps_log_clock(table, rank);
+	if (clock->pushes - 1 != table->slowest || --table->at_slowest)
 		return;
 	ps_shard_count_straggler(table->shard, rank);
 	find_slowest(table);
@@ -295,7 +305,7 @@ void ps_table_add_worker(struct ps_table *table, uint32_t rank)
 {
 	if (table->clocks[rank].is_member || table->options.consistency == TIL_PS_ASYNC)
 		return;
-	table->clocks[rank] = (struct ps_clock){table->slowest, true};
+	table->clocks[rank] = (struct ps_clock){table->slowest, .is_member = true};
 	table->members++;
 	table->at_slowest++;
 }
@@ -342,10 +352,59 @@ void ps_table_remove_worker(struct ps_table *table, uint32_t rank)
 	table->clocks[rank].is_member = false;
 	assert(table->members);
 	table->members--;
+	if (table->shard->log) {
+		ps_log_clock(table, rank);
+		ps_log_table_later(table);
+	}
 	if (is_sync(table))
 		remove_round_member(table, rank);
 	else if (table->clocks[rank].pushes == table->slowest && !--table->at_slowest)
 		find_slowest(table);
+}
+
+/* The old primary may not have heard that the worker has gone, or not have logged it. */
+static bool has_gone(const struct ps_table *table, uint32_t rank)
+{
+	const struct ps_peer *peer = &table->shard->peers[rank];
+
+	return peer->state != PS_PEER_PRESENT || peer->incarnation != table->clocks[rank].incarnation;
+}
+
+static void reopen_round(struct ps_table *table)
+{
+	uint32_t workers = table->shard->options.worker_count;
+	uint64_t finished = table->round.finished;
+
+	if (!table->updating)
+		ps_id_index_clear(&table->rows.index);
+	table->rows.applied = table->rows.index.count;
+	if (table->bytes)
+		ps_round_resume(&table->round, finished);
+	table->members = 0;
+	for (uint32_t rank = 0; rank < workers; rank++) {
+		table->clocks[rank].pushes = table->slowest;
+		table->members += table->clocks[rank].is_member;
+		if (table->bytes && !table->clocks[rank].is_member)
+			ps_round_remove_worker(&table->round, rank);
+	}
+	for (uint32_t rank = 0; rank < workers; rank++)
+		if (has_gone(table, rank))
+			ps_table_remove_worker(table, rank);
+}
+
+void ps_table_take_over(struct ps_table *table)
+{
+	ps_store_take_over(table->store);
+	if (is_sync(table)) {
+		reopen_round(table);
+		return;
+	}
+	table->members = 0;
+	for (uint32_t rank = 0; rank < table->shard->options.worker_capacity; rank++) {
+		table->clocks[rank].is_member &= !has_gone(table, rank);
+		table->members += table->clocks[rank].is_member;
+	}
+	find_slowest(table);
 }
 
 static bool is_slowest(const void *context, uint32_t rank)

@@ -10,6 +10,7 @@
 /* Counts one worker's pushes to a sync or bounded-staleness table. */
 struct ps_clock {
 	uint32_t pushes; /* Sync: pushes that have begun. Bounded staleness: those applied, from the slowest's count. */
+	uint32_t incarnation; /* Of the worker that it counts. */
 	bool is_member;
 };
 
@@ -62,6 +63,7 @@ struct ps_table {
 	struct ps_row_round rows;
 	struct ps_exchange_list deleting; /* Deletions whose ids have all arrived. */
 	bool is_busy;                     /* It is in the shard's busy_tables. */
+	bool is_unlogged;                 /* It has changed since its state was last logged. */
 	TAILQ_ENTRY(ps_table) busy_link;  /* Or its place among the dropped ones. */
 	uint32_t id;
 	char name[TIL_PS_NAME_MAX];
@@ -93,6 +95,8 @@ void ps_table_fail_for_missing(struct ps_exchange *exchange);
 void ps_table_on_timer(struct ps_table *table);
 void ps_table_add_worker(struct ps_table *table, uint32_t rank);
 void ps_table_remove_worker(struct ps_table *table, uint32_t rank);
+/* On a backup that becomes the primary: open the round or the clocks where the log has left them. */
+void ps_table_take_over(struct ps_table *table);
 
 /* shard.c */
 

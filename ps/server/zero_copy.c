@@ -6,7 +6,8 @@
  * answered from a copy, and checkpoints only read.
  *
  * A set can come at any time. While one is open, new frames are copied; and until the answers that had begun before it
- * are acknowledged, its values are staged in its exchange.
+ * are acknowledged, its values are staged in its exchange. The log has no record of that, so with replicas all answers
+ * are copied.
  */
 #include "server/table.h"
 
@@ -16,7 +17,7 @@
 struct til_ps_part ps_table_zero_copy_values(const struct ps_table *table)
 {
 	if (table->options.consistency != TIL_PS_SYNC || table->bytes < SMALLEST_SHARE_BYTES ||
-	    ps_state_type(table->options.type) != table->options.type)
+	    ps_state_type(table->options.type) != table->options.type || table->shard->replica)
 		return (struct til_ps_part){0};
 	return (struct til_ps_part){(void *)ps_dense_values(table->store), table->bytes};
 }

@@ -15,7 +15,7 @@ static int track(struct ps_store *store)
 	    !ps_array_init(&changes->deleted_ids[1], sizeof(uint64_t), sparse->capacity, node) ||
 	    !ps_array_reserve(&changes->words, sparse->row_count / PS_WORD_BITS + 1))
 		return til_fail(-ENOMEM, "no memory to track the changes of table \"%s\"", store->spec.name);
-	store->is_watched = true;
+	ps_store_update_watch(store);
 	return 0;
 }
 

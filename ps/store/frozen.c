@@ -76,7 +76,7 @@ void ps_store_freeze(struct ps_store *store, char *shadow, struct ps_series seri
 	        .all_copied = store->all_copied,
 	        .shadow = shadow,
 	};
-	store->is_watched = true;
+	ps_store_update_watch(store);
 	if (store->sparse && store->sparse->changes)
 		ps_changes_freeze(frozen, series);
 }
@@ -85,7 +85,7 @@ void ps_store_thaw(struct ps_frozen *frozen)
 {
 	ps_frozen_abandon(frozen);
 	frozen->store->frozen = NULL;
-	frozen->store->is_watched = frozen->changes;
+	ps_store_update_watch(frozen->store);
 }
 
 static _Atomic uint64_t *bitmap_word(const struct ps_frozen *frozen, uint64_t unit)

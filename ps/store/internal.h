@@ -4,6 +4,7 @@
 
 #include "frozen.h"
 #include "index.h"
+#include "replica.h"
 
 #include <assert.h>
 
@@ -48,6 +49,8 @@ struct ps_sparse {
 	size_t wide_row_count; /* How many rows fit there. */
 	struct ps_expiry expiry;
 	struct ps_changes *changes; /* NULL unless checkpoints are incremental. */
+	bool notes_touched;         /* It has a backup. */
+	struct ps_touched_ids touched;
 };
 
 struct ps_store {
@@ -58,7 +61,7 @@ struct ps_store {
 	bool is_wide;             /* Whether pushes come in the state type. */
 	bool each_step_differs;   /* A step has more to do than to copy @scalars. */
 	bool has_row_options;     /* As ps_spec_has_row_options(). */
-	bool is_watched;          /* It is frozen or tracks its changes, so a change to a row has more to do. */
+	bool is_watched;          /* A change to a row has more to do; see ps_store_update_watch(). */
 	uint32_t scalars_workers; /* What @scalars was computed for; 0 if it is out of date. */
 	struct ps_dense dense;
 	_Atomic uint64_t steps;
@@ -79,6 +82,12 @@ struct ps_store {
 	struct ps_store_place place;
 	struct ps_table_spec spec;
 };
+
+static inline void ps_store_update_watch(struct ps_store *store)
+{
+	store->is_watched =
+	        store->frozen || (store->sparse && (store->sparse->changes || store->sparse->notes_touched));
+}
 
 int ps_dense_init(struct ps_store *store);
 void ps_dense_free(struct ps_store *store);

@@ -25,6 +25,8 @@ static void forget_row(struct ps_store *store, uint32_t row)
 		ps_frozen_copy_row(store->frozen, row);
 	if (sparse->changes)
 		ps_changes_note_forgotten(store, row);
+	if (sparse->notes_touched)
+		ps_rows_note_touched(sparse, &row, 1);
 	if (sparse->expiry.after)
 		ps_expiry_uncount(store, ps_array_at(&sparse->rows, row));
 	ps_index_remove(&sparse->index, *ps_id_of_row(sparse, row));
@@ -160,6 +162,8 @@ static int make_row(struct ps_store *store, uint64_t id, const struct ps_batch *
 		ps_eviction_stamp_new(sparse, *number);
 	if (sparse->changes)
 		ps_changes_note_made(sparse->changes, *number);
+	if (sparse->notes_touched)
+		ps_rows_note_touched(sparse, number, 1);
 	initialize_row(store, id, ps_array_at(&sparse->rows, *number));
 	return 0;
 }
@@ -265,6 +269,8 @@ __attribute__((noinline)) static void announce_change(struct ps_store *store, co
 {
 	if (store->sparse->changes)
 		ps_changes_note_changed(store->sparse->changes, batch->numbers, batch->count);
+	if (store->sparse->notes_touched)
+		ps_rows_note_touched(store->sparse, batch->numbers, batch->count);
 	if (store->frozen)
 		til_pass_note("copy-on-write");
 	for (size_t i = 0; store->frozen && i < batch->count; i++)
@@ -278,4 +284,21 @@ int ps_rows_resolve_to_change(struct ps_store *store, const void *ids, size_t co
 	if (store->is_watched)
 		announce_change(store, batch);
 	return status;
+}
+
+void ps_rows_delete(struct ps_store *store, const void *ids, size_t count)
+{
+	uint8_t absent[PS_BATCH];
+	struct ps_batch batch;
+
+	ps_rows_find(store, ids, count, &batch, absent);
+	for (size_t i = 0; i < count; i++) {
+		/* An earlier removal may have renumbered the row, or removed it if the id is repeated. */
+		uint32_t row = batch.numbers[i] == PS_NO_ROW ? PS_NO_ROW
+		                                             : ps_index_find(&store->sparse->index, ps_id_at(ids, i));
+
+		if (row != PS_NO_ROW)
+			ps_rows_remove(store, row);
+	}
+	ps_rows_publish_size(store);
 }

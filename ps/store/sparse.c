@@ -68,6 +68,7 @@ void ps_sparse_free(struct ps_store *store)
 	free(sparse->expiry.rows_by_age);
 	free(sparse->wide_row);
 	ps_changes_free(sparse->changes);
+	ps_id_index_free(&sparse->touched.index);
 	free(sparse);
 }
 
@@ -320,29 +321,12 @@ int ps_sparse_import(struct ps_store *store, const struct ps_item_block *block)
 	return status;
 }
 
-static void delete_batch(struct ps_store *store, const void *ids, size_t count)
-{
-	uint8_t absent[PS_BATCH];
-	struct ps_batch batch;
-
-	ps_rows_find(store, ids, count, &batch, absent);
-	for (size_t i = 0; i < count; i++) {
-		/* An earlier removal may have renumbered the row, or removed it if the id is repeated. */
-		uint32_t row = batch.numbers[i] == PS_NO_ROW ? PS_NO_ROW
-		                                             : ps_index_find(&store->sparse->index, ps_id_at(ids, i));
-
-		if (row != PS_NO_ROW)
-			ps_rows_remove(store, row);
-	}
-	ps_rows_publish_size(store);
-}
-
 void ps_sparse_delete(struct ps_store *store, const void *ids, size_t count)
 {
 	for (size_t done = 0; done < count; done += PS_BATCH) {
-		delete_batch(store, ids_from(ids, done), til_min(count - done, PS_BATCH));
+		ps_rows_delete(store, ids_from(ids, done), til_min(count - done, PS_BATCH));
 		if (store->counters)
-			delete_batch(store->counters, ids_from(ids, done), til_min(count - done, PS_BATCH));
+			ps_rows_delete(store->counters, ids_from(ids, done), til_min(count - done, PS_BATCH));
 	}
 }
 

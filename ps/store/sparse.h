@@ -46,6 +46,12 @@ int ps_rows_resolve_to_change(struct ps_store *store, const void *ids, size_t co
 /* The last row takes the number of the removed one. Call ps_rows_publish_size() after a run of these. */
 void ps_rows_remove(struct ps_store *store, uint32_t row);
 void ps_rows_publish_size(struct ps_store *store);
+/* Remove the rows of @count ids, at most PS_BATCH. Those that have none are ignored. */
+void ps_rows_delete(struct ps_store *store, const void *ids, size_t count);
+
+/* replica.c. Call it only if sparse->notes_touched. */
+
+void ps_rows_note_touched(struct ps_sparse *sparse, const uint32_t *rows, size_t count);
 
 /* eviction.c */
 

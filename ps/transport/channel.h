@@ -67,6 +67,16 @@ struct ps_channel {
 	bool is_direct;
 };
 
+/* Where one copy of a shard is. */
+struct ps_shard_address {
+	struct ps_transport *transport;
+	struct til_address peer;
+	uint16_t service;
+	uint16_t lcore;
+	const char *name; /* Names the shard's process in errors. It must outlive the worker. */
+	uint32_t epoch;   /* Of that copy; see protocol/partition.h. */
+};
+
 struct ps_connect {
 	struct til_address peer;
 	uint16_t service;

@@ -24,7 +24,12 @@ static void on_closed(void *context, const char *why)
 	struct ps_worker_conn *conn = context;
 	bool was_idle = conn->connected && (!conn->subrequests || !conn->worker->running_count);
 
-	conn->connected = false;
+	conn->connected = conn->is_dialling = false;
+	if (conn->redial) {
+		ps_redial_note_failure(conn->redial, why);
+		conn->worker->next_deadline_ns = 0;
+		return;
+	}
 	conn->closed_why = strdup(why);
 	/* An idle connection also closes when the job ends, so it is an error only once a request needs it. */
 	if (!was_idle)
@@ -43,8 +48,14 @@ static void on_connected(void *context, const void *accept_data, size_t bytes)
 		on_closed(conn, til_last_error());
 	} else {
 		conn->sink_rkey = welcome.sink_rkey;
+		conn->credits = (uint16_t)conn->outbox.credits;
 		conn->connected = true;
-		conn->worker->connecting--;
+		conn->worker->connecting -= conn->is_awaited;
+		conn->is_awaited = conn->is_dialling = false;
+		if (conn->redial)
+			conn->redial->since_ns = 0;
+		if (!TAILQ_EMPTY(&conn->outgoing))
+			schedule(conn);
 	}
 }
 
@@ -66,12 +77,24 @@ static void on_sent(void *context, void *cookie)
 		schedule(conn);
 }
 
-int ps_worker_conn_open(struct ps_worker_conn *conn, bool urgent, uint64_t timeout_ns)
+void ps_worker_conn_pause(struct ps_worker_conn *conn, bool pauses)
+{
+	conn->outbox.credits = pauses ? 0 : conn->credits;
+	schedule(conn);
+}
+
+int ps_worker_conn_dial(struct ps_worker_conn *conn)
 {
 	static const struct ps_channel_events events = {on_connected, ps_worker_conn_receive, on_sent, on_closed};
 	const struct ps_shard_address *shard = conn->shard;
-	struct ps_hello hello = {PS_MAGIC, PS_PROTOCOL_VERSION, urgent, .rank = conn->worker->options.rank,
-	                         .incarnation = conn->worker->options.incarnation};
+	bool urgent = (conn - conn->worker->conns) % 2;
+	struct ps_hello hello = {PS_MAGIC,
+	                         PS_PROTOCOL_VERSION,
+	                         urgent,
+	                         .rank = conn->worker->options.rank,
+	                         .incarnation = conn->worker->options.incarnation,
+	                         .shard = (uint32_t)(shard - conn->worker->shards),
+	                         .epoch = shard->epoch};
 	struct ps_connect how = {
 	        .peer = shard->peer,
 	        .service = shard->service,
@@ -79,7 +102,7 @@ int ps_worker_conn_open(struct ps_worker_conn *conn, bool urgent, uint64_t timeo
 	        .urgent = urgent,
 	        .request_data = &hello,
 	        .request_bytes = sizeof(hello),
-	        .timeout_ns = timeout_ns,
+	        .timeout_ns = conn->worker->connect_timeout_ns,
 	        .events = &events,
 	        .context = conn,
 	};
@@ -89,7 +112,7 @@ int ps_worker_conn_open(struct ps_worker_conn *conn, bool urgent, uint64_t timeo
 	status = shard->transport->ops->connect(shard->transport, &how, &conn->channel);
 	if (status)
 		return til_fail(status, "cannot connect to %s: %s", shard->name, til_last_error());
-	conn->worker->connecting++;
+	conn->is_dialling = true;
 	return 0;
 }
 
@@ -184,6 +207,8 @@ void ps_subrequest_send(struct ps_subrequest *sub)
 	bool is_first = conn->connected && TAILQ_EMPTY(&conn->outgoing);
 
 	assert(!sub->tx.queued && !sub->tx.header_sent);
+	if (conn->redial)
+		ps_failover_number(sub);
 	if (is_first && conn->subrequests >= PS_DEEP_PIPELINE && !conn->outbox.corked) {
 		ps_outbox_cork(&conn->outbox);
 		schedule(conn);
@@ -197,7 +222,7 @@ void ps_subrequest_send(struct ps_subrequest *sub)
 	}
 	sub->tx.queued = true;
 	TAILQ_INSERT_TAIL(&conn->outgoing, sub, outgoing);
-	if (!conn->connected)
+	if (!conn->connected && !conn->redial)
 		report_closed(conn);
 	else if (is_first)
 		send_queued(conn);

@@ -7,7 +7,7 @@
 static bool can_cancel(const struct ps_subrequest *sub)
 {
 	if (!sub->tx.header_sent)
-		return !sub->request->changes_table;
+		return !sub->request->changes_table && !(sub->tx.was_sent && sub->header.op == PS_OP_TAKE);
 	/* The answer to a receive is the only copy of its tensor. */
 	return !sub->tx.queued && !sub->tx.unacknowledged && !sub->rx.window_open && sub->header.op != PS_OP_TAKE;
 }
@@ -87,7 +87,10 @@ void ps_check_deadlines(struct ps_worker *worker, uint64_t now_ns)
 		else
 			time_out(request);
 	}
-	worker->next_deadline_ns = worker->deadlines ? worker->deadlines->key : TIL_NEVER;
+
+	uint64_t redial_ns = worker->redials ? ps_failover_tend(worker, now_ns) : TIL_NEVER;
+
+	worker->next_deadline_ns = worker->deadlines ? til_min(worker->deadlines->key, redial_ns) : redial_ns;
 }
 
 void ps_worker_extend_deadlines(struct ps_worker *worker, uint64_t extra_ns)

@@ -32,6 +32,18 @@ __attribute__((cold)) static void receive_error_text(struct ps_subrequest *sub, 
 		ps_request_note_error(sub->request, -header->status, error_text);
 }
 
+/* The only message that belongs to no subrequest. Returns the size of its header, or 0 if this is no such message. */
+__attribute__((cold)) static size_t receive_pause(struct ps_worker_conn *conn, const uint8_t *data)
+{
+	struct ps_header header;
+
+	memcpy(&header, data, sizeof(header));
+	if (header.magic != PS_MAGIC || header.op != PS_OP_PAUSE || !conn->redial)
+		return 0;
+	ps_worker_conn_pause(conn, header.count);
+	return sizeof(header);
+}
+
 /* Returns whether the reply is well formed. An error may replace a reply that has begun. */
 static inline bool begin_reply(struct ps_subrequest *sub, const struct ps_header *header,
                                const struct ps_parts_extension *parts)
@@ -70,7 +82,7 @@ static inline size_t begin_message(struct ps_worker_conn *conn, const uint8_t *d
 	memcpy(&header, data, sizeof(header));
 	sub = ps_subrequest_find(conn, header.request);
 	if (header.magic != PS_MAGIC || !sub || sub->rx.answered)
-		return 0;
+		return receive_pause(conn, data);
 	if (header.flags & PS_FLAG_PARTS) {
 		header_bytes += sizeof(parts);
 		if (bytes < header_bytes)

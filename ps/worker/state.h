@@ -7,6 +7,7 @@
 #include "protocol/layout.h"
 #include "protocol/parts.h"
 #include "transport/outbox.h"
+#include "transport/redial.h"
 #include "worker/worker.h"
 #include <assert.h>
 #include <pthread.h>
@@ -151,7 +152,8 @@ struct ps_send_state {
 	uint32_t header_bytes;   /* The header and its extensions. */
 	uint32_t unacknowledged; /* Messages sent without a copy, whose ACKs have not arrived. */
 	bool header_sent;
-	bool queued; /* It is in its connection's outgoing list. */
+	bool queued;   /* It is in its connection's outgoing list. */
+	bool was_sent; /* An earlier primary has been sent it. */
 };
 
 /* How much of a subrequest's reply has arrived. */
@@ -164,11 +166,7 @@ struct ps_receive_state {
 	bool window_open;
 	bool replying; /* The reply's header has arrived. */
 	bool answered; /* So has all of its body. */
-};
-
-enum {
-	PS_SUBREQUEST_INDEX_BITS = 24,
-	PS_SUBREQUEST_INDEX_MASK = (1 << PS_SUBREQUEST_INDEX_BITS) - 1
+	bool is_kept;  /* The shard keeps the answer until it is told that it has arrived. */
 };
 
 /* The part of a request that goes to one shard. Subrequests are reused; ps_subrequest_create() clears tx and rx. */
@@ -187,6 +185,7 @@ struct ps_subrequest {
 	void *result;
 	const uint32_t *places; /* The index in the result of each pulled row. */
 	struct ps_window window;
+	uint64_t serial; /* With replicas: its place among all that the worker has sent. */
 	TAILQ_ENTRY(ps_subrequest) outgoing;
 	LIST_ENTRY(ps_subrequest) sibling;
 };
@@ -203,7 +202,12 @@ struct ps_worker_conn {
 	uint32_t subrequests; /* How many are open and not cancelled. */
 	bool connected;
 	bool scheduled;
+	bool is_wanted;  /* ps_worker_connect() has asked for it. */
+	bool is_awaited; /* It has yet to be made for the first time. */
+	bool is_dialling;
+	uint16_t credits; /* As the shard granted them. The outbox has none while the shard wants a pause. */
 	char *closed_why;
+	struct ps_redial *redial; /* NULL in a job without replicas. */
 	TAILQ_ENTRY(ps_worker_conn) link;
 };
 
@@ -252,6 +256,9 @@ struct ps_worker {
 	char name[24]; /* For errors, as "worker 3". */
 	struct ps_shard_address *shards;
 	struct ps_worker_conn *conns; /* Two for each shard: bulk, urgent. */
+	struct ps_redial *redials;    /* With replicas, one for each of those. */
+	uint64_t connect_timeout_ns;
+	uint64_t serials;
 	uint32_t connecting;
 	uint32_t running_count;
 	uint32_t streaming_count;
@@ -328,6 +335,17 @@ bool ps_collective_detach(struct til_ps_request *request);
 /* deadline.c */
 
 void ps_check_deadlines(struct ps_worker *worker, uint64_t now_ns);
+
+/* failover.c. Call these only in a job with replicas. */
+
+/* Add the serial number, as the header's last extension. */
+void ps_failover_number(struct ps_subrequest *sub);
+/* Tell the shard that it need keep the answer no longer. */
+void ps_failover_forget(const struct ps_subrequest *sub);
+/* Drop the connection's channel, if it has one, and try for a new one. */
+void ps_failover_dial(struct ps_worker_conn *conn);
+/* Make or report the connections that are missing. Returns when to call it again. */
+uint64_t ps_failover_tend(struct ps_worker *worker, uint64_t now_ns);
 
 /* observer.c */
 
@@ -423,7 +441,8 @@ static inline void ps_subrequest_close_window(struct ps_subrequest *sub, bool fi
 
 /* connection.c */
 
-int ps_worker_conn_open(struct ps_worker_conn *conn, bool urgent, uint64_t timeout_ns);
+int ps_worker_conn_dial(struct ps_worker_conn *conn);
+void ps_worker_conn_pause(struct ps_worker_conn *conn, bool pauses);
 void ps_subrequest_send(struct ps_subrequest *sub);
 unsigned ps_worker_conn_transmit(struct ps_worker_conn *conn);
 

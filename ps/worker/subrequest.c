@@ -7,11 +7,14 @@ static struct ps_subrequest **subrequests_of(const struct ps_worker *worker)
 	return worker->subrequests.data;
 }
 
-/* Each subrequest is answered by one SEND, and a long answer by more. */
+/* Each subrequest is answered by one SEND, and a long answer by more. With replicas each connection may also be told to
+ * pause and to go on. */
 static void reserve_receives(const struct ps_worker *worker, struct ps_transport *transport)
 {
-	if (transport->ops->reserve_receives)
-		transport->ops->reserve_receives(transport, worker->subrequest_count + worker->further_sends);
+	if (transport && transport->ops->reserve_receives)
+		transport->ops->reserve_receives(transport,
+		                                 worker->subrequest_count + worker->further_sends +
+		                                         (worker->redials ? 4 * worker->options.shard_count : 0));
 }
 
 __attribute__((cold)) static struct ps_subrequest *allocate(struct ps_worker *worker, uint32_t shard)
@@ -101,6 +104,8 @@ void ps_subrequest_try_finish(struct ps_subrequest *sub)
 
 	if (!sub->rx.answered || sub->tx.unacknowledged || sub->tx.queued)
 		return;
+	if (sub->rx.is_kept)
+		ps_failover_forget(sub);
 	ps_subrequest_free(sub);
 	if (request && LIST_EMPTY(&request->subrequests))
 		ps_request_end(request);

@@ -15,8 +15,11 @@ int ps_worker_create(const struct ps_worker_options *options, struct ps_worker *
 	struct ps_worker *worker = calloc(1, sizeof(*worker));
 	struct ps_shard_address *addresses = calloc(options->shard_count, sizeof(*addresses));
 	struct ps_worker_conn *conns = calloc((size_t)2 * options->shard_count, sizeof(*conns));
+	struct ps_redial *redials =
+	        options->has_replicas ? calloc((size_t)2 * options->shard_count, sizeof(*redials)) : NULL;
 
-	if (!worker || !addresses || !conns) {
+	if (!worker || !addresses || !conns || (options->has_replicas && !redials)) {
+		free(redials);
 		free(worker);
 		free(addresses);
 		free(conns);
@@ -28,6 +31,7 @@ int ps_worker_create(const struct ps_worker_options *options, struct ps_worker *
 	         options->rank - (options->is_reader ? options->worker_capacity : 0));
 	worker->shards = addresses;
 	worker->conns = conns;
+	worker->redials = redials;
 	pthread_mutex_init(&worker->device_lock, NULL);
 	worker->next_deadline_ns = TIL_NEVER;
 	worker->steps.count = options->first_step;
@@ -43,6 +47,7 @@ int ps_worker_create(const struct ps_worker_options *options, struct ps_worker *
 	for (struct ps_worker_conn *conn = conns; conn < conns_end(worker); conn++) {
 		conn->worker = worker;
 		conn->shard = &addresses[(conn - conns) / 2];
+		conn->redial = redials ? &redials[conn - conns] : NULL;
 		TAILQ_INIT(&conn->outgoing);
 	}
 	if (ps_groups_init(worker)) {
@@ -72,6 +77,7 @@ void ps_worker_destroy(struct ps_worker *worker)
 	tdestroy(worker->device_memory, free);
 	pthread_mutex_destroy(&worker->device_lock);
 	free(worker->spare_bundle);
+	free(worker->redials);
 	free(worker->conns);
 	free(worker->shards);
 	free(worker);
@@ -86,8 +92,15 @@ int ps_worker_connect(struct ps_worker *worker, bool urgent, uint64_t timeout_ns
 {
 	int status = 0;
 
-	for (struct ps_worker_conn *conn = worker->conns + urgent; !status && conn < conns_end(worker); conn += 2)
-		status = ps_worker_conn_open(conn, urgent, timeout_ns);
+	worker->connect_timeout_ns = timeout_ns;
+	for (struct ps_worker_conn *conn = worker->conns + urgent; !status && conn < conns_end(worker); conn += 2) {
+		conn->is_wanted = conn->is_awaited = true;
+		worker->connecting++;
+		if (conn->redial)
+			ps_failover_dial(conn);
+		else
+			status = ps_worker_conn_dial(conn);
+	}
 	return status;
 }
 

@@ -18,14 +18,6 @@
 
 struct ps_worker;
 
-struct ps_shard_address {
-	struct ps_transport *transport;
-	struct til_address peer;
-	uint16_t service;
-	uint16_t lcore;
-	const char *name; /* Names the shard's process in errors. It must outlive the worker. */
-};
-
 /* The calls of tillite/segment.h, with the worker's context in place of an lcore. */
 struct ps_segment_ops {
 	int (*create)(void *context, size_t bytes, struct til_segment_offer *offer, struct til_segment **segment);
@@ -48,6 +40,7 @@ struct ps_worker_options {
 	uint64_t slow_ns; /* How long a collective waits in shared memory before a warning says for whom. */
 	uint64_t first_step;
 	bool hosts_shard;         /* The job has no servers, so each worker has the shard of its own rank. */
+	bool has_replicas;        /* A shard may move to another primary. */
 	bool moves_device_memory; /* Its transport can move memory that the CPU must not touch. */
 	const struct ps_segment_ops *segments; /* NULL if it shares no memory with other workers. */
 	const char *connect_hint;              /* Goes before the cause of a failure to connect. May be NULL. */
@@ -58,6 +51,8 @@ struct ps_worker_options {
 	void (*held)(void *context, uint64_t step, const struct ps_round *rounds, size_t count);
 	/* The worker has finished every change before the step given to ps_worker_advance_to(), and has stopped. */
 	void (*reached)(void *context, uint64_t step);
+	/* With replicas, once a second: the shard's primary of @epoch cannot be reached. Tell the scheduler. */
+	void (*unreachable)(void *context, uint32_t shard, uint32_t epoch, const char *why);
 };
 
 /* Other threads read these with til_counter_read(). */
@@ -72,6 +67,11 @@ int ps_worker_create(const struct ps_worker_options *options, struct ps_worker *
 void ps_worker_destroy(struct ps_worker *worker);
 /* Give the address of every shard, before connecting. */
 void ps_worker_set_shards(struct ps_worker *worker, const struct ps_shard_address *shards);
+/*
+ * With replicas: say where a shard's primary is now, and resend what is unanswered if that is another one. The address
+ * may have no transport yet. Must not be called from an event handler.
+ */
+void ps_worker_move_shard(struct ps_worker *worker, uint32_t shard, const struct ps_shard_address *address);
 /* Start the connections of one priority to every shard. */
 int ps_worker_connect(struct ps_worker *worker, bool urgent, uint64_t timeout_ns);
 bool ps_worker_is_connected(const struct ps_worker *worker);

@@ -239,8 +239,11 @@ void ps_network_cancel(struct ps_group_op *op, uint32_t rank)
 		struct ps_collective_extension shape;
 		struct ps_subrequest *cancellation;
 
-		memcpy(&shape, sub->header_and_extensions + sub->tx.header_bytes - sizeof(shape), sizeof(shape));
-		if (shape.cancels || !sub->conn->connected)
+		memcpy(&shape,
+		       sub->header_and_extensions + sizeof(sub->header) +
+		               (sub->rx.windowed ? sizeof(struct ps_window_extension) : 0),
+		       sizeof(shape));
+		if (shape.cancels || (!sub->conn->connected && !worker->options.has_replicas))
 			continue;
 		cancellation = ps_subrequest_create(op->request, shard, PS_OP_COLLECTIVE, sub->header.target);
 		if (!cancellation) {

@@ -321,6 +321,15 @@ static char *keep(char *to, const char *from, size_t bytes)
 	return from ? memcpy(to, from, bytes) : NULL;
 }
 
+/* If *@pointer points into @original, point it to the same place in @copy. Returns whether it did. */
+static bool follow(void **pointer, size_t bytes, const char *original, size_t original_bytes, char *copy)
+{
+	if (!original || !bytes || !ps_overlap(*pointer, bytes, original, original_bytes))
+		return false;
+	*pointer = copy + ((char *)*pointer - original);
+	return true;
+}
+
 bool ps_collective_detach(struct til_ps_request *request)
 {
 	struct ps_group_op *op = request->group_op;
@@ -331,11 +340,16 @@ bool ps_collective_detach(struct til_ps_request *request)
 	if (!can_detach(op) || ps_buffer_reserve(&op->kept, (size_t)2 * PS_SEND_MAX) ||
 	    !(internal = create_internal_request(request->worker, request->urgent)))
 		return false;
+
+	const char *values = op->values, *result = op->result;
+
 	op->values = keep(op->kept.data, op->values, request->pushed_bytes);
 	op->result = keep((char *)op->kept.data + PS_SEND_MAX, op->result, request->pulled_bytes);
 	while ((sub = LIST_FIRST(&request->subrequests))) {
-		if (ps_overlap(sub->result, sub->rx.result_bytes, request->result, request->pulled_bytes))
-			sub->result = op->result + ((char *)sub->result - (char *)request->result);
+		follow(&sub->result, sub->rx.result_bytes, result, request->pulled_bytes, op->result);
+		/* After a failover the body is sent again. */
+		if (!follow(&sub->body[0].data, sub->header.bytes, values, request->pushed_bytes, op->values))
+			follow(&sub->body[0].data, sub->header.bytes, result, request->pulled_bytes, op->result);
 		LIST_REMOVE(sub, sibling);
 		LIST_INSERT_HEAD(&internal->subrequests, sub, sibling);
 		sub->request = internal;
