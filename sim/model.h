@@ -77,7 +77,9 @@ struct sim_node {
 	uint64_t earliest_poll_ns;
 	uint64_t retry_ns; /**< How long to wait when a link says that it is ready and then gives no frame. */
 	uint64_t drop_mask;
+	uint64_t cut_mask; /**< A bit for each node that its frames do not reach. */
 	bool isolated;
+	bool stopped;
 };
 
 struct sim {
@@ -101,8 +103,6 @@ void agenda_schedule(struct agenda *agenda, struct event *event, uint64_t at_ns)
 struct event *agenda_take(struct agenda *agenda, uint64_t limit_ns);
 
 void node_poll(struct sim_node *node);
-/** Have it polled at @p at_ns or before. */
-void node_poll_by(struct sim_node *node, uint64_t at_ns);
 void node_destroy(struct sim_node *node);
 
 /** Carry away @p frame, which was built in sim->scratch. */

@@ -34,6 +34,13 @@ void sim_register_memory(struct sim_node *node, const void *address, size_t leng
 	node->regions[node->region_count++] = (struct region){(uintptr_t)address, (uintptr_t)address + length};
 }
 
+void sim_deregister_memory(struct sim_node *node, const void *address)
+{
+	for (size_t i = node->region_count; i--;)
+		if (node->regions[i].start == (uintptr_t)address)
+			node->regions[i] = node->regions[--node->region_count];
+}
+
 static bool is_registered(void *context, const void *payload, size_t length)
 {
 	const struct sim_node *node = context;
@@ -213,7 +220,7 @@ void sim_set_app(struct sim_node *node, sim_app_fn *app, void *context)
 	sim_wake(node);
 }
 
-void node_poll_by(struct sim_node *node, uint64_t at_ns)
+void sim_wake_by(struct sim_node *node, uint64_t at_ns)
 {
 	if (at_ns < node->earliest_poll_ns)
 		at_ns = node->earliest_poll_ns;
@@ -223,13 +230,18 @@ void node_poll_by(struct sim_node *node, uint64_t at_ns)
 
 void sim_wake(struct sim_node *node)
 {
-	node_poll_by(node, node->sim->now_ns);
+	sim_wake_by(node, node->sim->now_ns);
 }
 
 void sim_freeze(struct sim_node *node, uint64_t duration_ns)
 {
 	node->earliest_poll_ns = node->sim->now_ns + duration_ns;
 	agenda_schedule(&node->sim->agenda, &node->event, node->earliest_poll_ns);
+}
+
+void sim_stop(struct sim_node *node)
+{
+	node->stopped = true;
 }
 
 static void hand_over(struct sim_node *node, unsigned link, const struct til_frame *stray)
@@ -297,7 +309,7 @@ static uint64_t transmit(struct port *port)
 	uint64_t horizon_ns = node->sim->now_ns + node->options.poll_ns;
 	bool sent = false;
 
-	while (port->uplink_free_ps / SIM_PS_PER_NS <= horizon_ns) {
+	while (!node->stopped && port->uplink_free_ps / SIM_PS_PER_NS <= horizon_ns) {
 		if (transmit_one(port)) {
 			sent = true;
 			node->retry_ns = FIRST_RETRY_NS;
@@ -316,6 +328,8 @@ void node_poll(struct sim_node *node)
 	uint64_t now_ns = node->sim->now_ns;
 	uint64_t next_ns = TIL_NEVER;
 
+	if (node->stopped)
+		return;
 	node->earliest_poll_ns = now_ns + node->options.poll_ns;
 	while (!STAILQ_EMPTY(&node->inbox))
 		receive_burst(node);
@@ -329,5 +343,5 @@ void node_poll(struct sim_node *node)
 		next_ns = now_ns;
 	for (unsigned lcore = 0; lcore < node->stack_count; lcore++)
 		next_ns = til_min(next_ns, til_stack_next_deadline(node->stacks[lcore]));
-	node_poll_by(node, next_ns > now_ns ? next_ns : now_ns + 1);
+	sim_wake_by(node, next_ns > now_ns ? next_ns : now_ns + 1);
 }

@@ -1,16 +1,11 @@
 #include "ps_job.h"
 
-#include "protocol/layout.h"
-#include "transport/direct/direct_transport.h"
-#include "transport/outbox.h"
-#include "transport/stack/stack_transport.h"
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 
-#define TOKEN "the job's token"
+#define START_LIMIT_NS (100 * SIM_S)
 
-static void require(bool holds)
+void sim_require(bool holds)
 {
 	if (holds)
 		return;
@@ -18,163 +13,54 @@ static void require(bool holds)
 	abort();
 }
 
-static uint32_t capacity(const struct sim_job *job)
+uint64_t sim_job_jitter(struct sim_job *job)
 {
-	return job->options.workers + job->options.spare_ranks;
+	return job->options.jitter_ns ? sim_random(job->sim) % job->options.jitter_ns : 0;
 }
 
-/* A pass that did something may have left more to do, as a real loop would find on its next. */
-static uint64_t next_poll(unsigned work, uint64_t now_ns, uint64_t deadline_ns)
+static bool has_started(void *process)
 {
-	return work ? now_ns + 1 : deadline_ns;
+	return ((struct sim_process *)process)->state >= SIM_RUNNING;
 }
 
-static uint64_t poll_shard(void *context, uint64_t now_ns)
+bool sim_job_await_start(struct sim_process *process)
 {
-	struct sim_shard *host = context;
-	unsigned work = host->transport->ops->poll(host->transport);
-
-	if (host->direct)
-		work += host->direct->ops->poll(host->direct);
-	work += ps_shard_work(host->shard, now_ns);
-	return next_poll(work, now_ns, ps_shard_next_deadline(host->shard));
+	if (!has_started(process))
+		sim_run_until(process->job->sim, has_started, process, START_LIMIT_NS);
+	return process->state == SIM_RUNNING && !*process->failure;
 }
 
-static uint64_t poll_worker(void *context, uint64_t now_ns)
+bool sim_job_start_worker(struct sim_job *job, uint32_t rank)
 {
-	struct sim_worker *host = context;
-	uint64_t shard_due_ns = host->own_shard ? poll_shard(host->own_shard, now_ns) : TIL_NEVER;
-	unsigned work;
-
-	if (!host->worker)
-		return shard_due_ns;
-	work = host->transport->ops->poll(host->transport);
-	work += ps_worker_work(host->worker, now_ns);
-	while (ps_worker_gather_callbacks(host->worker))
-		ps_worker_run_callbacks(host->worker);
-	return next_poll(work, now_ns, til_min(shard_due_ns, ps_worker_next_deadline(host->worker)));
+	return sim_job_await_start(job->workers[rank] = sim_process_start(job, TIL_PS_WORKER, rank));
 }
 
-static void on_broken(void *context, const char *why)
+static void await_all(struct sim_job *job)
 {
-	struct sim_worker *host = context;
+	struct sim_process *process;
 
-	snprintf(host->failure, sizeof(host->failure), "%s", why);
-	ps_worker_fail(host->worker, why);
+	SLIST_FOREACH (process, &job->processes, link)
+		if (!sim_job_await_start(process))
+			sim_require(!til_fail(-1, "a process did not start: %s", process->failure));
 }
 
-static void on_broken_connection(void *context, uint32_t rank, const char *why)
+static void start_processes(struct sim_job *job)
 {
-	struct sim_shard *host = context;
+	const struct sim_job_options *options = &job->options;
 
-	snprintf(host->failure, sizeof(host->failure), "worker %u: %s", rank, why);
-}
-
-static void on_held(void *context, uint64_t step, const struct ps_round *rounds, size_t count)
-{
-	struct sim_worker *worker = context;
-
-	worker->held_step = step;
-	for (size_t i = 0; i < count && rounds[i].table < SIM_ANNOUNCED_TABLES; i++)
-		worker->announced_rounds[rounds[i].table] = rounds[i].number;
-}
-
-static void on_reached(void *context, uint64_t step)
-{
-	((struct sim_worker *)context)->reached_step = step;
-}
-
-static void start_shard(struct sim_job *job, uint32_t index)
-{
-	struct sim_shard *host = &job->shards[index];
-	struct ps_shard_options options = {
-	        .index = index,
-	        .count = job->options.shards,
-	        .worker_count = job->options.workers,
-	        .worker_capacity = capacity(job),
-	        .credits = job->options.credits,
-	        .ring_senders = job->options.workers,
-	        .ring_depth = job->options.ring_depth,
-	        .numa_node = -1,
-	        .token = TOKEN,
-	        .slow_ns = job->options.timeout_ns / 4,
-	        .message_max = PS_MAX_MESSAGE_BYTES,
-	        .context = host,
-	        .broken = on_broken_connection,
-	        .called = job->options.called,
-	};
-	struct ps_acceptor acceptor;
-
-	snprintf(host->name, sizeof(host->name), "server %u", index);
-	host->node = sim_add_node(job->sim, &job->options.shard_node);
-	require(!ps_shard_create(&options, &host->shard));
-	acceptor = ps_shard_acceptor(host->shard);
-	require(!ps_stack_transport_create(sim_stack(host->node), 2 * (capacity(job) + options.count), options.credits,
-	                                   &host->transport));
-	require(!ps_stack_transport_listen(host->transport, ps_service(0, 1), &acceptor));
-	require(!job->options.hosted || index || !ps_direct_transport_create(&acceptor, &host->direct));
-	sim_set_app(host->node, poll_shard, host);
-}
-
-static void connect_worker(struct sim_job *job, struct sim_worker *host)
-{
-	struct ps_shard_address *addresses = calloc(job->options.shards, sizeof(*addresses));
-
-	require(addresses);
-	for (uint32_t index = 0; index < job->options.shards; index++)
-		addresses[index] = (struct ps_shard_address){host->transport, *sim_address(job->shards[index].node),
-		                                             ps_service(0, 1), 0, job->shards[index].name};
-	if (host->own_shard)
-		addresses[0].transport = host->own_shard->direct;
-	ps_worker_set_shards(host->worker, addresses);
-	free(addresses);
-	require(!ps_worker_connect(host->worker, false, 0));
-	require(job->options.bulk_only || !ps_worker_connect(host->worker, true, 0));
-}
-
-static bool is_connected_or_broken(void *context)
-{
-	const struct sim_worker *host = context;
-
-	return host->failure[0] || ps_worker_is_connected(host->worker);
-}
-
-bool sim_job_start_worker(struct sim_job *job, uint32_t rank, const char *token)
-{
-	struct sim_worker *host = &job->workers[rank];
-	struct ps_worker_options options = {
-	        .rank = rank,
-	        .worker_count = job->options.workers,
-	        .worker_capacity = capacity(job),
-	        .shard_count = job->options.shards,
-	        .timeout_ns = job->options.timeout_ns,
-	        .slow_ns = job->options.timeout_ns / 4,
-	        .hosts_shard = job->options.leaders_shards,
-	        .segments = job->options.hosts && job->options.hosts[rank] ? &sim_segment_ops : NULL,
-	        .context = host,
-	        .broken = on_broken,
-	        .held = on_held,
-	        .reached = on_reached,
-	};
-
-	snprintf((char *)options.token, sizeof(options.token), "%s", token ? token : TOKEN);
-	for (uint32_t index = 0; index < job->options.shards; index++)
-		ps_shard_worker_joined(job->shards[index].shard, rank, job->incarnation);
-	if (host->node)
-		sim_set_app(host->node, NULL, NULL);
-	if (job->options.hosted && !rank) {
-		*host = (struct sim_worker){job->shards->node, job->shards->transport, .own_shard = job->shards};
-	} else {
-		*host = (struct sim_worker){.node = sim_add_node(job->sim, NULL)};
-		require(!ps_stack_transport_create(sim_stack(host->node), 2 * job->options.shards, job->options.credits,
-		                                   &host->transport));
+	sim_process_start(job, TIL_PS_SCHEDULER, PS_ANY_RANK);
+	for (uint32_t rank = 0; rank < options->servers; rank++)
+		job->servers[rank] =
+		        sim_process_start(job, TIL_PS_SERVER | (options->hosted && !rank ? TIL_PS_WORKER : 0), rank);
+	for (uint32_t rank = 0; rank < options->workers; rank++)
+		job->workers[rank] = options->hosted && options->servers && !rank
+		                             ? job->servers[0]
+		                             : sim_process_start(job, TIL_PS_WORKER, rank);
+	await_all(job);
+	for (uint32_t rank = 0; rank < options->readers; rank++) {
+		job->readers[rank] = sim_process_start(job, TIL_PS_READER, PS_ANY_RANK);
+		await_all(job);
 	}
-	host->job = job;
-	host->reached_step = TIL_NEVER;
-	require(!ps_worker_create(&options, &host->worker));
-	connect_worker(job, host);
-	sim_set_app(host->node, poll_worker, host);
-	return sim_run_until(job->sim, is_connected_or_broken, host, 10 * SIM_S) && !host->failure[0];
 }
 
 struct sim_job *sim_job_create(const struct sim_job_options *options)
@@ -182,91 +68,104 @@ struct sim_job *sim_job_create(const struct sim_job_options *options)
 	struct sim_job *job = calloc(1, sizeof(*job));
 	struct sim_options calm = options->sim;
 
-	require(job);
+	sim_require(job);
 	job->options = *options;
-	job->options.credits = options->credits ? options->credits : PS_MAX_CREDITS;
+	job->options.lcores = options->lcores ? options->lcores : 1;
+	job->options.replicas = options->replicas ? options->replicas : 1;
+	job->options.elastic |= options->spare_ranks > 0;
 	job->options.timeout_ns = options->timeout_ns ? options->timeout_ns : 60 * SIM_S;
 	calm.faults = (struct sim_faults){0};
 	job->sim = sim_create(&calm);
-	job->workers = calloc(capacity(job), sizeof(*job->workers));
-	job->shards = calloc(options->shards, sizeof(*job->shards));
-	require(job->workers && job->shards);
-	for (uint32_t index = 0; index < options->shards; index++)
-		start_shard(job, index);
-	for (uint32_t rank = 0; rank < options->workers; rank++)
-		if (!sim_job_start_worker(job, rank, NULL))
-			require(!til_fail(-1, "worker %u did not connect: %s", rank, job->workers[rank].failure));
+	job->servers = calloc(options->servers + SIM_SPARE_SERVERS, sizeof(struct sim_process *));
+	job->workers = calloc(options->workers + options->spare_ranks, sizeof(struct sim_process *));
+	job->readers = calloc(options->readers + 1, sizeof(struct sim_process *));
+	sim_require(job->servers && job->workers && job->readers);
+	start_processes(job);
 	sim_set_faults(job->sim, &options->sim.faults);
 	return job;
 }
 
-void sim_job_end_worker(struct sim_job *job, uint32_t rank)
+void sim_job_destroy(struct sim_job *job)
 {
-	struct sim_worker *host = &job->workers[rank];
+	struct sim_process *process;
 
-	if (!host->worker)
-		return;
-	ps_worker_fail(host->worker, "the worker has ended");
-	poll_worker(host, sim_now(job->sim));
-	ps_worker_destroy(host->worker);
-	if (!host->own_shard)
-		host->transport->ops->destroy(host->transport);
-	host->worker = NULL;
+	job->tap = NULL;
+	SLIST_FOREACH (process, &job->processes, link)
+		sim_process_dismantle(process);
+	while ((process = SLIST_FIRST(&job->processes))) {
+		SLIST_REMOVE_HEAD(&job->processes, link);
+		sim_control_free(process);
+		free(process);
+	}
+	sim_destroy(job->sim);
+	free(job->servers);
+	free(job->workers);
+	free(job->readers);
+	free(job);
+}
+
+static bool has_left(void *process)
+{
+	return ((struct sim_process *)process)->state > SIM_LEAVING;
 }
 
 void sim_job_remove_worker(struct sim_job *job, uint32_t rank, bool died)
 {
-	sim_isolate(job->workers[rank].node, died);
-	sim_job_end_worker(job, rank);
-	for (uint32_t index = 0; index < job->options.shards; index++)
-		ps_shard_worker_gone(job->shards[index].shard, rank, died);
-	for (uint32_t other = 0; other < capacity(job); other++)
-		if (job->workers[other].worker)
-			ps_worker_note_loss(job->workers[other].worker, rank, died);
-}
+	struct sim_process *process = job->workers[rank];
 
-void sim_job_destroy(struct sim_job *job)
-{
-	for (uint32_t rank = 0; rank < capacity(job); rank++)
-		sim_job_end_worker(job, rank);
-	for (uint32_t index = 0; index < job->options.shards; index++) {
-		ps_shard_destroy(job->shards[index].shard);
-		job->shards[index].transport->ops->destroy(job->shards[index].transport);
+	if (died) {
+		sim_process_dismantle(process);
+	} else {
+		sim_process_leave(process);
+		sim_require(sim_run_until(job->sim, has_left, process, START_LIMIT_NS));
 	}
-	if (job->shards->direct)
-		job->shards->direct->ops->destroy(job->shards->direct);
-	sim_destroy(job->sim);
-	free(job->workers);
-	free(job->shards);
-	free(job);
+	sim_run_for(job->sim, 2 * (SIM_CONTROL_NS + job->options.jitter_ns));
 }
 
-static void start_zero_copy(const struct sim_shard *host, struct ps_table *table)
+struct ps_shard *sim_job_shard(const struct sim_job *job, uint32_t rank)
 {
-	struct til_ps_part values = ps_table_zero_copy_values(table);
+	return job->servers[rank]->ps->loops->shard;
+}
 
-	if (!values.bytes)
-		return;
-	sim_register_memory(host->node, values.data, values.bytes);
-	require(!ps_table_start_zero_copy(table, sim_stack(host->node)));
+struct reply {
+	struct ps_member *member;
+	struct ps_control_request *request;
+	int status;
+};
+
+static bool has_reply(void *context)
+{
+	struct reply *reply = context;
+
+	return (reply->status = ps_member_poll(reply->member, reply->request)) != -EINPROGRESS;
+}
+
+int sim_job_await_reply(struct sim_process *process, struct ps_control_request *request)
+{
+	struct reply reply = {process->ps->member, request};
+
+	sim_require(sim_run_until(process->job->sim, has_reply, &reply, 10 * process->job->options.timeout_ns));
+	return reply.status;
 }
 
 uint32_t sim_job_add_table(struct sim_job *job, const struct til_ps_table_options *options, struct ps_table_spec *spec)
 {
 	struct til_ps_table_options named = *options;
+	struct ps_control_request request = {0};
+	struct sim_process **opener = job->workers;
+	char name[32] = "table";
 
+	while ((*opener)->state != SIM_RUNNING)
+		opener++;
+	if (job->table_count++)
+		snprintf(name, sizeof(name), "table %u", job->table_count);
 	named.size = sizeof(named);
-	named.name = options->name ? options->name : "table";
-	require(!ps_spec_from_options(&named, spec));
-	for (uint32_t index = 0; index < job->options.shards; index++) {
-		struct ps_table *table;
-
-		require(!ps_table_create(job->shards[index].shard, job->table_count, spec, &table));
-		if (job->options.shard_node.port.ring_delay_ns)
-			start_zero_copy(&job->shards[index], table);
-		ps_shard_add_table(job->shards[index].shard, table);
-	}
-	return job->table_count++;
+	named.name = options->name ? options->name : name;
+	sim_require(!ps_spec_from_options(&named, spec));
+	ps_member_begin_open_table((*opener)->ps->member, &request, spec);
+	sim_require(sim_job_await_reply(*opener, &request) >= 0);
+	ps_bytes_free(&request.body);
+	return (uint32_t)request.number;
 }
 
 void sim_job_open_table(struct sim_job *job, const struct til_ps_table_options *options, struct til_ps_table **tables)
@@ -275,15 +174,15 @@ void sim_job_open_table(struct sim_job *job, const struct til_ps_table_options *
 	uint32_t id = sim_job_add_table(job, options, &spec);
 
 	for (uint32_t rank = 0; rank < job->options.workers; rank++)
-		require(!job->workers[rank].worker ||
-		        !ps_worker_table(job->workers[rank].worker, id, &spec, false, &tables[rank]));
+		sim_require(!job->workers[rank]->worker ||
+		            !ps_worker_table(job->workers[rank]->worker, id, &spec, false, &tables[rank]));
 }
 
 struct til_ps_request *sim_job_submit(struct til_ps_request *request, int status, const struct til_ps_how *how)
 {
 	static const struct til_ps_how plain;
 
-	require(!status && !ps_request_submit(request, how ? how : &plain, !how || !how->done));
+	sim_require(!status && !ps_request_submit(request, how ? how : &plain, !how || !how->done));
 	return request;
 }
 

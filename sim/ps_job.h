@@ -1,80 +1,77 @@
-/** @file A whole parameter-server job in the simulator: real workers and shards, each on a node of its own. */
+/** @file A whole parameter-server job in the simulator: a scheduler, servers, workers and readers, a node for each. */
 #ifndef SIM_PS_JOB_H
 #define SIM_PS_JOB_H
 
-#include "server/call.h"
-#include "server/shard.h"
-#include "sim.h"
-#include "worker/worker.h"
+#include "ps_process.h"
+
+/** How long a control message takes at least. */
+#define SIM_CONTROL_NS (10 * SIM_US)
+/** Room for servers that join with new ranks. */
+#define SIM_SPARE_SERVERS 4
 
 /** Zero means the default for every member after the counts. */
 struct sim_job_options {
 	uint32_t workers;
-	uint32_t shards;
+	uint32_t servers;
+	uint32_t readers;
+	uint32_t lcores; /**< Of each server. */
+	uint32_t replicas;
 	uint32_t spare_ranks; /**< For workers that join later. */
-	uint32_t credits;
-	uint32_t ring_depth; /**< Shards grant only the credits that fit a receive ring this deep. */
-	bool bulk_only;      /**< Make no urgent connections. */
-	bool hosted; /**< Worker 0 shares shard 0's node, and reaches it directly. It cannot be started again. */
+	bool elastic;         /**< The job outlives a worker's death. Spare ranks imply it. */
+	uint32_t credits;     /**< The hosts' ports have room for this many on each worker's connection. */
+	uint32_t ring_depth;  /**< The hosts' ports have a receive ring this deep. */
+	bool hosted;          /**< Worker 0 and server 0 are one process. */
 	/** Workers whose entries are equal and not 0 share memory. NULL if none do. */
 	const uint32_t *hosts;
 	uint32_t cannot_open; /**< A bit for each worker that fails to open the others' memory. */
-	bool leaders_shards;  /**< Place rounds as a job without servers does. It needs a shard for each worker. */
 	uint64_t timeout_ns;
+	uint64_t jitter_ns;          /**< Each control message, background task and disk job is late by up to this. */
+	const char *const *settings; /**< More settings for every process: names and values in turn, then NULL. */
 	struct sim_options sim;
-	struct sim_node_options shard_node; /**< With a ring delay, shards answer without a copy where they can. */
-	void (*called)(void *context, struct ps_call *call);
+	struct sim_node_options server_node; /**< With a ring delay, shards answer without a copy where they can. */
 };
 
-#define SIM_ANNOUNCED_TABLES 4
-
-struct sim_worker {
-	struct sim_node *node;
-	struct ps_transport *transport;
-	struct ps_worker *worker;
-	struct sim_shard *own_shard; /**< The shard that it hosts and shares a node with, or NULL. */
-	char failure[TIL_ERROR_MAX]; /**< Why the worker failed, or empty. */
-	struct sim_job *job;
-	uint64_t held_step;                              /**< The step that it last announced during a hold. */
-	uint64_t announced_rounds[SIM_ANNOUNCED_TABLES]; /**< The same for the first tables' sync rounds, by id. */
-	uint64_t reached_step; /**< The step at which it has stopped for a checkpoint, or TIL_NEVER. */
-};
-
-struct sim_shard {
-	struct sim_node *node;
-	struct ps_transport *transport;
-	struct ps_transport *direct; /**< The transport to the hosting worker, or NULL. */
-	struct ps_shard *shard;
-	char name[32];
-	char failure[TIL_ERROR_MAX]; /**< Empty unless it has reported a broken connection. */
-};
+/** Sees each control message once it has left. */
+typedef void sim_tap_fn(void *context, struct sim_process *from, struct sim_process *to,
+                        const struct ps_message *message);
 
 struct sim_job {
 	struct sim_job_options options;
 	struct sim *sim;
-	struct sim_worker *workers;
-	struct sim_shard *shards;
+	/* The latest process of each rank, or NULL. */
+	struct sim_process *scheduler;
+	struct sim_process **servers;
+	struct sim_process **workers;
+	struct sim_process **readers;
+	sim_tap_fn *tap;
+	void *tap_context;
+
+	SLIST_HEAD(, sim_process) processes; /**< All that were ever started. */
+	uint32_t process_count;
 	uint32_t table_count;
-	uint32_t incarnation; /**< The one that the shards expect of the next worker to start. Every worker claims 0. */
 };
 
-/** Shared memory between simulated workers. */
-extern const struct ps_segment_ops sim_segment_ops;
-
-/** Every worker is connected on return, and only then do the faults begin. Like the simulator, it aborts on misuse. */
+/** Every process runs on return, and only then do the faults begin. Like the simulator, it aborts on misuse. */
 struct sim_job *sim_job_create(const struct sim_job_options *options);
 void sim_job_destroy(struct sim_job *job);
-/** Start worker @p rank, which has no process. @p token NULL is the job's. @return Whether it connected. */
-bool sim_job_start_worker(struct sim_job *job, uint32_t rank, const char *token);
-/** End a worker, which closes its connections. */
-void sim_job_end_worker(struct sim_job *job, uint32_t rank);
-/** The same, and tell the shards and the other workers, as the scheduler would. */
-void sim_job_remove_worker(struct sim_job *job, uint32_t rank, bool died);
+uint64_t sim_job_jitter(struct sim_job *job);
 
-/** Make a table on every shard. @return Its id. */
+/** Run until @p process has joined and connected, or has failed to. @return Whether it runs. */
+bool sim_job_await_start(struct sim_process *process);
+/** Start worker @p rank, which has no process, and wait as above. */
+bool sim_job_start_worker(struct sim_job *job, uint32_t rank);
+/** Have a worker leave, or kill it, and run until the others have heard. The memory of its requests may be freed. */
+void sim_job_remove_worker(struct sim_job *job, uint32_t rank, bool died);
+/** The shard of the first lcore of server @p rank, in a job without replicas. */
+struct ps_shard *sim_job_shard(const struct sim_job *job, uint32_t rank);
+
+/** Have the first running worker open a table. Tables without a name are "table", "table 2" and so on. @return Its id.
+ */
 uint32_t sim_job_add_table(struct sim_job *job, const struct til_ps_table_options *options, struct ps_table_spec *spec);
-/** The same, with each worker's handle in @p tables. */
+/** The same, with each initial worker's handle in @p tables. */
 void sim_job_open_table(struct sim_job *job, const struct til_ps_table_options *options, struct til_ps_table **tables);
+/** Run until the scheduler has answered a request that @p process has begun. @return Its result. */
+int sim_job_await_reply(struct sim_process *process, struct ps_control_request *request);
 
 /** Submit a request that ps_request_create() made and a ps_prepare_*() call filled, with that call's @p status. */
 struct til_ps_request *sim_job_submit(struct til_ps_request *request, int status, const struct til_ps_how *how);

@@ -45,9 +45,8 @@ struct sim_round_result sim_ps_round(uint32_t workers, uint32_t shards)
 {
 	struct sim_job_options options = {
 	        .workers = workers,
-	        .shards = shards,
+	        .servers = shards,
 	        .credits = ps_ring_credits(RING_DEPTH, workers, PATH_MTU, false),
-	        .bulk_only = true,
 	        .sim = {.seed = 1,
 	                .port = {.bits_per_second = LINK_GBIT * SIM_GBIT, .buffer_bytes = PORT_BUFFER_BYTES}},
 	};
@@ -73,7 +72,7 @@ struct sim_round_result sim_ps_round(uint32_t workers, uint32_t shards)
 	for (uint64_t i = 0; i < length; i++)
 		values[i] = (float)(1 + i % DISTINCT_VALUES);
 	for (uint32_t rank = 0; rank < workers; rank++) {
-		struct til_ps_request *request = ps_request_create(job->workers[rank].worker);
+		struct til_ps_request *request = ps_request_create(job->workers[rank]->worker);
 		float *result = results + til_min(rank, buffers - 1) * length;
 
 		sim_job_submit(request, ps_prepare_dense(request, tables[rank], TIL_PS_PUSH_PULL, values, result),

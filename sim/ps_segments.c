@@ -12,26 +12,25 @@ struct memory {
 
 static int create(void *context, size_t bytes, struct til_segment_offer *offer, struct til_segment **segment)
 {
-	struct sim_worker *worker = context;
+	struct sim_process *worker = ((struct til_ps *)context)->endpoint.owner;
 	struct memory *memory = aligned_alloc(_Alignof(struct memory), sizeof(*memory) + bytes);
 
 	if (!memory)
 		return til_fail(-ENOMEM, "out of memory");
 	*memory = (struct memory){worker->node, 1};
 	memset(memory + 1, 0, bytes);
-	*offer = (struct til_segment_offer){worker->job->options.hosts[worker - worker->job->workers],
-	                                    (uintptr_t)memory};
+	*offer = (struct til_segment_offer){worker->host, (uintptr_t)memory};
 	*segment = (struct til_segment *)memory;
 	return 0;
 }
 
 static int open_offer(void *context, const struct til_segment_offer *offer, size_t bytes, struct til_segment **segment)
 {
-	struct sim_worker *worker = context;
+	struct sim_process *worker = ((struct til_ps *)context)->endpoint.owner;
 	struct memory *memory = (struct memory *)(uintptr_t)offer->name;
 
 	(void)bytes;
-	if (worker->job->options.cannot_open >> (worker - worker->job->workers) & 1)
+	if (worker->cannot_open)
 		return til_fail(-EACCES, "this worker may not open shared memory");
 	memory->references++;
 	*segment = (struct til_segment *)memory;

@@ -96,7 +96,7 @@ static void tell_everyone_the_time(struct sim *sim)
 	for (size_t i = 0; i < sim->node_count; i++) {
 		struct sim_node *node = sim->nodes[i];
 
-		if (node->earliest_poll_ns > sim->now_ns || !STAILQ_EMPTY(&node->inbox))
+		if (node->stopped || node->earliest_poll_ns > sim->now_ns || !STAILQ_EMPTY(&node->inbox))
 			continue;
 		for (unsigned lcore = 0; lcore < node->stack_count; lcore++)
 			til_stack_advance(node->stacks[lcore], sim->now_ns);

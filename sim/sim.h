@@ -76,12 +76,19 @@ const uint8_t *sim_mac(const struct sim_node *node, unsigned link);
 unsigned sim_add_shared_link(struct sim_node *node, bool bonded);
 /** Join two nodes by a point-to-point link, which random faults spare. @return Its link at @p a. */
 unsigned sim_add_direct_link(struct sim_node *a, struct sim_node *b);
-/** Let the node's links that have a ring delay send from this memory without a copy, until the simulation ends. */
+/** Let the node's links that have a ring delay send from this memory without a copy. */
 void sim_register_memory(struct sim_node *node, const void *address, size_t length);
+void sim_deregister_memory(struct sim_node *node, const void *address);
 /** Take a link down or up and tell the stacks on it. */
 void sim_set_link(struct sim_node *node, unsigned link, bool up);
 /** Lose every frame to and from @p node, and tell nobody. */
 void sim_isolate(struct sim_node *node, bool isolated);
+/** Lose every frame from @p from to @p to, which must be among the first 64 nodes, and none the other way. */
+void sim_cut(struct sim_node *from, const struct sim_node *to, bool cut);
+/** Whether neither an isolation nor a cut lies in the way. */
+bool sim_reaches(const struct sim_node *from, const struct sim_node *to);
+/** Never poll @p node again, as when its process has ended. It sends no more frames, even in its present poll. */
+void sim_stop(struct sim_node *node);
 /** Do not poll @p node for a while, as when its process is descheduled. Its frames wait. */
 void sim_freeze(struct sim_node *node, uint64_t duration_ns);
 
@@ -93,6 +100,8 @@ typedef uint64_t sim_app_fn(void *context, uint64_t now_ns);
 void sim_set_app(struct sim_node *node, sim_app_fn *app, void *context);
 /** Poll @p node now. Needed only after giving it work, in mid-run, from outside its own poll. */
 void sim_wake(struct sim_node *node);
+/** Have it polled at @p at_ns or before. */
+void sim_wake_by(struct sim_node *node, uint64_t at_ns);
 
 /* Running. Each run begins by polling every node, so work may be posted between runs. */
 

@@ -88,7 +88,7 @@ static uint64_t occupy(const struct port *port, uint64_t *free_ps, unsigned leng
 
 static bool carries(const struct port *port, const uint8_t *data, unsigned length)
 {
-	return port->up && !port->node->isolated && length >= ETHERNET_HEADER + 4 &&
+	return port->up && !port->node->isolated && !port->node->stopped && length >= ETHERNET_HEADER + 4 &&
 	       length - network_offset(data) <= port->options.black_hole_mtu;
 }
 
@@ -166,6 +166,13 @@ void wire_send(struct port *port, const struct til_frame *frame)
 void wire_leave_ring(struct packet *packet)
 {
 	struct port *port = packet->port;
+
+	/* Its payload may have been freed. */
+	if (port->node->stopped) {
+		free(packet);
+		return;
+	}
+
 	uint8_t *data = memcpy(port->node->sim->scratch, packet->data, packet->length);
 	uint8_t *payload = data + packet->length - ICRC_LENGTH - packet->external_length;
 
@@ -241,12 +248,17 @@ static struct port *port_with_mac(const struct sim *sim, const uint8_t *mac)
 	return NULL;
 }
 
+static bool is_cut(const struct sim_node *from, const struct sim_node *to)
+{
+	return to->index < 64 && from->cut_mask >> to->index & 1;
+}
+
 static void copy_to_node(struct sim_node *node, const struct packet *packet)
 {
 	for (unsigned link = 0; node != packet->port->node && link < node->port_count; link++) {
 		struct port *port = node->ports[link];
 
-		if (port == port_with_mac(node->sim, port->link_options.mac))
+		if (port == port_with_mac(node->sim, port->link_options.mac) && !is_cut(packet->port->node, node))
 			enqueue(port, new_packet(port, packet->data, packet->length));
 	}
 }
@@ -278,7 +290,7 @@ void wire_reach_switch(struct packet *packet)
 	struct sim *sim = packet->port->node->sim;
 	struct port *port = port_with_mac(sim, packet->data);
 
-	if (port) {
+	if (port && !is_cut(packet->port->node, port->node)) {
 		enqueue(port, packet);
 		return;
 	}
@@ -308,6 +320,18 @@ void wire_reach_node(struct packet *packet)
 void sim_isolate(struct sim_node *node, bool isolated)
 {
 	node->isolated = isolated;
+}
+
+void sim_cut(struct sim_node *from, const struct sim_node *to, bool cut)
+{
+	if (to->index >= 64)
+		sim_die("a cut cannot lead to node %u", to->index);
+	from->cut_mask = (from->cut_mask & ~(UINT64_C(1) << to->index)) | (uint64_t)cut << to->index;
+}
+
+bool sim_reaches(const struct sim_node *from, const struct sim_node *to)
+{
+	return from == to || (!from->isolated && !to->isolated && !is_cut(from, to));
 }
 
 void sim_drop(struct sim_node *from, uint64_t mask)

@@ -31,7 +31,7 @@ programs += {'tillite-bench': {
   'sources': bench_sources,
   # The shared libraries come first, so that tillite is measured as users get it. The other systems' servers take
   # their tables from the static archive.
-  'dependencies': [tillite_ps_dep, sim_job_dep, dependency('jansson'), libm, hiredis] + peers,
+  'dependencies': [tillite_ps_dep, sim_dep, ps_internal_dep, dependency('jansson'), libm, hiredis] + peers,
   'include_directories': include_directories('.'),
   'c_args': [
     '-DBENCH_LIBEXEC="@0@"'.format(helpers_dir),
@@ -42,6 +42,7 @@ programs += {'tillite-bench': {
 foreach file : ['python_node.py', 'python_recommender.py']
   configure_file(input: file, output: file, copy: true, install_dir: helpers_dir)
 endforeach
+executable('simulated-round', 'simulated_round.c', dependencies: sim_job_dep, install: true, install_dir: helpers_dir)
 executable('ps-lite-latency', 'ps_lite_latency.cc',
   dependencies: tillite_ps_dep,
   install: true,

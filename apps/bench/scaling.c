@@ -1,19 +1,21 @@
 /* The scaling cases that are too large for processes: many queue pairs, and a simulated cluster. */
 #include "harness/machine.h"
 #include "in_memory.h"
+#include "process.h"
 #include "ps_round.h"
 #include "report.h"
 #include "selection.h"
 #include "suites.h"
 
-#include <malloc.h>
-#include <stdlib.h>
-#include <sys/mman.h>
+#include <errno.h>
+#include <inttypes.h>
+#include <signal.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
 
 #define ROUNDS 31
 #define BATCHES 4096
-#define SIMULATOR_BYTES ((size_t)2 << 30)
-#define HUGEPAGE_BYTES ((size_t)2 << 20)
 
 static int measure_queue_pairs(void)
 {
@@ -49,41 +51,54 @@ static int measure_queue_pairs(void)
 	return status;
 }
 
-/* The simulator reads 1.5 GiB at random, and on small pages spends a quarter of its time on TLB misses. */
-static void put_heap_on_hugepages(void)
+static int run_simulator(const char *workers, const char *servers, struct sim_round_result *round)
 {
-	mallopt(M_MMAP_MAX, 0);
-	mallopt(M_TRIM_THRESHOLD, -1);
+	char output[128] = "";
+	int ends[2];
 
-	void *room = aligned_alloc(HUGEPAGE_BYTES, SIMULATOR_BYTES);
+	if (pipe(ends))
+		return til_fail(-errno, "cannot start the simulator: %s", strerror(errno));
 
-	if (room)
-		madvise(room, SIMULATOR_BYTES, MADV_HUGEPAGE);
-	free(room);
+	pid_t pid = process_fork(SIGKILL);
+
+	if (!pid) {
+		dup2(ends[1], STDOUT_FILENO);
+		process_exec((const char *[]){"simulated-round", workers, servers, NULL});
+	}
+	close(ends[1]);
+	process_reap(pid, "the simulator");
+
+	bool has_result = read(ends[0], output, sizeof(output) - 1) > 0 &&
+	                  sscanf(output, "%" SCNu64 " %" SCNu64 " %" SCNu64, &round->round_ns, &round->bound_ns,
+	                         &round->wrong) == 3;
+
+	close(ends[0]);
+	return has_result ? 0 : til_fail(-EIO, "the simulator printed no result");
 }
 
-static void simulate_cluster(void)
+static int simulate_cluster(void)
 {
 	const char *name = selection.is_short ? "128x8" : "1024x64";
+	struct sim_round_result round = {0};
 
 	if (!bench_wants(name, "tillite"))
-		return;
-	put_heap_on_hugepages();
+		return 0;
 
-	struct sim_round_result round = selection.is_short ? sim_ps_round(128, 8) : sim_ps_round(1024, 64);
+	int status = selection.is_short ? run_simulator("128", "8", &round) : run_simulator("1024", "64", &round);
 
-	malloc_trim(0);
+	if (status)
+		return status;
 	bench_report(&(struct bench_row){name, "tillite", "time", "us", round.round_ns / 1e3, .wrong = round.wrong,
 	                                 .simulated = true});
 	bench_report(&(struct bench_row){name, "tillite", "time/bound", "ratio",
 	                                 (double)round.round_ns / round.bound_ns, .wrong = round.wrong,
 	                                 .simulated = true});
+	return 0;
 }
 
 int bench_scaling(void)
 {
 	int status = measure_queue_pairs();
 
-	simulate_cluster();
-	return status;
+	return status ? status : simulate_cluster();
 }

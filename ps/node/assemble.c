@@ -114,7 +114,7 @@ static int build_loop(struct til_ps *ps, uint32_t index)
 	loop->lcore = ps->engine ? til_engine_lcore(ps->engine, index) : NULL;
 	loop->stack = ps->endpoint.stack(ps, index);
 	status = ps_stack_transport_create(loop->stack, 2 * (uint32_t)til_min(til_max(peers, 1), PS_MAX_WORKERS),
-	                                   PS_MAX_CREDITS, &loop->network);
+	                                   ps->endpoint.send_depth, &loop->network);
 	return !status && info->lcores ? add_shard(ps, index) : status;
 }
 

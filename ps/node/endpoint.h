@@ -6,9 +6,11 @@
 
 /* The functions get the node. Only `reach` is always there. */
 struct ps_endpoint {
+	void *owner;      /* For the functions' own use. */
 	const char *card; /* These three are as tillite/engine.h describes them. */
 	uint32_t ring_depth;
 	uint64_t receive_bytes;
+	uint32_t send_depth; /* Of each connection. A simulation of thousands saves memory with less than the most. */
 	const struct ps_segment_ops *segments; /* NULL if the worker shares no memory with others. */
 
 	/* NULL on the verbs transport, which has no stack. */

@@ -1,6 +1,7 @@
 /* A node in a real process: its ports are an engine's or a verbs device's, and threads run its loops and its member. */
 #include "node/node.h"
 
+#include "transport/outbox.h"
 #include <stdio.h>
 #include <string.h>
 
@@ -69,6 +70,7 @@ static int open_engine(struct til_ps *ps)
 	        .card = til_engine_card(engine),
 	        .ring_depth = til_engine_ring_depth(engine),
 	        .receive_bytes = til_engine_receive_bytes(engine),
+	        .send_depth = PS_MAX_CREDITS,
 	        .segments = til_settings_number(ps->settings, "host-collectives") ? &segment_ops : NULL,
 	        .stack = stack_of,
 	        .reach = reach,

@@ -21,7 +21,7 @@ static void require(bool holds, const char *what)
 
 static struct til_ps_request *new_request(uint32_t rank)
 {
-	return ps_request_create(job->workers[rank].worker);
+	return ps_request_create(job->workers[rank]->worker);
 }
 
 static void expect(struct til_ps_request *request, int status)
@@ -150,7 +150,8 @@ static void device_buffers(int count)
 	for (int i = 1; i <= count; i++) {
 		struct til_ps_request *request = new_request(0);
 
-		require(!ps_worker_add_device_memory(job->workers[0].worker, &results[i], sizeof(*results)), "no room");
+		require(!ps_worker_add_device_memory(job->workers[0]->worker, &results[i], sizeof(*results)),
+		        "no room");
 		expect(sim_job_submit(request, ps_prepare_dense(request, tables[0], TIL_PS_PUSH_PULL, &one, results),
 		                      NULL),
 		       0);
@@ -180,7 +181,7 @@ int main(int argc, char **argv)
 		requests = calloc(3 * (size_t)count, sizeof(struct til_ps_request *));
 		results = calloc(3 * (size_t)count, sizeof(*results));
 		require(requests && results, "out of memory");
-		job = sim_job_create(&(struct sim_job_options){.workers = 3, .shards = 1});
+		job = sim_job_create(&(struct sim_job_options){.workers = 3, .servers = 1});
 		kind->run(count);
 		return 0;
 	}

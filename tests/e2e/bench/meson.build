@@ -4,4 +4,4 @@ executable('fixed-work', 'fixed_work.c', meson.project_source_root() / 'apps/ben
   dependencies: [ps_internal_dep, tillite_dep],
 )
 shared_module('spoiler', 'spoiler.c', include_directories: [stack_public_include, ps_public_include])
-executable('backlog', 'backlog.c', dependencies: [sim_job_dep, stack_internal_dep])
+executable('backlog', 'backlog.c', dependencies: [sim_job_dep])

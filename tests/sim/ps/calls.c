@@ -20,8 +20,10 @@ static void end_loan(void *context)
 	loans_ended++;
 }
 
-static void handle(void *context, struct ps_call *call)
+static void handle(void *context, struct til_ps_incoming *incoming)
 {
+	struct ps_call *call = (struct ps_call *)incoming;
+
 	(void)context;
 	if (call->service == HOLD)
 		held[held_count++] = call;
@@ -33,8 +35,12 @@ static void handle(void *context, struct ps_call *call)
 
 static struct sim_job *create_job(uint64_t seed, struct sim_faults faults)
 {
-	return sim_job_create(&(struct sim_job_options){
-	        .workers = 2, .shards = 1, .called = handle, .sim = {seed, .faults = faults}});
+	struct sim_job *job = sim_job_create(&(struct sim_job_options){
+	        .workers = 2, .servers = 1, .elastic = true, .sim = {seed, .faults = faults}});
+
+	for (unsigned service = ECHO_LENT; service <= REFUSE; service++)
+		cr_assert_eq(til_ps_handle(job->servers[0]->ps, service, TIL_PS_IN_LOOP, handle, NULL), 0);
+	return job;
 }
 
 static struct til_ps_request *call(struct sim_job *job, unsigned service, const struct til_ps_message *message,
@@ -125,7 +131,7 @@ Test(calls, a_refusal_or_a_missed_deadline_fails_that_call_alone)
 
 	expect_failure(job, call(job, REFUSE, NULL, NULL, NULL), -EREMOTEIO, "not today");
 	expect_failure(job, call(job, HOLD, NULL, &reply, &(struct til_ps_how){.timeout_ns = SIM_MS}), -ETIMEDOUT,
-	               "server 0 has not answered");
+	               "server 0 (pid 2 on host2) has not answered");
 	ps_call_answer(held[0], &(struct til_ps_message){{{"late", 5}}}, NULL, NULL);
 	expect_success(job, call(job, ECHO_COPIED, NULL, NULL, NULL));
 	cr_expect_str_eq(room, "mine", "a late answer is dropped");
@@ -140,7 +146,7 @@ Test(calls, a_suspension_extends_a_deadline_that_was_already_queued)
 	/* Another request's timeout puts this one in the heap. */
 	expect_failure(job, call(job, HOLD, NULL, NULL, &(struct til_ps_how){.timeout_ns = SIM_MS}), -ETIMEDOUT,
 	               "timed out");
-	ps_worker_extend_deadlines(job->workers[0].worker, 3 * SIM_S);
+	ps_worker_extend_deadlines(job->workers[0]->worker, 3 * SIM_S);
 	sim_run_for(job->sim, 3 * SIM_S);
 	expect_running(job, waiting);
 	expect_failure(job, waiting, -ETIMEDOUT, "timed out after 1 s");
@@ -155,9 +161,9 @@ Test(calls, one_that_was_given_up_does_not_make_the_jobs_end_an_error)
 
 	expect_failure(job, call(job, HOLD, NULL, NULL, &(struct til_ps_how){.timeout_ns = SIM_MS}), -ETIMEDOUT,
 	               "timed out");
-	ps_shard_worker_gone(job->shards[0].shard, 0, false);
+	ps_shard_worker_gone(sim_job_shard(job, 0), 0, false);
 	sim_run_for(job->sim, SIM_S);
-	cr_expect_str_empty(job->workers[0].failure);
+	cr_expect_str_empty(job->workers[0]->failure);
 	ps_call_refuse(held[0], "too late");
 	sim_job_destroy(job);
 }
@@ -222,7 +228,7 @@ Test(tensors, time_for_which_the_shard_is_suspended_does_not_count_against_a_rec
 	struct til_ps_request *waiting = take(job, "a", &tensor, &(struct til_ps_how){.timeout_ns = SIM_S});
 
 	expect_running(job, waiting);
-	sim_freeze(job->shards[0].node, 2 * SIM_S);
+	sim_freeze(job->servers[0]->node, 2 * SIM_S);
 	sim_run_for(job->sim, 2 * SIM_S);
 	expect_running(job, waiting);
 	sim_run_for(job->sim, SIM_S);

@@ -12,11 +12,17 @@ enum {
 
 static const uint32_t placements[][WORKERS] = {{0, 0, 0, 0}, {1, 1, 1, 1}, {1, 1, 2, 2}, {1, 2, 1, 0}};
 
+/* Without servers, a worker's death fails the job. */
+static struct sim_job *create_job_with(uint32_t servers, uint64_t seed)
+{
+	return sim_job_create(&(struct sim_job_options){WORKERS, servers, .elastic = servers,
+	                                                .hosts = placements[seed % COUNT_OF(placements)],
+	                                                .sim.seed = seed});
+}
+
 static struct sim_job *create_job(uint64_t seed)
 {
-	return sim_job_create(&(struct sim_job_options){WORKERS, WORKERS,
-	                                                .hosts = placements[seed % COUNT_OF(placements)],
-	                                                .leaders_shards = true, .sim.seed = seed});
+	return create_job_with(0, seed);
 }
 
 static void set_up(struct sim_job *job)
@@ -32,20 +38,19 @@ static void set_up(struct sim_job *job)
 static bool some_worker_has_failed(void *job)
 {
 	for (uint32_t rank = 0; rank < WORKERS; rank++)
-		if (*((struct sim_job *)job)->workers[rank].failure)
+		if (*((struct sim_job *)job)->workers[rank]->failure)
 			return true;
 	return false;
 }
 
-/* The scheduler would now pass that worker's error to all. */
 static void expect_job_to_fail(struct sim_job *job, const char *one, const char *other)
 {
 	cr_assert(sim_run_until(job->sim, some_worker_has_failed, job, SIM_S), "nobody has noticed %s", other);
+	sim_run_for(job->sim, SIM_MS);
 	for (uint32_t rank = 0; rank < WORKERS; rank++) {
-		const char *why = job->workers[rank].failure;
+		const char *why = job->workers[rank]->failure;
 
-		cr_assert(!*why || (strstr(why, one) && strstr(why, other)), "\"%s\" lacks \"%s\" or \"%s\"", why, one,
-		          other);
+		cr_assert(strstr(why, one) && strstr(why, other), "\"%s\" lacks \"%s\" or \"%s\"", why, one, other);
 	}
 	sim_job_destroy(job);
 }
@@ -148,10 +153,10 @@ struct large {
 };
 
 /* An allreduce, or an all-to-all. */
-static struct large start_large(uint64_t seed)
+static struct large start_large(uint32_t servers, uint64_t seed)
 {
 	static const size_t part = LENGTH / WORKERS * sizeof(int32_t), sizes[] = {part, part, part, part};
-	struct large large = {create_job(seed), .sums = seed / 4 % 2};
+	struct large large = {create_job_with(servers, seed), .sums = seed / 4 % 2};
 
 	set_up(large.job);
 	for (uint32_t rank = 0; rank < WORKERS; rank++) {
@@ -185,7 +190,7 @@ Test(collective_failures, a_member_that_leaves_as_soon_as_it_has_finished_fails_
 {
 	SIM_FOR_EACH_SEED(seed, 32)
 	{
-		struct large large = start_large(seed);
+		struct large large = start_large(0, seed);
 
 		for (uint32_t i = 0; i < WORKERS; i++) {
 			uint32_t rank = (uint32_t)(seed / 8 + i) % WORKERS;
@@ -201,9 +206,10 @@ Test(collective_failures, a_death_at_any_moment_gives_an_error_or_the_right_resu
 {
 	unsigned failures = 0, runs = 0;
 
-	SIM_FOR_EACH_SEED(seed, 64)
+	SIM_FOR_EACH_SEED(seed, 128)
 	{
-		struct large large = start_large(seed);
+		uint32_t servers = seed / 64 % 2 ? 0 : WORKERS;
+		struct large large = start_large(servers, seed);
 		uint32_t victim = (uint32_t)(sim_random(large.job->sim) % WORKERS);
 
 		sim_run_for(large.job->sim, sim_random(large.job->sim) % (UINT64_C(1) << seed / 8 % 8 * 5 / 2));
@@ -213,8 +219,9 @@ Test(collective_failures, a_death_at_any_moment_gives_an_error_or_the_right_resu
 		for (uint32_t rank = 0; rank < WORKERS; rank++) {
 			int status = rank == victim ? 0 : finish_large(&large, rank);
 
-			cr_assert(!status || (status == -EPIPE && strstr(til_last_error(), "has died")), "%d: %s",
-			          status, til_last_error());
+			cr_assert(!status || (status == (servers ? -EPIPE : -ECONNABORTED) &&
+			                      strstr(til_last_error(), "died")),
+			          "%d: %s", status, til_last_error());
 			failures += status != 0;
 		}
 		runs++;
@@ -227,14 +234,15 @@ Test(collective_failures, a_group_goes_on_when_a_worker_outside_it_is_lost)
 {
 	SIM_FOR_EACH_SEED(seed, 4)
 	{
-		struct sim_job *job = create_job(seed);
+		struct sim_job *job = create_job_with(WORKERS, seed);
 		struct til_ps_request *requests[3];
 		int32_t values[3] = {1, 2, 4};
 
 		for (uint32_t rank = 0; rank < 3; rank++) {
 			struct til_ps_group *group;
 
-			cr_assert_eq(ps_group_open(job->workers[rank].worker, (int[]){2, 0, 1}, 3, "three", &group), 0);
+			cr_assert_eq(ps_group_open(job->workers[rank]->worker, (int[]){2, 0, 1}, 3, "three", &group),
+			             0);
 			requests[rank] = start_collective(
 			        job, rank, group, CALL(PS_ALLREDUCE, &values[rank], &values[rank], 1, TIL_PS_INT32),
 			        NULL);
@@ -290,7 +298,7 @@ static struct mail open_mail(void)
 	struct mail mail = {create_job(0)};
 
 	for (int rank = 0; rank < 3; rank++)
-		cr_assert_eq(ps_group_open(mail.job->workers[2 - rank].worker, (int[]){2, 1, 0}, 3, NULL,
+		cr_assert_eq(ps_group_open(mail.job->workers[2 - rank]->worker, (int[]){2, 1, 0}, 3, NULL,
 		                           &mail.groups[rank]),
 		             0);
 	return mail;

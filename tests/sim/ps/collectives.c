@@ -217,11 +217,10 @@ static void create_world(struct world *world, uint64_t seed)
 	}
 	world->job = sim_job_create(&(struct sim_job_options){
 	        .workers = workers,
-	        .shards = has_servers ? 1 + (uint32_t)(bits >> 40) % 3 : workers,
+	        .servers = has_servers ? 1 + (uint32_t)(bits >> 40) % 3 : 0,
 	        .hosted = bits >> 61 & 1,
 	        .hosts = world->hosts,
 	        .cannot_open = bits >> 50 & 7 ? 0 : 2,
-	        .leaders_shards = !has_servers,
 	        .sim = {.seed = seed, .faults = ROUGH_NETWORK},
 	});
 }
@@ -236,7 +235,7 @@ static void choose_subgroup(struct world *world)
 	}
 	world->size -= world->size > 2;
 	for (int rank = 0; rank < world->size; rank++)
-		cr_assert_eq(ps_group_open(world->job->workers[world->ranks[rank]].worker, world->ranks, world->size,
+		cr_assert_eq(ps_group_open(world->job->workers[world->ranks[rank]]->worker, world->ranks, world->size,
 		                           NULL, &world->groups[rank]),
 		             0, "%s", til_last_error());
 }

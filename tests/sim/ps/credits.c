@@ -13,9 +13,9 @@ enum {
 static uint64_t frames_for_a_stopped_shard(uint32_t workers, uint32_t mtu)
 {
 	struct sim_job *job = sim_job_create(&(struct sim_job_options){.workers = workers,
-	                                                               .shards = 1,
+	                                                               .servers = 1,
 	                                                               .ring_depth = RING_DEPTH,
-	                                                               .shard_node.stack.plain_rc = true,
+	                                                               .server_node.stack.plain_rc = true,
 	                                                               .sim.port.mtu = mtu});
 	struct til_ps_table_options options = {.length = LENGTH, .consistency = TIL_PS_ASYNC};
 	struct til_ps_table *bulk[16], *urgent[16];
@@ -26,16 +26,16 @@ static uint64_t frames_for_a_stopped_shard(uint32_t workers, uint32_t mtu)
 	sim_job_open_table(job, &options, bulk);
 	sim_job_open_table(job, &options, urgent);
 	sim_run_for(job->sim, SIM_MS);
-	sim_freeze(job->shards[0].node, 2 * SIM_MS);
+	sim_freeze(job->servers[0]->node, 2 * SIM_MS);
 	for (uint32_t rank = 0; rank < workers; rank++) {
-		frames -= sim_port_stats(job->workers[rank].node, 0)->tx_frames;
+		frames -= sim_port_stats(job->workers[rank]->node, 0)->tx_frames;
 		requests[rank] = start_dense(bulk[rank], TIL_PS_PUSH, values, NULL, NULL);
 		requests[workers + rank] =
 		        start_dense(urgent[rank], TIL_PS_PUSH, values, NULL, &(struct til_ps_how){.priority = 1});
 	}
 	sim_run_for(job->sim, SIM_MS);
 	for (uint32_t rank = 0; rank < workers; rank++)
-		frames += sim_port_stats(job->workers[rank].node, 0)->tx_frames;
+		frames += sim_port_stats(job->workers[rank]->node, 0)->tx_frames;
 	for (uint32_t index = 0; index < 2 * workers; index++)
 		expect_success(job, requests[index]);
 	sim_job_destroy(job);

@@ -158,7 +158,7 @@ static void start_another(struct lane *lane)
 	struct history *history = lane->history;
 
 	if (!below(history, 8))
-		sim_freeze(history->job->workers[lane->rank].node, below(history, 300) * SIM_US);
+		sim_freeze(history->job->workers[lane->rank]->node, below(history, 300) * SIM_US);
 	if (history->started[lane->rank] < PUSHES)
 		start(lane, 1 + (unsigned)below(history, 3));
 }
@@ -203,7 +203,7 @@ static void run_history(uint64_t seed, enum til_ps_consistency consistency, bool
 {
 	struct sim_job_options options = {
 	        .workers = 1 + (uint32_t)(seed % MOST_WORKERS),
-	        .shards = 1 + (uint32_t)(seed / MOST_WORKERS % 3),
+	        .servers = 1 + (uint32_t)(seed / MOST_WORKERS % 3),
 	        .credits = seed % 5 ? 0 : 4,
 	        .sim = {.seed = seed, .faults = ROUGH_NETWORK, .port.mtu = seed % 7 ? 4200 : 1500},
 	};

@@ -16,9 +16,9 @@ struct sum {
 
 static struct sum begin(uint64_t seed, uint32_t workers, uint32_t shards)
 {
-	struct sim_job *job =
-	        sim_job_create(&(struct sim_job_options){workers, shards, .credits = seed % 2 ? 8 : 0, .hosted = true,
-	                                                 .sim = {.seed = seed, .faults = ROUGH_NETWORK}});
+	struct sim_job *job = sim_job_create(&(struct sim_job_options){workers, shards, .credits = seed % 2 ? 8 : 0,
+	                                                               .hosted = true, .elastic = true,
+	                                                               .sim = {.seed = seed, .faults = ROUGH_NETWORK}});
 	struct sum sum = {job};
 
 	/* A group's first collective waits for every member before any values move. */
@@ -105,13 +105,13 @@ Test(hosted, nothing_touches_the_memory_of_a_lender_that_has_failed)
 			start(&sum, rank);
 		pause_a_little(&sum);
 		pause_a_little(&sum);
-		ps_worker_fail(sum.job->workers[0].worker, "the job has failed");
+		ps_worker_fail(sum.job->workers[0]->worker, "the job has failed");
 		cr_assert_neq(finish(&sum, 0), -EAGAIN);
 		if (last_is_late)
 			start(&sum, 2);
 		sim_run_for(sum.job->sim, 10 * SIM_MS);
 		for (uint32_t rank = 1; rank < 3; rank++) {
-			ps_worker_fail(sum.job->workers[rank].worker, "the job has failed");
+			ps_worker_fail(sum.job->workers[rank]->worker, "the job has failed");
 			cr_assert_neq(finish(&sum, rank), -EAGAIN);
 		}
 		sim_job_destroy(sum.job);

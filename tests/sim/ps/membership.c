@@ -16,7 +16,7 @@ static struct sim_job *job_with_table(uint32_t workers, bool sparse, struct til_
                                       struct til_ps_table **tables)
 {
 	struct sim_job *job =
-	        sim_job_create(&(struct sim_job_options){.workers = workers, .shards = 2, .spare_ranks = 1});
+	        sim_job_create(&(struct sim_job_options){.workers = workers, .servers = 2, .spare_ranks = 1});
 
 	options.length = !sparse;
 	options.row_length = sparse;
@@ -75,7 +75,7 @@ Test(membership, a_round_that_a_dying_worker_leaves_incomplete_is_never_reported
 	enum {
 		LENGTH = 1 << 20
 	};
-	struct sim_job *job = sim_job_create(&(struct sim_job_options){.workers = 2, .shards = 1});
+	struct sim_job *job = sim_job_create(&(struct sim_job_options){.workers = 2, .servers = 1, .elastic = true});
 	struct til_ps_table_options options = {.length = LENGTH, .flags = TIL_PS_CONTINUE_WITHOUT_LEAVERS};
 	float *values = calloc(LENGTH, sizeof(float)), *result = calloc(LENGTH, sizeof(float));
 	struct til_ps_table *tables[2];
@@ -87,7 +87,7 @@ Test(membership, a_round_that_a_dying_worker_leaves_incomplete_is_never_reported
 	sim_run_for(job->sim, 200 * SIM_US);
 	sim_job_remove_worker(job, 1, true);
 	expect_failure(job, survivor, -EPIPE, "worker 1 has died");
-	cr_expect_eq(ps_shard_check_rounds(job->shards[0].shard), -EPIPE, "nor is it saved");
+	cr_expect_eq(ps_shard_check_rounds(sim_job_shard(job, 0)), -EPIPE, "nor is it saved");
 	sim_job_destroy(job);
 	free(values);
 	free(result);
@@ -174,18 +174,18 @@ Test(membership, a_sync_push_that_is_given_up_in_the_queue_stops_those_behind_it
 Test(membership, a_newcomer_holds_nobody_up_until_it_pushes_and_then_starts_level_with_the_slowest)
 {
 	struct til_ps_table_options options = {.length = 1, .consistency = TIL_PS_STALE, .staleness = 1};
-	struct sim_job *job = sim_job_create(&(struct sim_job_options){.workers = 1, .shards = 1, .spare_ranks = 1});
+	struct sim_job *job = sim_job_create(&(struct sim_job_options){.workers = 1, .servers = 1, .spare_ranks = 1});
 	struct til_ps_table *initial, *newcomer;
 	struct til_ps_request *ahead;
 	struct ps_table_spec spec;
 	uint32_t table = sim_job_add_table(job, &options, &spec);
 	float results[2];
 
-	cr_assert_eq(ps_worker_table(job->workers[0].worker, table, &spec, false, &initial), 0);
+	cr_assert_eq(ps_worker_table(job->workers[0]->worker, table, &spec, false, &initial), 0);
 	for (int i = 0; i < 10; i++)
 		expect_success(job, step(initial, false, &results[0]));
-	cr_assert(sim_job_start_worker(job, 1, NULL));
-	cr_assert_eq(ps_worker_table(job->workers[1].worker, table, &spec, false, &newcomer), 0);
+	cr_assert(sim_job_start_worker(job, 1));
+	cr_assert_eq(ps_worker_table(job->workers[1]->worker, table, &spec, false, &newcomer), 0);
 	for (int i = 0; i < 10; i++) {
 		expect_success(job, step(initial, false, &results[0]));
 		expect_success(job, start_dense(newcomer, TIL_PS_PULL, NULL, &results[1], NULL));
@@ -206,13 +206,13 @@ static bool passes_unless_from_worker_1_to_shard_1(void *context, struct sim_fra
 {
 	const struct sim_job *job = context;
 
-	return frame->from != job->workers[1].node || memcmp(frame->data, sim_mac(job->shards[1].node, 0), 6) != 0;
+	return frame->from != job->workers[1]->node || memcmp(frame->data, sim_mac(job->servers[1]->node, 0), 6) != 0;
 }
 
 Test(membership, a_newcomer_that_starts_at_different_rounds_on_two_shards_deadlocks_nobody)
 {
 	struct til_ps_table_options options = {.row_length = 1, .consistency = TIL_PS_STALE};
-	struct sim_job *job = sim_job_create(&(struct sim_job_options){.workers = 1, .shards = 2, .spare_ranks = 1});
+	struct sim_job *job = sim_job_create(&(struct sim_job_options){.workers = 1, .servers = 2, .spare_ranks = 1});
 	struct til_ps_table *initial, *newcomer;
 	struct til_ps_request *first, *ahead, *behind;
 	struct ps_table_spec spec;
@@ -220,9 +220,9 @@ Test(membership, a_newcomer_that_starts_at_different_rounds_on_two_shards_deadlo
 	const uint64_t ids[8] = {1, 2, 3, 4, 5, 6, 7, 8}; /* On both shards. */
 	float ones[8] = {1, 1, 1, 1, 1, 1, 1, 1}, results[2][8];
 
-	cr_assert_eq(ps_worker_table(job->workers[0].worker, table, &spec, false, &initial), 0);
-	cr_assert(sim_job_start_worker(job, 1, NULL));
-	cr_assert_eq(ps_worker_table(job->workers[1].worker, table, &spec, false, &newcomer), 0);
+	cr_assert_eq(ps_worker_table(job->workers[0]->worker, table, &spec, false, &initial), 0);
+	cr_assert(sim_job_start_worker(job, 1));
+	cr_assert_eq(ps_worker_table(job->workers[1]->worker, table, &spec, false, &newcomer), 0);
 
 	/* Shard 0 takes the newcomer's first push at round 0, and shard 1 at round 3. */
 	sim_set_filter(job->sim, passes_unless_from_worker_1_to_shard_1, job);
@@ -248,24 +248,41 @@ Test(membership, a_newcomer_that_starts_at_different_rounds_on_two_shards_deadlo
 	sim_job_destroy(job);
 }
 
+static bool starts_with_forged(struct sim_job *job, void (*forge)(struct ps_membership *membership))
+{
+	job->workers[1] = sim_process_start(job, TIL_PS_WORKER, 1);
+	job->workers[1]->forge = forge;
+	return sim_job_await_start(job->workers[1]);
+}
+
+static void change_token(struct ps_membership *membership)
+{
+	membership->token[0] ^= 1;
+}
+
+static void claim_earlier_incarnation(struct ps_membership *membership)
+{
+	membership->incarnation--;
+}
+
 Test(membership, a_worker_with_the_wrong_token_is_refused_by_name)
 {
-	struct sim_job *job = sim_job_create(&(struct sim_job_options){.workers = 1, .shards = 1, .spare_ranks = 1});
+	struct sim_job *job = sim_job_create(&(struct sim_job_options){.workers = 1, .servers = 1, .spare_ranks = 1});
 
-	cr_expect_not(sim_job_start_worker(job, 1, "another job's"));
-	cr_expect(strstr(job->workers[1].failure, "server 0: it refused the connection: the job token is wrong"), "%s",
-	          job->workers[1].failure);
+	cr_expect_not(starts_with_forged(job, change_token));
+	cr_expect(strstr(job->workers[1]->failure, "it refused the connection: the job token is wrong"), "%s",
+	          job->workers[1]->failure);
+	cr_expect(strstr(job->workers[1]->failure, "server 0"), "%s", job->workers[1]->failure);
 	sim_job_destroy(job);
 }
 
 Test(membership, a_dropped_worker_cannot_connect_in_the_place_of_its_replacement)
 {
-	struct sim_job *job = sim_job_create(&(struct sim_job_options){.workers = 1, .shards = 1, .spare_ranks = 1});
+	struct sim_job *job = sim_job_create(&(struct sim_job_options){.workers = 1, .servers = 1, .spare_ranks = 1});
 
-	job->incarnation = 1;
-	cr_expect_not(sim_job_start_worker(job, 1, NULL));
-	cr_expect(strstr(job->workers[1].failure, "dropped from the job, and another is worker 1"), "%s",
-	          job->workers[1].failure);
+	cr_expect_not(starts_with_forged(job, claim_earlier_incarnation));
+	cr_expect(strstr(job->workers[1]->failure, "dropped from the job, and another is worker 1"), "%s",
+	          job->workers[1]->failure);
 	sim_job_destroy(job);
 }
 
@@ -275,33 +292,44 @@ Test(membership, a_server_that_falls_silent_is_named)
 	struct sim_job *job = job_with_table(1, false, (struct til_ps_table_options){0}, tables);
 	float result;
 
-	sim_isolate(job->shards[0].node, true);
+	sim_isolate(job->servers[0]->node, true);
 	expect_failure(job, step(tables[0], false, &result), -ECONNABORTED, "lost its connection to server 0");
 	sim_job_destroy(job);
+}
+
+static void overhear_drop(void *why, struct sim_process *from, struct sim_process *to, const struct ps_message *message)
+{
+	(void)from, (void)to;
+	if (message->type == PS_DROP)
+		ps_message_text(message, why, TIL_ERROR_MAX);
 }
 
 Test(membership, a_shard_reports_a_broken_connection_only_after_its_worker_has_had_the_chance)
 {
 	struct til_ps_table *tables[2];
 	struct sim_job *job = job_with_table(2, false, (struct til_ps_table_options){0}, tables);
+	char why[TIL_ERROR_MAX] = "";
 	float result;
 
+	job->tap = overhear_drop;
+	job->tap_context = why;
 	expect_running(job, step(tables[1], false, &result));
-	sim_job_end_worker(job, 1);
+	sim_cut(job->workers[1]->node, job->scheduler->node, true);
+	sim_process_exit(job->workers[1]);
 	sim_run_for(job->sim, SIM_S);
-	cr_expect_str_empty(job->shards[0].failure);
+	cr_expect_str_empty(why);
 	sim_run_for(job->sim, 2 * SIM_S);
-	cr_expect(strstr(job->shards[0].failure, "worker 1: "), "%s", job->shards[0].failure);
+	cr_expect(strstr(why, "lost its connection to worker 1: "), "%s", why);
 	sim_job_destroy(job);
 }
 
-static bool is_not_an_answer(void *shard_node, struct sim_frame *frame)
+static bool is_not_an_answer(void *server_node, struct sim_frame *frame)
 {
 	enum {
 		ACKNOWLEDGE = 0x11
 	};
 
-	return frame->from != shard_node || frame->opcode == ACKNOWLEDGE;
+	return frame->from != server_node || frame->opcode == ACKNOWLEDGE;
 }
 
 Test(membership, a_shard_reports_a_lost_answer_whose_worker_has_nothing_to_resend)
@@ -310,12 +338,12 @@ Test(membership, a_shard_reports_a_lost_answer_whose_worker_has_nothing_to_resen
 	struct sim_job *job = job_with_table(1, false, (struct til_ps_table_options){0}, tables);
 	float result;
 
-	sim_set_filter(job->sim, is_not_an_answer, job->shards[0].node);
+	sim_set_filter(job->sim, is_not_an_answer, job->servers[0]->node);
 	step(tables[0], false, &result);
 	sim_run_for(job->sim, SIM_S);
-	sim_isolate(job->shards[0].node, true);
+	sim_set_link(job->servers[0]->node, 0, false);
 	sim_run_for(job->sim, 20 * SIM_S);
-	cr_expect_str_empty(job->workers[0].failure, "its request was acknowledged");
-	cr_expect(strstr(job->shards[0].failure, "worker 0: "), "%s", job->shards[0].failure);
+	cr_expect(strstr(job->workers[0]->failure, "server 0 lost its connection to worker 0: "), "%s",
+	          job->workers[0]->failure);
 	sim_job_destroy(job);
 }

@@ -8,7 +8,7 @@ Test(memory, a_large_push_of_one_repeated_id_leaves_no_large_buffer_behind)
 	enum {
 		IDS = 1 << 20
 	};
-	struct sim_job *job = sim_job_create(&(struct sim_job_options){.workers = 1, .shards = 1});
+	struct sim_job *job = sim_job_create(&(struct sim_job_options){.workers = 1, .servers = 1});
 	static uint64_t ids[IDS];
 	static float rows[IDS];
 	struct til_ps_request *spare;
@@ -24,7 +24,7 @@ Test(memory, a_large_push_of_one_repeated_id_leaves_no_large_buffer_behind)
 
 Test(memory, ids_in_device_memory_are_refused)
 {
-	struct sim_job *job = sim_job_create(&(struct sim_job_options){.workers = 1, .shards = 1});
+	struct sim_job *job = sim_job_create(&(struct sim_job_options){.workers = 1, .servers = 1});
 	struct til_ps_request *request = new_request(job, 0);
 	struct til_ps_table *table;
 	uint64_t id = 7;
@@ -66,7 +66,7 @@ static struct til_ps_request *start_long_row(struct til_ps_table *table, enum ti
 Test(memory, a_bounded_staleness_push_that_the_server_has_no_memory_for_still_counts)
 {
 	for (uint64_t length = 0; length <= LONG_ROW; length += LONG_ROW) {
-		struct sim_job *job = sim_job_create(&(struct sim_job_options){.workers = 2, .shards = 1});
+		struct sim_job *job = sim_job_create(&(struct sim_job_options){.workers = 2, .servers = 1});
 		struct til_ps_table_options options = {
 		        .length = length, .row_length = LONG_ROW, .consistency = TIL_PS_STALE};
 		struct til_ps_table *tables[2];
@@ -86,7 +86,7 @@ Test(memory, a_bounded_staleness_push_that_the_server_has_no_memory_for_still_co
 
 Test(memory, a_sync_push_that_the_server_has_no_memory_for_fails_the_job)
 {
-	struct sim_job *job = sim_job_create(&(struct sim_job_options){.workers = 1, .shards = 1});
+	struct sim_job *job = sim_job_create(&(struct sim_job_options){.workers = 1, .servers = 1});
 	struct til_ps_request *push;
 	struct til_ps_table *table;
 
@@ -111,7 +111,7 @@ Test(memory, a_push_pull_whose_rows_are_evicted_before_they_are_pulled_fails)
 		ones[i] = 1;
 	}
 	for (int consistency = TIL_PS_SYNC; consistency <= TIL_PS_STALE; consistency++) {
-		struct sim_job *job = sim_job_create(&(struct sim_job_options){.workers = 1, .shards = 2});
+		struct sim_job *job = sim_job_create(&(struct sim_job_options){.workers = 1, .servers = 2});
 		struct til_ps_table_options options = {
 		        .row_length = 1, .consistency = consistency, .flags = TIL_PS_EVICT, .memory_limit = 40000};
 		struct til_ps_table *table;

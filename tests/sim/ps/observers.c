@@ -66,14 +66,15 @@ static void train(struct training *training, struct sim_job_options job, struct 
 		ps_narrow((char *)training->ones + i * ps_type_size(options.type), &(float){1}, 1, options.type);
 	}
 	id = sim_job_add_table(training->job, &options, &spec);
-	cr_assert(sim_job_start_worker(training->job, OBSERVER, NULL));
-	cr_assert_eq(ps_worker_table(training->job->workers[OBSERVER].worker, id, &spec, false, &training->observed),
+	cr_assert(sim_job_start_worker(training->job, OBSERVER));
+	cr_assert_eq(ps_worker_table(training->job->workers[OBSERVER]->worker, id, &spec, false, &training->observed),
 	             0);
 	for (uint32_t rank = 0; rank < MEMBERS; rank++) {
 		struct member *member = &training->members[rank];
 
 		member->training = training;
-		cr_assert_eq(ps_worker_table(training->job->workers[rank].worker, id, &spec, false, &member->table), 0);
+		cr_assert_eq(ps_worker_table(training->job->workers[rank]->worker, id, &spec, false, &member->table),
+		             0);
 		push_again(member, 0);
 	}
 }
@@ -117,7 +118,7 @@ Test(observers, every_pull_shows_one_round_that_is_no_older_than_the_pull)
 
 	SIM_FOR_EACH_SEED(seed, 12)
 	{
-		struct sim_job_options job = {.shards = 1 + seed % 3, .credits = 4 << seed % 5, .sim.seed = seed};
+		struct sim_job_options job = {.servers = 1 + seed % 3, .credits = 4 << seed % 5, .sim.seed = seed};
 		struct training training;
 		uint32_t round = 0;
 
@@ -142,15 +143,15 @@ Test(observers, a_frozen_observer_holds_up_no_round_and_still_gets_one_round)
 		struct training training;
 		struct til_ps_request *pull;
 
-		train(&training, (struct sim_job_options){.shards = 1, .credits = 4},
+		train(&training, (struct sim_job_options){.servers = 1, .credits = 4},
 		      (struct til_ps_table_options){.row_length = sparse * ROW_LENGTH}, 70000, 12);
 		sim_run_for(training.job->sim, 300 * SIM_US);
 		pull = start_pull(&training);
 		sim_run_for(training.job->sim, 50 * SIM_US);
 		cr_assert_not(ps_request_has_ended(pull));
-		sim_freeze(training.job->workers[OBSERVER].node, 100 * SIM_MS);
+		sim_freeze(training.job->workers[OBSERVER]->node, 100 * SIM_MS);
 		sim_run_for(training.job->sim, 50 * SIM_MS);
-		cr_expect_eq(ps_worker_running(training.job->workers[0].worker), 0, "training has finished meanwhile");
+		cr_expect_eq(ps_worker_running(training.job->workers[0]->worker), 0, "training has finished meanwhile");
 		expect_success(training.job, pull);
 		cr_expect_lt(pulled_round(&training), training.last_round);
 		end_training(&training);
@@ -161,7 +162,7 @@ static bool delay_observer_to_shard_1(void *context, struct sim_frame *frame)
 {
 	const struct sim_job *job = context;
 
-	if (frame->from == job->workers[OBSERVER].node && !memcmp(frame->data, sim_mac(job->shards[1].node, 0), 6))
+	if (frame->from == job->workers[OBSERVER]->node && !memcmp(frame->data, sim_mac(job->servers[1]->node, 0), 6))
 		frame->extra_delay_ns = 300 * SIM_US;
 	return true;
 }
@@ -173,7 +174,7 @@ Test(observers, a_pull_ends_while_rounds_outpace_it_and_when_they_stop_short_of_
 		struct training training;
 		struct til_ps_request *pull;
 
-		train(&training, (struct sim_job_options){.shards = 2},
+		train(&training, (struct sim_job_options){.servers = 2},
 		      (struct til_ps_table_options){.row_length = ROW_LENGTH}, (size_t)16 * ROW_LENGTH, 2000);
 		sim_set_filter(training.job->sim, delay_observer_to_shard_1, training.job);
 		pull = start_pull(&training);
@@ -193,7 +194,7 @@ Test(observers, the_last_round_can_be_pulled_after_the_members_have_left)
 {
 	struct training training;
 
-	train(&training, (struct sim_job_options){.shards = 2}, (struct til_ps_table_options){0}, 70000, 3);
+	train(&training, (struct sim_job_options){.servers = 2}, (struct til_ps_table_options){0}, 70000, 3);
 	sim_run_for(training.job->sim, 10 * SIM_MS);
 	expect_failure(training.job, start(&training, training.observed, TIL_PS_PUSH_PULL, NULL), -EPERM,
 	               "cannot push");
@@ -209,7 +210,7 @@ Test(observers, a_round_that_a_death_left_half_applied_is_never_pulled)
 	struct training training;
 	struct til_ps_request *waiting;
 
-	train(&training, (struct sim_job_options){.shards = 1}, (struct til_ps_table_options){0}, 1 << 20, 1);
+	train(&training, (struct sim_job_options){.servers = 1}, (struct til_ps_table_options){0}, 1 << 20, 1);
 	sim_run_for(training.job->sim, 200 * SIM_US);
 	waiting = start_pull(&training);
 	sim_run_for(training.job->sim, 100 * SIM_US);

@@ -23,12 +23,12 @@
 
 static inline struct til_ps_request *new_request(struct sim_job *job, uint32_t rank)
 {
-	return ps_request_create(job->workers[rank].worker);
+	return ps_request_create(job->workers[rank]->worker);
 }
 
 static inline struct ps_worker *worker_of(const struct til_ps_table *table)
 {
-	return ((struct sim_worker *)ps_table_host(table))->worker;
+	return ((struct til_ps *)ps_table_host(table))->loops->worker;
 }
 
 static inline struct til_ps_request *start_dense(struct til_ps_table *table, enum til_ps_operation operation,

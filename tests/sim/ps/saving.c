@@ -13,7 +13,8 @@ static struct til_ps_request *push(struct til_ps_table *table, bool sparse)
 Test(saving, a_worker_that_dies_before_its_first_push_prevents_no_checkpoint)
 {
 	for (int sparse = 0; sparse < 2; sparse++) {
-		struct sim_job *job = sim_job_create(&(struct sim_job_options){.workers = 2, .shards = 2});
+		struct sim_job *job =
+		        sim_job_create(&(struct sim_job_options){.workers = 2, .elastic = true, .servers = 2});
 		struct til_ps_table *tables[2];
 		struct til_ps_request *survivor;
 
@@ -24,14 +25,14 @@ Test(saving, a_worker_that_dies_before_its_first_push_prevents_no_checkpoint)
 		sim_job_remove_worker(job, 1, true);
 		expect_failure(job, survivor, -EPIPE, "worker 1 has died");
 		for (int shard = 0; shard < 2; shard++)
-			cr_expect_eq(ps_shard_check_rounds(job->shards[shard].shard), 0, "%s", til_last_error());
+			cr_expect_eq(ps_shard_check_rounds(sim_job_shard(job, shard)), 0, "%s", til_last_error());
 		sim_job_destroy(job);
 	}
 }
 
 Test(saving, a_worker_that_dies_after_a_round_does_as_its_position_is_lost)
 {
-	struct sim_job *job = sim_job_create(&(struct sim_job_options){.workers = 2, .shards = 1});
+	struct sim_job *job = sim_job_create(&(struct sim_job_options){.workers = 2, .elastic = true, .servers = 1});
 	struct til_ps_table *tables[2];
 	struct til_ps_request *first;
 
@@ -40,6 +41,6 @@ Test(saving, a_worker_that_dies_after_a_round_does_as_its_position_is_lost)
 	expect_success(job, push(tables[1], false));
 	expect_success(job, first);
 	sim_job_remove_worker(job, 1, true);
-	cr_expect_eq(ps_shard_check_rounds(job->shards[0].shard), -EPIPE);
+	cr_expect_eq(ps_shard_check_rounds(sim_job_shard(job, 0)), -EPIPE);
 	sim_job_destroy(job);
 }

@@ -8,7 +8,7 @@
 
 Test(tables, a_pull_before_any_push_gives_the_initial_values_in_every_mode)
 {
-	struct sim_job *job = sim_job_create(&(struct sim_job_options){.workers = 2, .shards = 2});
+	struct sim_job *job = sim_job_create(&(struct sim_job_options){.workers = 2, .servers = 2});
 
 	for (int mode = TIL_PS_SYNC; mode <= TIL_PS_STALE; mode++) {
 		struct til_ps_table *dense[2], *sparse[2];
@@ -30,7 +30,7 @@ Test(tables, a_pull_before_any_push_gives_the_initial_values_in_every_mode)
 Test(tables, every_key_arrives_in_requests_of_1_100_and_100000)
 {
 	static const size_t counts[] = {1, 100, 100000};
-	struct sim_job *job = sim_job_create(&(struct sim_job_options){.workers = 1, .shards = 3});
+	struct sim_job *job = sim_job_create(&(struct sim_job_options){.workers = 1, .servers = 3});
 	uint64_t *ids = calloc(100000, sizeof(*ids));
 	int32_t *rows = calloc(100000, 3 * sizeof(*rows));
 
@@ -59,7 +59,7 @@ static float sum_in_arrival_order(uint32_t flags, bool sparse)
 {
 	static const float values[] = {1e8f, 1, -1e8f};
 	static const uint32_t arrival[] = {0, 2, 1};
-	struct sim_job *job = sim_job_create(&(struct sim_job_options){.workers = 3, .shards = 1});
+	struct sim_job *job = sim_job_create(&(struct sim_job_options){.workers = 3, .servers = 1});
 	struct til_ps_table_options options = {.length = !sparse, .row_length = sparse, .flags = flags};
 	struct til_ps_request *requests[3];
 	struct til_ps_table *tables[3];
@@ -94,7 +94,7 @@ Test(tables, sixteen_bit_values_add_up_in_float32_state)
 	enum {
 		LENGTH = 70001
 	};
-	struct sim_job_options options = {.workers = 2, .shards = 2, .sim.faults = ROUGH_NETWORK};
+	struct sim_job_options options = {.workers = 2, .servers = 2, .sim.faults = ROUGH_NETWORK};
 	struct sim_job *job = sim_job_create(&options);
 	struct til_ps_table_options table = {.length = LENGTH, .type = TIL_PS_BFLOAT16, .initial_mean = 1024};
 	uint16_t *ones = calloc(LENGTH, 2), *results[] = {calloc(LENGTH, 2), calloc(LENGTH, 2)};
@@ -131,7 +131,7 @@ Test(tables, row_wise_adagrad_gets_whole_rows_although_packets_split_them)
 		ROWS = 200,
 		LENGTH = ROW * ROWS
 	};
-	struct sim_job *job = sim_job_create(&(struct sim_job_options){.workers = 1, .shards = 2});
+	struct sim_job *job = sim_job_create(&(struct sim_job_options){.workers = 1, .servers = 2});
 	float *values = calloc(LENGTH, sizeof(float));
 
 	for (int mode = TIL_PS_SYNC; mode <= TIL_PS_ASYNC; mode++) {
@@ -155,7 +155,7 @@ Test(tables, row_wise_adagrad_gets_whole_rows_although_packets_split_them)
 
 Test(tables, a_new_learning_rate_applies_from_the_next_push)
 {
-	struct sim_job *job = sim_job_create(&(struct sim_job_options){.workers = 1, .shards = 2});
+	struct sim_job *job = sim_job_create(&(struct sim_job_options){.workers = 1, .servers = 2});
 	struct til_ps_table_options options = {.length = 1, .optimizer = til_ps_optimizer_defaults(TIL_PS_SGD, 1)};
 	struct til_ps_request *first, *change = new_request(job, 0);
 	struct til_ps_table *table;
@@ -173,7 +173,7 @@ Test(tables, a_new_learning_rate_applies_from_the_next_push)
 
 Test(tables, a_non_finite_gradient_is_refused_before_it_is_sent)
 {
-	struct sim_job *job = sim_job_create(&(struct sim_job_options){.workers = 1, .shards = 1});
+	struct sim_job *job = sim_job_create(&(struct sim_job_options){.workers = 1, .servers = 1});
 	struct til_ps_request *request = new_request(job, 0);
 	float values[] = {1, 2, NAN};
 	struct til_ps_table *table;
@@ -189,7 +189,7 @@ Test(tables, a_non_finite_gradient_is_refused_before_it_is_sent)
 
 Test(tables, finite_rows_whose_sum_overflows_are_refused_too)
 {
-	struct sim_job *job = sim_job_create(&(struct sim_job_options){.workers = 1, .shards = 1});
+	struct sim_job *job = sim_job_create(&(struct sim_job_options){.workers = 1, .servers = 1});
 	struct til_ps_request *request = new_request(job, 0);
 	struct til_ps_table *table;
 
@@ -205,7 +205,7 @@ Test(tables, a_full_table_fails_the_request_and_keeps_serving_its_rows)
 	enum {
 		COUNT = 200000
 	};
-	struct sim_job *job = sim_job_create(&(struct sim_job_options){.workers = 1, .shards = 2});
+	struct sim_job *job = sim_job_create(&(struct sim_job_options){.workers = 1, .servers = 2});
 	uint64_t *ids = calloc(COUNT, sizeof(*ids));
 	float *rows = calloc(COUNT, 4 * sizeof(*rows));
 
@@ -236,7 +236,7 @@ Test(tables, an_evicting_table_takes_new_rows_for_ever_and_keeps_those_in_use)
 		BATCHES = 200,
 		ROW = 4
 	};
-	struct sim_job *job = sim_job_create(&(struct sim_job_options){.workers = 1, .shards = 2});
+	struct sim_job *job = sim_job_create(&(struct sim_job_options){.workers = 1, .servers = 2});
 	static float ones[BATCH * ROW], rows[BATCH * ROW];
 	uint64_t ids[BATCH] = {0}; /* The first is in every request, and the others are always new. */
 
@@ -286,7 +286,7 @@ Test(tables, a_deep_pipeline_of_small_requests_travels_in_bundles_and_in_order)
 		ones[i] = 1;
 	SIM_FOR_EACH_SEED(seed, 12)
 	{
-		struct sim_job_options options = {.workers = 1, .shards = 1, .credits = seed % 2 ? 4 : 0};
+		struct sim_job_options options = {.workers = 1, .servers = 1, .credits = seed % 2 ? 4 : 0};
 		struct til_ps_table_options table = {.length = 3, .type = TIL_PS_INT32, .consistency = TIL_PS_ASYNC};
 		struct til_ps_table *small, *large;
 		struct sim_job *job;
@@ -305,7 +305,7 @@ Test(tables, a_deep_pipeline_of_small_requests_travels_in_bundles_and_in_order)
 			              i);
 		}
 		cr_assert_eq(results[REQUESTS - 1][2], REQUESTS - REQUESTS / 50);
-		frames = sim_port_stats(job->workers[0].node, 0)->tx_frames;
+		frames = sim_port_stats(job->workers[0]->node, 0)->tx_frames;
 		cr_assert(seed % 3 == 0 || frames < REQUESTS / 2, "%u frames", (unsigned)frames);
 		sim_job_destroy(job);
 	}
@@ -316,7 +316,7 @@ Test(tables, an_urgent_request_overtakes_a_bulk_one)
 	enum {
 		LENGTH = 4 << 20
 	};
-	struct sim_job *job = sim_job_create(&(struct sim_job_options){.workers = 1, .shards = 1});
+	struct sim_job *job = sim_job_create(&(struct sim_job_options){.workers = 1, .servers = 1});
 	float *large = calloc(LENGTH, sizeof(float)), small = 1;
 	struct til_ps_table *bulk_table, *small_table;
 	struct til_ps_request *bulk, *behind;

@@ -53,18 +53,18 @@ static struct rig *rig_create(struct sim_job_options job, struct til_ps_table_op
 	struct ps_table_spec spec;
 	uint32_t id;
 
-	job.shards = job.spare_ranks = 1;
-	job.shard_node.port.ring_delay_ns = 50 * SIM_US;
+	job.servers = job.spare_ranks = 1;
+	job.server_node.port.ring_delay_ns = 50 * SIM_US;
 	table.length = LENGTH;
 	rig->job = sim_job_create(&job);
-	rig->server = rig->job->shards->node;
+	rig->server = rig->job->servers[0]->node;
 	rig->count = job.workers;
 	id = sim_job_add_table(rig->job, &table, &spec);
-	cr_assert(sim_job_start_worker(rig->job, job.workers, NULL));
+	cr_assert(sim_job_start_worker(rig->job, job.workers));
 	for (uint32_t rank = 0; rank <= job.workers; rank++) {
 		struct member *member = &rig->members[rank];
 
-		cr_assert_eq(ps_worker_table(rig->job->workers[rank].worker, id, &spec, false, &member->table), 0);
+		cr_assert_eq(ps_worker_table(rig->job->workers[rank]->worker, id, &spec, false, &member->table), 0);
 		member->rig = rig;
 		fill(member->pushed, 1);
 	}
@@ -85,7 +85,7 @@ static void rig_finish(struct rig *rig)
 	sim_run_for(rig->job->sim, SIM_MS);
 	cr_assert_eq(sim_port_stats(rig->server, 0)->changed_in_ring, 0);
 	for (uint32_t rank = 0; rank <= rig->count; rank++)
-		cr_assert_eq(counter(rig->job->workers[rank].node, "rx_icrc_encapsulated"), 0, "worker %u", rank);
+		cr_assert_eq(counter(rig->job->workers[rank]->node, "rx_icrc_encapsulated"), 0, "worker %u", rank);
 	sim_job_destroy(rig->job);
 	free(rig);
 }
@@ -196,7 +196,7 @@ Test(zero_copy, sums_are_exact_under_loss_while_an_observer_pulls)
 		struct sim_job_options job = {
 		        .workers = 1 + seed % 4,
 		        .sim = {seed, .faults = {.loss = 0.05, .duplication = 0.02, .reordering = 0.05}},
-		        .shard_node.stack.plain_rc = seed > 4,
+		        .server_node.stack.plain_rc = seed > 4,
 		};
 		struct rig *rig = rig_create(job, (struct til_ps_table_options){0});
 		struct member *observer = &rig->members[job.workers];
@@ -225,7 +225,7 @@ static bool has_resent(void *server)
 
 Test(zero_copy, the_next_round_spoils_no_retransmission_that_is_still_in_the_ring)
 {
-	struct sim_job_options job = {.workers = 1, .shard_node.stack.plain_rc = true};
+	struct sim_job_options job = {.workers = 1, .server_node.stack.plain_rc = true};
 	struct rig *rig = rig_create(job, (struct til_ps_table_options){0});
 
 	sim_set_filter(rig->job->sim, loses_acks_to_server, rig->server);
@@ -265,7 +265,7 @@ Test(zero_copy, a_set_waits_for_a_slow_workers_answer)
 	struct rig *rig = rig_create((struct sim_job_options){.workers = 2}, (struct til_ps_table_options){0});
 	struct til_ps_request *pull, *set = set_during_pull(rig, &pull);
 
-	sim_freeze(rig->job->workers[1].node, 20 * SIM_MS);
+	sim_freeze(rig->job->workers[1]->node, 20 * SIM_MS);
 	expect_running(rig->job, set);
 	expect_success(rig->job, pull);
 	cr_expect_eq(count_wrong(rig->members[1].pulled, 0), 0, "the pull has the values from before the set");
@@ -280,7 +280,7 @@ Test(zero_copy, a_set_outlasts_a_dead_workers_answer)
 		struct rig *rig = rig_create((struct sim_job_options){.workers = 2}, (struct til_ps_table_options){0});
 		struct til_ps_request *pull, *set = set_during_pull(rig, &pull);
 
-		sim_isolate(rig->job->workers[1].node, true);
+		sim_isolate(rig->job->workers[1]->node, true);
 		expect_running(rig->job, set);
 		if (is_reported)
 			sim_job_remove_worker(rig->job, 1, true);
@@ -296,7 +296,7 @@ Test(zero_copy, a_staged_set_is_dropped_with_its_worker_or_its_job)
 		struct rig *rig = rig_create((struct sim_job_options){.workers = 2}, (struct til_ps_table_options){0});
 		struct til_ps_request *pull, *set = set_during_pull(rig, &pull);
 
-		sim_freeze(rig->job->workers[1].node, 20 * SIM_MS);
+		sim_freeze(rig->job->workers[1]->node, 20 * SIM_MS);
 		expect_running(rig->job, set);
 		if (!job_ends) {
 			sim_job_remove_worker(rig->job, 0, true);
