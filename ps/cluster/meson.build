@@ -1,12 +1,13 @@
 ps_sources += files(
-  'message.c', 'sockets.c',
+  'drain.c', 'message.c', 'sockets.c',
   'launch/launcher.c', 'launch/plan.c',
   'member/background.c', 'member/calls.c', 'member/connection.c', 'member/control.c', 'member/core.c',
   'member/incoming.c', 'member/join.c', 'member/mail.c', 'member/member.c', 'member/reports.c', 'member/requests.c',
   'member/tasks.c',
-  'scheduler/admission.c', 'scheduler/barriers.c', 'scheduler/checkpoint_pause.c',
-  'scheduler/checkpoint_triggers.c', 'scheduler/checkpoints.c', 'scheduler/disk.c', 'scheduler/gathering.c',
-  'scheduler/map.c', 'scheduler/presence.c', 'scheduler/readers.c', 'scheduler/resume.c', 'scheduler/scheduler.c',
+  'scheduler/admission.c', 'scheduler/backups.c', 'scheduler/barriers.c', 'scheduler/checkpoint_pause.c',
+  'scheduler/checkpoint_triggers.c', 'scheduler/checkpoints.c', 'scheduler/disk.c', 'scheduler/draining.c',
+  'scheduler/failover.c', 'scheduler/gathering.c', 'scheduler/map.c', 'scheduler/placement_policy.c',
+  'scheduler/presence.c', 'scheduler/readers.c', 'scheduler/resume.c', 'scheduler/scheduler.c', 'scheduler/servers.c',
   'scheduler/serving.c', 'scheduler/startup.c', 'scheduler/states.c', 'scheduler/tables.c', 'scheduler/thread.c',
-  'scheduler/waiters.c', 'scheduler/welcome.c',
+  'scheduler/unreachable.c', 'scheduler/waiters.c', 'scheduler/welcome.c',
 )

@@ -26,15 +26,18 @@
 /* How a node was lost, in the same words whether the scheduler or a member notices. Each follows the node's name. */
 #define PS_LOST_CRASHED "died: it was killed or it crashed"
 #define PS_LOST_EXITED "exited with status %d without calling til_ps_close()"
-#define PS_LOST_SILENT                                                                                                 \
-	"has been silent for %.3g s (heartbeat-timeout): it is stopped, or its host is down or unreachable"
+#define PS_LOST_SILENT "has been silent for %.3g s (%s): it is stopped, or its host is down or unreachable"
+
+#define PS_ONE_ROLE_WITH_REPLICAS                                                                                      \
+	"with `replicas` = 2 a process has one role, as a lost server must take no other node with it; start the "     \
+	"scheduler, each server and each worker apart"
 
 /* Each comment lists the fields in use. A request has an id, and gets one REPLY with the same. */
 enum ps_message_type {
 	/* From a node. */
 	PS_HELLO = 1,       /* id: the magic; number: the version; body: ps_control_hello */
 	PS_REFUSED,         /* To a node. status (-EAGAIN: try again); body: why */
-	PS_HEARTBEAT,       /* Both ways. */
+	PS_HEARTBEAT,       /* Both ways. id: 1 from the scheduler for a probe, which is answered at once */
 	PS_LOGICAL_WORKERS, /* number: how many of the job's `workers` the process counts as */
 	PS_START,           /* body: its endpoint address; status: 1 if it has no network port */
 	PS_LEAVE,           /* A request. */
@@ -63,6 +66,8 @@ enum ps_message_type {
 	PS_LOAD_DONE,  /* Answers LOAD and SWITCH. status; body: why */
 	PS_MAP_SEEN,   /* number: the map's epoch */
 	PS_SHARD_REPORT, /* rank: the shard; number: the copy's epoch; status: a ps_shard_report; body: why */
+	/* In place of HELLO, and with its fields. rank: a server; role: as in the last REPLY, or 0 at first */
+	PS_DRAIN,
 
 	/* From the scheduler. */
 	PS_ACCEPTED,   /* number: the time between heartbeats; body: the name of the scheduler's process */
@@ -147,7 +152,7 @@ struct ps_control_hello {
 	uint32_t workers; /* The job's shape as this process was told it, or PS_ANY_RANK. */
 	uint32_t servers;
 	uint32_t lcores;
-	uint32_t replicas;
+	uint32_t replicas; /* Or 0 if it was not told. */
 	uint64_t join_timeout_ns;
 	bool serves_checkpoints;
 	struct ps_checkpoint_policy checkpoints;

@@ -1,6 +1,13 @@
 /* Custom logic: calls from the worker, and the two kinds of handler on the server. */
 #include "node/node.h"
 
+static int refuse_with_replicas(void)
+{
+	return til_fail(-ENOTSUP,
+	                "a job with `replicas` = 2 cannot have custom handlers, as their state has no backup; "
+	                "use tables, or set `replicas` to 1");
+}
+
 int til_ps_call(struct til_ps *ps, int server, unsigned service, const struct til_ps_message *message,
                 struct til_ps_message *reply, const struct til_ps_how *how, struct til_ps_request **handle)
 {
@@ -9,7 +16,9 @@ int til_ps_call(struct til_ps *ps, int server, unsigned service, const struct ti
 
 	if (status)
 		return status;
-	if (server < 0 || server >= til_ps_server_count(ps))
+	if (ps->info->replicas > 1)
+		status = refuse_with_replicas();
+	else if (server < 0 || server >= til_ps_server_count(ps))
 		status = til_fail(-EINVAL, "there is no server %d: the job has %d", server, til_ps_server_count(ps));
 	else
 		status = ps_prepare_call(request, ps_shard_at(ps->first_map, server, 0), service, message, reply);
@@ -94,6 +103,8 @@ int til_ps_handle(struct til_ps *ps, unsigned service, enum til_ps_handler_kind 
 
 	if (status)
 		return status;
+	if (ps->info->replicas > 1)
+		return refuse_with_replicas();
 	if (service >= TIL_PS_MAX_SERVICES || !handler || (unsigned)kind > TIL_PS_ON_THREAD)
 		return til_fail(-EINVAL, "til_ps_handle() needs a service below %d, a known kind and a handler",
 		                TIL_PS_MAX_SERVICES);

@@ -70,7 +70,8 @@ static int make_hello(const struct til_settings *settings, unsigned roles, struc
 	hello->workers = count_or_any(settings, "workers");
 	hello->servers = count_or_any(settings, "servers");
 	hello->lcores = (uint32_t)til_settings_number(settings, "lcores");
-	hello->replicas = (uint32_t)til_settings_number(settings, "replicas");
+	hello->replicas =
+	        til_settings_given(settings, "replicas") ? (uint32_t)til_settings_number(settings, "replicas") : 0;
 	hello->join_timeout_ns = ps_setting_ns(settings, "join-timeout");
 	if (roles & TIL_PS_SERVER && !hello->servers)
 		return til_fail(-EINVAL, "this process is a server and %s says that the job has none",
@@ -85,7 +86,7 @@ static int make_config(const struct til_settings *settings, const struct ps_cont
 	config->workers = hello->workers;
 	config->servers = hello->servers != PS_ANY_RANK ? hello->servers : !!(hello->roles & TIL_PS_SERVER);
 	config->servers_assumed = hello->servers == PS_ANY_RANK && hello->roles == TIL_PS_WORKER;
-	config->replicas = hello->replicas;
+	config->replicas = (uint32_t)til_settings_number(settings, "replicas");
 	config->max_workers = (uint32_t)til_settings_number(settings, "max-workers");
 	config->max_readers = (uint32_t)til_settings_number(settings, "max-readers");
 	config->elastic = til_settings_number(settings, "elastic");
@@ -100,6 +101,28 @@ static int make_config(const struct til_settings *settings, const struct ps_cont
 	return 0;
 }
 
+static int check_replicas(const struct ps_control_hello *hello)
+{
+	const char *lite_role = getenv("DMLC_ROLE");
+
+	if (hello->replicas < 2)
+		return 0;
+	if (lite_role && *lite_role)
+		return til_fail(-EINVAL,
+		                "a ps-lite program (DMLC_ROLE is set) cannot have `replicas` = 2, as the state of "
+		                "its handlers has no backup; set `replicas` to 1");
+	if (hello->roles & (hello->roles - 1))
+		return til_fail(-EINVAL, PS_ONE_ROLE_WITH_REPLICAS);
+	if (hello->servers < hello->replicas || (hello->servers == PS_ANY_RANK && hello->roles == TIL_PS_SCHEDULER))
+		return til_fail(-EINVAL, "`replicas` = 2 keeps each shard on two servers; set `servers` to 2 or more");
+	return 0;
+}
+
+static bool has_scheduler_process(const struct til_settings *settings)
+{
+	return til_settings_number(settings, "scheduler-process") || til_settings_number(settings, "replicas") > 1;
+}
+
 static enum ps_hosting choose_hosting(const struct til_settings *settings, const struct ps_plan *plan)
 {
 	const struct ps_control_hello *hello = &plan->hello;
@@ -110,7 +133,7 @@ static enum ps_hosting choose_hosting(const struct til_settings *settings, const
 		return PS_MUST_HOST;
 	if (hello->roles == TIL_PS_READER)
 		return PS_NEVER_HOSTS;
-	if (til_settings_number(settings, "scheduler-process") || (hello->rank && hello->rank != PS_ANY_RANK))
+	if (has_scheduler_process(settings) || (hello->rank && hello->rank != PS_ANY_RANK))
 		return PS_NEVER_HOSTS;
 	if (is_server)
 		return !hello->rank || plan->config.servers == 1 ? PS_MUST_HOST : PS_MAY_HOST;
@@ -145,7 +168,7 @@ static int read_address(const struct til_settings *settings, struct ps_plan *pla
 static const char *name_expected_host(const struct til_settings *settings, const struct ps_control_hello *hello,
                                       uint32_t servers)
 {
-	if (til_settings_number(settings, "scheduler-process"))
+	if (has_scheduler_process(settings))
 		return "the scheduler process";
 	if (servers)
 		return "server 0";
@@ -165,10 +188,10 @@ int ps_plan_make(struct til_settings *settings, unsigned roles, struct ps_plan *
 
 	*plan = (struct ps_plan){0};
 	if (roles == TIL_PS_READER)
-		ignore(settings, (const char *[]){"workers", "servers", "rank", "elastic", "checkpoint-dir",
+		ignore(settings, (const char *[]){"workers", "servers", "rank", "elastic", "replicas", "checkpoint-dir",
 		                                  "checkpoint-every", "runtime-dir", NULL});
 	if ((roles != TIL_PS_READER && (status = ps_launcher_apply(settings, roles))) ||
-	    (status = make_hello(settings, roles, &plan->hello)) ||
+	    (status = make_hello(settings, roles, &plan->hello)) || (status = check_replicas(&plan->hello)) ||
 	    (status = make_config(settings, &plan->hello, &plan->config)) || (status = read_address(settings, plan)))
 		return status;
 	if (plan->config.elastic && !plan->hello.servers)
@@ -191,6 +214,11 @@ int ps_plan_make_serving(struct til_settings *settings, unsigned roles, struct p
 		return til_fail(-EINVAL, "only servers and the scheduler can serve checkpoints");
 	if (!*til_settings_text(settings, "checkpoint-dir"))
 		return til_fail(-EINVAL, "serving checkpoints needs a `checkpoint-dir`");
+	if (til_settings_number(settings, "replicas") > 1)
+		return til_fail(-EINVAL,
+		                "servers with --serve cannot have `replicas` = 2 (%s); set it to 1, and run a "
+		                "second serving job to stand in for the first",
+		                til_settings_place(settings, "replicas"));
 	ignore(settings, (const char *[]){"workers", "elastic", "checkpoint-every", NULL});
 
 	int status = ps_plan_make(settings, roles, plan);

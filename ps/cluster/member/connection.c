@@ -122,7 +122,8 @@ static void on_heartbeat_timer(struct ps_member *member)
 		ps_control_send(member, &(struct ps_message){.type = PS_HEARTBEAT});
 		return;
 	}
-	snprintf(how, sizeof(how), PS_LOST_SILENT, ps_seconds(member->heartbeat_ns * PS_HEARTBEATS_PER_TIMEOUT));
+	snprintf(how, sizeof(how), PS_LOST_SILENT, ps_seconds(member->heartbeat_ns * PS_HEARTBEATS_PER_TIMEOUT),
+	         "heartbeat-timeout");
 	disconnect(member, how);
 }
 

@@ -167,7 +167,7 @@ bool ps_member_is_node(const struct ps_member *member, enum til_ps_role role, in
 {
 	const struct ps_membership *info = &member->welcome.membership;
 	uint32_t count = role == TIL_PS_WORKER   ? info->worker_capacity
-	                 : role == TIL_PS_SERVER ? info->server_count
+	                 : role == TIL_PS_SERVER ? (info->server_count ? info->host_capacity : 0)
 	                                         : role == TIL_PS_SCHEDULER;
 
 	return rank >= 0 && (uint32_t)rank < count;

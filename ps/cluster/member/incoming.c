@@ -35,6 +35,14 @@ static void keep_first_hosts(struct ps_member *member, struct ps_host *hosts, ui
 	pthread_mutex_unlock(&member->lock);
 }
 
+static void note_servers(struct ps_member *member, const struct ps_host *hosts, uint32_t count)
+{
+	pthread_mutex_lock(&member->lock);
+	for (uint32_t rank = 0; rank < count; rank++)
+		member->servers_present[rank] = *hosts[rank].endpoint_address;
+	pthread_mutex_unlock(&member->lock);
+}
+
 static bool on_map(struct ps_member *member, const struct ps_message *message)
 {
 	struct ps_codec codec = ps_codec_reading(message);
@@ -49,6 +57,8 @@ static bool on_map(struct ps_member *member, const struct ps_message *message)
 	for (uint32_t rank = 0; good && rank < count; rank++)
 		good = ps_code_host(&codec, &hosts[rank]);
 	good = good && ps_code_map(&codec, &map, count) && map->count == member->first_map->count;
+	if (good && member->welcome.membership.replicas > 1)
+		note_servers(member, hosts, count);
 	if (good && member->events.map_changed)
 		member->events.map_changed(member->events.context, map, hosts, count);
 	if (good && message->id)
@@ -89,7 +99,7 @@ static bool on_presence(struct ps_member *member, const struct ps_message *messa
 	const struct ps_membership *info = &member->welcome.membership;
 	bool is_worker = message->role == TIL_PS_WORKER;
 
-	if (message->rank >= (is_worker ? info->worker_capacity : info->server_count) ||
+	if (message->rank >= (is_worker ? info->worker_capacity : info->host_capacity) ||
 	    message->number > PS_WORKER_DIED)
 		return false;
 	pthread_mutex_lock(&member->lock);
@@ -175,6 +185,8 @@ bool ps_member_act(struct ps_member *member, const struct ps_message *message)
 		return act_on_hello_reply(member, message);
 	switch (message->type) {
 	case PS_HEARTBEAT:
+		if (message->id)
+			ps_control_send(member, &(struct ps_message){.type = PS_HEARTBEAT});
 		return true;
 	case PS_WELCOME:
 		return on_welcome(member, message);

@@ -15,13 +15,15 @@ static bool is_well_formed(const struct ps_control_hello *hello)
 }
 
 /* Compares in constant time, so that timing reveals nothing. Both tokens are padded with zeros. */
-static bool same_token(const struct ps_scheduler_config *config, const struct ps_control_hello *hello)
+static int check_token(const struct ps_scheduler_config *config, const struct ps_control_hello *hello)
 {
 	unsigned difference = 0;
 
 	for (size_t at = 0; at < sizeof(hello->token); at++)
 		difference |= (unsigned char)(config->token[at] ^ hello->token[at]);
-	return !difference;
+	return difference ? til_fail(-EACCES,
+	                             "its job token is wrong; give every process the same `token` (TILLITE_TOKEN)")
+	                  : 0;
 }
 
 static int check_shape(const struct ps_scheduler *scheduler, const struct ps_control_hello *hello)
@@ -34,7 +36,14 @@ static int check_shape(const struct ps_scheduler *scheduler, const struct ps_con
 		return til_fail(-EINVAL,
 		                "it expects %u workers and the job has %u; give every process the same `workers`",
 		                hello->workers, config->workers);
-	if (hello->servers != PS_ANY_RANK && hello->servers != config->servers)
+	if (hello->replicas && hello->replicas != config->replicas)
+		return til_fail(-EINVAL,
+		                "it has `replicas` = %u and the job has %u; give every process the same `replicas`",
+		                hello->replicas, config->replicas);
+	if (ps_has_replicas(scheduler) && hello->roles & (hello->roles - 1))
+		return til_fail(-EINVAL, PS_ONE_ROLE_WITH_REPLICAS);
+	if (!(newcomer && ps_has_replicas(scheduler)) && hello->servers != PS_ANY_RANK &&
+	    hello->servers != config->servers)
 		return til_fail(-EINVAL,
 		                "it expects %u servers and the job has %u; give every process the same `servers`",
 		                hello->servers, config->servers);
@@ -101,14 +110,15 @@ static int check_purpose(const struct ps_scheduler *scheduler, const struct ps_c
 	return 0;
 }
 
-/* Returns a negative errno to refuse, the rank of a reader or of a worker that joins a running job, or else 0. */
+/* Returns a negative errno to refuse, the rank of a reader or of a node that joins a running job, or else 0. */
 static int admit(struct ps_scheduler *scheduler, const struct ps_control_peer *peer,
                  const struct ps_control_hello *hello)
 {
-	bool open_to_it = scheduler->config.elastic && hello->roles == TIL_PS_WORKER;
+	bool open_to_it = (scheduler->config.elastic && hello->roles == TIL_PS_WORKER) ||
+	                  ps_is_replicated_server(scheduler, hello);
 
-	if (!same_token(&scheduler->config, hello))
-		return til_fail(-EACCES, "its job token is wrong; give every process the same `token` (TILLITE_TOKEN)");
+	if (check_token(&scheduler->config, hello))
+		return -EACCES;
 	if (hello->roles == TIL_PS_READER)
 		return ps_readers_admit(scheduler, hello);
 	if (check_purpose(scheduler, hello))
@@ -121,8 +131,11 @@ static int admit(struct ps_scheduler *scheduler, const struct ps_control_peer *p
 	if (scheduler->phase >= PS_JOB_ENDED || (scheduler->workers_left && !open_to_it))
 		return til_fail(-EAGAIN, "an earlier job there has not finished");
 	if (scheduler->phase != PS_JOB_GATHERING && !open_to_it)
-		return til_fail(-EBUSY, "the job has started with all its nodes; use another `scheduler` address for "
-		                        "another job, or set `elastic` to let workers join");
+		return til_fail(-EBUSY,
+		                "the job has started with all its nodes; use another `scheduler` address for "
+		                "another job, or set %s",
+		                hello->roles & TIL_PS_SERVER ? "`replicas` = 2 to let servers join"
+		                                             : "`elastic` to let workers join");
 	int status = check_shape(scheduler, hello);
 
 	if (status)
@@ -131,7 +144,7 @@ static int admit(struct ps_scheduler *scheduler, const struct ps_control_peer *p
 		return ps_gathering_admit(scheduler, hello);
 	if (scheduler->phase != PS_JOB_RUNNING)
 		return til_fail(-EAGAIN, "the job is still starting");
-	return admit_newcomer(scheduler, hello);
+	return hello->roles == TIL_PS_SERVER ? ps_servers_admit(scheduler, hello) : admit_newcomer(scheduler, hello);
 }
 
 void ps_control_peer_set_source(struct ps_control_peer *peer, const char *address)
@@ -185,21 +198,37 @@ static bool refuse(struct ps_control_peer *peer, int status)
 	return true;
 }
 
-bool ps_admission_hello(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const struct ps_message *message)
+static void welcome_worker(struct ps_scheduler *scheduler, struct ps_control_peer *peer, uint32_t rank)
+{
+	assert(!scheduler->workers[rank].peer && scheduler->workers[rank].state != PS_SLOT_TAKEN);
+	scheduler->workers[rank].peer = peer;
+	peer->worker_rank = (int)rank;
+	ps_welcome_newcomer(scheduler, peer, scheduler->workers[rank].state == PS_SLOT_DIED);
+}
+
+/* Returns false if it is malformed, or if it comes from another release, which is refused by name. */
+static bool read_greeting(struct ps_control_peer *peer, const struct ps_message *message,
+                          struct ps_control_hello *hello)
 {
 	struct ps_codec codec = ps_codec_reading(message);
-	struct ps_control_hello hello = {0};
 
 	if (message->id != PS_CONTROL_MAGIC)
 		return false;
-	if (message->number != PS_CONTROL_VERSION)
-		return refuse(peer,
-		              til_fail(-EPROTONOSUPPORT,
-		                       "it speaks control protocol version %llu and the scheduler, of tillite %s, "
-		                       "version %u; install the same release on every node",
-		                       (unsigned long long)message->number, til_version(), PS_CONTROL_VERSION));
-	if (!ps_code_hello(&codec, &hello) || !is_well_formed(&hello))
-		return false;
+	if (message->number == PS_CONTROL_VERSION)
+		return ps_code_hello(&codec, hello) && is_well_formed(hello);
+	refuse(peer, til_fail(-EPROTONOSUPPORT,
+	                      "it speaks control protocol version %llu and the scheduler, of tillite %s, "
+	                      "version %u; install the same release on every node",
+	                      (unsigned long long)message->number, til_version(), PS_CONTROL_VERSION));
+	return false;
+}
+
+bool ps_admission_hello(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const struct ps_message *message)
+{
+	struct ps_control_hello hello = {0};
+
+	if (!read_greeting(peer, message, &hello))
+		return peer->closing;
 	if (peer != scheduler->local && !*scheduler->local_name)
 		return refuse(peer, til_fail(-EAGAIN, "the scheduler is still starting"));
 	int rank = admit(scheduler, peer, &hello);
@@ -220,7 +249,26 @@ bool ps_admission_hello(struct ps_scheduler *scheduler, struct ps_control_peer *
 		ps_readers_welcome(scheduler, peer, (uint32_t)rank);
 	else if (scheduler->phase == PS_JOB_GATHERING)
 		ps_gathering_add(scheduler, peer);
+	else if (peer->roles == TIL_PS_SERVER)
+		ps_servers_welcome(scheduler, peer, (uint32_t)rank);
 	else
-		ps_welcome_newcomer(scheduler, peer, (uint32_t)rank);
+		welcome_worker(scheduler, peer, (uint32_t)rank);
+	return true;
+}
+
+bool ps_admission_drain(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const struct ps_message *message)
+{
+	struct ps_message reply = {.type = PS_REPLY, .role = message->role};
+	struct ps_control_hello hello = {0};
+
+	if (!read_greeting(peer, message, &hello))
+		return peer->closing;
+	if (check_token(&scheduler->config, &hello))
+		reply.status = til_fail(-EACCES,
+		                        "the job's token is another; set `token` (TILLITE_TOKEN) as its processes do");
+	else
+		reply.status = ps_draining_ask(scheduler, message->rank, &reply.role);
+	ps_message_put_text(&peer->out, reply, reply.status ? til_last_error() : "");
+	peer->closing = true;
 	return true;
 }

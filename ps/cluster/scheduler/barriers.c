@@ -12,7 +12,7 @@ static uint32_t default_calls(const struct ps_scheduler *scheduler, unsigned rol
 	if (roles & TIL_PS_WORKER)
 		calls += scheduler->config.elastic ? scheduler->workers_present : scheduler->worker_count;
 	if (roles & TIL_PS_SERVER)
-		calls += scheduler->config.servers;
+		calls += ps_has_replicas(scheduler) ? ps_servers_count(scheduler) : scheduler->config.servers;
 	if (roles & TIL_PS_SCHEDULER)
 		calls += scheduler->local && scheduler->local->roles & TIL_PS_SCHEDULER;
 	return calls;
@@ -77,7 +77,7 @@ static bool can_never_finish(const struct ps_scheduler *scheduler, unsigned role
 			if (scheduler->workers[rank].state == PS_SLOT_LEFT)
 				return snprintf(why, TIL_ERROR_MAX, "the barrier can never finish: %s has left the job",
 				                scheduler->workers[rank].name);
-	if (roles & TIL_PS_SERVER && scheduler->phase == PS_JOB_ENDED)
+	if (roles & TIL_PS_SERVER && scheduler->phase == PS_JOB_ENDED && !ps_has_replicas(scheduler))
 		for (uint32_t rank = 0; rank < scheduler->config.servers; rank++)
 			if (!scheduler->servers[rank])
 				return snprintf(why, TIL_ERROR_MAX,

@@ -60,17 +60,47 @@ void ps_checkpointer_begin(struct ps_scheduler *scheduler)
 	start_disk_phase(scheduler, PS_CHECKPOINT_PREPARING, PS_DISK_PREPARE);
 }
 
+/* The same attempt begins again, as far as its callers, SIGTERM and the job's end are concerned. */
+static void repeat(struct ps_scheduler *scheduler)
+{
+	struct ps_checkpointer *checkpointer = &scheduler->checkpointer;
+	bool is_final = checkpointer->is_final;
+
+	checkpointer->repeats = false;
+	checkpointer->attempt--;
+	ps_checkpointer_begin(scheduler);
+	checkpointer->is_final = is_final;
+}
+
 static void finish(struct ps_scheduler *scheduler)
 {
 	ps_checkpointer_free(scheduler);
 	scheduler->checkpointer.phase = PS_CHECKPOINT_IDLE;
 	scheduler->checkpointer.timer_ns = ps_after(scheduler->now_ns, scheduler->config.checkpoints.every_ns);
-	if (!TAILQ_EMPTY(&scheduler->checkpointer.next_waiters) &&
-	    scheduler->checkpointer.attempt != scheduler->checkpointer.last_attempt)
+	if (scheduler->checkpointer.repeats)
+		repeat(scheduler);
+	else if (!TAILQ_EMPTY(&scheduler->checkpointer.next_waiters) &&
+	         scheduler->checkpointer.attempt != scheduler->checkpointer.last_attempt)
 		ps_checkpointer_begin(scheduler);
 }
 
-/* Abandons the checkpoint and lets training go on. Its folder is removed once no host is writing to it. */
+/* Lets training go on. The checkpoint's folder is removed once no host is writing to it. */
+static void abandon(struct ps_scheduler *scheduler, int status, uint64_t patience_ns)
+{
+	struct ps_checkpointer *checkpointer = &scheduler->checkpointer;
+
+	checkpointer->given_up = true;
+	checkpointer->status = status;
+	checkpointer->unsaved |= checkpointer->unsaved_at_cut;
+	ps_pause_release(scheduler);
+	checkpointer->deadline_ns = ps_after(scheduler->now_ns, patience_ns);
+	if (is_pausing(checkpointer))
+		start_disk_phase(scheduler, PS_CHECKPOINT_DISCARDING, PS_DISK_DISCARD);
+	else if (checkpointer->phase == PS_CHECKPOINT_CUTTING)
+		checkpointer->phase = PS_CHECKPOINT_WRITING;
+}
+
+/* Abandons the checkpoint, and fails its callers. */
 TIL_PRINTF(3, 4) static void give_up(struct ps_scheduler *scheduler, int status, const char *format, ...)
 {
 	struct ps_checkpointer *checkpointer = &scheduler->checkpointer;
@@ -84,17 +114,9 @@ TIL_PRINTF(3, 4) static void give_up(struct ps_scheduler *scheduler, int status,
 	va_end(arguments);
 	snprintf(why, sizeof(why), "the checkpoint was given up, and any earlier one stands: %s", checkpointer->cause);
 	til_log(TIL_LOG_WARNING, "%s", why);
-	checkpointer->given_up = true;
-	checkpointer->status = status;
-	checkpointer->unsaved |= checkpointer->unsaved_at_cut;
 	til_counter_add(&checkpointer->stats.failed, 1);
 	ps_waiters_answer_all(&checkpointer->waiters, status, why);
-	ps_pause_release(scheduler);
-	checkpointer->deadline_ns = ps_after(scheduler->now_ns, scheduler->config.checkpoints.timeout_ns);
-	if (is_pausing(checkpointer))
-		start_disk_phase(scheduler, PS_CHECKPOINT_DISCARDING, PS_DISK_DISCARD);
-	else if (checkpointer->phase == PS_CHECKPOINT_CUTTING)
-		checkpointer->phase = PS_CHECKPOINT_WRITING;
+	abandon(scheduler, status, scheduler->config.checkpoints.timeout_ns);
 }
 
 void ps_checkpointer_send_and_await(struct ps_scheduler *scheduler, struct ps_control_peer *peer,
@@ -134,9 +156,12 @@ static bool summarize(struct ps_scheduler *scheduler)
 
 static void cut_hosts(struct ps_scheduler *scheduler)
 {
-	const struct ps_checkpoint_summary *summary = &scheduler->disk.summary;
-	uint32_t distance = summary->parent ? (uint32_t)(summary->number - summary->parent) : 0;
+	struct ps_checkpoint_summary *summary = &scheduler->disk.summary;
 	struct ps_control_peer *peer;
+
+	if (scheduler->checkpointer.has_promoted)
+		summary->parent = 0;
+	uint32_t distance = summary->parent ? (uint32_t)(summary->number - summary->parent) : 0;
 
 	if (!summarize(scheduler)) {
 		give_up(scheduler, -ENOMEM, "the scheduler ran out of memory");
@@ -148,6 +173,7 @@ static void cut_hosts(struct ps_scheduler *scheduler)
 	scheduler->checkpointer.unsaved = false;
 	/* The shards start a new record of changes here. If this checkpoint fails, the next must be full. */
 	scheduler->checkpointer.last_number = 0;
+	scheduler->checkpointer.has_promoted = false;
 	PS_FOREACH_NODE (peer, scheduler) {
 		if (!ps_peer_is_host(peer))
 			continue;
@@ -167,7 +193,8 @@ static void proceed(struct ps_scheduler *scheduler)
 {
 	struct ps_checkpointer *checkpointer = &scheduler->checkpointer;
 
-	if (ps_pause_proceed(scheduler))
+	/* Servers cut the shards whose primary they are, so they must agree on which those are. */
+	if (ps_pause_proceed(scheduler) && ps_map_is_published(scheduler))
 		cut_hosts(scheduler);
 	if (checkpointer->phase == PS_CHECKPOINT_CUTTING && !checkpointer->awaited_count) {
 		ps_pause_release(scheduler);
@@ -175,6 +202,9 @@ static void proceed(struct ps_scheduler *scheduler)
 		checkpointer->deadline_ns = ps_after(scheduler->now_ns, PS_DISK_TIMEOUT_NS);
 	}
 	if (checkpointer->phase == PS_CHECKPOINT_WRITING && !checkpointer->writers) {
+		for (uint32_t shard = 0; shard < scheduler->disk.shard_count; shard++)
+			if (!scheduler->disk.receipts[shard])
+				give_up(scheduler, -EPROTO, "no server has written shard %u", shard);
 		if (checkpointer->given_up)
 			start_disk_phase(scheduler, PS_CHECKPOINT_DISCARDING, PS_DISK_DISCARD);
 		else
@@ -200,6 +230,27 @@ void ps_checkpointer_worker_gone(struct ps_scheduler *scheduler, struct ps_contr
 		ps_checkpointer_stop_awaiting(scheduler, peer);
 }
 
+void ps_checkpointer_host_gone(struct ps_scheduler *scheduler, struct ps_control_peer *host)
+{
+	struct ps_checkpointer *checkpointer = &scheduler->checkpointer;
+
+	if (!host->writing)
+		return;
+	if (!checkpointer->given_up) {
+		snprintf(checkpointer->cause, sizeof(checkpointer->cause), "%s was lost while it wrote", host->name);
+		til_log(TIL_LOG_INFO, "the checkpoint will be taken again, as %s", checkpointer->cause);
+		checkpointer->repeats = true;
+		abandon(scheduler, -ECONNABORTED, PS_DISK_TIMEOUT_NS);
+	}
+	checkpointer->writers--;
+	proceed(scheduler);
+}
+
+void ps_checkpointer_note_promotion(struct ps_scheduler *scheduler)
+{
+	scheduler->checkpointer.has_promoted = true;
+}
+
 static void give_up_for_host(struct ps_scheduler *scheduler, struct ps_control_peer *peer,
                              const struct ps_message *message)
 {
@@ -219,14 +270,12 @@ bool ps_checkpointer_cut_done(struct ps_scheduler *scheduler, struct ps_control_
 	return true;
 }
 
-static bool take_receipts(struct ps_scheduler *scheduler, const struct ps_control_peer *peer,
-                          const struct ps_message *message)
+static bool take_receipts(struct ps_scheduler *scheduler, const struct ps_message *message)
 {
 	const char *next = message->body, *end = next + message->bytes;
 
 	for (uint32_t shard = 0; shard < scheduler->map->count; shard++) {
-		if (!memchr(next, '\0', (size_t)(end - next)) ||
-		    ps_is_primary(&scheduler->map->shards[shard], peer->host) != (*next != '\0'))
+		if (!memchr(next, '\0', (size_t)(end - next)) || (*next && scheduler->disk.receipts[shard]))
 			return false;
 		if (*next && !(scheduler->disk.receipts[shard] = strdup(next)))
 			give_up(scheduler, -ENOMEM, "the scheduler ran out of memory");
@@ -240,12 +289,12 @@ bool ps_checkpointer_written(struct ps_scheduler *scheduler, struct ps_control_p
 {
 	if (!peer->writing || peer->checkpoint_awaits)
 		return false;
-	peer->writing = false;
-	scheduler->checkpointer.writers--;
 	if (message->status < 0)
 		give_up_for_host(scheduler, peer, message);
-	else if (!take_receipts(scheduler, peer, message))
+	else if (!take_receipts(scheduler, message))
 		return false;
+	peer->writing = false;
+	scheduler->checkpointer.writers--;
 	if (scheduler->phase == PS_JOB_RUNNING)
 		proceed(scheduler);
 	return true;
@@ -268,7 +317,7 @@ void ps_checkpointer_disk_done(struct ps_scheduler *scheduler)
 		til_log(TIL_LOG_INFO, "wrote checkpoint %llu, at step %llu, in %.3g s",
 		        (unsigned long long)job->summary.number, (unsigned long long)job->summary.step,
 		        ps_seconds(scheduler->now_ns - checkpointer->began_ns));
-		checkpointer->last_number = job->summary.number;
+		checkpointer->last_number = checkpointer->saved_number = job->summary.number;
 		checkpointer->saved_ns = checkpointer->cut_ns;
 		__atomic_store_n(&checkpointer->stats.duration_ns, scheduler->now_ns - checkpointer->began_ns,
 		                 __ATOMIC_RELAXED);
@@ -296,6 +345,8 @@ static void time_out(struct ps_scheduler *scheduler)
 	double seconds = ps_seconds(scheduler->now_ns - checkpointer->began_ns);
 
 	if (checkpointer->given_up) {
+		checkpointer->repeats = false;
+		TAILQ_CONCAT(&checkpointer->next_waiters, &checkpointer->waiters, link);
 		ps_waiters_answer_all(&checkpointer->next_waiters, -EBUSY,
 		                      "the disk is still busy with a checkpoint that was given up");
 		checkpointer->stuck = true;
@@ -313,7 +364,8 @@ uint64_t ps_checkpointer_check_deadlines(struct ps_scheduler *scheduler)
 {
 	if (scheduler->now_ns >= scheduler->checkpointer.deadline_ns)
 		time_out(scheduler);
-	else if (scheduler->checkpointer.phase == PS_CHECKPOINT_WAITING)
+	else if (scheduler->checkpointer.phase == PS_CHECKPOINT_WAITING ||
+	         scheduler->checkpointer.phase == PS_CHECKPOINT_ADVANCING)
 		proceed(scheduler);
 	return til_min(ps_pause_tick(scheduler), scheduler->checkpointer.deadline_ns);
 }

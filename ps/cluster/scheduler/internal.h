@@ -28,6 +28,11 @@ void ps_waiters_answer_all(struct ps_waiters *waiters, int status, const char *w
 uint32_t ps_waiters_drop(struct ps_waiters *waiters, const struct ps_control_peer *peer);
 /* Drop every request of @peer, or with NULL everyone's, whatever it waits for. */
 void ps_waiters_drop_everywhere(struct ps_scheduler *scheduler, const struct ps_control_peer *peer);
+/* A queue of the numbers that a host has yet to confirm. If memory has run out, pushing fails the job. */
+void ps_unconfirmed_push(struct ps_scheduler *scheduler, struct ps_bytes *queue, uint32_t number);
+bool ps_unconfirmed_pop(struct ps_bytes *queue, uint32_t *number);
+/* Pops only if @number is the oldest. */
+bool ps_unconfirmed_take(struct ps_bytes *queue, uint64_t number);
 /* Nodes named for a message, as "workers 1, 3-7 and server 0". */
 struct ps_rank_list {
 	char text[200];
@@ -41,7 +46,7 @@ struct ps_rank_list ps_list_nodes(struct ps_scheduler *scheduler,
                                   const void *context);
 
 /* admission.c */
-ps_handler_fn ps_admission_hello;
+ps_handler_fn ps_admission_hello, ps_admission_drain;
 /* Fill in @words, as for ps_membership.translation, if the peer's connection crosses NAT. */
 void ps_admission_note_translation(const struct ps_control_peer *peer, char words[PS_TRANSLATION_SIZE]);
 
@@ -72,7 +77,7 @@ bool ps_position_set(struct ps_position *position, const void *data, size_t byte
 
 /* welcome.c */
 void ps_welcome_everyone(struct ps_scheduler *scheduler);
-void ps_welcome_newcomer(struct ps_scheduler *scheduler, struct ps_control_peer *peer, uint32_t rank);
+void ps_welcome_newcomer(struct ps_scheduler *scheduler, struct ps_control_peer *peer, bool replacement);
 /* The WELCOME for @peer, as far as it is the same for every role. */
 struct ps_control_welcome ps_welcome_describe_job(const struct ps_scheduler *scheduler,
                                                   const struct ps_control_peer *peer);
@@ -81,7 +86,58 @@ void ps_welcome_send(struct ps_scheduler *scheduler, struct ps_control_peer *pee
 /* map.c */
 /* Make the first map, once the nodes have their ranks. */
 int ps_map_create(struct ps_scheduler *scheduler);
+ps_handler_fn ps_map_seen;
+/* Call it for each change of the map or of the hosts. Returns the new epoch. */
+uint32_t ps_map_edit(struct ps_scheduler *scheduler);
+void ps_map_drop_backup(struct ps_scheduler *scheduler, uint32_t shard);
+void ps_map_promote(struct ps_scheduler *scheduler, uint32_t shard);
 void ps_map_send(struct ps_scheduler *scheduler, struct ps_control_peer *peer);
+/* Send the map to the nodes that lack it and may have it. */
+void ps_map_publish(struct ps_scheduler *scheduler);
+/* Whether the servers must wait for a worker to confirm the map. */
+bool ps_map_is_withheld(const struct ps_scheduler *scheduler);
+/* Whether the servers have been sent the map as it is. */
+bool ps_map_is_published(const struct ps_scheduler *scheduler);
+
+/* backups.c */
+ps_handler_fn ps_backups_report;
+/* Call once the map exists. */
+int ps_replication_begin(struct ps_scheduler *scheduler);
+uint64_t ps_replication_tick(struct ps_scheduler *scheduler);
+void ps_replication_free(struct ps_replication *replication);
+/* Drop a backup that has failed, and avoid its host for a while. */
+void ps_backups_give_up(struct ps_scheduler *scheduler, uint32_t shard, const char *why);
+bool ps_backups_are_current(const struct ps_scheduler *scheduler);
+
+/* failover.c */
+void ps_failover_lose(struct ps_scheduler *scheduler, struct ps_control_peer *server, const char *how);
+/* Take the copies of a rank that has no process out of the map, or fail the job. @cause says who was lost, and how. */
+void ps_failover_vacate(struct ps_scheduler *scheduler, uint32_t rank, const char *cause);
+uint64_t ps_failover_tick(struct ps_scheduler *scheduler);
+
+/* unreachable.c */
+void ps_unreachable_backup(struct ps_scheduler *scheduler, uint32_t shard, const char *why);
+void ps_unreachable_primary(struct ps_scheduler *scheduler, struct ps_control_peer *client, uint32_t shard,
+                            const char *why);
+
+/* servers.c */
+uint32_t ps_servers_count(const struct ps_scheduler *scheduler);
+/* Returns a negative errno to refuse a server that comes to a running job, or else its rank. */
+int ps_servers_admit(const struct ps_scheduler *scheduler, const struct ps_control_hello *hello);
+void ps_servers_welcome(struct ps_scheduler *scheduler, struct ps_control_peer *peer, uint32_t rank);
+void ps_servers_started(struct ps_scheduler *scheduler, struct ps_control_peer *peer);
+/* Go on with whatever waited for the answers of a server that has gone. */
+void ps_servers_stop_awaiting(struct ps_scheduler *scheduler, struct ps_control_peer *server);
+/* Warn, once, if the loss of one machine would end the job in spite of its replicas. */
+void ps_servers_check_machines(struct ps_scheduler *scheduler);
+
+/* draining.c */
+/*
+ * Returns as til_ps_drain(). *@process is 0 at first, and then names the server that is being drained, so that a later
+ * holder of its rank is left alone.
+ */
+int ps_draining_ask(struct ps_scheduler *scheduler, uint32_t rank, uint32_t *process);
+void ps_draining_review(struct ps_scheduler *scheduler);
 
 /* presence.c */
 void ps_presence_newcomer_started(struct ps_scheduler *scheduler, struct ps_control_peer *peer);
@@ -89,6 +145,11 @@ void ps_presence_newcomer_started(struct ps_scheduler *scheduler, struct ps_cont
 void ps_presence_gone(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const char *how);
 /* As the job starts to run: announce the death of each initial worker that is no longer there. */
 void ps_presence_announce_missing(struct ps_scheduler *scheduler);
+/* Take a node off the roster, and drop its requests. */
+void ps_presence_forget(struct ps_scheduler *scheduler, struct ps_control_peer *peer);
+/* Tell a server that has joined which workers have come and gone. */
+void ps_presence_brief_host(struct ps_scheduler *scheduler, struct ps_control_peer *host);
+void ps_presence_host_gone(struct ps_scheduler *scheduler, struct ps_control_peer *host);
 void ps_presence_check_end(struct ps_scheduler *scheduler);
 ps_handler_fn ps_presence_leave, ps_presence_seen;
 
@@ -100,7 +161,10 @@ void ps_readers_started(struct ps_scheduler *scheduler, struct ps_control_peer *
 void ps_readers_gone(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const char *how);
 /* The job is over: tell every reader @why. */
 void ps_readers_dismiss(struct ps_scheduler *scheduler, const char *why);
-ps_handler_fn ps_readers_seen, ps_readers_find_table;
+void ps_readers_brief_host(struct ps_scheduler *scheduler, struct ps_control_peer *host);
+/* One more host expects that reader's connections, or has gone. */
+void ps_readers_confirm(struct ps_scheduler *scheduler, uint32_t rank);
+ps_handler_fn ps_readers_find_table;
 
 /* serving.c */
 ps_handler_fn ps_serving_load_done;
@@ -124,6 +188,11 @@ int ps_registry_find(const struct ps_registry *registry, const char *name, struc
 void ps_registry_note_restored(struct ps_scheduler *scheduler);
 /* Have the hosts load the restored tables that no worker has opened. The next checkpoint would otherwise lack them. */
 void ps_registry_load_unopened(struct ps_scheduler *scheduler);
+/* Have a server that has joined make the job's tables. */
+void ps_registry_brief_host(struct ps_scheduler *scheduler, struct ps_control_peer *host);
+void ps_registry_host_gone(struct ps_scheduler *scheduler, struct ps_control_peer *host);
+/* Whether no table is being made or dropped. */
+bool ps_registry_is_settled(const struct ps_registry *registry);
 uint64_t ps_registry_tick(struct ps_scheduler *scheduler);
 void ps_registry_free(struct ps_registry *registry);
 
@@ -136,6 +205,9 @@ void ps_checkpointer_send_and_await(struct ps_scheduler *scheduler, struct ps_co
                                     const struct ps_message *message);
 void ps_checkpointer_stop_awaiting(struct ps_scheduler *scheduler, struct ps_control_peer *peer);
 void ps_checkpointer_worker_gone(struct ps_scheduler *scheduler, struct ps_control_peer *peer);
+void ps_checkpointer_host_gone(struct ps_scheduler *scheduler, struct ps_control_peer *host);
+/* A new primary has no record of the changes since the last cut, so the next checkpoint must be full. */
+void ps_checkpointer_note_promotion(struct ps_scheduler *scheduler);
 void ps_checkpointer_disk_done(struct ps_scheduler *scheduler);
 /* For an attempt that is under way. Returns when to call again. */
 uint64_t ps_checkpointer_check_deadlines(struct ps_scheduler *scheduler);

@@ -10,14 +10,15 @@ static enum ps_presence presence_of(const struct ps_worker_slot *slot)
 	                                     : PS_WORKER_LEFT;
 }
 
-static void tell_presence(const struct ps_scheduler *scheduler, struct ps_control_peer *to, uint32_t rank, bool confirm)
+static void tell_presence(struct ps_control_peer *to, uint32_t rank, enum ps_presence presence, uint32_t incarnation,
+                          bool confirm)
 {
 	ps_message_put(&to->out, &(struct ps_message){.type = PS_PRESENCE,
 	                                              .id = confirm,
-	                                              .status = (int32_t)scheduler->workers[rank].incarnation,
+	                                              .status = (int32_t)incarnation,
 	                                              .role = TIL_PS_WORKER,
 	                                              .rank = rank,
-	                                              .number = presence_of(&scheduler->workers[rank])});
+	                                              .number = presence});
 }
 
 /*
@@ -44,29 +45,59 @@ static void change_slot(struct ps_scheduler *scheduler, uint32_t rank, enum ps_s
 	slot->changed_ns = scheduler->now_ns;
 	scheduler->workers_present += state == PS_SLOT_TAKEN ? 1 : -1;
 	slot->incarnation += state == PS_SLOT_TAKEN;
+	slot->initial_left |= state == PS_SLOT_LEFT && !slot->incarnation;
 	scheduler->workers_left += state == PS_SLOT_LEFT;
 	PS_FOREACH_NODE (peer, scheduler) {
 		bool is_host = ps_peer_is_host(peer);
 
 		if (peer->started)
-			tell_presence(scheduler, peer, rank, is_host);
-		peer->presences_unconfirmed += is_host;
+			tell_presence(peer, rank, presence_of(slot), slot->incarnation, is_host);
+		if (is_host)
+			ps_unconfirmed_push(scheduler, &peer->unconfirmed_presences, rank);
 		slot->unconfirmed_hosts += is_host;
 	}
 	finish_change(scheduler, slot);
 }
 
+static void confirm(struct ps_scheduler *scheduler, uint32_t rank)
+{
+	if (rank >= scheduler->worker_capacity) {
+		ps_readers_confirm(scheduler, rank - scheduler->worker_capacity);
+		return;
+	}
+	scheduler->workers[rank].unconfirmed_hosts--;
+	finish_change(scheduler, &scheduler->workers[rank]);
+}
+
 bool ps_presence_seen(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const struct ps_message *message)
 {
-	if (message->role == TIL_PS_READER)
-		return ps_readers_seen(scheduler, peer, message);
-	if (!peer->presences_unconfirmed || message->rank >= scheduler->worker_capacity ||
-	    !scheduler->workers[message->rank].unconfirmed_hosts)
+	uint64_t rank = (uint64_t)message->rank + (message->role == TIL_PS_READER ? scheduler->worker_capacity : 0);
+
+	if (!ps_unconfirmed_take(&peer->unconfirmed_presences, rank))
 		return false;
-	peer->presences_unconfirmed--;
-	scheduler->workers[message->rank].unconfirmed_hosts--;
-	finish_change(scheduler, &scheduler->workers[message->rank]);
+	confirm(scheduler, (uint32_t)rank);
 	return true;
+}
+
+void ps_presence_host_gone(struct ps_scheduler *scheduler, struct ps_control_peer *host)
+{
+	for (uint32_t rank; ps_unconfirmed_pop(&host->unconfirmed_presences, &rank);)
+		confirm(scheduler, rank);
+}
+
+/* A new host assumes that the initial workers are present. Sync rounds must know if one has gone, even if replaced. */
+void ps_presence_brief_host(struct ps_scheduler *scheduler, struct ps_control_peer *host)
+{
+	for (uint32_t rank = 0; rank < scheduler->worker_capacity; rank++) {
+		const struct ps_worker_slot *slot = &scheduler->workers[rank];
+
+		if (slot->incarnation && rank < scheduler->worker_count)
+			tell_presence(host, rank, slot->initial_left ? PS_WORKER_LEFT : PS_WORKER_DIED, 0, false);
+		if (slot->incarnation)
+			tell_presence(host, rank, PS_WORKER_JOINED, slot->incarnation, false);
+		if (slot->state == PS_SLOT_LEFT || slot->state == PS_SLOT_DIED)
+			tell_presence(host, rank, presence_of(slot), slot->incarnation, false);
+	}
 }
 
 void ps_presence_newcomer_started(struct ps_scheduler *scheduler, struct ps_control_peer *peer)
@@ -79,7 +110,8 @@ void ps_presence_newcomer_started(struct ps_scheduler *scheduler, struct ps_cont
 	/* A new node assumes that exactly the initial workers are present, so it is told of every difference. */
 	for (uint32_t rank = 0; rank < scheduler->worker_capacity; rank++)
 		if ((scheduler->workers[rank].state == PS_SLOT_TAKEN) != (rank < scheduler->worker_count))
-			tell_presence(scheduler, peer, rank, false);
+			tell_presence(peer, rank, presence_of(&scheduler->workers[rank]),
+			              scheduler->workers[rank].incarnation, false);
 	til_log(TIL_LOG_INFO, "%s has joined", peer->name);
 	change_slot(scheduler, (uint32_t)peer->worker_rank, PS_SLOT_TAKEN);
 }
@@ -105,7 +137,7 @@ bool ps_presence_leave(struct ps_scheduler *scheduler, struct ps_control_peer *p
 	return true;
 }
 
-static void forget(struct ps_scheduler *scheduler, struct ps_control_peer *peer)
+void ps_presence_forget(struct ps_scheduler *scheduler, struct ps_control_peer *peer)
 {
 	peer->admitted = false;
 	scheduler->workers_admitted -= !!(peer->roles & TIL_PS_WORKER);
@@ -151,28 +183,39 @@ void ps_presence_announce_missing(struct ps_scheduler *scheduler)
 			change_slot(scheduler, rank, PS_SLOT_DIED);
 }
 
+static void announce_server_left(struct ps_scheduler *scheduler, uint32_t rank)
+{
+	struct ps_message news = {.type = PS_PRESENCE, .role = TIL_PS_SERVER, .rank = rank, .number = PS_WORKER_LEFT};
+	struct ps_control_peer *peer;
+
+	PS_FOREACH_NODE (peer, scheduler)
+		if (peer->started)
+			ps_message_put(&peer->out, &news);
+}
+
 void ps_presence_gone(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const char *how)
 {
 	if (ps_peer_is_reader(peer)) {
 		ps_readers_gone(scheduler, peer, how);
 		return;
 	}
-	forget(scheduler, peer);
+	ps_presence_forget(scheduler, peer);
 	if (is_needed(scheduler, peer)) {
 		ps_scheduler_fail(scheduler, -ECONNABORTED, "%s %s", peer->name, how);
 	} else if (scheduler->phase == PS_JOB_GATHERING) {
+		bool is_server = peer->roles & TIL_PS_SERVER;
+
 		if (!peer->said_goodbye)
-			til_log(TIL_LOG_WARNING, "%s %s; the job is elastic and will start without it", peer->name,
-			        how);
-		ps_gathering_gone(scheduler, peer, !peer->said_goodbye);
+			til_log(TIL_LOG_WARNING, "%s %s; the job %s", peer->name, how,
+			        is_server ? "waits for another server" : "is elastic and will start without it");
+		ps_gathering_gone(scheduler, peer, !peer->said_goodbye && !is_server);
+	} else if (scheduler->phase < PS_JOB_ENDED && ps_is_replicated_server(scheduler, &peer->hello)) {
+		ps_failover_lose(scheduler, peer, how);
 	} else if (scheduler->phase < PS_JOB_ENDED && peer->roles & TIL_PS_WORKER) {
 		go_on_without(scheduler, peer, how);
 	}
 	if (scheduler->phase == PS_JOB_ENDED && peer->server_rank >= 0)
-		ps_scheduler_broadcast(scheduler, &(struct ps_message){.type = PS_PRESENCE,
-		                                                       .role = TIL_PS_SERVER,
-		                                                       .rank = (uint32_t)peer->server_rank,
-		                                                       .number = PS_WORKER_LEFT});
+		announce_server_left(scheduler, (uint32_t)peer->server_rank);
 	if (scheduler->phase == PS_JOB_RUNNING || scheduler->phase == PS_JOB_ENDED)
 		ps_barriers_review(scheduler);
 }

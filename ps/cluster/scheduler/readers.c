@@ -14,16 +14,6 @@ enum {
 	SPARE_LINKS = 8
 };
 
-static bool shares_machine(const struct ps_control_hello *one, const struct ps_control_hello *other)
-{
-	return !strcmp(one->machine, other->machine);
-}
-
-static bool shares_host(const struct ps_control_hello *one, const struct ps_control_hello *other)
-{
-	return shares_machine(one, other) && one->network == other->network;
-}
-
 static int check_reach(const struct ps_scheduler *scheduler, const struct ps_control_hello *hello)
 {
 	const struct ps_control_peer *peer, *local_host = NULL;
@@ -32,7 +22,7 @@ static int check_reach(const struct ps_scheduler *scheduler, const struct ps_con
 	TAILQ_FOREACH (peer, &scheduler->peers, link) {
 		if (!peer->admitted)
 			continue;
-		if (shares_host(&peer->hello, hello)) {
+		if (ps_shares_host(&peer->hello, hello)) {
 			local_host = ps_peer_is_host(peer) ? peer : local_host;
 			local_links += !!(peer->hello.roles & (TIL_PS_WORKER | TIL_PS_READER));
 		} else if (ps_peer_is_host(peer) && !peer->has_network_port) {
@@ -87,10 +77,10 @@ static void survey_machines(const struct ps_scheduler *scheduler, const struct p
 		if (!peer->admitted)
 			continue;
 		if (ps_peer_is_host(peer)) {
-			welcome->one_machine &= shares_machine(&peer->hello, &reader->hello);
-			welcome->membership.one_host &= shares_host(&peer->hello, &reader->hello);
+			welcome->one_machine &= ps_shares_machine(&peer->hello, &reader->hello);
+			welcome->membership.one_host &= ps_shares_host(&peer->hello, &reader->hello);
 		}
-		if (shares_machine(&peer->hello, &reader->hello))
+		if (ps_shares_machine(&peer->hello, &reader->hello))
 			welcome->membership.busy_threads_on_host += !!(peer->roles & (TIL_PS_WORKER | TIL_PS_READER)) +
 			                                            (peer->roles & TIL_PS_SERVER ? peer->lcores : 0);
 	}
@@ -113,22 +103,37 @@ void ps_readers_welcome(struct ps_scheduler *scheduler, struct ps_control_peer *
 	ps_welcome_send(scheduler, peer, &welcome);
 }
 
-static void tell_hosts(struct ps_scheduler *scheduler, uint32_t rank, enum ps_presence presence)
+static void tell_host(struct ps_scheduler *scheduler, struct ps_control_peer *host, uint32_t rank,
+                      enum ps_presence presence)
 {
 	struct ps_reader_slot *slot = &scheduler->readers[rank];
+
+	ps_message_put(&host->out, &(struct ps_message){.type = PS_PRESENCE,
+	                                                .id = presence == PS_WORKER_JOINED,
+	                                                .status = (int32_t)slot->incarnation,
+	                                                .role = TIL_PS_READER,
+	                                                .rank = rank,
+	                                                .number = presence});
+	if (presence != PS_WORKER_JOINED)
+		return;
+	slot->unconfirmed_hosts++;
+	ps_unconfirmed_push(scheduler, &host->unconfirmed_presences, scheduler->worker_capacity + rank);
+}
+
+static void tell_hosts(struct ps_scheduler *scheduler, uint32_t rank, enum ps_presence presence)
+{
 	struct ps_control_peer *host;
 
-	PS_FOREACH_NODE (host, scheduler) {
-		if (!ps_peer_is_host(host))
-			continue;
-		ps_message_put(&host->out, &(struct ps_message){.type = PS_PRESENCE,
-		                                                .id = presence == PS_WORKER_JOINED,
-		                                                .status = (int32_t)slot->incarnation,
-		                                                .role = TIL_PS_READER,
-		                                                .rank = rank,
-		                                                .number = presence});
-		slot->unconfirmed_hosts += presence == PS_WORKER_JOINED;
-	}
+	PS_FOREACH_NODE (host, scheduler)
+		if (ps_peer_is_host(host))
+			tell_host(scheduler, host, rank, presence);
+}
+
+void ps_readers_brief_host(struct ps_scheduler *scheduler, struct ps_control_peer *host)
+{
+	for (uint32_t rank = 0; scheduler->readers && rank < scheduler->config.max_readers; rank++)
+		if (scheduler->readers[rank].peer && scheduler->readers[rank].peer->started)
+			tell_host(scheduler, host, rank, PS_WORKER_JOINED);
 }
 
 void ps_readers_started(struct ps_scheduler *scheduler, struct ps_control_peer *peer)
@@ -137,18 +142,12 @@ void ps_readers_started(struct ps_scheduler *scheduler, struct ps_control_peer *
 		tell_hosts(scheduler, peer->reader_rank, PS_WORKER_JOINED);
 }
 
-bool ps_readers_seen(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const struct ps_message *message)
+void ps_readers_confirm(struct ps_scheduler *scheduler, uint32_t rank)
 {
-	if (!ps_peer_is_host(peer) || !scheduler->readers || message->rank >= scheduler->config.max_readers)
-		return false;
+	struct ps_reader_slot *slot = &scheduler->readers[rank];
 
-	struct ps_reader_slot *slot = &scheduler->readers[message->rank];
-
-	if (!slot->unconfirmed_hosts)
-		return false;
-	if (!--slot->unconfirmed_hosts && slot->peer && scheduler->phase == PS_JOB_RUNNING)
+	if (!--slot->unconfirmed_hosts && slot->peer && !slot->peer->has_map && scheduler->phase == PS_JOB_RUNNING)
 		ps_map_send(scheduler, slot->peer);
-	return true;
 }
 
 void ps_readers_gone(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const char *how)

@@ -76,6 +76,7 @@ void ps_resume_disk_done(struct ps_scheduler *scheduler)
 	}
 	ps_states_restore(scheduler);
 	scheduler->checkpointer.last_number = restored->number;
+	scheduler->checkpointer.saved_number = restored->number;
 	if (restored->number)
 		til_log(TIL_LOG_INFO, "resuming from checkpoint %llu, at step %llu, in %s",
 		        (unsigned long long)restored->number, (unsigned long long)restored->step,

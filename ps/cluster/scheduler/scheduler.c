@@ -37,6 +37,8 @@ static void free_peer(struct ps_control_peer *peer)
 {
 	ps_bytes_free(&peer->in);
 	ps_bytes_free(&peer->out);
+	ps_bytes_free(&peer->unconfirmed_presences);
+	ps_bytes_free(&peer->unconfirmed_drops);
 	ps_state_assign(&peer->next_state, NULL);
 	free(peer);
 }
@@ -51,6 +53,7 @@ void ps_scheduler_free(struct ps_scheduler *scheduler)
 	ps_registry_free(&scheduler->registry);
 	ps_checkpointer_free(scheduler);
 	ps_serving_free(scheduler);
+	ps_replication_free(&scheduler->replication);
 	ps_checkpoint_summary_free(&scheduler->restored);
 	for (uint32_t rank = 0; scheduler->workers && rank < scheduler->worker_capacity; rank++) {
 		free(scheduler->workers[rank].position.data);
@@ -173,7 +176,7 @@ void ps_scheduler_lose(struct ps_scheduler *scheduler, struct ps_control_peer *p
 	scheduler->now_ns = now_ns;
 	if (peer->said_goodbye)
 		snprintf(how, sizeof(how), "was closed before the job had ended");
-	else if (peer->exiting && scheduler->config.elastic && peer->roles == TIL_PS_WORKER)
+	else if (peer->exiting && ps_peer_is_expendable(scheduler, peer) && !ps_peer_is_reader(peer))
 		/* This goes to the log, where ps/ps.h and Python cannot put their own name for til_ps_close(). */
 		snprintf(how, sizeof(how), "exited with status %d without leaving the job", peer->exit_status);
 	else if (peer->exiting)
@@ -245,7 +248,8 @@ static bool on_mail(struct ps_scheduler *scheduler, struct ps_control_peer *peer
 	(void)peer;
 	if (message->role == TIL_PS_WORKER && message->rank < scheduler->worker_capacity)
 		to = scheduler->workers[message->rank].peer;
-	else if (message->role == TIL_PS_SERVER && message->rank < scheduler->config.servers)
+	else if (message->role == TIL_PS_SERVER && scheduler->config.servers &&
+	         message->rank < scheduler->host_capacity)
 		to = scheduler->servers[message->rank];
 	else if (message->role == TIL_PS_SCHEDULER && message->rank == 0)
 		to = scheduler->local;
@@ -288,12 +292,16 @@ static const struct route {
         [PS_WRITTEN] = {ps_checkpointer_written, true},
         [PS_FIND_TABLE] = {ps_readers_find_table, true, .from_readers = true},
         [PS_LOAD_DONE] = {ps_serving_load_done, true},
+        [PS_MAP_SEEN] = {ps_map_seen, true},
+        [PS_SHARD_REPORT] = {ps_backups_report, true, .from_readers = true},
 };
 
 static bool dispatch(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const struct ps_message *message)
 {
 	const struct route *route = &routes[message->type];
 
+	if (!peer->admitted && message->type == PS_DRAIN)
+		return ps_admission_drain(scheduler, peer, message);
 	if (!peer->admitted)
 		return message->type == PS_HELLO && ps_admission_hello(scheduler, peer, message);
 	if (scheduler->phase == PS_JOB_FAILED)
@@ -313,7 +321,7 @@ void ps_scheduler_receive(struct ps_scheduler *scheduler, struct ps_control_peer
 		return;
 	/* Bytes count as a heartbeat only after admission, so that a slow trickle cannot hold a connection open. */
 	if (peer->admitted)
-		peer->missed_heartbeats = 0;
+		peer->missed_heartbeats = peer->missed_probes = 0;
 	ps_bytes_append(&peer->in, data, bytes);
 	if (peer->in.broken)
 		ps_scheduler_disconnect(scheduler, peer, OUT_OF_MEMORY);
@@ -335,7 +343,8 @@ static void on_heartbeat_timer(struct ps_scheduler *scheduler)
 	struct ps_control_peer *peer;
 	char how[160];
 
-	snprintf(how, sizeof(how), PS_LOST_SILENT, ps_seconds(scheduler->config.heartbeat_timeout_ns));
+	snprintf(how, sizeof(how), PS_LOST_SILENT, ps_seconds(scheduler->config.heartbeat_timeout_ns),
+	         "heartbeat-timeout");
 	TAILQ_FOREACH (peer, &scheduler->peers, link) {
 		if (peer->closing)
 			continue;
@@ -361,10 +370,12 @@ uint64_t ps_scheduler_tick(struct ps_scheduler *scheduler, uint64_t now_ns)
 		next_ns = ps_gathering_tick(scheduler);
 	if (scheduler->phase == PS_JOB_RESTORING || scheduler->phase == PS_JOB_STARTING)
 		next_ns = ps_startup_tick(scheduler);
+	if (scheduler->phase == PS_JOB_RUNNING && ps_has_replicas(scheduler))
+		next_ns = ps_replication_tick(scheduler);
 	if (scheduler->phase == PS_JOB_RUNNING && ps_serves_checkpoints(scheduler)) {
 		next_ns = ps_serving_tick(scheduler);
 	} else if (scheduler->phase == PS_JOB_RUNNING) {
-		next_ns = ps_checkpointer_tick(scheduler);
+		next_ns = til_min(next_ns, ps_checkpointer_tick(scheduler));
 		ps_presence_check_end(scheduler);
 	}
 	if (scheduler->phase == PS_JOB_RUNNING || scheduler->phase == PS_JOB_ENDED)

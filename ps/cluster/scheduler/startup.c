@@ -6,7 +6,7 @@
 #include <string.h>
 
 enum {
-	LEAST_ELASTIC_CAPACITY = 64 /* The default of `max-workers` is twice `workers`, and at least this. */
+	LEAST_CAPACITY = 64 /* Where workers or servers may join, there is room for twice as many, and at least this. */
 };
 
 void ps_peer_set_name(struct ps_scheduler *scheduler, struct ps_control_peer *peer)
@@ -72,8 +72,17 @@ static uint32_t capacity_for(const struct ps_scheduler_config *config, uint32_t 
 	if (!config->elastic)
 		return workers;
 	if (!capacity)
-		capacity = (uint32_t)til_max(2 * (uint64_t)workers, LEAST_ELASTIC_CAPACITY);
+		capacity = (uint32_t)til_max(2 * (uint64_t)workers, LEAST_CAPACITY);
 	return (uint32_t)til_min(til_max(capacity, workers), PS_MAX_WORKERS);
+}
+
+static uint32_t host_capacity_for(const struct ps_scheduler *scheduler)
+{
+	uint32_t servers = scheduler->config.servers;
+
+	if (ps_has_replicas(scheduler))
+		return (uint32_t)til_min(til_max(2 * (uint64_t)servers, LEAST_CAPACITY), PS_MAX_SERVERS);
+	return servers ? servers : scheduler->worker_count;
 }
 
 static int assign_ranks_and_shards(struct ps_scheduler *scheduler)
@@ -88,7 +97,8 @@ static int assign_ranks_and_shards(struct ps_scheduler *scheduler)
 	scheduler->workers_present = scheduler->worker_count;
 	scheduler->worker_capacity = capacity_for(&scheduler->config, scheduler->worker_count);
 	scheduler->workers = calloc(scheduler->worker_capacity + 1, sizeof(*scheduler->workers));
-	scheduler->servers = calloc(scheduler->config.servers + 1, sizeof(struct ps_control_peer *));
+	scheduler->host_capacity = host_capacity_for(scheduler);
+	scheduler->servers = calloc(scheduler->host_capacity + 1, sizeof(struct ps_control_peer *));
 	if (!scheduler->workers || !scheduler->servers)
 		return til_fail(-ENOMEM, "the scheduler ran out of memory");
 	for (uint32_t rank = 0; rank < scheduler->worker_count; rank++) {
@@ -110,6 +120,7 @@ void ps_startup_welcome(struct ps_scheduler *scheduler)
 {
 	scheduler->phase = PS_JOB_STARTING;
 	scheduler->start_deadline_ns = ps_after(scheduler->now_ns, scheduler->config.join_timeout_ns);
+	ps_servers_check_machines(scheduler);
 	ps_welcome_everyone(scheduler);
 }
 
@@ -164,6 +175,8 @@ bool ps_startup_started(struct ps_scheduler *scheduler, struct ps_control_peer *
 	peer->has_network_port = !message->status;
 	if (ps_peer_is_reader(peer))
 		ps_readers_started(scheduler, peer);
+	else if (scheduler->phase != PS_JOB_STARTING && peer->roles == TIL_PS_SERVER)
+		ps_servers_started(scheduler, peer);
 	else if (scheduler->phase != PS_JOB_STARTING)
 		ps_presence_newcomer_started(scheduler, peer);
 	else

@@ -2,11 +2,20 @@
 #ifndef PS_SCHEDULER_STATE_H
 #define PS_SCHEDULER_STATE_H
 
+#include "cluster/scheduler/placement_policy.h"
 #include "cluster/scheduler/scheduler.h"
+#include <string.h>
 #include <sys/queue.h>
 
 /* How long hosts may take to read or write a checkpoint, whose size is unknown here. */
 #define PS_DISK_TIMEOUT_NS (UINT64_C(3600) * 1000000000)
+
+/* An unbroken series of reports that one copy of a shard cannot be reached. */
+struct ps_outage {
+	uint32_t epoch; /* That copy's, or 0. */
+	uint64_t first_ns;
+	uint64_t last_ns;
+};
 
 /* A connection to the scheduler, and the node at its other end. */
 struct ps_control_peer {
@@ -47,10 +56,23 @@ struct ps_control_peer {
 	bool has_network_port;
 	bool is_loading; /* It has been sent LOAD or SWITCH, and has not answered. */
 
+	/* In a job with replicas. */
+	uint32_t map_epoch;     /* Of the last map that it was sent. */
+	uint32_t incarnation;   /* A server's, as in ps_host. */
+	unsigned missed_probes; /* A server's. */
+	bool is_draining;
+	unsigned backoffs;         /* How often backups on this server have failed. */
+	uint64_t avoided_until_ns; /* It gets no new backup until then. */
+	struct ps_outage outage;   /* What a worker or reader has reported of @outage_shard. */
+	uint32_t outage_shard;
+
 	bool in_barrier; /* Used only while listing the nodes that a barrier waits for. */
 	uint32_t leave_request;
-	uint32_t presences_unconfirmed;
-	uint32_t tables_made;
+	/* What a host has yet to confirm, oldest first: ranks (readers' from worker_capacity on), and tables' ids. */
+	struct ps_bytes unconfirmed_presences;
+	struct ps_bytes unconfirmed_drops;
+	uint32_t tables_made;        /* It has answered for the ids below this, or joined after they were made. */
+	uint32_t old_tables_owed;    /* Of the latter, those that it has yet to answer for. */
 	bool holding;                /* It has been sent HOLD, and no RELEASE since. */
 	bool checkpoint_awaits;      /* The checkpoint's current phase waits for its answer. */
 	bool writing;                /* It has been sent CUT, and has not yet answered WRITTEN. */
@@ -75,6 +97,7 @@ struct ps_worker_slot {
 	uint32_t incarnation;       /* How many workers have joined the running job in this rank. */
 	uint32_t logical_workers;   /* The most that a departed holder counted as, or 0. */
 	uint64_t changed_ns;        /* When @state last changed. */
+	bool initial_left;          /* The initial worker of this rank has left, and not died. */
 	bool given_up;              /* The launcher will start no replacement. */
 	uint64_t step;
 	struct ps_position position;
@@ -114,6 +137,7 @@ struct ps_registered_table {
 	char owner[PS_NAME_SIZE]; /* Who defined it, for errors. */
 	uint32_t hosts_to_answer;
 	uint32_t refusals;
+	bool is_made_somewhere;
 	bool restored;
 	bool requested; /* The hosts have been told to make it. Until then it has no id. */
 	bool unopened;  /* It was loaded only so that a checkpoint would include it. */
@@ -131,6 +155,7 @@ struct ps_registry {
 	void *by_name;      /* A tsearch() tree. */
 	struct ps_waiters waiters;
 	uint32_t restoring;
+	uint32_t dropping;
 	uint64_t disk_busy_ns; /* When the hosts were last seen restoring or writing a checkpoint. */
 	bool has_sync;
 };
@@ -171,8 +196,9 @@ struct ps_checkpointer {
 	struct ps_pause pause;
 	uint64_t began_ns;
 	uint64_t cut_ns;
-	uint64_t saved_ns;    /* The cut of the newest checkpoint that was written, or else the job's start. */
-	uint64_t last_number; /* The checkpoint that was last cut or restored, if it is on disk; else 0. */
+	uint64_t saved_ns;     /* The cut of the newest checkpoint that was written, or else the job's start. */
+	uint64_t last_number;  /* The checkpoint that was last cut or restored, if it is on disk; else 0. */
+	uint64_t saved_number; /* The newest checkpoint on disk, or 0. */
 	uint64_t deadline_ns;
 	uint64_t timer_ns;
 	bool unsaved;        /* A worker has changed a table since the last cut, or that checkpoint has failed. */
@@ -182,6 +208,8 @@ struct ps_checkpointer {
 	bool has_states;     /* Some worker has attached state, so there is something to save even with no table. */
 	bool has_restored_states;
 	uint64_t most_state_bytes; /* The largest that a worker has sent. */
+	bool has_promoted;         /* A shard has changed its primary since the last cut. */
+	bool repeats;              /* This attempt lost a server, so its callers wait for another. */
 	bool given_up;
 	int status; /* With @cause, why it was given up. */
 	char cause[TIL_ERROR_MAX];
@@ -221,6 +249,27 @@ struct ps_serving {
 	bool found_none;         /* The latest look found nothing new. */
 	bool is_unreadable;      /* The latest look failed. */
 	char why[TIL_ERROR_MAX]; /* Why a host could not load the next checkpoint, or "". */
+};
+
+/* What the scheduler knows of a shard besides its entry in the map. */
+struct ps_shard_watch {
+	bool is_prepared;  /* Its PREPARING backup has said so. */
+	uint64_t began_ns; /* When that backup was chosen. */
+	struct ps_outage log_outage;
+	struct ps_outage primary_outage; /* As any workers report it. */
+};
+
+/* The state of a job with replicas. */
+struct ps_replication {
+	struct ps_shard_watch *shards;
+	struct ps_policy_host *hosts; /* Room for the policy's view of the servers. */
+	uint32_t workers_epoch;       /* Of the last map that went to workers and readers. */
+	uint32_t hosts_epoch;
+	uint32_t unconfirmed_epoch; /* Servers get no map until a worker has confirmed this one; or 0. */
+	uint64_t next_probe_ns;
+	bool is_uneven;       /* A server has joined, and the work has not been evened out since. */
+	uint64_t even_out_ns; /* That waits until then, after a backup has failed. */
+	bool has_warned;      /* Of a machine whose loss the job cannot survive. */
 };
 
 /* Who has joined so far, while the job is in PS_JOB_GATHERING. */
@@ -265,7 +314,7 @@ struct ps_scheduler {
 	uint32_t workers_admitted; /* Those present, and those that are still opening their ports. */
 	uint32_t workers_left;
 	struct ps_partition_map *map;
-	uint32_t host_count;
+	uint32_t host_count; /* With replicas some of these ranks may be vacant. */
 	uint32_t host_capacity;
 	uint32_t unstarted;
 	struct ps_worker_slot *workers;
@@ -280,6 +329,7 @@ struct ps_scheduler {
 	struct ps_registry registry;
 	struct ps_checkpointer checkpointer;
 	struct ps_serving serving;
+	struct ps_replication replication;
 	struct ps_checkpoint_summary restored;
 	struct ps_disk_job disk;
 	bool disk_wanted;
@@ -290,9 +340,36 @@ static inline bool ps_peer_is_reader(const struct ps_control_peer *peer)
 	return peer->hello.roles == TIL_PS_READER;
 }
 
+/* A server that is still opening its port is sent nothing that hosts must answer. */
 static inline bool ps_peer_is_host(const struct ps_control_peer *peer)
 {
-	return peer->host >= 0;
+	return peer->host >= 0 && peer->started;
+}
+
+/* Whether a server has missed over half of the probes that it may miss. */
+static inline bool ps_peer_is_silent(const struct ps_control_peer *peer)
+{
+	return peer->missed_probes > (PS_HEARTBEATS_PER_TIMEOUT + 1) / 2;
+}
+
+static inline bool ps_has_replicas(const struct ps_scheduler *scheduler)
+{
+	return scheduler->config.replicas > 1;
+}
+
+static inline bool ps_is_replicated_server(const struct ps_scheduler *scheduler, const struct ps_control_hello *hello)
+{
+	return ps_has_replicas(scheduler) && hello->roles == TIL_PS_SERVER;
+}
+
+static inline bool ps_shares_machine(const struct ps_control_hello *one, const struct ps_control_hello *other)
+{
+	return !strcmp(one->machine, other->machine);
+}
+
+static inline bool ps_shares_host(const struct ps_control_hello *one, const struct ps_control_hello *other)
+{
+	return ps_shares_machine(one, other) && one->network == other->network;
 }
 
 static inline bool ps_serves_checkpoints(const struct ps_scheduler *scheduler)
@@ -305,11 +382,12 @@ static inline bool ps_serves_checkpoints(const struct ps_scheduler *scheduler)
 	TAILQ_FOREACH (peer, &(scheduler)->peers, link)                                                                \
 		if ((peer)->admitted && !ps_peer_is_reader(peer))
 
-/* Whether the job can go on without this node. */
+/* Whether the job can go on without this node: for a server, if its shards have backups. */
 static inline bool ps_peer_is_expendable(const struct ps_scheduler *scheduler, const struct ps_control_peer *peer)
 {
-	return ps_peer_is_reader(peer) || (scheduler->config.elastic && scheduler->config.servers &&
-	                                   peer->hello.roles == TIL_PS_WORKER && peer != scheduler->local);
+	return ps_peer_is_reader(peer) || ps_is_replicated_server(scheduler, &peer->hello) ||
+	       (scheduler->config.elastic && scheduler->config.servers && peer->hello.roles == TIL_PS_WORKER &&
+	        peer != scheduler->local);
 }
 
 #endif

@@ -76,6 +76,15 @@ static int add(struct ps_registry *registry, const struct ps_table_spec *spec, c
 	return 0;
 }
 
+static void send_table(struct ps_control_peer *host, struct ps_registered_table *table, bool restores)
+{
+	struct ps_bytes body = {0};
+
+	ps_code_spec(&(struct ps_codec){.out = &body}, &table->spec);
+	ps_message_put_body(&host->out,
+	                    (struct ps_message){.type = PS_MAKE_TABLE, .status = restores, .number = table->id}, &body);
+}
+
 static void request_from_hosts(struct ps_scheduler *scheduler, struct ps_registered_table *table)
 {
 	struct ps_registry *registry = &scheduler->registry;
@@ -87,16 +96,25 @@ static void request_from_hosts(struct ps_scheduler *scheduler, struct ps_registe
 	registry->tables[table->id] = table;
 	registry->restoring += table->restored;
 	PS_FOREACH_NODE (peer, scheduler) {
-		struct ps_bytes body = {0};
-
 		if (!ps_peer_is_host(peer))
 			continue;
-		ps_code_spec(&(struct ps_codec){.out = &body}, &table->spec);
-		ps_message_put_body(
-		        &peer->out,
-		        (struct ps_message){.type = PS_MAKE_TABLE, .status = table->restored, .number = table->id},
-		        &body);
+		send_table(peer, table, table->restored);
 		table->hosts_to_answer++;
+	}
+}
+
+/* It has no shard yet, and its backups will be filled by their primaries, so it restores nothing. */
+void ps_registry_brief_host(struct ps_scheduler *scheduler, struct ps_control_peer *host)
+{
+	struct ps_registry *registry = &scheduler->registry;
+
+	host->tables_made = registry->concluded;
+	for (uint32_t id = 0; id < registry->count; id++) {
+		if (registry->tables[id]->withdrawn)
+			continue;
+		send_table(host, registry->tables[id], false);
+		host->old_tables_owed += id < registry->concluded;
+		registry->tables[id]->hosts_to_answer += id >= registry->concluded;
 	}
 }
 
@@ -233,7 +251,7 @@ static void withdraw(struct ps_scheduler *scheduler, struct ps_registered_table 
 	table->withdrawn = true;
 	tdelete(table, &scheduler->registry.by_name, compare_names);
 	PS_FOREACH_NODE (peer, scheduler)
-		if (ps_peer_is_host(peer) && table->refusals < scheduler->host_count)
+		if (ps_peer_is_host(peer) && table->is_made_somewhere)
 			ps_message_put(&peer->out, &(struct ps_message){.type = PS_DROP_TABLE, .number = table->id});
 }
 
@@ -254,15 +272,34 @@ static void conclude(struct ps_scheduler *scheduler, struct ps_registered_table 
 	answer_waiters(registry, table, table->refusals ? table->status : table->restored, why);
 }
 
+/* The job has had this table without that server, and so goes on without it. */
+static void note_old_table(struct ps_scheduler *scheduler, struct ps_control_peer *host,
+                           const struct ps_message *message)
+{
+	char cause[TIL_ERROR_MAX], how[TIL_ERROR_MAX];
+
+	host->old_tables_owed--;
+	if (message->status >= 0)
+		return;
+	snprintf(how, sizeof(how), "cannot make the job's tables: %.400s",
+	         ps_message_text(message, cause, sizeof(cause)));
+	ps_scheduler_disconnect(scheduler, host, how);
+}
+
 bool ps_registry_made(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const struct ps_message *message)
 {
 	char cause[TIL_ERROR_MAX];
 
+	if (peer->old_tables_owed) {
+		note_old_table(scheduler, peer, message);
+		return true;
+	}
 	if (!ps_peer_is_host(peer) || message->number != peer->tables_made ||
 	    message->number >= scheduler->registry.count)
 		return false;
 	struct ps_registered_table *table = scheduler->registry.tables[peer->tables_made++];
 
+	table->is_made_somewhere |= message->status >= 0;
 	if (message->status < 0 && !table->refusals++) {
 		table->status = message->status;
 		if (asprintf(&table->why, "%s cannot %s table \"%s\": %s", peer->name,
@@ -283,11 +320,13 @@ static void drop(struct ps_scheduler *scheduler, struct ps_registered_table *tab
 	table->withdrawn = true;
 	tdelete(table, &scheduler->registry.by_name, compare_names);
 	scheduler->checkpointer.unsaved = true;
+	scheduler->registry.dropping++;
 	PS_FOREACH_NODE (peer, scheduler) {
 		if (!ps_peer_is_host(peer))
 			continue;
 		ps_message_put(&peer->out,
 		               &(struct ps_message){.type = PS_DROP_TABLE, .status = 1, .number = table->id});
+		ps_unconfirmed_push(scheduler, &peer->unconfirmed_drops, table->id);
 		table->hosts_to_answer++;
 	}
 }
@@ -308,17 +347,36 @@ bool ps_registry_drop(struct ps_scheduler *scheduler, struct ps_control_peer *pe
 	return true;
 }
 
+static void confirm_drop(struct ps_registry *registry, uint32_t id)
+{
+	if (--registry->tables[id]->hosts_to_answer)
+		return;
+	registry->dropping--;
+	answer_waiters(registry, registry->tables[id], 0, "");
+}
+
 bool ps_registry_dropped(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const struct ps_message *message)
 {
-	if (!ps_peer_is_host(peer) || message->number >= scheduler->registry.concluded)
+	if (!ps_unconfirmed_take(&peer->unconfirmed_drops, message->number))
 		return false;
-	struct ps_registered_table *table = scheduler->registry.tables[message->number];
-
-	if (!table->hosts_to_answer)
-		return false;
-	if (!--table->hosts_to_answer)
-		answer_waiters(&scheduler->registry, table, 0, "");
+	confirm_drop(&scheduler->registry, (uint32_t)message->number);
 	return true;
+}
+
+void ps_registry_host_gone(struct ps_scheduler *scheduler, struct ps_control_peer *host)
+{
+	struct ps_registry *registry = &scheduler->registry;
+
+	for (uint32_t id; ps_unconfirmed_pop(&host->unconfirmed_drops, &id);)
+		confirm_drop(registry, id);
+	for (uint32_t id = host->tables_made; id < registry->count; id++)
+		if (!--registry->tables[id]->hosts_to_answer)
+			conclude(scheduler, registry->tables[id]);
+}
+
+bool ps_registry_is_settled(const struct ps_registry *registry)
+{
+	return registry->concluded == registry->count && !registry->dropping;
 }
 
 static bool lacks_table(const struct ps_control_peer *peer, const void *id)

@@ -72,6 +72,32 @@ void ps_waiters_drop_everywhere(struct ps_scheduler *scheduler, const struct ps_
 	ps_waiters_drop(&scheduler->checkpointer.next_waiters, peer);
 }
 
+void ps_unconfirmed_push(struct ps_scheduler *scheduler, struct ps_bytes *queue, uint32_t number)
+{
+	ps_bytes_append(queue, &number, sizeof(number));
+	if (queue->broken)
+		ps_scheduler_fail(scheduler, -ENOMEM, "the scheduler ran out of memory");
+}
+
+bool ps_unconfirmed_pop(struct ps_bytes *queue, uint32_t *number)
+{
+	if (!ps_bytes_size(queue))
+		return false;
+	memcpy(number, queue->data + queue->begin, sizeof(*number));
+	ps_bytes_consume(queue, sizeof(*number));
+	return true;
+}
+
+bool ps_unconfirmed_take(struct ps_bytes *queue, uint64_t number)
+{
+	uint32_t oldest;
+
+	if (!ps_bytes_size(queue))
+		return false;
+	memcpy(&oldest, queue->data + queue->begin, sizeof(oldest));
+	return oldest == number && ps_unconfirmed_pop(queue, &oldest);
+}
+
 TIL_PRINTF(2, 3) static void append(struct ps_rank_list *list, const char *format, ...)
 {
 	size_t used = strlen(list->text);
@@ -139,7 +165,7 @@ struct ps_rank_list ps_list_nodes(struct ps_scheduler *scheduler,
 			own_process = true;
 	}
 	ps_rank_list_add(&list, "worker", workers, scheduler->worker_capacity);
-	ps_rank_list_add(&list, "server", servers, scheduler->config.servers);
+	ps_rank_list_add(&list, "server", servers, PS_MAX_SERVERS);
 	if (own_process)
 		append(&list, "%sthe scheduler", *list.text ? " and " : "");
 	return list;

@@ -79,6 +79,7 @@ static void welcome_node(struct ps_scheduler *scheduler, struct ps_control_peer 
 	struct ps_control_welcome welcome = ps_welcome_describe_job(scheduler, peer);
 
 	welcome.membership.replacement = replacement;
+	welcome.membership.incarnation = peer->incarnation;
 	memcpy(welcome.checkpoint_dir, scheduler->config.checkpoints.dir, PS_PATH_SIZE);
 	if (peer->worker_rank >= 0) {
 		const struct ps_position *position = &scheduler->workers[peer->worker_rank].position;
@@ -94,14 +95,11 @@ static void welcome_node(struct ps_scheduler *scheduler, struct ps_control_peer 
 	ps_welcome_send(scheduler, peer, &welcome);
 }
 
-void ps_welcome_newcomer(struct ps_scheduler *scheduler, struct ps_control_peer *peer, uint32_t rank)
+void ps_welcome_newcomer(struct ps_scheduler *scheduler, struct ps_control_peer *peer, bool replacement)
 {
-	assert(!scheduler->workers[rank].peer && scheduler->workers[rank].state != PS_SLOT_TAKEN);
-	scheduler->workers[rank].peer = peer;
-	peer->worker_rank = (int)rank;
 	ps_peer_set_name(scheduler, peer);
 	survey_machines(scheduler);
-	welcome_node(scheduler, peer, scheduler->workers[rank].state == PS_SLOT_DIED);
+	welcome_node(scheduler, peer, replacement);
 }
 
 void ps_welcome_everyone(struct ps_scheduler *scheduler)

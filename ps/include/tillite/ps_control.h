@@ -33,6 +33,22 @@ TIL_API bool til_ps_is_present(struct til_ps *ps, enum til_ps_role role, int ran
 /** Whether this process took the rank of one that died. */
 TIL_API bool til_ps_is_replacement(const struct til_ps *ps);
 
+/**
+ * Move every shard off server @p rank of a job with replicas; that server then ends as if the job had. The caller need
+ * not be in the job: of @p settings (NULL for the environment's) only `scheduler`, `token` and `timeout` are used.
+ *
+ * @return 0 once the server has gone.
+ * @retval -EINPROGRESS  It is still being drained after @p wait_ns. That goes on; a later call waits again, or fails
+ *                       with -ENOENT if the server has gone meanwhile.
+ * @retval -ENOENT       The job has no such server.
+ * @retval -EBUSY        Fewer than two servers would stay.
+ * @retval -EINVAL       The job has no replicas.
+ * @retval -EACCES       The token is wrong.
+ * @retval -EAGAIN       The job is still starting, or has ended.
+ * @retval -ECONNREFUSED No scheduler answers.
+ */
+TIL_API int til_ps_drain(const struct til_settings *settings, int rank, uint64_t wait_ns);
+
 TIL_END_DECLS
 
 #endif

@@ -12,6 +12,7 @@ struct ps_scheduler_config config_for(uint32_t workers, uint32_t servers)
 	                                    .timeout_ns = 100 * SECOND,
 	                                    .join_timeout_ns = 60 * SECOND,
 	                                    .heartbeat_timeout_ns = 5 * SECOND,
+	                                    .failover_timeout_ns = SECOND,
 	                                    .slow_warning_ns = 10 * SECOND,
 	                                    .checkpoints = {.timeout_ns = 20 * SECOND, .keep = 2}};
 }
@@ -78,7 +79,6 @@ struct ps_control_hello hello_for(unsigned roles, uint32_t rank)
 	                                 .workers = PS_ANY_RANK,
 	                                 .servers = PS_ANY_RANK,
 	                                 .lcores = 1,
-	                                 .replicas = 1,
 	                                 .join_timeout_ns = 60 * SECOND};
 }
 
@@ -167,6 +167,30 @@ const struct ps_membership *expect_welcome(struct node *node)
 	return &node->welcome.membership;
 }
 
+const struct ps_partition_map *expect_map(struct node *node)
+{
+	struct ps_codec codec = ps_codec_reading(expect(node, PS_MAP));
+
+	cr_assert_leq(node->last.rank, RIG_SERVERS);
+	for (uint32_t rank = 0; rank < node->last.rank; rank++)
+		ps_code_host(&codec, &node->hosts[rank]);
+	free(node->map);
+	cr_assert(ps_code_map(&codec, &node->map, node->last.rank), "the map is malformed");
+	return node->map;
+}
+
+uint32_t next_type(struct node *node)
+{
+	struct ps_message message;
+
+	while (ps_message_peek(&node->inbox, PS_MAX_MAIL, &message) > 0) {
+		if (message.type != PS_HEARTBEAT)
+			return message.type;
+		ps_bytes_consume(&node->inbox, PS_HEADER_BYTES);
+	}
+	return 0;
+}
+
 void expect_nothing(struct node *node)
 {
 	cr_assert_not(take_message(node), "a message of type %u came: %s", node->last.type, node->text);
@@ -175,6 +199,8 @@ void expect_nothing(struct node *node)
 void rig_gather(const struct ps_scheduler_config *config)
 {
 	rig_open(config);
+	if (config->replicas > 1)
+		greet(hello_for(TIL_PS_SCHEDULER, PS_ANY_RANK));
 	while (rig.server_count < (int)config->servers) {
 		rig.servers[rig.server_count] = greet(hello_for(TIL_PS_SERVER, (uint32_t)rig.server_count));
 		rig.server_count++;

@@ -10,7 +10,8 @@
 #define SECOND UINT64_C(1000000000)
 
 enum {
-	RIG_NODES = 1100
+	RIG_NODES = 1100,
+	RIG_SERVERS = 8
 };
 
 struct node {
@@ -20,8 +21,10 @@ struct node {
 	uint8_t *body;
 	char text[TIL_ERROR_MAX];
 	struct ps_control_welcome welcome;
-	struct ps_partition_map *map; /* The latest that expect_welcome() has read. */
-	bool silent;                  /* It sends no heartbeats. */
+	struct ps_partition_map *map; /* The latest that it has read. */
+	struct ps_host hosts[RIG_SERVERS];
+	bool silent;  /* It sends no heartbeats. */
+	bool is_busy; /* settle() passes it over. */
 };
 
 struct rig {
@@ -29,7 +32,7 @@ struct rig {
 	uint64_t now_ns;
 	struct node *nodes[RIG_NODES];
 	int node_count;
-	struct node *servers[4];
+	struct node *servers[RIG_SERVERS];
 	struct node *workers[RIG_NODES];
 	int server_count;
 	int worker_count;
@@ -42,7 +45,7 @@ extern struct rig rig;
 struct ps_scheduler_config config_for(uint32_t workers, uint32_t servers);
 void rig_open(const struct ps_scheduler_config *config);
 void rig_close(void);
-/* Let every node join in rank order, servers first. */
+/* Let every node join in rank order: with replicas the scheduler first, then servers, then workers. */
 void rig_gather(const struct ps_scheduler_config *config);
 /* Then start them all. */
 void rig_start(void);
@@ -61,6 +64,10 @@ void hang_up(struct node *node);
 const struct ps_message *expect(struct node *node, enum ps_message_type type);
 void expect_text(struct node *node, enum ps_message_type type, int status, const char *part);
 const struct ps_membership *expect_welcome(struct node *node);
+/* Reads a MAP into the node. */
+const struct ps_partition_map *expect_map(struct node *node);
+/* The type of the next message, heartbeats aside, which stays in the inbox; or 0. */
+uint32_t next_type(struct node *node);
 void expect_nothing(struct node *node);
 /* Every host confirms that worker's change of presence; the other workers just hear of it. */
 void confirm_presence(uint32_t rank, enum ps_presence presence);

@@ -148,3 +148,29 @@ Test(plan, one_host_stays_local_and_several_need_an_interface)
 	plan_with(TIL_PS_WORKER, "TILLITE_PROFILE=local");
 	cr_expect_eq(ps_plan_choose_port(settings, &apart, ""), -EINVAL);
 }
+
+Test(plan, with_replicas_only_the_scheduler_process_hosts_the_scheduler)
+{
+	static const char job[] = "TILLITE_REPLICAS=2 TILLITE_SERVERS=2 TILLITE_RANK=0";
+
+	expect_plan(TIL_PS_SCHEDULER, job, PS_MUST_HOST, "127.0.0.1");
+	expect_plan(TIL_PS_SERVER, job, PS_NEVER_HOSTS, "127.0.0.1");
+	expect_plan(TIL_PS_WORKER, "TILLITE_REPLICAS=2", PS_NEVER_HOSTS, "127.0.0.1");
+	cr_expect_str_eq(plan.expected_host, "the scheduler process");
+}
+
+Test(plan, what_cannot_be_replicated_is_refused)
+{
+	expect_error(TIL_PS_SERVER | TIL_PS_WORKER, "TILLITE_REPLICAS=2 TILLITE_SERVERS=2", "one role");
+	expect_error(TIL_PS_SERVER | TIL_PS_SCHEDULER, "TILLITE_REPLICAS=2 TILLITE_SERVERS=2", "one role");
+	expect_error(TIL_PS_SERVER, "TILLITE_REPLICAS=2 TILLITE_SERVERS=1", "`servers` to 2 or more");
+	expect_error(TIL_PS_WORKER, "TILLITE_REPLICAS=2 TILLITE_SERVERS=0", "`servers` to 2 or more");
+	expect_error(TIL_PS_SCHEDULER, "TILLITE_REPLICAS=2", "`servers` to 2 or more");
+	expect_error(TIL_PS_WORKER,
+	             "TILLITE_REPLICAS=2 DMLC_ROLE=worker DMLC_NUM_WORKER=1 DMLC_NUM_SERVER=2 "
+	             "DMLC_PS_ROOT_URI=node0 DMLC_PS_ROOT_PORT=9000",
+	             "ps-lite");
+	cr_assert_eq(plan_with(TIL_PS_SERVER, "TILLITE_REPLICAS=2 TILLITE_CHECKPOINT_DIR=/saved"), 0);
+	cr_expect_eq(ps_plan_make_serving(settings, TIL_PS_SERVER, &plan), -EINVAL);
+	cr_expect(strstr(til_last_error(), "--serve"), "%s", til_last_error());
+}

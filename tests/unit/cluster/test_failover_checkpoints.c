@@ -1,0 +1,173 @@
+/* Checkpoints of a job with replicas, while servers are lost and shards move. */
+#include "replicated.h"
+
+TestSuite(failover_checkpoints, .fini = rig_close);
+
+static uint64_t number;
+
+static void run(uint64_t every_ns)
+{
+	struct ps_scheduler_config config = replicated_config(1, 3);
+
+	config.checkpoints = (struct ps_checkpoint_policy){"/saved", every_ns, 20 * SECOND, 2, .incremental = true};
+	rig_run(&config);
+	open_table(dense_spec("weights", 100, TIL_PS_ASYNC));
+}
+
+static void request(void)
+{
+	say(rig.workers[0], (struct ps_message){.type = PS_CHECKPOINT, .id = 5});
+}
+
+static void prepare(void)
+{
+	expect_disk(PS_DISK_PREPARE)->summary.number = ++number;
+	finish_disk(0, "");
+}
+
+static void reach(void)
+{
+	say(rig.workers[0], (struct ps_message){.type = PS_REACHED, .id = expect(rig.workers[0], PS_ADVANCE)->id});
+}
+
+/* Returns whether the checkpoint is incremental. */
+static bool cut_everywhere(void)
+{
+	bool has_parent = false;
+
+	for (int rank = 0; rank < 3; rank++) {
+		if (!rig.servers[rank]->peer)
+			continue;
+		has_parent = expect(rig.servers[rank], PS_CUT)->id;
+		say(rig.servers[rank], (struct ps_message){.type = PS_CUT_DONE});
+	}
+	if (next_type(rig.workers[0]) == PS_RELEASE)
+		expect(rig.workers[0], PS_RELEASE);
+	return has_parent;
+}
+
+static void write_everywhere(void)
+{
+	for (int rank = 0; rank < 3; rank++)
+		if (rig.servers[rank]->peer)
+			send_receipts(rig.servers[rank], "receipt");
+}
+
+static void commit(void)
+{
+	expect_disk(PS_DISK_COMMIT);
+	finish_disk(0, "");
+	expect_text(rig.workers[0], PS_REPLY, 0, "");
+}
+
+static bool take_checkpoint(void)
+{
+	prepare();
+	reach();
+	bool has_parent = cut_everywhere();
+
+	write_everywhere();
+	commit();
+	return has_parent;
+}
+
+Test(failover_checkpoints, one_that_loses_a_writer_is_taken_again_unseen)
+{
+	run(0);
+	request();
+	prepare();
+	reach();
+	cut_everywhere();
+	hang_up(rig.servers[1]);
+	write_everywhere();
+	expect_disk(PS_DISK_DISCARD);
+	finish_disk(0, "");
+	settle();
+	expect_nothing(rig.workers[0]);
+	take_checkpoint();
+	cr_expect_eq(ps_scheduler_checkpoint_stats(rig.scheduler)->failed, 0);
+}
+
+Test(failover_checkpoints, the_cut_waits_until_the_servers_have_the_map_and_is_then_full)
+{
+	run(0);
+	request();
+	take_checkpoint();
+	request();
+	prepare();
+	hang_up(rig.servers[1]);
+	reach();
+	expect_nothing(rig.servers[0]);
+	settle();
+	cr_expect_not(cut_everywhere(), "a promoted backup has no record of changes");
+	write_everywhere();
+	commit();
+	request();
+	cr_expect(take_checkpoint());
+}
+
+Test(failover_checkpoints, one_stands_if_the_lost_server_had_written_and_a_second_death_names_it)
+{
+	run(0);
+	request();
+	prepare();
+	reach();
+	cut_everywhere();
+	send_receipts(rig.servers[1], "receipt");
+	hang_up(rig.servers[1]);
+	write_everywhere();
+	settle();
+	commit();
+	request();
+	cr_expect_not(take_checkpoint(), "a promoted backup has no record of changes");
+	hang_up(rig.servers[0]);
+	expect_text(rig.workers[0], PS_FAILED, -ECONNABORTED, "started again, the job resumes from checkpoint 2");
+}
+
+Test(failover_checkpoints, the_final_one_survives_a_death_at_its_cut)
+{
+	run(1000 * SECOND);
+	say(rig.workers[0], (struct ps_message){.type = PS_LEAVE, .id = 1});
+	settle();
+	expect(rig.workers[0], PS_REPLY);
+	prepare();
+	hang_up(rig.servers[2]);
+	cut_everywhere();
+	write_everywhere();
+	expect_disk(PS_DISK_DISCARD);
+	finish_disk(0, "");
+	settle();
+	prepare();
+	cut_everywhere();
+	write_everywhere();
+	expect_disk(PS_DISK_COMMIT);
+	finish_disk(0, "");
+	expect(rig.servers[0], PS_END);
+}
+
+Test(failover_checkpoints, one_that_lacks_a_shard_is_never_committed)
+{
+	run(0);
+	request();
+	prepare();
+	reach();
+	cut_everywhere();
+	rig.servers[0]->map->shards[3].primary.host = 1;
+	write_everywhere();
+	expect_disk(PS_DISK_DISCARD);
+	expect_text(rig.workers[0], PS_REPLY, -EPROTO, "no server has written shard 3");
+}
+
+Test(failover_checkpoints, no_shard_moves_during_one)
+{
+	run(0);
+	request();
+	add_server(PS_ANY_RANK);
+	settle_and_copy();
+	expect_share(3, 0, 0);
+	expect_disk(PS_DISK_PREPARE);
+	finish_disk(-EIO, "no disk");
+	expect(rig.workers[0], PS_REPLY);
+	settle_and_copy();
+	expect_share(3, 1, 2);
+}
