@@ -124,7 +124,7 @@ void sim_job_remove_worker(struct sim_job *job, uint32_t rank, bool died)
 
 struct ps_shard *sim_job_shard(const struct sim_job *job, uint32_t rank)
 {
-	return job->servers[rank]->ps->loops->shard;
+	return ps_loop_shard(job->servers[rank]->ps->loops);
 }
 
 struct reply {

@@ -21,8 +21,9 @@ static struct til_stack *stack_of(struct til_ps *ps, uint32_t lcore)
 	return sim_lcore(process_of(ps)->node, lcore);
 }
 
-static int reach(struct til_ps *ps, const char *card, struct til_address *address)
+static int reach(struct til_ps *ps, const char *card, uint64_t timeout_ns, struct til_address *address)
 {
+	(void)timeout_ns;
 	(void)ps;
 	return til_address_parse(card, address);
 }

@@ -251,7 +251,7 @@ static int open_worker(struct in_memory *job, unsigned rank)
 		status = ps_worker_create(&options, &host->worker);
 	if (status)
 		return status;
-	ps_worker_set_shards(host->worker, &shard);
+	ps_worker_move_shard(host->worker, 0, &shard);
 	status = ps_worker_table(host->worker, 0, &job->spec, false, &host->table);
 	if (!status)
 		status = ps_worker_connect(host->worker, false, TIMEOUT_NS);

@@ -2,13 +2,13 @@
 #include "node/node.h"
 
 #include "cluster/message.h"
-#include "transport/direct/direct_transport.h"
-#include "transport/outbox.h"
 #include "transport/stack/stack_transport.h"
 #include "transport/verbs/verbs_transport.h"
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+
+/* How many primaries an lcore's queues have room for. It has two until servers are lost. */
+#define MOST_PRIMARIES 8u
 
 struct til_ps *ps_node_new(void)
 {
@@ -16,8 +16,10 @@ struct til_ps *ps_node_new(void)
 
 	if (!ps)
 		return NULL;
-	pthread_mutex_init(&ps->snapshots_lock, NULL);
 	pthread_mutex_init(&ps->metrics_lock, NULL);
+	pthread_mutex_init(&ps->map.lock, NULL);
+	TAILQ_INIT(&ps->map.hosted);
+	ps->map.reach_ns = TIL_NEVER;
 	ps->save_lock = (pthread_mutex_t)PTHREAD_ERRORCHECK_MUTEX_INITIALIZER_NP;
 	STAILQ_INIT(&ps->calls);
 	for (int service = 0; service < TIL_PS_MAX_SERVICES; service++)
@@ -27,8 +29,8 @@ struct til_ps *ps_node_new(void)
 
 void ps_node_free(struct til_ps *ps)
 {
-	pthread_mutex_destroy(&ps->snapshots_lock);
 	pthread_mutex_destroy(&ps->metrics_lock);
+	pthread_mutex_destroy(&ps->map.lock);
 	pthread_mutex_destroy(&ps->save_lock);
 	til_settings_free(ps->settings);
 	free(ps);
@@ -39,83 +41,23 @@ uint32_t ps_node_loops_needed(const struct til_ps *ps)
 	return ps->info->lcores ? ps->info->lcores : ps_node_has_worker(ps);
 }
 
-static void on_broken_connection(void *context, uint32_t rank, const char *why)
-{
-	struct til_ps *ps = ((struct ps_loop *)context)->node;
-	char text[TIL_ERROR_MAX];
-
-	snprintf(text, sizeof(text), "%s %d lost its connection to worker %u: %s",
-	         ps->info->server_rank >= 0 ? "server" : "worker",
-	         ps->info->server_rank >= 0 ? ps->info->server_rank : ps->info->worker_rank, rank, why);
-	if (ps->info->elastic)
-		ps_member_drop_worker(ps->member, rank, text);
-	else
-		ps_member_fail(ps->member, text, false);
-}
-
-/* Workers on other hosts share the port's receive buffer. On one host each has a link, and so a ring, of its own. */
-static void choose_credits(const struct til_ps *ps, struct ps_shard_options *options)
-{
-	uint32_t senders = ps->info->worker_count - ps_node_has_worker(ps), depth = ps->endpoint.ring_depth;
-	uint32_t total = depth ? depth : (uint32_t)(ps->endpoint.receive_bytes / PS_CREDIT_BYTES);
-
-	options->credits = PS_MAX_CREDITS;
-	if (ps->info->one_host || !total)
-		return;
-	options->credits = ps_credit_share(total, senders);
-	options->ring_senders = senders;
-	options->ring_depth = depth;
-}
-
-static int add_shard(struct til_ps *ps, uint32_t index)
-{
-	const struct ps_membership *info = ps->info;
-	struct ps_loop *loop = &ps->loops[index];
-	struct ps_shard_options options = {
-	        .index = ps_shard_at(ps->first_map, info->host, index),
-	        .count = ps->first_map->count,
-	        .worker_count = info->worker_count,
-	        .worker_capacity = info->worker_capacity,
-	        .reader_capacity = info->reader_capacity,
-	        .read_only = ps->options.serves_checkpoints,
-	        .numa_node = loop->lcore ? til_lcore_numa_node(loop->lcore) : -1,
-	        .slow_ns = ps_setting_ns(ps->settings, "slow-warning"),
-	        .message_max = PS_MAX_MESSAGE_BYTES,
-	        .context = loop,
-	        .broken = on_broken_connection,
-	        .called = index == 0 && info->server_rank >= 0 ? ps_node_take_call : NULL,
-	};
-	struct ps_acceptor acceptor;
-	int status;
-
-	memcpy(options.token, info->token, sizeof(options.token));
-	choose_credits(ps, &options);
-	status = ps_shard_create(&options, &loop->shard);
-	if (status)
-		return status;
-	acceptor = ps_shard_acceptor(loop->shard);
-	status = ps_stack_transport_listen(loop->network, ps_service(index, info->lcores), &acceptor);
-	if (!status && index == 0 && ps_node_has_worker(ps))
-		status = ps_direct_transport_create(&acceptor, &loop->direct);
-	return status;
-}
-
 static int build_loop(struct til_ps *ps, uint32_t index)
 {
 	const struct ps_membership *info = ps->info;
 	struct ps_loop *loop = &ps->loops[index];
-	uint32_t peers = (info->lcores ? info->worker_capacity + info->reader_capacity : 0) +
-	                 (ps_node_has_worker(ps) ? ps->first_map->count : 0);
-	int status;
+	uint32_t clients = info->lcores ? info->worker_capacity + info->reader_capacity : 0;
+	uint32_t peers = clients + (ps_node_has_worker(ps) ? ps->shard_count : 0);
 
+	/* A primary has one more peer, its backup. */
+	if (info->replicas > 1 && info->lcores)
+		peers = (clients + 1) * (uint32_t)til_min(ps->shard_count, MOST_PRIMARIES);
 	loop->node = ps;
 	if (!ps->endpoint.stack)
 		return ps_verbs_transport_create(ps->settings, &loop->network);
 	loop->lcore = ps->engine ? til_engine_lcore(ps->engine, index) : NULL;
 	loop->stack = ps->endpoint.stack(ps, index);
-	status = ps_stack_transport_create(loop->stack, 2 * (uint32_t)til_min(til_max(peers, 1), PS_MAX_WORKERS),
-	                                   ps->endpoint.send_depth, &loop->network);
-	return !status && info->lcores ? add_shard(ps, index) : status;
+	return ps_stack_transport_create(loop->stack, 2 * (uint32_t)til_min(til_max(peers, 1), PS_MAX_WORKERS),
+	                                 ps->endpoint.send_depth, &loop->network);
 }
 
 static int build_loops(struct til_ps *ps)
@@ -124,44 +66,13 @@ static int build_loops(struct til_ps *ps)
 	int status = 0;
 
 	ps->loops = aligned_alloc(_Alignof(struct ps_loop), count * sizeof(*ps->loops));
-	ps->snapshots = calloc(count, sizeof(struct ps_snapshot *));
-	if (!ps->loops || !ps->snapshots)
+	if (!ps->loops)
 		return til_fail(-ENOMEM, "out of memory");
 	memset(ps->loops, 0, count * sizeof(*ps->loops));
 	ps->loop_count = count;
 	for (uint32_t index = 0; !status && index < count; index++)
 		status = build_loop(ps, index);
-	return status;
-}
-
-static int resolve_host(struct til_ps *ps, const struct ps_host *host, struct til_address *address)
-{
-	int status = ps->endpoint.reach(ps, host->endpoint_address, address);
-
-	return status ? til_fail(status, "cannot reach %s: %s%s", host->name, ps->info->translation, til_last_error())
-	              : 0;
-}
-
-static int address_shards(struct til_ps *ps, int rank, struct ps_shard_address *shards)
-{
-	const struct ps_host *host = &ps->hosts[rank];
-	bool is_own = rank == ps->info->host;
-	struct til_address peer = {0};
-	int status = is_own && host->lcores == 1 ? 0 : resolve_host(ps, host, &peer);
-
-	for (uint32_t shard = 0; shard < ps->first_map->count; shard++) {
-		struct ps_place place = ps->first_map->shards[shard].primary;
-
-		if (place.host == rank)
-			shards[shard] = (struct ps_shard_address){
-			        .transport = is_own && !place.lcore ? ps->loops->direct : ps->loops->network,
-			        .peer = peer,
-			        .service = ps_service(place.lcore, host->lcores),
-			        .lcore = place.lcore,
-			        .name = host->name,
-			};
-	}
-	return status;
+	return !status && ps->info->lcores ? ps_node_open_shards(ps) : status;
 }
 
 static void on_broken_worker(void *context, const char *why)
@@ -178,10 +89,11 @@ static int create_worker(struct til_ps *ps)
 	        .is_reader = info->is_reader,
 	        .worker_count = info->worker_count,
 	        .worker_capacity = info->worker_capacity,
-	        .shard_count = ps->first_map->count,
+	        .shard_count = ps->shard_count,
 	        .timeout_ns = ps_setting_ns(ps->settings, "timeout"),
 	        .slow_ns = ps_setting_ns(ps->settings, "slow-warning"),
 	        .hosts_shard = !info->server_count,
+	        .has_replicas = info->replicas > 1,
 	        .moves_device_memory = !loop->stack,
 	        .segments = ps->endpoint.segments,
 	        .incarnation = info->incarnation,
@@ -191,6 +103,7 @@ static int create_worker(struct til_ps *ps)
 	        .broken = on_broken_worker,
 	        .held = ps_node_held,
 	        .reached = ps_node_reached_step,
+	        .unreachable = ps_node_report_unreachable,
 	};
 	int status;
 
@@ -207,32 +120,11 @@ static int create_worker(struct til_ps *ps)
 	return 0;
 }
 
-static int find_shards(struct til_ps *ps)
-{
-	uint32_t host_count;
-	const struct ps_host *hosts = ps_member_hosts(ps->member, &host_count);
-	struct ps_shard_address *shards = calloc(ps->first_map->count, sizeof(*shards));
-	int status = 0;
-
-	ps->hosts = calloc(host_count, sizeof(*ps->hosts));
-	if (!shards || !ps->hosts) {
-		free(shards);
-		return til_fail(-ENOMEM, "out of memory");
-	}
-	for (uint32_t host = 0; !status && host < host_count; host++) {
-		ps->hosts[host] = hosts[host];
-		status = address_shards(ps, (int)host, shards);
-	}
-	if (!status)
-		ps_worker_set_shards(ps->loops->worker, shards);
-	free(shards);
-	return status;
-}
-
 int ps_node_connect(struct til_ps *ps)
 {
 	struct ps_loop *loop = ps->loops;
-	int status = find_shards(ps);
+	/* With replicas the control thread finds them, and goes on doing so. */
+	int status = ps->info->replicas > 1 ? 0 : ps_node_find_shards(ps);
 
 	if (status)
 		return status;
@@ -248,11 +140,10 @@ int ps_node_connect(struct til_ps *ps)
 
 int ps_node_assemble(struct til_ps *ps, struct ps_member_events *events)
 {
-	int status = 0;
+	int status = ps_node_open_map(ps);
 
-	ps->first_map = ps_member_first_map(ps->member);
 	*events = ps_node_events(ps);
-	if (ps_node_loops_needed(ps))
+	if (!status && ps_node_loops_needed(ps))
 		status = build_loops(ps);
 	if (!status && ps_node_has_worker(ps))
 		status = create_worker(ps);
@@ -265,10 +156,12 @@ int ps_node_assemble(struct til_ps *ps, struct ps_member_events *events)
 
 static void dismantle_loop(struct ps_loop *loop)
 {
+	const struct ps_hosted *hosted;
+
 	if (loop->worker)
 		ps_worker_destroy(loop->worker);
-	if (loop->shard)
-		ps_shard_stop(loop->shard);
+	LIST_FOREACH (hosted, &loop->shards, loop_link)
+		ps_shard_stop(hosted->shard);
 	if (loop->direct)
 		loop->direct->ops->destroy(loop->direct);
 	if (loop->network)
@@ -296,10 +189,7 @@ void ps_node_dismantle(struct til_ps *ps)
 		ps->endpoint.close(ps);
 	/* Until its port has closed, a queued frame may point into a table. */
 	ps_node_close_serving(ps);
-	for (uint32_t index = 0; index < ps->loop_count; index++)
-		if (ps->loops[index].shard)
-			ps_shard_destroy(ps->loops[index].shard);
+	ps_node_close_shards(ps);
+	ps_node_close_map(ps);
 	free(ps->loops);
-	free(ps->snapshots);
-	free(ps->hosts);
 }

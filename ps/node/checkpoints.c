@@ -147,24 +147,24 @@ static void on_release(void *context)
 	til_progress_unlock(loop->progress);
 }
 
-static int cut_shard(struct ps_loop *loop, uint32_t tables, uint64_t number, uint64_t parent,
+/* Only a primary is saved. @snapshot stays NULL for any other copy. */
+static int cut_shard(const struct ps_hosted *hosted, uint32_t tables, uint64_t number, uint64_t parent,
                      struct ps_snapshot **snapshot)
 {
-	uint32_t limit = (uint32_t)til_min(tables, ps_shard_table_limit(loop->shard));
+	uint32_t limit = (uint32_t)til_min(tables, ps_shard_table_limit(hosted->shard));
 	struct ps_store **stores = calloc(limit + 1, sizeof(struct ps_store *));
 	size_t count = 0;
-	int status;
+	int status = 0;
 
 	if (!stores)
 		return til_fail(-ENOMEM, "out of memory for a checkpoint");
 	for (uint32_t id = 0; id < limit; id++)
-		if (ps_shard_table(loop->shard, id))
-			stores[count++] = ps_table_store(ps_shard_table(loop->shard, id));
-	til_progress_lock(loop->progress);
-	status = ps_shard_check_rounds(loop->shard);
-	if (!status)
+		if (ps_shard_table(hosted->shard, id))
+			stores[count++] = ps_table_store(ps_shard_table(hosted->shard, id));
+	til_progress_lock(hosted->loop->progress);
+	if (!hosted->is_backup && !hosted->is_stopped && !(status = ps_shard_check_rounds(hosted->shard)))
 		status = ps_snapshot_cut_after(stores, count, number, parent, snapshot);
-	til_progress_unlock(loop->progress);
+	til_progress_unlock(hosted->loop->progress);
 	free(stores);
 	return status;
 }
@@ -174,13 +174,14 @@ static int on_cut(void *context, uint32_t tables, uint64_t number, uint64_t pare
 	struct til_ps *ps = context;
 	int status = 0;
 
-	for (uint32_t index = 0; !status && index < ps->info->lcores; index++) {
+	for (struct ps_hosted *hosted = TAILQ_FIRST(&ps->map.hosted); hosted && !status;
+	     hosted = TAILQ_NEXT(hosted, link)) {
 		struct ps_snapshot *snapshot = NULL;
 
-		status = cut_shard(&ps->loops[index], tables, number, parent, &snapshot);
-		pthread_mutex_lock(&ps->snapshots_lock);
-		ps->snapshots[index] = status ? NULL : snapshot;
-		pthread_mutex_unlock(&ps->snapshots_lock);
+		status = cut_shard(hosted, tables, number, parent, &snapshot);
+		pthread_mutex_lock(&ps->map.lock);
+		hosted->snapshot = status ? NULL : snapshot;
+		pthread_mutex_unlock(&ps->map.lock);
 	}
 	if (status)
 		ps_node_free_snapshots(ps);
@@ -191,38 +192,44 @@ static int on_write(void *context, uint64_t number, char **receipts)
 {
 	struct til_ps *ps = context;
 	const char *dir = til_settings_text(ps->settings, "checkpoint-dir");
+	const struct ps_hosted *hosted;
 	int status = 0;
 
-	for (uint32_t index = 0; !status && index < ps->info->lcores; index++) {
-		uint32_t shard = ps_shard_at(ps->first_map, ps->info->host, index);
-
-		status = ps_snapshot_write(ps->snapshots[index], dir, number, shard, &receipts[shard]);
-	}
+	TAILQ_FOREACH (hosted, &ps->map.hosted, link)
+		if (!status && hosted->snapshot)
+			status = ps_snapshot_write(hosted->snapshot, dir, number, hosted->index,
+			                           &receipts[hosted->index]);
 	ps_node_free_snapshots(ps);
 	return status;
 }
 
 void ps_node_cancel_snapshots(struct til_ps *ps)
 {
-	pthread_mutex_lock(&ps->snapshots_lock);
-	for (uint32_t index = 0; index < ps->loop_count; index++)
-		if (ps->snapshots[index])
-			ps_snapshot_cancel(ps->snapshots[index]);
-	pthread_mutex_unlock(&ps->snapshots_lock);
+	const struct ps_hosted *hosted;
+
+	pthread_mutex_lock(&ps->map.lock);
+	TAILQ_FOREACH (hosted, &ps->map.hosted, link)
+		if (hosted->snapshot)
+			ps_snapshot_cancel(hosted->snapshot);
+	pthread_mutex_unlock(&ps->map.lock);
 }
 
 void ps_node_free_snapshots(struct til_ps *ps)
 {
-	pthread_mutex_lock(&ps->snapshots_lock);
-	for (uint32_t index = 0; index < ps->loop_count; index++) {
-		if (!ps->snapshots[index])
+	struct ps_hosted *hosted;
+
+	TAILQ_FOREACH (hosted, &ps->map.hosted, link) {
+		struct ps_snapshot *snapshot = hosted->snapshot;
+
+		if (!snapshot)
 			continue;
-		til_progress_lock(ps->loops[index].progress);
-		ps_snapshot_free(ps->snapshots[index]);
-		til_progress_unlock(ps->loops[index].progress);
-		ps->snapshots[index] = NULL;
+		pthread_mutex_lock(&ps->map.lock);
+		hosted->snapshot = NULL;
+		pthread_mutex_unlock(&ps->map.lock);
+		til_progress_lock(hosted->loop->progress);
+		ps_snapshot_free(snapshot);
+		til_progress_unlock(hosted->loop->progress);
 	}
-	pthread_mutex_unlock(&ps->snapshots_lock);
 }
 
 void ps_node_add_checkpoint_events(struct ps_member_events *events)

@@ -16,7 +16,7 @@ struct ps_endpoint {
 	/* NULL on the verbs transport, which has no stack. */
 	struct til_stack *(*stack)(struct til_ps *ps, uint32_t lcore);
 	/* As til_engine_reach(). */
-	int (*reach)(struct til_ps *ps, const char *card, struct til_address *address);
+	int (*reach)(struct til_ps *ps, const char *card, uint64_t timeout_ns, struct til_address *address);
 	/* Both are NULL unless a port can send from registered memory without a copy. */
 	int (*register_memory)(struct til_ps *ps, const void *address, size_t bytes);
 	void (*deregister_memory)(struct til_ps *ps, const void *address);

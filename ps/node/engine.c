@@ -23,9 +23,9 @@ static struct til_stack *stack_of(struct til_ps *ps, uint32_t lcore)
 	return til_lcore_stack(til_engine_lcore(ps->engine, lcore));
 }
 
-static int reach(struct til_ps *ps, const char *card, struct til_address *address)
+static int reach(struct til_ps *ps, const char *card, uint64_t timeout_ns, struct til_address *address)
 {
-	return til_engine_reach(ps->engine, card, ps_setting_ns(ps->settings, "join-timeout"), address);
+	return til_engine_reach(ps->engine, card, timeout_ns, address);
 }
 
 static int register_memory(struct til_ps *ps, const void *address, size_t bytes)
@@ -82,11 +82,11 @@ static int open_engine(struct til_ps *ps)
 }
 
 /* A verbs device finds its own way to the address, with which a card begins. */
-static int reach_on_verbs(struct til_ps *ps, const char *card, struct til_address *address)
+static int reach_on_verbs(struct til_ps *ps, const char *card, uint64_t timeout_ns, struct til_address *address)
 {
 	char text[TIL_CARD_MAX];
 
-	(void)ps;
+	(void)ps, (void)timeout_ns;
 	snprintf(text, sizeof(text), "%.*s", (int)strcspn(card, " "), card);
 	return til_address_parse(text, address);
 }

@@ -21,7 +21,7 @@ int til_ps_call(struct til_ps *ps, int server, unsigned service, const struct ti
 	else if (server < 0 || server >= til_ps_server_count(ps))
 		status = til_fail(-EINVAL, "there is no server %d: the job has %d", server, til_ps_server_count(ps));
 	else
-		status = ps_prepare_call(request, ps_shard_at(ps->first_map, server, 0), service, message, reply);
+		status = ps_prepare_call(request, ps_shard_at(ps->map.current, server, 0), service, message, reply);
 	return ps_node_launch(request, status, how, handle);
 }
 

@@ -19,7 +19,7 @@ static uint64_t slice_items(const struct til_ps *ps, const struct ps_input_table
 {
 	if (!ps_spec_is_sparse(input->spec))
 		return PS_CHUNK_BYTES / input->layout.item_bytes + 1;
-	return (uint64_t)ps_batch_rows(input->layout.item_bytes) * ps->first_map->count;
+	return (uint64_t)ps_batch_rows(input->layout.item_bytes) * ps->shard_count;
 }
 
 static int send_slices(struct til_ps_table *table, struct ps_input_table *input, char *dense_values)

@@ -53,6 +53,16 @@ static inline unsigned run_callbacks(struct ps_loop *loop)
 	return 1;
 }
 
+static inline unsigned run_shards(const struct ps_loop *loop)
+{
+	const struct ps_hosted *hosted;
+	unsigned work = 0;
+
+	LIST_FOREACH (hosted, &loop->shards, loop_link)
+		work += ps_shard_work(hosted->shard, loop->now_ns);
+	return work;
+}
+
 /* Without an lcore, the caller sets @now_ns. */
 static unsigned poll_once(void *context, uint64_t *now_ns)
 {
@@ -65,8 +75,7 @@ static unsigned poll_once(void *context, uint64_t *now_ns)
 	/* Before the worker runs: the shard must learn of a failed request before the worker gives its memory back. */
 	if (loop->direct)
 		work += loop->direct->ops->poll(loop->direct);
-	if (loop->shard)
-		work += ps_shard_work(loop->shard, loop->now_ns);
+	work += run_shards(loop);
 	if (!loop->worker)
 		return work + transmit_as_much_as(loop, received);
 	if (ps_suspended_ns(previous_ns, loop->now_ns))
@@ -89,15 +98,18 @@ static unsigned poll_until_answered(void *context, uint64_t *now_ns)
 
 	do
 		work += poll_once(context, now_ns);
-	while (++polls < MOST_SERVING_POLLS && ps_shard_has_answers(loop->shard));
+	while (++polls < MOST_SERVING_POLLS && ps_shard_has_answers(ps_loop_shard(loop)));
 	return work;
 }
 
 static uint64_t next_deadline(void *context)
 {
 	const struct ps_loop *loop = context;
-	uint64_t next_ns = loop->shard ? ps_shard_next_deadline(loop->shard) : TIL_NEVER;
+	const struct ps_hosted *hosted;
+	uint64_t next_ns = TIL_NEVER;
 
+	LIST_FOREACH (hosted, &loop->shards, loop_link)
+		next_ns = til_min(next_ns, ps_shard_next_deadline(hosted->shard));
 	if (!loop->worker)
 		return next_ns;
 	if (ps_worker_running(loop->worker))
@@ -112,9 +124,15 @@ static bool is_streaming(void *context)
 	return loop->worker && ps_worker_is_streaming(loop->worker);
 }
 
-static bool is_answering(void *loop)
+static bool is_answering(void *context)
 {
-	return ps_shard_is_sending(((struct ps_loop *)loop)->shard);
+	const struct ps_loop *loop = context;
+	const struct ps_hosted *hosted;
+
+	LIST_FOREACH (hosted, &loop->shards, loop_link)
+		if (ps_shard_is_sending(hosted->shard))
+			return true;
+	return false;
 }
 
 static unsigned poll_on_verbs(void *loop, uint64_t *now_ns)
@@ -157,7 +175,7 @@ int ps_loop_start(struct ps_loop *loop)
 	                                     : poll_once,
 	        .next_deadline = next_deadline,
 	        .is_streaming = is_streaming,
-	        .is_answering = loop->shard ? is_answering : NULL,
+	        .is_answering = loop->node->info->lcores ? is_answering : NULL,
 	        .sleep = sleep_on_verbs,
 	        .wake = loop->stack ? wake_owner : wake_on_verbs,
 	        .interrupted = loop->node->options.interrupted ? is_interrupted : NULL,
@@ -165,7 +183,7 @@ int ps_loop_start(struct ps_loop *loop)
 	        .has_no_thread = loop->node->endpoint.wake,
 	};
 
-	assert(loop->network && (loop->worker || loop->shard));
+	assert(loop->network && (loop->worker || loop->node->info->lcores));
 	return til_progress_start(&progress, &loop->progress);
 }
 
@@ -194,8 +212,7 @@ void ps_loop_hand_off(struct ps_loop *loop)
 	if (!streaming && loop->worker && ps_worker_running(loop->worker) >= PS_DEEP_PIPELINE &&
 	    til_progress_is_unattended(loop->progress) && ++loop->unflushed < LARGEST_BATCH)
 		return;
-	if (loop->shard)
-		ps_shard_work(loop->shard, loop->now_ns);
+	run_shards(loop);
 	flush(loop);
 	til_progress_hand_off(loop->progress, streaming ? TIL_HANDOFF_STREAM : TIL_HANDOFF_LAZY);
 }

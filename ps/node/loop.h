@@ -1,9 +1,10 @@
-/* One poll loop: the transports, worker and shard that it runs. tillite/progress.h decides which thread polls. */
+/* One poll loop: the transports, worker and shards that it runs. tillite/progress.h decides which thread polls. */
 #ifndef PS_LOOP_H
 #define PS_LOOP_H
 
 #include "server/shard.h"
 #include "worker/worker.h"
+#include <sys/queue.h>
 #include <tillite/progress.h>
 
 /* Aligned, so that the lcores of a server share no cache line. */
@@ -15,7 +16,7 @@ struct ps_loop {
 	struct ps_transport *network;
 	struct ps_transport *direct;
 	struct ps_worker *worker;
-	struct ps_shard *shard;
+	LIST_HEAD(, ps_hosted) shards; /* Without replicas there is at most one. */
 	struct til_ps *node;
 
 	uint64_t now_ns;

@@ -24,14 +24,31 @@ static void report_table(const struct ps_table *table, const char *shard, struct
 	til_metrics_counter(metrics, "ps_table_evictions_total", labels, usage.evictions);
 }
 
-static void report_shard(const struct til_ps *ps, uint32_t index, struct til_metrics *metrics)
+static void report_replication(const struct ps_partition *partition, const struct ps_replica_stats *stats,
+                               const char *const *labels, struct til_metrics *metrics)
 {
-	const struct ps_shard *shard = ps->loops[index].shard;
+	uint64_t since_ns = stats->lag_since_ns, now_ns = til_clock_ns();
+
+	til_metrics_gauge(metrics, "ps_shard_primary", labels, partition->primary.host);
+	til_metrics_gauge(metrics, "ps_shard_backup", labels,
+	                  partition->backup_state == PS_NO_BACKUP ? -1 : partition->backup.host);
+	til_metrics_gauge(metrics, "ps_shard_backup_state", labels, partition->backup_state);
+	til_metrics_gauge(metrics, "ps_shard_lag_bytes", labels, (double)stats->lag_bytes);
+	til_metrics_gauge(metrics, "ps_shard_lag_seconds", labels,
+	                  since_ns && since_ns < now_ns ? ps_seconds(now_ns - since_ns) : 0);
+}
+
+static void report_shard(const struct til_ps *ps, const struct ps_hosted *hosted, struct til_metrics *metrics)
+{
+	const struct ps_shard *shard = hosted->shard;
 	const struct ps_reader_stats *readers = ps_shard_reader_stats(shard);
 	char number[16], worker[16];
 	const char *const labels[] = {"worker", worker, "shard", number, NULL};
 
-	snprintf(number, sizeof(number), "%u", ps_shard_at(ps->first_map, ps->info->host, index));
+	snprintf(number, sizeof(number), "%u", hosted->index);
+	if (ps->info->replicas > 1)
+		report_replication(&ps->map.current->shards[hosted->index], ps_shard_replica_stats(shard), labels + 2,
+		                   metrics);
 	for (uint32_t id = 0; id < ps_shard_table_limit(shard); id++) {
 		const struct ps_table *table = ps_shard_table(shard, id);
 
@@ -41,13 +58,32 @@ static void report_shard(const struct til_ps *ps, uint32_t index, struct til_met
 	til_metrics_counter(metrics, "ps_reader_pulls_total", labels + 2, til_counter_read(&readers->pulls));
 	til_metrics_counter(metrics, "ps_reader_pulled_bytes_total", labels + 2,
 	                    til_counter_read(&readers->pulled_bytes));
-	if (!index)
-		til_metrics_gauge(metrics, "ps_readers", NULL, (double)til_counter_read(&readers->present));
 	for (uint32_t rank = 0; rank < ps->info->worker_capacity; rank++) {
 		snprintf(worker, sizeof(worker), "%u", rank);
 		if (rank < ps->info->worker_count || ps_shard_times_last(shard, rank))
 			til_metrics_counter(metrics, "ps_worker_last_total", labels, ps_shard_times_last(shard, rank));
 	}
+}
+
+/* A backup reports nothing, so that each table is counted once. */
+static void report_host(struct til_ps *ps, struct til_metrics *metrics)
+{
+	const struct ps_membership *info = ps->info;
+	const struct ps_hosted *hosted;
+	uint32_t readers = 0;
+
+	pthread_mutex_lock(&ps->map.lock);
+	TAILQ_FOREACH (hosted, &ps->map.hosted, link)
+		if (!hosted->is_backup && !hosted->is_stopped)
+			report_shard(ps, hosted, metrics);
+	for (uint32_t reader = 0; reader < info->reader_capacity; reader++)
+		readers += ps->map.peers[info->worker_capacity + reader].is_present;
+	til_metrics_gauge(metrics, "ps_readers", NULL, readers);
+	if (info->replicas > 1) {
+		til_metrics_gauge(metrics, "ps_map_epoch", NULL, ps->map.current->epoch);
+		til_metrics_counter(metrics, "ps_failovers_total", NULL, ps->map.failovers);
+	}
+	pthread_mutex_unlock(&ps->map.lock);
 }
 
 static void report_checkpoints(const struct ps_checkpoint_stats *stats, struct til_metrics *metrics)
@@ -74,7 +110,7 @@ void ps_node_report(void *context, struct til_metrics *metrics)
 	pthread_mutex_lock(&ps->metrics_lock);
 	if (ps->served)
 		ps_node_report_serving(ps, metrics);
-	for (uint32_t index = 0; index < ps->info->lcores; index++)
-		report_shard(ps, index, metrics);
+	if (ps->info->lcores)
+		report_host(ps, metrics);
 	pthread_mutex_unlock(&ps->metrics_lock);
 }

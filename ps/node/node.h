@@ -5,7 +5,7 @@
 #include "checkpoint/checkpoint.h"
 #include "cluster/member/member.h"
 #include "node/endpoint.h"
-#include "node/loop.h"
+#include "node/shards.h"
 #include "protocol/nanoseconds.h"
 #include "server/call.h"
 #include <errno.h>
@@ -32,26 +32,24 @@ struct til_ps {
 	atomic_bool closing;
 	struct til_ps_options options;
 	const struct ps_membership *info;
-	const struct ps_partition_map *first_map;
+	uint32_t shard_count;
+	struct ps_node_map map;
 	struct til_settings *settings;
 	struct ps_member *member;
 	struct ps_endpoint endpoint;
 	struct til_engine *engine; /* NULL on the verbs transport, and in the simulator. */
-	struct ps_host
-	        *hosts;  /* Copied from the member, because the worker uses the names and is destroyed after it. */
-	bool compresses; /* The `compress` setting. */
+	bool compresses;           /* The `compress` setting. */
 	bool shows_metrics;
 	struct til_metrics_server *scheduler_metrics; /* In a process that is only the scheduler, and has no engine. */
 	int metrics_socket;                           /* While joining: as in til_engine_options. */
-	pthread_mutex_t metrics_lock; /* Keeps a table from being destroyed while its metrics are read. */
+	pthread_mutex_t metrics_lock; /* Keeps a table from being destroyed while its metrics are read. Taken before the
+	                                 map's. */
 
 	struct ps_call_queue calls; /* For the handler thread. */
 	pthread_t handler_thread;
 	bool has_handler_thread;
 	struct ps_service services[TIL_PS_MAX_SERVICES];
 
-	pthread_mutex_t snapshots_lock;
-	struct ps_snapshot **snapshots; /* By loop. */
 	uint32_t checkpoint_order; /* The scheduler's latest order to hold or advance. The first loop's lock guards it.
 	                            */
 	size_t position_bytes;

@@ -76,7 +76,7 @@ int til_ps_list_ids(struct til_ps_table *table, uint64_t **ids, size_t *count)
 		return til_fail(-EINVAL, "til_ps_list_ids() needs somewhere to put the ids and their count");
 	do
 		status = list_shard(table, shard, &found, &found_count);
-	while (!status && ++shard < ((struct til_ps *)ps_table_host(table))->first_map->count);
+	while (!status && ++shard < ((struct til_ps *)ps_table_host(table))->shard_count);
 	if (status)
 		ps_buffer_free(&found);
 	*ids = found.data;

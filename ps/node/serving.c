@@ -42,7 +42,7 @@ static int load_table(struct til_ps *ps, uint32_t index, const struct til_ps_sav
 	if (!listed)
 		return til_fail(-ENOMEM, "out of memory for table \"%s\"", wanted->spec.name);
 
-	int status = ps_table_create(ps->loops[index].shard, wanted->id, &wanted->spec, &listed->table);
+	int status = ps_table_create(ps_loop_shard(&ps->loops[index]), wanted->id, &wanted->spec, &listed->table);
 
 	if (status) {
 		free(listed);
@@ -85,9 +85,9 @@ static void swap_tables(struct ps_loop *loop, struct shard_tables *tables)
 
 	til_progress_lock(loop->progress);
 	TAILQ_FOREACH (listed, &tables->current, link)
-		ps_shard_withdraw_table(loop->shard, listed->id);
+		ps_shard_withdraw_table(ps_loop_shard(loop), listed->id);
 	TAILQ_FOREACH (listed, &tables->loaded, link)
-		ps_shard_add_table(loop->shard, listed->table);
+		ps_shard_add_table(ps_loop_shard(loop), listed->table);
 	til_progress_unlock(loop->progress);
 	TAILQ_CONCAT(&tables->old, &tables->current, link);
 	TAILQ_CONCAT(&tables->current, &tables->loaded, link);
@@ -116,7 +116,7 @@ static bool is_in_use(struct ps_loop *loop, const struct ps_table *table)
 {
 	til_progress_lock(loop->progress);
 
-	bool in_use = ps_shard_readers_use(loop->shard, table);
+	bool in_use = ps_shard_readers_use(ps_loop_shard(loop), table);
 
 	til_progress_unlock(loop->progress);
 	return in_use;

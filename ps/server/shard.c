@@ -121,8 +121,6 @@ void ps_shard_worker_joined(struct ps_shard *shard, uint32_t rank, uint32_t inca
 {
 	if (rank >= ps_shard_peer_count(shard))
 		return;
-	if (rank >= shard->options.worker_capacity && shard->peers[rank].state != PS_PEER_PRESENT)
-		til_counter_add(&shard->readers.present, 1);
 	shard->peers[rank].state = PS_PEER_PRESENT;
 	shard->peers[rank].incarnation = incarnation;
 }
@@ -135,10 +133,8 @@ void ps_shard_worker_gone(struct ps_shard *shard, uint32_t rank, bool died)
 		return;
 	peer->state = died ? PS_PEER_DIED : PS_PEER_LEFT;
 	close_connections(shard, peer);
-	if (rank >= shard->options.worker_capacity) {
-		til_counter_add(&shard->readers.present, (uint64_t)-1);
+	if (rank >= shard->options.worker_capacity)
 		return;
-	}
 	if (peer->initial_member == PS_PEER_PRESENT)
 		peer->initial_member = peer->state;
 	if (shard->replica)

@@ -123,7 +123,6 @@ uint64_t ps_shard_times_last(const struct ps_shard *shard, uint32_t rank);
 
 /* Any thread may read these with til_counter_read(). */
 struct ps_reader_stats {
-	uint64_t present;
 	uint64_t pulls;
 	uint64_t pulled_bytes;
 };

@@ -163,12 +163,16 @@ void ps_worker_move_shard(struct ps_worker *worker, uint32_t shard, const struct
 	*known = *address;
 	for (int urgent = 0; urgent < 2; urgent++) {
 		struct ps_worker_conn *conn = &worker->conns[2 * shard + urgent];
+
+		if (!conn->is_wanted)
+			continue;
+
 		struct ps_subrequest **subs = malloc((worker->subrequest_count + 1) * sizeof(struct ps_subrequest *));
 
 		if (!subs)
 			ps_worker_report_fatal(worker, "%s has no memory to follow shard %u to %s", worker->name, shard,
 			                       known->name);
-		else if (conn->is_wanted)
+		else
 			start_over(conn, subs);
 		free(subs);
 	}

@@ -83,11 +83,6 @@ void ps_worker_destroy(struct ps_worker *worker)
 	free(worker);
 }
 
-void ps_worker_set_shards(struct ps_worker *worker, const struct ps_shard_address *shards)
-{
-	memcpy(worker->shards, shards, worker->options.shard_count * sizeof(*shards));
-}
-
 int ps_worker_connect(struct ps_worker *worker, bool urgent, uint64_t timeout_ns)
 {
 	int status = 0;

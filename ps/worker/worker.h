@@ -65,11 +65,9 @@ struct ps_worker_stats {
 int ps_worker_create(const struct ps_worker_options *options, struct ps_worker **worker);
 /* Also destroys its channels, tables and requests. Call ps_worker_fail() first if any is running. */
 void ps_worker_destroy(struct ps_worker *worker);
-/* Give the address of every shard, before connecting. */
-void ps_worker_set_shards(struct ps_worker *worker, const struct ps_shard_address *shards);
 /*
- * With replicas: say where a shard's primary is now, and resend what is unanswered if that is another one. The address
- * may have no transport yet. Must not be called from an event handler.
+ * Say where a shard's primary is: before connecting and, with replicas, whenever it moves. What is unanswered is then
+ * sent again. With replicas the address may have no transport yet. Must not be called from an event handler.
  */
 void ps_worker_move_shard(struct ps_worker *worker, uint32_t shard, const struct ps_shard_address *address);
 /* Start the connections of one priority to every shard. */

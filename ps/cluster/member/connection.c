@@ -152,6 +152,9 @@ uint64_t ps_member_tick(struct ps_member *member, uint64_t now_ns)
 	}
 	uint64_t next_ns = await_cause(member);
 
+	if (member->has_hosts && member->events.tick && !member->failure)
+		next_ns = til_min(next_ns, member->events.tick(member->events.context, now_ns));
+
 	if (!member->accepted || member->connection != PS_CONNECTION_OPEN)
 		return next_ns;
 	if (now_ns >= member->next_heartbeat_ns)

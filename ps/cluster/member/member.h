@@ -97,6 +97,8 @@ struct ps_member_events {
 	                    uint32_t host_count);
 	/* On hosts, background thread: once for each ps_member_queue_map_work(). -EAGAIN is as for `drop_table`. */
 	int (*map_work)(void *context, unsigned attempt);
+	/* After each of the member's ticks, once it has its first map. Returns when it wants the next. May be NULL. */
+	uint64_t (*tick)(void *context, uint64_t now_ns);
 
 	/* A checkpoint's steps follow. On workers: stop as early as possible, and call ps_member_checkpoint_held(). */
 	void (*checkpoint_hold)(void *context, uint32_t order);
