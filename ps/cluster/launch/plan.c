@@ -189,7 +189,7 @@ int ps_plan_make(struct til_settings *settings, unsigned roles, struct ps_plan *
 	*plan = (struct ps_plan){0};
 	if (roles == TIL_PS_READER)
 		ignore(settings, (const char *[]){"workers", "servers", "rank", "elastic", "replicas", "checkpoint-dir",
-		                                  "checkpoint-every", "runtime-dir", NULL});
+		                                  "checkpoint-every", "checkpoint-incremental", "runtime-dir", NULL});
 	if ((roles != TIL_PS_READER && (status = ps_launcher_apply(settings, roles))) ||
 	    (status = make_hello(settings, roles, &plan->hello)) || (status = check_replicas(&plan->hello)) ||
 	    (status = make_config(settings, &plan->hello, &plan->config)) || (status = read_address(settings, plan)))

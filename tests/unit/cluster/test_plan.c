@@ -174,3 +174,11 @@ Test(plan, what_cannot_be_replicated_is_refused)
 	cr_expect_eq(ps_plan_make_serving(settings, TIL_PS_SERVER, &plan), -EINVAL);
 	cr_expect(strstr(til_last_error(), "--serve"), "%s", til_last_error());
 }
+
+Test(plan, a_reader_may_share_the_environment_of_any_job)
+{
+	expect_plan(TIL_PS_READER,
+	            "TILLITE_REPLICAS=2 TILLITE_SERVERS=2 TILLITE_ELASTIC=on TILLITE_CHECKPOINT_DIR=/saved "
+	            "TILLITE_CHECKPOINT_EVERY=1s TILLITE_CHECKPOINT_INCREMENTAL=on",
+	            PS_NEVER_HOSTS, "127.0.0.1");
+}
