@@ -29,6 +29,16 @@ struct ps_partition {
 	uint32_t primary_epoch;
 	uint32_t backup_epoch;
 	enum ps_backup_state backup_state;
+
+	/*
+	 * A planned move never leaves the shard with one copy. A backup moves by way of a successor: a third copy,
+	 * which replaces it once it has caught up. A primary moves by changing places with its backup. Either needs a
+	 * current backup, and they do not overlap.
+	 */
+	struct ps_place successor;
+	uint32_t successor_epoch;
+	enum ps_backup_state successor_state; /* Never PS_BACKUP_CURRENT. */
+	bool is_handing_over;                 /* The primary takes no more requests, and lets its backup catch up. */
 };
 
 struct ps_partition_map {
@@ -37,13 +47,15 @@ struct ps_partition_map {
 	struct ps_partition shards[];
 };
 
-/* What a node tells the scheduler about a shard. Each names the epoch of the copy that it concerns. */
+/* What a node tells the scheduler about a shard. Each names the epoch of the copy that it concerns. Those
+ * on a backup serve for a successor too. */
 enum ps_shard_report {
 	PS_BACKUP_PREPARED,     /* From the backup: its tables are made. */
 	PS_BACKUP_FAILED,       /* From the backup: it cannot make its tables, or cannot apply the log. */
 	PS_BACKUP_CAUGHT_UP,    /* From the primary: the copy is whole, and answers now wait for the backup. */
 	PS_BACKUP_UNREACHABLE,  /* From the primary, once a second: the log's connection is broken or cannot be made. */
 	PS_PRIMARY_UNREACHABLE, /* From a worker or reader, once a second: the same, for its own connection. */
+	PS_PRIMARY_HANDED_OVER, /* From the primary: both copies are the same, and stay so until the next map. */
 };
 
 static inline size_t ps_map_bytes(uint32_t count)
@@ -59,6 +71,11 @@ static inline bool ps_is_primary(const struct ps_partition *shard, int host)
 static inline bool ps_is_backup(const struct ps_partition *shard, int host)
 {
 	return shard->backup_state != PS_NO_BACKUP && shard->backup.host == host;
+}
+
+static inline bool ps_is_successor(const struct ps_partition *shard, int host)
+{
+	return shard->successor_state != PS_NO_BACKUP && shard->successor.host == host;
 }
 
 /* The first shard whose primary is on that lcore, or map->count if there is none. */
