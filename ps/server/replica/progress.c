@@ -230,6 +230,9 @@ void ps_progress_receive(struct ps_exchange *exchange, const uint8_t *data, size
 
 static void answer_again(struct ps_exchange *exchange)
 {
+	/* The answer to a tensor that was sent is a message of empty parts. */
+	exchange->reply.in_parts = exchange->header.op == PS_OP_PUT;
+	memset(exchange->sources, 0, sizeof(exchange->sources));
 	if (exchange->header.op == PS_OP_DENSE && exchange->header.flags & PS_FLAG_PULL)
 		ps_dense_begin_answer(exchange);
 	else
