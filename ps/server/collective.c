@@ -317,6 +317,9 @@ static void values_received(struct ps_exchange *exchange)
 
 	if (collective->joined < collective->shape.parties || final_bytes(collective) < collective->shape.share_bytes)
 		return;
+	/* A party that has hung up is moving to the next primary. No result could be kept for it, so all must follow. */
+	if (collective->shard->replica && collective->references - 1 < collective->joined)
+		return;
 	if (!collective->shape.part)
 		ps_shard_count_straggler(collective->shard, exchange->connection->rank);
 	if (collective->shard->replica)
