@@ -21,13 +21,12 @@ static struct ps_hosted *take_stopped(struct til_ps *ps)
 	return hosted;
 }
 
-/* The caller holds the map's lock. */
-static bool lacks_backup(const struct til_ps *ps, uint32_t index)
+/* The epoch of the copy that this node has yet to make of a shard, or 0. The caller holds the map's lock. */
+static uint32_t missing_epoch(const struct til_ps *ps, uint32_t index)
 {
-	const struct ps_partition *partition = &ps->map.current->shards[index];
+	struct ps_standby standby = ps_standby_on(&ps->map.current->shards[index], ps->info->host);
 
-	return ps_is_backup(partition, ps->info->host) && partition->backup_state == PS_BACKUP_PREPARING &&
-	       !ps_node_hosted(ps, index);
+	return standby.state == PS_BACKUP_PREPARING && !ps_node_hosted(ps, index) ? standby.epoch : 0;
 }
 
 /* The map may have changed again while the tables were made. */
@@ -35,8 +34,7 @@ static bool add_if_still_wanted(struct til_ps *ps, struct ps_hosted *hosted)
 {
 	pthread_mutex_lock(&ps->map.lock);
 
-	bool is_wanted =
-	        lacks_backup(ps, hosted->index) && ps->map.current->shards[hosted->index].backup_epoch == hosted->epoch;
+	bool is_wanted = missing_epoch(ps, hosted->index) == hosted->epoch;
 
 	if (is_wanted) {
 		til_progress_lock(hosted->loop->progress);
@@ -50,11 +48,12 @@ static bool add_if_still_wanted(struct til_ps *ps, struct ps_hosted *hosted)
 static void prepare_backup(struct til_ps *ps, uint32_t index, const struct ps_partition *partition)
 {
 	struct ps_hosted *hosted = ps_hosted_create(ps, index, partition, true);
+	uint32_t epoch = ps_standby_on(partition, ps->info->host).epoch;
 
 	if (!hosted || ps_hosted_create_tables(hosted)) {
-		ps_member_report_shard(ps->member, index, partition->backup_epoch, PS_BACKUP_FAILED, til_last_error());
+		ps_member_report_shard(ps->member, index, epoch, PS_BACKUP_FAILED, til_last_error());
 	} else if (add_if_still_wanted(ps, hosted)) {
-		ps_member_report_shard(ps->member, index, partition->backup_epoch, PS_BACKUP_PREPARED, "");
+		ps_member_report_shard(ps->member, index, epoch, PS_BACKUP_PREPARED, "");
 		return;
 	}
 	if (hosted)
@@ -72,7 +71,7 @@ int ps_node_tend_backups(void *context, unsigned attempt)
 		pthread_mutex_lock(&ps->map.lock);
 
 		struct ps_partition partition = ps->map.current->shards[index];
-		bool lacks = lacks_backup(ps, index);
+		bool lacks = missing_epoch(ps, index);
 
 		pthread_mutex_unlock(&ps->map.lock);
 		if (lacks)

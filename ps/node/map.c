@@ -67,27 +67,33 @@ static void move_worker(struct til_ps *ps)
 
 static int lead(struct til_ps *ps, struct ps_hosted *hosted, const struct ps_partition *partition)
 {
-	struct ps_shard_address backup = {0};
+	struct ps_shard_address backup = {0}, successor = {0};
 
 	if (partition->backup_state != PS_NO_BACKUP)
 		backup = address_of(hosted->loop, partition->backup, partition->backup_epoch);
-	ps->map.failovers += hosted->is_backup;
+	if (partition->successor_state != PS_NO_BACKUP)
+		successor = address_of(hosted->loop, partition->successor, partition->successor_epoch);
+	/* After a handover the old primary is the backup, and current at once. */
+	ps->map.failovers += hosted->is_backup && partition->backup_state != PS_BACKUP_CURRENT;
 	hosted->is_backup = false;
 	hosted->epoch = partition->primary_epoch;
-	return ps_shard_lead(hosted->shard, partition, backup.transport ? &backup : NULL);
+	return ps_shard_lead(hosted->shard, partition, &backup, &successor);
 }
 
 static int update_copy(struct til_ps *ps, struct ps_hosted *hosted, const struct ps_partition *partition)
 {
+	struct ps_standby standby = ps_standby_on(partition, ps->info->host);
 	int status = 0;
 
 	til_progress_lock(hosted->loop->progress);
-	if (ps_is_primary(partition, ps->info->host) &&
-	    (hosted->is_backup ? !hosted->is_preparing : hosted->epoch == partition->primary_epoch)) {
+	if (ps_is_primary(partition, ps->info->host) && !hosted->is_preparing) {
 		status = lead(ps, hosted, partition);
-	} else if (hosted->is_backup && ps_is_backup(partition, ps->info->host) &&
-	           hosted->epoch == partition->backup_epoch) {
-		hosted->is_preparing = partition->backup_state == PS_BACKUP_PREPARING;
+	} else if (hosted->is_backup && standby.state != PS_NO_BACKUP && hosted->epoch == standby.epoch) {
+		hosted->is_preparing = standby.state == PS_BACKUP_PREPARING;
+	} else if (standby.state == PS_BACKUP_CURRENT && ps_shard_is_handing_over(hosted->shard)) {
+		hosted->is_backup = true;
+		hosted->epoch = standby.epoch;
+		ps_shard_become_backup(hosted->shard, standby.epoch);
 	} else {
 		hosted->is_stopped = true;
 		ps_shard_stop(hosted->shard);
@@ -110,7 +116,7 @@ static void update_copies(struct til_ps *ps)
 			status = update_copy(ps, hosted, partition);
 		if (hosted && !hosted->is_stopped)
 			continue;
-		has_slow_work |= hosted || ps_is_backup(partition, ps->info->host);
+		has_slow_work |= hosted || ps_standby_on(partition, ps->info->host).state != PS_NO_BACKUP;
 		if (ps_is_primary(partition, ps->info->host))
 			status = til_fail(-EIO, "it is to be the primary of shard %u, of which it has no copy", index);
 	}
@@ -191,9 +197,10 @@ static bool needs_host(const struct til_ps *ps, uint32_t rank)
 {
 	for (uint32_t index = 0; index < ps->shard_count; index++) {
 		const struct ps_partition *partition = &ps->map.current->shards[index];
+		bool stands_by = ps_standby_on(partition, (int)rank).state != PS_NO_BACKUP;
 
-		if (ps->info->lcores ? ps_is_primary(partition, ps->info->host) && ps_is_backup(partition, (int)rank)
-		                     : ps_is_primary(partition, (int)rank) || ps_is_backup(partition, (int)rank))
+		if (ps->info->lcores ? ps_is_primary(partition, ps->info->host) && stands_by
+		                     : ps_is_primary(partition, (int)rank) || stands_by)
 			return true;
 	}
 	return false;

@@ -50,14 +50,15 @@ struct ps_hosted *ps_hosted_create(struct til_ps *ps, uint32_t index, const stru
                                    bool is_backup)
 {
 	const struct ps_membership *info = ps->info;
-	struct ps_loop *loop = &ps->loops[(is_backup ? partition->backup : partition->primary).lcore % ps->loop_count];
+	struct ps_standby standby = ps_standby_on(partition, info->host);
+	struct ps_loop *loop = &ps->loops[(is_backup ? standby.place : partition->primary).lcore % ps->loop_count];
 	struct ps_shard_options options = {
 	        .index = index,
 	        .count = ps->shard_count,
 	        .role = info->replicas < 2 ? PS_ONLY_COPY
 	                : is_backup        ? PS_BACKUP
 	                                   : PS_PRIMARY,
-	        .epoch = is_backup ? partition->backup_epoch : partition->primary_epoch,
+	        .epoch = is_backup ? standby.epoch : partition->primary_epoch,
 	        .worker_count = info->worker_count,
 	        .worker_capacity = info->worker_capacity,
 	        .reader_capacity = info->reader_capacity,
@@ -81,7 +82,7 @@ struct ps_hosted *ps_hosted_create(struct til_ps *ps, uint32_t index, const stru
 	        .index = index,
 	        .epoch = options.epoch,
 	        .is_backup = is_backup,
-	        .is_preparing = is_backup && partition->backup_state == PS_BACKUP_PREPARING,
+	        .is_preparing = standby.state == PS_BACKUP_PREPARING,
 	};
 	memcpy(options.token, info->token, sizeof(options.token));
 	choose_credits(ps, &options);
@@ -195,6 +196,7 @@ static int listen_on(struct til_ps *ps, uint32_t lcore)
 
 static int add_first_copy(struct til_ps *ps, uint32_t index, bool is_backup)
 {
+	static const struct ps_shard_address unknown;
 	const struct ps_partition *partition = &ps->map.current->shards[index];
 	struct ps_hosted *hosted = ps_hosted_create(ps, index, partition, is_backup);
 
@@ -202,7 +204,7 @@ static int add_first_copy(struct til_ps *ps, uint32_t index, bool is_backup)
 		return -ENOMEM;
 	ps_hosted_add(hosted);
 	/* A worker may come before the backup's address does, and must not be answered without the backup. */
-	return !is_backup && ps->info->replicas > 1 ? ps_shard_lead(hosted->shard, partition, NULL) : 0;
+	return !is_backup && ps->info->replicas > 1 ? ps_shard_lead(hosted->shard, partition, &unknown, &unknown) : 0;
 }
 
 int ps_node_open_shards(struct til_ps *ps)

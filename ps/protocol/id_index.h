@@ -16,10 +16,16 @@ struct ps_id_index {
 int ps_id_index_reserve(struct ps_id_index *index, size_t more);
 void ps_id_index_free(struct ps_id_index *index);
 
-static inline void ps_id_index_clear(struct ps_id_index *index)
+/* Keep only the first @count ids. The next call must be ps_id_index_reserve(), which indexes them again. */
+static inline void ps_id_index_truncate(struct ps_id_index *index, uint32_t count)
 {
 	index->mask = 0;
-	index->count = 0;
+	index->count = count;
+}
+
+static inline void ps_id_index_clear(struct ps_id_index *index)
+{
+	ps_id_index_truncate(index, 0);
 }
 
 /* The id's number, which for a new id is the count before the call. */

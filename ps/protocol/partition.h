@@ -78,6 +78,22 @@ static inline bool ps_is_successor(const struct ps_partition *shard, int host)
 	return shard->successor_state != PS_NO_BACKUP && shard->successor.host == host;
 }
 
+/* The copy that @host keeps from the primary's log, be it the backup or its successor. */
+struct ps_standby {
+	struct ps_place place;
+	uint32_t epoch;
+	enum ps_backup_state state; /* PS_NO_BACKUP if it keeps neither. */
+};
+
+static inline struct ps_standby ps_standby_on(const struct ps_partition *shard, int host)
+{
+	if (ps_is_backup(shard, host))
+		return (struct ps_standby){shard->backup, shard->backup_epoch, shard->backup_state};
+	if (ps_is_successor(shard, host))
+		return (struct ps_standby){shard->successor, shard->successor_epoch, shard->successor_state};
+	return (struct ps_standby){0};
+}
+
 /* The first shard whose primary is on that lcore, or map->count if there is none. */
 static inline uint32_t ps_shard_at(const struct ps_partition_map *map, int host, uint32_t lcore)
 {

@@ -40,7 +40,6 @@ void ps_collective_join(struct ps_exchange *exchange, struct ps_collective *coll
                         const struct ps_collective_extension *shape);
 /* Fail the collective that the request names, if it is open, and answer the request. */
 void ps_collective_cancel(struct ps_exchange *exchange, const struct ps_collective_extension *shape);
-void ps_collectives_close_all(struct ps_shard *shard);
 
 /* collective_pool.c */
 

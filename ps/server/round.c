@@ -75,6 +75,12 @@ void ps_round_restart(struct ps_round *round)
 
 void ps_round_resume(struct ps_round *round, uint64_t finished)
 {
+	const struct ps_round_options *options = &round->options;
+
+	memset(round->arrivals.data, 0, (options->length / options->chunk_length + 1) * sizeof(uint32_t));
+	if (options->in_rank_order)
+		memset(round->present.data, true, options->workers);
+	round->expected = options->workers;
 	round->filled = round->finished = finished;
 	round->open_chunk = finished / round->options.chunk_length;
 	round->open_end = til_min((round->open_chunk + 1) * round->options.chunk_length, round->options.length);

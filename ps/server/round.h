@@ -51,7 +51,8 @@ int ps_round_init(struct ps_round *round, const struct ps_round_options *options
 void ps_round_free(struct ps_round *round);
 /* Start the next round, once this one is finished. */
 void ps_round_restart(struct ps_round *round);
-/* Go on with a round whose first @finished elements were finished elsewhere. Every worker adds from there on. */
+/* Go on with a round whose first @finished elements were finished elsewhere. Every worker, even one that was removed,
+ * adds from there on. */
 void ps_round_resume(struct ps_round *round, uint64_t finished);
 void ps_round_add(struct ps_round *round, uint32_t rank, uint64_t at, size_t count, const void *values);
 /*

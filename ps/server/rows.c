@@ -183,6 +183,16 @@ static int apply_next_sums(struct ps_table *table)
 	return status ? status : round->applied < round->index.count;
 }
 
+void ps_rows_drop_sums(struct ps_table *table)
+{
+	struct ps_row_round *round = &table->rows;
+
+	for (uint32_t rank = 0; round->copies && rank < table->shard->options.worker_count; rank++)
+		round->copies[rank].bytes = 0;
+	ps_id_index_truncate(&round->index, round->applied);
+	*round = (struct ps_row_round){round->index, round->sums, round->copies, .applied = round->applied};
+}
+
 bool ps_rows_close_round(struct ps_table *table)
 {
 	struct ps_row_round *round = &table->rows;
@@ -197,10 +207,8 @@ bool ps_rows_close_round(struct ps_table *table)
 		return true;
 	if (status)
 		ps_exchange_fail_all(&table->pushes, status, til_last_error());
-	for (uint32_t rank = 0; round->copies && rank < table->shard->options.worker_count; rank++)
-		round->copies[rank].bytes = 0;
-	ps_id_index_clear(&round->index);
-	*round = (struct ps_row_round){round->index, round->sums, round->copies};
+	round->applied = 0;
+	ps_rows_drop_sums(table);
 	ps_table_end_round(table);
 	return false;
 }

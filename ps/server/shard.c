@@ -65,10 +65,15 @@ static void for_each_table(struct ps_shard *shard, void (*visit)(struct ps_table
 	}
 }
 
-void ps_shard_stop(struct ps_shard *shard)
+void ps_shard_close_connections(struct ps_shard *shard)
 {
 	for (uint32_t rank = 0; shard->peers && rank < ps_shard_peer_count(shard); rank++)
 		close_connections(shard, &shard->peers[rank]);
+}
+
+void ps_shard_stop(struct ps_shard *shard)
+{
+	ps_shard_close_connections(shard);
 	destroy_closed_connections(shard);
 	assert(!shard->lent);
 	if (shard->replica)
@@ -257,7 +262,7 @@ static unsigned advance_busy_table(struct ps_shard *shard)
 	struct ps_table *table = TAILQ_FIRST(&shard->busy_tables);
 	bool is_copying = !TAILQ_EMPTY(&table->copying), is_deleting = !TAILQ_EMPTY(&table->deleting);
 
-	if (shard->log && ps_log_is_full(shard->log))
+	if (shard->log && ps_primary_is_full(shard))
 		return 0;
 	if (shard->log)
 		ps_log_table_later(table);

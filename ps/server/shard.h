@@ -65,10 +65,15 @@ bool ps_shard_is_sending(const struct ps_shard *shard);
 bool ps_shard_has_answers(const struct ps_shard *shard);
 
 /*
- * With replicas: this copy is the primary of @partition. A backup takes over, and the log starts or stops to suit the
- * backup's state. @backup is NULL while its address is not known. Must not be called from an event handler.
+ * With replicas: this copy is the primary of @partition. A backup takes over, logs start or stop to suit the other
+ * copies, and it hands over if it is to. An address has no transport while it is not known. Not from an event handler.
  */
-int ps_shard_lead(struct ps_shard *shard, const struct ps_partition *partition, const struct ps_shard_address *backup);
+int ps_shard_lead(struct ps_shard *shard, const struct ps_partition *partition, const struct ps_shard_address *backup,
+                  const struct ps_shard_address *successor);
+bool ps_shard_is_handing_over(const struct ps_shard *shard);
+/* A primary that has handed over is now the backup of @epoch. */
+void ps_shard_become_backup(struct ps_shard *shard, uint32_t epoch);
+/* Whether it takes no requests: it is a backup, a successor, or a primary that hands over. */
 bool ps_shard_is_backup(const struct ps_shard *shard);
 
 /* Any thread may read these. */

@@ -216,6 +216,7 @@ static inline void ps_shard_arm_timer(struct ps_shard *shard, uint64_t when_ns)
 
 /* shard.c */
 
+void ps_shard_close_connections(struct ps_shard *shard);
 void ps_shard_note_disconnect(struct ps_shard *shard, uint32_t rank, const char *why);
 void ps_shard_count_straggler(struct ps_shard *shard, uint32_t rank);
 const char *ps_shard_loss_reason(const struct ps_shard *shard, uint32_t rank);
@@ -312,6 +313,7 @@ void ps_mailbox_answer(struct ps_exchange *receive, uint32_t sender, struct ps_c
 /* collective.c and collective_pool.c */
 
 void ps_collectives_on_timer(struct ps_shard *shard);
+void ps_collectives_close_all(struct ps_shard *shard);
 void ps_collectives_destroy(struct ps_shard *shard);
 
 /* mailbox.c: named tensors arrive as calls, which the shard answers itself. */

@@ -129,6 +129,8 @@ int ps_dense_init_round(struct ps_table *table, uint32_t workers);
 void ps_dense_remove_worker(struct ps_table *table, uint32_t rank);
 int ps_rows_init_round(struct ps_table *table, uint32_t workers);
 void ps_rows_free_round(struct ps_table *table);
+/* Forget the open round's sums, all but which ids have already been updated. */
+void ps_rows_drop_sums(struct ps_table *table);
 /* Gather a body of ids in exchange->owned. */
 ps_body_fn ps_rows_receive_ids;
 /* Read one batch of a pull's rows, from byte @offset of its reply. Returns the byte count, or a negative errno. */

@@ -51,7 +51,7 @@ void ps_store_take_over(struct ps_store *store)
 	if (counters)
 		ps_scalars_compute(&counters->spec, counters->learning_rate, 1, &counters->scalars);
 	for (; store; store = store->counters) {
-		/* What was put is not among its tracked changes, so its next snapshot must be whole. */
+		/* It was not in the last checkpoint's cut, so its next snapshot must be whole. */
 		store->checkpoint = 0;
 		if (store->sparse)
 			store->sparse->made_in_epoch = 0;
@@ -84,11 +84,12 @@ void ps_dense_export(const struct ps_store *store, uint64_t first, size_t count,
 
 void ps_dense_put(struct ps_store *store, uint64_t first, size_t count, const void *items)
 {
-	const char *next = items;
+	struct ps_item_block block = {.count = count};
+	char *next = (char *)items;
 
-	assert(!store->frozen && first + count <= store->dense.item_count);
 	for (uint32_t i = 0; i < store->layout.column_count; next += count * store->layout.columns[i++].bytes)
-		memcpy(item_in_column(store, first, i), next, count * store->layout.columns[i].bytes);
+		block.columns[i] = next;
+	ps_dense_load(store, &block, store->place.range.begin / store->layout.item_length + first);
 }
 
 /* Sparse */
@@ -166,12 +167,11 @@ int ps_sparse_put(struct ps_store *store, const uint64_t *ids, size_t count, con
 	const uint8_t *next = rows;
 	struct ps_batch batch;
 
-	assert(!store->frozen);
 	ps_rows_delete(store, ids + row_count, count - row_count);
 	/* A row may come before the removal that made room for it. */
 	sparse->capacity = PS_ROWS_MAX;
 	sparse->made_in_epoch = 0;
-	int status = ps_rows_resolve(store, ids, row_count, store->layout.item_bytes, &batch);
+	int status = ps_rows_resolve_to_change(store, ids, row_count, &batch);
 
 	sparse->capacity = capacity;
 	for (size_t i = 0; i < batch.count; i++, next += ps_store_export_bytes(store)) {

@@ -23,9 +23,8 @@ static void log_table_state(struct ps_table *table)
 		ps_log_round_ids(table, 0, table->rows.applied);
 }
 
-void ps_copy_begin(struct ps_shard *shard)
+void ps_copy_state(struct ps_shard *shard)
 {
-	shard->replica->copy = (struct ps_copy){.table_limit = shard->table_limit};
 	for (uint32_t rank = 0; rank < shard->options.worker_count; rank++) {
 		enum ps_peer_state state = shard->peers[rank].initial_member;
 		uint64_t *record = state == PS_PEER_PRESENT
@@ -38,8 +37,16 @@ void ps_copy_begin(struct ps_shard *shard)
 	for (uint32_t id = 0; id < shard->table_limit; id++)
 		if (shard->tables[id])
 			log_table_state(shard->tables[id]);
-	ps_mailbox_log_all(shard);
+	ps_log_tables_now(shard);
 	ps_progress_log_all(shard);
+}
+
+void ps_copy_begin(struct ps_shard *shard)
+{
+	shard->replica->copy =
+	        (struct ps_copy){.table_limit = shard->table_limit, .last_commit = ps_log_begin(shard->log)};
+	ps_copy_state(shard);
+	ps_mailbox_log_all(shard);
 }
 
 bool ps_copy_is_done(const struct ps_shard *shard)
@@ -83,20 +90,21 @@ static bool copy_rows(const struct ps_table *table, struct ps_copy *copy)
 	return copy->cursor;
 }
 
-unsigned ps_copy_advance(struct ps_shard *shard)
+bool ps_copy_may_advance(const struct ps_shard *shard, const struct ps_log *log)
+{
+	return !log->is_broken &&
+	       (ps_log_unconfirmed_bytes(log) < WINDOW_BYTES || log->confirmed >= shard->replica->copy.last_commit);
+}
+
+void ps_copy_advance(struct ps_shard *shard)
 {
 	struct ps_copy *copy = &shard->replica->copy;
 	const struct ps_table *table = ps_shard_table(shard, copy->table);
 
-	if (ps_log_unconfirmed_bytes(shard->log) >= WINDOW_BYTES && shard->log->confirmed < copy->last_commit)
-		return 0;
-	/* The backup judges a row's age by the table's steps, so those go first. */
-	ps_log_tables_now(shard);
 	copy->has_begun = table && (table->options.length ? copy_items(table, copy) : copy_rows(table, copy));
 	copy->last_commit = ps_log_begin(shard->log);
 	if (!copy->has_begun) {
 		copy->in_counters = table && !copy->in_counters && ps_store_counters(table->store);
 		copy->table += !copy->in_counters;
 	}
-	return 1;
 }

@@ -106,6 +106,22 @@ void *ps_log_append(struct ps_log *log, enum ps_record_type type, uint32_t targe
 	return start + sizeof(struct ps_record);
 }
 
+void ps_log_append_open(struct ps_log *log, const struct ps_log *from)
+{
+	if (from->is_broken) {
+		ps_log_break(log, "the log to the backup that it was to replace has broken");
+		return;
+	}
+
+	uint64_t bytes = from->open->bytes - sizeof(uint64_t);
+
+	if (!make_room(log, bytes))
+		return;
+	memcpy((uint8_t *)log->open->buffer.data + log->open->bytes, (const uint64_t *)from->open->buffer.data + 1,
+	       bytes);
+	log->open->bytes += bytes;
+}
+
 void ps_log_shorten(struct ps_log *log, void *body, uint64_t bytes)
 {
 	struct ps_record *record = (struct ps_record *)body - 1;

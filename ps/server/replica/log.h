@@ -44,6 +44,8 @@ void *ps_log_append(struct ps_log *log, enum ps_record_type type, uint32_t targe
 void ps_log_shorten(struct ps_log *log, void *body, uint64_t bytes);
 /* Make sure that a transaction is open, even an empty one. Returns the number that it will have. */
 uint64_t ps_log_begin(struct ps_log *log);
+/* Add the records of @from's open transaction to @log's. If @from is broken, so is @log. */
+void ps_log_append_open(struct ps_log *log, const struct ps_log *from);
 /* While earlier ones wait for credit, a small transaction stays open and grows. */
 bool ps_log_should_commit(const struct ps_log *log);
 void ps_log_commit(struct ps_log *log, uint64_t now_ns);

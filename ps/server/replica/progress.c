@@ -222,7 +222,7 @@ void ps_progress_receive(struct ps_exchange *exchange, const uint8_t *data, size
 		return;
 	if (table)
 		ps_log_table_later(table);
-	if (ps_log_is_full(connection->shard->log))
+	if (ps_primary_is_full(connection->shard))
 		ps_connection_pause(connection);
 }
 

@@ -4,7 +4,7 @@
  * The primary logs each change (changes.c, log.c) and withholds its answers until the backup has confirmed them
  * (withhold.c). The backup applies the log (backup.c). Both remember how far each worker's requests have come
  * (progress.c), so a worker whose primary is lost can send them again and have each byte applied once. A new backup is
- * filled through the same log (copy.c). replica.c follows the partition map, and runs the others.
+ * filled through the same log (copy.c). primary.c runs the logs, and replica.c follows the partition map.
  */
 #ifndef PS_REPLICA_H
 #define PS_REPLICA_H
@@ -48,6 +48,7 @@ struct ps_copy {
 	uint64_t last_commit; /* The transaction that has the latest slice. */
 };
 
+/* Of the newest copy: the successor if there is one, and otherwise the backup. */
 enum ps_log_stage {
 	PS_LOG_COPYING,   /* Answers do not wait, as the backup could not take over yet. */
 	PS_LOG_FINISHING, /* All is copied and answers wait, but the backup has not confirmed the last slice. */
@@ -66,13 +67,17 @@ struct ps_log_receiver {
 };
 
 struct ps_replica {
-	bool is_backup;
+	bool is_backup; /* It takes no requests. That is also so of a primary that hands over. */
+	bool is_handing_over;
 	uint64_t serves_at_ns;      /* After a promotion: TIL_NEVER until the next pass, then a time, then 0. */
 	struct ps_buffer *progress; /* For each worker, struct ps_progress * by slot. */
 	struct ps_log_receiver receiver;
 	struct ps_replica_stats stats;
 
 	/* While shard->log is set. */
+	/* Or NULL. It gets each transaction of shard->log under the same number, and its copy besides. */
+	struct ps_log *successor;
+	uint64_t last_commit; /* While handing over: the transaction to report once it is confirmed, or 0. */
 	enum ps_log_stage stage;
 	struct ps_copy copy;
 	LIST_HEAD(, ps_progress) unlogged_progress;
@@ -84,11 +89,6 @@ struct ps_replica {
 	uint32_t paused_connections;
 };
 
-static inline bool ps_log_is_full(const struct ps_log *log)
-{
-	return !log->is_broken && ps_log_unconfirmed_bytes(log) >= PS_LOG_FULL_BYTES;
-}
-
 /* replica.c */
 
 int ps_replica_create(struct ps_shard *shard);
@@ -98,6 +98,34 @@ void ps_replica_destroy(struct ps_shard *shard);
 int ps_replica_validate(const struct ps_shard *shard, const struct ps_hello *hello);
 unsigned ps_replica_work(struct ps_shard *shard);
 uint64_t ps_replica_next_deadline(const struct ps_shard *shard);
+
+/* primary.c */
+
+/* Start and stop logs to suit @partition. The addresses are as for ps_shard_lead(). */
+int ps_primary_update_logs(struct ps_shard *shard, const struct ps_partition *partition,
+                           const struct ps_shard_address *backup, const struct ps_shard_address *successor);
+void ps_primary_stop_logs(struct ps_shard *shard);
+/* The rest only while shard->log is set. */
+unsigned ps_primary_work(struct ps_shard *shard);
+uint64_t ps_primary_next_deadline(const struct ps_shard *shard);
+
+/* A transaction's number, and when it was committed. */
+struct ps_confirmation {
+	uint64_t number;
+	uint64_t committed_ns;
+};
+
+/* The latest that has been confirmed by every copy which may take over. */
+struct ps_confirmation ps_primary_confirmed(const struct ps_shard *shard);
+/* The most that any log has yet to have confirmed. A broken one takes no more, so it does not count. */
+uint64_t ps_primary_backlog(const struct ps_shard *shard);
+/* Whether every change so far is confirmed. */
+bool ps_primary_is_settled(const struct ps_shard *shard);
+
+static inline bool ps_primary_is_full(const struct ps_shard *shard)
+{
+	return ps_primary_backlog(shard) >= PS_LOG_FULL_BYTES;
+}
 
 /* changes.c. Call these only while shard->log is set. */
 
@@ -122,11 +150,15 @@ void ps_log_mailbox(const struct ps_shard *shard, enum ps_record_type type, uint
 
 /* copy.c */
 
-/* Log all the shard's state but its tables' items, and set out to copy those. */
+/* Log all the shard's state but its tables' items and its named tensors. */
+void ps_copy_state(struct ps_shard *shard);
+/* The same with the named tensors, and set out to copy the items. */
 void ps_copy_begin(struct ps_shard *shard);
 bool ps_copy_is_done(const struct ps_shard *shard);
-/* Log the next slice, unless the backup has yet to confirm too much. Returns 0 if it did not. */
-unsigned ps_copy_advance(struct ps_shard *shard);
+/* False while too much of the new copy's @log is unconfirmed. */
+bool ps_copy_may_advance(const struct ps_shard *shard, const struct ps_log *log);
+/* Log the next slice. The tables' states must have been logged, as the backup judges a row's age by them. */
+void ps_copy_advance(struct ps_shard *shard);
 
 /* backup.c */
 

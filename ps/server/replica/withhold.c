@@ -9,7 +9,9 @@
 
 static bool has_lease(const struct ps_shard *shard, uint64_t for_ns)
 {
-	return shard->log->confirmed && shard->now_ns + for_ns < shard->log->confirmed_ns + PS_LEASE_NS;
+	uint64_t since_ns = ps_primary_confirmed(shard).committed_ns;
+
+	return since_ns && shard->now_ns + for_ns < since_ns + PS_LEASE_NS;
 }
 
 /* A pull of an async table may see a push that is not confirmed. If the primary dies, that push is sent again. */
@@ -20,7 +22,7 @@ static bool may_use_lease(const struct ps_exchange *exchange)
 
 	if (exchange->body.progress || !has_lease(shard, 0))
 		return false;
-	return (table && table->options.consistency == TIL_PS_ASYNC) || !ps_log_unconfirmed_bytes(shard->log);
+	return (table && table->options.consistency == TIL_PS_ASYNC) || ps_primary_is_settled(shard);
 }
 
 static void enqueue(struct ps_exchange *exchange, struct ps_exchange_list *queue, uint64_t number)
@@ -95,7 +97,7 @@ static unsigned release_by_lease(struct ps_shard *shard)
 		}
 	}
 	/* Renew it in good time, so that steady pulls never wait for the backup. */
-	if (shard->withholds && !has_lease(shard, PS_LEASE_NS / 2) && !ps_log_unconfirmed_bytes(shard->log))
+	if (shard->withholds && !has_lease(shard, PS_LEASE_NS / 2) && ps_primary_is_settled(shard))
 		ps_log_begin(shard->log);
 	return 1;
 }
@@ -107,7 +109,7 @@ unsigned ps_withheld_release(struct ps_shard *shard)
 	struct ps_exchange *exchange;
 
 	for (; (exchange = TAILQ_FIRST(&replica->awaiting_commit)) &&
-	       (!shard->withholds || exchange->withheld.number <= shard->log->confirmed);
+	       (!shard->withholds || exchange->withheld.number <= ps_primary_confirmed(shard).number);
 	     work++)
 		release(exchange);
 	replica->passes++;
@@ -137,7 +139,7 @@ unsigned ps_connections_resume(struct ps_shard *shard)
 {
 	unsigned work = 0;
 
-	if (shard->log && !shard->log->is_broken && ps_log_unconfirmed_bytes(shard->log) > PS_LOG_FULL_BYTES / 2)
+	if (shard->log && ps_primary_backlog(shard) > PS_LOG_FULL_BYTES / 2)
 		return 0;
 	for (uint32_t rank = 0; rank < shard->options.worker_capacity; rank++) {
 		for (int urgent = 0; urgent < 2; urgent++) {
