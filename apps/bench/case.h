@@ -23,12 +23,14 @@ struct bench_case {
 	unsigned workers;
 	/* If set, one process is this many workers, each with its own connection. Table t is worker t % this one's. */
 	unsigned workers_in_process;
+	/* If set, the worker starts this many servers and a scheduler, and `tillite` has replicas. */
+	unsigned servers;
 	const struct system *variant; /* If set, it stands in for the usual system of its name. */
 	unsigned veth_mtu;            /* If set, the two ends are network namespaces joined by a veth pair. */
 	bool no_server;
 	bool shared_cores; /* No process is pinned, and none may spin for ever. */
 	bool unprivileged; /* Over a veth pair: no process has a capability, and tillite uses the udp profile. */
-	bool own_job;      /* The workload starts its own job, so the harness starts no server. */
+	bool own_job;      /* The workload starts and ends its own jobs, so the harness starts no server. */
 	bool elastic;
 	bool checkpoints; /* The job has a checkpoint-dir. */
 	bool resumes;     /* After the first job, the server runs a second from its checkpoint. */
@@ -41,7 +43,7 @@ struct bench_case {
 /* Workloads and systems run inside a node. Their functions return no errors: they call node_die(). */
 
 struct workload {
-	/* Describe the tables, to the server as well. Returns how many. */
+	/* Describe the tables, to the server as well. Workers share those that have a name. Returns how many. */
 	unsigned (*tables)(struct til_ps_table_options *tables);
 	void (*prepare)(void);
 	/* Run for about @duration_ns and call node_metric() for each figure. The first figure picks the best tuning. */

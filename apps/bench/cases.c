@@ -9,6 +9,7 @@
 #define TORCH_COLLECTIVE                                                                                               \
 	&python_workload, "tillite gloo", 4 * MiB, .round_ms = 40, .rounds = 11, .workers = 2, .no_server = true
 #define NETWORK(mtu) .veth_mtu = (mtu), .unprivileged = true
+#define LOSES_ONE_OF(count) .servers = (count), .own_job = true, .any_distance = true
 #define PROGRAMS .round_ms = 200, .rounds = 5, .own_job = true, .any_distance = true
 
 /* The machine's speed drifts from second to second, so many short rounds give steadier ratios than a few long ones. */
@@ -100,6 +101,15 @@ const struct bench_case bench_cases[] = {
         {"scaling", "8-workers", &rate_workload, "tillite", .round_ms = 100, .rounds = 15, .workers = 8,
          .shared_cores = true, .beside_previous = true},
 
+        {"failover", "crash", &crash_workload, "tillite", MiB, .round_ms = 200, .rounds = 9, LOSES_ONE_OF(3)},
+        {"failover", "silent-host", &silent_host_workload, "tillite", MiB, .round_ms = 200, .rounds = 3,
+         LOSES_ONE_OF(3)},
+        {"failover", "sync-dense", &sync_round_workload, "tillite single", 4 * MiB, .round_ms = 100, .rounds = 11,
+         .workers_in_process = 4, .servers = 2},
+        {"failover", "64B", &push_and_pull_workload, "tillite single", .round_ms = 40, .rounds = 11, .servers = 2},
+        {"failover", "4MiB", &push_workload, "tillite single", 4 * MiB, .round_ms = 40, .rounds = 11, .servers = 2},
+        {"failover", "new-backup", &new_backup_workload, "tillite", 10000000, LOSES_ONE_OF(2)},
+
         {"footprint", "start", &start_workload, "tillite", .rounds = 5, .shared_cores = true, .own_job = true,
          .any_distance = true},
         {"footprint", "idle", &idle_workload, "tillite", 4 * MiB, .round_ms = 1000, .rounds = 3, .shared_cores = true,
@@ -114,9 +124,10 @@ const struct system *system_named(const struct bench_case *bench_case, const cha
 	static const struct system ps_lite_system = {"ps-lite", .workload = &ps_lite_workload};
 	static const struct system native_system = {"native"}, blocking_tcp_system = {"tcp-blocking"};
 	static const struct system *const systems[] = {
-	        &native_system, &blocking_tcp_system, &tillite_system, &python_system,      &ps_lite_system,
-	        &zeromq_system, &tcp_system,          &link_system,    &packed_link_system, &jitter_system,
-	        &gloo_system,   &mpi_system,          &mpi_shm_system, &fused_system,       &redis_system,
+	        &native_system,      &blocking_tcp_system, &tillite_system, &python_system,
+	        &ps_lite_system,     &zeromq_system,       &tcp_system,     &link_system,
+	        &packed_link_system, &jitter_system,       &gloo_system,    &mpi_system,
+	        &mpi_shm_system,     &fused_system,        &redis_system,   &single_system,
 	};
 
 	if (bench_case->variant && !strcmp(name, bench_case->variant->name))

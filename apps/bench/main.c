@@ -35,6 +35,7 @@ static const struct suite {
         {"veth", "the kernel profile and TCP over one veth pair"},
         {"cost", "cycles per request, packet and byte"},
         {"scaling", "more workers, queue pairs and shards", bench_scaling},
+        {"failover", "the pause when a server is lost, a new backup, and what replicas cost"},
         {"footprint", "start-up time, idle CPU and a worker's memory"},
         {"loss", "goodput under loss and incast, simulated", bench_loss},
 };

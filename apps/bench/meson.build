@@ -19,12 +19,12 @@ bench_sources = files(
   'selection.c', 'targets.c',
   'harness/comparison.c', 'harness/distance.c', 'harness/machine.c', 'harness/session.c', 'harness/unpaced.c',
   'harness/unprivileged.c', 'harness/veth.c',
-  'systems/gloo.c', 'systems/gloo_pair.cc', 'systems/jitter.c', 'systems/link.c', 'systems/mpi.c', 'systems/peer.c',
-  'systems/reader.c', 'systems/redis.c', 'systems/tcp.c', 'systems/tillite.c', 'systems/udp_link.c',
+  'systems/cluster.c', 'systems/gloo.c', 'systems/gloo_pair.cc', 'systems/jitter.c', 'systems/link.c', 'systems/mpi.c',
+  'systems/peer.c', 'systems/reader.c', 'systems/redis.c', 'systems/tcp.c', 'systems/tillite.c', 'systems/udp_link.c',
   'systems/zeromq.c',
   'workloads/allreduce.c', 'workloads/dense.c', 'workloads/footprint.c', 'workloads/lookup.c', 'workloads/models.c',
-  'workloads/programs.c', 'workloads/small.c', 'workloads/sparse.c', 'workloads/sweep.c', 'workloads/tails.c',
-  'workloads/tensor.c', 'workloads/verbs.c',
+  'workloads/new_backup.c', 'workloads/pause.c', 'workloads/programs.c', 'workloads/small.c', 'workloads/sparse.c',
+  'workloads/sweep.c', 'workloads/sync_round.c', 'workloads/tails.c', 'workloads/tensor.c', 'workloads/verbs.c',
 )
 
 programs += {'tillite-bench': {

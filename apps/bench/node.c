@@ -56,7 +56,7 @@ int node_cpu(void)
 
 void node_metric(const char *name, const char *unit, double value)
 {
-	dprintf(node.control, "metric %s %s %.9g\n", name, unit, value);
+	dprintf(node.control, "metric %s %s %.9g %s\n", name, unit, value, node.baseline ? node.baseline : "");
 }
 
 void node_quantile(const char *name, const struct til_histogram *nanoseconds, double quantile)

@@ -21,8 +21,9 @@ extern struct node {
 	unsigned tuning;
 	struct til_ps_table_options tables[MAX_TABLES];
 	unsigned table_count;
-	uint64_t wrong; /* Results of the current round that failed their check. */
-	int control;    /* The socket to the harness. */
+	const char *baseline; /* While set, figures are reported under this name and not the system's. */
+	uint64_t wrong;       /* Results of the current round that failed their check. */
+	int control;          /* The socket to the harness. */
 } node;
 
 /* Give the harness one figure of the current round. */

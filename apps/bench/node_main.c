@@ -1,7 +1,8 @@
 /*
  * The life of a node: one process of the system being measured. A worker exchanges lines of text with the harness over
  * the socket "control" in its folder. It sends "ready". Then, for each "go NANOSECONDS TUNING" that it receives, it
- * runs a round, and sends "metric NAME UNIT VALUE" for each figure and "done WRONG" with the number of wrong results.
+ * runs a round, and sends "metric NAME UNIT VALUE [BASELINE]" for each figure and "done WRONG" with the number of
+ * wrong results.
  */
 #include "node_main.h"
 #include "cases.h"

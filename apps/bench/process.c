@@ -105,3 +105,22 @@ struct til_process process_find(pid_t pid)
 		node_die("the metrics of process %d cannot be found", pid);
 	return found;
 }
+
+struct figure_total process_figure(pid_t pid, const char *name, double value)
+{
+	struct til_process process = process_find(pid);
+	struct figure_total total = {0};
+	const struct til_figure *figure;
+	struct til_figures *figures;
+
+	node_check(til_figures_read(&process, &figures));
+	for (size_t i = 0; (figure = til_figures_at(figures, i)); i++) {
+		if (strcmp(figure->name, name) != 0)
+			continue;
+		total.count++;
+		total.sum += figure->kind == TIL_FIGURE_LATENCY ? (double)figure->histogram->sum : figure->value;
+		total.equal += figure->value == value;
+	}
+	til_figures_free(figures);
+	return total;
+}

@@ -24,4 +24,13 @@ double process_cpu_ns(pid_t pid);
 /* Where a process of tillite gives its metrics. */
 struct til_process process_find(pid_t pid);
 
+struct figure_total {
+	unsigned count;
+	double sum;     /* Of a latency, all its nanoseconds. */
+	unsigned equal; /* How many have the value that was asked about. */
+};
+
+/* Add up the process's figures of one name, whatever their labels. */
+struct figure_total process_figure(pid_t pid, const char *name, double value);
+
 #endif

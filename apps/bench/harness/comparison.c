@@ -185,6 +185,7 @@ static void report_rounds(const struct candidate *candidate, unsigned distances,
 {
 	for (unsigned m = 0; m < candidate->rounds[0].metric_count; m++) {
 		const struct metric *metric = &candidate->rounds[0].metrics[m];
+		const char *system = *metric->baseline ? metric->baseline : candidate->system->name;
 		double values[MAX_ROUNDS];
 		unsigned n = 0;
 
@@ -192,8 +193,8 @@ static void report_rounds(const struct candidate *candidate, unsigned distances,
 			if (distances & 1u << distance_of(candidate, i))
 				values[n++] = candidate->rounds[i].metrics[m].value;
 		if (n)
-			bench_report_rounds((struct bench_row){case_name, candidate->system->name, metric->name,
-			                                       metric->unit, .wrong = candidate->wrong},
+			bench_report_rounds((struct bench_row){case_name, system, metric->name, metric->unit,
+			                                       .wrong = candidate->wrong},
 			                    values, n);
 	}
 }

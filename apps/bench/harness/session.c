@@ -44,10 +44,14 @@ static void signal_all(const struct session *session, int signal_number)
 
 	if (session->server)
 		kill(session->server, signal_number);
-	/* A launcher is only ever killed: it is idle during rounds, and would forward any other signal. */
+	/*
+	 * A launcher is only ever killed: it is idle during rounds, and would forward any other signal. A worker's own
+	 * servers are in its process group.
+	 */
 	for (unsigned i = 0; (!launched || signal_number == SIGKILL) && i < MAX_WORKERS; i++)
 		if (session->children[i])
-			kill(session->children[i], signal_number);
+			kill(session->bench_case->servers ? -session->children[i] : session->children[i],
+			     signal_number);
 	for (unsigned i = 0; launched && i < session->worker_count; i++)
 		kill(session->workers[i].pid, signal_number);
 }
@@ -152,7 +156,6 @@ static _Noreturn void exec_node(const struct session *session, bool is_server, u
 	char *self = realpath("/proc/self/exe", NULL);
 
 	prctl(PR_SET_PDEATHSIG, SIGKILL);
-	setpgid(0, 0); /* Ctrl-C is the harness's to handle. */
 	dup2(STDERR_FILENO, STDOUT_FILENO);
 	set_variable("BENCH_SUITE", "%s", bench_case->suite);
 	set_variable("BENCH_CASE", "%s", bench_case->name);
@@ -187,6 +190,8 @@ static int spawn(struct session *session, bool is_server, unsigned rank)
 
 	if (pid < 0)
 		return til_fail(-errno, "cannot start a process: %s", strerror(errno));
+	/* Ctrl-C is the harness's to handle. Parent and child both make the group, as either may run first. */
+	setpgid(pid, pid);
 	if (!pid)
 		exec_node(session, is_server, rank);
 	*(is_server ? &session->server : &session->children[rank]) = pid;
@@ -217,7 +222,7 @@ static int start_nodes(struct session *session)
 	int status = make_folder(session);
 
 	choose_ports(session->ports);
-	if (!status && session->system->serve && !bench_case->no_server && !bench_case->own_job)
+	if (!status && session->system->serve && !bench_case->no_server && !bench_case->own_job && !bench_case->servers)
 		status = spawn(session, true, 0);
 	for (unsigned rank = 0; !status && rank < (session->system->starts_own_workers ? 1 : workers); rank++)
 		status = spawn(session, false, rank);
@@ -250,7 +255,8 @@ int session_start(const struct bench_case *bench_case, const struct system *syst
 static void add_metric(struct round *round, const struct metric *metric)
 {
 	for (unsigned i = 0; i < round->metric_count; i++) {
-		if (!strcmp(round->metrics[i].name, metric->name)) {
+		if (!strcmp(round->metrics[i].name, metric->name) &&
+		    !strcmp(round->metrics[i].baseline, metric->baseline)) {
 			round->metrics[i].value += metric->value;
 			return;
 		}
@@ -261,7 +267,6 @@ static void add_metric(struct round *round, const struct metric *metric)
 
 static int collect(struct session *session, int descriptor, struct round *round)
 {
-	struct metric metric;
 	char line[128];
 	uint64_t wrong;
 	int status;
@@ -271,7 +276,11 @@ static int collect(struct session *session, int descriptor, struct round *round)
 			round->wrong += wrong;
 			return 0;
 		}
-		if (sscanf(line, "metric %31s %15s %lf", metric.name, metric.unit, &metric.value) != 3)
+
+		struct metric metric = {0};
+
+		if (sscanf(line, "metric %31s %15s %lf %15s", metric.name, metric.unit, &metric.value,
+		           metric.baseline) < 3)
 			return til_fail(-EPROTO, "a worker said \"%s\"", line);
 		add_metric(round, &metric);
 	}

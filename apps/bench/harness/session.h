@@ -12,7 +12,8 @@ struct round {
 	struct metric {
 		char name[32];
 		char unit[16];
-		double value; /* The sum over the workers that report it. */
+		char baseline[16]; /* Unless empty, the figure is reported under this name and not its system's. */
+		double value;      /* The sum over the workers that report it. */
 	} metrics[MAX_METRICS];
 	unsigned metric_count;
 	uint64_t wrong;

@@ -3,7 +3,7 @@
 
 #include "node.h"
 
-extern const struct system tillite_system, python_system, fused_system;
+extern const struct system tillite_system, single_system, python_system, fused_system;
 extern const struct system zeromq_system, tcp_system, link_system, packed_link_system, udp_link_system, jitter_system;
 extern const struct system gloo_system, mpi_system, mpi_shm_system;
 extern const struct system reader_system, redis_system;

@@ -1,6 +1,7 @@
 /* Tillite as a user runs it: the public interface against an ordinary tillite-server. */
 #include "harness/veth.h"
 #include "process.h"
+#include "systems/cluster.h"
 #include "systems/systems.h"
 
 #include <errno.h>
@@ -51,7 +52,11 @@ static void describe_job(void)
 	setenv("TILLITE_FAILURE_DIR", "none", 0);
 	setenv("TILLITE_LOG_LEVEL", "error", 0);
 	set_number("TILLITE_WORKERS", bench_case->workers ? bench_case->workers : node_workers());
-	set_number("TILLITE_SERVERS", !bench_case->no_server);
+	set_number("TILLITE_SERVERS", bench_case->servers ? bench_case->servers : !bench_case->no_server);
+	if (bench_case->servers) {
+		setenv("TILLITE_SCHEDULER_PROCESS", "on", 1);
+		set_number("TILLITE_REPLICAS", node.system == &single_system ? 1 : 2);
+	}
 	set_number("TILLITE_RANK", node.rank);
 	setenv("TILLITE_PROFILE", bench_case->unprivileged ? "udp" : bench_case->veth_mtu ? "kernel" : "local", 1);
 	if (bench_case->veth_mtu)
@@ -59,9 +64,12 @@ static void describe_job(void)
 	setenv("TILLITE_IDLE", bench_case->shared_cores ? "shared" : "spin", 0);
 	if (node.is_server && !bench_case->shared_cores)
 		set_number("TILLITE_CORES", node_cpu());
-	/* The job's processes are stopped while other systems run, which must not count as a failure. */
-	setenv("TILLITE_HEARTBEAT_TIMEOUT", "10m", 1);
-	setenv("TILLITE_PEER_TIMEOUT", "10m", 1);
+	/* A job that outlasts its round is stopped while other systems run, which must not count as a failure. */
+	if (!bench_case->own_job) {
+		setenv("TILLITE_HEARTBEAT_TIMEOUT", "10m", 1);
+		setenv("TILLITE_FAILOVER_TIMEOUT", "10m", 1);
+		setenv("TILLITE_PEER_TIMEOUT", "10m", 1);
+	}
 	if (bench_case->elastic)
 		setenv("TILLITE_ELASTIC", "on", 1);
 	if (bench_case->checkpoints)
@@ -114,13 +122,15 @@ static void open_workers(void)
 
 static void join(void)
 {
+	if (node.bench_case->servers)
+		cluster_start();
 	open_workers();
 	for (unsigned i = 0; i < node.table_count; i++) {
 		struct til_ps_table_options options = node.tables[i];
 		char name[32];
 
 		snprintf(name, sizeof(name), "worker%u.table%u", node.rank, i);
-		options.name = name;
+		options.name = options.name ? options.name : name;
 		node_check(til_ps_table_open(workers[i % node_workers()].ps, &options, &tables[i]));
 	}
 }
@@ -231,6 +241,8 @@ static void leave(void)
 {
 	for (unsigned i = 0; i < node_workers(); i++)
 		node_check(til_ps_close(workers[i].ps));
+	if (node.bench_case->servers)
+		cluster_end();
 }
 
 void tillite_resume(void)
@@ -244,6 +256,12 @@ void tillite_resume(void)
 const struct system tillite_system = {
         "tillite",    .launch = describe_job, .serve = serve, .connect = join, .start = start, .poll = poll_requests,
         .call = call, .allreduce = allreduce, .close = leave,
+};
+
+/* The same servers with no replica. */
+const struct system single_system = {
+        "single",     .launch = describe_job, .connect = join, .start = start, .poll = poll_requests,
+        .call = call, .close = leave,
 };
 
 const struct system python_system = {"python", .launch = describe_job, .serve = serve, .connect = process_exec_python};

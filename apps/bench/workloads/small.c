@@ -67,6 +67,32 @@ static void measure_round_trip(uint64_t duration_ns)
 	node_quantile("p50", &times, 0.5);
 }
 
+static uint64_t time_call(struct request *request, enum til_ps_operation operation)
+{
+	uint64_t began = til_clock_ns();
+
+	request->operation = operation;
+	request_call(request);
+	return til_clock_ns() - began;
+}
+
+/* Each pull checks the push before it. */
+static void measure_push_and_pull(uint64_t duration_ns)
+{
+	static struct til_histogram pull_times;
+	uint64_t end = til_clock_ns() + duration_ns;
+
+	memset(&times, 0, sizeof(times));
+	memset(&pull_times, 0, sizeof(pull_times));
+	do {
+		til_histogram_record(&times, time_call(next_request(&slots[0]), TIL_PS_PUSH));
+		til_histogram_record(&pull_times, time_call(&slots[0].request, TIL_PS_PULL));
+		check(&slots[0]);
+	} while (til_clock_ns() < end);
+	node_quantile("push-p50", &times, 0.5);
+	node_quantile("pull-p50", &pull_times, 0.5);
+}
+
 const struct til_histogram *small_open_loop(uint64_t duration_ns, bool (*meanwhile)(void))
 {
 	unsigned started = 0, ended = 0;
@@ -232,6 +258,7 @@ static void measure_load(uint64_t duration_ns)
 
 const struct workload load_workload = {small_tables, .round = measure_load};
 const struct workload round_trip_workload = {small_tables, .round = measure_round_trip};
+const struct workload push_and_pull_workload = {small_tables, .round = measure_push_and_pull};
 const struct workload latency_workload = {small_tables, .round = measure_latency};
 const struct workload rate_workload = {small_tables, .round = measure_rate};
 const struct workload request_cost_workload = {small_tables, .round = measure_cost};

@@ -13,6 +13,8 @@ extern const struct workload start_workload, idle_workload, python_workload, ps_
 extern const struct workload send_lat_workload, write_lat_workload, write_bw_workload, tag_lat_workload,
         tag_bw_workload;
 extern const struct workload lookup_workload, reloading_workload;
+extern const struct workload crash_workload, silent_host_workload, sync_round_workload, push_and_pull_workload,
+        new_backup_workload;
 
 /* 64-byte push-pulls, which use the first SMALL_SLOTS tables. */
 

@@ -1,4 +1,4 @@
-/* Preloaded into tillite-bench, it spoils one value of each result, which the benchmark's checks must notice. */
+/* Preloaded into tillite-bench, it spoils results, which the benchmark's checks must notice. */
 #include <dlfcn.h>
 #include <tillite/ps_collective.h>
 
@@ -23,6 +23,16 @@ int til_ps_pull(struct til_ps_table *table, void *result)
 int til_ps_pull_rows(struct til_ps_table *table, const uint64_t *ids, size_t count, void *rows)
 {
 	return spoil(REAL(til_ps_pull_rows)(table, ids, count, rows), rows);
+}
+
+/* The first push-pull that is started is applied twice. */
+int til_ps_start(struct til_ps_table *table, enum til_ps_operation operation, const void *values, void *result,
+                 const struct til_ps_how *how, struct til_ps_request **request)
+{
+	static unsigned push_pulls;
+	int status = operation == TIL_PS_PUSH_PULL && !push_pulls++ ? til_ps_push(table, values) : 0;
+
+	return status ? status : REAL(til_ps_start)(table, operation, values, result, how, request);
 }
 
 int til_ps_allreduce(struct til_ps *ps, const void *values, void *result, size_t count, enum til_ps_type type,

@@ -58,6 +58,11 @@ def bench(*arguments, status=0, **variables):
     pytest.param("verbs", "ib_send_lat", "tillite native tcp", "p50", marks=pytest.mark.slow),
     pytest.param("verbs", "ucx-tag_bw", "tillite tcp", "Gbit/s", marks=pytest.mark.slow),
     ("scaling", "256-queue-pairs", "tillite", "cycles/request"),
+    ("failover", "crash", "tillite", "pause"),
+    pytest.param("failover", "silent-host", "tillite", "pause", marks=pytest.mark.slow),
+    ("failover", "sync-dense", "tillite single", "cycles/round"),
+    ("failover", "64B", "tillite single", "pull-p50"),
+    ("failover", "new-backup", "tillite steady", "p99"),
     ("footprint", "start", "tillite", "seconds"),
 ])
 def test_every_system_reports_checked_figures(suite, case, systems, metric):
@@ -77,7 +82,7 @@ def test_every_system_reports_checked_figures(suite, case, systems, metric):
 
 
 @pytest.mark.parametrize("suite, case", [("latency", "64B"), ("sizes", "64KiB"), ("sparse", "1024x16"),
-                                         ("allreduce", "4KiB")])
+                                         ("allreduce", "4KiB"), ("failover", "crash")])
 def test_a_wrong_result_is_counted_and_fails_the_run(build, suite, case):
     run = bench(suite, "--case", case, "--system", "tillite", "--short", "--json", status=1,
                 LD_PRELOAD=str(build / "tests/e2e/bench/libspoiler.so"))
