@@ -1,7 +1,7 @@
 """Rewrite pages from what `tillite-bench all --save FILE` wrote: publish.py FILE PAGE...
 
-A table stands between `<!-- NAME -->` and `<!-- end -->`, where NAME is "headline", "machine", "targets", or a suite
-followed by any of its cases or metrics. The plots go beside the first page.
+A table stands between `<!-- NAME -->` and `<!-- end -->`, where NAME is "headline", "machine", "targets", "missed",
+or a suite followed by any of its cases or metrics. The plots go beside the first page.
 """
 import json
 import math
@@ -98,11 +98,16 @@ def headline(run: list[Row]) -> str:
             "tillite's frames cross shared memory, and the peers' cross loopback unless it says otherwise.")
 
 
-def targets_table(rows: list[Row]) -> str:
+def shown_targets(run: list[Row]) -> list[Row]:
     """Far rounds have a target of their own, only to lead ZeroMQ, which is shown if it is missed."""
-    return table(["Target", "Wanted", "Measured", ""],
-                 (verdict(row) for row in rows
-                  if not (row["met"] and "/far:" in row["target"] and row["wanted"] == "at least 1")))
+    return [row for row in run if "target" in row
+            and not (row["met"] and "/far:" in row["target"] and row["wanted"] == "at least 1")]
+
+
+def missed_targets(targets: list[Row]) -> str:
+    missed = [verdict(row)[:3] for row in targets if not row["met"]]
+    count = f"Targets met: {len(targets) - len(missed)} of {len(targets)}."
+    return count + "\n\n" + table(["Target", "Wanted", "Measured"], missed) if missed else count
 
 
 def verdict(row: Row) -> list[str]:
@@ -118,7 +123,9 @@ def section(name: str, run: list[Row]) -> str:
     if name == "machine":
         return f"Measured on {run[0]['machine']}."
     if name == "targets":
-        return targets_table([row for row in run if "target" in row])
+        return table(["Target", "Wanted", "Measured", ""], map(verdict, shown_targets(run)))
+    if name == "missed":
+        return missed_targets(shown_targets(run))
     suite, *words = name.split()
     rows = [row for row in rows if row["suite"] == suite]
     cases = {row["case"].removesuffix("/far") for row in rows}.intersection(words)

@@ -71,6 +71,17 @@ def test_far_rounds_are_shown_where_near_ones_are_lacking_or_a_target_is_missed(
     assert "| b 1/far: x | at least 1 | 0.5 | **missed** |" in page and "a 1/far" not in page
 
 
+def test_the_missed_targets_are_counted_and_listed_alone(root, tmp_path):
+    rows = [dict(target="quick", wanted="at least 2", measured=5, met=True),
+            dict(target="slow", wanted="at least 2", measured=0.5, met=False),
+            dict(target="absent", wanted="at most 3", measured=None, met=False)]
+    run, page = publish(root, tmp_path, rows, "<!-- missed -->\n<!-- end -->")
+
+    assert run.returncode == 0, run.stderr
+    assert "Targets met: 1 of 3." in page and "quick" not in page
+    assert "| slow | at least 2 | 0.5 |\n| absent | at most 3 | — |" in page
+
+
 def test_the_headline_shows_both_sides_with_wins_and_losses(root, tmp_path):
     rows = [row("dense", "4MiB", system, "Gbit/s", value) for system, value in dict(tillite=8, zeromq=2, tcp=4).items()]
     rows += [row("network", "4MiB@1500", "tillite", "Gbit/s", 30), row("network", "4MiB@1500", "tcp", "Gbit/s", 40),
