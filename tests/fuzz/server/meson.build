@@ -1,1 +1,1 @@
-fuzzers += {'server': {'sources': files('server.c'), 'dependencies': [ps_internal_dep, stack_internal_dep]}}
+fuzzers += {'server': {'sources': files('copies.c', 'server.c'), 'dependencies': [ps_internal_dep, stack_internal_dep]}}

@@ -1,10 +1,11 @@
 /*
  * Workers send a shard whatever the input says, as heads, bodies, acknowledgements, deaths and reconnections.
- * Beside them an honest worker uses a table of its own, and must always get the right answer.
+ * Beside them an honest worker uses a table of its own, and must always get the right answer. For half of the
+ * inputs the shard has a backup, which may take over, or be sent a damaged log.
  */
+#include "copies.h"
 #include "protocol/layout.h"
 #include "server/call.h"
-#include "server/shard.h"
 #include <stdlib.h>
 #include <string.h>
 
@@ -13,7 +14,8 @@ enum {
 	HONEST = HOSTILE_WORKERS,
 	READER,
 	HONEST_TABLE = 1000,
-	PIECE_MAX = 4096
+	PIECE_MAX = 4096,
+	MOST_PASSES = 64
 };
 
 struct peer {
@@ -79,16 +81,19 @@ static void peer_stop(struct ps_channel *channel)
 	((struct peer *)channel)->open = false;
 }
 
-static void connect_peer(struct ps_shard *shard, struct peer *peer, uint32_t rank)
+static void connect_peer(struct copies *copies, struct peer *peer, uint32_t rank)
 {
+	struct ps_shard *shard = copies->primary;
 	static const struct ps_channel_ops ops = {peer_send, peer_write, .stop = peer_stop, .destroy = peer_stop};
 	struct ps_acceptor acceptor = ps_shard_acceptor(shard);
-	struct ps_hello hello = {PS_MAGIC, PS_PROTOCOL_VERSION, .rank = rank};
+	struct ps_hello hello = {PS_MAGIC, PS_PROTOCOL_VERSION, .rank = rank, .epoch = copies->partition.primary_epoch};
 
 	if (peer->open)
 		peer->accepted.events->closed(peer->accepted.context, "it was replaced");
-	ps_shard_work(shard, 1);
+	copies_work(copies);
 	ps_shard_worker_joined(shard, rank, 0);
+	if (copies->backup)
+		ps_shard_worker_joined(copies->backup, rank, 0);
 	*peer = (struct peer){.channel = {&ops, PS_INLINE_MAX}, .open = true};
 	if (acceptor.validate(shard, &hello, sizeof(hello)) < 0 ||
 	    acceptor.accept(shard, &hello, &peer->channel, 0, &peer->accepted))
@@ -114,7 +119,7 @@ static void answer_call(void *context, struct ps_call *call)
 }
 
 /* Each is made when the input first names it, as making them all would take most of the time. */
-static void ensure_table(struct ps_shard *shard, uint32_t id)
+static void ensure_table(struct copies *copies, uint32_t id)
 {
 	struct til_ps_table_options options = {
 	        .size = sizeof(options),
@@ -128,15 +133,14 @@ static void ensure_table(struct ps_shard *shard, uint32_t id)
 	                til_ps_optimizer_defaults(id / 24 == 1 ? TIL_PS_ROWWISE_ADAGRAD : TIL_PS_SUM, id / 24 == 1),
 	};
 	struct ps_table_spec spec;
-	struct ps_table *table;
 
-	if (ps_shard_table(shard, id) || (id >= 48 && id != HONEST_TABLE))
+	if (ps_shard_table(copies->primary, id) || (id >= 48 && id != HONEST_TABLE))
 		return;
 	if (id == HONEST_TABLE)
 		options.flags = 0;
-	if (ps_spec_from_options(&options, &spec) || ps_table_create(shard, id, &spec, &table))
+	if (ps_spec_from_options(&options, &spec))
 		abort();
-	ps_shard_add_table(shard, table);
+	copies_add_table(copies, id, &spec);
 }
 
 /* An exact allocation, so that reading past a payload's end is caught. */
@@ -158,18 +162,19 @@ static void deliver(til_sink_fn *sink, struct peer *peer, const void *header, si
 }
 
 /* Fields are drawn narrow, so that well-formed requests are likely; a raw SEND reaches the other values. */
-static void send_request(struct ps_shard *shard, struct peer *peer, struct input *input)
+static void send_request(struct copies *copies, struct peer *peer, struct input *input)
 {
 	struct {
 		struct ps_header header;
-		uint8_t extensions[sizeof(struct ps_window_extension) + sizeof(struct ps_collective_extension)];
+		uint8_t extensions[sizeof(struct ps_window_extension) + sizeof(struct ps_collective_extension) +
+		                   sizeof(uint64_t)];
 	} message = {.header.magic = PS_MAGIC};
 	struct ps_collective_extension collective = {0};
 	struct ps_parts_extension parts = {0};
 	uint8_t *end = message.extensions;
 	uint32_t body;
 
-	message.header.op = (uint8_t)draw(input, 1) % 13;
+	message.header.op = (uint8_t)draw(input, 1) % 14;
 	if (message.header.op >= 8)
 		message.header.op += PS_OP_READ - 8;
 	message.header.flags = (uint8_t)draw(input, 1) & ~PS_FLAG_PARTS;
@@ -200,7 +205,14 @@ static void send_request(struct ps_shard *shard, struct peer *peer, struct input
 			message.header.target |= PS_FROM_NOBODY;
 		end = mempcpy(end, &parts, sizeof(parts));
 	} else {
-		ensure_table(shard, message.header.target);
+		ensure_table(copies, message.header.target);
+	}
+	/* Few subrequests and serial numbers, so that many requests seem to be repeated. */
+	if (copies->backup) {
+		uint64_t number = draw(input, 1), serial = number / 4;
+
+		message.header.request = number % 4;
+		end = mempcpy(end, &serial, sizeof(serial));
 	}
 	body = message.header.flags & PS_FLAG_STREAMED ? 0 : (uint32_t)til_min(message.header.bytes, PIECE_MAX);
 	peer->body_at = body;
@@ -219,14 +231,14 @@ static void send_raw(struct peer *peer, struct input *input)
 		deliver(peer->accepted.events->received, peer, NULL, 0, input, payload);
 }
 
-static void act(struct ps_shard *shard, struct peer *peer, uint32_t rank, unsigned action, struct input *input)
+static void act(struct copies *copies, struct peer *peer, uint32_t rank, unsigned action, struct input *input)
 {
 	struct til_payload write = {.address = peer->body_at};
 
 	if (!peer->open) {
-		connect_peer(shard, peer, rank);
+		connect_peer(copies, peer, rank);
 	} else if (action < 8) {
-		send_request(shard, peer, input);
+		send_request(copies, peer, input);
 	} else if (action < 11) {
 		write.length = (uint32_t)(draw(input, 2) % (PIECE_MAX + 1));
 		peer->body_at += write.length;
@@ -234,28 +246,60 @@ static void act(struct ps_shard *shard, struct peer *peer, uint32_t rank, unsign
 	} else if (action == 11) {
 		send_raw(peer, input);
 	} else if (action == 12) {
-		ps_shard_worker_gone(shard, rank, draw(input, 1) & 1);
+		bool died = draw(input, 1) & 1;
+
+		ps_shard_worker_gone(copies->primary, rank, died);
+		if (copies->backup)
+			ps_shard_worker_gone(copies->backup, rank, died);
 	} else if (action == 13) {
-		connect_peer(shard, peer, rank);
+		connect_peer(copies, peer, rank);
+	} else if (action == 14 && copies->backup && rank == READER) {
+		copies->damage = (uint8_t)draw(input, 1);
+		copies->damage_at = draw(input, 2);
+	} else if (action == 14 && copies->backup) {
+		copies_fail_over(copies);
 	} else {
 		acknowledge(peer);
 	}
 }
 
-static void check_honest_worker(struct peer *honest, float *expected)
-{
-	struct {
-		struct ps_header header;
-		float values[12];
-	} request = {{PS_MAGIC, PS_OP_DENSE, TIL_PS_PUSH_PULL, .target = HONEST_TABLE, .bytes = 48}, {1}}, reply;
-	struct til_payload payload = {&request, sizeof(request), TIL_PAYLOAD_FIRST | TIL_PAYLOAD_LAST};
+struct honest_message {
+	struct ps_header header;
+	float values[12];
+};
 
-	if (!honest->open)
-		abort();
-	honest->accepted.events->received(honest->accepted.context, &payload);
+static void push_pull(struct copies *copies, struct peer *honest, uint64_t serial)
+{
+	struct honest_message request = {{PS_MAGIC, PS_OP_DENSE, TIL_PS_PUSH_PULL, .target = HONEST_TABLE, .bytes = 48},
+	                                 {1}};
+	uint8_t bytes[sizeof(request) + sizeof(serial)], *end = mempcpy(bytes, &request.header, sizeof(request.header));
+
+	end = mempcpy(end, &serial, copies->backup ? sizeof(serial) : 0);
+	end = mempcpy(end, request.values, sizeof(request.values));
+	memset(honest->last_reply, 0, sizeof(honest->last_reply));
+	honest->accepted.events->received(
+	        honest->accepted.context,
+	        &(struct til_payload){bytes, (uint32_t)(end - bytes), TIL_PAYLOAD_FIRST | TIL_PAYLOAD_LAST});
+	for (int pass = 0; copies->backup && !honest->last_reply[0] && pass < MOST_PASSES; pass++)
+		copies_work(copies);
 	acknowledge(honest);
+}
+
+/* After a failover it first repeats its last push, as if the answer had been lost. That must change nothing. */
+static void check_honest_worker(struct copies *copies, struct peer *honest, uint64_t *pushes)
+{
+	struct honest_message reply;
+
+	if (!honest->open && !copies->backup)
+		abort();
+	if (!honest->open) {
+		connect_peer(copies, honest, HONEST);
+		if (*pushes)
+			push_pull(copies, honest, *pushes);
+	}
+	push_pull(copies, honest, ++*pushes);
 	memcpy(&reply, honest->last_reply, sizeof(reply));
-	if (reply.header.op != PS_OP_REPLY || reply.header.status || reply.values[0] != ++*expected ||
+	if (reply.header.op != PS_OP_REPLY || reply.header.status || reply.values[0] != (float)*pushes ||
 	    reply.values[11] != 0)
 		abort();
 }
@@ -275,24 +319,23 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 	};
 	struct peer peers[READER + 1] = {0};
 	struct input input = {data, size};
-	struct ps_shard *shard;
-	float expected = 0;
+	struct copies copies;
+	uint64_t pushes = 0;
 
 	til_log_set_level(TIL_LOG_ERROR);
-	if (ps_shard_create(&options, &shard))
-		abort();
-	ensure_table(shard, HONEST_TABLE);
+	copies_create(&copies, &options, size % 4 >= 2);
+	ensure_table(&copies, HONEST_TABLE);
 	for (uint32_t rank = 0; rank <= READER; rank++)
-		connect_peer(shard, &peers[rank], rank);
-	for (uint64_t now = 1; input.left; now++) {
+		connect_peer(&copies, &peers[rank], rank);
+	while (input.left) {
 		unsigned choice = (unsigned)draw(&input, 1),
 		         rank = choice / 16 < 14 ? choice / 16 % HOSTILE_WORKERS : READER;
 
-		act(shard, &peers[rank], rank, choice % 16, &input);
+		act(&copies, &peers[rank], rank, choice % 16, &input);
 		if (choice < 192)
-			ps_shard_work(shard, now);
-		check_honest_worker(&peers[HONEST], &expected);
+			copies_work(&copies);
+		check_honest_worker(&copies, &peers[HONEST], &pushes);
 	}
-	ps_shard_destroy(shard);
+	copies_destroy(&copies);
 	return 0;
 }
