@@ -5,7 +5,7 @@ if meson.can_run_host_binaries() and get_option('b_sanitize') == 'none' and not 
   foreach name : programs.keys() + [
     'tillite-launch', 'tillite-acceptance',
     'tillite-run', 'tillite-top', 'tillite-capture', 'tillite-doctor', 'tillite-setup', 'tillite-perf',
-    'tillite-checkpoint', 'tillite-verbs',
+    'tillite-checkpoint', 'tillite-verbs', 'tillite-drain',
   ]
     man_pages += name + '.1'
     man_folders += get_option('mandir') / 'man1'

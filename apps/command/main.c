@@ -10,6 +10,7 @@ static const struct command {
 	const char *summary;
 } commands[] = {
         {"run", command_run, "run a whole job on this machine"},
+        {"drain", command_drain, "take a server out of a running job with replicas"},
         {"top", command_top, "show the rates, latencies and tables of running processes"},
         {"capture", command_capture, "capture a running process's frames"},
         {"doctor", command_doctor, "check this host, or the path to a peer"},

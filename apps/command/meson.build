@@ -1,4 +1,4 @@
-command_sources = files('interrupt.c', 'main.c', 'options.c', 'verbs.c')
+command_sources = files('drain.c', 'interrupt.c', 'main.c', 'options.c', 'verbs.c')
 command_dependencies = [tillite_ps_dep, libm]
 
 foreach subcommand : ['run', 'checkpoint', 'perf', 'doctor', 'inspect']

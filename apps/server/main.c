@@ -31,7 +31,8 @@ static void print_help(void)
 	puts("usage: tillite-server [OPTION...]\n\n"
 	     "Serve one job's tables, and exit when its last worker has left. Server 0 also hosts the job's\n"
 	     "scheduler, unless that is a process of its own. SIGTERM saves a checkpoint, if the job has a\n"
-	     "checkpoint-dir, and stops the job.\n\n"
+	     "checkpoint-dir, and stops the job. A server that a job with replicas can spare hands over its shards\n"
+	     "instead, and leaves.\n\n"
 	     "  --scheduler-only  be the job's scheduler and hold no tables; a job with replicas needs one\n"
 	     "  --serve           have no workers: serve the newest checkpoint in checkpoint-dir to readers, until "
 	     "stopped\n"
@@ -93,6 +94,21 @@ static int save(struct til_ps *ps)
 	return til_ps_serve(ps, 0) ? til_fail(status, "%s", cause) : 0;
 }
 
+/* Returns whether the job will go on without this server. til_ps_serve() then ends when its shards have moved. */
+static bool begin_drain(const struct server *server, struct til_ps *ps)
+{
+	if (server->scheduler_only || til_settings_number(server->settings, "replicas") < 2)
+		return false;
+	int status = til_ps_drain(server->settings, til_ps_server_rank(ps), 0);
+
+	if (status && status != -EINPROGRESS) {
+		til_log(TIL_LOG_INFO, "stopping the whole job: %s", til_last_error());
+		return false;
+	}
+	sd_notify(false, "STATUS=handing over its shards");
+	return true;
+}
+
 static int await_end(struct til_ps *ps)
 {
 	int status;
@@ -115,6 +131,8 @@ static int serve(struct server *server, struct til_ps *ps)
 
 	sd_notify(false, "STOPPING=1");
 	server->stopping = true;
+	if (status == -EINTR && !got_sigint && begin_drain(server, ps))
+		status = await_end(ps);
 	bool stopped = status == -EINTR;
 
 	if (stopped && !got_sigint && !server->serves_checkpoints)
