@@ -3,20 +3,21 @@
 
 local tillite = Proto("tillite", "tillite parameter server")
 
-local MAGIC, HEAD_BYTES = 0xb5, 32
+local MAGIC, HEAD_BYTES, SERIAL_BYTES = 0xb5, 32, 8
 local DENSE, ROWS, RATE, COLLECTIVE, CALL, PUT, TAKE, REPLY, MORE, WAITING = 1, 2, 3, 4, 5, 6, 7, 0x80, 0x81, 0x82
-local READ, DELETE, COUNT, LIST = 16, 17, 18, 19
+local READ, DELETE, COUNT, LIST, IMPORT, FORGET, PAUSE = 16, 17, 18, 19, 20, 21, 0x83
 local PUSH, PULL, SET, STREAMED, WINDOW, PARTS, ROUND, AFTER_PUSH = 1, 2, 4, 8, 16, 32, 64, 128
 
 local operations = {
     [DENSE] = "dense", [ROWS] = "rows", [RATE] = "rate", [COLLECTIVE] = "collective", [CALL] = "call",
     [PUT] = "put", [TAKE] = "take", [REPLY] = "reply", [MORE] = "more", [WAITING] = "waiting",
-    [READ] = "read", [DELETE] = "delete", [COUNT] = "count", [LIST] = "list",
+    [READ] = "read", [DELETE] = "delete", [COUNT] = "count", [LIST] = "list", [IMPORT] = "import",
+    [FORGET] = "forget", [PAUSE] = "pause",
 }
 local targets = {
     [DENSE] = "table", [ROWS] = "table", [RATE] = "table", [COLLECTIVE] = "number", [CALL] = "service",
     [PUT] = "to", [TAKE] = "from",
-    [READ] = "table", [DELETE] = "table", [COUNT] = "table", [LIST] = "table",
+    [READ] = "table", [DELETE] = "table", [COUNT] = "table", [LIST] = "table", [IMPORT] = "table",
 }
 local collectives = { [0] = "allreduce", "broadcast", "allgather", "reduce", "reduce-scatter", "gather", "scatter",
     "all-to-all", "barrier", "pair" }
@@ -49,6 +50,7 @@ local fields = {
     reduction = ProtoField.uint8("tillite.collective.reduction", "Reduction"),
     root = ProtoField.uint32("tillite.collective.root", "Root"),
     part = ProtoField.uint64("tillite.part", "Bytes of part"),
+    serial = ProtoField.uint64("tillite.serial", "Serial number"),
     sentence = ProtoField.string("tillite.sentence", "Error message"),
     body = ProtoField.bytes("tillite.body", "Body"),
 }
@@ -127,6 +129,14 @@ local function starts_message(buffer, at)
     return buffer:len() - at >= HEAD_BYTES and buffer(at, 1):uint() == MAGIC and operations[buffer(at + 1, 1):uint()]
 end
 
+-- In a job with replicas a request ends its extensions with a serial number. No flag says so, but without one the
+-- message would stop short of both the next message and the packet's end. A SEND of several packets cannot be judged.
+local function has_serial(buffer, op, size)
+    return op < REPLY and buffer:reported_len() - size >= SERIAL_BYTES and size + SERIAL_BYTES <= buffer:len() and
+        not starts_message(buffer, size) and
+        (buffer:reported_len() - size < 2 * SERIAL_BYTES or starts_message(buffer, size + SERIAL_BYTES))
+end
+
 -- Returns the message's summary and its size.
 local function add_message(root, buffer)
     local op, flags = buffer(1, 1):uint(), buffer(2, 1):uint()
@@ -134,8 +144,14 @@ local function add_message(root, buffer)
     local tree = root:add(tillite, buffer(), "tillite: " .. text)
     add_head(tree, buffer, op)
     local at = add_extensions(tree, buffer, op, flags)
-    local length = math.min(buffer:len() - at, buffer(16, 8):le_uint64():tonumber())
-    if length <= 0 or has(flags, STREAMED) or (op == REPLY and has(flags, WINDOW)) then
+    local is_elsewhere = has(flags, STREAMED) or (op == REPLY and has(flags, WINDOW))
+    local body_bytes = is_elsewhere and 0 or buffer(16, 8):le_uint64():tonumber()
+    if has_serial(buffer, op, at + body_bytes) then
+        tree:add_le(fields.serial, buffer(at, SERIAL_BYTES))
+        at = at + SERIAL_BYTES
+    end
+    local length = math.min(buffer:len() - at, body_bytes)
+    if length <= 0 then
         return text, at
     end
     local in_words = op == WAITING or buffer(3, 1):uint() ~= 0
