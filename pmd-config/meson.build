@@ -6,13 +6,15 @@ install_subdir('profiles', install_dir: shared_folder, install_tag: 'host')
 install_subdir('jobs', install_dir: shared_folder, install_tag: 'host')
 install_data('wireshark/tillite.lua', install_dir: shared_folder, install_tag: 'host')
 
-configure_file(
-  input: 'systemd/tillite-server.service.in',
-  output: 'tillite-server.service',
-  configuration: {'bindir': get_option('prefix') / get_option('bindir')},
-  install_dir: 'lib/systemd/system',
-  install_tag: 'host',
-)
+foreach unit : ['tillite-server.service', 'tillite-scheduler.service']
+  configure_file(
+    input: 'systemd' / unit + '.in',
+    output: unit,
+    configuration: {'bindir': get_option('prefix') / get_option('bindir')},
+    install_dir: 'lib/systemd/system',
+    install_tag: 'host',
+  )
+endforeach
 install_data('systemd/tillite.sysusers', rename: 'tillite.conf', install_dir: 'lib/sysusers.d', install_tag: 'host')
 
 # bash-completion looks for a file of each program's name.

@@ -1,14 +1,16 @@
-# Two servers and four workers on Kubernetes 1.24 or later, on the pod network with the `udp` profile.
+# A scheduler, three servers and four workers on Kubernetes 1.24 or later, on the pod network with the `udp` profile.
 #
 #   kubectl create secret generic tillite --from-literal=token="$(openssl rand -hex 16)"
 #   kubectl apply -f kubernetes.yaml
 #
 # Change the images, the workers' command, the volumes and the counts (in the ConfigMap and in each Job).
-# pmd-config/container/Containerfile builds the servers' image, with `--target udp`.
+# pmd-config/container/Containerfile builds the image of the servers and the scheduler, with `--target udp`.
 # A NetworkPolicy must let the pods reach each other on TCP port 7470 and UDP port 4791.
 #
-# When a node is lost every process exits with an error, the Jobs replace the pods, and the job resumes from its last
-# checkpoint. Deleting the servers' Job first saves one.
+# Each shard has a backup, so training goes on when a server's or the scheduler's pod is lost, and its replacement
+# rejoins. A server whose pod is deleted first hands over its shards. After any other loss every process exits with an
+# error, the Jobs replace the pods, and the job resumes from its last checkpoint. Deleting the scheduler's Job first
+# saves one. To do without backups, set TILLITE_REPLICAS to "1".
 #
 # For the `mlx5` profile, patch this file with kubernetes-mlx5.yaml.
 apiVersion: v1
@@ -16,15 +18,17 @@ kind: ConfigMap
 metadata:
   name: tillite
 data:
-  TILLITE_SCHEDULER: tillite-server-0.tillite:7470
-  TILLITE_SERVERS: "2"
+  TILLITE_SCHEDULER: tillite-scheduler-0.tillite:7470
+  TILLITE_SCHEDULER_PROCESS: "on"
+  TILLITE_REPLICAS: "2"
+  TILLITE_SERVERS: "3"
   TILLITE_WORKERS: "4"
   TILLITE_PROFILE: udp
   TILLITE_JOIN_TIMEOUT: 15m
   TILLITE_CHECKPOINT_DIR: /checkpoints/job
   TILLITE_CHECKPOINT_EVERY: 10m
 ---
-# Gives server 0, which hosts the scheduler, its name.
+# Gives the scheduler its name.
 apiVersion: v1
 kind: Service
 metadata:
@@ -34,7 +38,7 @@ spec:
   publishNotReadyAddresses: true
   selector:
     app.kubernetes.io/name: tillite
-    app.kubernetes.io/component: server
+    app.kubernetes.io/component: scheduler
   ports:
     - name: scheduler
       port: 7470
@@ -52,17 +56,17 @@ spec:
 apiVersion: batch/v1
 kind: Job
 metadata:
-  name: tillite-server
+  name: tillite-scheduler
 spec:
   completionMode: Indexed
-  completions: 2
-  parallelism: 2
+  completions: 1
+  parallelism: 1
   backoffLimit: 20
   template:
     metadata:
       labels:
         app.kubernetes.io/name: tillite
-        app.kubernetes.io/component: server
+        app.kubernetes.io/component: scheduler
     spec:
       subdomain: tillite
       restartPolicy: Never
@@ -71,6 +75,77 @@ spec:
       enableServiceLinks: false
       # Time for the checkpoint that SIGTERM asks for.
       terminationGracePeriodSeconds: 600
+      # The job cannot survive losing the scheduler and a server together, so they share no host.
+      affinity:
+        podAntiAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            - topologyKey: kubernetes.io/hostname
+              labelSelector:
+                matchLabels:
+                  app.kubernetes.io/name: tillite
+                  app.kubernetes.io/component: server
+      securityContext:
+        fsGroup: 7470
+      containers:
+        - name: scheduler
+          image: tillite-udp:0.1.0
+          command: [tillite-server, --scheduler-only]
+          envFrom:
+            - configMapRef:
+                name: tillite
+          env:
+            - name: TILLITE_TOKEN
+              valueFrom:
+                secretKeyRef:
+                  name: tillite
+                  key: token
+            # Its own name may not resolve yet, or may still be that of the pod it replaces.
+            - name: TILLITE_SCHEDULER_LISTEN
+              value: 0.0.0.0
+          resources:
+            limits:
+              cpu: "1"
+              memory: 1Gi
+          securityContext:
+            capabilities:
+              drop: [ALL]
+          volumeMounts:
+            - name: checkpoints
+              mountPath: /checkpoints
+      volumes:
+        - name: checkpoints
+          persistentVolumeClaim:
+            claimName: tillite-checkpoints
+---
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: tillite-server
+spec:
+  completionMode: Indexed
+  completions: 3
+  parallelism: 3
+  backoffLimit: 60
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: tillite
+        app.kubernetes.io/component: server
+    spec:
+      restartPolicy: Never
+      automountServiceAccountToken: false
+      enableServiceLinks: false
+      # Time to hand over its shards after SIGTERM.
+      terminationGracePeriodSeconds: 600
+      # One server to a host, so that no host has both copies of a shard.
+      affinity:
+        podAntiAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            - topologyKey: kubernetes.io/hostname
+              labelSelector:
+                matchLabels:
+                  app.kubernetes.io/name: tillite
+                  app.kubernetes.io/component: server
       securityContext:
         fsGroup: 7470
       containers:
@@ -90,9 +165,6 @@ spec:
                 secretKeyRef:
                   name: tillite
                   key: token
-            # Its own name may not resolve yet, or may still be that of the pod it replaces.
-            - name: TILLITE_SCHEDULER_LISTEN
-              value: 0.0.0.0
           resources:
             limits:
               cpu: "2"

@@ -1,11 +1,14 @@
 #!/bin/bash
-# A job with dedicated servers under Slurm. Every task of the allocation is a worker, and each of the first SERVERS
-# nodes also runs a server. With no servers you need none of this: `srun COMMAND` is a whole job.
+# A job with dedicated servers under Slurm. Every task of the allocation is a worker. The first node also runs the
+# scheduler, and each of the last SERVERS nodes a server. With no servers, `srun COMMAND` is a whole job without this.
 #
 #   sbatch --nodes 4 --ntasks-per-node 8 --export ALL,SERVERS=2 slurm.sbatch tillite-train --idx /data/fashion
 #
 # Set TILLITE_CHECKPOINT_DIR to a folder that all nodes share, and the job saves itself two minutes before its time
 # limit. Submit it again to resume. Other TILLITE_* variables reach every process too.
+#
+# With TILLITE_REPLICAS=2 and two servers or more, training goes on when a server or the scheduler is killed, and that
+# process is started again. Leave the first node without a server. A failed node still ends the job, as it has workers.
 #
 #SBATCH --job-name=tillite
 #SBATCH --nodes=2
@@ -28,20 +31,40 @@ fi
 export TILLITE_SERVERS=$servers
 export TILLITE_WORKERS=${SLURM_NTASKS:?give sbatch --ntasks or --ntasks-per-node}
 export TILLITE_SCHEDULER=${nodes[0]}:$((20000 + SLURM_JOB_ID % 9000))
+export TILLITE_SCHEDULER_PROCESS=on
 TILLITE_TOKEN=${TILLITE_TOKEN:-$(od -An -N16 -tx1 /dev/urandom | tr -d ' \n')}
 export TILLITE_TOKEN
 
-# Only server 0, which is on this node, gets the signal: it needs the workers alive to reach a step at which to save.
+# Runs tillite-server with the given flags, and writes its pid to a file. In a job with replicas, it is started again if
+# a signal kills it. A server is also started again after an error, which it gives if the job has gone on without it.
+serve() {
+	local pid_file=$1 status
+	shift
+	while :; do
+		tillite-server "$@" &
+		echo $! >"$pid_file"
+		wait $! && return 0
+		status=$?
+		((${TILLITE_REPLICAS:-1} > 1 && (status > 128 || $# == 0))) || return "$status"
+		sleep 1
+	done
+}
+
+# Only the scheduler gets the signal: it needs the workers alive to reach a step at which to save.
 pid_file=$(mktemp)
 trap 'rm -f "$pid_file"' EXIT
 trap '[[ ! -s $pid_file ]] || kill -TERM "$(<"$pid_file")"' USR1
+serve "$pid_file" --scheduler-only &
+scheduler=$!
 
+# Slurm's rank and count go to each process as settings, which a job with a scheduler process needs.
 # shellcheck disable=SC2016 # The task's own shell expands these.
+as_rank='export TILLITE_RANK=$SLURM_PROCID'
 srun --overlap --job-name tillite-server --nodes "$servers" --ntasks "$servers" --ntasks-per-node 1 \
-	--nodelist "$(IFS=, && echo "${nodes[*]:0:servers}")" --cpus-per-task "${TILLITE_LCORES:-1}" \
-	sh -c '[ "$SLURM_PROCID" != 0 ] || echo $$ >"$0"; exec tillite-server' "$pid_file" &
+	--nodelist "$(IFS=, && echo "${nodes[*]: -servers}")" --cpus-per-task "${TILLITE_LCORES:-1}" \
+	bash -c "$(declare -f serve); $as_rank; serve /dev/null" &
 server_step=$!
-srun --overlap --kill-on-bad-exit --job-name tillite-worker "$@" &
+srun --overlap --kill-on-bad-exit --job-name tillite-worker bash -c "$as_rank"'; exec "$@"' worker "$@" &
 worker_step=$!
 
 # A trapped signal also ends a wait, so it is repeated.
@@ -52,4 +75,6 @@ finish() {
 	wait "$1"
 }
 finish "$worker_step"
-finish "$server_step"
+finish "$scheduler"
+# With replicas a server may have been started again too late, and would wait in vain. Slurm ends it with this script.
+((${TILLITE_REPLICAS:-1} > 1)) || finish "$server_step"

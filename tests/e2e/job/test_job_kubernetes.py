@@ -51,27 +51,37 @@ def test_the_mlx5_patches_fit_the_api_and_name_what_they_patch(objects, root):
             assert len({job["spec"]["template"]["spec"]["containers"][0]["name"] for job in (patch, patched)}) == 1
 
 
-def test_the_scheduler_is_the_first_server_pod(objects):
-    pod = objects["Job", "tillite-server"]["spec"]["template"]
+def test_the_service_names_the_schedulers_pod(objects):
+    pod = objects["Job", "tillite-scheduler"]["spec"]["template"]
     service = objects["Service", pod["spec"]["subdomain"]]["spec"]
     assert service["selector"].items() <= pod["metadata"]["labels"].items()
     assert objects["ConfigMap", "tillite"]["data"]["TILLITE_SCHEDULER"] == \
-        f"tillite-server-0.{pod['spec']['subdomain']}:{service['ports'][0]['port']}"
+        f"tillite-scheduler-0.{pod['spec']['subdomain']}:{service['ports'][0]['port']}"
 
 
-def test_the_pods_variables_make_a_job(objects, probe, tmp_path):
+@pytest.mark.parametrize("name", ["tillite-scheduler", "tillite-server"])
+def test_no_server_shares_a_host_with_that_pod(objects, name):
+    affinity = objects["Job", name]["spec"]["template"]["spec"]["affinity"]
+    rule, = affinity["podAntiAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]
+    assert rule["labelSelector"]["matchLabels"] == \
+        objects["Job", "tillite-server"]["spec"]["template"]["metadata"]["labels"]
+
+
+@pytest.mark.parametrize("replicas", ["1", "2"])
+def test_the_pods_variables_make_a_job(objects, probe, tmp_path, replicas):
     here = {"TILLITE_SCHEDULER": free_address(), "TILLITE_SCHEDULER_LISTEN": "127.0.0.1", "TILLITE_PROFILE": "local",
-            "TILLITE_CHECKPOINT_DIR": str(tmp_path)}
-    with Processes() as job:
-        for name, command in ("tillite-server", "tillite-server"), ("tillite-worker", probe):
+            "TILLITE_CHECKPOINT_DIR": str(tmp_path), "TILLITE_REPLICAS": replicas}
+    with Processes(failover_timeout="30s") as job:
+        for name in "tillite-scheduler", "tillite-server", "tillite-worker":
             spec = objects["Job", name]["spec"]
             assert spec["parallelism"] == spec["completions"]
             container, = spec["template"]["spec"]["containers"]
+            command = [probe] if name == "tillite-worker" else container["command"]
             for index in range(spec["completions"]):
                 env = dict(objects["ConfigMap", container["envFrom"][0]["configMapRef"]["name"]]["data"])
                 for variable in container["env"]:
                     source = variable.get("valueFrom", {})
                     env[variable["name"]] = str(index) if "fieldRef" in source else variable.get("value", "a secret")
-                job.start(command, env={name: here.get(name, value) for name, value in env.items()})
+                job.start(*command, env={name: here.get(name, value) for name, value in env.items()})
         for pod in job.started:
             pod.succeed()

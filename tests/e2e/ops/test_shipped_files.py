@@ -40,6 +40,8 @@ def test_every_command_has_a_manual_page_with_every_flag(build):
     ("tillite doctor --profile m", ["mlx5"]),
     ("tillite run --tune = ", ["latency", "throughput"]),
     ("tillite-server --no-e", ["--no-ecn", "--no-elastic"]),
+    ("tillite dr", ["drain"]),
+    ("tillite-server --scheduler-o", ["--scheduler-only"]),
     ("tillite-train --ep", ["--epochs"]),
 ])
 def test_completion(root, line, offers):
@@ -54,6 +56,14 @@ def test_every_profile_loads_also_with_its_examples_switched_on(root, tmp_path):
         (tmp_path / profile.name).write_text(re.sub(r"^#(?=\w)", "", profile.read_text(), flags=re.MULTILINE))
         for path in [profile, tmp_path / profile.name]:
             assert output_of("tillite", "doctor", "--config", path, "--help").startswith("usage:")
+
+
+@pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="SKIPPED: checking the units needs systemd-analyze")
+@pytest.mark.parametrize("name", ["tillite-server.service", "tillite-scheduler.service"])
+def test_systemd_accepts_the_unit(root, build, tmp_path, name):
+    unit = (root / f"pmd-config/systemd/{name}.in").read_text()
+    (tmp_path / name).write_text(unit.replace("@bindir@", str(build / "apps")))
+    assert name not in output_of("systemd-analyze", "verify", "--man=no", tmp_path / name, stderr=subprocess.STDOUT)
 
 
 @needs_root
