@@ -1,13 +1,16 @@
 """Jobs across hosts, which network namespaces stand in for, under the launchers that clusters have."""
 import os
 import re
+import shlex
 import shutil
+import signal
 import subprocess
 import sys
 
 import pytest
+from replicated import SETTINGS, await_backups
 
-from support.jobs import Processes, run_job, wait_until
+from support.jobs import Processes, environment, run_job, wait_until
 from support.netns import Network
 
 FOR_EVER = ["--steps", "1000000000"]
@@ -187,6 +190,30 @@ def slurm(on, network, tmp_path):
         for host in network.hosts:
             for pid in subprocess.check_output(["ip", "netns", "pids", host.name]).split():
                 subprocess.run(["kill", "-KILL", pid], check=False)
+
+
+@pytest.mark.slow
+def test_slurm_starts_a_lost_server_and_scheduler_again(slurm, network, ledger, root, tmp_path):
+    env = environment(**SETTINGS, checkpoint_dir=ledger.checkpoints, checkpoint_every="1h") | {"SERVERS": "2"}
+    command = shlex.join(map(str, ledger.command))
+    batch = slurm(f"sbatch --wait -o job.log {root}/pmd-config/jobs/slurm.sbatch {command}", env=env)
+
+    def pids_of(*words):
+        everyone = [int(pid) for host in network.hosts for pid in host.run("ip", "netns", "pids", host.name).split()]
+        matching = subprocess.run(["pgrep", "-xf", " ".join(words)], text=True, stdout=subprocess.PIPE).stdout.split()
+        return sorted(set(everyone) & set(map(int, matching)))
+
+    ledger.await_progress(batch)
+    for command, count in ("tillite-server", 2), ("tillite-server --scheduler-only", 1):
+        victim = pids_of(command)[0]
+        os.kill(victim, signal.SIGKILL)
+        wait_until(lambda: len(set(pids_of(command)) - {victim}) == count, (tmp_path / "job.log").read_text)
+        await_backups(pids_of("tillite-server"), 4, batch)
+        ledger.await_progress(batch)
+    for worker in pids_of(f"{ledger.program} .*"):
+        os.kill(worker, signal.SIGTERM)
+    assert batch.finish(120) == 0, (tmp_path / "job.log").read_text()
+    ledger.audit()
 
 
 @pytest.mark.slow
