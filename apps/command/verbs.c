@@ -1,5 +1,6 @@
 /* `tillite verbs`: start a program so that the loader gives it tillite's libibverbs and librdmacm. */
 #include "commands.h"
+#include "options.h"
 
 #include <dlfcn.h>
 #include <errno.h>
@@ -11,12 +12,6 @@
 #include <unistd.h>
 
 #define PATHS_LIBRARY "libtillite-verbs-paths.so"
-
-/* As the shell and env(1) have them. */
-enum {
-	EXIT_CANNOT_RUN = 126,
-	EXIT_NOT_FOUND = 127
-};
 
 static void print_help(void)
 {
@@ -104,11 +99,9 @@ int command_verbs(int argc, char **argv)
 	char **command = NULL;
 	int exit_status = EXIT_USAGE;
 
-	for (int i = 1; i < argc && strcmp(argv[i], "--") != 0; i++) {
-		if (!strcmp(argv[i], "--help") || !strcmp(argv[i], "-h")) {
-			print_help();
-			return EXIT_SUCCESS;
-		}
+	if (asks_for_help(argc, argv)) {
+		print_help();
+		return EXIT_SUCCESS;
 	}
 	til_log_set_name("verbs");
 	if (!read_command_line(argc, argv, &settings, &command) && command) {

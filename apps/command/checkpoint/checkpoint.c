@@ -96,8 +96,7 @@ static int verify_one(const struct til_ps_saved *saved, uint64_t passed)
 	return status;
 }
 
-/* A damaged checkpoint is reported, and the others are still processed. @visit gets the number of the last that passed.
- */
+/* Reports a damaged checkpoint and goes on to the others. @visit gets the number of the last one that passed. */
 static int each_checkpoint(const char *path, void (*first)(void), int (*visit)(const struct til_ps_saved *, uint64_t))
 {
 	uint64_t *numbers, passed = 0;

@@ -1,6 +1,7 @@
 /* Starting a job's processes, and making sure that none outlives it. */
 #include "run/run.h"
 
+#include "commands.h"
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
@@ -13,7 +14,6 @@
 #include <unistd.h>
 
 enum {
-	EXIT_NOT_STARTED = 127,
 	KILL_TIMEOUT_MS = 10000
 };
 
@@ -170,7 +170,7 @@ int process_start(const struct job *job, struct process *process)
 	if (!process->pid) {
 		failure.status = exec_child(job, process, parent);
 		snprintf(failure.why, sizeof(failure.why), "%s", til_last_error());
-		_exit(write(report[1], &failure, sizeof(failure)) < 0 ? EXIT_FAILURE : EXIT_NOT_STARTED);
+		_exit(write(report[1], &failure, sizeof(failure)) < 0 ? EXIT_FAILURE : EXIT_CANNOT_RUN);
 	}
 	if (process->pid < 0)
 		status = cannot_start(job, process);

@@ -1,6 +1,7 @@
 /* Watching a job: when one part fails or a signal comes, end the rest; start it again if asked to. */
 #include "run/supervisor.h"
 
+#include "commands.h"
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
@@ -13,12 +14,6 @@
 #define GRACE_NS (2 * SECOND_NS)
 #define SIGTERM_TIMEOUT_NS (30 * SECOND_NS)
 #define MARKER_POLL_NS (SECOND_NS / 10)
-
-enum {
-	EXIT_BY_SIGNAL = 128,
-	EXIT_NOT_RUNNABLE = 126,
-	EXIT_NOT_FOUND = 127
-};
 
 static void signal_all(struct supervisor *supervisor, int number)
 {
@@ -305,7 +300,7 @@ static int run_attempts(struct supervisor *supervisor)
 		if (supervisor->stop_signal)
 			return EXIT_BY_SIGNAL + supervisor->stop_signal;
 		if (supervisor->start_error)
-			return supervisor->start_error == -ENOENT ? EXIT_NOT_FOUND : EXIT_NOT_RUNNABLE;
+			return supervisor->start_error == -ENOENT ? EXIT_NOT_FOUND : EXIT_CANNOT_RUN;
 		if (!supervisor->root_cause)
 			return EXIT_SUCCESS;
 		int status = supervisor->root_cause->wait_status;
