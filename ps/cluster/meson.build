@@ -6,7 +6,7 @@ ps_sources += files(
   'member/tasks.c',
   'scheduler/admission.c', 'scheduler/backups.c', 'scheduler/barriers.c', 'scheduler/checkpoint_pause.c',
   'scheduler/checkpoint_triggers.c', 'scheduler/checkpoints.c', 'scheduler/disk.c', 'scheduler/draining.c',
-  'scheduler/failover.c', 'scheduler/gathering.c', 'scheduler/map.c', 'scheduler/placement_policy.c',
+  'scheduler/failover.c', 'scheduler/gathering.c', 'scheduler/map.c', 'scheduler/moves.c', 'scheduler/placement_policy.c',
   'scheduler/presence.c', 'scheduler/readers.c', 'scheduler/resume.c', 'scheduler/scheduler.c', 'scheduler/servers.c',
   'scheduler/serving.c', 'scheduler/startup.c', 'scheduler/states.c', 'scheduler/tables.c', 'scheduler/thread.c',
   'scheduler/unreachable.c', 'scheduler/waiters.c', 'scheduler/welcome.c',

@@ -253,19 +253,38 @@ bool ps_code_host(struct ps_codec *codec, struct ps_host *host)
 	return !codec->bad;
 }
 
+static void code_copy(struct ps_codec *codec, struct ps_place *place, uint32_t *epoch, enum ps_backup_state *state)
+{
+	uint8_t byte = (uint8_t)*state;
+
+	CODE(codec, *place);
+	CODE(codec, *epoch);
+	CODE(codec, byte);
+	*state = byte;
+}
+
+static bool is_valid_partition(const struct ps_partition *shard, uint32_t host_count)
+{
+	bool has_successor = shard->successor_state != PS_NO_BACKUP;
+
+	if (shard->backup_state > PS_BACKUP_CURRENT || shard->successor_state >= PS_BACKUP_CURRENT ||
+	    has_successor + shard->is_handing_over > (shard->backup_state == PS_BACKUP_CURRENT))
+		return false;
+	if (shard->primary.host >= host_count || shard->backup.host >= host_count ||
+	    shard->successor.host >= host_count)
+		return false;
+	return !ps_is_backup(shard, shard->primary.host) && !ps_is_successor(shard, shard->primary.host) &&
+	       !ps_is_successor(shard, shard->backup.host);
+}
+
 static void code_partition(struct ps_codec *codec, struct ps_partition *shard, uint32_t host_count)
 {
-	uint8_t state = (uint8_t)shard->backup_state;
-
 	CODE(codec, shard->primary);
-	CODE(codec, shard->backup);
 	CODE(codec, shard->primary_epoch);
-	CODE(codec, shard->backup_epoch);
-	CODE(codec, state);
-	shard->backup_state = state;
-	codec->bad |= state > PS_BACKUP_CURRENT || shard->primary.host >= host_count;
-	if (state != PS_NO_BACKUP)
-		codec->bad |= shard->backup.host >= host_count || shard->backup.host == shard->primary.host;
+	code_copy(codec, &shard->backup, &shard->backup_epoch, &shard->backup_state);
+	code_copy(codec, &shard->successor, &shard->successor_epoch, &shard->successor_state);
+	code_flag(codec, &shard->is_handing_over);
+	codec->bad |= !is_valid_partition(shard, host_count);
 }
 
 bool ps_code_map(struct ps_codec *codec, struct ps_partition_map **map, uint32_t host_count)

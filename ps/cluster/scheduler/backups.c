@@ -1,8 +1,6 @@
 /*
- * Keeps every shard backed up, and moves copies to servers that join and off those that are drained.
- *
- * A new backup is PREPARING until its host has made its tables, COPYING until the primary says that it has caught up,
- * and then CURRENT. A move leaves its shard with one copy, so there is one at a time, and only while all else is safe.
+ * Keeps every shard backed up. A new backup, or a backup's successor, is PREPARING until its host has made its tables,
+ * and then COPYING until the primary says that it has caught up.
  */
 #include "cluster/scheduler/internal.h"
 
@@ -14,7 +12,7 @@
 
 enum {
 	MOST_DOUBLINGS = 5,
-	/* Evening out backs off for far longer: it is not urgent, and each try puts a shard at risk. */
+	/* Evening out backs off for far longer: it is not urgent, and each try may copy a whole shard. */
 	EVENING_OUT_BACKOFFS = 10,
 	MOST_EVENING_OUT_DOUBLINGS = 9
 };
@@ -64,13 +62,10 @@ static void add_backup(struct ps_scheduler *scheduler, uint32_t index, struct ps
 	scheduler->replication.shards[index].began_ns = scheduler->now_ns;
 }
 
-void ps_backups_give_up(struct ps_scheduler *scheduler, uint32_t shard, const char *why)
+void ps_backups_avoid(struct ps_scheduler *scheduler, struct ps_control_peer *host)
 {
 	struct ps_replication *replication = &scheduler->replication;
-	struct ps_control_peer *host = scheduler->servers[scheduler->map->shards[shard].backup.host];
 
-	til_log(TIL_LOG_WARNING, "shard %u has lost its backup on %s: %s", shard, host->name, why);
-	ps_map_drop_backup(scheduler, shard);
 	/* Several backups that fail at once have one cause. */
 	if (scheduler->now_ns < host->avoided_until_ns)
 		return;
@@ -78,6 +73,15 @@ void ps_backups_give_up(struct ps_scheduler *scheduler, uint32_t shard, const ch
 	replication->even_out_ns = scheduler->now_ns + (EVENING_OUT_BACKOFFS * FIRST_BACKOFF_NS
 	                                                << til_min(host->backoffs, MOST_EVENING_OUT_DOUBLINGS));
 	host->backoffs++;
+}
+
+void ps_backups_give_up(struct ps_scheduler *scheduler, uint32_t shard, const char *why)
+{
+	struct ps_control_peer *host = scheduler->servers[scheduler->map->shards[shard].backup.host];
+
+	til_log(TIL_LOG_WARNING, "shard %u has lost its backup on %s: %s", shard, host->name, why);
+	ps_map_drop_backup(scheduler, shard);
+	ps_backups_avoid(scheduler, host);
 }
 
 static void note_caught_up(struct ps_scheduler *scheduler, uint32_t index)
@@ -91,32 +95,63 @@ static void note_caught_up(struct ps_scheduler *scheduler, uint32_t index)
 	        ps_seconds(scheduler->now_ns - scheduler->replication.shards[index].began_ns));
 }
 
+static void hear_of_backup(struct ps_scheduler *scheduler, int host, uint32_t index, enum ps_shard_report report,
+                           const char *why)
+{
+	const struct ps_partition *shard = &scheduler->map->shards[index];
+	bool is_from_primary = ps_is_primary(shard, host) && shard->backup_state >= PS_BACKUP_COPYING;
+
+	if (report == PS_BACKUP_PREPARED && ps_is_backup(shard, host) && shard->backup_state == PS_BACKUP_PREPARING)
+		scheduler->replication.shards[index].is_prepared = true;
+	else if (report == PS_BACKUP_FAILED && ps_is_backup(shard, host))
+		ps_backups_give_up(scheduler, index, why);
+	else if (report == PS_BACKUP_CAUGHT_UP && is_from_primary && shard->backup_state == PS_BACKUP_COPYING)
+		note_caught_up(scheduler, index);
+	else if (report == PS_BACKUP_UNREACHABLE && is_from_primary)
+		ps_unreachable_backup(scheduler, index, why);
+}
+
+static void hear_of_successor(struct ps_scheduler *scheduler, int host, uint32_t index, enum ps_shard_report report,
+                              const char *why)
+{
+	const struct ps_partition *shard = &scheduler->map->shards[index];
+	bool is_from_primary = ps_is_primary(shard, host) && shard->successor_state == PS_BACKUP_COPYING;
+
+	if (report == PS_BACKUP_PREPARED && ps_is_successor(shard, host))
+		scheduler->replication.shards[index].is_prepared = true;
+	else if (report == PS_BACKUP_FAILED && ps_is_successor(shard, host))
+		ps_moves_give_up(scheduler, index, why);
+	else if (report == PS_BACKUP_CAUGHT_UP && is_from_primary)
+		ps_moves_finish(scheduler, index);
+	else if (report == PS_BACKUP_UNREACHABLE && is_from_primary)
+		ps_unreachable_successor(scheduler, index, why);
+}
+
 bool ps_backups_report(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const struct ps_message *message)
 {
+	enum ps_shard_report report = (enum ps_shard_report)message->status;
 	char why[TIL_ERROR_MAX];
 
 	if (!ps_has_replicas(scheduler) || message->rank >= scheduler->map->count ||
-	    (uint32_t)message->status > PS_PRIMARY_UNREACHABLE ||
-	    (message->status == PS_PRIMARY_UNREACHABLE) == ps_peer_is_host(peer))
+	    (uint32_t)report > PS_PRIMARY_HANDED_OVER || (report == PS_PRIMARY_UNREACHABLE) == ps_peer_is_host(peer))
 		return false;
 	const struct ps_partition *shard = &scheduler->map->shards[message->rank];
-	bool is_from_backup = ps_is_backup(shard, peer->host) && message->number == shard->backup_epoch;
-	bool is_from_primary = ps_is_primary(shard, peer->host) && shard->backup_state >= PS_BACKUP_COPYING &&
-	                       message->number == shard->backup_epoch;
 
 	ps_message_text(message, why, sizeof(why));
 	if (scheduler->phase != PS_JOB_RUNNING)
 		return true;
-	if (message->status == PS_BACKUP_PREPARED && is_from_backup)
-		scheduler->replication.shards[message->rank].is_prepared = true;
-	else if (message->status == PS_BACKUP_FAILED && is_from_backup)
-		ps_backups_give_up(scheduler, message->rank, why);
-	else if (message->status == PS_BACKUP_CAUGHT_UP && is_from_primary && shard->backup_state == PS_BACKUP_COPYING)
-		note_caught_up(scheduler, message->rank);
-	else if (message->status == PS_BACKUP_UNREACHABLE && is_from_primary)
-		ps_unreachable_backup(scheduler, message->rank, why);
-	else if (message->status == PS_PRIMARY_UNREACHABLE && message->number == shard->primary_epoch)
-		ps_unreachable_primary(scheduler, peer, message->rank, why);
+	if (report == PS_PRIMARY_UNREACHABLE) {
+		if (message->number == shard->primary_epoch)
+			ps_unreachable_primary(scheduler, peer, message->rank, why);
+	} else if (report == PS_PRIMARY_HANDED_OVER) {
+		if (message->number == shard->primary_epoch && ps_is_primary(shard, peer->host) &&
+		    shard->is_handing_over)
+			ps_moves_finish(scheduler, message->rank);
+	} else if (message->number == shard->backup_epoch) {
+		hear_of_backup(scheduler, peer->host, message->rank, report, why);
+	} else if (message->number == shard->successor_epoch) {
+		hear_of_successor(scheduler, peer->host, message->rank, report, why);
+	}
 	return true;
 }
 
@@ -138,31 +173,6 @@ static void add_missing_backups(struct ps_scheduler *scheduler, const struct ps_
 			add_backup(scheduler, shard, place);
 }
 
-static bool may_move(const struct ps_scheduler *scheduler)
-{
-	for (uint32_t rank = 0; rank < scheduler->host_count; rank++)
-		if (scheduler->servers[rank] && ps_peer_is_silent(scheduler->servers[rank]))
-			return false;
-	return scheduler->checkpointer.phase == PS_CHECKPOINT_IDLE && scheduler->workers_present &&
-	       ps_registry_is_settled(&scheduler->registry) && ps_backups_are_current(scheduler);
-}
-
-static void move_one_copy(struct ps_scheduler *scheduler, const struct ps_policy *policy)
-{
-	struct ps_replication *replication = &scheduler->replication;
-	bool evens_out = replication->is_uneven && scheduler->now_ns >= replication->even_out_ns;
-	struct ps_move move;
-
-	if (!ps_policy_choose_move(policy, evens_out, &move)) {
-		replication->is_uneven &= !evens_out;
-	} else if (move.promotes) {
-		ps_map_promote(scheduler, move.shard);
-	} else {
-		ps_map_drop_backup(scheduler, move.shard);
-		add_backup(scheduler, move.shard, move.backup);
-	}
-}
-
 /*
  * A PREPARING backup makes a new table empty, and a COPYING one restores it as its primary does. So no table may be
  * under way, and the servers must hear of this step before the next table.
@@ -173,9 +183,11 @@ static void start_copying(struct ps_scheduler *scheduler)
 		return;
 	for (uint32_t index = 0; index < scheduler->map->count; index++) {
 		struct ps_partition *shard = &scheduler->map->shards[index];
+		enum ps_backup_state *state =
+		        shard->backup_state == PS_BACKUP_CURRENT ? &shard->successor_state : &shard->backup_state;
 
-		if (shard->backup_state == PS_BACKUP_PREPARING && scheduler->replication.shards[index].is_prepared) {
-			shard->backup_state = PS_BACKUP_COPYING;
+		if (*state == PS_BACKUP_PREPARING && scheduler->replication.shards[index].is_prepared) {
+			*state = PS_BACKUP_COPYING;
 			ps_map_edit(scheduler);
 		}
 	}
@@ -192,8 +204,7 @@ uint64_t ps_replication_tick(struct ps_scheduler *scheduler)
 
 	struct ps_policy policy = survey_hosts(scheduler);
 
-	if (may_move(scheduler))
-		move_one_copy(scheduler, &policy);
+	ps_moves_review(scheduler, &policy);
 	add_missing_backups(scheduler, &policy);
 	start_copying(scheduler);
 	ps_map_publish(scheduler);

@@ -194,7 +194,7 @@ static void proceed(struct ps_scheduler *scheduler)
 	struct ps_checkpointer *checkpointer = &scheduler->checkpointer;
 
 	/* Servers cut the shards whose primary they are, so they must agree on which those are. */
-	if (ps_pause_proceed(scheduler) && ps_map_is_published(scheduler))
+	if (ps_pause_proceed(scheduler) && ps_map_is_published(scheduler) && !ps_moves_is_handing_over(scheduler))
 		cut_hosts(scheduler);
 	if (checkpointer->phase == PS_CHECKPOINT_CUTTING && !checkpointer->awaited_count) {
 		ps_pause_release(scheduler);

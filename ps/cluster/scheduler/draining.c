@@ -36,19 +36,9 @@ int ps_draining_ask(struct ps_scheduler *scheduler, uint32_t rank, uint32_t *pro
 		return til_fail(-EBUSY, "fewer than 2 servers would stay, and each shard needs 2; add a server first");
 	if (!server->is_draining)
 		til_log(TIL_LOG_INFO, "draining %s", server->name);
-	server->is_draining = true;
+	server->is_draining = scheduler->replication.is_uneven = true;
 	*process = server->incarnation + 1;
 	return til_fail(-EINPROGRESS, "%s is still being drained", server->name);
-}
-
-/* It stays until the last copy is safe elsewhere, so that whoever waits for it may drain or stop the next at once. */
-static bool may_end(const struct ps_scheduler *scheduler, const struct ps_control_peer *server)
-{
-	for (uint32_t index = 0; index < scheduler->map->count; index++)
-		if (ps_is_primary(&scheduler->map->shards[index], server->host) ||
-		    ps_is_backup(&scheduler->map->shards[index], server->host))
-			return false;
-	return ps_backups_are_current(scheduler) && !server->writing;
 }
 
 static void dismiss(struct ps_scheduler *scheduler, struct ps_control_peer *server)
@@ -73,7 +63,7 @@ void ps_draining_review(struct ps_scheduler *scheduler)
 			til_log(TIL_LOG_WARNING, "%s is no longer drained, as fewer than 2 servers would stay",
 			        server->name);
 			server->is_draining = false;
-		} else if (may_end(scheduler, server)) {
+		} else if (!ps_map_has_copy_on(scheduler->map, server->host) && !server->writing) {
 			dismiss(scheduler, server);
 		}
 	}

@@ -39,6 +39,8 @@ void ps_failover_vacate(struct ps_scheduler *scheduler, uint32_t rank, const cha
 			ps_map_promote(scheduler, shard);
 		else if (ps_is_backup(&map->shards[shard], (int)rank))
 			ps_map_drop_backup(scheduler, shard);
+		else if (ps_is_successor(&map->shards[shard], (int)rank))
+			ps_moves_cancel(scheduler, shard);
 	}
 	ps_rank_list_add(&list, "shard", promoted, map->count);
 	til_log(TIL_LOG_WARNING, "%s; %s%s%s", cause, *list.text ? "backups take over " : "the job goes on", list.text,

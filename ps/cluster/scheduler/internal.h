@@ -87,6 +87,7 @@ void ps_welcome_send(struct ps_scheduler *scheduler, struct ps_control_peer *pee
 /* Make the first map, once the nodes have their ranks. */
 int ps_map_create(struct ps_scheduler *scheduler);
 ps_handler_fn ps_map_seen;
+bool ps_map_has_copy_on(const struct ps_partition_map *map, int host);
 /* Call it for each change of the map or of the hosts. Returns the new epoch. */
 uint32_t ps_map_edit(struct ps_scheduler *scheduler);
 void ps_map_drop_backup(struct ps_scheduler *scheduler, uint32_t shard);
@@ -107,7 +108,19 @@ uint64_t ps_replication_tick(struct ps_scheduler *scheduler);
 void ps_replication_free(struct ps_replication *replication);
 /* Drop a backup that has failed, and avoid its host for a while. */
 void ps_backups_give_up(struct ps_scheduler *scheduler, uint32_t shard, const char *why);
+void ps_backups_avoid(struct ps_scheduler *scheduler, struct ps_control_peer *host);
 bool ps_backups_are_current(const struct ps_scheduler *scheduler);
+
+/* moves.c */
+/* Begin the next move, if one is wanted and allowed. */
+void ps_moves_review(struct ps_scheduler *scheduler, const struct ps_policy *policy);
+/* The successor has caught up, or the primary has handed over. */
+void ps_moves_finish(struct ps_scheduler *scheduler, uint32_t shard);
+/* Call off this shard's move, if it has one. */
+void ps_moves_cancel(struct ps_scheduler *scheduler, uint32_t shard);
+/* The same after a failure, whose target is avoided for a while. */
+void ps_moves_give_up(struct ps_scheduler *scheduler, uint32_t shard, const char *why);
+bool ps_moves_is_handing_over(const struct ps_scheduler *scheduler);
 
 /* failover.c */
 void ps_failover_lose(struct ps_scheduler *scheduler, struct ps_control_peer *server, const char *how);
@@ -117,6 +130,7 @@ uint64_t ps_failover_tick(struct ps_scheduler *scheduler);
 
 /* unreachable.c */
 void ps_unreachable_backup(struct ps_scheduler *scheduler, uint32_t shard, const char *why);
+void ps_unreachable_successor(struct ps_scheduler *scheduler, uint32_t shard, const char *why);
 void ps_unreachable_primary(struct ps_scheduler *scheduler, struct ps_control_peer *client, uint32_t shard,
                             const char *why);
 

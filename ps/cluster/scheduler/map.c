@@ -44,6 +44,14 @@ int ps_map_create(struct ps_scheduler *scheduler)
 	return scheduler->map ? ps_replication_begin(scheduler) : til_fail(-ENOMEM, "the scheduler ran out of memory");
 }
 
+bool ps_map_has_copy_on(const struct ps_partition_map *map, int host)
+{
+	for (const struct ps_partition *shard = map->shards; shard < map->shards + map->count; shard++)
+		if (ps_is_primary(shard, host) || ps_is_backup(shard, host) || ps_is_successor(shard, host))
+			return true;
+	return false;
+}
+
 uint32_t ps_map_edit(struct ps_scheduler *scheduler)
 {
 	return ++scheduler->map->epoch;
@@ -53,6 +61,7 @@ void ps_map_drop_backup(struct ps_scheduler *scheduler, uint32_t index)
 {
 	struct ps_partition *shard = &scheduler->map->shards[index];
 
+	ps_moves_cancel(scheduler, index);
 	*shard = (struct ps_partition){.primary = shard->primary, .primary_epoch = shard->primary_epoch};
 	scheduler->replication.unconfirmed_epoch = ps_map_edit(scheduler);
 }

@@ -107,20 +107,14 @@ bool ps_policy_choose_backup(const struct ps_policy *policy, uint32_t shard, str
 	return host;
 }
 
-/* Whether the backup of @shard could take over, and then get a backup of its own. */
-static bool can_promote(const struct ps_policy *policy, const struct ps_partition *shard)
-{
-	return !policy->hosts[shard->backup.host].is_draining && best_host_for_backup(policy, shard->backup.host);
-}
-
 static bool choose_draining_move(const struct ps_policy *policy, struct ps_move *move)
 {
 	for (uint32_t index = 0; index < policy->map->count; index++) {
-		const struct ps_partition *shard = &policy->map->shards[index];
+		const struct ps_policy_host *primary = &policy->hosts[policy->map->shards[index].primary.host];
+		const struct ps_policy_host *backup = &policy->hosts[policy->map->shards[index].backup.host];
 
-		*move = (struct ps_move){.shard = index, .promotes = !policy->hosts[shard->backup.host].is_draining};
-		if (move->promotes ? policy->hosts[shard->primary.host].is_draining && can_promote(policy, shard)
-		                   : ps_policy_choose_backup(policy, index, &move->backup))
+		*move = (struct ps_move){.shard = index, .hands_over = primary->is_draining && is_open(backup)};
+		if (move->hands_over || (backup->is_draining && ps_policy_choose_backup(policy, index, &move->backup)))
 			return true;
 	}
 	return false;
@@ -142,8 +136,8 @@ static int primaries_at(const struct ps_partition_map *map, struct ps_place plac
 	return count;
 }
 
-/* Of the promotions that help, takes the one from the busiest lcore to the idlest. */
-static bool choose_promotion(const struct ps_policy *policy, struct ps_move *move)
+/* Of the handovers that help, takes the one from the busiest lcore to the idlest. */
+static bool choose_handover(const struct ps_policy *policy, struct ps_move *move)
 {
 	int best_gain = 0;
 	bool found = false;
@@ -155,8 +149,8 @@ static bool choose_promotion(const struct ps_policy *policy, struct ps_move *mov
 			continue;
 		int gain = primaries_at(policy->map, shard->primary) - primaries_at(policy->map, shard->backup);
 
-		if ((!found || gain > best_gain) && can_promote(policy, shard)) {
-			*move = (struct ps_move){.shard = index, .promotes = true};
+		if (!found || gain > best_gain) {
+			*move = (struct ps_move){.shard = index, .hands_over = true};
 			best_gain = gain;
 			found = true;
 		}
@@ -164,8 +158,8 @@ static bool choose_promotion(const struct ps_policy *policy, struct ps_move *mov
 	return found;
 }
 
-/* The host with the fewest primaries backs up none of the busiest one's. It gets a backup, to be promoted next. */
-static bool prepare_promotion(const struct ps_policy *policy, struct ps_move *move)
+/* The host with the fewest primaries backs up none of the busiest one's. It gets a backup, to take over next. */
+static bool prepare_handover(const struct ps_policy *policy, struct ps_move *move)
 {
 	const struct ps_policy_host *from = NULL, *to = NULL;
 	int most = 0;
@@ -221,8 +215,8 @@ bool ps_policy_choose_move(const struct ps_policy *policy, bool evens_out, struc
 {
 	count_copies(policy);
 	return choose_draining_move(policy, move) ||
-	       (evens_out && (choose_promotion(policy, move) || prepare_promotion(policy, move) ||
-	                      choose_backup_move(policy, move)));
+	       (evens_out &&
+	        (choose_handover(policy, move) || prepare_handover(policy, move) || choose_backup_move(policy, move)));
 }
 
 void ps_policy_place_all(const struct ps_policy *policy, uint32_t replicas)

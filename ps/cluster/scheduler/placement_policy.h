@@ -25,10 +25,9 @@ struct ps_policy {
 	uint32_t host_count;
 };
 
-/* Either kind leaves the shard without a CURRENT backup until a new one has been copied. */
 struct ps_move {
 	uint32_t shard;
-	bool promotes;          /* The backup becomes the primary, and the old primary's copy is dropped. */
+	bool hands_over;        /* The primary and the backup change places. */
 	struct ps_place backup; /* Otherwise: where the backup goes. */
 };
 

@@ -253,9 +253,10 @@ struct ps_serving {
 
 /* What the scheduler knows of a shard besides its entry in the map. */
 struct ps_shard_watch {
-	bool is_prepared;  /* Its PREPARING backup has said so. */
-	uint64_t began_ns; /* When that backup was chosen. */
+	bool is_prepared;  /* Its PREPARING backup or successor has said so. */
+	uint64_t began_ns; /* When that one was chosen, or a handover began. */
 	struct ps_outage log_outage;
+	struct ps_outage successor_outage;
 	struct ps_outage primary_outage; /* As any workers report it. */
 };
 
@@ -267,7 +268,7 @@ struct ps_replication {
 	uint32_t hosts_epoch;
 	uint32_t unconfirmed_epoch; /* Servers get no map until a worker has confirmed this one; or 0. */
 	uint64_t next_probe_ns;
-	bool is_uneven;       /* A server has joined, and the work has not been evened out since. */
+	bool is_uneven;       /* A server has joined or is drained, and the work has not been evened out since. */
 	uint64_t even_out_ns; /* That waits until then, after a backup has failed. */
 	bool has_warned;      /* Of a machine whose loss the job cannot survive. */
 };

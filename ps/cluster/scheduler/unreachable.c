@@ -84,13 +84,23 @@ void ps_unreachable_backup(struct ps_scheduler *scheduler, uint32_t index, const
 		ps_backups_give_up(scheduler, index, why);
 }
 
+void ps_unreachable_successor(struct ps_scheduler *scheduler, uint32_t index, const char *why)
+{
+	const struct ps_partition *shard = &scheduler->map->shards[index];
+
+	if (ps_map_is_published(scheduler) &&
+	    note(scheduler, &scheduler->replication.shards[index].successor_outage, shard->successor_epoch))
+		ps_moves_give_up(scheduler, index, why);
+}
+
 void ps_unreachable_primary(struct ps_scheduler *scheduler, struct ps_control_peer *client, uint32_t index,
                             const char *why)
 {
 	const struct ps_partition *shards = scheduler->map->shards;
 	char how[TIL_ERROR_MAX];
 
-	if (is_explained(scheduler, shards[index].primary) || !(client->roles & (TIL_PS_WORKER | TIL_PS_READER)))
+	if (is_explained(scheduler, shards[index].primary) || shards[index].is_handing_over ||
+	    !(client->roles & (TIL_PS_WORKER | TIL_PS_READER)))
 		return;
 	if (!ps_peer_is_reader(client))
 		note(scheduler, &scheduler->replication.shards[index].primary_outage, shards[index].primary_epoch);

@@ -73,7 +73,8 @@ static void read_map(struct node *node, const struct ps_message *message)
 		const struct ps_partition *shard = &map->shards[index];
 
 		if (shard->primary.lcore >= hosts[shard->primary.host].lcores ||
-		    (shard->backup_state && shard->backup.lcore >= hosts[shard->backup.host].lcores))
+		    (shard->backup_state && shard->backup.lcore >= hosts[shard->backup.host].lcores) ||
+		    (shard->successor_state && shard->successor.lcore >= hosts[shard->successor.host].lcores))
 			abort();
 		if (ps_bytes_size(&node->owed) > MOST_OWED * PS_HEADER_BYTES)
 			continue;
@@ -81,6 +82,12 @@ static void read_map(struct node *node, const struct ps_message *message)
 			owe_report(node, index, shard->backup_epoch, PS_BACKUP_PREPARED);
 		if (shard->backup_state == PS_BACKUP_COPYING && ps_is_primary(shard, node->peer->host))
 			owe_report(node, index, shard->backup_epoch, PS_BACKUP_CAUGHT_UP);
+		if (shard->successor_state == PS_BACKUP_PREPARING && ps_is_successor(shard, node->peer->host))
+			owe_report(node, index, shard->successor_epoch, PS_BACKUP_PREPARED);
+		if (shard->successor_state == PS_BACKUP_COPYING && ps_is_primary(shard, node->peer->host))
+			owe_report(node, index, shard->successor_epoch, PS_BACKUP_CAUGHT_UP);
+		if (shard->is_handing_over && ps_is_primary(shard, node->peer->host))
+			owe_report(node, index, shard->primary_epoch, PS_PRIMARY_HANDED_OVER);
 	}
 	free(hosts);
 	free(map);
@@ -214,13 +221,17 @@ static void complain(struct world *world, struct node *node)
 {
 	const struct ps_partition_map *map = world->scheduler->map;
 	uint8_t choice = take(&world->script);
-	struct ps_message report = {.type = PS_SHARD_REPORT, .status = choice % 8 % 5};
+	struct ps_message report = {.type = PS_SHARD_REPORT, .status = choice % 8 % 6};
 
 	if (!map)
 		return;
 	report.rank = choice / 8 % map->count;
-	report.number = report.status == PS_PRIMARY_UNREACHABLE ? map->shards[report.rank].primary_epoch
-	                                                        : map->shards[report.rank].backup_epoch;
+	const struct ps_partition *shard = &map->shards[report.rank];
+
+	if (report.status >= PS_PRIMARY_UNREACHABLE)
+		report.number = shard->primary_epoch;
+	else
+		report.number = choice & 64 ? shard->successor_epoch : shard->backup_epoch;
 	say(world, node, &report);
 	world->now_ns += choice & 128 ? 2 * SECOND : 0;
 	say(world, node, &report);

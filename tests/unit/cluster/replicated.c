@@ -69,6 +69,12 @@ static void advance_backups(struct node *server)
 			report(server, index, shard->backup_epoch, PS_BACKUP_PREPARED);
 		if (shard->backup_state == PS_BACKUP_COPYING && ps_is_primary(shard, host))
 			report(server, index, shard->backup_epoch, PS_BACKUP_CAUGHT_UP);
+		if (shard->successor_state == PS_BACKUP_PREPARING && ps_is_successor(shard, host))
+			report(server, index, shard->successor_epoch, PS_BACKUP_PREPARED);
+		if (shard->successor_state == PS_BACKUP_COPYING && ps_is_primary(shard, host))
+			report(server, index, shard->successor_epoch, PS_BACKUP_CAUGHT_UP);
+		if (shard->is_handing_over && ps_is_primary(shard, host))
+			report(server, index, shard->primary_epoch, PS_PRIMARY_HANDED_OVER);
 	}
 }
 

@@ -10,7 +10,7 @@ struct ps_scheduler_config replicated_config(uint32_t workers, uint32_t servers)
 void run_replicated(uint32_t workers, uint32_t servers);
 /* The nodes confirm maps, presence and tables until only other messages are left. */
 void settle(void);
-/* The same, and servers also prepare and fill new backups. */
+/* The same, and servers also prepare and fill new backups, and hand over. */
 void settle_and_copy(void);
 /* A shard as worker 0 last read it. */
 const struct ps_partition *shard_at(uint32_t index);

@@ -1,4 +1,4 @@
-/* New backups, servers that join a running job, and servers that are drained. */
+/* New backups, and servers that join a running job. */
 #include "replicated.h"
 
 TestSuite(backups, .fini = rig_close);
@@ -95,11 +95,12 @@ Test(backups, a_new_server_gets_its_share_one_shard_at_a_time)
 	expect_text(greet(hello_for(TIL_PS_SERVER, 64)), PS_REFUSED, -EINVAL, "room for 64 servers");
 	cr_assert_not(add_server(5)->welcome.membership.replacement);
 	settle();
-	int unsafe = 0;
+	int successors = 0;
 
 	for (uint32_t index = 0; index < 4; index++)
-		unsafe += shard_at(index)->backup_state != PS_BACKUP_CURRENT;
-	cr_assert_eq(unsafe, 1);
+		successors += ps_is_successor(shard_at(index), 5);
+	cr_assert_eq(successors, 1);
+	expect_share(5, 0, 0);
 	settle_and_copy();
 	expect_share(5, 1, 1);
 }
@@ -166,69 +167,9 @@ Test(backups, a_new_server_that_cannot_make_an_old_table_is_dropped_alone)
 	struct node *server = add_server(PS_ANY_RANK);
 
 	expect(server, PS_MAKE_TABLE);
+	expect_map(server);
 	say(server, (struct ps_message){.type = PS_TABLE_MADE, .status = -ENOMEM, .body = "no memory", .bytes = 9});
 	expect_text(server, PS_FAILED, -ECONNABORTED, "cannot make the job's tables: no memory");
 	settle_and_copy();
 	expect_share(0, 2, 2);
-}
-
-static struct node *ask_to_drain(uint32_t rank, uint32_t process, const char *token)
-{
-	struct ps_control_hello hello = hello_for(TIL_PS_READER, PS_ANY_RANK);
-	struct node *client = connect_node();
-	struct ps_bytes body = {0};
-
-	snprintf(hello.token, sizeof(hello.token), "%s", token);
-	ps_code_hello(&(struct ps_codec){.out = &body}, &hello);
-	say(client,
-	    (struct ps_message){PS_DRAIN, PS_CONTROL_MAGIC, 0, process, rank, PS_CONTROL_VERSION, body.data, body.end});
-	ps_bytes_free(&body);
-	cr_assert_null(client->peer, "the connection is kept");
-	return client;
-}
-
-Test(backups, a_drained_server_ends_once_all_is_safe_and_its_successor_is_left_alone)
-{
-	run_replicated(1, 3);
-	struct node *client = ask_to_drain(1, 0, ""), *server = rig.servers[1];
-
-	expect_text(client, PS_REPLY, -EINPROGRESS, "server 1");
-	settle();
-	expect_text(ask_to_drain(1, client->last.role, ""), PS_REPLY, -EINPROGRESS, "server 1");
-	settle_and_copy();
-	expect_share(1, 0, 0);
-	while (next_type(server) == PS_MAP)
-		expect_map(server);
-	expect(server, PS_END);
-	cr_expect(!server->peer && !*rig.workers[0]->hosts[1].endpoint_address);
-	add_server(1);
-	expect_text(ask_to_drain(1, client->last.role, ""), PS_REPLY, 0, "");
-	settle_and_copy();
-	expect_share(1, 2, 2);
-}
-
-Test(backups, each_refusal_of_a_drain_names_its_cause)
-{
-	run_replicated(1, 3);
-	expect_text(ask_to_drain(0, 0, "guess"), PS_REPLY, -EACCES, "`token`");
-	expect_text(ask_to_drain(3, 0, ""), PS_REPLY, -ENOENT, "no server 3");
-	expect_nothing(rig.workers[0]);
-	ask_to_drain(0, 0, "");
-	expect_text(ask_to_drain(1, 0, ""), PS_REPLY, -EBUSY, "fewer than 2 servers would stay");
-	rig_close();
-	struct ps_scheduler_config config = config_for(1, 3);
-
-	rig_run(&config);
-	expect_text(ask_to_drain(0, 0, ""), PS_REPLY, -EINVAL, "`replicas` = 2");
-}
-
-Test(backups, a_drain_is_called_off_when_a_loss_leaves_too_few_servers)
-{
-	run_replicated(1, 3);
-	ask_to_drain(0, 0, "");
-	settle();
-	hang_up(rig.servers[3 - shard_at(0)->primary.host]);
-	settle_and_copy();
-	cr_assert(rig.servers[0]->peer && shard_at(0)->backup_state == PS_BACKUP_CURRENT);
-	expect_text(ask_to_drain(0, 0, ""), PS_REPLY, -EBUSY, "fewer than 2");
 }

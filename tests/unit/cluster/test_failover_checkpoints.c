@@ -171,3 +171,32 @@ Test(failover_checkpoints, no_shard_moves_during_one)
 	settle_and_copy();
 	expect_share(3, 1, 2);
 }
+
+Test(failover_checkpoints, the_cut_waits_for_a_handover_and_is_then_full)
+{
+	run(0);
+	request();
+	take_checkpoint();
+	hang_up(rig.servers[0]);
+	settle_and_copy();
+	request();
+	take_checkpoint();
+	add_server(0);
+	settle();
+	uint32_t index = 0;
+
+	while (!ps_is_successor(shard_at(index), 0))
+		index++;
+	for (int step = 0; step < 2; step++) {
+		report(rig.servers[step ? shard_at(index)->primary.host : 0], index, shard_at(index)->successor_epoch,
+		       step ? PS_BACKUP_CAUGHT_UP : PS_BACKUP_PREPARED);
+		settle();
+	}
+	cr_assert(shard_at(index)->is_handing_over);
+	request();
+	prepare();
+	reach();
+	expect_nothing(rig.servers[0]);
+	settle_and_copy();
+	cr_expect_not(cut_everywhere(), "the new primary has no record of changes");
+}

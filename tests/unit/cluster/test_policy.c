@@ -128,11 +128,11 @@ static uint32_t move_until_at_rest(bool evens_out)
 
 	for (; ps_policy_choose_move(&policy, evens_out, &move); moves++) {
 		cr_assert_lt(moves, 4 * policy.map->count, "seed %u: the moves do not end", seed);
-		if (move.promotes)
-			promote(&policy.map->shards[move.shard]);
-		else
-			policy.map->shards[move.shard].backup = move.backup;
-		add_missing_backups();
+		struct ps_partition *shard = &policy.map->shards[move.shard], old = *shard;
+
+		cr_assert(move.hands_over || move.backup.host != old.backup.host, "seed %u: no third host", seed);
+		shard->primary = move.hands_over ? old.backup : old.primary;
+		shard->backup = move.hands_over ? old.primary : move.backup;
 		check_places(false);
 	}
 	return moves;
@@ -163,7 +163,7 @@ static void change_one_host(void)
 		check_balance();
 	} else if (count_hosts("") > 2) {
 		hosts[rank].is_draining = below(2);
-		move_until_at_rest(false);
+		move_until_at_rest(hosts[rank].is_draining && below(2));
 		cr_assert(!hosts[rank].is_draining || !count_on(rank, true), "seed %u: the drain left a copy", seed);
 		lose(rank);
 		check_places(false);
