@@ -79,10 +79,13 @@ static bool open_transaction(struct ps_log *log)
 
 static bool make_room(struct ps_log *log, uint64_t bytes)
 {
-	if (!log->is_broken &&
-	    ((!log->open && !open_transaction(log)) || ps_buffer_reserve(&log->open->buffer, log->open->bytes + bytes)))
+	log->has_gap |= log->is_broken && !log->feeds_successor;
+	if (!log->has_gap && ((!log->open && !open_transaction(log)) ||
+	                      ps_buffer_reserve(&log->open->buffer, log->open->bytes + bytes))) {
 		ps_log_break(log, "the primary has no memory for its log");
-	return !log->is_broken;
+		log->has_gap = true;
+	}
+	return !log->has_gap;
 }
 
 uint64_t ps_log_begin(struct ps_log *log)
@@ -108,8 +111,9 @@ void *ps_log_append(struct ps_log *log, enum ps_record_type type, uint32_t targe
 
 void ps_log_append_open(struct ps_log *log, const struct ps_log *from)
 {
-	if (from->is_broken) {
+	if (from->has_gap) {
 		ps_log_break(log, "the log to the backup that it was to replace has broken");
+		log->has_gap = true;
 		return;
 	}
 
@@ -133,23 +137,29 @@ void ps_log_shorten(struct ps_log *log, void *body, uint64_t bytes)
 
 bool ps_log_should_commit(const struct ps_log *log)
 {
-	return log->open && !log->is_broken && (!log->unsent || log->open->bytes >= FULL_TRANSACTION_BYTES);
+	if (log->is_broken)
+		return log->open && log->feeds_successor && !log->has_gap;
+	return log->open && (!log->unsent || log->open->bytes >= FULL_TRANSACTION_BYTES);
 }
 
 void ps_log_commit(struct ps_log *log, uint64_t now_ns)
 {
 	struct ps_transaction *transaction = log->open;
 
-	if (log->is_broken)
+	if (log->has_gap)
 		return;
+	log->commits++;
+	log->open = NULL;
+	if (log->is_broken) {
+		TAILQ_INSERT_HEAD(&log->spares, transaction, link);
+		return;
+	}
 	*(uint64_t *)transaction->buffer.data = transaction->bytes;
 	transaction->committed_ns = now_ns;
 	TAILQ_INSERT_TAIL(&log->committed, transaction, link);
 	if (!log->unsent)
 		log->unsent = transaction;
 	log->committed_bytes += transaction->bytes;
-	log->commits++;
-	log->open = NULL;
 }
 
 uint64_t ps_log_unconfirmed_bytes(const struct ps_log *log)
