@@ -70,7 +70,8 @@ enum ps_message_type {
 	PS_DRAIN,
 
 	/* From the scheduler. */
-	PS_ACCEPTED,   /* number: the time between heartbeats; body: the name of the scheduler's process */
+	PS_ACCEPTED,   /* number: the time between heartbeats; status: `replicas`; body: the name of the scheduler's
+	                  process */
 	PS_WELCOME,    /* body: ps_control_welcome, then the partition map */
 	PS_MAP,        /* rank: how many hosts; id: 1 for MAP_SEEN; body: a ps_host each, then the partition map */
 	PS_REPLY,      /* id; status; number; body: why */
@@ -86,7 +87,42 @@ enum ps_message_type {
 	PS_DROP_TABLE, /* number: the table; status: 1 if a worker asked, and waits for TABLE_DROPPED */
 	PS_LOAD,       /* number: a checkpoint to serve; id: its version; rank: its tables; body: ps_served_table[] */
 	PS_SWITCH,     /* status: 1 to serve the checkpoint that was loaded, 0 to discard it */
+
+	/*
+	 * With replicas, so that the job outlives its scheduler. After an accepted REJOIN a node sends its view: its
+	 * WELCOME, its START, and what it has of MAP, PRESENCE (id: 1 if the rank's initial worker has left),
+	 * MAKE_TABLE (id: its ps_table_progress) and KEPT messages.
+	 */
+	PS_REJOIN,   /* As HELLO, with the data token after the body. rank; status: the incarnation */
+	PS_VIEW_END, /* number: its tables' ids are below this; status: 1 if one is sync; body: ps_barrier_counts */
+	PS_REJOINED, /* To a node, which is a member again. */
+	PS_OLD_TASKS_DONE, /* From a host: it has finished what earlier schedulers asked of it. */
+	PS_KEPT_STATE,     /* Both ways. rank: a worker; status: its incarnation; body: what it has attached */
+	PS_KEPT_POSITION,  /* Both ways. rank and status likewise; number: its step; body: its position */
+	/* To a node. role: the set; number: its next barrier; id: a BARRIER to send again with that as its body, or 0
+	 */
+	PS_BARRIER_NUMBER,
 	PS_MESSAGE_TYPES
+};
+
+/* How far a host has got with a table. */
+enum ps_table_progress {
+	PS_TABLE_IS_MADE = 1,
+	PS_TABLE_IS_REFUSED = 2,
+	PS_TABLE_TO_DROP = 4,
+	PS_TABLE_IS_DROPPED = 8
+};
+
+struct ps_known_table {
+	struct ps_table_spec spec;
+	bool restores;
+	unsigned progress; /* A set of enum ps_table_progress. */
+};
+
+/* With replicas, the barriers of each set of roles are numbered from 1. */
+struct ps_barrier_counts {
+	uint64_t passed[PS_ALL_ROLES + 1];
+	uint64_t checkpointed; /* The latest barrier of the workers whose checkpoint was written. */
 };
 
 struct ps_message {

@@ -40,10 +40,21 @@ static void hang_up(struct ps_member *member, int error)
 {
 	int fd = member->driver->fd;
 
-	shutdown(fd, SHUT_WR);
 	ps_member_lose(member, error, til_clock_ns());
 	member->driver->fd = -1;
-	ps_socket_close(fd);
+	member->driver->tick_ns = 0;
+	if (fd >= 0)
+		ps_socket_close(fd);
+}
+
+static void redial(struct ps_member *member)
+{
+	int status = ps_join_redial(member);
+
+	if (status)
+		hang_up(member, status);
+	else
+		ps_control_connected(member);
 }
 
 static void receive(struct ps_member *member)
@@ -77,6 +88,8 @@ void ps_control_poll(struct ps_member *member, uint64_t deadline_ns)
 	driver->tick_ns = ps_member_tick(member, til_clock_ns());
 	if (ps_member_connection(member) == PS_CONNECTION_CLOSING)
 		hang_up(member, 0);
+	else if (member->welcomed && ps_member_connection(member) == PS_CONNECTION_WANTED)
+		redial(member);
 }
 
 void *ps_control_run(void *context)

@@ -30,6 +30,9 @@ void ps_member_free(struct ps_member *member)
 	ps_bytes_free(&member->tasks);
 	ps_bytes_free(&member->taken_tasks);
 	ps_bytes_free(&member->early_mail);
+	ps_bytes_free(&member->rejoin.mail);
+	ps_bytes_free(&member->rejoin.next_state);
+	ps_view_free(member->view, ps_member_info(member));
 	free(member->hosts);
 	free(member->first_map);
 	free(member);
@@ -74,16 +77,19 @@ void ps_member_begin_start(struct ps_member *member, const char *endpoint_addres
                            const struct ps_member_events *events)
 {
 	const struct ps_membership *info = ps_member_info(member);
+	struct ps_message start = {.type = PS_START,
+	                           .status = member->lacks_network_port,
+	                           .body = endpoint_address,
+	                           .bytes = strlen(endpoint_address)};
 
 	member->events = *events;
 	for (uint32_t rank = 0; info->lcores && rank < info->worker_count; rank++)
 		events->presence(events->context, rank, PS_WORKER_JOINED, 0);
 	pthread_mutex_lock(&member->lock);
 	member->started = true;
-	ps_control_send_locked(member, &(struct ps_message){.type = PS_START,
-	                                                    .status = member->lacks_network_port,
-	                                                    .body = endpoint_address,
-	                                                    .bytes = strlen(endpoint_address)});
+	if (member->view)
+		ps_view_keep(member->view, &member->view->start, &start);
+	ps_control_send_locked(member, &start);
 	pthread_mutex_unlock(&member->lock);
 }
 
@@ -180,7 +186,7 @@ bool ps_member_is_present(struct ps_member *member, enum til_ps_role role, int r
 	pthread_mutex_lock(&member->lock);
 	bool present = role == TIL_PS_WORKER   ? member->workers_present[rank]
 	               : role == TIL_PS_SERVER ? member->servers_present[rank]
-	                                       : !member->disconnected;
+	                                       : !member->disconnected && member->rejoin.phase == PS_IN_SESSION;
 
 	pthread_mutex_unlock(&member->lock);
 	return present;

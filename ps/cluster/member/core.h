@@ -72,6 +72,9 @@ struct ps_control_request {
 	/* The rest is the member's. */
 	TAILQ_ENTRY(ps_control_request) link;
 	struct ps_message message;
+	struct ps_bytes question; /* With replicas: the message's body, to send it again. */
+	uint64_t barrier;         /* With replicas: the barrier's number, or 0 until that is known. */
+	uint64_t unsent_since_ns; /* While there is no scheduler; else 0. */
 	bool is_listed;
 	bool answered;
 	int status;

@@ -29,6 +29,8 @@ void ps_control_close(struct ps_member *member);
 
 /* join.c: connect to the scheduler, or start it here, and wait for WELCOME. */
 int ps_join_scheduler(struct ps_member *member);
+/* Try once to connect the driver's `fd` again. */
+int ps_join_redial(struct ps_member *member);
 
 /* background.c */
 void *ps_background_run(void *context);

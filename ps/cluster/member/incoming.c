@@ -22,6 +22,26 @@ static bool on_welcome(struct ps_member *member, const struct ps_message *messag
 	memset(member->workers_present, true, info->worker_count);
 	memset(member->servers_present, true, info->server_count);
 	member->welcomed = true;
+	if (info->replicas > 1 && !(member->plan.hello.roles & TIL_PS_SCHEDULER) &&
+	    !(member->view = ps_view_new(info, message)))
+		ps_member_finalize_failure(member, -ENOMEM, "no memory to join the job", false);
+	return true;
+}
+
+static void keep(struct ps_member *member, struct ps_bytes *place, const struct ps_message *message)
+{
+	pthread_mutex_lock(&member->lock);
+	ps_view_keep(member->view, place, message);
+	pthread_mutex_unlock(&member->lock);
+}
+
+static bool on_departed_worker(struct ps_member *member, const struct ps_message *message)
+{
+	if (!member->view || message->rank >= member->welcome.membership.worker_capacity)
+		return false;
+	struct ps_known_worker *worker = &member->view->workers[message->rank];
+
+	keep(member, message->type == PS_KEPT_STATE ? &worker->state : &worker->position, message);
 	return true;
 }
 
@@ -59,6 +79,8 @@ static bool on_map(struct ps_member *member, const struct ps_message *message)
 	good = good && ps_code_map(&codec, &map, count) && map->count == member->first_map->count;
 	if (good && member->welcome.membership.replicas > 1)
 		note_servers(member, hosts, count);
+	if (good && member->view)
+		keep(member, &member->view->map, message);
 	if (good && member->events.map_changed)
 		member->events.map_changed(member->events.context, map, hosts, count);
 	if (good && message->id)
@@ -79,45 +101,11 @@ static void on_end(struct ps_member *member)
 	pthread_mutex_unlock(&member->lock);
 }
 
-static bool on_reader_presence(struct ps_member *member, const struct ps_message *message)
-{
-	const struct ps_membership *info = &member->welcome.membership;
-
-	if (!info->lcores || message->rank >= info->reader_capacity || message->number > PS_WORKER_DIED)
-		return false;
-	member->events.presence(member->events.context, info->worker_capacity + message->rank,
-	                        (enum ps_presence)message->number, (uint32_t)message->status);
-	if (message->id)
-		ps_control_send(
-		        member,
-		        &(struct ps_message){.type = PS_PRESENCE_SEEN, .role = TIL_PS_READER, .rank = message->rank});
-	return true;
-}
-
-static bool on_presence(struct ps_member *member, const struct ps_message *message)
-{
-	const struct ps_membership *info = &member->welcome.membership;
-	bool is_worker = message->role == TIL_PS_WORKER;
-
-	if (message->rank >= (is_worker ? info->worker_capacity : info->host_capacity) ||
-	    message->number > PS_WORKER_DIED)
-		return false;
-	pthread_mutex_lock(&member->lock);
-	(is_worker ? member->workers_present : member->servers_present)[message->rank] =
-	        message->number == PS_WORKER_JOINED;
-	pthread_mutex_unlock(&member->lock);
-	if (is_worker && (info->lcores || info->worker_rank >= 0))
-		member->events.presence(member->events.context, message->rank, (enum ps_presence)message->number,
-		                        (uint32_t)message->status);
-	if (message->id)
-		ps_control_send(member, &(struct ps_message){.type = PS_PRESENCE_SEEN, .rank = message->rank});
-	return true;
-}
-
 static bool on_checkpoint_message(struct ps_member *member, const struct ps_message *message)
 {
 	const struct ps_member_events *events = &member->events;
 
+	member->is_held = message->type != PS_RELEASE;
 	if (message->type == PS_HOLD)
 		events->checkpoint_hold(events->context, message->id);
 	else if (message->type == PS_ADVANCE)
@@ -143,11 +131,16 @@ static bool act_in_job(struct ps_member *member, const struct ps_message *messag
 	case PS_MAP:
 		return member->welcomed && on_map(member, message);
 	case PS_PRESENCE:
-		return (message->role == TIL_PS_READER ? on_reader_presence : on_presence)(member, message);
+		return ps_presence_receive(member, message);
 	case PS_MAKE_TABLE:
 	case PS_DROP_TABLE:
 	case PS_CUT:
 		return info->lcores && message->bytes <= PS_MAX_SHORT_BODY && ps_tasks_add(member, message);
+	case PS_KEPT_STATE:
+	case PS_KEPT_POSITION:
+		return info->lcores && on_departed_worker(member, message);
+	case PS_BARRIER_NUMBER:
+		return ps_requests_number_barrier(member, message);
 	case PS_LOAD:
 	case PS_SWITCH:
 		return info->lcores && member->plan.hello.serves_checkpoints && ps_tasks_add(member, message);
@@ -164,6 +157,10 @@ static bool act_on_hello_reply(struct ps_member *member, const struct ps_message
 {
 	char text[TIL_ERROR_MAX];
 
+	if (message->type == PS_REFUSED && member->welcomed) {
+		ps_rejoin_refused(member, message);
+		return false;
+	}
 	if (message->type == PS_REFUSED) {
 		ps_member_finalize_failure(member, message->status, ps_message_text(message, text, sizeof(text)), true);
 		return true;
@@ -174,6 +171,9 @@ static bool act_on_hello_reply(struct ps_member *member, const struct ps_message
 	member->heartbeat_ns = message->number;
 	member->next_heartbeat_ns = member->now_ns + member->heartbeat_ns;
 	member->accepted = true;
+	member->scheduler_may_return = message->status > 1;
+	if (member->welcomed)
+		ps_rejoin_send_view(member);
 	return true;
 }
 
@@ -181,7 +181,8 @@ bool ps_member_act(struct ps_member *member, const struct ps_message *message)
 {
 	char text[TIL_ERROR_MAX];
 
-	if (!member->accepted)
+	if (!member->accepted || member->rejoin.phase == PS_REJOIN_ASKED ||
+	    (member->rejoin.phase == PS_REJOIN_ACCEPTED && message->type == PS_REFUSED))
 		return act_on_hello_reply(member, message);
 	switch (message->type) {
 	case PS_HEARTBEAT:
@@ -190,6 +191,8 @@ bool ps_member_act(struct ps_member *member, const struct ps_message *message)
 		return true;
 	case PS_WELCOME:
 		return on_welcome(member, message);
+	case PS_REJOINED:
+		return ps_rejoin_finish(member);
 	case PS_REPLY:
 		ps_requests_answer(member, message);
 		return true;

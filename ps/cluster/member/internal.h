@@ -3,10 +3,38 @@
 #define PS_MEMBER_INTERNAL_H
 
 #include "cluster/member/core.h"
+#include "cluster/member/view.h"
 #include <pthread.h>
 #include <stdatomic.h>
 
 #define PS_MILLISECOND UINT64_C(1000000)
+
+/* How long the end of a job waits for a scheduler that has gone. A supervisor starts it again sooner than this. */
+#define PS_LEAVE_WAIT_NS (10000 * PS_MILLISECOND)
+
+enum ps_rejoin_phase {
+	PS_IN_SESSION, /* The only one without replicas. In the others, what the member would tell the scheduler is
+	                  dropped. */
+	PS_REDIALING,
+	PS_REJOIN_ASKED,
+	PS_REJOIN_ACCEPTED
+};
+
+struct ps_rejoin {
+	/* Under `lock`. Only the thread that reads the connection changes the first two. */
+	enum ps_rejoin_phase phase;
+	uint32_t session;           /* Counts the connections that were lost. */
+	struct ps_bytes mail;       /* That waits for a scheduler. */
+	struct ps_bytes next_state; /* A KEPT_STATE message, from STATE until STATE_STEP. */
+	bool has_newer_state;       /* Than the view that was last sent. */
+
+	/* That thread's alone. */
+	uint64_t lost_ns;
+	uint64_t needed_ns; /* When the process was last seen to be of use. */
+	uint64_t dial_ns;
+	char how[160];     /* How the scheduler was lost. */
+	char refusal[232]; /* What a process at its address last answered, for errors; or "". */
+};
 
 struct ps_member {
 	/* Fixed before the control thread starts. */
@@ -14,6 +42,7 @@ struct ps_member {
 	struct til_ps_options options;
 	struct ps_control_welcome welcome;
 	struct ps_partition_map *first_map;
+	struct ps_view *view; /* NULL unless the member outlives its scheduler. Its contents are under `lock`. */
 	bool lacks_network_port;
 	/* These three are NULL for a member that is driven by hand. */
 	struct ps_member_driver *driver;
@@ -29,6 +58,8 @@ struct ps_member {
 	unsigned missed_heartbeats;
 	bool accepted;
 	bool welcomed;
+	bool is_held;              /* For a checkpoint. */
+	bool scheduler_may_return; /* The job has replicas. */
 	bool scheduler_exiting;
 	int scheduler_exit_status;
 
@@ -54,6 +85,7 @@ struct ps_member {
 	uint32_t last_request;
 	struct ps_control_request checkpoint;
 	atomic_bool has_sent_state;
+	struct ps_rejoin rejoin;
 
 	struct ps_bytes tasks; /* Messages that are queued for the background thread. */
 	pthread_cond_t tasks_changed;
@@ -86,12 +118,30 @@ bool ps_member_act(struct ps_member *member, const struct ps_message *message);
 /* mail.c */
 void ps_mail_deliver(struct ps_member *member, const struct ps_message *message);
 
+/* presence.c */
+bool ps_presence_receive(struct ps_member *member, const struct ps_message *message);
+
+/* rejoin.c */
+/* The connection is lost, and the member is to dial again. @how follows the scheduler's name. */
+void ps_rejoin_hang_up(struct ps_member *member, const char *how);
+void ps_rejoin_ask(struct ps_member *member);
+void ps_rejoin_send_view(struct ps_member *member);
+void ps_rejoin_refused(struct ps_member *member, const struct ps_message *message);
+bool ps_rejoin_finish(struct ps_member *member);
+uint64_t ps_rejoin_tick(struct ps_member *member);
+/* Fails with -ETIMEDOUT, and says that no scheduler has come. */
+int ps_rejoin_explain(const struct ps_member *member, uint64_t waited_ns, const char *setting);
+
 /* requests.c */
 void ps_request_begin_locked(struct ps_member *member, struct ps_control_request *request, struct ps_message message);
 void ps_request_end_locked(struct ps_member *member, struct ps_control_request *request);
 /* Of a request that has been answered. */
 int ps_request_result(const struct ps_control_request *request);
 void ps_requests_answer(struct ps_member *member, const struct ps_message *reply);
+bool ps_requests_number_barrier(struct ps_member *member, const struct ps_message *message);
+/* These two need `lock`. The second is for while there is no scheduler, and returns when to call it again. */
+void ps_requests_send_again(struct ps_member *member);
+uint64_t ps_requests_time_out(struct ps_member *member);
 
 /* tasks.c */
 bool ps_tasks_add(struct ps_member *member, const struct ps_message *message);

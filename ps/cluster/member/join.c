@@ -8,12 +8,14 @@
 
 #define POLL_NS (10 * PS_MILLISECOND)
 #define CONNECT_NS (3000 * PS_MILLISECOND)
+#define REDIAL_NS (1000 * PS_MILLISECOND)
 #define BRIEF_ATTEMPT_NS (250 * PS_MILLISECOND)
 
 struct attempt {
 	struct ps_member *member;
 	uint64_t began_ns;
 	uint64_t deadline_ns;
+	bool is_redial; /* On the control thread, where the member's closing is the only interruption. */
 };
 
 static int check_interrupt(const struct ps_member *member)
@@ -88,13 +90,22 @@ static int try_to_host(struct ps_member *member)
 	return status ? status : 1;
 }
 
+static int is_closing(struct ps_member *member)
+{
+	pthread_mutex_lock(&member->lock);
+	bool closing = member->closing;
+
+	pthread_mutex_unlock(&member->lock);
+	return closing;
+}
+
 static int await_connection(const struct attempt *attempt, int fd)
 {
 	uint64_t deadline_ns = til_clock_ns() + CONNECT_NS;
 	struct pollfd wait = {.fd = fd, .events = POLLOUT};
 
 	while (poll(&wait, 1, POLL_NS / PS_MILLISECOND) <= 0) {
-		if (check_interrupt(attempt->member))
+		if (attempt->is_redial ? is_closing(attempt->member) : check_interrupt(attempt->member))
 			return -EINTR;
 		if (til_clock_ns() >= deadline_ns || til_clock_ns() >= attempt->deadline_ns)
 			return -ETIMEDOUT;
@@ -125,6 +136,13 @@ static int connect_to_scheduler(const struct attempt *attempt)
 	if (status == -EMFILE)
 		return til_fail(status, "cannot connect to the scheduler: %s", strerror(-status));
 	return !status || status == -EINTR ? status : til_fail(-EAGAIN, "%s", strerror(-status));
+}
+
+/* The name is resolved anew each time, as a replacement may have another IP address. */
+int ps_join_redial(struct ps_member *member)
+{
+	return connect_to_scheduler(
+	        &(struct attempt){.member = member, .deadline_ns = til_clock_ns() + REDIAL_NS, .is_redial = true});
 }
 
 static void report_logical_workers(struct ps_member *member, unsigned *reported)

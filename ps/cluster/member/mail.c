@@ -46,8 +46,13 @@ int ps_member_mail(struct ps_member *member, enum til_ps_role role, int rank, co
 	if (bytes > PS_MAX_MAIL)
 		return til_fail(-EMSGSIZE, "mail of %zu bytes is over the limit of 1 GiB; use a call or a table",
 		                bytes);
-	ps_control_send(member,
-	                &(struct ps_message){
-	                        .type = PS_MAIL, .role = role, .rank = (uint32_t)rank, .body = data, .bytes = bytes});
+	struct ps_message mail = {.type = PS_MAIL, .role = role, .rank = (uint32_t)rank, .body = data, .bytes = bytes};
+
+	pthread_mutex_lock(&member->lock);
+	if (member->rejoin.phase == PS_IN_SESSION)
+		ps_control_send_locked(member, &mail);
+	else
+		ps_message_put(&member->rejoin.mail, &mail);
+	pthread_mutex_unlock(&member->lock);
 	return ps_member_status(member);
 }

@@ -118,6 +118,9 @@ struct ps_member_events {
 	 * An error ends that wait.
 	 */
 	int (*waiting)(void *context, bool for_checkpoint);
+	/* On a server that has no scheduler, now and then: whether anyone is still connected who needs it. May be NULL.
+	 */
+	bool (*is_in_use)(void *context);
 
 	/* In a job that serves checkpoints, on the background thread. Load one beside the one that is being served. */
 	int (*serving_load)(void *context, uint64_t number, uint32_t version, const struct ps_served_table *tables,

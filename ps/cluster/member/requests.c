@@ -1,6 +1,9 @@
 /*
  * The requests that a member makes of the scheduler. They have no deadline of their own: the scheduler times each one
- * out, and missed heartbeats end them if the scheduler is lost.
+ * out, and missed heartbeats end them if the scheduler is lost. With replicas they then wait for another scheduler.
+ *
+ * A scheduler may die when it has released only some of a barrier's callers. So with replicas a caller first learns the
+ * barrier's number, and only then enters it. The next scheduler releases it if any node knows that number as passed.
  */
 #include "cluster/member/internal.h"
 
@@ -21,7 +24,18 @@ void ps_request_begin_locked(struct ps_member *member, struct ps_control_request
 	message.id = member->last_request;
 	*request = (struct ps_control_request){.message = message, .is_listed = true};
 	TAILQ_INSERT_TAIL(&member->requests, request, link);
-	ps_control_send_locked(member, &message);
+	if (member->view && message.type == PS_BARRIER) {
+		request->message.body = &request->barrier;
+		request->message.bytes = sizeof(request->barrier);
+	} else if (member->view) {
+		ps_bytes_append(&request->question, message.body, message.bytes);
+		member->view->lacks_memory |= request->question.broken;
+		request->message.body = request->question.data;
+		request->message.bytes = request->question.end;
+	}
+	ps_control_send_locked(member, &request->message);
+	if (member->rejoin.phase != PS_IN_SESSION)
+		ps_control_wake(member);
 }
 
 static void begin(struct ps_member *member, struct ps_control_request *request, struct ps_message message)
@@ -29,6 +43,15 @@ static void begin(struct ps_member *member, struct ps_control_request *request, 
 	pthread_mutex_lock(&member->lock);
 	ps_request_begin_locked(member, request, message);
 	pthread_mutex_unlock(&member->lock);
+}
+
+static void note_passed(struct ps_barrier_counts *counts, const struct ps_control_request *request)
+{
+	uint64_t *passed = &counts->passed[request->message.role];
+
+	*passed = til_max(*passed, request->barrier);
+	if (request->message.status)
+		counts->checkpointed = til_max(counts->checkpointed, request->barrier);
 }
 
 void ps_requests_answer(struct ps_member *member, const struct ps_message *reply)
@@ -42,6 +65,11 @@ void ps_requests_answer(struct ps_member *member, const struct ps_message *reply
 		request->answered = true;
 		request->status = reply->status;
 		request->number = reply->number;
+		if (member->view && request->message.type == PS_BARRIER && !reply->status)
+			note_passed(&member->view->barriers, request);
+		if (member->view && request->message.type == PS_OPEN_TABLE && reply->status >= 0 &&
+		    reply->number < PS_MAX_TABLES)
+			member->view->table_limit = (uint32_t)til_max(member->view->table_limit, reply->number + 1);
 		ps_message_text(reply, request->why, sizeof(request->why));
 		if (reply->status >= 0 &&
 		    (request->message.type == PS_FIND_TABLE || request->message.type == PS_GET_STATE))
@@ -49,6 +77,72 @@ void ps_requests_answer(struct ps_member *member, const struct ps_message *reply
 	}
 	pthread_cond_broadcast(&member->changed);
 	pthread_mutex_unlock(&member->lock);
+}
+
+bool ps_requests_number_barrier(struct ps_member *member, const struct ps_message *message)
+{
+	struct ps_control_request *request;
+
+	if (!member->view || message->role > PS_ALL_ROLES || !message->number)
+		return false;
+	pthread_mutex_lock(&member->lock);
+	member->view->barriers.passed[message->role] =
+	        til_max(member->view->barriers.passed[message->role], message->number - 1);
+	TAILQ_FOREACH (request, &member->requests, link) {
+		if (request->message.id == message->id && request->message.type == PS_BARRIER && !request->answered) {
+			request->barrier = message->number;
+			ps_control_send_locked(member, &request->message);
+		}
+	}
+	pthread_mutex_unlock(&member->lock);
+	return true;
+}
+
+void ps_requests_send_again(struct ps_member *member)
+{
+	struct ps_control_request *request;
+
+	TAILQ_FOREACH (request, &member->requests, link) {
+		request->unsent_since_ns = 0;
+		if (!request->answered)
+			ps_control_send_locked(member, &request->message);
+	}
+}
+
+/* A worker that has finished does not wait long to say so. */
+static uint64_t patience_ns(const struct ps_member *member, const struct ps_message *message)
+{
+	if (message->type == PS_LEAVE)
+		return til_min(member->plan.config.timeout_ns, PS_LEAVE_WAIT_NS);
+	return message->type == PS_BARRIER ? message->number : member->plan.config.timeout_ns;
+}
+
+uint64_t ps_requests_time_out(struct ps_member *member)
+{
+	struct ps_control_request *request;
+	uint64_t next_ns = TIL_NEVER;
+
+	TAILQ_FOREACH (request, &member->requests, link) {
+		/* Once a scheduler is there, it answers within its own time for rebuilding the job. */
+		if (request->answered ||
+		    (request->message.type == PS_LEAVE && member->rejoin.phase == PS_REJOIN_ACCEPTED))
+			continue;
+		if (!request->unsent_since_ns)
+			request->unsent_since_ns = member->now_ns;
+		uint64_t wait_ns = patience_ns(member, &request->message);
+		uint64_t deadline_ns = ps_after(request->unsent_since_ns, wait_ns);
+
+		if (member->now_ns < deadline_ns) {
+			next_ns = til_min(next_ns, deadline_ns);
+			continue;
+		}
+		request->answered = true;
+		request->status = ps_rejoin_explain(member, wait_ns,
+		                                    request->message.type == PS_LEAVE ? "to leave the job" : "timeout");
+		snprintf(request->why, sizeof(request->why), "%s", til_last_error());
+		pthread_cond_broadcast(&member->changed);
+	}
+	return next_ns;
 }
 
 void ps_request_end_locked(struct ps_member *member, struct ps_control_request *request)
@@ -59,6 +153,7 @@ void ps_request_end_locked(struct ps_member *member, struct ps_control_request *
 		ps_control_send_locked(member, &(struct ps_message){.type = PS_WITHDRAW, .id = request->message.id});
 	TAILQ_REMOVE(&member->requests, request, link);
 	request->is_listed = false;
+	ps_bytes_free(&request->question);
 }
 
 int ps_request_result(const struct ps_control_request *request)
@@ -109,6 +204,11 @@ void ps_member_begin_open_table(struct ps_member *member, struct ps_control_requ
 	struct ps_bytes body = {0};
 
 	ps_code_spec(&(struct ps_codec){.out = &body}, &copy);
+	if (member->view && spec->options.consistency == TIL_PS_SYNC) {
+		pthread_mutex_lock(&member->lock);
+		member->view->has_opened_sync = true;
+		pthread_mutex_unlock(&member->lock);
+	}
 	if (body.broken)
 		settle(request, til_fail(-ENOMEM, "no memory to open table \"%s\"", spec->name));
 	else

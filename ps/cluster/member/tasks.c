@@ -6,10 +6,16 @@
 #include <stdlib.h>
 #include <string.h>
 
+/* A task's `role` names the scheduler that it came from. */
 bool ps_tasks_add(struct ps_member *member, const struct ps_message *message)
 {
+	struct ps_message task = *message;
+
 	pthread_mutex_lock(&member->lock);
-	ps_message_put(&member->tasks, message);
+	task.role = member->rejoin.session;
+	ps_message_put(&member->tasks, &task);
+	if (member->view && (task.type == PS_MAKE_TABLE || task.type == PS_DROP_TABLE))
+		ps_view_note_table(member->view, &task);
 	bool lost = member->tasks.broken;
 
 	pthread_cond_signal(&member->tasks_changed);
@@ -24,13 +30,33 @@ void ps_member_queue_map_work(struct ps_member *member)
 	ps_tasks_add(member, &(struct ps_message){.type = PS_MAP});
 }
 
-static void report(struct ps_member *member, enum ps_message_type type, uint64_t number, int status)
+/* A scheduler hears only of the tasks that it gave. */
+static void answer(struct ps_member *member, const struct ps_message *task, const struct ps_message *message)
+{
+	pthread_mutex_lock(&member->lock);
+	if (task->role == member->rejoin.session)
+		ps_control_send_locked(member, message);
+	pthread_mutex_unlock(&member->lock);
+}
+
+static void report(struct ps_member *member, const struct ps_message *task, enum ps_message_type type, int status)
 {
 	const char *why = status < 0 ? til_last_error() : "";
 
-	ps_control_send(member,
-	                &(struct ps_message){
-	                        .type = type, .number = number, .status = status, .body = why, .bytes = strlen(why)});
+	answer(member, task,
+	       &(struct ps_message){
+	               .type = type, .number = task->number, .status = status, .body = why, .bytes = strlen(why)});
+}
+
+/* Adds @more to what is done of the task's table, and returns all of that. A restarted scheduler may ask again. */
+static unsigned progress(struct ps_member *member, const struct ps_message *task, unsigned more)
+{
+	pthread_mutex_lock(&member->lock);
+	struct ps_known_table *table = member->view ? ps_view_table(member->view, task->number) : NULL;
+	unsigned done = table ? table->progress |= more : 0;
+
+	pthread_mutex_unlock(&member->lock);
+	return done;
 }
 
 static void make_table(struct ps_member *member, const struct ps_message *task)
@@ -41,24 +67,27 @@ static void make_table(struct ps_member *member, const struct ps_message *task)
 	                     ? ps_spec_check(&spec)
 	                     : til_fail(-EPROTO, "the scheduler's table definition is malformed");
 
-	if (!status)
+	if (!status && !(progress(member, task, 0) & PS_TABLE_IS_MADE))
 		status = member->events.create_table(member->events.context, (uint32_t)task->number, &spec,
 		                                     task->status);
-	report(member, PS_TABLE_MADE, task->number, status);
+	progress(member, task, status < 0 ? PS_TABLE_IS_REFUSED : PS_TABLE_IS_MADE);
+	report(member, task, PS_TABLE_MADE, status);
 }
 
 static bool drop_table(struct ps_member *member, const struct ps_message *task)
 {
-	if (member->events.drop_table(member->events.context, (uint32_t)task->number, member->task_attempts) == -EAGAIN)
+	if (!(progress(member, task, 0) & PS_TABLE_IS_DROPPED) &&
+	    member->events.drop_table(member->events.context, (uint32_t)task->number, member->task_attempts) == -EAGAIN)
 		return false;
+	progress(member, task, PS_TABLE_IS_DROPPED);
 	if (task->status)
-		report(member, PS_TABLE_DROPPED, task->number, 0);
+		report(member, task, PS_TABLE_DROPPED, 0);
 	return true;
 }
 
-static int write_shards(struct ps_member *member, uint64_t number, char **receipts)
+static int write_shards(struct ps_member *member, const struct ps_message *task, char **receipts)
 {
-	int status = member->events.checkpoint_write(member->events.context, number, receipts);
+	int status = member->events.checkpoint_write(member->events.context, task->number, receipts);
 	struct ps_bytes body = {0};
 
 	for (uint32_t shard = 0; shard < member->first_map->count; shard++) {
@@ -70,23 +99,34 @@ static int write_shards(struct ps_member *member, uint64_t number, char **receip
 	if (body.broken)
 		status = til_fail(-ENOMEM, "no memory for the receipts");
 	if (status >= 0)
-		ps_control_send(member, &(struct ps_message){.type = PS_WRITTEN, .body = body.data, .bytes = body.end});
+		answer(member, task, &(struct ps_message){.type = PS_WRITTEN, .body = body.data, .bytes = body.end});
 	ps_bytes_free(&body);
 	return status;
 }
 
-static void save(struct ps_member *member, uint64_t number, uint64_t parent, uint32_t tables)
+static bool is_from_lost_scheduler(struct ps_member *member, const struct ps_message *task)
 {
+	pthread_mutex_lock(&member->lock);
+	bool is_lost = task->role != member->rejoin.session;
+
+	pthread_mutex_unlock(&member->lock);
+	return is_lost;
+}
+
+static void save(struct ps_member *member, const struct ps_message *task)
+{
+	uint64_t parent = task->id ? task->number - task->id : 0;
 	char **receipts = calloc(member->first_map->count, sizeof(*receipts));
-	int status = receipts ? member->events.checkpoint_cut(member->events.context, tables, number, parent) : -ENOMEM;
+	int status = receipts ? member->events.checkpoint_cut(member->events.context, task->rank, task->number, parent)
+	                      : -ENOMEM;
 
 	if (!receipts)
 		til_fail(status, "no memory for the receipts");
-	report(member, PS_CUT_DONE, number, status);
+	report(member, task, PS_CUT_DONE, status);
 	if (status >= 0)
-		status = write_shards(member, number, receipts);
+		status = write_shards(member, task, receipts);
 	if (status < 0)
-		report(member, PS_WRITTEN, number, status);
+		report(member, task, PS_WRITTEN, status);
 	free(receipts);
 }
 
@@ -117,12 +157,14 @@ static bool run(struct ps_member *member, const struct ps_message *task)
 	if (task->type == PS_MAKE_TABLE) {
 		make_table(member, task);
 	} else if (task->type == PS_LOAD) {
-		report(member, PS_LOAD_DONE, task->number, load_checkpoint(member, task));
+		report(member, task, PS_LOAD_DONE, load_checkpoint(member, task));
 	} else if (task->type == PS_SWITCH) {
 		member->events.serving_switch(member->events.context, task->status);
-		report(member, PS_LOAD_DONE, 0, 0);
-	} else {
-		save(member, task->number, task->id ? task->number - task->id : 0, task->rank);
+		report(member, task, PS_LOAD_DONE, 0);
+	} else if (task->type == PS_REJOINED) {
+		report(member, task, PS_OLD_TASKS_DONE, 0);
+	} else if (!is_from_lost_scheduler(member, task)) {
+		save(member, task);
 	}
 	return true;
 }

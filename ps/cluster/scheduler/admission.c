@@ -119,6 +119,8 @@ static int admit(struct ps_scheduler *scheduler, const struct ps_control_peer *p
 
 	if (check_token(&scheduler->config, hello))
 		return -EACCES;
+	if (scheduler->phase == PS_JOB_RECOVERING)
+		return ps_recovery_turn_away(scheduler, hello);
 	if (hello->roles == TIL_PS_READER)
 		return ps_readers_admit(scheduler, hello);
 	if (check_purpose(scheduler, hello))
@@ -170,7 +172,8 @@ void ps_admission_note_translation(const struct ps_control_peer *peer, char word
 	note_translation(words, peer->hello.to_address, peer->address);
 }
 
-static void record(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const struct ps_control_hello *hello)
+void ps_admission_record(struct ps_scheduler *scheduler, struct ps_control_peer *peer,
+                         const struct ps_control_hello *hello)
 {
 	peer->hello = *hello;
 	peer->admitted = true;
@@ -191,11 +194,21 @@ static void record(struct ps_scheduler *scheduler, struct ps_control_peer *peer,
 		memcpy(scheduler->address, peer->address, sizeof(peer->address));
 }
 
-static bool refuse(struct ps_control_peer *peer, int status)
+bool ps_admission_refuse(struct ps_control_peer *peer, int status)
 {
 	ps_message_put_text(&peer->out, (struct ps_message){.type = PS_REFUSED, .status = status}, til_last_error());
 	peer->closing = true;
 	return true;
+}
+
+static void say_accepted(const struct ps_scheduler *scheduler, struct ps_control_peer *peer)
+{
+	ps_message_put_text(
+	        &peer->out,
+	        (struct ps_message){.type = PS_ACCEPTED,
+	                            .status = (int32_t)scheduler->config.replicas,
+	                            .number = scheduler->config.heartbeat_timeout_ns / PS_HEARTBEATS_PER_TIMEOUT},
+	        scheduler->local_name);
 }
 
 static void welcome_worker(struct ps_scheduler *scheduler, struct ps_control_peer *peer, uint32_t rank)
@@ -216,10 +229,10 @@ static bool read_greeting(struct ps_control_peer *peer, const struct ps_message 
 		return false;
 	if (message->number == PS_CONTROL_VERSION)
 		return ps_code_hello(&codec, hello) && is_well_formed(hello);
-	refuse(peer, til_fail(-EPROTONOSUPPORT,
-	                      "it speaks control protocol version %llu and the scheduler, of tillite %s, "
-	                      "version %u; install the same release on every node",
-	                      (unsigned long long)message->number, til_version(), PS_CONTROL_VERSION));
+	ps_admission_refuse(peer, til_fail(-EPROTONOSUPPORT,
+	                                   "it speaks control protocol version %llu and the scheduler, of tillite %s, "
+	                                   "version %u; install the same release on every node",
+	                                   (unsigned long long)message->number, til_version(), PS_CONTROL_VERSION));
 	return false;
 }
 
@@ -230,21 +243,17 @@ bool ps_admission_hello(struct ps_scheduler *scheduler, struct ps_control_peer *
 	if (!read_greeting(peer, message, &hello))
 		return peer->closing;
 	if (peer != scheduler->local && !*scheduler->local_name)
-		return refuse(peer, til_fail(-EAGAIN, "the scheduler is still starting"));
+		return ps_admission_refuse(peer, til_fail(-EAGAIN, "the scheduler is still starting"));
 	int rank = admit(scheduler, peer, &hello);
 
 	if (rank < 0) {
 		if (rank != -EAGAIN && peer != scheduler->local)
 			til_log(TIL_LOG_WARNING, "refused pid %u on %s: %s", hello.pid, hello.hostname,
 			        til_last_error());
-		return refuse(peer, rank);
+		return ps_admission_refuse(peer, rank);
 	}
-	record(scheduler, peer, &hello);
-	ps_message_put_text(
-	        &peer->out,
-	        (struct ps_message){.type = PS_ACCEPTED,
-	                            .number = scheduler->config.heartbeat_timeout_ns / PS_HEARTBEATS_PER_TIMEOUT},
-	        scheduler->local_name);
+	ps_admission_record(scheduler, peer, &hello);
+	say_accepted(scheduler, peer);
 	if (ps_peer_is_reader(peer))
 		ps_readers_welcome(scheduler, peer, (uint32_t)rank);
 	else if (scheduler->phase == PS_JOB_GATHERING)
@@ -253,6 +262,23 @@ bool ps_admission_hello(struct ps_scheduler *scheduler, struct ps_control_peer *
 		ps_servers_welcome(scheduler, peer, (uint32_t)rank);
 	else
 		welcome_worker(scheduler, peer, (uint32_t)rank);
+	return true;
+}
+
+bool ps_admission_rejoin(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const struct ps_message *message)
+{
+	if (!read_greeting(peer, message, &peer->hello))
+		return peer->closing;
+	if (peer == scheduler->local || peer->hello.roles & TIL_PS_SCHEDULER ||
+	    peer->hello.roles & (peer->hello.roles - 1))
+		return false;
+	if (!*scheduler->local_name)
+		return ps_admission_refuse(peer, til_fail(-EAGAIN, "the scheduler is still starting"));
+	int status = check_token(&scheduler->config, &peer->hello);
+
+	if (status || (status = ps_recovery_admit(scheduler, peer, message)))
+		return ps_admission_refuse(peer, status);
+	say_accepted(scheduler, peer);
 	return true;
 }
 

@@ -63,6 +63,7 @@ static void pass(struct ps_scheduler *scheduler, struct ps_barrier *barrier)
 		else
 			ps_control_peer_reply(waiter->peer, waiter->request, 0, 0, "");
 	}
+	barrier->passed++;
 	barrier->arrived -= ps_waiters_drop(&barrier->waiters, NULL);
 	assert(!barrier->arrived);
 }
@@ -115,6 +116,31 @@ static void note_arrival(struct ps_scheduler *scheduler, unsigned roles, const s
 		barrier->warn_at_ns = ps_after(scheduler->now_ns, scheduler->config.slow_warning_ns);
 }
 
+/*
+ * With replicas a call counts only if it bears the number of the barrier that is now filling. One that an earlier
+ * scheduler has opened is passed at once. member/requests.c says why.
+ */
+static bool has_current_number(struct ps_scheduler *scheduler, struct ps_control_peer *peer,
+                               const struct ps_message *call)
+{
+	const struct ps_barrier *barrier = &scheduler->barriers[call->role];
+	uint64_t number;
+
+	memcpy(&number, call->body, sizeof(number));
+	if (number == barrier->passed + 1)
+		return true;
+	if (!number || number > barrier->passed_before)
+		ps_message_put(&peer->out, &(struct ps_message){.type = PS_BARRIER_NUMBER,
+		                                                .id = call->id,
+		                                                .role = call->role,
+		                                                .number = barrier->passed + 1});
+	else if (call->status && number > barrier->checkpointed_before)
+		ps_checkpointer_ask(scheduler, peer, call->id);
+	else
+		ps_control_peer_reply(peer, call->id, 0, 0, "");
+	return false;
+}
+
 bool ps_barriers_enter(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const struct ps_message *message)
 {
 	char why[TIL_ERROR_MAX];
@@ -127,6 +153,8 @@ bool ps_barriers_enter(struct ps_scheduler *scheduler, struct ps_control_peer *p
 		ps_control_peer_reply(peer, message->id, -EINVAL, 0, "this process has none of the barrier's roles");
 		return true;
 	}
+	if (message->bytes == sizeof(uint64_t) && !has_current_number(scheduler, peer, message))
+		return true;
 	if (!barrier->arrived) {
 		barrier->calls = message->rank;
 		barrier->warn_at_ns = TIL_NEVER;

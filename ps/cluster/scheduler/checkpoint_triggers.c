@@ -42,6 +42,8 @@ void ps_scheduler_save_and_stop(struct ps_scheduler *scheduler)
 {
 	struct ps_checkpointer *checkpointer = &scheduler->checkpointer;
 
+	if (ps_recovery_defers_stop(scheduler))
+		return;
 	if (scheduler->phase == PS_JOB_RUNNING && *scheduler->config.checkpoints.dir)
 		checkpointer->last_attempt = checkpointer->attempt + !ps_checkpointer_is_before_cut(checkpointer);
 	else if (scheduler->phase < PS_JOB_ENDED)

@@ -13,6 +13,8 @@ typedef bool ps_handler_fn(struct ps_scheduler *scheduler, struct ps_control_pee
 void ps_scheduler_fail(struct ps_scheduler *scheduler, int status, const char *format, ...) TIL_PRINTF(3, 4);
 /* Remove a node from the job and tell it why, in case it is still listening. @how is as for ps_presence_gone(). */
 void ps_scheduler_disconnect(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const char *how);
+/* Free the slots and the map. */
+void ps_scheduler_forget_roster(struct ps_scheduler *scheduler);
 void ps_scheduler_broadcast(struct ps_scheduler *scheduler, const struct ps_message *message);
 void ps_control_peer_reply(struct ps_control_peer *peer, uint32_t request, int status, uint64_t number,
                            const char *why);
@@ -46,7 +48,11 @@ struct ps_rank_list ps_list_nodes(struct ps_scheduler *scheduler,
                                   const void *context);
 
 /* admission.c */
-ps_handler_fn ps_admission_hello, ps_admission_drain;
+ps_handler_fn ps_admission_hello, ps_admission_drain, ps_admission_rejoin;
+void ps_admission_record(struct ps_scheduler *scheduler, struct ps_control_peer *peer,
+                         const struct ps_control_hello *hello);
+/* Send til_last_error() and close the connection. Returns true. */
+bool ps_admission_refuse(struct ps_control_peer *peer, int status);
 /* Fill in @words, as for ps_membership.translation, if the peer's connection crosses NAT. */
 void ps_admission_note_translation(const struct ps_control_peer *peer, char words[PS_TRANSLATION_SIZE]);
 
@@ -153,7 +159,24 @@ void ps_servers_check_machines(struct ps_scheduler *scheduler);
 int ps_draining_ask(struct ps_scheduler *scheduler, uint32_t rank, uint32_t *process);
 void ps_draining_review(struct ps_scheduler *scheduler);
 
+/* recovery.c and recovery_views.c */
+/* Returns a negative errno to refuse a REJOIN. Otherwise the peer's next messages are for ps_recovery_receive(). */
+int ps_recovery_admit(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const struct ps_message *rejoin);
+ps_handler_fn ps_recovery_receive, ps_recovery_progress, ps_recovery_old_tasks_done;
+/* Refuses a HELLO in PS_JOB_RECOVERING. */
+int ps_recovery_turn_away(struct ps_scheduler *scheduler, const struct ps_control_hello *hello);
+void ps_recovery_disk_done(struct ps_scheduler *scheduler);
+bool ps_recovery_holds_disk(const struct ps_scheduler *scheduler);
+bool ps_recovery_defers_stop(struct ps_scheduler *scheduler);
+/* Call it before the hosts are told that this worker has gone. */
+void ps_recovery_entrust(struct ps_scheduler *scheduler, uint32_t rank);
+uint64_t ps_recovery_tick(struct ps_scheduler *scheduler);
+void ps_recovery_free(struct ps_scheduler *scheduler);
+void ps_returner_free(struct ps_control_peer *peer);
+
 /* presence.c */
+/* Tell every node the state of that worker's slot. */
+void ps_presence_announce(struct ps_scheduler *scheduler, uint32_t rank);
 void ps_presence_newcomer_started(struct ps_scheduler *scheduler, struct ps_control_peer *peer);
 /* A node's connection has ended. @how follows its name in the error, as "died: it was killed or it crashed". */
 void ps_presence_gone(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const char *how);
@@ -171,6 +194,8 @@ ps_handler_fn ps_presence_leave, ps_presence_seen;
 /* Returns a negative errno to refuse a reader, or else its rank. */
 int ps_readers_admit(struct ps_scheduler *scheduler, const struct ps_control_hello *hello);
 void ps_readers_welcome(struct ps_scheduler *scheduler, struct ps_control_peer *peer, uint32_t rank);
+void ps_readers_assign(struct ps_scheduler *scheduler, struct ps_control_peer *peer, uint32_t rank);
+void ps_readers_announce_gone(struct ps_scheduler *scheduler, uint32_t rank);
 void ps_readers_started(struct ps_scheduler *scheduler, struct ps_control_peer *peer);
 void ps_readers_gone(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const char *how);
 /* The job is over: tell every reader @why. */
@@ -199,6 +224,11 @@ uint64_t ps_barriers_tick(struct ps_scheduler *scheduler);
 ps_handler_fn ps_registry_open, ps_registry_seed, ps_registry_made, ps_registry_drop, ps_registry_dropped;
 /* For a reader. Fails with -EAGAIN while the hosts are making the table, or with -ENOENT. */
 int ps_registry_find(const struct ps_registry *registry, const char *name, struct ps_served_table *found);
+/* The table has no id yet. */
+int ps_registry_add(struct ps_registry *registry, const struct ps_table_spec *spec, const char *owner,
+                    struct ps_registered_table **result);
+void ps_registry_withdraw_name(struct ps_registry *registry, struct ps_registered_table *table);
+void ps_registry_send_table(struct ps_control_peer *host, struct ps_registered_table *table, bool restores);
 void ps_registry_note_restored(struct ps_scheduler *scheduler);
 /* Have the hosts load the restored tables that no worker has opened. The next checkpoint would otherwise lack them. */
 void ps_registry_load_unopened(struct ps_scheduler *scheduler);

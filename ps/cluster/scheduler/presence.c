@@ -35,18 +35,11 @@ static void finish_change(struct ps_scheduler *scheduler, struct ps_worker_slot 
 		ps_map_send(scheduler, slot->peer);
 }
 
-static void change_slot(struct ps_scheduler *scheduler, uint32_t rank, enum ps_slot_state state)
+void ps_presence_announce(struct ps_scheduler *scheduler, uint32_t rank)
 {
 	struct ps_worker_slot *slot = &scheduler->workers[rank];
 	struct ps_control_peer *peer;
 
-	assert(rank < scheduler->worker_capacity && (slot->state == PS_SLOT_TAKEN) != (state == PS_SLOT_TAKEN));
-	slot->state = state;
-	slot->changed_ns = scheduler->now_ns;
-	scheduler->workers_present += state == PS_SLOT_TAKEN ? 1 : -1;
-	slot->incarnation += state == PS_SLOT_TAKEN;
-	slot->initial_left |= state == PS_SLOT_LEFT && !slot->incarnation;
-	scheduler->workers_left += state == PS_SLOT_LEFT;
 	PS_FOREACH_NODE (peer, scheduler) {
 		bool is_host = ps_peer_is_host(peer);
 
@@ -57,6 +50,22 @@ static void change_slot(struct ps_scheduler *scheduler, uint32_t rank, enum ps_s
 		slot->unconfirmed_hosts += is_host;
 	}
 	finish_change(scheduler, slot);
+}
+
+static void change_slot(struct ps_scheduler *scheduler, uint32_t rank, enum ps_slot_state state)
+{
+	struct ps_worker_slot *slot = &scheduler->workers[rank];
+
+	assert(rank < scheduler->worker_capacity && (slot->state == PS_SLOT_TAKEN) != (state == PS_SLOT_TAKEN));
+	slot->state = state;
+	slot->changed_ns = scheduler->now_ns;
+	scheduler->workers_present += state == PS_SLOT_TAKEN ? 1 : -1;
+	slot->incarnation += state == PS_SLOT_TAKEN;
+	slot->initial_left |= state == PS_SLOT_LEFT && !slot->incarnation;
+	scheduler->workers_left += state == PS_SLOT_LEFT;
+	if (state != PS_SLOT_TAKEN && ps_has_replicas(scheduler))
+		ps_recovery_entrust(scheduler, rank);
+	ps_presence_announce(scheduler, rank);
 }
 
 static void confirm(struct ps_scheduler *scheduler, uint32_t rank)
@@ -125,6 +134,12 @@ static void keep_logical_workers(struct ps_scheduler *scheduler, const struct ps
 
 bool ps_presence_leave(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const struct ps_message *message)
 {
+	/* It had left under an earlier scheduler, which did not live to reply. */
+	if (!peer->roles && !peer->leave_request && scheduler->recovery) {
+		peer->leave_request = message->id;
+		finish_change(scheduler, &scheduler->workers[peer->worker_rank]);
+		return true;
+	}
 	if (!(peer->roles & TIL_PS_WORKER))
 		return false;
 	peer->roles &= ~TIL_PS_WORKER;

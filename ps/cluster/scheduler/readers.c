@@ -56,7 +56,7 @@ int ps_readers_admit(struct ps_scheduler *scheduler, const struct ps_control_hel
 	for (uint32_t rank = 0; !status && rank < capacity; rank++) {
 		const struct ps_reader_slot *slot = &scheduler->readers[rank];
 
-		if (!slot->peer && !slot->unconfirmed_hosts)
+		if (!slot->peer && !slot->unconfirmed_hosts && !slot->is_awaited)
 			return (int)rank;
 		is_freeing |= !slot->peer;
 	}
@@ -86,15 +86,21 @@ static void survey_machines(const struct ps_scheduler *scheduler, const struct p
 	}
 }
 
+void ps_readers_assign(struct ps_scheduler *scheduler, struct ps_control_peer *peer, uint32_t rank)
+{
+	scheduler->readers[rank].peer = peer;
+	scheduler->readers[rank].is_awaited = false;
+	peer->reader_rank = rank;
+	snprintf(peer->name, sizeof(peer->name), "reader %u (pid %u on %s)", rank, peer->hello.pid,
+	         peer->hello.hostname);
+}
+
 void ps_readers_welcome(struct ps_scheduler *scheduler, struct ps_control_peer *peer, uint32_t rank)
 {
 	struct ps_control_welcome welcome = ps_welcome_describe_job(scheduler, peer);
 	struct ps_reader_slot *slot = &scheduler->readers[rank];
 
-	slot->peer = peer;
-	peer->reader_rank = rank;
-	snprintf(peer->name, sizeof(peer->name), "reader %u (pid %u on %s)", rank, peer->hello.pid,
-	         peer->hello.hostname);
+	ps_readers_assign(scheduler, peer, rank);
 	welcome.membership.is_reader = true;
 	welcome.membership.reader_rank = rank;
 	welcome.membership.incarnation = ++slot->incarnation;
@@ -129,6 +135,12 @@ static void tell_hosts(struct ps_scheduler *scheduler, uint32_t rank, enum ps_pr
 			tell_host(scheduler, host, rank, presence);
 }
 
+void ps_readers_announce_gone(struct ps_scheduler *scheduler, uint32_t rank)
+{
+	scheduler->readers[rank].is_awaited = false;
+	tell_hosts(scheduler, rank, PS_WORKER_LEFT);
+}
+
 void ps_readers_brief_host(struct ps_scheduler *scheduler, struct ps_control_peer *host)
 {
 	for (uint32_t rank = 0; scheduler->readers && rank < scheduler->config.max_readers; rank++)
@@ -159,7 +171,7 @@ void ps_readers_gone(struct ps_scheduler *scheduler, struct ps_control_peer *pee
 	if (!peer->said_goodbye)
 		til_log(TIL_LOG_INFO, "%s %s", peer->name, how);
 	if (peer->started)
-		tell_hosts(scheduler, peer->reader_rank, PS_WORKER_LEFT);
+		ps_readers_announce_gone(scheduler, peer->reader_rank);
 }
 
 void ps_readers_dismiss(struct ps_scheduler *scheduler, const char *why)

@@ -20,7 +20,7 @@ struct ps_scheduler *ps_scheduler_new(const struct ps_scheduler_config *config, 
 	if (!scheduler)
 		return NULL;
 	scheduler->config = *config;
-	scheduler->now_ns = now_ns;
+	scheduler->now_ns = scheduler->created_ns = now_ns;
 	scheduler->next_heartbeat_ns = ps_after(now_ns, heartbeat_ns(scheduler));
 	scheduler->disk.policy = &scheduler->config.checkpoints;
 	TAILQ_INIT(&scheduler->peers);
@@ -40,7 +40,25 @@ static void free_peer(struct ps_control_peer *peer)
 	ps_bytes_free(&peer->unconfirmed_presences);
 	ps_bytes_free(&peer->unconfirmed_drops);
 	ps_state_assign(&peer->next_state, NULL);
+	ps_returner_free(peer);
 	free(peer);
+}
+
+void ps_scheduler_forget_roster(struct ps_scheduler *scheduler)
+{
+	for (uint32_t rank = 0; scheduler->workers && rank < scheduler->worker_capacity; rank++) {
+		free(scheduler->workers[rank].position.data);
+		ps_state_assign(&scheduler->workers[rank].attached, NULL);
+	}
+	free(scheduler->workers);
+	free(scheduler->servers);
+	free(scheduler->readers);
+	free(scheduler->map);
+	scheduler->workers = NULL;
+	scheduler->servers = NULL;
+	scheduler->readers = NULL;
+	scheduler->map = NULL;
+	scheduler->worker_count = scheduler->worker_capacity = scheduler->host_count = scheduler->host_capacity = 0;
 }
 
 void ps_scheduler_free(struct ps_scheduler *scheduler)
@@ -53,16 +71,10 @@ void ps_scheduler_free(struct ps_scheduler *scheduler)
 	ps_registry_free(&scheduler->registry);
 	ps_checkpointer_free(scheduler);
 	ps_serving_free(scheduler);
+	ps_recovery_free(scheduler);
 	ps_replication_free(&scheduler->replication);
 	ps_checkpoint_summary_free(&scheduler->restored);
-	for (uint32_t rank = 0; scheduler->workers && rank < scheduler->worker_capacity; rank++) {
-		free(scheduler->workers[rank].position.data);
-		ps_state_assign(&scheduler->workers[rank].attached, NULL);
-	}
-	free(scheduler->workers);
-	free(scheduler->servers);
-	free(scheduler->map);
-	free(scheduler->readers);
+	ps_scheduler_forget_roster(scheduler);
 	free(scheduler);
 }
 
@@ -292,6 +304,9 @@ static const struct route {
         [PS_WRITTEN] = {ps_checkpointer_written, true},
         [PS_FIND_TABLE] = {ps_readers_find_table, true, .from_readers = true},
         [PS_LOAD_DONE] = {ps_serving_load_done, true},
+        [PS_KEPT_STATE] = {ps_recovery_progress},
+        [PS_KEPT_POSITION] = {ps_recovery_progress},
+        [PS_OLD_TASKS_DONE] = {ps_recovery_old_tasks_done},
         [PS_MAP_SEEN] = {ps_map_seen, true},
         [PS_SHARD_REPORT] = {ps_backups_report, true, .from_readers = true},
 };
@@ -300,6 +315,10 @@ static bool dispatch(struct ps_scheduler *scheduler, struct ps_control_peer *pee
 {
 	const struct route *route = &routes[message->type];
 
+	if (peer->returner)
+		return ps_recovery_receive(scheduler, peer, message);
+	if (!peer->admitted && message->type == PS_REJOIN)
+		return ps_admission_rejoin(scheduler, peer, message);
 	if (!peer->admitted && message->type == PS_DRAIN)
 		return ps_admission_drain(scheduler, peer, message);
 	if (!peer->admitted)
@@ -320,13 +339,13 @@ void ps_scheduler_receive(struct ps_scheduler *scheduler, struct ps_control_peer
 	if (peer->closing)
 		return;
 	/* Bytes count as a heartbeat only after admission, so that a slow trickle cannot hold a connection open. */
-	if (peer->admitted)
+	if (peer->admitted || peer->returner)
 		peer->missed_heartbeats = peer->missed_probes = 0;
 	ps_bytes_append(&peer->in, data, bytes);
 	if (peer->in.broken)
 		ps_scheduler_disconnect(scheduler, peer, OUT_OF_MEMORY);
 	while (!peer->closing) {
-		bool may_mail = peer->admitted && !ps_peer_is_reader(peer);
+		bool may_mail = (peer->admitted || peer->returner) && !ps_peer_is_reader(peer);
 		int whole = ps_message_peek(&peer->in, may_mail ? PS_MAX_MAIL : PS_MAX_SHORT_BODY, &message);
 
 		if (!whole)
@@ -366,6 +385,8 @@ uint64_t ps_scheduler_tick(struct ps_scheduler *scheduler, uint64_t now_ns)
 	scheduler->now_ns = now_ns;
 	if (now_ns >= scheduler->next_heartbeat_ns)
 		on_heartbeat_timer(scheduler);
+	uint64_t recovery_ns = ps_recovery_tick(scheduler);
+
 	if (scheduler->phase == PS_JOB_GATHERING)
 		next_ns = ps_gathering_tick(scheduler);
 	if (scheduler->phase == PS_JOB_RESTORING || scheduler->phase == PS_JOB_STARTING)
@@ -380,12 +401,12 @@ uint64_t ps_scheduler_tick(struct ps_scheduler *scheduler, uint64_t now_ns)
 	}
 	if (scheduler->phase == PS_JOB_RUNNING || scheduler->phase == PS_JOB_ENDED)
 		next_ns = til_min(next_ns, til_min(ps_barriers_tick(scheduler), ps_registry_tick(scheduler)));
-	return til_min(next_ns, scheduler->next_heartbeat_ns);
+	return til_min(til_min(next_ns, recovery_ns), scheduler->next_heartbeat_ns);
 }
 
 struct ps_disk_job *ps_scheduler_take_disk_job(struct ps_scheduler *scheduler)
 {
-	if (!scheduler->disk_wanted)
+	if (!scheduler->disk_wanted || ps_recovery_holds_disk(scheduler))
 		return NULL;
 	scheduler->disk_wanted = false;
 	return &scheduler->disk;
@@ -398,7 +419,9 @@ void ps_scheduler_disk_done(struct ps_scheduler *scheduler, uint64_t now_ns)
 	if (scheduler->disk.task == PS_DISK_FIND_NEWEST) {
 		scheduler->restored = scheduler->disk.summary;
 		scheduler->disk.summary = (struct ps_checkpoint_summary){0};
-		if (scheduler->phase == PS_JOB_RESTORING)
+		if (scheduler->phase == PS_JOB_RECOVERING)
+			ps_recovery_disk_done(scheduler);
+		else if (scheduler->phase == PS_JOB_RESTORING)
 			ps_resume_disk_done(scheduler);
 	} else if (scheduler->disk.task == PS_DISK_FOLLOW) {
 		ps_serving_disk_done(scheduler);

@@ -173,6 +173,8 @@ bool ps_startup_started(struct ps_scheduler *scheduler, struct ps_control_peer *
 	ps_message_text(message, peer->endpoint_address, sizeof(peer->endpoint_address));
 	peer->started = true;
 	peer->has_network_port = !message->status;
+	if (scheduler->phase == PS_JOB_RECOVERING)
+		return true;
 	if (ps_peer_is_reader(peer))
 		ps_readers_started(scheduler, peer);
 	else if (scheduler->phase != PS_JOB_STARTING && peer->roles == TIL_PS_SERVER)

@@ -65,6 +65,8 @@ struct ps_control_peer {
 	uint64_t avoided_until_ns; /* It gets no new backup until then. */
 	struct ps_outage outage;   /* What a worker or reader has reported of @outage_shard. */
 	uint32_t outage_shard;
+	struct ps_returner *returner; /* From its REJOIN until it is a member again. */
+	bool has_old_tasks;           /* It may still be writing for an earlier scheduler. */
 
 	bool in_barrier; /* Used only while listing the nodes that a barrier waits for. */
 	uint32_t leave_request;
@@ -109,6 +111,7 @@ struct ps_reader_slot {
 	struct ps_control_peer *peer; /* Or NULL. */
 	uint32_t incarnation;
 	uint32_t unconfirmed_hosts; /* Hosts that have yet to confirm that they expect its connections. */
+	bool is_awaited;            /* Its reader has yet to come back to this restarted scheduler. */
 };
 
 /* A request that is owed a reply. */
@@ -128,7 +131,10 @@ struct ps_barrier {
 	uint32_t arrived;
 	uint32_t calls; /* How many calls the first caller said it needs, or 0 for the default. */
 	uint64_t warn_at_ns;
-	uint64_t deadline_ns; /* No waiter's deadline is earlier. */
+	uint64_t deadline_ns;         /* No waiter's deadline is earlier. */
+	uint64_t passed;              /* How often it has opened. */
+	uint64_t passed_before;       /* Under earlier schedulers. */
+	uint64_t checkpointed_before; /* The last of those times that has ended in a checkpoint. */
 };
 
 struct ps_registered_table {
@@ -289,6 +295,7 @@ enum ps_job_phase {
 	PS_JOB_GATHERING,
 	PS_JOB_RESTORING,
 	PS_JOB_STARTING,
+	PS_JOB_RECOVERING, /* In place of the last two, in a scheduler that has been started again. */
 	PS_JOB_RUNNING,
 	PS_JOB_ENDED,
 	PS_JOB_FAILED
@@ -298,10 +305,11 @@ struct ps_scheduler {
 	struct ps_scheduler_config config;
 	enum ps_job_phase phase;
 	uint64_t now_ns;
+	uint64_t created_ns;
 	uint64_t next_heartbeat_ns;
 	uint64_t start_deadline_ns;
 
-	TAILQ_HEAD(, ps_control_peer) peers;
+	TAILQ_HEAD(ps_peers, ps_control_peer) peers;
 	TAILQ_HEAD(, ps_control_peer) pending; /* Peers that have new output, or are to be closed. */
 	struct ps_control_peer *local; /* The process that the scheduler runs in, or NULL once that has closed. */
 	bool has_had_local;
@@ -331,6 +339,8 @@ struct ps_scheduler {
 	struct ps_checkpointer checkpointer;
 	struct ps_serving serving;
 	struct ps_replication replication;
+	struct ps_recovery *recovery; /* NULL unless it has been started again. */
+	bool has_deferred_stop;
 	struct ps_checkpoint_summary restored;
 	struct ps_disk_job disk;
 	bool disk_wanted;

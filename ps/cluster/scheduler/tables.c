@@ -51,14 +51,16 @@ int ps_registry_find(const struct ps_registry *registry, const char *name, struc
 	                *others.text ? others.text : "none yet");
 }
 
-static int add(struct ps_registry *registry, const struct ps_table_spec *spec, const char *owner,
-               struct ps_registered_table **result)
+int ps_registry_add(struct ps_registry *registry, const struct ps_table_spec *spec, const char *owner,
+                    struct ps_registered_table **result)
 {
 	if (registry->names == PS_MAX_TABLES)
 		return til_fail(-ENOSPC,
 		                "a job makes at most %u tables, dropped ones included; put several tensors in one, or "
 		                "use a table again instead of dropping it",
 		                PS_MAX_TABLES);
+	if (find(registry, spec->name))
+		return til_fail(-EEXIST, "there are two tables named \"%s\"", spec->name);
 	if (!registry->tables)
 		registry->tables = malloc(PS_MAX_TABLES * sizeof(struct ps_registered_table *));
 	struct ps_registered_table *table = registry->tables ? calloc(1, sizeof(*table)) : NULL;
@@ -76,7 +78,13 @@ static int add(struct ps_registry *registry, const struct ps_table_spec *spec, c
 	return 0;
 }
 
-static void send_table(struct ps_control_peer *host, struct ps_registered_table *table, bool restores)
+void ps_registry_withdraw_name(struct ps_registry *registry, struct ps_registered_table *table)
+{
+	table->withdrawn = true;
+	tdelete(table, &registry->by_name, compare_names);
+}
+
+void ps_registry_send_table(struct ps_control_peer *host, struct ps_registered_table *table, bool restores)
 {
 	struct ps_bytes body = {0};
 
@@ -98,7 +106,7 @@ static void request_from_hosts(struct ps_scheduler *scheduler, struct ps_registe
 	PS_FOREACH_NODE (peer, scheduler) {
 		if (!ps_peer_is_host(peer))
 			continue;
-		send_table(peer, table, table->restored);
+		ps_registry_send_table(peer, table, table->restored);
 		table->hosts_to_answer++;
 	}
 }
@@ -112,7 +120,7 @@ void ps_registry_brief_host(struct ps_scheduler *scheduler, struct ps_control_pe
 	for (uint32_t id = 0; id < registry->count; id++) {
 		if (registry->tables[id]->withdrawn)
 			continue;
-		send_table(host, registry->tables[id], false);
+		ps_registry_send_table(host, registry->tables[id], false);
 		host->old_tables_owed += id < registry->concluded;
 		registry->tables[id]->hosts_to_answer += id >= registry->concluded;
 	}
@@ -125,7 +133,7 @@ void ps_registry_note_restored(struct ps_scheduler *scheduler)
 		const struct ps_table_spec *spec = &scheduler->restored.tables[index];
 		struct ps_registered_table *table = find(&scheduler->registry, spec->name);
 
-		if (!table && add(&scheduler->registry, spec, "the checkpoint", &table)) {
+		if (!table && ps_registry_add(&scheduler->registry, spec, "the checkpoint", &table)) {
 			ps_scheduler_fail(scheduler, -ECONNABORTED, "cannot resume: %s", til_last_error());
 			return;
 		}
@@ -175,7 +183,7 @@ static int agree(struct ps_scheduler *scheduler, const struct ps_control_peer *p
 	if (table && table->requested)
 		return ps_spec_compare(&table->spec, table->owner, spec, owner);
 	int status = table ? ps_spec_compare_stored(&table->spec, table->owner, spec, owner)
-	                   : add(&scheduler->registry, spec, owner, result);
+	                   : ps_registry_add(&scheduler->registry, spec, owner, result);
 
 	if (status || !*result)
 		return status;
@@ -248,8 +256,7 @@ static void withdraw(struct ps_scheduler *scheduler, struct ps_registered_table 
 {
 	struct ps_control_peer *peer;
 
-	table->withdrawn = true;
-	tdelete(table, &scheduler->registry.by_name, compare_names);
+	ps_registry_withdraw_name(&scheduler->registry, table);
 	PS_FOREACH_NODE (peer, scheduler)
 		if (ps_peer_is_host(peer) && table->is_made_somewhere)
 			ps_message_put(&peer->out, &(struct ps_message){.type = PS_DROP_TABLE, .number = table->id});
@@ -317,8 +324,7 @@ static void drop(struct ps_scheduler *scheduler, struct ps_registered_table *tab
 {
 	struct ps_control_peer *peer;
 
-	table->withdrawn = true;
-	tdelete(table, &scheduler->registry.by_name, compare_names);
+	ps_registry_withdraw_name(&scheduler->registry, table);
 	scheduler->checkpointer.unsaved = true;
 	scheduler->registry.dropping++;
 	PS_FOREACH_NODE (peer, scheduler) {
