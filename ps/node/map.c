@@ -214,7 +214,7 @@ static void note_why_not(struct til_ps *ps, struct ps_known_host *known, const c
 	til_progress_unlock(ps->loops->progress);
 }
 
-/* A host that is stopped takes the whole timeout. So only one may, as this thread also sends the heartbeats. */
+/* Reaching a stopped host blocks. This thread also sends the heartbeats, so it returns after the first timeout. */
 static uint64_t reach_hosts(void *context, uint64_t now_ns)
 {
 	struct til_ps *ps = context;

@@ -36,7 +36,7 @@ struct ps_known_host {
 	struct ps_host host;
 	struct til_address address;
 	bool is_reached; /* The address is valid. */
-	char *why_not;   /* Or NULL. The first loop's lock guards it too. */
+	char *why_not;   /* The error of the last try to reach it, or NULL. The first loop's lock guards it too. */
 };
 
 /* What a new copy has to be told of one worker or reader. */

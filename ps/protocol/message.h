@@ -37,7 +37,7 @@ enum ps_op {
 	PS_OP_COUNT = 18,     /* target: the table. Reply: its number of rows, in 8 bytes. */
 	PS_OP_LIST = 19,      /* target: the table; count: a cursor (see ps_sparse_list()). Reply: the next, and ids. */
 	PS_OP_IMPORT = 20,    /* target: the table; count: items. Body: ps_import_prefix, any ids, each column. */
-	PS_OP_FORGET = 21,    /* With replicas: the answer to `request` has come, so keep it no longer. No reply. */
+	PS_OP_FORGET = 21,    /* See struct ps_forget_message. */
 	PS_OP_REPLY = 0x80,   /* If status is not 0, the body is an error message. */
 	PS_OP_MORE = 0x81,    /* count: the offset in the reply's body. */
 	PS_OP_WAITING = 0x82, /* A progress report; the reply is still to come. Body: text on what it waits for. */
@@ -90,6 +90,12 @@ struct ps_header {
 	uint32_t request;
 	uint64_t bytes; /* The size of the whole body. */
 	uint64_t count;
+};
+
+/* With replicas: a kept answer has arrived. It is a SEND of its own, may come at any time, and has no reply. */
+struct ps_forget_message {
+	struct ps_header header;
+	uint64_t serial;
 };
 
 struct ps_window_extension {

@@ -104,6 +104,7 @@ static int accept_worker(struct ps_shard *shard, const struct ps_hello *hello, s
                          struct ps_accepted *accepted)
 {
 	static const struct ps_channel_events events = {NULL, ps_connection_on_send, on_sent, on_closed};
+	static const struct ps_channel_events replicated = {NULL, ps_progress_on_send, on_sent, on_closed};
 	struct ps_connection *connection = calloc(1, sizeof(*connection)), **place;
 
 	if (!connection || ps_outbox_init(&connection->outbox, channel, shard->options.credits, &shard->spare_bundle)) {
@@ -121,7 +122,7 @@ static int accept_worker(struct ps_shard *shard, const struct ps_hello *hello, s
 	if (*place)
 		ps_connection_close(*place);
 	*place = connection;
-	*accepted = (struct ps_accepted){&events, ps_connection_on_write, connection};
+	*accepted = (struct ps_accepted){shard->replica ? &replicated : &events, ps_connection_on_write, connection};
 	return 0;
 }
 

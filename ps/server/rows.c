@@ -205,6 +205,7 @@ bool ps_rows_close_round(struct ps_table *table)
 		status = apply_next_sums(table);
 	if (status > 0)
 		return true;
+	table->round_status = (uint8_t)-status;
 	if (status)
 		ps_exchange_fail_all(&table->pushes, status, til_last_error());
 	round->applied = 0;

@@ -108,6 +108,7 @@ struct ps_exchange {
 	uint64_t reply_offset;  /* Where its reply begins in a collective's share. */
 	uint64_t staged;        /* How many leading bytes of a set wait in @owned. */
 	struct ps_buffer owned; /* Holds a pull's ids, a set's values, a copy of the reply, or an error message. */
+	uint64_t skipped; /* With body.progress: the leading bytes of the body that an earlier primary has applied. */
 	struct ps_withheld withheld;
 };
 

@@ -57,6 +57,7 @@ struct ps_table {
 	        *snapshot; /* For observers' dense pulls, until the next round has filled it. Or NULL. */
 	struct ps_update update;
 	bool updating;
+	uint8_t round_status; /* Of the last sparse round: 0, or a positive errno. */
 	uint64_t ready_bytes;
 	struct ps_zero_copy zero_copy;
 	struct ps_round round;

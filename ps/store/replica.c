@@ -47,7 +47,7 @@ void ps_store_take_over(struct ps_store *store)
 {
 	struct ps_store *counters = store->counters;
 
-	/* A push that is resumed counts ids without beginning a step. */
+	/* Beginning a step computes the counters' scalars, but a resumed push uses them without beginning one. */
 	if (counters)
 		ps_scalars_compute(&counters->spec, counters->learning_rate, 1, &counters->scalars);
 	for (; store; store = store->counters) {

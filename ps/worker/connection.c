@@ -3,7 +3,7 @@
 
 #include <string.h>
 
-static void schedule(struct ps_worker_conn *conn)
+void ps_worker_conn_schedule(struct ps_worker_conn *conn)
 {
 	if (!conn->scheduled)
 		TAILQ_INSERT_TAIL(&conn->worker->scheduled, conn, link);
@@ -54,8 +54,8 @@ static void on_connected(void *context, const void *accept_data, size_t bytes)
 		conn->is_awaited = conn->is_dialling = false;
 		if (conn->redial)
 			conn->redial->since_ns = 0;
-		if (!TAILQ_EMPTY(&conn->outgoing))
-			schedule(conn);
+		if (!TAILQ_EMPTY(&conn->outgoing) || conn->forget_count)
+			ps_worker_conn_schedule(conn);
 	}
 }
 
@@ -73,14 +73,14 @@ static void on_sent(void *context, void *cookie)
 	struct ps_worker_conn *conn = context;
 
 	ps_outbox_acknowledge(&conn->outbox, cookie, acknowledged);
-	if (!TAILQ_EMPTY(&conn->outgoing))
-		schedule(conn);
+	if (!TAILQ_EMPTY(&conn->outgoing) || conn->forget_count)
+		ps_worker_conn_schedule(conn);
 }
 
 void ps_worker_conn_pause(struct ps_worker_conn *conn, bool pauses)
 {
 	conn->outbox.credits = pauses ? 0 : conn->credits;
-	schedule(conn);
+	ps_worker_conn_schedule(conn);
 }
 
 int ps_worker_conn_dial(struct ps_worker_conn *conn)
@@ -173,7 +173,7 @@ static inline unsigned send_queued(struct ps_worker_conn *conn)
 		int lent = sub->tx.header_sent ? write_body(sub) : send_header(sub);
 
 		if (lent < 0) {
-			schedule(conn);
+			ps_worker_conn_schedule(conn);
 			break;
 		}
 		count++;
@@ -192,11 +192,13 @@ unsigned ps_worker_conn_transmit(struct ps_worker_conn *conn)
 
 	if (!conn->connected)
 		return 0;
+	if (conn->forget_count)
+		ps_failover_send_forgets(conn);
 	if (conn->subrequests >= PS_DEEP_PIPELINE)
 		ps_outbox_cork(&conn->outbox);
 	count = send_queued(conn);
 	if (ps_outbox_uncork(&conn->outbox))
-		schedule(conn);
+		ps_worker_conn_schedule(conn);
 	return count;
 }
 
@@ -211,7 +213,7 @@ void ps_subrequest_send(struct ps_subrequest *sub)
 		ps_failover_number(sub);
 	if (is_first && conn->subrequests >= PS_DEEP_PIPELINE && !conn->outbox.corked) {
 		ps_outbox_cork(&conn->outbox);
-		schedule(conn);
+		ps_worker_conn_schedule(conn);
 	}
 	if (is_first && ps_outbox_has_credit(&conn->outbox)) {
 		int lent = send_header(sub);

@@ -19,17 +19,29 @@ void ps_failover_number(struct ps_subrequest *sub)
 	ps_subrequest_add_extension(sub, &sub->serial, sizeof(sub->serial));
 }
 
-/* If it cannot be sent at once it is left out, as the subrequest's next use on that shard says the same. */
+/* Without memory it is left out. The shard then keeps the answer until the subrequest's next change there. */
 void ps_failover_forget(const struct ps_subrequest *sub)
 {
 	struct ps_worker_conn *conn = sub->conn;
-	struct {
-		struct ps_header header;
-		uint64_t serial;
-	} message = {{PS_MAGIC, PS_OP_FORGET, .request = sub->id}, sub->serial};
 
-	if (conn->connected && TAILQ_EMPTY(&conn->outgoing) && ps_outbox_has_credit(&conn->outbox))
-		ps_outbox_send(&conn->outbox, &message, sizeof(message), NULL, 0, true, NULL);
+	if (ps_buffer_reserve(&conn->forgets, (conn->forget_count + 1) * sizeof(struct ps_forget_message)))
+		return;
+	((struct ps_forget_message *)conn->forgets.data)[conn->forget_count++] =
+	        (struct ps_forget_message){{PS_MAGIC, PS_OP_FORGET, .request = sub->id}, sub->serial};
+	ps_worker_conn_schedule(conn);
+}
+
+void ps_failover_send_forgets(struct ps_worker_conn *conn)
+{
+	const struct ps_forget_message *messages = conn->forgets.data;
+
+	for (; conn->forget_count && ps_outbox_has_credit(&conn->outbox); conn->forget_count--) {
+		if (ps_outbox_send(&conn->outbox, &messages[conn->forget_count - 1], sizeof(*messages), NULL, 0, false,
+		                   NULL)) {
+			ps_worker_conn_schedule(conn);
+			return;
+		}
+	}
 }
 
 static void hang_up(struct ps_worker_conn *conn)

@@ -208,6 +208,8 @@ struct ps_worker_conn {
 	uint16_t credits; /* As the shard granted them. The outbox has none while the shard wants a pause. */
 	char *closed_why;
 	struct ps_redial *redial; /* NULL in a job without replicas. */
+	struct ps_buffer forgets; /* Each a struct ps_forget_message that waits to be sent. */
+	uint32_t forget_count;
 	TAILQ_ENTRY(ps_worker_conn) link;
 };
 
@@ -342,6 +344,7 @@ void ps_check_deadlines(struct ps_worker *worker, uint64_t now_ns);
 void ps_failover_number(struct ps_subrequest *sub);
 /* Tell the shard that it need keep the answer no longer. */
 void ps_failover_forget(const struct ps_subrequest *sub);
+void ps_failover_send_forgets(struct ps_worker_conn *conn);
 /* Drop the connection's channel, if it has one, and try for a new one. */
 void ps_failover_dial(struct ps_worker_conn *conn);
 /* Make or report the connections that are missing. Returns when to call it again. */
@@ -442,6 +445,8 @@ static inline void ps_subrequest_close_window(struct ps_subrequest *sub, bool fi
 /* connection.c */
 
 int ps_worker_conn_dial(struct ps_worker_conn *conn);
+/* Have the next flush call ps_worker_conn_transmit(). */
+void ps_worker_conn_schedule(struct ps_worker_conn *conn);
 void ps_worker_conn_pause(struct ps_worker_conn *conn, bool pauses);
 void ps_subrequest_send(struct ps_subrequest *sub);
 unsigned ps_worker_conn_transmit(struct ps_worker_conn *conn);

@@ -67,6 +67,7 @@ void ps_worker_destroy(struct ps_worker *worker)
 		if (conn->channel)
 			conn->channel->ops->destroy(conn->channel);
 		ps_outbox_free(&conn->outbox);
+		ps_buffer_free(&conn->forgets);
 		free(conn->closed_why);
 	}
 	for (uint32_t id = 0; id < worker->table_limit; id++)

@@ -42,6 +42,7 @@ static int apply_table(struct ps_table *table, struct body body)
 	ps_store_set_state(table->store, &record->store);
 	table->update = record->update;
 	table->updating = record->updating;
+	table->round_status = (uint8_t)record->round_status;
 	table->round.finished = record->finished;
 	table->slowest = record->slowest;
 	table->missing = record->missing;
@@ -177,7 +178,7 @@ static int apply_to_worker(struct ps_shard *shard, const struct ps_record *recor
 	const struct ps_progress_record *progress = take(&body, sizeof(*progress));
 
 	if (!progress || progress->slot > PS_SUBREQUEST_INDEX_MASK ||
-	    (progress->flags & PS_PROGRESS_KEEPS_CURRENT && !shard->replica->receiver.tensor))
+	    (progress->flags & PS_PROGRESS_KEEPS_LATEST && !shard->replica->receiver.tensor))
 		return malformed();
 	return ps_progress_apply(shard, record->target, progress, (const char *)body.next, body.left);
 }
@@ -213,7 +214,7 @@ static int apply_transaction(struct ps_shard *shard, struct body records)
 	return status;
 }
 
-/* A WRITE carries part of one transaction, and its packets are longer than the size at the start of that. */
+/* No packet spans two transactions, and a transaction's first packet holds at least its 8-byte size. */
 static int gather(struct ps_shard *shard, const uint8_t *data, size_t bytes)
 {
 	struct ps_log_receiver *receiver = &shard->replica->receiver;

@@ -60,6 +60,7 @@ static void log_table(struct ps_table *table)
 		        .slowest = table->slowest,
 		        .missing = table->missing,
 		        .updating = table->updating,
+		        .round_status = table->round_status,
 		};
 	log_touched_rows(table, table->store, PS_RECORD_ROWS);
 	log_touched_rows(table, ps_store_counters(table->store), PS_RECORD_COUNTERS);

@@ -52,14 +52,20 @@ void ps_log_destroy(struct ps_log *log)
 	free(log);
 }
 
-void ps_log_break(struct ps_log *log, const char *why)
+static void close_log(struct ps_log *log, const char *why)
 {
-	if (log->is_broken)
+	if (log->is_closed)
 		return;
-	log->is_broken = true;
+	log->is_closed = true;
 	ps_redial_note_failure(&log->redial, why);
 	if (log->channel)
 		log->channel->ops->stop(log->channel);
+}
+
+void ps_log_break(struct ps_log *log, const char *why)
+{
+	close_log(log, why);
+	log->is_broken = true;
 }
 
 /* Collecting */
@@ -79,13 +85,10 @@ static bool open_transaction(struct ps_log *log)
 
 static bool make_room(struct ps_log *log, uint64_t bytes)
 {
-	log->has_gap |= log->is_broken && !log->feeds_successor;
-	if (!log->has_gap && ((!log->open && !open_transaction(log)) ||
-	                      ps_buffer_reserve(&log->open->buffer, log->open->bytes + bytes))) {
+	if (!log->is_broken &&
+	    ((!log->open && !open_transaction(log)) || ps_buffer_reserve(&log->open->buffer, log->open->bytes + bytes)))
 		ps_log_break(log, "the primary has no memory for its log");
-		log->has_gap = true;
-	}
-	return !log->has_gap;
+	return !log->is_broken;
 }
 
 uint64_t ps_log_begin(struct ps_log *log)
@@ -111,9 +114,8 @@ void *ps_log_append(struct ps_log *log, enum ps_record_type type, uint32_t targe
 
 void ps_log_append_open(struct ps_log *log, const struct ps_log *from)
 {
-	if (from->has_gap) {
+	if (from->is_broken) {
 		ps_log_break(log, "the log to the backup that it was to replace has broken");
-		log->has_gap = true;
 		return;
 	}
 
@@ -137,29 +139,23 @@ void ps_log_shorten(struct ps_log *log, void *body, uint64_t bytes)
 
 bool ps_log_should_commit(const struct ps_log *log)
 {
-	if (log->is_broken)
-		return log->open && log->feeds_successor && !log->has_gap;
-	return log->open && (!log->unsent || log->open->bytes >= FULL_TRANSACTION_BYTES);
+	return log->open && !log->is_broken && (!log->unsent || log->open->bytes >= FULL_TRANSACTION_BYTES);
 }
 
 void ps_log_commit(struct ps_log *log, uint64_t now_ns)
 {
 	struct ps_transaction *transaction = log->open;
 
-	if (log->has_gap)
+	if (log->is_broken)
 		return;
-	log->commits++;
-	log->open = NULL;
-	if (log->is_broken) {
-		TAILQ_INSERT_HEAD(&log->spares, transaction, link);
-		return;
-	}
 	*(uint64_t *)transaction->buffer.data = transaction->bytes;
 	transaction->committed_ns = now_ns;
 	TAILQ_INSERT_TAIL(&log->committed, transaction, link);
 	if (!log->unsent)
 		log->unsent = transaction;
 	log->committed_bytes += transaction->bytes;
+	log->commits++;
+	log->open = NULL;
 }
 
 uint64_t ps_log_unconfirmed_bytes(const struct ps_log *log)
@@ -198,7 +194,7 @@ static void on_sent(void *context, void *cookie)
 
 static bool is_connected(const struct ps_log *log)
 {
-	return log->outbox.entries && !log->is_broken;
+	return log->outbox.entries && !log->is_closed;
 }
 
 /* The backup may refuse at first, as it may hear of the new map later than its primary. */
@@ -207,7 +203,7 @@ static void on_closed(void *context, const char *why)
 	struct ps_log *log = context;
 
 	if (is_connected(log))
-		ps_log_break(log, why);
+		close_log(log, why);
 	else
 		ps_redial_note_failure(&log->redial, why);
 	log->is_dialling = false;
@@ -247,7 +243,7 @@ static unsigned dial(struct ps_log *log, uint64_t now_ns)
 	};
 
 	ps_redial_stamp(&log->redial, now_ns);
-	if (log->is_broken || log->is_dialling || !log->backup.transport || now_ns < log->redial.dial_ns)
+	if (log->is_closed || log->is_dialling || !log->backup.transport || now_ns < log->redial.dial_ns)
 		return 0;
 	hang_up(log);
 	ps_redial_note_failure(&log->redial, "it does not answer");
@@ -289,7 +285,7 @@ uint64_t ps_log_next_deadline(const struct ps_log *log)
 {
 	if (is_connected(log))
 		return TIL_NEVER;
-	if (log->is_broken || log->is_dialling || !log->backup.transport)
+	if (log->is_closed || log->is_dialling || !log->backup.transport)
 		return log->redial.since_ns ? log->redial.report_ns : 0;
 	return til_min(log->redial.dial_ns, log->redial.report_ns);
 }

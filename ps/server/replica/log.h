@@ -23,10 +23,8 @@ struct ps_log {
 	uint64_t confirmed;       /* The number of the latest that the backup has applied. */
 	uint64_t confirmed_ns;    /* When that one was committed. */
 	uint64_t committed_bytes; /* The size of the committed list. */
-	bool is_broken;           /* For good: it sends and confirms nothing more. */
-	/* It collects records even when broken, as a backup that is replaced may close it before the primary knows. */
-	bool feeds_successor;
-	bool has_gap; /* It has refused a record. */
+	bool is_closed;           /* For good: it sends and confirms nothing more. */
+	bool is_broken;           /* It is closed, and drops its records too. */
 	bool is_dialling;
 	struct ps_hello hello;
 	struct ps_shard_address backup; /* Its transport is NULL until the backup's address is known. */

@@ -46,13 +46,10 @@ static void publish_lag(struct ps_shard *shard)
 
 /* Starting and stopping */
 
-static void stop_successor(struct ps_shard *shard)
+static void stop_successor(struct ps_replica *replica)
 {
-	struct ps_replica *replica = shard->replica;
-
 	if (!replica->successor)
 		return;
-	shard->log->feeds_successor = false;
 	ps_log_destroy(replica->successor);
 	replica->successor = NULL;
 	replica->stage = PS_LOG_CAUGHT_UP;
@@ -62,7 +59,7 @@ void ps_primary_stop_logs(struct ps_shard *shard)
 {
 	if (!shard->log)
 		return;
-	stop_successor(shard);
+	stop_successor(shard->replica);
 	/* A broken log takes no records, so this only forgets what was to be logged. */
 	ps_log_break(shard->log, "");
 	commit(shard, NULL);
@@ -106,7 +103,6 @@ static int start_successor(struct ps_shard *shard, uint32_t epoch)
 	commit(shard, NULL);
 	if (create_log(shard, epoch, &replica->successor))
 		return -ENOMEM;
-	shard->log->feeds_successor = true;
 	replica->successor->commits = replica->successor->confirmed = shard->log->commits;
 	replica->stage = PS_LOG_COPYING;
 	commit(shard, ps_copy_begin);
@@ -135,7 +131,7 @@ int ps_primary_update_logs(struct ps_shard *shard, const struct ps_partition *pa
 	if (is_log_to(replica->successor, partition->backup_epoch, partition->backup_state))
 		replace_backup(shard);
 	if (!is_log_to(replica->successor, partition->successor_epoch, partition->successor_state))
-		stop_successor(shard);
+		stop_successor(replica);
 	if (!is_log_to(shard->log, partition->backup_epoch, partition->backup_state))
 		ps_primary_stop_logs(shard);
 	if (!shard->log && partition->backup_state >= PS_BACKUP_COPYING)
@@ -214,6 +210,9 @@ static unsigned transmit(struct ps_shard *shard, struct ps_log *log)
 {
 	unsigned work = ps_log_transmit(log, shard->now_ns);
 
+	/* A backup may hear before its primary that its successor has replaced it. That one still needs the records. */
+	if (log->is_closed && log == newest_log(shard))
+		ps_log_break(log, "");
 	if (ps_log_must_report(log, shard->now_ns))
 		report(shard, log->hello.epoch, PS_BACKUP_UNREACHABLE, log->redial.why);
 	return work;

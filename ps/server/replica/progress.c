@@ -41,9 +41,8 @@ static void set_kept(struct ps_progress *progress, struct ps_call *tensor)
 	if (progress->kept)
 		ps_call_release(progress->kept);
 	progress->kept = tensor;
-	progress->record.flags =
-	        (uint16_t)((progress->record.flags & ~(PS_PROGRESS_KEEPS | PS_PROGRESS_KEEPS_CURRENT)) |
-	                   (tensor ? PS_PROGRESS_KEEPS : 0));
+	progress->record.flags = (uint16_t)((progress->record.flags & ~(PS_PROGRESS_KEEPS | PS_PROGRESS_KEEPS_LATEST)) |
+	                                    (tensor ? PS_PROGRESS_KEEPS : 0));
 }
 
 static void set_error_text(struct ps_progress *progress, const char *text, size_t bytes)
@@ -71,7 +70,7 @@ void ps_progress_forget_worker(struct ps_shard *shard, uint32_t rank)
 
 /* The log */
 
-static void log_progress(const struct ps_shard *shard, const struct ps_progress *progress, bool keeps_current)
+static void log_progress(const struct ps_shard *shard, const struct ps_progress *progress, bool keeps_latest)
 {
 	size_t text_bytes = progress->error_text ? strlen(progress->error_text) : 0;
 	struct ps_progress_record *record =
@@ -80,7 +79,7 @@ static void log_progress(const struct ps_shard *shard, const struct ps_progress 
 	if (!record)
 		return;
 	*record = progress->record;
-	record->flags |= keeps_current ? PS_PROGRESS_KEEPS_CURRENT : 0;
+	record->flags |= keeps_latest ? PS_PROGRESS_KEEPS_LATEST : 0;
 	if (text_bytes)
 		memcpy(record + 1, progress->error_text, text_bytes);
 }
@@ -131,9 +130,9 @@ int ps_progress_apply(struct ps_shard *shard, uint32_t rank, const struct ps_pro
 		return til_fail(-ENOMEM, "out of memory for the progress of requests");
 	progress->record = *record;
 	set_error_text(progress, text, text_bytes);
-	set_kept(progress, record->flags & PS_PROGRESS_KEEPS_CURRENT ? shard->replica->receiver.tensor
-	                   : record->flags & PS_PROGRESS_KEEPS       ? progress->kept
-	                                                             : NULL);
+	set_kept(progress, record->flags & PS_PROGRESS_KEEPS_LATEST ? shard->replica->receiver.tensor
+	                   : record->flags & PS_PROGRESS_KEEPS      ? progress->kept
+	                                                            : NULL);
 	return 0;
 }
 
@@ -199,13 +198,19 @@ static bool is_applied_as_it_arrives(const struct ps_header *header, const struc
 	return carries_values(header) && !is_round_push(header, table);
 }
 
+static void pause_if_full(struct ps_connection *connection)
+{
+	if (connection->shard->log && ps_primary_is_full(connection->shard))
+		ps_connection_pause(connection);
+}
+
 void ps_progress_receive(struct ps_exchange *exchange, const uint8_t *data, size_t bytes)
 {
 	const struct ps_header *header = &exchange->header;
 	struct ps_connection *connection = exchange->connection;
 	struct ps_table *table = table_of(exchange);
 	uint64_t begin = exchange->body.received, end = begin + bytes;
-	uint64_t skipped = til_min(til_max(exchange->body.progress->skipped, begin), end) - begin;
+	uint64_t skipped = til_min(til_max(exchange->skipped, begin), end) - begin;
 	bool as_it_arrives = is_applied_as_it_arrives(header, table);
 
 	exchange->body.received += skipped;
@@ -214,16 +219,38 @@ void ps_progress_receive(struct ps_exchange *exchange, const uint8_t *data, size
 	exchange->body.received = begin;
 	if (as_it_arrives && skipped < bytes)
 		ps_progress_edit(exchange)->applied = end - connection->carried;
-	/* These take their last effect in on_end, which the caller runs next. */
+	/* The caller runs on_end next, which completes these operations in this same transaction. */
 	if (end == header->bytes &&
 	    (as_it_arrives || header->op == PS_OP_RATE || header->op == PS_OP_IMPORT || header->op == PS_OP_PUT))
 		ps_progress_edit(exchange)->flags |= PS_PROGRESS_APPLIED;
-	if (!connection->shard->log)
-		return;
-	if (table)
+	if (table && connection->shard->log)
 		ps_log_table_later(table);
-	if (ps_primary_is_full(connection->shard))
-		ps_connection_pause(connection);
+	pause_if_full(connection);
+}
+
+/* The subrequest may since have been used again, on the worker's other connection. */
+static void forget(struct ps_connection *connection, const struct ps_forget_message *message)
+{
+	uint32_t slot = message->header.request & PS_SUBREQUEST_INDEX_MASK;
+	size_t count;
+	struct ps_progress *const *slots = slots_of(connection->shard, connection->rank, &count);
+
+	if (slot >= count || !slots[slot] || slots[slot]->record.serial != message->serial)
+		return;
+	set_kept(slots[slot], NULL);
+	log_later(connection->shard, slots[slot]);
+}
+
+void ps_progress_on_send(void *connection, const struct til_payload *payload)
+{
+	struct ps_forget_message message = {0};
+
+	if (payload->flags & TIL_PAYLOAD_FIRST && payload->length == sizeof(message))
+		memcpy(&message, payload->data, sizeof(message));
+	if (message.header.magic == PS_MAGIC && message.header.op == PS_OP_FORGET)
+		forget(connection, &message);
+	else
+		ps_connection_on_send(connection, payload);
 }
 
 /* Requests that come again */
@@ -285,11 +312,18 @@ static bool only_reads(const struct ps_header *header)
 static bool rejoin_round(struct ps_exchange *exchange, const struct ps_table *table)
 {
 	if (table->clocks[exchange->connection->rank].is_member && exchange->header.round + 1 == table->slowest) {
-		answer_again(exchange);
+		/* A worker that hung up before the round closed has no error in its progress. */
+		if (table->round_status)
+			ps_exchange_fail(exchange, -table->round_status,
+			                 "round %u of table \"%s\" made only some of its rows; raise its memory_limit, "
+			                 "or add servers or memory",
+			                 table->slowest, table->name);
+		else
+			answer_again(exchange);
 		return false;
 	}
 	/* Without a failover this is 0, as no element is finished before every push has begun. */
-	exchange->body.progress->skipped = table->round.finished << table->shift;
+	exchange->skipped = table->round.finished << table->shift;
 	return true;
 }
 
@@ -302,6 +336,9 @@ bool ps_progress_begin(struct ps_exchange *exchange, const void *serial_extensio
 
 	memcpy(&serial, serial_extension, sizeof(serial));
 	connection->is_used = true;
+	/* A pull may make rows, which are logged. */
+	if (header->op == PS_OP_ROWS && !connection->is_reader)
+		pause_if_full(connection);
 	if (connection->is_reader || only_reads(header))
 		return true;
 	exchange->table = NULL;
@@ -315,15 +352,11 @@ bool ps_progress_begin(struct ps_exchange *exchange, const void *serial_extensio
 		ps_exchange_fail(exchange, -ECONNABORTED, "the server has no memory for the progress of a request");
 		return false;
 	}
-	if (header->op == PS_OP_FORGET) {
-		set_kept(progress, NULL);
-		log_later(connection->shard, progress);
-		exchange->body.on_end = ps_exchange_recycle;
-		return false;
-	}
 	exchange->body.progress = progress;
-	progress->skipped = 0;
+	exchange->skipped = 0;
 	if (progress->record.serial != serial) {
+		if (progress->kept)
+			log_later(connection->shard, progress);
 		set_kept(progress, NULL);
 		set_error_text(progress, NULL, 0);
 		progress->record = (struct ps_progress_record){serial, .slot = progress->record.slot,
@@ -334,6 +367,10 @@ bool ps_progress_begin(struct ps_exchange *exchange, const void *serial_extensio
 	if (is_round_push(header, table))
 		return rejoin_round(exchange, table);
 	if (carries_values(header))
-		progress->skipped = progress->record.applied;
-	return true;
+		exchange->skipped = progress->record.applied;
+	if (!table || !table->options.length || !ps_updates_whole_rows(&table->options) ||
+	    header->flags & PS_FLAG_SET || exchange->skipped % table->row_bytes == 0)
+		return true;
+	ps_exchange_fail(exchange, -EPROTO, "worker %u gave two requests one serial number", connection->rank);
+	return false;
 }

@@ -23,10 +23,10 @@ enum ps_record_type {
 	PS_RECORD_ROUND_IDS,   /* A sparse table: ps_span_record, ids that the closing round has updated. */
 	PS_RECORD_PROGRESS,    /* A worker: ps_progress_record, an error's text. */
 	PS_RECORD_WORKER_GONE, /* A worker that started the job: an enum ps_peer_state in 8 bytes. */
-	/* The next three set or use the backup's current tensor, which the transaction's later records may refer to. */
+	/* The next three set or use the backup's latest tensor, which the transaction's later records may refer to. */
 	PS_RECORD_TENSOR, /* Nothing: its bytes. */
-	PS_RECORD_SENT,   /* The receiver: ps_mailbox_record. The current tensor joins the mailbox. */
-	PS_RECORD_TAKEN,  /* The receiver: ps_mailbox_record. One leaves the mailbox, and becomes current. */
+	PS_RECORD_SENT,   /* The receiver: ps_mailbox_record. The latest tensor joins the mailbox. */
+	PS_RECORD_TAKEN,  /* The receiver: ps_mailbox_record. One leaves the mailbox, and becomes the latest. */
 };
 
 struct ps_record {
@@ -41,7 +41,8 @@ struct ps_table_record {
 	uint64_t finished;       /* The elements that a dense round has updated. */
 	uint32_t slowest;
 	int32_t missing;
-	uint64_t updating;
+	uint32_t updating;
+	uint32_t round_status;
 };
 
 struct ps_clock_record {
@@ -67,11 +68,11 @@ struct ps_mailbox_record {
 };
 
 enum ps_progress_flags {
-	PS_PROGRESS_STEPPED = 1 << 0,       /* It has begun an optimizer step, whose scalars are in `update`. */
-	PS_PROGRESS_APPLIED = 1 << 1,       /* All of it has taken effect, so only its answer remains. */
-	PS_PROGRESS_NAMES_ROUND = 1 << 2,   /* Its answer has PS_FLAG_ROUND, with `number` as the round. */
-	PS_PROGRESS_KEEPS = 1 << 3,         /* Its answer comes from a tensor that is kept for it. */
-	PS_PROGRESS_KEEPS_CURRENT = 1 << 4, /* Only in the log: that tensor is the current one. */
+	PS_PROGRESS_STEPPED = 1 << 0,      /* It has begun an optimizer step, whose scalars are in `update`. */
+	PS_PROGRESS_APPLIED = 1 << 1,      /* All of it has taken effect, so only its answer remains. */
+	PS_PROGRESS_NAMES_ROUND = 1 << 2,  /* Its answer has PS_FLAG_ROUND, with `number` as the round. */
+	PS_PROGRESS_KEEPS = 1 << 3,        /* Its answer comes from a tensor that is kept for it. */
+	PS_PROGRESS_KEEPS_LATEST = 1 << 4, /* Only in the log: that tensor is the latest one. */
 };
 
 /* How far one request has come. */

@@ -49,7 +49,7 @@ static int take_over(struct ps_shard *shard, uint32_t epoch)
 	return 0;
 }
 
-/* It drops what the log does not hold, as if it had failed, and is then just what its backup will soon be. */
+/* Drop the open requests and their sums, which are not logged. Once the log has drained, both copies are then equal. */
 static void stop_serving(struct ps_shard *shard)
 {
 	ps_shard_close_connections(shard);

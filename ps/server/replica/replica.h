@@ -31,7 +31,6 @@
 struct ps_progress {
 	struct ps_progress_record record;
 	uint32_t rank;
-	uint64_t skipped; /* The leading bytes of the arriving body that an earlier primary has applied. */
 	char *error_text;
 	struct ps_call *kept; /* The tensor or the collective's result that answers it, or NULL. */
 	bool is_unlogged;
@@ -61,7 +60,7 @@ struct ps_log_receiver {
 	struct ps_channel *replaced; /* To be destroyed, outside any event handler. */
 	struct ps_buffer inbox;      /* The part of a transaction that has come. */
 	uint64_t received;
-	struct ps_call *tensor; /* The current one; see record.h. */
+	struct ps_call *tensor; /* The latest one; see record.h. */
 	bool has_begun;
 	bool has_failed; /* It may lack what the primary takes to be confirmed, so it must never take over. */
 };
@@ -74,8 +73,8 @@ struct ps_replica {
 	struct ps_log_receiver receiver;
 	struct ps_replica_stats stats;
 
-	/* While shard->log is set. */
-	/* Or NULL. It gets each transaction of shard->log under the same number, and its copy besides. */
+	/* The log to the backup's successor, or NULL. Its transactions are those of shard->log, with the same numbers,
+	 * plus the slices of the copy. */
 	struct ps_log *successor;
 	uint64_t last_commit; /* While handing over: the transaction to report once it is confirmed, or 0. */
 	enum ps_log_stage stage;
@@ -143,7 +142,7 @@ void ps_log_set(const struct ps_table *table, uint64_t at, size_t count, const v
 void ps_log_items(const struct ps_table *table, uint64_t first, size_t count);
 /* The closing round has updated these of its ids. */
 void ps_log_round_ids(const struct ps_table *table, uint32_t first, uint32_t count);
-/* Make @tensor the backup's current one. */
+/* Make @tensor the backup's latest one. */
 void ps_log_tensor(const struct ps_shard *shard, const struct ps_call *tensor);
 void ps_log_mailbox(const struct ps_shard *shard, enum ps_record_type type, uint32_t from, uint32_t to,
                     const char *name);
@@ -173,13 +172,16 @@ void ps_backup_stop(struct ps_shard *shard);
  * has been dealt with here. @extension is the header's first after the window.
  */
 bool ps_progress_begin(struct ps_exchange *exchange, const void *serial_extension, const uint8_t *extension);
+/* The sink for a worker's SENDs. It takes PS_OP_FORGET, which may come in the middle of a request, and passes on the
+ * rest. */
+til_sink_fn ps_progress_on_send;
 /* Passes a piece of the body to the operation, without the bytes that an earlier primary has applied. */
 ps_body_fn ps_progress_receive;
 void ps_progress_begin_update(struct ps_exchange *exchange);
 /* The exchange's progress, which the caller is about to change. */
 struct ps_progress_record *ps_progress_edit(struct ps_exchange *exchange);
 void ps_progress_note_error(struct ps_exchange *exchange, int error, const char *text);
-/* Keep @tensor, which must be the backup's current one, until the worker has its answer. */
+/* Keep @tensor, which must be the backup's latest one, until the worker has its answer. */
 void ps_progress_keep(struct ps_exchange *exchange, struct ps_call *tensor);
 void ps_progress_log_changed(struct ps_shard *shard);
 void ps_progress_log_all(struct ps_shard *shard);

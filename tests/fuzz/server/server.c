@@ -174,7 +174,7 @@ static void send_request(struct copies *copies, struct peer *peer, struct input 
 	uint8_t *end = message.extensions;
 	uint32_t body;
 
-	message.header.op = (uint8_t)draw(input, 1) % 14;
+	message.header.op = (uint8_t)draw(input, 1) % 13;
 	if (message.header.op >= 8)
 		message.header.op += PS_OP_READ - 8;
 	message.header.flags = (uint8_t)draw(input, 1) & ~PS_FLAG_PARTS;
@@ -220,6 +220,15 @@ static void send_request(struct copies *copies, struct peer *peer, struct input 
 	        (struct til_payload){.length = body, .flags = TIL_PAYLOAD_FIRST | TIL_PAYLOAD_LAST});
 }
 
+static void send_forget(struct peer *peer, struct input *input)
+{
+	uint64_t number = draw(input, 1);
+	struct ps_forget_message message = {{PS_MAGIC, PS_OP_FORGET, .request = number % 4}, number / 4};
+
+	deliver(peer->accepted.events->received, peer, &message, sizeof(message), input,
+	        (struct til_payload){.flags = TIL_PAYLOAD_FIRST | TIL_PAYLOAD_LAST});
+}
+
 static void send_raw(struct peer *peer, struct input *input)
 {
 	struct til_payload payload = {.flags = (uint32_t)draw(input, 1) & 3};
@@ -237,6 +246,8 @@ static void act(struct copies *copies, struct peer *peer, uint32_t rank, unsigne
 
 	if (!peer->open) {
 		connect_peer(copies, peer, rank);
+	} else if (action == 7 && copies->backup) {
+		send_forget(peer, input);
 	} else if (action < 8) {
 		send_request(copies, peer, input);
 	} else if (action < 11) {
