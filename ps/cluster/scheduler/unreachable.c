@@ -1,8 +1,8 @@
 /*
  * Decides who is at fault when data connections break while the control connections live, as when a NIC dies.
  *
- * A server that a worker cannot reach, and that is also an end of a broken log, is lost. A broken log alone costs that
- * backup. A worker's or reader's report alone is its own failure.
+ * A server that is an end of a broken log is lost if a worker cannot reach it either, or if its log with a second
+ * server is broken too. A broken log alone costs that backup. A worker's or reader's report alone is its own failure.
  */
 #include "cluster/scheduler/internal.h"
 
@@ -27,22 +27,28 @@ static bool note(const struct ps_scheduler *scheduler, struct ps_outage *outage,
 	return scheduler->now_ns - outage->first_ns >= LASTING_NS;
 }
 
-/* The broken logs that end at @host, or 0 if every worker can reach it. */
+/* The broken logs that end at @host, or 0 if nothing shows that the fault is at this end. */
 static uint32_t count_evidence(const struct ps_scheduler *scheduler, int host)
 {
-	bool is_unreachable = false;
-	uint32_t logs = 0;
+	bool is_unreachable = false, has_two_partners = false, is_backed_up = true;
+	uint32_t logs = 0, partner = 0;
 
 	for (uint32_t index = 0; index < scheduler->map->count; index++) {
 		const struct ps_partition *shard = &scheduler->map->shards[index];
 		const struct ps_shard_watch *watch = &scheduler->replication.shards[index];
+		bool is_primary = ps_is_primary(shard, host);
+		uint32_t other_end = is_primary ? shard->backup.host : shard->primary.host;
 
-		if (ps_is_primary(shard, host))
-			is_unreachable |= is_fresh(scheduler, &watch->primary_outage, shard->primary_epoch);
-		if (ps_is_primary(shard, host) || ps_is_backup(shard, host))
-			logs += is_fresh(scheduler, &watch->log_outage, shard->backup_epoch);
+		is_unreachable |= is_primary && is_fresh(scheduler, &watch->primary_outage, shard->primary_epoch);
+		is_backed_up &= !is_primary || shard->backup_state == PS_BACKUP_CURRENT;
+		if ((is_primary || ps_is_backup(shard, host)) &&
+		    is_fresh(scheduler, &watch->log_outage, shard->backup_epoch)) {
+			has_two_partners |= logs++ && other_end != partner;
+			partner = other_end;
+		}
 	}
-	return is_unreachable ? logs : 0;
+	/* While workers reach it, the job is better off with it than without one of its shards. */
+	return is_unreachable || (has_two_partners && is_backed_up) ? logs : 0;
 }
 
 /* Returns false if the reports point at no server. */
@@ -62,8 +68,7 @@ static bool drop_cut_off_server(struct ps_scheduler *scheduler, const char *why)
 	}
 	if (!suspect)
 		return false;
-	snprintf(how, sizeof(how),
-	         "is cut off from workers and other servers, though the scheduler reaches it (%.300s)", why);
+	snprintf(how, sizeof(how), "is cut off from other nodes, though the scheduler reaches it (%.200s)", why);
 	ps_scheduler_disconnect(scheduler, suspect, how);
 	return true;
 }

@@ -220,6 +220,18 @@ Test(failover, a_server_that_a_worker_and_a_primary_cannot_reach_is_lost)
 	expect_share((int)cut_off, 0, 0);
 }
 
+Test(failover, a_server_whose_logs_with_two_others_are_broken_is_lost)
+{
+	run_replicated(1, 3);
+	for (int second = 0; second < 3; second++) {
+		rig_wait(SECOND);
+		for (uint32_t shard = 0; shard < 6; shard++)
+			if (ps_is_backup(shard_at(shard), 1))
+				report(rig.servers[shard % 3], shard, 1, PS_BACKUP_UNREACHABLE);
+	}
+	expect_text(rig.servers[1], PS_FAILED, -ECONNABORTED, "is cut off");
+}
+
 Test(failover, a_broken_log_alone_costs_that_backup)
 {
 	run_replicated(1, 3);
