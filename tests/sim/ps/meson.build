@@ -7,3 +7,4 @@ test('ps', executable('test-ps',
   ),
   timeout: 120,
 )
+subdir('failover')

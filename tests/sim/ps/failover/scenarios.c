@@ -1,0 +1,232 @@
+/* Single faults at chosen moments, on a table that lies in one shard. */
+#include "faults.h"
+
+#include "server/replica/replica.h"
+#include <stdlib.h>
+
+static const int64_t one = 1;
+
+struct scene {
+	struct trial *trial;
+	struct sim_job *job;
+	struct til_ps_table *tables[2];
+	uint32_t shard;
+	struct sim_process *primary, *backup;
+};
+
+/* Two workers and an async table. Its first element is on the scene's shard. */
+static struct scene set_scene(uint32_t servers, uint64_t length, const char *const *settings)
+{
+	struct trial *trial = trial_create(&(struct trial_options){{2, servers, .settings = settings}});
+	struct til_ps_table_options options = {.length = length, .type = TIL_PS_INT64, .consistency = TIL_PS_ASYNC};
+	struct scene scene = {trial, trial->job};
+
+	sim_job_open_table(scene.job, &options, scene.tables);
+	while (!ps_dense_item_count(primary_store(scene.job, scene.shard, 0)))
+		scene.shard++;
+	scene.primary = scene.job->servers[current_map(scene.job)->shards[scene.shard].primary.host];
+	scene.backup = scene.job->servers[current_map(scene.job)->shards[scene.shard].backup.host];
+	return scene;
+}
+
+static void end_scene(const struct scene *scene)
+{
+	await_calm(scene->trial);
+	trial_end(scene->trial);
+	trial_destroy(scene->trial);
+}
+
+static struct til_ps_request *push(const struct scene *scene, int rank)
+{
+	return start_dense(scene->tables[rank], TIL_PS_PUSH, &one, NULL, NULL);
+}
+
+static struct til_ps_request *pull(const struct scene *scene, int rank, int64_t *value)
+{
+	return start_dense(scene->tables[rank], TIL_PS_PULL, NULL, value, NULL);
+}
+
+static int64_t pulled(const struct scene *scene)
+{
+	int64_t value;
+
+	expect_success(scene->job, pull(scene, 0, &value));
+	return value;
+}
+
+static int64_t value_on(const struct scene *scene, const struct sim_process *server)
+{
+	return *(const int64_t *)ps_dense_values(ps_table_store(ps_shard_table(copy_on(server, scene->shard), 0)));
+}
+
+/* Neither the old primary nor worker 1 hears of the failover until 4 s have passed. */
+Test(fencing, a_primary_that_comes_back_takes_no_push_and_gives_no_stale_answer)
+{
+	for (int is_paused = 0; is_paused < 2; is_paused++) {
+		struct scene scene = set_scene(3, 1, NULL);
+		struct sim_job *job = scene.job;
+		int64_t seen = -1;
+
+		expect_success(job, push(&scene, 1));
+		cut_path(scene.trial, job->scheduler, job->workers[1], 4 * SIM_S);
+		cut_path(scene.trial, job->scheduler, scene.primary, 4 * SIM_S);
+		if (is_paused)
+			pause_process(scene.trial, scene.primary, 2 * SIM_S);
+		else
+			cut_path(scene.trial, scene.primary, NULL, 2 * SIM_S);
+		expect_success(job, push(&scene, 0));
+		cr_assert_not(ps_shard_is_backup(copy_on(scene.backup, scene.shard)), "the backup has taken over");
+		expect_success(job, push(&scene, 0));
+		sim_run_for(job->sim, SIM_S);
+
+		int64_t before = value_on(&scene, scene.primary);
+		struct til_ps_request *late_pull = pull(&scene, 1, &seen), *late_push = push(&scene, 1);
+
+		sim_run_for(job->sim, SIM_S);
+		cr_assert_eq(value_on(&scene, scene.primary), before + 1, "the requests did reach the old primary");
+		expect_running(job, late_pull);
+		expect_running(job, late_push);
+		cr_expect_eq(pulled(&scene), 3);
+
+		expect_success(job, late_pull);
+		expect_success(job, late_push);
+		cr_expect_geq(seen, 3);
+		cr_expect_eq(pulled(&scene), 4);
+		sim_run_for(job->sim, SIM_S);
+		cr_expect(scene.primary->state == SIM_EXITED && strstr(scene.primary->failure, "failover-timeout"),
+		          "%s", scene.primary->failure);
+		end_scene(&scene);
+	}
+}
+
+/* The old primary is cut off from the scheduler alone, so it keeps renewing its lease until the backup takes over. */
+Test(fencing, no_pull_under_the_old_lease_misses_a_push_that_the_new_primary_has_answered)
+{
+	struct scene scene = set_scene(3, 1, NULL);
+	struct sim_job *job = scene.job;
+	struct til_ps_request *pushing = NULL, *pulling = NULL;
+	int64_t answered = 0, answered_before_pull = 0, seen = 0;
+
+	cut_path(scene.trial, scene.primary, job->scheduler, 2 * SIM_S);
+	cut_path(scene.trial, job->scheduler, scene.primary, 2 * SIM_S);
+	cut_path(scene.trial, job->scheduler, job->workers[1], 2 * SIM_S);
+	for (int turn = 0; turn < 5000; turn++) {
+		if (pushing && ps_request_has_ended(pushing)) {
+			expect_success(job, pushing);
+			answered++;
+			pushing = NULL;
+		}
+		if (pulling && ps_request_has_ended(pulling)) {
+			expect_success(job, pulling);
+			cr_assert_geq(seen, answered_before_pull, "a stale answer in turn %d", turn);
+			pulling = NULL;
+		}
+		if (!pulling) {
+			answered_before_pull = answered;
+			pulling = pull(&scene, 1, &seen);
+		}
+		pushing = pushing ? pushing : push(&scene, 0);
+		sim_run_for(job->sim, SIM_MS / 2);
+	}
+	expect_success(job, pushing);
+	expect_success(job, pulling);
+	cr_expect_eq(value_on(&scene, scene.backup), answered + 1);
+	cr_expect_eq(scene.primary->state, SIM_EXITED);
+	end_scene(&scene);
+}
+
+Test(scenarios, a_paused_backup_bounds_the_log)
+{
+	enum {
+		SHARD_BYTES = 1 << 19,
+		LENGTH = SHARD_BYTES / sizeof(int64_t) * 4,
+		PUSHES = 3 * PS_LOG_FULL_BYTES / SHARD_BYTES,
+		IN_FLIGHT_BYTES = 2 << 20
+	};
+	struct scene scene = set_scene(2, LENGTH, (const char *[]){"failover-timeout", "20s", NULL});
+	const struct ps_replica_stats *stats = ps_shard_replica_stats(copy_on(scene.primary, scene.shard));
+	int64_t *values = malloc(LENGTH * sizeof(*values));
+	struct til_ps_request *pushes[PUSHES];
+
+	for (size_t at = 0; at < LENGTH; at++)
+		values[at] = 1;
+	pause_process(scene.trial, scene.backup, 2 * SIM_S);
+	for (int i = 0; i < PUSHES; i++)
+		pushes[i] = start_dense(scene.tables[i % 2], TIL_PS_PUSH, values, NULL, NULL);
+	sim_run_for(scene.job->sim, SIM_S);
+	cr_expect(stats->lag_bytes >= PS_LOG_FULL_BYTES && stats->lag_bytes <= PS_LOG_FULL_BYTES + IN_FLIGHT_BYTES,
+	          "the log has %lu bytes", (unsigned long)stats->lag_bytes);
+	for (int i = 0; i < PUSHES; i++)
+		expect_success(scene.job, pushes[i]);
+	cr_expect(value_on(&scene, scene.primary) == PUSHES && value_on(&scene, scene.backup) == PUSHES);
+	end_scene(&scene);
+	free(values);
+}
+
+Test(scenarios, workers_pause_for_a_lease_after_a_crash_and_for_the_timeout_after_a_silent_loss)
+{
+	for (int silently = 0; silently < 2; silently++) {
+		struct scene scene = set_scene(3, 1, NULL);
+		uint64_t began_ns = sim_now(scene.job->sim);
+
+		kill_process(scene.trial, scene.primary, silently);
+		expect_success(scene.job, push(&scene, 0));
+		cr_expect_lt(sim_now(scene.job->sim) - began_ns,
+		             silently ? FAILOVER_TIMEOUT_NS * 3 / 2 : 2 * PS_LEASE_NS);
+		end_scene(&scene);
+	}
+}
+
+Test(scenarios, pushes_and_pulls_go_on_without_a_scheduler_and_a_new_one_still_fails_over)
+{
+	struct scene scene = set_scene(3, 1, NULL);
+
+	kill_process(scene.trial, scene.job->scheduler, false);
+	for (int second = 1; second <= 40; second++) {
+		sim_run_for(scene.job->sim, SIM_S);
+		cr_assert_eq(sim_job_wait(scene.job, push(&scene, second % 2), SIM_MS), 0);
+		cr_assert_eq(pulled(&scene), second);
+	}
+	kill_process(scene.trial, scene.primary, false);
+	restart_scheduler(scene.trial, SIM_S);
+	expect_success(scene.job, push(&scene, 0));
+	cr_expect_eq(pulled(&scene), 41);
+	end_scene(&scene);
+}
+
+static void lose_both_copies(const struct scene *scene, const char *words)
+{
+	kill_process(scene->trial, scene->primary, false);
+	sim_run_for(scene->job->sim, 2 * SIM_CONTROL_NS);
+	kill_process(scene->trial, scene->backup, false);
+	expect_failure(scene->job, push(scene, 0), -ECONNABORTED, "both its copies are gone");
+	cr_expect(strstr(til_last_error(), words), "%s", til_last_error());
+	trial_destroy(scene->trial);
+}
+
+Test(scenarios, a_second_death_without_a_checkpoint_says_so)
+{
+	struct scene scene = set_scene(3, 1, NULL);
+
+	lose_both_copies(&scene, "no checkpoint");
+}
+
+Test(scenarios, a_second_death_falls_back_to_the_checkpoint_and_the_resumed_job_has_backups)
+{
+	struct folder folder = make_folder();
+	const char *settings[] = {"checkpoint-dir", folder.path, NULL};
+	struct scene scene = set_scene(3, 1, settings);
+	struct ps_control_request request = {0};
+
+	expect_success(scene.job, push(&scene, 0));
+	ps_member_begin_checkpoint(scene.job->workers[0]->ps->member, &request);
+	cr_assert_geq(sim_job_await_reply(scene.job->workers[0], &request), 0, "%s", til_last_error());
+	expect_success(scene.job, push(&scene, 0));
+	lose_both_copies(&scene, "checkpoint 1");
+
+	scene = set_scene(3, 1, settings);
+	kill_process(scene.trial, scene.primary, false);
+	cr_expect_eq(pulled(&scene), 1);
+	end_scene(&scene);
+	remove_folder(&folder);
+}
