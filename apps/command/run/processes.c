@@ -22,6 +22,12 @@ static const char *role_name(enum til_ps_role role)
 	return role == TIL_PS_WORKER ? "worker" : role == TIL_PS_SERVER ? "server" : "scheduler";
 }
 
+const char *process_marker(const struct process *process, char text[32])
+{
+	snprintf(text, 32, "%s-%d", role_name(process->role), process->rank);
+	return text;
+}
+
 const char *process_name(const struct process *process, char text[64])
 {
 	if (process->role == TIL_PS_SCHEDULER)

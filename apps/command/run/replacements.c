@@ -57,12 +57,6 @@ static bool take_restart(struct supervisor *supervisor, const struct process *pr
 	return true;
 }
 
-static const char *joined_marker(const struct process *process, char marker[32])
-{
-	snprintf(marker, 32, "%s-%d", process->role == TIL_PS_WORKER ? "worker" : "server", process->rank);
-	return marker;
-}
-
 bool choose_to_replace(struct supervisor *supervisor, struct process *process)
 {
 	bool again = take_restart(supervisor, process);
@@ -72,8 +66,8 @@ bool choose_to_replace(struct supervisor *supervisor, struct process *process)
 	if (process->role != TIL_PS_SERVER || WIFSIGNALED(process->wait_status) || !is_over(supervisor))
 		til_log(TIL_LOG_WARNING, "%s%s", process_describe_end(process, text),
 		        again ? "; starting it again" : "");
-	if (again && process->role != TIL_PS_SCHEDULER) {
-		workspace_clear_marker(supervisor->workspace, joined_marker(process, text));
+	if (again) {
+		workspace_clear_marker(supervisor->workspace, process_marker(process, text));
 		process->replacement = true;
 	}
 	return again;
@@ -89,7 +83,7 @@ void kill_late_replacements(struct supervisor *supervisor)
 		struct process *process = &supervisor->processes[i];
 
 		if (process->replacement &&
-		    !workspace_has_marker(supervisor->workspace, joined_marker(process, marker)))
+		    !workspace_has_marker(supervisor->workspace, process_marker(process, marker)))
 			process_signal(process, SIGKILL);
 	}
 }

@@ -38,8 +38,8 @@ int workspace_open(struct job *job, struct workspace *workspace);
 void workspace_close(struct workspace *workspace);
 /*
  * The library reports its progress by creating marker files: "joining" when a process starts to join, then "formed" and
- * "worker-RANK" or "server-RANK" once it has joined. The scheduler creates "requests-done" when the job has ended well,
- * or "requests-failed", before it tells the nodes.
+ * "ROLE-RANK" once it has joined. The scheduler creates "requests-done" when the job has ended well, or
+ * "requests-failed", before it tells the nodes.
  */
 bool workspace_has_marker(const struct workspace *workspace, const char *marker);
 void workspace_clear_marker(const struct workspace *workspace, const char *marker);
@@ -71,6 +71,8 @@ struct process {
 int process_start(const struct job *job, struct process *process);
 /* Does nothing if it is not running. */
 void process_signal(struct process *process, int number);
+/* The marker that it creates once it has joined the job. */
+const char *process_marker(const struct process *process, char text[32]);
 const char *process_name(const struct process *process, char text[64]);
 /* As "worker 1 (pid 4242) was killed by SIGKILL". */
 const char *process_describe_end(const struct process *process, char text[128]);

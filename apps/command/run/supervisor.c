@@ -125,13 +125,24 @@ static void on_sigterm(struct supervisor *supervisor)
 	if (may_save && job->servers && !job->replicated) {
 		process_signal(first, SIGTERM);
 		supervisor->saving_server = first;
-	} else if (may_save && workspace_request_stop(supervisor->workspace)) {
+	} else if (may_save && (job->replicated || workspace_request_stop(supervisor->workspace))) {
+		supervisor->stop_is_unsent = job->replicated;
 		supervisor->asked_to_save = *til_settings_text(job->settings, "checkpoint-dir");
 		end_after(supervisor, (uint64_t)til_settings_number(job->settings, "checkpoint-timeout") + GRACE_NS);
 	} else {
 		signal_all(supervisor, SIGTERM);
 		end_after(supervisor, SIGTERM_TIMEOUT_NS);
 	}
+}
+
+/* A scheduler that has not heard from the running job would stop at once, with nothing saved. */
+static void send_stop_when_heard(struct supervisor *supervisor)
+{
+	char marker[32];
+
+	if (supervisor->stop_is_unsent &&
+	    workspace_has_marker(supervisor->workspace, process_marker(&supervisor->processes[0], marker)))
+		supervisor->stop_is_unsent = !workspace_request_stop(supervisor->workspace);
 }
 
 static void on_signal(struct supervisor *supervisor, const siginfo_t *info)
@@ -233,6 +244,9 @@ static void watch(struct supervisor *supervisor)
 	while (supervisor->running && til_clock_ns() < supervisor->kill_at_ns) {
 		uint64_t until_ns = check_exit_before_join(supervisor);
 
+		send_stop_when_heard(supervisor);
+		if (supervisor->stop_is_unsent)
+			until_ns = til_clock_ns() + MARKER_POLL_NS;
 		kill_late_replacements(supervisor);
 		end_remains_of_replicated_job(supervisor);
 		if (til_clock_ns() >= supervisor->terminate_at_ns)

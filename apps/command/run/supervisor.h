@@ -15,7 +15,8 @@ struct supervisor {
 	int start_error;
 	/* The server that was told to checkpoint and stop. It enforces its own time-outs. */
 	struct process *saving_server;
-	bool asked_to_save; /* The scheduler was asked instead. */
+	bool asked_to_save;  /* The scheduler was asked instead. */
+	bool stop_is_unsent; /* That request waits for a restarted scheduler to take over. */
 
 	/* The rest is reset at each restart of the job. */
 	int running;

@@ -53,6 +53,8 @@ static int enter(struct ps_member *member, struct til_settings *settings)
 	create_marker(settings, "formed", -1);
 	create_marker(settings, "worker", member->welcome.membership.worker_rank);
 	create_marker(settings, "server", member->welcome.membership.server_rank);
+	if (hello->roles == TIL_PS_SCHEDULER)
+		create_marker(settings, "scheduler", 0);
 	if ((status = adopt_job_settings(member, settings)) ||
 	    (status = til_thread_start(&member->driver->control_thread, "til-control", ps_control_run, member))) {
 		ps_member_fail(member, til_last_error(), false);
