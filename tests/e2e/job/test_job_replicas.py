@@ -1,7 +1,9 @@
 """Jobs with replicas whose processes are started one by one: pauses, restarts, signals, hosts and what `top` shows."""
+import random
 import re
 import signal
 import subprocess
+import time
 
 import pytest
 from replicated import Cluster, metrics, shards
@@ -19,6 +21,35 @@ def test_a_paused_server_that_comes_back_is_turned_away_and_may_join_anew(ledger
         paused.kill(signal.SIGCONT)
         assert paused.finish() == 1 and "silent" in paused.output, job.output
         job.start_server(1)
+        job.await_backups()
+        job.finish()
+
+
+def test_pushes_go_on_without_the_scheduler_and_a_new_one_handles_failovers(ledger):
+    with Cluster(ledger) as job:
+        job.start_all()
+        for victim in 0, 2:
+            job.scheduler.kill()
+            job.scheduler.finish()
+            job.await_progress()
+            job.start_scheduler()
+            job.scheduler.await_output("has taken over", timeout=60)
+            job.servers[victim].kill()
+            job.await_progress()
+            job.start_server(victim)
+            job.await_backups()
+        job.finish()
+
+
+def test_a_server_that_dies_while_there_is_no_scheduler_is_replaced_once_there_is_one(ledger):
+    with Cluster(ledger) as job:
+        job.start_all()
+        job.scheduler.kill()
+        job.scheduler.finish()
+        job.servers[1].kill()
+        job.start_server(1)
+        job.start_scheduler()
+        job.await_progress()
         job.await_backups()
         job.finish()
 
@@ -106,3 +137,26 @@ def test_handlers_and_calls_are_refused(ledger, build):
 def test_what_cannot_work_is_refused_at_the_start(flags, message):
     with Process(["tillite-server", "--scheduler", free_address(), *flags.split()]) as server:
         assert server.finish() != 0 and message in server.output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+def test_a_long_run_of_kills_drains_and_joins_among_checkpoints(ledger, seed):
+    chance = random.Random(seed)
+    with Cluster(ledger, checkpoint_every="50ms") as job:
+        job.start_all()
+        for _ in range(40):
+            job.await_backups()
+            time.sleep(chance.uniform(0, 0.05))
+            rank, number = chance.randrange(3), chance.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGTERM])
+            job.servers[rank].kill(number)
+            assert job.servers[rank].finish(60) == (-number if number == signal.SIGKILL else 0), job.output
+            job.start_server(rank)
+            if chance.random() < 0.4:
+                time.sleep(chance.uniform(0, 0.1))
+                job.scheduler.kill()
+                job.scheduler.finish()
+                job.start_scheduler()
+                job.scheduler.await_output("has taken over", timeout=60)
+            job.await_progress()
+        job.finish()

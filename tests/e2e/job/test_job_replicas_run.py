@@ -86,6 +86,21 @@ def test_a_job_that_loses_each_of_its_three_servers_trains_fashion_mnist():
     assert output and "restarting the job" not in output and accuracy(output) >= 0.85
 
 
+def test_the_scheduler_is_started_again_even_without_restarts(ledger):
+    with start_job(ledger.command, WORKERS, 2, ledger.flags) as job:
+        ledger.await_progress(job)
+        kill_and_await_restart(job, "scheduler")
+        finish(job, ledger)
+
+
+def test_sigterm_just_after_the_schedulers_death_still_saves_the_job(ledger):
+    with start_job(ledger.command, WORKERS, 2, ledger.flags) as job:
+        ledger.await_progress(job)
+        kill_and_await_restart(job, "scheduler")
+        job.kill(signal.SIGTERM)
+        assert job.finish(60) == 128 + signal.SIGTERM and "wrote checkpoint 1" in job.output, job.output
+
+
 def test_a_job_ends_although_a_lost_server_hangs(ledger):
     with start_job(ledger.command, WORKERS, 2, [*ledger.flags, "--failover-timeout", "5s"]) as job:
         ledger.await_progress(job)
