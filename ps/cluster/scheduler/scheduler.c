@@ -202,9 +202,11 @@ void ps_scheduler_lose(struct ps_scheduler *scheduler, struct ps_control_peer *p
 	free_peer(peer);
 }
 
+/* Only this answers a probe. A server that can send and not receive goes on sending reports, which blame others. */
 static bool on_heartbeat(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const struct ps_message *message)
 {
-	(void)scheduler, (void)peer;
+	(void)scheduler;
+	peer->missed_probes = 0;
 	return !message->bytes;
 }
 
@@ -340,7 +342,7 @@ void ps_scheduler_receive(struct ps_scheduler *scheduler, struct ps_control_peer
 		return;
 	/* Bytes count as a heartbeat only after admission, so that a slow trickle cannot hold a connection open. */
 	if (peer->admitted || peer->returner)
-		peer->missed_heartbeats = peer->missed_probes = 0;
+		peer->missed_heartbeats = 0;
 	ps_bytes_append(&peer->in, data, bytes);
 	if (peer->in.broken)
 		ps_scheduler_disconnect(scheduler, peer, OUT_OF_MEMORY);

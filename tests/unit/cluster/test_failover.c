@@ -138,6 +138,19 @@ Test(failover, silence_is_borne_for_the_heartbeat_timeout_if_a_shard_would_be_lo
 	expect_text(rig.workers[0], PS_FAILED, -ECONNABORTED, "(heartbeat-timeout)");
 }
 
+/* It can send and not receive. Its reports would otherwise cost its shard the backup, and then the job. */
+Test(failover, a_server_that_sends_reports_and_answers_no_probe_is_lost)
+{
+	run_replicated(1, 3);
+	rig.servers[0]->silent = true;
+	for (int turn = 0; turn < 3; turn++) {
+		report(rig.servers[0], 0, 1, PS_BACKUP_UNREACHABLE);
+		rig_wait(450 * MILLISECOND);
+	}
+	settle();
+	cr_expect_neq(shard_at(0)->primary.host, 0);
+}
+
 Test(failover, no_server_is_lost_when_all_are_silent_for_a_while)
 {
 	run_replicated(1, 3);
