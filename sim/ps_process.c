@@ -73,6 +73,10 @@ static int join(struct sim_process *process, uint64_t now_ns)
 	struct ps_member_events events;
 	int status = ps_member_poll_join(ps->member);
 
+	if (status && !process->scheduler && now_ns >= process->join_deadline_ns)
+		return til_fail(-ETIMEDOUT, "could not join the scheduler within `join-timeout`");
+	if (status && !process->scheduler)
+		sim_wake_by(process->node, process->join_deadline_ns);
 	if (status == -EAGAIN) {
 		sim_control_close_all(process);
 		ps_member_join_again(ps->member);
@@ -228,6 +232,7 @@ static void make_member(struct sim_process *process, unsigned roles, uint32_t ra
 	ps->settings = make_settings(&job->options, roles, rank);
 	ps->options = (struct til_ps_options){sizeof(ps->options), ps->settings, roles};
 	sim_require(!ps_plan_make(ps->settings, roles, &plan));
+	process->join_deadline_ns = sim_now(job->sim) + plan.hello.join_timeout_ns;
 	plan.hello.pid = ++job->process_count;
 	snprintf(plan.hello.hostname, sizeof(plan.hello.hostname), process->host ? "shared%u" : "host%u",
 	         process->host ? process->host : plan.hello.pid);

@@ -40,7 +40,7 @@ struct sim_process {
 	uint32_t host; /**< As in sim_job_options.hosts. */
 	bool cannot_open;
 	char card[TIL_CARD_MAX];
-	uint64_t dial_ns, task_ns, exit_ns;
+	uint64_t join_deadline_ns, dial_ns, task_ns, exit_ns;
 	struct ps_control_request leave;
 	struct sim_control *control;
 	/* Only in the scheduler's process. */

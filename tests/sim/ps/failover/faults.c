@@ -98,11 +98,22 @@ void cut_path(struct trial *trial, struct sim_process *from, struct sim_process 
 	schedule(trial, duration_ns, path);
 }
 
+/* A cut from or to all processes holds for a new one too. */
+static struct sim_process *start_process(struct trial *trial, unsigned role, uint32_t rank)
+{
+	struct sim_process *process = sim_process_start(trial->job, role, rank);
+
+	for (uint32_t index = 0; index < trial->action_count; index++)
+		if (trial->actions[index].run == mend)
+			set_cut(trial, &trial->actions[index], true);
+	return process;
+}
+
 static void start_scheduler_now(struct trial *trial, const struct action *action)
 {
 	(void)action;
 	trial_note(trial, "the scheduler starts again");
-	sim_process_start(trial->job, TIL_PS_SCHEDULER, PS_ANY_RANK);
+	start_process(trial, TIL_PS_SCHEDULER, PS_ANY_RANK);
 }
 
 void restart_scheduler(struct trial *trial, uint64_t delay_ns)
@@ -117,7 +128,7 @@ static void start_server_now(struct trial *trial, const struct action *action)
 	if (*server && !sim_process_has_ended(*server))
 		return;
 	trial_note(trial, "server %u starts", action->rank);
-	*server = sim_process_start(trial->job, TIL_PS_SERVER, action->rank);
+	*server = start_process(trial, TIL_PS_SERVER, action->rank);
 }
 
 void start_server(struct trial *trial, uint32_t rank, uint64_t delay_ns)

@@ -177,6 +177,20 @@ Test(scenarios, workers_pause_for_a_lease_after_a_crash_and_for_the_timeout_afte
 	}
 }
 
+Test(scenarios, a_server_whose_data_link_fails_is_lost_though_the_scheduler_reaches_it)
+{
+	struct trial *trial =
+	        trial_create(&(struct trial_options){{2, 3}, exercises_named("counts, sparse, async"), 8});
+
+	sim_run_for(trial->job->sim, 100 * SIM_US);
+	sim_set_link(trial->job->servers[1]->node, 0, false);
+	trial_run(trial);
+	trial_verify(trial);
+	cr_expect(strstr(trial->job->servers[1]->failure, "is cut off"), "%s", trial->job->servers[1]->failure);
+	trial_end(trial);
+	trial_destroy(trial);
+}
+
 Test(scenarios, pushes_and_pulls_go_on_without_a_scheduler_and_a_new_one_still_fails_over)
 {
 	struct scene scene = set_scene(3, 1, NULL);
