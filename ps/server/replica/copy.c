@@ -7,8 +7,8 @@
 
 /* One slice goes in each pass of the loop, so an urgent request waits for at most this much. */
 #define SLICE_BYTES PS_BATCH_BYTES
-/* With more of the log unconfirmed, a slice waits until the last one is confirmed. */
-#define WINDOW_BYTES (8 * SLICE_BYTES)
+/* With more of the log unconfirmed, a slice waits until the last one is confirmed. Workers resume above it. */
+#define WINDOW_BYTES (PS_LOG_COPYING_BYTES / 4)
 
 static void log_table_state(struct ps_table *table)
 {

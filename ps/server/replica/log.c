@@ -192,7 +192,7 @@ static void on_sent(void *context, void *cookie)
 	ps_outbox_acknowledge(&((struct ps_log *)context)->outbox, cookie, acknowledged);
 }
 
-static bool is_connected(const struct ps_log *log)
+bool ps_log_is_connected(const struct ps_log *log)
 {
 	return log->outbox.entries && !log->is_closed;
 }
@@ -202,7 +202,7 @@ static void on_closed(void *context, const char *why)
 {
 	struct ps_log *log = context;
 
-	if (is_connected(log))
+	if (ps_log_is_connected(log))
 		close_log(log, why);
 	else
 		ps_redial_note_failure(&log->redial, why);
@@ -258,7 +258,7 @@ unsigned ps_log_transmit(struct ps_log *log, uint64_t now_ns)
 	struct ps_transaction *transaction;
 	unsigned count = 0;
 
-	if (!is_connected(log))
+	if (!ps_log_is_connected(log))
 		return dial(log, now_ns);
 	log->redial.since_ns = 0;
 	while ((transaction = log->unsent) && ps_outbox_has_credit(&log->outbox)) {
@@ -278,12 +278,12 @@ unsigned ps_log_transmit(struct ps_log *log, uint64_t now_ns)
 
 bool ps_log_must_report(struct ps_log *log, uint64_t now_ns)
 {
-	return !is_connected(log) && ps_redial_must_report(&log->redial, now_ns);
+	return !ps_log_is_connected(log) && ps_redial_must_report(&log->redial, now_ns);
 }
 
 uint64_t ps_log_next_deadline(const struct ps_log *log)
 {
-	if (is_connected(log))
+	if (ps_log_is_connected(log))
 		return TIL_NEVER;
 	if (log->is_closed || log->is_dialling || !log->backup.transport)
 		return log->redial.since_ns ? log->redial.report_ns : 0;

@@ -51,6 +51,7 @@ void ps_log_append_open(struct ps_log *log, const struct ps_log *from);
 bool ps_log_should_commit(const struct ps_log *log);
 void ps_log_commit(struct ps_log *log, uint64_t now_ns);
 
+bool ps_log_is_connected(const struct ps_log *log);
 /* Connect, or send what credits allow. Returns 0 if it was idle. */
 unsigned ps_log_transmit(struct ps_log *log, uint64_t now_ns);
 /* Whether to report now that the backup cannot be reached. The cause is in redial.why. */

@@ -162,14 +162,32 @@ struct ps_confirmation ps_primary_confirmed(const struct ps_shard *shard)
 	return (struct ps_confirmation){log->confirmed, log->confirmed_ns};
 }
 
+/* A broken log takes no more, so it does not count. */
 static uint64_t backlog_of(const struct ps_log *log)
 {
 	return log && !log->is_broken ? ps_log_unconfirmed_bytes(log) : 0;
 }
 
-uint64_t ps_primary_backlog(const struct ps_shard *shard)
+static uint64_t backlog(const struct ps_shard *shard)
 {
 	return til_max(backlog_of(shard->log), backlog_of(shard->replica->successor));
+}
+
+bool ps_primary_is_full(const struct ps_shard *shard)
+{
+	return backlog(shard) >= PS_LOG_FULL_BYTES;
+}
+
+bool ps_primary_holds_back(const struct ps_connection *connection)
+{
+	const struct ps_shard *shard = connection->shard;
+	const struct ps_log *log = newest_log(shard);
+	unsigned divisor = connection->is_paused ? 2 : 1;
+
+	if (backlog(shard) >= PS_LOG_FULL_BYTES / divisor)
+		return true;
+	return shard->replica->stage == PS_LOG_COPYING && !connection->urgent && ps_log_is_connected(log) &&
+	       backlog_of(log) >= PS_LOG_COPYING_BYTES / divisor;
 }
 
 bool ps_primary_is_settled(const struct ps_shard *shard)

@@ -200,7 +200,7 @@ static bool is_applied_as_it_arrives(const struct ps_header *header, const struc
 
 static void pause_if_full(struct ps_connection *connection)
 {
-	if (connection->shard->log && ps_primary_is_full(connection->shard))
+	if (connection->shard->log && ps_primary_holds_back(connection))
 		ps_connection_pause(connection);
 }
 

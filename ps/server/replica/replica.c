@@ -125,8 +125,11 @@ unsigned ps_replica_work(struct ps_shard *shard)
 {
 	struct ps_replica *replica = shard->replica;
 	struct ps_channel *replaced = replica->receiver.replaced;
-	unsigned work = shard->log ? ps_primary_work(shard) : 0;
+	/* Before a copy logs its next slice, which may be one row that is large enough to keep them paused. */
+	unsigned work = replica->paused_connections ? ps_connections_resume(shard) : 0;
 
+	if (shard->log)
+		work += ps_primary_work(shard);
 	if (replaced) {
 		replaced->ops->destroy(replaced);
 		replica->receiver.replaced = NULL;
@@ -135,8 +138,6 @@ unsigned ps_replica_work(struct ps_shard *shard)
 		replica->serves_at_ns = shard->now_ns + PS_TAKE_OVER_NS;
 	else if (replica->serves_at_ns && shard->now_ns >= replica->serves_at_ns)
 		replica->serves_at_ns = 0;
-	if (replica->paused_connections)
-		work += ps_connections_resume(shard);
 	return work;
 }
 

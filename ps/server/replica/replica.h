@@ -23,6 +23,11 @@
 
 /* With this much of the log unconfirmed, workers are told to pause. */
 #define PS_LOG_FULL_BYTES (8u << 20)
+/*
+ * The same for bulk connections while a new copy is filled. Answers do not wait for that copy, so nothing else keeps
+ * workers from outrunning it, filling the log, and then pausing for as long as all of that takes to drain.
+ */
+#define PS_LOG_COPYING_BYTES (128u << 10)
 
 /*
  * The latest request that a worker has sent from one of its subrequests, if it may change anything. A worker reuses a
@@ -116,15 +121,11 @@ struct ps_confirmation {
 
 /* The latest that has been confirmed by every copy which may take over. */
 struct ps_confirmation ps_primary_confirmed(const struct ps_shard *shard);
-/* The most that any log has yet to have confirmed. A broken one takes no more, so it does not count. */
-uint64_t ps_primary_backlog(const struct ps_shard *shard);
+bool ps_primary_is_full(const struct ps_shard *shard);
+/* Whether the worker should send nothing on @connection. A pause lasts until the log is down to half of its limit. */
+bool ps_primary_holds_back(const struct ps_connection *connection);
 /* Whether every change so far is confirmed. */
 bool ps_primary_is_settled(const struct ps_shard *shard);
-
-static inline bool ps_primary_is_full(const struct ps_shard *shard)
-{
-	return ps_primary_backlog(shard) >= PS_LOG_FULL_BYTES;
-}
 
 /* changes.c. Call these only while shard->log is set. */
 

@@ -139,14 +139,14 @@ unsigned ps_connections_resume(struct ps_shard *shard)
 {
 	unsigned work = 0;
 
-	if (shard->log && ps_primary_backlog(shard) > PS_LOG_FULL_BYTES / 2)
-		return 0;
 	for (uint32_t rank = 0; rank < shard->options.worker_capacity; rank++) {
 		for (int urgent = 0; urgent < 2; urgent++) {
 			struct ps_connection *connection = shard->peers[rank].connections[urgent];
 
+			if (!connection || !connection->is_paused || (shard->log && ps_primary_holds_back(connection)))
+				continue;
 			/* Without credit it is tried again when an ACK comes. */
-			if (connection && connection->is_paused && ps_outbox_has_credit(&connection->outbox))
+			if (ps_outbox_has_credit(&connection->outbox))
 				work += 1 + tell_pause(connection, false);
 		}
 	}
