@@ -15,6 +15,7 @@
 
 static atomic_bool is_watching;
 static _Atomic uint64_t copied_ns;
+static uint64_t steady_ends_ns;
 
 /* Of the shards whose primary it is. */
 static struct figure_total backups_of(unsigned server)
@@ -50,11 +51,22 @@ static void *watch(void *unused)
 	return unused;
 }
 
-static bool sweep_until_copied(void)
+static void sweep_on(void)
 {
 	if (!sweep_continue())
 		sweep_begin(TABLE);
+}
+
+static bool sweep_until_copied(void)
+{
+	sweep_on();
 	return !copied_ns;
+}
+
+static bool sweep_until_steady_ends(void)
+{
+	sweep_on();
+	return til_clock_ns() < steady_ends_ns;
 }
 
 /* Reading metrics takes time from both cores, so the baseline is watched too. */
@@ -104,7 +116,9 @@ static void measure(uint64_t duration_ns)
 		sleep_until_next_look(began);
 	let_machine_settle();
 	node.baseline = "steady";
-	measure_tail(sweep_continue);
+	/* For as long as the copy took, so that both meet as many of the machine's own stalls. */
+	steady_ends_ns = til_clock_ns() + (copied_ns - began);
+	measure_tail(sweep_until_steady_ends);
 	node.baseline = NULL;
 
 	/* Check every row of the copy. */
