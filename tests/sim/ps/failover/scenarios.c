@@ -163,6 +163,51 @@ Test(scenarios, a_paused_backup_bounds_the_log)
 	free(values);
 }
 
+static bool has_begun_copying(void *context)
+{
+	const struct ps_shard *shard = context;
+
+	return shard->log && shard->log->confirmed && shard->replica->stage == PS_LOG_COPYING;
+}
+
+Test(scenarios, a_slow_new_backup_holds_back_bulk_requests_early_and_urgent_ones_not_at_all)
+{
+	enum {
+		SHARD_BYTES = 1 << 19,
+		LENGTH = SHARD_BYTES / sizeof(int64_t) * 4,
+		PUSHES = 2 * PS_LOG_FULL_BYTES / SHARD_BYTES
+	};
+	struct scene scene = set_scene(2, LENGTH, NULL);
+	struct ps_shard *shard = copy_on(scene.primary, scene.shard);
+	uint32_t rank = current_map(scene.job)->shards[scene.shard].backup.host;
+	int64_t *values = malloc(LENGTH * sizeof(*values));
+	struct til_ps_request *pushes[PUSHES];
+
+	for (size_t at = 0; at < LENGTH; at++)
+		values[at] = 1;
+	kill_process(scene.trial, scene.backup, false);
+	expect_success(scene.job, start_dense(scene.tables[0], TIL_PS_PUSH, values, NULL, NULL));
+	start_server(scene.trial, rank, 0);
+	cr_assert(sim_run_until(scene.job->sim, has_begun_copying, shard, 10 * SIM_S));
+	pause_process(scene.trial, scene.job->servers[rank], 500 * SIM_MS);
+	for (int i = 0; i < PUSHES; i++)
+		pushes[i] = start_dense(scene.tables[0], TIL_PS_PUSH, values, NULL, NULL);
+	sim_run_for(scene.job->sim, 100 * SIM_MS);
+	cr_expect_lt(ps_log_unconfirmed_bytes(shard->log), PS_LOG_FULL_BYTES / 4);
+	for (int i = 0; i < 2; i++) {
+		struct til_ps_how urgent = {sizeof(urgent), .priority = 1};
+		struct til_ps_request *request = start_dense(scene.tables[1], TIL_PS_PUSH, values, NULL, &urgent);
+
+		cr_assert_eq(sim_job_wait(scene.job, request, 100 * SIM_MS), 0);
+	}
+	for (int i = 0; i < PUSHES; i++)
+		expect_success(scene.job, pushes[i]);
+	await_backups(scene.trial);
+	cr_expect_eq(value_on(&scene, scene.job->servers[rank]), PUSHES + 3);
+	end_scene(&scene);
+	free(values);
+}
+
 Test(scenarios, workers_pause_for_a_lease_after_a_crash_and_for_the_timeout_after_a_silent_loss)
 {
 	for (int silently = 0; silently < 2; silently++) {
