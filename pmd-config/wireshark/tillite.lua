@@ -5,14 +5,14 @@ local tillite = Proto("tillite", "tillite parameter server")
 
 local MAGIC, HEAD_BYTES, SERIAL_BYTES = 0xb5, 32, 8
 local DENSE, ROWS, RATE, COLLECTIVE, CALL, PUT, TAKE, REPLY, MORE, WAITING = 1, 2, 3, 4, 5, 6, 7, 0x80, 0x81, 0x82
-local READ, DELETE, COUNT, LIST, IMPORT, FORGET, PAUSE = 16, 17, 18, 19, 20, 21, 0x83
+local READ, DELETE, COUNT, LIST, IMPORT, FORGET, LEAVE, PAUSE = 16, 17, 18, 19, 20, 21, 22, 0x83
 local PUSH, PULL, SET, STREAMED, WINDOW, PARTS, ROUND, AFTER_PUSH = 1, 2, 4, 8, 16, 32, 64, 128
 
 local operations = {
     [DENSE] = "dense", [ROWS] = "rows", [RATE] = "rate", [COLLECTIVE] = "collective", [CALL] = "call",
     [PUT] = "put", [TAKE] = "take", [REPLY] = "reply", [MORE] = "more", [WAITING] = "waiting",
     [READ] = "read", [DELETE] = "delete", [COUNT] = "count", [LIST] = "list", [IMPORT] = "import",
-    [FORGET] = "forget", [PAUSE] = "pause",
+    [FORGET] = "forget", [LEAVE] = "leave", [PAUSE] = "pause",
 }
 local targets = {
     [DENSE] = "table", [ROWS] = "table", [RATE] = "table", [COLLECTIVE] = "number", [CALL] = "service",

@@ -5,6 +5,9 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+/* Servers that have no scheduler look for finished workers five times a second. */
+#define LEAVE_SERVERS_NS UINT64_C(5000000000)
+
 _Thread_local struct ps_loop *ps_handling_loop;
 
 static pthread_mutex_t nodes_lock = PTHREAD_MUTEX_INITIALIZER;
@@ -197,6 +200,32 @@ static bool has_no_requests(void *worker)
 	return !ps_worker_running(worker);
 }
 
+static bool has_taken_leave(void *context)
+{
+	struct ps_loop *loop = context;
+	bool is_done = ps_worker_take_leave(loop->worker);
+
+	ps_loop_flush(loop);
+	return is_done;
+}
+
+/* The servers then tell the next scheduler, which would otherwise take this worker for dead. */
+static int leave_without_scheduler(struct til_ps *ps)
+{
+	struct til_wait wait = {.ready = has_taken_leave, .context = ps->loops, .timeout_ns = LEAVE_SERVERS_NS};
+	char cause[TIL_ERROR_MAX];
+
+	snprintf(cause, sizeof(cause), "%s", til_last_error());
+	til_progress_lock(ps->loops->progress);
+	til_progress_wait(ps->loops->progress, &wait);
+	til_progress_unlock(ps->loops->progress);
+	if (ps->has_attached)
+		return til_fail(-ETIMEDOUT, "no checkpoint will hold this worker's last state: it %s", cause);
+	til_log(TIL_LOG_WARNING, "closing with every push applied, but with no scheduler to tell: this worker %s",
+	        cause);
+	return 0;
+}
+
 static int leave(struct til_ps *ps)
 {
 	struct ps_loop *loop = ps->loops;
@@ -208,6 +237,8 @@ static int leave(struct til_ps *ps)
 	ps_node_reached_step(ps, ps_worker_steps(loop->worker));
 	til_progress_unlock(loop->progress);
 	status = ps_member_leave(ps->member);
+	if (status == -ETIMEDOUT && ps->info->replicas > 1)
+		return leave_without_scheduler(ps);
 	if (!status && ps->info->lcores)
 		status = ps_member_await_end(ps->member, TIL_NEVER);
 	return status;

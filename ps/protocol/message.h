@@ -38,6 +38,7 @@ enum ps_op {
 	PS_OP_LIST = 19,      /* target: the table; count: a cursor (see ps_sparse_list()). Reply: the next, and ids. */
 	PS_OP_IMPORT = 20,    /* target: the table; count: items. Body: ps_import_prefix, any ids, each column. */
 	PS_OP_FORGET = 21,    /* See struct ps_forget_message. */
+	PS_OP_LEAVE = 22,     /* With replicas: the worker has finished, and has no scheduler to tell. No reply. */
 	PS_OP_REPLY = 0x80,   /* If status is not 0, the body is an error message. */
 	PS_OP_MORE = 0x81,    /* count: the offset in the reply's body. */
 	PS_OP_WAITING = 0x82, /* A progress report; the reply is still to come. Body: text on what it waits for. */

@@ -128,6 +128,15 @@ void ps_shard_worker_joined(struct ps_shard *shard, uint32_t rank, uint32_t inca
 		return;
 	shard->peers[rank].state = PS_PEER_PRESENT;
 	shard->peers[rank].incarnation = incarnation;
+	shard->peers[rank].has_finished = false;
+}
+
+int ps_shard_find_finished(const struct ps_shard *shard)
+{
+	for (uint32_t rank = 0; rank < shard->options.worker_capacity; rank++)
+		if (shard->peers[rank].has_finished && shard->peers[rank].state == PS_PEER_PRESENT)
+			return (int)rank;
+	return -1;
 }
 
 void ps_shard_worker_gone(struct ps_shard *shard, uint32_t rank, bool died)

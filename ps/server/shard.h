@@ -87,6 +87,14 @@ const struct ps_replica_stats *ps_shard_replica_stats(const struct ps_shard *sha
 /* These two also take a reader's rank. */
 void ps_shard_worker_joined(struct ps_shard *shard, uint32_t rank, uint32_t incarnation);
 void ps_shard_worker_gone(struct ps_shard *shard, uint32_t rank, bool died);
+/* These two are for a shard with replicas whose job has no scheduler. A present worker that has said it is done, or -1.
+ */
+int ps_shard_find_finished(const struct ps_shard *shard);
+/*
+ * Whether a worker or reader is connected or, on a backup, the log has brought anything since the last call. It also
+ * probes each connection, so that one whose other end is dead closes.
+ */
+bool ps_shard_probe_use(struct ps_shard *shard);
 /*
  * Fails if a worker has died after pushing to a sync table here. Even if this shard is between two rounds, another may
  * not be, and the worker's last reported position may be older than the table.

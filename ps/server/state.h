@@ -146,6 +146,7 @@ struct ps_peer {
 	/* The state of the process that started the job with this rank. A replacement takes no part in rounds. */
 	enum ps_peer_state initial_member;
 	uint32_t incarnation;
+	bool has_finished; /* It has sent PS_OP_LEAVE. */
 	uint64_t times_last;
 	uint64_t disconnect_report_ns; /* When to report a broken connection; 0 if none has broken. */
 	char *disconnect_why;

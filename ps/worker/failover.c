@@ -44,6 +44,22 @@ void ps_failover_send_forgets(struct ps_worker_conn *conn)
 	}
 }
 
+bool ps_worker_take_leave(struct ps_worker *worker)
+{
+	static const struct ps_forget_message notice = {{PS_MAGIC, PS_OP_LEAVE, .request = UINT32_MAX}};
+	bool is_done = true;
+
+	for (uint32_t i = 0; i < 2 * worker->options.shard_count; i++) {
+		struct ps_worker_conn *conn = &worker->conns[i];
+
+		if (conn->connected && !conn->has_left && TAILQ_EMPTY(&conn->outgoing) &&
+		    ps_outbox_has_credit(&conn->outbox))
+			conn->has_left = !ps_outbox_send(&conn->outbox, &notice, sizeof(notice), NULL, 0, false, NULL);
+		is_done &= !conn->connected;
+	}
+	return is_done;
+}
+
 static void hang_up(struct ps_worker_conn *conn)
 {
 	if (conn->channel)

@@ -205,6 +205,7 @@ struct ps_worker_conn {
 	bool is_wanted;  /* ps_worker_connect() has asked for it. */
 	bool is_awaited; /* It has yet to be made for the first time. */
 	bool is_dialling;
+	bool has_left;    /* It has carried PS_OP_LEAVE. */
 	uint16_t credits; /* As the shard granted them. The outbox has none while the shard wants a pause. */
 	char *closed_why;
 	struct ps_redial *redial; /* NULL in a job without replicas. */

@@ -73,6 +73,11 @@ void ps_worker_move_shard(struct ps_worker *worker, uint32_t shard, const struct
 /* Start the connections of one priority to every shard. */
 int ps_worker_connect(struct ps_worker *worker, bool urgent, uint64_t timeout_ns);
 bool ps_worker_is_connected(const struct ps_worker *worker);
+/*
+ * With replicas and no scheduler: tell the shards that this worker has finished. Call it again and again; it returns
+ * true once they have all closed their connections.
+ */
+bool ps_worker_take_leave(struct ps_worker *worker);
 /* Stop the channels and end every request, now and in future, with -ECONNABORTED and @why. */
 void ps_worker_fail(struct ps_worker *worker, const char *why);
 

@@ -97,7 +97,11 @@ int ps_member_outlook(const struct ps_member *member)
 {
 	if (member->failure_is_final || (member->failure && member->disconnected))
 		return til_fail(-ECONNABORTED, "%s", member->why);
-	return member->disconnected && member->ended ? til_fail(-EPIPE, "the job has ended") : -EINPROGRESS;
+	if (member->disconnected && member->ended)
+		return til_fail(-EPIPE, "the job has ended");
+	if (member->disconnected && member->left && member->view)
+		return til_fail(-EPIPE, "this worker has left the job");
+	return -EINPROGRESS;
 }
 
 static int poll_flag(struct ps_member *member, const bool *done)

@@ -9,9 +9,6 @@
 
 #define PS_MILLISECOND UINT64_C(1000000)
 
-/* How long the end of a job waits for a scheduler that has gone. A supervisor starts it again sooner than this. */
-#define PS_LEAVE_WAIT_NS (10000 * PS_MILLISECOND)
-
 enum ps_rejoin_phase {
 	PS_IN_SESSION, /* The only one without replicas. In the others, what the member would tell the scheduler is
 	                  dropped. */
@@ -30,7 +27,8 @@ struct ps_rejoin {
 
 	/* That thread's alone. */
 	uint64_t lost_ns;
-	uint64_t needed_ns; /* When the process was last seen to be of use. */
+	uint64_t needed_ns;  /* When the process was last seen to be of use. */
+	uint64_t checked_ns; /* When that was last looked into. */
 	uint64_t dial_ns;
 	char how[160];     /* How the scheduler was lost. */
 	char refusal[232]; /* What a process at its address last answered, for errors; or "". */
@@ -120,6 +118,8 @@ void ps_mail_deliver(struct ps_member *member, const struct ps_message *message)
 
 /* presence.c */
 bool ps_presence_receive(struct ps_member *member, const struct ps_message *message);
+/* On a server that has no scheduler: take the word of the workers that say that they have finished. */
+void ps_presence_note_finished(struct ps_member *member);
 
 /* rejoin.c */
 /* The connection is lost, and the member is to dial again. @how follows the scheduler's name. */
@@ -129,6 +129,8 @@ void ps_rejoin_send_view(struct ps_member *member);
 void ps_rejoin_refused(struct ps_member *member, const struct ps_message *message);
 bool ps_rejoin_finish(struct ps_member *member);
 uint64_t ps_rejoin_tick(struct ps_member *member);
+/* How long a process whose work is done waits for a scheduler. */
+uint64_t ps_rejoin_parting_ns(const struct ps_member *member);
 /* Fails with -ETIMEDOUT, and says that no scheduler has come. */
 int ps_rejoin_explain(const struct ps_member *member, uint64_t waited_ns, const char *setting);
 

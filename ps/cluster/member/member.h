@@ -118,9 +118,12 @@ struct ps_member_events {
 	 * An error ends that wait.
 	 */
 	int (*waiting)(void *context, bool for_checkpoint);
-	/* On a server that has no scheduler, now and then: whether anyone is still connected who needs it. May be NULL.
+
+	/* These two run now and then on a server that has no scheduler, and may be NULL. Whether anyone still needs it.
 	 */
 	bool (*is_in_use)(void *context);
+	/* The rank of a present worker that has told the shards that it has finished, or -1. */
+	int (*find_finished)(void *context);
 
 	/* In a job that serves checkpoints, on the background thread. Load one beside the one that is being served. */
 	int (*serving_load)(void *context, uint64_t number, uint32_t version, const struct ps_served_table *tables,
@@ -161,7 +164,7 @@ void ps_member_queue_map_work(struct ps_member *member);
 /* Ask the options' `interrupted`, if there is one. */
 bool ps_member_is_interrupted(const struct ps_member *member);
 
-/* Tell the job that this worker has finished. Its shards, if any, still serve. */
+/* Tell the job that this worker has finished. Its shards, if any, still serve. -ETIMEDOUT if there is no scheduler. */
 int ps_member_leave(struct ps_member *member);
 /* Wait until every worker has left and any checkpoint is written. -EAGAIN after @wait_ns. */
 int ps_member_await_end(struct ps_member *member, uint64_t wait_ns);

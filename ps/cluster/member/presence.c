@@ -34,6 +34,27 @@ static void change(struct ps_member *member, uint32_t rank, enum ps_presence pre
 	announce(member, rank, presence, incarnation);
 }
 
+void ps_presence_note_finished(struct ps_member *member)
+{
+	int rank;
+
+	while (member->events.find_finished && (rank = member->events.find_finished(member->events.context)) >= 0 &&
+	       member->workers_present[rank]) {
+		struct ps_message news = {.type = PS_PRESENCE,
+		                          .status = (int32_t)member->view->presences[rank].incarnation,
+		                          .role = TIL_PS_WORKER,
+		                          .rank = (uint32_t)rank,
+		                          .number = PS_WORKER_LEFT};
+
+		change(member, news.rank, PS_WORKER_LEFT, (uint32_t)news.status);
+		/* It is too late for the view, and the new scheduler is waiting for that worker. */
+		pthread_mutex_lock(&member->lock);
+		if (member->rejoin.phase == PS_REJOIN_ACCEPTED)
+			ps_message_put(&member->out, &news);
+		pthread_mutex_unlock(&member->lock);
+	}
+}
+
 bool ps_presence_receive(struct ps_member *member, const struct ps_message *message)
 {
 	const struct ps_membership *info = ps_member_info(member);

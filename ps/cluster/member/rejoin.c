@@ -13,6 +13,12 @@
 /* The pause between two dials grows with the time waited, so that a prompt restart is found almost at once. */
 #define SHORTEST_PAUSE_NS (10 * PS_MILLISECOND)
 #define LONGEST_PAUSE_NS (200 * PS_MILLISECOND)
+/* A supervisor starts a scheduler again sooner than this. */
+#define PARTING_NS (10000 * PS_MILLISECOND)
+
+enum {
+	CHECKS_PER_TIMEOUT = 8 /* Of whether a server is still used. Each sends a packet to every worker. */
+};
 
 void ps_rejoin_hang_up(struct ps_member *member, const char *how)
 {
@@ -25,7 +31,7 @@ void ps_rejoin_hang_up(struct ps_member *member, const char *how)
 	rejoin->session++;
 	pthread_mutex_unlock(&member->lock);
 	if (is_news) {
-		rejoin->lost_ns = rejoin->needed_ns = member->now_ns;
+		rejoin->lost_ns = rejoin->needed_ns = rejoin->checked_ns = member->now_ns;
 		snprintf(rejoin->how, sizeof(rejoin->how), "%s", how);
 		*rejoin->refusal = '\0';
 		til_log(TIL_LOG_WARNING,
@@ -121,11 +127,17 @@ bool ps_rejoin_finish(struct ps_member *member)
 
 int ps_rejoin_explain(const struct ps_member *member, uint64_t waited_ns, const char *setting)
 {
-	return til_fail(
-	        -ETIMEDOUT,
-	        "waited %.3g s (%s) for a scheduler at %s%s, since the last one %s; start it again with the same "
-	        "settings",
-	        ps_seconds(waited_ns), setting, member->plan.address, member->rejoin.refusal, member->rejoin.how);
+	return til_fail(-ETIMEDOUT,
+	                "waited %.3g s%s for a scheduler at %s%s, since the last one %s; start it again with the same "
+	                "settings",
+	                ps_seconds(waited_ns), setting, member->plan.address, member->rejoin.refusal,
+	                member->rejoin.how);
+}
+
+/* Other workers may be waiting for this one to leave, and must not time out first. */
+uint64_t ps_rejoin_parting_ns(const struct ps_member *member)
+{
+	return til_min(member->plan.config.timeout_ns / 4, PARTING_NS);
 }
 
 static bool has_every_worker_left(const struct ps_member *member)
@@ -143,7 +155,7 @@ static bool has_every_worker_left(const struct ps_member *member)
 /* With no final checkpoint to take, a server needs no scheduler to tell it that the job is over. */
 static void end_if_over(struct ps_member *member)
 {
-	if (*member->welcome.checkpoint_dir || member->now_ns - member->rejoin.lost_ns < PS_LEAVE_WAIT_NS)
+	if (*member->welcome.checkpoint_dir || member->now_ns - member->rejoin.lost_ns < ps_rejoin_parting_ns(member))
 		return;
 	pthread_mutex_lock(&member->lock);
 	if (has_every_worker_left(member)) {
@@ -166,12 +178,15 @@ static void give_up_if_idle(struct ps_member *member)
 {
 	uint64_t timeout_ns = member->plan.hello.join_timeout_ns;
 
+	if (member->now_ns - member->rejoin.checked_ns < timeout_ns / CHECKS_PER_TIMEOUT)
+		return;
+	member->rejoin.checked_ns = member->now_ns;
 	if (is_needed(member))
 		member->rejoin.needed_ns = member->now_ns;
 	if (member->now_ns - member->rejoin.needed_ns < timeout_ns)
 		return;
 	ps_rejoin_explain(member, timeout_ns,
-	                  member->has_hosts ? "join-timeout, with no worker connected" : "join-timeout");
+	                  member->has_hosts ? " (join-timeout), with no worker connected," : " (join-timeout)");
 	ps_member_finalize_failure(member, -ECONNABORTED, til_last_error(), false);
 }
 
@@ -179,6 +194,8 @@ uint64_t ps_rejoin_tick(struct ps_member *member)
 {
 	struct ps_rejoin *rejoin = &member->rejoin;
 
+	if (member->has_hosts && ps_member_info(member)->lcores && !member->disconnected)
+		ps_presence_note_finished(member);
 	if (rejoin->phase == PS_REDIALING && ps_member_info(member)->lcores)
 		end_if_over(member);
 	if (rejoin->phase != PS_REJOIN_ACCEPTED && !member->disconnected)

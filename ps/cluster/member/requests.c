@@ -109,11 +109,11 @@ void ps_requests_send_again(struct ps_member *member)
 	}
 }
 
-/* A worker that has finished does not wait long to say so. */
+/* A worker that has finished does not wait long to say so, unless it has a state for the final checkpoint. */
 static uint64_t patience_ns(const struct ps_member *member, const struct ps_message *message)
 {
-	if (message->type == PS_LEAVE)
-		return til_min(member->plan.config.timeout_ns, PS_LEAVE_WAIT_NS);
+	if (message->type == PS_LEAVE && !member->has_sent_state)
+		return ps_rejoin_parting_ns(member);
 	return message->type == PS_BARRIER ? message->number : member->plan.config.timeout_ns;
 }
 
@@ -138,7 +138,9 @@ uint64_t ps_requests_time_out(struct ps_member *member)
 		}
 		request->answered = true;
 		request->status = ps_rejoin_explain(member, wait_ns,
-		                                    request->message.type == PS_LEAVE ? "to leave the job" : "timeout");
+		                                    wait_ns == member->plan.config.timeout_ns ? " (timeout)" : "");
+		/* A worker that has given up must not be taken back as one that is still at work. */
+		member->disconnected |= request->message.type == PS_LEAVE;
 		snprintf(request->why, sizeof(request->why), "%s", til_last_error());
 		pthread_cond_broadcast(&member->changed);
 	}

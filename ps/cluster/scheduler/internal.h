@@ -162,7 +162,7 @@ void ps_draining_review(struct ps_scheduler *scheduler);
 /* recovery.c and recovery_views.c */
 /* Returns a negative errno to refuse a REJOIN. Otherwise the peer's next messages are for ps_recovery_receive(). */
 int ps_recovery_admit(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const struct ps_message *rejoin);
-ps_handler_fn ps_recovery_receive, ps_recovery_progress, ps_recovery_old_tasks_done;
+ps_handler_fn ps_recovery_receive, ps_recovery_progress, ps_recovery_old_tasks_done, ps_recovery_late_news;
 /* Refuses a HELLO in PS_JOB_RECOVERING. */
 int ps_recovery_turn_away(struct ps_scheduler *scheduler, const struct ps_control_hello *hello);
 void ps_recovery_disk_done(struct ps_scheduler *scheduler);

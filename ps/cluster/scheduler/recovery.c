@@ -66,14 +66,15 @@ static int begin(struct ps_scheduler *scheduler, const uint8_t *token)
 	return 0;
 }
 
-static int check_job(struct ps_scheduler *scheduler, const uint8_t *token)
+static int check_job(struct ps_scheduler *scheduler, const struct ps_control_peer *peer, const uint8_t *token)
 {
 	bool is_recovering = scheduler->phase == PS_JOB_RECOVERING;
 
 	if (!ps_has_replicas(scheduler))
 		return til_fail(-EINVAL, "it is not set up for replicas; give it the job's `replicas`");
+	/* A reader may outlast its job by any time, so it is no sign of one. */
 	if (scheduler->phase == PS_JOB_GATHERING)
-		return begin(scheduler, token);
+		return ps_peer_is_reader(peer) ? til_fail(-EAGAIN, "it has no job yet") : begin(scheduler, token);
 	if (!memcmp(token, is_recovering ? scheduler->recovery->token : scheduler->config.data_token, PS_TOKEN_BYTES))
 		return 0;
 	if (is_recovering)
@@ -84,7 +85,7 @@ static int check_job(struct ps_scheduler *scheduler, const uint8_t *token)
 int ps_recovery_admit(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const struct ps_message *rejoin)
 {
 	const uint8_t *token = (const uint8_t *)rejoin->body + rejoin->bytes - PS_TOKEN_BYTES;
-	int status = check_job(scheduler, token);
+	int status = check_job(scheduler, peer, token);
 
 	if (status)
 		return status;
@@ -109,9 +110,9 @@ bool ps_recovery_receive(struct ps_scheduler *scheduler, struct ps_control_peer 
 		return true;
 	}
 	peer->returner->is_heard &= scheduler->phase == PS_JOB_RECOVERING;
-	if (peer->returner->is_done || !ps_views_receive(scheduler, peer, message))
+	if ((peer->returner->is_done && message->type != PS_PRESENCE) || !ps_views_receive(scheduler, peer, message))
 		return false;
-	if (peer->returner->is_done && scheduler->phase == PS_JOB_RECOVERING)
+	if (peer->returner->is_done && scheduler->recovery && scheduler->recovery->phase != PS_RECOVERY_DONE)
 		scheduler->recovery->has_news = true;
 	else if (peer->returner->is_done)
 		ps_rebuild_admit_late(scheduler, peer);
@@ -347,6 +348,14 @@ bool ps_recovery_old_tasks_done(struct ps_scheduler *scheduler, struct ps_contro
 	(void)scheduler, (void)message;
 	peer->has_old_tasks = false;
 	return true;
+}
+
+/* An addition to a server's view has crossed the REJOINED. That worker has been counted as lost by now. */
+bool ps_recovery_late_news(struct ps_scheduler *scheduler, struct ps_control_peer *peer,
+                           const struct ps_message *message)
+{
+	(void)message;
+	return scheduler->recovery && ps_peer_is_host(peer);
 }
 
 /* The next checkpoint gets the number, and so the folder, of the one that the last scheduler left unfinished. */

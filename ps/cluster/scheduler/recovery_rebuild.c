@@ -159,7 +159,7 @@ static bool has_every_shard(const struct ps_scheduler *scheduler)
 	return true;
 }
 
-/* The reports on a copy that was being made may be lost, so it is made anew. A handover goes on. */
+/* The reports on a copy that was being made or moved may be lost, so that begins anew. */
 static void rebuild_map(struct ps_scheduler *scheduler)
 {
 	const struct ps_host *hosts = scheduler->recovery->hosts;
@@ -168,14 +168,9 @@ static void rebuild_map(struct ps_scheduler *scheduler)
 	scheduler->map->epoch += EPOCH_JUMP;
 	scheduler->replication.unconfirmed_epoch = scheduler->map->epoch;
 	for (uint32_t index = 0; index < scheduler->map->count; index++) {
-		struct ps_partition *shard = &scheduler->map->shards[index];
-
-		shard->successor_state = PS_NO_BACKUP;
-		shard->successor_epoch = 0;
-		shard->successor = (struct ps_place){0};
-		if (shard->backup_state != PS_BACKUP_CURRENT)
+		ps_moves_cancel(scheduler, index);
+		if (scheduler->map->shards[index].backup_state != PS_BACKUP_CURRENT)
 			ps_map_drop_backup(scheduler, index);
-		scheduler->replication.shards[index].began_ns = scheduler->now_ns;
 	}
 	/* The last scheduler had ended the job, but only some servers heard that. */
 	if (!scheduler->workers_present && !has_every_shard(scheduler)) {

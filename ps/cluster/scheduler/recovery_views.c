@@ -34,7 +34,8 @@ static bool take_shape(struct ps_scheduler *scheduler, const struct ps_control_w
 	scheduler->map = map;
 	scheduler->workers = calloc(job->worker_capacity + 1, sizeof(*scheduler->workers));
 	scheduler->servers = calloc(job->host_capacity + 1, sizeof(struct ps_control_peer *));
-	scheduler->readers = calloc(job->reader_capacity + 1, sizeof(*scheduler->readers));
+	scheduler->readers =
+	        calloc(til_max(job->reader_capacity, scheduler->config.max_readers) + 1, sizeof(*scheduler->readers));
 	recovery->hosts = calloc(job->host_capacity, sizeof(*recovery->hosts));
 	recovery->news = calloc(job->worker_capacity + 1, sizeof(*recovery->news));
 	if (!scheduler->workers || !scheduler->servers || !scheduler->readers || !recovery->hosts || !recovery->news)
@@ -258,7 +259,7 @@ bool ps_views_receive(struct ps_scheduler *scheduler, struct ps_control_peer *pe
 		return false;
 	returner->has_welcome = true;
 	returner->had_map |= message->type == PS_MAP;
-	returner->is_done = message->type == PS_VIEW_END;
+	returner->is_done |= message->type == PS_VIEW_END;
 	peer->has_attached |= message->type == PS_KEPT_STATE && peer->hello.roles == TIL_PS_WORKER;
 	if (message->type == PS_START) {
 		ps_message_text(message, peer->endpoint_address, sizeof(peer->endpoint_address));

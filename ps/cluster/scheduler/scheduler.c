@@ -306,6 +306,7 @@ static const struct route {
         [PS_WRITTEN] = {ps_checkpointer_written, true},
         [PS_FIND_TABLE] = {ps_readers_find_table, true, .from_readers = true},
         [PS_LOAD_DONE] = {ps_serving_load_done, true},
+        [PS_PRESENCE] = {ps_recovery_late_news},
         [PS_KEPT_STATE] = {ps_recovery_progress},
         [PS_KEPT_POSITION] = {ps_recovery_progress},
         [PS_OLD_TASKS_DONE] = {ps_recovery_old_tasks_done},

@@ -254,7 +254,7 @@ static void on_write(void *context, const struct til_payload *payload)
 {
 	struct ps_shard *shard = context;
 
-	shard->replica->receiver.has_begun = true;
+	shard->replica->receiver.has_begun = shard->replica->receiver.has_news = true;
 	if (gather(shard, payload->data, payload->length))
 		fail(shard);
 }

@@ -344,6 +344,11 @@ bool ps_progress_begin(struct ps_exchange *exchange, const void *serial_extensio
 	exchange->table = NULL;
 	exchange->work = NULL;
 	connection->carried = 0;
+	if (header->op == PS_OP_LEAVE) {
+		connection->peer->has_finished = true;
+		exchange->body.on_end = ps_exchange_recycle;
+		return false;
+	}
 
 	struct ps_progress *progress =
 	        find(connection->shard, connection->rank, header->request & PS_SUBREQUEST_INDEX_MASK);

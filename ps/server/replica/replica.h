@@ -67,6 +67,7 @@ struct ps_log_receiver {
 	uint64_t received;
 	struct ps_call *tensor; /* The latest one; see record.h. */
 	bool has_begun;
+	bool has_news;   /* Since ps_shard_probe_use(). */
 	bool has_failed; /* It may lack what the primary takes to be confirmed, so it must never take over. */
 };
 

@@ -124,9 +124,27 @@ static bool tell_pause(struct ps_connection *connection, bool pauses)
 	if (!ps_outbox_has_credit(&connection->outbox) ||
 	    ps_outbox_send(&connection->outbox, &header, sizeof(header), NULL, 0, true, NULL) < 0)
 		return false;
+	connection->shard->replica->paused_connections += (uint32_t)(pauses - connection->is_paused);
 	connection->is_paused = pauses;
-	connection->shard->replica->paused_connections += pauses ? 1 : -1;
 	return true;
+}
+
+/* To repeat whether it is paused changes nothing for the worker, but needs an ACK. */
+bool ps_shard_probe_use(struct ps_shard *shard)
+{
+	bool is_in_use = shard->replica->receiver.has_news;
+
+	shard->replica->receiver.has_news = false;
+	for (uint32_t rank = 0; rank < ps_shard_peer_count(shard); rank++) {
+		for (int urgent = 0; urgent < 2; urgent++) {
+			struct ps_connection *connection = shard->peers[rank].connections[urgent];
+
+			if (connection && TAILQ_EMPTY(&connection->outgoing))
+				tell_pause(connection, connection->is_paused);
+			is_in_use |= connection != NULL;
+		}
+	}
+	return is_in_use;
 }
 
 void ps_connection_pause(struct ps_connection *connection)

@@ -81,9 +81,9 @@ Test(recovery, a_server_that_nobody_uses_ends_after_the_join_timeout)
 	wired_kill_scheduler();
 	wired_wait(100 * SECOND);
 	wired_server(0)->is_in_use = false;
-	wired_wait(59 * SECOND);
+	wired_wait(52 * SECOND);
 	cr_expect_str_empty(wired_server(0)->why);
-	wired_wait(2 * SECOND);
+	wired_wait(18 * SECOND);
 	expect_failure(wired_server(0), "with no worker connected");
 	cr_expect_str_empty(wired_server(1)->why);
 }
@@ -385,9 +385,26 @@ Test(recovery, a_stray_server_that_comes_later_does_not_disturb_the_next_job)
 	wired_start_scheduler();
 	wired_wait(SECOND);
 	stray->is_cut_off = stray->is_in_use = false;
-	wired_wait(61 * SECOND);
+	wired_wait(70 * SECOND);
 	expect_failure(stray, "it is the scheduler of another job");
 	cr_expect_eq(open_named(worker, "table"), 0, "%s", til_last_error());
+}
+
+Test(recovery, a_stray_reader_does_not_delay_the_next_job)
+{
+	form(1, 2, false, false);
+	wired_add(TIL_PS_READER, PS_ANY_RANK);
+	wired_wait(SECOND);
+	wired_kill_scheduler();
+	for (unsigned index = 0; index < 3; index++)
+		wired_kill(&wired.processes[index]);
+	wired_start_scheduler();
+	wired_wait(SECOND);
+
+	struct process *worker = add_another_job();
+
+	wired_wait(SECOND);
+	cr_expect_eq(ps_member_poll_start(worker->member), 0);
 }
 
 Test(recovery, a_job_that_only_some_nodes_were_welcomed_to_fails_and_says_why)
@@ -405,6 +422,27 @@ Test(recovery, a_job_that_only_some_nodes_were_welcomed_to_fails_and_says_why)
 	restart();
 	wired_wait(15 * SECOND);
 	expect_failure(&wired.own, "the job was still starting, so start it again");
+}
+
+Test(recovery, a_worker_that_left_with_no_scheduler_is_not_taken_for_dead)
+{
+	for (int is_late = 0; is_late < 2; is_late++) {
+		form(2, 2, false, false);
+		wired_kill_scheduler();
+		ps_member_begin_leave(wired_worker(0)->member, &wired_worker(0)->request);
+		cr_assert_eq(wired_finish(wired_worker(0)), -ETIMEDOUT);
+		cr_expect_lt(wired.now_ns, 13 * SECOND);
+		wired_start_scheduler();
+		wired_wait(is_late * SECOND);
+		wired_server(0)->has_finished[0] = true;
+		wired_wait(5 * SECOND);
+		cr_expect_not(wired_server(1)->is_present[0]);
+		ps_member_begin_leave(wired_worker(1)->member, &wired_worker(1)->request);
+		cr_expect_eq(wired_finish(wired_worker(1)), 0, "%s", til_last_error());
+		wired_wait(SECOND);
+		cr_expect(wired_server(0)->has_ended && wired_server(1)->has_ended);
+		wired_close();
+	}
 }
 
 Test(recovery, servers_end_by_themselves_when_every_worker_has_left)

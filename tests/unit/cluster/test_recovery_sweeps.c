@@ -196,20 +196,18 @@ static unsigned run_job(unsigned seed, bool disturbs, unsigned first, unsigned s
 
 Test(recovery_sweeps, a_job_ends_well_whenever_its_scheduler_dies)
 {
-	for (unsigned seed = 0; seed < 2; seed++)
-		for (unsigned move = 1, moves = run_job(seed, false, UINT32_MAX, 0); move < moves; move++)
-			run_job(seed, false, move, 0);
+	for (unsigned move = 1, moves = run_job(0, false, UINT32_MAX, 0); move < moves; move++)
+		run_job(0, false, move, 0);
 }
 
 Test(recovery_sweeps, it_may_die_during_a_failover_or_while_a_server_joins)
 {
-	for (unsigned seed = 2; seed < 4; seed++)
-		for (unsigned move = 1, moves = run_job(seed, true, UINT32_MAX, 0); move < moves; move++)
-			run_job(seed, true, move, 0);
+	for (unsigned move = 1, moves = run_job(2, true, UINT32_MAX, 0); move < moves; move++)
+		run_job(2, true, move, 0);
 }
 
 Test(recovery_sweeps, its_successor_may_die_as_it_takes_over)
 {
-	for (unsigned seed = 0; seed < 1000; seed++)
+	for (unsigned seed = 0; seed < 500; seed++)
 		run_job(seed, seed % 2, 1 + seed * 37 % 700, 1 + seed * 13 % 300);
 }

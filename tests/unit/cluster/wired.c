@@ -119,6 +119,16 @@ static bool is_in_use(void *context)
 	return ((struct process *)context)->is_in_use;
 }
 
+static int find_finished(void *context)
+{
+	const struct process *server = context;
+
+	for (int rank = 0; rank < WIRED_RANKS; rank++)
+		if (server->has_finished[rank] && server->is_present[rank])
+			return rank;
+	return -1;
+}
+
 void wired_report(struct process *worker)
 {
 	ps_member_send_state(worker->member, &worker->step, sizeof(worker->step));
@@ -255,7 +265,8 @@ static bool live(struct process *process)
 	                                  .checkpoint_cut = on_cut,
 	                                  .checkpoint_release = on_release,
 	                                  .checkpoint_write = on_write,
-	                                  .is_in_use = is_in_use};
+	                                  .is_in_use = is_in_use,
+	                                  .find_finished = find_finished};
 
 	if (!process->has_begun) {
 		int status = ps_member_poll_join(process->member);

@@ -21,7 +21,8 @@ struct process {
 	bool has_begun; /* It has said START. */
 	bool is_cut_off;
 	bool is_in_use;
-	bool stalls; /* Its background thread does nothing. */
+	bool has_finished[WIRED_RANKS]; /* That worker has told this server so. */
+	bool stalls;                    /* Its background thread does nothing. */
 	/* Runs whenever the process has started, and returns whether it has done anything. May be NULL. */
 	bool (*program)(struct process *process);
 	unsigned line; /* The program's. */
