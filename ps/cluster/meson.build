@@ -9,6 +9,6 @@ ps_sources += files(
   'scheduler/failover.c', 'scheduler/gathering.c', 'scheduler/map.c', 'scheduler/moves.c', 'scheduler/placement_policy.c',
   'scheduler/presence.c', 'scheduler/readers.c', 'scheduler/resume.c', 'scheduler/scheduler.c', 'scheduler/servers.c',
   'scheduler/recovery.c', 'scheduler/recovery_rebuild.c', 'scheduler/recovery_tables.c', 'scheduler/recovery_views.c',
-  'scheduler/serving.c', 'scheduler/startup.c', 'scheduler/states.c', 'scheduler/tables.c', 'scheduler/thread.c',
-  'scheduler/unreachable.c', 'scheduler/waiters.c', 'scheduler/welcome.c',
+  'scheduler/serving.c', 'scheduler/startup.c', 'scheduler/states.c', 'scheduler/table_orders.c',
+  'scheduler/tables.c', 'scheduler/thread.c', 'scheduler/unreachable.c', 'scheduler/waiters.c', 'scheduler/welcome.c',
 )

@@ -221,24 +221,32 @@ void ps_barriers_review(struct ps_scheduler *scheduler);
 uint64_t ps_barriers_tick(struct ps_scheduler *scheduler);
 
 /* tables.c */
-ps_handler_fn ps_registry_open, ps_registry_seed, ps_registry_made, ps_registry_drop, ps_registry_dropped;
+ps_handler_fn ps_registry_open, ps_registry_seed;
 /* For a reader. Fails with -EAGAIN while the hosts are making the table, or with -ENOENT. */
 int ps_registry_find(const struct ps_registry *registry, const char *name, struct ps_served_table *found);
 /* The table has no id yet. */
 int ps_registry_add(struct ps_registry *registry, const struct ps_table_spec *spec, const char *owner,
                     struct ps_registered_table **result);
 void ps_registry_withdraw_name(struct ps_registry *registry, struct ps_registered_table *table);
-void ps_registry_send_table(struct ps_control_peer *host, struct ps_registered_table *table, bool restores);
 void ps_registry_note_restored(struct ps_scheduler *scheduler);
 /* Have the hosts load the restored tables that no worker has opened. The next checkpoint would otherwise lack them. */
 void ps_registry_load_unopened(struct ps_scheduler *scheduler);
+void ps_registry_free(struct ps_registry *registry);
+
+/* table_orders.c */
+ps_handler_fn ps_registry_made, ps_registry_drop, ps_registry_dropped;
+/* Give the table an id, and have the hosts make it. */
+void ps_registry_request(struct ps_scheduler *scheduler, struct ps_registered_table *table);
+/* Reply with @status at once, unless hosts have yet to make or drop the table. */
+void ps_registry_reply(struct ps_scheduler *scheduler, struct ps_control_peer *peer, uint32_t request,
+                       const struct ps_registered_table *table, int status);
+void ps_registry_send_table(struct ps_control_peer *host, struct ps_registered_table *table, bool restores);
 /* Have a server that has joined make the job's tables. */
 void ps_registry_brief_host(struct ps_scheduler *scheduler, struct ps_control_peer *host);
 void ps_registry_host_gone(struct ps_scheduler *scheduler, struct ps_control_peer *host);
 /* Whether no table is being made or dropped. */
 bool ps_registry_is_settled(const struct ps_registry *registry);
 uint64_t ps_registry_tick(struct ps_scheduler *scheduler);
-void ps_registry_free(struct ps_registry *registry);
 
 /* checkpoints.c */
 ps_handler_fn ps_checkpointer_cut_done, ps_checkpointer_written;
