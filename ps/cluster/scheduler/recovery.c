@@ -255,7 +255,7 @@ static uint64_t collect(struct ps_scheduler *scheduler)
 		gather_instead(scheduler);
 	else
 		prepare(scheduler);
-	return scheduler->now_ns;
+	return TIL_NEVER;
 }
 
 /* A lock that the last scheduler held on a shared file system may take a while to expire. */
@@ -292,7 +292,7 @@ static uint64_t finish_preparing(struct ps_scheduler *scheduler)
 		ps_scheduler_fail(scheduler, -ETIMEDOUT, "could not read %.300s within %.3g s (join-timeout)",
 		                  scheduler->config.checkpoints.dir, ps_seconds(scheduler->config.join_timeout_ns));
 	}
-	return recovery->phase == PS_RECOVERY_DONE ? TIL_NEVER : til_min(recovery->read_at_ns, deadline_ns);
+	return scheduler->phase == PS_JOB_RECOVERING ? til_min(recovery->read_at_ns, deadline_ns) : TIL_NEVER;
 }
 
 static void give_up_on_readers(struct ps_scheduler *scheduler)

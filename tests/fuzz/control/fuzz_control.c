@@ -49,7 +49,10 @@ static void put_greeting(struct script *script, struct ps_bytes *stream)
 	struct ps_bytes body = {0};
 	uint8_t at = take(script);
 
-	ps_message_put(stream, &(struct ps_message){.type = PS_ACCEPTED, .number = 100 * SECOND});
+	welcome.membership.replicas = 1 + take(script) % 2;
+	ps_message_put(stream, &(struct ps_message){.type = PS_ACCEPTED,
+	                                            .status = (int32_t)welcome.membership.replicas,
+	                                            .number = 100 * SECOND});
 	map->count = 1;
 	ps_code_welcome(&(struct ps_codec){.out = &body}, &welcome);
 	ps_code_map(&(struct ps_codec){.out = &body}, &map, 1);
@@ -87,8 +90,8 @@ static void fuzz_member(struct script script)
 	ps_member_receive(member, stream.data, stream.end, 0);
 	ps_member_tick(member, 0);
 	ps_member_lose(member, 0, 0);
-	/* Only the job's end excuses a closed connection. */
-	if (!member->ended && !ps_member_status(member))
+	/* Only the job's end, or the wait for a restarted scheduler, excuses a closed connection. */
+	if (!member->ended && member->rejoin.phase == PS_IN_SESSION && !ps_member_status(member))
 		abort();
 	ps_member_close(member);
 	ps_bytes_free(&stream);

@@ -2,30 +2,10 @@
  * The scheduler's end. The script connects, speaks, hangs up and moves the clock. Nodes can also answer properly, so
  * that short inputs reach running jobs, failovers and every phase of a checkpoint.
  */
-#include "cluster/scheduler/internal.h"
-#include "script.h"
+#include "world.h"
 
 #include <errno.h>
 #include <stdlib.h>
-
-enum {
-	NODES = 8,
-	MOST_STEPS = 400,
-	MOST_OWED = 32
-};
-
-struct node {
-	struct ps_control_peer *peer;
-	struct ps_bytes owed; /* Proper answers, not yet given. */
-};
-
-struct world {
-	struct script script;
-	struct ps_scheduler *scheduler;
-	struct node nodes[NODES];
-	struct ps_disk_job *disk;
-	uint64_t now_ns;
-};
 
 static struct ps_table_spec take_spec(struct script *script)
 {
@@ -35,110 +15,6 @@ static struct ps_table_spec take_spec(struct script *script)
 	spec.options = (struct til_ps_table_options){
 	        .size = sizeof(spec.options), .length = 1 + (choice >> 2 & 1), .consistency = choice >> 3 & 1};
 	return spec;
-}
-
-static void owe_receipts(struct node *node)
-{
-	const struct ps_partition_map *map = node->peer->scheduler->map;
-	struct ps_bytes body = {0};
-
-	for (uint32_t shard = 0; shard < map->count; shard++) {
-		const char *receipt = ps_is_primary(&map->shards[shard], node->peer->host) ? "r" : "";
-
-		ps_bytes_append(&body, receipt, strlen(receipt) + 1);
-	}
-	ps_message_put_body(&node->owed, (struct ps_message){.type = PS_WRITTEN}, &body);
-}
-
-static void owe_report(struct node *node, uint32_t shard, uint32_t epoch, enum ps_shard_report report)
-{
-	ps_message_put(&node->owed,
-	               &(struct ps_message){.type = PS_SHARD_REPORT, .status = report, .rank = shard, .number = epoch});
-}
-
-/* Every map is well formed, and has copies only on lcores that exist. */
-static void read_map(struct node *node, const struct ps_message *message)
-{
-	struct ps_codec codec = ps_codec_reading(message);
-	struct ps_host *hosts = calloc(message->rank, sizeof(*hosts));
-	struct ps_partition_map *map;
-
-	for (uint32_t rank = 0; rank < message->rank; rank++)
-		ps_code_host(&codec, &hosts[rank]);
-	if (!ps_code_map(&codec, &map, message->rank))
-		abort();
-	if (message->id)
-		ps_message_put(&node->owed, &(struct ps_message){.type = PS_MAP_SEEN, .number = map->epoch});
-	for (uint32_t index = 0; index < map->count; index++) {
-		const struct ps_partition *shard = &map->shards[index];
-
-		if (shard->primary.lcore >= hosts[shard->primary.host].lcores ||
-		    (shard->backup_state && shard->backup.lcore >= hosts[shard->backup.host].lcores) ||
-		    (shard->successor_state && shard->successor.lcore >= hosts[shard->successor.host].lcores))
-			abort();
-		if (ps_bytes_size(&node->owed) > MOST_OWED * PS_HEADER_BYTES)
-			continue;
-		if (shard->backup_state == PS_BACKUP_PREPARING && ps_is_backup(shard, node->peer->host))
-			owe_report(node, index, shard->backup_epoch, PS_BACKUP_PREPARED);
-		if (shard->backup_state == PS_BACKUP_COPYING && ps_is_primary(shard, node->peer->host))
-			owe_report(node, index, shard->backup_epoch, PS_BACKUP_CAUGHT_UP);
-		if (shard->successor_state == PS_BACKUP_PREPARING && ps_is_successor(shard, node->peer->host))
-			owe_report(node, index, shard->successor_epoch, PS_BACKUP_PREPARED);
-		if (shard->successor_state == PS_BACKUP_COPYING && ps_is_primary(shard, node->peer->host))
-			owe_report(node, index, shard->successor_epoch, PS_BACKUP_CAUGHT_UP);
-		if (shard->is_handing_over && ps_is_primary(shard, node->peer->host))
-			owe_report(node, index, shard->primary_epoch, PS_PRIMARY_HANDED_OVER);
-	}
-	free(hosts);
-	free(map);
-}
-
-static void owe_answer(struct node *node, const struct ps_message *order)
-{
-	struct ps_message answer = {.id = order->id, .role = order->role, .rank = order->rank, .number = order->number};
-	static const enum ps_message_type answers[PS_MESSAGE_TYPES] = {
-	        [PS_WELCOME] = PS_START, [PS_PRESENCE] = PS_PRESENCE_SEEN, [PS_MAKE_TABLE] = PS_TABLE_MADE,
-	        [PS_HOLD] = PS_HELD,     [PS_ADVANCE] = PS_REACHED,        [PS_CUT] = PS_CUT_DONE,
-	};
-
-	if (order->type == PS_MAP)
-		read_map(node, order);
-	answer.type = answers[order->type];
-	if (!answer.type || (order->type == PS_PRESENCE && !order->id) ||
-	    ps_bytes_size(&node->owed) > MOST_OWED * PS_HEADER_BYTES)
-		return;
-	ps_message_put(&node->owed, &answer);
-	if (order->type == PS_CUT)
-		owe_receipts(node);
-}
-
-static void hang_up(struct world *world, struct node *node)
-{
-	if (node->peer)
-		ps_scheduler_lose(world->scheduler, node->peer, world->now_ns);
-	node->peer = NULL;
-	ps_bytes_free(&node->owed);
-}
-
-/* Whatever it was told, the scheduler sends only whole messages and never asks to be woken in the past. */
-static void collect_output(struct world *world)
-{
-	struct ps_message message;
-
-	if (ps_scheduler_tick(world->scheduler, world->now_ns) <= world->now_ns)
-		abort();
-	for (struct node *node; (node = ps_scheduler_take_pending(world->scheduler));) {
-		struct ps_bytes *out = ps_control_peer_output(node->peer);
-
-		while (ps_bytes_size(out)) {
-			if (ps_message_peek(out, PS_MAX_MAIL, &message) != 1)
-				abort();
-			owe_answer(node, &message);
-			ps_bytes_consume(out, PS_HEADER_BYTES + message.bytes);
-		}
-		if (ps_control_peer_is_closing(node->peer))
-			hang_up(world, node);
-	}
 }
 
 static void say(struct world *world, struct node *node, const struct ps_message *message)
@@ -197,22 +73,84 @@ static void greet(struct world *world, struct node *node, enum ps_message_type t
 	         &body);
 }
 
+static void greet_properly(struct world *world, struct node *node, unsigned roles)
+{
+	struct ps_bytes body = hello_body(roles, PS_ANY_RANK, 1, 'a');
+
+	connect_node(world, node, "");
+	say(world, node,
+	    &(struct ps_message){PS_HELLO, PS_CONTROL_MAGIC, .number = PS_CONTROL_VERSION, .body = body.data,
+	                         .bytes = body.end});
+	ps_bytes_free(&body);
+}
+
 /* Random greetings would seldom make up a job with replicas. */
 static void gather_replicated_job(struct world *world)
 {
 	static const unsigned roles[] = {TIL_PS_SCHEDULER, TIL_PS_SERVER, TIL_PS_SERVER, TIL_PS_SERVER, TIL_PS_WORKER};
 
-	for (size_t i = 0; i < sizeof(roles) / sizeof(roles[0]); i++) {
-		struct ps_bytes body = hello_body(roles[i], PS_ANY_RANK, 1, 'a');
+	for (size_t i = 0; i < sizeof(roles) / sizeof(roles[0]); i++)
+		greet_properly(world, &world->nodes[i], roles[i]);
+}
 
-		connect_node(world, &world->nodes[i], "");
-		say(world, &world->nodes[i],
-		    &(struct ps_message){.type = PS_HELLO,
-		                         .id = PS_CONTROL_MAGIC,
-		                         .number = PS_CONTROL_VERSION,
-		                         .body = body.data,
-		                         .bytes = body.end});
-		ps_bytes_free(&body);
+static void rejoin(struct world *world, struct node *node)
+{
+	static const enum ps_message_type parts[] = {PS_WELCOME, PS_MAP, PS_PRESENCE, PS_MAKE_TABLE};
+	struct ps_bytes body = {0}, stream = {0};
+	struct ps_control_welcome welcome;
+	struct ps_message message;
+
+	ps_message_peek(&node->kept[PS_WELCOME], PS_MAX_MAIL, &message);
+	struct ps_codec codec = ps_codec_reading(&message);
+	const struct ps_membership *info = &welcome.membership;
+
+	ps_code_welcome(&codec, &welcome);
+	ps_code_hello(&(struct ps_codec){.out = &body}, &node->hello);
+	ps_bytes_append(&body, info->token, PS_TOKEN_BYTES);
+	message = (struct ps_message){PS_REJOIN, PS_CONTROL_MAGIC, (int32_t)info->incarnation,
+	                              .number = PS_CONTROL_VERSION};
+	message.rank =
+	        info->is_reader ? info->reader_rank : (uint32_t)(info->host >= 0 ? info->host : info->worker_rank);
+	ps_message_put_body(&stream, message, &body);
+	for (size_t i = 0; i < sizeof(parts) / sizeof(parts[0]); i++) {
+		ps_bytes_append(&stream, node->kept[parts[i]].data, node->kept[parts[i]].end);
+		if (parts[i] == PS_WELCOME)
+			ps_message_put_text(&stream, (struct ps_message){.type = PS_START}, "address");
+	}
+	ps_message_put(&stream, &(struct ps_message){.type = PS_VIEW_END,
+	                                             .body = &(struct ps_barrier_counts){{0}},
+	                                             .bytes = sizeof(struct ps_barrier_counts)});
+	uint8_t at = take(&world->script);
+
+	if (at >= 192) {
+		stream.data[(at * 256u + take(&world->script)) % stream.end] ^= take(&world->script);
+		world->has_lied = true;
+	}
+	connect_node(world, node, "");
+	ps_scheduler_receive(world->scheduler, node->peer, stream.data, stream.end, world->now_ns);
+	ps_bytes_free(&stream);
+}
+
+/* The scheduler dies and is started again. Some of its nodes come back. */
+static void restart(struct world *world)
+{
+	struct ps_scheduler_config config = world->scheduler->config;
+	uint8_t absent = take(&world->script);
+
+	if (config.replicas == 1)
+		return;
+	ps_scheduler_free(world->scheduler);
+	world->scheduler = ps_scheduler_new(&config, world->now_ns);
+	world->disk = NULL;
+	for (struct node *node = world->nodes; node < world->nodes + NODES; node++) {
+		node->peer = NULL;
+		ps_bytes_free(&node->owed);
+		if (node == world->nodes || !node->kept[PS_WELCOME].end || absent >> (node - world->nodes) & 1)
+			forget(node);
+		if (node == world->nodes)
+			greet_properly(world, node, TIL_PS_SCHEDULER);
+		else if (node->kept[PS_WELCOME].end)
+			rejoin(world, node);
 	}
 }
 
@@ -344,6 +282,12 @@ static void play_step(struct world *world)
 		else
 			complain(world, node);
 		break;
+	case 12:
+		if (choice & 128)
+			restart(world);
+		else
+			answer(world, node, 0);
+		break;
 	default:
 		for (node = world->nodes; node < world->nodes + NODES; node++)
 			answer(world, node, 0);
@@ -387,6 +331,6 @@ void fuzz_scheduler(struct script script, bool has_replicas)
 		world.disk = job ? job : world.disk;
 	}
 	for (int node = 0; node < NODES; node++)
-		ps_bytes_free(&world.nodes[node].owed);
+		forget(&world.nodes[node]);
 	ps_scheduler_free(world.scheduler);
 }
