@@ -68,7 +68,7 @@ static bool ends_saving(const struct supervisor *supervisor, const struct proces
 {
 	if (supervisor->saving_server)
 		return process == supervisor->saving_server;
-	return !supervisor->job->replicated || process->role != TIL_PS_SERVER;
+	return !supervisor->job->replicated || process->role == TIL_PS_SCHEDULER;
 }
 
 static void on_end(struct supervisor *supervisor, struct process *process)

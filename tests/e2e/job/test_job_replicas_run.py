@@ -188,6 +188,20 @@ def test_a_worker_that_fails_ends_the_job_and_no_server_is_started_again(probe):
     assert "starting it again" not in job.output
 
 
+def test_an_elastic_job_gets_a_worker_back_while_it_is_short_of_a_server(probe, tmp_path):
+    flags = [*FLAGS, "--elastic", "--restarts", 1]
+    with start_job([probe, "--async", "--until", tmp_path / "stop"], 2, 3, flags) as job:
+        job.await_output("worker 1 .* starts")
+        kill_and_await_restart(job, "server", 0)
+        await_backups(server_pids(job, range(3)), 6, job)
+        os.kill(node_pid(job, "server", 0), signal.SIGKILL)
+        job.await_output("server 0 .* killed by SIGKILL$")
+        kill_and_await_restart(job, "worker", 1)
+        job.await_output("worker 1 .* as a replacement")
+        (tmp_path / "stop").touch()
+        assert "restarting the job" not in job.succeed(60)
+
+
 def test_a_command_that_never_joins_succeeds():
     run_job(["true"], 1, 2, FLAGS)
 
