@@ -5,6 +5,9 @@
 #include "cluster/scheduler/state.h"
 #include <assert.h>
 
+/* How a node is lost whose buffers cannot grow. It follows the node's name. */
+#define PS_LOST_TO_MEMORY "has more mail under way than the scheduler has memory for"
+
 /* A handler returns false if the message breaks the protocol. */
 typedef bool ps_handler_fn(struct ps_scheduler *scheduler, struct ps_control_peer *peer,
                            const struct ps_message *message);
