@@ -79,7 +79,7 @@ static inline void gather_values(const struct ps_store *store, struct ps_batch *
 {
 	size_t length = store->layout.item_length, bytes = ps_row_bytes(&store->spec.options);
 
-	if (store->layout.columns[0].type == store->spec.options.type)
+	if (store->layout.columns[0].type == store->spec.options.type && bytes % 4 == 0)
 		store->kernels->gather(rows, batch->rows, batch->count, bytes);
 	else if (store->sparse->wide_row)
 		ps_storage_get(store, rows, batch->rows, batch->count);
@@ -295,6 +295,17 @@ int ps_sparse_set(struct ps_store *store, const void *ids, size_t count, const v
 	return status;
 }
 
+/* Copy the first @columns columns of item @index of @block to @row. */
+static void copy_item(const struct ps_store *store, char *row, const struct ps_item_block *block, size_t index,
+                      uint32_t columns)
+{
+	for (uint32_t column = 0; column < columns; column++) {
+		size_t bytes = store->layout.columns[column].bytes;
+
+		row = mempcpy(row, block->columns[column] + index * bytes, bytes);
+	}
+}
+
 int ps_sparse_import(struct ps_store *store, const struct ps_item_block *block)
 {
 	uint32_t columns = store->layout.column_count - !!store->sparse->expiry.after;
@@ -306,13 +317,7 @@ int ps_sparse_import(struct ps_store *store, const struct ps_item_block *block)
 			remove_expired(store, block->ids + done, block->count - done);
 		status = ps_rows_resolve_to_change(store, block->ids + done, block->count - done, &batch);
 		for (size_t i = 0; i < batch.count; i++) {
-			char *to = batch.rows[i];
-
-			for (const struct ps_column *column = store->layout.columns;
-			     column < store->layout.columns + columns; column++)
-				to = mempcpy(
-				        to, block->columns[column - store->layout.columns] + (done + i) * column->bytes,
-				        column->bytes);
+			copy_item(store, batch.rows[i], block, done + i, columns);
 			renew(store, batch.rows[i]);
 		}
 		if (store->counters)
@@ -353,15 +358,9 @@ static int load_rows(struct ps_store *store, const struct ps_item_block *block, 
 	int status = ps_rows_resolve(store, ids, count, store->layout.item_bytes, &batch);
 
 	for (size_t i = 0; i < batch.count; i++) {
-		char *to = batch.rows[i];
-
 		if (store->sparse->expiry.after)
 			ps_expiry_uncount(store, batch.rows[i]);
-		for (uint32_t column = 0; column < store->layout.column_count; column++) {
-			size_t bytes = store->layout.columns[column].bytes;
-
-			to = mempcpy(to, block->columns[column] + places[i] * bytes, bytes);
-		}
+		copy_item(store, batch.rows[i], block, places[i], store->layout.column_count);
 		if (store->sparse->expiry.after)
 			ps_expiry_count(store, batch.rows[i]);
 	}

@@ -79,7 +79,7 @@ struct ps_kernels {
 	void (*choose_buckets)(uint32_t *numbers, const char *ids, size_t count, uint32_t mask, uint32_t bucket_count);
 	/* ps_bucket_find() for each id. Returns how many were not found, and lists their places in @missed. */
 	size_t (*search_buckets)(uint32_t *rows, char *const *buckets, const char *ids, size_t count, uint8_t *missed);
-	/* Copy the first @bytes of each row, one after the other. */
+	/* Copy the first @bytes of each row, a multiple of 4, one after the other. */
 	void (*gather)(char *to, char *const *rows, size_t count, size_t bytes);
 	/* Whether any word of @values has a bit of @tops set after (word & @exponents) + @carries. */
 	bool (*any_carry)(const char *values, size_t bytes, uint64_t exponents, uint64_t carries, uint64_t tops);

@@ -183,6 +183,22 @@ Test(storage, rows_that_are_pushed_together_end_as_if_pushed_one_by_one)
 	}
 }
 
+Test(storage, a_pull_of_an_odd_number_of_16_bit_values_writes_no_further_in_any_instruction_set)
+{
+	for (unsigned set = 0; ps_kernels_supported(set); set++) {
+		ps_kernels = ps_kernels_supported(set);
+
+		struct ps_store *store = store_of((struct til_ps_table_options){
+		        .row_length = 3, .type = TIL_PS_FLOAT16, .storage = TIL_PS_STORE_FLOAT16, .initial_mean = 1});
+		const uint16_t one = 0x3c00, untouched = 0x5555, expected[] = {one, one, one, untouched};
+		uint16_t pulled[] = {0, 0, 0, untouched};
+
+		expect_ok(ps_sparse_pull(store, &(uint64_t){9}, 1, pulled));
+		cr_expect_arr_eq(pulled, expected, sizeof(expected), "with %s", ps_kernels->name);
+		ps_store_destroy(store);
+	}
+}
+
 Test(storage, a_row_of_64_with_rowwise_adagrad_takes_under_170_bytes)
 {
 	struct ps_store *store = store_of(
