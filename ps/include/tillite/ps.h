@@ -4,7 +4,7 @@
  * Errors: a call returns a negative errno, and til_last_error() gives the cause and the cure. Any call may return
  *   -EINVAL        a bad argument; nothing was sent.
  *   -ETIMEDOUT     its deadline passed; the error says what it waited for.
- *   -ECONNABORTED  the job has failed or dropped this worker; the error says why. Only til_ps_close() is left.
+ *   -ECONNABORTED  the job has failed or dropped this process; the error says why. Only til_ps_close() is left.
  *   -ECHILD        the handle came from the parent of this forked process.
  * Threading: every call but til_ps_close() may come from any thread.
  * Memory: any memory may be pushed or pulled into. It must stay valid, and a source unchanged, until the request ends.
@@ -65,11 +65,15 @@ TIL_API int til_ps_close(struct til_ps *ps);
 /** Fail the whole job, with @p reason in every node's error. Requests end at once. til_ps_close() must follow. */
 TIL_API void til_ps_abort(struct til_ps *ps, const char *reason);
 /**
- * Say that this process cannot go on. An elastic job drops this worker alone and logs @p reason; for any other job or
- * role it is til_ps_abort(). Requests end at once. til_ps_close() must follow.
+ * Say that this process cannot go on. If it is a reader, a worker of an elastic job or a server of a job with replicas,
+ * the job drops it alone and logs @p reason. Otherwise this is til_ps_abort(). Requests end at once. til_ps_close()
+ * must follow.
  */
 TIL_API void til_ps_fail(struct til_ps *ps, const char *reason);
-/** Serve until every worker has left. For servers and the scheduler. @retval -EAGAIN @p wait_ns passed first. */
+/**
+ * Serve until every worker has left, or this server has been drained (til_ps_drain()). For servers and the scheduler.
+ * @retval -EAGAIN @p wait_ns passed first.
+ */
 TIL_API int til_ps_serve(struct til_ps *ps, uint64_t wait_ns);
 
 /** This process's rank as a worker or, if it is not a worker, its rank as a server. */
@@ -77,6 +81,7 @@ TIL_API int til_ps_rank(const struct til_ps *ps);
 /** This process's rank as a server, or -1 if it is not one. */
 TIL_API int til_ps_server_rank(const struct til_ps *ps);
 TIL_API int til_ps_worker_count(const struct til_ps *ps);
+/** How many servers the job started with. With replicas they come and go, and a later one may have a higher rank. */
 TIL_API int til_ps_server_count(const struct til_ps *ps);
 /** Wait until every worker has called it. */
 TIL_API int til_ps_barrier(struct til_ps *ps);
@@ -179,12 +184,12 @@ struct til_ps_table_options {
 	double initial_mean;
 	double initial_scale;
 	uint64_t seed;
-	uint64_t memory_limit; /**< Bytes of a sparse table over all servers; 0 for none. */
+	uint64_t memory_limit; /**< Bytes of a sparse table over all servers, not counting backups; 0 for none. */
 	struct til_ps_optimizer optimizer;
 
 	/* The rest are for sparse tables. A step is a round of a sync table, and otherwise any worker's push. */
 	enum til_ps_storage storage;
-	/** Unless 0, an id gets a row only in the step that pushes it for this many times, or by a set. */
+	/** Unless 0, an id gets a row only when this many steps have pushed it, or by a set. */
 	uint32_t admit_after;
 	/** Bytes for the counts of admit_after, over all servers. Default: 32 MiB, or memory_limit if that is less. */
 	uint64_t admit_memory;

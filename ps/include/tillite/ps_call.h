@@ -3,6 +3,7 @@
  *
  * A message is a few parts of any size. Calls from one worker to one server arrive in order within a priority.
  * Calls that come before their service has a handler wait for it.
+ * A job with replicas has no backup of a handler's state, so it refuses til_ps_call() and til_ps_handle().
  */
 #ifndef TILLITE_PS_CALL_H
 #define TILLITE_PS_CALL_H

@@ -1,6 +1,6 @@
 /**
- * @file The control plane, for layers such as ps/ps.h: barriers among any roles, and mail (short messages) between
- * nodes.
+ * @file The control plane, for layers such as ps/ps.h: barriers among any roles, mail (short messages) between nodes,
+ * and draining a server.
  */
 #ifndef TILLITE_PS_CONTROL_H
 #define TILLITE_PS_CONTROL_H

@@ -52,6 +52,8 @@ class Job:
     that is elastic, this worker alone.
 
     If init_process_group("tillite") has already joined the job, Job() returns that one.
+
+    `server_count` is how many servers the job started with. With replicas, they may come and go.
     """
 
     _is_shared = False

@@ -1,5 +1,4 @@
-/** @file What ps-lite's objects send each other: as calls where a worker's KVWorker addresses a server, otherwise as
- * mail. */
+/** @file What ps-lite's objects send each other: calls from a worker's KVWorker to a server, and otherwise mail. */
 #ifndef PS_INTERNAL_ENVELOPE_H_
 #define PS_INTERNAL_ENVELOPE_H_
 

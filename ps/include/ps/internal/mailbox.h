@@ -84,7 +84,7 @@ public:
 	}
 	/**
 	 * Queue a request and serve on this thread, until more calls have come that might outrank those here.
-	 * @return Whether they have: then the caller must come back, or call ServeElsewhere().
+	 * @return Whether they have: then the caller must come back, or call ServeOnOwnThread().
 	 */
 	bool DeliverAndServe(Message &&message, til_ps *ps)
 	{
