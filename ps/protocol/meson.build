@@ -1,1 +1,1 @@
-ps_sources += files('collective.c', 'heap.c', 'id_index.c')
+ps_sources += files('collective.c', 'heap.c', 'id_index.c', 'table_spec.c', 'table_spec_text.c')

@@ -64,7 +64,10 @@ static bool map_chunk(struct ps_array *array, int chunk)
 	return array->origins[chunk];
 }
 
-/* A load takes hundreds of hugepages in a row. If each stalls an lcore, the tail of its requests suffers throughout. */
+/*
+ * Fault the pages in up to element @end. Loading a checkpoint takes hundreds of hugepages in a row, and each slow fault
+ * delays an lcore's requests. So after a few of those the array changes to small pages.
+ */
 static void touch(struct ps_array *array, uint64_t end)
 {
 	void *start = ps_array_at(array, (uint32_t)array->touched);

@@ -12,8 +12,7 @@
 /* A bit for each of PS_WORD_BITS rows, in each record. */
 struct ps_change_word {
 	_Atomic uint64_t changed[2];
-	/* The row is in no snapshot, so its removal needs no entry. That bounds the entries by the rows of a snapshot.
-	 */
+	/* The row was made since the last snapshot, so its id need not go into deleted_ids if it is removed. */
 	_Atomic uint64_t made[2];
 };
 

@@ -1,4 +1,4 @@
-/* The one thread per process that takes page faults and unmappings off the lcores. */
+/* The helper thread, `til-memory`: one per process, which takes page faults and unmappings off the lcores. */
 #ifndef PS_HELPER_H
 #define PS_HELPER_H
 

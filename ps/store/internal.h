@@ -49,7 +49,7 @@ struct ps_sparse {
 	size_t wide_row_count; /* How many rows fit there. */
 	struct ps_expiry expiry;
 	struct ps_changes *changes; /* NULL unless checkpoints are incremental. */
-	bool notes_touched;         /* It has a backup. */
+	bool notes_touched;         /* It lists changed ids in @touched, for its backup. */
 	struct ps_touched_ids touched;
 };
 
@@ -61,7 +61,7 @@ struct ps_store {
 	bool is_wide;             /* Whether pushes come in the state type. */
 	bool each_step_differs;   /* A step has more to do than to copy @scalars. */
 	bool has_row_options;     /* As ps_spec_has_row_options(). */
-	bool is_watched;          /* A change to a row has more to do; see ps_store_update_watch(). */
+	bool is_watched;          /* A snapshot, a delta or a backup must be told of each changed row. */
 	uint32_t scalars_workers; /* What @scalars was computed for; 0 if it is out of date. */
 	struct ps_dense dense;
 	_Atomic uint64_t steps;

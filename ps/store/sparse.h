@@ -13,7 +13,7 @@
 /* The rows of some ids. They are valid until a row is next made or removed. */
 struct ps_batch {
 	size_t count;
-	uint8_t first_epoch; /* While rows are evicted for it, its own rows have this stamp or a later one. */
+	uint8_t first_epoch; /* Its rows have this eviction stamp or a later one. */
 	uint32_t numbers[PS_BATCH];
 	char *rows[PS_BATCH];
 };

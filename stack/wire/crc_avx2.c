@@ -22,11 +22,11 @@ CRC_INLINE void vec_store_past_cache(void *to, vec value)
 
 CRC_INLINE vec vec_move_part(uint8_t *to, const uint8_t *from, size_t bytes, bool copying)
 {
-	__m128i low = move_lane_part(to, from, 0, bytes, copying);
+	__m128i low = lane_move_unmasked(to, from, 0, bytes, copying);
 
 	if (bytes <= 16)
 		return _mm256_zextsi128_si256(low);
-	return _mm256_set_m128i(move_lane_part(to, from, 16, bytes - 16, copying), low);
+	return _mm256_set_m128i(lane_move_unmasked(to, from, 16, bytes - 16, copying), low);
 }
 
 CRC_INLINE vec vec_broadcast(const void *lane)

@@ -5,7 +5,7 @@
 CRC_INLINE __m128i lane_move_part(uint8_t *to, const uint8_t *from, size_t offset, size_t bytes, bool copying)
 {
 	if (bytes >= 16)
-		return move_lane_part(to, from, offset, 16, copying);
+		return lane_move_unmasked(to, from, offset, 16, copying);
 
 	__mmask16 mask = (__mmask16)_bzhi_u32(UINT16_MAX, (unsigned)bytes);
 	__m128i lane = _mm_maskz_loadu_epi8(mask, from + offset);

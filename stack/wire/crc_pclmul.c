@@ -2,7 +2,7 @@
 #define CRC_TARGET "sse4.1,pclmul"
 #include "wire/crc_x86.h"
 
-#define lane_move_part move_lane_part
+#define lane_move_part lane_move_unmasked
 
 CRC_INLINE __m128i lane_multiply_add(__m128i value, __m128i by, __m128i addend)
 {

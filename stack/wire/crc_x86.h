@@ -25,7 +25,7 @@ CRC_INLINE uint64_t move_word(uint8_t *to, const uint8_t *from, size_t offset, s
 }
 
 /* Up to 16 bytes at @p offset, zero-extended, for processors without byte masks. */
-CRC_INLINE __m128i move_lane_part(uint8_t *to, const uint8_t *from, size_t offset, size_t bytes, bool copying)
+CRC_INLINE __m128i lane_move_unmasked(uint8_t *to, const uint8_t *from, size_t offset, size_t bytes, bool copying)
 {
 	if (bytes >= 16) {
 		__m128i lane = _mm_loadu_si128((const __m128i *)(from + offset));

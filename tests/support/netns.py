@@ -139,6 +139,3 @@ class Network:
     def unplug(self, host):
         """Cut a host off silently: its own link stays up."""
         self.switch.ip("link", "set", f"port{self.hosts.index(host)}", "nomaster")
-
-    def plug(self, host):
-        self.switch.ip("link", "set", f"port{self.hosts.index(host)}", "master", "br0")

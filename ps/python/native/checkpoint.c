@@ -93,11 +93,11 @@ PyObject *checkpoint_read_state(PyObject *module, PyObject *arguments)
 	return array;
 }
 
-/* It is apart from its job, because a job that closes at exit does so after Python has ended. */
+/* It is not part of struct job, because a job that closes at exit does so after Python has freed its objects. */
 struct saver {
 	PyObject *function; /* Returns bytes. NULL once Python is ending. */
 	PyObject *latest;
-	char *data; /* Those of @latest, or NULL if the function raised. */
+	char *data; /* The bytes of @latest, or NULL if the function raised. */
 	Py_ssize_t bytes;
 };
 
@@ -157,7 +157,7 @@ PyObject *job_attach(struct job *job, PyObject *function)
 	}
 	if (!nogil_begin(&nogil, job, false))
 		return NULL;
-	return nogil_end(&nogil, til_ps_attach(nogil.ps, save, job->saver)) ? Py_BuildValue("") : NULL;
+	return nogil_end_with_none(&nogil, til_ps_attach(nogil.ps, save, job->saver));
 }
 
 /* (bytes, the rank that saved them) */

@@ -232,7 +232,7 @@ PyObject *job_start_receive(struct job *job, PyObject *arguments)
 	                               &request->how, NULL));
 }
 
-/* Returns false with an exception. */
+/* Poll the network until the request ends or @wait_ns has passed. Returns false with an exception. */
 static bool drive(struct request *request, uint64_t wait_ns)
 {
 	struct nogil nogil;

@@ -39,9 +39,9 @@ struct start {
 	struct nogil nogil;
 };
 
-/* Hold the memory, and release the GIL. Returns NULL with an exception. */
+/* Before the library's call: make the request, hold its memory and release the GIL. NULL with an exception. */
 struct request *prepare(struct job *job, PyObject *arguments, struct start *start);
-/* Take the GIL back, once the library's call has returned @status. */
+/* After that call has returned @status: take the GIL back, and return the request, or NULL with an exception. */
 PyObject *launched(struct start *start, struct request *request, int status);
 
 #endif

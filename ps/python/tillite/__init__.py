@@ -12,8 +12,7 @@ from .table import DenseTable, SparseTable, Table
 
 __version__ = _core.version
 __all__ = [
-    "Group",
-    "Adagrad", "Adam", "AdamW", "Assign", "DenseTable", "Error", "FTRL", "InvalidArgument", "Job", "JobFailed", "Mean",
-    "Normal", "Optimizer", "Reader", "Request", "Rows", "SGD", "SparseTable", "Sum", "Table", "Timeout", "Uniform",
-    "RandomState", "read_checkpoint", "read_state",
+    "Adagrad", "Adam", "AdamW", "Assign", "DenseTable", "Error", "FTRL", "Group", "InvalidArgument", "Job", "JobFailed",
+    "Mean", "Normal", "Optimizer", "RandomState", "Reader", "Request", "Rows", "SGD", "SparseTable", "Sum", "Table",
+    "Timeout", "Uniform", "read_checkpoint", "read_state",
 ]

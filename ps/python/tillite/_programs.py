@@ -4,7 +4,7 @@ import signal
 import sys
 
 
-def _become(name: str) -> None:
+def _execute(name: str) -> None:
     path = os.path.join(os.path.dirname(__file__), "native", "bin", name)
     # Python ignores these two, and a program would inherit that.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
@@ -13,8 +13,8 @@ def _become(name: str) -> None:
 
 
 def tillite() -> None:
-    _become("tillite")
+    _execute("tillite")
 
 
 def server() -> None:
-    _become("tillite-server")
+    _execute("tillite-server")

@@ -36,7 +36,7 @@ def job_of(members: Sequence[int], rank: int, gather: Gather, first_host: Option
         if job.worker_count == len(members) and _members_of_jobs.get(job, members) == members:
             return job
     if not _launcher_knows_of(len(members)):
-        job = _meet(len(members), rank, gather, first_host)
+        job = _rendezvous(len(members), rank, gather, first_host)
     elif "TILLITE_WORKERS" in os.environ and open_jobs():
         # The launcher's job cannot be joined twice. The caller reports it if its size is wrong.
         return open_jobs()[0]
@@ -46,7 +46,7 @@ def job_of(members: Sequence[int], rank: int, gather: Gather, first_host: Option
     return job
 
 
-def _meet(ranks: int, rank: int, gather: Gather, first_host: Optional[str]) -> Job:
+def _rendezvous(ranks: int, rank: int, gather: Gather, first_host: Optional[str]) -> Job:
     """For ranks that no launcher describes, as under torch.multiprocessing.spawn."""
     if "TILLITE_SCHEDULER" in os.environ and int(os.environ.get("TILLITE_SERVERS") or 0) and not open_jobs():
         return Job(workers=ranks, rank=rank)

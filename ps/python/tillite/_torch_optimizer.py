@@ -12,8 +12,9 @@ from ._torch_backward import (BackwardPass, Collector, RowGradients, concatenate
 from ._torch_modules import ServerRows, server_modules
 from ._torch_prefetch import resume_prefetches
 
-# Why a worker is taking part in an exchange of gradients.
-_AFTER_BACKWARD, _IN_STEP_WITH_NEWS, _IN_STEP, _STANDING_IN = range(4)
+# Why a worker takes part in an exchange of gradients: a backward pass has ended; it is in step(), with or without
+# gradients that the others lack; or it has run out of data under DDP's join().
+_AFTER_BACKWARD, _IN_STEP_UNSHARED, _IN_STEP, _STANDING_IN = range(4)
 
 
 class _Gradient:
@@ -65,10 +66,10 @@ class _Accumulator(Collector):
         super().__init__(gradients[0].module._job, [gradient.module for gradient in gradients])
         self._gradients = {gradient.table.name: gradient for gradient in gradients}
         self._shared = [gradient for gradient in gradients if gradient.is_shared]
-        self._has_news = False
+        self._has_unshared = False
         """It has gradients that the others lack."""
         self._has_stepped = False
-        """Since the last exchange."""
+        """It has taken a step since the last exchange."""
         self._pushed_ahead: set[str] = set()
         """While it stands in: the tables that already have its push for the others' next step."""
         self._has_stand_ins = False
@@ -77,7 +78,7 @@ class _Accumulator(Collector):
     def _finish(self, running: BackwardPass) -> None:
         for name, parts in running.gradients.items():
             self._gradients[name].add(parts)
-            self._has_news = True
+            self._has_unshared = True
         is_held = running.is_under_ddp_no_sync or any(module._is_under_no_sync for module in running.reached.values())
         # Only the hook can tell a pass that DDP averages from one of torch.autograd.grad().
         may_be_averaged = running.is_through_ddp and not self.modules[0]._is_hooked
@@ -91,7 +92,7 @@ class _Accumulator(Collector):
         reasons, counts = header[:, 0], header[:, 2:].T
         if header[:, 1].any():
             self._pushed_ahead.clear()
-        self._has_news = self._has_stepped = False
+        self._has_unshared = self._has_stepped = False
         self._has_stand_ins = _STANDING_IN in reasons
         present = [index for index, its_counts in enumerate(counts) if its_counts.max() >= 0]
         if (reasons != _IN_STEP).any():
@@ -130,7 +131,7 @@ class _Accumulator(Collector):
         """What this worker must push to each table."""
         if self._shared and not self._has_stand_ins:
             # Another worker may have had more backward passes than this one, or all of them under no_sync().
-            while not self._exchange(_IN_STEP_WITH_NEWS if self._has_news else _IN_STEP)[0]:
+            while not self._exchange(_IN_STEP_UNSHARED if self._has_unshared else _IN_STEP)[0]:
                 pass
         self._has_stand_ins = False
         ranks = self._pushing_ranks

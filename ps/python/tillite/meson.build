@@ -5,8 +5,8 @@ package_dir = layout[0]
 # From 3.11 on, one build serves every later Python.
 stable_abi = python.language_version().version_compare('>=3.11')
 shared_module('_core',
-  files('../native/checkpoint.c', '../native/job.c', '../native/module.c', '../native/request.c', '../native/table.c'),
-  files('../native/group.c'),
+  files('../native/checkpoint.c', '../native/group.c', '../native/job.c', '../native/module.c', '../native/request.c',
+    '../native/table.c'),
   name_prefix: '',
   name_suffix: stable_abi ? 'abi3.so' : 'so',
   c_args: stable_abi ? ['-DPy_LIMITED_API=0x030b0000'] : [],

@@ -24,7 +24,7 @@ Consistency = Literal["sync", "async", "stale"]
 _CONSISTENCIES = ("sync", "async", "stale")
 _NARROW_STORAGES = ("bfloat16", "float16")
 _PUSH, _PULL, _PUSH_PULL, _SET, _READ = 1, 2, 3, 4, 10
-# By name, as a process may open a table twice.
+# How many changes this process has started in each table. It goes by name, as a process may open a table twice.
 _versions: collections.Counter[str] = collections.Counter()
 
 
@@ -101,6 +101,9 @@ class Table:
         """The same for every opening of a table. A name is not enough, as a dropped table's can be used again."""
         return self._job, self._job.table_address(self._handle)
 
+    def _note_change(self) -> None:
+        _versions[self.name] += 1
+
     def set_learning_rate(self, lr: float) -> None:
         """For this worker's later pushes and, from then on, everyone's."""
         self._job.set_learning_rate(self._handle, lr)
@@ -113,7 +116,7 @@ class Table:
         `name` is that of the exported table or of the tensor, by default this table's. The optimizer's state is read
         too if the file has it, unless `values_only`; otherwise it starts afresh.
         """
-        _versions[self.name] += 1
+        self._note_change()
         self._job.import_file(self._handle, os.fsencode(path), name, values_only)
 
     def drop(self) -> None:
@@ -187,9 +190,6 @@ class SparseTable(Table):
     def _version(self) -> int:
         """How many changes this process has started, from which a prefetch knows whether its rows are current."""
         return _versions[self.name]
-
-    def _note_change(self) -> None:
-        _versions[self.name] += 1
 
     def _check(self, rows: Array, shape: tuple[int, ...]) -> None:
         check(rows, self.dtype, shape, self._label)
