@@ -101,6 +101,23 @@ def test_a_server_that_dies_under_an_open_request_is_named(lab, build):
     assert "server 0" in worker.output.splitlines()[-1]
 
 
+def test_with_replicas_it_follows_the_shards_of_a_server_that_dies(lab, build):
+    settings = job_settings(lab, workers=1) | dict(TILLITE_SERVERS="2", TILLITE_REPLICAS="2",
+                                                   TILLITE_FAILOVER_TIMEOUT="60s")
+    scheduler = lab.host("tillite-server", "--scheduler-only", **settings)
+    doomed, survivor = (lab.tillite("tillite-server", "--udp-port=4791", TILLITE_ADDRESS=f"192.0.2.{host}/24",
+                                    **settings) for host in (2, 3))
+    variables = [f"{name}={value}" for name, value in settings.items()]
+    worker = lab.guest("env", *variables, "TILLITE_TRANSPORT=verbs", build / "tests/e2e/mlx5/bulk-worker", "65536",
+                       "200", "plain")
+    worker.await_output("^step 2 is exact")
+    for pid in doomed.session():
+        os.kill(pid, signal.SIGKILL)
+    assert "step 200 is exact" in worker.succeed()
+    survivor.succeed()
+    assert "backups take over" in scheduler.succeed()
+
+
 # The worker stops itself, and goes on once its whole answer has come or the NIC has refused part of it.
 WHILE_STOPPED = """cd /sys/class/infiniband/*/ports/1/hw_counters
     read refused <send_rnr_err; read packets <rcvd_pkts
