@@ -15,9 +15,12 @@ enum {
 	AHEAD_MOST_BYTES = 8 << 20,
 	STEP_BYTES = 2 << 20,
 	MOST_SLOW_FAULTS = 2,
+	SLOW_FAULTS_LAST_NS = 1000000000,
 };
 
 _Thread_local bool ps_array_loading;
+/* A new backup loads many arrays at once. Until this time they follow the one that last gave up hugepages. */
+static _Atomic uint64_t faults_are_slow_until_ns;
 
 static int chunk_of(const struct ps_array *array, uint64_t index)
 {
@@ -73,12 +76,13 @@ static void touch(struct ps_array *array, uint64_t end)
 	void *start = ps_array_at(array, (uint32_t)array->touched);
 	size_t bytes = (end - array->touched) * array->stride;
 
-	if (!array->is_loading || array->slow_faults == MOST_SLOW_FAULTS) {
+	if (!array->is_loading || array->slow_faults >= MOST_SLOW_FAULTS) {
 		ps_memory_touch(start, bytes);
 		return;
 	}
 	if (!ps_memory_touch_stalls(start, bytes) || ++array->slow_faults < MOST_SLOW_FAULTS)
 		return;
+	faults_are_slow_until_ns = til_clock_ns() + SLOW_FAULTS_LAST_NS;
 	for (int chunk = chunk_of(array, array->touched); chunk < PS_ARRAY_CHUNKS && array->origins[chunk]; chunk++)
 		ps_memory_avoid_hugepages((void *)(array->origins[chunk] + chunk_offset(array, chunk)),
 		                          chunk_bytes(array, chunk));
@@ -134,6 +138,8 @@ bool ps_array_extend(struct ps_array *array, uint64_t count)
 	int last = chunk_of(array, count - 1);
 	uint64_t ahead = margin(array, count);
 
+	if (ps_array_loading && til_clock_ns() < faults_are_slow_until_ns)
+		array->slow_faults = MOST_SLOW_FAULTS;
 	for (int chunk = chunk_of(array, array->usable); chunk <= last; chunk++)
 		if (!map_chunk(array, chunk))
 			return false;

@@ -26,13 +26,13 @@ struct ps_array {
 	uint64_t touched;        /* How many elements the helper thread has faulted in, on its way to @wanted. */
 	atomic_uint slow_faults; /* While it is loaded. After a few, it takes no more hugepages. */
 	atomic_bool task_posted;
-	atomic_bool is_loading; /* A background thread is filling it, so no lcore waits for its memory. */
+	atomic_bool is_loading; /* It is being loaded, so its memory is not urgent. */
 	atomic_bool starved;    /* The machine has no memory to spare, as the helper thread last saw. */
 	/* By the highest bit of the index: where element 0 would lie if the chunk began there. 0 until it is mapped. */
 	_Atomic uintptr_t origins[PS_ARRAY_CHUNKS];
 };
 
-/* True on a thread while it loads a table from a checkpoint. */
+/* True on a thread while it loads rows from a checkpoint, or from a primary. */
 extern _Thread_local bool ps_array_loading;
 
 /* Off the lcore. Elements start as zeros. Returns false if memory is short; the array must be freed even so. */

@@ -171,8 +171,10 @@ int ps_sparse_put(struct ps_store *store, const uint64_t *ids, size_t count, con
 	/* A row may come before the removal that made room for it. */
 	sparse->capacity = PS_ROWS_MAX;
 	sparse->made_in_epoch = 0;
+	ps_array_loading = true;
 	int status = ps_rows_resolve_to_change(store, ids, row_count, &batch);
 
+	ps_array_loading = false;
 	sparse->capacity = capacity;
 	for (size_t i = 0; i < batch.count; i++, next += ps_store_export_bytes(store)) {
 		if (sparse->expiry.after)
