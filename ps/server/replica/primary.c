@@ -243,6 +243,9 @@ unsigned ps_primary_work(struct ps_shard *shard)
 
 	if (replica->stage != PS_LOG_CAUGHT_UP)
 		work += fill_newest(shard);
+	/* Rows that are only noted do not count against the log's bound, and would make one huge transaction later. */
+	if (shard->log->unsent)
+		ps_log_tables_now(shard);
 	if (ps_log_should_commit(shard->log))
 		commit(shard, NULL);
 	work += transmit(shard, shard->log);
