@@ -183,7 +183,10 @@ static enum ps_attendance judge(const struct ps_recovery *recovery, const struct
 	               : PS_SPARE_ARE_MISSING;
 }
 
-/* Nodes notice a silent scheduler up to a heartbeat apart. One that the job needs has as long as any silent node. */
+/*
+ * Nodes notice a silent scheduler up to a heartbeat apart. The first may also come at once, if it was not connected to
+ * that scheduler, so a node that the job needs is given the whole timeout besides.
+ */
 static uint64_t due_ns(const struct ps_scheduler *scheduler, enum ps_attendance attendance)
 {
 	uint64_t timeout_ns = scheduler->config.heartbeat_timeout_ns;
@@ -191,7 +194,7 @@ static uint64_t due_ns(const struct ps_scheduler *scheduler, enum ps_attendance 
 	if (attendance == PS_ALL_ARE_BACK)
 		return 0;
 	return ps_after(scheduler->recovery->began_ns + REDIAL_NS,
-	                attendance == PS_SPARE_ARE_MISSING ? timeout_ns / PS_HEARTBEATS_PER_TIMEOUT : timeout_ns);
+	                timeout_ns / PS_HEARTBEATS_PER_TIMEOUT + (attendance == PS_SPARE_ARE_MISSING ? 0 : timeout_ns));
 }
 
 /* What is left of a dead job must not take the scheduler from the next one at this address. */

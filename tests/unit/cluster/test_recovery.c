@@ -152,7 +152,8 @@ Test(recovery, a_missing_worker_fails_a_job_that_is_not_elastic)
 	wired_kill_scheduler();
 	wired_kill(wired_worker(1));
 	wired_start_scheduler();
-	wired_wait(11 * SECOND);
+	/* It may need 12 s to give up on a silent scheduler, and 2 s to dial. */
+	wired_wait(13 * SECOND);
 	cr_expect_str_empty(wired_worker(0)->why);
 	wired_wait(2 * SECOND);
 	expect_failure(wired_worker(0), "worker 1 did not come back");
