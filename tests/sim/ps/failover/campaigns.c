@@ -11,7 +11,8 @@ enum fault {
 	SERVER_DRAINS = 1 << 4,
 	SCHEDULER_RESTARTS = 1 << 5,
 	WORKER_GOES = 1 << 6,
-	FAULT_KINDS = 7
+	WORKER_JOINS = 1 << 7,
+	FAULT_KINDS = 8
 };
 
 enum {
@@ -27,6 +28,7 @@ struct campaign {
 	uint64_t next_frame;
 	uint32_t awaited_epoch; /* Unless 0, @next_frame counts from when the map is past this. */
 	uint32_t new_rank;
+	bool has_newcomer;
 
 	struct sim_process *harmed[2 * MOST_FAULTS]; /* Servers that the scheduler may rightly have given up. */
 	uint32_t harm_count;
@@ -172,14 +174,28 @@ static bool kill_scheduler(struct campaign *campaign)
 	return true;
 }
 
+static bool add_worker_as(struct campaign *campaign, uint32_t rank)
+{
+	if (!campaign->trial->options.job.spare_ranks || campaign->has_newcomer)
+		return false;
+	start_newcomer(campaign->trial, rank, up_to(campaign, 30 * SIM_MS));
+	return campaign->has_newcomer = true;
+}
+
+static bool add_worker(struct campaign *campaign)
+{
+	return add_worker_as(campaign, campaign->trial->options.job.workers);
+}
+
 static bool kill_worker(struct campaign *campaign)
 {
 	struct sim_job *job = campaign->trial->job;
 	struct sim_process *victim = job->workers[job->options.workers - 1];
 
-	if (!campaign->trial->options.job.elastic || victim->state != SIM_RUNNING)
+	if (!campaign->trial->options.job.elastic || victim->state != SIM_RUNNING || victim->ps->info->replacement)
 		return false;
 	kill_process(campaign->trial, victim, false);
+	add_worker_as(campaign, job->options.workers - 1);
 	return true;
 }
 
@@ -195,8 +211,9 @@ static void plan_next_fault(struct campaign *campaign, bool is_first)
 
 static void disturb(struct trial *trial)
 {
-	static bool (*const faults[FAULT_KINDS])(struct campaign *) = {
-	        kill_server, pause_someone, cut_something, add_server, drain_some_server, kill_scheduler, kill_worker};
+	static bool (*const faults[FAULT_KINDS])(struct campaign *) = {kill_server, pause_someone,     cut_something,
+	                                                               add_server,  drain_some_server, kill_scheduler,
+	                                                               kill_worker, add_worker};
 	struct campaign *campaign = trial->context;
 	const struct ps_scheduler *scheduler = trial->job->scheduler->scheduler;
 	const struct ps_partition_map *map = current_map(trial->job);
@@ -243,9 +260,19 @@ static struct trial_options choose_job(struct campaign *campaign, uint64_t seed)
 	}
 	for (uint64_t wanted = 1 + below(campaign, 3); (uint64_t)__builtin_popcount(options.exercises) < wanted;)
 		options.exercises |= suitable & UINT32_C(1) << below(campaign, exercise_count);
-	options.has_observer = !job->readers && options.exercises & exercises_with(READERS_TOO) &&
-	                       !(options.exercises & exercises_named("barriers"));
+	/* A barrier would wait for it. */
+	job->spare_ranks = !job->readers && !(options.exercises & exercises_named("barriers"));
 	return options;
+}
+
+/* A job that saves has one at most. With two, every worker's pull may wait for a push that a checkpoint holds. */
+static uint32_t stale_exercises(void)
+{
+	uint32_t set = 0;
+
+	for (uint32_t index = 0; index < exercise_count; index++)
+		set |= (uint32_t)(exercises[index].table.consistency == TIL_PS_STALE) << index;
+	return set;
 }
 
 /* Returns whether the job survived. It may fail only if it has lost both copies of a shard, and must then say so. */
@@ -258,6 +285,9 @@ static bool run_job(uint64_t seed, unsigned kinds, const char *checkpoint_dir)
 
 	if (checkpoint_dir) {
 		options.job.settings = settings;
+		uint32_t stale = options.exercises & stale_exercises();
+
+		options.exercises &= ~(stale & (stale - 1));
 		options.exercises |= exercises_named("checkpoints") | exercises_named("counts, dense, sync");
 	}
 
@@ -274,6 +304,7 @@ static bool run_job(uint64_t seed, unsigned kinds, const char *checkpoint_dir)
 	trial_run(trial);
 	campaign.faults_left = 0;
 	await_calm(trial);
+	trial_run(trial);
 	sim_run_for(trial->job->sim, 80 * SIM_S);
 
 	bool has_survived = !*failure;
@@ -324,9 +355,9 @@ Test(campaigns, servers_join_and_are_drained_and_some_die_meanwhile)
 	run_campaign(SERVER_JOINS | SERVER_DRAINS | SERVER_DIES, false, 20);
 }
 
-Test(campaigns, workers_leave_or_die_around_a_failover)
+Test(campaigns, workers_leave_die_or_join_around_a_failover)
 {
-	run_campaign(SERVER_DIES | SERVER_JOINS | WORKER_GOES, false, 20);
+	run_campaign(SERVER_DIES | SERVER_JOINS | WORKER_GOES | WORKER_JOINS, false, 20);
 }
 
 Test(campaigns, the_scheduler_is_restarted_around_a_failover)

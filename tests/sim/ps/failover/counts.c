@@ -21,21 +21,30 @@ static int64_t weight(const struct flight *flight, size_t at)
 	return (int64_t)(1 + (flight->ids[at / row_length] * row_length + at % row_length) % 7);
 }
 
+/* A worker that joins later takes no part in rounds. */
+static bool pushes(const struct lane *lane)
+{
+	return lane->process &&
+	       (lane->rank < MOST_WORKERS || (!lane->is_reader && lane->spec.options.consistency != TIL_PS_SYNC));
+}
+
 void start_count(struct flight *flight)
 {
 	const struct lane *lane = flight->lane;
-	bool is_sparse = ps_spec_is_sparse(&lane->spec),
-	     only_reads = lane->rank == MOST_WORKERS || flight->step >= lane->steps;
+	enum til_ps_operation operation = count_cycle[flight->step % 4];
+	int64_t times = operation & TIL_PS_PUSH ? INT64_C(1) << FIELD_BITS * lane->rank : 0;
+	bool is_sparse = ps_spec_is_sparse(&lane->spec);
 
+	if (!pushes(lane) || flight->step >= lane->steps)
+		operation = is_sparse ? TIL_PS_READ : TIL_PS_PULL;
+	/* A guest gets ahead of the others' last step, where its pulls would wait for ever. */
+	else if (lane->rank == MOST_WORKERS && lane->spec.options.consistency == TIL_PS_STALE)
+		operation = TIL_PS_PUSH;
 	for (size_t i = 0; i < lane->items; i++)
 		flight->ids[i] = is_sparse ? (i + 5 * lane->rank + 3 * flight->step) % lane->items : i;
 	for (size_t at = 0; at < element_count(lane); at++)
-		((int64_t *)flight->values)[at] = weight(flight, at) << FIELD_BITS * lane->rank;
-	start_operation(flight,
-	                !only_reads ? count_cycle[flight->step % 4]
-	                : is_sparse ? TIL_PS_READ
-	                            : TIL_PS_PULL,
-	                lane->rank == 1 && lane->spec.options.consistency == TIL_PS_ASYNC);
+		((int64_t *)flight->values)[at] = weight(flight, at) * times;
+	start_operation(flight, operation, lane->rank == 1 && lane->spec.options.consistency == TIL_PS_ASYNC);
 }
 
 /* How many pushes of worker @rank the answer may hold. */
@@ -45,7 +54,9 @@ static struct ps_range possible_counts(const struct flight *flight, uint32_t ran
 	const struct til_ps_table_options *options = &lane->spec.options;
 	uint64_t least = pushes_in(flight->finished_before[rank]), own = pushes_in(flight->step + 1);
 
-	if (lane->rank == MOST_WORKERS || flight->step >= lane->steps)
+	if (!pushes(pusher))
+		return (struct ps_range){0, 1};
+	if (!pushes(lane) || flight->step >= lane->steps || (rank == MOST_WORKERS && pusher != lane))
 		return (struct ps_range){least, pushes_in(pusher->started) + 1};
 	if (options->consistency == TIL_PS_SYNC) {
 		own = til_min(own, pushes_in(pusher->steps));
@@ -63,9 +74,8 @@ void check_count(struct flight *flight)
 	const struct lane *lane = flight->lane;
 	const int64_t *result = flight->result;
 
-	for (uint32_t rank = 0; result && rank < MOST_WORKERS; rank++) {
-		struct ps_range counts =
-		        rank < worker_count(lane) ? possible_counts(flight, rank) : (struct ps_range){0, 1};
+	for (uint32_t rank = 0; result && rank <= MOST_WORKERS; rank++) {
+		struct ps_range counts = possible_counts(flight, rank);
 
 		for (size_t at = 0; at < element_count(lane); at++) {
 			uint64_t field = (uint64_t)result[at] >> FIELD_BITS * rank & ((1 << FIELD_BITS) - 1);
@@ -77,8 +87,8 @@ void check_count(struct flight *flight)
 			            "element %zu has %g pushes of worker %u, not %lu to %lu", at,
 			            (double)field / (double)weight(flight, at), rank, (unsigned long)counts.begin,
 			            (unsigned long)counts.end - 1);
-			/* An observer gets one round, and a reader whatever is there. */
-			if (lane->spec.options.consistency == TIL_PS_SYNC && !lane->process->ps->info->is_reader)
+			/* A worker gets one round, and a reader whatever is there. */
+			if (lane->spec.options.consistency == TIL_PS_SYNC && !lane->is_reader)
 				counts = (struct ps_range){count, count + 1};
 		}
 	}
@@ -90,7 +100,7 @@ void verify_count(struct lane *lane)
 	struct flight *flight = lane->flights;
 
 	flight->step = lane->steps;
-	for (uint32_t rank = 0; rank < MOST_WORKERS; rank++)
+	for (uint32_t rank = 0; rank <= MOST_WORKERS; rank++)
 		flight->finished_before[rank] = lane->workers[rank].finished;
 	start_count(flight);
 	lane_assert(flight, !sim_job_wait(lane->trial->job, flight->request, TIME_LIMIT), "%s", til_last_error());

@@ -37,7 +37,7 @@ void start_operation(struct flight *flight, enum til_ps_operation operation, int
 #define COUNTS start_count, check_count, verify_count
 #define ROUNDS start_round, NULL, NULL, REPEATABLE
 #define MIXED start_mixed, NULL, NULL, REPEATABLE | ONE_WORKER
-#define ELASTIC (READERS_TOO | OUTLIVES_LEAVER | OUTLIVES_DEATH)
+#define ELASTIC (GUESTS_TOO | OUTLIVES_LEAVER | OUTLIVES_DEATH)
 #define DENSE .length = 1, .row_length = 1
 #define SUMS(mode) .type = TIL_PS_INT64, .consistency = (mode)
 #define TRAINED(rule) .initializer = TIL_PS_NORMAL, .initial_scale = 0.1, .optimizer = {(rule), .learning_rate = 0.01}
@@ -52,11 +52,11 @@ void start_operation(struct flight *flight, enum til_ps_operation operation, int
 const struct exercise exercises[] = {
         {"counts, dense, async", COUNTS, ELASTIC, 2100, .table = {DENSE, SUMS(TIL_PS_ASYNC)}},
         {"counts, dense, stale", COUNTS, ELASTIC, 600, .table = {DENSE, SUMS(TIL_PS_STALE), .staleness = 1}},
-        {"counts, dense, sync", COUNTS, READERS_TOO | OUTLIVES_LEAVER, 2100,
+        {"counts, dense, sync", COUNTS, GUESTS_TOO | OUTLIVES_LEAVER, 2100,
          .table = {DENSE, SUMS(TIL_PS_SYNC), .flags = TIL_PS_CONTINUE_WITHOUT_LEAVERS}},
         {"counts, sparse, async", COUNTS, ELASTIC, 300, .table = {.row_length = 3, SUMS(TIL_PS_ASYNC)}},
         {"counts, sparse, stale", COUNTS, ELASTIC, 100, .table = {.row_length = 5, SUMS(TIL_PS_STALE)}},
-        {"counts, sparse, sync", COUNTS, READERS_TOO | OUTLIVES_LEAVER, 300,
+        {"counts, sparse, sync", COUNTS, GUESTS_TOO | OUTLIVES_LEAVER, 300,
          .table = {.row_length = 3, SUMS(TIL_PS_SYNC), .flags = TIL_PS_CONTINUE_WITHOUT_LEAVERS}},
         {"large", COUNTS, ELASTIC, 17000, .table = {DENSE, SUMS(TIL_PS_ASYNC)}},
         {"small, dense", COUNTS, ELASTIC, 1, MOST_DEPTH, .table = {DENSE, SUMS(TIL_PS_ASYNC)}},

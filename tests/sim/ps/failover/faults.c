@@ -136,6 +136,18 @@ void start_server(struct trial *trial, uint32_t rank, uint64_t delay_ns)
 	schedule(trial, delay_ns, (struct action){start_server_now, .rank = rank});
 }
 
+static void start_newcomer_now(struct trial *trial, const struct action *action)
+{
+	trial_note(trial, "worker %u starts", action->rank);
+	trial->job->workers[action->rank] = start_process(trial, TIL_PS_WORKER, action->rank);
+	trial_add_guest(trial, trial->job->workers[action->rank]);
+}
+
+void start_newcomer(struct trial *trial, uint32_t rank, uint64_t delay_ns)
+{
+	schedule(trial, delay_ns, (struct action){start_newcomer_now, .rank = rank});
+}
+
 int drain_server(struct trial *trial, uint32_t rank)
 {
 	struct sim_process *scheduler = trial->job->scheduler;

@@ -15,6 +15,8 @@ void cut_path(struct trial *trial, struct sim_process *from, struct sim_process 
 /* After the delay, start a scheduler, or a server in a rank that is new or whose process has ended by then. */
 void restart_scheduler(struct trial *trial, uint64_t delay_ns);
 void start_server(struct trial *trial, uint32_t rank, uint64_t delay_ns);
+/* Start the trial's guest, as a worker of a new rank or of a dead one's. */
+void start_newcomer(struct trial *trial, uint32_t rank, uint64_t delay_ns);
 /* As `tillite drain`, but ask only once. Returns the scheduler's answer: -EINPROGRESS if it has begun. */
 int drain_server(struct trial *trial, uint32_t rank);
 /* Run until every pause and cut is over, and every process has been started. */

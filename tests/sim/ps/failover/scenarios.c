@@ -1,40 +1,10 @@
 /* Single faults at chosen moments, on a table that lies in one shard. */
-#include "faults.h"
+#include "scene.h"
 
 #include "server/replica/replica.h"
 #include <stdlib.h>
 
 static const int64_t one = 1;
-
-struct scene {
-	struct trial *trial;
-	struct sim_job *job;
-	struct til_ps_table *tables[2];
-	uint32_t shard;
-	struct sim_process *primary, *backup;
-};
-
-/* Two workers and an async table. Its first element is on the scene's shard. */
-static struct scene set_scene(uint32_t servers, uint64_t length, const char *const *settings)
-{
-	struct trial *trial = trial_create(&(struct trial_options){{2, servers, .settings = settings}});
-	struct til_ps_table_options options = {.length = length, .type = TIL_PS_INT64, .consistency = TIL_PS_ASYNC};
-	struct scene scene = {trial, trial->job};
-
-	sim_job_open_table(scene.job, &options, scene.tables);
-	while (!ps_dense_item_count(primary_store(scene.job, scene.shard, 0)))
-		scene.shard++;
-	scene.primary = scene.job->servers[current_map(scene.job)->shards[scene.shard].primary.host];
-	scene.backup = scene.job->servers[current_map(scene.job)->shards[scene.shard].backup.host];
-	return scene;
-}
-
-static void end_scene(const struct scene *scene)
-{
-	await_calm(scene->trial);
-	trial_end(scene->trial);
-	trial_destroy(scene->trial);
-}
 
 static struct til_ps_request *push(const struct scene *scene, int rank)
 {
@@ -206,6 +176,37 @@ Test(scenarios, a_slow_new_backup_holds_back_bulk_requests_early_and_urgent_ones
 	cr_expect_eq(value_on(&scene, scene.job->servers[rank]), PUSHES + 3);
 	end_scene(&scene);
 	free(values);
+}
+
+/* Under the lease they are answered without the backup, and their rows are logged. */
+Test(scenarios, a_paused_backup_bounds_the_log_of_pulls_that_make_rows)
+{
+	enum {
+		ROW = 1024,
+		COUNT = 256,
+		IN_FLIGHT_BYTES = 3 << 20
+	};
+	static float rows[COUNT * ROW];
+	struct scene scene = set_scene(2, 1, (const char *[]){"failover-timeout", "20s", NULL});
+	const struct ps_replica_stats *stats = ps_shard_replica_stats(copy_on(scene.primary, scene.shard));
+	struct til_ps_request *request = NULL;
+	uint64_t ids[COUNT];
+
+	sim_job_open_table(scene.job, &(struct til_ps_table_options){.row_length = ROW, .consistency = TIL_PS_ASYNC},
+	                   scene.tables);
+	for (uint64_t id = 0; !request;) {
+		if (id > 0 && !scene.trial->action_count)
+			pause_process(scene.trial, scene.backup, SIM_S);
+		for (size_t i = 0; i < COUNT; id++)
+			if (ps_shard_of_id(id, scene.trial->shards) == scene.shard)
+				ids[i++] = id;
+		request = start_rows(scene.tables[0], TIL_PS_PULL, ids, COUNT, NULL, rows, NULL);
+		request = sim_job_wait(scene.job, request, 2 * PS_LEASE_NS) ? request : NULL;
+	}
+	cr_expect(stats->lag_bytes >= PS_LOG_FULL_BYTES && stats->lag_bytes <= PS_LOG_FULL_BYTES + IN_FLIGHT_BYTES,
+	          "the log has %lu bytes", (unsigned long)stats->lag_bytes);
+	expect_success(scene.job, request);
+	end_scene(&scene);
 }
 
 Test(scenarios, workers_pause_for_a_lease_after_a_crash_and_for_the_timeout_after_a_silent_loss)

@@ -34,11 +34,6 @@ static void note_error(const struct lane *lane)
 		         lane->exercise->name, lane->rank, lane->finished, til_last_error());
 }
 
-static bool is_reader(const struct lane *lane)
-{
-	return lane->process->ps->info->is_reader;
-}
-
 /* Returns whether the lane has its table. A reader looks for it until a worker has made it. */
 static bool open_table(struct lane *lane, uint64_t now_ns)
 {
@@ -46,7 +41,7 @@ static bool open_table(struct lane *lane, uint64_t now_ns)
 	struct ps_member *member = lane->process->ps->member;
 	struct ps_served_table found;
 
-	if (!lane->is_opening && is_reader(lane))
+	if (!lane->is_opening && lane->is_reader)
 		ps_member_begin_find_table(member, request, lane->spec.name);
 	else if (!lane->is_opening)
 		ps_member_begin_open_table(member, request, &lane->spec);
@@ -54,12 +49,12 @@ static bool open_table(struct lane *lane, uint64_t now_ns)
 	int status = ps_member_poll(member, request);
 
 	lane->is_opening = status == -EINPROGRESS;
-	if (!status && is_reader(lane))
+	if (!status && lane->is_reader)
 		status = ps_member_found_table(request, &found);
 	if (status >= 0)
 		status = ps_worker_table(lane->process->worker, (uint32_t)request->number, &lane->spec, false,
 		                         &lane->table);
-	if (is_reader(lane) && (status == -ENOENT || status == -EAGAIN))
+	if (lane->is_reader && (status == -ENOENT || status == -EAGAIN))
 		lane->resume_ns = now_ns + FIND_AGAIN_NS;
 	else if (status && !lane->is_opening)
 		note_error(lane);
@@ -105,7 +100,7 @@ static void start_step(struct lane *lane, uint64_t now_ns)
 	flight->step = lane->started++;
 	flight->request = NULL;
 	flight->result_bytes = 0;
-	for (uint32_t rank = 0; rank < MOST_WORKERS; rank++)
+	for (uint32_t rank = 0; rank <= MOST_WORKERS; rank++)
 		flight->finished_before[rank] = lane->workers[rank].finished;
 	lane->exercise->start(flight);
 	if (pace_ns && !(sim_random(sim) % 3))
@@ -171,6 +166,7 @@ static void add_lane(struct trial *trial, uint32_t index, uint32_t rank, struct 
 	bool leaves = trial->options.has_leaver && rank == trial->options.job.workers - 1;
 
 	*lane = (struct lane){trial, exercise, trial->lanes[index], process, rank, exercise->items * trial->shards};
+	lane->is_reader = process->ps->options.roles == TIL_PS_READER;
 	lane->steps = trial->options.steps * (uint32_t)til_max(exercise->depth / 2, 1) / (leaves ? 2 : 1);
 	if (exercise->table.row_length)
 		make_spec(lane);
@@ -182,6 +178,12 @@ static void add_lane(struct trial *trial, uint32_t index, uint32_t rank, struct 
 		                                      .values = calloc(words, 8), .room = calloc(words, 8)};
 	process->program = run_program;
 	process->program_context = lane;
+}
+
+void trial_add_guest(struct trial *trial, struct sim_process *guest)
+{
+	for (uint32_t set = trial->options.exercises & exercises_with(GUESTS_TOO); set; set &= set - 1)
+		add_lane(trial, (uint32_t)__builtin_ctz(set), MOST_WORKERS, guest);
 }
 
 static void count_frame(struct trial *trial)
@@ -217,12 +219,7 @@ struct trial *trial_create(const struct trial_options *options)
 	trial->options = *options;
 	job->replicas = job->replicas ? job->replicas : 2;
 	job->timeout_ns = REQUEST_TIMEOUT_NS;
-	job->spare_ranks = options->has_observer;
 	trial->job = sim_job_create(job);
-	cr_assert(!options->has_observer || sim_job_start_worker(trial->job, job->workers));
-
-	struct sim_process *reader = options->has_observer ? trial->job->workers[job->workers] : trial->job->readers[0];
-
 	trial->operator_node = sim_add_node(trial->job->sim, NULL);
 	trial->shards = current_map(trial->job)->count;
 	for (uint32_t index = 0; index < exercise_count; index++) {
@@ -230,9 +227,9 @@ struct trial *trial_create(const struct trial_options *options)
 			continue;
 		for (uint32_t rank = 0; rank < (exercises[index].flags & ONE_WORKER ? 1 : job->workers); rank++)
 			add_lane(trial, index, rank, trial->job->workers[rank]);
-		if (reader && exercises[index].flags & READERS_TOO)
-			add_lane(trial, index, MOST_WORKERS, reader);
 	}
+	if (job->readers)
+		trial_add_guest(trial, trial->job->readers[0]);
 	sim_set_filter(trial->job->sim, on_data_frame, trial);
 	trial->job->tap = on_control_message;
 	trial->job->tap_context = trial;
@@ -256,10 +253,17 @@ void trial_destroy(struct trial *trial)
 	free(trial);
 }
 
+/* A new scheduler that no node has come back to yet takes a newcomer for a member of a new job, and may refuse it. */
+static bool is_excused(const struct sim_process *process)
+{
+	return process->state == SIM_KILLED ||
+	       (process->state == SIM_EXITED && strstr(process->failure, "is out of range"));
+}
+
 static const struct lane *unfinished_lane(struct trial *trial)
 {
 	FOR_EACH_LANE(lane, trial)
-	if (lane->finished < lane->steps && lane->process->state != SIM_KILLED)
+	if (lane->finished < lane->steps && !is_excused(lane->process))
 		return lane;
 	return NULL;
 }
@@ -268,7 +272,12 @@ static bool is_over(void *context)
 {
 	struct trial *trial = context;
 
-	return *trial->error || !unfinished_lane(trial);
+	const struct lane *lane = unfinished_lane(trial);
+
+	/* It has failed to join, and so never runs its program. */
+	if (lane && lane->process->state == SIM_EXITED && !*trial->error)
+		snprintf(trial->error, sizeof(trial->error), "%s", lane->process->failure);
+	return *trial->error || !lane;
 }
 
 bool trial_run(struct trial *trial)

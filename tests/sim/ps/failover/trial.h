@@ -28,12 +28,12 @@ struct flight {
 	void *room;          /* For a result that is not. */
 	size_t result_bytes; /* What goes into the lane's digest. */
 	struct til_ps_part tensor;
-	uint32_t finished_before[MOST_WORKERS]; /* Each worker's finished steps when it began. */
+	uint32_t finished_before[MOST_WORKERS + 1]; /* Each worker's finished steps when it began. */
 };
 
 enum exercise_flags {
-	ONE_WORKER = 1, /* Only worker 0 runs it. */
-	READERS_TOO = 2,
+	ONE_WORKER = 1,      /* Only worker 0 runs it. */
+	GUESTS_TOO = 2,      /* A trial's guest is a reader, or a worker that joins later. */
 	REPEATABLE = 4,      /* Its results, and its table at the end, are those of an undisturbed job, bit for bit. */
 	OUTLIVES_LEAVER = 8, /* The others go on when a worker leaves... */
 	OUTLIVES_DEATH = 16, /* ...or dies. */
@@ -57,13 +57,13 @@ struct exercise {
 struct lane {
 	struct trial *trial;
 	const struct exercise *exercise;
-	struct lane *workers; /* The workers' lanes of this exercise, by rank. The reader's follows them. */
+	struct lane *workers; /* The workers' lanes of this exercise, by rank. The guest's follows them. */
 	struct sim_process *process;
 	uint32_t rank;
 	size_t items; /* Over all shards. */
 	struct ps_table_spec spec;
 	struct til_ps_table *table;
-	bool is_opening;
+	bool is_reader, is_opening;
 	uint32_t steps, started, finished, refusals;
 	uint64_t resume_ns;
 	uint64_t digest;
@@ -75,9 +75,8 @@ struct trial_options {
 	struct sim_job_options job; /* At most one reader. */
 	uint32_t exercises;         /* A bit for each. */
 	uint32_t steps;
-	uint64_t pace_ns;  /* Now and then a lane rests for up to this long. */
-	bool has_observer; /* The reader's lanes run on a worker that joins later, and only pulls. */
-	bool has_leaver;   /* The last worker leaves halfway. */
+	uint64_t pace_ns; /* Now and then a lane rests for up to this long. */
+	bool has_leaver;  /* The last worker leaves halfway. */
 };
 
 /* What faults.c is to do later. */
@@ -127,6 +126,8 @@ void expect_checkpoint_of_whole_rounds(struct trial *trial);
 
 /* Start the job. The lanes begin, by opening their tables, when the simulation next runs. */
 struct trial *trial_create(const struct trial_options *options);
+/* Give a reader, or a worker that joins later, its lanes. A trial has one such guest at most. */
+void trial_add_guest(struct trial *trial, struct sim_process *guest);
 void trial_destroy(struct trial *trial);
 void trial_note(struct trial *trial, const char *format, ...) TIL_PRINTF(2, 3);
 /* Run until every lane has finished, or one has met an error. Returns whether none has. */
