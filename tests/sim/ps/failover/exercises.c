@@ -64,7 +64,7 @@ const struct exercise exercises[] = {
          .table = {.row_length = 1, SUMS(TIL_PS_STALE), .staleness = 3}},
         {"rounds, dense", ROUNDS, 4200, .table = {DENSE, IN_ROUNDS(TIL_PS_ADAM)}},
         {"rounds, dense, 16-bit", ROUNDS, 4200, .table = {DENSE, IN_ROUNDS(TIL_PS_ADAMW), .type = TIL_PS_BFLOAT16}},
-        {"rounds, dense, row-wise", ROUNDS, 40,
+        {"rounds, dense, row-wise", ROUNDS, 240,
          .table = {.length = 1, .row_length = 70, IN_ROUNDS(TIL_PS_ROWWISE_ADAGRAD)}},
         {"rounds, sparse", ROUNDS, 300, .table = {.row_length = 6, IN_ROUNDS(TIL_PS_ADAM)}},
         {"rounds, sparse, admitted", ROUNDS, 100,

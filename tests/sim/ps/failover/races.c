@@ -213,3 +213,36 @@ Test(races, a_late_release_does_not_discard_a_newer_answer)
 		free(words[1].data);
 	}
 }
+
+static void kill_primary_in_mid_round(struct trial *trial)
+{
+	const struct ps_partition *shard = current_map(trial->job)->shards;
+	const struct ps_table *table = ps_shard_table(copy_on(trial->job->servers[shard->backup.host], 0), 0);
+
+	if (!table || !table->updating || !table->slowest)
+		return;
+	kill_process(trial, trial->job->servers[shard->primary.host], false);
+	trial->on_frame = NULL;
+}
+
+/* Only a few frames of a round have this effect, so a sample would miss it. On slow links the rest has yet to leave. */
+Test(races, a_backup_that_has_applied_part_of_a_round_applies_only_the_rest)
+{
+	uint32_t set = (exercises_named("rounds") & ~exercises_named("rounds, sparse, admitted")) |
+	               exercises_named("counts, dense, sync");
+
+	for (; set; set &= set - 1) {
+		const struct exercise *exercise = &exercises[__builtin_ctz(set)];
+		struct trial_options options = {{3, 2, .credits = credits_for(exercise), .sim.port.bits_per_second = SIM_GBIT}, set & -set, 3};
+		struct outcome expected = undisturbed_outcome(&options);
+		struct trial *trial = trial_create(&options);
+
+		trial->on_frame = kill_primary_in_mid_round;
+		trial_run(trial);
+		cr_assert_null(trial->on_frame, "%s: no backup was in mid-round", exercise->name);
+		trial_verify(trial);
+		trial_expect_outcome(trial, &expected);
+		trial_end(trial);
+		trial_destroy(trial);
+	}
+}

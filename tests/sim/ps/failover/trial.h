@@ -116,6 +116,12 @@ struct trial {
 extern const struct exercise exercises[];
 extern const uint32_t exercise_count;
 
+/* Few credits make chunks small, but would put all the slices of a sparse round in one transaction. */
+static inline uint32_t credits_for(const struct exercise *exercise)
+{
+	return exercise->table.row_length && !exercise->table.length ? 0 : 4;
+}
+
 /* The set of those whose names start with @prefix. */
 uint32_t exercises_named(const char *prefix);
 uint32_t exercises_with(unsigned flags);
