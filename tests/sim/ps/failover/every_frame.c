@@ -86,7 +86,11 @@ static void die_at_every_frame(struct trial_options options, enum move move, uin
 static void each_exercise(const char *prefix, uint32_t workers, uint32_t steps, uint64_t quick_runs)
 {
 	for (uint32_t set = exercises_named(prefix); set; set &= set - 1) {
-		die_at_every_frame((struct trial_options){{workers, 2, .readers = 1, .credits = credits_for(&exercises[__builtin_ctz(set)])}, set & -set, steps}, NO_MOVE, quick_runs);
+		die_at_every_frame((struct trial_options){{workers, 2, .readers = 1,
+		                                           .credits = credits_for(&exercises[__builtin_ctz(set)])},
+		                                          set & -set,
+		                                          steps},
+		                   NO_MOVE, quick_runs);
 	}
 }
 

@@ -233,7 +233,8 @@ Test(races, a_backup_that_has_applied_part_of_a_round_applies_only_the_rest)
 
 	for (; set; set &= set - 1) {
 		const struct exercise *exercise = &exercises[__builtin_ctz(set)];
-		struct trial_options options = {{3, 2, .credits = credits_for(exercise), .sim.port.bits_per_second = SIM_GBIT}, set & -set, 3};
+		struct trial_options options = {
+		        {3, 2, .credits = credits_for(exercise), .sim.port.bits_per_second = SIM_GBIT}, set & -set, 3};
 		struct outcome expected = undisturbed_outcome(&options);
 		struct trial *trial = trial_create(&options);
 
