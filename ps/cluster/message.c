@@ -263,6 +263,11 @@ static void code_copy(struct ps_codec *codec, struct ps_place *place, uint32_t *
 	*state = byte;
 }
 
+static bool is_valid_place(struct ps_place place, uint32_t host_count)
+{
+	return place.host < host_count && place.lcore < PS_VIRTUAL_SHARDS;
+}
+
 static bool is_valid_partition(const struct ps_partition *shard, uint32_t host_count)
 {
 	bool has_successor = shard->successor_state != PS_NO_BACKUP;
@@ -270,8 +275,8 @@ static bool is_valid_partition(const struct ps_partition *shard, uint32_t host_c
 	if (shard->backup_state > PS_BACKUP_CURRENT || shard->successor_state >= PS_BACKUP_CURRENT ||
 	    has_successor + shard->is_handing_over > (shard->backup_state == PS_BACKUP_CURRENT))
 		return false;
-	if (shard->primary.host >= host_count || shard->backup.host >= host_count ||
-	    shard->successor.host >= host_count)
+	if (!is_valid_place(shard->primary, host_count) || !is_valid_place(shard->backup, host_count) ||
+	    !is_valid_place(shard->successor, host_count))
 		return false;
 	return !ps_is_backup(shard, shard->primary.host) && !ps_is_successor(shard, shard->primary.host) &&
 	       !ps_is_successor(shard, shard->backup.host);

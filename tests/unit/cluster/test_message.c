@@ -1,6 +1,8 @@
 #include "cluster/scheduler/internal.h"
 #include "rig.h"
 
+#include <stdlib.h>
+
 Test(message, is_whole_only_with_its_last_byte)
 {
 	struct ps_bytes frame = {0}, in = {0};
@@ -56,6 +58,38 @@ Test(message, a_spec_arrives_whole_and_a_cut_one_is_refused)
 	cr_assert(ps_code_spec(&(struct ps_codec){.next = body.data, .left = body.end}, &got));
 	cr_expect_eq(ps_spec_compare(&sent, "the sender", &got, "the receiver"), 0, "%s", til_last_error());
 	ps_bytes_free(&body);
+}
+
+static bool arrives(struct ps_partition shard)
+{
+	struct ps_partition_map *sent = calloc(1, ps_map_bytes(1)), *got;
+	struct ps_bytes body = {0};
+
+	sent->count = 1;
+	sent->shards[0] = shard;
+	ps_code_map(&(struct ps_codec){.out = &body}, &sent, 3);
+	bool is_good = ps_code_map(&(struct ps_codec){.next = body.data, .left = body.end}, &got, 3);
+
+	ps_bytes_free(&body);
+	free(sent);
+	free(got);
+	return is_good;
+}
+
+Test(message, a_map_with_an_impossible_place_or_move_is_refused)
+{
+	const struct ps_partition good = {{0, 1}, {1, 0}, 1, 1, PS_BACKUP_CURRENT, {2, 0}, 2, PS_BACKUP_COPYING};
+	struct ps_partition bad[] = {good, good, good, good, good, good};
+
+	bad[0].primary.host = 3;
+	bad[1].backup.lcore = 4096;
+	bad[2].backup.host = 0;
+	bad[3].successor.host = 1;
+	bad[4].backup_state = PS_BACKUP_COPYING;
+	bad[5].is_handing_over = true;
+	cr_expect(arrives(good));
+	for (int i = 0; i < 6; i++)
+		cr_expect_not(arrives(bad[i]), "case %d", i);
 }
 
 Test(message, a_queue_that_never_empties_stays_small)
