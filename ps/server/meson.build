@@ -4,5 +4,5 @@ ps_sources += files(
   'rows.c', 'shard.c', 'table.c', 'wait_queue.c', 'zero_copy.c',
   'replica/backup.c', 'replica/changes.c', 'replica/copy.c', 'replica/log.c', 'replica/primary.c',
   'replica/progress.c', 'replica/replica.c',
-  'replica/withhold.c',
+  'replica/resume.c', 'replica/take_over.c', 'replica/withhold.c',
 )

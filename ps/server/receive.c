@@ -60,7 +60,7 @@ static inline void receive_body(struct ps_connection *connection, const uint8_t 
 		return;
 	}
 	if (exchange->body.progress)
-		ps_progress_receive(exchange, data, bytes);
+		ps_resume_receive(exchange, data, bytes);
 	else if (exchange->body.on_data && bytes)
 		exchange->body.on_data(exchange, data, bytes);
 	exchange->body.received += bytes;
@@ -143,7 +143,7 @@ static inline size_t begin_request(struct ps_connection *connection, const uint8
 		memcpy(&exchange->window, extension, sizeof(exchange->window));
 		extension += sizeof(exchange->window);
 	}
-	if (connection->serial_bytes && !ps_progress_begin(exchange, data + header_bytes - sizeof(uint64_t), extension))
+	if (connection->serial_bytes && !ps_resume_begin(exchange, data + header_bytes - sizeof(uint64_t), extension))
 		return header_bytes;
 	if (connection->is_reader)
 		ps_reader_begin(exchange);

@@ -214,7 +214,7 @@ void ps_table_end_round(struct ps_table *table)
 	release_pulls(table);
 }
 
-static void find_slowest(struct ps_table *table)
+void ps_table_find_slowest(struct ps_table *table)
 {
 	uint32_t least = UINT32_MAX;
 
@@ -267,7 +267,7 @@ __attribute__((noinline)) static void advance_clock(struct ps_exchange *exchange
 	if (clock->pushes - 1 != table->slowest || --table->at_slowest)
 		return;
 	ps_shard_count_straggler(table->shard, rank);
-	find_slowest(table);
+	ps_table_find_slowest(table);
 }
 
 void ps_table_count_push(struct ps_exchange *exchange)
@@ -359,52 +359,7 @@ void ps_table_remove_worker(struct ps_table *table, uint32_t rank)
 	if (is_sync(table))
 		remove_round_member(table, rank);
 	else if (table->clocks[rank].pushes == table->slowest && !--table->at_slowest)
-		find_slowest(table);
-}
-
-/* The old primary may not have heard that the worker has gone, or not have logged it. */
-static bool has_gone(const struct ps_table *table, uint32_t rank)
-{
-	const struct ps_peer *peer = &table->shard->peers[rank];
-
-	return peer->state != PS_PEER_PRESENT || peer->incarnation != table->clocks[rank].incarnation;
-}
-
-static void reopen_round(struct ps_table *table)
-{
-	uint32_t workers = table->shard->options.worker_count;
-	uint64_t finished = table->round.finished;
-
-	if (!table->updating)
-		ps_id_index_clear(&table->rows.index);
-	table->rows.applied = table->rows.index.count;
-	if (table->bytes)
-		ps_round_resume(&table->round, finished);
-	table->members = 0;
-	for (uint32_t rank = 0; rank < workers; rank++) {
-		table->clocks[rank].pushes = table->slowest;
-		table->members += table->clocks[rank].is_member;
-		if (table->bytes && !table->clocks[rank].is_member)
-			ps_round_remove_worker(&table->round, rank);
-	}
-	for (uint32_t rank = 0; rank < workers; rank++)
-		if (has_gone(table, rank))
-			ps_table_remove_worker(table, rank);
-}
-
-void ps_table_take_over(struct ps_table *table)
-{
-	ps_store_take_over(table->store);
-	if (is_sync(table)) {
-		reopen_round(table);
-		return;
-	}
-	table->members = 0;
-	for (uint32_t rank = 0; rank < table->shard->options.worker_capacity; rank++) {
-		table->clocks[rank].is_member &= !has_gone(table, rank);
-		table->members += table->clocks[rank].is_member;
-	}
-	find_slowest(table);
+		ps_table_find_slowest(table);
 }
 
 static bool is_slowest(const void *context, uint32_t rank)

@@ -96,8 +96,8 @@ void ps_table_fail_for_missing(struct ps_exchange *exchange);
 void ps_table_on_timer(struct ps_table *table);
 void ps_table_add_worker(struct ps_table *table, uint32_t rank);
 void ps_table_remove_worker(struct ps_table *table, uint32_t rank);
-/* On a backup that becomes the primary: open the round or the clocks where the log has left them. */
-void ps_table_take_over(struct ps_table *table);
+/* Set slowest and at_slowest from the members' clocks, and answer the pulls that this releases. */
+void ps_table_find_slowest(struct ps_table *table);
 
 /* shard.c */
 

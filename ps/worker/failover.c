@@ -1,6 +1,6 @@
 /*
  * Following a shard to its new primary, in a job with replicas. The worker sends every unanswered subrequest again,
- * whole and in the order of their serial numbers. The shard skips what it has applied (ps/server/replica/progress.c).
+ * whole and in the order of their serial numbers. The shard skips what it has applied (ps/server/replica/resume.c).
  *
  * A connection that has carried requests is never made again to the same primary. The worker reports it, and the
  * scheduler either moves the shard or ends the job.

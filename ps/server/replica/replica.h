@@ -3,8 +3,8 @@
  *
  * The primary logs each change (changes.c, log.c) and withholds its answers until the backup has confirmed them
  * (withhold.c). The backup applies the log (backup.c). Both remember how far each worker's requests have come
- * (progress.c), so a worker whose primary is lost can send them again and have each byte applied once. A new backup is
- * filled through the same log (copy.c). primary.c runs the logs, and replica.c follows the partition map.
+ * (progress.c), so a worker whose primary is lost can send them again and have each byte applied once (resume.c). A new
+ * backup is filled through the same log (copy.c). primary.c runs the logs, and replica.c follows the partition map.
  */
 #ifndef PS_REPLICA_H
 #define PS_REPLICA_H
@@ -167,18 +167,17 @@ void ps_backup_accept(struct ps_shard *shard, struct ps_channel *channel, struct
 /* Close the log, so that the old primary can confirm nothing more. */
 void ps_backup_stop(struct ps_shard *shard);
 
+/* take_over.c */
+
+void ps_table_take_over(struct ps_table *table);
+
 /* progress.c */
 
-/*
- * Called for each header, before its operation begins. Returns false if the operation must not begin, as the request
- * has been dealt with here. @extension is the header's first after the window.
- */
-bool ps_progress_begin(struct ps_exchange *exchange, const void *serial_extension, const uint8_t *extension);
+/* The progress of the request with this id and serial number. It is blank if that is new. NULL if out of memory. */
+struct ps_progress *ps_progress_find(struct ps_connection *connection, uint32_t request, uint64_t serial);
 /* The sink for a worker's SENDs. It takes PS_OP_FORGET, which may come in the middle of a request, and passes on the
  * rest. */
 til_sink_fn ps_progress_on_send;
-/* Passes a piece of the body to the operation, without the bytes that an earlier primary has applied. */
-ps_body_fn ps_progress_receive;
 void ps_progress_begin_update(struct ps_exchange *exchange);
 /* The exchange's progress, which the caller is about to change. */
 struct ps_progress_record *ps_progress_edit(struct ps_exchange *exchange);
@@ -200,6 +199,16 @@ static inline void ps_exchange_begin_update(struct ps_exchange *exchange, const 
 	else
 		ps_store_begin_update(table->store, 1, &exchange->update);
 }
+
+/* resume.c */
+
+/*
+ * Called for each header, before its operation begins. Returns false if the operation must not begin, as the request
+ * has been dealt with here. @extension is the header's first after the window.
+ */
+bool ps_resume_begin(struct ps_exchange *exchange, const void *serial_extension, const uint8_t *extension);
+/* Passes a piece of the body to the operation, without the bytes that an earlier primary has applied. */
+ps_body_fn ps_resume_receive;
 
 /* withhold.c */
 
