@@ -34,7 +34,7 @@ static void reopen_round(struct ps_table *table)
 void ps_table_take_over(struct ps_table *table)
 {
 	ps_store_take_over(table->store);
-	if (is_sync(table)) {
+	if (table->options.consistency == TIL_PS_SYNC) {
 		reopen_round(table);
 		return;
 	}
