@@ -52,6 +52,12 @@ static void dismiss(struct ps_scheduler *scheduler, struct ps_control_peer *serv
 	ps_barriers_review(scheduler);
 }
 
+/* While the map is withheld, a primary may still wait for its former backup on @server. */
+static bool is_drained(const struct ps_scheduler *scheduler, const struct ps_control_peer *server)
+{
+	return !ps_map_has_copy_on(scheduler->map, server->host) && !ps_map_is_withheld(scheduler) && !server->writing;
+}
+
 void ps_draining_review(struct ps_scheduler *scheduler)
 {
 	for (uint32_t rank = 0; rank < scheduler->host_count; rank++) {
@@ -63,7 +69,7 @@ void ps_draining_review(struct ps_scheduler *scheduler)
 			til_log(TIL_LOG_WARNING, "%s is no longer drained, as fewer than 2 servers would stay",
 			        server->name);
 			server->is_draining = false;
-		} else if (!ps_map_has_copy_on(scheduler->map, server->host) && !server->writing) {
+		} else if (is_drained(scheduler, server)) {
 			dismiss(scheduler, server);
 		}
 	}

@@ -38,6 +38,29 @@ Test(moves, a_drained_server_ends_and_the_next_holder_of_its_rank_is_left_alone)
 	expect_share(1, 2, 2);
 }
 
+Test(moves, a_drained_server_stays_until_the_servers_may_hear_that_it_holds_nothing)
+{
+	run_replicated(1, 3);
+	ask_to_drain(1, 0, "");
+	for (settle(); rig.servers[1]->peer; settle()) {
+		for (uint32_t index = 0; index < rig.workers[0]->map->count; index++) {
+			const struct ps_partition *shard = shard_at(index);
+
+			if (shard->is_handing_over)
+				report(rig.servers[shard->primary.host], index, shard->primary_epoch,
+				       PS_PRIMARY_HANDED_OVER);
+			if (shard->successor_state == PS_BACKUP_PREPARING)
+				report(rig.servers[shard->successor.host], index, shard->successor_epoch,
+				       PS_BACKUP_PREPARED);
+			if (shard->successor_state != PS_BACKUP_COPYING)
+				continue;
+			report(rig.servers[shard->primary.host], index, shard->successor_epoch, PS_BACKUP_CAUGHT_UP);
+			cr_assert(rig.servers[1]->peer, "it has left before a worker confirmed the map");
+		}
+	}
+	expect_share(1, 0, 0);
+}
+
 Test(moves, each_refusal_of_a_drain_names_its_cause)
 {
 	run_replicated(1, 3);
