@@ -3,6 +3,7 @@
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sysexits.h>
 #include <systemd/sd-daemon.h>
 #include <tillite/ps_checkpoint.h>
 #include <tillite/ps_control.h>
@@ -12,7 +13,11 @@ enum {
 	EXIT_INTERRUPTED = 128 + SIGINT
 };
 
+#define ASK_AGAIN_NS UINT64_C(100000000)
+
 static const char stopped_reason[] = "it was stopped by SIGTERM";
+/* Part of the error of a scheduler that was paused or cut off. */
+static const char resigned_reason[] = "so the job goes on without it";
 
 static volatile sig_atomic_t got_sigint, got_sigterm;
 
@@ -72,7 +77,7 @@ static int report(int status)
 	if (!status || (got_sigterm && (status == -EINTR || strstr(til_last_error(), stopped_reason))))
 		return EXIT_SUCCESS;
 	til_log(TIL_LOG_ERROR, "%s", til_last_error());
-	return EXIT_FAILURE;
+	return strstr(til_last_error(), resigned_reason) ? EX_TEMPFAIL : EXIT_FAILURE;
 }
 
 static int save(struct til_ps *ps)
@@ -94,19 +99,35 @@ static int save(struct til_ps *ps)
 	return til_ps_serve(ps, 0) ? til_fail(status, "%s", cause) : 0;
 }
 
-/* Returns whether the job will go on without this server. til_ps_serve() then ends when its shards have moved. */
-static bool begin_drain(const struct server *server, struct til_ps *ps)
+/*
+ * Serves until its shards have moved. Returns -EINTR if the job cannot spare it. It keeps asking, because a restarted
+ * scheduler knows of no drain, and because the loss of another server may call the drain off.
+ */
+static int drain(struct server *server, struct til_ps *ps)
 {
-	if (server->scheduler_only || til_settings_number(server->settings, "replicas") < 2)
-		return false;
-	int status = til_ps_drain(server->settings, til_ps_server_rank(ps), 0);
+	uint64_t timeout_ns = (uint64_t)til_settings_number(server->settings, "timeout"), accepted_ns = til_clock_ns();
+	int status;
 
-	if (status && status != -EINPROGRESS) {
-		til_log(TIL_LOG_INFO, "stopping the whole job: %s", til_last_error());
-		return false;
-	}
 	sd_notify(false, "STATUS=handing over its shards");
-	return true;
+	while ((status = til_ps_serve(ps, ASK_AGAIN_NS)) == -EAGAIN) {
+		if (poll_signals(server))
+			return -EINTR;
+		status = til_ps_drain(server->settings, til_ps_server_rank(ps), 0);
+		if (status == -EBUSY) {
+			til_log(TIL_LOG_INFO, "stopping the whole job: %s", til_last_error());
+			return -EINTR;
+		}
+		if (!status || status == -EINPROGRESS) {
+			accepted_ns = til_clock_ns();
+		} else if (til_clock_ns() - accepted_ns >= timeout_ns) {
+			/* The job may well survive this, so it is not stopped. */
+			til_fail(status, "it leaves undrained, %.3g s (timeout) after SIGTERM: %s",
+			         (double)timeout_ns / 1e9, til_last_error());
+			til_ps_fail(ps, til_last_error());
+			return til_ps_status(ps);
+		}
+	}
+	return status;
 }
 
 static int await_end(struct til_ps *ps)
@@ -131,8 +152,8 @@ static int serve(struct server *server, struct til_ps *ps)
 
 	sd_notify(false, "STOPPING=1");
 	server->stopping = true;
-	if (status == -EINTR && !got_sigint && begin_drain(server, ps))
-		status = await_end(ps);
+	if (status == -EINTR && !got_sigint && !server->scheduler_only && til_ps_replica_count(ps) > 1)
+		status = drain(server, ps);
 	bool stopped = status == -EINTR;
 
 	if (stopped && !got_sigint && !server->serves_checkpoints)

@@ -336,6 +336,11 @@ int til_ps_worker_count(const struct til_ps *ps)
 	return (int)ps->info->worker_count;
 }
 
+int til_ps_replica_count(const struct til_ps *ps)
+{
+	return ps->info->replicas > 1 ? (int)ps->info->replicas : 1;
+}
+
 int til_ps_server_count(const struct til_ps *ps)
 {
 	return (int)ps->info->server_count;

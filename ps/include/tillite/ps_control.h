@@ -32,6 +32,8 @@ TIL_API int til_ps_status(struct til_ps *ps);
 TIL_API bool til_ps_is_present(struct til_ps *ps, enum til_ps_role role, int rank);
 /** Whether this process took the rank of one that died. */
 TIL_API bool til_ps_is_replacement(const struct til_ps *ps);
+/** The job's `replicas`, which this process need not have been told. */
+TIL_API int til_ps_replica_count(const struct til_ps *ps);
 
 /**
  * Move every shard off server @p rank of a job with replicas; that server then ends as if the job had. The caller need

@@ -67,6 +67,34 @@ def test_sigterm_drains_a_spare_server_and_otherwise_saves_and_stops_the_job(led
         assert "wrote checkpoint 1" in job.scheduler.output
 
 
+def test_a_drain_by_sigterm_outlasts_the_scheduler_and_needs_no_replicas_setting(ledger):
+    with Cluster(ledger, servers=2) as job:
+        job.start_all()
+        job.servers[2] = job.start("env", "-u", "TILLITE_REPLICAS", "tillite-server")
+        job.await_backups()
+        job.servers[0].kill(signal.SIGSTOP)  # It holds the drain up.
+        job.servers[2].kill(signal.SIGTERM)
+        job.scheduler.await_output("draining server 2", timeout=60)
+        job.scheduler.kill()
+        job.scheduler.finish()
+        job.servers[0].kill(signal.SIGCONT)
+        time.sleep(0.3)  # Server 2 asks again meanwhile, and finds no scheduler.
+        job.start_scheduler()
+        job.servers.pop(2).succeed(60)
+        job.finish()
+
+
+def test_a_server_whose_drain_is_called_off_saves_and_stops_the_job(ledger):
+    with Cluster(ledger) as job:
+        job.start_all()
+        job.servers[0].kill(signal.SIGSTOP)
+        job.servers[2].kill(signal.SIGTERM)
+        job.scheduler.await_output("draining server 2", timeout=60)
+        job.servers[0].kill()
+        assert "stopping the whole job" in job.servers[2].succeed(60)
+        assert "wrote checkpoint" in job.scheduler.output
+
+
 def test_ctrl_c_loses_only_that_server_and_sigterm_to_the_scheduler_saves_the_job(ledger):
     with Cluster(ledger, servers=2) as job:
         job.start_all()
