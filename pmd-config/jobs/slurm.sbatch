@@ -36,7 +36,7 @@ TILLITE_TOKEN=${TILLITE_TOKEN:-$(od -An -N16 -tx1 /dev/urandom | tr -d ' \n')}
 export TILLITE_TOKEN
 
 # Runs tillite-server with the given flags, and writes its pid to a file. In a job with replicas, it is started again if
-# a signal kills it. A server is also started again after an error, which it gives if the job has gone on without it.
+# a signal kills it, or if the job has gone on without it: a scheduler then exits with 75, and a server with any error.
 serve() {
 	local pid_file=$1 status
 	shift
@@ -45,7 +45,7 @@ serve() {
 		echo $! >"$pid_file"
 		wait $! && return 0
 		status=$?
-		((${TILLITE_REPLICAS:-1} > 1 && (status > 128 || $# == 0))) || return "$status"
+		((${TILLITE_REPLICAS:-1} > 1 && (status > 128 || status == 75 || $# == 0))) || return "$status"
 		sleep 1
 	done
 }

@@ -84,6 +84,9 @@ uint64_t ps_checkpoint_choose_parent(const char *dir, uint64_t last);
 /* Make it whole, atomically and durably, then remove all but the newest @keep and those that they build on. */
 int ps_checkpoint_commit(const char *dir, const struct ps_checkpoint_summary *summary, char *const *receipts,
                          uint32_t shard_count, unsigned keep);
+/* Remove an unfinished checkpoint's files. Its folder stays, so that its number is not used again. */
+void ps_checkpoint_empty(const char *dir, uint64_t number);
+/* Remove the folder too. Nobody may be writing to it any longer. */
 void ps_checkpoint_discard(const char *dir, uint64_t number);
 /* Describe the newest whole checkpoint. Returns 1, or 0 if there is none. */
 int ps_checkpoint_newest(const char *dir, struct ps_checkpoint_summary *summary);

@@ -86,11 +86,12 @@ int til_ps_saved_list(const char *dir, uint64_t **numbers, size_t *count)
 }
 
 /* Only our own files go: anything that a user put there stays, and its folder with it. A link is not followed. */
-void ps_checkpoint_discard(const char *dir, uint64_t number)
+void ps_checkpoint_empty(const char *dir, uint64_t number)
 {
 	char path[PATH_MAX];
+	struct stat status;
 
-	if (ps_folder_path(path, dir, number, PS_FOLDER_PARTIAL) || !unlink(path))
+	if (ps_folder_path(path, dir, number, PS_FOLDER_PARTIAL) || lstat(path, &status) || !S_ISDIR(status.st_mode))
 		return;
 
 	DIR *folder = opendir(path);
@@ -103,7 +104,15 @@ void ps_checkpoint_discard(const char *dir, uint64_t number)
 		    !fnmatch("worker-+([0-9]).state", entry->d_name, FNM_EXTMATCH))
 			unlinkat(dirfd(folder), entry->d_name, 0);
 	closedir(folder);
-	rmdir(path);
+}
+
+void ps_checkpoint_discard(const char *dir, uint64_t number)
+{
+	char path[PATH_MAX];
+
+	ps_checkpoint_empty(dir, number);
+	if (!ps_folder_path(path, dir, number, PS_FOLDER_PARTIAL))
+		remove(path);
 }
 
 static int make_folders(const char *dir)
@@ -180,36 +189,43 @@ int ps_checkpoint_check_shared(const char *dir)
 	return eaccess(dir, W_OK) ? ps_fail_errno("write to", dir) : 0;
 }
 
-/* Raise @highest to the highest number in use. Unfinished checkpoints are cleared away on the way. */
-static int survey(const char *dir, enum ps_folder_state state, uint64_t *highest)
+static int find_newest_whole(const char *dir, uint64_t *number)
 {
 	uint64_t *numbers;
 	size_t count;
-	int status = list(dir, state, &numbers, &count);
+	int status = list(dir, PS_FOLDER_WHOLE, &numbers, &count);
 
-	for (size_t i = 0; state == PS_FOLDER_PARTIAL && i < count; i++)
-		ps_checkpoint_discard(dir, numbers[i]);
-	if (count && numbers[count - 1] > *highest)
-		*highest = numbers[count - 1];
+	*number = count ? numbers[count - 1] : 0;
 	free(numbers);
 	return status;
 }
 
-/* An unfinished checkpoint's number is passed over, in case one of its writers is still at work. */
+/*
+ * An unfinished checkpoint's number is passed over, since a server that was dropped may wake and go on writing there.
+ * Its folder is the only record of that number, so it goes only once a folder with a higher one exists.
+ */
 int ps_checkpoint_prepare(const char *dir, uint64_t *number)
 {
 	char path[PATH_MAX];
-	uint64_t highest = 0;
+	uint64_t highest = 0, *unfinished = NULL;
+	size_t count = 0;
 	int status = make_folders(dir);
 
 	if (!status)
-		status = survey(dir, PS_FOLDER_PARTIAL, &highest);
+		status = find_newest_whole(dir, &highest);
 	if (!status)
-		status = survey(dir, PS_FOLDER_WHOLE, &highest);
+		status = list(dir, PS_FOLDER_PARTIAL, &unfinished, &count);
+	for (size_t i = 0; i < count; i++) {
+		ps_checkpoint_empty(dir, unfinished[i]);
+		highest = til_max(highest, unfinished[i]);
+	}
 	if (!status)
 		status = ps_folder_path(path, dir, highest + 1, PS_FOLDER_PARTIAL);
 	if (!status && mkdir(path, 0777))
 		status = ps_fail_errno("make the folder", path);
+	for (size_t i = 0; !status && i < count; i++)
+		ps_checkpoint_discard(dir, unfinished[i]);
+	free(unfinished);
 	*number = highest + 1;
 	return status;
 }

@@ -136,6 +136,9 @@ class Network:
         words = self.switch.run("nft", "list", "table", "bridge", "loss").split()
         return int(words[words.index("packets") + 1]) if "drop" in words else 0
 
+    def plug(self, host):
+        self.switch.ip("link", "set", f"port{self.hosts.index(host)}", "master", "br0")
+
     def unplug(self, host):
         """Cut a host off silently: its own link stays up."""
         self.switch.ip("link", "set", f"port{self.hosts.index(host)}", "nomaster")

@@ -5,6 +5,7 @@
 #include "run/supervisor.h"
 
 #include <sys/wait.h>
+#include <sysexits.h>
 
 enum {
 	/* A job cannot end without its scheduler, so --restarts does not limit this. It only stops a crash loop. */
@@ -30,7 +31,9 @@ bool job_can_spare(const struct supervisor *supervisor, const struct process *pr
 	/* The scheduler judges what a server's end means, and exits with an error if the job has failed. */
 	if (process->role == TIL_PS_SERVER)
 		return true;
-	return WIFSIGNALED(process->wait_status) && supervisor->scheduler_restarts < MAX_SCHEDULER_RESTARTS &&
+	/* EX_TEMPFAIL comes from a scheduler that was paused or cut off, and has left the job to the next. */
+	return (WIFSIGNALED(process->wait_status) || WEXITSTATUS(process->wait_status) == EX_TEMPFAIL) &&
+	       supervisor->scheduler_restarts < MAX_SCHEDULER_RESTARTS &&
 	       !workspace_has_marker(supervisor->workspace, "requests-failed");
 }
 

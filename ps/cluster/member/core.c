@@ -33,7 +33,6 @@ void ps_member_free(struct ps_member *member)
 	ps_bytes_free(&member->rejoin.mail);
 	ps_bytes_free(&member->rejoin.next_state);
 	ps_view_free(member->view, ps_member_info(member));
-	free(member->hosts);
 	free(member->first_map);
 	free(member);
 }
@@ -41,12 +40,6 @@ void ps_member_free(struct ps_member *member)
 const struct ps_membership *ps_member_info(const struct ps_member *member)
 {
 	return &member->welcome.membership;
-}
-
-const struct ps_host *ps_member_hosts(const struct ps_member *member, uint32_t *count)
-{
-	*count = member->host_count;
-	return member->hosts;
 }
 
 const struct ps_partition_map *ps_member_first_map(const struct ps_member *member)

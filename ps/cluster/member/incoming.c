@@ -5,6 +5,19 @@
 #include <stdlib.h>
 #include <string.h>
 
+/* Whether each copy that @map puts in this process is on an lcore that it has. */
+static bool fits_own_lcores(const struct ps_partition_map *map, const struct ps_membership *info)
+{
+	for (const struct ps_partition *shard = map->shards; shard < map->shards + map->count; shard++) {
+		struct ps_standby standby = ps_standby_on(shard, info->host);
+
+		if ((ps_is_primary(shard, info->host) && shard->primary.lcore >= info->lcores) ||
+		    (standby.state != PS_NO_BACKUP && standby.place.lcore >= info->lcores))
+			return false;
+	}
+	return true;
+}
+
 static bool on_welcome(struct ps_member *member, const struct ps_message *message)
 {
 	struct ps_codec codec = ps_codec_reading(message);
@@ -45,12 +58,10 @@ static bool on_departed_worker(struct ps_member *member, const struct ps_message
 	return true;
 }
 
-static void keep_first_hosts(struct ps_member *member, struct ps_host *hosts, uint32_t count)
+static void note_first_map(struct ps_member *member)
 {
 	pthread_mutex_lock(&member->lock);
-	member->hosts = hosts;
 	member->has_hosts = true;
-	member->host_count = count;
 	pthread_cond_broadcast(&member->changed);
 	pthread_mutex_unlock(&member->lock);
 }
@@ -76,7 +87,8 @@ static bool on_map(struct ps_member *member, const struct ps_message *message)
 
 	for (uint32_t rank = 0; good && rank < count; rank++)
 		good = ps_code_host(&codec, &hosts[rank]);
-	good = good && ps_code_map(&codec, &map, count) && map->count == member->first_map->count;
+	good = good && ps_code_map(&codec, &map, count) && map->count == member->first_map->count &&
+	       fits_own_lcores(map, ps_member_info(member));
 	if (good && member->welcome.membership.replicas > 1)
 		note_servers(member, hosts, count);
 	if (good && member->view)
@@ -85,10 +97,9 @@ static bool on_map(struct ps_member *member, const struct ps_message *message)
 		member->events.map_changed(member->events.context, map, hosts, count);
 	if (good && message->id)
 		ps_control_send(member, &(struct ps_message){.type = PS_MAP_SEEN, .number = map->epoch});
-	if (good && !member->hosts)
-		keep_first_hosts(member, hosts, count);
-	else
-		free(hosts);
+	if (good && !member->has_hosts)
+		note_first_map(member);
+	free(hosts);
 	free(map);
 	return good;
 }

@@ -75,8 +75,6 @@ struct ps_member {
 	atomic_int failure;    /* 0, or a negative errno. */
 	bool failure_is_final; /* False while the scheduler may still name an earlier cause than this process's. */
 	char why[TIL_ERROR_MAX];
-	struct ps_host *hosts;
-	uint32_t host_count;
 	bool workers_present[PS_MAX_WORKERS];
 	bool servers_present[PS_MAX_SERVERS];
 	TAILQ_HEAD(, ps_control_request) requests;

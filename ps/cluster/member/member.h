@@ -151,8 +151,6 @@ int ps_member_join(struct til_settings *settings, const struct til_ps_options *o
 const struct ps_membership *ps_member_info(const struct ps_member *member);
 /* Publish @endpoint_address ("" if this process hosts no shard), enable the events, and wait for every host's. */
 int ps_member_start(struct ps_member *member, const char *endpoint_address, const struct ps_member_events *events);
-/* The hosts, by rank, as they were when ps_member_start() returned. */
-const struct ps_host *ps_member_hosts(const struct ps_member *member, uint32_t *count);
 /* The partition map as it was when this process joined. Its count of shards holds for the whole job. */
 const struct ps_partition_map *ps_member_first_map(const struct ps_member *member);
 /* @epoch is that of the copy that @report concerns. Never blocks. */

@@ -6,7 +6,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* A task's `role` names the scheduler that it came from. */
+/*
+ * A queued task keeps the number of the session in its `role`, which these messages do not use. That number rises
+ * whenever the scheduler is lost, and so shows which tasks came from an earlier one.
+ */
 bool ps_tasks_add(struct ps_member *member, const struct ps_message *message)
 {
 	struct ps_message task = *message;

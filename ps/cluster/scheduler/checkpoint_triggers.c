@@ -42,7 +42,8 @@ void ps_scheduler_save_and_stop(struct ps_scheduler *scheduler)
 {
 	struct ps_checkpointer *checkpointer = &scheduler->checkpointer;
 
-	if (ps_recovery_defers_stop(scheduler))
+	scheduler->has_deferred_stop = scheduler->phase == PS_JOB_RECOVERING;
+	if (scheduler->has_deferred_stop)
 		return;
 	if (scheduler->phase == PS_JOB_RUNNING && *scheduler->config.checkpoints.dir)
 		checkpointer->last_attempt = checkpointer->attempt + !ps_checkpointer_is_before_cut(checkpointer);
@@ -52,7 +53,7 @@ void ps_scheduler_save_and_stop(struct ps_scheduler *scheduler)
 
 bool ps_scheduler_is_over(const struct ps_scheduler *scheduler)
 {
-	return scheduler->phase >= PS_JOB_ENDED;
+	return scheduler->phase >= PS_JOB_ENDED && !scheduler->has_resigned;
 }
 
 bool ps_scheduler_has_ended_well(const struct ps_scheduler *scheduler)

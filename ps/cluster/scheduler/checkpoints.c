@@ -234,15 +234,18 @@ void ps_checkpointer_host_gone(struct ps_scheduler *scheduler, struct ps_control
 {
 	struct ps_checkpointer *checkpointer = &scheduler->checkpointer;
 
-	if (!host->writing)
+	/* A server that has yet to cut would also save the shards that it takes over, which @host has written. */
+	bool spoils_cut = checkpointer->phase == PS_CHECKPOINT_CUTTING && checkpointer->has_promoted;
+
+	if (!host->writing && !spoils_cut)
 		return;
 	if (!checkpointer->given_up) {
-		snprintf(checkpointer->cause, sizeof(checkpointer->cause), "%s was lost while it wrote", host->name);
+		snprintf(checkpointer->cause, sizeof(checkpointer->cause), "%s was lost during it", host->name);
 		til_log(TIL_LOG_INFO, "the checkpoint will be taken again, as %s", checkpointer->cause);
 		checkpointer->repeats = true;
 		abandon(scheduler, -ECONNABORTED, PS_DISK_TIMEOUT_NS);
 	}
-	checkpointer->writers--;
+	checkpointer->writers -= host->writing;
 	proceed(scheduler);
 }
 

@@ -37,6 +37,8 @@ void ps_disk_job_run(struct ps_disk_job *job, atomic_int *lock)
 	else if (job->task == PS_DISK_COMMIT)
 		job->status =
 		        ps_checkpoint_commit(dir, &job->summary, job->receipts, job->shard_count, job->policy->keep);
+	else if (job->retires_number)
+		ps_checkpoint_empty(dir, job->summary.number);
 	else
 		ps_checkpoint_discard(dir, job->summary.number);
 	snprintf(job->why, sizeof(job->why), "%s", til_last_error());

@@ -140,6 +140,8 @@ void ps_scheduler_receive(struct ps_scheduler *scheduler, struct ps_control_peer
 	struct ps_message message;
 
 	scheduler->now_ns = now_ns;
+	if (scheduler->has_resigned && peer != scheduler->local)
+		ps_scheduler_hang_up(peer);
 	if (peer->closing)
 		return;
 	/* Bytes count as a heartbeat only after admission, so that a slow trickle cannot hold a connection open. */

@@ -18,6 +18,8 @@ void ps_scheduler_fail(struct ps_scheduler *scheduler, int status, const char *f
 void ps_scheduler_disconnect(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const char *how);
 /* Free the slots and the map. */
 void ps_scheduler_forget_roster(struct ps_scheduler *scheduler);
+/* Closes the connection and adds nothing to its output, so that the node takes the scheduler for dead. */
+void ps_scheduler_hang_up(struct ps_control_peer *peer);
 void ps_scheduler_broadcast(struct ps_scheduler *scheduler, const struct ps_message *message);
 void ps_control_peer_reply(struct ps_control_peer *peer, uint32_t request, int status, uint64_t number,
                            const char *why);
@@ -49,6 +51,9 @@ void ps_rank_list_add_name(struct ps_rank_list *list, const char *name);
 struct ps_rank_list ps_list_nodes(struct ps_scheduler *scheduler,
                                   bool (*listed)(const struct ps_control_peer *peer, const void *context),
                                   const void *context);
+
+/* absence.c: call it after counting the missed heartbeats. */
+void ps_absence_check_link(struct ps_scheduler *scheduler);
 
 /* admission.c */
 ps_handler_fn ps_admission_hello, ps_admission_drain, ps_admission_rejoin;
@@ -170,7 +175,6 @@ ps_handler_fn ps_recovery_receive, ps_recovery_progress, ps_recovery_old_tasks_d
 int ps_recovery_turn_away(struct ps_scheduler *scheduler, const struct ps_control_hello *hello);
 void ps_recovery_disk_done(struct ps_scheduler *scheduler);
 bool ps_recovery_holds_disk(const struct ps_scheduler *scheduler);
-bool ps_recovery_defers_stop(struct ps_scheduler *scheduler);
 /* Call it before the hosts are told that this worker has gone. */
 void ps_recovery_entrust(struct ps_scheduler *scheduler, uint32_t rank);
 uint64_t ps_recovery_tick(struct ps_scheduler *scheduler);

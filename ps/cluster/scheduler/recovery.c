@@ -306,15 +306,6 @@ static void give_up_on_readers(struct ps_scheduler *scheduler)
 			ps_readers_announce_gone(scheduler, rank);
 }
 
-/* A scheduler that has only just started cannot tell yet whether there is a job to save. */
-bool ps_recovery_defers_stop(struct ps_scheduler *scheduler)
-{
-	bool may_recover = ps_has_replicas(scheduler) && scheduler->phase == PS_JOB_GATHERING &&
-	                   scheduler->now_ns < scheduler->created_ns + REDIAL_NS;
-
-	return scheduler->has_deferred_stop = may_recover || scheduler->phase == PS_JOB_RECOVERING;
-}
-
 /* Nodes that still wait to hear from a scheduler that has failed dial again, in case another one comes. */
 static void send_away_returners(struct ps_scheduler *scheduler)
 {
@@ -340,8 +331,6 @@ uint64_t ps_recovery_tick(struct ps_scheduler *scheduler)
 		give_up_on_readers(scheduler);
 	if (scheduler->has_deferred_stop)
 		ps_scheduler_save_and_stop(scheduler);
-	if (scheduler->has_deferred_stop && scheduler->phase == PS_JOB_GATHERING)
-		next_ns = til_min(next_ns, scheduler->created_ns + REDIAL_NS);
 	return next_ns;
 }
 
@@ -353,7 +342,10 @@ bool ps_recovery_old_tasks_done(struct ps_scheduler *scheduler, struct ps_contro
 	return true;
 }
 
-/* An addition to a server's view has crossed the REJOINED. That worker has been counted as lost by now. */
+/*
+ * A server may report that a worker has left until it reads REJOINED. If the state was rebuilt before the report came,
+ * that worker has already been counted as lost, and the report is ignored.
+ */
 bool ps_recovery_late_news(struct ps_scheduler *scheduler, struct ps_control_peer *peer,
                            const struct ps_message *message)
 {
@@ -361,7 +353,7 @@ bool ps_recovery_late_news(struct ps_scheduler *scheduler, struct ps_control_pee
 	return scheduler->recovery && ps_peer_is_host(peer);
 }
 
-/* The next checkpoint gets the number, and so the folder, of the one that the last scheduler left unfinished. */
+/* A server that still writes for the last scheduler could not cut a new checkpoint, and workers would wait for it. */
 bool ps_recovery_holds_disk(const struct ps_scheduler *scheduler)
 {
 	const struct ps_control_peer *peer;

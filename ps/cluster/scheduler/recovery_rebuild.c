@@ -245,7 +245,7 @@ void ps_rebuild(struct ps_scheduler *scheduler)
 		ps_returner_free(peer);
 }
 
-/* It has yet to hear that it may close. */
+/* A worker that has left the job, and still waits for the reply to its LEAVE. */
 static bool take_leaver(struct ps_scheduler *scheduler, struct ps_control_peer *peer)
 {
 	if (!ps_views_list_as_left(scheduler, peer))
@@ -269,7 +269,7 @@ static bool take_newcomer(struct ps_scheduler *scheduler, struct ps_control_peer
 	return true;
 }
 
-/* One that has had no map holds nothing. */
+/* A server that was joining when the last scheduler died. If it was sent no map, it has no shard and can just join. */
 static bool take_new_server(struct ps_scheduler *scheduler, struct ps_control_peer *peer)
 {
 	if (peer->returner->had_map || !peer->returner->incarnation)

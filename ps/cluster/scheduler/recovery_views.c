@@ -134,7 +134,7 @@ static bool on_welcome(struct ps_scheduler *scheduler, struct ps_control_peer *p
 	else if (!take_shape(scheduler, &welcome, map))
 		return fail_for_memory(scheduler);
 	recovery->has_restored_states |= own->has_restored_state;
-	/* It has reported none of its own if it has not come to a checkpoint yet. */
+	/* A worker's position is the one that it resumed from, unless a later message of its view has a newer one. */
 	return peer->hello.roles != TIL_PS_WORKER || !own->restored_position_bytes ||
 	       on_kept(scheduler, peer,
 	               &(struct ps_message){.type = PS_KEPT_POSITION,
@@ -157,9 +157,11 @@ static bool on_map(struct ps_scheduler *scheduler, const struct ps_message *mess
 		ps_code_host(&codec, &(struct ps_host){0});
 	if (!ps_code_map(&codec, &map, message->rank))
 		return false;
-	if (recovery->has_run && map->epoch <= scheduler->map->epoch) {
+	bool fits = map->count == scheduler->map->count;
+
+	if (!fits || (recovery->has_run && map->epoch <= scheduler->map->epoch)) {
 		free(map);
-		return true;
+		return fits;
 	}
 	memset(recovery->hosts, 0, scheduler->host_capacity * sizeof(*recovery->hosts));
 	for (uint32_t rank = 0; rank < message->rank; rank++)

@@ -18,8 +18,9 @@ struct ps_scheduler *ps_scheduler_new(const struct ps_scheduler_config *config, 
 	if (!scheduler)
 		return NULL;
 	scheduler->config = *config;
-	scheduler->now_ns = scheduler->created_ns = now_ns;
+	scheduler->now_ns = now_ns;
 	scheduler->next_heartbeat_ns = ps_after(now_ns, heartbeat_ns(scheduler));
+	scheduler->disk.retires_number = ps_has_replicas(scheduler);
 	scheduler->disk.policy = &scheduler->config.checkpoints;
 	TAILQ_INIT(&scheduler->peers);
 	TAILQ_INIT(&scheduler->pending);
@@ -165,6 +166,12 @@ void ps_scheduler_fail(struct ps_scheduler *scheduler, int status, const char *f
 	        &(struct ps_message){.type = PS_FAILED, .status = status, .body = why, .bytes = strlen(why)});
 }
 
+void ps_scheduler_hang_up(struct ps_control_peer *peer)
+{
+	peer->closing = peer->out.broken = true;
+	set_pending(peer, true);
+}
+
 void ps_scheduler_disconnect(struct ps_scheduler *scheduler, struct ps_control_peer *peer, const char *how)
 {
 	char why[TIL_ERROR_MAX];
@@ -218,6 +225,7 @@ static void on_heartbeat_timer(struct ps_scheduler *scheduler)
 		else if (peer->admitted)
 			ps_message_put(&peer->out, &(struct ps_message){.type = PS_HEARTBEAT});
 	}
+	ps_absence_check_link(scheduler);
 	scheduler->next_heartbeat_ns = ps_after(scheduler->now_ns, heartbeat_ns(scheduler));
 }
 

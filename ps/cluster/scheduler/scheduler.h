@@ -46,6 +46,7 @@ struct ps_disk_job {
 	const char *served_dir;
 	char **receipts;
 	uint32_t shard_count;
+	bool retires_number; /* For DISCARD: a dropped server may still write under this number or an earlier one. */
 	int status;
 	char why[TIL_ERROR_MAX];
 };
@@ -75,6 +76,8 @@ void ps_scheduler_receive(struct ps_scheduler *scheduler, struct ps_control_peer
 void ps_scheduler_lose(struct ps_scheduler *scheduler, struct ps_control_peer *peer, uint64_t now_ns);
 /* Runs the timers. Call it after any of the calls above, and again at the time that it returns. */
 uint64_t ps_scheduler_tick(struct ps_scheduler *scheduler, uint64_t now_ns);
+/* The process has not run for so long. Call it before passing on anything that has happened meanwhile. */
+void ps_scheduler_note_pause(struct ps_scheduler *scheduler, uint64_t paused_ns);
 
 /* Save a checkpoint, if the job keeps any, and then stop it. */
 void ps_scheduler_save_and_stop(struct ps_scheduler *scheduler);

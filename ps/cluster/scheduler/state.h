@@ -73,8 +73,8 @@ struct ps_control_peer {
 	/* What a host has yet to confirm, oldest first: ranks (readers' from worker_capacity on), and tables' ids. */
 	struct ps_bytes unconfirmed_presences;
 	struct ps_bytes unconfirmed_drops;
-	uint32_t tables_made;        /* It has answered for the ids below this, or joined after they were made. */
-	uint32_t old_tables_owed;    /* Of the latter, those that it has yet to answer for. */
+	uint32_t tables_made;        /* No table with an id below this waits for this host's TABLE_MADE. */
+	uint32_t old_tables_owed;    /* The TABLE_MADEs still to come for tables that were made before it joined. */
 	bool holding;                /* It has been sent HOLD, and no RELEASE since. */
 	bool checkpoint_awaits;      /* The checkpoint's current phase waits for its answer. */
 	bool writing;                /* It has been sent CUT, and has not yet answered WRITTEN. */
@@ -305,7 +305,6 @@ struct ps_scheduler {
 	struct ps_scheduler_config config;
 	enum ps_job_phase phase;
 	uint64_t now_ns;
-	uint64_t created_ns;
 	uint64_t next_heartbeat_ns;
 	uint64_t start_deadline_ns;
 
@@ -341,6 +340,7 @@ struct ps_scheduler {
 	struct ps_replication replication;
 	struct ps_recovery *recovery; /* NULL unless it has been started again. */
 	bool has_deferred_stop;
+	bool has_resigned; /* Its phase is PS_JOB_FAILED, but the job goes on without it. */
 	struct ps_checkpoint_summary restored;
 	struct ps_disk_job disk;
 	bool disk_wanted;

@@ -30,7 +30,7 @@ void ps_registry_request(struct ps_scheduler *scheduler, struct ps_registered_ta
 	}
 }
 
-/* It has no shard yet, and its backups will be filled by their primaries, so it restores nothing. */
+/* Tells a server that joins the running job of every table. It loads none from disk: primaries fill its copies. */
 void ps_registry_brief_host(struct ps_scheduler *scheduler, struct ps_control_peer *host)
 {
 	struct ps_registry *registry = &scheduler->registry;

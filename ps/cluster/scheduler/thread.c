@@ -56,9 +56,11 @@ struct ps_scheduler_thread {
 /* The scheduler's time, which stands still while the process is suspended. */
 static uint64_t now(struct ps_scheduler_thread *thread)
 {
-	uint64_t clock_ns = til_clock_ns();
+	uint64_t clock_ns = til_clock_ns(), paused_ns = ps_suspended_ns(thread->clock_ns, clock_ns);
 
-	thread->suspended_ns += ps_suspended_ns(thread->clock_ns, clock_ns);
+	if (paused_ns && thread->scheduler)
+		ps_scheduler_note_pause(thread->scheduler, paused_ns);
+	thread->suspended_ns += paused_ns;
 	thread->clock_ns = clock_ns;
 	return clock_ns - thread->suspended_ns;
 }

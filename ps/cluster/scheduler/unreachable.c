@@ -47,7 +47,10 @@ static uint32_t count_evidence(const struct ps_scheduler *scheduler, int host)
 			partner = other_end;
 		}
 	}
-	/* While workers reach it, the job is better off with it than without one of its shards. */
+	/*
+	 * The fault is at this end if workers cannot reach it either, or if its logs to two servers are broken. In the
+	 * second case it still serves, so it is not blamed while it has the only copy of a shard.
+	 */
 	return is_unreachable || (has_two_partners && is_backed_up) ? logs : 0;
 }
 

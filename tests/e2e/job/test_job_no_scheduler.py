@@ -1,12 +1,13 @@
-"""The ends of jobs with replicas whose scheduler has died and is not started again, or only afterwards."""
+"""Jobs with replicas whose scheduler is away for long: dead, paused or cut off."""
+import os
 import random
 import signal
 import time
 
 import pytest
-from replicated import Cluster
+from replicated import WORKERS, Cluster
 
-from support.jobs import wait_until
+from support.jobs import node_pid, start_job, wait_until
 from support.netns import Network
 
 
@@ -33,6 +34,37 @@ def test_workers_close_without_it_and_the_next_takes_the_final_checkpoint(ledger
         for process in *job.servers.values(), job.scheduler:
             assert process.finish(60) == 0, job.output
         ledger.audit()
+
+
+def test_tillite_run_replaces_one_that_was_paused_until_the_nodes_hung_up(ledger):
+    with start_job(ledger.command, WORKERS, 2, [*ledger.flags, "--heartbeat-timeout", "6s"]) as job:
+        ledger.await_progress(job)
+        paused = node_pid(job, "scheduler", 0)
+        os.kill(paused, signal.SIGSTOP)
+        job.await_output("Pushes and pulls go on", timeout=60)
+        os.kill(paused, signal.SIGCONT)
+        job.await_output("(?s)was paused.*starting it again.*has taken over the running job", timeout=60)
+        for rank in range(WORKERS):
+            os.kill(node_pid(job, "worker", rank), signal.SIGTERM)
+        job.succeed(60)
+        ledger.audit()
+
+
+def test_one_that_is_cut_off_leaves_the_job_to_the_next(ledger):
+    with Network(hosts=3) as network, Cluster(ledger, servers=2, scheduler=f"{network.hosts[2].address}:7470",
+                                              profile="udp", heartbeat_timeout="6s") as job:
+        job.start_scheduler(host=network.hosts[2])
+        for rank in range(2):
+            job.start_server(rank, host=network.hosts[rank])
+        job.start_workers(host=network.hosts[0])
+        network.unplug(network.hosts[2])
+        assert job.scheduler.finish(60) == os.EX_TEMPFAIL and "no other host" in job.scheduler.output, job.output
+        job.start_scheduler(host=network.hosts[2])
+        job.workers[0].await_output("Pushes and pulls go on", timeout=60)
+        job.await_progress()
+        network.plug(network.hosts[2])
+        job.scheduler.await_output("has taken over", timeout=60)
+        job.finish()
 
 
 @pytest.mark.slow

@@ -1,5 +1,8 @@
 /* Checkpoints of a job with replicas, while servers are lost and shards move. */
+#include "cluster/scheduler/disk.h"
 #include "replicated.h"
+#include <stdlib.h>
+#include <unistd.h>
 
 TestSuite(failover_checkpoints, .fini = rig_close);
 
@@ -86,6 +89,63 @@ Test(failover_checkpoints, one_that_loses_a_writer_is_taken_again_unseen)
 	expect_nothing(rig.workers[0]);
 	take_checkpoint();
 	cr_expect_eq(ps_scheduler_checkpoint_stats(rig.scheduler)->failed, 0);
+}
+
+Test(failover_checkpoints, one_is_taken_again_if_a_server_that_has_written_dies_before_the_others_cut)
+{
+	run(0);
+	request();
+	prepare();
+	reach();
+	expect(rig.servers[1], PS_CUT);
+	say(rig.servers[1], (struct ps_message){.type = PS_CUT_DONE});
+	send_receipts(rig.servers[1], "receipt");
+	hang_up(rig.servers[1]);
+	cut_everywhere();
+	send_receipts(rig.servers[0], "receipt");
+	say(rig.servers[2], (struct ps_message){.type = PS_WRITTEN, .status = -EEXIST});
+	expect_disk(PS_DISK_DISCARD);
+	finish_disk(0, "");
+	settle();
+	expect_nothing(rig.workers[0]);
+	take_checkpoint();
+}
+
+/* Does the waiting job in a real folder, and returns its checkpoint's number. */
+static uint64_t use_disk(enum ps_disk_task task, const struct ps_checkpoint_policy *policy)
+{
+	struct ps_disk_job *job = expect_disk(task), real = *job;
+	atomic_int lock = -1;
+
+	real.policy = policy;
+	ps_disk_job_run(&real, &lock);
+	job->summary.number = real.summary.number;
+	finish_disk(real.status, real.why);
+	return real.summary.number;
+}
+
+Test(failover_checkpoints, no_number_that_a_lost_writer_may_hold_is_used_again)
+{
+	struct ps_checkpoint_policy policy = {.dir = "/tmp/tillite-numbers-XXXXXX"};
+	uint64_t next;
+
+	cr_assert(mkdtemp(policy.dir));
+	run(0);
+	request();
+	cr_expect_eq(use_disk(PS_DISK_PREPARE, &policy), 1);
+	reach();
+	cut_everywhere();
+	hang_up(rig.servers[1]);
+	write_everywhere();
+	use_disk(PS_DISK_DISCARD, &policy);
+	settle();
+	cr_expect_eq(use_disk(PS_DISK_PREPARE, &policy), 2);
+	/* This one times out with no writer, and then another scheduler has only the folder to go by. */
+	rig_wait(21 * SECOND);
+	use_disk(PS_DISK_DISCARD, &policy);
+	cr_expect(!ps_checkpoint_prepare(policy.dir, &next) && next == 3);
+	ps_checkpoint_discard(policy.dir, next);
+	cr_expect_eq(rmdir(policy.dir), 0, "an earlier folder was left behind");
 }
 
 Test(failover_checkpoints, the_cut_waits_until_the_servers_have_the_map_and_is_then_full)

@@ -134,13 +134,12 @@ static void make_a_table_in_each_of_many_jobs(struct process *process)
 {
 	struct til_ps_table_options options = {.size = sizeof(options), .name = "weights", .length = 100};
 	struct ps_table_spec spec;
-	uint32_t id, hosts;
+	uint32_t id;
 
 	ps_spec_from_options(&options, &spec);
 	for (int job = 0; job < 20; job++) {
 		if (job)
 			enter_job(process);
-		cr_expect_str_eq(ps_member_hosts(process->member, &hosts)->endpoint_address, "its address");
 		if (process->roles == TIL_PS_WORKER)
 			cr_expect_eq(ps_member_open_table(process->member, &spec, &id), 0, "%s", til_last_error());
 		leave_job(process);

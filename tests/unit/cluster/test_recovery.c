@@ -1,4 +1,5 @@
 /* A job with replicas while it has no scheduler, and what a restarted one makes of it. */
+#include "cluster/member/internal.h"
 #include "wired.h"
 
 TestSuite(recovery, .fini = wired_close);
@@ -116,6 +117,25 @@ Test(recovery, a_server_that_comes_back_too_late_has_been_replaced_and_is_told_s
 	wired_wait(15 * SECOND);
 	expect_failure(wired_server(0), "was dropped from the job");
 	expect_well(wired_worker(0));
+}
+
+Test(recovery, a_view_with_another_number_of_shards_is_refused)
+{
+	form(1, 3, false, false);
+	struct process *server = wired_server(0);
+	struct ps_bytes body = {0}, *kept = &server->member->view->map;
+
+	server->map->count--;
+	server->map->epoch++;
+	for (int rank = 0; rank < 3; rank++)
+		ps_code_host(&(struct ps_codec){.out = &body}, &(struct ps_host){.lcores = 1});
+	ps_code_map(&(struct ps_codec){.out = &body}, &server->map, 3);
+	ps_bytes_free(kept);
+	ps_message_put_body(kept, (struct ps_message){.type = PS_MAP, .rank = 3}, &body);
+	restart();
+	wired_wait(5 * SECOND);
+	expect_well(wired_worker(0));
+	cr_expect(wired_worker(0)->map->count == 6 && !ps_is_primary(wired_worker(0)->map->shards, 0));
 }
 
 Test(recovery, a_stale_backup_is_not_promoted_though_its_server_thinks_it_current)
@@ -289,12 +309,15 @@ Test(recovery, a_scheduler_that_cannot_read_the_folder_fails_alone)
 	expect_well(wired_worker(0));
 }
 
-Test(recovery, a_stop_that_is_asked_for_at_once_still_saves_the_job)
+Test(recovery, a_stop_that_is_asked_for_meanwhile_still_saves_the_job)
 {
 	form(1, 2, false, true);
 	cr_assert_eq(open_named(wired_worker(0), "table"), 0);
 	restart();
+	wired_server(1)->is_cut_off = true;
+	wired_wait(SECOND);
 	ps_scheduler_save_and_stop(wired.scheduler);
+	wired_server(1)->is_cut_off = false;
 	wired_wait(SECOND);
 	cr_expect_eq(wired.disk.number, 1);
 	expect_failure(wired_worker(0), "stopped by SIGTERM");
