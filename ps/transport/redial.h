@@ -8,6 +8,13 @@
 #define PS_REDIAL_FIRST_NS UINT64_C(1000000)
 #define PS_REDIAL_REPORT_NS UINT64_C(1000000000)
 
+/*
+ * A connection notices a dead link only while something on it is unacknowledged. To tell whose link it is, the
+ * scheduler must hear from both the workers and the primaries at about the same time. So both probe quiet connections
+ * this often.
+ */
+#define PS_PROBE_NS UINT64_C(250000000)
+
 struct ps_redial {
 	uint64_t since_ns;  /* When the first failure was seen; 0 until then. */
 	uint64_t dial_ns;   /* When to try again; 0 until the latest failure has been seen. */

@@ -20,15 +20,18 @@ void ps_failover_number(struct ps_subrequest *sub)
 }
 
 /* Without memory it is left out. The shard then keeps the answer until the subrequest's next change there. */
-void ps_failover_forget(const struct ps_subrequest *sub)
+static void queue_forget(struct ps_worker_conn *conn, uint32_t id, uint64_t serial)
 {
-	struct ps_worker_conn *conn = sub->conn;
-
 	if (ps_buffer_reserve(&conn->forgets, (conn->forget_count + 1) * sizeof(struct ps_forget_message)))
 		return;
 	((struct ps_forget_message *)conn->forgets.data)[conn->forget_count++] =
-	        (struct ps_forget_message){{PS_MAGIC, PS_OP_FORGET, .request = sub->id}, sub->serial};
+	        (struct ps_forget_message){{PS_MAGIC, PS_OP_FORGET, .request = id}, serial};
 	ps_worker_conn_schedule(conn);
+}
+
+void ps_failover_forget(const struct ps_subrequest *sub)
+{
+	queue_forget(sub->conn, sub->id, sub->serial);
 }
 
 void ps_failover_send_forgets(struct ps_worker_conn *conn)
@@ -89,7 +92,7 @@ static uint64_t tend(struct ps_worker_conn *conn, uint64_t now_ns)
 
 	ps_redial_stamp(redial, now_ns);
 	/* An idle connection also closes when the job ends. */
-	if (ps_redial_must_report(redial, now_ns) && (conn->subrequests || conn->is_awaited))
+	if (ps_redial_must_report(redial, now_ns) && (!TAILQ_EMPTY(&conn->worker->running) || conn->is_awaited))
 		options->unreachable(options->context, shard_of(conn), conn->shard->epoch, redial->why);
 	if (may_dial && now_ns >= redial->dial_ns) {
 		ps_failover_dial(conn);
@@ -98,9 +101,26 @@ static uint64_t tend(struct ps_worker_conn *conn, uint64_t now_ns)
 	return may_dial && !conn->is_dialling ? til_min(redial->dial_ns, redial->report_ns) : redial->report_ns;
 }
 
+/* While a request is slow, every connection is probed: the shard that it waits for may itself wait for another. */
+static void probe(struct ps_worker *worker, uint64_t now_ns)
+{
+	const struct til_ps_request *oldest = TAILQ_FIRST(&worker->running);
+
+	worker->probe_ns = now_ns + PS_PROBE_NS;
+	if (!oldest || now_ns < oldest->started_ns + PS_PROBE_NS)
+		return;
+	/* No request has the serial number 0. */
+	for (uint32_t i = 0; i < 2 * worker->options.shard_count; i++)
+		if (worker->conns[i].connected && !worker->conns[i].forget_count)
+			queue_forget(&worker->conns[i], PS_SUBREQUEST_INDEX_MASK, 0);
+}
+
 uint64_t ps_failover_tend(struct ps_worker *worker, uint64_t now_ns)
 {
-	uint64_t next_ns = TIL_NEVER;
+	if (now_ns >= worker->probe_ns && !worker->failed)
+		probe(worker, now_ns);
+
+	uint64_t next_ns = worker->failed ? TIL_NEVER : worker->probe_ns;
 
 	for (uint32_t i = 0; !worker->failed && i < 2 * worker->options.shard_count; i++)
 		if (worker->conns[i].is_wanted && !worker->conns[i].connected)

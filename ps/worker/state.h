@@ -262,6 +262,7 @@ struct ps_worker {
 	struct ps_redial *redials;    /* With replicas, one for each of those. */
 	uint64_t connect_timeout_ns;
 	uint64_t serials;
+	uint64_t probe_ns;
 	uint32_t connecting;
 	uint32_t running_count;
 	uint32_t streaming_count;

@@ -27,6 +27,7 @@ struct ps_log *ps_log_create(const struct ps_hello *hello)
 	TAILQ_INIT(&log->spares);
 	log->hello = *hello;
 	ps_redial_note_failure(&log->redial, "its address cannot be reached");
+	log->redial.dial_ns = 1; /* The first try is at once. */
 	return log;
 }
 

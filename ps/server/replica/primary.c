@@ -236,6 +236,13 @@ static unsigned transmit(struct ps_shard *shard, struct ps_log *log)
 	return work;
 }
 
+static uint64_t probe_ns(const struct ps_shard *shard)
+{
+	const struct ps_log *log = shard->log;
+
+	return ps_log_is_connected(log) && !ps_log_unconfirmed_bytes(log) ? log->confirmed_ns + PS_PROBE_NS : TIL_NEVER;
+}
+
 unsigned ps_primary_work(struct ps_shard *shard)
 {
 	struct ps_replica *replica = shard->replica;
@@ -246,7 +253,7 @@ unsigned ps_primary_work(struct ps_shard *shard)
 	/* Rows that are only noted do not count against the log's bound, and would make one huge transaction later. */
 	if (shard->log->unsent)
 		ps_log_tables_now(shard);
-	if (ps_log_should_commit(shard->log))
+	if (ps_log_should_commit(shard->log) || shard->now_ns >= probe_ns(shard))
 		commit(shard, NULL);
 	work += transmit(shard, shard->log);
 	if (replica->successor)
@@ -261,5 +268,6 @@ unsigned ps_primary_work(struct ps_shard *shard)
 
 uint64_t ps_primary_next_deadline(const struct ps_shard *shard)
 {
-	return til_min(ps_log_next_deadline(shard->log), ps_log_next_deadline(newest_log(shard)));
+	return til_min(probe_ns(shard),
+	               til_min(ps_log_next_deadline(shard->log), ps_log_next_deadline(newest_log(shard))));
 }

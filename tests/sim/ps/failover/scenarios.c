@@ -223,18 +223,28 @@ Test(scenarios, workers_pause_for_a_lease_after_a_crash_and_for_the_timeout_afte
 	}
 }
 
-Test(scenarios, a_server_whose_data_link_fails_is_lost_though_the_scheduler_reaches_it)
+static void fail_data_link(uint32_t servers, uint64_t at_ns)
 {
 	struct trial *trial =
-	        trial_create(&(struct trial_options){{2, 3}, exercises_named("counts, sparse, async"), 8});
+	        trial_create(&(struct trial_options){{2, servers}, exercises_named("counts, sparse, async"), 8});
 
-	sim_run_for(trial->job->sim, 100 * SIM_US);
+	sim_run_for(trial->job->sim, at_ns);
+	trial_note(trial, "the data link of server 1 of %u fails at %u ns", servers, (unsigned)at_ns);
 	sim_set_link(trial->job->servers[1]->node, 0, false);
 	trial_run(trial);
 	trial_verify(trial);
-	cr_expect(strstr(trial->job->servers[1]->failure, "is cut off"), "%s", trial->job->servers[1]->failure);
+	trial_assert(trial, strstr(trial->job->servers[1]->failure, "is cut off"), "%s",
+	             trial->job->servers[1]->failure);
 	trial_end(trial);
 	trial_destroy(trial);
+}
+
+/* At some instants the workers' requests have all been acknowledged, and only the logs have anything under way. */
+Test(scenarios, a_server_whose_data_link_fails_is_lost_though_the_scheduler_reaches_it)
+{
+	for (uint64_t at_ns = 100 * SIM_US; at_ns < 160 * SIM_US; at_ns += 3 * SIM_US)
+		for (uint32_t servers = 2; servers <= 3; servers++)
+			fail_data_link(servers, at_ns);
 }
 
 Test(scenarios, pushes_and_pulls_go_on_without_a_scheduler_and_a_new_one_still_fails_over)
