@@ -6,7 +6,7 @@
 #include <inttypes.h>
 #include <string.h>
 
-struct shard_count {
+struct id_counts {
 	uint32_t pushed;
 	uint32_t pulled;
 	uint32_t placed;
@@ -32,7 +32,7 @@ static void place_ids(struct til_ps_request *request, uint8_t **rows_at)
 {
 	size_t row_bytes = ps_row_bytes(&request->table->spec.options), entry = sizeof(uint64_t) + row_bytes;
 	uint32_t shards = request->worker->options.shard_count, batch = ps_batch_rows(row_bytes);
-	struct shard_count *counts = request->counts.data;
+	struct id_counts *counts = request->counts.data;
 	const uint64_t *ids = request->index.ids.data;
 	uint64_t start = 0;
 
@@ -43,7 +43,7 @@ static void place_ids(struct til_ps_request *request, uint8_t **rows_at)
 	for (uint32_t shard = 0; shard < shards; start += counts[shard++].pushed * entry)
 		counts[shard].start = start;
 	for (uint32_t number = 0; number < request->index.count; number++) {
-		struct shard_count *shard = &counts[shards > 1 ? ps_shard_of_id(ids[number], shards) : 0];
+		struct id_counts *shard = &counts[shards > 1 ? ps_shard_of_id(ids[number], shards) : 0];
 		uint32_t within = shard->placed & (batch - 1), before = shard->placed++ - within;
 		uint8_t *batch_at = (uint8_t *)request->staged.data + shard->start + before * entry;
 
@@ -148,7 +148,7 @@ static int stage_push(struct til_ps_request *request)
 static inline int sort_ids(struct til_ps_request *request)
 {
 	uint32_t shards = request->worker->options.shard_count;
-	struct shard_count *counts = request->counts.data;
+	struct id_counts *counts = request->counts.data;
 	size_t count = request->rows.count;
 	uint64_t *ids, start = 0;
 	uint32_t *places;
@@ -219,7 +219,7 @@ static struct ps_subrequest *create_subrequest(struct til_ps_request *request, u
 static int issue_pushes(struct til_ps_request *request)
 {
 	const struct til_ps_table_options *table = &request->table->spec.options;
-	const struct shard_count *counts = request->counts.data;
+	const struct id_counts *counts = request->counts.data;
 	unsigned operation = request->operation & ~(unsigned)TIL_PS_PULL;
 	bool to_all = operation == TIL_PS_PUSH && every_shard_counts(&request->table->spec);
 	uint64_t at = 0;
@@ -261,7 +261,7 @@ static void expect_rows(struct ps_subrequest *sub, uint64_t at)
 static int issue_ids(struct til_ps_request *request, enum ps_op op)
 {
 	uint32_t shards = request->worker->options.shard_count;
-	const struct shard_count *counts = request->counts.data;
+	const struct id_counts *counts = request->counts.data;
 	const uint64_t *ids = shards > 1 ? request->sorted.data : request->rows.ids;
 	uint64_t at = 0;
 
@@ -317,7 +317,7 @@ static int check_rows(const struct til_ps_request *request)
 
 static inline int clear_counts(struct til_ps_request *request)
 {
-	size_t bytes = request->worker->options.shard_count * sizeof(struct shard_count);
+	size_t bytes = request->worker->options.shard_count * sizeof(struct id_counts);
 	int status = ps_buffer_reserve(&request->counts, bytes);
 
 	if (!status)
