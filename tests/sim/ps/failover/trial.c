@@ -238,6 +238,10 @@ struct trial *trial_create(const struct trial_options *options)
 
 void trial_destroy(struct trial *trial)
 {
+	FOR_EACH_LANE(lane, trial)
+	for (struct flight *flight = lane->flights; flight < lane->flights + MOST_DEPTH; flight++)
+		if (flight->control.is_listed)
+			ps_member_cancel(lane->process->ps->member, &flight->control);
 	sim_job_destroy(trial->job);
 	FOR_EACH_LANE(lane, trial)
 	{
