@@ -102,7 +102,7 @@ int ps_worker_conn_dial(struct ps_worker_conn *conn)
 	        .urgent = urgent,
 	        .request_data = &hello,
 	        .request_bytes = sizeof(hello),
-	        .timeout_ns = conn->worker->connect_timeout_ns,
+	        .timeout_ns = conn->is_awaited ? conn->worker->connect_timeout_ns : PS_REDIAL_TIMEOUT_NS,
 	        .events = &events,
 	        .context = conn,
 	};

@@ -77,9 +77,9 @@ void ps_failover_dial(struct ps_worker_conn *conn)
 {
 	hang_up(conn);
 	conn->worker->next_deadline_ns = 0;
-	ps_redial_note_failure(conn->redial,
-	                       conn->shard->transport ? "it does not answer" : "its address cannot be reached");
-	if (conn->shard->transport && ps_worker_conn_dial(conn))
+	if (!conn->shard->transport)
+		ps_redial_note_failure(conn->redial, "its address cannot be reached");
+	else if (ps_worker_conn_dial(conn))
 		ps_redial_note_failure(conn->redial, til_last_error());
 }
 
@@ -92,7 +92,8 @@ static uint64_t tend(struct ps_worker_conn *conn, uint64_t now_ns)
 
 	ps_redial_stamp(redial, now_ns);
 	/* An idle connection also closes when the job ends. */
-	if (ps_redial_must_report(redial, now_ns) && (!TAILQ_EMPTY(&conn->worker->running) || conn->is_awaited))
+	if (ps_redial_must_report(redial, now_ns, conn->is_dialling) &&
+	    (!TAILQ_EMPTY(&conn->worker->running) || conn->is_awaited))
 		options->unreachable(options->context, shard_of(conn), conn->shard->epoch, redial->why);
 	if (may_dial && now_ns >= redial->dial_ns) {
 		ps_failover_dial(conn);

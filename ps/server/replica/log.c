@@ -58,6 +58,7 @@ static void close_log(struct ps_log *log, const char *why)
 	if (log->is_closed)
 		return;
 	log->is_closed = true;
+	log->is_dialling = false;
 	ps_redial_note_failure(&log->redial, why);
 	if (log->channel)
 		log->channel->ops->stop(log->channel);
@@ -239,6 +240,7 @@ static unsigned dial(struct ps_log *log, uint64_t now_ns)
 	        .peer_lcore = log->backup.lcore,
 	        .request_data = &log->hello,
 	        .request_bytes = sizeof(log->hello),
+	        .timeout_ns = PS_REDIAL_TIMEOUT_NS,
 	        .events = &events,
 	        .context = log,
 	};
@@ -247,7 +249,6 @@ static unsigned dial(struct ps_log *log, uint64_t now_ns)
 	if (log->is_closed || log->is_dialling || !log->backup.transport || now_ns < log->redial.dial_ns)
 		return 0;
 	hang_up(log);
-	ps_redial_note_failure(&log->redial, "it does not answer");
 	log->is_dialling = !log->backup.transport->ops->connect(log->backup.transport, &how, &log->channel);
 	if (!log->is_dialling)
 		ps_redial_note_failure(&log->redial, til_last_error());
@@ -279,7 +280,7 @@ unsigned ps_log_transmit(struct ps_log *log, uint64_t now_ns)
 
 bool ps_log_must_report(struct ps_log *log, uint64_t now_ns)
 {
-	return !ps_log_is_connected(log) && ps_redial_must_report(&log->redial, now_ns);
+	return !ps_log_is_connected(log) && ps_redial_must_report(&log->redial, now_ns, log->is_dialling);
 }
 
 uint64_t ps_log_next_deadline(const struct ps_log *log)

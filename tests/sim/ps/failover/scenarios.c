@@ -247,6 +247,19 @@ Test(scenarios, a_server_whose_data_link_fails_is_lost_though_the_scheduler_reac
 			fail_data_link(servers, at_ns);
 }
 
+/* A NIC's connection manager may take seconds to repeat a lost request. */
+Test(scenarios, a_new_primary_that_is_slow_to_connect_to_is_waited_for)
+{
+	struct scene scene = set_scene(3, 1, NULL);
+	struct sim_process *worker = scene.job->workers[0];
+
+	cut_path(scene.trial, worker, scene.backup, 5 * SIM_S);
+	kill_process(scene.trial, scene.primary, false);
+	expect_success(scene.job, push(&scene, 0));
+	cr_expect_eq(pulled(&scene), 1);
+	end_scene(&scene);
+}
+
 Test(scenarios, pushes_and_pulls_go_on_without_a_scheduler_and_a_new_one_still_fails_over)
 {
 	struct scene scene = set_scene(3, 1, NULL);
