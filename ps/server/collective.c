@@ -317,7 +317,7 @@ static void values_received(struct ps_exchange *exchange)
 
 	if (collective->joined < collective->shape.parties || final_bytes(collective) < collective->shape.share_bytes)
 		return;
-	/* A party that has hung up is moving to the next primary. No result could be kept for it, so all must follow. */
+	/* A party that has hung up is moving to the next primary. No result can be kept for it, so all must follow. */
 	if (collective->shard->replica && collective->references - 1 < collective->joined)
 		return;
 	if (!collective->shape.part)
