@@ -202,6 +202,8 @@ static int apply_transaction(struct ps_shard *shard, struct body records)
 {
 	int status = 0;
 
+	/* An empty transaction is a probe or renews the lease, and shows no use. */
+	shard->replica->receiver.has_news |= records.left != 0;
 	while (!status && records.left) {
 		const struct ps_record *record = take(&records, sizeof(*record));
 		const uint8_t *body = record && record->bytes <= records.left
@@ -254,7 +256,7 @@ static void on_write(void *context, const struct til_payload *payload)
 {
 	struct ps_shard *shard = context;
 
-	shard->replica->receiver.has_begun = shard->replica->receiver.has_news = true;
+	shard->replica->receiver.has_begun = true;
 	if (gather(shard, payload->data, payload->length))
 		fail(shard);
 }
