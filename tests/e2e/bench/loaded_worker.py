@@ -73,7 +73,10 @@ LOADS = {
     "expiry": expire,
     "admission": lambda: push(open_rows("rare", admit_after=2, admit_memory=ROWS), ROWS // 8),
 }
+tiny = tillite.DenseTable(job, "tiny", 1, consistency="async")
 for load in loads:
     LOADS[load]()
+    # A pass answers before its dump is written. An answer from a later pass shows that the load's last dump is there.
+    tiny.pull()
     print("load", load, len(os.listdir(dumps)), flush=True)
 job.close()
