@@ -5,6 +5,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#define CAUSE_WAIT_NS UINT64_C(2000000000)
+
 static int create_segment(void *ps, size_t bytes, struct til_segment_offer *offer, struct til_segment **segment)
 {
 	return til_segment_create(((struct til_ps *)ps)->loops->lcore, bytes, offer, segment);
@@ -106,6 +108,17 @@ static bool is_connected(void *worker)
 	return ps_worker_is_connected(worker);
 }
 
+/* A host that has already exited has usually told the scheduler why, and that is the better error. */
+static int explain_exited_host(struct til_ps *ps)
+{
+	char cause[TIL_ERROR_MAX];
+
+	snprintf(cause, sizeof(cause), "%s", til_last_error());
+	if (ps_member_await_end(ps->member, CAUSE_WAIT_NS) == -ECONNABORTED)
+		return -ECONNABORTED;
+	return til_fail(-ECONNREFUSED, "%s", cause);
+}
+
 int ps_node_start(struct til_ps *ps)
 {
 	struct ps_member_events events;
@@ -124,6 +137,8 @@ int ps_node_start(struct til_ps *ps)
 	if (status || !ps_node_has_worker(ps))
 		return status;
 	status = ps_node_connect(ps);
+	if (status == -ECONNREFUSED)
+		return explain_exited_host(ps);
 	return status ? status : ps_node_await(ps, is_connected, ps->loops->worker, "the connections to the servers");
 }
 

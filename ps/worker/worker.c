@@ -88,6 +88,9 @@ int ps_worker_connect(struct ps_worker *worker, bool urgent, uint64_t timeout_ns
 {
 	int status = 0;
 
+	/* The job may fail while a worker is still starting. It has then taken no address. */
+	if (worker->failed)
+		return til_fail(-ECONNABORTED, "%s", worker->failure);
 	worker->connect_timeout_ns = timeout_ns;
 	for (struct ps_worker_conn *conn = worker->conns + urgent; !status && conn < conns_end(worker); conn += 2) {
 		conn->is_wanted = conn->is_awaited = true;

@@ -347,3 +347,15 @@ Test(membership, a_shard_reports_a_lost_answer_whose_worker_has_nothing_to_resen
 	          job->workers[0]->failure);
 	sim_job_destroy(job);
 }
+
+Test(membership, a_worker_whose_job_has_already_failed_does_not_connect)
+{
+	struct ps_worker_options options = {.worker_count = 1, .worker_capacity = 1, .shard_count = 1};
+	struct ps_worker *worker;
+
+	cr_assert_eq(ps_worker_create(&options, &worker), 0);
+	ps_worker_fail(worker, "the data is gone");
+	cr_expect_eq(ps_worker_connect(worker, false, 0), -ECONNABORTED);
+	cr_expect_str_eq(til_last_error(), "the data is gone");
+	ps_worker_destroy(worker);
+}
